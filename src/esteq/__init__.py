@@ -1,0 +1,25 @@
+"""M-estimation in plain NumPy: exact derivatives and sandwich standard errors."""
+
+from esteq import cov
+from esteq.api.fit import fit
+from esteq.errors import (
+    ConvergenceError,
+    CovarianceError,
+    EsteqError,
+    IdentificationError,
+    InputError,
+    PsiError,
+)
+from esteq.results.fit import Fit
+
+__all__ = [
+    "ConvergenceError",
+    "CovarianceError",
+    "EsteqError",
+    "Fit",
+    "IdentificationError",
+    "InputError",
+    "PsiError",
+    "cov",
+    "fit",
+]

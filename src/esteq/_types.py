@@ -1,0 +1,8 @@
+"""Type aliases shared by every room."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]

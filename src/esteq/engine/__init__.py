@@ -1,0 +1,1 @@
+"""ψ becomes a system: Σψ, its Jacobian, and its rows by block."""

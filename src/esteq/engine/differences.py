@@ -1,0 +1,90 @@
+"""Finite differences with steps that are found, not assumed, and an estimate of their error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+
+Along = Callable[[float], Array]  # a function of the distance moved in one direction
+
+_CHANGE = 1e-4  # the relative change in a function at which truncation and rounding are both small
+_ENOUGH = 1e-9
+
+
+class Slope(NamedTuple):
+    value: Array
+    error: Array
+    step: float
+
+
+def _relative(values: Array, scale: Array) -> float:
+    """The largest entry in units of `scale`, over the entries that have a scale and a value."""
+    ratio = abs(values) / scale
+    return float(np.max(ratio, where=np.isfinite(ratio), initial=0.0))
+
+
+def find_step(along: Along, centre: Array, scale: Array, step: float, least: float) -> tuple[float, Array]:
+    """A step of at least `least` that changes the function slightly beside `scale`, and the value there."""
+    for _ in range(12):
+        value = along(step)
+        if (np.isfinite(centre) & ~np.isfinite(value)).any():
+            step, least = step / 1e3, least / 1e3
+            continue
+        change = _relative(value - centre, scale) / _CHANGE
+        if 0.05 < change < 20 or (change >= 20 and step <= least):
+            return step, value
+        if not change and ((value != centre).any() or step > 1e12):
+            return step, value
+        step = max(least, step / float(np.clip(change, 1e-4, 1e6)))
+    return step, along(step)
+
+
+def extrapolate(along: Along, step: float, scale: Array, ahead: Array | None = None) -> Slope:
+    """The slope at zero by Richardson's rule, at the step near `step` where its error is least."""
+
+    def attempt(h: float, value: Array | None = None) -> tuple[float, Slope]:
+        near = ((along(h) if value is None else value) - along(-h)) / (2 * h)
+        far = (along(2 * h) - along(-2 * h)) / (4 * h)
+        error = abs(near - far) / 3
+        if (np.isfinite(near) & ~np.isfinite(far)).any() or not np.isfinite(near).any():
+            return np.inf, Slope(near, np.full_like(near, np.inf), h)
+        size = _relative(near, scale)
+        return (_relative(error, scale) / size if size else 0.0), Slope(near + (near - far) / 3, error, h)
+
+    worst, best = attempt(step, ahead)
+    for factor in (1 / 10, 10):
+        moved = False
+        for _ in range(6):
+            if worst <= _ENOUGH * 30:
+                return best
+            error, slope = attempt(best.step * factor)
+            if (error >= worst and np.isfinite(worst)) or not slope.value.any():
+                break
+            worst, best, moved = error, slope, True
+        if moved:
+            break
+    return best
+
+
+def jacobian(function: Callable[[Array], Array], at: Array, steps: Array | None = None) -> Array:
+    """The derivative of each entry of `function`, with the parameters along a new last axis."""
+    with np.errstate(all="ignore"):
+        centre = function(at)
+        scale = np.full(centre.shape, np.sqrt(np.mean(np.nan_to_num(centre) ** 2)) or 1.0)
+        slopes = []
+        for place, direction in enumerate(np.eye(len(at))):
+
+            def along(h: float, direction: Array = direction) -> Array:
+                return function(at + h * direction)
+
+            if steps is None or not steps[place]:
+                size = abs(float(at[place]))
+                step = 10 * find_step(along, centre, scale, 1e-4 * (size or 1), 1e-7 * size)[0]
+            else:
+                step = steps[place]
+            slopes.append(extrapolate(along, step, scale).value)
+    return np.stack(slopes, axis=-1)

@@ -1,0 +1,113 @@
+"""The numeric route: ψ is called as it is, and differentiated by finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.differences import Slope, extrapolate, find_step
+from esteq.engine.limits import require_memory
+from esteq.engine.psi import Psi
+from esteq.engine.returns import Arrangement
+from esteq.engine.route import Factors, Partial, Selection, Want
+
+
+@dataclass(eq=False)
+class Numeric:
+    """Any ψ that NumPy can run. All rows form one block."""
+
+    psi: Psi
+    arrangement: Arrangement
+    reason: str | None = None
+    _steps: dict[bytes, float] = field(default_factory=dict)  # the last good step in each direction
+
+    name = "numeric"
+    linear = False
+    may_jump = True
+    may_mix = True
+
+    @property
+    def block_rows(self) -> int:
+        return self.arrangement.n
+
+    def at(self, beta: Array) -> _Point:
+        return _Point(self, beta)
+
+    def subsample(self, rows: Array) -> tuple[Numeric, None] | None:
+        if self.psi.n_data != self.arrangement.n:
+            return None
+        psi = self.psi.on_rows(rows)
+        try:
+            arrangement = psi.arrange(psi.blocks(np.zeros(psi.layout.size)))
+        except Exception:  # ψ needs all the rows, which costs time alone
+            return None
+        same = (arrangement.n, arrangement.q) == (len(rows), self.arrangement.q)
+        return (replace(self, psi=psi, arrangement=arrangement), None) if same else None
+
+
+class _Point:
+    def __init__(self, route: Numeric, beta: Array) -> None:
+        self._route, self._beta = route, beta
+
+    def _matrix(self, beta: Array, rows: Selection) -> Array:
+        matrix = self._route.psi.matrix(beta, self._route.arrangement)[rows]
+        return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+    def scores(self, rows: Selection) -> Array:
+        return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again
+
+    def _slope(
+        self, function: Callable[[Array], Array], centre: Array, scale: Array, direction: Array, rough: bool
+    ) -> Slope:
+        def along(h: float) -> Array:
+            return function(self._beta + h * direction)
+
+        moving = direction != 0
+        size = float(np.min(abs(self._beta[moving] / direction[moving])))
+        guess = self._route._steps.get(direction.tobytes(), 1e-4 * (size or 1))
+        step, ahead = find_step(along, centre, scale, guess, 1e-7 * size)
+        self._route._steps[direction.tobytes()] = step
+        if rough:
+            return Slope((ahead - centre) / step, np.zeros_like(centre), step)
+        return extrapolate(along, step, scale, ahead)
+
+    def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
+        scores = self.scores(rows) if want.jacobian else self._matrix(self._beta, rows)
+        weights = np.ones(len(scores)) if weights is None else weights
+        total = weights @ scores
+        if not want.jacobian:
+            return Partial(total, scores=scores)
+        scale = _spread(scores) * weights.sum()
+        directions = np.eye(len(self._beta)) if want.directions is None else want.directions
+        slopes = [
+            self._slope(lambda beta: weights @ self._matrix(beta, rows), total, scale, direction, want.rough)
+            for direction in directions.T
+        ]
+        jacobian, error = np.array([(slope.value, slope.error) for slope in slopes]).transpose(1, 2, 0)
+        return Partial(total, jacobian, scores, None if want.rough else error)
+
+    @cached_property
+    def _identity(self) -> Array:
+        return np.eye(len(self._beta))
+
+    def factors(self, rows: Selection) -> Factors:
+        scores = self.scores(rows)
+        (n, q), p = scores.shape, len(self._beta)
+        require_memory(n * q * p, "The Jacobian of every row, on the numeric route,")
+        scale = np.broadcast_to(_spread(scores), scores.shape)
+        left = np.empty((p, n, q))
+        for place, direction in enumerate(self._identity):
+            left[place] = self._slope(lambda b: self._matrix(b, rows).copy(), scores, scale, direction, False)[0]
+        right = np.broadcast_to(self._identity[:, None], (p, n, p))
+        return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
+
+
+def _spread(scores: Array) -> Array:
+    """The root mean square of each equation; NaN for one without data, which sets no scale."""
+    spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
+    constant = (scores[0] == scores[-1]) & np.isclose(spread, abs(scores[0]), rtol=1e-12, atol=0)
+    return np.where(spread > 0, spread, 1.0) if constant.all() else np.where(constant, np.nan, spread)

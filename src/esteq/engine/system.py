@@ -1,0 +1,228 @@
+"""A system of estimating equations: all that solvers and covariances see of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.pool import map_sum
+from esteq.engine.route import Factors, Point, Route, Selection, Want
+from esteq.inputs.rows import Rows
+
+EPS = float(np.finfo(float).eps)
+
+
+class Sums(NamedTuple):
+    """Sums over all rows. What was not asked for is None."""
+
+    total: Array  # Σψ
+    jacobian: Any  # Σ∂ψ/∂β
+    meat: Any  # Σψψᵀ
+    error: Array | None  # a bound on the Jacobian's error, where that exceeds plain rounding
+
+
+def _product(first: Array | None, second: Array | None) -> Array | None:
+    return first if second is None else second if first is None else first * second
+
+
+def _scale_rows(matrix: Any, by: Array | None) -> Any:
+    return matrix if by is None else matrix * by[:, None]
+
+
+def _dense(matrix: Any) -> Array:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+class Block:
+    """Some rows of a system at one value of the parameters, computed on request.
+
+    Scores and factors are those of one copy of each row: multiplied by `weights`, not by `freq`,
+    and in the system's own equations and directions. Rows of weight zero are never in a block.
+    """
+
+    def __init__(self, system: System, point: Point, rows: Selection) -> None:
+        self._system, self._point, self._rows = system, point, rows
+        self.weights = None if system.weights is None else system.weights[rows]
+        self.freq = None if system.freq is None else system.freq[rows]
+
+    @property
+    def rows(self) -> Array:
+        """The positions of these rows among all stored rows."""
+        return np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
+
+    @property
+    def scores(self) -> Array:
+        """(rows, equations). Not to be written to."""
+        if "_scores" not in self.__dict__:
+            self._scores = _dense(self._weighted(self._point.scores(self._rows)))
+        return self._scores
+
+    @property
+    def factors(self) -> Factors:
+        if "_factors" not in self.__dict__:
+            self._factors = self._projected(self._point.factors(self._rows))
+        return self._factors
+
+    def _weighted(self, scores: Any) -> Any:
+        left = self._system.left
+        return _scale_rows(scores if left is None else scores @ left.T, self.weights)
+
+    def _projected(self, factors: Factors) -> Factors:
+        system, (left, right, predictors) = self._system, factors
+        left = left if system.left is None else left @ system.left.T
+        right = right if system.right is None else right @ system.right
+        return Factors(_scale_rows(left, self.weights), right, predictors)
+
+    def _meat(self, scores: Any) -> Array:
+        scores = _scale_rows(scores, None if self.freq is None else np.sqrt(self.freq))
+        return _dense(scores.T @ scores)
+
+    def _sums(self, want: Want) -> tuple[Any, ...]:
+        """Sum first and project after, which is fast."""
+        weights, left = _product(self.weights, self.freq), self._system.left
+        total, jacobian, scores, error = self._point.sums(self._rows, weights, want)
+        meat = self._meat(_scale_rows(scores, self.weights)) if want.scores else None
+        if left is None:
+            return total, jacobian, meat, error
+        used = left.any(axis=0)  # an equation that is left out may be NaN
+        left = left[:, used]
+        return (
+            left @ total[used],
+            None if jacobian is None else left @ jacobian[used],
+            None if meat is None else left @ meat[used][:, used] @ left.T,
+            None if error is None else abs(left) @ error[used],
+        )
+
+    def _precise_sums(self, want: Want) -> tuple[Any, ...]:
+        """Project each row before summing, so that an ill-conditioned design is never squared."""
+        total = _scale_rows(self.scores, self.freq).sum(axis=0)
+        meat = self._meat(self.scores) if want.scores else None
+        if not want.jacobian:
+            return total, None, meat, None
+        if self._system.route.name == "numeric":
+            _, jacobian, _, error = self._sums(want._replace(scores=False))
+            return total, jacobian, meat, error
+        raw = self._point.factors(self._rows)
+        left, right, _ = self._projected(raw)
+        left = _scale_rows(left, self.freq)
+        raw_left = _scale_rows(raw.left, _product(self.weights, self.freq))
+        left_size, right_size, raw_left_size, raw_right_size = (
+            np.sqrt(np.einsum("kij,kij->kj", part, part)) for part in (left, right, raw_left, raw.right)
+        )
+        assert self._system.left is not None and self._system.right is not None
+        error = abs(self._system.left) @ raw_left_size.T @ right_size
+        error += left_size.T @ raw_right_size @ abs(self._system.right)
+        return total, np.tensordot(left, right, ((0, 1), (0, 1))), meat, EPS * error
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """Weighted sums of ψ over rows.
+
+    A system may be a projection of ψ: its equations are `left @ ψ`, and it is differentiated along
+    the columns of `right`. That serves fixed parameters, one block of a stack, GMM, and the
+    well-conditioned basis of a nearly collinear design. `beta` is always the user's full vector.
+    """
+
+    route: Route
+    weights: Array | None = None
+    freq: Array | None = None
+    left: Array | None = None
+    right: Array | None = None
+    precise: bool = False
+    chosen: Array | None = None  # use these rows only
+    influence_rows: bool = False  # the user's word that each row is its unit's whole influence
+
+    passes_are_dear = False  # whether reading the rows costs more than differentiating them
+
+    @property
+    def n(self) -> int:
+        """The number of stored rows, with those of weight zero."""
+        return self.route.arrangement.n
+
+    @property
+    def rows(self) -> Rows:
+        """For naming a row, and for checking that a column lines up."""
+        return Rows(self.n, self.route.psi.index)
+
+    @cached_property
+    def kept(self) -> Array | None:
+        """The positions of the rows that count, or None if all do."""
+        counts = _product(self.weights, self.freq)
+        if counts is None or counts.all():
+            return self.chosen
+        return np.flatnonzero(counts) if self.chosen is None else self.chosen[counts[self.chosen] != 0]
+
+    @cached_property
+    def nobs(self) -> int:
+        """The number of observations: rows of weight zero count for none, and `freq` for many."""
+        if self.freq is None:
+            return self.n if self.kept is None else len(self.kept)
+        return round(self.freq[slice(None) if self.kept is None else self.kept].sum())
+
+    @cached_property
+    def _selections(self) -> list[Selection]:
+        size = self.n if self.kept is None else len(self.kept)
+        count = max(1, round(size / self.route.block_rows))
+        spans = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+        return [span if self.kept is None else self.kept[span] for span in spans]
+
+    def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
+        """Add up `f(block, *slices)` over blocks of rows, in order.
+
+        Each of `aligned` has one entry for each stored row, or is None. `f` runs on several threads.
+        It returns anything that adds: an array, a list (these join), or a tuple of such.
+        """
+        point = self.route.at(beta)
+
+        def task(rows: Selection) -> Any:
+            return f(Block(self, point, rows), *(None if a is None else a[rows] for a in aligned))
+
+        return map_sum(task, self._selections)
+
+    def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
+        """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
+        want = Want(jacobian, meat, rough, self.right)
+        method = Block._precise_sums if self.precise else Block._sums
+        return Sums(*self.reduce(beta, lambda block: method(block, want)))
+
+    def total(self, beta: Array) -> Array:
+        return self.sums(beta).total
+
+    def jacobian(self, beta: Array) -> Array:
+        return self.sums(beta, jacobian=True).jacobian
+
+    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
+        """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
+
+    def reweighted(self, weights: Array) -> System:
+        """The same equations with each row's weight multiplied by `weights`."""
+        return replace(self, weights=_product(self.weights, weights))
+
+    def projected(self, left: Array | None, right: Array | None, *, precise: bool = False) -> System:
+        """The equations `left @ ψ` along the directions `right`, on top of any projection so far."""
+        if self.left is not None:
+            left = self.left if left is None else left @ self.left
+        if self.right is not None:
+            right = self.right if right is None else self.right @ right
+        return replace(self, left=left, right=right, precise=precise or self.precise)
+
+    def subsample(self, size: int) -> System | None:
+        """The same equations on about `size` rows spread through the data, if that is cheaper."""
+        count = self.n if self.kept is None else len(self.kept)
+        jitter = np.arange(size) ** 2 * 0.6180339887 % 1  # so that no period in the data is followed
+        rows = ((np.arange(size) + jitter) * (count / size)).astype(np.intp)
+        rows = rows if self.kept is None else self.kept[rows]
+        cheaper = self.route.subsample(rows)
+        if cheaper is None:
+            return None
+        route, chosen = cheaper
+        if chosen is not None:
+            return replace(self, route=route, chosen=chosen)
+        weights, freq = (None if column is None else column[rows] for column in (self.weights, self.freq))
+        return replace(self, route=route, weights=weights, freq=freq, chosen=None)

@@ -1,0 +1,1 @@
+"""Arrays, frames, formulas, weights and named parameters become checked, aligned arrays."""

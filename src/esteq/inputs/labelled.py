@@ -1,0 +1,56 @@
+"""Arrays whose last axis also answers to names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.errors import unknown
+
+
+def is_label(key: Any) -> bool:
+    """Whether an index is a name, or a list of names."""
+    return isinstance(key, str) or (isinstance(key, list) and bool(key) and isinstance(key[0], str))
+
+
+def position(labels: Sequence[str], key: Any) -> Any:
+    """The place of a name, or the places of a list of names."""
+    if isinstance(key, list):
+        return [position(labels, name) for name in key]
+    if key not in labels:
+        raise unknown("name", key, labels)
+    return labels.index(key)
+
+
+class Labelled(np.ndarray):
+    """An array that answers `array["name"]`. Whatever is computed from it is a plain array."""
+
+    columns: tuple[str, ...] = ()
+    lookup: Callable[[Any], Any] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        if not is_label(key):
+            return self.view(np.ndarray)[key]
+        if self.lookup is not None:
+            return self.lookup(key)
+        return self.view(np.ndarray)[..., position(self.columns, key)][()]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.columns:
+            return self[name]
+        raise AttributeError(f"This array has no attribute or column {name!r}; psi gets NumPy arrays.")
+
+    def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
+        return array.view(np.ndarray)[()] if return_scalar else array.view(np.ndarray)
+
+
+@singledispatch
+def with_labels(values: Any, labels: Sequence[str]) -> Any:
+    """`values`, answering to `labels` along its last axis."""
+    labelled = values.view(Labelled)
+    labelled.columns = tuple(labels)
+    return labelled

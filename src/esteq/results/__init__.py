@@ -1,0 +1,1 @@
+"""Estimates, fits, tests, tables and plots."""

@@ -1,0 +1,1 @@
+"""A system and a start become a verified root, or a diagnosis."""

@@ -1,0 +1,85 @@
+"""A verified root, with the sums that every covariance starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.system import Block, System
+from esteq.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Root:
+    """A solution of Σψ = 0.
+
+    `bread`, `inverse`, `meat` and the blocks that `reduce` hands out are k × k sums and k-vectors in the
+    system's own equations and directions, which are well conditioned. `basis` takes a direction back to
+    the user's p parameters, so a meat M gives the covariance `basis @ sandwich(M) @ basis.T`.
+    """
+
+    system: System
+    params: Array
+    names: tuple[str, ...]
+    total: Array  # Σψ
+    bread: Array  # −Σ∂ψ/∂β
+    inverse: Array  # of the bread
+    meat: Array  # Σψψᵀ
+    iterations: int = 0
+    smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
+    withheld: str | None = None  # why the estimate has no valid errors
+    sealed: bool = False  # the user has had a chance to change the data since the fit
+
+    @property
+    def k(self) -> int:
+        """The number of free parameters."""
+        return len(self.bread)
+
+    @property
+    def nobs(self) -> int:
+        return self.system.nobs
+
+    @cached_property
+    def basis(self) -> Array:
+        return np.eye(self.k) if self.system.right is None else self.system.right
+
+    def sandwich(self, meat: Array) -> Array:
+        """A⁻¹ M A⁻ᵀ, in the system's directions."""
+        product = self.inverse @ meat @ self.inverse.T
+        return (product + product.T) / 2
+
+    def influence(self, scores: Array) -> Array:
+        """The first-order effect of each row of `scores` on the user's parameters."""
+        influence = scores @ self.inverse.T
+        return influence if self.system.right is None else influence @ self.basis.T
+
+    def reduce(self, f: Callable[..., Any], *aligned: Any) -> Any:
+        """`System.reduce` at the root, refusing data that have changed since the fit."""
+        if not self.sealed:
+            return self.system.reduce(self.params, f, *aligned)
+
+        def checked(block: Block, *slices: Any) -> tuple[Any, Array, Array]:
+            scores = block.scores
+            counted = scores if block.freq is None else scores * block.freq[:, None]
+            return f(block, *slices), np.ones(len(scores)) @ counted, np.einsum("ij,ij->j", counted, scores)
+
+        result, total, squares = self.system.reduce(self.params, checked, *aligned)
+        size, rounding = np.sqrt(np.diag(self.meat)), self._rounding()
+        moved = np.maximum(abs(np.sqrt(squares) - size), abs(total - self.total))
+        if not (moved <= 1e-7 * size + rounding).all():
+            raise InputError(
+                "The data have changed since the fit: psi no longer has the same values at the estimates. "
+                "Fit again, or pass a copy of any array that you mean to change."
+            )
+        return result
+
+    def _rounding(self) -> Array:
+        """How far rounding in the parameters can move each equation's sum."""
+        right = self.system.right
+        size = abs(self.params) if right is None else abs(np.linalg.lstsq(right, np.diag(self.params))[0]).sum(1)
+        return 1e-13 * abs(self.bread) @ (size + np.sqrt(abs(np.diag(self.sandwich(self.meat)))))
