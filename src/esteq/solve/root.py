@@ -34,6 +34,9 @@ class Root:
     smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
     withheld: str | None = None  # why the estimate has no valid errors
     sealed: bool = False  # the user has had a chance to change the data since the fit
+    # The estimates when each stored row counts so many times, for an estimator that is more than the
+    # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
+    refit: Callable[[Array], Array] | None = None
 
     @property
     def k(self) -> int:

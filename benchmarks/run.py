@@ -1,0 +1,52 @@
+"""Print the benchmark table. Each module in races/ has a generator `races()`.
+
+Usage: python benchmarks/run.py [--write] [MODULE[:WORDS] ...]
+"""
+
+import argparse
+import importlib
+import re
+import warnings
+from pathlib import Path
+
+from harness import run_race
+
+HERE = Path(__file__).parent
+PAGE = HERE.parent / "docs" / "benchmarks.md"
+HEAD = "| Problem | esteq | Peer | Its time | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
+
+
+def shown(seconds):
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
+
+
+def rows(choice):
+    module, _, words = choice.partition(":")
+    for race in importlib.import_module(f"races.{module}").races():
+        if words.lower() in race.problem.lower():
+            for peer, ours, theirs in run_race(race):
+                target = f"{peer.target:.2g}×" + (" **missed**" if theirs / ours < peer.target else "")
+                cells = race.problem, shown(ours), peer.name, shown(theirs), f"{theirs / ours:.3g}×", target
+                yield f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modules", nargs="*")
+    parser.add_argument("--write", action="store_true", help="replace the table in the docs")
+    arguments = parser.parse_args()
+    everything = sorted((file.stem for file in (HERE / "races").glob("*.py")), key=lambda m: (m != "engine", m))
+    warnings.simplefilter("ignore")
+    table = [HEAD]
+    print(HEAD)
+    for choice in arguments.modules or everything:
+        for row in rows(choice):
+            print(row, flush=True)
+            table.append(row)
+    if arguments.write:
+        old = re.compile(re.escape(HEAD) + r"(\n\|.*)*")
+        PAGE.write_text(old.sub(lambda _: "\n".join(table), PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    main()
