@@ -10,12 +10,14 @@ from esteq.errors import (
     InputError,
     PsiError,
 )
+from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 
 __all__ = [
     "ConvergenceError",
     "CovarianceError",
     "EsteqError",
+    "Estimate",
     "Fit",
     "IdentificationError",
     "InputError",

@@ -2,23 +2,169 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from esteq.cov.base import Covariance
+from esteq._types import Array
+from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
+from esteq.engine.limits import require_memory
+from esteq.errors import InputError
+from esteq.inputs.arrays import read_only
 from esteq.inputs.params import Layout
+from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
 
+_DERIVATIVES = {"factored": "exact", "general": "exact", "numeric": "finite-difference"}
+_SMOOTHED = "psi jumps in the parameters, so the bread was smoothed: it is a secant, not a derivative."
 
-class Fit:
-    def __init__(self, root: Root, layout: Layout, covariance: Covariance, model: Covariance | None = None):
-        self._variance = estimate(covariance, root)
-        self._root, self._layout, self._model = replace(root, sealed=True), layout, model
-        self.names, self.params, self.route = root.names, root.params, root.system.route.name
-        self.cov = root.basis @ self._variance.matrix @ root.basis.T
-        self.se = np.sqrt(np.diag(self.cov))
 
-    def with_cov(self, cov=None, *, cluster=None):
-        return Fit(self._root, self._layout, choose(cov, cluster, self._model), self._model)
+@dataclass(frozen=True)
+class Likelihood:
+    """The statement that ψ is the score of a likelihood, and the maximum of its logarithm."""
+
+    loglik: float
+
+
+def _errors(covariance: Covariance, root: Root) -> Variance | str:
+    return root.withheld or estimate(covariance, root)
+
+
+class Fit(Estimate):
+    r"""A root of :math:`\sum_i \psi_i(\beta) = 0`, with covariance :math:`A^{-1} B A^{-\top} / n`.
+
+    A fit is an `Estimate` that also holds ψ and refers to its data, so that the covariance can be
+    changed without fitting again.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> fit = esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0)
+    >>> fit.params.round(4), fit.bread.round(4), fit.meat.round(4), fit.se.round(4)
+    (array([3.5]), array([[1.]]), array([[5.25]]), array([1.1456]))
+    """
+
+    def __init__(
+        self,
+        root: Root,
+        layout: Layout,
+        covariance: Covariance,
+        model: Covariance | None = None,
+        *,
+        title: str = "M-estimation",
+        notes: Sequence[str] = (),
+        objective: Likelihood | None = None,
+    ) -> None:
+        self._errors = _errors(covariance, root)
+        self.params, self._contrast = read_only(root.params), root.basis
+        self._root, self._layout, self._labels = replace(root, sealed=True), layout, root.names
+        self._covariance, self._model, self._objective = covariance, model, objective
+        self._title, self._notes = title, tuple(notes)
+
+    @property
+    def nobs(self) -> int:
+        """The number of observations: a row of weight zero counts for none, and one with `freq` for many."""
+        return self._root.nobs
+
+    @property
+    def route(self) -> str:
+        """How ψ was differentiated: "factored", "general" or "numeric"."""
+        return self._root.system.route.name
+
+    @property
+    def route_reason(self) -> str | None:
+        """What in ψ cost it the factored route, with the line; None on that route."""
+        return self._root.system.route.reason
+
+    @property
+    def loglik(self) -> float:
+        """The maximised log-likelihood of a fit by `mle`."""
+        if self._objective is None:
+            raise _NoLikelihood("This fit has no log-likelihood. Use esteq.mle for one that has.")
+        return self._objective.loglik
+
+    def with_cov(self, cov: str | Covariance | None = None, *, cluster: Any = None) -> Self:
+        """The same estimates with another covariance, chosen as in `fit`. Nothing is fitted again."""
+        covariance = choose(cov, cluster, self._model)
+        return self._replace(_covariance=covariance, _errors=_errors(covariance, self._root))
+
+    @cached_property
+    def _equations(self) -> Array:
+        """The (p, k) matrix that takes the root's working equations back to the user's."""
+        left, free = self._root.system.left, ~self._fixed
+        back = np.zeros(self._contrast.shape)
+        if left is None:
+            back[free] = np.eye(self._root.k)
+        elif (used := left.any(axis=0)).sum() == self._root.k:
+            back[free] = np.linalg.inv(left[:, used])
+        else:  # they combine more equations than there are parameters, and each belongs to a direction
+            back[free] = np.linalg.inv(self._contrast[free]).T
+        return back
+
+    @cached_property
+    def bread(self) -> Array:
+        """A, minus the mean Jacobian of ψ. A fixed parameter has the equation `value - beta`."""
+        self._variance  # noqa: B018 (a bread that gives no valid errors is not shown either)
+        free, bread = ~self._fixed, np.diag(self._fixed.astype(float))
+        bread[:, free] = (
+            self._equations @ np.linalg.solve(self._contrast[free].T, self._root.bread.T).T / self.nobs
+        )
+        return read_only(bread)
+
+    @cached_property
+    def meat(self) -> Array:
+        """B, the variance of ψ under this fit's covariance, factors included: cov = A⁻¹BA⁻ᵀ/n."""
+        outer = self._equations @ self._root.bread
+        meat = outer @ self._variance.matrix @ outer.T / self.nobs
+        return read_only((meat + meat.T) / 2)
+
+    def _rows(self, matrix: Array, what: str) -> Array:
+        """`matrix @ ψᵢ` for each stored row; zero for one that is left out."""
+        n = self._root.system.n
+        require_memory(n * len(matrix), what)
+        rows = np.zeros((n, len(matrix)))
+        for places, values in self._root.reduce(lambda block: [(block.rows, block.scores @ matrix.T)]):
+            rows[places] = values
+        return read_only(rows)
+
+    @cached_property
+    def scores(self) -> Array:
+        """ψ at the estimates, (rows, p): multiplied by `weights`, and for one copy of a row with `freq`."""
+        return self._rows(self._equations, "The array of scores")
+
+    @cached_property
+    def influence(self) -> Array:
+        """The influence function A⁻¹ψᵢ, (rows, p). A row moves the estimates by about 1/n of its own."""
+        self._variance  # noqa: B018
+        return self._rows(self.nobs * self._contrast @ self._root.inverse, "The influence function")
+
+    def _caveats(self) -> tuple[str, ...]:
+        return ()
+
+    def _details(self) -> list[tuple[str, str]]:
+        """Labelled lines that a model adds to the display, computed when it is shown."""
+        return [] if self._objective is None else [("Log-likelihood", f"{self._objective.loglik:,.3f}")]
+
+    def _facts(self) -> list[tuple[str, str]]:
+        system, count = self._root.system, f"{self.nobs:,}"
+        rows = system.n if system.kept is None else len(system.kept)
+        count += f" in {rows:,} rows" * (system.freq is not None) + ", weighted" * (
+            system.weights is not None
+        )
+        count += f"; {system.n - rows:,} more of weight zero" * (rows < system.n)
+        route = (
+            self.route
+            if self._root.smoothed
+            else f"{self.route}, with {_DERIVATIVES[self.route]} derivatives"
+        )
+        facts = [("Observations", count), *self._details(), *super()._facts()]
+        facts += [("Bread", _SMOOTHED)] * self._root.smoothed
+        return [*facts, ("Route", f"{route}. {self.route_reason}" if self.route_reason else route)]
+
+
+class _NoLikelihood(InputError, AttributeError):
+    """So that `hasattr(fit, "loglik")` answers."""

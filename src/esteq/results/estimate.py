@@ -1,0 +1,306 @@
+"""Estimates with their covariance, and all that follows from those two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Variance
+from esteq.engine.delta import linearise
+from esteq.engine.limits import require_memory
+from esteq.errors import CovarianceError, InputError, listing
+from esteq.inputs.arrays import read_only
+from esteq.inputs.params import Layout, Part
+from esteq.results import numbers
+from esteq.results.distributions import check_level, critical, two_sided
+from esteq.results.frozen import Frozen
+from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Estimate(Frozen, Displayed):
+    """Some estimates and their covariance. Immutable; made by a fit, `transform` or `[...]`.
+
+    Attributes
+    ----------
+    params : ndarray of shape (m,)
+        The estimates.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> fit = esteq.fit(lambda y, t: y - t["mean"], [1, 2, 4, 7], init={"mean": 0})
+    >>> fit["mean"].conf_int().round(3)
+    array([[1.255, 5.745]])
+    """
+
+    # The covariance is kept as `_contrast @ _variance.matrix @ _contrast.T`. Multiplying that out first
+    # would cost contrasts of an ill-conditioned fit their digits, and m predictions m² numbers.
+    params: Array
+    _contrast: Array  # (m, k): the derivative of the estimates along the root's directions
+    _errors: Variance | str  # or the reason why there are none
+    _layout: Layout
+    _labels: Any  # the names, in any sequence; None to make them from the layout
+    _title: str = "Estimates"
+    _notes: tuple[str, ...] = ()
+    _noise: Array | None = None  # a further variance for each estimate, independent of all else
+
+    __iter__ = None
+
+    def __init__(self) -> None:
+        raise TypeError("An Estimate comes from a fit, or from its transform(f) or [name].")
+
+    def _derived(
+        self,
+        value: Array,
+        jacobian: Array,
+        names: Any = None,
+        *,
+        title: str = "Estimates",
+        notes: Sequence[str] = (),
+        noise: Array | None = None,
+        layout: Layout | None = None,
+    ) -> Estimate:
+        """The estimate of a function of these parameters, from its value (m,) and Jacobian (m, p)."""
+        contrast, errors = jacobian @ self._contrast, self._errors
+        if self._noise is not None:
+            require_memory(len(jacobian) ** 2, f"The covariance of {len(jacobian):,} estimates")
+            known = self._variance
+            matrix = contrast @ known.matrix @ contrast.T + (jacobian * self._noise) @ jacobian.T
+            contrast, errors = np.eye(len(matrix)), Variance(matrix, known.label, known.description, known.df)
+        return _estimate(
+            value, layout, _contrast=contrast, _errors=errors, _labels=names, _title=title,
+            _notes=(*self._caveats(), *notes), _noise=noise,
+        )  # fmt: skip
+
+    def _caveats(self) -> tuple[str, ...]:
+        """The notes that also hold for whatever is derived from these estimates."""
+        return self._notes
+
+    @property
+    def _variance(self) -> Variance:
+        if isinstance(self._errors, str):
+            raise CovarianceError(self._errors)
+        return self._errors
+
+    @cached_property
+    def _fixed(self) -> Array:
+        return ~self._contrast.any(axis=1) & (True if self._noise is None else self._noise == 0)
+
+    @cached_property
+    def _unknown(self) -> Array:
+        """Which estimates have their errors withheld by the covariance."""
+        return np.zeros(len(self.params), bool)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The name of each estimate."""
+        return self._layout.names(stem="value") if self._labels is None else tuple(map(str, self._labels))
+
+    @cached_property
+    def se(self) -> Array:
+        """The standard errors. Zero for a fixed parameter; NaN for one that the covariance cannot reach."""
+        squares = np.einsum("ij,ij->i", self._contrast @ self._variance.matrix, self._contrast)
+        se = np.sqrt(np.maximum(squares if self._noise is None else squares + self._noise, 0))
+        se[self._unknown] = np.nan
+        return read_only(se)
+
+    @cached_property
+    def cov(self) -> Array:
+        """The covariance matrix of the estimates."""
+        m = len(self.params)
+        require_memory(m * m, f"The covariance of {m:,} estimates", "Use .se, or select some with [...].")
+        cov = self._contrast @ self._variance.matrix @ self._contrast.T
+        cov = (cov + cov.T) / 2
+        if self._noise is not None:
+            cov[np.diag_indices(m)] += self._noise
+        cov[self._unknown] = cov[:, self._unknown] = np.nan
+        return read_only(cov)
+
+    @cached_property
+    def df(self) -> Array:
+        """The degrees of freedom of each estimate's t distribution; infinite for the normal."""
+        return read_only(np.full(len(self.params), float(self._variance.df)))
+
+    @cached_property
+    def statistic(self) -> Array:
+        """Each estimate over its standard error: z or t. NaN for a fixed parameter."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return read_only(np.where(self._fixed, np.nan, self.params / self.se))
+
+    @cached_property
+    def pvalues(self) -> Array:
+        """Two-sided p-values against zero."""
+        return read_only(two_sided(self.statistic, self.df))
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Confidence intervals, as an (m, 2) array of lower and upper limits."""
+        reach = np.where(self._fixed, 0, critical(1 - check_level(level), self.df) * self.se)
+        return np.column_stack([self.params - reach, self.params + reach])
+
+    def transform(self, f: Callable[[Any], Any], *, names: Sequence[str] | None = None) -> Estimate:
+        r"""A function of the parameters, with the delta method's covariance :math:`J V J^\top`.
+
+        Parameters
+        ----------
+        f : callable
+            Gets the parameters in the structure of `init`; a vector also answers to `b["name"]`.
+            Returns a number, an array or a dict of those.
+        names : sequence of str, optional
+            A name for each value.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0)
+        >>> fit.transform(np.log).se.round(4)
+        array([0.3273])
+        """
+        value, jacobian, layout = self._linearised(f)
+        if names is not None:
+            names = layout.names(names)
+        elif isinstance(f, np.ufunc) and value.shape == self.params.shape:
+            names = [f"{f.__name__}({name})" for name in self.names]
+        return self._derived(value, jacobian, names, layout=layout, title="Delta method")
+
+    def _linearised(self, f: Callable[[Any], Any]) -> tuple[Array, Array, Layout]:
+        if not callable(f):
+            raise InputError(f"Give a function of the parameters, such as lambda b: b[0] / b[1]; got {f!r}.")
+        layout, part = self._layout, self._layout.parts[0]
+        if not part.path and len(part.shape) == 1 and part.labels is None:
+            layout = Layout((replace(part, labels=self.names),))
+        se = np.zeros(len(self.params)) if isinstance(self._errors, str) else np.nan_to_num(self.se)
+        value, jacobian, returned = linearise(f, layout, self.params.copy(), se)
+        jacobian = np.where(self._fixed, 0, jacobian)
+        if not (smooth := np.isfinite(jacobian).all(axis=0)).all():
+            raise CovarianceError(
+                f"The function has no finite derivative in {listing(np.array(self.names)[~smooth])} at the "
+                "estimates, so the delta method does not apply."
+            )
+        return value, jacobian, returned
+
+    def _places(self, key: Any) -> list[int]:
+        if isinstance(key, slice):
+            places = list(range(len(self.params))[key])
+        elif isinstance(key, int | np.integer):
+            places = self._layout.locate(key, ())
+        elif isinstance(key, str) or not np.iterable(key):
+            places = self._layout.locate(key, self.names)
+        elif (mask := np.asarray(list(key), object)).size and all(
+            isinstance(k, bool | np.bool_) for k in key
+        ):
+            if mask.shape != self.params.shape:
+                raise InputError(f"The mask has {mask.size} entries, for {len(self.params)} estimates.")
+            places = np.flatnonzero(mask).tolist()
+        else:
+            places = list(dict.fromkeys(place for item in key for place in self._places(item)))
+        if not places:
+            raise InputError(f"{key!r} selects no estimates.")
+        return places
+
+    def __getitem__(self, key: Any) -> Estimate:
+        """Some of the estimates, by name, key of `init`, position, slice or mask, or a list of those."""
+        places = self._places(key)
+        named = self.names if self._labels is None else self._labels
+        return _estimate(
+            self.params[places],
+            self._sublayout(key, len(places)),
+            _contrast=self._contrast[places],
+            _errors=self._errors,
+            _labels=[named[place] for place in places],
+            _title=self._title,
+            _notes=self._caveats(),
+            _noise=None if self._noise is None else self._noise[places],
+        )
+
+    def _sublayout(self, key: Any, size: int) -> Layout | None:
+        """The structure that `key` has in `init`, so that `transform` sees the same one."""
+        if isinstance(key, str):
+            parts = [part for part in self._layout.parts if part.path[:1] == (key,)]
+            if parts and parts[-1].span.stop - parts[0].start == size:
+                start = parts[0].start
+                return Layout(tuple(replace(p, path=p.path[1:], start=p.start - start) for p in parts))
+        single = size == 1 and isinstance(key, str | int | np.integer)
+        return Layout((Part((), 0, ()),)) if single else None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names or any(part.path[:1] == (name,) for part in self._layout.parts)
+
+    def __float__(self) -> float:
+        if len(self.params) != 1:
+            raise TypeError(f"There are {len(self.params)} estimates. Select one with [...] first.")
+        return float(self.params[0])
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A pandas frame, indexed by name: estimate, se, statistic, df, pvalue, lower and upper."""
+        import pandas as pd
+
+        lower, upper = self.conf_int(level).T
+        columns = {"estimate": self.params, "se": self.se, "statistic": self.statistic, "df": self.df}
+        return pd.DataFrame(
+            {**columns, "pvalue": self.pvalues, "lower": lower, "upper": upper}, list(self.names)
+        )
+
+    def summary(self, level: float = 0.95) -> Sheet:
+        """The display, with every row however many there are, and intervals at this level."""
+        return self._sheet(level, most=None)
+
+    def _facts(self) -> list[tuple[str, str]]:
+        """The labelled lines under the table."""
+        if isinstance(self._errors, str):
+            return [("Covariance", f"withheld. {self._errors}")]
+        label, description = self._errors.label, self._errors.description
+        return [("Covariance", description if label in description else f"{label}: {description}")]
+
+    def _sheet(self, level: float = 0.95, most: int | None = MOST_ROWS) -> Sheet:
+        places = shown_rows(len(self.params), most)
+        shown = self[[place for place in places if place is not None]] if None in places else self
+        facts = self._facts()
+        if isinstance(self._errors, str):
+            header = ["", "Estimate"]
+            rows = [
+                [name, numbers.plain(value, 6)] for name, value in zip(shown.names, shown.params, strict=True)
+            ]
+        else:
+            header, rows, reference = shown._table(level)
+            facts.insert([label for label, _ in facts].index("Covariance") + 1, ("Reference", reference))
+        notes = list(self._notes)
+        if None in places:
+            rows.insert(places.index(None), ["..."])
+            notes.append(
+                f"{len(self.params) - len(shown.params):,} rows are not shown; .summary() has them all."
+            )
+        return Sheet(self._title, header, rows, facts, notes)
+
+    def _table(self, level: float) -> tuple[list[str], list[list[str]], str]:
+        """The header, the rows, and the reference distribution in words."""
+        limits, tested = self.conf_int(level), ~(self._fixed | self._unknown)
+        df = np.unique(self.df[tested] if tested.any() else self._variance.df)
+        varied, normal = len(df) > 1, np.isinf(df).all()
+        rows = []
+        for i, name in enumerate(self.names):
+            if not tested[i]:
+                rows.append(
+                    [name, numbers.plain(self.params[i], 6), "fixed" if self._fixed[i] else "withheld"]
+                )
+                continue
+            value, se, lower, upper = numbers.measured(self.params[i], self.se[i], *limits[i])
+            test = [numbers.statistic(self.statistic[i]), *[f"{self.df[i]:.1f}"] * varied]
+            rows.append([name, value, se, *test, numbers.probability(self.pvalues[i]), lower, upper])
+        ends = [f"{50 * (1 + side * level):.6g}%" for side in (-1, 1)]
+        header = ["", "Estimate", "Std. error", "z" if normal else "t", *["df"] * varied, "p", *ends]
+        count = "each row's own" if varied else f"{round(df[0], 1):,.12g}"
+        return header, rows, "normal" if normal else f"t with {count} degrees of freedom"
+
+
+def _estimate(value: Array, layout: Layout | None, **state: Any) -> Estimate:
+    estimate, params = object.__new__(Estimate), read_only(np.array(value, float, ndmin=1))
+    estimate.__dict__.update(state, params=params, _layout=layout or Layout((Part((), 0, params.shape),)))
+    return estimate

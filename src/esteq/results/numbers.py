@@ -1,0 +1,56 @@
+"""Numbers as text, with as many digits as their errors deserve."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+
+def _exponent(value: float) -> int:
+    return math.floor(math.log10(abs(value)))
+
+
+def measured(estimate: float, se: float, *others: float, digits: int = 3) -> list[str]:
+    """An estimate, its error and any limits, all to the place of the error's last shown digit.
+
+    >>> measured(1234.56789, 0.01234, 1234.5437)
+    ['1234.5679', '0.0123', '1234.5437']
+    >>> measured(2.5e-9, 1.5e-9)
+    ['2.50e-09', '1.50e-09']
+    """
+    values = (estimate, se, *others)
+    if not 0 < se < math.inf or not math.isfinite(estimate):
+        return [plain(value, digits + 3) for value in values]
+    top = _exponent(max(abs(estimate), se))
+    last = max(_exponent(se) + 1 - digits, top - 11)
+    if -5 < top < 9 and last > -10 and _exponent(se) >= last:
+        return [f"{value:z.{max(0, -last)}f}" if math.isfinite(value) else plain(value) for value in values]
+
+    def scientific(value: float) -> str:
+        if not value or not math.isfinite(value):
+            return plain(value)
+        return f"{value:.{max(digits - 1, _exponent(value) - last)}e}"
+
+    return [scientific(value) for value in values]
+
+
+def plain(value: float, digits: int = 4) -> str:
+    """A number without an error; nothing if it is missing."""
+    return "" if math.isnan(value) else f"{value:z.{digits}g}"
+
+
+def statistic(value: float) -> str:
+    return f"{value:z.2f}" if abs(value) < 1e6 else plain(value, 3)
+
+
+def probability(value: float) -> str:
+    return "" if math.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def aligned(cells: Sequence[str]) -> list[str]:
+    """The cells, padded on the right so that decimal points line up once they are right-justified."""
+    tails = [
+        len(re.sub(r"^[(<]?-?[\d,]*", "", cell)) if re.match(r"[(<]?-?\d", cell) else 0 for cell in cells
+    ]
+    return [cell + " " * (max(tails) - tail) for cell, tail in zip(cells, tails, strict=True)]
