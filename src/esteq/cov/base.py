@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.columns import Column
+from esteq.cov.scores import Scores
+from esteq.cov.variance import Blind, Joint, Variance
+from esteq.engine.system import System
+from esteq.errors import CovarianceError
 from esteq.solve.root import Root
 
+__all__ = ["Covariance", "Joint", "Sandwich", "Variance"]
 
-@dataclass(frozen=True, eq=False)
-class Variance:
-    """A covariance of the estimates, and what is needed to use and report it."""
-
-    matrix: Array  # k × k in the root's directions; the user's is root.basis @ matrix @ root.basis.T
-    label: str  # short, to head a column: "HC3"
-    description: str  # the estimator and its factor, for the display
-    df: float = np.inf  # of the reference t distribution
+NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
 
 
 class Covariance(ABC):
     """A way to estimate the covariance of any root."""
+
+    _columns: Mapping[str, Column] = {}
 
     @abstractmethod
     def estimate(self, root: Root) -> Variance: ...
@@ -30,3 +34,81 @@ class Covariance(ABC):
     def units(self, root: Root) -> Array | None:
         """Codes of the groups inside which rows of ψ may depend on one another, if there are any."""
         return None
+
+    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
+        """The variance of Σψ at any parameters, however many equations there are."""
+        raise CovarianceError(
+            f"{self!r} needs a fitted model, so it gives no covariance of the moments themselves. Use 'HC0', "
+            "'HC1', Cluster of kind CR0, CR1 or CR1S, HAC, DriscollKraay, Conley or Survey."
+        )
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The columns that this covariance was given, by role. A string names a column of a frame."""
+        return {what: column.values for what, column in self._columns.items()}
+
+    def with_columns(self, columns: Mapping[str, Any], rows: Array | None = None) -> Self:
+        """A copy with other values for `columns`, of which the fit has kept the positions `rows`."""
+        other = copy.copy(self)
+        other._columns = {
+            what: Column(values, what, rows) for what, values in (self.columns | {**columns}).items()
+        }
+        return other
+
+    def _hold(self, columns: Mapping[str, Any]) -> None:
+        self._columns = {what: Column(values, what) for what, values in columns.items() if values is not None}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"
+
+
+class Sandwich(Covariance):
+    """A covariance whose meat is made of the scores alone."""
+
+    @abstractmethod
+    def _spread(self, scores: Scores) -> Variance:
+        """The variance of Σψ: `matrix`, and the `seen` and `floor` of `blind`, are meats."""
+
+    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
+        return self._spread(Scores.at(system, beta, centred)).matrix
+
+    def estimate(self, root: Root) -> Variance:
+        spread = self._spread(Scores.of(root))
+        matrix, blind = root.sandwich(spread.matrix), spread.blind
+        if blind is not None:
+            seen = matrix if blind.seen is spread.matrix else root.sandwich(blind.seen)
+            blind = Blind(seen, root.sandwich(blind.floor) + slack(root), blind.reason)
+        return replace(spread, matrix=matrix, blind=blind)
+
+
+def cancelling(scores: Scores, meat: Array, reason: str) -> Blind | None:
+    """Marks the contrasts in which a meat has cancelled to rounding, as sums do at a root."""
+    return None if scores.root is None else Blind(meat, NEGLIGIBLE * scores.root.meat, reason)
+
+
+def slack(root: Root) -> Array:
+    """The variance that scores which should cancel can show, because the root is not exact."""
+    step, plain = root.inverse @ root.total, np.diag(root.sandwich(root.meat))
+    return np.diag(np.minimum(10 * step**2, 1e-4 * abs(plain)))
+
+
+def relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:
+    """λ and F with meat = F diag(λ) Fᵀ and plain = FFᵀ, so that λ is free of units and of the basis."""
+    size = np.sqrt(np.diag(plain))
+    size = np.where(size > 0, size, 1)
+    values, vectors = np.linalg.eigh(plain / np.outer(size, size))
+    used = values > 1e-13 * values[-1]
+    vectors, lengths = vectors[:, used], np.sqrt(values[used])
+    whiten = vectors / lengths / size[:, None]
+    ratios, turn = np.linalg.eigh(whiten.T @ meat @ whiten)
+    return ratios, (vectors * lengths * size[:, None]) @ turn
+
+
+def clip_negative(meat: Array, plain: Array) -> tuple[Array, tuple[str, ...]]:
+    """A meat with its negative eigenvalues set to zero, and a note if it had any."""
+    ratios, factor = relative_spectrum(meat, plain)
+    negative = ratios < -1e-9
+    if not negative.any():
+        return meat, ()
+    note = f"The covariance was not positive semidefinite: {negative.sum()} of its eigenvalues were clipped at 0."
+    return (factor * np.maximum(ratios, 0)) @ factor.T, (note,)

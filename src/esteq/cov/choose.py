@@ -4,21 +4,65 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from esteq.cov.base import Covariance, Variance
+from esteq.cov.cluster import KINDS, Cluster
+from esteq.cov.homoskedastic import Homoskedastic
+from esteq.cov.independent import HC0, HC1
+from esteq.cov.model import Information
+from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.solve.root import Root
 
-
-class _HC0(Covariance):
-    def estimate(self, root: Root) -> Variance:
-        return Variance(root.sandwich(root.meat), "HC0", "sandwich, no small-sample factor")
+NAMED: dict[str, Covariance] = {
+    "HC0": HC0(),
+    "HC1": HC1(),
+    "homoskedastic": Homoskedastic(),
+    "information": Information(),
+}
 
 
 def choose(cov: str | Covariance | None, cluster: Any = None, model: Covariance | None = None) -> Covariance:
     """The covariance that the keywords ask for. `model` is the one that "model" stands for."""
-    return cov if isinstance(cov, Covariance) else _HC0()
+    if not isinstance(cov, str | Covariance | None):
+        if isinstance(cov, type) and issubclass(cov, Covariance):
+            raise InputError(f"cov= is the class {cov.__name__}. Call it, as in {cov.__name__}(...).")
+        raise InputError(
+            f"cov= takes a name, such as 'HC3', or an object from esteq.cov; got a {type(cov).__name__}."
+        )
+    if isinstance(cov, str) and cov not in (known := (*NAMED, "model", *KINDS)):
+        raise unknown("covariance", cov, known)
+    if cluster is not None:
+        if cov is None or cov in KINDS:
+            return Cluster(cluster, kind=str(cov or "CR1"))
+        raise InputError(
+            f"cluster= cannot be combined with cov={cov!r}. With cluster=, cov= is one of {listing(KINDS)}; "
+            "a bootstrap, a jackknife and a survey take their clusters as their own argument."
+        )
+    if isinstance(cov, Covariance):
+        return cov
+    if cov in KINDS:
+        raise InputError(f"cov={cov!r} needs clusters. Pass their labels as cluster=.")
+    if cov != "model":
+        return NAMED[cov or "HC0"]
+    if model is None:
+        raise CovarianceError(
+            "This fit implies no 'model' covariance. If psi is a likelihood score, use 'information'; if it "
+            "is that of least squares or instrumental variables, use 'homoskedastic'."
+        )
+    return model
 
 
 def estimate(covariance: Covariance, root: Root) -> Variance:
     """The variance of a root, after the checks that every covariance shares."""
+    if root.withheld is not None:
+        raise CovarianceError(root.withheld)
     root.system.require_independent(root.params, lambda: covariance.units(root))
-    return covariance.estimate(root)
+    variance = covariance.estimate(root)
+    if not np.isfinite(variance.matrix).all():
+        raise CovarianceError(
+            f"The {variance.label} covariance overflows. Rescale the data or the parameters."
+        )
+    if variance.blind is not None and variance.withheld(root.basis[root.basis.any(axis=1)]).all():
+        raise CovarianceError(f"No parameter has a {variance.label} error. {variance.reason}")
+    return variance

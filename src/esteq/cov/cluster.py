@@ -1,0 +1,140 @@
+"""Rows that are dependent within clusters."""
+
+from __future__ import annotations
+
+from functools import reduce
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Sandwich, cancelling, clip_negative, relative_spectrum
+from esteq.cov.columns import Column, split
+from esteq.cov.groups import Groups, cross
+from esteq.cov.scores import Scores, gram, residual_df
+from esteq.cov.variance import Variance
+from esteq.engine.system import System
+from esteq.errors import CovarianceError, InputError, unknown
+from esteq.solve.root import Root
+
+FACTORS = {"CR0": "no small-sample factor", "CR1": "factor G/(G−1)", "CR1S": "factor G/(G−1)·(n−1)/(n−k)"}
+KINDS = (*FACTORS, "CR2", "CR3", "FG")
+MAX_WAYS = 8
+CANCELLED = (
+    "The scores sum to zero within every cluster, as they do with a dummy for each cluster, so the clusters "
+    "say nothing about this variance. Use fewer cluster-level parameters, or do not cluster."
+)
+
+
+class Cluster(Sandwich):
+    r"""Cluster-robust covariance, in one dimension or several crossed ones.
+
+    The meat is :math:`\sum_g \psi_g \psi_g^\top`, where :math:`\psi_g` is the sum of ψ over cluster g.
+    Several dimensions are combined by inclusion and exclusion.
+
+    Parameters
+    ----------
+    *ids : columns
+        A label of any type for each row, in any order; one column for each dimension.
+    kind : {"CR1", "CR0", "CR1S", "CR2", "CR3", "FG"}
+        CR0 has no factor, CR1 has G/(G−1), and CR1S (Stata's) also has (n−1)/(n−k). CR2 and CR3 correct
+        for each cluster's leverage, and FG is Fay and Graubard's correction; these take one dimension.
+        CR2 has Satterthwaite degrees of freedom and the HTZ joint test. The others use t(G−1).
+    clip : bool
+        Whether to set to zero the negative eigenvalues that several dimensions can give.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> y, site = [1, 2, 4, 7, 3, 9], list("abcabc")
+    >>> esteq.fit(lambda y, mean: y - mean, y, init=0, cov=esteq.cov.Cluster(site)).se.round(4)
+    array([1.1667])
+    """
+
+    def __init__(self, *ids: Any, kind: str = "CR1", clip: bool = True) -> None:
+        if kind not in KINDS:
+            raise unknown("kind of cluster covariance", kind, KINDS)
+        columns = [column for value in ids for column in (value if _are_names(value) else split(value))]
+        if not 1 <= len(columns) <= MAX_WAYS or any(column is None for column in columns):
+            raise InputError(f"Cluster takes from 1 to {MAX_WAYS} columns, each with a label for every row.")
+        self.kind, self.clip = kind, clip
+        one = len(columns) == 1
+        self._hold({"cluster" if one else f"cluster {i + 1}": column for i, column in enumerate(columns)})
+
+    def __repr__(self) -> str:
+        return f"Cluster(..., kind={self.kind!r})"
+
+    def _labels(self, system: System) -> list[Column]:
+        given = list(self.columns.values())
+        if len(given) == system.n and _are_names(given):  # so few rows that their labels looked like names
+            return [Column(given, "cluster")]
+        return list(self._columns.values())
+
+    def units(self, root: Root) -> Array:
+        ways = [clusters(column, root.system) for column in self._labels(root.system)]
+        return _cells(ways, root.system).codes
+
+    def _spread(self, scores: Scores) -> Variance:
+        system = scores.system
+        ways = [clusters(column, system) for column in self._labels(system)]
+        subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
+        terms = []
+        for subset, totals in zip(subsets, scores.totals(*(_cells(s, system) for s in subsets)), strict=True):
+            factor = 1 if self.kind == "CR0" else len(totals) / (len(totals) - 1)
+            terms.append((-1) ** (len(subset) + 1) * factor * gram(totals))
+        meat = np.sum(terms, axis=0)
+        if self.kind == "CR1S":
+            meat *= (system.nobs - 1) / residual_df(system.nobs, scores.k, "CR1S")
+
+        sizes = [groups.size for groups in ways]
+        description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
+        if len(ways) == 1:
+            notes, reason, rank = _dummy_notes(scores, meat, sizes[0]), CANCELLED, sizes[0] - 1.0
+        else:
+            meat, notes = clip_negative(meat, scores.outer()) if self.clip else (meat, ())
+            rank = np.inf
+            reason = (
+                "The multiway variance is zero or negative, as it can be with few clusters or a dummy for "
+                "each. Cluster in one dimension."
+            )
+        blind = cancelling(scores, meat, reason)
+        return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)
+
+
+def clusters(column: Column, system: System) -> Groups:
+    """The groups of a column of labels, of which there must be two or more."""
+    groups = column.groups(system)
+    if groups.size < 2:
+        raise CovarianceError(
+            f"{column.what} puts all rows in only one cluster, whose scores sum to zero by construction. "
+            "Cluster at a finer level."
+        )
+    return groups
+
+
+def _are_names(value: Any) -> bool:
+    """Whether this is a list of column names rather than a column of text."""
+    return (
+        isinstance(value, list | tuple)
+        and 0 < len(value) <= MAX_WAYS
+        and all(isinstance(item, str) for item in value)
+        and len(set(value)) == len(value)
+    )
+
+
+def _cells(ways: Any, system: System) -> Groups:
+    return reduce(lambda first, second: cross(first, second, system.kept), ways)
+
+
+def _dummy_notes(scores: Scores, meat: Array, count: int) -> tuple[str, ...]:
+    """A note where the clusters' totals span fewer directions than so many clusters should."""
+    if scores.root is None:
+        return ()
+    ratios, _ = relative_spectrum(meat, scores.root.meat)
+    if (ratios > 1e-11).sum() >= min(len(ratios), count - 1):
+        return ()
+    return (
+        "Some parameters rest on one cluster alone, as its own dummy does. Their errors leave out that "
+        "cluster's noise and must not be used; the others stand. CR2 finds and withholds them.",
+    )

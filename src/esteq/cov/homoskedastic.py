@@ -1,0 +1,191 @@
+"""Constant error variance, for ψ = Z·r with r = y − Xβ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.cov.scores import gram, residual_df, times
+from esteq.cov.variance import Variance
+from esteq.engine.system import Block, System
+from esteq.errors import CovarianceError
+from esteq.solve.root import Root
+
+TOLERANCE = 1e-6
+
+
+class Homoskedastic(Covariance):
+    """The sandwich with the meat σ̂²ZᵀWZ, where σ̂² = Σwr²/(n−k)."""
+
+    def __repr__(self) -> str:
+        return "'homoskedastic'"
+
+    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
+        """With σ̂² = Σwr²/n, which makes GMM two-stage least squares and J Sargan's statistic."""
+        squares, instruments, _ = _sums(system, beta)
+        return squares / system.nobs * instruments
+
+    def estimate(self, root: Root) -> Variance:
+        df = residual_df(root.nobs, root.k, "'homoskedastic'")
+        if root.sealed:
+            root.reduce(lambda block: None)  # refuses data that have changed
+        squares, instruments, notes = _sums(root.system, root.params)
+        if root.system.weights is not None:
+            notes += ("Weights are read as precisions: the error variance of a row is σ²/weight.",)
+        description = f"constant error variance, σ̂² = RSS/(n−k) = {squares / df:.4g}"
+        return Variance(root.sandwich(squares / df * instruments), "homoskedastic", description, df, notes)
+
+
+def _refusal(why: str, remedy: str = "Use a sandwich, such as 'HC0'.") -> CovarianceError:
+    return CovarianceError(
+        f"'homoskedastic' applies to psi = Z * r with one linear residual r = y - X @ beta, but {why}. {remedy}"
+    )
+
+
+def _sums(system: System, beta: Array) -> tuple[float, Array, tuple[str, ...]]:
+    """Σwr², ZᵀWZ in the system's equations, and notes."""
+    # Z and r are told apart in the user's own equations and parameters.
+    raw = replace(system, left=None, right=None, precise=False)
+    if not system.route.linear:
+        _require_linear(raw, beta)
+    read, notes = _reader(raw, beta)
+
+    def sums(block: Block) -> tuple[float, Array]:
+        scores = _unweighted(block.scores, block)
+        Z = read(block)
+        r = _residuals(Z, scores, block)
+        counts = np.ones(len(r)) if block.freq is None else block.freq
+        counts = counts if block.weights is None else counts * block.weights
+        return counts @ r**2, gram(Z if system.left is None else Z @ system.left.T, counts)
+
+    return *raw.reduce(beta, sums), notes
+
+
+def _unweighted(values: Array, block: Block) -> Array:
+    return times(values, None if block.weights is None else 1 / block.weights)
+
+
+def _require_linear(system: System, beta: Array) -> None:
+    """Check that the Jacobian still predicts Σψ after steps that move each row by more than its size."""
+    total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
+    size = np.sqrt(np.diag(meat) * system.nobs)
+    with np.errstate(all="ignore"):
+        reach = np.nanmin(np.where(size[:, None] > 0, size[:, None] / abs(jacobian), np.inf), axis=0)
+        step = (abs(beta) + np.where(np.isfinite(reach), reach, 1)) * (
+            1 + np.sqrt(np.arange(2, len(beta) + 2)) % 1
+        )
+        try:
+            gaps = [abs(system.total(beta + t * step) - total - t * jacobian @ step) for t in (1, -3)]
+        except (ArithmeticError, ValueError):  # a linear ψ is defined everywhere
+            gaps = [np.inf]
+    if not all(np.all(gap <= TOLERANCE * (abs(jacobian) @ step)) for gap in gaps):
+        raise _refusal("this psi is not linear in the parameters")
+
+
+def _jacobians(block: Block) -> Array:
+    left, right, _ = block.factors
+    return _unweighted_factor(left, block).transpose(1, 2, 0) @ right.transpose(1, 0, 2)
+
+
+def _unweighted_factor(left: Array, block: Block) -> Array:
+    return left if block.weights is None else left / block.weights[:, None]
+
+
+def _reader(system: System, beta: Array) -> tuple[Callable[[Block], Array], tuple[str, ...]]:
+    """A function that gives a block's Z, up to sign and one common scale, and notes on that reading.
+
+    ψ and its Jacobian −ZXᵀ stay the same when a row of Z is multiplied, and that of r divided, by any
+    number. So the scale of each row must come from how ψ is written, an intercept, or Z = X.
+    """
+    if system.route.name == "factored":
+        ratios = system.reduce(beta, _ratios)
+        if all(part is not None for part in ratios):
+            low, high = np.min(ratios), np.max(ratios)
+            if high - low > TOLERANCE * abs(high):  # False for the NaN of instruments
+                raise _refusal(
+                    "this psi weights its rows, and the weight could belong to Z or to r",
+                    "Take the weights out of psi and pass them as weights=.",
+                )
+            return lambda block: _unweighted(block.factors.left[0], block), ()
+
+    def summary(block: Block) -> list[tuple[Array, Array, bool]]:
+        J = _jacobians(block)
+        return [(J.min(axis=0), J.max(axis=0), _is_symmetric(J))]
+
+    lows, highs, symmetric = zip(*system.reduce(beta, summary), strict=True)
+    low, high = np.min(lows, axis=0), np.max(highs, axis=0)
+    constant = np.argwhere(high - low < TOLERANCE * abs(high))
+    if len(constant):
+        return partial(_beside_intercept, *constant[0]), ()
+    if all(symmetric) and ((np.diag(high) <= 0).all() or (np.diag(low) >= 0).all()):
+        return _square_root, ("psi is read as least squares, so any weights inside it count as precisions.",)
+    raise _refusal(
+        "r cannot be told from Z here: no intercept fixes its scale, and psi is not that of least squares"
+    )
+
+
+def _ratios(block: Block) -> list[tuple[float, float] | None]:
+    """The range of c where each row has Z = cX; NaN where it has not, and None for several predictors."""
+    left, right, _ = block.factors
+    if len(left) != 1:
+        return [None]
+    Z, X = _unweighted(left[0], block), right[0]
+    if Z.shape != X.shape or X.shape[1] == 1:
+        return [(np.nan, np.nan)]
+    squares = np.einsum("ij,ij->i", X, X)
+    ratio = np.einsum("ij,ij->i", Z, X) / np.where(squares > 0, squares, 1)
+    if not (_agree(Z, X * ratio[:, None]) and squares.any()):
+        return [(np.nan, np.nan)]
+    return [(ratio[squares > 0].min(), ratio[squares > 0].max())]
+
+
+def _agree(first: Array, second: Array) -> bool:
+    return bool((abs(first - second).max(axis=0) <= TOLERANCE * abs(first).max(axis=0)).all())
+
+
+def _is_symmetric(J: Array) -> bool:
+    return J.shape[1] == J.shape[2] > 1 and _agree(J, J.transpose(0, 2, 1))
+
+
+def _require_rank_one(J: Array, Z: Array, X: Array) -> None:
+    if not _agree(J, Z[:, :, None] * X[:, None, :]):
+        raise _refusal("these equations do not share one residual")
+
+
+def _beside_intercept(equation: int, parameter: int, block: Block) -> Array:
+    J = _jacobians(block)
+    Z = J[:, :, parameter]
+    _require_rank_one(J, Z, J[:, equation] / Z[:, [equation]])
+    return Z / Z[:, [equation]]
+
+
+def _square_root(block: Block) -> Array:
+    J = _jacobians(block)
+    rows, diagonal = np.arange(len(J)), np.einsum("ijj->ij", J)
+    pivot = (abs(diagonal) / (abs(diagonal).max(axis=0) + 1e-300)).argmax(axis=1)
+    size = np.sqrt(abs(diagonal[rows, pivot]))
+    Z = J[rows, pivot] / np.where(size > 0, size, 1)[:, None]
+    _require_rank_one(J, Z, np.sign(diagonal.sum()) * Z)
+    return Z
+
+
+def _residuals(Z: Array, scores: Array, block: Block) -> Array:
+    scaled = Z / (np.einsum("ij,ij->j", Z, Z) + 1e-300)
+    squares = np.einsum("ij,ij->i", scaled, Z)
+    told = squares > 0
+    r = np.einsum("ij,ij->i", scaled, scores) / np.where(told, squares, 1)
+    if not _agree(scores + Z * abs(r).max(), Z * (r + abs(r).max())[:, None]):
+        raise _refusal("these equations do not share one residual")
+    if told.all():
+        return r
+    # Where Z is zero, r shows only in the predictor, if the predictor is r.
+    predictors = block.factors.predictors
+    scale = np.linalg.norm(r) / (np.linalg.norm(predictors[0, told]) + 1e-300)
+    if len(predictors) == 1 and told.any() and _agree(abs(r[told]), scale * abs(predictors[0, told])):
+        return np.where(told, r, scale * predictors[0])
+    raise _refusal("Z is zero in some rows, whose residuals therefore cannot be told")

@@ -1,0 +1,96 @@
+"""The rows of ψ as a meat sees them: at a root, or at any parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.groups import Groups, Totals
+from esteq.engine.limits import require_memory
+from esteq.engine.system import Block, System
+from esteq.errors import CovarianceError
+from esteq.solve.root import Root
+
+
+def times(values: Array, by: Array | None) -> Array:
+    """Each row of `values` multiplied by its entry of `by`, if there is one."""
+    return values if by is None else values * by[:, None]
+
+
+def gram(values: Array, counts: Array | None = None) -> Array:
+    """Σ count · vvᵀ over the rows v."""
+    values = times(values, None if counts is None else np.sqrt(counts))
+    return values.T @ values
+
+
+def residual_df(nobs: int, k: int, label: str) -> int:
+    if nobs <= k:
+        raise CovarianceError(
+            f"{label} needs more observations than parameters, but there are {nobs} and {k}. "
+            "Use a smaller model."
+        )
+    return nobs - k
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The weighted rows of ψ, less `centre` times each row's weight."""
+
+    system: System
+    reduce: Callable[..., Any]
+    k: int  # the number of parameters, for small-sample factors
+    root: Root | None = None
+    centre: Array | None = None
+
+    @classmethod
+    def of(cls, root: Root) -> Scores:
+        return cls(root.system, root.reduce, root.k, root)
+
+    @classmethod
+    def at(cls, system: System, beta: Array, centred: bool) -> Scores:
+        def sums(block: Block) -> tuple[Array, float]:
+            counts = np.ones(len(block.scores)) if block.freq is None else block.freq
+            return counts @ block.scores, counts.sum() if block.weights is None else counts @ block.weights
+
+        centre = np.divide(*system.reduce(beta, sums)) if centred else None
+        k = len(beta) if system.right is None else system.right.shape[1]
+        return cls(system, partial(system.reduce, beta), k, None, centre)
+
+    def _values(self, block: Block) -> Array:
+        if self.centre is None:
+            return block.scores
+        return block.scores - times(self.centre[None], block.weights)
+
+    def outer(self) -> Array:
+        """Σψψᵀ."""
+        if self.root is not None:
+            return self.root.meat
+        return self.reduce(lambda block: gram(self._values(block), block.freq))
+
+    def totals(self, *groupings: Groups) -> list[Array]:
+        """The sum of ψ in each group of each grouping, in one pass."""
+
+        def sums(block: Block, *codes: Array) -> tuple[Totals, ...]:
+            values = times(self._values(block), block.freq)
+            return tuple(Totals(part, values, g.size) for part, g in zip(codes, groupings, strict=True))
+
+        self._require_room(max(groups.size for groups in groupings))
+        return [totals.result() for totals in self.reduce(sums, *(groups.codes for groups in groupings))]
+
+    def gather(self) -> Array:
+        """One copy of each stored row, with zeros for the rows of weight zero."""
+        self._require_room(self.system.n)
+        values = np.concatenate(self.reduce(lambda block: [self._values(block)]))
+        if self.system.kept is None:
+            return values
+        spread = np.zeros((self.system.n, values.shape[1]))
+        spread[self.system.kept] = values
+        return spread
+
+    def _require_room(self, rows: int) -> None:
+        require_memory(rows * self.k, "Holding the scores that this covariance combines")

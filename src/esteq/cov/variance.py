@@ -1,0 +1,111 @@
+"""A covariance matrix, with what is needed to test and report it.
+
+A contrast is a row of k numbers in the root's directions: `C @ root.basis` for the user's C.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.errors import CovarianceError
+
+
+def quadratic(contrasts: Array, matrix: Array) -> Array:
+    """cᵀMc for each row c."""
+    return np.einsum("ij,ij->i", contrasts @ matrix, contrasts)
+
+
+class Joint(NamedTuple):
+    """The null distribution of a Wald statistic W on q restrictions.
+
+    W is χ²(q) where `df` is infinite. Otherwise `scale` · W / q is F(q, `df`).
+    """
+
+    name: str  # "chi-squared", "F" or "HTZ"
+    df: float
+    scale: float = 1.0
+
+
+class Blind(NamedTuple):
+    """A contrast c has no valid error where cᵀ(seen)c < cᵀ(floor)c."""
+
+    seen: Array
+    floor: Array
+    reason: str
+
+    def hides(self, contrasts: Array) -> Array:
+        return quadratic(contrasts, self.seen) < quadratic(contrasts, self.floor)
+
+    def hides_a_mix(self, contrasts: Array) -> bool:
+        """Whether any combination of the contrasts is hidden."""
+        size = np.sqrt(abs(quadratic(contrasts, self.seen)) + abs(quadratic(contrasts, self.floor)))
+        scaled = contrasts / np.where(size > 0, size, 1)[:, None]
+        return bool(np.linalg.eigvalsh(scaled @ (self.seen - self.floor) @ scaled.T)[0] < -1e-14)
+
+
+class Wishart(Protocol):
+    def df(self, contrasts: Array) -> float:
+        """The degrees of freedom of the Wishart law closest to that of the contrasts' covariance."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variance:
+    """A covariance of the estimates, and what is needed to use and report it."""
+
+    matrix: Array  # k × k in the root's directions; the user's is root.basis @ matrix @ root.basis.T
+    label: str  # short, to head a column: "HC3"
+    description: str  # the estimator and its factor, for the display
+    df: float = np.inf  # of the reference t distribution; with `satterthwaite`, see `dfs`
+    notes: tuple[str, ...] = ()  # whole sentences for the display
+    rank: float = np.inf  # the most restrictions that can be tested together
+    blind: Blind | None = None
+    satterthwaite: Wishart | None = None
+    replicates: Array | None = None  # a row of the user's parameters for each resample
+
+    @property
+    def reference(self) -> str:
+        """The distribution behind intervals and p-values, in words."""
+        if self.satterthwaite is not None:
+            return "t with Satterthwaite degrees of freedom"
+        return "normal" if self.df == np.inf else f"t({self.df:.0f})"
+
+    @property
+    def reason(self) -> str | None:
+        """Why errors are withheld, for the contrasts where they are."""
+        return None if self.blind is None else self.blind.reason
+
+    def withheld(self, contrasts: Array) -> Array:
+        """For each contrast, whether it has no valid error."""
+        return np.zeros(len(contrasts), bool) if self.blind is None else self.blind.hides(contrasts)
+
+    def dfs(self, contrasts: Array) -> Array:
+        """The degrees of freedom of each contrast's t distribution; infinite for the normal."""
+        dfs = np.full(len(contrasts), float(self.df))
+        if self.satterthwaite is not None:
+            for row in np.flatnonzero(~self.withheld(contrasts) & (quadratic(contrasts, self.matrix) > 0)):
+                dfs[row] = self.satterthwaite.df(contrasts[row : row + 1])
+        return dfs
+
+    def joint(self, contrasts: Array) -> Joint:
+        """How to test independent contrasts together. Raises where they cannot be."""
+        count = len(contrasts)
+        if count > self.rank:
+            raise CovarianceError(
+                f"{count} restrictions cannot be tested together: the {self.label} covariance "
+                f"({self.description}) has rank {self.rank:.0f} at most. Test fewer at a time."
+            )
+        if self.blind is not None and self.blind.hides_a_mix(contrasts):
+            raise CovarianceError(f"These restrictions cannot be tested. {self.blind.reason}")
+        if self.satterthwaite is None:
+            return Joint("chi-squared" if self.df == np.inf else "F", self.df)
+        wishart = self.satterthwaite.df(contrasts)
+        if wishart <= count - 1:
+            raise CovarianceError(
+                f"The clusters carry {wishart:.1f} degrees of freedom, too few for the HTZ test of {count} "
+                "restrictions. Test fewer at a time."
+            )
+        return Joint("HTZ", wishart - count + 1, (wishart - count + 1) / wishart)
