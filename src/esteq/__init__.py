@@ -10,6 +10,7 @@ from esteq.errors import (
     InputError,
     PsiError,
 )
+from esteq.models.design import design
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 
@@ -23,5 +24,6 @@ __all__ = [
     "InputError",
     "PsiError",
     "cov",
+    "design",
     "fit",
 ]

@@ -1,0 +1,138 @@
+"""The one place where formulas read a frame, whichever library it comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.errors import InputError, unknown
+from esteq.inputs.arrays import as_data, as_vector, from_library, library
+from esteq.inputs.rows import Rows, pandas_index
+
+Column = Array | pd.Categorical
+
+
+def categorise(values: Any) -> pd.Categorical:
+    """Values as a categorical, with sorted levels unless they have an order already."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return pd.Categorical(values)
+    codes, levels = pd.factorize(values, sort=True)
+    return pd.Categorical.from_codes(codes, pd.Index(levels), validate=False)
+
+
+def missing(column: Column) -> Array:
+    """Which rows lack a value."""
+    if isinstance(column, pd.Categorical):
+        return column.codes < 0
+    gaps = pd.isna(column)
+    return gaps.any(axis=1) if gaps.ndim == 2 else gaps
+
+
+def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
+    """The values, and whether they are free text."""
+    dtype = series.dtype
+    if isinstance(dtype, pd.ArrowDtype):
+        return _from_arrow(series.array.__arrow_array__())
+    if isinstance(dtype, pd.CategoricalDtype):
+        return series.array, False
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return series.dt.tz_localize(None).to_numpy(), False
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return as_data(series.to_numpy()), False
+    if dtype.kind in "biuf":
+        return series.to_numpy(float, na_value=np.nan) if series.hasnans else series.to_numpy(), False
+    text = categorise(series)
+    if text.categories.inferred_type != "string":
+        values = as_data(series.to_numpy(object))
+        if values.dtype != object:
+            return values, False
+    return text, True
+
+
+def _from_arrow(column: Any) -> tuple[Column, bool]:
+    return _from_pandas(column.to_pandas(date_as_object=False))
+
+
+def _from_polars(series: Any) -> tuple[Column, bool]:
+    import polars as pl
+
+    text = series.dtype == pl.String
+    if text or series.dtype == pl.Categorical:  # whose own order is an accident of the session
+        series = series.cast(pl.String)
+        series = series.cast(pl.Enum(series.drop_nulls().unique().sort()))
+    if series.dtype != pl.Enum:
+        return _from_pandas(pd.Series(series.to_numpy(), copy=False))
+    codes = series.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+    return pd.Categorical.from_codes(codes, series.dtype.categories.to_list(), validate=False), text
+
+
+_READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
+
+
+class Frame:
+    """Named columns, each read when first used: numbers and dates as arrays, the rest as categoricals."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
+            try:
+                data = pd.DataFrame(data)
+            except ValueError as error:
+                raise InputError(f"The columns do not make a frame: {error}.") from error
+        wrapped = from_library(data)
+        if wrapped is None or len(wrapped.shape) != 2:
+            raise InputError(
+                "A formula needs a data frame (pandas, polars or pyarrow) to take its columns from; "
+                f"got {type(data).__name__}."
+            )
+        native = wrapped.to_native() if library(wrapped.to_native()) in _READERS else wrapped.to_pandas()
+        # A shallow copy, so that sorting the user's frame in place cannot move these rows.
+        self._native = native.copy(deep=False) if library(native) == "pandas" else native[:]
+        self.names: tuple[str, ...] = tuple(wrapped.columns)
+        self.rows = Rows(len(wrapped), pandas_index(self._native))
+        self._read: dict[str, tuple[Column, bool]] = {}
+
+    def _column(self, name: str) -> tuple[Column, bool]:
+        if name not in self._read:
+            if name not in self.names:
+                raise unknown("column", name, self.names)
+            self._read[name] = _READERS[library(self._native)](self._native[name])
+        return self._read[name]
+
+    def __getitem__(self, name: str) -> Column:
+        return self._column(name)[0]
+
+    def is_text(self, name: str) -> bool:
+        """Whether a column is a categorical only because it holds text."""
+        return self._column(name)[1]
+
+    def column(self, value: Any, what: str) -> Column:
+        """The column that `value` names, or `value` itself if it lines up with the rows."""
+        if isinstance(value, str):
+            return self[value]
+        if isinstance(value, list) and any(isinstance(item, str | tuple) for item in value):
+            value = pd.Series(value, self.rows.index if len(value) == self.rows.n else None, object)
+        values = as_vector(value, what)
+        self.require_rows(value, what)
+        return values
+
+    def require_rows(self, column: Any, what: str) -> None:
+        if len(column) != self.rows.n:
+            raise InputError(
+                f"The length of {what} is {len(column)}, but the frame has {self.rows.n} rows. "
+                "Give a column's name, or one value for each row of the frame."
+            )
+        self.rows.check(column, len(column), what)
+
+    def assign(self, values: Mapping[str, Any]) -> Frame:
+        """A frame with other values, one for all rows or one for each, in some columns."""
+        twin = object.__new__(Frame)
+        twin.__dict__.update(self.__dict__, _read=dict(self._read))
+        twin.names = tuple(dict.fromkeys([*self.names, *values]))
+        for name, value in values.items():
+            value = np.full(self.rows.n, value) if np.ndim(value) == 0 else self.column(value, repr(name))
+            twin._read[name] = _from_pandas(pd.Series(value, copy=False))
+        return twin

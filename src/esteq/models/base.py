@@ -1,0 +1,98 @@
+"""What the result of every built-in model adds to a `Fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.cov.choose import choose
+from esteq.inputs.arrays import as_data, as_vector, read_only
+from esteq.inputs.params import Layout
+from esteq.models.sample import Sample
+from esteq.results.fit import Fit
+from esteq.solve.root import Root
+
+
+class ModelFit(Fit):
+    """A fit that shows its ψ and data, to be stacked with other equations.
+
+    Attributes
+    ----------
+    psi : callable
+        `psi(*data, params)` has a row for each row used. Its weighted sum is zero.
+    """
+
+    def __init__(
+        self,
+        root: Root,
+        layout: Layout,
+        sample: Sample,
+        psi: Callable[..., Any],
+        data: Sequence[Any],
+        model: Covariance | None = None,
+        *,
+        title: str,
+        notes: Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        title = f"{title}: {sample.source.formula}" if sample.source else title
+        notes = (*sample.notes, *notes)
+        covariance = sample.covariance or choose("model", None, model)
+        super().__init__(root, layout, covariance, model, title=title, notes=notes, **options)
+        self.psi, self._data, self._sample = psi, tuple(data), sample
+
+    @cached_property
+    def data(self) -> tuple[Any, ...]:
+        """The arguments of `psi` that come before the parameters. Design matrices keep their labels."""
+        labels = {id(design.X): design.labels for design in self._sample.designs.values()}
+        return tuple(_labelled(value, labels.get(id(value))) for value in self._data)
+
+    @property
+    def weights(self) -> Array | None:
+        """The weights of the rows used, if any."""
+        return None if self._sample.weights is None else read_only(self._sample.weights)
+
+    @property
+    def freq(self) -> Array | None:
+        """The number of repeats of the rows used, if any."""
+        return None if self._sample.freq is None else read_only(self._sample.freq)
+
+    @property
+    def rows(self) -> Array:
+        """The positions, in the data as given, of the rows used: all but those with missing values."""
+        source = self._sample.source
+        return (
+            np.arange(self._sample.rows.n)
+            if source is None or source.kept is None
+            else read_only(source.kept)
+        )
+
+    def column(self, column: Any) -> Array:
+        """A column on the rows used, from its name in the frame or from a value for each row of the frame."""
+        source = self._sample.source
+        column = column if source is None else source.align(column, "the column")
+        values = as_vector(column, "the column")
+        self._sample.rows.check(column, len(values), "the column")
+        return values
+
+    def with_cov(self, cov: Any = None, *, cluster: Any = None) -> Self:
+        """The same estimates with another covariance, whose columns may be names in the frame."""
+        covariance, source = choose(cov, cluster, self._model), self._sample.source
+        return super().with_cov(covariance if source is None else source.resolve(covariance))
+
+    def _details(self) -> list[tuple[str, str]]:
+        dropped = self._sample.source and self._sample.source.missing()
+        return [*([("Missing", dropped)] if dropped else []), *super()._details()]
+
+
+def _labelled(value: Any, labels: Sequence[str] | None) -> Any:
+    if labels is None or not isinstance(value, np.ndarray):
+        return value
+    import pandas as pd
+
+    return as_data(pd.DataFrame(value, columns=list(labels), copy=False))

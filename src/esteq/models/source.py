@@ -1,0 +1,213 @@
+"""A sample drawn from a frame by formulas. Imported on first use, as it loads formulaic and pandas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.engine.limits import require_memory, require_parameters
+from esteq.errors import InputError, listing
+from esteq.inputs.arrays import as_numbers, as_vector, read_only
+from esteq.inputs.formula import Encoding, Evaluated, factors_of, require_own_row
+from esteq.inputs.formula_frame import Column, Frame
+from esteq.inputs.formula_terms import Factor, Formula, parse, take
+from esteq.inputs.rows import Rows
+from esteq.models.sample import Design
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A frame, and which of its rows a model uses."""
+
+    formula: str
+    frame: Frame
+    kept: Array | None
+    gaps: dict[str, int]  # the number of missing values in each column that has any
+    named: dict[str, str]  # for each role given as a column's name, that name
+    offsets: tuple[Factor, ...]
+    counted: Array | None  # which kept rows have a weight other than zero
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The rows that were kept, under their labels in the frame."""
+        if self.kept is None:
+            return self.frame.rows
+        index = self.frame.rows.index
+        return Rows(len(self.kept), pd.Index(self.kept) if index is None else index[self.kept])
+
+    def align(self, value: Any, what: str) -> Any:
+        """A column on the kept rows, from its name, or from values for those rows or for all of the frame's."""
+        if not isinstance(value, str) and len(as_vector(value, what)) == self.rows.n:
+            self.rows.check(value, self.rows.n, what)
+            return value
+        return _plain(take(self.frame.column(value, what), self.kept))
+
+    def resolve(self, covariance: Covariance) -> Covariance:
+        """A covariance whose columns, names in the frame or as long as it, line up with the kept rows."""
+        given = covariance.columns
+        if all(not isinstance(value, str) and len(value) == self.rows.n for value in given.values()):
+            return covariance
+        return covariance.with_columns(_whole_columns(self.frame, covariance), self.kept)
+
+    def missing(self) -> str | None:
+        """The dropped rows, in words."""
+        if self.kept is None:
+            return None
+        counts = ", ".join(f"{name} ({count:,})" for name, count in self.gaps.items())
+        return f"{self.frame.rows.n - self.rows.n:,} of {self.frame.rows.n:,} rows dropped: {counts}"
+
+    def changed(self, values: Mapping[str, Any]) -> Scenario:
+        """The kept rows, had some columns held these values: one for all rows, or one for each of the frame's."""
+        for name in values:
+            self.frame[name]
+        return Scenario(self, self.frame.assign(values), self.kept, self.rows)
+
+    def other(self, data: Any) -> Scenario:
+        """The rows of another frame."""
+        frame = Frame(data)
+        return Scenario(self, frame, None, frame.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """Other data, to be encoded with the levels, knots and centres of a source."""
+
+    source: Source
+    frame: Frame
+    kept: Array | None
+    rows: Rows
+
+    def _evaluated(self, factors: Sequence[Factor], state: dict[str, Any]) -> Evaluated:
+        for factor in factors:
+            require_own_row(factor, self.source.frame, state, self.source.kept)
+        evaluated = Evaluated(self.frame, factors, state=state, only=self.kept)
+        if evaluated.n < self.rows.n:
+            raise InputError(
+                f"The new data have missing values in {listing(evaluated.gaps)}. Drop or fill them."
+            )
+        return evaluated
+
+    def matrix(self, design: Design) -> Any:
+        evaluated = self._evaluated(design.encoding.factors, design.encoding.state)
+        counted = None if self.rows is not self.source.rows else self.source.counted
+        evaluated.require_finite(counted)
+        return build(design.encoding, evaluated, counted)
+
+    def offset(self) -> Array | float:
+        """The sum of the formula's `offset(...)` terms."""
+        evaluated = self._evaluated(self.source.offsets, {})
+        evaluated.require_finite()
+        return sum(map(evaluated.numbers, self.source.offsets), 0.0)
+
+
+def _plain(column: Column) -> Any:
+    return np.asarray(column) if isinstance(column, pd.Categorical) else column
+
+
+def _whole_columns(frame: Frame, covariance: Covariance) -> dict[str, Any]:
+    """A covariance's columns on all rows of the frame."""
+    columns = {}
+    for role, value in covariance.columns.items():
+        if isinstance(value, str):
+            value = pd.Series(frame[value], frame.rows.index, copy=False)
+        frame.require_rows(value, role)
+        columns[role] = value
+    return columns
+
+
+def build(encoding: Encoding, evaluated: Evaluated, counted: Array | None = None) -> Any:
+    """The design matrix, unless it would be past the limits."""
+    width, n = len(encoding.coding.names), evaluated.n
+    require_parameters(width)
+    sparse = encoding.is_sparse(n)
+    require_memory(n * (encoding.coding.stored if sparse else width), "The design matrix")
+    matrix = encoding.coding.matrix(evaluated.values, n, sparse, counted)
+    return matrix if sparse else read_only(matrix)
+
+
+def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, Formula]:
+    """A formula of one part for each role. Roles without one take the model's further parts in turn."""
+    own = parse(formulas["X"], columns)
+    spare, found = list(own.parts[1:]), {"X": own}
+    for role, text in list(formulas.items())[1:]:
+        if isinstance(text, str):
+            found[role] = parse(text, columns)
+            if len(found[role].parts) > 1 or found[role].offsets:
+                raise InputError(f"The formula for {role}, {text!r}, can have neither '|' nor an offset.")
+        elif text is not None:
+            raise InputError(f"Beside a formula, {role} must be a formula too, not {type(text).__name__}.")
+        elif spare:
+            found[role] = Formula((), (spare.pop(0),), ())
+    if spare:
+        raise InputError(
+            f"The formula {formulas['X']!r} has a part after '|' that this model does not use. "
+            "For fixed effects, add C(name) to the regressors; for instruments, use esteq.iv."
+        )
+    return found
+
+
+def _outcome(evaluated: Evaluated, formula: Formula, binary: bool, notes: list[str]) -> Array | None:
+    if not formula.outcomes:
+        return None
+    factor, *others = formula.outcomes
+    column = evaluated.values[factor.text].column
+    if binary and not others and isinstance(column, pd.Categorical):
+        levels = column.remove_unused_categories().categories
+        if len(levels) == 2:
+            notes.append(f"{factor.text} is coded 1 for {levels[1]} and 0 for {levels[0]}.")
+            return read_only((column == levels[1]).astype(float))
+    columns = [evaluated.numbers(factor) for factor in formula.outcomes]
+    return read_only(np.column_stack(columns) if others else columns[0])
+
+
+def _counted(given: Mapping[str, Any]) -> Array | None:
+    """Which rows have a weight other than zero, or None if all have."""
+    flags = [as_numbers(given[role], role) != 0 for role in ("weights", "freq") if role in given]
+    counted = np.all(flags, axis=0) if flags else None
+    return None if counted is None or counted.all() or not counted.any() else counted
+
+
+def from_formula(
+    formulas: Mapping[str, Any],
+    data: Any,
+    given: Mapping[str, Any],
+    covariance: Covariance | None,
+    *,
+    intercept: bool,
+    binary: bool,
+) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
+    """The source, designs, columns and notes of a sample."""
+    frame = Frame(data)
+    beside = {
+        value if isinstance(value, str) else role: frame.column(value, role)
+        for role, value in {**(covariance.columns if covariance else {}), **given}.items()
+    }
+    columns = {role: frame.column(value, role) for role, value in given.items()}
+    parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
+    terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
+    evaluated = Evaluated(frame, factors_of(terms), beside)
+    columns = {role: _plain(take(column, evaluated.kept)) for role, column in columns.items()}
+    counted = _counted(columns)
+    evaluated.require_finite(counted)
+    designs: dict[str, Design] = {}
+    notes: list[str] = []
+    for role, formula in parsed.items():
+        y = _outcome(evaluated, formula, binary, notes)
+        encoding = evaluated.encoding(formula.parts[0], counted, intercept or role != "X")
+        outcome = ", ".join(factor.text for factor in formula.outcomes)
+        designs[role] = Design(
+            build(encoding, evaluated, counted), encoding.coding.names, y, outcome, encoding
+        )
+    if offsets := parsed["X"].offsets:
+        keyword = as_numbers(columns["offset"], "offset") if "offset" in columns else 0.0
+        columns["offset"] = sum(map(evaluated.numbers, offsets), keyword)
+    named = {role: value for role, value in given.items() if isinstance(value, str)}
+    source = Source(formulas["X"], frame, evaluated.kept, evaluated.gaps, named, offsets, counted)
+    return source, designs, columns, notes
