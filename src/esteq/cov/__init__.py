@@ -1,5 +1,10 @@
 """Covariances that take arguments. The others are chosen by name, as in `cov="HC3"`."""
 
+from esteq.cov.bootstrap import Bootstrap
 from esteq.cov.cluster import Cluster
+from esteq.cov.conley import Conley
+from esteq.cov.hac import HAC, DriscollKraay
+from esteq.cov.jackknife import Jackknife
+from esteq.cov.survey import Survey
 
-__all__ = ["Cluster"]
+__all__ = ["HAC", "Bootstrap", "Cluster", "Conley", "DriscollKraay", "Jackknife", "Survey"]

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.columns import Column
+from esteq.cov.columns import Column, are_names
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Blind, Joint, Variance
 from esteq.engine.system import System
@@ -58,6 +58,14 @@ class Covariance(ABC):
     def _hold(self, columns: Mapping[str, Any]) -> None:
         self._columns = {what: Column(values, what) for what, values in columns.items() if values is not None}
 
+    def _role(self, role: str, system: System) -> list[Column]:
+        """The columns that `several` found for one role."""
+        columns = [column for what, column in self._columns.items() if what.split()[0] == role]
+        given = [column.values for column in columns]
+        if len(given) == system.n and are_names(given):  # so few rows that their labels looked like names
+            return [Column(given, role)]
+        return columns
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"
 
@@ -67,7 +75,7 @@ class Sandwich(Covariance):
 
     @abstractmethod
     def _spread(self, scores: Scores) -> Variance:
-        """The variance of Σψ: `matrix`, and the `seen` and `floor` of `blind`, are meats."""
+        """The variance of Σψ: its `matrix` is the meat."""
 
     def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
         return self._spread(Scores.at(system, beta, centred)).matrix
@@ -77,19 +85,20 @@ class Sandwich(Covariance):
         matrix, blind = root.sandwich(spread.matrix), spread.blind
         if blind is not None:
             seen = matrix if blind.seen is spread.matrix else root.sandwich(blind.seen)
-            blind = Blind(seen, root.sandwich(blind.floor) + slack(root), blind.reason)
+            blind = blind_spots(root, seen, blind.reason)
         return replace(spread, matrix=matrix, blind=blind)
 
 
-def cancelling(scores: Scores, meat: Array, reason: str) -> Blind | None:
-    """Marks the contrasts in which a meat has cancelled to rounding, as sums do at a root."""
-    return None if scores.root is None else Blind(meat, NEGLIGIBLE * scores.root.meat, reason)
+def cancelling(meat: Array, reason: str) -> Blind:
+    """For `_spread`: asks that the contrasts in which this meat cancels be withheld."""
+    return Blind(meat, np.zeros_like(meat), reason)
 
 
-def slack(root: Root) -> Array:
-    """The variance that scores which should cancel can show, because the root is not exact."""
-    step, plain = root.inverse @ root.total, np.diag(root.sandwich(root.meat))
-    return np.diag(np.minimum(10 * step**2, 1e-4 * abs(plain)))
+def blind_spots(root: Root, matrix: Array, reason: str) -> Blind:
+    """Marks the contrasts whose variance is no more than rounding and the root's inexactness explain."""
+    plain, step = root.sandwich(root.meat), root.inverse @ root.total
+    slack = np.minimum(10 * step**2, 1e-4 * abs(np.diag(plain)))
+    return Blind(matrix, NEGLIGIBLE * plain + np.diag(slack), reason)
 
 
 def relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:
@@ -110,5 +119,7 @@ def clip_negative(meat: Array, plain: Array) -> tuple[Array, tuple[str, ...]]:
     negative = ratios < -1e-9
     if not negative.any():
         return meat, ()
-    note = f"The covariance was not positive semidefinite: {negative.sum()} of its eigenvalues were clipped at 0."
+    note = (
+        f"The covariance had negative eigenvalues ({negative.sum()} of {len(meat)}), which were clipped at 0."
+    )
     return (factor * np.maximum(ratios, 0)) @ factor.T, (note,)

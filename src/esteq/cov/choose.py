@@ -9,7 +9,7 @@ import numpy as np
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.independent import HC0, HC1
+from esteq.cov.independent import HC0, HC1, POWERS, Leveraged
 from esteq.cov.model import Information
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.solve.root import Root
@@ -17,6 +17,7 @@ from esteq.solve.root import Root
 NAMED: dict[str, Covariance] = {
     "HC0": HC0(),
     "HC1": HC1(),
+    **{label: Leveraged(label) for label in POWERS},
     "homoskedastic": Homoskedastic(),
     "information": Information(),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 from itertools import combinations
 from typing import Any
@@ -9,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling, clip_negative, relative_spectrum
-from esteq.cov.columns import Column, split
+from esteq.cov.base import Covariance, Sandwich, blind_spots, cancelling, clip_negative, relative_spectrum
+from esteq.cov.columns import Column, several
+from esteq.cov.corrections import FAY_GRAUBARD_BOUND, fay_graubard, leverage_corrected
 from esteq.cov.groups import Groups, cross
+from esteq.cov.leverage import require_smooth
+from esteq.cov.options import flag, one_of
 from esteq.cov.scores import Scores, gram, residual_df
 from esteq.cov.variance import Variance
 from esteq.engine.system import System
-from esteq.errors import CovarianceError, InputError, unknown
+from esteq.errors import CovarianceError
 from esteq.solve.root import Root
 
 FACTORS = {"CR0": "no small-sample factor", "CR1": "factor G/(G−1)", "CR1S": "factor G/(G−1)·(n−1)/(n−k)"}
 KINDS = (*FACTORS, "CR2", "CR3", "FG")
-MAX_WAYS = 8
 CANCELLED = (
     "The scores sum to zero within every cluster, as they do with a dummy for each cluster, so the clusters "
     "say nothing about this variance. Use fewer cluster-level parameters, or do not cluster."
@@ -53,31 +56,45 @@ class Cluster(Sandwich):
     """
 
     def __init__(self, *ids: Any, kind: str = "CR1", clip: bool = True) -> None:
-        if kind not in KINDS:
-            raise unknown("kind of cluster covariance", kind, KINDS)
-        columns = [column for value in ids for column in (value if _are_names(value) else split(value))]
-        if not 1 <= len(columns) <= MAX_WAYS or any(column is None for column in columns):
-            raise InputError(f"Cluster takes from 1 to {MAX_WAYS} columns, each with a label for every row.")
-        self.kind, self.clip = kind, clip
-        one = len(columns) == 1
-        self._hold({"cluster" if one else f"cluster {i + 1}": column for i, column in enumerate(columns)})
+        self.kind, self.clip = one_of(kind, "kind of cluster covariance", KINDS), flag(clip, "clip")
+        self._hold(several("cluster", *ids))
 
     def __repr__(self) -> str:
         return f"Cluster(..., kind={self.kind!r})"
 
-    def _labels(self, system: System) -> list[Column]:
-        given = list(self.columns.values())
-        if len(given) == system.n and _are_names(given):  # so few rows that their labels looked like names
-            return [Column(given, "cluster")]
-        return list(self._columns.values())
+    def _ways(self, system: System) -> list[Groups]:
+        return [clusters(column, system) for column in self._role("cluster", system)]
 
     def units(self, root: Root) -> Array:
-        ways = [clusters(column, root.system) for column in self._labels(root.system)]
-        return _cells(ways, root.system).codes
+        return _cells(self._ways(root.system), root.system).codes
+
+    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
+        return (Sandwich if self.kind in FACTORS else Covariance).meat(self, system, beta, centred=centred)
+
+    def estimate(self, root: Root) -> Variance:
+        if self.kind in FACTORS:
+            return super().estimate(root)
+        column, *others = self._role("cluster", root.system)
+        if others:
+            raise CovarianceError(f"{self.kind} is defined for one dimension of clusters. For more, use CR1.")
+        require_smooth(root, self.kind, "CR1")
+        groups = clusters(column, root.system)
+        if self.kind != "FG":
+            return leverage_corrected(root, column, groups, self.kind)
+        plain, corrected = map(gram, fay_graubard(root, groups))
+        return Variance(
+            root.sandwich(corrected),
+            "FG",
+            f"{groups.size:,} clusters, Fay–Graubard correction with bound {FAY_GRAUBARD_BOUND}",
+            df=groups.size - 1,
+            notes=dummy_notes(Scores.of(root), plain, groups.size),
+            rank=groups.size - 1,
+            blind=blind_spots(root, root.sandwich(plain), CANCELLED),
+        )
 
     def _spread(self, scores: Scores) -> Variance:
         system = scores.system
-        ways = [clusters(column, system) for column in self._labels(system)]
+        ways = self._ways(system)
         subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
         terms = []
         for subset, totals in zip(subsets, scores.totals(*(_cells(s, system) for s in subsets)), strict=True):
@@ -90,7 +107,7 @@ class Cluster(Sandwich):
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
         if len(ways) == 1:
-            notes, reason, rank = _dummy_notes(scores, meat, sizes[0]), CANCELLED, sizes[0] - 1.0
+            notes, reason, rank = dummy_notes(scores, meat, sizes[0]), CANCELLED, sizes[0] - 1.0
         else:
             meat, notes = clip_negative(meat, scores.outer()) if self.clip else (meat, ())
             rank = np.inf
@@ -98,7 +115,7 @@ class Cluster(Sandwich):
                 "The multiway variance is zero or negative, as it can be with few clusters or a dummy for "
                 "each. Cluster in one dimension."
             )
-        blind = cancelling(scores, meat, reason)
+        blind = cancelling(meat, reason)
         return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)
 
 
@@ -113,21 +130,11 @@ def clusters(column: Column, system: System) -> Groups:
     return groups
 
 
-def _are_names(value: Any) -> bool:
-    """Whether this is a list of column names rather than a column of text."""
-    return (
-        isinstance(value, list | tuple)
-        and 0 < len(value) <= MAX_WAYS
-        and all(isinstance(item, str) for item in value)
-        and len(set(value)) == len(value)
-    )
-
-
-def _cells(ways: Any, system: System) -> Groups:
+def _cells(ways: Sequence[Groups], system: System) -> Groups:
     return reduce(lambda first, second: cross(first, second, system.kept), ways)
 
 
-def _dummy_notes(scores: Scores, meat: Array, count: int) -> tuple[str, ...]:
+def dummy_notes(scores: Scores, meat: Array, count: int) -> tuple[str, ...]:
     """A note where the clusters' totals span fewer directions than so many clusters should."""
     if scores.root is None:
         return ()

@@ -16,6 +16,8 @@ from esteq.errors import InputError
 from esteq.inputs.arrays import as_numbers, as_vector, from_library, library
 from esteq.inputs.rows import Rows
 
+MAX_COLUMNS = 8
+
 
 class Column:
     """A private copy of one of the user's columns, or the name of one that a formula's frame will supply.
@@ -58,11 +60,8 @@ class Column:
         value = values[position]
         return repr(value.item() if isinstance(value, np.number | np.str_ | np.bool_) else value)
 
-    def align(self, values: Array, missing: Array, system: System, *, everywhere: bool = False) -> Array:
-        """`values`, which came from this column, for the rows of ψ.
-
-        They may be `missing` in rows of weight zero alone, and with `everywhere` not even there.
-        """
+    def align(self, values: Array, missing: Array, system: System) -> Array:
+        """`values`, which came from this column, for the rows of ψ. Those that count must have one."""
         if self.rows is None:
             system.rows.check(self.values, len(values), self.what)
         else:
@@ -70,7 +69,7 @@ class Column:
             Rows(system.n).check(None, len(values), self.what)
         if missing.any():
             rows = np.flatnonzero(missing)
-            rows = rows if everywhere or system.kept is None else np.intersect1d(rows, system.kept)
+            rows = rows if system.kept is None else np.intersect1d(rows, system.kept)
             if len(rows):
                 others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
                 raise InputError(
@@ -87,7 +86,25 @@ class Column:
         return self.align(self.numbers, ~np.isfinite(self.numbers), system)
 
 
-def split(value: Any) -> list[Any]:
+def several(role: str, *values: Any) -> dict[str, Any]:
+    """The columns in `values`, called `role` if there is one, and else "role 1", "role 2" and so on."""
+    columns = [column for value in values for column in (value if are_names(value) else _split(value))]
+    if not 1 <= len(columns) <= MAX_COLUMNS or any(column is None for column in columns):
+        raise InputError(f"{role} takes from 1 to {MAX_COLUMNS} columns, each with a value for every row.")
+    return {role if len(columns) == 1 else f"{role} {i + 1}": column for i, column in enumerate(columns)}
+
+
+def are_names(value: Any) -> bool:
+    """Whether this is a list of column names rather than a column of text."""
+    return (
+        isinstance(value, list | tuple)
+        and 0 < len(value) <= MAX_COLUMNS
+        and all(isinstance(item, str) for item in value)
+        and len(set(value)) == len(value)
+    )
+
+
+def _split(value: Any) -> list[Any]:
     """The columns in a frame, a matrix or a list of columns; anything else is one column."""
     if isinstance(value, list | tuple):
         if not value or not hasattr(value[0], "__len__") or isinstance(value[0], str | bytes):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.scores import gram, residual_df, times
+from esteq.cov.scores import gram, require_unchanged, residual_df, times
 from esteq.cov.variance import Variance
 from esteq.engine.system import Block, System
 from esteq.errors import CovarianceError
@@ -27,14 +28,13 @@ class Homoskedastic(Covariance):
 
     def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
         """With σ̂² = Σwr²/n, which makes GMM two-stage least squares and J Sargan's statistic."""
-        squares, instruments, _ = _sums(system, beta)
+        (squares, instruments), _ = split(system, beta, _sums)
         return squares / system.nobs * instruments
 
     def estimate(self, root: Root) -> Variance:
         df = residual_df(root.nobs, root.k, "'homoskedastic'")
-        if root.sealed:
-            root.reduce(lambda block: None)  # refuses data that have changed
-        squares, instruments, notes = _sums(root.system, root.params)
+        require_unchanged(root)
+        (squares, instruments), notes = split(root.system, root.params, _sums)
         if root.system.weights is not None:
             notes += ("Weights are read as precisions: the error variance of a row is σ²/weight.",)
         description = f"constant error variance, σ̂² = RSS/(n−k) = {squares / df:.4g}"
@@ -43,27 +43,33 @@ class Homoskedastic(Covariance):
 
 def _refusal(why: str, remedy: str = "Use a sandwich, such as 'HC0'.") -> CovarianceError:
     return CovarianceError(
-        f"'homoskedastic' applies to psi = Z * r with one linear residual r = y - X @ beta, but {why}. {remedy}"
+        f"'homoskedastic' applies to psi = Z * r with one linear residual r = y - X @ beta, "
+        f"but {why}. {remedy}"
     )
 
 
-def _sums(system: System, beta: Array) -> tuple[float, Array, tuple[str, ...]]:
-    """Σwr², ZᵀWZ in the system's equations, and notes."""
+def split(system: System, beta: Array, f: Callable[..., Any]) -> tuple[Any, tuple[str, ...]]:
+    """Add up `f(Z, r, weights, freq)` over blocks, with Z in the system's equations. Also gives notes."""
     # Z and r are told apart in the user's own equations and parameters.
     raw = replace(system, left=None, right=None, precise=False)
     if not system.route.linear:
         _require_linear(raw, beta)
     read, notes = _reader(raw, beta)
 
-    def sums(block: Block) -> tuple[float, Array]:
-        scores = _unweighted(block.scores, block)
+    def apply(block: Block) -> Any:
         Z = read(block)
-        r = _residuals(Z, scores, block)
-        counts = np.ones(len(r)) if block.freq is None else block.freq
-        counts = counts if block.weights is None else counts * block.weights
-        return counts @ r**2, gram(Z if system.left is None else Z @ system.left.T, counts)
+        r = _residuals(Z, _unweighted(block.scores, block), block)
+        weights, freq = (
+            np.ones(len(r)) if column is None else column for column in (block.weights, block.freq)
+        )
+        return f(Z if system.left is None else Z @ system.left.T, r, weights, freq)
 
-    return *raw.reduce(beta, sums), notes
+    return raw.reduce(beta, apply), notes
+
+
+def _sums(Z: Array, r: Array, weights: Array, freq: Array) -> tuple[Array, Array]:
+    """Σwr² and ZᵀWZ."""
+    return (weights * freq) @ r**2, gram(Z, weights * freq)
 
 
 def _unweighted(values: Array, block: Block) -> Array:

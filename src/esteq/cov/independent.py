@@ -2,18 +2,102 @@
 
 from __future__ import annotations
 
-from esteq.cov.base import Sandwich
-from esteq.cov.scores import Scores, residual_df
+from dataclasses import dataclass
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Covariance, Sandwich
+from esteq.cov.leverage import require_smooth
+from esteq.cov.power import NEAR_ONE, excess
+from esteq.cov.scores import Scores, gram, residual_df
 from esteq.cov.variance import Variance
+from esteq.engine.system import Block
+from esteq.errors import CovarianceError
+from esteq.solve.root import Root
+
+POWERS = {
+    "HC2": "1/2",
+    "HC3": "1",
+    "HC4": "δ/2, δ = min(nh/k, 4)",
+    "HC4m": "δ/2, δ = min(nh/k, 1) + min(nh/k, 1.5)",
+    "HC5": "δ/4, δ = min(nh/k, max(4, 0.7·n·max(h)/k))",
+}
 
 
 class HC0(Sandwich):
+    def __repr__(self) -> str:
+        return "'HC0'"
+
     def _spread(self, scores: Scores) -> Variance:
         return Variance(scores.outer(), "HC0", "sandwich, no small-sample factor")
 
 
 class HC1(Sandwich):
+    def __repr__(self) -> str:
+        return "'HC1'"
+
     def _spread(self, scores: Scores) -> Variance:
         n = scores.system.nobs
         factor = n / residual_df(n, scores.k, "HC1")
         return Variance(factor * scores.outer(), "HC1", f"sandwich, factor n/(n−k) = {factor:.4g}")
+
+
+@dataclass(frozen=True, repr=False)
+class Leveraged(Covariance):
+    """HC2 to HC5: each score times (I − AᵢA⁻¹)^(−s), where Aᵢ is the row's own part of the bread."""
+
+    label: str
+
+    def __repr__(self) -> str:
+        return repr(self.label)
+
+    def _power(self, relative: Array, highest: float) -> float | Array:
+        """s, from each row's leverage over the mean leverage."""
+        if self.label in ("HC2", "HC3"):
+            return 0.5 if self.label == "HC2" else 1.0
+        relative = np.maximum(relative, 0)
+        if self.label == "HC4":
+            return np.minimum(relative, 4) / 2
+        if self.label == "HC4m":
+            return (np.minimum(relative, 1) + np.minimum(relative, 1.5)) / 2
+        return np.minimum(relative, max(4, 0.7 * highest)) / 4
+
+    def estimate(self, root: Root) -> Variance:
+        require_smooth(root, self.label, "'HC0', 'HC1'")
+        mean, opposite = root.k / root.nobs, -root.inverse
+
+        def hats(block: Block) -> tuple[Array, Array, Array]:
+            """L, R and RLᵀ, where AᵢA⁻¹ = LᵀR."""
+            left, right = block.factors.left, block.factors.right @ opposite
+            if len(left) == 1:
+                return left, right, np.einsum("ij,ij->i", left[0], right[0])[:, None, None]
+            return left, right, right.swapaxes(0, 1) @ left.transpose(1, 2, 0)
+
+        highest = 0.0
+        if self.label == "HC5":
+            highest = max(root.reduce(lambda block: [np.einsum("irr->i", hats(block)[2]).max()])) / mean
+
+        def meat(block: Block) -> Array:
+            left, right, K = hats(block)
+            matrices, largest, _ = excess(K, self._power(np.einsum("irr->i", K) / mean, highest))
+            if largest.max() > 1 - NEAR_ONE:
+                raise self._refusal(root.system.rows.label(block.rows[largest.argmax()]), largest.max())
+            shares = np.einsum("irs,si->ri", matrices, np.einsum("sij,ij->si", right, block.scores))
+            adjusted = np.einsum("ri,rij->ij", shares, left)
+            adjusted += block.scores
+            return gram(adjusted, block.freq)
+
+        description = f"sandwich, scores times (1−h)^(−s) with s = {POWERS[self.label]}"
+        return Variance(root.sandwich(root.reduce(meat)), self.label, description)
+
+    def _refusal(self, row: str, leverage: float) -> CovarianceError:
+        if leverage < 1 + NEAR_ONE:
+            return CovarianceError(
+                f"{self.label} is undefined, because {row} has leverage 1: it alone determines a parameter, "
+                "as with a category of one row. Drop that row and parameter, or merge the category."
+            )
+        return CovarianceError(
+            f"{self.label} needs leverages below 1, but {row} has {leverage:.3g}, as can happen with "
+            "instruments or a loss that is not convex. Use 'HC1' or a Jackknife."
+        )

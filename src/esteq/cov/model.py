@@ -52,12 +52,20 @@ def _pairing(left: Array | None, basis: Array) -> Array:
     return np.linalg.lstsq(left.T, basis)[0].T
 
 
+def from_parameters(root: Root) -> Array:
+    """The matrix that takes a change in the user's parameters to the root's directions."""
+    free = root.basis.any(axis=1)
+    back = np.zeros(root.basis.T.shape)
+    basis = root.basis[free]
+    back[:, free] = (
+        np.linalg.inv(basis) if len(basis) == root.k else np.linalg.solve(basis.T @ basis, basis.T)
+    )
+    return back
+
+
 def to_directions(root: Root, matrix: Array) -> Array:
     """A covariance of the user's parameters, in the root's directions."""
-    if root.system.right is None:
-        return matrix
-    square = len(root.basis) == root.k
-    back = np.linalg.inv(root.basis) if square else np.linalg.solve(root.basis.T @ root.basis, root.basis.T)
+    back = from_parameters(root)
     return back @ matrix @ back.T
 
 

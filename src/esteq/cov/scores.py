@@ -37,6 +37,20 @@ def residual_df(nobs: int, k: int, label: str) -> int:
     return nobs - k
 
 
+def require_unchanged(root: Root) -> None:
+    """Refuse data that have changed since the fit, before they are read by way of the system itself."""
+    if root.sealed:
+        root.reduce(lambda block: None)
+
+
+def own_equations(system: System, count: int) -> Array:
+    """The matrix that takes the system's equations back to the user's, where they are a change of basis."""
+    left = system.left
+    if left is None or left.any(axis=0).sum() != count:
+        return np.eye(count)
+    return np.linalg.inv(left[:, left.any(axis=0)])
+
+
 @dataclass(frozen=True, eq=False)
 class Scores:
     """The weighted rows of ψ, less `centre` times each row's weight."""
@@ -53,7 +67,7 @@ class Scores:
 
     @classmethod
     def at(cls, system: System, beta: Array, centred: bool) -> Scores:
-        def sums(block: Block) -> tuple[Array, float]:
+        def sums(block: Block) -> tuple[Array, Any]:
             counts = np.ones(len(block.scores)) if block.freq is None else block.freq
             return counts @ block.scores, counts.sum() if block.weights is None else counts @ block.weights
 

@@ -1,0 +1,137 @@
+"""The pairs, cluster, Bayesian and wild score bootstraps."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.cluster import dummy_notes
+from esteq.cov.model import from_parameters
+from esteq.cov.options import one_of, whole
+from esteq.cov.resampling import Resampling, Units
+from esteq.cov.scores import Scores, gram
+from esteq.cov.variance import Variance
+from esteq.engine.limits import require_memory
+from esteq.errors import CovarianceError, InputError
+from esteq.solve.root import Root
+
+KINDS = {"pairs": "pairs", "bayesian": "Bayesian", "wild": "wild score"}
+
+
+class Bootstrap(Resampling):
+    """The sample covariance of bootstrap replicates.
+
+    Parameters
+    ----------
+    replicates : int
+    kind : {"pairs", "bayesian", "wild"}
+        "pairs" draws rows or clusters with replacement, and "bayesian" gives them Dirichlet weights; both
+        solve again, starting from the estimates. "wild" gives each score a random sign and takes one
+        Newton step, so it needs no refits.
+    cluster : column, optional
+        Labels of the clusters to draw whole. Tests then use t(G−1).
+    seed : int or numpy.random.Generator, optional
+        By default one is drawn, and shown in the display. Results do not depend on `workers`.
+    max_failed : float
+        The share of replicates that may have no root. They are left out, with a warning; more are an error.
+    workers : int, optional
+        The number of processes. By default, all cores are used if the refits are slow enough to gain.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> wild = esteq.cov.Bootstrap(9999, kind="wild", seed=1)
+    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=wild).se.round(1)
+    array([1.1])
+    """
+
+    def __init__(
+        self,
+        replicates: int = 999,
+        kind: str = "pairs",
+        *,
+        cluster: Any = None,
+        seed: int | np.random.Generator | None = None,
+        max_failed: float = 0.1,
+        workers: int | None = None,
+    ) -> None:
+        super().__init__(cluster, workers)
+        self.replicates, self.kind = (
+            whole(replicates, "replicates", 2),
+            one_of(kind, "kind of bootstrap", KINDS),
+        )
+        if isinstance(seed, np.random.Generator):
+            seed = int(seed.integers(2**32))
+        self.seed = secrets.randbits(32) if seed is None else whole(seed, "seed", 0)
+        if not (isinstance(max_failed, Real) and 0 <= max_failed < 1):
+            raise InputError(
+                f"max_failed is a share of the replicates, from 0 to below 1; got {max_failed!r}."
+            )
+        self.max_failed: float = float(max_failed)
+
+    def estimate(self, root: Root) -> Variance:
+        require_memory(self.replicates * len(root.params), "Keeping the replicates", "Ask for fewer.")
+        units, scores = self._units(root), Scores.of(root)
+        notes: tuple[str, ...] = ()
+        if self._columns:
+            notes = dummy_notes(scores, gram(scores.totals(units.groups)[0]), units.count)
+        draw = partial(_draw, self.kind, self.seed, units.copies)
+        if self.kind == "wild":
+            influence = scores.totals(units.groups)[0] @ root.inverse.T
+            shifts = np.array([draw(number) @ influence for number in range(self.replicates)])
+            estimates = root.params + shifts @ root.basis.T
+        else:
+            estimates, failures = self._refit(root, units, draw, self.replicates, "bootstrap")
+            notes += self._report(failures)
+            shifts = (np.delete(estimates, list(failures), axis=0) - root.params) @ from_parameters(root).T
+        matrix = gram(shifts - shifts.mean(axis=0)) / (len(shifts) - 1)
+        return Variance(
+            matrix,
+            "bootstrap",
+            f"{KINDS[self.kind]}, {self._drawn(units)}, {len(shifts):,} replicates, seed {self.seed}, "
+            "no small-sample factor",
+            df=units.count - 1 if self._columns else np.inf,
+            notes=notes,
+            rank=min(units.count, len(shifts)) - 1,
+            blind=self._blind(root, matrix),
+            replicates=estimates,
+        )
+
+    def _drawn(self, units: Units) -> str:
+        return f"{units.count:,} {'clusters' if self._columns else 'rows'}"
+
+    def _report(self, failures: dict[int, str]) -> tuple[str, ...]:
+        if not failures:
+            return ()
+        count = f"{len(failures):,} of {self.replicates:,} bootstrap replicates failed"
+        if len(failures) > min(self.max_failed * self.replicates, self.replicates - 2):
+            raise CovarianceError(
+                f"{count}, too many to leave a fair sample. Use kind='bayesian', which leaves no "
+                f"row out, or raise max_failed. The first failure: {next(iter(failures.values()))}"
+            )
+        note = f"{count} and were left out, so these errors may be too small."
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
+        return (note,)
+
+
+def _draw(kind: str, seed: int, copies: Array, number: int) -> Array:
+    """One replicate's multiplier for each unit: the mean of those of its copies."""
+    rng, count = np.random.default_rng([seed, number]), round(copies.sum())
+    single = count == len(copies)
+    if kind == "bayesian":
+        weights = rng.standard_gamma(copies)
+        return weights * (count / weights.sum()) / copies
+    if kind == "wild":
+        return (
+            2 * (rng.integers(2, size=count) if single else rng.binomial(copies.astype(int), 0.5)) / copies
+            - 1
+        )
+    if single:
+        return np.bincount(rng.integers(count, size=count), minlength=count).astype(float)
+    return rng.multinomial(count, copies / count) / copies

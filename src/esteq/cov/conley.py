@@ -1,0 +1,126 @@
+"""Rows that are dependent in space."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Sandwich, cancelling, clip_negative
+from esteq.cov.groups import cross
+from esteq.cov.kernels import bartlett
+from esteq.cov.options import flag, one_of, positive
+from esteq.cov.scores import Scores
+from esteq.cov.variance import Variance
+from esteq.errors import InputError
+
+EARTH_RADIUS = 6371.0088  # the mean, in km
+MAX_PAIRS = 2_000_000  # held at one time
+CANCELLED = (
+    "The spatial variance is zero or negative, as it is when the cutoff covers most of the map or each "
+    "location has its own dummy. Use a smaller cutoff."
+)
+
+
+class Conley(Sandwich):
+    r"""Conley's covariance, for rows that are correlated up to some distance.
+
+    The meat is :math:`\sum_{i,j} k(d_{ij} / c)\, \psi_i \psi_j^\top`. A k-d tree finds the pairs within
+    the cutoff c, so the cost follows their number.
+
+    Parameters
+    ----------
+    lat, lon : column
+        Latitude and longitude in degrees, or any two coordinates with `distance="euclidean"`.
+    cutoff : float
+        In kilometres along a great circle, or in the units of Euclidean coordinates.
+    kernel : {"bartlett", "uniform"}
+        Weights 1 − d/c, or 1, within the cutoff.
+    distance : {"great-circle", "euclidean"}
+    clip : bool
+        Whether to set to zero the negative eigenvalues that either kernel can give.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> near = esteq.cov.Conley([51.5, 51.5, 48.9, 48.9], [-0.1, -0.2, 2.3, 2.4], cutoff=50, kernel="uniform")
+    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=near).se.round(4)
+    array([1.4142])
+    """
+
+    def __init__(
+        self,
+        lat: Any,
+        lon: Any,
+        cutoff: float,
+        *,
+        kernel: str = "bartlett",
+        distance: str = "great-circle",
+        clip: bool = True,
+    ) -> None:
+        if lat is None or lon is None:
+            raise InputError("Conley needs two coordinates for each row.")
+        self.cutoff, self.clip = positive(cutoff, "cutoff"), flag(clip, "clip")
+        self.kernel = one_of(kernel, "kernel", ("bartlett", "uniform"))
+        self.distance = one_of(distance, "distance", ("great-circle", "euclidean"))
+        self._hold({"lat": lat, "lon": lon})
+
+    def _spread(self, scores: Scores) -> Variance:
+        from scipy.sparse import coo_array
+
+        system, (lat, lon) = scores.system, self._columns.values()
+        coordinates = lat.floats(system), lon.floats(system)
+        places = cross(lat.groups(system), lon.groups(system), system.kept)
+        points = np.column_stack(coordinates)[places.first_rows(system.kept)]
+        (totals,), sphere = scores.totals(places), self.distance == "great-circle"
+        reach = self.cutoff
+        if sphere:
+            points, reach = _on_sphere(points), 2 * np.sin(min(self.cutoff / EARTH_RADIUS, np.pi) / 2)
+
+        meat, count = np.zeros((totals.shape[1],) * 2), 0
+        for rows, pairs in _neighbours(points, reach * (1 + 1e-12)):
+            distances = 2 * EARTH_RADIUS * np.arcsin(np.minimum(pairs["v"] / 2, 1)) if sphere else pairs["v"]
+            weights = bartlett(distances / self.cutoff) if self.kernel == "bartlett" else np.ones(len(pairs))
+            meat += totals[rows].T @ (
+                coo_array((weights, (pairs["i"], pairs["j"])), (len(rows), len(points))) @ totals
+            )
+            count += len(pairs)
+        meat = (meat + meat.T) / 2
+        meat, notes = clip_negative(meat, scores.outer()) if self.clip else (meat, ())
+        if count > len(points) ** 2 / 2:
+            notes += ("Most pairs of locations are within the cutoff, so these errors are too small.",)
+        description = (
+            f"{self.kernel.replace('b', 'B')} kernel, cutoff {self.cutoff:g}{' km' * sphere}, "
+            f"{count / len(points) - 1:.3g} neighbours on average, no small-sample factor"
+        )
+        blind = cancelling(meat, CANCELLED)
+        return Variance(meat, "Conley", description, notes=notes, rank=len(points) - 1, blind=blind)
+
+
+def _on_sphere(degrees: Array) -> Array:
+    """Points on the unit sphere, whose chords are in the same order as great circles."""
+    for name, values, limit in zip(("lat", "lon"), degrees.T, (90, 360), strict=True):
+        if abs(values).max() > limit:
+            raise InputError(
+                f"{name} reaches {values[abs(values).argmax()]:g}, but must be in degrees, within ±{limit}. Pass "
+                "latitude first, or distance='euclidean' for projected coordinates."
+            )
+    lat, lon = np.radians(degrees).T
+    return np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
+
+
+def _neighbours(points: Array, reach: float) -> Iterator[tuple[Array, Array]]:
+    """Patches of points, each with the (i in the patch, j in all points, distance v) within `reach`."""
+    from scipy.spatial import KDTree
+
+    tree = KDTree(points)
+    patches = np.array_split(tree.indices, len(points) // 4096 + 1)
+    while patches:
+        rows = patches.pop()
+        patch = KDTree(points[rows])
+        if len(rows) > 1 and patch.count_neighbors(tree, reach) > MAX_PAIRS:
+            patches += np.array_split(rows, 2)
+        else:
+            yield rows, patch.sparse_distance_matrix(tree, reach, output_type="ndarray")

@@ -1,0 +1,74 @@
+"""Corrections for few clusters: CR2, CR3, and Fay and Graubard's."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import blind_spots
+from esteq.cov.columns import Column
+from esteq.cov.groups import Groups, Totals
+from esteq.cov.leverage import batches
+from esteq.cov.model import inverse_information
+from esteq.cov.power import NEAR_ONE
+from esteq.cov.satterthwaite import Satterthwaite
+from esteq.cov.scores import gram, own_equations, times
+from esteq.cov.variance import Variance
+from esteq.engine.system import Block
+from esteq.errors import CovarianceError
+from esteq.solve.root import Root
+
+FAY_GRAUBARD_BOUND = 0.75
+ALONE = (
+    "What one cluster alone determines, as it does its own dummy and the intercept beside such dummies, has "
+    "no cluster-robust error."
+)
+
+
+def leverage_corrected(root: Root, column: Column, groups: Groups, kind: str) -> Variance:
+    """CR2 or CR3: each cluster's score times (I − Hg)^(−1/2) or (I − Hg)⁻¹."""
+    parts, scale = batches(root, groups, 0.5 if kind == "CR2" else 1.0)
+    for part in parts:
+        worst = part.excess.largest.argmax()
+        if part.excess.largest[worst] >= 1 + NEAR_ONE:
+            row = groups.first_rows(root.system.kept)[part.members[worst]]
+            raise CovarianceError(
+                f"{kind} needs leverages of at most 1, but cluster {column.label(row)} has "
+                f"{part.excess.largest[worst]:.3g}, as can happen with instruments or a loss that is not "
+                "convex. Use CR1 or a Jackknife."
+            )
+    units = np.outer(scale, scale)
+    matrix = gram(np.concatenate([part.adjusted() for part in parts])) * units
+    blind = blind_spots(root, matrix, ALONE)
+    blind = blind._replace(floor=blind.floor + 1e6 * sum(part.lost() for part in parts) * units)
+    power = "−1/2" if kind == "CR2" else "−1"
+    return Variance(
+        matrix,
+        kind,
+        f"{groups.size:,} clusters, scores times (I−H)^({power}), no other factor",
+        df=groups.size - 1,
+        rank=groups.size - 1,
+        blind=blind,
+        satterthwaite=Satterthwaite(parts, scale, _information(root)) if kind == "CR2" else None,
+    )
+
+
+def _information(root: Root) -> Array | None:
+    try:
+        return inverse_information(root)
+    except CovarianceError:
+        return None
+
+
+def fay_graubard(root: Root, groups: Groups) -> tuple[Array, Array]:
+    """Each cluster's score, and that score with equation j divided by √(1 − min(0.75, [AgA⁻¹]jj))."""
+    there = own_equations(root.system, root.k)  # the diagonal belongs to the equations as they were written
+    back = np.linalg.inv(there)
+
+    def sums(block: Block, codes: Array) -> Totals:
+        left, right, _ = block.factors
+        diagonals = -np.einsum("rij,rij->ij", left @ there.T, right @ (root.inverse @ back))
+        return Totals(codes, times(np.hstack([block.scores, diagonals]), block.freq), groups.size)
+
+    totals, diagonals = np.hsplit(root.reduce(sums, groups.codes).result(), 2)
+    return totals, (totals @ there.T / np.sqrt(1 - np.minimum(FAY_GRAUBARD_BOUND, diagonals))) @ back.T

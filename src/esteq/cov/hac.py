@@ -1,0 +1,218 @@
+"""Rows that are dependent in time: kernel HAC, and Driscoll and Kraay's form for panels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.bandwidth import RULES, prewhiten
+from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.kernels import KERNELS, Series, long_run
+from esteq.cov.options import flag, one_of, positive, whole
+from esteq.cov.periods import periods
+from esteq.cov.scores import Scores, own_equations, residual_df
+from esteq.cov.variance import Variance
+from esteq.engine.limits import require_memory
+from esteq.errors import CovarianceError, InputError
+from esteq.solve.root import Root
+
+CANCELLED = (
+    "The scores sum to zero within every period, as they do with a dummy for each period, so the periods say "
+    "nothing about this variance."
+)
+
+
+class HAC(Sandwich):
+    r"""Heteroskedasticity- and autocorrelation-consistent covariance (Newey–West, Andrews).
+
+    The meat is :math:`\sum_{s,t} k(|t - s| / b)\, \psi_t \psi_s^\top` for a kernel k and a bandwidth b.
+
+    Parameters
+    ----------
+    lags : int, optional
+        Short for `bandwidth=lags + 1`, so Bartlett's weights are 1 − j/(lags + 1).
+    kernel : {"bartlett", "parzen", "quadratic-spectral"}
+    time : column, optional
+        The time of each row, for a series that is unsorted or has gaps: numbers, dates or periods.
+        Without it, rows are consecutive periods. Rows that share a time are added together.
+    bandwidth : float or {"andrews", "newey-west"}, optional
+        The bandwidth, or the rule that chooses it. The default, without `lags`, is Andrews' rule.
+    prewhite : bool
+        Whether to filter the scores by a VAR(1) first.
+    adjust : bool
+        Whether to multiply by n/(n−k).
+    importance : sequence of float, optional
+        The weight of each equation in the rule. By default all count alike, whatever their units.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> gapped = esteq.cov.HAC(lags=1, time=[1, 2, 5, 6])
+    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=gapped).se.round(4)
+    array([1.287])
+    """
+
+    _label = "HAC"
+
+    def __init__(
+        self,
+        lags: int | None = None,
+        kernel: str = "bartlett",
+        time: Any = None,
+        *,
+        bandwidth: float | str | None = None,
+        prewhite: bool = False,
+        adjust: bool = False,
+        importance: Sequence[float] | None = None,
+    ) -> None:
+        if lags is not None and bandwidth is not None:
+            raise InputError("Pass lags= or bandwidth=, not both: lags=L is short for bandwidth=L + 1.")
+        self.bandwidth: float | str
+        if lags is not None:
+            self.bandwidth = whole(lags, "lags", 0) + 1.0
+        elif isinstance(bandwidth, str | None):
+            self.bandwidth = one_of(bandwidth or "andrews", "bandwidth rule", RULES)
+        else:
+            self.bandwidth = positive(bandwidth, "bandwidth")
+        if importance is not None and not isinstance(self.bandwidth, str):
+            raise InputError("importance= guides an automatic bandwidth, so it cannot go with a fixed one.")
+        self.kernel = one_of(kernel, "kernel", KERNELS)
+        self.prewhite, self.adjust = flag(prewhite, "prewhite"), flag(adjust, "adjust")
+        self.importance = None if importance is None else np.array(importance, float)
+        self._hold({"time": time})
+
+    def units(self, root: Root) -> Array | None:
+        return periods(self._columns["time"], root.system).groups.codes if self._columns else None
+
+    def _series(self, scores: Scores) -> tuple[Series, str]:
+        """The scores in order of time, and the length of one lag in words."""
+        if self._columns:
+            groups, steps, unit = periods(self._columns["time"], scores.system)
+            return Series(scores.totals(groups)[0], steps), unit
+        values, freq = scores.gather(), scores.system.freq
+        if freq is not None:
+            require_memory(int(freq.sum()) * values.shape[1], "The series that freq stands for")
+            values = np.repeat(values, freq.astype(np.intp), axis=0)
+        return Series(values, np.arange(len(values))), ""
+
+    def _spread(self, scores: Scores) -> Variance:
+        series, unit = self._series(scores)
+        count, n = len(series.steps), scores.system.nobs
+        if count < 2:
+            raise CovarianceError(
+                f"{self._label} needs two periods or more, but all rows have the same time."
+            )
+        if not isinstance(self.bandwidth, str) and self.bandwidth > series.span:
+            raise CovarianceError(
+                f"A bandwidth of {self.bandwidth:g} ({self.bandwidth - 1:g} lags) reaches past the whole "
+                f"series of {series.span:g} periods, whose scores sum to zero. Use far fewer lags."
+            )
+        meat, bandwidth = self._meat(series, scores)
+        if self.adjust:
+            meat *= n / residual_df(n, scores.k, "adjust=True")
+
+        width = f"bandwidth {bandwidth:.4g}"
+        if bandwidth == int(bandwidth) and KERNELS[self.kernel].reach == 1:
+            width = f"{bandwidth - 1:.0f} lag{'s' * (bandwidth != 2)}"
+        parts = [
+            f"{KERNELS[self.kernel].name} kernel",
+            width + (f" by the {self.bandwidth.title()} rule" if isinstance(self.bandwidth, str) else ""),
+            unit and f"one lag is {unit}",
+            count < n and f"scores summed in {count:,} periods",
+            self.prewhite and "VAR(1) prewhitening",
+            "factor n/(n−k)" if self.adjust else "no small-sample factor",
+        ]
+        notes: tuple[str, ...] = ()
+        if bandwidth > 1 and np.diff(series.steps).min() >= bandwidth:
+            notes = (
+                "No two times are within the bandwidth, so no autocorrelation is allowed for. Lags are in "
+                "the units of time: number the periods so that neighbours differ by 1.",
+            )
+        description = ", ".join(part for part in parts if part)
+        blind = cancelling(meat, CANCELLED)
+        return Variance(meat, self._label, description, notes=notes, rank=count - 1, blind=blind)
+
+    def _meat(self, series: Series, scores: Scores) -> tuple[Array, float]:
+        """The long-run variance, and its bandwidth."""
+        kernel, bandwidth, count = KERNELS[self.kernel], self.bandwidth, len(series.steps)
+        if not (self.prewhite or isinstance(bandwidth, str)):
+            return long_run(series, kernel, bandwidth), bandwidth
+        there = own_equations(scores.system, series.values.shape[1])
+        series = series._replace(values=series.values @ there.T)
+        live, back = _live(series.values, scores, there), np.linalg.inv(there)
+        if self.prewhite:
+            series, colour = prewhiten(series, live)
+            back = back @ colour
+        if isinstance(bandwidth, str):
+            guide = series._replace(values=series.values[:, live])
+            chosen = RULES[bandwidth](guide, kernel, self._importance(live), count) if live.any() else 1.0
+            bandwidth = min(max(chosen, 1e-3), series.span)
+        return back @ long_run(series, kernel, bandwidth) @ back.T, bandwidth
+
+    def _importance(self, live: Array) -> Array | None:
+        if self.importance is None:
+            return None
+        if self.importance.shape != live.shape or not (
+            (self.importance >= 0).all() and self.importance[live].any()
+        ):
+            raise InputError(
+                f"importance must hold {len(live)} weights of zero or more, one for each equation."
+            )
+        return self.importance[live]
+
+
+def _live(values: Array, scores: Scores, there: Array) -> Array:
+    """The equations that vary. At a root, one that has no data or cancels in each period is rounding."""
+    squares = np.einsum("ij,ij->j", values, values)
+    if scores.root is None:
+        return squares > 0
+    plain = np.diag(there @ scores.root.meat @ there.T)
+    return (squares > 1e-11 * plain) & (values.sum(axis=0) ** 2 < squares / 4)
+
+
+class DriscollKraay(HAC):
+    """Driscoll and Kraay's covariance for panels: `HAC` on the sum of ψ in each period.
+
+    It allows any dependence between units, and needs many periods. Tests use t(T−1) for T periods.
+
+    Parameters
+    ----------
+    time : column
+        The time of each row: numbers, dates or periods.
+    lags, kernel, bandwidth, prewhite, adjust, importance
+        As for `HAC`.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> panel = esteq.cov.DriscollKraay([1, 2, 3, 1, 2, 3], lags=1)
+    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7, 3, 9], init=0, cov=panel).se.round(4)
+    array([0.7307])
+    """
+
+    _label = "Driscoll-Kraay"
+
+    def __init__(
+        self,
+        time: Any,
+        lags: int | None = None,
+        kernel: str = "bartlett",
+        *,
+        bandwidth: float | str | None = None,
+        prewhite: bool = False,
+        adjust: bool = False,
+        importance: Sequence[float] | None = None,
+    ) -> None:
+        if time is None:
+            raise InputError("DriscollKraay needs the time of each row.")
+        super().__init__(
+            lags, kernel, time, bandwidth=bandwidth, prewhite=prewhite, adjust=adjust, importance=importance
+        )
+
+    def _spread(self, scores: Scores) -> Variance:
+        spread = super()._spread(scores)
+        return replace(spread, df=spread.rank)

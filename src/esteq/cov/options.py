@@ -1,0 +1,40 @@
+"""Checks on the plain arguments of a covariance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from esteq.errors import InputError, unknown
+
+
+def one_of(value: Any, what: str, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise unknown(what, value, known)
+    return value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def whole(value: Any, what: str, least: int) -> int:
+    if not (_is_number(value) and value == int(value) and value >= least):
+        raise InputError(f"{what} must be a whole number of {least} or more; got {value!r:.60}.")
+    return int(value)
+
+
+def positive(value: Any, what: str) -> float:
+    if not (_is_number(value) and value > 0):
+        raise InputError(f"{what} must be a number above zero; got {value!r:.60}.")
+    return float(value)
+
+
+def flag(value: Any, what: str) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise InputError(f"{what} must be True or False; got {value!r:.60}.")
+    return bool(value)

@@ -1,0 +1,96 @@
+"""Times, as numbers, dates or periods, become counts of steps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.columns import Column
+from esteq.cov.groups import Groups
+from esteq.engine.system import System
+from esteq.errors import InputError
+
+DAYS_IN_MONTH = 30.436875
+
+
+class Periods(NamedTuple):
+    """Rows grouped by time, in order."""
+
+    groups: Groups
+    steps: Array  # the time of each group, where one step is one lag
+    unit: str  # one step in words, or nothing where it is 1
+
+
+def periods(column: Column, system: System) -> Periods:
+    groups = column.groups(system)
+    first = groups.first_rows(system.kept)
+    times = _comparable(column.array[first if column.rows is None else column.rows[first]], column.what)
+    # Dates of rows that do not count still show how far apart periods are.
+    known = times if times.dtype.kind in "iu" else _comparable(column.array[column.codes >= 0], column.what)
+    known = np.unique(known)
+    steps, unit = _from_dates(known) if known.dtype.kind in "mM" else _from_numbers(known, column.what)
+    steps, codes = np.unique(steps[np.searchsorted(known, times)], return_inverse=True)
+    return Periods(Groups(codes[groups.codes], len(steps)), steps - steps[0], unit)
+
+
+def _comparable(values: Array, what: str) -> Array:
+    if values.dtype.kind in "iufmM":
+        return values
+    if values.dtype.kind == "b":
+        return values.astype(int)
+    if hasattr(values[0], "ordinal"):
+        return np.array([period.ordinal for period in values])
+    try:
+        if isinstance(values[0], str) and values[0].isdigit():
+            raise ValueError
+        return values.astype("datetime64[us]")
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{what} must hold numbers, dates or periods, not values such as {str(values[0])!r}. Convert it."
+        ) from None
+
+
+def _from_numbers(times: Array, what: str) -> tuple[Array, str]:
+    """Whole numbers count steps. Fractions on a regular grid, such as 2001.25, count steps of that grid."""
+    if not np.isfinite(times).all():
+        raise InputError(f"{what} has an infinite value. Correct it, or drop that row from all the data.")
+    elapsed = times.astype(np.int64 if times.dtype.kind in "iu" else float)
+    elapsed = elapsed - elapsed[0]
+    if len(times) == 1 or (elapsed == np.round(elapsed)).all():
+        return elapsed.astype(np.int64), ""
+    gaps = np.diff(elapsed)
+    step = gaps[gaps < 1.2 * gaps.min()].mean()
+    counts = np.round(gaps / step)
+    if counts.max() < 1000 and abs(gaps / step - counts).max() < 0.02:
+        return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64), f"{step:.3g} in time"
+    return elapsed, "1 in time, which is irregular"
+
+
+def _from_dates(times: Array) -> tuple[Array, str]:
+    """The step is the longest run of months, days or seconds that fits between all the dates."""
+    if len(times) == 1:
+        return np.zeros(1, np.int64), ""
+    if np.datetime_data(times.dtype)[0] in "YM":
+        times = times.astype(f"{times.dtype.kind}8[D]")
+    elapsed = times - times[0]
+    days = elapsed / np.timedelta64(1, "D")
+    months, closest = days / DAYS_IN_MONTH, np.diff(days).min()
+    if closest > 25 and abs(months - np.round(months)).max() < 0.2:
+        return _in_common_steps(np.round(months), "month")
+    if closest > 0.95 and abs(days - np.round(days)).max() < 0.05:  # clocks change by an hour
+        whole = np.round(days).astype(np.int64)
+        weekdays = np.unique(whole % 7)
+        if len(weekdays) == 5 and len(whole) >= 10 and closest < 1.5:
+            return whole // 7 * 5 + np.searchsorted(weekdays, whole % 7), "1 business day"
+        return _in_common_steps(whole, "day")
+    ticks = elapsed.astype(np.int64)
+    step = np.gcd.reduce(ticks)
+    return ticks // step, f"{np.array(step).astype(elapsed.dtype) / np.timedelta64(1, 's'):g} s"
+
+
+def _in_common_steps(counts: Array, unit: str) -> tuple[Array, str]:
+    counts = counts.astype(np.int64)
+    step = np.gcd.reduce(counts)
+    return counts // step, f"{step} {unit}{'s' * int(step > 1)}"

@@ -1,0 +1,173 @@
+"""Design-based covariance for stratified, multi-stage samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.columns import Column, several
+from esteq.cov.groups import Groups, compact, cross, sum_by
+from esteq.cov.options import positive
+from esteq.cov.scores import Scores, gram, times
+from esteq.cov.variance import Variance
+from esteq.engine.system import System
+from esteq.errors import CovarianceError, InputError
+from esteq.solve.root import Root
+
+CANCELLED = (
+    "The scores sum to zero within every PSU, as they do for a domain that lies in one PSU or with a dummy "
+    "for each, so the design says nothing about this variance."
+)
+
+
+class Stage(NamedTuple):
+    """One stage of sampling: units drawn within strata. The strata of a later stage are earlier units."""
+
+    units: Groups  # for the rows of ψ
+    strata: Array  # of each unit
+    copies: Array  # how many units each one stands for
+    factors: Array  # of each stratum's sum of squares
+
+    @property
+    def sizes(self) -> Array:
+        return np.bincount(self.strata, self.copies)
+
+
+class Survey(Sandwich):
+    r"""Linearisation covariance for a complex survey. Pass the sampling weights to the fit, as `weights=`.
+
+    The meat is :math:`\sum_h (1 - f_h) \frac{n_h}{n_h - 1} \sum_g (\psi_{hg} - \bar\psi_h)(\psi_{hg} -
+    \bar\psi_h)^\top`, over the totals of the :math:`n_h` PSUs in each stratum. Tests use t with PSUs minus
+    strata degrees of freedom. For a domain, give the other rows weight zero: their PSUs stay in the design.
+
+    Parameters
+    ----------
+    strata : column, optional
+    psu : column or list of columns, optional
+        The primary sampling units, or the units of each stage in turn. Labels may repeat between strata.
+        By default each row is a unit.
+    fpc : number, column or list of columns, optional
+        For each stage, the number of units in the stratum's population, or, if no value is above 1, the
+        sampling fraction. Without it, sampling is taken to be with replacement.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> design = esteq.cov.Survey(strata=list("aabb"), fpc=[10, 10, 20, 20])
+    >>> y, weights = [1, 2, 4, 7], [5, 5, 10, 10]
+    >>> esteq.fit(lambda y, mean: y - mean, y, init=0, weights=weights, cov=design).se.round(4)
+    array([0.9603])
+    """
+
+    def __init__(self, strata: Any = None, psu: Any = None, fpc: Any = None) -> None:
+        self._population = positive(fpc, "fpc") if isinstance(fpc, Real) else None
+        units = {} if psu is None else several("psu", psu)
+        sizes = {} if fpc is None or self._population else several("fpc", fpc)
+        if len(sizes) > max(len(units), 1):
+            raise InputError(f"fpc has {len(sizes)} columns, one for each stage, so psu needs as many.")
+        self._hold({"strata": strata, **units, **sizes})
+
+    def units(self, root: Root) -> Array:
+        return next(self._stages(root.system)).units.codes
+
+    def _spread(self, scores: Scores) -> Variance:
+        system = scores.system
+        stages = list(self._stages(system))
+        totals = scores.totals(*(stage.units for stage in stages))
+        meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)
+        df = next((df for stage in stages if (df := _df(stage, system))), np.inf)
+        sizes, corrected = stages[0].sizes, self._population or self._role("fpc", system)
+        description = (
+            f"{sizes.sum():,.0f} PSUs in {len(sizes):,} {'strata' if len(sizes) > 1 else 'stratum'}, "
+            + (f"{len(stages)} stages, " if len(stages) > 1 else "")
+            + ("factor (1−f)·m/(m−1)" if corrected else "factor m/(m−1)")
+            + " for the m units of a stratum"
+        )
+        blind = cancelling(gram(totals[0]), CANCELLED)
+        return Variance(meat, "survey", description, df, rank=df if len(stages) == 1 else np.inf, blind=blind)
+
+    def _stages(self, system: System) -> Iterator[Stage]:
+        """The stages that add variance. The design includes the rows that a formula dropped."""
+        strata, units, populations = (self._role(role, system) for role in ("strata", "psu", "fpc"))
+        rows, counts = _design_rows(strata + units + populations, system)
+        present = np.flatnonzero(counts)
+        parents = compact(strata[0].codes if strata else np.zeros(len(counts), np.intp), present)
+        reached = np.ones(parents.size)  # the chance that each parent was drawn
+        for depth in range(max(len(units), 1)):
+            own = compact(units[depth].codes if units else np.arange(len(counts)), present)
+            groups = cross(parents, own, present)
+            first = groups.first_rows(present)
+            within, copies = parents.codes[first], np.ones(groups.size) if units else counts[first]
+            sizes = np.bincount(within, copies)
+            labels, example = strata + units[:depth], parents.first_rows(present)
+
+            fractions = np.zeros(parents.size)
+            if depth < len(populations) or (self._population and not depth):
+                given = populations[depth].numbers if populations else np.full(len(counts), self._population)
+                varies = present[given[present] != given[example][parents.codes[present]]]
+                if len(varies):
+                    raise InputError(
+                        f"fpc must be constant in {_place(labels, varies[0])}, but it varies there."
+                    )
+                fractions = _fractions(given[example], sizes, labels, example)
+            shares = reached * (1 - fractions)
+            if (lonely := (sizes == 1) & (shares > 1e-7)).any():
+                others = f" (as have {lonely.sum() - 1} more)" if lonely.sum() > 1 else ""
+                place = _place(labels, example[lonely.argmax()])
+                raise CovarianceError(
+                    f"There is only one {'unit' if depth else 'PSU'} in {place}{others}, so its variance "
+                    "cannot be estimated. Merge it with a similar one, or, if the unit was taken with "
+                    "certainty, say so in fpc."
+                )
+            factors = shares * sizes / np.maximum(sizes - 1, 1)
+            yield Stage(Groups(groups.codes[rows], groups.size), within, copies, factors)
+            parents, reached = groups, (reached * fractions)[within]
+            if not reached.any():
+                return
+
+
+def _design_rows(columns: list[Column], system: System) -> tuple[Array, Array]:
+    """Where ψ's rows are among the columns' rows, and how many times each of those is in the design."""
+    for column in columns:
+        column.align(column.codes, column.codes < 0, system)
+    counts = np.ones(len(columns[0].codes) if columns else system.n)
+    rows = np.arange(system.n) if not columns or columns[0].rows is None else columns[0].rows
+    if system.freq is not None:
+        counts[rows] = system.freq
+    for column in columns:
+        counts[column.codes < 0] = 0
+    return rows, counts
+
+
+def _place(labels: list[Column], position: int) -> str:
+    words = [f"{column.what.replace('strata', 'stratum')} {column.quote(position)}" for column in labels]
+    return ", ".join(words) or "the sample"
+
+
+def _fractions(given: Array, sizes: Array, labels: list[Column], example: Array) -> Array:
+    if given.min() >= 0 and given.max() <= 1:
+        return given
+    if (short := given < sizes * (1 - 1e-9)).any():
+        at = short.argmax()
+        raise InputError(
+            f"fpc is {given[at]:g} in {_place(labels, example[at])}, from which {sizes[at]:g} units were "
+            "drawn. Give the number of units in the population throughout, or the sampling fraction."
+        )
+    return np.minimum(sizes / given, 1)
+
+
+def _between(stage: Stage, totals: Array) -> Array:
+    means = sum_by(stage.strata, totals, len(stage.factors)) / stage.sizes[:, None]
+    deviations = times(totals, 1 / stage.copies) - means[stage.strata]
+    return gram(deviations, stage.copies * stage.factors[stage.strata])
+
+
+def _df(stage: Stage, system: System) -> float:
+    """Units minus strata, over the strata that hold a row of the domain."""
+    codes = stage.units.codes if system.kept is None else stage.units.codes[system.kept]
+    return float((stage.sizes - 1)[np.bincount(stage.strata[codes], minlength=len(stage.factors)) > 0].sum())
