@@ -1,0 +1,298 @@
+"""The bread, the meat and the sandwich of a symbolic ψ."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import sympy as sp
+
+from esteq.api.keywords import entry_point
+from esteq.derive.assumptions import Population, as_equations, exact, symbols_of
+from esteq.derive.blocks import Blocks, assembled, mapped, sandwich, simplified
+from esteq.derive.expectations import Covariance, Expectation, symbols_in
+from esteq.derive.numeric import Sample, numeric_psi
+from esteq.derive.printing import latex, text
+from esteq.derive.vectors import Vector, entry, flipped, product, size, transposed
+from esteq.errors import IdentificationError, InputError, PsiError, listing, unknown
+
+
+@entry_point
+def derive(psi: Any, data: Any, params: Any, *, constants: Any = (), assume: Any = ()) -> Derivation:
+    r"""Derive the sandwich of an estimating function by algebra.
+
+    With :math:`A = -E[\partial\psi/\partial\theta^\top]` and :math:`B = E[\psi\psi^\top]` at the true
+    parameters, where :math:`E[\psi] = 0`, the estimates have covariance :math:`V = A^{-1} B A^{-\top} / n`.
+
+    Parameters
+    ----------
+    psi : SymPy expression, or a list or `sympy.Matrix` of them
+        The equations for one observation, one for each parameter. Each is a scalar or a column vector.
+    data : symbol or list of symbols
+        The random variables, in the order that the numeric ψ is to take them.
+    params : symbol or list of symbols
+        The parameters.
+    constants : list of symbols, or dict from symbol to value
+        The other symbols in `psi`. Only the numeric ψ needs their values.
+    assume : dict
+        As for `Derivation.assume`.
+
+    Examples
+    --------
+    >>> from esteq.derive import E, Var, vector
+    >>> y, e, sigma = sp.symbols("y e sigma")
+    >>> X, beta = vector("X beta")
+    >>> ols = derive(X * (y - X.T @ beta), data=[y, X], params=beta)
+    >>> ols.A
+    E[X*X.T]
+    >>> ols.assume({y: X.T @ beta + e, E(e, given=X): 0, Var(e, given=X): sigma**2}).V
+    (sigma**2/n)*E[X*X.T]**(-1)
+    """
+    data, params = symbols_in(data, "data"), symbols_in(params, "params")
+    values = constants if isinstance(constants, Mapping) else {}
+    constants = {symbol: values.get(symbol) for symbol in symbols_in(constants, "constants")}
+    equations = _as_equations(psi)
+    _check_symbols(equations, data, params, tuple(constants))
+    _check_shapes(equations, params)
+    return Derivation(equations, data, params, constants, as_equations(assume))
+
+
+class Derivation:
+    """What `derive` returns. It displays as typeset mathematics in a notebook.
+
+    `A`, `B` and `V` are SymPy expressions: a scalar or matrix for one parameter symbol, a `Matrix` for
+    several scalars, and a `BlockMatrix` for a stack that holds vectors.
+
+    Attributes
+    ----------
+    equations, data, params, assumptions : tuple
+        As they were given.
+    implied : dict
+        The true values of the parameters that the assumptions settle.
+    n : Symbol
+        The sample size in `V`: ``n``, or ``N`` if that name is taken.
+    """
+
+    def __init__(
+        self,
+        equations: tuple[sp.Expr, ...],
+        data: tuple[sp.Expr, ...],
+        params: tuple[sp.Expr, ...],
+        constants: dict[sp.Expr, Any],
+        assumptions: tuple[sp.Eq, ...],
+    ) -> None:
+        self.equations, self.data, self.params, self.assumptions = equations, data, params, assumptions
+        self._constants = constants
+        symbols = symbols_of(sp.Tuple(*equations, *assumptions)) | {*data, *constants}
+        _check_distinct(symbols)
+        taken = set(map(str, symbols))
+        self.n = sp.Symbol(next((name for name in ("n", "N") if name not in taken), "n_obs"))
+        self._population = population = Population(equations, assumptions, data, params, tuple(constants))
+        self.implied = population.implied
+        rows = [(entry(equation), size(equation)[0]) for equation in equations]
+        self._bread = [
+            [
+                simplified(population.mean(-population.calculus.derivative(row, param), (m, size(param)[0])))
+                for param in params
+            ]
+            for row, m in rows
+        ]
+        # An equation without data is zero at the true parameters, and not just on average.
+        rows = [(row if row.has(*data) else sp.S.Zero, m) for row, m in rows]
+        self._meat: Blocks = [[] for _ in rows]
+        for i, (row, m) in enumerate(rows):
+            self._meat[i] += [transposed(above[i]) for above in self._meat[:i]]
+            self._meat[i] += [
+                simplified(population.mean(row * flipped(other), (m, k))) for other, k in rows[i:]
+            ]
+
+    @entry_point
+    def assume(self, assumptions: Any, *, constants: Any = ()) -> Derivation:
+        """The derivation under further assumptions.
+
+        Parameters
+        ----------
+        assumptions : dict
+            From what is known to its value. A key is a moment (`E`, `Var`, `Cov` or `density`), a symbol
+            that a model defines (``{y: X.T @ beta + e}``), or an expression whose value holds in every
+            row (``{a**2: a}`` for a binary ``a``).
+        constants : list of symbols
+            A new symbol is taken as random unless it is listed here or is in the value of a moment.
+        """
+        fixed = dict.fromkeys(symbols_in(constants, "constants")) | self._constants
+        _check_symbols(self.equations, self.data, self.params, tuple(fixed))
+        stated = self.assumptions + as_equations(assumptions)
+        return Derivation(self.equations, self.data, self.params, fixed, stated)
+
+    @property
+    def A(self) -> sp.Expr:
+        """The bread, −E[∂ψ/∂θᵀ]."""
+        return assembled(self._bread)
+
+    @property
+    def B(self) -> sp.Expr:
+        """The meat, E[ψψᵀ]."""
+        return assembled(self._meat)
+
+    @cached_property
+    def V(self) -> sp.Expr:
+        """The covariance of the estimates, A⁻¹BA⁻ᵀ/n."""
+        if self._sandwich is None:
+            return sp.MatMul(1 / self.n, sp.Inverse(self.A), self.B, sp.Transpose(sp.Inverse(self.A)))
+        return assembled(mapped(lambda block: product(1 / self.n, block), self._sandwich))
+
+    def variance(self, param: sp.Expr | str) -> sp.Expr:
+        """The diagonal block of `V` for one parameter, given as its symbol or name."""
+        names = list(map(str, self.params))
+        if str(param) not in names:
+            raise unknown("parameter", str(param), names)
+        place = names.index(str(param))
+        blocks = self._sandwich or sandwich(self._bread, self._meat, most=None)
+        if blocks is None:
+            raise InputError("A has no inverse by blocks that is sure to exist. Use V, which is A⁻¹BA⁻ᵀ/n.")
+        return product(1 / self.n, simplified(blocks[place][place]))
+
+    @cached_property
+    def _sandwich(self) -> Blocks | None:
+        blocks = sandwich(self._bread, self._meat)
+        return blocks and mapped(lambda block: simplified(self._population.tidied(block)), blocks)
+
+    @cached_property
+    def psi(self) -> Callable[..., Any]:
+        """ψ in NumPy, for ``esteq.fit(derivation.psi, *data, init=...)``.
+
+        A scalar among the data is an (n,) array and a vector is an (n, p) array. `init` is a dict by the
+        parameters' names, or a sequence if they are all scalars or one vector.
+        """
+        return numeric_psi(self.equations, self.data, self.params, self._constants)
+
+    def evaluate(self, formula: Any, values: Mapping[Any, Any]) -> Any:
+        """A formula as a float or an array, with each expectation replaced by a sample mean.
+
+        Parameters
+        ----------
+        formula : SymPy expression
+            Such as `A`, `B`, `V` or a part of one.
+        values : dict
+            From symbols, or their names, to data and estimates. `n` is the number of rows.
+
+        Examples
+        --------
+        >>> y, mu = sp.symbols("y mu")
+        >>> mean = derive(y - mu, data=y, params=mu)
+        >>> mean.evaluate(mean.V, {y: [1, 2, 4, 7], mu: 3.5})
+        1.3125
+        """
+        formula, random = sp.sympify(formula, strict=True), self._population.random
+        given = {str(key): value for key, value in {**self._constants, **values}.items() if value is not None}
+        symbols = symbols_of(formula) | {s for s in (*random, *self.params) if str(s) in given}
+        arrays = {symbol: np.array(given[str(symbol)], float) for symbol in symbols if str(symbol) in given}
+        lengths = {str(symbol): array.shape[:1] for symbol, array in arrays.items() if symbol in random}
+        if len(set(lengths.values())) > 1 or any(
+            arrays[s].ndim != 1 + s.is_Matrix for s in random if s in arrays
+        ):
+            raise InputError(
+                f"{listing(lengths)} need the same rows, with shape (n,) or, for a vector, (n, p)."
+            )
+        n = max((shape[0] for shape in lengths.values()), default=0)
+        if n:
+            arrays.setdefault(self.n, np.array(float(n)))
+        if missing := sorted(map(str, symbols - arrays.keys())):
+            raise InputError(f"The formula needs a value for {listing(missing)}.")
+        if formula.has(Covariance) or any(mean.given for mean in formula.atoms(Expectation)):
+            raise InputError("Only an unconditional E(...) has a sample mean to stand for it.")
+        return Sample(arrays, random, n).value(formula)
+
+    def _lines(self, show: Callable[[Any], str], psi: str, product: str) -> list[tuple[str, str]]:
+        column = [[equation] for equation in self.equations]
+        try:
+            blocks = self._sandwich
+        except IdentificationError:
+            blocks = None
+        if blocks is None or len(text(assembled(blocks))) > 1200:
+            last = ("V", product)
+        else:
+            last = ("V", show(self.V)) if len(blocks) == 1 else (f"{show(self.n)} V", show(assembled(blocks)))
+        stated = [assumption.args for assumption in self.assumptions] + list(self.implied.items())
+        return [
+            (psi, show(assembled(column))),
+            *((show(left), show(right)) for left, right in stated),
+            ("A", show(self.A)),
+            ("B", show(self.B)),
+            last,
+        ]
+
+    def __repr__(self) -> str:
+        lines = self._lines(text, "psi", f"A**(-1)*B*A.T**(-1)/{self.n}")
+        return "\n".join(f"{a} = " + b.replace("\n", "\n" + " " * (len(a) + 3)) for a, b in lines)
+
+    def _repr_latex_(self) -> str:
+        lines = self._lines(latex, r"\psi", rf"A^{{-1}} B A^{{-\top}} / {latex(self.n)}")
+        psi, *stated = (f"{left} = {right}" for left, right in lines[:-3])
+        rows = [psi.replace("=", "&=", 1)]
+        rows += [r"& \text{if } " + r", \quad ".join(stated[k : k + 3]) for k in range(0, len(stated), 3)]
+        rows += [f"{left} &= {right}" for left, right in lines[-3:]]
+        return r"$\displaystyle \begin{aligned}" + r" \\[6pt] ".join(rows) + r"\end{aligned}$"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "psi"}
+
+
+def _as_equations(psi: Any) -> tuple[sp.Expr, ...]:
+    items = list(psi) if isinstance(psi, list | tuple | sp.MatrixBase) else [psi]
+    equations: list[sp.Expr] = []
+    for item in items:
+        if isinstance(item, list | tuple | sp.MatrixBase):
+            equations += _as_equations(item)
+        elif not isinstance(item, sp.Expr):
+            raise InputError(f"psi must be a SymPy expression or a list of them, not {type(item).__name__}.")
+        elif item.has(Expectation, Covariance):
+            raise PsiError(f"{item} holds a moment. Give that moment a parameter and an equation of its own.")
+        else:
+            equations.append(product(1, exact(item)))
+    return tuple(equations)
+
+
+def _check_symbols(equations: Sequence[sp.Expr], *declared: tuple[sp.Expr, ...]) -> None:
+    data, params, constants = declared
+    everything = [*data, *params, *constants]
+    if not data or not params:
+        raise InputError("derive needs at least one symbol in data and one in params.")
+    if repeated := [str(symbol) for symbol, count in Counter(everything).items() if count > 1]:
+        raise InputError(f"{listing(repeated)} is listed more than once in data, params and constants.")
+    used = symbols_of(sp.Tuple(*equations))
+    _check_distinct(used | set(everything))
+    if stray := sorted(map(str, used - set(everything))):
+        raise InputError(f"psi holds {listing(stray)}. List each symbol in data, params or constants.")
+    if ignored := [str(param) for param in params if param not in used]:
+        raise IdentificationError(f"psi does not depend on {listing(ignored)}.")
+    plain = all(isinstance(symbol, sp.Symbol | Vector) for symbol in used)
+    whole = sp.Tuple(*equations)
+    if not plain or whole.has(
+        sp.matrices.expressions.matexpr.MatrixElement, sp.Trace, sp.Determinant, sp.MatPow
+    ):
+        raise PsiError(
+            "psi may hold scalars, whole vectors from esteq.derive.vector, and their inner products."
+        )
+
+
+def _check_distinct(symbols: set[sp.Expr]) -> None:
+    if twins := [name for name, count in Counter(map(str, symbols)).items() if count > 1]:
+        raise InputError(
+            f"Two different symbols are named {listing(twins)}, as when one is declared positive and the "
+            "other is not. Create each symbol once."
+        )
+
+
+def _check_shapes(equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> None:
+    if len(equations) != len(params):
+        raise PsiError(f"psi has {len(equations)} equations for {len(params)} parameters. Give one for each.")
+    for equation, param in zip(equations, params, strict=True):
+        if size(equation) != size(param):
+            raise PsiError(
+                f"The equation {text(equation)} has shape {size(equation)}, but its parameter {param} has "
+                f"shape {size(param)}. List the equations in the order of the parameters."
+            )
