@@ -1,5 +1,8 @@
 """M-estimation in plain NumPy: exact derivatives and sandwich standard errors."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from esteq import cov
 from esteq.api.fit import fit
 from esteq.errors import (
@@ -11,8 +14,18 @@ from esteq.errors import (
     PsiError,
 )
 from esteq.models.design import design
+from esteq.models.glm import glm
+from esteq.models.iv import iv
+from esteq.models.ols import ols
+from esteq.models.quantile import quantile
+from esteq.models.robust import robust
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.simulation.run import simulate
+from esteq.simulation.summary import Simulation
+
+if TYPE_CHECKING:
+    from esteq.derive import derive as derive
 
 __all__ = [
     "ConvergenceError",
@@ -23,7 +36,20 @@ __all__ = [
     "IdentificationError",
     "InputError",
     "PsiError",
+    "Simulation",
     "cov",
     "design",
     "fit",
+    "glm",
+    "iv",
+    "ols",
+    "quantile",
+    "robust",
+    "simulate",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "derive":  # it needs SymPy, which is optional and slow to load
+        return importlib.import_module("esteq.derive")
+    raise AttributeError(f"module 'esteq' has no attribute {name!r}")

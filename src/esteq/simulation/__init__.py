@@ -1,0 +1,1 @@
+"""Repeat an estimator on generated data, and summarise how it did."""
