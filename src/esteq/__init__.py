@@ -13,7 +13,10 @@ from esteq.errors import (
     InputError,
     PsiError,
 )
+from esteq.models.ate import ate
+from esteq.models.cox import cox
 from esteq.models.design import design
+from esteq.models.gee import gee
 from esteq.models.glm import glm
 from esteq.models.iv import iv
 from esteq.models.ols import ols
@@ -25,6 +28,7 @@ from esteq.simulation.run import simulate
 from esteq.simulation.summary import Simulation
 
 if TYPE_CHECKING:
+    from esteq import equations
     from esteq.derive import derive as derive
 
 __all__ = [
@@ -37,9 +41,13 @@ __all__ = [
     "InputError",
     "PsiError",
     "Simulation",
+    "ate",
     "cov",
+    "cox",
     "design",
+    "equations",
     "fit",
+    "gee",
     "glm",
     "iv",
     "ols",
@@ -52,4 +60,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "derive":  # it needs SymPy, which is optional and slow to load
         return importlib.import_module("esteq.derive")
+    if name == "equations":  # it loads scipy.special
+        return importlib.import_module("esteq.equations")
     raise AttributeError(f"module 'esteq' has no attribute {name!r}")

@@ -1,0 +1,301 @@
+"""The average effect of a treatment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.api.keywords import entry_point
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, listing, unknown
+from esteq.inputs.arrays import read_only
+from esteq.models.base import ModelFit
+from esteq.models.direct import positive, take
+from esteq.models.glm import starting_values
+from esteq.models.least_squares import dense
+from esteq.models.sample import Design, Sample, read
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Family
+
+_METHODS = {
+    "aipw": "augmented weighting",
+    "ipw": "inverse probability weighting",
+    "gformula": "the g-formula",
+}
+_CONTRASTS = {"difference": "difference", "ratio": "log_ratio"}  # and the name of each one's parameter
+
+
+class Arms(NamedTuple):
+    """One value for each arm."""
+
+    treated: Any
+    control: Any
+
+
+def _psi(*arguments: Any, means: Callable[..., Mapping[str, Array]]) -> dict[str, Array]:
+    """The equation of the contrast, then those of the two means and their nuisance models."""
+    theta = arguments[-1]
+    if "difference" in theta:
+        contrast = {"difference": theta["treated"] - theta["control"] - theta["difference"]}
+    else:
+        contrast = {"log_ratio": theta["treated"] - np.exp(theta["log_ratio"]) * theta["control"]}
+    return {**contrast, **means(*arguments)}
+
+
+class AteFit(ModelFit):
+    """The contrast, the mean outcomes "treated" and "control", then the nuisance models' coefficients."""
+
+    def __init__(self, *args: Any, treatment: Array, clip: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._treatment, self._clip = treatment, clip
+
+    @property
+    def effect(self) -> float:
+        """The difference, or the ratio, of the two means."""
+        return float(np.exp(self.params[0]) if self.names[0] == "log_ratio" else self.params[0])
+
+    @cached_property
+    def propensity(self) -> Array:
+        """Each row's probability of treatment, before any clipping. The g-formula fits it only on request."""
+        from scipy.special import expit
+
+        from esteq import equations
+
+        design, theta = self._sample.designs["propensity"], self._layout.unpack(self.params)
+        alpha = theta.get("propensity")
+        if alpha is None:
+            logistic, start = partial(equations.glm, family="binomial"), np.zeros(len(design.names))
+            alpha = (
+                self._sample.pose(logistic, (self._treatment, design.X), start, design.names).solve().params
+            )
+        return read_only(expit(design.X @ alpha))
+
+    def _by_arm(self, summary: Callable[[Array, Array, Array], Any]) -> Arms:
+        """`summary(propensity, weight, freq)` of the rows that count in each arm."""
+        from esteq.equations.causal import inverse_weights
+
+        a, ones = self._treatment, np.ones(len(self._treatment))
+        weights, freq = (ones if column is None else column for column in (self.weights, self.freq))
+        weights = weights * np.add(*inverse_weights(a, self.propensity, self._clip))
+        arms = ((a == arm) & (weights * freq > 0) for arm in (1, 0))
+        return Arms(*(summary(self.propensity[rows], weights[rows], freq[rows]) for rows in arms))
+
+    @property
+    def overlap(self) -> Arms:
+        """The least and the greatest propensity in each arm."""
+        return self._by_arm(lambda pi, w, freq: (float(pi.min()), float(pi.max())))
+
+    @property
+    def effective_size(self) -> Arms:
+        """Kish's (Σw)²/Σw² in each arm, where w is the inverse probability weight times `weights`."""
+        return self._by_arm(lambda pi, w, freq: float((freq @ w) ** 2 / (freq @ w**2)))
+
+    def _details(self) -> list[tuple[str, str]]:
+        lines = [*super()._details()]
+        if self.names[0] == "log_ratio":
+            lines.append(("Ratio", f"{self.effect:.4g}, the exponential of log_ratio"))
+        try:
+            ranges, sizes = self.overlap, self.effective_size
+        except EsteqError as error:
+            return [*lines, ("Overlap", f"in doubt, as the propensity cannot be fitted. {error}")]
+        counts = self._by_arm(lambda pi, w, freq: round(freq.sum()))
+        for arm, (low, high), size, count in zip(Arms._fields, ranges, sizes, counts, strict=True):
+            text = f"{count:,}, effective size {size:,.1f}; propensity from {low:.3g} to {high:.3g}"
+            lines.append((arm.capitalize(), text))
+        return [*lines, *([("Clipping", f"propensities are held within {self._clip}")] if self._clip else [])]
+
+
+@entry_point
+def ate(
+    y: Any,
+    X: Any,
+    *,
+    treatment: Any = None,
+    treated: Any = None,
+    propensity: Any = None,
+    method: str = "aipw",
+    contrast: str = "difference",
+    family: str | None = None,
+    link: str | None = None,
+    normalize: bool = True,
+    clip: tuple[float, float] | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: Any = None,
+) -> AteFit:
+    """The average effect of a binary treatment, with errors that allow for the fitted nuisance models.
+
+    Parameters
+    ----------
+    y, X
+        The outcome model: a formula and a frame, or an outcome and a matrix of confounders with its
+        intercept. A formula that names the treatment is fitted as written; otherwise each arm has its own.
+    treatment : column
+        0 or 1, or any two values of which `treated` is one.
+    propensity : formula or matrix, optional
+        The design of the logistic model for the treatment. By default, the outcome model's confounders.
+    method : {"aipw", "ipw", "gformula"}
+        Weighting needs the propensity model to be right, the g-formula the outcome model, and AIPW either.
+    contrast : {"difference", "ratio"}
+        A ratio is estimated and tested as its logarithm, `log_ratio`.
+    family, link : str, optional
+        Of the outcome model: by default logistic for a 0/1 outcome, and linear for any other.
+    normalize : bool
+        For "ipw": Hájek's weighted means, or with False Horvitz and Thompson's.
+    clip : (float, float), optional
+        Bounds for the propensity in the weights.
+    weights, freq, cluster, cov
+        As in `fit`.
+
+    Examples
+    --------
+    >>> data = {"y": [1, 2, 4, 7, 3, 9, 2, 6], "a": [0, 0, 1, 1, 0, 1, 0, 1], "x": [0, 1, 0, 1, 1, 1, 0, 0]}
+    >>> round(ate("y ~ a + x", data, treatment="a").effect, 6)
+    4.5
+    """
+    from esteq import equations
+
+    method = str(method).lower().replace("-", "").replace("_", "")
+    _check_options(treatment, method, contrast, family or link, normalize, clip)
+    options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov}
+    reader = partial(read, y, X, columns={"treatment": treatment}, binary=True, **options)
+    sample = reader(designs={"propensity": propensity})
+    if "propensity" not in sample.designs:
+        if _names_treatment(sample):
+            sample = reader(designs={"propensity": _confounders(sample)})
+        else:
+            sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
+    sample.require_finite()
+    a, levels = _arms(sample, treated)
+    counts = np.ones(len(a)) if sample.counts is None else sample.counts
+    y, W = sample.y, sample.designs["propensity"]
+
+    middle = np.average(y[counts > 0], weights=counts[counts > 0]) or 1.0
+    init: dict[str, Any] = {_CONTRASTS[contrast]: 0.0, "treated": middle, "control": middle}
+    names, data, keywords = list(init), [y], {}
+    if method != "gformula":
+        init["propensity"], keywords["clip"] = np.zeros(len(W.names)), clip
+        names += [f"propensity[{name}]" for name in W.labels or range(len(W.names))]
+        data += [a, W.X]
+    if method == "ipw":
+        keywords["normalize"] = normalize
+    else:
+        keywords["family"] = kind = _family(sample, family, link)
+        matrices, init["outcome"], labels = _outcome_model(sample, a, levels, kind, method == "gformula")
+        names += [f"outcome[{label}]" for label in labels]
+        data += matrices
+
+    means = partial(getattr(equations, method), **keywords)
+    psi = partial(_psi, means=means)
+    problem = sample.pose(psi, data, init, names)
+    try:
+        root = problem.solve()
+    except (ConvergenceError, IdentificationError):
+        if init.pop("log_ratio", None) is not None:
+            first, second = sample.pose(means, data, init, names[1:]).solve().params[:2]
+            if not first * second > 0:
+                raise InputError(
+                    f"The means are {first:.4g} and {second:.4g}, so their ratio has no logarithm. "
+                    "Use contrast='difference'."
+                ) from None
+        raise
+    title = f"Average treatment effect by {_METHODS[method]}"
+    return AteFit(root, problem.layout, sample, psi, data, title=title, treatment=a, clip=clip)
+
+
+def _check_options(
+    treatment: Any, method: str, contrast: str, family: Any, normalize: bool, clip: Any
+) -> None:
+    if treatment is None or (isinstance(treatment, str) and "~" in treatment):
+        raise InputError("ate needs treatment=, the treatment's column. Its model goes in propensity=.")
+    if method not in _METHODS:
+        raise unknown("method", method, _METHODS)
+    if contrast not in _CONTRASTS:
+        raise unknown("contrast", contrast, _CONTRASTS)
+    for option, unused in {
+        "family= or link=": family is not None and method == "ipw",
+        "normalize=": not normalize and method != "ipw",
+        "clip=": clip is not None and method == "gformula",
+    }.items():
+        if unused:
+            raise InputError(f"method={method!r} has no use for {option}. Leave it out.")
+
+
+def _names_treatment(sample: Sample) -> bool:
+    """Whether the outcome's formula uses the treatment's column."""
+    source = sample.source
+    return source is not None and source.named.get("treatment") in sample.designs["X"].encoding.variables
+
+
+def _confounders(sample: Sample) -> str:
+    """The outcome's formula, without the outcome and without the treatment in any term."""
+    assert sample.source is not None
+    name, terms = sample.source.named["treatment"], sample.designs["X"].encoding.coding.terms
+    products = (
+        ":".join(
+            f"`{f.text}`" if f.calls is None else f"{{{f.text}}}" for f in term if name not in f.variables
+        )
+        for term in terms
+    )
+    return " + ".join(["~ 1", *filter(None, products)])
+
+
+def _arms(sample: Sample, treated: Any) -> tuple[Array, Arms]:
+    """The treatment as 0 and 1, and the value that stands for each arm."""
+    values = sample.columns["treatment"]
+    (counted,) = take(None if sample.counts is None else positive(sample.counts), values)
+    first = counted == counted[0]
+    levels = [counted[0], counted[first.argmin()]]
+    if first.all() or not (first | (counted == levels[1])).all():
+        found = listing(dict.fromkeys(map(str, counted[:1000].tolist())))
+        raise InputError(f"The treatment must take two values, with none missing, but it has {found}.")
+    if treated is None and set(levels) == {0, 1}:
+        treated = 1
+    if treated not in levels:
+        choices = listing(np.array(levels).tolist())
+        raise InputError(f"The treatment's values are {choices}. Say which is treated, with treated=.")
+    arms = Arms(*(levels if levels[0] == treated else levels[::-1]))
+    return read_only((values == arms.treated).astype(float)), arms
+
+
+def _family(sample: Sample, family: str | None, link: str | None) -> Family:
+    from esteq.equations.families import family_of
+
+    y = sample.y
+    if family is None:
+        binary = (y == 0) | (y == 1) | (sample.counts == 0)
+        family = "binomial" if binary.all() else "gaussian"
+    kind = family_of(family, link)
+    sample.require(kind.allows(y), y, sample.outcome, f"{kind.rule} in the {kind.name} family")
+    return kind
+
+
+def _outcome_model(
+    sample: Sample, a: Array, levels: Arms, family: Family, alone: bool
+) -> tuple[list[Array], Array, list[str]]:
+    """The design as observed, with everyone treated and with no one; a start; and the columns' labels."""
+    design: Design = sample.designs["X"]
+    X, start = dense(design.X), starting_values(sample, family)
+    labels = list(design.labels or map(str, range(X.shape[1])))
+    if alone and X.shape[1] <= 1 + _names_treatment(sample) and len(sample.designs["propensity"].names) > 1:
+        raise InputError(
+            "The g-formula adjusts only for what is in the outcome model. Put the confounders there."
+        )
+    if sample.source is not None and _names_treatment(sample):
+        worlds = (sample.source.changed({sample.source.named["treatment"]: level}) for level in levels)
+        return [X, *(dense(world.matrix(design)) for world in worlds)], start, labels
+    for place in np.flatnonzero((X[:100] == a[:100, None]).all(axis=0)):
+        if (X[:, place] == a).all():
+            raise InputError(
+                f"Column {labels[place]!r} of X is the treatment. X must hold the confounders alone."
+            )
+    nothing = np.zeros_like(X)
+    X1, X0 = np.hstack([X, nothing]), np.hstack([nothing, X])
+    labels = [f"{arm}: {label}" for arm in Arms._fields for label in labels]
+    return [np.where(a[:, None] == 1, X1, X0), X1, X0], np.tile(start, 2), labels

@@ -1,0 +1,162 @@
+"""Cox's proportional hazards model."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.api.keywords import entry_point
+from esteq.cov.model import Information
+from esteq.engine.psi import Psi
+from esteq.engine.returns import Arrangement
+from esteq.errors import InputError, unknown
+from esteq.inputs.arrays import read_only
+from esteq.inputs.params import flatten
+from esteq.models.base import ModelFit
+from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
+from esteq.models.direct import group_codes
+from esteq.models.least_squares import dense
+from esteq.models.sample import Sample, read
+from esteq.solve.root import Root
+
+_TIES = ("efron", "breslow")
+_MODEL = Information("model", "inverse information of the partial likelihood")
+
+
+class CoxFit(ModelFit):
+    """Log hazard ratios. `scores` are the score residuals.
+
+    Attributes
+    ----------
+    partial_loglik : float
+        The maximised log partial likelihood.
+    """
+
+    def __init__(self, *args: Any, cohort: Cohort, partial_loglik: float, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._cohort, self.partial_loglik = cohort, partial_loglik
+
+    @property
+    def events(self) -> int:
+        """The number of events."""
+        cohort = self._cohort
+        return round(cohort.freq[(cohort.event == 1) & (cohort.weights > 0)].sum())
+
+    @cached_property
+    def residuals(self) -> Array:
+        """The martingale residuals: each row's events less its expected number."""
+        return read_only(self._cohort.spread(self._cohort.at(self.params).martingale))
+
+    def _details(self) -> list[tuple[str, str]]:
+        strata = self._cohort.strata
+        events = f"{self.events:,}" + ("" if strata is None else f" in {strata.max() + 1:,} strata")
+        return [
+            *super()._details(),
+            ("Events", f"{events}; ties by {'Efron' if self._cohort.efron else 'Breslow'}'s method"),
+            ("Log partial likelihood", f"{self.partial_loglik:,.3f}"),
+        ]
+
+
+@entry_point
+def cox(
+    y: Any,
+    X: Any,
+    *,
+    event: Any = None,
+    entry: Any = None,
+    strata: Any = None,
+    ties: str = "efron",
+    offset: Any = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: Any = None,
+) -> CoxFit:
+    r"""Cox regression: the hazard is :math:`\lambda_s(t) \exp(x^\top\beta)` in stratum s.
+
+    Each row of ψ is a score residual, :math:`\int (x_i - \bar x(t))\,dM_i(t)`, so the default covariance
+    is Lin and Wei's. `"model"` is the inverse information. Corrections for leverage are refused.
+
+    Parameters
+    ----------
+    y, X
+        A formula such as ``"Surv(time, event) ~ age + sex"`` and a frame; or the times and a matrix
+        without an intercept. The outcome's columns are (time), (time, event) or (entry, time, event).
+    event : column, optional
+        1 for an event and 0 for a censored time, unless it is in the outcome.
+    entry : column, optional
+        A row is at risk over (entry, time]. Where a subject has several rows, pass `cluster` too.
+    strata : column, optional
+        Labels of the groups that have a baseline hazard of their own.
+    ties : {"efron", "breslow"}
+    offset, weights, freq, cluster, cov
+        As in `glm`. Weights and `freq` also count inside the risk sets.
+
+    Examples
+    --------
+    >>> data = {"t": [1, 2, 3, 4, 5, 6], "died": [1, 1, 0, 1, 1, 1], "x": [1, 0, 1, 1, 0, 0]}
+    >>> cox("Surv(t, died) ~ x", data).params.round(4)
+    array([0.9...])
+    """
+    if (ties := str(ties).lower()) not in _TIES:
+        raise unknown("method for ties", ties, _TIES)
+    sample = read(
+        y,
+        X,
+        weights=weights,
+        freq=freq,
+        cluster=cluster,
+        cov=cov,
+        offset=offset,
+        columns={"event": event, "entry": entry, "strata": strata},
+        intercept=False,
+        outcomes=3,
+        takes_offset=True,
+    )
+    sample.require_finite()
+    cohort = _cohort(sample, ties == "efron")
+    beta, likelihood, iterations = cohort.maximise()
+
+    data, layout, (n, p) = (cohort.time, cohort.event, cohort.X), flatten(beta)[1], cohort.X.shape
+    psi = Psi(cohort.psi, data, layout)
+    psi.index = sample.rows.index
+    route = CoxRoute(cohort, psi, Arrangement(n, ((n, p),), (0,), ("",)))
+    basis = np.linalg.inv(cohort.basis[1])
+    system = CoxSystem(route, sample.weights, sample.freq, basis.T, basis, influence_rows=True)
+    if system.nobs <= p:
+        raise InputError(
+            f"There are {system.nobs} rows and {p} coefficients. Standard errors need more rows."
+        )
+    scores = cohort.spread(likelihood.residuals) * (cohort.weights * np.sqrt(cohort.freq))[:, None]
+    bread = likelihood.information
+    sums = likelihood.score, bread, np.linalg.inv(bread), scores.T @ scores
+    root = Root(system, beta, sample.names, *sums, iterations, refit=cohort.refit)
+    extras = {"cohort": cohort, "partial_loglik": likelihood.loglik}
+    return CoxFit(root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", **extras)
+
+
+def _cohort(sample: Sample, efron: bool) -> Cohort:
+    """The sample's columns, checked."""
+    outcome = sample.y.reshape(sample.rows.n, -1).T
+    roles = (("time",), ("time", "event"), ("entry", "time", "event"))[len(outcome) - 1]
+    columns: dict[str, Any] = dict(zip(roles, outcome, strict=True))
+    for role in ("entry", "event"):
+        if role in columns and role in sample.columns:
+            raise InputError(f"{role} is given twice, in the outcome and as {role}=. Keep one.")
+        columns.setdefault(role, sample.numbers(role))
+    time, event, entry = columns["time"], columns["event"], columns["entry"]
+    if event is None:
+        raise InputError(
+            "cox needs to know which times are events. Write 'Surv(time, event) ~ x', or pass event=."
+        )
+    remedy = "Code an event as 1 and a censored time as 0, as in Surv(time, status == 2)."
+    sample.require((event == 0) | (event == 1), event, "event", "must be 0 or 1", remedy)
+    if entry is not None:
+        sample.require(entry < time, entry, "entry", "must come before the row's time")
+    ones, strata = np.ones(len(time)), group_codes(sample, "strata")
+    offset = 0.0 if sample.offset is None else sample.offset
+    weights, freq = (ones if column is None else column for column in (sample.weights, sample.freq))
+    return Cohort(time, event, dense(sample.X), entry, strata, offset, weights, freq, efron, sample.names)
