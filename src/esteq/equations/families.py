@@ -55,7 +55,7 @@ _POSITIVE_LINKS = ("log", "identity", "sqrt", "inverse", "inverse_squared")
 
 @dataclass(frozen=True)
 class Family:
-    """A mean and variance for the outcome: the variance is μ to a `power`, unless a subclass says otherwise."""
+    """A link and a variance for the outcome: μ to a `power`, unless a subclass says otherwise."""
 
     name: str
     link: Link
@@ -112,6 +112,10 @@ class Family:
         a, b = 1 - self.power, 2 - self.power
         return 2 * (y**b / (a * b) - y * mu**a / a + mu**b / b)
 
+    def loglik(self, y: Any, mu: Any, trials: Any = 1) -> Any:
+        """Each row's log-likelihood, in a family without a dispersion."""
+        return xlogy(y, mu) - mu - gammaln(y + 1)
+
 
 @dataclass(frozen=True)
 class Binomial(Family):
@@ -147,6 +151,10 @@ class Binomial(Family):
     def deviance(self, y: Any, mu: Any) -> Any:
         return 2 * (xlogy(y, y) - xlogy(y, mu) + xlogy(1 - y, 1 - y) - xlogy(1 - y, 1 - mu))
 
+    def loglik(self, y: Any, mu: Any, trials: Any = 1) -> Any:
+        ways = gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1)
+        return ways + xlogy(y, mu) + xlogy(trials - y, 1 - mu)
+
 
 @dataclass(frozen=True)
 class NegativeBinomial(Family):
@@ -167,7 +175,7 @@ class NegativeBinomial(Family):
     def deviance(self, y: Any, mu: Any) -> Any:
         return 2 * (xlogy(y, y) - xlogy(y, mu) - (y + self.theta) * np.log1p((y - mu) / (mu + self.theta)))
 
-    def loglik(self, y: Any, mu: Any) -> Any:
+    def loglik(self, y: Any, mu: Any, trials: Any = 1) -> Any:
         theta = self.theta
         counting = gammaln(y + theta) - gammaln(theta) - gammaln(y + 1)
         return counting - theta * np.log1p(mu / theta) + xlogy(y, mu / (mu + theta))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,8 +37,8 @@ def require_own_row(factor: Factor, frame: Frame, state: dict[str, Any], rows: A
             np.allclose(alone, among, 1e-12, 0, True) if alone.dtype.kind == "f" else (alone == among).all()
         ):
             raise InputError(
-                f"The term {factor.text} uses a statistic of all rows, so it would mean something else on other "
-                "data. Use center(...) or scale(...), which remember theirs, or compute the column beforehand."
+                f"The term {factor.text} uses a statistic of all rows, so it would mean something else on "
+                "other data. Use center(...) or scale(...), which remember theirs, or compute it beforehand."
             )
 
 
@@ -112,7 +113,7 @@ class Evaluated:
     def encoding(
         self, terms: tuple[Term, ...], counted: Array | None = None, intercept: bool = True
     ) -> Encoding:
-        """Learn how to code `terms`. Without `intercept`, they are coded as if beside one that is left out."""
+        """Learn how to code `terms`. Without `intercept`, they are coded as if beside one."""
         terms = terms if intercept else ((), *filter(None, terms))
         codes = {factor.text: self.code(factor, counted) for factor in factors_of(terms)}
         categorical = frozenset(text for text, code in codes.items() if isinstance(code, Categorical))
@@ -144,6 +145,21 @@ class Encoding:
     @property
     def variables(self) -> list[str]:
         return list(dict.fromkeys(name for factor in self.factors for name in factor.variables))
+
+    def levels(self, name: str, values: Column) -> list[Any] | None:
+        """The levels of a variable with these values, if it enters as a category."""
+        for factors in self.coding.products:
+            for code, _ in factors:
+                if isinstance(code, Categorical) and re.match(
+                    rf"(C\(`?)?{re.escape(name)}`?($|[,)])", code.text
+                ):
+                    first = getattr(code.contrasts, "base", None)
+                    return sorted(code.levels, key=lambda level: level != first)
+        return (
+            values.remove_unused_categories().categories.tolist()
+            if isinstance(values, pd.Categorical)
+            else None
+        )
 
     def is_sparse(self, n: int) -> bool:
         """Whether n rows are large enough, and empty enough, for sparse arithmetic to be the faster."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -61,6 +62,12 @@ class Sample:
     @property
     def names(self) -> tuple[str, ...]:
         return self.designs["X"].names
+
+    def names_with(self, extra: str) -> tuple[str, ...]:
+        """The coefficients' names, and then one for a further parameter."""
+        while extra in self.names:
+            extra += "_"
+        return *self.names, extra
 
     @property
     def outcome(self) -> str:
@@ -206,6 +213,11 @@ def as_matrix(value: Any, what: str) -> Design:
     return Design(data.astype(float, copy=False), labels)
 
 
+def repeated(value: Any, n: int) -> Any:
+    """A column, from one number for every row."""
+    return np.full(n, value) if isinstance(value, Real) else value
+
+
 def _name(column: Any) -> str | None:
     name = getattr(column, "name", None)
     return name if isinstance(name, str) and name else None
@@ -222,7 +234,7 @@ def _from_arrays(
     found = {key: as_matrix(X, key) for key, X in matrices.items() if X is not None or key == "X"}
     outcome = as_matrix(y, _name(y) or "y")
     rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
-    columns = {role: as_vector(value, role) for role, value in given.items()}
+    columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}
     for role, array in {"y": outcome.X, **{key: d.X for key, d in found.items()}, **columns}.items():
         if array.shape[0] != rows.n:
             raise InputError(

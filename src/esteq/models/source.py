@@ -19,7 +19,7 @@ from esteq.inputs.formula import Encoding, Evaluated, factors_of, require_own_ro
 from esteq.inputs.formula_frame import Column, Frame
 from esteq.inputs.formula_terms import Factor, Formula, parse, take
 from esteq.inputs.rows import Rows
-from esteq.models.sample import Design
+from esteq.models.sample import Design, repeated
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,8 @@ class Source:
     kept: Array | None
     gaps: dict[str, int]  # the number of missing values in each column that has any
     named: dict[str, str]  # for each role given as a column's name, that name
-    offsets: tuple[Factor, ...]
+    offsets: tuple[Factor, ...]  # the formula's, and a column named as offset=
+    offset_is_in_frame: bool
     counted: Array | None  # which kept rows have a weight other than zero
 
     @cached_property
@@ -42,8 +43,16 @@ class Source:
         index = self.frame.rows.index
         return Rows(len(self.kept), pd.Index(self.kept) if index is None else index[self.kept])
 
+    @property
+    def offset_variables(self) -> list[str]:
+        return [name for factor in self.offsets for name in factor.variables]
+
+    def take(self, column: Any) -> Any:
+        """The kept rows of a column as long as the frame."""
+        return take(column, self.kept)
+
     def align(self, value: Any, what: str) -> Any:
-        """A column on the kept rows, from its name, or from values for those rows or for all of the frame's."""
+        """A column on the kept rows, from its name, or from values for those rows or the frame's."""
         if not isinstance(value, str) and len(as_vector(value, what)) == self.rows.n:
             self.rows.check(value, self.rows.n, what)
             return value
@@ -64,7 +73,7 @@ class Source:
         return f"{self.frame.rows.n - self.rows.n:,} of {self.frame.rows.n:,} rows dropped: {counts}"
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
-        """The kept rows, had some columns held these values: one for all rows, or one for each of the frame's."""
+        """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""
         for name in values:
             self.frame[name]
         return Scenario(self, self.frame.assign(values), self.kept, self.rows)
@@ -96,15 +105,24 @@ class Scenario:
 
     def matrix(self, design: Design) -> Any:
         evaluated = self._evaluated(design.encoding.factors, design.encoding.state)
-        counted = None if self.rows is not self.source.rows else self.source.counted
-        evaluated.require_finite(counted)
-        return build(design.encoding, evaluated, counted)
+        evaluated.require_finite(self._counted)
+        return build(design.encoding, evaluated, self._counted)
 
-    def offset(self) -> Array | float:
-        """The sum of the formula's `offset(...)` terms."""
+    def offset(self, fitted: Array | None = None) -> Any:
+        """The offset, if the frame tells it or these are the rows whose offset was `fitted`."""
+        source = self.source
+        if fitted is not None:
+            return fitted + (self._formula_offset() - source.changed({})._formula_offset())
+        return self._formula_offset() if source.offsets and source.offset_is_in_frame else None
+
+    def _formula_offset(self) -> Any:
         evaluated = self._evaluated(self.source.offsets, {})
-        evaluated.require_finite()
+        evaluated.require_finite(self._counted)
         return sum(map(evaluated.numbers, self.source.offsets), 0.0)
+
+    @property
+    def _counted(self) -> Array | None:
+        return self.source.counted if self.rows is self.source.rows else None
 
 
 def _plain(column: Column) -> Any:
@@ -185,6 +203,7 @@ def from_formula(
 ) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
     """The source, designs, columns and notes of a sample."""
     frame = Frame(data)
+    given = {role: repeated(value, frame.rows.n) for role, value in given.items()}
     beside = {
         value if isinstance(value, str) else role: frame.column(value, role)
         for role, value in {**(covariance.columns if covariance else {}), **given}.items()
@@ -209,5 +228,7 @@ def from_formula(
         keyword = as_numbers(columns["offset"], "offset") if "offset" in columns else 0.0
         columns["offset"] = sum(map(evaluated.numbers, offsets), keyword)
     named = {role: value for role, value in given.items() if isinstance(value, str)}
-    source = Source(formulas["X"], frame, evaluated.kept, evaluated.gaps, named, offsets, counted)
+    offsets += (Factor(named["offset"], (named["offset"],)),) if "offset" in named else ()
+    in_frame = "offset" in named or "offset" not in given
+    source = Source(formulas["X"], frame, evaluated.kept, evaluated.gaps, named, offsets, in_frame, counted)
     return source, designs, columns, notes

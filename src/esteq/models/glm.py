@@ -1,0 +1,302 @@
+"""Generalised linear models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.api.keywords import entry_point
+from esteq.cov.base import Covariance
+from esteq.cov.model import Dispersion, Information
+from esteq.cov.scores import require_unchanged
+from esteq.errors import ConvergenceError, IdentificationError, InputError
+from esteq.models.least_squares import conditioned, constant_column, regress
+from esteq.models.regression import Regression
+from esteq.models.sample import Sample, read
+from esteq.solve.root import Root
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Family
+
+_PRECISIONS = "Weights are read as precisions: the variance of a row is divided by its weight."
+
+
+class GLMFit(Regression):
+    """The result of `glm`. With `trials`, fitted values, residuals and predictions are proportions."""
+
+    def __init__(self, *arguments: Any, family: Family, trials: Array | None, **options: Any) -> None:
+        super().__init__(*arguments, link=family.link, **options)
+        self._family, self._trials = family, trials
+
+    @property
+    def _outcome(self) -> Array:
+        return _proportions(self._sample, self._trials).y
+
+    @cached_property
+    def deviance(self) -> float:
+        """The residual deviance, weighted, and not divided by the dispersion."""
+        with np.errstate(all="ignore"):
+            rows = self._family.deviance(self._outcome, self.fitted)
+        return self._total(rows, _proportions(self._sample, self._trials).counts)
+
+    @cached_property
+    def dispersion(self) -> float:
+        """Pearson's χ²/(n − p). "model" assumes it is 1 for binomial, Poisson and negative binomial data."""
+        return _pearson(self._root, _proportions(self._sample, self._trials), self._family)
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood of a binomial, Poisson or negative binomial fit without sampling weights."""
+        if self._family.has_dispersion or self.weights is not None:
+            return super().loglik
+        with np.errstate(all="ignore"):
+            trials = 1 if self._trials is None else self._trials
+            return self._total(self._family.loglik(self._sample.y, self.fitted, trials), self.freq)
+
+    def _statistics(self) -> list[tuple[str, str]]:
+        return [("Deviance", f"{self.deviance:,.6g}; Pearson dispersion {self.dispersion:.4g}")]
+
+
+def _pearson(root: Root, sample: Sample, family: Family) -> float:
+    require_unchanged(root)
+    width, counts = sample.X.shape[1], sample.counts
+    with np.errstate(all="ignore"):
+        mu = family.link.inverse(sample.X @ root.params[:width] + _or_zero(sample.offset))
+        squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
+    return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0]) / (
+        root.nobs - width
+    )
+
+
+def _or_zero(offset: Array | None) -> Any:
+    return 0.0 if offset is None else offset
+
+
+def _with_outcome(sample: Sample, y: Array, **changes: Any) -> Sample:
+    return replace(sample, designs={**sample.designs, "X": replace(sample.designs["X"], y=y)}, **changes)
+
+
+def _proportions(sample: Sample, trials: Array | None) -> Sample:
+    """Counts of successes as proportions, weighted by their trials."""
+    if trials is None:
+        return sample
+    weights = trials if sample.weights is None else trials * sample.weights
+    return _with_outcome(sample, sample.y / np.where(trials > 0, trials, np.nan), weights=weights)
+
+
+def _checked(sample: Sample, family: Family) -> tuple[Sample, Array | None]:
+    """The sample with one valid outcome, and the trials if there are any."""
+    y, trials, name = sample.y, sample.numbers("trials"), sample.outcome
+    if (trials is not None or y.ndim == 2) and family.name != "binomial":
+        raise InputError(
+            f"Trials, or an outcome of two columns, need family='binomial', not {family.name!r}."
+        )
+    if y.ndim == 2:
+        if trials is not None:
+            raise InputError("Give the trials as trials=, or through cbind(successes, failures); not both.")
+        sample, trials = _with_outcome(sample, y[:, 0].copy()), y.sum(axis=1)
+    if trials is None:
+        remedy = (
+            "For counts of successes, pass trials=." if family.name == "binomial" else "Use another family."
+        )
+        sample.require(family.allows(y), y, name, f"{family.rule} in a {family.name} model", remedy)
+        return sample, None
+    y = sample.y
+    sample.require((y >= 0) & (y <= trials), y, name, "must count successes, from 0 to the row's trials")
+    if (y != np.round(y)).any() and y.max() <= 1 < trials.max():
+        raise InputError(
+            f"With trials, {name!r} must count successes, but it holds proportions. Multiply them."
+        )
+    if not trials.all():  # such a row is no observation
+        sample = replace(sample, freq=(trials > 0) * (1.0 if sample.freq is None else sample.freq))
+    return sample, trials
+
+
+def starting_values(sample: Sample, family: Family) -> Array:
+    """Coefficients from which Newton's method finds the maximum of the quasi-likelihood."""
+    counts = sample.counts
+    rows = slice(None) if counts is None else counts > 0
+    y, counts = sample.y[rows], None if counts is None else counts[rows]
+    mean = np.average(y, weights=counts)
+    with np.errstate(all="ignore"):
+        level = family.link.link(mean) + 0 * family.precision(mean)
+    if not np.isfinite(level):
+        raise IdentificationError(
+            f"The outcome {sample.outcome!r} has the mean {mean:g}, which a {family.name} model with the "
+            f"{family.link.name} link cannot reach, so there are no finite estimates. Check the outcome."
+        )
+    if not (family.is_concave and (constant := constant_column(sample.X))):
+        return _scoring(sample, family, level)
+    if sample.offset is not None:
+        offset = sample.offset[rows]
+        if family.link.name == "log":
+            level -= offset.max() + np.log(np.average(np.exp(offset - offset.max()), weights=counts))
+        else:
+            level -= np.average(offset, weights=counts)
+    start = np.zeros(sample.X.shape[1])
+    start[constant[0]] = level / constant[1]
+    return start
+
+
+def _scoring(sample: Sample, family: Family, level: float) -> Array:
+    """Fisher scoring from a constant predictor, with steps that lower the deviance and stay in range."""
+    rows = conditioned(sample)
+    X, y, offset = rows.X, rows.take(sample.y), _or_zero(rows.take(sample.offset))
+    counts, link = np.ones(len(y)) if rows.counts is None else rows.counts, family.link
+
+    def deviance(beta: Array) -> float:
+        mu = link.inverse(X @ beta + offset)
+        total = counts @ (family.deviance(y, mu) + 0 * family.precision(mu))
+        return total if np.isfinite(total) else np.inf
+
+    with np.errstate(all="ignore"):
+        shifts = (offset, np.max(offset), np.min(offset))
+        beta = min((regress(np.full(len(y), level) - shift, X, counts) for shift in shifts), key=deviance)
+        least = deviance(beta)
+        for _ in range(50):
+            eta = X @ beta + offset
+            weights = link.derivative(eta) ** 2 * family.precision(link.inverse(eta))
+            try:
+                step = regress(family.score(y, eta) / weights, X, counts * weights)
+            except np.linalg.LinAlgError:
+                break
+            trials = ((deviance(point), point) for point in (beta + step / 2**i for i in range(30)))
+            lower, beta = next((trial for trial in trials if trial[0] < least), (least, beta))
+            if not lower < least * (1 - 1e-6):
+                break
+            least = lower
+    return rows.back @ beta
+
+
+def _theta(sample: Sample, mu: Array) -> float:
+    """The θ that maximises the negative binomial likelihood at these means."""
+    from scipy.optimize import brentq
+    from scipy.special import digamma
+
+    counts = np.ones(len(mu)) if sample.counts is None else sample.counts
+    y, mu, counts = (column[counts > 0] for column in (sample.y, mu, counts))
+    values, places = np.unique(y, return_inverse=True)
+    totals = np.bincount(places, counts)
+
+    def score(log_theta: float) -> float:
+        theta = np.exp(log_theta)
+        rest = counts @ ((mu - y) / (mu + theta) - np.log1p(mu / theta))
+        return theta * (totals @ (digamma(values + theta) - digamma(theta)) + rest)
+
+    excess = counts @ ((y - mu) ** 2 - y)
+    low = high = np.log(counts @ mu**2 / excess) if excess > 0 else np.inf
+    while high < np.log(1e6 * mu.mean()) and score(high) > 0:
+        low, high = high, high + 1
+    if not high < np.log(1e6 * mu.mean()):
+        raise IdentificationError(
+            f"{sample.outcome!r} varies no more than Poisson counts would, so the estimate of theta is "
+            "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."
+        )
+    while score(low) <= 0:
+        low, high = low - 1, low
+    return float(np.exp(brentq(score, low, high, xtol=0.01)))
+
+
+def _binding(equation: Callable[..., Any], roles: Sequence[str]) -> Callable[..., Any]:
+    """An equation as a ψ whose data are y, X and the columns that it takes by keyword."""
+
+    def psi(y: Any, X: Any, *rest: Any) -> Any:
+        return equation(y, X, rest[-1], **dict(zip(roles, rest[:-1], strict=True)))
+
+    return psi
+
+
+def _model(sample: Sample, family: Family, df: int) -> Covariance:
+    if not family.has_dispersion:
+        return Information("model", "inverse observed information")
+    description = "inverse observed information, times Pearson's dispersion"
+    notes = () if sample.weights is None else (_PRECISIONS,)
+    return Dispersion(partial(_pearson, sample=sample, family=family), description, df, notes)
+
+
+@entry_point
+def glm(
+    y: Any,
+    X: Any,
+    *,
+    family: str = "gaussian",
+    link: str | None = None,
+    offset: Any = None,
+    trials: Any = None,
+    power: float | None = None,
+    theta: float | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: Any = None,
+) -> GLMFit:
+    r"""A generalised linear model: :math:`\psi = x\,(y - \mu)\,\mu'(\eta)/V(\mu)`, with η = Xβ + offset.
+
+    Parameters
+    ----------
+    y, X
+        A formula and a frame; or the outcome and a design matrix, which is used as given.
+    family : str
+        "gaussian", "binomial", "poisson", "gamma", "inverse_gaussian", "tweedie" or "negative_binomial".
+    link : str, optional
+        "identity", "log", "logit", "probit", "cloglog", "cauchit", "sqrt", "inverse" or "inverse_squared".
+        By default the canonical link, and the logarithm for Tweedie and negative binomial models.
+    offset : column, optional
+        A term of η whose coefficient is 1, such as the logarithm of exposure.
+    trials : column or number, optional
+        For binomial data whose outcome counts successes. Each row is still one independent unit.
+    power : float
+        For Tweedie models, the p in the variance μᵖ.
+    theta : float, optional
+        For negative binomial models, the θ in the variance μ + μ²/θ. By default it is estimated jointly,
+        as the last parameter.
+    weights, freq, cluster, cov
+        As in `fit`, and with a formula they may name columns. `cov="model"` is the inverse observed
+        information, times Pearson's dispersion if the family has one.
+
+    Examples
+    --------
+    >>> fit = glm("y ~ x", {"y": [1, 2, 4, 7], "x": [0, 0, 1, 1]}, family="poisson")
+    >>> fit.transform(np.exp).params.round(4)
+    array([1.5   , 3.6667])
+    """
+    from esteq.equations import families, linear
+
+    kind = families.family_of(family, link, power=power, theta=theta)
+    sample = read(
+        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
+        outcomes=2, binary=kind.name == "binomial", takes_offset=True,
+    )  # fmt: skip
+    sample, trials = _checked(sample, kind)
+    columns = {role: c for role, c in {"offset": sample.offset, "trials": trials}.items() if c is not None}
+    data, names = (sample.y, sample.X, *columns.values()), sample.names
+    joint = kind.name == "negative_binomial" and theta is None
+    first = families.family_of("poisson", link) if joint else kind
+    psi = _binding(partial(linear.glm, family=first), list(columns))
+    problem = sample.pose(psi, data, starting_values(_proportions(sample, trials), first), names)
+    try:
+        root = problem.solve()
+    except ConvergenceError as error:
+        if first.is_concave:
+            raise
+        raise ConvergenceError(
+            f"{error} The {kind.link.name} link can take the mean out of the family's range, so the "
+            "best fit may lie on the edge of it. Try the logit link, or family='poisson' with the log link.",
+            error.history,
+        ) from None
+    if joint:
+        mu = kind.link.inverse(sample.X @ root.params + _or_zero(sample.offset))
+        psi = _binding(partial(linear.negative_binomial, link=link), list(columns))
+        problem = sample.pose(
+            psi, data, np.append(root.params, _theta(sample, mu)), sample.names_with("theta")
+        )
+        root = problem.solve()
+        kind = families.family_of(family, link, theta=float(root.params[-1]))
+    title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
+    model = _model(sample, kind, root.nobs - root.k)
+    return GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind, trials=trials)

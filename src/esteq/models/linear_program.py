@@ -1,0 +1,113 @@
+"""The exact minimiser of the check loss, by an interior-point method.
+
+This follows Portnoy and Koenker (1997), "The Gaussian hare and the Laplacian tortoise". General solvers
+such as HiGHS take minutes on problems that this structure solves in a fraction of a second.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.errors import ConvergenceError
+from esteq.inputs.arrays import is_sparse
+from esteq.models.least_squares import gram, inverse_root, regress, scale_rows
+
+
+def check_loss(residuals: Array, tau: float) -> Array:
+    return residuals * (tau - (residuals < 0))
+
+
+def minimise(y: Array, X: Any, tau: float, weights: Array | None = None) -> Array:
+    """A β that minimises Σ w ρ(y − Xβ). Where many do, one from the middle of them."""
+    if weights is not None:
+        used = weights > 0
+        weights = weights[used] / weights[used].mean()
+        y, X = y[used] * weights, scale_rows(X[used], weights)
+    n, p = X.shape
+    size = round((n * p) ** (2 / 3))
+    while not is_sparse(X) and n > 2000 and 3 * size < n:
+        with suppress(ConvergenceError):  # the subsample may miss a rare category
+            if (beta := _by_screening(y, X, tau, size)) is not None:
+                return beta
+        size *= 2
+    return _solve(y, X, tau)
+
+
+def _by_screening(y: Array, X: Array, tau: float, size: int) -> Array | None:
+    """Merge the rows that a subsample's fit puts far above the plane, and those far below; then verify."""
+    n = len(y)
+    rows = np.random.default_rng(0).integers(n, size=size)
+    distance = y - X @ _solve(y[rows], X[rows], tau, tolerance=1e-3)
+    distance /= np.linalg.norm(X @ inverse_root(gram(X)), axis=1) + 1e-300
+    low, high = np.quantile(distance, np.clip([tau - size / n / 2, tau + size / n / 2], 0, 1))
+    sides = np.array([distance < low, distance > high])
+    for _ in range(3):
+        near, merged = ~sides.any(axis=0), sides[sides.any(axis=1)].astype(float)
+        beta = _solve(np.append(y[near], merged @ y), np.vstack([X[near], merged @ X]), tau)
+        residuals = y - X @ beta
+        wrong = sides & np.array([residuals > 0, residuals < 0])
+        if not wrong.any():
+            return beta
+        if wrong.sum() > size / 10:
+            break
+        sides &= ~wrong
+    return None
+
+
+def _reach(*pairs: tuple[Array, Array]) -> float:
+    """The longest step, up to 1, that keeps each value positive under its change."""
+    return 1 / max(1, *(-(change / value).min() / 0.9995 for value, change in pairs))
+
+
+def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
+    """Mehrotra's predictor and corrector on: maximise yᵀa, where Xᵀa = (1 − τ)Xᵀ1 and 0 ≤ a ≤ 1.
+
+    The multipliers are β, and the residual's positive and negative parts u and v; s is 1 − a.
+    """
+    n = len(y)
+    try:
+        beta = regress(y, X)
+    except np.linalg.LinAlgError:
+        raise ConvergenceError("The rows that count do not determine every coefficient.") from None
+    residuals = y - X @ beta
+    a, s, margin = np.full(n, 1 - tau), np.full(n, tau), abs(residuals).mean()
+    u, v, target = np.maximum(residuals, 0) + margin, np.maximum(-residuals, 0) + margin, X.T @ a
+    for _ in range(200):
+        gap = a @ v + s @ u
+        typical = np.partition(u + v, n // 2)[n // 2]
+        if gap <= max(tolerance * typical, 1e-22 * n * margin):
+            break
+        q = 1 / (u / s + v / a)
+        try:
+            root = inverse_root(gram(X, q))
+        except np.linalg.LinAlgError:  # as happens close to a minimum that is not unique
+            break
+        excess, want_v, want_u = X.T @ a - target, -v, -u
+        for corrected in False, True:
+            pull = want_v - want_u
+            step = root @ (root.T @ (X.T @ (q * pull) + excess))
+            da = q * (pull - X @ step)
+            dv, du = want_v - v * da / a, want_u + u * da / s
+            primal, dual = _reach((a, da), (s, -da)), _reach((v, dv), (u, du))
+            if not corrected:
+                left = (a + primal * da) @ (v + dual * dv) + (s - primal * da) @ (u + dual * du)
+                centre = (left / gap) ** 3 * gap / (2 * n)
+                want_v, want_u = (centre - da * dv) / a - v, (centre + da * du) / s - u
+        a, s, u, v, beta = a + primal * da, s - primal * da, u + dual * du, v + dual * dv, beta + dual * step
+    if not gap <= max(1e-9 * n * margin, tolerance * typical):
+        raise ConvergenceError("The quantile's linear program did not converge. Rescale the data.", [beta])
+    return _snap(y, X, tau, beta, np.minimum(a, s) * (typical + 1e-9 * margin) > u + v)
+
+
+def _snap(y: Array, X: Any, tau: float, beta: Array, on_plane: Array) -> Array:
+    """Move the last few digits, so that the rows which the plane passes through have no residual."""
+    residuals, rows = y - X @ beta, X[on_plane]
+    squares = gram(rows)
+    size = np.sqrt(np.diag(squares)) + (np.diag(squares) == 0)
+    step = np.linalg.lstsq(squares / np.outer(size, size), rows.T @ residuals[on_plane] / size)[0] / size
+    rise = (check_loss(residuals - X @ step, tau) - check_loss(residuals, tau)).sum()
+    return beta + step if rise <= 1e-14 * abs(residuals).sum() else beta

@@ -1,0 +1,161 @@
+"""What the results of regressions share: fitted values, predictions and marginal effects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.scores import require_unchanged
+from esteq.engine.limits import require_memory
+from esteq.errors import InputError
+from esteq.inputs.arrays import read_only
+from esteq.models import effects
+from esteq.models.base import ModelFit
+from esteq.models.least_squares import dense, scale_rows
+from esteq.results.estimate import Estimate
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Link
+
+_FIXED = "The errors are the delta method's, with the regressors held at the values in the data."
+
+
+class Regression(ModelFit):
+    """A model in which the outcome follows a function of Xβ plus any offset. β leads the parameters."""
+
+    def __init__(self, *arguments: Any, link: Link | None = None, **options: Any) -> None:
+        from esteq.equations.families import LINKS
+
+        super().__init__(*arguments, **options)
+        self._link = link or LINKS["identity"]
+
+    @property
+    def _beta(self) -> Array:
+        return self.params[: self._sample.X.shape[1]]
+
+    @property
+    def _outcome(self) -> Array:
+        return self._sample.y
+
+    @cached_property
+    def fitted(self) -> Array:
+        """The prediction for each row used, on the scale of the outcome."""
+        require_unchanged(self._root)
+        return read_only(self._link.inverse(self._predictor(self._sample.X, self._sample.offset)))
+
+    @cached_property
+    def residuals(self) -> Array:
+        """The outcome less `fitted`, for each row used."""
+        return read_only(self._outcome - self.fitted)
+
+    def predict(self, new: Any = None, *, offset: Any = None, linear: bool = False) -> Estimate:
+        """A prediction for each row, with `.se` and `.conf_int()` by the delta method.
+
+        Parameters
+        ----------
+        new : frame or matrix, optional
+            A frame if the model has a formula, and otherwise rows of X. By default, the rows used.
+        offset : column or number, optional
+            That of the new rows, where the model's was not taken from the frame.
+        linear : bool
+            Predict Xβ plus the offset, not the outcome. Its limits, put through the inverse link, give
+            an interval that stays in the outcome's range.
+        """
+        return self._predictions(*effects.new_rows(self._sample, new, offset), linear=linear)
+
+    def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
+        """The mean prediction over the rows used, had every row the values in `at`.
+
+        A list of values gives an estimate for each; several lists, one for each combination.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.ols("y ~ g", {"y": [1, 2, 4, 7], "g": ["a", "a", "b", "b"]})
+        >>> fit.average_prediction({"g": ["a", "b"]}).params
+        array([1.5, 5.5])
+        """
+        names, scenarios = effects.grid(self._sample, at or {})
+        return self._averages(names, (self._average(*rows) for rows in scenarios), "Average predictions")
+
+    def marginal_effects(
+        self, variables: str | Sequence[str] | None = None, *, at: Mapping[str, Any] | None = None
+    ) -> Estimate:
+        """The average effect of each variable on the prediction, through every term that it enters.
+
+        That is the mean derivative for a continuous variable, and the mean change from the first level
+        for a category or a 0/1 column. `at` first sets other columns to one value each.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.ols("y ~ x + I(x**2)", {"y": [1, 2, 4, 7, 12], "x": [0, 1, 2, 3, 4]})
+        >>> fit.marginal_effects().params.round(4)
+        array([2.7])
+        """
+        names, rows = [], []
+        for name, high, low, span in effects.contrasts(self._sample, variables, at or {}):
+            names.append(name)
+            rows.append(self._average(*high, span) - self._average(*low, span))
+        return self._averages(names, rows, "Average marginal effects")
+
+    def _predictor(self, X: Any, offset: Any) -> Array:
+        return X @ self._beta if offset is None else X @ self._beta + offset
+
+    def _mean(self, eta: Array) -> tuple[Array, Array]:
+        """The prediction and its derivative in η."""
+        with np.errstate(all="ignore"):
+            return self._link.inverse(eta), self._link.derivative(eta)
+
+    def _padded(self, jacobian: Array) -> Array:
+        others = len(self.params) - jacobian.shape[1]
+        return np.pad(jacobian, ((0, 0), (0, others))) if others else jacobian
+
+    def _predictions(
+        self, X: Any, offset: Any, labels: Any, *, linear: bool = False, **options: Any
+    ) -> Estimate:
+        require_memory(
+            X.shape[0] * X.shape[1], "The errors of these predictions", "Use .fitted, or fewer rows."
+        )
+        value = self._predictor(X, offset)
+        value, slope = (value, None) if linear else self._mean(value)
+        jacobian = self._padded(dense(scale_rows(X, slope)))
+        return self._derived(value, jacobian, labels, title="Predictions", **options)
+
+    def _average(self, X: Any, offset: Any, span: Any = 1.0) -> Array:
+        """The mean of the predictions, each divided by its `span`, and then the gradient of that."""
+        counts = self._sample.counts
+        shares = (1 / X.shape[0] if counts is None else counts / counts.sum()) / np.broadcast_to(
+            span, X.shape[0]
+        )
+        value, slope = self._mean(self._predictor(X, offset))
+        if not (counted := shares != 0).all():
+            X, value, slope, shares = X[counted], value[counted], slope[counted], shares[counted]
+        if not np.isfinite(value).all():
+            raise InputError(f"The {self._link.name} link gives no prediction at some of these values.")
+        return np.append(shares @ value, X.T @ (shares * slope))
+
+    def _averages(self, names: Sequence[str], rows: Any, title: str) -> Estimate:
+        table = np.array(list(rows))
+        return self._derived(table[:, 0], self._padded(table[:, 1:]), names, title=title, notes=[_FIXED])
+
+    def _total(self, values: Array, counts: Array | None) -> float:
+        """A weighted sum in which rows of weight zero, which may be NaN, play no part."""
+        used = self._sample.counts
+        values = values if used is None else np.where(used > 0, values, 0)
+        return float(values.sum() if counts is None else counts @ values)
+
+    def _statistics(self) -> list[tuple[str, str]]:
+        """The model's lines in the display."""
+        return []
+
+    def _details(self) -> list[tuple[str, str]]:
+        details = super()._details()
+        with suppress(InputError):  # the estimates can be shown even if the data have since changed
+            details += self._statistics()
+        return details
