@@ -46,6 +46,8 @@ def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
     if dtype.kind in "biuf":
         return series.to_numpy(float, na_value=np.nan) if series.hasnans else series.to_numpy(), False
     text = categorise(series)
+    if text.categories.inferred_type in ("date", "datetime"):
+        return _from_pandas(pd.to_datetime(series, utc=True))
     if text.categories.inferred_type != "string":
         values = as_data(series.to_numpy(object))
         if values.dtype != object:

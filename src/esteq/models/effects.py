@@ -112,10 +112,11 @@ def contrasts(
             raise unknown("variable of the model", name, known)
         values, levels = _values(sample, name)
         if levels is None:
+            if sample.source is not None:
+                sample.source.require_slope(sample.designs["X"], name, *_neighbours(sample, name, values))
             high, low = _neighbours(sample, name, values, at.get(name))
             span = high - low if sample.source is None else sample.source.take(high - low)
             pair = [_setting(sample, {**at, name: value}) for value in (high, low)]
-            _require_continuous(name, pair[0][0], pair[1][0], _setting(sample, at)[0])
             yield name, pair[0], pair[1], span
         elif len(levels) > 1:
             first = _setting(sample, {**at, name: levels[0]})
@@ -145,7 +146,7 @@ def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
     return values, np.array([0, 1], used.dtype).tolist() if np.isin(used, (0, 1)).all() else None
 
 
-def _neighbours(sample: Sample, name: str, values: Array, at: float | None) -> tuple[Array, Array]:
+def _neighbours(sample: Sample, name: str, values: Array, at: float | None = None) -> tuple[Array, Array]:
     """Points just above and below each value: never across zero, nor outside the range of a spline."""
     used = (values if sample.source is None else sample.source.take(values)).astype(float)
     least, most = np.nanmin(used), np.nanmax(used)
@@ -155,13 +156,3 @@ def _neighbours(sample: Sample, name: str, values: Array, at: float | None) -> t
     if least != 0 and not (encoding and any(f.learns and name in f.variables for f in encoding.factors)):
         return centre + step, centre - step
     return centre + step * (centre != most), centre - step * (centre != least)
-
-
-def _require_continuous(name: str, high: Any, low: Any, middle: Any) -> None:
-    """Refuse a term such as I(x > 3) or floor(x), whose whole effect lies in its steps."""
-    size = dense(abs(middle).max(axis=0))
-    if (dense(abs(high - low).max(axis=0)) > 0.01 * np.maximum(size, dense(abs(high).max(axis=0)))).any():
-        raise InputError(
-            f"A term jumps as {name!r} changes, so there is no derivative. "
-            "Compare values of it with average_prediction, or name the other variables."
-        )

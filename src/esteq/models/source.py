@@ -78,6 +78,27 @@ class Source:
             self.frame[name]
         return Scenario(self, self.frame.assign(values), self.kept, self.rows)
 
+    def require_slope(self, design: Design, name: str, high: Array, low: Array) -> None:
+        """Refuse a term such as I(x > 3), which moves only in steps between values `high` and `low` of x."""
+        for factor in design.encoding.factors:
+            if factor.calls is None or name not in factor.variables:
+                continue
+            above, below = (
+                self.changed({name: values})
+                .evaluated([factor], design.encoding.state)
+                .values[factor.text]
+                .column
+                for values in (high, low)
+            )
+            if not isinstance(above, pd.Categorical):
+                above = above.astype(float)
+                if 0 < np.nanmax(abs(above - below)) < 1e-3 * (np.nanmax(above) - np.nanmin(above)):
+                    continue
+            raise InputError(
+                f"The term {factor.text} jumps as {name!r} changes, so there is no derivative. "
+                "Compare values of it with average_prediction, or name the other variables."
+            )
+
     def other(self, data: Any) -> Scenario:
         """The rows of another frame."""
         frame = Frame(data)
@@ -93,7 +114,7 @@ class Scenario:
     kept: Array | None
     rows: Rows
 
-    def _evaluated(self, factors: Sequence[Factor], state: dict[str, Any]) -> Evaluated:
+    def evaluated(self, factors: Sequence[Factor], state: dict[str, Any]) -> Evaluated:
         for factor in factors:
             require_own_row(factor, self.source.frame, state, self.source.kept)
         evaluated = Evaluated(self.frame, factors, state=state, only=self.kept)
@@ -104,7 +125,7 @@ class Scenario:
         return evaluated
 
     def matrix(self, design: Design) -> Any:
-        evaluated = self._evaluated(design.encoding.factors, design.encoding.state)
+        evaluated = self.evaluated(design.encoding.factors, design.encoding.state)
         evaluated.require_finite(self._counted)
         return build(design.encoding, evaluated, self._counted)
 
@@ -116,7 +137,7 @@ class Scenario:
         return self._formula_offset() if source.offsets and source.offset_is_in_frame else None
 
     def _formula_offset(self) -> Any:
-        evaluated = self._evaluated(self.source.offsets, {})
+        evaluated = self.evaluated(self.source.offsets, {})
         evaluated.require_finite(self._counted)
         return sum(map(evaluated.numbers, self.source.offsets), 0.0)
 

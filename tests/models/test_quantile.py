@@ -1,0 +1,85 @@
+"""Quantile regression against R's rq and a general linear-programming solver."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracles import reference
+from scipy import sparse
+from scipy.optimize import linprog
+
+import esteq
+from esteq.models.linear_program import _solve, check_loss, minimise
+
+
+@pytest.mark.parametrize("percent", [25, 50, 90])
+def test_matches_r(percent):
+    frame, r = reference(f"quantile_engel_{percent}")
+    fit = esteq.quantile("foodexp ~ income", frame, tau=r["tau"])
+    assert_allclose([*fit.params, fit.loss], [*r["coef"], r["objective"]], 1e-10)
+    for se in fit.se, fit.with_cov("model").se:
+        assert (se > 0.75 * np.array(r["se_low"])).all() and (se < 1.25 * np.array(r["se_high"])).all()
+
+
+def _problem(seed, n):
+    """Continuous or tied data, with heavy tails, a rare category and uneven weights."""
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(n), rng.normal(size=(n, 2)) * [1, 1e4], np.arange(n) < 3])
+    X = np.round(X) if seed % 2 else X
+    y = X[:, 1] + rng.standard_cauchy(n)
+    weights = rng.exponential(size=n) if seed % 3 == 0 else np.ones(n)
+    return np.round(y) if seed % 4 == 1 else y, X, rng.choice([0.01, 0.25, 0.5, 0.9]), weights
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_loss_is_the_least_there_is(seed):
+    y, X, tau, w = _problem(seed, 20 + 7 * seed)
+    least = -linprog(-y, A_eq=X.T, b_eq=np.zeros(4), bounds=np.outer(w, [tau - 1, tau])).fun
+    for design in X, sparse.csr_array(X):
+        assert_allclose(w @ check_loss(y - X @ minimise(y, design, tau, w), tau), least, 1e-10)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("width", [3, 4])
+def test_screening_rows_changes_nothing(seed, width):
+    y, X, tau, _ = _problem(seed, 12_000)
+    X = X[:, :width]
+    screened, whole = (check_loss(y - X @ solve(y, X, tau), tau).sum() for solve in (minimise, _solve))
+    assert_allclose(screened, whole, 1e-12)
+
+
+def test_the_median_of_an_even_sample_is_a_minimiser():
+    y = np.random.default_rng(0).normal(size=200)
+    low, high = np.sort(y)[99:101]
+    assert low <= esteq.quantile(y, np.ones(200)).params[0] <= high
+
+
+def test_errors_are_near_the_asymptotic_ones():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(20_000), rng.normal(size=(20_000, 2))])
+    fit = esteq.quantile(X @ [1, 2, 3] + rng.normal(size=20_000), X)
+    assert_allclose(fit.se, np.sqrt(np.pi / 2 / 20_000), 0.12)
+
+
+def test_the_bootstrap_refits_exactly_after_a_pickle():
+    frame, r = reference("quantile_engel_50")
+    fit = pickle.loads(pickle.dumps(esteq.quantile("foodexp ~ income", frame)))
+    assert_allclose(fit.with_cov(esteq.cov.Bootstrap(200, seed=0)).se, r["se_boot"], 0.25)
+
+
+def test_a_discrete_outcome_keeps_its_estimate_and_gets_no_errors():
+    fit = esteq.quantile("y ~ 1", {"y": np.random.default_rng(0).poisson(3, 500)})
+    assert_allclose(fit.params, 3)
+    with pytest.raises(esteq.CovarianceError):
+        _ = fit.se
+
+
+def test_bad_input_names_its_cause():
+    frame, _ = reference("quantile_engel_50")
+    with pytest.raises(esteq.InputError, match="tau must be"):
+        esteq.quantile("foodexp ~ income", frame, tau=50)
+    with pytest.raises(esteq.IdentificationError, match=r"I\(2 \* income\)"):
+        esteq.quantile("foodexp ~ income + I(2 * income)", frame)
+    with pytest.raises(esteq.InputError, match=r"'income' must be finite.*row 0"):
+        esteq.quantile(frame.foodexp, frame[["income"]].shift())
