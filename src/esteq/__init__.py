@@ -24,6 +24,7 @@ from esteq.models.quantile import quantile
 from esteq.models.robust import robust
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.results.table import table
 from esteq.simulation.run import simulate
 from esteq.simulation.summary import Simulation
 
@@ -54,6 +55,7 @@ __all__ = [
     "quantile",
     "robust",
     "simulate",
+    "table",
 ]
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Variance
+from esteq.cov.variance import Variance, quadratic
 from esteq.engine.delta import linearise
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError, listing
@@ -20,9 +20,13 @@ from esteq.results import numbers
 from esteq.results.distributions import check_level, critical, two_sided
 from esteq.results.frozen import Frozen
 from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
+from esteq.results.simultaneous import pointwise_alpha
+from esteq.results.test import Test
+from esteq.results.wald import wald
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 class Estimate(Frozen, Displayed):
@@ -84,20 +88,24 @@ class Estimate(Frozen, Displayed):
         """The notes that also hold for whatever is derived from these estimates."""
         return self._notes
 
-    @property
-    def _variance(self) -> Variance:
+    def _require_errors(self) -> Variance:
         if isinstance(self._errors, str):
             raise CovarianceError(self._errors)
         return self._errors
 
+    @property
+    def _variance(self) -> Variance:
+        return self._require_errors()
+
     @cached_property
     def _fixed(self) -> Array:
-        return ~self._contrast.any(axis=1) & (True if self._noise is None else self._noise == 0)
+        moves = np.asarray(self._contrast.any(axis=1))
+        return ~moves if self._noise is None else ~moves & (self._noise == 0)
 
     @cached_property
     def _unknown(self) -> Array:
         """Which estimates have their errors withheld by the covariance."""
-        return np.zeros(len(self.params), bool)
+        return self._variance.withheld(self._contrast)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -107,7 +115,7 @@ class Estimate(Frozen, Displayed):
     @cached_property
     def se(self) -> Array:
         """The standard errors. Zero for a fixed parameter; NaN for one that the covariance cannot reach."""
-        squares = np.einsum("ij,ij->i", self._contrast @ self._variance.matrix, self._contrast)
+        squares = quadratic(self._contrast, self._variance.matrix)
         se = np.sqrt(np.maximum(squares if self._noise is None else squares + self._noise, 0))
         se[self._unknown] = np.nan
         return read_only(se)
@@ -127,7 +135,7 @@ class Estimate(Frozen, Displayed):
     @cached_property
     def df(self) -> Array:
         """The degrees of freedom of each estimate's t distribution; infinite for the normal."""
-        return read_only(np.full(len(self.params), float(self._variance.df)))
+        return read_only(self._variance.dfs(self._contrast))
 
     @cached_property
     def statistic(self) -> Array:
@@ -140,9 +148,18 @@ class Estimate(Frozen, Displayed):
         """Two-sided p-values against zero."""
         return read_only(two_sided(self.statistic, self.df))
 
-    def conf_int(self, level: float = 0.95) -> Array:
-        """Confidence intervals, as an (m, 2) array of lower and upper limits."""
-        reach = np.where(self._fixed, 0, critical(1 - check_level(level), self.df) * self.se)
+    def conf_int(self, level: float = 0.95, simultaneous: bool = False) -> Array:
+        """Confidence intervals, as an (m, 2) array of lower and upper limits.
+
+        With `simultaneous`, they are sup-t intervals, which cover all m targets at once with
+        probability `level`. Their critical value is simulated from a fixed seed.
+        """
+        alpha = 1 - check_level(level)
+        if simultaneous and (told := self.se > 0).any():
+            df = self.df[told].max() if np.ptp(1 / self.df[told]) == 0 else np.inf
+            noise = None if self._noise is None else self._noise[told]
+            alpha = pointwise_alpha(self._contrast[told], self._variance.matrix, noise, df, level)
+        reach = np.where(self._fixed, 0, critical(alpha, self.df) * self.se)
         return np.column_stack([self.params - reach, self.params + reach])
 
     def transform(self, f: Callable[[Any], Any], *, names: Sequence[str] | None = None) -> Estimate:
@@ -170,14 +187,61 @@ class Estimate(Frozen, Displayed):
             names = [f"{f.__name__}({name})" for name in self.names]
         return self._derived(value, jacobian, names, layout=layout, title="Delta method")
 
-    def _linearised(self, f: Callable[[Any], Any]) -> tuple[Array, Array, Layout]:
+    def wald(self, restrictions: Any = None, value: Any = 0) -> Test:
+        r"""Test :math:`g(\beta)` = `value` by :math:`W = d^\top (J V J^\top)^{-1} d`, where d is the gap.
+
+        W is χ² where the covariance's reference is normal. Otherwise W/q is referred to F, with the
+        covariance's degrees of freedom (for CR2, the HTZ test). Redundant restrictions are dropped.
+
+        Parameters
+        ----------
+        restrictions
+            A name or key of `init`; an equation such as `"a = 2 * b"`; a list of those; a matrix with a
+            column for each parameter; a dict of weights by name; or a function, as for `transform`.
+            By default, every free parameter.
+        value : float or array
+            What the restrictions equal under the null hypothesis.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.fit(lambda y, t: y - t["mean"], [1, 2, 4, 7], init={"mean": 0})
+        >>> round(fit.wald("mean = 1").pvalue, 4)
+        0.0291
+        """
+        return wald(self, restrictions, value)
+
+    def plot(
+        self,
+        x: Any = None,
+        *,
+        ax: Axes | None = None,
+        level: float = 0.95,
+        simultaneous: bool = True,
+        label: str | None = None,
+    ) -> Axes:
+        """Plot the estimates with their intervals on `ax`, or on new axes, and return the axes.
+
+        Given `x`, a value for each estimate, plot them as a curve with its band, which `label` names.
+        """
+        from esteq.results import plots
+
+        if type(x).__module__.startswith("matplotlib"):
+            x, ax = None, x
+        if x is None:
+            return plots.coefficients(self, ax, level, simultaneous)
+        return plots.curve(self, x, ax, level, simultaneous, label)
+
+    def _linearised(
+        self, f: Callable[[Any], Any], layout: Layout | None = None
+    ) -> tuple[Array, Array, Layout]:
         if not callable(f):
             raise InputError(f"Give a function of the parameters, such as lambda b: b[0] / b[1]; got {f!r}.")
-        layout, part = self._layout, self._layout.parts[0]
-        if not part.path and len(part.shape) == 1 and part.labels is None:
+        part = self._layout.parts[0]
+        if layout is None and not part.path and len(part.shape) == 1 and part.labels is None:
             layout = Layout((replace(part, labels=self.names),))
         se = np.zeros(len(self.params)) if isinstance(self._errors, str) else np.nan_to_num(self.se)
-        value, jacobian, returned = linearise(f, layout, self.params.copy(), se)
+        value, jacobian, returned = linearise(f, layout or self._layout, self.params.copy(), se)
         jacobian = np.where(self._fixed, 0, jacobian)
         if not (smooth := np.isfinite(jacobian).all(axis=0)).all():
             raise CovarianceError(
@@ -252,12 +316,23 @@ class Estimate(Frozen, Displayed):
         """The display, with every row however many there are, and intervals at this level."""
         return self._sheet(level, most=None)
 
+    def _covariance_fact(self) -> tuple[str, str]:
+        if isinstance(self._errors, str):
+            return "Covariance", f"withheld. {self._errors}"
+        label, description = self._errors.label, self._errors.description
+        return "Covariance", description if description.startswith(label) else f"{label}: {description}"
+
     def _facts(self) -> list[tuple[str, str]]:
         """The labelled lines under the table."""
+        return [self._covariance_fact()]
+
+    def _variance_notes(self) -> list[str]:
         if isinstance(self._errors, str):
-            return [("Covariance", f"withheld. {self._errors}")]
-        label, description = self._errors.label, self._errors.description
-        return [("Covariance", description if label in description else f"{label}: {description}")]
+            return []
+        return [
+            *self._errors.notes,
+            *[f"Some errors are withheld. {self._errors.reason}"] * bool(self._unknown.any()),
+        ]
 
     def _sheet(self, level: float = 0.95, most: int | None = MOST_ROWS) -> Sheet:
         places = shown_rows(len(self.params), most)
@@ -271,7 +346,7 @@ class Estimate(Frozen, Displayed):
         else:
             header, rows, reference = shown._table(level)
             facts.insert([label for label, _ in facts].index("Covariance") + 1, ("Reference", reference))
-        notes = list(self._notes)
+        notes = [*self._notes, *self._variance_notes()]
         if None in places:
             rows.insert(places.index(None), ["..."])
             notes.append(
@@ -296,7 +371,7 @@ class Estimate(Frozen, Displayed):
             rows.append([name, value, se, *test, numbers.probability(self.pvalues[i]), lower, upper])
         ends = [f"{50 * (1 + side * level):.6g}%" for side in (-1, 1)]
         header = ["", "Estimate", "Std. error", "z" if normal else "t", *["df"] * varied, "p", *ends]
-        count = "each row's own" if varied else f"{round(df[0], 1):,.12g}"
+        count = "each row's own" if varied else f"{numbers.degrees(df[0])}"
         return header, rows, "normal" if normal else f"t with {count} degrees of freedom"
 
 

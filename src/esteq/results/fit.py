@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
+from esteq.cov.hac import HAC
+from esteq.cov.survey import Survey
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.params import Layout
+from esteq.results.compare import Comparison, compare
 from esteq.results.estimate import Estimate
+from esteq.results.nested import likelihood_ratio, score_test
+from esteq.results.test import Test
 from esteq.solve.root import Root
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _DERIVATIVES = {"factored": "exact", "general": "exact", "numeric": "finite-difference"}
 _SMOOTHED = "psi jumps in the parameters, so the bread was smoothed: it is a secant, not a derivative."
@@ -92,6 +100,75 @@ class Fit(Estimate):
         covariance = choose(cov, cluster, self._model)
         return self._replace(_covariance=covariance, _errors=_errors(covariance, self._root))
 
+    def compare(self, /, *columns: Any, **named: Any) -> Comparison:
+        """Standard errors side by side, with their ratios and tests of the model-based ones.
+
+        Parameters
+        ----------
+        *columns, **named
+            Covariances, as for `cov=`, or errors from elsewhere: a result of statsmodels or a like
+            library, a vector of errors, or a covariance matrix. A keyword heads its column. Unless a
+            covariance is given, those that apply are picked: the model's, HC0, HC3 and the fit's own.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0)
+        >>> fit.compare("HC0", "HC1", theirs=[1.2]).ratio.round(3)
+        array([[1.   , 1.155, 1.047]])
+        """
+        return compare(self, columns, named)
+
+    def score_test(self, names: Any = None, value: Any = None) -> Test:
+        r"""The generalised score test that some parameters equal `value` (zero by default).
+
+        The other parameters are estimated again under the null hypothesis, each by the equation in its
+        own position. There, with :math:`U = \sum \psi_2 - A_{21} A_{11}^{-1} \sum \psi_1`, the statistic
+        is :math:`U^\top \mathrm{Var}(U)^{-1} U` under this fit's covariance; "information" gives Rao's test.
+
+        Parameters
+        ----------
+        names
+            A name or key of `init`, a list of those, or a dict of null values by name. By default, the
+            parameters that this fit holds fixed, at those values.
+        value : float or array, optional
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.fit(lambda y, t: y - t["mean"], [1, 2, 4, 7], init={"mean": 0})
+        >>> round(fit.score_test("mean").statistic, 4)
+        2.8
+        """
+        return score_test(self, names, value)
+
+    def lr_test(self, other: Fit) -> Test:
+        """The likelihood-ratio test between this fit and another by `mle`, one nested in the other."""
+        return likelihood_ratio(self, other)
+
+    def plot_residuals(self, ax: Axes | None = None) -> Axes:
+        """Plot a regression's residuals against its fitted values, and return the axes."""
+        from esteq.results.plots import residuals
+
+        return residuals(self, ax)
+
+    def plot_influence(self, name: Any = None, *, ax: Axes | None = None) -> Axes:
+        """Plot how far each row moves one estimate, or the most that it moves any, and return the axes."""
+        from esteq.results.plots import influence
+
+        return influence(self, name, ax)
+
+    @property
+    def replicates(self) -> Array | None:
+        """The estimates from each resample of a bootstrap or jackknife, NaN where one failed; else None."""
+        replicates = self._variance.replicates
+        return None if replicates is None else read_only(replicates)
+
+    @property
+    def _dependent(self) -> bool:
+        """Whether the covariance allows for dependence between rows."""
+        return bool(self._covariance.columns) or isinstance(self._covariance, HAC | Survey)
+
     @cached_property
     def _equations(self) -> Array:
         """The (p, k) matrix that takes the root's working equations back to the user's."""
@@ -108,7 +185,7 @@ class Fit(Estimate):
     @cached_property
     def bread(self) -> Array:
         """A, minus the mean Jacobian of ψ. A fixed parameter has the equation `value - beta`."""
-        self._variance  # noqa: B018 (a bread that gives no valid errors is not shown either)
+        self._require_errors()
         free, bread = ~self._fixed, np.diag(self._fixed.astype(float))
         bread[:, free] = (
             self._equations @ np.linalg.solve(self._contrast[free].T, self._root.bread.T).T / self.nobs
@@ -139,7 +216,7 @@ class Fit(Estimate):
     @cached_property
     def influence(self) -> Array:
         """The influence function A⁻¹ψᵢ, (rows, p). A row moves the estimates by about 1/n of its own."""
-        self._variance  # noqa: B018
+        self._require_errors()
         return self._rows(self.nobs * self._contrast @ self._root.inverse, "The influence function")
 
     def _caveats(self) -> tuple[str, ...]:

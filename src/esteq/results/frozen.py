@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache, cached_property
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import cloudpickle
 import numpy as np
@@ -13,16 +13,16 @@ from esteq.errors import InputError
 FORMAT = 1  # of pickles; raise it whenever what a result stores changes its meaning
 
 
-@cache
-def _computed(cls: type) -> frozenset[str]:
-    return frozenset(name for name in dir(cls) if isinstance(getattr(cls, name, None), cached_property))
-
-
 class Frozen:
     """Each public attribute is set once. Cached properties are left out of copies and pickles."""
 
+    _computed: ClassVar[frozenset[str]] = frozenset()
+
+    def __init_subclass__(cls) -> None:
+        cls._computed = frozenset(n for n in dir(cls) if isinstance(getattr(cls, n, None), cached_property))
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and (name in self.__dict__ or name in _computed(type(self))):
+        if not name.startswith("_") and (name in self.__dict__ or name in self._computed):
             raise AttributeError(f"A result is immutable, so {name!r} cannot be set.")
         super().__setattr__(name, value)
 
@@ -30,8 +30,7 @@ class Frozen:
         raise AttributeError(f"A result is immutable, so {name!r} cannot be deleted.")
 
     def _stored(self) -> dict[str, Any]:
-        computed = _computed(type(self))
-        return {name: value for name, value in self.__dict__.items() if name not in computed}
+        return {name: value for name, value in self.__dict__.items() if name not in self._computed}
 
     def _replace(self, **changes: Any) -> Self:
         twin = object.__new__(type(self))

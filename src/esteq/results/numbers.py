@@ -11,8 +11,10 @@ def _exponent(value: float) -> int:
     return math.floor(math.log10(abs(value)))
 
 
-def measured(estimate: float, se: float, *others: float, digits: int = 3) -> list[str]:
+def measured(estimate: float, se: float, *others: float, digits: int = 3, places: int = 4) -> list[str]:
     """An estimate, its error and any limits, all to the place of the error's last shown digit.
+
+    Ordinary numbers get `places` decimals at least, so that most tables have even columns.
 
     >>> measured(1234.56789, 0.01234, 1234.5437)
     ['1234.5679', '0.0123', '1234.5437']
@@ -24,8 +26,9 @@ def measured(estimate: float, se: float, *others: float, digits: int = 3) -> lis
         return [plain(value, digits + 3) for value in values]
     top = _exponent(max(abs(estimate), se))
     last = max(_exponent(se) + 1 - digits, top - 11)
-    if -5 < top < 9 and last > -10 and _exponent(se) >= last:
-        return [f"{value:z.{max(0, -last)}f}" if math.isfinite(value) else plain(value) for value in values]
+    if -5 < top < 9 and se < 1e7 and last > -10 and _exponent(se) >= last:
+        decimals = max(-last, places if se < 100 and top < 6 else 0)
+        return [f"{value:z.{decimals}f}" if math.isfinite(value) else plain(value) for value in values]
 
     def scientific(value: float) -> str:
         if not value or not math.isfinite(value):
@@ -50,7 +53,14 @@ def probability(value: float) -> str:
 
 def aligned(cells: Sequence[str]) -> list[str]:
     """The cells, padded on the right so that decimal points line up once they are right-justified."""
-    tails = [
-        len(re.sub(r"^[(<]?-?[\d,]*", "", cell)) if re.match(r"[(<]?-?\d", cell) else 0 for cell in cells
+    wholes = [re.match(r"[(<]?-?[\d,]+", cell) for cell in cells]
+    tails = [whole and len(cell) - whole.end() for cell, whole in zip(cells, wholes, strict=True)]
+    longest = max(filter(None, tails), default=0)
+    return [
+        cell if tail is None else cell + " " * (longest - tail)
+        for cell, tail in zip(cells, tails, strict=True)
     ]
-    return [cell + " " * (max(tails) - tail) for cell, tail in zip(cells, tails, strict=True)]
+
+
+def degrees(df: float) -> str:
+    return f"{round(df, 1):.12g}"

@@ -13,7 +13,7 @@ from esteq.results.numbers import aligned
 
 MOST_ROWS = 60
 _RULE = "1px solid rgba(128,128,128,.6)"  # grey and translucent, to suit any theme
-_CELL = "padding:.15em .7em;border:none;background:none;color:inherit;vertical-align:top;"
+_CELL = "padding:.15em .7em;border:none;background:none;color:inherit;vertical-align:baseline;"
 
 
 def printable(text: str) -> str:
@@ -50,8 +50,8 @@ class Sheet:
 
     def _cells(self) -> list[Sequence[str]]:
         padded = [[*row, *[""] * (len(self.header) - len(row))] for row in self.rows]
-        names, *columns = zip(*padded, strict=True)
-        return list(zip(names, *map(aligned, columns), strict=True))
+        names, *columns = zip(*padded[: self.rule], strict=True)
+        return [*zip(names, *map(aligned, columns), strict=True), *padded[len(names) :]]
 
     def _text_table(self) -> list[str]:
         table = [[shortened(cell) for cell in row] for row in (self.header, *self._cells())]
@@ -78,10 +78,8 @@ class Sheet:
 
     def _html_table(self) -> str:
         def line(cells: Sequence[str], tag: str, style: str, row_style: str = "") -> str:
-            name, *rest = (html.escape(printable(cell)) for cell in cells)
-            start = (
-                f'<th style="{_CELL}text-align:left;font-weight:normal;overflow-wrap:anywhere">{name}</th>'
-            )
+            name, *rest = (html.escape(shortened(cell, 120)) for cell in cells)
+            start = f'<th style="{_CELL}text-align:left;font-weight:normal;white-space:nowrap">{name}</th>'
             others = "".join(f'<{tag} style="{_CELL}text-align:right;{style}">{c}</{tag}>' for c in rest)
             return f'<tr style="background:none;{row_style}">{start}{others}</tr>'
 

@@ -1,0 +1,115 @@
+"""Tests that compare a fit with a restricted one: the generalised score and the likelihood ratio."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.choose import estimate
+from esteq.cov.scores import require_unchanged
+from esteq.cov.survey import Survey
+from esteq.cov.variance import Joint
+from esteq.engine.system import System
+from esteq.errors import CovarianceError, IdentificationError, InputError, listing
+from esteq.results.test import Test
+from esteq.results.wald import null_values, quadratic_form, referred
+from esteq.solve.root import Root
+from esteq.solve.search import solve
+
+if TYPE_CHECKING:
+    from esteq.results.fit import Fit
+
+
+def _freeing(fit: Fit, free: Array) -> System:
+    """The equations of the `free` parameters, along those parameters."""
+    system, axes = fit._root.system, np.eye(len(free))
+    left = axes
+    if system.left is not None and system.left.shape[1] > len(free):
+        left = fit._equations @ system.left
+    return replace(system, left=left[free], right=axes[:, free], precise=False)
+
+
+def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
+    """The positions of the tested parameters, and the fit's parameters with their null values put in."""
+    if isinstance(names, dict):
+        places = [fit._places(key) for key in names]
+        value = np.concatenate(
+            [null_values(v, len(at)) for v, at in zip(names.values(), places, strict=True)]
+        )
+        names = list(names)
+    if names is None and not fit._fixed.any():
+        raise InputError("No parameter is fixed, so name those to test, as in score_test(['a', 'b']).")
+    tested, beta = fit._places(fit._fixed if names is None else names), fit.params.copy()
+    if names is not None or value is not None:
+        beta[tested] = null_values(0 if value is None else value, len(tested))
+    return tested, beta
+
+
+def _at(system: System, beta: Array, fit: Fit) -> Root:
+    """What a covariance needs, at a point that is no root."""
+    total, jacobian, meat, _ = system.sums(beta, jacobian=not fit._root.smoothed, meat=True)
+    if fit._root.smoothed:  # its bread is as good under the null hypothesis
+        return replace(fit._root, params=beta, total=total, meat=meat, sealed=False)
+    with np.errstate(all="ignore"):
+        scaled = jacobian / abs(jacobian).max(axis=1, keepdims=True)
+        scaled /= abs(scaled).max(axis=0)
+    if not (np.isfinite(scaled).all() and np.isfinite(meat).all() and np.linalg.cond(scaled) < 1e13):
+        raise IdentificationError(
+            "Under the null hypothesis psi is not finite or its bread is singular, as on a boundary or where "
+            "a parameter loses its meaning, so the score test does not apply."
+        )
+    return Root(system, beta, fit.names, total, -jacobian, np.linalg.inv(-jacobian), meat)
+
+
+def score_test(fit: Fit, names: Any, value: Any) -> Test:
+    """One Newton step from the restricted estimates, measured by the covariance there."""
+    if fit._variance.replicates is not None:
+        raise CovarianceError("A score test needs a sandwich or a model-based covariance, not resampling.")
+    tested, beta = _null(fit, names, value)
+    root, free = fit._root, ~fit._fixed
+    require_unchanged(root)
+    active, nuisance = free.copy(), free.copy()
+    active[tested], nuisance[tested] = True, False
+    if root.smoothed and (active != free).any():
+        raise CovarianceError("psi jumps, so fit it with these parameters free, and name them in score_test.")
+    if nuisance.any() and (beta != fit.params).any():
+        beta = solve(_freeing(fit, nuisance), beta, fit.names).params
+    point = _at(root.system if (active == free).all() else _freeing(fit, active), beta, fit)
+    variance = estimate(fit._covariance, point)
+    contrasts = point.basis[tested]
+    statistic, joint = quadratic_form(contrasts @ point.inverse @ point.total, contrasts, variance)
+    if not isinstance(fit._covariance, Survey):
+        # The scores under test are in their own variance, which bounds the statistic: F would hardly reject.
+        joint = Joint("chi-squared", np.inf)
+    null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
+    facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
+    return referred("Generalised score test", statistic, len(tested), joint, facts)
+
+
+def likelihood_ratio(first: Fit, second: Fit) -> Test:
+    for fit in (first, second):
+        if getattr(fit, "_objective", None) is None:
+            raise InputError("A likelihood-ratio test needs two fits by esteq.mle. Use wald or score_test.")
+        weights = fit._root.system.weights
+        if fit._dependent or (weights is not None and not np.isin(weights, (0, 1)).all()):
+            raise CovarianceError(
+                "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
+                "or score_test, which follow the covariance."
+            )
+    small, large = sorted((first, second), key=lambda fit: fit._root.k)
+    if small.nobs != large.nobs:
+        raise InputError(
+            f"The fits have {listing([first.nobs, second.nobs])} observations. Fit both to the same rows."
+        )
+    count, gain = large._root.k - small._root.k, large.loglik - small.loglik
+    if not count or gain < -1e-9 * (1 + abs(large.loglik)):
+        why = "the larger has the lower likelihood" if count else "they have equally many free parameters"
+        raise InputError(f"The fits are not nested: {why}. One must be the other with restrictions.")
+    facts = [
+        ("Log-likelihoods", f"{large.loglik:,.3f} and, restricted, {small.loglik:,.3f}"),
+        ("Assumes", "that the fits are nested and the larger one's likelihood is right"),
+    ]
+    return Test("Likelihood-ratio test", max(2 * gain, 0.0), count, facts=facts)

@@ -1,0 +1,66 @@
+"""Standard errors from elsewhere, lined up with a fit's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.errors import InputError, listing
+from esteq.inputs.arrays import NUMERIC, as_data, library
+from esteq.inputs.rows import pandas_index
+from esteq.results.estimate import Estimate
+
+# Where statsmodels, linearmodels, lifelines, esteq and pyfixest, and delicatessen keep them.
+_ERRORS = ("bse", "std_errors", "standard_errors_", "se", "variance")
+_ESTIMATES = ("params", "params_", "coef", "theta")
+
+
+def _first(source: Any, attributes: tuple[str, ...]) -> Any:
+    if pandas_index(source) is not None:  # a Series answers to its labels as attributes
+        return None
+    value = next((getattr(source, name) for name in attributes if hasattr(source, name)), None)
+    return value() if callable(value) else value
+
+
+def _order(theirs: list[str], ours: tuple[str, ...]) -> list[int]:
+    """Their position for each of our names: by name where both have it, and the rest in order."""
+    places = {name: place for place, name in enumerate(theirs)}
+    shared = {places[name] for name in ours if name in places}
+    rest = (place for place in range(len(theirs)) if place not in shared)
+    return [places[name] if name in places else next(rest) for name in ours]
+
+
+def outside_errors(fit: Estimate, source: Any, label: str | None) -> tuple[str, Array, list[str]]:
+    """A heading, the errors and any notes, from a result, a vector of errors or a covariance matrix."""
+    errors, estimates, p = _first(source, _ERRORS), _first(source, _ESTIMATES), len(fit.params)
+    index: Any
+    if isinstance(source, Estimate):
+        label, index = label or source._variance.label, source.names
+    else:
+        label = label or ("other" if errors is None else library(source))
+        errors = source if errors is None else errors
+        index = list(errors) if isinstance(errors, Mapping) else pandas_index(errors)
+    se = np.asarray(as_data(list(errors.values()) if isinstance(errors, Mapping) else errors))
+    if se.dtype.kind not in NUMERIC or se.shape not in ((p,), (p, p), () if p == 1 else (p,)):
+        raise InputError(
+            f"The column {label!r} must be a covariance's name, a fitted result, {p} standard errors or a "
+            f"{p} × {p} covariance matrix; got {type(source).__name__} of shape {se.shape}."
+        )
+    if ((np.diag(se) if se.ndim == 2 else se) < 0).any():
+        raise InputError(f"The column {label!r} has a negative error or variance.")
+    se = np.sqrt(np.diag(se)) if se.ndim == 2 else se.reshape(p)
+    order = list(range(p)) if index is None else _order([str(name) for name in index], fit.names)
+    notes = []
+    if np.shape(estimates) == (p,):
+        apart = abs(np.asarray(estimates, float)[order] - fit.params) > 0.05 * se[order] + 1e-9 * abs(
+            fit.params
+        )
+        if apart.any():
+            notes.append(
+                f"{label} has other estimates of {listing(np.array(fit.names)[apart])}: it is another "
+                "estimator, or its parameters are in another order."
+            )
+    return label, se[order].astype(float), notes

@@ -1,0 +1,59 @@
+"""The outcome of a hypothesis test."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from esteq.results import numbers
+from esteq.results.sheet import Displayed, Sheet
+
+
+@dataclass(frozen=True, repr=False)
+class Test(Displayed):
+    """A statistic that is χ² under the null hypothesis, or F where `denominator` is finite.
+
+    Attributes
+    ----------
+    title : str
+    statistic : float
+    df : float
+        The degrees of freedom of χ², or of the numerator of F.
+    denominator : float
+        The degrees of freedom of the denominator of F.
+
+    Examples
+    --------
+    >>> round(Test("Example", 5.99, 2).pvalue, 3)
+    0.05
+    """
+
+    title: str
+    statistic: float
+    df: float
+    denominator: float = math.inf
+    facts: Sequence[tuple[str, str]] = ()
+
+    __test__ = False  # not one for pytest to collect
+
+    @property
+    def pvalue(self) -> float:
+        """The probability of a larger statistic under the null hypothesis."""
+        from scipy.special import chdtrc, fdtrc
+
+        if math.isinf(self.denominator):
+            return float(chdtrc(self.df, self.statistic))
+        return float(fdtrc(self.df, self.denominator, self.statistic))
+
+    def _outcome(self) -> str:
+        df = ", ".join(numbers.degrees(df) for df in (self.df, self.denominator) if math.isfinite(df))
+        p = numbers.probability(self.pvalue)
+        name, p = (
+            "chi2" if math.isinf(self.denominator) else "F",
+            p.replace("<", "< ") if "<" in p else f"= {p}",
+        )
+        return f"{name}({df}) = {numbers.statistic(self.statistic)}, p {p}"
+
+    def _sheet(self) -> Sheet:
+        return Sheet(f"{self.title}: {self._outcome()}", facts=self.facts)

@@ -1,0 +1,200 @@
+"""The delta method, and Wald, score and likelihood-ratio tests, against R and statsmodels."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from oracles import CASES, reference, regressors
+from scipy.special import expit
+
+import esteq
+
+TESTED = ["education", "oldkids"]
+
+
+def ols(y, X, beta):
+    return X * (y - X @ beta)[:, None]
+
+
+def logistic(y, X, beta):
+    return X * (y - expit(X @ beta))[:, None]
+
+
+def loglik(y, X, beta):
+    return y * (X @ beta) - np.logaddexp(0, X @ beta)
+
+
+def case(name, psi, outcome):
+    frame, values = reference(name)
+    y, X = frame[outcome].to_numpy(float), regressors(name)
+    return esteq.fit(psi, y, X, init=np.zeros(X.shape[1]), names=CASES[name]["coef_names"]), values, y, X
+
+
+@pytest.fixture(scope="module")
+def swiss():
+    return case("tests_logit_swiss", logistic, "y")
+
+
+@pytest.fixture(scope="module")
+def cars():
+    return case("tests_ols_mtcars", ols, "mpg")
+
+
+def agrees(test, values, statistic="Chisq", df="Df", p="Pr(>Chisq)"):
+    assert_allclose(
+        [test.statistic, test.df, test.pvalue], [values[statistic], values[df], values[p]], rtol=1e-7
+    )
+
+
+def same(estimate, values):
+    assert_allclose([*estimate.params, *estimate.se], [values["Estimate"], values["SE"]], rtol=1e-7)
+
+
+def test_delta_method(swiss, cars):
+    fit, values, _, X = swiss
+    same(fit.transform(lambda b: -b["age"] / (2 * b["age2"])), values["delta_peak_age_HC0"])
+    same(fit["foreign"].transform(np.exp), values["delta_odds_ratio_HC0"])
+    effect = fit.transform(lambda b: np.mean(expit(X @ b) * expit(-X @ b)) * b[1])
+    same(effect, {"Estimate": values["ame_income"], "SE": values["se_ame_income_delta_HC0"]})
+    fit, values, *_ = cars
+    for cov, key in [("homoskedastic", "classical"), ("HC3", "HC3")]:
+        same(fit.with_cov(cov).transform(lambda b: b["wt"] / b["hp"]), values[f"delta_ratio_{key}"])
+
+
+def test_wald(swiss, cars):
+    fit, values, *_ = swiss
+    agrees(fit.wald(TESTED), values["wald_HC0"])
+    agrees(fit.with_cov("information").wald(TESTED), values["wald_model"])
+    fit, values, *_ = cars
+    classical = fit.with_cov("homoskedastic").wald(["hp", "qsec"])
+    agrees(classical, values["f_classical"], "F", p="Pr(>F)")
+    assert "F(2, 28) = 6.94, p = 0.0036" in repr(classical)
+    assert_allclose(fit.with_cov("HC3").wald(["hp", "qsec"]).statistic / 2, values["f_HC3"]["F"], rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "restrictions",
+    [
+        ["hp", "qsec"],
+        "hp = qsec = 0",
+        "hp == 0, qsec = 0",
+        ["hp + qsec", "1e-9 * hp = 2e-9*qsec", "hp = 0"],
+        "`hp` = 0; -(qsec) / 2^2 = 0",
+        np.eye(4)[2:],
+        [[0, 0, 1, 1], [0, 0, 1, 0], [0, 0, 0, 5]],
+        pd.DataFrame({"qsec": [1, 0], "hp": [0, 1]}),
+        lambda b: b[2:],
+        lambda b: {"one": b["hp"], "other": b["qsec"]},
+    ],
+)
+def test_every_way_to_write_restrictions(cars, restrictions):
+    agrees(cars[0].wald(restrictions), cars[1]["wald_HC0"])
+
+
+def test_values_and_nonlinear_restrictions(cars):
+    fit, _, y, X = cars
+    theirs = sm.OLS(y, X).fit(cov_type="HC0").wald_test(([[0, 1, 0, -2]], [-3]), scalar=True).statistic
+    for test in (
+        fit.wald("wt + 3 = 2 * qsec"),
+        fit.wald([0, 1, 0, -2], -3),
+        fit.wald({"qsec": -2, "wt": 1}, value=-3),
+        fit.wald(pd.Series({"qsec": -2, "wt": 1}), value=-3),
+    ):
+        assert_allclose(test.statistic, theirs, rtol=1e-7)
+    ratio = fit.with_cov("homoskedastic").wald("wt / hp = 100")
+    delta = cars[1]["delta_ratio_classical"]
+    assert_allclose(ratio.statistic, ((delta["Estimate"] - 100) / delta["SE"]) ** 2, rtol=1e-7)
+    assert_allclose(fit.wald("exp(qsec) = 1").statistic, fit.wald(lambda b: np.exp(b[3]), 1).statistic)
+
+
+def test_odd_names_and_keys(cars):
+    _, _, y, X = cars
+    fit = esteq.fit(ols, y, X, init=np.zeros(4), names=["a", "a b", "C(g)[T.a=1, b]", "2"])
+    assert_allclose(
+        fit.wald("a b = C(g)[T.a=1, b] + 2 * `2` - a").statistic, fit.wald([1, 1, -1, -2]).statistic
+    )
+    two = esteq.fit(
+        lambda y, X, t: {"one": ols(y, X, t["one"]), "log": ols(np.log(y), X, t["log"])},
+        y,
+        X[:, :2],
+        init={"one": [0, 0], "log": [0, 0]},
+    )
+    assert_allclose(
+        two.wald("one = 10 * log").statistic, two.wald([[1, 0, -10, 0], [0, 1, 0, -10]]).statistic
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["qsek = 0"], "Did you mean 'qsec'"),
+        (["hp > 0"], "cannot be read"),
+        (["hp ="], "cannot be read"),
+        (["print(hp)"], "Unknown parameter 'print'"),
+        ([["hp = 0", "hp = 1"]], "contradict"),
+        (["1 = 1"], "nothing to test"),
+        ([np.eye(3)], "each of the 4 parameters"),
+        ([[]], "each of the 4 parameters"),
+        (["hp", "qsec"], "one list"),
+        ([["hp", "qsec"], [1, 2, 3]], "each of the 2 restrictions"),
+    ],
+)
+def test_bad_restrictions(cars, arguments, words):
+    with pytest.raises(esteq.InputError, match=words):
+        cars[0].wald(*arguments)
+
+
+def test_clustered_wald(cars):
+    fit, _, y, X = cars
+    ids = np.arange(32) % 8
+    theirs = sm.OLS(y, X).fit(cov_type="cluster", cov_kwds={"groups": ids}, use_t=True).f_test(np.eye(4)[2:])
+    assert_allclose(fit.with_cov("CR1S", cluster=ids).wald(["hp", "qsec"]).pvalue, theirs.pvalue, rtol=1e-7)
+    with pytest.raises(esteq.CovarianceError, match="3 restrictions"):
+        fit.with_cov(cluster=ids % 2).wald(["wt", "hp", "qsec"])
+
+
+def test_a_singular_covariance_is_refused():
+    fit = esteq.fit(lambda y, t: (y - t[0], 2 * y - t[1]), np.array([1.0, 2, 4, 7]), init=[0, 0])
+    with pytest.raises(esteq.CovarianceError, match="singular"):
+        fit.wald()
+
+
+def test_score(swiss, cars):
+    fit, values, *_ = swiss
+    agrees(fit.score_test(TESTED), values["score_generalized"], "statistic", "df", "p")
+    agrees(fit.with_cov("information").score_test(TESTED), values["score_model"], "Rao", p="Pr(>Chi)")
+    agrees(cars[0].score_test({"qsec": 0, "hp": 0}), cars[1]["score_generalized"], "statistic", "df", "p")
+    assert cars[0].score_test("hp", cars[0].params[2]).statistic < 1e-12
+
+
+def test_score_from_the_restricted_fit(swiss):
+    full, values, y, X = swiss
+    fit = esteq.fit(logistic, y, X, init=np.zeros(8), names=full.names, fixed=TESTED)
+    agrees(fit.score_test(), values["score_generalized"], "statistic", "df", "p")
+    with pytest.raises(esteq.InputError, match="No parameter is fixed"):
+        full.score_test()
+
+
+def test_the_score_test_follows_clusters():
+    y, ids = np.array([1.0, 2, 4, 7, 3, 9]), np.arange(6) % 3
+    totals = np.bincount(ids, y - 1)
+    test = esteq.fit(lambda y, m: y - m, y, init=0, cluster=ids, cov="CR0").score_test(0, 1)
+    assert_allclose(test.statistic, totals.sum() ** 2 / (totals @ totals))
+
+
+def test_likelihood_ratio(swiss):
+    sandwich, values, y, X = swiss
+    full = esteq.mle(loglik, y, X, init=np.zeros(8))
+    null = esteq.mle(loglik, y, np.delete(X, [4, 6], axis=1), init=np.zeros(6))
+    agrees(full.lr_test(null), values["likelihood_ratio"])
+    agrees(null.lr_test(full), values["likelihood_ratio"])
+    for first, other, words in [
+        (full, sandwich, "esteq.mle"),
+        (full, full, "not nested"),
+        (full, esteq.mle(loglik, y[1:], X[1:, :3], init=np.zeros(3)), "same rows"),
+        (full.with_cov(cluster=np.arange(len(y)) // 4), null, "dependent rows"),
+        (esteq.mle(loglik, y, X, init=np.zeros(8), weights=1 + y), null, "sampling weights"),
+    ]:
+        with pytest.raises(esteq.EsteqError, match=words):
+            first.lr_test(other)
