@@ -92,8 +92,9 @@ class Conley(Sandwich):
         if count > len(points) ** 2 / 2:
             notes += ("Most pairs of locations are within the cutoff, so these errors are too small.",)
         description = (
-            f"{self.kernel.replace('b', 'B')} kernel, cutoff {self.cutoff:g}{' km' * sphere}, "
-            f"{count / len(points) - 1:.3g} neighbours on average, no small-sample factor"
+            f"{'Bartlett' if self.kernel == 'bartlett' else 'uniform'} kernel, "
+            f"cutoff {self.cutoff:g}{' km' * sphere}, {count / len(points) - 1:.3g} neighbours on average, "
+            "no small-sample factor"
         )
         blind = cancelling(meat, CANCELLED)
         return Variance(meat, "Conley", description, notes=notes, rank=len(points) - 1, blind=blind)

@@ -150,7 +150,7 @@ class HAC(Sandwich):
         if isinstance(bandwidth, str):
             guide = series._replace(values=series.values[:, live])
             chosen = RULES[bandwidth](guide, kernel, self._importance(live), count) if live.any() else 1.0
-            bandwidth = min(max(chosen, 1e-3), series.span)
+            bandwidth = float(min(max(chosen, 1e-3), series.span))
         return back @ long_run(series, kernel, bandwidth) @ back.T, bandwidth
 
     def _importance(self, live: Array) -> Array | None:

@@ -1,0 +1,70 @@
+"""Survey designs beyond the stored cases."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import esteq
+from esteq import CovarianceError, InputError
+from esteq.cov import Survey
+
+rng = np.random.default_rng(0)
+y, w = rng.normal(size=24), rng.uniform(1, 3, 24)
+strata, psu = np.repeat(["north", "south"], 12), np.arange(24) // 3
+
+
+def mean(y=y, **options):
+    return esteq.fit(lambda y, b: y - b, y, init=0, **options)
+
+
+def test_a_domain_keeps_its_psus():
+    inside, design = psu != 2, Survey(strata, psu)
+    indicator = esteq.fit(lambda y, d, b: d * (y - b), y, inside, init=0, weights=w, cov=design)
+    zeroed = mean(weights=w * inside, cov=design)
+    dropped = mean(y[inside], weights=w[inside], cov=design.with_columns({}, np.flatnonzero(inside)))
+    for fit in (zeroed, dropped):
+        assert_allclose([fit.se, fit.df], [indicator.se, [6]])
+    subset = mean(y[inside], weights=w[inside], cov=Survey(strata[inside], psu[inside]))
+    assert abs(subset.se / zeroed.se - 1) > 1e-3
+
+
+def test_strata_outside_the_domain_give_no_degrees_of_freedom():
+    assert mean(weights=strata == "north", cov=Survey(strata, psu)).df == 3
+
+
+def test_psu_labels_may_repeat_between_strata():
+    assert_allclose(mean(cov=Survey(strata, psu % 4)).se, mean(cov=Survey(strata, psu)).se)
+
+
+def test_fpc_as_a_count_or_a_fraction():
+    for fpc in (10, 0.4, np.full(24, 10), np.full(24, 0.4)):
+        assert_allclose(
+            mean(cov=Survey(strata, psu, fpc)).se, np.sqrt(0.6) * mean(cov=Survey(strata, psu)).se
+        )
+
+
+def test_a_census_has_no_error():
+    assert mean(cov=Survey(fpc=24)).se == 0
+
+
+def test_a_stratum_with_one_psu():
+    lonely = np.minimum(psu, 4)
+    with pytest.raises(CovarianceError, match="only one PSU in stratum 'south'"):
+        mean(cov=Survey(strata, lonely))
+    certain = mean(cov=Survey(strata, lonely, fpc=np.repeat([1e12, 1], 12)))
+    assert_allclose(certain.se, np.sqrt(4 * y[:12].reshape(4, 3).sum(axis=1).var(ddof=1)) / 24)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"fpc": 3}, "fpc is 3 in stratum 'north', from which 4 units"),
+        ({"fpc": 20 + psu}, "constant in stratum 'north'"),
+        ({"fpc": [psu, psu]}, "psu needs as many"),
+        ({"fpc": np.where(psu, 9, np.nan)}, "fpc has a missing value in row 0"),
+        ({"fpc": -1}, "above zero"),
+    ],
+)
+def test_bad_designs(options, words):
+    with pytest.raises(InputError, match=words):
+        mean(cov=Survey(strata, psu, **options))
