@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from delicatessen import MEstimator
 from delicatessen import estimating_equations as ee
+from delicatessen.utilities import additive_design_matrix
 from scipy.special import expit
 
 import esteq
@@ -123,12 +124,18 @@ def _regressions(rng, X, eta, n, p):
 def _penalties(rng, X, eta, n, p):
     y, strength = eta + rng.normal(size=n), np.r_[0, np.full(p - 1, 0.3)]
 
-    def penalised(power):
+    def penalised(power, strength=strength):
         return lambda y, X, beta: eq.ols(y, X, beta) - eq.penalty(beta, strength=strength, power=power)
 
     bridge = partial(ee.ee_bridge_regression, X=X, y=y, model="linear", penalty=n * strength, gamma=3)
     ridge = partial(ee.ee_ridge_regression, X=X, y=y, model="linear", penalty=n * strength)
+    splines = [None, {"knots": [-1, 0, 1], "penalty": 0.05 * n}, *[None] * (p - 2)]
+    basis, amounts = additive_design_matrix(X, splines, return_penalty=True)
+    additive = partial(ee.ee_additive_regression, X=X, y=y, specifications=splines, model="linear")
     return {
+        "ee_additive_regression": Case(
+            penalised(2, np.divide(amounts, n)), (y, basis), np.zeros(len(amounts)), additive
+        ),
         "ee_ridge_regression": Case(penalised(2), (y, X), np.zeros(p), ridge),
         "ee_bridge_regression": Case(penalised(3), (y, X), np.zeros(p), bridge),
     }

@@ -46,7 +46,7 @@ def test_reference(name, options):
     assert fit.route == "factored", fit.route_reason
 
 
-@pytest.mark.parametrize(("method", "theirs"), [("aipw", "aipw"), ("ipw", "ipw"), ("gformula", "ra")])
+@pytest.mark.parametrize(("method", "theirs"), [("aipw", "aipw"), ("ipw", "ipw")])
 def test_a_model_for_each_arm_matches_statsmodels(method, theirs):
     frame = study()
     y, a, X = frame.y.to_numpy(), frame.a.to_numpy(), sm.add_constant(frame.x.to_numpy())
@@ -54,6 +54,18 @@ def test_a_model_for_each_arm_matches_statsmodels(method, theirs):
     fit = esteq.ate(y, X, treatment=a, method=method)
     assert_allclose(fit.params[[0, 2, 1]], peer.effect, rtol=1e-5)
     assert_allclose(fit.se[[0, 2, 1]], peer.sd, rtol=1e-4)
+
+
+def test_gformula_matches_its_influence_function():
+    frame = study()
+    y, a, X = frame.y.to_numpy(), frame.a.to_numpy(), sm.add_constant(frame.x.to_numpy())
+
+    def mean(arm):
+        fitted = X @ np.linalg.lstsq(X[arm], y[arm])[0]
+        return fitted + arm * (y - fitted) * (X @ np.linalg.solve(X[arm].T @ X[arm], X.sum(axis=0)))
+
+    fit, effects = esteq.ate(y, X, treatment=a, method="gformula"), mean(a == 1) - mean(a == 0)
+    assert_allclose([fit.effect, fit.se[0]], [effects.mean(), effects.std() / np.sqrt(len(y))], rtol=1e-8)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -14,9 +14,8 @@ from esteq.api.keywords import entry_point
 from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, listing, unknown
 from esteq.inputs.arrays import read_only
 from esteq.models.base import ModelFit
-from esteq.models.direct import positive, take
+from esteq.models.direct import dense_design, positive, take
 from esteq.models.glm import starting_values
-from esteq.models.least_squares import dense
 from esteq.models.sample import Design, Sample, read
 
 if TYPE_CHECKING:
@@ -178,7 +177,8 @@ def ate(
 
     middle = np.average(y[counts > 0], weights=counts[counts > 0]) or 1.0
     init: dict[str, Any] = {_CONTRASTS[contrast]: 0.0, "treated": middle, "control": middle}
-    names, data, keywords = list(init), [y], {}
+    keywords: dict[str, Any] = {}
+    names, data = list(init), [y]
     if method != "gformula":
         init["propensity"], keywords["clip"] = np.zeros(len(W.names)), clip
         names += [f"propensity[{name}]" for name in W.labels or range(len(W.names))]
@@ -281,7 +281,7 @@ def _outcome_model(
 ) -> tuple[list[Array], Array, list[str]]:
     """The design as observed, with everyone treated and with no one; a start; and the columns' labels."""
     design: Design = sample.designs["X"]
-    X, start = dense(design.X), starting_values(sample, family)
+    X, start = dense_design(design.X), starting_values(sample, family)
     labels = list(design.labels or map(str, range(X.shape[1])))
     if alone and X.shape[1] <= 1 + _names_treatment(sample) and len(sample.designs["propensity"].names) > 1:
         raise InputError(
@@ -289,7 +289,7 @@ def _outcome_model(
         )
     if sample.source is not None and _names_treatment(sample):
         worlds = (sample.source.changed({sample.source.named["treatment"]: level}) for level in levels)
-        return [X, *(dense(world.matrix(design)) for world in worlds)], start, labels
+        return [X, *(dense_design(world.matrix(design)) for world in worlds)], start, labels
     for place in np.flatnonzero((X[:100] == a[:100, None]).all(axis=0)):
         if (X[:, place] == a).all():
             raise InputError(

@@ -17,8 +17,7 @@ from esteq.inputs.arrays import read_only
 from esteq.inputs.params import flatten
 from esteq.models.base import ModelFit
 from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
-from esteq.models.direct import group_codes
-from esteq.models.least_squares import dense
+from esteq.models.direct import dense_design, group_codes
 from esteq.models.sample import Sample, read
 from esteq.solve.root import Root
 
@@ -99,7 +98,7 @@ def cox(
     --------
     >>> data = {"t": [1, 2, 3, 4, 5, 6], "died": [1, 1, 0, 1, 1, 1], "x": [1, 0, 1, 1, 0, 0]}
     >>> cox("Surv(t, died) ~ x", data).params.round(4)
-    array([0.9...])
+    array([1.0731])
     """
     if (ties := str(ties).lower()) not in _TIES:
         raise unknown("method for ties", ties, _TIES)
@@ -134,7 +133,7 @@ def cox(
     bread = likelihood.information
     sums = likelihood.score, bread, np.linalg.inv(bread), scores.T @ scores
     root = Root(system, beta, sample.names, *sums, iterations, refit=cohort.refit)
-    extras = {"cohort": cohort, "partial_loglik": likelihood.loglik}
+    extras: dict[str, Any] = {"cohort": cohort, "partial_loglik": likelihood.loglik}
     return CoxFit(root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", **extras)
 
 
@@ -159,4 +158,6 @@ def _cohort(sample: Sample, efron: bool) -> Cohort:
     ones, strata = np.ones(len(time)), group_codes(sample, "strata")
     offset = 0.0 if sample.offset is None else sample.offset
     weights, freq = (ones if column is None else column for column in (sample.weights, sample.freq))
-    return Cohort(time, event, dense(sample.X), entry, strata, offset, weights, freq, efron, sample.names)
+    return Cohort(
+        time, event, dense_design(sample.X), entry, strata, offset, weights, freq, efron, sample.names
+    )

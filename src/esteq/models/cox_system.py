@@ -63,7 +63,8 @@ class Cohort:
         return orthonormal(centred, self.names, _REDUNDANT)
 
     def _at(self, gamma: Array) -> PartialLikelihood:
-        return PartialLikelihood(self.sets, self.basis[0], *take(self.kept, self.offset), gamma)
+        (offset,) = take(self.kept, self.offset)
+        return PartialLikelihood(self.sets, self.basis[0], offset, gamma)
 
     def at(self, beta: Array) -> PartialLikelihood:
         """The partial likelihood, with derivatives in Rβ."""
@@ -159,7 +160,7 @@ class _Point:
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class CoxRoute:
     """Exact derivatives in closed form. All rows are one block."""
 

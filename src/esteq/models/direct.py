@@ -10,8 +10,17 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.columns import Column
 from esteq.cov.groups import compact
+from esteq.engine.limits import require_memory
 from esteq.errors import IdentificationError, InputError, listing
+from esteq.inputs.arrays import is_sparse
+from esteq.models.least_squares import dense
 from esteq.models.sample import Sample
+
+
+def dense_design(X: Any) -> Array:
+    if is_sparse(X):
+        require_memory(X.shape[0] * X.shape[1], "This model's dense design matrix")
+    return dense(X)
 
 
 def group_codes(sample: Sample, role: str) -> Array | None:

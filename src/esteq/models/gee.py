@@ -18,9 +18,8 @@ from esteq.cov.model import Information
 from esteq.engine.system import System
 from esteq.errors import ConvergenceError, CovarianceError, InputError, unknown
 from esteq.inputs.arrays import as_numbers
-from esteq.models.direct import group_codes, orthonormal, positive, take
+from esteq.models.direct import dense_design, group_codes, orthonormal, positive, take
 from esteq.models.glm import starting_values
-from esteq.models.least_squares import dense
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample, read
 from esteq.models.working_correlation import Autoregressive, Exchangeable, Independent
@@ -118,7 +117,7 @@ class _Panel:
         working = Autoregressive(clusters, time)
         refuse(
             np.append(working.repeated, np.flatnonzero(freq > 1)),
-            "a cluster can have one row at each time, but the time of {} is repeated, in the data or by freq.",
+            "a cluster has one row at each time, but the time of {} is repeated, in the data or by freq.",
         )
         return working
 
@@ -169,7 +168,7 @@ class _Panel:
             last, step = step, pace * step
             gamma = gamma + step
         raise ConvergenceError(
-            "The estimates and the working correlation did not settle. Fix the correlation with alpha=, or use "
+            "The estimates and the working correlation did not settle. Fix it with alpha=, or use "
             "correlation='independence'.",
             [np.linalg.solve(upper, gamma)],
         )
@@ -280,7 +279,7 @@ def gee(
     )
     sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
     sample.require_finite()
-    y, X, clusters = sample.y, dense(sample.X), group_codes(sample, "cluster")
+    y, X, clusters = sample.y, dense_design(sample.X), group_codes(sample, "cluster")
     assert clusters is not None
     offset = np.zeros(len(y)) if sample.offset is None else sample.offset
     panel = _Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)

@@ -91,7 +91,7 @@ class RiskSets:
     ) -> None:
         self.mass, self.failed = weights * freq, np.flatnonzero(event)
         clock, rank = np.unique(time if entry is None else np.concatenate([time, entry]), return_inverse=True)
-        origin = 0 if strata is None else strata * len(clock)
+        origin = np.zeros(len(time), np.intp) if strata is None else strata * len(clock)
         leaves = rank[: len(time)] + origin
         before = _counter(leaves[self.failed], len(clock) * (1 if strata is None else strata.max() + 1))
         stop = before(leaves + 1)

@@ -10,7 +10,7 @@ _FURTHEST = 50  # rows further apart in a cluster say nothing more about an AR(1
 
 
 class Independent:
-    """R = I. In every method `freq` counts a row's copies inside its cluster, and `weights` are the cluster's."""
+    """R = I. Throughout, `freq` counts a row's copies inside its cluster, and `weights` are the cluster's."""
 
     lowest = -1.0  # α must exceed this for R to be positive definite
 
