@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,8 @@ from esteq.errors import InputError, unknown
 from esteq.inputs.arrays import as_data, as_vector, from_library, library
 from esteq.inputs.rows import Rows, pandas_index
 
-Column = Array | pd.Categorical
+Column: TypeAlias = Array | pd.Categorical
+_EXACT = 2**53  # as floats, longer integers such as identifiers would run together
 
 
 def categorise(values: Any) -> pd.Categorical:
@@ -43,9 +44,17 @@ def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
         return series.dt.tz_localize(None).to_numpy(), False
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return as_data(series.to_numpy()), False
-    if dtype.kind in "biuf":
-        return series.to_numpy(float, na_value=np.nan) if series.hasnans else series.to_numpy(), False
+    if dtype.kind in "biuf" and not series.hasnans:
+        return series.to_numpy(), False
+    if dtype.kind in "bf" or (dtype.kind in "iu" and not (series.abs() > _EXACT).any()):
+        return series.to_numpy(float, na_value=np.nan), False
     text = categorise(series)
+    if (
+        text.categories.inferred_type == "integer"
+        and series.hasnans
+        and (abs(text.categories) > _EXACT).any()
+    ):
+        return text, True
     if text.categories.inferred_type in ("date", "datetime"):
         return _from_pandas(pd.to_datetime(series, utc=True))
     if text.categories.inferred_type != "string":
@@ -56,7 +65,10 @@ def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
 
 
 def _from_arrow(column: Any) -> tuple[Column, bool]:
-    return _from_pandas(column.to_pandas(date_as_object=False))
+    series = column.to_pandas(date_as_object=False)
+    if str(column.type).endswith("int64") and column.null_count and (series.abs() > _EXACT).any():
+        series = pd.Series(column.to_pylist(), dtype=object)
+    return _from_pandas(series)
 
 
 def _from_polars(series: Any) -> tuple[Column, bool]:
@@ -66,6 +78,8 @@ def _from_polars(series: Any) -> tuple[Column, bool]:
     if text or series.dtype == pl.Categorical:  # whose own order is an accident of the session
         series = series.cast(pl.String)
         series = series.cast(pl.Enum(series.drop_nulls().unique().sort()))
+    if series.dtype.is_integer() and series.null_count() and (series.abs() > _EXACT).any():
+        return _from_pandas(pd.Series(series.to_list(), dtype=object))
     if series.dtype != pl.Enum:
         return _from_pandas(pd.Series(series.to_numpy(), copy=False))
     codes = series.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()

@@ -189,7 +189,7 @@ def _theta(sample: Sample, mu: Array) -> float:
         return theta * (totals @ (digamma(values + theta) - digamma(theta)) + rest)
 
     excess = counts @ ((y - mu) ** 2 - y)
-    low = high = np.log(counts @ mu**2 / excess) if excess > 0 else np.inf
+    low = high = float(np.log(counts @ mu**2 / excess)) if excess > 0 else np.inf
     while high < np.log(1e6 * mu.mean()) and score(high) > 0:
         low, high = high, high + 1
     if not high < np.log(1e6 * mu.mean()):

@@ -64,7 +64,7 @@ def _reweighted(
 
     X, counts = rows.X, rows.counts
     residuals, floor = y - X @ beta, 1e-13 * _median(abs(y), None)
-    scale = rule if isinstance(rule, Real) else _median(abs(residuals), counts) / NORMAL_MAD
+    scale = _median(abs(residuals), counts) / NORMAL_MAD if isinstance(rule, str) else rule
     scale = first = scale or abs(residuals).mean()
     for _ in range(2000):
         last = scale

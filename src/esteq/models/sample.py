@@ -200,7 +200,7 @@ def as_matrix(value: Any, what: str) -> Design:
     """A matrix of floats as the user gave it, with its column labels."""
     data, labels = as_data(value), None
     if isinstance(data, Table):
-        data, labels = data.matrix, data.columns
+        labels, data = data.columns, data.matrix
     elif isinstance(data, np.ndarray) and data.ndim == 1:
         data, labels = data[:, None], (name,) if (name := _name(value)) else None
     if (
