@@ -12,8 +12,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.columns import Column, are_names
-from esteq.cov.scores import Scores
-from esteq.cov.variance import Blind, Joint, Variance
+from esteq.cov.scores import Scores, own_equations
+from esteq.cov.variance import Blind, Joint, Variance, quadratic
 from esteq.engine.system import System
 from esteq.errors import CovarianceError
 from esteq.solve.root import Root
@@ -111,6 +111,21 @@ def relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:
     whiten = vectors / lengths / size[:, None]
     ratios, turn = np.linalg.eigh(whiten.T @ meat @ whiten)
     return ratios, (vectors * lengths * size[:, None]) @ turn
+
+
+def dummy_notes(scores: Scores, meat: Array, count: int, unit: str = "cluster") -> tuple[str, ...]:
+    """A note where the meat of `count` units' totals has cancelled in some direction that it should span."""
+    if scores.root is None:
+        return ()
+    plain, there = scores.root.meat, own_equations(scores.system, len(meat))
+    if not (quadratic(there, meat) < NEGLIGIBLE * quadratic(there, plain)).any():
+        ratios, _ = relative_spectrum(meat, plain)
+        if (ratios > NEGLIGIBLE).sum() >= min(len(ratios), count - 1):
+            return ()
+    return (
+        f"Some scores sum to zero within every {unit}, as those of {unit} dummies do. The errors of what one "
+        f"{unit} alone determines, or an intercept beside such dummies, must not be used; the rest stand.",
+    )
 
 
 def clip_negative(meat: Array, plain: Array) -> tuple[Array, tuple[str, ...]]:

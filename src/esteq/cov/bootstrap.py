@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.cluster import dummy_notes
+from esteq.cov.base import dummy_notes
 from esteq.cov.model import from_parameters
 from esteq.cov.options import one_of, whole
 from esteq.cov.resampling import Resampling, Units
@@ -122,7 +122,7 @@ class Bootstrap(Resampling):
 
 def _draw(kind: str, seed: int, copies: Array, number: int) -> Array:
     """One replicate's multiplier for each unit: the mean of those of its copies."""
-    rng, count = np.random.default_rng([seed, number]), round(copies.sum())
+    rng, count = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number])), round(copies.sum())
     single = count == len(copies)
     if kind == "bayesian":
         weights = rng.standard_gamma(copies)

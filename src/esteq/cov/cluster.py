@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Covariance, Sandwich, blind_spots, cancelling, clip_negative, relative_spectrum
+from esteq.cov.base import Covariance, Sandwich, blind_spots, cancelling, clip_negative, dummy_notes
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import FAY_GRAUBARD_BOUND, fay_graubard, leverage_corrected
 from esteq.cov.groups import Groups, cross
@@ -27,6 +27,10 @@ KINDS = (*FACTORS, "CR2", "CR3", "FG")
 CANCELLED = (
     "The scores sum to zero within every cluster, as they do with a dummy for each cluster, so the clusters "
     "say nothing about this variance. Use fewer cluster-level parameters, or do not cluster."
+)
+NEGATIVE = (
+    "The multiway variance is zero or negative, as it can be with few clusters or a dummy for each. Cluster "
+    "in one dimension."
 )
 
 
@@ -106,15 +110,11 @@ class Cluster(Sandwich):
 
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
-        if len(ways) == 1:
-            notes, reason, rank = dummy_notes(scores, meat, sizes[0]), CANCELLED, sizes[0] - 1.0
-        else:
-            meat, notes = clip_negative(meat, scores.outer()) if self.clip else (meat, ())
-            rank = np.inf
-            reason = (
-                "The multiway variance is zero or negative, as it can be with few clusters or a dummy for "
-                "each. Cluster in one dimension."
-            )
+        notes = max(dummy_notes(scores, term, size) for term, size in zip(terms, sizes, strict=False))
+        rank, reason = (sizes[0] - 1, CANCELLED) if len(ways) == 1 else (np.inf, NEGATIVE)
+        if len(ways) > 1 and self.clip:
+            meat, clipped = clip_negative(meat, scores.outer())
+            notes += clipped
         blind = cancelling(meat, reason)
         return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)
 
@@ -132,16 +132,3 @@ def clusters(column: Column, system: System) -> Groups:
 
 def _cells(ways: Sequence[Groups], system: System) -> Groups:
     return reduce(lambda first, second: cross(first, second, system.kept), ways)
-
-
-def dummy_notes(scores: Scores, meat: Array, count: int) -> tuple[str, ...]:
-    """A note where the clusters' totals span fewer directions than so many clusters should."""
-    if scores.root is None:
-        return ()
-    ratios, _ = relative_spectrum(meat, scores.root.meat)
-    if (ratios > 1e-11).sum() >= min(len(ratios), count - 1):
-        return ()
-    return (
-        "Some parameters rest on one cluster alone, as its own dummy does. Their errors leave out that "
-        "cluster's noise and must not be used; the others stand. CR2 finds and withholds them.",
-    )

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling, clip_negative
+from esteq.cov.base import Sandwich, cancelling, clip_negative, dummy_notes
 from esteq.cov.groups import cross
 from esteq.cov.kernels import bartlett
 from esteq.cov.options import flag, one_of, positive
-from esteq.cov.scores import Scores
+from esteq.cov.scores import Scores, gram
 from esteq.cov.variance import Variance
 from esteq.errors import InputError
 
@@ -89,6 +89,7 @@ class Conley(Sandwich):
             count += len(pairs)
         meat = (meat + meat.T) / 2
         meat, notes = clip_negative(meat, scores.outer()) if self.clip else (meat, ())
+        notes += dummy_notes(scores, gram(totals), len(points), "location")
         if count > len(points) ** 2 / 2:
             notes += ("Most pairs of locations are within the cutoff, so these errors are too small.",)
         description = (
@@ -105,8 +106,8 @@ def _on_sphere(degrees: Array) -> Array:
     for name, values, limit in zip(("lat", "lon"), degrees.T, (90, 360), strict=True):
         if abs(values).max() > limit:
             raise InputError(
-                f"{name} reaches {values[abs(values).argmax()]:g}, but must be in degrees, within ±{limit}. Pass "
-                "latitude first, or distance='euclidean' for projected coordinates."
+                f"{name} reaches {values[abs(values).argmax()]:g}, but must be in degrees, within "
+                f"±{limit}. Pass latitude first, or distance='euclidean' for projected coordinates."
             )
     lat, lon = np.radians(degrees).T
     return np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])

@@ -10,11 +10,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
-from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.base import Sandwich, cancelling, dummy_notes
 from esteq.cov.kernels import KERNELS, Series, long_run
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import periods
-from esteq.cov.scores import Scores, own_equations, residual_df
+from esteq.cov.scores import Scores, gram, own_equations, residual_df
 from esteq.cov.variance import Variance
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError
@@ -126,9 +126,9 @@ class HAC(Sandwich):
             self.prewhite and "VAR(1) prewhitening",
             "factor n/(n−k)" if self.adjust else "no small-sample factor",
         ]
-        notes: tuple[str, ...] = ()
+        notes = dummy_notes(scores, gram(series.values), count, "period") if count < n else ()
         if bandwidth > 1 and np.diff(series.steps).min() >= bandwidth:
-            notes = (
+            notes += (
                 "No two times are within the bandwidth, so no autocorrelation is allowed for. Lags are in "
                 "the units of time: number the periods so that neighbours differ by 1.",
             )

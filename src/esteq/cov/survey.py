@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.base import Sandwich, cancelling, dummy_notes
 from esteq.cov.columns import Column, several
 from esteq.cov.groups import Groups, compact, cross, sum_by
 from esteq.cov.options import positive
@@ -88,8 +88,10 @@ class Survey(Sandwich):
             + ("factor (1−f)·m/(m−1)" if corrected else "factor m/(m−1)")
             + " for the m units of a stratum"
         )
-        blind = cancelling(gram(totals[0]), CANCELLED)
-        return Variance(meat, "survey", description, df, rank=df if len(stages) == 1 else np.inf, blind=blind)
+        psus = gram(totals[0])
+        notes = dummy_notes(scores, psus, int(totals[0].any(axis=1).sum()), "PSU")
+        rank = df if len(stages) == 1 else np.inf
+        return Variance(meat, "survey", description, df, notes, rank, cancelling(psus, CANCELLED))
 
     def _stages(self, system: System) -> Iterator[Stage]:
         """The stages that add variance. The design includes the rows that a formula dropped."""
