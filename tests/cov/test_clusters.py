@@ -28,6 +28,10 @@ def ols(y, X, **options):
     return esteq.fit(lambda y, X, b: X * (y - X @ b)[:, None], y, X, init=np.zeros(X.shape[1]), **options)
 
 
+def words(fit):
+    return " ".join(str(fit).split())
+
+
 def panel(count=8, size=6, seed=0):
     rng = np.random.default_rng(seed)
     ids = rng.permutation(np.arange(count * size) % count)
@@ -179,15 +183,27 @@ def test_leverage_withholds_the_dummies_alone(kind, size):
     y, x = (v - dummies @ (v @ dummies) / size for v in (y, x))
     within = ols(y, x[:, None] * 1e4, cluster=ids, cov=kind)
     assert_allclose([fit.se[0], fit.df[0]], [within.se[0], within.df[0]], rtol=1e-7)
-    assert np.isnan(fit.se[1:]).all() and "one cluster alone" in str(fit)
+    assert np.isnan(fit.se[1:]).all() and "one cluster alone" in words(fit)
     with pytest.raises(CovarianceError, match="one cluster alone"):
         fit.wald(np.eye(9)[:2])
 
 
-def test_cr1_says_when_dummies_have_no_error_of_their_own():
-    y, x, ids = panel()
-    assert "one cluster alone" in str(ols(y, np.column_stack([x, np.eye(8)[ids]]), cluster=ids))
-    assert "one cluster alone" not in str(ols(y, np.column_stack([x, x**2]), cluster=ids))
+@pytest.mark.parametrize("slopes", [1, 9])
+@pytest.mark.parametrize(
+    "covariance",
+    [
+        Cluster,
+        lambda ids: Cluster(ids, np.arange(48) % 7),
+        lambda ids: Survey(psu=ids),
+        lambda ids: DriscollKraay(ids, lags=1),
+        lambda ids: Bootstrap(20, "wild", cluster=ids, seed=0),
+    ],
+)
+def test_a_note_says_when_dummies_have_no_error_of_their_own(covariance, slopes):
+    y, _, ids = panel()
+    X = np.random.default_rng(1).normal(size=(48, slopes))
+    assert "must not be used" in words(ols(y, np.column_stack([X, np.eye(8)[ids]]), cov=covariance(ids)))
+    assert "must not be used" not in words(ols(y, X, cov=covariance(ids)))
 
 
 def test_a_mean_within_one_cluster_is_withheld_beside_a_sound_one():

@@ -58,7 +58,7 @@ KINDS = {  # psi, parameters, keywords
 }
 ROUTES = {
     "factored": lambda psi: psi,
-    "general": lambda psi: psi,
+    "general": lambda psi: lambda y, X, Z, b: psi(y + 0 * np.cumsum(y * b[0]), X, Z, b),
     "numeric": lambda psi: lambda y, X, Z, b: psi(y, X, Z, np.array([float(value) for value in b])),
 }
 
@@ -182,7 +182,8 @@ REFUSED = {
 @cache
 def fitted(kind, route):
     psi, k, options = KINDS[kind]
-    fit = esteq.fit(ROUTES[route](psi), *DATA, init=np.zeros(k), **options)
+    fit = esteq.fit(ROUTES[route](psi), *DATA, init=np.zeros(k), influence_rows=route == "general", **options)
+    assert fit.route == route
     return fit
 
 
