@@ -188,8 +188,10 @@ def _doses(rng, X, eta, n, p):
     def emax_ed90(t):
         return np.vstack([ee.ee_emax(t[:3], dose, y), ee.ee_emax_ed(t[3], dose, 0.9, t[2])])
 
-    def loglogistic_ed90(t):
-        return np.vstack([ee.ee_loglogistic(t[:4], dose, y), ee.ee_loglogistic_ed(t[4], dose, 0.9, *t[:4])])
+    def loglogistic_ed90(t):  # limits of 0 and 1, since the peer's ED50 is the curve's only if the lower is 0
+        return np.vstack(
+            [ee.ee_loglogistic(t[:4], dose, y), ee.ee_loglogistic_ed(t[4], dose, 0.9, 0, 1, *t[2:4])]
+        )
 
     def rise(t):
         return t - t[0] * np.eye(len(t))[1]

@@ -154,9 +154,9 @@ def ate(
 
     Examples
     --------
-    >>> data = {"y": [1, 2, 4, 7, 3, 9, 2, 6], "a": [0, 0, 1, 1, 0, 1, 0, 1], "x": [0, 1, 0, 1, 1, 1, 0, 0]}
+    >>> data = {"y": [1, 2, 4, 7, 3, 9, 2, 6] * 2, "a": [0, 0, 1, 1, 0, 1, 0, 1] * 2, "x": [0, 1] * 8}
     >>> round(ate("y ~ a + x", data, treatment="a").effect, 6)
-    4.5
+    3.666667
     """
     from esteq import equations
 

@@ -141,18 +141,23 @@ class _Panel:
             mu = link.inverse(eta)
             root_precision = np.sqrt(self.family.precision(mu)) * ones[: len(y)]
             residuals, slope = (y - mu) * root_precision, link.derivative(eta) * root_precision
-            if not 0 < (scale := float(mass @ residuals**2 / mass.sum())) < np.inf:
+            if not np.isfinite(scale := float(mass @ residuals**2 / mass.sum())):
                 step /= 2  # a mean is out of range
                 gamma = gamma - step
                 continue
             wanted = (
-                working.estimate(residuals / np.sqrt(scale), weights) if self.alpha is None else self.alpha
+                working.estimate(residuals / np.sqrt(scale or 1), weights)
+                if self.alpha is None
+                else self.alpha
             )
             alpha = wanted if working.lowest < wanted < 1 else 0.99 * (1 if wanted > 0 else working.lowest)
             gradient = Z * slope[:, None]
             solved = working.solve(alpha, gradient)
             score, bread = (mass * residuals) @ solved, (solved * mass[:, None]).T @ gradient
-            step = np.linalg.solve(bread, score)
+            try:
+                step = np.linalg.solve(bread, score)
+            except np.linalg.LinAlgError:
+                break
             if abs(step @ score) <= 1e-20 * scale * mass.mean() + 1e-27 * (gamma @ bread @ gamma):
                 if alpha != wanted:
                     raise ConvergenceError(
