@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from esteq import cov
 from esteq.api.fit import fit
+from esteq.api.gmm import gmm
 from esteq.errors import (
     ConvergenceError,
     CovarianceError,
@@ -25,6 +26,7 @@ from esteq.models.robust import robust
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.results.table import table
+from esteq.results.test import Test
 from esteq.simulation.run import simulate
 from esteq.simulation.summary import Simulation
 
@@ -42,6 +44,7 @@ __all__ = [
     "InputError",
     "PsiError",
     "Simulation",
+    "Test",
     "ate",
     "cov",
     "cox",
@@ -50,6 +53,7 @@ __all__ = [
     "fit",
     "gee",
     "glm",
+    "gmm",
     "iv",
     "ols",
     "quantile",

@@ -81,6 +81,16 @@ def test_rav_matches_a_plain_permutation_test(n):
     )
 
 
+@pytest.mark.parametrize("n", [60, 400])
+def test_white_matches_a_plain_permutation_test(n):
+    y = np.random.default_rng(4).standard_t(4, n)
+    squares = sm.OLS(y, X[:n]).fit().resid ** 2
+    axes = np.linalg.qr(np.column_stack([X[:n], X[:n, 1:] * X[:n, [1]]]))[0][:, 1:]
+    shuffled = np.random.default_rng(1).permuted(np.tile(squares, (20_000, 1)), axis=1) @ axes
+    expected = np.mean((shuffled**2).sum(axis=1) >= ((squares @ axes) ** 2).sum())
+    assert fitted(ols, y, X[:n]).compare().white.permutation_pvalue == pytest.approx(expected, abs=0.04)
+
+
 def test_wrong_models_are_found_and_right_ones_are_not():
     for psi, model, right, wrong in [
         (ols, "homoskedastic", EVEN, FANNED),

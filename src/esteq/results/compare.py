@@ -163,7 +163,7 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
         return "No column is model-based. If psi is a likelihood score, add 'information'."
     root, covariance = fit._root, model._covariance
     if any(column._dependent for column in (fit, *columns)) or root.system.influence_rows:
-        return "The RAV test and White's test need independent rows."
+        return "The RAV test and White's test need independent rows that psi does not mix."
     linear = [] if isinstance(covariance, Information) else _applicable(fit, "homoskedastic")
     if linear and np.allclose(linear[0].se, model.se, rtol=1e-6, atol=0):
         return partial(linear_checks, root)

@@ -169,6 +169,10 @@ class Fit(Estimate):
         """Whether the covariance allows for dependence between rows."""
         return bool(self._covariance.columns) or isinstance(self._covariance, HAC | Survey)
 
+    def _paired(self) -> Array:
+        """The combination of ψ's equations that belongs to each parameter, fixed or not."""
+        return np.eye(len(self.params))
+
     @cached_property
     def _equations(self) -> Array:
         """The (p, k) matrix that takes the root's working equations back to the user's."""

@@ -123,9 +123,14 @@ class GMMFit(Fit):
     @cached_property
     def _equations(self) -> Array:
         whiten, left = self._minimum.whiten, self._root.system.left
-        if left is None:
-            return -self._minimum.jacobian.T @ whiten.T @ whiten
-        return -np.linalg.lstsq(np.linalg.solve(whiten.T, left.T), whiten @ self._minimum.jacobian)[0].T
+        assert left is not None
+        back = np.zeros(self._contrast.shape)
+        weighted = whiten @ self._minimum.jacobian
+        back[~self._fixed] = -np.linalg.lstsq(np.linalg.solve(whiten.T, left.T), weighted)[0].T
+        return back
+
+    def _paired(self) -> Array:
+        return -replace(_moments(self._root), right=None).jacobian(self.params).T @ self.weight_matrix
 
     def j_test(self) -> Test:
         r"""Hansen's test of the over-identifying restrictions: :math:`J = n \bar g^\top W \bar g`.

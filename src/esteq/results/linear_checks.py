@@ -52,26 +52,33 @@ def _whitened(Z: Array, counts: Array) -> Array:
     return np.linalg.qr(Z * np.sqrt(counts)[:, None])[0] / np.sqrt(counts)[:, None]
 
 
-def _shuffled(loads: Array, squares: Array, counts: Array) -> Array:
+def _deal(squares: Array, counts: Array, rng: np.random.Generator) -> Array:
+    """For each draw, the squares that fall to the rows that weigh most."""
+    n, order = round(counts.sum()), np.argsort(squares)
+    if n <= _SHUFFLED:
+        ranks = rng.permuted(np.tile(np.arange(n), (_DRAWS, 1)), axis=1)
+    else:
+        ranks = rng.integers(n, size=(_DRAWS, _SHUFFLED))
+    return squares[order][
+        ranks if n == len(order) else np.searchsorted(counts[order].cumsum(), ranks, "right")
+    ]
+
+
+def _heaviest(sizes: Array, counts: Array) -> Array:
+    """The rows that `_deal` deals to, each as often as it counts."""
+    rows = np.argpartition(-sizes, min(_SHUFFLED, len(sizes)) - 1)[:_SHUFFLED]
+    rows = rows[np.argsort(-sizes[rows])]
+    return np.repeat(rows, np.minimum(counts[rows], _SHUFFLED).astype(int))[:_SHUFFLED]
+
+
+def _rav_pvalues(loads: Array, squares: Array, counts: Array) -> Array:
     """Two-sided p-values of each column's Σ load · square, when squares are dealt to rows at random."""
     rng, n = np.random.default_rng(0), counts.sum()
     size, loads, squares = counts @ loads**2, loads - counts @ loads / n, squares - counts @ squares / n
     observed, spread = (counts * squares) @ loads, counts @ loads**2
-    order, dealt = np.argsort(squares), min(_SHUFFLED, round(n))
-    if dealt == n:
-        ranks = rng.permuted(np.tile(np.arange(dealt), (_DRAWS, 1)), axis=1)
-    else:
-        ranks = rng.integers(round(n), size=(_DRAWS, dealt))
-    drawn = squares[order][
-        ranks if n == len(order) else np.searchsorted(counts[order].cumsum(), ranks, "right")
-    ]
-    largest = np.empty((dealt, loads.shape[1]))
-    for j, column in enumerate(loads.T):
-        rows = np.argpartition(-abs(column), min(dealt, len(column)) - 1)[:dealt]
-        rows = rows[np.argsort(-abs(column[rows]))]
-        largest[:, j] = np.repeat(column[rows], np.minimum(counts[rows], dealt).astype(int))[:dealt]
-    rest = np.maximum(spread - (largest**2).sum(axis=0), 0) * (counts @ squares**2) / n
-    sums = drawn @ largest + rng.standard_normal((_DRAWS, 1)) * np.sqrt(rest)
+    heavy = np.column_stack([column[_heaviest(abs(column), counts)] for column in loads.T])
+    rest = np.maximum(spread - (heavy**2).sum(axis=0), 0) * (counts @ squares**2) / n
+    sums = _deal(squares, counts, rng) @ heavy + rng.standard_normal((_DRAWS, 1)) * np.sqrt(rest)
     tie = 1e-7 * sums.std(axis=0)
     beyond = np.minimum((sums >= observed - tie).sum(axis=0), (sums <= observed + tie).sum(axis=0))
     return np.where(spread > 1e-12 * size, np.minimum(2 * (beyond + 1) / (_DRAWS + 1), 1), np.nan)
@@ -79,20 +86,32 @@ def _shuffled(loads: Array, squares: Array, counts: Array) -> Array:
 
 def _white(Z: Array, squares: Array, counts: Array) -> Test | None:
     """n R² from regressing the squared residuals on the products of the columns of Z."""
-    n = counts.sum()
     if (both := pairs(len(Z), Z.shape[1])) is None:
         return None
+    rng, n = np.random.default_rng(0), counts.sum()
     Z, squares = _whitened(Z, counts) * np.sqrt(n), squares - counts @ squares / n
+    squares /= np.sqrt(counts @ squares**2 / n)
+    means = gram(Z, counts)[both] / n
+
+    def products(rows: Any) -> Array:
+        return Z[rows][:, both[0]] * Z[rows][:, both[1]] - means
+
     sums: Any = sum(
-        gram(np.column_stack([squares[c], np.ones(len(Z[c])), Z[c, both[0]] * Z[c, both[1]]]), counts[c])
-        for c in chunks(len(Z), len(both[0]))
+        gram(np.column_stack([squares[c], products(c)]), counts[c]) for c in chunks(len(Z), len(means))
     )
     values, vectors = np.linalg.eigh(sums[1:, 1:])
-    used = values > 1e-13 * values[-1]
-    if not 1 < used.sum() < n:
+    used = values > 1e-13 * max(values[-1], n)
+    if not 0 < used.sum() < n - 1:
         return None
-    explained = (sums[0, 1:] @ vectors[:, used]) ** 2 @ (1 / values[used])
-    return Test("White's test", float(n * explained / sums[0, 0]), int(used.sum()) - 1)
+    axes = vectors[:, used] / np.sqrt(values[used])
+    statistic = ((sums[0, 1:] @ axes) ** 2).sum()
+
+    heavy, dealt = products(_heaviest((Z**2).sum(axis=1), counts)) @ axes, _deal(squares, counts, rng)
+    shares, turn = np.linalg.eigh(heavy.T @ heavy)
+    rest = rng.standard_normal((_DRAWS, len(turn))) * np.sqrt(np.maximum(1 - shares, 0))
+    drawn = ((dealt @ heavy @ turn + rest) ** 2).sum(axis=1) * n / ((dealt**2).sum(axis=1) + n - len(heavy))
+    shuffled = (np.count_nonzero(drawn >= statistic * (1 - 1e-9)) + 1) / (_DRAWS + 1)
+    return Test("White's test", float(statistic), int(used.sum()), permutation_pvalue=float(shuffled))
 
 
 def linear_checks(root: Root) -> Checks:
@@ -107,5 +126,5 @@ def linear_checks(root: Root) -> Checks:
     # A fit shrinks the residuals of the very rows that weigh most, so they are put on one scale first.
     room = 1 - (_whitened(weighted, counts) ** 2).sum(axis=1)
     told = room > 1e-8
-    pvalues = _shuffled(loads[told], squares[told] / room[told], counts[told])
+    pvalues = _rav_pvalues(loads[told], squares[told] / room[told], counts[told])
     return Checks(rav, pvalues, _white(Z, squares, counts))

@@ -25,11 +25,9 @@ if TYPE_CHECKING:
 
 def _freeing(fit: Fit, free: Array) -> System:
     """The equations of the `free` parameters, along those parameters."""
-    system, axes = fit._root.system, np.eye(len(free))
-    left = axes
-    if system.left is not None and system.left.shape[1] > len(free):
-        left = fit._equations @ system.left
-    return replace(system, left=left[free], right=axes[:, free], precise=False)
+    return replace(
+        fit._root.system, left=fit._paired()[free], right=np.eye(len(free))[:, free], precise=False
+    )
 
 
 def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:

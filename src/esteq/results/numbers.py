@@ -56,6 +56,8 @@ def aligned(cells: Sequence[str]) -> list[str]:
     wholes = [re.match(r"[(<]?-?[\d,]+", cell) for cell in cells]
     tails = [whole and len(cell) - whole.end() for cell, whole in zip(cells, wholes, strict=True)]
     longest = max(filter(None, tails), default=0)
+    if longest + max(len(whole[0]) if whole else 0 for whole in wholes) > max(map(len, cells)) + 4:
+        return list(cells)  # the scales are so unlike that lining up would only scatter them
     return [
         cell if tail is None else cell + " " * (longest - tail)
         for cell, tail in zip(cells, tails, strict=True)

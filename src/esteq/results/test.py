@@ -22,6 +22,8 @@ class Test(Displayed):
         The degrees of freedom of χ², or of the numerator of F.
     denominator : float
         The degrees of freedom of the denominator of F.
+    permutation_pvalue : float or None
+        For White's test of least squares, a p-value that keeps its size with heavy-tailed errors too.
 
     Examples
     --------
@@ -34,6 +36,7 @@ class Test(Displayed):
     df: float
     denominator: float = math.inf
     facts: Sequence[tuple[str, str]] = ()
+    permutation_pvalue: float | None = None
 
     __test__ = False  # not one for pytest to collect
 
@@ -53,7 +56,10 @@ class Test(Displayed):
             "chi2" if math.isinf(self.denominator) else "F",
             p.replace("<", "< ") if "<" in p else f"= {p}",
         )
-        return f"{name}({df}) = {numbers.statistic(self.statistic)}, p {p}"
+        outcome = f"{name}({df}) = {numbers.statistic(self.statistic)}, p {p}"
+        if self.permutation_pvalue is None:
+            return outcome
+        return f"{outcome}; by permutation, p = {self.permutation_pvalue:.4f}"
 
     def _sheet(self) -> Sheet:
         return Sheet(f"{self.title}: {self._outcome()}", facts=self.facts)
