@@ -121,6 +121,8 @@ class Family:
 class Binomial(Family):
     """The outcome is a proportion, with variance μ(1 − μ)."""
 
+    binary: bool = False  # every outcome is 0 or 1, which halves the work of a probit
+
     rule = "must be between 0 and 1"
 
     @property
@@ -142,6 +144,8 @@ class Binomial(Family):
             return y - expit(eta)
         if self.link.name == "probit":
             density = -0.5 * eta**2 - _LOG_ROOT_TWO_PI
+            if self.binary:
+                return (2 * y - 1) * np.exp(density - log_ndtr((2 * y - 1) * eta))
             return y * np.exp(density - log_ndtr(eta)) - (1 - y) * np.exp(density - log_ndtr(-eta))
         if self.link.name == "cloglog":
             hazard = np.exp(eta)

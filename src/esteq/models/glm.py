@@ -275,6 +275,8 @@ def glm(
     sample, trials = _checked(sample, kind)
     columns = {role: c for role, c in {"offset": sample.offset, "trials": trials}.items() if c is not None}
     data, names = (sample.y, sample.X, *columns.values()), sample.names
+    if isinstance(kind, families.Binomial) and trials is None:
+        kind = replace(kind, binary=bool(((sample.y == 0) | (sample.y == 1)).all()))
     joint = kind.name == "negative_binomial" and theta is None
     first = families.family_of("poisson", link) if joint else kind
     psi = _binding(partial(linear.glm, family=first), list(columns))

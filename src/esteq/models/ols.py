@@ -11,6 +11,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.keywords import entry_point
+from esteq.cov.base import Covariance
+from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.model import Dispersion
 from esteq.cov.scores import require_unchanged
 from esteq.errors import InputError
@@ -173,7 +175,10 @@ def _rss(root: Root, sample: Sample, y: Array, X: Any) -> float:
     return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0])
 
 
-def _classical(sample: Sample, y: Array, X: Any, df: int) -> Dispersion:
+def _classical(root: Root, sample: Sample, y: Array, X: Any) -> Covariance:
+    if root.system.precise:  # the same matrix, at the cost of a pass that never squares the design
+        return Homoskedastic()
+    df = root.nobs - root.k
     notes = () if sample.weights is None else (_PRECISIONS,)
     description = "constant error variance, σ̂²(XᵀX)⁻¹ with σ̂² = RSS/(n−k)"
     return Dispersion(lambda root: _rss(root, sample, y, X) / df, description, df, notes)
@@ -265,7 +270,7 @@ def ols(
         notes.append("The intervals cover the penalised coefficients, which are shrunk towards zero.")
     problem = sample.pose(psi, (y, X), np.zeros(X.shape[1]), sample.names)
     root = problem.solve()
-    model = None if penalised else _classical(sample, y, X, root.nobs - root.k)
+    model = None if penalised else _classical(root, sample, y, X)
     return OLSFit(
         root, problem.layout, sample, psi, (y, X), model,
         title=title, notes=notes, ones=ones, rho=rho, ridge=penalised,
