@@ -157,3 +157,10 @@ def test_an_undefined_function_keeps_its_derivative():
 def test_the_sample_size_does_not_take_a_name_in_use():
     pooled = derive(y - n * theta, [y, n], theta)
     assert same(pooled.V, E((y - n * theta) ** 2) / (sp.Symbol("N") * E(n) ** 2))
+
+
+def test_weights_that_undo_an_unknown_variance_function_are_efficient():
+    h = sp.Function("h")
+    weighted = derive(X * (r / h(X)), [y, X], beta, assume={E(r, given=X): 0, Var(r, given=X): h(X)})
+    assert same(weighted.V, weighted.A**-1 / n)
+    assert str(weighted.A) == "E[1/h(X)*X*X.T]"

@@ -129,6 +129,7 @@ def test_constants_reach_the_numeric_psi(sample):
         (lambda: derive(y - mu, y, mu, assume={y: y + e}), "in terms of itself"),
         (lambda: derive(X - m, X, m, assume={Var(X): v}), "shape"),
         (lambda: derive(y - mu, y, mu, asume={}), "Did you mean 'assume'"),
+        (lambda: derive(X * (r - sp.Function("g")(beta)), [y, X], beta), "only through an inner product"),
         (lambda: E(y | x), "given=x"),
         (lambda: X.T @ W, "Cannot multiply"),
         (lambda: derive(y - mu, y, mu).evaluate(E(y * mu), {y: [1, 2]}), "value for 'mu'"),

@@ -11,7 +11,7 @@ from esteq.derive.calculus import Calculus
 from esteq.derive.expectations import Covariance, Expectation, outer, random_in
 from esteq.derive.moments import Fact, Moments
 from esteq.derive.polynomials import factored
-from esteq.derive.vectors import Entry, entry, flipped, from_entry, size, substituted, transposed
+from esteq.derive.vectors import Entry, commuting, entry, flipped, from_entry, size, substituted, transposed
 from esteq.errors import InputError, listing
 
 
@@ -39,7 +39,7 @@ def as_equations(assumptions: Any) -> tuple[sp.Eq, ...]:
 
 def exact(value: Any) -> sp.Expr:
     """`value` with each decimal as the fraction that it reads as, so that 0.1 + 0.2 − 0.3 cancels."""
-    value = sp.sympify(value, strict=True)
+    value = commuting(sp.sympify(value, strict=True))
     return value.xreplace({number: sp.Rational(str(float(number))) for number in value.atoms(sp.Float)})
 
 

@@ -66,6 +66,11 @@ class Calculus:
                     f"derive cannot differentiate {part} in {param}. Write each jump with an inequality, "
                     "as in indicator(y <= theta)."
                 )
+        outside = value.xreplace({part: sp.Dummy() for part in value.atoms(Inner, Entry)})
+        if param.is_Matrix and outside.has(param):
+            raise PsiError(
+                f"A function can take {param} only through an inner product, as in g(X.T @ {param})."
+            )
         result = _pointwise(self.stepped(value), param)
         split = self.stepped(value, inside=True)
         for step in split.atoms(AtMost):

@@ -8,6 +8,7 @@ from typing import Any
 import sympy as sp
 from sympy.core.kind import NumberKind
 
+from esteq.derive.printing import latex, text
 from esteq.derive.vectors import from_terms, product, size, terms, transposed
 from esteq.errors import InputError
 
@@ -28,12 +29,12 @@ class Expectation(sp.Expr):
 
     def _latex(self, printer: Any, exp: str | None = None) -> str:
         given = ", ".join(map(printer._print, self.args[1]))
-        inside = printer._print(self.integrand) + (given and rf" \,\middle|\, {given}")
+        inside = latex(self.integrand) + (given and rf" \,\middle|\, {given}")
         return rf"\operatorname{{E}}\!\left[{inside}\right]" + (f"^{{{exp}}}" if exp else "")
 
     def _sympystr(self, printer: Any) -> str:
         given = ", ".join(map(printer._print, self.args[1]))
-        return f"E[{printer._print(self.integrand)}{given and ' | '}{given}]"
+        return f"E[{text(self.integrand)}{given and ' | '}{given}]"
 
 
 class ScalarMean(Expectation):

@@ -36,10 +36,6 @@ class _Text(_Shared, StrPrinter):
 
 
 class _Latex(_Shared, LatexPrinter):
-    def _print_Transpose(self, value: sp.Transpose) -> str:
-        text = self._print(value.arg)
-        return rf"{{{text}}}^\top" if value.arg.is_symbol else rf"\left({text}\right)^\top"
-
     def _print_Inverse(self, value: sp.Inverse) -> str:
         text = self._print(value.arg)
         return (

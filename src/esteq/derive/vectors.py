@@ -13,6 +13,7 @@ from functools import reduce
 from typing import Any
 
 import sympy as sp
+from sympy.core.function import AppliedUndef
 from sympy.core.kind import NumberKind
 from sympy.printing.precedence import PRECEDENCE
 
@@ -34,7 +35,10 @@ class Vector(sp.MatrixSymbol):
     def __rmatmul__(self, other: Any) -> Any:
         return product(other, self)
 
-    __rmul__ = __rmatmul__
+    def __matmul__(self, other: Any) -> Any:
+        return product(self, other)
+
+    __mul__, __rmul__ = __matmul__, __rmatmul__
 
     def dot(self, other: sp.MatrixExpr) -> sp.Expr:
         return dot(self, other)
@@ -47,6 +51,9 @@ class Row(sp.Transpose):
         return product(self, other)
 
     __mul__ = __matmul__
+
+    def _latex(self, printer: Any) -> str:
+        return rf"{{{printer._print(self.arg)}}}^\top"
 
 
 class _Scalar(sp.Expr):
@@ -149,7 +156,7 @@ def inverse(value: sp.Expr) -> sp.Expr:
 def terms(value: sp.Expr) -> Terms:
     """Each word of a value, with its scalar. The empty word is the identity."""
     if not value.is_Matrix:
-        return {(): value} if value != 0 else {}
+        return {(): commuting(value)} if value != 0 else {}
     if value.is_ZeroMatrix:
         return {}
     if value.is_Identity:
@@ -164,6 +171,16 @@ def terms(value: sp.Expr) -> Terms:
     if isinstance(value, sp.Transpose):
         return {_reverse(word): scalar for word, scalar in terms(value.arg).items()}
     return {(value,): sp.S.One}
+
+
+def commuting(value: sp.Expr) -> sp.Expr:
+    """`value` with each h(X) marked as a scalar: SymPy takes a function of a vector not to commute."""
+    if value.is_commutative:
+        return value
+    return value.replace(
+        lambda part: isinstance(part, AppliedUndef) and not part.is_commutative,
+        lambda part: sp.Function(part.name, commutative=True)(*part.args),
+    )
 
 
 def from_terms(parts: Terms, shape: Size) -> sp.Expr:

@@ -10,7 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.errors import CovarianceError, EsteqError, InputError
+from esteq.errors import EsteqError, InputError
 from esteq.inputs.params import Layout
 from esteq.results.distributions import critical
 from esteq.results.estimate import Estimate
@@ -19,31 +19,27 @@ from esteq.results.fit import Fit
 FAILURES = (EsteqError, np.linalg.LinAlgError)  # what a bad draw can cause; anything else is a bug to show
 
 
-class Failure(NamedTuple):
-    """A replicate that gave no interval. `method` is None where the estimator itself raised."""
-
-    replicate: int
-    method: str | None
+class Fault(NamedTuple):
     error: str
     message: str
 
 
-class Outcome(NamedTuple):
-    """For each method, four rows: estimate, error, lower and upper limit. What is missing is NaN."""
+class Result(NamedTuple):
+    """One method in one replicate."""
 
-    methods: dict[str, Array]
-    failures: list[Failure]
-    names: tuple[str, ...] | None = None
-    label: str = ""  # of the fit's own covariance
-    bare: tuple[str, ...] = ()  # the methods that offer no errors
+    rows: Array  # the estimates, errors, lower limits and upper limits, with NaN for what is missing
+    offers_errors: bool
+    names: tuple[str, ...] = ()
+    covariance: str = ""
+    fault: Fault | None = None
+
+
+# A result for each key of the estimator's dict and each position in cov=; or what the estimator raised.
+Outcome = dict[tuple[str, int], Result] | Fault
 
 
 def stream(seed: int, replicate: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,)))
-
-
-class _Misuse(InputError):
-    """A fault in the call, which no other draw would mend."""
 
 
 @dataclass(frozen=True)
@@ -71,46 +67,32 @@ class Experiment:
         try:
             returned = self.estimator(*data)
         except FAILURES as error:
-            return Outcome({}, [Failure(replicate, None, type(error).__name__, str(error))])
-        methods, failures, names, bare = {}, [], None, []
-        for key, result in returned.items() if isinstance(returned, Mapping) else [(None, returned)]:
-            for place, cov in enumerate(self.covariances or [None]):
-                label = self._label(key, place)
-                rows = methods[label] = np.full((4, self.truth.size), np.nan)
-                bare += [] if isinstance(result, Estimate | tuple) else [label]
-                try:
-                    names = self._fill(rows, result, cov) or names
-                except _Misuse:
-                    raise
-                except FAILURES as error:
-                    failures.append(Failure(replicate, label, type(error).__name__, str(error)))
-        own = getattr(returned._errors, "label", "") if isinstance(returned, Estimate) else ""
-        return Outcome(methods, failures, names, own, tuple(bare))
+            return Fault(type(error).__name__, str(error))
+        return {
+            (str(key), place): self._result(value, cov)
+            for key, value in (returned.items() if isinstance(returned, Mapping) else [("", returned)])
+            for place, cov in enumerate(self.covariances or [None])
+        }
 
-    def _label(self, key: Any, place: int) -> str:
-        if not self.covariances:
-            return "" if key is None else str(key)
-        labels = [cov if isinstance(cov, str) else type(cov).__name__ for cov in self.covariances]
-        label = labels[place] + f" {place + 1}" * (labels.count(labels[place]) > 1)
-        return label if key is None else f"{key}, {label}"
-
-    def _fill(self, rows: Array, result: Any, cov: str | Covariance | None) -> tuple[str, ...] | None:
-        """Write a result into `rows`, estimates first, so that they are kept if the errors are refused."""
-        if cov is not None and not isinstance(result, Fit):
-            raise _Misuse(
+    def _result(self, value: Any, cov: str | Covariance | None) -> Result:
+        if cov is not None and not isinstance(value, Fit):
+            raise InputError(
                 "cov= needs the estimator to return a fit. For anything else, return a dict with an entry "
                 "for each covariance: {'HC3': fit.with_cov('HC3').transform(f), ...}."
             )
-        if not isinstance(result, Estimate):
-            self._fill_plain(rows, result)
-            return None
-        places = self._places(result)
-        rows[0] = result.params[places]
-        result = result if cov is None else result.with_cov(cov)  # type: ignore[attr-defined]
-        rows[1], rows[2:] = result.se[places], result.conf_int(self.level)[places].T
-        if np.isnan(rows[1]).any():
-            raise CovarianceError("The covariance gave no error for some of the parameters.")
-        return tuple(result.names[place] for place in places)
+        rows = np.full((4, self.truth.size), np.nan)
+        if not isinstance(value, Estimate):
+            return self._plain(value, rows)
+        names: tuple[str, ...] = ()
+        try:
+            places = self._places(value)
+            rows[0], names = value.params[places], tuple(value.names[place] for place in places)
+            value = value.with_cov(cov) if cov is not None and isinstance(value, Fit) else value
+            rows[1], rows[2:] = value.se[places], value.conf_int(self.level)[places].T
+        except FAILURES as error:
+            return Result(rows, True, names, fault=Fault(type(error).__name__, str(error)))
+        fault = Fault("CovarianceError", value._variance.reason) if np.isnan(rows[1]).any() else None
+        return Result(rows, True, names, value._variance.label, fault)
 
     def _places(self, result: Estimate) -> list[int]:
         keys = [key for part in self.truth.parts for key in ([part.key] if part.path else part.labels or ())]
@@ -122,18 +104,19 @@ class Experiment:
             )
         return places
 
-    def _fill_plain(self, rows: Array, result: Any) -> None:
+    def _plain(self, value: Any, rows: Array) -> Result:
+        paired = isinstance(value, tuple)
         try:
-            parts = np.array(result if isinstance(result, tuple) else [result], float)
+            parts = np.array(value if paired else [value], float)
         except (TypeError, ValueError):
             parts = np.empty(0)
-        if len(parts) != 1 + isinstance(result, tuple) or parts[0].size != self.truth.size or result is None:
-            raise _Misuse(
+        if len(parts) != 1 + paired or parts[0].size != self.truth.size or value is None:
+            raise InputError(
                 f"The estimator must return a fit, an array of {self.truth.size} estimates to match truth, a "
-                f"tuple (estimates, errors), or a dict of those; got {type(result).__name__}."
+                f"tuple (estimates, errors), or a dict of those; got {type(value).__name__}."
             )
-        parts = parts.reshape(len(parts), -1)
-        rows[: len(parts)] = np.where(np.isfinite(parts), parts, np.nan)
-        rows[2:] = rows[0] + np.outer([-1, 1], critical(1 - self.level, np.array([np.inf])) * rows[1])
-        if not np.isfinite(parts).all():
-            raise EsteqError("The estimator returned a value that is not finite.")
+        rows[: len(parts)] = np.where(np.isfinite(parts), parts, np.nan).reshape(len(parts), -1)
+        if paired:
+            rows[2:] = rows[0] + np.outer([-1, 1], critical(1 - self.level, np.array([np.inf])) * rows[1])
+        fault = None if np.isfinite(parts).all() else Fault("NaN", "A returned value is not finite.")
+        return Result(rows, paired, fault=fault)

@@ -16,7 +16,7 @@ from esteq.engine.limits import require_memory
 from esteq.errors import EsteqError, InputError
 from esteq.inputs.params import flatten
 from esteq.results.distributions import check_level
-from esteq.simulation.replicate import Experiment, Outcome
+from esteq.simulation.replicate import Experiment, Fault, Outcome
 from esteq.simulation.summary import Simulation
 
 _TRIALS = 20  # replicates that must all refuse their input before the call is taken to be at fault
@@ -86,8 +86,8 @@ def simulate(
     experiment = Experiment(generate, estimator, layout, covariances, check_level(level), seed)
     _rehearse(experiment, min(reps, _TRIALS))
     outcomes = run_all(experiment, int(reps), workers, "Simulation")
-    if not any(outcome.methods for outcome in outcomes):
-        raise EsteqError(f"The estimator failed in every replicate. First: {outcomes[0].failures[0].message}")
+    if all(isinstance(outcome, Fault) for outcome in outcomes):
+        raise EsteqError(f"The estimator failed in every replicate. The first: {outcomes[0].message}")
     return Simulation(experiment, values, outcomes)
 
 
@@ -95,7 +95,8 @@ def _rehearse(experiment: Experiment, trials: int) -> None:
     """Refuse at once a call that would fail in every replicate, or that `seed` does not control."""
     for replicate in range(trials):
         outcome = experiment(replicate)
-        refusals = [failure for failure in outcome.failures if failure.error in ("InputError", "PsiError")]
+        faults = [outcome] if isinstance(outcome, Fault) else [result.fault for result in outcome.values()]
+        refusals = [fault for fault in faults if fault and fault.error in ("InputError", "PsiError")]
         if not refusals:
             break
     else:
@@ -109,4 +110,4 @@ def _rehearse(experiment: Experiment, trials: int) -> None:
 
 
 def _estimates(outcome: Outcome) -> Any:
-    return np.array([rows[0] for rows in outcome.methods.values()])
+    return np.array([] if isinstance(outcome, Fault) else [result.rows[0] for result in outcome.values()])

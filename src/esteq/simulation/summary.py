@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from esteq.inputs.arrays import read_only
 from esteq.results import numbers
 from esteq.results.frozen import Frozen
 from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shortened, shown_rows
-from esteq.simulation.replicate import Experiment, Outcome
+from esteq.simulation.replicate import Experiment, Fault, Outcome, Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
 
 _COLUMNS = "bias bias_mcse sd sd_mcse se se_mcse rmse coverage coverage_mcse failed"
 _INDENT = "\N{NO-BREAK SPACE}" * 2
+
+
+class Failure(NamedTuple):
+    """A replicate that gave no answer. `method` is None where the estimator itself raised."""
+
+    replicate: int
+    method: str | None
+    error: str
+    message: str
 
 
 class Simulation(Frozen, Displayed):
@@ -54,19 +63,23 @@ class Simulation(Frozen, Displayed):
         self._experiment = experiment
         self.reps, self.level, self.seed = len(outcomes), experiment.level, experiment.seed
         self.truth = read_only(truth)
-        self.names = next((o.names for o in outcomes if o.names), ()) or experiment.truth.names()
-        labels = dict.fromkeys(label for outcome in outcomes for label in outcome.methods)
-        missing = np.full((4, len(truth)), np.nan)
-        self.methods = tuple(label or next((o.label for o in outcomes if o.label), "") for label in labels)
-        table = np.array([[outcome.methods.get(label, missing) for label in labels] for outcome in outcomes])
-        self.estimates, self.errors, self.lower, self.upper = (
-            read_only(table[:, :, row]) for row in range(4)
-        )
-        self.failures = tuple(failure for outcome in outcomes for failure in outcome.failures)
+        results = [outcome for outcome in outcomes if isinstance(outcome, dict)]
+        labels = _labels(experiment, results)
+        self.methods = tuple(labels.values())
+        named = (result.names for outcome in results for result in outcome.values() if result.names)
+        self.names = next(named, ()) or experiment.truth.names()
+        self.failures = tuple(_failures(outcomes, labels))
+
+        table = np.full((4, self.reps, len(labels), len(truth)), np.nan)
+        offers_errors, places = np.zeros((len(labels), 1), bool), {key: i for i, key in enumerate(labels)}
+        for replicate, outcome in enumerate(outcomes):
+            for key, result in outcome.items() if isinstance(outcome, dict) else ():
+                table[:, replicate, places[key]] = result.rows
+                offers_errors[places[key]] |= result.offers_errors
+        self.estimates, self.errors, self.lower, self.upper = map(read_only, table)
 
         has_errors = np.isfinite(self.errors)
-        bare = np.array([[any(label in outcome.bare for outcome in outcomes)] for label in labels])
-        self.failed = read_only((np.isnan(self.estimates) | ~(has_errors | bare)).sum(axis=0))
+        self.failed = read_only((np.isnan(self.estimates) | (offers_errors & ~has_errors)).sum(axis=0))
         used = np.isfinite(self.estimates) & (has_errors | ~has_errors.any(axis=0))
         with np.errstate(invalid="ignore", divide="ignore"):
             count = used.sum(axis=0)
@@ -153,6 +166,29 @@ class Simulation(Frozen, Displayed):
         notes += ["Some rows are not shown; .to_frame() has them all."] * (None in places)
         table = [[row.get(column, "") for column in header] for row in rows]
         return Sheet("Simulation", header, table, self._facts(), notes)
+
+
+def _labels(experiment: Experiment, results: list[dict[Any, Result]]) -> dict[Any, str]:
+    """A distinct name for each method: the estimator's key, the covariance, or both."""
+    seen: dict[Any, str] = {}
+    for outcome in results:
+        seen |= {key: seen.get(key) or result.covariance for key, result in outcome.items()}
+    labels: dict[Any, str] = {}
+    for (key, place), covariance in seen.items():
+        if experiment.covariances:
+            asked = experiment.covariances[place]
+            covariance = asked if isinstance(asked, str) else covariance or type(asked).__name__
+        label = f"{key}, {covariance}" if key and experiment.covariances else key or covariance
+        labels[key, place] = f"{label} ({place + 1})" if label in labels.values() else label
+    return labels
+
+
+def _failures(outcomes: Sequence[Outcome], labels: dict[Any, str]) -> Iterator[Failure]:
+    for replicate, outcome in enumerate(outcomes):
+        if isinstance(outcome, Fault):
+            yield Failure(replicate, None, *outcome)
+        else:
+            yield from (Failure(replicate, labels[key], *r.fault) for key, r in outcome.items() if r.fault)
 
 
 def _with_error(value: float, error: float) -> str:
