@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from esteq import cov
-from esteq.api.fit import fit
+from esteq.api.fit import fit, sandwich
 from esteq.api.gmm import gmm
+from esteq.api.optimise import minimize, mle, score
+from esteq.api.rowwise import rowwise
 from esteq.errors import (
     ConvergenceError,
     CovarianceError,
@@ -20,6 +22,7 @@ from esteq.models.design import design
 from esteq.models.gee import gee
 from esteq.models.glm import glm
 from esteq.models.iv import iv
+from esteq.models.nls import nls
 from esteq.models.ols import ols
 from esteq.models.quantile import quantile
 from esteq.models.robust import robust
@@ -55,9 +58,15 @@ __all__ = [
     "glm",
     "gmm",
     "iv",
+    "minimize",
+    "mle",
+    "nls",
     "ols",
     "quantile",
     "robust",
+    "rowwise",
+    "sandwich",
+    "score",
     "simulate",
     "table",
 ]

@@ -1,15 +1,107 @@
-"""Solve a user's estimating equations."""
+"""Solve a user's estimating equations, or take the solution from elsewhere."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from esteq.api.keywords import entry_point
-from esteq.api.problem import pose
+from esteq.api.problem import Bounds, Fixed, pose
+from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.results.fit import Fit
+from esteq.solve.search import accept
 
 
 @entry_point
-def fit(psi, *data, init, names=None, weights=None, freq=None, cluster=None, cov=None, influence_rows=False):
+def fit(
+    psi: Callable[..., Any],
+    *data: Any,
+    init: Any,
+    names: Sequence[str] | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: str | Covariance | None = None,
+    fixed: Fixed | None = None,
+    bounds: Bounds | None = None,
+    max_iter: int | None = None,
+    influence_rows: bool = False,
+) -> Fit:
+    r"""Solve $\sum_i \psi_i(\beta) = 0$ and report the sandwich $A^{-1} B A^{-\top} / n$.
+
+    Parameters
+    ----------
+    psi
+        `psi(*data, beta)` in plain NumPy, with one row for each independent unit. It returns an (n, p) or
+        (p, n) array, a vector for one parameter, or a tuple, list or dict of blocks.
+    *data
+        Arrays, or pandas, polars or pyarrow columns and frames. With none, `psi` is a function of `beta` alone.
+    init
+        The start: a number, a sequence, a Series, or a dict of those. `psi` gets floats in that structure.
+    names
+        One for each parameter. By default they come from `init` and from the labels of the columns.
+    weights
+        Sampling weights, which multiply each row of `psi`.
+    freq
+        Whole numbers: how many times each row stands for itself.
+    cluster
+        Labels of groups of dependent rows; short for `cov=esteq.cov.Cluster(cluster)`.
+    cov
+        The name of a covariance, or one from `esteq.cov`. The default is `"HC0"`.
+    fixed
+        Parameters to hold: names, which keep their `init`, or a dict from names to values. The equation in
+        the same position as each is left out.
+    bounds
+        `(low, high)` by name, with None for no limit. The search stays inside, and a solution on a bound
+        is refused.
+    max_iter
+        The most steps that the solver may take.
+    influence_rows
+        Your word that each row of `psi` is its unit's whole influence, although it depends on other rows.
+
+    Examples
+    --------
+    >>> import numpy as np, esteq
+    >>> def moments(y, t):
+    ...     return {"mean": y - t["mean"], "variance": (y - t["mean"]) ** 2 - t["variance"]}
+    >>> result = esteq.fit(moments, np.array([1, 2, 4, 7]), init={"mean": 0, "variance": 1})
+    >>> result.params, result.se.round(4)
+    (array([3.5 , 5.25]), array([1.1456, 2.2913]))
+    """
     covariance = choose(cov, cluster)
-    problem = pose(psi, data, init, names=names, weights=weights, freq=freq, influence_rows=influence_rows)
+    problem = pose(
+        psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
+        influence_rows=influence_rows,
+    )  # fmt: skip
     return Fit(problem.solve(), problem.layout, covariance)
+
+
+@entry_point
+def sandwich(
+    psi: Callable[..., Any],
+    *data: Any,
+    at: Any,
+    names: Sequence[str] | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: str | Covariance | None = None,
+    fixed: Fixed | None = None,
+    influence_rows: bool = False,
+) -> Fit:
+    """The result of `fit` at estimates from elsewhere.
+
+    `at` has any form that `init` may have. It is refused unless each estimate is within a tenth of a standard
+    error of the root. The other arguments are those of `fit`.
+
+    Examples
+    --------
+    >>> import numpy as np, esteq
+    >>> esteq.sandwich(lambda y, mean: y - mean, np.array([1, 2, 4, 7]), at=3.5).se.round(4)
+    array([1.1456])
+    """
+    covariance = choose(cov, cluster)
+    problem = pose(psi, data, at, names=names, weights=weights, freq=freq, fixed=fixed, influence_rows=influence_rows)
+    root = problem.solve(lambda problem: accept(problem.system, problem.start, problem.names))
+    return Fit(root, problem.layout, covariance)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from esteq._types import Array
-from esteq.engine.build import choose_route
+from esteq.engine.blame import require_no_hidden_nan
+from esteq.engine.build import choose_route, fallback
 from esteq.engine.psi import Psi
 from esteq.engine.system import System
+from esteq.errors import EsteqError, InputError
 from esteq.inputs.params import Layout, flatten
 from esteq.inputs.rows import Rows, as_freq, as_weights
 from esteq.solve.root import Root
 from esteq.solve.search import solve
+
+Fixed = Mapping[Any, Any] | Sequence[Any] | str
+Bounds = Mapping[Any, tuple[Any, Any]] | Sequence[tuple[Any, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +31,27 @@ class Problem:
     start: Array
     layout: Layout
     names: tuple[str, ...]
+    bounds: tuple[Array, Array] | None = None
+    max_iter: int | None = None
 
-    def solve(self, search: Callable[[Problem], Root] | None = None) -> Root:
+    def search(self, **options: Any) -> Root:
+        return solve(self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter, **options)
+
+    def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
-        return solve(self.system, self.start, self.names) if search is None else search(self)
+        try:
+            root = search(self)
+        except EsteqError as error:
+            last = getattr(error, "last", None)
+            route = fallback(self.system.route, self.start if last is None or not np.isfinite(last).all() else last)
+            if route is None:
+                raise
+        else:
+            route = fallback(self.system.route, root.params)
+            if route is None:
+                require_no_hidden_nan(self.system, root.params)
+                return root
+        return replace(self, system=replace(self.system, route=route)).solve(search)
 
 
 def pose(
@@ -38,13 +62,58 @@ def pose(
     names: Sequence[str] | None = None,
     weights: Any = None,
     freq: Any = None,
+    fixed: Fixed | None = None,
+    bounds: Bounds | None = None,
+    max_iter: int | None = None,
     influence_rows: bool = False,
     extra: bool = False,
 ) -> Problem:
     """Check the arguments and choose a route. With `extra`, ψ may have more equations than parameters."""
+    if max_iter is not None and not (isinstance(max_iter, int | np.integer) and max_iter > 0):
+        raise InputError(f"max_iter must be a whole number above zero, not {max_iter!r}.")
     start, layout = flatten(init)
     psi = Psi(function, data, layout, extra=extra)
     route = choose_route(psi, start)
     rows = Rows(route.arrangement.n, psi.index)
     system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
-    return Problem(system, start, layout, layout.names(names))
+    labels = layout.names(names, route.labels() if names is None else None)
+    limits = None if bounds is None else _limits(bounds, start, layout, labels)
+    if fixed is not None:
+        free = np.eye(len(start))[~_hold(fixed, start, layout, labels)]
+        system = system.projected(None if extra else free, free.T)
+        limits = limits and (np.where(free.any(axis=0), limits[0], -np.inf), np.where(free.any(axis=0), limits[1], np.inf))
+    if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
+        raise InputError(f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds.")
+    return Problem(system, start, layout, labels, limits, max_iter)
+
+
+def _hold(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) -> Array:
+    """Mark the parameters that are held, and write any values given for them into `start`."""
+    held = np.zeros(len(start), bool)
+    for key in [fixed] if isinstance(fixed, str | int) else fixed:
+        places = layout.locate(key, names)
+        held[places] = True
+        if isinstance(fixed, Mapping):
+            values = flatten(fixed[key], f"fixed[{key!r}]")[0]
+            if len(values) not in (1, len(places)):
+                raise InputError(f"fixed[{key!r}] has {len(values)} values for {len(places)} parameters.")
+            start[places] = values
+    if held.all():
+        raise InputError("Every parameter is fixed, so there is nothing to estimate.")
+    return held
+
+
+def _limits(bounds: Bounds, start: Array, layout: Layout, names: tuple[str, ...]) -> tuple[Array, Array]:
+    if not isinstance(bounds, Mapping) and len(bounds) != len(start):
+        raise InputError(f"bounds needs a (low, high) pair for each of the {len(start)} parameters, or a dict by name.")
+    lower, upper = np.full(len(start), -np.inf), np.full(len(start), np.inf)
+    for key, pair in bounds.items() if isinstance(bounds, Mapping) else enumerate(bounds):
+        places = layout.locate(key, names)
+        try:
+            low, high = pair
+            lower[places], upper[places] = -np.inf if low is None else low, np.inf if high is None else high
+        except (TypeError, ValueError):
+            lower[places] = np.nan
+        if not (lower[places] < upper[places]).all():
+            raise InputError(f"bounds[{key!r}] must be (low, high) with low < high and None for no limit; got {pair!r}.")
+    return lower, upper

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.engine.agreement import dense
 from esteq.engine.differences import Slope, extrapolate, find_step
 from esteq.engine.limits import require_memory
 from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
 from esteq.engine.route import Factors, Partial, Selection, Want
+from esteq.inputs.arrays import Table
 
 
 @dataclass(eq=False)
@@ -37,6 +38,41 @@ class Numeric:
     def at(self, beta: Array) -> _Point:
         return _Point(self, beta)
 
+    def labels(self) -> dict[int, str]:
+        frames = [x for x in self.psi.data if isinstance(x, Table) and x.shape[1] == self.psi.layout.size]
+        matrices = [x for x in self.psi.data if getattr(x, "ndim", 0) == 2]
+        if len(frames) != 1 or len(matrices) != 1 or len(self.psi.layout.parts) != 1:
+            return {}
+        return dict(enumerate(frames[0].columns)) if self._multiplies(frames[0]) else {}
+
+    def _multiplies(self, frame: Table) -> bool:
+        """Whether ψ sees the parameters only as frame @ β, so that it ignores a change that leaves that alone."""
+        if frame.text_columns or len(frame) != self.arrangement.n:
+            return False
+        row = int(np.argmax((frame.matrix != 0).sum(axis=1) * np.isfinite(frame.matrix).all(axis=1)))
+        x = frame.matrix[row]
+        unit = 0.1 / len(x) / np.where(x == 0, 1, x)
+        beta, move = unit * np.cos(np.arange(len(x))), unit * np.arange(len(x))
+        move -= unit * (x @ move) / (x @ unit or 1)
+        before, after = (self.psi.matrix(at, self.arrangement)[row].copy() for at in (beta, beta + move))
+        return bool(np.allclose(before, after, rtol=1e-9, atol=0))
+
+    def with_constants_changed(self, beta: Array) -> None:
+        return None
+
+    def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
+        """A NaN is being compared if some number in its place gives the same ψ and another does not."""
+        gappy = [x for _, x in self.psi.columns() if x.dtype.kind == "f" and np.isnan(x.min())]
+        if not gappy or self.psi.n_data != self.arrangement.n:
+            return None
+        actual, same = self.at(beta).scores(slice(None)), []
+        for fill in (np.nanmin, np.nanmax):
+            psi = self.psi.changed(lambda x, fill=fill: np.where(np.isnan(x), fill(x, 0), x) if x.dtype.kind == "f" else x)  # type: ignore[misc]
+            same.append((psi.matrix(beta, self.arrangement) == actual).all(axis=1))
+        compared = np.flatnonzero((same[0] != same[1]) & actual.any(axis=1))
+        compared = compared if rows is None else np.intersect1d(compared, rows)
+        return int(compared[0]) if len(compared) else None
+
     def subsample(self, rows: Array) -> tuple[Numeric, None] | None:
         if self.psi.n_data != self.arrangement.n:
             return None
@@ -54,8 +90,7 @@ class _Point:
         self._route, self._beta = route, beta
 
     def _matrix(self, beta: Array, rows: Selection) -> Array:
-        matrix = self._route.psi.matrix(beta, self._route.arrangement)[rows]
-        return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+        return dense(self._route.psi.matrix(beta, self._route.arrangement)[rows])
 
     def scores(self, rows: Selection) -> Array:
         return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again
@@ -90,19 +125,15 @@ class _Point:
         jacobian, error = np.array([(slope.value, slope.error) for slope in slopes]).transpose(1, 2, 0)
         return Partial(total, jacobian, scores, None if want.rough else error)
 
-    @cached_property
-    def _identity(self) -> Array:
-        return np.eye(len(self._beta))
-
     def factors(self, rows: Selection) -> Factors:
         scores = self.scores(rows)
         (n, q), p = scores.shape, len(self._beta)
         require_memory(n * q * p, "The Jacobian of every row, on the numeric route,")
         scale = np.broadcast_to(_spread(scores), scores.shape)
         left = np.empty((p, n, q))
-        for place, direction in enumerate(self._identity):
+        for place, direction in enumerate(np.eye(p)):
             left[place] = self._slope(lambda b: self._matrix(b, rows).copy(), scores, scale, direction, False)[0]
-        right = np.broadcast_to(self._identity[:, None], (p, n, p))
+        right = np.broadcast_to(np.eye(p)[:, None], (p, n, p))
         return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
 
 

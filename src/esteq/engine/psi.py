@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -39,7 +41,9 @@ def line_of(error: BaseException) -> str:
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     """What `function` calls its first `count` arguments, for messages."""
-    function = getattr(function, "__wrapped__", function)
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return argument_names(function.func, count + len(function.args))[len(function.args) :]
     code = getattr(function, "__code__", None)
     names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
     return list(names[:count]) if len(names) >= count else [f"argument {i + 1}" for i in range(count)]
@@ -127,6 +131,11 @@ class Psi:
                 yield from ((f"{name}[{column!r}]", value.column(column)) for column in value.columns)
             elif isinstance(value, np.ndarray):
                 yield name, value
+
+    def with_function(self, function: Callable[..., Any], equations: int) -> Psi:
+        twin = copy.copy(self)
+        twin.function, twin.equations = function, equations
+        return twin
 
     def with_data(self, data: Sequence[Any]) -> Psi:
         twin = copy.copy(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from esteq._types import Array
@@ -9,6 +10,7 @@ from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
 
 Selection = slice | Array
+Change = Callable[[Array], Array]
 
 
 class Factors(NamedTuple):
@@ -83,6 +85,15 @@ class Route(Protocol):
         """How many rows to evaluate at a time."""
 
     def at(self, beta: Array) -> Point: ...
+
+    def labels(self) -> dict[int, str]:
+        """The label of the column that each parameter multiplies, where there is just one."""
+
+    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
+        """ψ at `beta` as a function of a change to the rows that it closes over, if those can be reached."""
+
+    def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
+        """One of `rows` in which a NaN in the data affects ψ without making it NaN."""
 
     def subsample(self, rows: Array) -> tuple[Route, Array | None] | None:
         """A cheap stand-in for these rows, and the rows of it to use; None if there is none."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.engine.agreement import dense, nudged, spread_rows
+from esteq.engine.mixing import require_independent
 from esteq.engine.pool import map_sum
 from esteq.engine.route import Factors, Point, Route, Selection, Want
 from esteq.inputs.rows import Rows
@@ -34,8 +36,12 @@ def _scale_rows(matrix: Any, by: Array | None) -> Any:
     return matrix if by is None else matrix * by[:, None]
 
 
-def _dense(matrix: Any) -> Array:
-    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+def _combined(values: Any, by: Array | None) -> Any:
+    """`values @ by.T`. An entry that `by` leaves out may be NaN."""
+    if by is None:
+        return values
+    used = by.any(axis=0)
+    return values @ by.T if used.all() else values[..., used] @ by[:, used].T
 
 
 class Block:
@@ -59,7 +65,7 @@ class Block:
     def scores(self) -> Array:
         """(rows, equations). Not to be written to."""
         if "_scores" not in self.__dict__:
-            self._scores = _dense(self._weighted(self._point.scores(self._rows)))
+            self._scores = dense(self._weighted(self._point.scores(self._rows)))
         return self._scores
 
     @property
@@ -69,18 +75,16 @@ class Block:
         return self._factors
 
     def _weighted(self, scores: Any) -> Any:
-        left = self._system.left
-        return _scale_rows(scores if left is None else scores @ left.T, self.weights)
+        return _scale_rows(_combined(scores, self._system.left), self.weights)
 
     def _projected(self, factors: Factors) -> Factors:
         system, (left, right, predictors) = self._system, factors
-        left = left if system.left is None else left @ system.left.T
-        right = right if system.right is None else right @ system.right
-        return Factors(_scale_rows(left, self.weights), right, predictors)
+        right = right if system.right is None else _combined(right, system.right.T)
+        return Factors(_scale_rows(_combined(left, system.left), self.weights), right, predictors)
 
     def _meat(self, scores: Any) -> Array:
         scores = _scale_rows(scores, None if self.freq is None else np.sqrt(self.freq))
-        return _dense(scores.T @ scores)
+        return dense(scores.T @ scores)
 
     def _sums(self, want: Want) -> tuple[Any, ...]:
         """Sum first and project after, which is fast."""
@@ -89,13 +93,11 @@ class Block:
         meat = self._meat(_scale_rows(scores, self.weights)) if want.scores else None
         if left is None:
             return total, jacobian, meat, error
-        used = left.any(axis=0)  # an equation that is left out may be NaN
-        left = left[:, used]
         return (
-            left @ total[used],
-            None if jacobian is None else left @ jacobian[used],
-            None if meat is None else left @ meat[used][:, used] @ left.T,
-            None if error is None else abs(left) @ error[used],
+            _combined(total, left),
+            None if jacobian is None else _combined(jacobian.T, left).T,
+            None if meat is None else _combined(_combined(meat, left).T, left),
+            None if error is None else _combined(error.T, abs(left)).T,
         )
 
     def _precise_sums(self, want: Want) -> tuple[Any, ...]:
@@ -115,8 +117,8 @@ class Block:
             np.sqrt(np.einsum("kij,kij->kj", part, part)) for part in (left, right, raw_left, raw.right)
         )
         assert self._system.left is not None and self._system.right is not None
-        error = abs(self._system.left) @ raw_left_size.T @ right_size
-        error += left_size.T @ raw_right_size @ abs(self._system.right)
+        error = _combined(raw_left_size, abs(self._system.left)).T @ right_size
+        error += left_size.T @ _combined(raw_right_size, abs(self._system.right.T))
         return total, np.tensordot(left, right, ((0, 1), (0, 1))), meat, EPS * error
 
 
@@ -158,16 +160,34 @@ class System:
             return self.chosen
         return np.flatnonzero(counts) if self.chosen is None else self.chosen[counts[self.chosen] != 0]
 
+    @property
+    def k(self) -> int:
+        """The number of directions in which the parameters are free."""
+        return self.route.psi.layout.size if self.right is None else self.right.shape[1]
+
+    @cached_property
+    def directions(self) -> Array:
+        return np.eye(self.k) if self.right is None else self.right
+
+    def nudged(self, beta: Array, by: float) -> Array:
+        """A point near `beta` with no special structure, reached by moving the free parameters."""
+        return np.where(self.directions.any(axis=1), nudged(beta, by), beta)
+
+    @property
+    def size(self) -> int:
+        """The number of stored rows that count."""
+        return self.n if self.kept is None else len(self.kept)
+
     @cached_property
     def nobs(self) -> int:
         """The number of observations: rows of weight zero count for none, and `freq` for many."""
         if self.freq is None:
-            return self.n if self.kept is None else len(self.kept)
+            return self.size
         return round(self.freq[slice(None) if self.kept is None else self.kept].sum())
 
     @cached_property
     def _selections(self) -> list[Selection]:
-        size = self.n if self.kept is None else len(self.kept)
+        size = self.size
         count = max(1, round(size / self.route.block_rows))
         spans = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
         return [span if self.kept is None else self.kept[span] for span in spans]
@@ -199,6 +219,18 @@ class System:
 
     def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
         """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
+        if self.route.may_mix and not self.influence_rows:
+            require_independent(self.route, beta, units)
+
+    @cached_property
+    def _coordinates(self) -> Array:
+        assert self.right is not None
+        scale = abs(self.right).max(axis=1, initial=1e-300)
+        return abs(np.linalg.pinv(self.right / scale[:, None], rtol=0) / scale) * self.right.any(axis=1)
+
+    def magnitude(self, beta: Array) -> Array:
+        """The size of `beta` in each of the system's directions, to which its rounding is proportional."""
+        return abs(beta) if self.right is None else self._coordinates @ abs(beta)
 
     def reweighted(self, weights: Array) -> System:
         """The same equations with each row's weight multiplied by `weights`."""
@@ -214,9 +246,7 @@ class System:
 
     def subsample(self, size: int) -> System | None:
         """The same equations on about `size` rows spread through the data, if that is cheaper."""
-        count = self.n if self.kept is None else len(self.kept)
-        jitter = np.arange(size) ** 2 * 0.6180339887 % 1  # so that no period in the data is followed
-        rows = ((np.arange(size) + jitter) * (count / size)).astype(np.intp)
+        rows = spread_rows(self.size, size)
         rows = rows if self.kept is None else self.kept[rows]
         cheaper = self.route.subsample(rows)
         if cheaper is None:

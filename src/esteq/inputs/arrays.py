@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from esteq._types import Array
 from esteq.errors import InputError, listing
-from esteq.inputs.labelled import is_label, position, with_labels
+from esteq.inputs.labelled import Labelled, is_label, position, with_labels
 
 NUMERIC = "biuf"
 
@@ -43,7 +43,7 @@ def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def from_library(value: Any) -> Any:
     """A narwhals frame or series, or None where `value` is neither."""
-    if isinstance(value, np.ndarray | list | tuple | dict | str | Number | None):
+    if isinstance(value, np.ndarray | Table | list | tuple | dict | str | Number | None):
         return None
     import narwhals as nw
 
@@ -187,6 +187,8 @@ class Table(NDArrayOperatorsMixin):
 
 def as_data(value: Any) -> Any:
     """One argument of ψ: an array, a `Table`, a sparse array, a dict of those, or else as it came."""
+    if isinstance(value, Labelled) and isinstance(table := getattr(value.lookup, "__self__", None), Table):
+        return table
     if isinstance(value, np.ma.MaskedArray):
         value = np.where(value.mask, np.nan, value.data) if value.mask.any() else value.data
     if isinstance(value, np.ndarray):

@@ -69,6 +69,15 @@ class Layout:
 
     parts: tuple[Part, ...]
 
+    @classmethod
+    def of(cls, tree: Any) -> Layout:
+        """The layout of parameters that are already in the structure that ψ gets."""
+        parts: list[Part] = []
+        for path, value in leaves(tree):
+            start = parts[-1].span.stop if parts else 0
+            parts.append(Part(path, start, np.shape(value), getattr(value, "columns", None) or None))
+        return cls(tuple(parts))
+
     @property
     def size(self) -> int:
         return self.parts[-1].span.stop

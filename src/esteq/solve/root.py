@@ -49,7 +49,7 @@ class Root:
 
     @cached_property
     def basis(self) -> Array:
-        return np.eye(self.k) if self.system.right is None else self.system.right
+        return self.system.directions
 
     def sandwich(self, meat: Array) -> Array:
         """A⁻¹ M A⁻ᵀ, in the system's directions."""
@@ -74,7 +74,7 @@ class Root:
         result, total, squares = self.system.reduce(self.params, checked, *aligned)
         size, rounding = np.sqrt(np.diag(self.meat)), self._rounding()
         moved = np.maximum(abs(np.sqrt(squares) - size), abs(total - self.total))
-        if not (moved <= 1e-7 * size + rounding).all():
+        if not (moved <= 1e-6 * size + rounding).all():
             raise InputError(
                 "The data have changed since the fit: psi no longer has the same values at the estimates. "
                 "Fit again, or pass a copy of any array that you mean to change."
@@ -83,6 +83,5 @@ class Root:
 
     def _rounding(self) -> Array:
         """How far rounding in the parameters can move each equation's sum."""
-        right = self.system.right
-        size = abs(self.params) if right is None else abs(np.linalg.lstsq(right, np.diag(self.params))[0]).sum(1)
-        return 1e-13 * abs(self.bread) @ (size + np.sqrt(abs(np.diag(self.sandwich(self.meat)))))
+        se = np.sqrt(abs(np.diag(self.sandwich(self.meat))))
+        return 1e-13 * abs(self.bread) @ (self.system.magnitude(self.params) + se)

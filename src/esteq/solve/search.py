@@ -1,27 +1,161 @@
-"""Find a root."""
+"""The order in which methods are tried: the quickest first, and each root verified in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
+from esteq._progress import progress
 from esteq._types import Array
+from esteq.engine.blame import not_finite
 from esteq.engine.system import System
-from esteq.errors import ConvergenceError
+from esteq.errors import ConvergenceError, InputError
+from esteq.solve.course import Course, Stalled
+from esteq.solve.descent import climb, crossings, shrink
+from esteq.solve.diagnosis import diagnose, diverging, on_bound
+from esteq.solve.local import Local
+from esteq.solve.methods import by_newton, by_secants, jumps_near, steps_from
 from esteq.solve.root import Root
+from esteq.solve.secants import Secants, half_width, square_root
+from esteq.solve.stages import dependence, stages
+from esteq.solve.summit import Height, maximise
+
+_NEAR = 0.1  # standard errors, within which a point from elsewhere counts as a root
 
 
-def solve(system: System, start: Array, names: tuple[str, ...]) -> Root:
-    """The verified root nearest to `start`."""
-    beta = start
-    for iteration in range(100):
-        total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
-        inverse = np.linalg.inv(-jacobian)
-        step = inverse @ total
-        se = np.sqrt(abs(np.diag(inverse @ meat @ inverse.T))) + 1e-300
-        if (abs(step) <= 1e-9 * se).all():
-            return Root(system, beta, names, total, -jacobian, inverse, meat, iteration)
-        move = step if system.right is None else system.right @ step
-        for _ in range(40):
-            if np.linalg.norm(inverse @ system.total(beta + move) / se) < np.linalg.norm(step / se):
-                break
-            move = move / 2
-        beta = beta + move
-    raise ConvergenceError("No root was found.", [beta])
+def solve(
+    system: System,
+    start: Array,
+    names: tuple[str, ...],
+    *,
+    bounds: tuple[Array, Array] | None = None,
+    max_iter: int | None = None,
+    height: Height | None = None,
+) -> Root:
+    """A verified root, or an error that says why there is none. With `height`, the root is a maximum of it."""
+    _require_rows(system)
+    with progress("Solving", None) as advance, np.errstate(all="ignore"):
+        course = Course(names, bounds, max_iter, advance=advance)
+        root = _search(system, start, course) if height is None else maximise(system, start, course, height)
+        if error := on_bound(course, root.params):
+            raise error
+        return root
+
+
+def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
+    """The root at estimates from elsewhere, which must be within a tenth of a standard error of one."""
+    _require_rows(system)
+    course, local, failure = Course(names, history=[at]), None, Stalled("singular", at)
+    with np.errstate(all="ignore"):
+        with suppress(Stalled):
+            local = Local(system, at)
+            local = None if local.is_saturated() else local
+        if system.route.may_jump and (local is None or jumps_near(local)):
+            with suppress(Stalled):
+                secants = Secants(system, at, course) if local is None else Secants(local.system, at, course, steps_from(local))
+                secants.measure(2 if local is None else 1)
+                if jumps := secants.jumps():
+                    root = secants.root(jumps)
+                    return root if secants.changes_sign(_NEAR) else _require_near(root, 0.0)
+        if local is None:
+            raise not_finite(system, at) or diagnose(system, at, course, failure, at)
+        return _require_near(local.root(course, at), 100 * abs(local.inverse) @ local.noise)
+
+
+def _require_near(root: Root, rounding: Array | float) -> Root:
+    shift = root.basis @ root.inverse @ root.total
+    se = np.sqrt(abs((root.basis @ root.sandwich(root.meat) * root.basis).sum(axis=1)))
+    allowed = _NEAR * se + 1e-8 * abs(root.params) + (abs(root.basis) * rounding).sum(axis=1)
+    if (abs(shift) <= allowed).all():
+        return root
+    worst = int(np.argmax(np.nan_to_num(abs(shift) / allowed)))
+    raise InputError(
+        f"The point given is not near a root of the equations: solving them would move {root.names[worst]!r} by "
+        f"about {shift[worst]:.3g}, so a sandwich there means nothing. Check that psi, the data and the weights "
+        "are those of the other fit, or pass the point as init to esteq.fit."
+    )
+
+
+def _require_rows(system: System) -> None:
+    if system.nobs <= system.k:
+        raise InputError(
+            f"There are {system.nobs} rows with weight and {system.k} parameters: no more rows than parameters. "
+            "Standard errors need more rows; use more data or a smaller model."
+        )
+
+
+def _search(system: System, start: Array, course: Course) -> Root:
+    try:
+        return by_newton(system, start, course)
+    except Stalled as stall:
+        failure = stall
+    if failure.why == "out of steps" and course.max_iter is not None:
+        raise diagnose(system, start, course, failure, failure.at)
+    whole = system.k == 1 or (system.route.linear and failure.why == "singular")
+    blocks = [] if whole else stages(dependence(system, start))
+    return _in_stages(system, start, course, blocks) if len(blocks) > 1 else _persist(system, start, course, failure)
+
+
+def _in_stages(system: System, beta: Array, course: Course, blocks: list[tuple[Array, Array]]) -> Root:
+    identity, steps, smoothed = np.eye(system.k), np.zeros((system.k, system.k)), False
+    for equations, parameters in blocks:
+        block = system.projected(identity[equations], identity[:, parameters])
+        try:
+            root = by_newton(block, beta, course)
+        except Stalled as stall:
+            root = _persist(block, beta, course, stall)
+        beta, smoothed = root.params, smoothed or root.smoothed
+        own = np.linalg.lstsq(block.directions, root.basis)[0]
+        steps[np.ix_(parameters, parameters)] = own @ square_root(root.sandwich(root.meat))
+    try:
+        if smoothed:
+            return by_secants(system, beta, course, half_width(system) * steps)
+        return by_newton(system, beta, course)
+    except Stalled as stall:
+        raise diagnose(system, beta, course, stall, stall.at) from None
+
+
+def _persist(system: System, start: Array, course: Course, failure: Stalled) -> Root:
+    """Every other method, on equations that cannot be split further."""
+    if error := not_finite(system, start):
+        raise error
+    last = failure.at
+    if not system.route.linear and not (system.size > 50_000 and diverging(system, failure.path) is not None):
+        if system.route.may_jump:
+            with suppress(Stalled):
+                return by_secants(system, start, course)
+        for last in _fresh_starts(system, start, course, failure):
+            with suppress(Stalled):
+                return by_newton(system, last, course)
+    elif course.bounds is not None:
+        with suppress(Stalled):
+            return by_newton(system, last := shrink(system, start, course), course)
+    raise diagnose(system, start, course, failure, last)
+
+
+def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled) -> Iterator[Array]:
+    if len(failure.path) < 2 and failure.why != "no progress":  # the trouble may be the start alone
+        yield course.inside(system.nudged(start, 1.0))
+        yield (start := course.inside(system.nudged(start, 1e-2)))
+    if system.k == 1:
+        found = crossings(system, start, course)
+        if len(found) > 1:
+            place = int(abs(system.directions[:, 0]).argmax())
+            raise ConvergenceError(
+                f"There are several roots, with {course.names[place]!r} near "
+                f"{', '.join(f'{beta[place]:.4g}' for beta in found)}, and the start leads to none of them. "
+                "Set init near the one that you mean.",
+                course.history,
+            )
+        yield from found
+    jacobian = system.jacobian(start)
+    size = np.sqrt(abs(jacobian.diagonal()))
+    if system.k > 1 and (abs(jacobian - jacobian.T) <= 1e-6 * (abs(jacobian) + np.outer(size, size))).all():
+        first = 1 if np.sign(jacobian.diagonal()).sum() <= 0 else -1
+        for sign in (first, -first):
+            with suppress(Stalled):
+                yield climb(system, start, course, sign=sign)
+    with suppress(Stalled):
+        yield shrink(system, start, course)

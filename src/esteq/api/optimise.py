@@ -1,0 +1,132 @@
+"""Estimators that maximise or minimise a sum over rows, with ψ found by differentiation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+
+from esteq._types import Array
+from esteq.api.keywords import entry_point
+from esteq.api.problem import Bounds, Fixed, Problem, pose
+from esteq.cov.base import Covariance
+from esteq.cov.choose import choose
+from esteq.cov.model import Information
+from esteq.engine.blame import not_finite
+from esteq.engine.build import companion
+from esteq.engine.gradient import Gradient
+from esteq.engine.system import System
+from esteq.results.fit import Fit, Likelihood
+from esteq.solve.root import Root
+from esteq.solve.summit import Height
+
+
+def score(f: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient of each row of `f(*data, beta)`, as a ψ to fit or to stack.
+
+    `f` returns one loss or log-likelihood for each row. The result takes the same arguments, and
+    returns an (n, p) array with a column for each number in `beta`.
+
+    Examples
+    --------
+    >>> import numpy as np, esteq
+    >>> psi = esteq.score(lambda y, rate: np.log(rate) - rate * y)
+    >>> psi(np.array([1.0, 2.0, 4.0]), 0.5).ravel()
+    array([ 1.,  0., -2.])
+    """
+    return Gradient(f)
+
+
+def maximise(problem: Problem, function: Callable[..., Any], sign: int, **options: Any) -> tuple[Root, float]:
+    """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
+    levels: dict[bytes, float] = {}
+
+    def search(problem: Problem) -> Root:
+        whole = problem.system
+        sums = System(companion(whole.route, function, problem.start, 1), whole.weights, whole.freq)
+
+        def height(beta: Array, rows: Array | None = None) -> float:
+            if rows is not None:
+                return sign * float(replace(sums, chosen=rows).total(beta)[0])
+            levels[beta.tobytes()] = level = float(sums.total(beta)[0])
+            return sign * level
+
+        root = problem.search(height=Height(height, lambda: not_finite(sums, problem.start), **options))
+        if root.params.tobytes() not in levels:
+            height(root.params)
+        return root
+
+    root = problem.solve(search)
+    return root, levels[root.params.tobytes()]
+
+
+@entry_point
+def minimize(
+    loss: Callable[..., Any],
+    *data: Any,
+    init: Any,
+    names: Sequence[str] | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: str | Covariance | None = None,
+    fixed: Fixed | None = None,
+    bounds: Bounds | None = None,
+    max_iter: int | None = None,
+    influence_rows: bool = False,
+) -> Fit:
+    """Minimise the sum of `loss(*data, beta)`, which returns one value for each row.
+
+    ψ is minus the gradient of the loss. A saddle or a maximum is refused. The keywords are those of `fit`.
+
+    Examples
+    --------
+    >>> import numpy as np, esteq
+    >>> result = esteq.minimize(lambda y, mean: (y - mean) ** 2, np.array([1, 2, 4, 7]), init=0)
+    >>> result.params, result.se.round(4)
+    (array([3.5]), array([1.1456]))
+    """
+    covariance = choose(cov, cluster)
+    problem = pose(
+        Gradient(loss, -1), data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
+        max_iter=max_iter, influence_rows=influence_rows,
+    )  # fmt: skip
+    return Fit(maximise(problem, loss, -1)[0], problem.layout, covariance, title="Minimum loss")
+
+
+@entry_point
+def mle(
+    loglik: Callable[..., Any],
+    *data: Any,
+    init: Any,
+    names: Sequence[str] | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: str | Covariance | None = None,
+    fixed: Fixed | None = None,
+    bounds: Bounds | None = None,
+    max_iter: int | None = None,
+    influence_rows: bool = False,
+) -> Fit:
+    """Maximise the sum of `loglik(*data, beta)`, which returns one log-likelihood for each row.
+
+    ψ is the score. The default covariance is the sandwich, which holds if the model is wrong; `cov="model"`
+    is the inverse observed information. A saddle or a minimum is refused. The keywords are those of `fit`.
+
+    Examples
+    --------
+    >>> import numpy as np, esteq
+    >>> result = esteq.mle(lambda y, rate: np.log(rate) - rate * y, np.array([1, 2, 4, 7]), init=1, cov="model")
+    >>> result.params.round(4), result.se.round(4), round(result.loglik, 4)
+    (array([0.2857]), array([0.1429]), -9.0111)
+    """
+    model = Information("model", "inverse observed information")
+    covariance = choose(cov, cluster, model)
+    problem = pose(
+        Gradient(loglik), data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
+        max_iter=max_iter, influence_rows=influence_rows,
+    )  # fmt: skip
+    root, level = maximise(problem, loglik, 1)
+    return Fit(root, problem.layout, covariance, model, title="Maximum likelihood", objective=Likelihood(level))

@@ -1,0 +1,43 @@
+"""Compare two computations of ψ's rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+
+
+def dense(matrix: Any) -> Array:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def departure(actual: Any, other: Any) -> Array:
+    """How far each row of `other` is from that of `actual`, in units of each equation's typical size."""
+    actual, other = dense(actual), dense(other)
+    with np.errstate(all="ignore"):
+        gap, size = abs(actual - other), abs(actual)
+        if not np.isfinite(gap).all():
+            alike = (actual == other) | (np.isnan(actual) & np.isnan(other))
+            gap = np.where(alike, 0, np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
+            size = np.where(np.isfinite(size), size, 0)
+        return (gap / (size + size.mean(axis=0) + 1e-300)).max(axis=1)
+
+
+def agree(actual: Any, other: Any) -> bool:
+    if actual.shape != other.shape:
+        return False
+    if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
+        return bool(abs(actual - other).max() <= 1e-9 * abs(actual).max())
+    return np.array_equal(actual, other) or bool(departure(actual, other).max() <= 1e-9)
+
+
+def nudged(beta: Array, by: float = 1e-3) -> Array:
+    """A point near `beta` with no special structure."""
+    return beta + by * np.where(beta == 0, 1, beta) * (1.5 + np.cos(np.arange(1.0, len(beta) + 1) ** 2)) / 2
+
+
+def spread_rows(n: int, size: int) -> Array:
+    """`size` rows from all through the data, at uneven steps so that no period in the data is followed."""
+    return ((np.arange(size) + np.arange(size) ** 2 * 0.6180339887 % 1) * (n / size)).astype(np.intp)

@@ -1,0 +1,88 @@
+"""ψ from a loss or a log-likelihood: the gradient of each row."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine import differences, ops
+from esteq.engine.agreement import agree, nudged
+from esteq.engine.factoring import Factoring
+from esteq.engine.graph import FLOAT, Node, Tape, current
+from esteq.engine.lowering import Lowering, raised
+from esteq.engine.record.recording import attempt, recorded_argument, stand_ins
+from esteq.engine.record.standins import StandIns
+from esteq.engine.record.tracer import Traced, as_node
+from esteq.engine.returns import as_block
+from esteq.errors import PsiError
+from esteq.inputs.params import Layout, leaves
+
+
+def _require_rows(shape: tuple[int, ...]) -> None:
+    if shape and sorted(shape)[:-1] == [1] * (len(shape) - 1) and max(shape) > 1:
+        return
+    if len(shape) == 2 and shape[0] == shape[1] > 1:
+        cause = "An (n, 1) column met an (n,) vector, and NumPy broadcast them to n by n: use .ravel()."
+    elif max(shape, default=1) == 1:
+        cause = "It looks already summed: leave out the np.sum or np.mean."
+    else:
+        cause = "Add up each observation's terms, as with .sum(axis=1)."
+    raise PsiError(f"The function must return one value for each row, but it returned shape {shape}. {cause}")
+
+
+class Gradient:
+    """`sign` times the gradient of each row of `function(*data, beta)`, as an (n, p) array."""
+
+    def __init__(self, function: Callable[..., Any], sign: int = 1) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.sign = function, sign
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        tape = current.get()
+        if tape is not None and tape.recording:
+            return Traced(self._record(tape, stand_ins.get(), arguments, options)[1])
+        *data, beta = arguments
+        layout = Layout.of(beta)
+        at = np.concatenate([np.ravel(value) for _, value in leaves(beta)], dtype=float)
+
+        def plain(beta: Array) -> Array:
+            with np.errstate(all="ignore"):
+                values = as_block(self.function(*data, layout.unpack(beta.copy()), **options))
+            _require_rows(values.shape)
+            return values.ravel()
+
+        actual = plain(at)
+        for point in (at, nudged(at)):  # at a perfect fit, rounding alone decides the values
+            try:
+                values, gradient = self._evaluate(data, layout.unpack(point), options)
+            except Exception:
+                break
+            if agree((actual if point is at else plain(point))[:, None], values.reshape(-1, 1)):
+                return gradient if point is at else self._evaluate(data, beta, options)[1]
+        return self.sign * differences.jacobian(plain, at)
+
+    def _evaluate(self, data: Sequence[Any], beta: Any, options: dict[str, Any]) -> tuple[Array, Array]:
+        def run(tape: Tape, stand_in: StandIns) -> tuple[Node, Node]:
+            return self._record(tape, stand_in, [*map(recorded_argument, data), beta], options)
+
+        values, gradient = attempt(run)
+        return values.value(), gradient.value()
+
+    def _record(
+        self, tape: Tape, stand_in: StandIns, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> tuple[Node, Node]:
+        *data, beta = arguments
+        parts = [ops.floats(as_node(value)) for _, value in leaves(beta)]
+        flat = ops.concatenate([ops.reshape(part, (part.size,)) for part in parts], 0)
+        tape.variables <<= 1
+        variable = Node("variable", (flat,), None, flat.shape, FLOAT, tape.variables)
+        values = as_node(stand_in(self.function)(*data, Layout.of(beta).unpack(Traced(variable)), **options))
+        _require_rows(values.shape)
+        values = ops.reshape(ops.floats(values), (values.size,))
+        rows = Lowering(values.size, variable)
+        lowered = rows.lower(values if self.sign > 0 else ops.each(np.negative, values), 0)
+        return values, raised(Factoring(rows).gradient(lowered), values.size)

@@ -1,0 +1,207 @@
+"""How each kind of node computes its value.
+
+A kernel with a `careful` twin may turn 0 × NaN or 0 × ∞ into NaN. The twin gives 0, as a derivative
+needs where a value is masked, and is run only when a result comes out not finite.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array, Shape
+from esteq.engine.agreement import dense
+
+Kernel = Callable[..., Any]
+
+
+def _with_careful(careful: Kernel) -> Callable[[Kernel], Kernel]:
+    def attach(fast: Kernel) -> Kernel:
+        fast.careful = careful  # type: ignore[attr-defined]
+        return fast
+
+    return attach
+
+
+@_with_careful(lambda a, b: np.where((a == 0) | (b == 0), 0.0, a * b))
+def chain(a: Array, b: Array) -> Array:
+    """A product in the chain rule."""
+    return a * b
+
+
+def logistic(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def shift(top: Array) -> Array:
+    """What is taken out before exponentiating. It cancels, so its derivative is taken as zero."""
+    return np.where(np.isfinite(top), top, 0.0)
+
+
+def trigamma(x: Array) -> Array:
+    """The derivative of digamma: several times faster than SciPy's, which goes through Hurwitz's zeta."""
+    if not np.all(x > 0):
+        from scipy.special import zeta
+
+        positive = trigamma(np.where(x > 0, x, 1.0))
+        return np.where(x > 0, positive, zeta(2, np.where(x > 0, 1.0, x)))
+    total = 0.0
+    for _ in range(10):  # ψ₁(x) = 1/x² + ψ₁(x + 1), until the asymptotic series is exact to rounding
+        total, x = total + 1 / (x * x), x + 1
+    inverse = 1 / (x * x)
+    series = np.polyval([7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6, 1], inverse)
+    return total + inverse / 2 + series / x
+
+
+def as_float(x: Any) -> Any:
+    return x.astype(float)
+
+
+def as_int(x: Any) -> Any:
+    return x.astype(np.int64)
+
+
+def as_dense(x: Any) -> Array:
+    return x.toarray()
+
+
+def scale_sparse(matrix: Any, by: Array) -> Any:
+    if matrix.format != "csr" or np.shape(by) != (matrix.shape[0], 1):
+        return matrix.multiply(by).tocsr()
+    data = matrix.data * np.repeat(by[:, 0], np.diff(matrix.indptr))
+    return type(matrix)((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def without_overflow(ufunc: np.ufunc, *operands: Array) -> Array:
+    """Integer arithmetic that moves to floats where it would wrap around."""
+    result = ufunc(*operands, dtype=float)
+    return result.astype(np.int64) if np.max(abs(result), initial=0) < 2**53 else result
+
+
+def _unmasked(design: Any, factor: Array) -> Any:
+    """`design`, with zeros in the rows that a zero `factor` masks."""
+    if not isinstance(design, np.ndarray):
+        return design
+    return np.where(factor.reshape(len(design), -1).any(axis=1, keepdims=True), design, 0.0)
+
+
+def _careful_dot(a: Any, b: Any) -> Array:
+    product = a @ b
+    if not isinstance(a, np.ndarray) or np.isfinite(product).all():
+        return product
+    a_bad, b_bad = ~np.isfinite(a), ~np.isfinite(b)
+    spoilt = (1.0 * a_bad) @ (b != 0) + (1.0 * (a != 0)) @ b_bad
+    return np.where(spoilt, product, np.where(a_bad, 0, a) @ np.where(b_bad, 0, b))
+
+
+@_with_careful(_careful_dot)
+def _chain_dot(a: Any, b: Any) -> Array:
+    return a @ b
+
+
+@_with_careful(lambda right, left=None: _contract(right, _unmasked(left, right)))
+def _contract(right: Array, left: Any = None) -> Array:
+    """Σᵢ outer(leftᵢ, rightᵢ), where no `left` means ones."""
+    if left is None:
+        return (right.sum() if right.ndim == 1 else np.ones(len(right)) @ right).reshape(1, -1)
+    return (left.T @ right).reshape(left.shape[1], -1)
+
+
+def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
+    """leftᵀ diag(slope) design."""
+    if slope.ndim == 0:
+        return slope * dense(left.T @ design)
+    if careful:
+        left, design = _unmasked(left, slope), _unmasked(design, slope)
+    if not isinstance(design, np.ndarray):
+        return dense(left.T @ scale_sparse(design, slope[:, None]))
+    if left is design and design.shape[1] >= 12:  # a symmetric product is half the work
+        sign = 1 if slope.min() >= 0 else -1 if slope.max() <= 0 else 0
+        if sign:
+            half = design * np.sqrt(abs(slope))[:, None]
+            return sign * (half.T @ half)
+    return left.T @ (design * slope[:, None])
+
+
+def _gram(static: tuple[bool, bool, int, int], careful: bool, slope: Array, *matrices: Any) -> Array:
+    """Σᵢ leftᵢ ⊗ slopeᵢ ⊗ designᵢ, as (left, slope's columns, design × slope's directions)."""
+    has_left, has_design, columns, directions = static
+    if has_left and has_design:
+        left, design = matrices
+        if columns * directions == 1:
+            slope = slope.ravel() if slope.ndim else slope
+            return _cross(left, slope, design, careful)[:, None]
+        slope = slope.reshape(-1, columns, directions)
+        gram = np.zeros((left.shape[1], columns, design.shape[1], directions))
+        for i, j in zip(*np.nonzero(slope.any(axis=0)), strict=True):
+            gram[:, i, :, j] = _cross(left, slope[:, i, j], design, careful)
+        return gram.reshape(left.shape[1], columns, -1)
+    flat = slope if slope.ndim == 1 else slope.reshape(len(slope), -1)
+    gram = (_contract.careful if careful else _contract)(flat, *matrices)  # type: ignore[attr-defined]
+    gram = gram.reshape(-1, columns, directions)
+    return gram.transpose(1, 0, 2).reshape(1, columns, -1) if has_design else gram
+
+
+def _gram_kernel(static: Any, shape: Shape) -> Kernel:
+    return _with_careful(partial(_gram, static, True))(partial(_gram, static, False))
+
+
+def _place(positions: tuple[Any, ...], shape: Shape, *pieces: Array) -> Array:
+    placed = np.zeros(shape)
+    for columns, piece in zip(positions, pieces, strict=True):
+        placed[..., columns] += piece
+    return placed
+
+
+def _scatter(size: int, values: Array, groups: Array) -> Array:
+    """Add the rows of `values` by group."""
+    flat = values.reshape(len(values), -1)
+    sums = [np.bincount(groups, column, size) for column in flat.T]
+    return np.stack(sums, axis=-1).reshape(size, *values.shape[1:])
+
+
+def _solve(a: Array, b: Array) -> Array:
+    try:
+        return np.linalg.solve(a, b)
+    except np.linalg.LinAlgError:  # a solver backs off from NaN
+        return np.full(np.broadcast_shapes(a.shape[:-1], b.shape[:-1]) + b.shape[-1:], np.nan)
+
+
+def _broadcast(shape: Shape, x: Array, rows: int = 0) -> Array:
+    return np.broadcast_to(x, [rows if size < 0 else size for size in shape])
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+_KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
+    "variable": lambda static, shape: _identity,
+    "source": lambda static, shape: _identity,
+    "each": lambda function, shape: function,
+    "discrete": lambda function, shape: function,
+    "nonzero": lambda static, shape: np.flatnonzero,
+    "slice": lambda key, shape: lambda x: x[key],
+    "take": lambda axis, shape: lambda x, places: np.take(x, places, axis),
+    "reshape": lambda static, shape: lambda x: x.reshape(shape),
+    "transpose": lambda order, shape: lambda x: x.T if order == (1, 0) else x.transpose(order),
+    "broadcast": lambda static, shape: partial(_broadcast, shape),
+    "concatenate": lambda axis, shape: lambda *parts: np.concatenate(parts, axis),
+    "reduce": lambda static, shape: lambda x: static[0].reduce(x, static[1]),
+    "cumsum": lambda axis, shape: lambda x: x.cumsum(axis),
+    "dot": lambda in_chain, shape: _chain_dot if in_chain else lambda a, b: a @ b,
+    "scatter": lambda static, shape: partial(_scatter, shape[0]),
+    "solve": lambda static, shape: _solve,
+    "logdet": lambda part, shape: lambda a: np.linalg.slogdet(a)[part],
+    "contract": lambda static, shape: _contract,
+    "gram": _gram_kernel,
+    "place": lambda positions, shape: partial(_place, positions, shape),
+}
+
+
+def kernel(kind: str, static: Any, shape: Shape) -> Kernel:
+    """The function for a node. In `shape`, -1 stands for the rows of a block."""
+    return _KERNELS[kind](static, shape)

@@ -1,0 +1,147 @@
+"""Find out whether rows of ψ depend on other rows, by changing some rows and watching the rest.
+
+B = mean ψψᵀ is right only if each row is its unit's whole influence. Lags keep that, and so does
+any dependence inside the covariance's own clusters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.agreement import agree, dense, departure, spread_rows
+from esteq.engine.route import Change, Route
+from esteq.errors import PsiError
+
+_EVERY_ROW = """\
+Each row of psi depends on the other rows{where}, as it does with x.mean(), w / w.sum(), a risk set, or an \
+equation that sums over rows. The sandwich would ignore that, and its errors would be wrong.
+If the statistic is an estimate, stack its equation:
+    def psi(x, y, t):
+        return {{"mean": x - t["mean"], "ratio": y / t["mean"] - t["ratio"]}}
+If it is a known constant, compute it outside psi (or pass weights=):
+    centre = x.mean()
+    def psi(x, y, ratio):
+        return y / centre - ratio
+An equation such as np.mean(y1 - y0) - t must be given by row: y1 - y0 - t.
+If each row already is its unit's whole influence, say so with influence_rows=True."""
+
+_IN_GROUPS = """\
+Rows of psi depend on other rows{where}: changing row {changed} changes row {other}{clusters}. The sandwich \
+would ignore that, and its errors would be wrong.
+Cluster on the groups inside which rows are combined:
+    esteq.fit(psi, ..., cluster=groups)
+or have psi return one row for each group. If each row already is its unit's whole influence, say so with \
+influence_rows=True."""
+
+
+class _Probe:
+    """Which rows of ψ change when some rows of its inputs do."""
+
+    def __init__(self, scores: Callable[[Change], Array], inputs: int, units: Array | None) -> None:
+        self._scores, self.inputs = scores, inputs
+        self._actual = scores(lambda column: column).copy()
+        self.n = len(self._actual)
+        self.units, self.aligned = units, inputs == self.n
+        self._kin = None
+        if units is not None and self.aligned:  # a label that is changed must stay inside its unit
+            _, first, codes = np.unique(units, return_index=True, return_inverse=True)
+            self._kin = first[codes]
+
+    def _changed(self, column: Array, rows: Array, upward: bool, labels_too: bool) -> Array:
+        changed = column.copy()
+        continuous = column.dtype.kind == "f" and (np.nan_to_num(column) % 1).any(axis=0)
+        if labels_too and not np.all(continuous):
+            if self._kin is not None:
+                changed[rows] = column[self._kin[rows]]
+            else:
+                unlike = (column != column[rows[0]]).reshape(len(column), -1).any(axis=1)
+                changed[rows] = column[unlike.argmax()]
+        if np.any(continuous):
+            finite = np.where(np.isfinite(column), column, np.nan)
+            edge = (np.fmax if upward else np.fmin).reduce(finite, axis=0)
+            changed[rows] = np.where(continuous, 0.63 * column[rows] + 0.37 * edge, changed[rows])
+        return changed
+
+    def moved(self, rows: Array, upward: bool = True) -> Array:
+        """The size of the change in each row of ψ."""
+        for labels_too in (True, False):
+            try:
+                scores = self._scores(lambda x, too=labels_too: self._changed(x, rows, upward, too))  # type: ignore[misc]
+            except Exception:  # ψ cannot run on such labels
+                continue
+            if scores.shape == self._actual.shape:
+                sizes = departure(self._actual, scores)
+                return np.where(sizes > 1e-10, sizes, 0)
+        return np.zeros(self.n)
+
+    def reached(self, row: int) -> Array:
+        """The rows of ψ that one row reaches, beyond a trace, and outside the unit that it reaches most."""
+        sizes = self.moved(np.array([row]))
+        reached = sizes > 0.01 / self.n * min(1.0, sizes.max())
+        own = row if self.aligned else sizes.argmax()
+        reached[own if self.units is None else self.units == self.units[own]] = False
+        rows = np.flatnonzero(reached)
+        return rows[np.argsort(-sizes[rows], kind="stable")]
+
+    def spill(self) -> Array:
+        """Rows that change when only other units do."""
+        codes = np.arange(self.n) if self._kin is None else self._kin
+        half, other = np.random.default_rng(0).random((2, self.n))[:, codes] < 0.5
+        spilt = np.zeros(self.n, bool)
+        for chosen, upward in ((half, True), (~half, False), (other, True)):
+            if chosen.any():
+                spilt |= (self.moved(np.flatnonzero(chosen), upward) > 0) & ~chosen
+        return np.flatnonzero(spilt)
+
+    def fault(self) -> dict[str, int] | None:
+        """None if the rows are valid; two rows that depend on each other; or nothing if all rows do."""
+        suspects = spread_rows(self.inputs, min(5, self.inputs)).tolist()
+        if self.aligned:
+            if not len(spilt := self.spill()):
+                return None
+            middle = int(spilt[len(spilt) // 2])
+            suspects = [middle, max(middle - 1, 0), *suspects]
+        lagged = False
+        for row in suspects:
+            reached = self.reached(row)
+            if len(reached) > max(self.n // 3, 1):
+                return {}
+            lagged |= bool(len(reached))
+            if self.aligned and len(reached) and row in self.reached(int(reached[0])):
+                return {"changed": row, "other": int(reached[0])}
+        run = np.arange(self.inputs * 3 // 8, self.inputs // 2 + 1)
+        everywhere = (self.moved(run) > 0.01 / self.n).mean() > 0.9 and self.n > 16
+        return {} if everywhere or (self.aligned and not lagged) else None
+
+
+def _stands_alone(route: Route, beta: Array) -> bool:
+    """Whether a few rows give the same ψ without the others, which settles the matter in one small call."""
+    psi, n = route.psi, route.arrangement.n
+    if psi.n_data != n or n < 4 * route.arrangement.q + 8:
+        return False
+    rows = spread_rows(n, min(n // 2, 1024))[::-1]
+    try:
+        few = psi.on_rows(rows)
+        return agree(route.at(beta).scores(rows), few.matrix(beta, few.arrange(few.blocks(beta))))
+    except Exception:  # ψ needs all the rows
+        return False
+
+
+def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
+    psi, arrangement = route.psi, route.arrangement
+    if _stands_alone(route, beta):
+        return
+    probes = []
+    if psi.n_data is not None:
+        probes.append((lambda change: dense(psi.changed(change).matrix(beta, arrangement)), psi.n_data))
+    if (closed_over := route.with_constants_changed(beta)) is not None:
+        probes.append((closed_over, arrangement.n))
+    groups = units() if probes else None
+    for scores, inputs in probes:
+        if (fault := _Probe(scores, inputs, groups).fault()) is not None:
+            where = f" ({route.reason})" if route.name == "general" else ""
+            clusters = "" if groups is None else ", which is in another cluster"
+            raise PsiError((_IN_GROUPS if fault else _EVERY_ROW).format(where=where, clusters=clusters, **fault))

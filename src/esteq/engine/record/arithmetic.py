@@ -1,0 +1,269 @@
+"""NumPy's sums, choices and orderings, in recorded form."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from esteq.engine import kernels, ops
+from esteq.engine.graph import BETA, Node, leaf
+from esteq.engine.record.shapes import cast
+from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
+
+
+def _value(x: Any) -> Any:
+    return Traced(as_node(x))
+
+
+def _axes(x: Any, axis: Any) -> list[int]:
+    return list(range(x.ndim)) if axis is None else [place % x.ndim for place in np.atleast_1d(axis).tolist()]
+
+
+def _count(x: Any, axis: Any) -> int:
+    return math.prod(x.shape[place] for place in _axes(x, axis))
+
+
+def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    x = as_node(x) if dtype is None else cast(x, dtype)
+    axes = _axes(x, axis)
+    if ufunc is np.multiply and x.deps >= BETA:  # factor by factor, which has a derivative at zero too
+        for place in sorted(axes, reverse=True):
+            reduced = functools.reduce(np.multiply, np.moveaxis(Traced(x), place, 0))
+            x = ops.reshape(as_node(reduced), (*x.shape[:place], 1, *x.shape[place + 1 :]))
+        reduced = ops.reshape(x, tuple(size for place, size in enumerate(x.shape) if place not in axes))
+    else:
+        reduced = ops.reduce(ufunc, x, axes)
+    kept = tuple(1 if place in axes else size for place, size in enumerate(x.shape))
+    return Traced(ops.reshape(reduced, kept) if keepdims else reduced)
+
+
+for _ufunc, _functions in {
+    np.add: [np.sum],
+    np.multiply: [np.prod],
+    np.maximum: [np.max, np.amax],
+    np.minimum: [np.min, np.amin],
+    np.logical_and: [np.all],
+    np.logical_or: [np.any],
+}.items():
+    FUNCTIONS.update(dict.fromkeys(_functions, partial(_reduce, _ufunc)))
+    FUNCTIONS[_ufunc.reduce] = lambda x, axis=0, ufunc=_ufunc, **options: _reduce(ufunc, x, axis, **options)
+
+for _ufunc in (np.add, np.subtract, np.multiply, np.divide, np.less, np.less_equal, np.greater, np.greater_equal, np.equal):
+    FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(_value(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b)
+
+
+@stands_for(np.mean)
+def _mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    return np.sum(_value(x), axis, dtype, keepdims=keepdims) / _count(_value(x), axis)
+
+
+@stands_for(np.var)
+def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    return np.sum((x - _mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
+
+
+@stands_for(np.average)
+def _average(x: Any, axis: Any = None, weights: Any = None) -> Any:
+    if weights is None:
+        return _mean(x, axis)
+    x, weights = _value(x), _value(weights)
+    if weights.shape != x.shape:
+        x, axis = np.moveaxis(x, axis, -1), -1
+    return np.sum(x * weights, axis) / np.sum(weights, axis)
+
+
+def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -> Any:
+    a = _value(a) if b is None else np.broadcast_arrays(_value(a), b)[0]
+    top = np.max(a, axis, keepdims=True)
+    top = Traced(ops.each(kernels.shift, as_node(top)))
+    terms = np.exp(a - top)
+    result = np.log(np.sum(terms if b is None else b * terms, axis, keepdims=True)) + top
+    return result if keepdims else np.squeeze(result, tuple(_axes(a, axis)))
+
+
+FUNCTIONS[np.logaddexp.reduce] = lambda x, axis=0, keepdims=False: logsumexp(x, axis, keepdims=keepdims)
+FUNCTIONS[np.std] = lambda *args, **options: np.sqrt(_var(*args, **options))
+FUNCTIONS[np.nansum] = lambda x, *args, **options: np.sum(np.where(np.isnan(x), 0, x), *args, **options)
+FUNCTIONS[np.nanmean] = lambda x, *args, **o: np.nansum(x, *args, **o) / np.sum(~np.isnan(x), *args, **o)
+FUNCTIONS[np.count_nonzero] = lambda x, *args, **options: np.sum(x != 0, *args, **options)
+FUNCTIONS[np.trace] = lambda x, *args, **options: np.sum(np.diagonal(x, *args, **options), -1)
+
+
+@stands_for(np.cumsum)
+def _cumsum(x: Any, axis: int | None = None) -> Node:
+    return ops.cumsum(as_node(np.ravel(x) if axis is None else x), axis or 0)
+
+
+@stands_for(np.cumprod)
+def _cumprod(x: Any, axis: int | None = None) -> Any:
+    products: list[Any] = []
+    for factor in np.moveaxis(np.ravel(x) if axis is None else x, axis or 0, 0):
+        products.append(products[-1] * factor if products else factor)
+    return np.stack(products, axis or 0)
+
+
+FUNCTIONS[np.add.accumulate] = lambda x, axis=0, dtype=None: _cumsum(x, axis)
+
+
+@stands_for(np.diff)
+def _diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    x = _value(x)
+    edge = tuple(1 if place == axis % x.ndim else size for place, size in enumerate(x.shape))
+    parts = [part for part in (prepend, x, append) if part is not None]
+    x = np.concatenate([part if np.ndim(part) else np.broadcast_to(part, edge) for part in parts], axis)
+    for _ in range(n):
+        x = Traced(ops.along(x.node, axis, slice(1, None))) - Traced(ops.along(x.node, axis, slice(-1)))
+    return x
+
+
+@stands_for(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Any:
+    y = np.moveaxis(_value(y), axis, -1)
+    widths = dx if x is None else np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    return np.sum((y[..., 1:] + y[..., :-1]) * widths, -1) / 2
+
+
+@stands_for(np.bincount)
+def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Node:
+    if weights is None:
+        raise NotImplementedError
+    groups = concrete(x, "used as a group", escapes=False)
+    return ops.scatter(as_node(weights), as_node(x), max(int(minlength), int(np.max(groups)) + 1))
+
+
+@stands_for(np.add.at)
+def _add_at(target: Any, groups: Any, values: Any) -> None:
+    if not isinstance(target, Traced) or isinstance(groups, tuple) or np.ndim(groups) != 1:
+        raise NotImplementedError
+    values = ops.broadcast(as_node(values), (len(groups), *target.shape[1:]))
+    target += Traced(ops.scatter(values, as_node(groups % len(target)), len(target)))
+
+
+@stands_for(np.add.reduceat)
+def _add_runs(x: Any, starts: Any, axis: int = 0, dtype: Any = None) -> Node:
+    starts = np.asarray(concrete(starts, "the start of a run"))
+    if starts[0] != 0 or (np.diff(starts) <= 0).any():
+        raise NotImplementedError
+    x = ops.move(as_node(x), axis, 0)
+    groups = np.repeat(np.arange(len(starts)), np.diff(starts, append=x.shape[0]))
+    return ops.move(ops.scatter(x, leaf(groups), len(starts)), 0, axis)
+
+
+@stands_for(np.where)
+def _where(condition: Any, *choices: Any) -> Any:
+    return ops.where(*map(as_node, (condition, *choices))) if choices else _nonzero(condition)
+
+
+@stands_for(np.nonzero)
+def _nonzero(x: Any) -> tuple[Node]:
+    if x.ndim != 1:
+        raise NotImplementedError
+    return (ops.nonzero(cast(x, bool)),)
+
+
+FUNCTIONS[np.flatnonzero] = lambda x: _nonzero(np.ravel(x))[0]
+
+
+@stands_for(np.select)
+def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = _where(condition, choice, default)
+    return default
+
+
+@stands_for(np.clip)
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for ufunc, bound in ((np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)):
+        x = x if bound is None else ufunc(x, bound)
+    return x
+
+
+@stands_for(np.nan_to_num)
+def _nan_to_num(x: Any, copy: bool = True, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    fills = concrete((nan, posinf, neginf), "a value for np.nan_to_num to fill in")
+    result = ops.each(_cleaner(*fills), as_node(x))
+    if not copy and x.shape:
+        x.assign(result)
+    return result
+
+
+@functools.cache
+def _cleaner(nan: float, posinf: float | None, neginf: float | None) -> Callable[..., Any]:
+    return partial(np.nan_to_num, nan=nan, posinf=posinf, neginf=neginf)
+
+
+@stands_for(np.round, np.around)
+def _round(x: Any, decimals: int = 0) -> Any:
+    return np.rint(x * 10.0**decimals) / 10.0**decimals if x.dtype.kind == "f" else x
+
+
+@stands_for(np.isclose)
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    return (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+
+
+@stands_for(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    return functools.reduce(lambda value, coefficient: value * x + coefficient, p, np.zeros_like(_value(x), float))
+
+
+@stands_for(np.vander)
+def _vander(x: Any, N: int, increasing: bool = False) -> Any:
+    return x[:, None] ** np.arange(N)[:: 1 if increasing else -1]
+
+
+def _lookup(function: Callable[..., Any], x: Any, table: Any) -> Node:
+    """An elementwise function of `x` that is set by a constant table."""
+    table = concrete(table, "used as a table")
+    return ops.each(lambda values: function(values, table), as_node(x))
+
+
+FUNCTIONS[np.isin] = lambda x, table, invert=False: _lookup(partial(np.isin, invert=invert), x, table)
+FUNCTIONS[np.digitize] = lambda x, bins, right=False: _lookup(partial(np.digitize, right=right), x, bins)
+FUNCTIONS[np.searchsorted] = lambda a, v, side="left": _lookup(lambda v, a: np.searchsorted(a, v, side), v, a)
+FUNCTIONS[np.sinc] = lambda x: np.sin(np.pi * np.where(x == 0, 1e-20, x)) / (np.pi * np.where(x == 0, 1e-20, x))
+
+
+@stands_for(np.interp)
+def _interp(x: Any, xp: Any, fp: Any) -> Any:
+    knots, fp = np.asarray(concrete(xp, "used as the knots of np.interp"), float), _value(fp)
+    x = np.clip(_value(x), knots[0], knots[-1])
+    low = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
+    start, width = _value(knots)[low], _value(np.diff(knots))[low]
+    return fp[low] + (x - start) / width * (fp[low + 1] - fp[low])
+
+
+for _function in (np.argsort, np.argmax, np.argmin):
+    FUNCTIONS[_function] = lambda x, *args, f=_function, **o: ops.discrete(lambda v: f(v, *args, **o), as_node(x))
+
+
+@stands_for(np.sort)
+def _sort(x: Any, axis: int = -1) -> Any:
+    return x[np.argsort(x)] if x.ndim == 1 else np.take_along_axis(x, np.argsort(x, axis), axis)
+
+
+@stands_for(np.quantile)
+def _quantile(x: Any, q: Any) -> Any:
+    place = np.asarray(concrete(q, "used as a probability")) * (x.size - 1)
+    ordered, low, high = np.sort(np.ravel(x)), np.floor(place).astype(int), np.ceil(place).astype(int)
+    return ordered[low] + (place - low) * (ordered[high] - ordered[low])
+
+
+FUNCTIONS[np.median] = lambda x: _quantile(x, 0.5)
+FUNCTIONS[np.percentile] = lambda x, q: _quantile(x, np.divide(q, 100))
+
+METHODS.update(
+    {
+        name: getattr(np, name)
+        for name in (
+            *("sum", "prod", "max", "min", "all", "any", "mean", "var", "std", "cumsum", "cumprod", "trace"),
+            *("clip", "round", "argsort", "argmax", "argmin", "nonzero", "dot"),
+        )
+    }
+)
+METHODS["item"] = lambda x: float(x) if x.dtype.kind == "f" else int(x)

@@ -1,0 +1,79 @@
+"""The two exact routes, factored and general, which both replay a record of ψ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from esteq._types import Array
+from esteq.engine.inspection import hidden_nan, labels, with_constants_changed
+from esteq.engine.numeric import Numeric
+from esteq.engine.plan import Plan, PlanPoint
+from esteq.engine.psi import Psi
+from esteq.engine.route import Change, Point
+
+
+class Recorded:
+    """A record holds only while ψ takes the same branches, so this keeps one for each that it meets."""
+
+    def __init__(self, psi: Psi, beta: Array) -> None:
+        self.psi, self._start = psi, beta
+        self.plan = Plan(psi, beta)
+        self.arrangement = self.plan.arrangement
+        self._plans = [self.plan]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recorded, (self.psi, self._start)
+
+    @property
+    def name(self) -> str:
+        return "general" if self.plan.rows.mixing else "factored"
+
+    @property
+    def reason(self) -> str | None:
+        if not self.plan.rows.mixing:
+            return None
+        return f"rows are combined with other rows at {self.plan.culprit().where()}"
+
+    @property
+    def linear(self) -> bool:
+        return self.plan.linear
+
+    @property
+    def may_jump(self) -> bool:
+        return self.plan.may_jump
+
+    @property
+    def may_mix(self) -> bool:
+        return any(plan.rows.mixing or plan.tape.escaped for plan in self._plans)
+
+    @property
+    def block_rows(self) -> int:
+        return self.plan.block_rows
+
+    def plan_at(self, beta: Array) -> Plan:
+        for plan in self._plans:
+            if plan.holds_at(beta):
+                return plan
+        plan = Plan(self.psi, beta)
+        self._plans = [plan, *self._plans[:7]]
+        return plan
+
+    def at(self, beta: Array) -> Point:
+        try:
+            plan = self.plan_at(beta)
+        except Exception:  # this branch of ψ cannot be recorded
+            return Numeric(self.psi, self.arrangement).at(beta)
+        return PlanPoint(plan, beta)
+
+    def labels(self) -> dict[int, str]:
+        return labels(self.plan)
+
+    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
+        return with_constants_changed(self.plan_at(beta), beta, closure=self.psi.n_data is None)
+
+    def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
+        return hidden_nan(self.plan_at(beta), beta, rows)
+
+    def subsample(self, rows: Array) -> tuple[Recorded, Array] | None:
+        return None if self.plan.rows.mixing else (self, rows)

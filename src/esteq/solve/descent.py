@@ -1,0 +1,118 @@
+"""Slower ways toward a root, for starts from which Newton's method fails. Each ends where it should begin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.system import System
+from esteq.solve.course import Course, Stalled
+
+
+def _free(system: System, beta: Array, slope: Array, course: Course) -> Array:
+    """The directions in which no bound stops a step up the slope."""
+    tiny = system.directions @ (1e-9 * np.sign(slope) * (1 + system.magnitude(beta)))
+    return (course.inside(beta + tiny) != beta) @ abs(system.directions) > 0
+
+
+def climb(
+    system: System,
+    beta: Array,
+    course: Course,
+    height: Callable[[Array], float] | None = None,
+    *,
+    sign: int = 1,
+    curvature: Callable[[Array], Array] | None = None,
+) -> Array:
+    """Levenberg's steps up the function whose gradient is `sign` times Σψ.
+
+    Without `height`, the gain of a step is the line integral of Σψ along it, by Simpson's rule.
+    """
+    scale, damping, level = np.zeros(system.k), 1e-3, height(beta) if height else 0.0
+    for _ in range(course.max_iter or (5000 if system.size < 5000 else 200)):
+        total, jacobian, meat, _ = system.sums(beta, jacobian=curvature is None, meat=True, rough=True)
+        slope = sign * total
+        bend = -sign * (jacobian + jacobian.T) / 2 if curvature is None else curvature(beta)
+        if not np.isfinite(bend + meat).all():
+            raise Stalled("not finite", beta)
+        scale = np.maximum(MEMORY * scale, np.sqrt(abs(bend.diagonal())))
+        free = _free(system, beta, slope, course)
+        scaling = np.diag(1 / np.where(scale > 0, scale, 1.0))[:, free]
+        values, vectors = np.linalg.eigh(scaling.T @ bend @ scaling)
+        axes = scaling @ vectors
+        if ((slope @ axes) ** 2 <= 1e-10 * (meat @ axes * axes).sum(axis=0)).all():
+            return beta
+        while True:
+            step = axes @ (slope @ axes / (abs(values) + damping))
+            trial = course.inside(beta + system.directions @ step)
+            step = step if course.bounds is None else (trial - beta) @ system.directions
+            if damping > 1e30 or (trial == beta).all():
+                return beta
+            if height is None:
+                gain = step @ (slope + sign * (4 * system.total((beta + trial) / 2) + system.total(trial))) / 6
+            else:
+                gain = (reached := height(trial)) - level
+            expected = step @ slope - step @ bend @ step / 2
+            if expected > 0 and 0.05 * expected < gain < (np.inf if height else 4 * expected):
+                break
+            damping *= 3
+        damping = max(damping / 4 if gain > 0.7 * expected else damping, 1e-18)
+        beta, level = trial, reached if height else 0.0
+        course.visit(beta)
+    return beta
+
+
+MEMORY = 0.5
+
+
+def shrink(system: System, beta: Array, course: Course) -> Array:
+    """Minimise the sum of squares of the equations, by SciPy's trust region."""
+    from scipy.optimize import least_squares
+
+    directions = system.directions
+    total, _, meat, _ = system.sums(beta, meat=True)
+    scale = np.sqrt(meat.diagonal())
+    scale = np.where(scale > 0, scale, 1.0)
+    bounds = (-np.inf, np.inf)
+    if course.bounds is not None:
+        bounds = tuple((bound - beta)[directions.argmax(axis=0)] for bound in course.bounds)
+
+    def jacobian(step: Array) -> Array:
+        return np.nan_to_num(system.sums(beta + directions @ step, jacobian=True, rough=True).jacobian / scale[:, None])
+
+    try:
+        found = least_squares(
+            lambda step: system.total(beta + directions @ step) / scale,
+            np.zeros(len(total)),
+            jacobian,
+            bounds,
+            x_scale="jac",
+            gtol=None,
+            xtol=1e-13,
+            max_nfev=course.max_iter or 200,
+        )
+    except (ValueError, np.linalg.LinAlgError):
+        raise Stalled("not finite", beta) from None
+    return beta + directions @ found.x
+
+
+def crossings(system: System, beta: Array, course: Course) -> list[Array]:
+    """The points where a single equation changes sign, from a scan of every scale on both sides."""
+    from scipy.optimize import brentq
+
+    direction = system.directions[:, 0]
+
+    def total(distance: float) -> float:
+        return float(system.total(course.inside(beta + distance * direction))[0])
+
+    reach = np.geomspace(1e-10, 1e15, 600 if system.nobs < 50_000 else 60)
+    grid = np.concatenate([-reach[::-1], reach])
+    signs = np.sign([total(distance) for distance in grid])
+    grid, signs = grid[signs != 0], signs[signs != 0]
+    changes = np.flatnonzero(signs[1:] * signs[:-1] < 0)
+    return [
+        course.inside(beta + brentq(lambda d: np.nan_to_num(total(d)), grid[i], grid[i + 1], xtol=1e-300, disp=False) * direction)
+        for i in changes[:10]
+    ]

@@ -1,0 +1,118 @@
+"""Say why a search failed, in the user's own names."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.system import System
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, listing
+from esteq.solve.course import Course, Stalled
+from esteq.solve.local import Local, balance
+from esteq.solve.stages import dependence
+
+
+def _parameters(system: System, course: Course, marked: Array) -> str:
+    """The parameters in the marked directions."""
+    marked = marked if system.right is None else abs(system.right) @ marked > 0
+    names = [name for name, mark in zip(course.names, marked, strict=True) if mark]
+    return f"parameter{'s' * (len(names) > 1)} {listing(names)}"
+
+
+def _equations(system: System, marked: Array) -> str:
+    marked = marked if system.left is None else marked @ abs(system.left) > 0
+    places = np.flatnonzero(marked).tolist()
+    return ", ".join(map(system.route.arrangement.equation, places[:6])) + ", ..." * (len(places) > 6)
+
+
+def on_bound(course: Course, beta: Array) -> EsteqError | None:
+    if course.bounds is None:
+        return None
+    pressed = np.isclose(beta, course.bounds[0], 1e-9, 1e-12) | np.isclose(beta, course.bounds[1], 1e-9, 1e-12)
+    if not pressed.any():
+        return None
+    name, value = course.names[pressed.argmax()], beta[pressed.argmax()]
+    return ConvergenceError(
+        f"The search ended with parameter {name!r} on its bound, {value:.6g}. An estimate there has no normal "
+        f"limit, so no standard error is valid. Widen the bound, or hold it there with fixed={{{name!r}: {value:.6g}}}.",
+        course.history,
+    )
+
+
+def diverging(system: System, path: list[Array]) -> Array | None:
+    """The parameters that run off steadily while ψ fades to zero, if any do."""
+    if len(path) < 6:
+        return None
+    start, middle, late, end = (path[(len(path) - 1) * part // 4] for part in (0, 2, 3, 4))
+    steady = (abs(end - middle) > 0.1 * abs(middle - start)) & (abs(end) > abs(middle)) & (abs(late) > abs(middle))
+    first, last = (system.sums(beta, meat=True) for beta in (start, late))
+    faded = (abs(last.total) <= 1e-3 * np.maximum(abs(first.total), np.sqrt(first.meat.diagonal()))).all()
+    return steady if faded and steady.any() else None
+
+
+def _unidentified(system: System, start: Array, course: Course) -> EsteqError | None:
+    """The error for a bread that is singular wherever it is looked at, or None if it is not."""
+    points = [system.nudged(start, by) for by in (1e-6, 1e-2, 1.0)]
+    for point in points:
+        try:
+            Local(system, point)
+        except Stalled:
+            continue
+        return None
+    depends = dependence(system, start)
+    if not depends.any(axis=0).all():
+        return IdentificationError(
+            f"psi does not depend on {_parameters(system, course, ~depends.any(axis=0))} near the start. Look for "
+            "a wrong index or key in psi, or a column of zeros such as an empty category; if psi is flat "
+            "there, as a redescending one is far from the data, start closer."
+        )
+    if not depends.any(axis=1).all():
+        return IdentificationError(
+            f"No parameter appears in {_equations(system, ~depends.any(axis=1))} of psi, so there are too few "
+            "equations to determine them all. Look for a wrong index or key in psi."
+        )
+    bread = next((b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None)
+    if bread is None:
+        return None
+    rows, columns = balance(bread)
+    _, values, vectors = np.linalg.svd(bread * rows[:, None] * columns)
+    null = abs(vectors[values <= max(100 * values[-1], 1e-14 * values[0])]).max(axis=0)
+    return IdentificationError(
+        f"The bread is singular: {_parameters(system, course, null > 1e-4 * null.max())} cannot be told apart. "
+        "Their columns are collinear, exactly or too nearly for double precision, or the equations repeat one "
+        "another. Drop one of them, hold it with fixed=, or centre the columns."
+    )
+
+
+def diagnose(system: System, start: Array, course: Course, stall: Stalled, last: Array) -> EsteqError:
+    """The error for a search whose first failure was `stall`, and whose best point was `last`."""
+    history = [*course.history, last]
+    if stall.why == "out of steps" and course.max_iter is not None:
+        return ConvergenceError(
+            f"No root was found in max_iter={course.max_iter} iterations. Allow more, or start closer.", course.history
+        )
+    if (runaway := diverging(system, stall.path)) is not None:
+        names = listing(np.array(course.names)[runaway].tolist())
+        return ConvergenceError(
+            f"There is no finite root on this path: the estimate of {names} diverges while psi fades to zero. In a "
+            "binary or count model this is separation, where some columns predict some outcomes perfectly: drop "
+            "or merge those columns, or add a penalty. With a redescending psi, start closer to the data.",
+            [*course.history, stall.at],
+        )
+    if error := on_bound(course, last) or _unidentified(system, start, course):
+        return error
+    total, _, meat, _ = system.sums(last, meat=True)
+    unmet = ~(abs(total) <= 1e-3 * np.sqrt(meat.diagonal()))
+    if not unmet.any():
+        return ConvergenceError(
+            "No root could be verified: the equations are nearly zero at the last iterate, but psi is flat or not "
+            "smooth there, so it does not determine the parameters. The estimates may be infinite (separation) or "
+            "not identified. Try another init, or a smaller model.",
+            history,
+        )
+    return ConvergenceError(
+        f"No root was found for {_equations(system, unmet)}: at the best point reached, "
+        f"{np.array2string(last, precision=4, threshold=8)}, the sum is still far from zero. The equations may "
+        "have no solution for these data. Check psi and its domain, or try another init.",
+        history,
+    )

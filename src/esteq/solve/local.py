@@ -1,0 +1,128 @@
+"""A system linearised at one point, in coordinates where that can be trusted."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.system import EPS, Sums, System
+from esteq.solve.course import Course, Stalled
+from esteq.solve.root import Root
+
+# Past this condition number, sums of squares lose too many digits, and rows are projected first.
+_ILL = {"factored": 1e7, "general": 1e7, "numeric": 1e4}
+_TOLERABLE = 2e-4  # the bound on the bread's relative error; the error itself is usually far less
+
+
+def balance(matrix: Array) -> tuple[Array, Array]:
+    """Factors for the rows and the columns that bring the largest entry of each near one."""
+    size = abs(matrix)
+    rows, columns = np.ones(len(size)), np.ones(size.shape[1])
+    for _ in range(12):
+        across, down = (1 / np.sqrt(np.where(top > 0, top, 1)) for top in (size.max(axis=1), size.max(axis=0)))
+        size, rows, columns = size * across[:, None] * down, rows * across, columns * down
+    return rows, columns
+
+
+def _invert(bread: Array) -> tuple[Array, float]:
+    """The inverse, and a condition number that no choice of units changes."""
+    size = abs(bread)
+    rows = 1 / np.sqrt(size.max(axis=1))
+    try:
+        inverse = np.linalg.inv(bread * rows[:, None]) * rows
+    except np.linalg.LinAlgError:
+        return bread, np.inf
+    condition = (abs(inverse) * size.T).sum(axis=1).max()
+    return inverse, condition if condition < np.inf else np.inf
+
+
+def _whitened(system: System, bread: Array) -> System:
+    """The system in the basis of the bread's singular vectors, where its bread is near the identity."""
+    rows, columns = balance(bread)
+    left, values, right = np.linalg.svd(bread * rows[:, None] * columns)
+    scale = 1 / np.sqrt(np.maximum(values, EPS * values[0]))
+    return system.projected(scale[:, None] * left.T * rows, columns[:, None] * right.T * scale, precise=True)
+
+
+def is_definite(system: System, bread: Array) -> bool:
+    """Whether a bread is positive definite in the user's parameters, as it is at a maximum."""
+    if system.precise:
+        assert system.left is not None and system.right is not None
+        used = system.right.any(axis=1)
+        bread = np.linalg.solve(system.left[:, used].T, system.right[used]).T @ bread
+    try:
+        np.linalg.cholesky(bread + bread.T)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
+class Local:
+    """Newton's step from `beta` and the standard errors there, in the directions of `self.system`.
+
+    That is `system`, or a better conditioned projection of it. With `rough`, the Jacobian may be cheap.
+    """
+
+    def __init__(self, system: System, beta: Array, sums: Sums | None = None, *, rough: bool = False) -> None:
+        self.beta, self.rough = beta, rough and system.route.name == "numeric"
+        sums = sums or system.sums(beta, jacobian=True, meat=True, rough=rough)
+        for attempts_left in (3, 2, 1, 0):
+            bread = -sums.jacobian
+            inverse, condition = _invert(bread)
+            if condition == np.inf and not np.isfinite(bread).all():
+                raise Stalled("not finite", beta)
+            if condition < _ILL[system.route.name]:
+                break
+            hopeless = system.precise and sums.error is not None and sums.error.max() > _TOLERABLE
+            if hopeless or not attempts_left or not (bread.any(axis=0).all() and bread.any(axis=1).all()):
+                raise Stalled("singular", beta)
+            system, self.rough = _whitened(system, bread), False
+            sums = system.sums(beta, jacobian=True, meat=sums.meat is not None)
+        if sums.error is not None and not (abs(inverse) * sums.error.T).sum(axis=1).max() <= _TOLERABLE:
+            raise Stalled("singular" if system.precise else "inexact", beta)
+        self.system, self.sums, self.bread, self.inverse = system, sums, bread, inverse
+        self.step = inverse @ sums.total
+        if sums.meat is not None:
+            self.se = np.sqrt(abs((inverse @ sums.meat * inverse).sum(axis=1)))
+            self.magnitude = system.magnitude(beta)
+            self.unit = self.se + (1e-12 * self.magnitude + 1e-6 * abs(self.step) + 1e-150)
+            self.distance = self.length(self.step)
+            if not self.distance + self.se.sum() < np.inf:
+                raise Stalled("not finite", beta)
+
+    def length(self, step: Array) -> float:
+        """The length of a step, in standard errors."""
+        scaled = step / self.unit
+        return float(scaled @ scaled) ** 0.5
+
+    def moved(self, step: Array, start: Array | None = None) -> Array:
+        right = self.system.right
+        return (self.beta if start is None else start) + (step if right is None else right @ step)
+
+    @cached_property
+    def noise(self) -> Array:
+        """The rounding error to be expected in each equation's sum."""
+        return EPS * abs(self.bread) @ (self.magnitude + self.se)
+
+    def within(self, errors: float, roundings: float) -> bool:
+        """Whether the step is at most so many standard errors, and each sum as small beside its terms."""
+        slack = roundings * (abs(self.inverse) @ self.noise) if roundings > 8 else roundings * EPS * self.magnitude
+        if (abs(self.step) > errors * self.se + slack).any():
+            return False
+        limit = 1e3 * errors * np.sqrt(self.sums.meat.diagonal()) + (1e-3 * errors / EPS + 1e4) * self.noise
+        return bool((abs(self.sums.total) <= limit).all())
+
+    def is_saturated(self) -> bool:
+        """Whether an equation is zero in every row only because ψ has rounded to its limit."""
+        if self.system.route.linear or (np.sqrt(self.sums.meat.diagonal()) > 1e4 * self.noise).all():
+            return False
+        step = 1e-7 * (self.magnitude + self.se) * (1.5 + np.cos(np.arange(len(self.se))))
+        seen = self.inverse @ (self.sums.total - self.system.total(self.moved(step)))
+        return not (abs(seen - step) <= 0.3 * step + 1e3 * abs(self.inverse) @ self.noise).all()
+
+    def root(self, course: Course, params: Array) -> Root:
+        total = self.sums.total if params is self.beta else np.zeros_like(self.step)
+        steps = max(len(course.history) - 1, 0)
+        return Root(self.system, params, course.names, total, self.bread, self.inverse, self.sums.meat, steps)

@@ -1,0 +1,64 @@
+"""The two ways to a verified root: Newton's method where ψ is continuous, and secants where it jumps."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.system import System
+from esteq.solve.course import Course, Stalled
+from esteq.solve.jumps import find_jump, mixture
+from esteq.solve.local import Local
+from esteq.solve.newton import Newton
+from esteq.solve.root import Root
+from esteq.solve.secants import Secants, half_width, square_root
+
+
+def steps_from(local: Local) -> Array:
+    """Steps for secants, in the directions of `local.system`, from the pointwise bread."""
+    meat = local.sums.meat
+    stand_in = np.where(np.sqrt(meat.diagonal()) > 1e4 * local.noise, 0, 1e-2 * abs(local.bread) @ local.se)
+    return half_width(local.system) * local.inverse @ square_root(meat + np.diag(stand_in**2))
+
+
+def jumps_near(local: Local) -> bool:
+    if not local.system.route.may_jump:
+        return False
+    reach = local.moved(steps_from(local) @ mixture(len(local.se))) - local.beta
+    return find_jump(local.system, local.beta, reach) is not None
+
+
+def _newton(system: System, start: Array, course: Course, definite: bool) -> Local:
+    """From the root of a subsample, if there are many rows."""
+    size = max(4000, 25 * len(start), int(system.size**0.7))
+    few = None
+    if system.size > 4 * size and not system.route.linear and course.max_iter is None:
+        few = system.subsample(size)
+    if few is not None:
+        with suppress(Stalled):  # it may lack a rare category, which costs time alone
+            guide = Newton(Course(course.names, course.bounds, 40), definite, 0.03).run(few, start)
+            return Newton(course, definite).run(system, guide.beta, guide)
+    return Newton(course, definite).run(system, start)
+
+
+def by_newton(system: System, start: Array, course: Course, *, definite: bool = False) -> Root:
+    """Newton's root. If ψ jumps near it, the bread is smoothed."""
+    local = _newton(system, start, course, definite)
+    if jumps_near(local):
+        return by_secants(local.system, local.beta, course, steps_from(local))
+    return local.root(course, course.inside(local.moved(local.step)))
+
+
+def by_secants(system: System, beta: Array, course: Course, steps: Array | None = None) -> Root:
+    """The root by secants. Given their `steps`, `beta` is taken to be near it already."""
+    secants = Secants(system, beta, course, steps)
+    if steps is not None:
+        secants.measure()
+    if steps is None or not secants.changes_sign(0.05):
+        secants.solve()
+    if jumps := secants.jumps():
+        return secants.root(jumps)
+    local = Newton(course).run(system, secants.beta)
+    return local.root(course, course.inside(local.moved(local.step)))

@@ -1,0 +1,122 @@
+"""Newton's method, damped, free of units, and with Broyden's cheap steps where Jacobians are dear."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.system import Sums, System
+from esteq.solve.course import Course, Stalled
+from esteq.solve.local import Local, is_definite
+
+_STEPS = 100
+_CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
+
+
+@dataclass(eq=False)
+class Newton:
+    """With `definite`, it gives up wherever the bread is not that of a maximum."""
+
+    course: Course
+    definite: bool = False
+    tolerance: float | None = None  # in standard errors
+
+    def run(self, system: System, beta: Array, guide: Local | None = None) -> Local:
+        """The linearisation at a root. `guide` is one from a subsample, whose Jacobian serves at first."""
+        first = len(self.course.history)
+        self._last_step = first + (self.course.max_iter or _STEPS)
+        self._tolerance = self.tolerance or 1e-9 * system.nobs**0.5
+        route = system.route
+        dear = route.name != "factored" or system.nobs * len(beta) > _CHEAP
+        self._coasts = dear and not route.linear and not system.passes_are_dear
+        self.course.visit(beta)
+        try:
+            return self._iterate(self._begin(system, beta, guide))
+        except Stalled as stall:
+            stall.path = self.course.history[first:]
+            raise
+
+    def _begin(self, system: System, beta: Array, guide: Local | None) -> Local:
+        if system.route.linear and self.course.bounds is None:
+            local = Local(system, beta, system.sums(beta, jacobian=True))
+            self._visit(beta := local.moved(local.step))
+            return Local(local.system, beta, self._sums(local, beta))
+        if guide is not None and self._coasts and not guide.system.precise:
+            share = guide.system.size / system.size
+            guide.system, guide.inverse, guide.unit = system, guide.inverse * share, guide.unit * share**0.5
+            beta, arrived = self._coast(guide, beta, guide.inverse @ system.total(beta))
+            return Local(system, beta, rough=not arrived)
+        return Local(system, beta, rough=True)
+
+    def _visit(self, beta: Array) -> None:
+        if len(self.course.history) > self._last_step:
+            raise Stalled("out of steps", self.course.history[-1])
+        self.course.visit(beta)
+
+    def _sums(self, local: Local, beta: Array) -> Sums:
+        if not local.system.route.linear:
+            return local.system.sums(beta, jacobian=True, meat=True)
+        return local.system.sums(beta, meat=True)._replace(jacobian=local.sums.jacobian, error=local.sums.error)
+
+    def _iterate(self, local: Local) -> Local:
+        while True:
+            if self.definite and not is_definite(local.system, local.bread):
+                raise Stalled("indefinite", local.beta)
+            near = local.distance < 1e-3 or (abs(local.step) <= 1e-6 * local.magnitude.max()).all()
+            if near and local.rough:
+                local = Local(local.system, local.beta)
+                continue
+            following = None if near and local.within(self._tolerance, 8) else self._step(local, near)
+            if following is None:
+                if local.is_saturated():
+                    raise Stalled("singular", local.beta)
+                return local
+            local = following
+
+    def _step(self, local: Local, near: bool) -> Local | None:
+        """The next linearisation, or None if this is as close to the root as rounding allows."""
+        system, fraction = local.system, 1.0
+        while fraction > 1e-14:
+            beta = self.course.inside(local.moved(fraction * local.step))
+            sums = system.sums(beta) if self._coasts or fraction < 1 else self._sums(local, beta)
+            step = local.inverse @ sums.total
+            left = local.length(step) / local.distance
+            if not left < 0.5 and fraction == 1 and not local.rough and local.within(1e-5, 100):
+                return None
+            if left <= 1 - fraction / 4:
+                self._visit(beta)
+                if sums.meat is not None:
+                    return Local(system, beta, sums)
+                arrived = False
+                if self._coasts and fraction == 1 and left < 0.5:
+                    beta, arrived = self._coast(local, beta, step, local.step)
+                return Local(system, beta, rough=not arrived)
+            if (beta == local.beta).all():
+                break
+            fraction /= 2 if left < 1e3 or fraction > 0.1 else 4
+        if local.rough:
+            return Local(system, local.beta)
+        raise Stalled("no progress", local.beta)
+
+    def _coast(self, local: Local, beta: Array, step: Array, last: Array | None = None) -> tuple[Array, bool]:
+        """Broyden's steps from `beta` for as long as they close in, and whether they arrived."""
+        inverse = local.inverse
+        for _ in range(25):
+            if last is not None:
+                weighted = last / local.unit**2
+                change = weighted @ (last - step)
+                inverse = inverse + np.outer(step / change, weighted @ inverse)
+                step = step * (weighted @ last / change)
+            length = local.length(step)
+            trial = self.course.inside(local.moved(step, beta))
+            if not length > 3 * self._tolerance:
+                return trial if length < np.inf else beta, True
+            following = inverse @ local.system.total(trial)
+            if not local.length(following) < 0.7 * length:
+                break
+            self._visit(trial)
+            self._last_step += self.course.max_iter is None  # these steps are cheap, so they are not counted
+            beta, last, step = trial, step, following
+        return beta, local.length(step) < 1e-4

@@ -1,0 +1,76 @@
+"""Find a maximum, where ψ is the gradient of a known function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.agreement import spread_rows
+from esteq.engine.system import System
+from esteq.errors import EsteqError, IdentificationError
+from esteq.solve.course import Course, Stalled
+from esteq.solve.descent import climb
+from esteq.solve.diagnosis import diagnose
+from esteq.solve.local import is_definite
+from esteq.solve.methods import by_newton, by_secants
+from esteq.solve.root import Root
+
+
+@dataclass(frozen=True)
+class Height:
+    """A sum over rows whose gradient is Σψ."""
+
+    at: Callable[..., float]  # of the parameters and, optionally, of some rows alone
+    blame: Callable[[], EsteqError | None]  # the error for a start where it is not finite
+    curvature: Callable[[Array], Array] | None = None  # a definite stand-in for the bread, as Gauss–Newton's
+
+
+def _rose(system: System, start: Array, root: Root, height: Height) -> bool:
+    """Whether the root is no lower than the start. A clear rise on a sample of many rows settles that."""
+    if not np.isfinite(top := height.at(root.params)):
+        return False
+    if system.size > 50_000 and system.kept is None and system.route.name == "factored":
+        rows = spread_rows(system.size, 5000)
+        if height.at(root.params, rows) > height.at(start, rows):
+            return True
+    return top >= height.at(start) - 1e-12 * abs(top)
+
+
+def maximise(system: System, start: Array, course: Course, height: Height) -> Root:
+    try:
+        root = by_newton(system, start, course, definite=True)
+        if _rose(system, start, root, height):
+            return root
+        failure = Stalled("no progress", root.params)
+    except Stalled as stall:
+        failure = stall
+    if not np.isfinite(height.at(start)) and (error := height.blame()):
+        raise error
+    beta = failure.at
+    if failure.why == "out of steps" and course.max_iter is not None:
+        raise diagnose(system, start, course, failure, beta)
+    if system.route.may_jump and failure.why in ("singular", "inexact"):
+        with suppress(Stalled):
+            root = by_secants(system, start, course)
+            if is_definite(root.system, root.bread) and _rose(system, start, root, height):
+                return root
+    try:
+        beta = climb(system, start, course, height.at, curvature=height.curvature)
+        try:
+            root = by_newton(system, beta, course)
+        except Stalled:
+            if not system.route.may_jump:
+                raise
+            root = by_secants(system, beta, course)
+    except Stalled as stall:
+        raise diagnose(system, start, course, stall if len(failure.path) < 6 else failure, beta) from None
+    if not (is_definite(root.system, root.bread) and _rose(system, start, root, height)):
+        raise IdentificationError(
+            "The search ended where the gradient is zero, but at a saddle or the wrong kind of extremum: a "
+            "minimum of a likelihood, or a maximum of a loss. Check the sign of the function, and try another init."
+        )
+    return root
