@@ -133,6 +133,12 @@ def test_units_and_the_start_do_not_matter(steps):
     assert_allclose([first.params, first.se], [second.params, second.se], rtol=1e-7)
 
 
+@pytest.mark.parametrize("steps", [2, "iterated", "cue"])
+def test_nearly_collinear_instruments(steps):
+    plain, shifted = fitted(steps=steps), fitted(Z=Z + np.array([0, 1e4, 0, 0]), steps=steps)
+    assert_allclose([shifted.params, shifted.se], [plain.params, plain.se], rtol=1e-6)
+
+
 @pytest.mark.parametrize("steps", [2, "cue"])
 def test_freq_and_refits_equal_repeated_rows(steps):
     freq = np.arange(300) % 3

@@ -87,7 +87,8 @@ class Steps:
             raise IdentificationError(
                 f"The moments do not determine {listing(np.array(self.names)[loose])}: their "
                 "Jacobian is singular. Remove collinear regressors or parameters that psi ignores, or add "
-                "instruments that are related to them. If psi is nonlinear, try another init; it must not jump."
+                "instruments that are related to them. A nonlinear psi may need another init, "
+                "and must not jump."
             )
         return axes, turn.T / values / lengths[:, None]
 
@@ -141,11 +142,11 @@ class Steps:
             )
         return self._moved(beta, scale * found.x)
 
-    def _iterate(self, meat: Callable[[Array], Array], beta: Array, count: int | None) -> Minimum:
-        """Weigh by `meat` and minimise, `count` times or until nothing moves."""
+    def _iterate(self, weigh: Callable[[Array], Array], beta: Array, count: int | None) -> Minimum:
+        """Weigh the moments and minimise, `count` times or until nothing moves."""
         history = [beta]
         for step in range(1, (count or _MOST_STEPS) + 1):
-            found = self.minimise(whitener(meat(history[-1])), history[-1])
+            found = self.minimise(weigh(history[-1]), history[-1])
             move = abs(found.beta - history[-1])
             se = self._moved(
                 0 * beta, np.linalg.norm(self._factored(found.whiten @ found.jacobian)[1], axis=1)
@@ -167,11 +168,11 @@ class Steps:
         if (products := _instruments(self.system, self.start)) is not None:
             return self.minimise(whitener(products), self.start), "two-stage least squares"
 
-        def variances(beta: Array) -> Array:
+        def by_spread(beta: Array) -> Array:
             squares = np.diag(self.spread.sums(beta, meat=True).meat)
-            return np.diag(np.where(squares > 0, squares, 1) if beta is self.start else squares)
+            return whitener(np.diag(np.where(squares > 0, squares, 1) if beta is self.start else squares))
 
-        return replace(self._iterate(variances, self.start, None), steps=1), "each moment over its own spread"
+        return replace(self._iterate(by_spread, self.start, None), steps=1), "each moment over its own spread"
 
     def later(self, first: Minimum, steps: int | str) -> Minimum:
         if steps == 1:
@@ -189,9 +190,7 @@ class Steps:
         def objective(x: Array) -> float:
             beta = self._moved(two_step.beta, axes @ x)
             try:
-                return (
-                    (whitener(self.weighting(self.spread, beta)) @ self.system.total(beta)) ** 2
-                ).sum() / 2
+                return ((self.weighting(self.spread, beta) @ self.system.total(beta)) ** 2).sum() / 2
             except CovarianceError:
                 return np.inf
 
@@ -203,7 +202,7 @@ class Steps:
                 objective, np.zeros(len(axes)), jac=gradient, method="BFGS", options={"gtol": 1e-8}
             )
         beta = self._moved(two_step.beta, axes @ found.x)
-        whiten, jacobian = whitener(self.weighting(self.spread, beta)), self._jacobian(beta)
+        whiten, jacobian = self.weighting(self.spread, beta), self._jacobian(beta)
         # The objective flattens far away, so its slope is judged by the errors where the search ended.
         slope = np.linalg.solve(axes, self._factored(whiten @ jacobian)[1]).T @ found.jac
         if not (abs(slope).max() < 1e-4 and abs(found.x).max() < 1e3):

@@ -63,14 +63,19 @@ class Weighting:
     centred: bool
 
     def __call__(self, system: System, beta: Array) -> Array:
-        return self.covariance.meat(system, beta, centred=self.centred)
+        """L with LᵀL = S⁻¹."""
+        meat = self.covariance.meat(system, beta, centred=self.centred)
+        whiten = whitener(meat)
+        if abs(whiten * np.sqrt(np.diag(meat))).max() < 1e2:
+            return whiten
+        # Nearly collinear moments lose digits when squared, so they are squared again once nearly white.
+        whitened = system.projected(whiten, None)
+        return whitener(self.covariance.meat(whitened, beta, centred=self.centred)) @ whiten
 
     def efficient(self, root: Root) -> Array:
         """(GᵀS⁻¹G)⁻¹, with S at the estimates."""
         system = _moments(root)
-        factor = np.linalg.inv(
-            np.linalg.qr(whitener(self(system, root.params)) @ system.jacobian(root.params))[1]
-        )
+        factor = np.linalg.inv(np.linalg.qr(self(system, root.params) @ system.jacobian(root.params), "r"))
         return factor @ factor.T
 
 
@@ -144,10 +149,8 @@ class GMMFit(Fit):
             raise CovarianceError("There are as many moments as parameters, so there is nothing to test.")
         if self._minimum.steps == 1 or self._covariance not in (self._matched, self._model):
             rest = np.linalg.qr(whiten @ self._minimum.jacobian, "complete")[0][:, p:].T @ whiten
-            meat = replace(self._weighting, covariance=plain_meat(self._covariance))(
-                _moments(self._root), self.params
-            )
-            whiten = whitener(rest @ meat @ rest.T) @ rest
+            weighting = replace(self._weighting, covariance=plain_meat(self._covariance))
+            whiten = weighting(_moments(self._root).projected(rest, None), self.params) @ rest
         return Test("Hansen's J", float(((whiten @ total) ** 2).sum()), q - p)
 
     def _details(self) -> list[tuple[str, str]]:
