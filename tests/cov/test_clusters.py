@@ -112,6 +112,12 @@ def test_missing_labels(labels):
     assert mean(Y[:4], cluster=labels, weights=[1, 1, 0, 0]).se == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("dtype", [str, bytes, object])
+def test_many_text_labels(dtype):
+    y, _, ids = panel(700, 3)
+    assert_allclose(mean(y, cluster=ids.astype(str).astype(dtype)).se, mean(y, cluster=ids).se)
+
+
 def test_few_distinct_labels_are_not_taken_for_names():
     assert mean(Y[:4], cluster=list("abcd")).se == pytest.approx(Y[:4].std(ddof=1) / 2)
     with pytest.raises(InputError, match="Pass the column itself"):
@@ -209,6 +215,25 @@ def test_a_note_says_when_dummies_have_no_error_of_their_own(covariance, slopes)
 def test_a_mean_within_one_cluster_is_withheld_beside_a_sound_one():
     fit = esteq.fit(lambda y, g, b: (y - b[0], (g == 1) * (y - b[1])), Y, IDS, init=[0, 0], cluster=IDS)
     assert fit.se[0] == pytest.approx(7 / 6) and np.isnan(fit.se[1])
+
+
+def test_rounding_in_large_values_is_not_taken_for_a_variance():
+    y, _, ids = panel(2, 60)
+    with pytest.raises(CovarianceError, match="sum to zero"):
+        ols(y + 1e12, np.eye(2)[ids], cluster=ids)
+
+
+@pytest.mark.parametrize("kind", ["CR1", "CR2"])
+def test_a_perfect_fit_has_no_error(kind):
+    _, x, ids = panel()
+    assert_allclose(ols(0.1 + x / 3, np.column_stack([x**0, x]), cluster=ids, cov=kind).se, 0, atol=1e-14)
+
+
+def test_fay_graubard_says_when_centring_matters():
+    y, x, ids = panel()
+    for shift in (0, 100):
+        fit = ols(y, np.column_stack([x**0, x + shift]), cluster=ids, cov="FG")
+        assert ("centre them" in words(fit)) == bool(shift)
 
 
 def test_more_restrictions_than_clusters():

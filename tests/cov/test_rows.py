@@ -112,6 +112,22 @@ def test_homoskedastic_however_least_squares_is_written(psi, design):
     assert "precisions" in str(result)
 
 
+@pytest.mark.parametrize(
+    "psi",
+    [
+        lambda y, X, b: X * np.nan_to_num(y - X @ b)[:, None],
+        lambda y, X, b: X * np.where(np.isnan(y), 0, y - X @ b)[:, None],
+        lambda y, X, b: X * (~np.isnan(y) * (np.nan_to_num(y) - X @ b))[:, None],
+    ],
+)
+def test_homoskedastic_leaves_out_masked_rows(psi):
+    result, truth = (
+        fit(psi, np.where(z > -1, y, np.nan), cov="homoskedastic"),
+        sm.OLS(y[z > -1], X[z > -1]).fit(),
+    )
+    assert_allclose([result.se, result.pvalues], [truth.bse, truth.pvalues], rtol=1e-7)
+
+
 def test_homoskedastic_through_the_origin():
     for column in (x, np.where(x > 0, x, 0)):
         result = esteq.fit(lambda y, x, b: x * (y - x * b), y, column, init=0, cov="homoskedastic")

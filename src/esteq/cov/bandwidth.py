@@ -25,9 +25,12 @@ def _neighbours(series: Series, least: int, purpose: str, remedy: str) -> tuple[
 
 def andrews(series: Series, kernel: Kernel, importance: Array | None, periods: int) -> float:
     """Andrews (1991), from an AR(1) fitted to each equation."""
-    earlier, later = _neighbours(series, 3, "An automatic bandwidth", "pass lags=")
-    x, y = (part - part.mean(axis=0) for part in (series.values[earlier], series.values[later]))
-    xx, xy, yy = (np.einsum("ij,ij->j", *pair) for pair in ((x, x), (x, y), (y, y)))
+    x, y = _neighbours(series, 3, "An automatic bandwidth", "pass lags=")
+    sums = np.ones(len(x)) @ x, np.ones(len(y)) @ y
+    xx, xy, yy = (
+        np.einsum("ij,ij->j", (x, y)[i], (x, y)[j]) - sums[i] * sums[j] / len(x)
+        for i, j in ((0, 0), (0, 1), (1, 1))
+    )
     rho = xy / np.where(xx > 0, xx, 1)
     noise = yy - rho * xy
     rho = rho.clip(-0.999, 0.999)
@@ -43,7 +46,7 @@ def newey_west(series: Series, kernel: Kernel, importance: Array | None, periods
     values, count = series.values, len(series.steps)
     values = values / np.linalg.norm(values, axis=0) if importance is None else values @ importance
     lags = np.arange(int((4 if count == periods else 3) * (count / 100) ** kernel.pilot_rate) + 1)
-    moments = np.array([np.vdot(*(values[rows] for rows in series.pairs(int(lag)))) for lag in lags])
+    moments = np.array([np.vdot(*Series(values, series.steps).pairs(int(lag))) for lag in lags])
     bend = 2 * lags**kernel.order @ moments / (2 * moments.sum() - moments[0])
     bandwidth = _optimal(kernel, bend**2, periods)
     return np.floor(bandwidth) + 1 if kernel.order == 1 else bandwidth
@@ -58,16 +61,16 @@ RULES = {"andrews": andrews, "newey-west": newey_west}
 
 def prewhiten(series: Series, live: Array) -> tuple[Series, Array]:
     """The residuals of a VAR(1) in the `live` equations, and the matrix that colours them again."""
-    earlier, later = _neighbours(series, live.sum() + 2, "Prewhitening", "set prewhite=False")
+    past, present = _neighbours(series, live.sum() + 2, "Prewhitening", "set prewhite=False")
     size = np.linalg.norm(series.values[:, live], axis=0)
-    past, present = series.values[earlier], series.values[later]
-    slopes = np.linalg.lstsq(past[:, live] / size, present[:, live] / size, rcond=1e-10)[0]
+    past, present = past[:, live] / size, present.copy()
+    slopes = np.linalg.lstsq(past, present[:, live] / size, rcond=1e-10)[0]
     if (root := abs(np.linalg.eigvals(slopes)).max(initial=0)) >= 1:
         raise CovarianceError(
             f"Prewhitening found a root of {root:.3g} in the scores, so they are not stationary and have no "
             "long-run variance. Difference the data, or model the trend."
         )
-    present[:, live] -= (past[:, live] / size) @ slopes * size
+    present[:, live] -= past @ (slopes * size)
     colour = np.eye(len(live))
     colour[np.ix_(live, live)] = np.linalg.inv(np.eye(len(size)) - slopes.T) * size[:, None] / size
-    return Series(present, series.steps[later]), colour
+    return Series(present, series.steps[series.follows(1)]), colour

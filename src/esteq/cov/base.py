@@ -14,7 +14,7 @@ from esteq._types import Array
 from esteq.cov.columns import Column, are_names
 from esteq.cov.scores import Scores, own_equations
 from esteq.cov.variance import Blind, Joint, Variance, quadratic
-from esteq.engine.system import System
+from esteq.engine.system import EPS, System
 from esteq.errors import CovarianceError
 from esteq.solve.root import Root
 
@@ -97,7 +97,10 @@ def cancelling(meat: Array, reason: str) -> Blind:
 def blind_spots(root: Root, matrix: Array, reason: str) -> Blind:
     """Marks the contrasts whose variance is no more than rounding and the root's inexactness explain."""
     plain, step = root.sandwich(root.meat), root.inverse @ root.total
-    slack = np.minimum(10 * step**2, 1e-4 * abs(np.diag(plain)))
+    noise = EPS * abs(root.inverse) @ (abs(root.bread) @ root.system.magnitude(root.params))
+    if (plain.diagonal() <= (10 * noise) ** 2).all():  # a perfect fit, whose errors are rightly zero
+        return Blind(matrix, -abs(matrix).max() * np.eye(root.k), reason)
+    slack = np.minimum(10 * (step**2 + noise**2), 1e-4 * abs(plain.diagonal()))
     return Blind(matrix, NEGLIGIBLE * plain + np.diag(slack), reason)
 
 
@@ -113,9 +116,17 @@ def relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:
     return ratios, (vectors * lengths * size[:, None]) @ turn
 
 
+def _is_definite(matrix: Array) -> bool:
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True
+
+
 def dummy_notes(scores: Scores, meat: Array, count: int, unit: str = "cluster") -> tuple[str, ...]:
     """A note where the meat of `count` units' totals has cancelled in some direction that it should span."""
-    if scores.root is None:
+    if scores.root is None or _is_definite(meat - NEGLIGIBLE * scores.root.meat):
         return ()
     plain, there = scores.root.meat, own_equations(scores.system, len(meat))
     if not (quadratic(there, meat) < NEGLIGIBLE * quadratic(there, plain)).any():
@@ -128,9 +139,12 @@ def dummy_notes(scores: Scores, meat: Array, count: int, unit: str = "cluster") 
     )
 
 
-def clip_negative(meat: Array, plain: Array) -> tuple[Array, tuple[str, ...]]:
+def clip_negative(scores: Scores, meat: Array) -> tuple[Array, tuple[str, ...]]:
     """A meat with its negative eigenvalues set to zero, and a note if it had any."""
-    ratios, factor = relative_spectrum(meat, plain)
+    if _is_definite(meat):
+        return meat, ()
+    live = ~scores.idle(np.eye(len(meat)))
+    ratios, factor = relative_spectrum(meat, scores.outer() * np.outer(live, live))
     negative = ratios < -1e-9
     if not negative.any():
         return meat, ()

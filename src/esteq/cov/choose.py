@@ -33,6 +33,8 @@ def choose(cov: str | Covariance | None, cluster: Any = None, model: Covariance 
         )
     if isinstance(cov, str) and cov not in (known := (*NAMED, "model", *KINDS)):
         raise unknown("covariance", cov, known)
+    if isinstance(cluster, Covariance):
+        raise InputError(f"cluster= takes labels. Pass {cluster!r} as cov= instead.")
     if cluster is not None:
         if cov is None or cov in KINDS:
             return Cluster(cluster, kind=str(cov or "CR1"))

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Covariance, Sandwich, blind_spots, cancelling, clip_negative, dummy_notes
+from esteq.cov.base import Covariance, Sandwich, cancelling, clip_negative, dummy_notes
 from esteq.cov.columns import Column, several
-from esteq.cov.corrections import FAY_GRAUBARD_BOUND, fay_graubard, leverage_corrected
+from esteq.cov.corrections import fay_graubard, leverage_corrected
 from esteq.cov.groups import Groups, cross
 from esteq.cov.leverage import require_smooth
 from esteq.cov.options import flag, one_of
 from esteq.cov.scores import Scores, gram, residual_df
 from esteq.cov.variance import Variance
 from esteq.engine.system import System
-from esteq.errors import CovarianceError
+from esteq.errors import CovarianceError, InputError
 from esteq.solve.root import Root
 
 FACTORS = {"CR0": "no small-sample factor", "CR1": "factor G/(G−1)", "CR1S": "factor G/(G−1)·(n−1)/(n−k)"}
@@ -61,6 +61,8 @@ class Cluster(Sandwich):
 
     def __init__(self, *ids: Any, kind: str = "CR1", clip: bool = True) -> None:
         self.kind, self.clip = one_of(kind, "kind of cluster covariance", KINDS), flag(clip, "clip")
+        if misplaced := [value for value in ids if isinstance(value, str) and value in KINDS]:
+            raise InputError(f"The kind of a cluster covariance is a keyword: pass kind={misplaced[0]!r}.")
         self._hold(several("cluster", *ids))
 
     def __repr__(self) -> str:
@@ -83,18 +85,9 @@ class Cluster(Sandwich):
             raise CovarianceError(f"{self.kind} is defined for one dimension of clusters. For more, use CR1.")
         require_smooth(root, self.kind, "CR1")
         groups = clusters(column, root.system)
-        if self.kind != "FG":
-            return leverage_corrected(root, column, groups, self.kind)
-        plain, corrected = map(gram, fay_graubard(root, groups))
-        return Variance(
-            root.sandwich(corrected),
-            "FG",
-            f"{groups.size:,} clusters, Fay–Graubard correction with bound {FAY_GRAUBARD_BOUND}",
-            df=groups.size - 1,
-            notes=dummy_notes(Scores.of(root), plain, groups.size),
-            rank=groups.size - 1,
-            blind=blind_spots(root, root.sandwich(plain), CANCELLED),
-        )
+        if self.kind == "FG":
+            return fay_graubard(root, groups)
+        return leverage_corrected(root, column, groups, self.kind)
 
     def _spread(self, scores: Scores) -> Variance:
         system = scores.system
@@ -113,7 +106,7 @@ class Cluster(Sandwich):
         notes = max(dummy_notes(scores, term, size) for term, size in zip(terms, sizes, strict=False))
         rank, reason = (sizes[0] - 1, CANCELLED) if len(ways) == 1 else (np.inf, NEGATIVE)
         if len(ways) > 1 and self.clip:
-            meat, clipped = clip_negative(meat, scores.outer())
+            meat, clipped = clip_negative(scores, meat)
             notes += clipped
         blind = cancelling(meat, reason)
         return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)

@@ -115,7 +115,7 @@ def _split(value: Any) -> list[Any]:
     if len(getattr(value, "shape", ())) != 2:
         return [value]
     if isinstance(value, np.ndarray):
-        return list(np.asanyarray(value).T) if value.shape[1] <= value.shape[0] else [value]
+        return list(value.T if value.shape[1] <= value.shape[0] else value)
     frame = from_library(value)
     return [value] if frame is None else [series.to_native() for series in frame.iter_columns()]
 
@@ -125,7 +125,7 @@ def _snapshot(values: Any) -> Any:
         return list(values)
     if isinstance(values, np.ndarray) or library(values) == "pandas":
         return values.copy()
-    return values if library(values) == "pyarrow" else copy.copy(values)  # Arrow arrays are immutable
+    return copy.copy(values) if library(values) == "polars" else values
 
 
 def _encode(values: Any, what: str) -> Array:
@@ -154,6 +154,10 @@ def _encode(values: Any, what: str) -> Array:
 
 def _encode_array(values: Array, what: str) -> Array:
     kind = values.dtype.kind
+    if kind in "US" and len(values) > 1000 and (codes := _encode_text(values)) is not None:
+        return codes
+    if kind == "O" and "pandas" in sys.modules and type(next(iter(values), None)) is str:
+        return sys.modules["pandas"].factorize(values)[0]
     if kind not in "biufmM" or not len(values):
         return _encode_objects(values.tolist(), what)
     if kind in "biuf":
@@ -163,6 +167,17 @@ def _encode_array(values: Array, what: str) -> Array:
             if kind != "f" or np.array_equal(whole, values):
                 return whole - int(low)
     return np.where(values != values, -1, np.unique(values, return_inverse=True)[1])
+
+
+def _encode_text(values: Array) -> Array | None:
+    """Fixed-width text by way of a hash of its characters, unless two labels share one."""
+    characters = np.ascontiguousarray(values).view("u4" if values.dtype.kind == "U" else "u1")
+    characters = characters.reshape(len(values), -1)
+    multipliers = np.random.default_rng(0).integers(2**63, size=characters.shape[1], dtype=np.uint64)
+    codes = np.unique(np.einsum("ij,j->i", characters, multipliers), return_inverse=True)[1]
+    examples = np.empty(codes.max() + 1, np.intp)
+    examples[codes] = np.arange(len(codes))
+    return codes if np.array_equal(characters, characters[examples[codes]]) else None
 
 
 def _encode_objects(values: list[Any], what: str) -> Array:

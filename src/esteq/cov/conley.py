@@ -88,7 +88,7 @@ class Conley(Sandwich):
             )
             count += len(pairs)
         meat = (meat + meat.T) / 2
-        meat, notes = clip_negative(meat, scores.outer()) if self.clip else (meat, ())
+        meat, notes = clip_negative(scores, meat) if self.clip else (meat, ())
         notes += dummy_notes(scores, gram(totals), len(points), "location")
         if count > len(points) ** 2 / 2:
             notes += ("Most pairs of locations are within the cutoff, so these errors are too small.",)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import blind_spots
+from esteq.cov.base import blind_spots, dummy_notes
 from esteq.cov.columns import Column
 from esteq.cov.groups import Groups, Totals
 from esteq.cov.leverage import batches
 from esteq.cov.model import inverse_information
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.satterthwaite import Satterthwaite
-from esteq.cov.scores import gram, own_equations, times
-from esteq.cov.variance import Variance
+from esteq.cov.scores import Scores, gram, own_equations, times
+from esteq.cov.variance import Variance, quadratic
 from esteq.engine.system import Block
 from esteq.errors import CovarianceError
 from esteq.solve.root import Root
@@ -60,8 +60,8 @@ def _information(root: Root) -> Array | None:
         return None
 
 
-def fay_graubard(root: Root, groups: Groups) -> tuple[Array, Array]:
-    """Each cluster's score, and that score with equation j divided by √(1 − min(0.75, [AgA⁻¹]jj))."""
+def fay_graubard(root: Root, groups: Groups) -> Variance:
+    """Equation j of each cluster's score divided by √(1 − min(0.75, [AgA⁻¹]jj))."""
     there = own_equations(root.system, root.k)  # the diagonal belongs to the equations as they were written
     back = np.linalg.inv(there)
 
@@ -71,4 +71,14 @@ def fay_graubard(root: Root, groups: Groups) -> tuple[Array, Array]:
         return Totals(codes, times(np.hstack([block.scores, diagonals]), block.freq), groups.size)
 
     totals, diagonals = np.hsplit(root.reduce(sums, groups.codes).result(), 2)
-    return totals, (totals @ there.T / np.sqrt(1 - np.minimum(FAY_GRAUBARD_BOUND, diagonals))) @ back.T
+    corrected = totals @ there.T / np.sqrt(1 - np.minimum(FAY_GRAUBARD_BOUND, diagonals)) @ back.T
+    meat, matrix = gram(totals), root.sandwich(gram(corrected))
+    plain, notes = root.sandwich(meat), dummy_notes(Scores.of(root), meat, groups.size)
+    if (quadratic(root.basis, matrix) > quadratic(root.basis, plain) / (1 - FAY_GRAUBARD_BOUND)).any():
+        notes += (
+            "The correction has more than doubled some errors. It depends on how the regressors are centred: "
+            "centre them, or use CR2, which does not.",
+        )
+    description = f"{groups.size:,} clusters, Fay–Graubard correction with bound {FAY_GRAUBARD_BOUND}"
+    df = groups.size - 1
+    return Variance(matrix, "FG", description, df, notes, df, blind_spots(root, plain, ALONE))

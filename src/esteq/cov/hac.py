@@ -10,12 +10,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
-from esteq.cov.base import Sandwich, cancelling, dummy_notes
+from esteq.cov.base import NEGLIGIBLE, Sandwich, cancelling, dummy_notes
 from esteq.cov.kernels import KERNELS, Series, long_run
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import periods
 from esteq.cov.scores import Scores, gram, own_equations, residual_df
-from esteq.cov.variance import Variance
+from esteq.cov.variance import Variance, quadratic
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError
 from esteq.solve.root import Root
@@ -142,13 +142,14 @@ class HAC(Sandwich):
         if not (self.prewhite or isinstance(bandwidth, str)):
             return long_run(series, kernel, bandwidth), bandwidth
         there = own_equations(scores.system, series.values.shape[1])
-        series = series._replace(values=series.values @ there.T)
+        if scores.system.left is not None:
+            series = series._replace(values=series.values @ there.T)
         live, back = _live(series.values, scores, there), np.linalg.inv(there)
         if self.prewhite:
             series, colour = prewhiten(series, live)
             back = back @ colour
         if isinstance(bandwidth, str):
-            guide = series._replace(values=series.values[:, live])
+            guide = series if live.all() else series._replace(values=series.values[:, live])
             chosen = RULES[bandwidth](guide, kernel, self._importance(live), count) if live.any() else 1.0
             bandwidth = float(min(max(chosen, 1e-3), series.span))
         return back @ long_run(series, kernel, bandwidth) @ back.T, bandwidth
@@ -166,12 +167,9 @@ class HAC(Sandwich):
 
 
 def _live(values: Array, scores: Scores, there: Array) -> Array:
-    """The equations that vary. At a root, one that has no data or cancels in each period is rounding."""
-    squares = np.einsum("ij,ij->j", values, values)
-    if scores.root is None:
-        return squares > 0
-    plain = np.diag(there @ scores.root.meat @ there.T)
-    return (squares > 1e-11 * plain) & (values.sum(axis=0) ** 2 < squares / 4)
+    """The equations that vary: they are not idle, and do not cancel within each period."""
+    floor = NEGLIGIBLE * quadratic(there, scores.outer())
+    return (np.einsum("ij,ij->j", values, values) > floor) & ~scores.idle(there)
 
 
 class DriscollKraay(HAC):

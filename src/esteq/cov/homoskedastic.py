@@ -28,13 +28,15 @@ class Homoskedastic(Covariance):
 
     def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
         """With σ̂² = Σwr²/n, which makes GMM two-stage least squares and J Sargan's statistic."""
-        (squares, instruments), _ = split(system, beta, _sums)
-        return squares / system.nobs * instruments
+        (n, squares, instruments), _ = split(system, beta, _sums)
+        return squares / n * instruments
 
     def estimate(self, root: Root) -> Variance:
-        df = residual_df(root.nobs, root.k, "'homoskedastic'")
         require_unchanged(root)
-        (squares, instruments), notes = split(root.system, root.params, _sums)
+        (n, squares, instruments), notes = split(root.system, root.params, _sums)
+        df = residual_df(round(n), root.k, "'homoskedastic'")
+        if n < root.nobs:
+            notes += (f"psi masks {root.nobs - n:,.0f} rows, which do not count in σ̂².",)
         if root.system.weights is not None:
             notes += ("Weights are read as precisions: the error variance of a row is σ²/weight.",)
         description = f"constant error variance, σ̂² = RSS/(n−k) = {squares / df:.4g}"
@@ -59,17 +61,17 @@ def split(system: System, beta: Array, f: Callable[..., Any]) -> tuple[Any, tupl
     def apply(block: Block) -> Any:
         Z = read(block)
         r = _residuals(Z, _unweighted(block.scores, block), block)
-        weights, freq = (
-            np.ones(len(r)) if column is None else column for column in (block.weights, block.freq)
-        )
+        weights, freq = (np.ones(len(r)) if part is None else part for part in (block.weights, block.freq))
+        if (masked := np.isnan(r)).any():
+            Z, r, weights, freq = (part[~masked] for part in (Z, r, weights, freq))
         return f(Z if system.left is None else Z @ system.left.T, r, weights, freq)
 
     return raw.reduce(beta, apply), notes
 
 
-def _sums(Z: Array, r: Array, weights: Array, freq: Array) -> tuple[Array, Array]:
-    """Σwr² and ZᵀWZ."""
-    return (weights * freq) @ r**2, gram(Z, weights * freq)
+def _sums(Z: Array, r: Array, weights: Array, freq: Array) -> tuple[Any, Any, Array]:
+    """n, Σwr² and ZᵀWZ."""
+    return freq.sum(), (weights * freq) @ r**2, gram(Z, weights * freq)
 
 
 def _unweighted(values: Array, block: Block) -> Array:
@@ -111,7 +113,7 @@ def _reader(system: System, beta: Array) -> tuple[Callable[[Block], Array], tupl
     if system.route.name == "factored":
         ratios = system.reduce(beta, _ratios)
         if all(part is not None for part in ratios):
-            low, high = np.min(ratios), np.max(ratios)
+            low, high = np.min(ratios, axis=0)[0], np.max(ratios, axis=0)[1]
             if high - low > TOLERANCE * abs(high):  # False for the NaN of instruments
                 raise _refusal(
                     "this psi weights its rows, and the weight could belong to Z or to r",
@@ -136,7 +138,7 @@ def _reader(system: System, beta: Array) -> tuple[Callable[[Block], Array], tupl
 
 
 def _ratios(block: Block) -> list[tuple[float, float] | None]:
-    """The range of c where each row has Z = cX; NaN where it has not, and None for several predictors."""
+    """The range of nonzero c if each row has Z = cX; otherwise NaN, or None for several predictors."""
     left, right, _ = block.factors
     if len(left) != 1:
         return [None]
@@ -145,9 +147,9 @@ def _ratios(block: Block) -> list[tuple[float, float] | None]:
         return [(np.nan, np.nan)]
     squares = np.einsum("ij,ij->i", X, X)
     ratio = np.einsum("ij,ij->i", Z, X) / np.where(squares > 0, squares, 1)
-    if not (_agree(Z, X * ratio[:, None]) and squares.any()):
+    if not _agree(Z, X * ratio[:, None]):
         return [(np.nan, np.nan)]
-    return [(ratio[squares > 0].min(), ratio[squares > 0].max())]
+    return [(ratio.min(where=ratio != 0, initial=np.inf), ratio.max(where=ratio != 0, initial=-np.inf))]
 
 
 def _agree(first: Array, second: Array) -> bool:
@@ -181,6 +183,7 @@ def _square_root(block: Block) -> Array:
 
 
 def _residuals(Z: Array, scores: Array, block: Block) -> Array:
+    """r, which is NaN in the rows that ψ masks."""
     scaled = Z / (np.einsum("ij,ij->j", Z, Z) + 1e-300)
     squares = np.einsum("ij,ij->i", scaled, Z)
     told = squares > 0
@@ -189,9 +192,12 @@ def _residuals(Z: Array, scores: Array, block: Block) -> Array:
         raise _refusal("these equations do not share one residual")
     if told.all():
         return r
-    # Where Z is zero, r shows only in the predictor, if the predictor is r.
-    predictors = block.factors.predictors
-    scale = np.linalg.norm(r) / (np.linalg.norm(predictors[0, told]) + 1e-300)
-    if len(predictors) == 1 and told.any() and _agree(abs(r[told]), scale * abs(predictors[0, told])):
-        return np.where(told, r, scale * predictors[0])
+    # A least-squares row with Z = 0 and X ≠ 0 is masked. Any other shows r only if its predictor is r.
+    (ratios,), (_, right, predictors) = _ratios(block), block.factors
+    if ratios is not None:
+        masked = ~told & (right[0].any(axis=1) | np.isnan(predictors[0])) & ~np.isnan(ratios[0])
+        scale = np.linalg.norm(r) / (np.linalg.norm(predictors[0, told]) + 1e-300)
+        shown = told.any() and _agree(abs(r[told]), scale * abs(predictors[0, told]))
+        if shown or (told | masked).all():
+            return np.where(told, r, np.where(masked, np.nan, scale * predictors[0]))
     raise _refusal("Z is zero in some rows, whose residuals therefore cannot be told")

@@ -9,6 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from esteq._types import Array
+from esteq.errors import InputError
+
+MAX_PAIRS = 1e9
 
 
 class Kernel(NamedTuple):
@@ -54,10 +57,15 @@ class Series(NamedTuple):
         return float(self.steps[-1] - self.steps[0] + 1)
 
     def pairs(self, lag: int) -> tuple[Array, Array]:
-        """The positions of the earlier and the later row in each pair that is `lag` apart."""
-        later = np.searchsorted(self.steps, self.steps + lag).clip(max=len(self.steps) - 1)
-        earlier = np.flatnonzero(self.steps[later] == self.steps + lag)
-        return earlier, later[earlier]
+        """The earlier and the later values in each pair of rows that is `lag` apart."""
+        if self.steps.dtype.kind != "f" and self.span == len(self.steps):
+            return self.values[: max(len(self.steps) - lag, 0)], self.values[lag:]
+        later = np.flatnonzero(self.follows(lag))
+        return self.values[np.searchsorted(self.steps, self.steps[later] - lag)], self.values[later]
+
+    def follows(self, lag: int) -> Array:
+        """Which rows have another `lag` before them."""
+        return self.steps[np.searchsorted(self.steps, self.steps - lag)] == self.steps - lag
 
 
 def long_run(series: Series, kernel: Kernel, bandwidth: float) -> Array:
@@ -70,7 +78,12 @@ def long_run(series: Series, kernel: Kernel, bandwidth: float) -> Array:
         values[steps - steps[0]] = series.values
     weights = kernel.weight(np.arange(np.ceil(min(kernel.reach * bandwidth, len(values)))) / bandwidth)
     weights[0] = 0.5
-    half = _banded(values, weights) if len(weights) <= 256 else _spectral(values, weights)
+    if len(weights) * (values.size + 1500) < 50_000:
+        half = np.add.reduce(
+            [w * (values[lag:].T @ values[: len(values) - lag]) for lag, w in enumerate(weights)]
+        )
+    else:
+        half = _banded(values, weights) if len(weights) <= 256 else _spectral(values, weights)
     return half + half.T
 
 
@@ -99,10 +112,14 @@ def _spectral(values: Array, weights: Array) -> Array:
 
 def _scattered(series: Series, kernel: Kernel, bandwidth: float) -> Array:
     values, steps = series
+    reached = np.searchsorted(steps, steps + kernel.reach * bandwidth) - np.arange(len(steps))
+    if len(steps) * reached.max() > MAX_PAIRS:
+        raise InputError(
+            f"Irregular times need a sum over {len(steps) * reached.max():.2g} pairs of rows, and the limit "
+            f"is {MAX_PAIRS:.0g}. Round the times to whole periods, or use a narrower kernel."
+        )
     half = values.T @ values / 2
-    for offset in range(1, len(steps)):
+    for offset in range(1, reached.max()):
         gaps = (steps[offset:] - steps[:-offset]) / bandwidth
-        if gaps.min() >= kernel.reach:
-            break
         half += (values[offset:].T * kernel.weight(gaps)) @ values[:-offset]
     return half + half.T

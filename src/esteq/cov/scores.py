@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.groups import Groups, Totals
+from esteq.cov.variance import quadratic
 from esteq.engine.limits import require_memory
 from esteq.engine.system import Block, System
 from esteq.errors import CovarianceError
@@ -85,6 +86,15 @@ class Scores:
         if self.root is not None:
             return self.root.meat
         return self.reduce(lambda block: gram(self._values(block), block.freq))
+
+    def idle(self, there: Array) -> Array:
+        """Which of the equations `there @ ψ` are mere rounding at the root, as one without data is."""
+        if self.root is None:
+            return np.zeros(len(there), bool)
+        root = self.root
+        size = np.sqrt(abs(quadratic(there, root.meat)))
+        reach = abs(there @ root.bread) @ np.sqrt(abs(quadratic(root.inverse, root.meat)))
+        return size <= 1e-8 * reach
 
     def totals(self, *groupings: Groups) -> list[Array]:
         """The sum of ψ in each group of each grouping, in one pass."""
