@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from oracles import CASES, reference
 from scipy.special import expit
 
 import esteq
@@ -27,6 +28,20 @@ def test_marginal_effects_match_statsmodels(frame, link):
         effects = esteq.glm(*data, family="binomial", link=link).marginal_effects()
         assert effects.names == ("x", "a")
         assert_allclose([effects.params, effects.se], [oracle.margeff, oracle.margeff_se], 1e-6)
+
+
+def test_the_effect_and_its_stacked_form_match_r():
+    data, r = reference("tests_logit_swiss")
+    fit = esteq.glm(CASES["tests_logit_swiss"]["formula"], data, family="binomial")
+    effect = fit.marginal_effects("income")
+    assert_allclose([*effect.params, *effect.se], [r["ame_income"], r["se_ame_income_delta_HC0"]], 1e-7)
+
+    def psi(y, X, t):
+        p = expit(X @ t["beta"])
+        return fit.psi(y, X, t["beta"]), t["beta"][1] * p * (1 - p) - t["slope"]
+
+    stacked = esteq.fit(psi, *fit.data, init={"beta": fit.params, "slope": 0})
+    assert_allclose(stacked["slope"].se, r["se_ame_income_stacked"], 1e-7)
 
 
 def test_an_effect_runs_through_every_term(frame):

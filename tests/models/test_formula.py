@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
+from oracles import CASES, reference
 from scipy import sparse
 
 import esteq
@@ -50,6 +51,7 @@ def assert_same(fit, other):
         "1",
         ".",
         "x * g + flag",
+        "(x + w + g)**2 - 1",
         "0 + g:dose + x",
         "g:dose:x + dose",
         "C(k, contr.sum) * x + np.log(w)",
@@ -127,6 +129,26 @@ def test_every_column_loses_the_same_rows(frame, options):
     assert_same(
         esteq.ols("y ~ x", frame, **options(frame)), esteq.ols("y ~ x", complete, **options(complete))
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "design"),
+    [
+        ("survey_stratified", {"strata": "stype", "fpc": "fpc"}),
+        ("survey_strata_psu_fpc", {"strata": "stype", "psu": "dnum", "fpc": "fpc"}),
+        ("survey_two_stage", {"psu": ["dnum", "snum"], "fpc": ["fpc1", "fpc2"]}),
+    ],
+)
+def test_a_survey_by_column_names_matches_r(name, design):
+    data, r = reference(name)
+    fit = esteq.ols(CASES[name]["formula"], data, weights="pw", cov=Survey(**design))
+    assert_allclose(fit.se, r["se_design"], 1e-7)
+
+
+def test_two_way_clusters_by_column_names_match_r():
+    data, r = reference("panel_petersen")
+    fit = esteq.ols("y ~ x", data, cluster=["firm", "year"], cov="CR0")
+    assert_allclose(fit.se, r["se_twoway_CR0"], 1e-7)
 
 
 def test_a_later_covariance_takes_a_name_or_a_column_of_either_length(frame):
@@ -208,6 +230,10 @@ def test_awkward_names_are_usable_and_stay_text(frame):
         ("y ~ lgo(w)", "Did you mean 'log'"),
         ("y ~ x w", "backticks"),
         ("y ~ x +", "cannot be read"),
+        ("y - w ~ x", "inside I"),
+        ("y ~ x + x^2", "inside I"),
+        ("y ~ x + log(w)**2", "inside I"),
+        ("y ~ x + y", "also a regressor"),
         ("~ x", "no outcome"),
         ("y + w ~ x", "2 columns"),
         ("y ~ 0", "no regressors"),

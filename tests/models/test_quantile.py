@@ -49,6 +49,14 @@ def test_screening_rows_changes_nothing(seed, width):
     assert_allclose(screened, whole, 1e-12)
 
 
+def test_the_search_does_not_cycle():
+    rng = np.random.default_rng(0)
+    for n, p in [(50, 2)] * 80 + [(100, 4)] * 80 + [(200, 10)] * 80:
+        X = np.column_stack([np.ones(n), rng.normal(size=(n, p - 1))])
+        y = X.sum(axis=1) + rng.normal(size=n)
+        assert (abs(y - X @ minimise(y, X, 0.5)) < 1e-12).sum() == p
+
+
 def test_the_median_of_an_even_sample_is_a_minimiser():
     y = np.random.default_rng(0).normal(size=200)
     low, high = np.sort(y)[99:101]

@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import formulaic
 import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
+from formulaic.parser.algos.tokenize import tokenize
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.stateful_transforms import stateful_eval
 
@@ -155,9 +157,25 @@ def _terms(side: Any) -> Iterator[Term]:
         yield () if str(term) == "1" else tuple(map(_factor, term.factors))
 
 
+def _refuse_arithmetic(text: str) -> None:
+    """Refuse `y - z ~` and `x**2`, which formulaic reads as plain y and x."""
+    on_left = "~" in _QUOTED.sub("", text)
+    for before, token in pairwise(tokenize(text)):
+        if token.kind.value != "operator":
+            continue
+        on_left = on_left and "~" not in token.token
+        power = token.token in ("**", "^") and before.kind.value in ("name", "python")
+        if power or (on_left and token.token == "-"):
+            raise InputError(
+                f"In {text!r}, {token.token!r} is an operator on terms, and would change nothing. "
+                "Put arithmetic inside I(...), as in I(y - z) or I(x**2)."
+            )
+
+
 @lru_cache(256)
 def _parse(text: str, others: tuple[str, ...]) -> Formula:
     try:
+        _refuse_arithmetic(text)
         parsed = formulaic.Formula(text, _context={"__formulaic_variables_available__": others})
         left, right = (parsed.lhs, parsed.rhs) if hasattr(parsed, "lhs") else ((), parsed)
         right = getattr(right, "root", right) if not isinstance(right, formulaic.SimpleFormula) else right
@@ -170,6 +188,8 @@ def _parse(text: str, others: tuple[str, ...]) -> Formula:
         ) from error
     if any(len(term) != 1 for term in outcomes) or (isinstance(left, tuple) and left):
         raise InputError(f"The left side of {text!r} is not an outcome. Put arithmetic inside I(...).")
+    if any(term in outcomes for term in parts[0]):
+        raise InputError(f"In {text!r}, the outcome is also a regressor. Take it off the right side.")
     offsets = [term for term in parts[0] if len(term) == 1 and term[0].text.startswith("offset(")]
     parts[0] = [term for term in parts[0] if term not in offsets]
     if any(factor.text.startswith("offset(") for part in parts for term in part for factor in term):

@@ -23,6 +23,7 @@ from esteq.solve.root import Root
 if TYPE_CHECKING:
     from esteq.equations.families import Family
 
+_EDGED = {"binomial": ("log", "identity"), "gaussian": ()}  # links that can reach the end of the range
 _PRECISIONS = "Weights are read as precisions: the variance of a row is divided by its weight."
 
 
@@ -123,6 +124,8 @@ def starting_values(sample: Sample, family: Family) -> Array:
     rows = slice(None) if counts is None else counts > 0
     y, counts = sample.y[rows], None if counts is None else counts[rows]
     mean = np.average(y, weights=counts)
+    if not family.power and mean <= 0 < y.max():  # a positive curve can still fit the positive outcomes
+        mean = y[y > 0].mean()
     with np.errstate(all="ignore"):
         level = family.link.link(mean) + 0 * family.precision(mean)
     if not np.isfinite(level):
@@ -284,11 +287,12 @@ def glm(
     try:
         root = problem.solve()
     except ConvergenceError as error:
-        if first.is_concave:
+        if kind.link.name not in _EDGED.get(kind.name, ("identity", "sqrt")):
             raise
+        remedy = "the logit link, or family='poisson'" if kind.name == "binomial" else "the log link"
         raise ConvergenceError(
-            f"{error} The {kind.link.name} link can take the mean out of the family's range, so the "
-            "best fit may lie on the edge of it. Try the logit link, or family='poisson' with the log link.",
+            f"{error} The {kind.link.name} link can take the mean out of the family's range, so the best fit "
+            f"may lie on the edge of it. Try {remedy}.",
             error.history,
         ) from None
     if joint:

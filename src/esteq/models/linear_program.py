@@ -60,7 +60,7 @@ def _by_screening(y: Array, X: Array, tau: float, size: int) -> Array | None:
 
 def _reach(*pairs: tuple[Array, Array]) -> float:
     """The longest step, up to 1, that keeps each value positive under its change."""
-    return 1 / max(1, *(-(change / value).min() / 0.9995 for value, change in pairs))
+    return 1 / max(1, *(-(change / value).min() / 0.995 for value, change in pairs))
 
 
 def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
@@ -96,7 +96,8 @@ def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
             if not corrected:
                 left = (a + primal * da) @ (v + dual * dv) + (s - primal * da) @ (u + dual * du)
                 centre = (left / gap) ** 3 * gap / (2 * n)
-                want_v, want_u = (centre - da * dv) / a - v, (centre + da * du) / s - u
+                trusted = primal * dual * da  # in full, the second-order term can make short steps cycle
+                want_v, want_u = (centre - trusted * dv) / a - v, (centre + trusted * du) / s - u
         a, s, u, v, beta = a + primal * da, s - primal * da, u + dual * du, v + dual * dv, beta + dual * step
     if not gap <= max(1e-9 * n * margin, tolerance * typical):
         raise ConvergenceError("The quantile's linear program did not converge. Rescale the data.", [beta])
