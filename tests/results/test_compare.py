@@ -8,7 +8,6 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from oracles import reference, regressors
-from scipy import stats
 from scipy.special import expit
 from statsmodels.stats.diagnostic import het_white
 
@@ -104,11 +103,10 @@ def test_wrong_models_are_found_and_right_ones_are_not():
 
 def test_with_one_parameter_the_information_test_is_that_of_dispersion():
     compared = fitted(poisson, SPREAD, X[:, :1]).compare("information", "HC0")
-    excess = (SPREAD - SPREAD.mean()) ** 2 - SPREAD
+    excess, ratio = (SPREAD - SPREAD.mean()) ** 2 - SPREAD, SPREAD.var() / SPREAD.mean()
+    z = ratio * np.log(ratio) / (excess.std() / 20 / SPREAD.mean())
     assert compared.white.df == pytest.approx(1)
-    assert_allclose(
-        compared.white.pvalue, stats.chi2.sf(400 * excess.mean() ** 2 / excess.var(), 1), rtol=1e-4
-    )
+    assert_allclose(compared.white.statistic, z**2, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +127,15 @@ def test_a_dispersion_is_allowed_for():
     assert min(compared.white.pvalue, *compared.rav_pvalues) > 0.01
     y = np.random.default_rng(3).gamma(shape := np.where(X[:, 2], 1, 20), np.exp(X @ [3, 0.5, 0.3]) / shape)
     assert esteq.glm(y, X, family="gamma", link="log").compare().white.pvalue < 0.01
+
+
+def test_nonlinear_least_squares_is_tested():
+    mean, noise = 2 * np.exp(0.3 * X[:, 1]), EVEN - X @ [1, 2, 3]
+    right, wrong = (
+        esteq.nls(lambda x, b: b[0] * np.exp(b[1] * x), y, X[:, 1], init=[1, 0]).compare().white.pvalue
+        for y in (mean + noise, mean + noise * mean)
+    )
+    assert wrong < 0.01 < right
 
 
 def test_variances_that_cannot_differ_are_not_tested():

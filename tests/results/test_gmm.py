@@ -214,6 +214,11 @@ def test_fit_points_to_gmm():
         esteq.fit(iv, Y, X, Z, init=[0, 0])
 
 
+def test_an_equation_without_data_is_refused():
+    with pytest.raises(esteq.PsiError, match="transform"):
+        esteq.gmm(lambda y, t: (*poisson(y, t[0]), t[1] - np.log(t[0])), COUNTS, init=[1, 0])
+
+
 def test_moments_that_jump_are_refused():
     with pytest.raises(esteq.EsteqError, match="jump"):
         esteq.gmm(lambda y, m: (y - m, (y < m) - 0.5), NOISE, init=0)

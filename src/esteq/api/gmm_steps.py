@@ -11,6 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.scores import gram
+from esteq.engine.agreement import nudged
 from esteq.engine.blame import not_finite
 from esteq.engine.system import Block, System
 from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, PsiError, listing
@@ -46,6 +47,25 @@ def _instruments(system: System, beta: Array) -> Array | None:
         return Homoskedastic().meat(system, beta)
     except CovarianceError:
         return None
+
+
+def _require_data(system: System, start: Array) -> None:
+    """Refuse an equation that is the same in every row: its weight would be one over a rounding error."""
+
+    def limits(block: Block) -> list[Array]:
+        scores = block.scores if block.weights is None else block.scores / block.weights[:, None]
+        return [scores.min(axis=0), scores.max(axis=0)]
+
+    def constant(beta: Array) -> Array:
+        ends = np.array(system.reduce(beta, limits))
+        return np.ptp(ends, axis=0) <= 1e-14 * abs(ends).max(axis=0)
+
+    if (bad := constant(start)).any() and (bad := bad & constant(nudged(start, 0.1))).any():
+        raise PsiError(
+            f"Equation {listing(np.flatnonzero(bad).tolist())} of psi (counting from 0) is the same in every "
+            "row, so it has no variance to weigh it by. Leave it out, and get a function of the parameters "
+            "from transform."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,10 +183,11 @@ class Steps:
     def first(self, weight: Array | None) -> tuple[Minimum, str]:
         """The first step, and its weight matrix in words."""
         self._total(self.start)  # a start that is not finite is refused before all else
+        if weight is None and (products := _instruments(self.system, self.start)) is not None:
+            return self.minimise(whitener(products), self.start), "two-stage least squares"
+        _require_data(self.system, self.start)
         if weight is not None:
             return self.minimise(weight, self.start), "the weight matrix given"
-        if (products := _instruments(self.system, self.start)) is not None:
-            return self.minimise(whitener(products), self.start), "two-stage least squares"
 
         def by_spread(beta: Array) -> Array:
             squares = np.diag(self.spread.sums(beta, meat=True).meat)

@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.model import Dispersion, Information, ModelBased
+from esteq.cov.model import Dispersion, Information, ModelBased, inverse_information
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
 from esteq.inputs.arrays import read_only
 from esteq.results import numbers
@@ -21,6 +21,7 @@ from esteq.results.linear_checks import Checks, linear_checks
 from esteq.results.outside import outside_errors
 from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
 from esteq.results.test import Test
+from esteq.solve.root import Root
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -128,7 +129,7 @@ class Comparison(Frozen, Displayed):
         else:
             white = self._outcome.white
             header += ["RAV", "p"]
-            facts.append(("RAV", "the HC0 variance over the model's; a small p rejects the model's"))
+            facts.append(("RAV", f"the HC0 variance over {self._outcome.against}; small p: they differ"))
             facts.append(("Not tested", _NO_WHITE) if white is None else (white.title, white._outcome()))
         places = shown_rows(len(self.names), most)
         notes = [*self._notes, *["Some rows are not shown; .summary() has them all."] * (None in places)]
@@ -156,6 +157,15 @@ def _is_model_based(fit: Fit) -> bool:
     return isinstance(fit._covariance, kinds) or fit._covariance is fit._model
 
 
+def _is_symmetric(root: Root) -> bool:
+    """Whether ψ is the gradient of an objective, so that a model can say that B = φA."""
+    try:
+        inverse_information(root)
+    except CovarianceError:
+        return False
+    return True
+
+
 def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     """How to test the first model-based column, or why not."""
     model = next(filter(_is_model_based, columns), None)
@@ -167,8 +177,8 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     linear = [] if isinstance(covariance, Information) else _applicable(fit, "homoskedastic")
     if linear and np.allclose(linear[0].se, model.se, rtol=1e-6, atol=0):
         return partial(linear_checks, root)
-    if isinstance(covariance, Information | Dispersion):
-        return partial(information_checks, root, dispersion=isinstance(covariance, Dispersion))
+    if isinstance(covariance, Information) or (not root.smoothed and _is_symmetric(root)):
+        return partial(information_checks, root, dispersion=not isinstance(covariance, Information))
     return "The RAV test and White's test are for least squares, instruments and likelihoods."
 
 

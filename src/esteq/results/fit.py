@@ -244,7 +244,7 @@ class Fit(Estimate):
         )
         facts = [("Observations", count), *self._details(), *super()._facts()]
         facts += [("Bread", _SMOOTHED)] * self._root.smoothed
-        return [*facts, ("Route", f"{route}. {self.route_reason}" if self.route_reason else route)]
+        return [*facts, ("Route", f"{route}: {self.route_reason}" if self.route_reason else route)]
 
 
 class _NoLikelihood(InputError, AttributeError):

@@ -24,15 +24,24 @@ _STEP = 0.01  # in standard errors
 _VOID = 1e-8  # the share of D's variance below which the estimates have absorbed it all
 
 
-def _white(total: Array, variance: Array) -> Test:
-    """‖ΣD‖², a weighted sum of χ², referred to the one χ² with the same three cumulants.
+def _steadied(ratio: Array) -> Array:
+    """r log r, near r − 1 and with a steadier spread. Below 1/2 it goes on straight, so as not to turn back."""
+    inside = np.maximum(ratio, 0.5)
+    return inside * np.log(inside) + np.minimum(ratio - 0.5, 0) * (1 + np.log(0.5))
+
+
+def _white(meat: Array, variance: Array) -> Test:
+    """‖B log B‖², to first order ‖ΣD‖²: a weighted sum of χ², referred to one with the same three cumulants.
 
     The usual form divides by `variance`, whose small eigenvalues are so poorly estimated that it
-    rejects a true model several times too often at any ordinary n.
+    rejects a true model several times too often at any ordinary n. The logarithm offsets the tendency
+    of `variance` to rise and fall with B.
     """
+    ratios = np.linalg.eigvalsh(meat)
+    gaps = _steadied(ratios)
     first, second, third = np.trace(variance), (variance**2).sum(), (variance @ variance * variance).sum()
     df = second**3 / third**2
-    statistic = max((total @ total - first) * np.sqrt(df / second) + df, 0)
+    statistic = max((gaps @ gaps - first) * np.sqrt(df / second) + df, 0)
     return Test("Information-matrix test", float(statistic), float(df))
 
 
@@ -85,6 +94,8 @@ def information_checks(root: Root, *, dispersion: bool) -> Checks:
     rav = np.where(axes.any(axis=1), 1 + total @ quadratic, np.nan)
     # On the log scale, and with Satterthwaite's degrees of freedom, for the sake of skewed squares.
     with np.errstate(all="ignore"):
-        pvalues = two_sided(rav * np.log(rav) / np.sqrt(spread), 2 * spread**2 / fourth)
+        pvalues = two_sided(_steadied(rav) / np.sqrt(spread), 2 * spread**2 / fourth)
     norm = np.where(diagonal, 1, np.sqrt(2))
-    return Checks(rav, np.where(told, pvalues, np.nan), _white(total * norm, variance * np.outer(norm, norm)))
+    white = _white(meat / phi, variance * np.outer(norm, norm))
+    checks = Checks(rav, np.where(told, pvalues, np.nan), white)
+    return checks._replace(against="the model's, rescaled to fit") if dispersion else checks

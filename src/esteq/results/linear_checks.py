@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class Checks(NamedTuple):
     rav: Array
     pvalues: Array
     white: Test | None
+    against: str = "the model's"  # the denominator of RAV, in words
 
 
 def pairs(nobs: int, k: int) -> tuple[Array, Array] | None:
@@ -52,20 +54,31 @@ def _whitened(Z: Array, counts: Array) -> Array:
     return np.linalg.qr(Z * np.sqrt(counts)[:, None])[0] / np.sqrt(counts)[:, None]
 
 
-def _deal(squares: Array, counts: Array, rng: np.random.Generator) -> Array:
-    """For each draw, the squares that fall to the rows that weigh most."""
+@lru_cache(maxsize=1)
+def _draws(n: int) -> Array:
+    """The first few places of many seeded permutations."""
+    rng = np.random.default_rng(0)
+    return np.array([rng.choice(n, min(n, _SHUFFLED), replace=False) for _ in range(_DRAWS)])
+
+
+def _permuted(heavy: Array, squares: Array, counts: Array) -> tuple[Array, Array, Array]:
+    """Σ load · square over random permutations, for loads and squares that each sum to zero.
+
+    Given the loads of the `heavy` rows, this gives each draw's sums with every other row at the mean load
+    of the others; the standard deviation of the squares that are left for those; and what has been
+    accounted for of the loads, as rows.
+    """
     n, order = round(counts.sum()), np.argsort(squares)
-    if n <= _SHUFFLED:
-        ranks = rng.permuted(np.tile(np.arange(n), (_DRAWS, 1)), axis=1)
-    else:
-        ranks = rng.integers(n, size=(_DRAWS, _SHUFFLED))
-    return squares[order][
-        ranks if n == len(order) else np.searchsorted(counts[order].cumsum(), ranks, "right")
-    ]
+    others, pool = max(n - len(heavy), 1), squares[order]
+    dealt = pool[_draws(n) if n == len(pool) else np.searchsorted(counts[order].cumsum(), _draws(n), "right")]
+    mean = -heavy.sum(axis=0) / others
+    left = counts @ squares**2 - np.einsum("ij,ij->i", dealt, dealt) - dealt.sum(axis=1) ** 2 / others
+    spread = np.sqrt(np.maximum(left, 0) / others)
+    return dealt @ (heavy - mean), spread[:, None], np.vstack([heavy, np.sqrt(others) * mean])
 
 
 def _heaviest(sizes: Array, counts: Array) -> Array:
-    """The rows that `_deal` deals to, each as often as it counts."""
+    """The rows that weigh most, each as often as it counts."""
     rows = np.argpartition(-sizes, min(_SHUFFLED, len(sizes)) - 1)[:_SHUFFLED]
     rows = rows[np.argsort(-sizes[rows])]
     return np.repeat(rows, np.minimum(counts[rows], _SHUFFLED).astype(int))[:_SHUFFLED]
@@ -73,12 +86,12 @@ def _heaviest(sizes: Array, counts: Array) -> Array:
 
 def _rav_pvalues(loads: Array, squares: Array, counts: Array) -> Array:
     """Two-sided p-values of each column's Σ load · square, when squares are dealt to rows at random."""
-    rng, n = np.random.default_rng(0), counts.sum()
+    rng, n = np.random.default_rng(1), counts.sum()
     size, loads, squares = counts @ loads**2, loads - counts @ loads / n, squares - counts @ squares / n
     observed, spread = (counts * squares) @ loads, counts @ loads**2
     heavy = np.column_stack([column[_heaviest(abs(column), counts)] for column in loads.T])
-    rest = np.maximum(spread - (heavy**2).sum(axis=0), 0) * (counts @ squares**2) / n
-    sums = _deal(squares, counts, rng) @ heavy + rng.standard_normal((_DRAWS, 1)) * np.sqrt(rest)
+    sums, left, done = _permuted(heavy, squares, counts)
+    sums += left * rng.standard_normal((_DRAWS, 1)) * np.sqrt(np.maximum(spread - (done**2).sum(axis=0), 0))
     tie = 1e-7 * sums.std(axis=0)
     beyond = np.minimum((sums >= observed - tie).sum(axis=0), (sums <= observed + tie).sum(axis=0))
     return np.where(spread > 1e-12 * size, np.minimum(2 * (beyond + 1) / (_DRAWS + 1), 1), np.nan)
@@ -88,7 +101,7 @@ def _white(Z: Array, squares: Array, counts: Array) -> Test | None:
     """n R² from regressing the squared residuals on the products of the columns of Z."""
     if (both := pairs(len(Z), Z.shape[1])) is None:
         return None
-    rng, n = np.random.default_rng(0), counts.sum()
+    rng, n = np.random.default_rng(1), counts.sum()
     Z, squares = _whitened(Z, counts) * np.sqrt(n), squares - counts @ squares / n
     squares /= np.sqrt(counts @ squares**2 / n)
     means = gram(Z, counts)[both] / n
@@ -106,10 +119,11 @@ def _white(Z: Array, squares: Array, counts: Array) -> Test | None:
     axes = vectors[:, used] / np.sqrt(values[used])
     statistic = ((sums[0, 1:] @ axes) ** 2).sum()
 
-    heavy, dealt = products(_heaviest((Z**2).sum(axis=1), counts)) @ axes, _deal(squares, counts, rng)
-    shares, turn = np.linalg.eigh(heavy.T @ heavy)
-    rest = rng.standard_normal((_DRAWS, len(turn))) * np.sqrt(np.maximum(1 - shares, 0))
-    drawn = ((dealt @ heavy @ turn + rest) ** 2).sum(axis=1) * n / ((dealt**2).sum(axis=1) + n - len(heavy))
+    heavy = products(_heaviest((Z**2).sum(axis=1), counts)) @ axes
+    drawn, left, done = _permuted(heavy, squares, counts)
+    shares, turn = np.linalg.eigh(done.T @ done)
+    rest = left * rng.standard_normal((_DRAWS, len(turn))) * np.sqrt(np.maximum(1 - shares, 0))
+    drawn = ((drawn @ turn + rest) ** 2).sum(axis=1)
     shuffled = (np.count_nonzero(drawn >= statistic * (1 - 1e-9)) + 1) / (_DRAWS + 1)
     return Test("White's test", float(statistic), int(used.sum()), permutation_pvalue=float(shuffled))
 

@@ -71,9 +71,8 @@ class Sheet:
         indent = max((len(label) + 2 for label, _ in self.facts), default=0)
         paragraphs = [(label.ljust(indent), text) for label, text in self.facts]
         for lead, text in [*paragraphs, *(("", note) for note in self.notes)]:
-            lines += textwrap.wrap(
-                text, 88, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
-            )
+            parts = [part for line in text.splitlines() for part in textwrap.wrap(line, 88 - len(lead))]
+            lines += [(" " * len(lead) if i else lead) + part for i, part in enumerate(parts)]
         return "\n".join(lines)
 
     def _html_table(self) -> str:
@@ -107,7 +106,7 @@ class Sheet:
             '<div class="esteq tex2jax_ignore mathjax_ignore" style="overflow-x:auto;line-height:1.4">'
             f'<div style="font-weight:600">{html.escape(self.title)}</div>'
             f"{self._html_table() if self.rows else ''}"
-            '<div style="font-size:.9em;max-width:56em">'
+            '<div style="font-size:.9em;white-space:pre-wrap;max-width:56em">'
             f'<div style="display:grid;grid-template-columns:max-content 1fr;gap:0 1em">{facts}</div>'
             f"{notes}</div></div>"
         )
