@@ -281,15 +281,27 @@ def test_new_data_that_cannot_be_encoded_are_refused(frame, formula, new, words)
         esteq.ols(formula, frame).predict(new)
 
 
-def test_many_levels_make_a_sparse_design_with_the_dense_result():
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (esteq.ols, {"ar1": "estimate"}),
+        (esteq.ols, {"ridge": 3}),
+        (esteq.glm, {"family": "poisson"}),
+        (esteq.glm, {"family": "negative_binomial"}),
+        (esteq.robust, {}),
+    ],
+)
+def test_many_levels_make_a_sparse_design_with_the_dense_result(model, options):
     rng = np.random.default_rng(0)
     n = 12_000
-    frame = pd.DataFrame({"y": rng.poisson(3, n), "x": rng.normal(size=n), "g": rng.integers(100, size=n)})
-    fit = esteq.glm("y ~ x + C(g)", frame, family="poisson")
+    frame = pd.DataFrame({"x": rng.normal(size=n), "g": rng.integers(100, size=n)})
+    frame["y"] = rng.poisson(rng.gamma(3, size=n))
+    fit = model("y ~ x + C(g)", frame, **options)
     assert sparse.issparse(fit.data[1])
     y, X = esteq.design("y ~ x + C(g)", frame)
     assert_array_equal(X, formulaic.model_matrix("x + C(g)", frame))
-    assert_same(fit, esteq.glm(y, X, family="poisson"))
+    dense = model(y, X, **options)
+    assert_allclose([fit.params, fit.se], [dense.params, dense.se], 1e-6, 1e-9)
 
 
 def test_a_design_past_the_limit_is_refused_at_once():

@@ -47,6 +47,12 @@ def test_matches_r(name):
         assert_allclose(ours[key], r[key], 1e-7, err_msg=key)
 
 
+def test_the_overall_f_matches_r():
+    frame, r = reference("ols_mtcars")
+    test = esteq.ols("mpg ~ wt + hp + qsec", frame, cov="model")[1:].wald()
+    assert_allclose([test.statistic, test.df, test.denominator], list(r["f"].values()), 1e-7)
+
+
 def test_both_intervals_match_r():
     frame, r = reference("ols_mtcars")
     fit = esteq.ols("mpg ~ wt + hp + qsec", frame)

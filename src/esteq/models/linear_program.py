@@ -1,7 +1,7 @@
 """The exact minimiser of the check loss, by an interior-point method.
 
-This follows Portnoy and Koenker (1997), "The Gaussian hare and the Laplacian tortoise". General solvers
-such as HiGHS take minutes on problems that this structure solves in a fraction of a second.
+This follows Portnoy and Koenker (1997), "The Gaussian hare and the Laplacian tortoise". Unlike a general
+linear-programming solver, each step costs one weighted least-squares fit.
 """
 
 from __future__ import annotations
