@@ -25,7 +25,7 @@ _VOID = 1e-8  # the share of D's variance below which the estimates have absorbe
 
 
 def _steadied(ratio: Array) -> Array:
-    """r log r, near r − 1 and with a steadier spread. Below 1/2 it goes on straight, so as not to turn back."""
+    """r log r, near r − 1 but with a steadier spread. It goes on straight below 1/2, never turning back."""
     inside = np.maximum(ratio, 0.5)
     return inside * np.log(inside) + np.minimum(ratio - 0.5, 0) * (1 + np.log(0.5))
 
