@@ -219,6 +219,7 @@ def test_an_impossible_value_is_refused_by_its_row(psi, data, init):
         (eq.aft, (np.exp(Y), A, X), np.zeros(4), "log sigma"),
         (partial(eq.aft, distribution="wiebull"), (np.exp(Y), A, X), np.zeros(5), "'weibull'"),
         (eq.multinomial, (A, X), np.zeros(4), "categories - 1"),
+        (eq.multinomial, (np.where(A, "yes", "no"), X), np.zeros((1, 4)), "coded 0, 1"),
         (partial(eq.expectile, tau=80), (Y, X), np.zeros(4), "tau"),
         (partial(eq.ipw, clip=0.1), (Y, A, X), WEIGHTING, "clip"),
     ],

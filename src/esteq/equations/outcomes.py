@@ -18,6 +18,8 @@ _LATENT = {
 
 def _category(y: Array, count: int) -> Array:
     """One, and NaN where y is not among 0, 1, ..., count − 1."""
+    if y.dtype.kind not in "biuf":
+        raise InputError("The categories must be coded 0, 1, 2, ...; use np.unique(y, return_inverse=True).")
     return np.where((y >= 0) & (y < count) & (y == np.floor(y)), 1.0, np.nan)
 
 
@@ -66,10 +68,11 @@ def ordered(y: Array, X: Array, theta: Array, *, link: str = "logit") -> tuple[A
     cdf, density = _LATENT[link]
     p = X.shape[1]
     eta, cuts, last = X @ theta[:p], theta[p:], len(theta) - p
+    known = _category(y, last + 1)
     above = sum((y == k) * cut for k, cut in enumerate(cuts)) - eta
     below = sum((y == k + 1) * cut for k, cut in enumerate(cuts)) - eta
     inner = np.where(y == last, cdf(-below), cdf(above) - cdf(below))
-    probability = np.where(y == 0, cdf(above), np.where(inner > 0, inner, np.nan)) * _category(y, last + 1)
+    probability = np.where(y == 0, cdf(above), np.where(inner > 0, inner, np.nan)) * known
     up, down = (y < last) * density(above) / probability, (y > 0) * density(below) / probability
     return X * (down - up)[:, None], *((y == k) * up - (y == k + 1) * down for k in range(last))
 

@@ -184,6 +184,15 @@ class CoxRoute:
     def subsample(self, rows: Array) -> None:
         return None
 
+    def labels(self) -> dict[int, str]:
+        return dict(enumerate(self.cohort.names))
+
+    def with_constants_changed(self, beta: Array) -> None:
+        return None
+
+    def hidden_nan(self, beta: Array, rows: Array | None) -> None:
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class CoxSystem(System):
