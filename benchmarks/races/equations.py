@@ -10,7 +10,6 @@ sys.path.append(str(Path(__file__).parents[2] / "tests"))
 
 from catalogue import cases
 
-
 # delicatessen takes seconds for these at 200 rows, so 100,000 would outlast the rest of the table.
 SMALLER = ("ee_beta_regression", "ee_tobit", "ee_aft:lognormal")
 

@@ -165,3 +165,9 @@ def test_display_counts_events_and_dropped_rows():
     text = str(esteq.cox(FORMULA, frame, strata="site"))
     assert "3 of 150 rows dropped" in text
     assert f"{frame.event[3:].sum()} in 3 strata" in text
+
+
+def test_bootstrap_agrees_with_the_sandwich():
+    fit = esteq.cox(FORMULA, cohort(), cluster="id", cov="CR0")
+    resampled = fit.with_cov(esteq.cov.Bootstrap(300, cluster="id", seed=0, workers=1))
+    assert_allclose(resampled.se, fit.se, rtol=0.15)

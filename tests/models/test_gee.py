@@ -152,3 +152,10 @@ def test_psi_stacks_and_clusters_cannot_be_split():
 def test_faults_are_named(options, message):
     with pytest.raises(esteq.EsteqError, match=message):
         esteq.gee("y ~ x", panel(), **{"cluster": "id", **options})
+
+
+def test_bootstrap_agrees_with_the_sandwich_after_rows_are_dropped():
+    frame = panel().assign(x=lambda d: d.x.where(d.index % 40 > 0))
+    fit = esteq.gee("y ~ x", frame, cluster="id", correlation="ar1", time="t").with_cov("CR0")
+    resampled = fit.with_cov(esteq.cov.Bootstrap(200, cluster="id", seed=0, workers=1))
+    assert_allclose(resampled.se, fit.se, rtol=0.15)
