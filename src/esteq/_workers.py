@@ -59,14 +59,11 @@ def run_all(task: Callable[[int], Any], count: int, workers: int | None, label: 
                     while team.has_room() and done + size < count:
                         team.submit(range(done, done + size))
                         done += size
-                batch, started = range(done, done + size), time.perf_counter()
+                batch, started = range(done, min(done + size, count)), time.perf_counter()
                 store(batch)
                 done, pace = batch.stop, max((time.perf_counter() - started) / size, 1e-7)
-                if (
-                    not alone
-                    and team is None
-                    and (workers or (done > 3 and pace * (count - done) > _WORTHWHILE))
-                ):
+                wanted = workers or (done > 3 and pace * (count - done) > _WORTHWHILE)
+                if wanted and not alone and team is None:
                     team = _Team.start(task, results[0], workers)
                     alone = team is None
             for finished in team.finished(everything=True) if team else ():

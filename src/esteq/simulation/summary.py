@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ from esteq._types import Array
 from esteq.inputs.arrays import read_only
 from esteq.results import numbers
 from esteq.results.frozen import Frozen
-from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shortened, shown_rows
+from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
 from esteq.simulation.replicate import Experiment, Fault, Outcome, Result
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class Simulation(Frozen, Displayed):
         return {
             "Bias": _with_error(bias, self.bias_mcse[cell]),
             "SD": _with_error(sd, self.sd_mcse[cell]),
-            "SE": numbers.measured(se, self.sd_mcse[cell], digits=2)[0],
+            "SE": numbers.measured(se, self.sd_mcse[cell], digits=2, places=0)[0],
             "SE/SD": f"{se / sd:.2f}" if known and sd else "",
             "Coverage %": f"{coverage:.1f} ({100 * self.coverage_mcse[cell]:.1f})" if known else "",
             "Failed": f"{self.failed[cell]:,}",
@@ -153,7 +154,7 @@ class Simulation(Frozen, Displayed):
             text = (
                 f"{times:,} × {error}{f' in {label}' if label else ''}; first in replicate {first.replicate}"
             )
-            facts.append(("Failures", f"{text}: {shortened(first.message, 400)}"))
+            facts.append(("Failures", f"{text}: {textwrap.shorten(first.message, 320, placeholder=' ...')}"))
         return facts
 
     def _sheet(self) -> Sheet:
@@ -192,4 +193,8 @@ def _failures(outcomes: Sequence[Outcome], labels: dict[Any, str]) -> Iterator[F
 
 
 def _with_error(value: float, error: float) -> str:
-    return "{} ({})".format(*numbers.measured(value, error, digits=2)) if error > 0 else numbers.plain(value)
+    return (
+        "{} ({})".format(*numbers.measured(value, error, digits=2, places=0))
+        if error > 0
+        else numbers.plain(value)
+    )
