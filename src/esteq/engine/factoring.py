@@ -214,7 +214,7 @@ class Factoring:
             seeds = {node: seed for node, seed in source.seeds.items() if node not in predictors}
             if seeds and (slope := forward.push([scores], seeds, source.batch, predictors)[0]) is not None:
                 terms.append(self._term(source, forward.spread(slope, scores, source.batch)))
-        return terms
+        return terms or [Term(*(ops.zeros((1, *shape)) for shape in (scores.shape, (ROWS, self.p), (ROWS,))))]
 
     def _term(self, source: Source, slope: Node) -> Term:
         rank, design = math.prod(source.batch), source.design

@@ -151,4 +151,7 @@ class PlanPoint:
 
     def factors(self, rows: Selection) -> Factors:
         parts = self._run(("factors",), rows)
-        return Factors(*(parts[i] if len(parts) == 3 else np.concatenate(parts[i::3]) for i in range(3)))
+        left, right, predictors = (parts[i] if len(parts) == 3 else np.concatenate(parts[i::3]) for i in range(3))
+        if not np.isfinite(right.sum()):  # a NaN in a design is masked where it has no effect
+            right = np.where(left.any(axis=2, keepdims=True), right, 0.0)
+        return Factors(left, right, predictors)

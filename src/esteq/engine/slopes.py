@@ -80,6 +80,13 @@ def _special() -> Rules:
     def beta_slope(a: Any, b: Any) -> Any:
         return sp.digamma(a) - sp.digamma(a + b)
 
+    def boxcox_slope(log: Any, power: Any) -> Any:
+        z = power * log
+        near = abs(z) < 0.1  # the closed form cancels there
+        series = np.polyval([(k + 1) / sp.gamma(k + 3) for k in range(9, -1, -1)], z)
+        z = np.where(near, 1.0, z)
+        return log**2 * np.where(near, series, (np.exp(z) * (z - 1) + 1) / z**2)
+
     def missing(*args: Any) -> Any:
         raise Unrecordable("SciPy has no derivative of this function in its shape parameter")
 
@@ -111,6 +118,7 @@ def _special() -> Rules:
         ),
         sp.xlogy: (lambda ans, x, y: np.log(y), lambda ans, x, y: _chain(x, 1.0 / y)),
         sp.xlog1py: (lambda ans, x, y: np.log1p(y), lambda ans, x, y: _chain(x, 1 / (1.0 + y))),
+        sp.boxcox: (lambda ans, x, k: x ** (k - 1.0), lambda ans, x, k: boxcox_slope(np.log(x), k)),
         sp.entr: (lambda ans, x: -1 - np.log(x),),
         sp.rel_entr: (lambda ans, x, y: np.log(x / y) + 1, lambda ans, x, y: -x / y),
         sp.kl_div: (lambda ans, x, y: np.log(x / y), lambda ans, x, y: 1 - x / y),

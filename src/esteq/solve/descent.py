@@ -24,20 +24,26 @@ def climb(
     height: Callable[[Array], float] | None = None,
     *,
     sign: int = 1,
+    relative: bool = False,
     curvature: Callable[[Array], Array] | None = None,
 ) -> Array:
     """Levenberg's steps up the function whose gradient is `sign` times Σψ.
 
-    Without `height`, the gain of a step is the line integral of Σψ along it, by Simpson's rule.
+    Without `height`, the gain of a step is the line integral of Σψ along it, by Simpson's rule. Steps are
+    held back in proportion to the curvature or, if `relative`, to the size of each parameter.
     """
     scale, damping, level = np.zeros(system.k), 1e-3, height(beta) if height else 0.0
+    typical = np.where(system.magnitude(beta) > 0, system.magnitude(beta), 1.0)
     for _ in range(course.max_iter or (5000 if system.size < 5000 else 200)):
         total, jacobian, meat, _ = system.sums(beta, jacobian=curvature is None, meat=True, rough=True)
         slope = sign * total
         bend = -sign * (jacobian + jacobian.T) / 2 if curvature is None else curvature(beta)
         if not np.isfinite(bend + meat).all():
             raise Stalled("not finite", beta)
-        scale = np.maximum(MEMORY * scale, np.sqrt(abs(bend.diagonal())))
+        scale = np.maximum(scale / 2, np.sqrt(abs(bend.diagonal())))
+        if relative:
+            size = system.magnitude(beta) + 1e-3 * typical
+            scale = (scale * size).max() / size
         free = _free(system, beta, slope, course)
         scaling = np.diag(1 / np.where(scale > 0, scale, 1.0))[:, free]
         values, vectors = np.linalg.eigh(scaling.T @ bend @ scaling)
@@ -62,9 +68,6 @@ def climb(
         beta, level = trial, reached if height else 0.0
         course.visit(beta)
     return beta
-
-
-MEMORY = 0.5
 
 
 def shrink(system: System, beta: Array, course: Course) -> Array:

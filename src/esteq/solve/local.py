@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -83,7 +84,7 @@ class Local:
         if sums.error is not None and not (abs(inverse) * sums.error.T).sum(axis=1).max() <= _TOLERABLE:
             raise Stalled("singular" if system.precise else "inexact", beta)
         self.system, self.sums, self.bread, self.inverse = system, sums, bread, inverse
-        self.step = inverse @ sums.total
+        self.step, self.condition = inverse @ sums.total, condition
         if sums.meat is not None:
             self.se = np.sqrt(abs((inverse @ sums.meat * inverse).sum(axis=1)))
             self.magnitude = system.magnitude(beta)
@@ -101,14 +102,27 @@ class Local:
         right = self.system.right
         return (self.beta if start is None else start) + (step if right is None else right @ step)
 
+    def polished(self) -> Array:
+        """The point after the last step. A small ill-conditioned linear system takes it in extended precision."""
+        system = self.system
+        ill = system.precise or self.condition > 1e4
+        if ill and system.route.linear and system.route.name == "factored" and system.size * system.k < 1e5:
+            with suppress(TypeError):  # LAPACK has no such precision
+                return self.moved(self.inverse @ system.total(self.beta.astype(np.longdouble)).astype(float))
+        return self.moved(self.step)
+
     @cached_property
     def noise(self) -> Array:
         """The rounding error to be expected in each equation's sum."""
         return EPS * abs(self.bread) @ (self.magnitude + self.se)
 
-    def within(self, errors: float, roundings: float) -> bool:
+    @cached_property
+    def rounding(self) -> Array:
+        """The step that rounding alone could call for."""
+        return abs(self.inverse) @ self.noise
+
+    def within(self, errors: float, slack: Array) -> bool:
         """Whether the step is at most so many standard errors, and each sum as small beside its terms."""
-        slack = roundings * (abs(self.inverse) @ self.noise) if roundings > 8 else roundings * EPS * self.magnitude
         if (abs(self.step) > errors * self.se + slack).any():
             return False
         limit = 1e3 * errors * np.sqrt(self.sums.meat.diagonal()) + (1e-3 * errors / EPS + 1e4) * self.noise
@@ -118,9 +132,9 @@ class Local:
         """Whether an equation is zero in every row only because ψ has rounded to its limit."""
         if self.system.route.linear or (np.sqrt(self.sums.meat.diagonal()) > 1e4 * self.noise).all():
             return False
-        step = 1e-7 * (self.magnitude + self.se) * (1.5 + np.cos(np.arange(len(self.se))))
-        seen = self.inverse @ (self.sums.total - self.system.total(self.moved(step)))
-        return not (abs(seen - step) <= 0.3 * step + 1e3 * abs(self.inverse) @ self.noise).all()
+        step = 1e-10 * (self.magnitude + self.se) * (1.5 + np.cos(np.arange(len(self.se))))
+        seen, expected = self.sums.total - self.system.total(self.moved(step)), self.bread @ step
+        return not (abs(seen - expected) <= 0.3 * abs(expected) + 1e4 * self.noise).all()
 
     def root(self, course: Course, params: Array) -> Root:
         total = self.sums.total if params is self.beta else np.zeros_like(self.step)

@@ -27,7 +27,8 @@ def jumps_near(local: Local) -> bool:
     if not local.system.route.may_jump:
         return False
     reach = local.moved(steps_from(local) @ mixture(len(local.se))) - local.beta
-    return find_jump(local.system, local.beta, reach) is not None
+    above_rounding = np.sqrt(local.sums.meat.diagonal() * local.system.nobs) > 1e7 * local.noise
+    return find_jump(local.system, local.beta, reach, above_rounding) is not None
 
 
 def _newton(system: System, start: Array, course: Course, definite: bool) -> Local:
@@ -48,7 +49,7 @@ def by_newton(system: System, start: Array, course: Course, *, definite: bool = 
     local = _newton(system, start, course, definite)
     if jumps_near(local):
         return by_secants(local.system, local.beta, course, steps_from(local))
-    return local.root(course, course.inside(local.moved(local.step)))
+    return local.root(course, course.inside(local.polished()))
 
 
 def by_secants(system: System, beta: Array, course: Course, steps: Array | None = None) -> Root:
@@ -61,4 +62,4 @@ def by_secants(system: System, beta: Array, course: Course, steps: Array | None 
     if jumps := secants.jumps():
         return secants.root(jumps)
     local = Newton(course).run(system, secants.beta)
-    return local.root(course, course.inside(local.moved(local.step)))
+    return local.root(course, course.inside(local.polished()))

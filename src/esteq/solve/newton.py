@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import Sums, System
+from esteq.engine.system import EPS, Sums, System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.local import Local, is_definite
 
@@ -61,19 +61,22 @@ class Newton:
         return local.system.sums(beta, meat=True)._replace(jacobian=local.sums.jacobian, error=local.sums.error)
 
     def _iterate(self, local: Local) -> Local:
+        """Step until the step is negligible, or has twice been too small to tell from rounding."""
+        was_near = False
         while True:
             if self.definite and not is_definite(local.system, local.bread):
                 raise Stalled("indefinite", local.beta)
-            near = local.distance < 1e-3 or (abs(local.step) <= 1e-6 * local.magnitude.max()).all()
+            near = local.within(max(1e-5, self._tolerance), 100 * local.rounding)
             if near and local.rough:
                 local = Local(local.system, local.beta)
                 continue
-            following = None if near and local.within(self._tolerance, 8) else self._step(local, near)
+            arrived = near and (was_near or local.within(self._tolerance, 8 * EPS * local.magnitude))
+            following = None if arrived else self._step(local, near)
             if following is None:
                 if local.is_saturated():
                     raise Stalled("singular", local.beta)
                 return local
-            local = following
+            local, was_near = following, near
 
     def _step(self, local: Local, near: bool) -> Local | None:
         """The next linearisation, or None if this is as close to the root as rounding allows."""
@@ -83,7 +86,7 @@ class Newton:
             sums = system.sums(beta) if self._coasts or fraction < 1 else self._sums(local, beta)
             step = local.inverse @ sums.total
             left = local.length(step) / local.distance
-            if not left < 0.5 and fraction == 1 and not local.rough and local.within(1e-5, 100):
+            if near and not left < 0.5:
                 return None
             if left <= 1 - fraction / 4:
                 self._visit(beta)

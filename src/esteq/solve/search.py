@@ -61,7 +61,7 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
                     return root if secants.changes_sign(_NEAR) else _require_near(root, 0.0)
         if local is None:
             raise not_finite(system, at) or diagnose(system, at, course, failure, at)
-        return _require_near(local.root(course, at), 100 * abs(local.inverse) @ local.noise)
+        return _require_near(local.root(course, at), 100 * local.rounding)
 
 
 def _require_near(root: Root, rounding: Array | float) -> Root:

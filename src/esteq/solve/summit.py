@@ -58,19 +58,29 @@ def maximise(system: System, start: Array, course: Course, height: Height) -> Ro
             root = by_secants(system, start, course)
             if is_definite(root.system, root.bread) and _rose(system, start, root, height):
                 return root
-    try:
-        beta = climb(system, start, course, height.at, curvature=height.curvature)
+    wrong_kind = False
+    for relative in (True, False):
         try:
-            root = by_newton(system, beta, course)
-        except Stalled:
-            if not system.route.may_jump:
-                raise
-            root = by_secants(system, beta, course)
-    except Stalled as stall:
-        raise diagnose(system, start, course, stall if len(failure.path) < 6 else failure, beta) from None
-    if not (is_definite(root.system, root.bread) and _rose(system, start, root, height)):
+            beta = climb(system, start, course, height.at, curvature=height.curvature, relative=relative)
+            root = _verified(system, beta, course)
+        except Stalled as stall:
+            failure = stall if len(failure.path) < 6 else failure
+            continue
+        if is_definite(root.system, root.bread) and _rose(system, start, root, height):
+            return root
+        wrong_kind = True
+    if wrong_kind:
         raise IdentificationError(
             "The search ended where the gradient is zero, but at a saddle or the wrong kind of extremum: a "
             "minimum of a likelihood, or a maximum of a loss. Check the sign of the function, and try another init."
         )
-    return root
+    raise diagnose(system, start, course, failure, beta)
+
+
+def _verified(system: System, beta: Array, course: Course) -> Root:
+    try:
+        return by_newton(system, beta, course)
+    except Stalled:
+        if not system.route.may_jump:
+            raise
+    return by_secants(system, beta, course)

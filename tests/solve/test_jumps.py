@@ -1,0 +1,97 @@
+"""ψ that jump: the estimate is a change of sign, and the errors match the asymptotic ones."""
+
+import numpy as np
+import pytest
+from checks import assert_is_sandwich, unrecordable
+from numpy.testing import assert_allclose
+from scipy.stats import norm
+from statsmodels.api import QuantReg
+
+import esteq
+
+both_routes = pytest.mark.parametrize("disguise", [lambda psi: psi, unrecordable], ids=["exact", "numeric"])
+z = np.random.default_rng(0).normal(size=20_001)
+
+
+@both_routes
+@pytest.mark.parametrize(("centre", "scale"), [(0, 1), (1e6, 1), (-3e-7, 1e-8), (0, 1e9)])
+@pytest.mark.parametrize("tau", [0.5, 0.9])
+def test_quantiles_from_zero_in_any_units(tau, centre, scale, disguise):
+    y = centre + scale * z
+    fit = esteq.fit(disguise(lambda y, q: tau - (y <= q)), y, init=0)
+    assert fit.params[0] == np.quantile(y, tau, method="inverted_cdf")
+    assert_allclose(fit.se, scale * np.sqrt(tau * (1 - tau) / len(y)) / norm.pdf(norm.ppf(tau)), rtol=0.1)
+    assert "smoothed" in str(fit)
+
+
+def test_the_median_of_an_even_number_is_the_midpoint():
+    for fit in (esteq.fit(lambda y, m: np.sign(y - m), z[:50], init=9), esteq.minimize(lambda y, m: abs(y - m), z[:50], init=9)):
+        assert_allclose(fit.params, np.median(z[:50]), rtol=1e-12)
+
+
+@both_routes
+def test_a_stack_of_smooth_and_jumping_equations(disguise):
+    def psi(y, t):
+        return {
+            "range": t["high"] - t["low"] - t["range"],
+            "low": 0.25 - (y <= t["low"]),
+            "high": 0.75 - (y <= t["high"]),
+            "mean": y - t["mean"],
+            "above": (y > t["mean"]) - t["above"],
+        }
+
+    fit = esteq.fit(disguise(psi), 50 + z, init=dict.fromkeys(["range", "low", "high", "mean", "above"], 0))
+    density = norm.pdf(norm.ppf(0.25))
+    variances = [0.25 / density**2, 3 / 16 / density**2, 3 / 16 / density**2, 1, 0.25 - 0.5 / np.pi]
+    assert_allclose(fit.se, np.sqrt(np.array(variances) / len(z)), rtol=0.1)
+    assert_allclose(fit.se[3], z.std() / np.sqrt(len(z)), rtol=1e-7)
+    assert_allclose(fit.params[0], np.subtract(*np.quantile(z, [0.75, 0.25])), rtol=1e-3)
+
+
+@pytest.mark.parametrize("shift", [0, 2000])
+@pytest.mark.parametrize("n", [200, 5000])
+def test_quantile_regression_from_zeros(n, shift):
+    rng = np.random.default_rng(n)
+    X = np.column_stack([np.ones(n), shift + rng.normal(size=n), rng.integers(2, size=n)])
+    y = X @ [100, 2, -1] + rng.normal(size=n)
+    fit = esteq.fit(lambda y, X, b: X * (0.3 - (y < X @ b))[:, None], y, X, init=np.zeros(3))
+    se = np.sqrt(0.21 * np.diag(np.linalg.inv(X.T @ X))) / norm.pdf(norm.ppf(0.3))
+    assert (abs(fit.params - QuantReg(y, X).fit(0.3).params) < 0.3 * se).all()
+    assert_allclose(fit.se, se, rtol=4 / n**0.4)
+
+
+@both_routes
+@pytest.mark.parametrize("n", [60, 2000])
+def test_a_median_of_counts_keeps_its_estimate_and_has_no_errors(n, disguise):
+    y = np.random.default_rng(1).poisson(3.2, n)
+    fit = esteq.fit(disguise(lambda y, m: 0.5 - (y <= m)), y, init=0)
+    assert fit.params[0] == np.median(y)
+    with pytest.raises(esteq.CovarianceError, match="jump together"):
+        _ = fit.se
+
+
+def test_finely_rounded_data_have_errors():
+    fit = esteq.fit(lambda y, m: 0.5 - (y <= m), z[:400].round(2), init=0)
+    assert_allclose(fit.se, np.sqrt(np.pi / 2 / 400), rtol=0.25)
+
+
+@both_routes
+@pytest.mark.parametrize("n", [50, 3000])
+def test_kinks_keep_the_exact_derivative(n, disguise):
+    def huber(y, m):
+        return np.where(abs(y - m) < 1, y - m, np.sign(y - m))
+
+    fit = esteq.fit(disguise(huber), z[:n], init=0)
+    assert "smoothed" not in str(fit)
+    assert_is_sandwich(fit, lambda m: huber(z[:n], m)[:, None], rtol=1e-6, step=1e-6)
+
+
+def test_leverage_is_refused():
+    with pytest.raises(esteq.CovarianceError, match="jumps"):
+        esteq.fit(lambda y, m: np.sign(y - m), z[:99], init=0, cov="HC3")
+
+
+def test_sandwich_at_a_median():
+    assert_allclose(esteq.sandwich(lambda y, m: np.sign(y - m), z, at=np.median(z)).se, 1.2533 / 141.4, rtol=0.1)
+    with pytest.raises(esteq.InputError, match="not near a root"):
+        esteq.sandwich(lambda y, m: np.sign(y - m), z, at=0.2)
