@@ -115,7 +115,11 @@ EXAMPLES = [
     Example("Ratio, one equation", lambda y, x, t: y - t[0] * x, pairs, {"ratio": 2}),
     Example("Ratio, three equations", ratio, pairs, {"mean of y": 10, "mean of x": 5, "ratio": 2}),
     Example(
-        "Delta method", delta_method, normal, {"mean": 5, "variance": 4, "sd": 2, "log variance": np.log(4)}
+        "Delta method",
+        delta_method,
+        normal,
+        {"mean": 5, "variance": 4, "sd": 2, "log variance": np.log(4)},
+        init=[4, 4, 1, 1],
     ),
     Example(
         "Instrumental variable",
@@ -143,7 +147,7 @@ EXAMPLES = [
         regression(lambda rng, mean, X: rng.normal(mean, 0.5 + abs(X[:, 1]))),
         SLOPES,
     ),
-    Example("Nonlinear least squares", curve, decaying, {"level": 2, "rate": 0.7}),
+    Example("Nonlinear least squares", curve, decaying, {"level": 2, "rate": 0.7}, init=[2, 0.5]),
     Example(
         "Robust regression",
         lambda y, X, t: X * np.clip(y - X @ t, -1.345, 1.345)[:, None],
