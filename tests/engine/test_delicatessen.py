@@ -42,7 +42,7 @@ ARGUMENTS = {
     "bridge_regression": (2, {**linear, "penalty": 2.0, "gamma": 2.5}),
     "additive_regression": (4, {**linear, "specifications": [None, {"knots": [-1, 0, 1], "penalty": 1}]}),
     "survival_model": (2, {"t": y, "delta": a, "distribution": "weibull"}),
-    "aft": (3, {"X": X, "t": y, "delta": a, "distribution": "log-normal"}),
+    "aft": (3, {"X": X, "t": y, "delta": a, "distribution": "log-logistic"}),
     "plogit": (5, {"X": X[:, 1:], "t": counts, "delta": a}),
     "emax": (3, {"dose": counts - 1, "response": y}),
     "emax_ed": (1, {"dose": y, "delta": 0.9, "ed50": 2.0}),

@@ -92,7 +92,7 @@ VALID = {
     "one row for each pair": lambda y, x, b: np.bincount(pair, x * (y - b * x)),
     "len": lambda y, x, b: y - b - b / len(y),
     "known constant": lambda y_, x_, b: y_ - b * (1 + x_ - x.mean()),
-    "grid as long as the data": lambda y, x, b: y - np.mean(np.exp(np.linspace(0, 1, n) * b)),
+    "grid as long as the data": lambda y, x, b: y**2 - np.mean(np.exp(np.linspace(0, 1, n) * b)),
 }
 
 

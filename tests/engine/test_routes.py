@@ -55,7 +55,7 @@ def test_routes_agree_on_random_psi(source):
     psi = eval(f"lambda y, X, g, b: {source}", {"np": np, "expit": expit, "ndtr": ndtr})
     variants = {
         "factored": psi,
-        "general": lambda *arguments: psi(*arguments)[::-1][::-1],
+        "general": lambda *arguments: np.flipud(np.flipud(psi(*arguments) + 0 * arguments[-1])),
         "numeric": unrecordable(psi),
     }
     at, sums = np.array([0.3, -0.6, 0.8]), []

@@ -19,7 +19,7 @@ z = np.random.default_rng(0).normal(size=20_001)
 def test_quantiles_from_zero_in_any_units(tau, centre, scale, disguise):
     y = centre + scale * z
     fit = esteq.fit(disguise(lambda y, q: tau - (y <= q)), y, init=0)
-    assert fit.params[0] == np.quantile(y, tau, method="inverted_cdf")
+    assert_allclose(fit.params, np.quantile(y, tau, method="inverted_cdf"), rtol=1e-15)
     assert_allclose(fit.se, scale * np.sqrt(tau * (1 - tau) / len(y)) / norm.pdf(norm.ppf(tau)), rtol=0.1)
     assert "smoothed" in str(fit)
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from checks import assert_is_sandwich, unrecordable
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import expit
@@ -15,7 +15,7 @@ import esteq
 n, rng = 150, np.random.default_rng(0)
 X = np.column_stack([np.ones(n), rng.normal(size=(n, 2))])
 y = (rng.random(n) < expit(X @ [0.3, 1, -0.5])).astype(float)
-quick = settings(max_examples=20, derandomize=True, deadline=None)
+quick = settings(max_examples=20, phases=[Phase.generate], derandomize=True, deadline=None)
 
 
 def logistic(y, X, beta):

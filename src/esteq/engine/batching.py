@@ -157,7 +157,7 @@ class Batched:
         return matrix if agree(expected, matrix[checked]) else loop(units)
 
     def _count(self, data: Sequence[Any]) -> int:
-        counts = {len(x) if isinstance(x, list | Traced) and np.ndim(x) else length(x) for x in data} - {None}
+        counts = {len(x) if isinstance(x, list) or (isinstance(x, Traced) and x.shape) else length(x) for x in data} - {None}
         counts |= {sum(map(len, self.groups))} if self.groups else set()
         if len(counts) != 1:
             raise InputError(

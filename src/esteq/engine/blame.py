@@ -62,7 +62,8 @@ def not_finite(system: System, beta: Array) -> EsteqError | None:
         )
     return PsiError(
         f"psi is not finite (NaN or infinite) at the start, first in {equation}, {system.rows.label(row)}. "
-        f"If init is outside its domain, choose another. If its data have missing values: {_MASK}"
+        f"If init is outside its domain, choose another; if a value in that row is, such as an indicator that "
+        f"is not 0 or 1, correct it. If its data have missing values: {_MASK}"
     )
 
 

@@ -12,12 +12,13 @@ from esteq._types import Array
 Along = Callable[[float], Array]  # a function of the distance moved in one direction
 
 _CHANGE = 1e-4  # the relative change in a function at which truncation and rounding are both small
-_ENOUGH = 1e-9
+_ENOUGH = 3e-8
+_RATIO = 1.9  # not 2, at which both steps could round alike and hide the error
 
 
 class Slope(NamedTuple):
     value: Array
-    error: Array
+    error: Array  # of the plain central difference, with its sign
     step: float
 
 
@@ -48,18 +49,18 @@ def extrapolate(along: Along, step: float, scale: Array, ahead: Array | None = N
 
     def attempt(h: float, value: Array | None = None) -> tuple[float, Slope]:
         near = ((along(h) if value is None else value) - along(-h)) / (2 * h)
-        far = (along(2 * h) - along(-2 * h)) / (4 * h)
-        error = abs(near - far) / 3
+        far = (along(_RATIO * h) - along(-_RATIO * h)) / (2 * _RATIO * h)
+        error = (near - far) / (_RATIO**2 - 1)
         if (np.isfinite(near) & ~np.isfinite(far)).any() or not np.isfinite(near).any():
             return np.inf, Slope(near, np.full_like(near, np.inf), h)
         size = _relative(near, scale)
-        return (_relative(error, scale) / size if size else 0.0), Slope(near + (near - far) / 3, error, h)
+        return (_relative(error, scale) / size if size else 0.0), Slope(near + error, error, h)
 
     worst, best = attempt(step, ahead)
     for factor in (1 / 10, 10):
         moved = False
         for _ in range(6):
-            if worst <= _ENOUGH * 30:
+            if worst <= _ENOUGH:
                 return best
             error, slope = attempt(best.step * factor)
             if (error >= worst and np.isfinite(worst)) or not slope.value.any():

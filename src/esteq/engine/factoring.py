@@ -83,6 +83,8 @@ class Factoring:
         shape = (1, *x.shape[1:])
         if x.kind == "broadcast":
             return ops.broadcast(self._operand(x.args[0], weight), shape)
+        if x.kind == "each" and x.static is kernels.as_dense:
+            return self.sum(x.args[0], weight)
         if x.size == ROWS or x.dtype != FLOAT:
             return None
         if x.kind == "each" and x.static in (*_PRODUCTS, np.divide):

@@ -25,7 +25,7 @@ def lift(x: Node, batch: Shape) -> Node:
 
 
 def _times(factor: Node, tangent: Node, batch: Shape) -> Node:
-    return ops.each(kernels.chain, lift(ops.floats(factor), batch), tangent)
+    return ops.each(kernels.chain, lift(ops.floats(ops.dense(factor)), batch), tangent)
 
 
 def _slope(node: Node, place: int) -> Node | None:
@@ -44,7 +44,7 @@ def _each(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
     if getattr(function, "func", None) is np.nan_to_num:
         return ops.where(lift(ops.each(np.isfinite, args[0]), batch), filled[0], ZERO)
     if function in (np.positive, kernels.as_float, kernels.as_dense):
-        return tangents[0]
+        return filled[0]
     if function is np.negative or (function is np.subtract and tangents[0] is None):
         return ops.each(np.negative, filled[-1])
     if function is np.subtract:

@@ -14,6 +14,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine.agreement import dense
+from esteq.engine.returns import side_by_side
 
 Kernel = Callable[..., Any]
 
@@ -196,6 +197,7 @@ _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
     "scatter": lambda static, shape: partial(_scatter, shape[0]),
     "solve": lambda static, shape: _solve,
     "logdet": lambda part, shape: lambda a: np.linalg.slogdet(a)[part],
+    "hstack": lambda static, shape: side_by_side,
     "contract": lambda static, shape: _contract,
     "gram": _gram_kernel,
     "place": lambda positions, shape: partial(_place, positions, shape),

@@ -118,16 +118,21 @@ class _Probe:
 
 
 def _stands_alone(route: Route, beta: Array) -> bool:
-    """Whether a few rows give the same ψ without the others, which settles the matter in one small call."""
+    """Whether a few rows give the same ψ without the others, which settles the matter in two small calls."""
     psi, n = route.psi, route.arrangement.n
-    if psi.n_data != n or n < 4 * route.arrangement.q + 8:
+    if route.name == "general" or psi.n_data != n or n < 4 * route.arrangement.q + 8:
         return False
-    rows = spread_rows(n, min(n // 2, 1024))[::-1]
+    rows, point = spread_rows(n, min(n, 1024))[::-1], route.at(beta)
     try:
-        few = psi.on_rows(rows)
-        return agree(route.at(beta).scores(rows), few.matrix(beta, few.arrange(few.blocks(beta))))
+        scores = dense(point.scores(rows))
+        for half in (0, 1):  # two that share no row cannot both hold an extreme value
+            few = psi.on_rows(rows[half::2])
+            blocks = few.blocks(beta)
+            if not agree(scores[half::2], dense(few.arrange(blocks).matrix([value for _, value in blocks]))):
+                return False
     except Exception:  # ψ needs all the rows
         return False
+    return True
 
 
 def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:

@@ -103,7 +103,8 @@ class _Point:
 
         moving = direction != 0
         size = float(np.min(abs(self._beta[moving] / direction[moving])))
-        guess = self._route._steps.get(direction.tobytes(), 1e-4 * (size or 1))
+        guess = min(self._route._steps.get(direction.tobytes(), np.inf), 1e-2 * size or np.inf)
+        guess = guess if guess < np.inf else 1e-4
         step, ahead = find_step(along, centre, scale, guess, 1e-7 * size)
         self._route._steps[direction.tobytes()] = step
         if rough:

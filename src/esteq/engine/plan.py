@@ -12,7 +12,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine import ops
 from esteq.engine.factoring import Factoring, affine
-from esteq.engine.graph import BETA, BLOCK, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.engine.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
 from esteq.engine.limits import MAX_BYTES, require_memory
 from esteq.engine.lowering import Lowering
 from esteq.engine.program import WEIGHTS, Program
@@ -43,6 +43,7 @@ class Plan:
         self._guards = Program([node for node, _ in self.tape.guards]) if self.tape.guards else None
 
     def _lower(self, blocks: Sequence[Node]) -> Node:
+        self._compact: Node | None = None  # the scores without a dense copy of a sparse design
         if self.arrangement.listed_rows:
             whole = ops.concatenate([ops.reshape(block, (1, block.size)) for block in blocks], 0)
             return self.rows.lower(whole, 0)
@@ -52,6 +53,8 @@ class Plan:
                 parts.append(ops.broadcast(self.rows.shared(ops.reshape(block, (width,))), (ROWS, width)))
             else:
                 parts.append(ops.reshape(self.rows.lower(block, axis), (ROWS, width)))
+        if len(parts) > 1 and any(part.sparse for part in parts):
+            self._compact = Node("hstack", tuple(parts), None, (ROWS, self.arrangement.q), FLOAT)
         return ops.concatenate(parts, 1)
 
     def _require_memory(self) -> None:
@@ -98,6 +101,8 @@ class Plan:
 
     @cached_property
     def block_rows(self) -> int:
+        if self.scores.sparse or self._compact:  # each block yields dense q × q sums, so they must be few
+            return int(np.clip(64 * _BLOCK_ENTRIES // self.arrangement.q, *_BLOCK_ROWS))
         widths = [node.size // ROWS for node in self.nodes if ROWS in node.shape and not node.sparse]
         batch = max((source.batch[0] for source in self.rows.sources.values() if source.batch), default=1)
         widest = max(self.arrangement.q, *widths)
@@ -113,12 +118,12 @@ class Plan:
 
     def _outputs(self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False) -> list[Node]:
         if what == "scores":
-            return [self.scores]
+            return [self._compact or self.scores]
         if what == "factors":
             return [part for term in self._factoring.factors(self.scores) for part in term]
         if weighted not in self._sums:
             self._sums[weighted] = self._differentiate(WEIGHTS)
-        return [*self._sums[weighted][: 1 + jacobian], *[self.scores] * scores]
+        return [*self._sums[weighted][: 1 + jacobian], *[self._compact or self.scores] * scores]
 
 
 _BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."

@@ -79,7 +79,16 @@ class Arrangement:
             else (np.moveaxis(value, axis, 0) if axis else value).reshape((self.n, -1))
             for value, axis in zip(values, self.axes, strict=True)
         ]
-        return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
+        return columns[0] if len(columns) == 1 else side_by_side(*columns)
+
+
+def side_by_side(*columns: Any) -> Any:
+    """Join matrices, keeping them sparse if any is."""
+    if all(isinstance(part, np.ndarray) for part in columns):
+        return np.concatenate(columns, axis=1)
+    from scipy import sparse
+
+    return sparse.hstack([sparse.csr_array(part) for part in columns], format="csr")
 
 
 def _width(shape: Shape, axis: int | None) -> int:

@@ -41,7 +41,7 @@ class Partial(NamedTuple):
     total: Array
     jacobian: Array | None = None
     scores: Any = None  # dense or sparse
-    error: Array | None = None  # a bound on the error of an inexact Jacobian
+    error: Array | None = None  # an estimate of the error of an inexact Jacobian
 
 
 class Point(Protocol):

@@ -92,12 +92,12 @@ class Block:
         total, jacobian, scores, error = self._point.sums(self._rows, weights, want)
         meat = self._meat(_scale_rows(scores, self.weights)) if want.scores else None
         if left is None:
-            return total, jacobian, meat, error
+            return total, jacobian, meat, None if error is None else abs(error)
         return (
             _combined(total, left),
             None if jacobian is None else _combined(jacobian.T, left).T,
             None if meat is None else _combined(_combined(meat, left).T, left),
-            None if error is None else _combined(error.T, abs(left)).T,
+            None if error is None else abs(_combined(error.T, left).T),
         )
 
     def _precise_sums(self, want: Want) -> tuple[Any, ...]:

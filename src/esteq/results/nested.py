@@ -89,8 +89,8 @@ def score_test(fit: Fit, names: Any, value: Any) -> Test:
 
 def likelihood_ratio(first: Fit, second: Fit) -> Test:
     for fit in (first, second):
-        if getattr(fit, "_objective", None) is None:
-            raise InputError("A likelihood-ratio test needs two fits by esteq.mle. Use wald or score_test.")
+        if not hasattr(fit, "loglik"):
+            raise InputError("A likelihood-ratio test needs two fits that have a likelihood. Use wald or score_test.")
         weights = fit._root.system.weights
         if fit._dependent or (weights is not None and not np.isin(weights, (0, 1)).all()):
             raise CovarianceError(

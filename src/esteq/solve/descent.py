@@ -21,31 +21,27 @@ def climb(
     system: System,
     beta: Array,
     course: Course,
-    height: Callable[[Array], float] | None = None,
+    height: Callable[[Array], float],
     *,
-    sign: int = 1,
-    relative: bool = False,
+    relative: bool,
     curvature: Callable[[Array], Array] | None = None,
 ) -> Array:
-    """Levenberg's steps up the function whose gradient is `sign` times Σψ.
+    """Levenberg's steps up `height`, whose gradient is Σψ.
 
-    Without `height`, the gain of a step is the line integral of Σψ along it, by Simpson's rule. Steps are
-    held back in proportion to the curvature or, if `relative`, to the size of each parameter.
+    Steps are held back in proportion to the curvature or, if `relative`, to the size of each parameter.
     """
-    scale, damping, level = np.zeros(system.k), 1e-3, height(beta) if height else 0.0
+    scale, damping, level = np.zeros(system.k), 1e-3, height(beta)
     typical = np.where(system.magnitude(beta) > 0, system.magnitude(beta), 1.0)
-    for _ in range(course.max_iter or (5000 if system.size < 5000 else 200)):
-        total, jacobian, meat, _ = system.sums(beta, jacobian=curvature is None, meat=True, rough=True)
-        slope = sign * total
-        bend = -sign * (jacobian + jacobian.T) / 2 if curvature is None else curvature(beta)
+    for _ in range(course.max_iter or (5000 if system.size < 500 else 200)):
+        slope, jacobian, meat, _ = system.sums(beta, jacobian=curvature is None, meat=True, rough=True)
+        bend = -(jacobian + jacobian.T) / 2 if curvature is None else curvature(beta)
         if not np.isfinite(bend + meat).all():
             raise Stalled("not finite", beta)
         scale = np.maximum(scale / 2, np.sqrt(abs(bend.diagonal())))
         if relative:
             size = system.magnitude(beta) + 1e-3 * typical
             scale = (scale * size).max() / size
-        free = _free(system, beta, slope, course)
-        scaling = np.diag(1 / np.where(scale > 0, scale, 1.0))[:, free]
+        scaling = np.diag(1 / np.where(scale > 0, scale, 1.0))[:, _free(system, beta, slope, course)]
         values, vectors = np.linalg.eigh(scaling.T @ bend @ scaling)
         axes = scaling @ vectors
         if ((slope @ axes) ** 2 <= 1e-10 * (meat @ axes * axes).sum(axis=0)).all():
@@ -56,16 +52,44 @@ def climb(
             step = step if course.bounds is None else (trial - beta) @ system.directions
             if damping > 1e30 or (trial == beta).all():
                 return beta
-            if height is None:
-                gain = step @ (slope + sign * (4 * system.total((beta + trial) / 2) + system.total(trial))) / 6
-            else:
-                gain = (reached := height(trial)) - level
-            expected = step @ slope - step @ bend @ step / 2
-            if expected > 0 and 0.05 * expected < gain < (np.inf if height else 4 * expected):
+            gain, expected = (reached := height(trial)) - level, step @ slope - step @ bend @ step / 2
+            if 0 < 0.05 * expected < gain < np.inf:
                 break
             damping *= 3
         damping = max(damping / 4 if gain > 0.7 * expected else damping, 1e-18)
-        beta, level = trial, reached if height else 0.0
+        beta, level = trial, reached
+        course.visit(beta)
+    return beta
+
+
+def flow(system: System, beta: Array, course: Course, signs: Array) -> Array:
+    """Let each equation push its own parameter, with `signs`, by implicit steps that grow into Newton's.
+
+    For a score this climbs the likelihood, without knowing it and however the equations are scaled.
+    """
+    scale, damping = np.zeros(system.k), 1e-2
+    for _ in range(course.max_iter or (300 if system.size < 5000 else 60)):
+        total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True, rough=True)
+        push, bread, spread = signs * total, -signs[:, None] * jacobian, np.sqrt(meat.diagonal()) + 1e-300
+        if not np.isfinite(bread + meat).all():
+            raise Stalled("not finite", beta)
+        if (abs(total) <= 1e-6 * spread).all():
+            break
+        scale = np.maximum(scale / 2, abs(bread.diagonal()))
+        units = np.sqrt(np.where(scale > 0, scale, 1.0))
+        balanced = bread / units / units[:, None]
+        unstable = max(0.0, -np.linalg.eigvals(balanced).real.min())
+        while damping < 1e20:
+            step = np.linalg.solve(balanced + (2 * unstable + damping) * np.eye(system.k), push / units) / units
+            trial = course.inside(beta + system.directions @ step)
+            step = step if course.bounds is None else (trial - beta) @ system.directions
+            surprise = np.linalg.norm((signs * system.total(trial) - push + bread @ step) / units)
+            if surprise < (allowed := 0.8 * np.linalg.norm(push / units)):
+                break
+            damping = 4 * max(damping, unstable / 4)
+        if not damping < 1e20 or (trial == beta).all():
+            break
+        beta, damping = trial, max(damping / (5 if surprise < allowed / 2 else 1.5), 1e-14)
         course.visit(beta)
     return beta
 

@@ -53,6 +53,7 @@ def diverging(system: System, path: list[Array]) -> Array | None:
 def _unidentified(system: System, start: Array, course: Course) -> EsteqError | None:
     """The error for a bread that is singular wherever it is looked at, or None if it is not."""
     points = [system.nudged(start, by) for by in (1e-6, 1e-2, 1.0)]
+    points.append(system.nudged(np.where(system.directions.any(axis=1), 0, start), 1e-6))
     for point in points:
         try:
             Local(system, point)
@@ -74,14 +75,19 @@ def _unidentified(system: System, start: Array, course: Course) -> EsteqError | 
     bread = next((b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None)
     if bread is None:
         return None
+    return IdentificationError(
+        f"The bread is singular: {_entangled(system, bread, course)} cannot be told apart. Their columns are "
+        "collinear, exactly or too nearly for double precision, or the equations repeat one another. Drop one of "
+        "them, hold it with fixed=, or centre the columns."
+    )
+
+
+def _entangled(system: System, bread: Array, course: Course) -> str:
+    """The parameters in the directions that the bread determines least."""
     rows, columns = balance(bread)
     _, values, vectors = np.linalg.svd(bread * rows[:, None] * columns)
     null = abs(vectors[values <= max(100 * values[-1], 1e-14 * values[0])]).max(axis=0)
-    return IdentificationError(
-        f"The bread is singular: {_parameters(system, course, null > 1e-4 * null.max())} cannot be told apart. "
-        "Their columns are collinear, exactly or too nearly for double precision, or the equations repeat one "
-        "another. Drop one of them, hold it with fixed=, or centre the columns."
-    )
+    return _parameters(system, course, null > 1e-4 * null.max())
 
 
 def diagnose(system: System, start: Array, course: Course, stall: Stalled, last: Array) -> EsteqError:
@@ -91,6 +97,8 @@ def diagnose(system: System, start: Array, course: Course, stall: Stalled, last:
         return ConvergenceError(
             f"No root was found in max_iter={course.max_iter} iterations. Allow more, or start closer.", course.history
         )
+    if error := on_bound(course, last):
+        return error
     if (runaway := diverging(system, stall.path)) is not None:
         names = listing(np.array(course.names)[runaway].tolist())
         return ConvergenceError(
@@ -99,20 +107,21 @@ def diagnose(system: System, start: Array, course: Course, stall: Stalled, last:
             "or merge those columns, or add a penalty. With a redescending psi, start closer to the data.",
             [*course.history, stall.at],
         )
-    if error := on_bound(course, last) or _unidentified(system, start, course):
+    if error := _unidentified(system, start, course):
         return error
-    total, _, meat, _ = system.sums(last, meat=True)
+    total, jacobian, meat, _ = system.sums(last, jacobian=True, meat=True)
     unmet = ~(abs(total) <= 1e-3 * np.sqrt(meat.diagonal()))
     if not unmet.any():
+        which = _entangled(system, jacobian, course) if np.isfinite(jacobian).all() else "the parameters"
         return ConvergenceError(
             "No root could be verified: the equations are nearly zero at the last iterate, but psi is flat or not "
-            "smooth there, so it does not determine the parameters. The estimates may be infinite (separation) or "
-            "not identified. Try another init, or a smaller model.",
+            f"smooth there, so it does not determine {which}. The estimates may be infinite (separation) or not "
+            "identified. Try another init, or a smaller model.",
             history,
         )
     return ConvergenceError(
         f"No root was found for {_equations(system, unmet)}: at the best point reached, "
         f"{np.array2string(last, precision=4, threshold=8)}, the sum is still far from zero. The equations may "
-        "have no solution for these data. Check psi and its domain, or try another init.",
+        "have no finite solution (as with separation) for these data. Check psi and its domain, or try another init.",
         history,
     )

@@ -14,6 +14,7 @@ from esteq.solve.root import Root
 
 # Past this condition number, sums of squares lose too many digits, and rows are projected first.
 _ILL = {"factored": 1e7, "general": 1e7, "numeric": 1e4}
+_SINGULAR = 1e23  # that of a design with five reliable digits
 _TOLERABLE = 2e-4  # the bound on the bread's relative error; the error itself is usually far less
 
 
@@ -69,14 +70,16 @@ class Local:
     def __init__(self, system: System, beta: Array, sums: Sums | None = None, *, rough: bool = False) -> None:
         self.beta, self.rough = beta, rough and system.route.name == "numeric"
         sums = sums or system.sums(beta, jacobian=True, meat=True, rough=rough)
+        overall = 1.0
         for attempts_left in (3, 2, 1, 0):
             bread = -sums.jacobian
             inverse, condition = _invert(bread)
             if condition == np.inf and not np.isfinite(bread).all():
                 raise Stalled("not finite", beta)
-            if condition < _ILL[system.route.name]:
+            overall *= min(condition, 1 / EPS)
+            if condition < _ILL[system.route.name] and overall < _SINGULAR:
                 break
-            hopeless = system.precise and sums.error is not None and sums.error.max() > _TOLERABLE
+            hopeless = overall > _SINGULAR or (system.precise and sums.error is not None and sums.error.max() > _TOLERABLE)
             if hopeless or not attempts_left or not (bread.any(axis=0).all() and bread.any(axis=1).all()):
                 raise Stalled("singular", beta)
             system, self.rough = _whitened(system, bread), False

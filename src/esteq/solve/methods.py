@@ -31,7 +31,7 @@ def jumps_near(local: Local) -> bool:
     return find_jump(local.system, local.beta, reach, above_rounding) is not None
 
 
-def _newton(system: System, start: Array, course: Course, definite: bool) -> Local:
+def _newton(system: System, start: Array, course: Course, definite: bool, patient: bool) -> Local:
     """From the root of a subsample, if there are many rows."""
     size = max(4000, 25 * len(start), int(system.size**0.7))
     few = None
@@ -39,14 +39,14 @@ def _newton(system: System, start: Array, course: Course, definite: bool) -> Loc
         few = system.subsample(size)
     if few is not None:
         with suppress(Stalled):  # it may lack a rare category, which costs time alone
-            guide = Newton(Course(course.names, course.bounds, 40), definite, 0.03).run(few, start)
-            return Newton(course, definite).run(system, guide.beta, guide)
-    return Newton(course, definite).run(system, start)
+            guide = Newton(Course(course.names, course.bounds), definite, 0.03, patient).run(few, start)
+            return Newton(course, definite, patient=patient).run(system, guide.beta, guide)
+    return Newton(course, definite, patient=patient).run(system, start)
 
 
-def by_newton(system: System, start: Array, course: Course, *, definite: bool = False) -> Root:
+def by_newton(system: System, start: Array, course: Course, *, definite: bool = False, patient: bool = False) -> Root:
     """Newton's root. If ψ jumps near it, the bread is smoothed."""
-    local = _newton(system, start, course, definite)
+    local = _newton(system, start, course, definite, patient)
     if jumps_near(local):
         return by_secants(local.system, local.beta, course, steps_from(local))
     return local.root(course, course.inside(local.polished()))

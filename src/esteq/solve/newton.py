@@ -11,7 +11,7 @@ from esteq.engine.system import EPS, Sums, System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.local import Local, is_definite
 
-_STEPS = 100
+_STEPS = 200
 _CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
 
 
@@ -22,11 +22,13 @@ class Newton:
     course: Course
     definite: bool = False
     tolerance: float | None = None  # in standard errors
+    patient: bool = True  # otherwise it gives up when it starts to crawl, as another method may be quicker
 
     def run(self, system: System, beta: Array, guide: Local | None = None) -> Local:
         """The linearisation at a root. `guide` is one from a subsample, whose Jacobian serves at first."""
         first = len(self.course.history)
-        self._last_step = first + (self.course.max_iter or _STEPS)
+        self._last_step = first + (self.course.max_iter or (_STEPS if self.patient else 25))
+        self._damped = 0
         self._tolerance = self.tolerance or 1e-9 * system.nobs**0.5
         route = system.route
         dear = route.name != "factored" or system.nobs * len(beta) > _CHEAP
@@ -90,6 +92,9 @@ class Newton:
                 return None
             if left <= 1 - fraction / 4:
                 self._visit(beta)
+                self._damped += fraction < 0.3
+                if self._damped > 5 and not self.patient and self.course.max_iter is None:
+                    raise Stalled("no progress", beta)
                 if sums.meat is not None:
                     return Local(system, beta, sums)
                 arrived = False

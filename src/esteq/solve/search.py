@@ -13,10 +13,11 @@ from esteq.engine.blame import not_finite
 from esteq.engine.system import System
 from esteq.errors import ConvergenceError, InputError
 from esteq.solve.course import Course, Stalled
-from esteq.solve.descent import climb, crossings, shrink
+from esteq.solve.descent import crossings, flow, shrink
 from esteq.solve.diagnosis import diagnose, diverging, on_bound
 from esteq.solve.local import Local
 from esteq.solve.methods import by_newton, by_secants, jumps_near, steps_from
+from esteq.solve.newton import Newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
 from esteq.solve.stages import dependence, stages
@@ -55,7 +56,7 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
         if system.route.may_jump and (local is None or jumps_near(local)):
             with suppress(Stalled):
                 secants = Secants(system, at, course) if local is None else Secants(local.system, at, course, steps_from(local))
-                secants.measure(2 if local is None else 1)
+                secants.measure()
                 if jumps := secants.jumps():
                     root = secants.root(jumps)
                     return root if secants.changes_sign(_NEAR) else _require_near(root, 0.0)
@@ -126,9 +127,10 @@ def _persist(system: System, start: Array, course: Course, failure: Stalled) -> 
         if system.route.may_jump:
             with suppress(Stalled):
                 return by_secants(system, start, course)
-        for last in _fresh_starts(system, start, course, failure):
+        for beta in _fresh_starts(system, start, course, failure):
+            last = last if on_bound(course, last) else beta
             with suppress(Stalled):
-                return by_newton(system, last, course)
+                return by_newton(system, beta, course)
     elif course.bounds is not None:
         with suppress(Stalled):
             return by_newton(system, last := shrink(system, start, course), course)
@@ -150,12 +152,12 @@ def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled
                 course.history,
             )
         yield from found
-    jacobian = system.jacobian(start)
-    size = np.sqrt(abs(jacobian.diagonal()))
-    if system.k > 1 and (abs(jacobian - jacobian.T) <= 1e-6 * (abs(jacobian) + np.outer(size, size))).all():
-        first = 1 if np.sign(jacobian.diagonal()).sum() <= 0 else -1
-        for sign in (first, -first):
+    else:
+        signs = np.where(system.jacobian(start).diagonal() > 0, -1.0, 1.0)
+        for tried in dict.fromkeys([tuple(signs), (1.0,) * system.k, (-1.0,) * system.k]):
             with suppress(Stalled):
-                yield climb(system, start, course, sign=sign)
+                yield flow(system, start, course, np.array(tried))
+    with suppress(Stalled):
+        yield Newton(course).run(system, start).beta
     with suppress(Stalled):
         yield shrink(system, start, course)

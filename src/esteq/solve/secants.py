@@ -6,7 +6,9 @@ and is estimated by secants along ±(n^0.3 / 2) times the columns of a square ro
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +17,9 @@ from esteq.engine.system import System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump, find_jump, mixture, rows_at
 from esteq.solve.root import Root
+from esteq.solve.sweeps import exact_crossing, near_crossing
+
+_INNER = 0.05
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
@@ -34,7 +39,7 @@ the jump:
 
 def half_width(system: System) -> float:
     """How far a secant reaches on each side, in standard errors."""
-    return max(system.nobs**0.3 / 2, 1.0)
+    return max(system.nobs**0.3 / 2, 1.0) * system.k**0.25
 
 
 def square_root(covariance: Array) -> Array:
@@ -42,7 +47,7 @@ def square_root(covariance: Array) -> Array:
     scale = np.sqrt(abs(covariance.diagonal()))
     scale = np.where(scale > 0, scale, 1.0)
     correlation = covariance / scale / scale[:, None]
-    for ridge in (1e-12, 1e-8, 1e-4, 1.0):
+    for ridge in (1e-15, 1e-12, 1e-8, 1e-4, 1.0):
         try:
             return scale[:, None] * np.linalg.cholesky(correlation + ridge * np.eye(len(scale)))
         except np.linalg.LinAlgError:
@@ -54,24 +59,27 @@ class Secants:
     """A search on one system. `steps` are the half-steps of the secants, as columns in its directions."""
 
     def __init__(self, system: System, beta: Array, course: Course, steps: Array | None = None) -> None:
-        self.system, self.course = system, course
-        self.basis = system.directions
-        self.width = half_width(system)
+        self.system, self.course, self.width = system, course, half_width(system)
         self._move_to(beta)
         if not np.isfinite(self.meat).all():
             raise Stalled("not finite", beta)
+        self._scaled = steps is not None
         if steps is None:  # for a regression, these move the fitted values in orthogonal ways
             steps = np.linalg.inv(square_root(self.meat)).T
-        self.steps = steps
+            if self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > 1e4:
+                self.system, steps = system.projected(steps.T, steps, precise=True), np.eye(system.k)
+                self._move_to(beta)
+        self.basis, self.steps = self.system.directions, steps
         self.exact: Array | None = None  # marks the equations that do not jump
 
     def _move_to(self, beta: Array) -> None:
         self.beta = beta
         self.total, _, self.meat, _ = self.system.sums(beta, meat=True)
         self.spread = np.sqrt(self.meat.diagonal())
-        self.varies = self.spread > 0
-        if self.system.nobs > 1:  # an equation without data, once solved, is rounding in every row
-            self.varies &= (abs(self.total) < 0.999 * self.spread * self.system.nobs**0.5) | (self.spread > 1e-9)
+        # An equation without data, once solved, is the same speck of rounding in every row.
+        speck = (abs(self.total) > 0.999 * self.spread * self.system.nobs**0.5) & (self.spread < 1e-9)
+        self.varies = (self.spread > 0) & ~speck
+        self._whitening = np.linalg.inv(square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)])))
 
     def _total(self, step: Array) -> Array:
         return self.system.total(self.beta + self.basis @ step)
@@ -80,137 +88,131 @@ class Secants:
         return (self._total(-step) - self._total(step)) / 2
 
     def _size(self, sums: Array) -> float:
-        return float(np.max(abs(sums[self.varies]) / self.spread[self.varies], initial=0))
+        """The largest of some sums, orthogonalised and in units of their spread."""
+        return float(np.max(abs(self._whitening @ sums[self.varies]), initial=0))
 
-    def _sized(self, step: Array, target: float) -> tuple[float, Array]:
-        """The multiple of a step that changes some equation by about `target` of its spread, and the change."""
-        factor, low, high, found = 1.0, 0.0, np.inf, None
-        for _ in range(60):
+    def _sized(self, step: Array, closely: bool) -> tuple[float, Array]:
+        """The multiple of a step that changes some equation by about `width` of its spread, and the change."""
+        low, high, found = 0.0, np.inf, None
+        moving = step != 0
+        least = max(1e-30, 1e-10 * np.min(self.system.magnitude(self.beta)[moving] / abs(step[moving])))
+        factor = max(1.0, least)
+        while factor < 1e30:
             change = self._change(factor * step)
-            size = self._size(change) if np.isfinite(change).all() else np.inf
+            size = self._size(change) / self.width if np.isfinite(change).all() else np.inf
             if size == 0 and change.any():
                 return factor, change
-            if 0 < size < np.inf and (found is None or size >= target / 2):
+            if 0 < size < np.inf and (found is None or size >= 1 or high == np.inf):
                 found = factor, change
-            if target / 2 <= size <= 2 * target or high < 1.5 * low or not 1e-30 < factor < 1e30:
+            if not closely and 0.5 <= size <= 2:
+                return factor, change
+            low, high = (factor, high) if size < 1 else (low, factor)
+            if high <= least or high < (1 + (1e-4 if closely else 0.5)) * low:
                 break
-            low, high = (factor, high) if size < target else (low, factor)
-            factor *= np.clip(target / size, 1e-2, 1e2) if size else 1e2
-            if not low < factor < high or (low > 0 and high < np.inf):
+            if low > 0 and high < np.inf:
                 factor = (low * high) ** 0.5
+            else:
+                factor *= np.clip(1.5 / size, 2, 100) if 0 < size < 1 else 100 if size < 1 else 1 / min(2 * size, 100)
+            factor = max(factor, least)
         if found is None:
             raise Stalled("singular", self.beta)
         return found
 
-    def _bread(self, target: float | None) -> Array:
-        """The secant bread. With `target`, each step is first scaled to change an equation by that much."""
-        changes = np.empty_like(self.steps)
-        factor = 1.0
-        for place in range(len(changes)):
-            if target is None:
-                changes[:, place] = self._change(self.steps[:, place])
-            else:
-                more, changes[:, place] = self._sized(factor * self.steps[:, place], target)
-                factor *= more
-                self.steps[:, place] *= factor
-        bread = np.linalg.solve(self.steps.T, changes.T).T
-        if self.exact is not None:
-            bread[self.exact] = self._pointwise[self.exact]
-        return bread
-
-    def _adopt(self, bread: Array, width: float) -> None:
-        """Take a bread, and aim the next secants by the covariance that it gives."""
+    def _adopt(self, changes: Array, steps: Array, width: float) -> None:
+        """Take the bread of these secants, and aim the next ones by the covariance that it gives."""
         try:
+            bread = np.linalg.solve(steps.T, changes.T).T
+            if self.exact is not None:
+                bread[self.exact] = self._pointwise[self.exact]
             inverse = np.linalg.inv(bread)
         except np.linalg.LinAlgError:
             raise Stalled("singular", self.beta) from None
-        self.se = np.sqrt(abs((inverse @ self.meat * inverse).sum(axis=1)))
-        if not np.isfinite(self.se).all():
+        se = np.sqrt(abs((inverse @ self.meat * inverse).sum(axis=1)))
+        if not np.isfinite(se).all():
             raise Stalled("singular", self.beta)
-        self.bread, self.inverse = bread, inverse
-        stand_in = 1e-2 * abs(bread) @ (self.se + 1e-4 * self.system.magnitude(self.beta) + 1e-8 * (self.se == 0))
+        self.bread, self.inverse, self.se = bread, inverse, se
+        stand_in = 1e-2 * abs(bread) @ (se + 1e-4 * self.system.magnitude(self.beta) + 1e-8 * (se == 0))
         self._root_meat = square_root(self.meat + np.diag(np.where(self.varies, 0, stand_in**2)))
         self.steps = width * inverse @ self._root_meat
 
-    def measure(self, rounds: int = 1) -> None:
-        for _ in range(rounds):
-            width = max(self.width, self._size(self.total) / 2)
-            try:
-                self._adopt(self._bread(width), width)
-            except np.linalg.LinAlgError:
-                raise Stalled("singular", self.beta) from None
+    def measure(self) -> None:
+        """A first bread, from steps that are each scaled until they span about the right change."""
+        changes, steps, factor = np.empty_like(self.steps), self.steps.copy(), 1.0
+        for place in range(len(steps)):
+            # The first is scaled closely, so that nothing after it depends on the units of the data.
+            more, changes[:, place] = self._sized(factor * steps[:, place], closely=not self._scaled)
+            steps[:, place] *= factor * more
+            factor, self._scaled = factor if place else more, True
+        self._spans = steps
+        self._adopt(changes, steps, self.width)
 
-    def _standardised(self, total: Array) -> Array:
-        return np.linalg.solve(self._root_meat, total)
+    def _sweep(self) -> None:
+        """Zero each orthogonalised equation in turn, along its own direction, until all are small."""
+        for _ in range(60):
+            whitening = np.linalg.inv(square_root(self.meat))
+            if not abs(whitening @ self.total).max() > self.width / 4:
+                return
+            beta = self.beta
+            for row in whitening:
+                step = self.basis @ row * self.spread.max() * 1e-3
+                found = near_crossing(lambda b, row=row: row @ self.system.total(b), beta, step)  # type: ignore[misc]
+                beta = beta if found is None else self.course.inside(found)
+            if np.allclose(beta, self.beta, rtol=1e-9, atol=0):
+                return
+            self._move_to(beta)
+            self.course.visit(beta)
 
     def _line_search(self) -> Array:
         """The point along Newton's step where the sums cross those at its start."""
-        step, start = self.inverse @ self.total, self._standardised(self.total)
-        low, high, fraction = 0.0, np.inf, 1.0
-        for _ in range(40):
-            left = start @ self._standardised(self._total(fraction * step)) / (start @ start)
-            if abs(left) < 0.2 or high - low < 1e-3 * high:
+        step, start = self.inverse @ self.total, np.linalg.solve(self._root_meat, self.total)
+        share = np.linalg.solve(self._root_meat.T, start) / (start @ start)
+        low, high, fraction = 0.0, 4.0, 1.0
+        for _ in range(8):
+            if abs(left := share @ self._total(fraction * step)) < 0.2:
                 break
             low, high = (fraction, high) if left > 0 else (low, fraction)
-            fraction = 2 * low if high == np.inf else (low + high) / 2
+            fraction = (low + high) / 2
         return self.course.inside(self.beta + self.basis @ (fraction * step))
 
     def solve(self) -> None:
-        """Move to where every equation changes sign."""
-        best, nearest, idle, remeasure = self.beta, np.inf, 0, 2
-        for _ in range(self.course.max_iter or 100):
-            if remeasure or self._size(self.total) > self.width / 2:
+        """Move to where every equation changes sign, and measure the bread there."""
+        if self.system.k == 1:
+            step = self.basis[:, 0] * (abs(self.steps[0, 0]) / 16 if self._scaled else 1e-3)
+            found = exact_crossing(lambda b: self.system.total(b)[0], self.beta, step, 1e-11 * self.spread[0])
+            if found is None:
+                raise Stalled("no progress", self.beta)
+            self._move_to(self.course.inside(found))
+            self.measure()
+        else:
+            if not self._scaled:
+                self._sweep()
+            self._close_in()
+        if not self.changes_sign(0.05):
+            raise Stalled("no progress", self.beta)
+
+    def _close_in(self) -> None:
+        best, nearest, idle = self.beta, np.inf, 0
+        for turn in range(self.course.max_iter or 60):
+            if turn == 0 or idle == 4:
                 self.measure()
-                remeasure = max(remeasure - 1, 0)
-            distance = float(np.linalg.norm(self._standardised(self.total)))
-            close = distance < self.width
-            if distance < nearest:
-                best, nearest, idle = self.beta, distance, idle * (distance > 0.9 * nearest)
-            idle += 1
-            if distance < 1e-3 or idle > (6 if close else 25) or (close and len(self.total) == 1):
+            distance = float(np.linalg.norm(np.linalg.solve(self._root_meat, self.total)))
+            idle = 0 if distance < 0.9 * nearest else idle + 1
+            best, nearest = (self.beta, distance) if distance < nearest else (best, nearest)
+            if distance < 1e-3 or idle > 8:
                 break
             self._move_to(self._line_search())
             self.course.visit(self.beta)
         self._move_to(best)
-        if len(self.total) == 1:
-            self._move_to(self._crossing())
-        if not self.changes_sign(0.05):
-            raise Stalled("no progress", self.beta)
-
-    def _crossing(self) -> Array:
-        """The very point where a single equation changes sign; the middle, if it is zero on an interval."""
-        direction, sign = self.basis[:, 0], np.sign(self.bread[0, 0])
-        slack = 1e-11 * self.spread[0]
-
-        def edge(level: float) -> Array:
-            def above(beta: Array) -> bool:
-                return bool(sign * self.system.total(beta)[0] > level)
-
-            side = 1 if above(self.beta) else -1
-            near, far = self.beta, self.beta + side * direction * (abs(self.steps[0, 0]) / 16)
-            for _ in range(60):
-                if above(far) != (side > 0):
-                    break
-                near, far = far, 2 * far - self.beta
-            else:
-                return self.beta
-            for _ in range(80):
-                middle = (near + far) / 2
-                if (middle == near).all() or (middle == far).all():
-                    break
-                near, far = (middle, far) if above(middle) == (side > 0) else (near, middle)
-            return far if side > 0 else near
-
-        first = edge(slack)
-        middle = (first + edge(-slack)) / 2 if abs(self.system.total(first)[0]) <= slack else first
-        return self.course.inside(middle)
+        self.measure()
 
     def changes_sign(self, within: float) -> bool:
         """Whether each equation takes both signs within this share of the secants' steps."""
-        if (abs(self.inverse @ self.total) <= within * self.se).all():
+        if self._size(self.total) <= within and (abs(self.inverse @ self.total) <= 2 * within * self.se).all():
             return True
-        totals = [self._total(sign * within * step) for step in self.steps.T for sign in (-1, 1)]
-        return bool(((np.min(totals, axis=0) <= 0) & (np.max(totals, axis=0) >= 0)).all())
+        totals = [self._total(sign * within * step) for step in self._spans.T for sign in (-1, 1)]
+        totals += [self.system.total(self.beta * (1 + sign * 1e-12)) for sign in (-1, 1)]
+        slack = within * self.spread
+        return bool(((np.min(totals, axis=0) <= slack) & (np.max(totals, axis=0) >= -slack)).all())
 
     def reach(self, turn: int = 0) -> Array:
         """A move of every parameter, about as long as a secant's."""
@@ -249,21 +251,28 @@ class Secants:
         return bool(counts[together].sum() > 2 * len(self.total) + 1)
 
     def _settle(self) -> bool:
-        """Iterate the secants and the covariance together. A step function cycles, so breads are averaged."""
-        start = self.bread
-        for width in (self.width, self.width / 2):
-            try:
-                self._adopt(start, width)
+        """Iterate the secants and the covariance together, with narrower ones if the data are too few.
+
+        The breads of several rounds, each turned another way, are averaged. The innermost part of each secant
+        is left out, because a root draws rows to the jump that would not otherwise be there.
+        """
+        identity, start, width = np.eye(self.system.k), self.bread, self.width
+        while width > 0.45:
+            with suppress(Stalled, np.linalg.LinAlgError):
+                self._adopt(start, identity, width)
                 breads: list[Array] = []
-                for _ in range(12):
-                    before, latest = self.se, self._bread(None)
-                    breads.append(latest)
-                    self._adopt(np.mean(breads[len(breads) // 2 :], axis=0), width)
-                    if len(breads) > 1 and np.allclose(self.se, before, rtol=0.01, atol=0):
+                for turn in range(8):
+                    before, steps = self.se, self.steps @ _rotation(len(identity), turn)
+                    changes = [(self._change(step) - self._change(_INNER * step)) for step in steps.T]
+                    breads.append(np.linalg.solve((1 - _INNER) * steps.T, changes).T)
+                    self._adopt(np.mean(breads[len(breads) // 3 :], axis=0), identity, width)
+                    if turn and np.allclose(self.se, before, rtol=0.02 if turn < 4 else 0.08, atol=0):
                         return True
-                if np.allclose(self.se, before, rtol=0.06, atol=0):
-                    return True
-            except (Stalled, np.linalg.LinAlgError):
-                continue
-        self._adopt(start, self.width)
+            width /= 2
+        self._adopt(start, identity, self.width)
         return False
+
+
+@lru_cache(maxsize=64)
+def _rotation(size: int, turn: int) -> Array:
+    return np.linalg.qr(np.random.default_rng(turn).standard_normal((size, size)))[0]

@@ -14,7 +14,7 @@ from esteq.engine.system import System
 from esteq.errors import EsteqError, IdentificationError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import climb
-from esteq.solve.diagnosis import diagnose
+from esteq.solve.diagnosis import diagnose, on_bound
 from esteq.solve.local import is_definite
 from esteq.solve.methods import by_newton, by_secants
 from esteq.solve.root import Root
@@ -48,7 +48,8 @@ def maximise(system: System, start: Array, course: Course, height: Height) -> Ro
         failure = Stalled("no progress", root.params)
     except Stalled as stall:
         failure = stall
-    if not np.isfinite(height.at(start)) and (error := height.blame()):
+    level, indefinite = height.at(start), failure.why == "indefinite"
+    if not np.isfinite(level) and (error := height.blame()):
         raise error
     beta = failure.at
     if failure.why == "out of steps" and course.max_iter is not None:
@@ -62,24 +63,28 @@ def maximise(system: System, start: Array, course: Course, height: Height) -> Ro
     for relative in (True, False):
         try:
             beta = climb(system, start, course, height.at, curvature=height.curvature, relative=relative)
+            if error := on_bound(course, beta):
+                raise error
             root = _verified(system, beta, course)
         except Stalled as stall:
-            failure = stall if len(failure.path) < 6 else failure
+            failure, beta = stall if len(failure.path) < 6 else failure, stall.at
             continue
         if is_definite(root.system, root.bread) and _rose(system, start, root, height):
             return root
         wrong_kind = True
-    if wrong_kind:
+    unbounded = indefinite and not height.at(beta) < level + 1e6 * abs(level)
+    if wrong_kind or unbounded:
         raise IdentificationError(
-            "The search ended where the gradient is zero, but at a saddle or the wrong kind of extremum: a "
-            "minimum of a likelihood, or a maximum of a loss. Check the sign of the function, and try another init."
+            "No optimum was found: the function improves without limit, or its gradient is zero only at a saddle "
+            "or at the wrong kind of extremum (a minimum of a likelihood, or a maximum of a loss). Check the sign "
+            "of the function, and try another init."
         )
     raise diagnose(system, start, course, failure, beta)
 
 
 def _verified(system: System, beta: Array, course: Course) -> Root:
     try:
-        return by_newton(system, beta, course)
+        return by_newton(system, beta, course, patient=True)
     except Stalled:
         if not system.route.may_jump:
             raise

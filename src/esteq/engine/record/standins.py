@@ -178,7 +178,7 @@ class StandIns:
         owner = value.__self__ if isinstance(value, MethodType) else value
         module = getattr(owner, "__module__", None) or ""
         if isinstance(value, FunctionType):
-            module = value.__globals__.get("__name__", "")
+            module = value.__globals__.get("__name__") or "__main__"
         if module.startswith("scipy."):
             return _from_scipy(value, module)
         if module.startswith("autograd."):
