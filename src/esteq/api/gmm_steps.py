@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from esteq.engine.blame import not_finite
 from esteq.engine.system import Block, System
 from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, PsiError, listing
 from esteq.inputs.arrays import NUMERIC, Table
+from esteq.inputs.window import FrameWindow, Window
 from esteq.results.gmm import Minimum, Weighting, whitener
 
 _MOST_STEPS = 500
@@ -33,14 +34,21 @@ def _instruments(system: System, beta: Array) -> Array | None:
         verdict = [not np.allclose(*crossed, rtol=1e-9, atol=0), crossed[0].any()]
         return gram(Z, np.prod(counts, axis=0) if counts else None), np.array(verdict, int)
 
-    for Z in reversed(system.route.psi.data):
-        Z = Z.matrix if isinstance(Z, Table) and not Z.text_columns else Z
+    def matrix(place: int, rows: System) -> Any:
+        Z = rows.route.psi.data[place]
+        return Z.matrix if isinstance(Z, Table | FrameWindow) and not Z.text_columns else Z
+
+    def summed(place: int, rows: System) -> Any:
+        return rows.reduce(beta, sums, matrix(place, rows))
+
+    for place in reversed(range(len(system.route.psi.data))):
+        Z = matrix(place, system)
         if (
-            isinstance(Z, np.ndarray)
+            isinstance(Z.values if isinstance(Z, Window) else Z, np.ndarray)
             and Z.dtype.kind in NUMERIC
             and Z.shape == (system.n, system.route.arrangement.q)
         ):
-            products, (differ, told) = system.reduce(beta, sums, Z)
+            products, (differ, told) = system.each(partial(summed, place))
             if told and not differ and np.isfinite(products).all():
                 return products
     try:

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
+from esteq.cov.base import Covariance
+from esteq.cov.choose import choose
 from esteq.errors import unknown
+from esteq.inputs.lazy import holds_lazy
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def _refuse_early(keywords: Mapping[str, Any]) -> None:
+    """Refuse a covariance that partitions cannot give before the data are read, not after."""
+    cov = keywords.get("cov")
+    if isinstance(cov, Covariance) or keywords.get("cluster") is not None:
+        choose(cov, keywords.get("cluster")).require_possible(partitioned=True)
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
@@ -23,6 +33,8 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         for name in keywords:
             if name not in known:
                 raise unknown("keyword", name, known)
+        if holds_lazy(*args):
+            _refuse_early(keywords)
         return function(*args, **keywords)
 
     return checked

@@ -38,17 +38,24 @@ def score(f: Callable[..., Any]) -> Callable[..., Any]:
     return Gradient(f)
 
 
+def beside(system: Any, function: Callable[..., Any], beta: Array, equations: int) -> System:
+    """The system of another function of the same rows, with the same weights."""
+    if system.partitioned:
+        return system.companion(function, beta, equations)
+    return System(companion(system.route, function, beta, equations), system.weights, system.freq)
+
+
 def maximise(problem: Problem, function: Callable[..., Any], sign: int, **options: Any) -> tuple[Root, float]:
     """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
     levels: dict[bytes, float] = {}
 
     def search(problem: Problem) -> Root:
-        whole = problem.system
-        sums = System(companion(whole.route, function, problem.start, 1), whole.weights, whole.freq)
+        sums = beside(problem.system, function, problem.start, 1)
 
         def height(beta: Array, rows: Array | None = None) -> float:
             if rows is not None:
-                return sign * float(replace(sums, chosen=rows).total(beta)[0])
+                few = sums.subsample(len(rows)) if sums.partitioned else replace(sums, chosen=rows)
+                return sign * float((few or sums).total(beta)[0])
             levels[beta.tobytes()] = level = float(sums.total(beta)[0])
             return sign * level
 

@@ -14,6 +14,7 @@ from esteq.engine.build import choose_route, fallback
 from esteq.engine.psi import Psi
 from esteq.engine.system import System
 from esteq.errors import EsteqError, InputError
+from esteq.inputs.lazy import holds_lazy
 from esteq.inputs.params import Layout, flatten
 from esteq.inputs.rows import Rows, as_freq, as_weights
 from esteq.solve.root import Root
@@ -39,6 +40,10 @@ class Problem:
 
     def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
+        if self.system.partitioned:  # there is no other route to fall back on
+            root = search(self)
+            self.system.require_faithful(root.params)  # type: ignore[attr-defined]
+            return root
         try:
             root = search(self)
         except EsteqError as error:
@@ -72,11 +77,17 @@ def pose(
     if max_iter is not None and not (isinstance(max_iter, int | np.integer) and max_iter > 0):
         raise InputError(f"max_iter must be a whole number above zero, not {max_iter!r}.")
     start, layout = flatten(init)
-    psi = Psi(function, data, layout, extra=extra)
-    route = choose_route(psi, start)
-    rows = Rows(route.arrangement.n, psi.index)
-    system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
-    labels = layout.names(names, route.labels() if names is None else None)
+    system: System
+    if holds_lazy(*data):
+        from esteq.engine.partitioned.system import partitioned_system
+
+        system = partitioned_system(function, data, layout, start, weights, freq, extra=extra)
+    else:
+        psi = Psi(function, data, layout, extra=extra)
+        route = choose_route(psi, start)
+        rows = Rows(route.arrangement.n, psi.index)
+        system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
+    labels = layout.names(names, system.route.labels() if names is None else None)
     limits = None if bounds is None else _limits(bounds, start, layout, labels)
     if fixed is not None:
         free = np.eye(len(start))[~_hold(fixed, start, layout, labels)]

@@ -16,6 +16,7 @@ from esteq.cov.scores import Scores, own_equations
 from esteq.cov.variance import Blind, Joint, Variance, quadratic
 from esteq.engine.system import EPS, System
 from esteq.errors import CovarianceError
+from esteq.inputs.lazy import by_partition_refusal
 from esteq.solve.root import Root
 
 __all__ = ["Covariance", "Joint", "Sandwich", "Variance"]
@@ -27,6 +28,7 @@ class Covariance(ABC):
     """A way to estimate the covariance of any root."""
 
     _columns: Mapping[str, Column] = {}
+    _needs_all_rows = ""  # why it cannot be computed by partition
 
     @abstractmethod
     def estimate(self, root: Root) -> Variance: ...
@@ -55,6 +57,11 @@ class Covariance(ABC):
         }
         return other
 
+    def require_possible(self, *, partitioned: bool) -> None:
+        if partitioned and self._needs_all_rows:
+            instead = "Use HC0 to HC5, Cluster of kind CR0, CR1 or CR1S, or Survey."
+            raise CovarianceError(by_partition_refusal(repr(self), self._needs_all_rows, instead))
+
     def _hold(self, columns: Mapping[str, Any]) -> None:
         self._columns = {what: Column(values, what) for what, values in columns.items() if values is not None}
 
@@ -78,6 +85,7 @@ class Sandwich(Covariance):
         """The variance of Σψ: its `matrix` is the meat."""
 
     def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
+        self.require_possible(partitioned=system.partitioned)
         return self._spread(Scores.at(system, beta, centred)).matrix
 
     def estimate(self, root: Root) -> Variance:

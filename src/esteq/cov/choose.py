@@ -60,6 +60,7 @@ def estimate(covariance: Covariance, root: Root) -> Variance:
     """The variance of a root, after the checks that every covariance shares."""
     if root.withheld is not None:
         raise CovarianceError(root.withheld)
+    covariance.require_possible(partitioned=root.system.partitioned)
     root.system.require_independent(root.params, lambda: covariance.units(root))
     variance = covariance.estimate(root)
     if not np.isfinite(variance.matrix).all():

@@ -64,6 +64,8 @@ class Cluster(Sandwich):
         if misplaced := [value for value in ids if isinstance(value, str) and value in KINDS]:
             raise InputError(f"The kind of a cluster covariance is a keyword: pass kind={misplaced[0]!r}.")
         self._hold(several("cluster", *ids))
+        if kind not in FACTORS:
+            self._needs_all_rows = "it corrects for each cluster's leverage, which takes its rows together"
 
     def __repr__(self) -> str:
         return f"Cluster(..., kind={self.kind!r})"
@@ -91,6 +93,10 @@ class Cluster(Sandwich):
 
     def _spread(self, scores: Scores) -> Variance:
         system = scores.system
+        if system.partitioned:
+            from esteq.cov.cells import by_cells
+
+            return by_cells(self, scores)
         ways = self._ways(system)
         subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
         terms = []

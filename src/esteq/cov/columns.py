@@ -14,6 +14,7 @@ from esteq.cov.groups import Groups, compact
 from esteq.engine.system import System
 from esteq.errors import InputError
 from esteq.inputs.arrays import as_numbers, as_vector, from_library, library
+from esteq.inputs.lazy import holds_lazy, is_lazy
 from esteq.inputs.rows import Rows
 
 MAX_COLUMNS = 8
@@ -28,7 +29,7 @@ class Column:
     def __init__(self, values: Any, what: str, rows: Array | None = None) -> None:
         self.values, self.what, self.rows = _snapshot(values), what, rows
 
-    def _given(self) -> Any:
+    def given(self) -> Any:
         if isinstance(self.values, str):
             raise InputError(
                 f"{self.what} is the name {self.values!r}, but only a model with a formula has a frame to "
@@ -39,17 +40,17 @@ class Column:
     @cached_property
     def codes(self) -> Array:
         """The same whole number for the same label, and -1 for a missing one, before rows are dropped."""
-        return _encode(self._given(), self.what)
+        return _encode(self.given(), self.what)
 
     @cached_property
     def numbers(self) -> Array:
         """The values as floats, before rows are dropped."""
-        return as_numbers(self._given(), self.what)
+        return as_numbers(self.given(), self.what)
 
     @cached_property
     def array(self) -> Array:
         """The values in any type, before rows are dropped."""
-        return as_vector(self._given(), self.what)
+        return as_vector(self.given(), self.what)
 
     def label(self, row: int) -> str:
         """The value in one of ψ's rows, for a message."""
@@ -106,7 +107,13 @@ def are_names(value: Any) -> bool:
 
 def _split(value: Any) -> list[Any]:
     """The columns in a frame, a matrix or a list of columns; anything else is one column."""
+    if is_lazy(value):
+        if value.ndim < 2:
+            return [value]
+        return list(value.T) if hasattr(type(value), "chunks") else [value[name] for name in value.columns]
     if isinstance(value, list | tuple):
+        if len(value) <= MAX_COLUMNS and holds_lazy(*value):
+            return list(value)
         if not value or not hasattr(value[0], "__len__") or isinstance(value[0], str | bytes):
             return [value]
         if len(value) <= len(value[0]):

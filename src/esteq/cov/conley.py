@@ -50,6 +50,8 @@ class Conley(Sandwich):
     array([1.4142])
     """
 
+    _needs_all_rows = "it pairs rows that are near in space, whichever partitions they are in"
+
     def __init__(
         self,
         lat: Any,

@@ -58,6 +58,8 @@ class HAC(Sandwich):
 
     _label = "HAC"
 
+    _needs_all_rows = "it pairs rows that are near in time, whichever partitions they are in"
+
     def __init__(
         self,
         lags: int | None = None,

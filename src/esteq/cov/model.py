@@ -77,8 +77,7 @@ class Information(Covariance):
     description: str = "inverse observed information, on your word that psi is a likelihood score"
 
     def estimate(self, root: Root) -> Variance:
-        weights = root.system.weights
-        if weights is not None and ((weights != 0) & (weights != 1)).any():
+        if root.system.has_sampling_weights:
             raise CovarianceError(
                 "With sampling weights, psi is not the score of a likelihood, and the inverse information "
                 "would depend on their scale. Use a sandwich, or pass counts of repeated rows as freq=."

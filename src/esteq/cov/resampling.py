@@ -36,6 +36,8 @@ class Units:
 
 
 class Resampling(Covariance):
+    _needs_all_rows = "it draws from all the rows, for each of many fits"
+
     def __init__(self, cluster: Any, workers: int | None) -> None:
         self.workers = None if workers is None else whole(workers, "workers", 1)
         self._hold({} if cluster is None else several("cluster", cluster))

@@ -59,12 +59,13 @@ class Scores:
     system: System
     reduce: Callable[..., Any]
     k: int  # the number of parameters, for small-sample factors
+    beta: Array
     root: Root | None = None
     centre: Array | None = None
 
     @classmethod
     def of(cls, root: Root) -> Scores:
-        return cls(root.system, root.reduce, root.k, root)
+        return cls(root.system, root.reduce, root.k, root.params, root)
 
     @classmethod
     def at(cls, system: System, beta: Array, centred: bool) -> Scores:
@@ -74,7 +75,7 @@ class Scores:
 
         centre = np.divide(*system.reduce(beta, sums)) if centred else None
         k = len(beta) if system.right is None else system.right.shape[1]
-        return cls(system, partial(system.reduce, beta), k, None, centre)
+        return cls(system, partial(system.reduce, beta), k, beta, None, centre)
 
     def _values(self, block: Block) -> Array:
         if self.centre is None:

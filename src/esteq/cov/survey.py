@@ -77,6 +77,10 @@ class Survey(Sandwich):
 
     def _spread(self, scores: Scores) -> Variance:
         system = scores.system
+        if system.partitioned:
+            from esteq.cov.cells import by_cells
+
+            return by_cells(self, scores, by_row=not self._role("psu", system))
         stages = list(self._stages(system))
         totals = scores.totals(*(stage.units for stage in stages))
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from esteq._types import Array
@@ -41,6 +43,11 @@ def _bad_operation(psi: Psi, beta: Array) -> str | None:
 
 def not_finite(system: System, beta: Array) -> EsteqError | None:
     """The error for a ψ that is not finite at the start `beta`, or None if it is finite there."""
+    if system.partitioned:
+        try:
+            return system.each(partial(_require_finite, beta=beta))
+        except EsteqError as error:
+            return error
 
     def first_bad(block: Block) -> list[tuple[int, int]]:
         return [(int(block.rows[i]), int(j)) for i, j in np.argwhere(~np.isfinite(block.scores))[:1]]
@@ -65,6 +72,11 @@ def not_finite(system: System, beta: Array) -> EsteqError | None:
         f"If init is outside its domain, choose another; if a value in that row is, such as an indicator that "
         f"is not 0 or 1, correct it. If its data have missing values: {_MASK}"
     )
+
+
+def _require_finite(system: System, beta: Array) -> None:
+    if error := not_finite(system, beta):
+        raise error
 
 
 def require_no_hidden_nan(system: System, beta: Array) -> None:

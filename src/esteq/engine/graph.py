@@ -15,6 +15,7 @@ from esteq._types import Array, Shape
 from esteq.engine.kernels import kernel
 from esteq.engine.psi import is_users, quote_line
 from esteq.inputs.arrays import is_sparse, wide_dtype
+from esteq.inputs.window import Window
 
 # What a node depends on, as bits. Each variable that `score` differentiates takes a further bit.
 DATA, BLOCK, BETA = 1, 2, 4
@@ -76,6 +77,7 @@ class Node:
         if self.known is None:
             values: dict[Node, Any] = {}
             order = ancestors([self], lambda node: node.known is not None)
+            require_at_hand(order)
             last_use = {arg: node for node in order for arg in node.args}
             with np.errstate(all="ignore"):
                 for node in order:
@@ -90,6 +92,13 @@ class Node:
                         if last_use[arg] is node:
                             values.pop(arg, None)
         return self.known
+
+
+def require_at_hand(nodes: Iterable[Node]) -> None:
+    """Refuse to compute whole values from data of which only one partition is here."""
+    for node in nodes:
+        if type(node.known) is Window:
+            raise refuse("it uses the values of the data in a way that cannot be recorded")
 
 
 def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -110,7 +119,7 @@ def _by_serial(node: Node) -> int:
 
 def leaf(value: Any, deps: int = 0, labels: Any = None, kind: str = "constant") -> Node:
     node = Node(kind, (), labels, value.shape, value.dtype, deps)
-    node.known, node.sparse = value, not isinstance(value, np.ndarray) and is_sparse(value)
+    node.known, node.sparse = value, not isinstance(value, np.ndarray) and is_sparse(value.values if type(value) is Window else value)
     return node
 
 

@@ -19,7 +19,9 @@ from esteq.errors import EsteqError, InputError, PsiError
 from esteq.inputs.arrays import Table, as_data, is_sparse, library, wide_dtype
 from esteq.inputs.params import Layout
 from esteq.inputs.rows import shared_index
+from esteq.inputs.window import FrameWindow, Window
 
+_WITH_ROWS = np.ndarray, Table, Window, FrameWindow
 _NOT_THE_USERS = tuple(str(Path(file).parent) for file in (__file__, np.__file__))
 
 
@@ -53,7 +55,7 @@ def length(value: Any) -> int | None:
     """The number of rows in one argument, if it has rows."""
     if isinstance(value, dict):
         return max(filter(None, map(length, value.values())), default=None)
-    has_rows = isinstance(value, np.ndarray | Table) or is_sparse(value)
+    has_rows = isinstance(value, _WITH_ROWS) or is_sparse(value)
     return value.shape[0] if has_rows and value.shape else None
 
 

@@ -17,13 +17,13 @@ class Recorded:
     """A record holds only while ψ takes the same branches, so this keeps one for each that it meets."""
 
     def __init__(self, psi: Psi, beta: Array) -> None:
-        self.psi, self._start = psi, beta
+        self.psi, self.start = psi, beta
         self.plan = Plan(psi, beta)
         self.arrangement = self.plan.arrangement
         self._plans = [self.plan]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recorded, (self.psi, self._start)
+        return Recorded, (self.psi, self.start)
 
     @property
     def name(self) -> str:

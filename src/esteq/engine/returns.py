@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.errors import PsiError, listing
+from esteq.inputs.lazy import refuse_stray
 from esteq.inputs.params import Layout
 
 Blocks = list[tuple[str, Any]]
@@ -147,6 +148,8 @@ def as_block(value: Any) -> Any:
     """A plain block as an array of floats."""
     if hasattr(value, "tocsr"):
         return value.tocsr()
+    if type(value) is not np.ndarray:
+        refuse_stray(value)
     if np.ma.is_masked(value):
         value = value.filled(np.nan)
     block: Array = np.asarray(value)

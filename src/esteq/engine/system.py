@@ -141,6 +141,7 @@ class System:
     influence_rows: bool = False  # the user's word that each row is its unit's whole influence
 
     passes_are_dear = False  # whether reading the rows costs more than differentiating them
+    partitioned = False  # whether the rows are on Dask's workers, so that no array may have them all
 
     @property
     def n(self) -> int:
@@ -185,6 +186,11 @@ class System:
             return self.size
         return round(self.freq[slice(None) if self.kept is None else self.kept].sum())
 
+    @property
+    def has_sampling_weights(self) -> bool:
+        """Whether the weights do more than leave rows out."""
+        return self.weights is not None and bool(((self.weights != 0) & (self.weights != 1)).any())
+
     @cached_property
     def _selections(self) -> list[Selection]:
         size = self.size
@@ -204,6 +210,10 @@ class System:
             return f(Block(self, point, rows), *(None if a is None else a[rows] for a in aligned))
 
         return map_sum(task, self._selections)
+
+    def each(self, f: Callable[[System], Any]) -> Any:
+        """Add up `f` over systems that share out the rows, each of which has its own in memory."""
+        return f(self)
 
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
         """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""

@@ -15,6 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from esteq._types import Array
 from esteq.errors import InputError, listing
 from esteq.inputs.labelled import Labelled, is_label, position, with_labels
+from esteq.inputs.lazy import refuse_stray
 
 NUMERIC = "biuf"
 
@@ -45,6 +46,7 @@ def from_library(value: Any) -> Any:
     """A narwhals frame or series, or None where `value` is neither."""
     if isinstance(value, np.ndarray | Table | list | tuple | dict | str | Number | None):
         return None
+    refuse_stray(value)
     import narwhals as nw
 
     if library(value) == "pyarrow":

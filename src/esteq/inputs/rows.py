@@ -24,6 +24,7 @@ class Rows:
 
     n: int
     index: Any = None
+    partial: bool = False  # they are one partition, so it is no fault if none of them counts
 
     def label(self, row: int) -> str:
         """A row as the user knows it."""
@@ -67,14 +68,14 @@ def as_weights(value: Any, rows: Rows, what: str = "weights") -> Array | None:
         return None
     weights = as_numbers(value, what).copy()
     rows.check(value, len(weights), what)
-    if not (weights.min() >= 0 and weights.max() < np.inf):
+    if not (weights.min(initial=0) >= 0 and weights.max(initial=0) < np.inf):
         row = int(np.argmin(np.isfinite(weights) & (weights >= 0)))
         fault = "negative" if weights[row] < 0 else "missing or infinite"
         raise InputError(
             f"{what} has a {fault} value, {weights[row]:g}, in {rows.label(row)}. "
             "Correct it, or set it to zero to leave the row out."
         )
-    if not weights.any():
+    if not (rows.partial or weights.any()):
         raise InputError(f"{what} is zero in every row, so no data are left.")
     return weights
 

@@ -174,6 +174,8 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     root, covariance = fit._root, model._covariance
     if any(column._dependent for column in (fit, *columns)) or root.system.influence_rows:
         return "The RAV test and White's test need independent rows that psi does not mix."
+    if root.system.partitioned:
+        return "The RAV test and White's test need the data in memory."
     linear = [] if isinstance(covariance, Information) else _applicable(fit, "homoskedastic")
     if linear and np.allclose(linear[0].se, model.se, rtol=1e-6, atol=0):
         return partial(linear_checks, root)

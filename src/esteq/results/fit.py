@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -87,6 +87,11 @@ class Fit(Estimate):
     def route_reason(self) -> str | None:
         """What in ψ cost it the factored route, with the line; None on that route."""
         return self._root.system.route.reason
+
+    @property
+    def passes(self) -> int | None:
+        """How often Dask data have been read so far, by the fit and by later requests; None in memory."""
+        return getattr(self._root.system, "passes", None)
 
     @property
     def loglik(self) -> float:
@@ -205,12 +210,19 @@ class Fit(Estimate):
 
     def _rows(self, matrix: Array, what: str) -> Array:
         """`matrix @ ψᵢ` for each stored row; zero for one that is left out."""
-        n = self._root.system.n
-        require_memory(n * len(matrix), what)
-        rows = np.zeros((n, len(matrix)))
-        for places, values in self._root.reduce(lambda block: [(block.rows, block.scores @ matrix.T)]):
-            rows[places] = values
-        return read_only(rows)
+        system: Any = self._root.system
+        beta = self.params
+
+        def gather(n: int, reduce: Callable[..., Any]) -> Array:
+            require_memory(n * len(matrix), what)
+            rows = np.zeros((n, len(matrix)))
+            for places, values in reduce(lambda block: [(block.rows, block.scores @ matrix.T)]):
+                rows[places] = values
+            return rows
+
+        if system.partitioned:
+            return system.stack(lambda local: gather(local.n, partial(local.reduce, beta)), len(matrix))
+        return read_only(gather(system.n, self._root.reduce))
 
     @cached_property
     def scores(self) -> Array:
@@ -232,7 +244,7 @@ class Fit(Estimate):
 
     def _facts(self) -> list[tuple[str, str]]:
         system, count = self._root.system, f"{self.nobs:,}"
-        rows = system.n if system.kept is None else len(system.kept)
+        rows = system.size
         count += f" in {rows:,} rows" * (system.freq is not None) + ", weighted" * (
             system.weights is not None
         )
@@ -244,6 +256,8 @@ class Fit(Estimate):
         )
         facts = [("Observations", count), *self._details(), *super()._facts()]
         facts += [("Bread", _SMOOTHED)] * self._root.smoothed
+        if self.passes is not None:
+            facts.append(("Dask", f"{self.passes} passes over the data so far"))
         return [*facts, ("Route", f"{route}: {self.route_reason}" if self.route_reason else route)]
 
 

@@ -91,8 +91,7 @@ def likelihood_ratio(first: Fit, second: Fit) -> Test:
     for fit in (first, second):
         if not hasattr(fit, "loglik"):
             raise InputError("A likelihood-ratio test needs two fits that have a likelihood. Use wald or score_test.")
-        weights = fit._root.system.weights
-        if fit._dependent or (weights is not None and not np.isin(weights, (0, 1)).all()):
+        if fit._dependent or fit._root.system.has_sampling_weights:
             raise CovarianceError(
                 "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
                 "or score_test, which follow the covariance."

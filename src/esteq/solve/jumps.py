@@ -41,7 +41,7 @@ def find_jump(system: System, beta: Array, reach: Array, among: Array | None = N
     When an interval is halved, the second difference of a row falls fourfold where ψ is smooth and twofold
     at a kink, and stays where it jumps. So the interval with the largest is halved again and again.
     """
-    if system.size > 4 * _ROWS and (few := system.subsample(_ROWS)) is not None:
+    if (system.size > 4 * _ROWS or system.passes_are_dear) and (few := system.subsample(_ROWS)) is not None:
         system, reach = few, reach * (system.size / few.size) ** 0.3
     floor = 2e-2 if system.route.name == "numeric" else 1e-4  # there, differences show small jumps too
     values = {at: rows_at(system, beta + at * reach) for at in (-1.0, 0.0, 1.0)}

@@ -35,7 +35,7 @@ def _newton(system: System, start: Array, course: Course, definite: bool, patien
     """From the root of a subsample, if there are many rows."""
     size = max(4000, 25 * len(start), int(system.size**0.7))
     few = None
-    if system.size > 4 * size and not system.route.linear and course.max_iter is None:
+    if (system.size > 4 * size or system.passes_are_dear) and not system.route.linear and course.max_iter is None:
         few = system.subsample(size)
     if few is not None:
         with suppress(Stalled):  # it may lack a rare category, which costs time alone

@@ -72,14 +72,18 @@ class Root:
             return f(block, *slices), np.ones(len(scores)) @ counted, np.einsum("ij,ij->j", counted, scores)
 
         result, total, squares = self.system.reduce(self.params, checked, *aligned)
+        self.require_same(total, squares)
+        return result
+
+    def require_same(self, total: Array, squares: Array | None = None) -> None:
+        """Refuse data whose Σψ, or Σψ², is no longer that of the fit."""
         size, rounding = np.sqrt(np.diag(self.meat)), self._rounding()
-        moved = np.maximum(abs(np.sqrt(squares) - size), abs(total - self.total))
+        moved = np.maximum(0 if squares is None else abs(np.sqrt(squares) - size), abs(total - self.total))
         if not (moved <= 1e-6 * size + rounding).all():
             raise InputError(
                 "The data have changed since the fit: psi no longer has the same values at the estimates. "
                 "Fit again, or pass a copy of any array that you mean to change."
             )
-        return result
 
     def _rounding(self) -> Array:
         """How far rounding in the parameters can move each equation's sum."""

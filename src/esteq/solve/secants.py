@@ -244,11 +244,17 @@ class Secants:
         """Whether many rows jump at once, by a large part of what a secant spans."""
         if self._size(self.system.total(jump.after) - self.system.total(jump.before)) < 0.6 * self.width:
             return False
-        gaps = abs(rows_at(self.system, jump.after) - rows_at(self.system, jump.before))[:, jump.equations]
-        together = (gaps > 0.01 * gaps.max(axis=0)).any(axis=1)
-        freq, kept = self.system.freq, self.system.kept
-        counts = np.ones(len(together)) if freq is None else freq[slice(None) if kept is None else kept]
-        return bool(counts[together].sum() > 2 * len(self.total) + 1)
+
+        def gaps(rows: System) -> Array:
+            return abs(rows_at(rows, jump.after) - rows_at(rows, jump.before))[:, jump.equations]
+
+        def count(rows: System) -> float:
+            together = (gaps(rows) > 0.01 * largest).any(axis=1)
+            counted = slice(None) if rows.kept is None else rows.kept
+            return together.sum() if rows.freq is None else rows.freq[counted][together].sum()
+
+        largest = np.max(self.system.each(lambda rows: [gaps(rows).max(axis=0)]), axis=0)
+        return bool(self.system.each(count) > 2 * len(self.total) + 1)
 
     def _settle(self) -> bool:
         """Iterate the secants and the covariance together, with narrower ones if the data are too few.

@@ -33,7 +33,7 @@ def _rose(system: System, start: Array, root: Root, height: Height) -> bool:
     """Whether the root is no lower than the start. A clear rise on a sample of many rows settles that."""
     if not np.isfinite(top := height.at(root.params)):
         return False
-    if system.size > 50_000 and system.kept is None and system.route.name == "factored":
+    if system.size > 50_000 and (system.partitioned or system.kept is None) and system.route.name == "factored":
         rows = spread_rows(system.size, 5000)
         if height.at(root.params, rows) > height.at(start, rows):
             return True

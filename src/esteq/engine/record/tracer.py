@@ -10,9 +10,10 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine import kernels, ops
-from esteq.engine.graph import BETA, DATA, Node, current, leaf, refuse, scalar
+from esteq.engine.graph import BETA, DATA, Node, current, leaf, refuse, require_at_hand, scalar
 from esteq.inputs.arrays import Table, as_data, is_sparse, library, wide_dtype
 from esteq.inputs.labelled import is_label, position, with_labels
+from esteq.inputs.window import FrameWindow, Window
 
 # What stands for each NumPy function, ufunc method and array method. The sibling modules fill these.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -78,6 +79,7 @@ def concrete(value: Any, use: str, *, escapes: bool = True) -> Any:
         if value.node.deps >= BETA:
             raise refuse(f"a value that depends on the parameters is {use}")
         value.tape.escaped |= escapes and bool(value.node.deps & DATA)
+    require_at_hand([value.node])
     known = value.node.value()
     if isinstance(known, np.ndarray):
         known = known.view()
@@ -275,7 +277,7 @@ def _(values: Traced, labels: Sequence[str]) -> Traced:
 class TracedTable(Traced):
     """A frame. Its matrix is built only if ψ uses it as one."""
 
-    def __init__(self, table: Table, deps: int) -> None:
+    def __init__(self, table: Table | FrameWindow, deps: int) -> None:
         self.tape, self.columns = current.get(), table.columns
         self._table, self._deps = table, deps
         self._parts: dict[Any, Any] = {}
@@ -306,8 +308,8 @@ def traced(value: Any, deps: int, label: str | None = None) -> Any:
         return {key: traced(item, deps, str(key)) for key, item in value.items()}
     if library(value) == "pandas":
         value = as_data(value)
-    if isinstance(value, Table):
+    if isinstance(value, Table | FrameWindow):
         return TracedTable(value, deps)
-    if (isinstance(value, np.ndarray) and value.shape) or is_sparse(value):
+    if (isinstance(value, np.ndarray | Window) and value.shape) or is_sparse(value):
         return Traced(widened(leaf(value, deps, None if label is None else (label,))))
     return value

@@ -1,0 +1,204 @@
+"""A system whose blocks of rows are on Dask's workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.engine.agreement import spread_rows
+from esteq.engine.blame import require_no_hidden_nan
+from esteq.engine.limits import require_parameters
+from esteq.engine.partitioned.census import Census, Part, take_census
+from esteq.engine.partitioned.route import Arguments, Excerpt, bound, filled, record, require_faithful, windowed
+from esteq.engine.pool import add
+from esteq.engine.psi import Psi, argument_names
+from esteq.engine.recorded import Recorded
+from esteq.engine.system import Sums, System
+from esteq.inputs.arrays import Table, as_data
+from esteq.inputs.lazy import is_lazy
+from esteq.inputs.params import Layout
+from esteq.inputs.partitions import Partitions, Piece, row_count, take
+from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
+from esteq.inputs.tasks import Job, StaysHome
+from esteq.inputs.window import Window, needs_all_rows
+
+_CHECKED = 2000  # rows on which the record is compared with the plain ψ
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(StaysHome):
+    part: Part
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Partitions, and how each becomes rows of ψ."""
+
+    partitions: Partitions
+    census: Census
+    read: Callable[[Piece], Part]
+    sample: _Held
+
+    @classmethod
+    def of(cls, partitions: Partitions, census: Census, read: Callable[[Piece], Part]) -> Dataset:
+        return cls(partitions, census, Job(read), _Held(read(census.sample.piece)))
+
+    def few(self, size: int) -> tuple[Arguments, int]:
+        """ψ's arguments on at most `size` rows of the sample, and how many rows that is."""
+        part = self.sample.part
+        rows = spread_rows(part.rows.n, min(size, part.rows.n))
+        taken = {key: x.take(rows) if isinstance(x, Table) else x[rows] for key, x in part.data.items()}
+        return taken, len(rows)
+
+    def add(self, f: Callable[..., Any], beside: Mapping[str, Any] | None = None) -> Any:
+        """One pass: the sum of `f(number, part, *pieces)`, with a piece of each column `beside`."""
+        names = list(beside or ())
+
+        def task(number: int, piece: Piece) -> Any:
+            others = [piece.pop(("beside", name)) for name in names]
+            return f(number, self.read(piece), *others)
+
+        return self.partitions.add(task, add, beside)
+
+    def stack(self, f: Callable[[int, Part], Array], shape: tuple[int, ...] = ()) -> Any:
+        """A Dask array whose rows in each partition are `f(number, part)`."""
+        return self.partitions.stack(lambda number, piece: f(number, self.read(piece)), self.census.lengths, shape)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Partitioned(System):
+    """`route` knows the shapes alone, and `weights` and `freq` only say whether there are any."""
+
+    dataset: Dataset
+    power: float = 1.0  # to which the weights are raised
+
+    passes_are_dear = partitioned = True
+
+    @classmethod
+    def of(cls, psi: Psi, dataset: Dataset, beta: Array) -> Partitioned:
+        """The system of a ψ, whose arguments with rows are replaced by the dataset's."""
+        require_parameters(len(beta))
+        n, part = dataset.census.n, dataset.sample.part
+        few = bound(psi, *dataset.few(max(_CHECKED, 4 * psi.equations)))
+        route = record(windowed(psi, dataset.few(2)[0], n), few, beta)
+        weights, freq = (None if x is None else Window(np.empty(0), n) for x in (part.weights, part.freq))
+        system = cls(route, weights, freq, dataset=dataset)  # type: ignore[arg-type]
+        system.require_faithful(beta)
+        return system
+
+    def require_faithful(self, beta: Array) -> None:
+        size = max(_CHECKED, 4 * self.route.arrangement.q)
+        require_faithful(bound(self.route.psi, *self.dataset.few(size)), beta)
+
+    @property
+    def passes(self) -> int:
+        return self.dataset.partitions.passes
+
+    @property
+    def kept(self) -> NoReturn:
+        needs_all_rows()
+
+    @property
+    def size(self) -> int:
+        return self.dataset.census.size
+
+    @property
+    def nobs(self) -> int:
+        return self.dataset.census.nobs
+
+    @property
+    def has_sampling_weights(self) -> bool:
+        return self.dataset.census.has_sampling_weights
+
+    def on(self, number: int, part: Part, beta: Array | None = None) -> System | None:
+        """The ordinary system of one partition, or None if none of its rows counts."""
+        if not part.rows.n:
+            return None
+        assert isinstance(self.route, Recorded)
+        psi, start = self.route.psi, sum(self.dataset.census.lengths[:number])
+        whole = Recorded(windowed(psi, part.data, self.n, start), self.route.start if beta is None else beta)
+        own = bound(psi, part.data, part.rows.n)
+        own.index = part.rows.index
+        weights = part.weights if part.weights is None or self.power == 1 else part.weights**self.power
+        local = System(Excerpt(whole, own, start), weights, part.freq, self.left, self.right, self.precise)
+        return local if local.size else None
+
+    def each(self, f: Callable[[System], Any]) -> Any:
+        return self.dataset.add(lambda number, part: (local := self.on(number, part)) and f(local))
+
+    def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
+        if any(column is not None for column in aligned):
+            needs_all_rows()
+        return self.each(lambda local: local.reduce(beta, f, *aligned))
+
+    def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
+        def task(local: System) -> tuple[Any, ...]:
+            sums = local.sums(beta, jacobian=jacobian, meat=meat)
+            if meat and np.isfinite(sums.total).all():  # checked on the way, to save a pass at the root
+                require_no_hidden_nan(local, beta)
+            return tuple(sums)
+
+        return Sums(*self.each(task))
+
+    def stack(self, f: Callable[[System], Array], width: int) -> Any:
+        """A Dask array with the rows `f(local)` for each partition, and zeros where none counts."""
+
+        def rows(number: int, part: Part) -> Array:
+            local = self.on(number, part)
+            return np.zeros((part.rows.n, width)) if local is None else f(local)
+
+        return self.dataset.stack(rows, (width,))
+
+    def companion(self, function: Callable[..., Any], beta: Array, equations: int) -> Partitioned:
+        """Another function of the same rows, with the same weights."""
+        return Partitioned.of(self.route.psi.with_function(function, equations), self.dataset, beta)
+
+    def reweighted(self, weights: Array) -> NoReturn:
+        needs_all_rows()
+
+    def subsample(self, size: int) -> System | None:
+        """The sample that the census drew, whatever the `size`."""
+        part, shares = self.dataset.sample.part, self.dataset.census.sample.weights
+        local = self.on(0, part)
+        return local if local is None or np.ptp(shares) < 0.01 else local.reweighted(shares)
+
+
+def partitioned_system(
+    function: Callable[..., Any],
+    data: Sequence[Any],
+    layout: Layout,
+    start: Array,
+    weights: Any,
+    freq: Any,
+    *,
+    extra: bool,
+) -> Partitioned:
+    """The system of a ψ some of whose arguments are Dask collections."""
+    given, names = {}, {}
+    for place, (name, value) in enumerate(zip(argument_names(function, len(data)), data, strict=True)):
+        items = {(place, key): value[key] for key in value} if isinstance(value, Mapping) else {(place,): value}
+        given.update(items)
+        names.update({key: name + "".join(f"[{item!r}]" for item in key[1:]) for key in items})
+    counts = {role: value for role, value in (("weights", weights), ("freq", freq)) if value is not None}
+    names.update({role: role for role in counts})
+    lazy = {key: value for key, value in given.items() if is_lazy(value)}
+    partitions = Partitions({**lazy, **counts}, names)
+    for key, value in given.items():  # an array in memory has rows if it is as long as the data
+        if key not in lazy and (length := row_count(value)) and length == partitions.rows():
+            partitions.include(key, value, names[key])
+
+    def read(piece: Piece) -> Part:
+        own = {key: value for key, value in piece.items() if isinstance(key, tuple)}
+        n = next(iter(own.values())).shape[0]
+        rows = Rows(n, shared_index({names[key]: value for key, value in own.items()}), partial=True)
+        arguments = {key: as_data(value) for key, value in own.items()}
+        return Part(rows, as_weights(piece.get("weights"), rows), as_freq(piece.get("freq"), rows), arguments)
+
+    census = take_census(partitions, read)
+    head = {key: take(x, slice(0, 2)) for key, x in census.sample.piece.items() if isinstance(key, tuple)}
+    psi = Psi(function, filled(tuple(data), head), layout, extra=extra)
+    return Partitioned.of(psi, Dataset.of(partitions, census, read), start)

@@ -1,0 +1,44 @@
+"""Recognise Dask's collections without importing Dask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from esteq.errors import InputError
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether this is a Dask array, series or frame."""
+    return type(value).__module__.startswith("dask") and hasattr(type(value), "ndim")
+
+
+def holds_lazy(*values: Any) -> bool:
+    """Whether any of these, or any item of a dict among them, is lazy."""
+    for value in values:
+        if is_lazy(value) or (isinstance(value, Mapping) and holds_lazy(*value.values())):
+            return True
+    return False
+
+
+def require_in_memory(what: str, why: str, *values: Any, instead: str = "") -> None:
+    """Refuse Dask data for a computation that cannot be split by rows."""
+    if holds_lazy(*values):
+        raise InputError(by_partition_refusal(what, why, instead))
+
+
+def by_partition_refusal(what: str, why: str, instead: str = "") -> str:
+    return (
+        f"{what} cannot be computed one Dask partition at a time: {why}. {instead}{' ' * bool(instead)}"
+        "If the data fit in memory, call .compute() on them first."
+    )
+
+
+def refuse_stray(value: Any) -> None:
+    """Refuse a Dask collection in a place where NumPy would gather it."""
+    if is_lazy(value):
+        raise InputError(
+            "A Dask collection was given where data in memory are needed, and esteq never gathers one. To "
+            "fit by partition, pass the data themselves as Dask arguments of psi or of the model, not in a "
+            "closure or as weights or labels alone. Otherwise call .compute() on it."
+        )

@@ -1,0 +1,95 @@
+"""Hand one task for each partition to Dask's current scheduler, and add up the results on the workers."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import cloudpickle
+import dask
+from dask.callbacks import Callback
+
+from esteq._progress import progress
+from esteq.inputs.lazy import is_lazy
+
+_FAN_IN = 8
+
+
+class StaysHome:
+    """Marks what only the client needs. A job that refers to it arrives with None in its place."""
+
+
+class _Packer(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, StaysHome) or is_lazy(value):
+            return type(None), ()
+        return super().reducer_override(value)
+
+
+class Job:
+    """A function that travels to the workers without the data that its closure can reach."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __getstate__(self) -> bytes:
+        _Packer(buffer := io.BytesIO()).dump(self._function)
+        return buffer.getvalue()
+
+    def __setstate__(self, packed: bytes) -> None:
+        self._function = cloudpickle.loads(packed)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as a result. The first partition's is raised, whichever worker finishes first."""
+
+    error: Exception
+
+
+def _added(add: Callable[[Any, Any], Any], *results: Any) -> Any:
+    present = [result for result in results if result is not None]
+    failure = next((result for result in present if isinstance(result, Failure)), None)
+    return failure or (reduce(add, present) if present else None)
+
+
+def add_up(tasks: Sequence[Any], add: Callable[[Any, Any], Any], label: str) -> Any:
+    """The sum of the delayed results that are not None, taken in a fixed order."""
+
+    def level(items: Sequence[Any]) -> list[Any]:
+        added = dask.delayed(_added, name="esteq-add", pure=False)
+        return [added(add, *items[at : at + _FAN_IN]) for at in range(0, len(items), _FAN_IN)]
+
+    top = steps = level(tasks)
+    while len(top) > 1:
+        top = level(top)
+    client = getattr(dask.base.get_scheduler(), "__self__", None)
+    with progress(label, len(steps)) as advance:
+        if hasattr(client, "futures"):
+            result = _on_cluster(client, top[0], steps, advance)
+        else:
+            keys = {step.key for step in steps}
+            watch = Callback(posttask=lambda key, *_: advance(int(key in keys)))
+            (result,) = dask.compute(top[0], callbacks=[*Callback.active, watch._callback])
+    if isinstance(result, Failure):
+        raise result.error
+    return result
+
+
+def _on_cluster(client: Any, total: Any, steps: list[Any], advance: Callable[[int], None]) -> Any:
+    from distributed import as_completed
+
+    if len(steps) == 1:
+        return client.compute(total).result()
+    future, *watched = client.compute([total, *steps])
+    finished = as_completed(watched)
+    del watched  # so that each partial sum is freed once it has been added
+    for _ in finished:
+        advance(1)
+    return future.result()
