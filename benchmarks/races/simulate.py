@@ -1,7 +1,6 @@
 """A coverage study: the same draws, estimates, sandwich errors and intervals on both sides."""
 
 import numpy as np
-import statsmodels.api as sm
 from harness import Peer, Race, design
 from scipy.special import expit
 
@@ -25,6 +24,8 @@ def ours():
 
 
 def loop():
+    import statsmodels.api as sm  # here, since each worker imports this module
+
     rows = []
     for seed in np.random.SeedSequence(0).spawn(REPS):
         fit = sm.Logit(*generate(np.random.default_rng(seed))).fit(disp=False, cov_type="HC0")
