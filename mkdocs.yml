@@ -82,5 +82,6 @@ plugins:
             separate_signature: true
             line_length: 90
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_source: false
