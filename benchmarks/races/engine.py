@@ -51,7 +51,7 @@ def statsmodels(model, target, name="statsmodels Logit"):
 def logistic_race(n, p, size, *, built_in=None, custom=None):
     y, X = logistic_data(n, p)
     peers = [statsmodels(lambda: sm.Logit(y, X, check_rank=False, hasconst=True), built_in)] if built_in else []
-    peers += [delicatessen(lambda beta: X.T * (y - expit(X @ beta)), p, custom)] if custom else []
+    peers += [delicatessen(lambda theta: X.T * (y - expit(X @ theta)), p, custom)] if custom else []
     return Race(f"Logistic ψ, {size}", ours(logistic, y, X, init=np.zeros(p)), peers)
 
 
@@ -105,7 +105,7 @@ def aipw_race(n=200_000):
     a, W = logistic_data(n, 10)
     X, X1, X0 = (np.column_stack([W[:, :9], arm]) for arm in (a, np.ones(n), np.zeros(n)))
     data = X @ np.linspace(-1, 1, 10) + np.random.default_rng(0).normal(size=n), a, W, X, X1, X0
-    peers = [delicatessen(lambda t: aipw(*data, t).T, 23, 50), jax_by_hand(aipw, data, 23, 10)]
+    peers = [delicatessen(lambda theta: aipw(*data, theta).T, 23, 50), jax_by_hand(aipw, data, 23, 10)]
     return Race("AIPW ψ, 2·10⁵ rows, 23 parameters", ours(aipw, *data, init=np.zeros(23)), peers)
 
 
@@ -115,7 +115,7 @@ def unrecordable_race(n, p, size):
     def psi(y, X, beta):
         return logistic(y, X, np.array([float(b) for b in beta]))
 
-    peer = delicatessen(lambda beta: psi(y, X, beta).T, p, 1)
+    peer = delicatessen(lambda theta: psi(y, X, theta).T, p, 1)
     return Race(f"A ψ that cannot be recorded, {size}", ours(psi, y, X, init=np.zeros(p)), [peer])
 
 

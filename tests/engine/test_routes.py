@@ -1,9 +1,11 @@
 """The three routes agree, whatever the blocks and threads, and a record is never trusted over ψ itself."""
 
 import functools
+import gc
 import math
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -81,6 +83,25 @@ def test_results_do_not_depend_on_threads_or_blocks(monkeypatch):
     monkeypatch.setattr(plan.Plan, "block_rows", 777)
     assert_allclose(fit(2).params, one.params, rtol=1e-11)
     assert_allclose(fit(2).cov, one.cov, rtol=1e-10)
+
+
+def test_a_record_of_the_same_form_uses_its_own_data_and_numbers():
+    for seed, order, scale in [(0, [0, 1, 2], 1), (1, [0, 1, 2], 1), (1, [2, 0, 1], 1), (1, [2, 0, 1], 3)]:
+        y, X = data(80, seed=seed)
+
+        def psi(y, b, X=X, order=order, scale=scale):
+            return logistic(y, X, b[order]) * scale - b
+
+        assert_is_sandwich(esteq.fit(psi, y, init=np.zeros(3)), functools.partial(psi, y))
+
+
+def test_no_data_outlive_their_fit():
+    y, X = data(30_000)
+    esteq.fit(logistic, y, X, init=np.zeros(3), cov="HC3")
+    alive = weakref.ref(X)
+    del X
+    gc.collect()
+    assert alive() is None
 
 
 def test_the_array_of_scores_never_exists():

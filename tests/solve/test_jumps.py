@@ -55,8 +55,9 @@ def test_quantile_regression_from_zeros(n, shift):
     X = np.column_stack([np.ones(n), shift + rng.normal(size=n), rng.integers(2, size=n)])
     y = X @ [100, 2, -1] + rng.normal(size=n)
     fit = esteq.fit(lambda y, X, b: X * (0.3 - (y < X @ b))[:, None], y, X, init=np.zeros(3))
+    centring = np.eye(3) + shift * np.outer([1, 0, 0], [0, 1, 0])
     se = np.sqrt(0.21 * np.diag(np.linalg.inv(X.T @ X))) / norm.pdf(norm.ppf(0.3))
-    assert (abs(fit.params - QuantReg(y, X).fit(0.3).params) < 0.3 * se).all()
+    assert (abs(fit.params - np.linalg.solve(centring, QuantReg(y, X @ np.linalg.inv(centring)).fit(0.3).params)) < 0.3 * se).all()
     assert_allclose(fit.se, se, rtol=4 / n**0.4)
 
 
@@ -84,6 +85,16 @@ def test_kinks_keep_the_exact_derivative(n, disguise):
     fit = esteq.fit(disguise(huber), z[:n], init=0)
     assert "smoothed" not in str(fit)
     assert_is_sandwich(fit, lambda m: huber(z[:n], m)[:, None], rtol=1e-6, step=1e-6)
+
+
+@both_routes
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("residual", [np.sign, np.positive])
+def test_rounding_in_a_collinear_design_is_not_a_jump(seed, residual, disguise):
+    y, u, v = np.random.default_rng(seed).normal(size=(3, 80))
+    X = np.column_stack([np.ones(80), u, v, 0.1 * u + 0.3 * v])
+    with pytest.raises(esteq.IdentificationError, match="collinear"):
+        esteq.fit(disguise(lambda y, X, b: X * residual(y - X @ b)[:, None]), y, X, init=np.zeros(4))
 
 
 def test_leverage_is_refused():

@@ -141,7 +141,7 @@ class Lowering:
             if node is self.variable:
                 return np.arange(node.size)
             moving = node.kind in forward.REARRANGING or (node.kind in ("variable", "source") and node.args)
-            if not moving or (node.kind == "take" and node.args[1].deps):
+            if not moving or (node.kind == "take" and (node.args[1].deps or node.args[1].args)):
                 return None
             values = [trace(arg) if arg.dtype == FLOAT else arg.value() for arg in node.args]
             whole = node.kind != "concatenate" or all(arg.dtype == FLOAT for arg in node.args)

@@ -1,82 +1,87 @@
-"""One record of ψ, analysed and compiled."""
+"""One record of ψ, compiled.
+
+ψ is recorded for every fit. What follows from the record's form alone, and not from its data, is kept
+and reused by later records of the same form, as in a simulation.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import ops
-from esteq.engine.factoring import Factoring, affine
-from esteq.engine.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
-from esteq.engine.limits import MAX_BYTES, require_memory
-from esteq.engine.lowering import Lowering
-from esteq.engine.program import WEIGHTS, Program
+from esteq.engine.analysis import Analysis
+from esteq.engine.graph import Node, ancestors
+from esteq.engine.program import Program
 from esteq.engine.psi import Psi
 from esteq.engine.record.recording import record
 from esteq.engine.route import Factors, Partial, Selection, Want
-from esteq.engine.slopes import STEPS
 
-_BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache
-_BLOCK_ROWS = 2048, 32_768
+T = TypeVar("T")
+
+_LONGEST_KEPT = 1000  # nodes
+
+
+@lru_cache(maxsize=64)
+def _facts_of(form: Hashable) -> dict[Any, Any]:
+    return {}
+
+
+def _form(nodes: list[Node], places: dict[Node, int], p: int) -> Hashable:
+    """All that the analysis can depend on: the operations, the numbers, and any positions of parameters."""
+
+    def detail(node: Node) -> Hashable:
+        if node.args:
+            return repr(node.static) if node.kind == "slice" else node.static
+        fixed = not node.deps and (not node.shape or (node.dtype.kind != "f" and node.size <= p))
+        return node.static, node.sparse, node.known.tobytes() if fixed and not node.sparse else None
+
+    return tuple(
+        [(n.kind, n.shape, n.dtype, n.deps, detail(n), *[places[arg] for arg in n.args]) for n in nodes]
+    )
 
 
 class Plan:
     """Raises whatever stops ψ from being recorded or differentiated."""
 
     def __init__(self, psi: Psi, beta: Array) -> None:
-        self.tape, self.beta, blocks = record(psi, beta)
-        self.arrangement = psi.arrange(blocks)
+        self._record = record(psi, beta)
+        self.tape, self.arrangement = self._record.tape, psi.arrange(self._record.blocks)
+        self._analysis: Analysis | None = None
         self._programs: dict[Any, Program] = {}
-        self._lock = threading.Lock()
-        with self.tape:
-            self.rows = Lowering(self.arrangement.n, self.beta)
-            self.scores = ops.floats(self._lower([node for _, node in blocks]))
-            self.nodes = ancestors([self.scores], lambda node: not node.deps)
-            self._require_memory()
-            self._factoring = Factoring(self.rows)
-            self._sums = {False: self._differentiate(ONE)}
-        self._guards = Program([node for node, _ in self.tape.guards]) if self.tape.guards else None
+        self._lock = threading.RLock()
+        outputs = [node for _, node in self._record.blocks]
+        self._nodes = ancestors(outputs)
+        self._places = {node: place for place, node in enumerate(self._nodes)}
+        self._facts: dict[Any, Any] = {}
+        if len(self._nodes) <= _LONGEST_KEPT:
+            ends = tuple(self._places[node] for node in outputs)
+            self._facts = _facts_of((_form(self._nodes, self._places, len(beta)), ends, self.arrangement, len(beta)))
+        self.mixes = self.fact(Analysis.mixes)
+        guards = [node for node, _ in self.tape.guards]
+        self._guards = Program(guards) if guards else None
+        self.linear = not guards and self.fact(Analysis.is_linear)
+        self.may_jump = bool(guards) or self.fact(Analysis.may_jump)
 
-    def _lower(self, blocks: Sequence[Node]) -> Node:
-        self._compact: Node | None = None  # the scores without a dense copy of a sparse design
-        if self.arrangement.listed_rows:
-            whole = ops.concatenate([ops.reshape(block, (1, block.size)) for block in blocks], 0)
-            return self.rows.lower(whole, 0)
-        parts = []
-        for block, axis, width in zip(blocks, self.arrangement.axes, self.arrangement.widths, strict=True):
-            if axis is None:
-                parts.append(ops.broadcast(self.rows.shared(ops.reshape(block, (width,))), (ROWS, width)))
-            else:
-                parts.append(ops.reshape(self.rows.lower(block, axis), (ROWS, width)))
-        if len(parts) > 1 and any(part.sparse for part in parts):
-            self._compact = Node("hstack", tuple(parts), None, (ROWS, self.arrangement.q), FLOAT)
-        return ops.concatenate(parts, 1)
+    @property
+    def analysis(self) -> Analysis:
+        with self._lock:
+            self._analysis = self._analysis or Analysis(self._record, self.arrangement)
+        return self._analysis
 
-    def _require_memory(self) -> None:
-        for node in self.nodes if self.rows.mixing else ():
-            if node.args and not node.deps & BLOCK and not node.sparse:
-                require_memory(node.size, f"An array of shape {node.shape} inside psi", _BROADCAST_REMEDY)
-                if self.rows.moves(node) and 8 * node.size * self.beta.size > MAX_BYTES // 4:
-                    raise Unrecordable("rows mix, and the exact derivatives would need too much memory")
+    def fact(self, find: Callable[[Analysis], T]) -> T:
+        """`find(analysis)`, which must depend on the record's form alone and hold none of its nodes."""
+        if find not in self._facts:
+            self._facts[find] = find(self.analysis)
+        return self._facts[find]
 
-    def _differentiate(self, weight: Node) -> tuple[Node, Node]:
-        total = self._factoring.sum(self.scores, weight)
-        q, p = self.arrangement.q, self.beta.size
-        return ops.reshape(total, (q,)), ops.reshape(self._factoring.jacobian(total), (q, p))
-
-    def culprit(self) -> Node:
-        """The first operation that combines rows."""
-        first = min(self.rows.mixing, key=lambda node: node.serial)
-        combining = ("reduce", "cumsum", "scatter", "discrete", "take", "dot", "slice")
-        if first.line is not None and first.kind in combining:
-            return first
-        found = [node for node in ancestors([first]) if node.line and node.deps and node.kind in combining]
-        return found[-1] if found else first
+    @property
+    def block_rows(self) -> int:
+        return self.fact(Analysis.block_rows)
 
     def holds_at(self, beta: Array) -> bool:
         """Whether ψ takes the same branches at `beta` as it did when recorded."""
@@ -86,47 +91,23 @@ class Plan:
             outcomes = self._guards.at(beta)(slice(0, 0), None)
         return all(bool(now) == then for now, (_, then) in zip(outcomes, self.tape.guards, strict=True))
 
-    @cached_property
-    def linear(self) -> bool:
-        return self._guards is None and self.scores in affine(self.scores, self.rows)
-
-    @cached_property
-    def may_jump(self) -> bool:
-        def steps(node: Node) -> bool:
-            if node.kind != "each":
-                return node.kind == "discrete"
-            return node.static in STEPS or node.static in (np.remainder, np.copysign) or node.dtype.kind == "i"
-
-        return self._guards is not None or any(node.deps & BETA and steps(node) for node in self.nodes)
-
-    @cached_property
-    def block_rows(self) -> int:
-        if self.scores.sparse or self._compact:  # each block yields dense q × q sums, so they must be few
-            return int(np.clip(64 * _BLOCK_ENTRIES // self.arrangement.q, *_BLOCK_ROWS))
-        widths = [node.size // ROWS for node in self.nodes if ROWS in node.shape and not node.sparse]
-        batch = max((source.batch[0] for source in self.rows.sources.values() if source.batch), default=1)
-        widest = max(self.arrangement.q, *widths)
-        rows = int(np.clip(_BLOCK_ENTRIES // widest, *_BLOCK_ROWS))
-        return max(16, min(rows, 64 * _BLOCK_ENTRIES // (widest * batch)))
+    def has_nan(self) -> bool:
+        """Whether any array of floats that is compared, or that leads to one that is, holds a NaN."""
+        compared = ancestors(node for node in self._nodes if node.args and node.dtype.kind in "bi")
+        arrays = [node for node in compared if not node.args and node.dtype.kind == "f" and node.shape and node.size]
+        return any(np.isnan(node.known.min()) for node in arrays)
 
     def program(self, key: tuple[Any, ...]) -> Program:
-        """The program for "scores", for "factors", or for "sums" with weights, a Jacobian and scores."""
+        """The program for `Analysis.outputs(*key)`."""
         if key not in self._programs:
-            with self._lock, self.tape:
-                self._programs[key] = Program(self._outputs(*key))
+            with self._lock:
+                if self.mixes:  # its constants are large, and better computed once
+                    self._programs[key] = Program(self.analysis.outputs(*key))
+                else:
+                    if key not in self._facts:
+                        self._facts[key] = Program(self.analysis.outputs(*key), inputs=self._places)
+                    self._programs[key] = self._facts[key].given(self._nodes)
         return self._programs[key]
-
-    def _outputs(self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False) -> list[Node]:
-        if what == "scores":
-            return [self._compact or self.scores]
-        if what == "factors":
-            return [part for term in self._factoring.factors(self.scores) for part in term]
-        if weighted not in self._sums:
-            self._sums[weighted] = self._differentiate(WEIGHTS)
-        return [*self._sums[weighted][: 1 + jacobian], *[self._compact or self.scores] * scores]
-
-
-_BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
 
 
 class PlanPoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,24 +27,42 @@ def _rows_of(whole: Any, rows: Selection) -> Any:
 
 def _run(steps: list[Step], slots: list[Any]) -> list[Any]:
     for function, inputs, output in steps:
-        slots[output] = function(*[slots[place] for place in inputs])
+        if len(inputs) == 2:
+            slots[output] = function(slots[inputs[0]], slots[inputs[1]])
+        elif len(inputs) == 1:
+            slots[output] = function(slots[inputs[0]])
+        else:
+            slots[output] = function(*[slots[place] for place in inputs])
     return slots
 
 
 def _is_finite(value: Any) -> bool:
-    return bool(np.isfinite(value if isinstance(value, np.ndarray | np.generic) else value.data).all())
+    return math.isfinite(np.add.reduce(value if type(value) is np.ndarray else np.asarray(value.data), None))
 
 
 class Program:
     """Computes `outputs` on any block of rows.
 
     `replace` gives some nodes another kernel, or some constants another value, to see what would change.
+    Nodes among `inputs` are not evaluated, only noted by their number, for `given` to supply.
     """
 
-    def __init__(self, outputs: Sequence[Node], replace: Mapping[Node, Any] | None = None) -> None:
+    def __init__(
+        self,
+        outputs: Sequence[Node],
+        replace: Mapping[Node, Any] | None = None,
+        inputs: Mapping[Node, int] | None = None,
+    ) -> None:
         replace = replace or {}
         live = BETA | BLOCK | (DATA if replace else 0)
-        order = ancestors(outputs, lambda node: not node.deps & live)
+        self._inputs: list[tuple[int, int]] = []
+
+        def is_given(node: Node) -> bool:
+            if not node.deps & live:
+                return inputs is None or node in inputs or not node.args
+            return not node.args
+
+        order = ancestors(outputs, is_given)
         last_use = {arg: node for node in order for arg in node.args}
         self._start: list[Any] = [None] * 4
         self._shared: list[Step] = []
@@ -54,7 +73,7 @@ class Program:
             if node.kind == "weights" or (node.kind == "variable" and not node.args):
                 slot[node] = _WEIGHTS if node.kind == "weights" else _BETA
                 continue
-            computed = bool(node.deps & live and (node.args or node.deps & BLOCK))
+            computed = not is_given(node)
             if node.deps & BLOCK:
                 done = {a for a in node.args if last_use[a] is node and a.deps & BLOCK and a not in outputs}
                 free += sorted(slot[arg] for arg in done if arg is not WEIGHTS)
@@ -62,17 +81,29 @@ class Program:
                 slot[node] = free.pop()
             else:
                 slot[node] = len(self._start)
-                self._start.append(None if computed else replace[node] if node in replace else node.value())
-            if computed:
-                inputs = [slot[arg] for arg in node.args]
+                self._start.append(None)
+            if not computed and inputs and node in inputs:
+                self._inputs.append((slot[node], inputs[node]))
+            elif not computed:
+                self._start[slot[node]] = replace[node] if node in replace else node.value()
+            else:
+                operands = [slot[arg] for arg in node.args]
                 if node.kind == "rows":
-                    step = _rows_of, [*inputs, _SELECTION], slot[node]
+                    step = _rows_of, [*operands, _SELECTION], slot[node]
                 else:
                     counted = [_COUNT] if node.kind == "broadcast" and node.deps & BLOCK else []
-                    step = replace.get(node) or node.runner(), inputs + counted, slot[node]
+                    step = replace.get(node) or node.runner(), operands + counted, slot[node]
                 (self._block if node.deps & BLOCK else self._shared).append(step)
         self._outputs = [slot[node] for node in outputs]
         self._masks = any(hasattr(function, "careful") for function, _, _ in self._shared + self._block)
+
+    def given(self, nodes: Sequence[Node]) -> Program:
+        """The program with the values of these nodes for its inputs."""
+        twin = object.__new__(Program)
+        twin.__dict__.update(self.__dict__, _start=self._start.copy())
+        for slot, place in self._inputs:
+            twin._start[slot] = nodes[place].value()
+        return twin
 
     def at(self, beta: Array) -> Callable[[Selection, Array | None], list[Any]]:
         """The function from rows and their weights to the outputs."""

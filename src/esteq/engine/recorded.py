@@ -27,13 +27,13 @@ class Recorded:
 
     @property
     def name(self) -> str:
-        return "general" if self.plan.rows.mixing else "factored"
+        return "general" if self.plan.mixes else "factored"
 
     @property
     def reason(self) -> str | None:
-        if not self.plan.rows.mixing:
+        if not self.plan.mixes:
             return None
-        return f"rows are combined with other rows at {self.plan.culprit().where()}"
+        return f"rows are combined with other rows at {self.plan.analysis.culprit().where()}"
 
     @property
     def linear(self) -> bool:
@@ -45,7 +45,7 @@ class Recorded:
 
     @property
     def may_mix(self) -> bool:
-        return any(plan.rows.mixing or plan.tape.escaped for plan in self._plans)
+        return any(plan.mixes or plan.tape.escaped for plan in self._plans)
 
     @property
     def block_rows(self) -> int:
@@ -67,7 +67,7 @@ class Recorded:
         return PlanPoint(plan, beta)
 
     def labels(self) -> dict[int, str]:
-        return labels(self.plan)
+        return self.plan.fact(labels)
 
     def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
         return with_constants_changed(self.plan_at(beta), beta, closure=self.psi.n_data is None)
@@ -76,4 +76,4 @@ class Recorded:
         return hidden_nan(self.plan_at(beta), beta, rows)
 
     def subsample(self, rows: Array) -> tuple[Recorded, Array] | None:
-        return None if self.plan.rows.mixing else (self, rows)
+        return None if self.plan.mixes else (self, rows)

@@ -72,7 +72,12 @@ def _unidentified(system: System, start: Array, course: Course) -> EsteqError | 
             f"No parameter appears in {_equations(system, ~depends.any(axis=1))} of psi, so there are too few "
             "equations to determine them all. Look for a wrong index or key in psi."
         )
-    bread = next((b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None)
+    if system.route.may_jump and not system.jacobian(points[0]).any():  # a singular meat shows collinearity too
+        meat = system.sums(points[0], meat=True).meat
+        rows, columns = balance(meat)
+        bread = meat if np.isfinite(meat).all() and np.linalg.cond(meat * rows[:, None] * columns) > 1e14 else None
+    else:
+        bread = next((b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None)
     if bread is None:
         return None
     return IdentificationError(

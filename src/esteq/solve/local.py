@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import cached_property
 
 import numpy as np
 
@@ -92,6 +91,8 @@ class Local:
             self.se = np.sqrt(abs((inverse @ sums.meat * inverse).sum(axis=1)))
             self.magnitude = system.magnitude(beta)
             self.unit = self.se + (1e-12 * self.magnitude + 1e-6 * abs(self.step) + 1e-150)
+            self.noise = EPS * abs(bread) @ (self.magnitude + self.se)  # the rounding in each equation's sum
+            self.rounding = abs(inverse) @ self.noise  # the step that rounding alone could call for
             self.distance = self.length(self.step)
             if not self.distance + self.se.sum() < np.inf:
                 raise Stalled("not finite", beta)
@@ -113,16 +114,6 @@ class Local:
             with suppress(TypeError):  # LAPACK has no such precision
                 return self.moved(self.inverse @ system.total(self.beta.astype(np.longdouble)).astype(float))
         return self.moved(self.step)
-
-    @cached_property
-    def noise(self) -> Array:
-        """The rounding error to be expected in each equation's sum."""
-        return EPS * abs(self.bread) @ (self.magnitude + self.se)
-
-    @cached_property
-    def rounding(self) -> Array:
-        """The step that rounding alone could call for."""
-        return abs(self.inverse) @ self.noise
 
     def within(self, errors: float, slack: Array) -> bool:
         """Whether the step is at most so many standard errors, and each sum as small beside its terms."""

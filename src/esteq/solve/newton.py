@@ -33,6 +33,7 @@ class Newton:
         route = system.route
         dear = route.name != "factored" or system.nobs * len(beta) > _CHEAP
         self._coasts = dear and not route.linear and not system.passes_are_dear
+        self._sprints = not (dear or route.linear or system.passes_are_dear or self.course.bounds)
         self.course.visit(beta)
         try:
             return self._iterate(self._begin(system, beta, guide))
@@ -83,6 +84,8 @@ class Newton:
     def _step(self, local: Local, near: bool) -> Local | None:
         """The next linearisation, or None if this is as close to the root as rounding allows."""
         system, fraction = local.system, 1.0
+        if self._sprints and not near and not system.precise and (ahead := self._sprint(local)):
+            return ahead
         while fraction > 1e-14:
             beta = self.course.inside(local.moved(fraction * local.step))
             sums = system.sums(beta) if self._coasts or fraction < 1 else self._sums(local, beta)
@@ -107,6 +110,24 @@ class Newton:
         if local.rough:
             return Local(system, local.beta)
         raise Stalled("no progress", local.beta)
+
+    def _sprint(self, local: Local) -> Local | None:
+        """Full Newton steps, with no more checks than that each is under half the one before."""
+        system, beta, step, length, reached = local.system, local.beta, local.step, local.distance, None
+        while length > self._tolerance:
+            trial = local.moved(step, beta)
+            sums = system.sums(trial, jacobian=True, meat=True)
+            try:
+                step = np.linalg.solve(-sums.jacobian, sums.total)
+            except np.linalg.LinAlgError:
+                break
+            before, length = length, local.length(step)
+            if not length < 0.5 * before or (reached is None and not local.length(local.inverse @ sums.total) < before):
+                break
+            self._visit(beta := trial)
+            reached = sums
+        self._sprints = reached is not None
+        return reached and Local(system, beta, reached)
 
     def _coast(self, local: Local, beta: Array, step: Array, last: Array | None = None) -> tuple[Array, bool]:
         """Broyden's steps from `beta` for as long as they close in, and whether they arrived."""

@@ -50,11 +50,11 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
     _require_rows(system)
     course, local, failure = Course(names, history=[at]), None, Stalled("singular", at)
     with np.errstate(all="ignore"):
-        with suppress(Stalled):
+        with suppress(Stalled, np.linalg.LinAlgError):
             local = Local(system, at)
             local = None if local.is_saturated() else local
         if system.route.may_jump and (local is None or jumps_near(local)):
-            with suppress(Stalled):
+            with suppress(Stalled, np.linalg.LinAlgError):
                 secants = Secants(system, at, course) if local is None else Secants(local.system, at, course, steps_from(local))
                 secants.measure()
                 if jumps := secants.jumps():
@@ -125,14 +125,14 @@ def _persist(system: System, start: Array, course: Course, failure: Stalled) -> 
     last = failure.at
     if not system.route.linear and not (system.size > 50_000 and diverging(system, failure.path) is not None):
         if system.route.may_jump:
-            with suppress(Stalled):
+            with suppress(Stalled, np.linalg.LinAlgError):
                 return by_secants(system, start, course)
         for beta in _fresh_starts(system, start, course, failure):
             last = last if on_bound(course, last) else beta
-            with suppress(Stalled):
+            with suppress(Stalled, np.linalg.LinAlgError):
                 return by_newton(system, beta, course)
     elif course.bounds is not None:
-        with suppress(Stalled):
+        with suppress(Stalled, np.linalg.LinAlgError):
             return by_newton(system, last := shrink(system, start, course), course)
     raise diagnose(system, start, course, failure, last)
 
@@ -155,9 +155,9 @@ def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled
     else:
         signs = np.where(system.jacobian(start).diagonal() > 0, -1.0, 1.0)
         for tried in dict.fromkeys([tuple(signs), (1.0,) * system.k, (-1.0,) * system.k]):
-            with suppress(Stalled):
+            with suppress(Stalled, np.linalg.LinAlgError):
                 yield flow(system, start, course, np.array(tried))
-    with suppress(Stalled):
+    with suppress(Stalled, np.linalg.LinAlgError):
         yield Newton(course).run(system, start).beta
-    with suppress(Stalled):
+    with suppress(Stalled, np.linalg.LinAlgError):
         yield shrink(system, start, course)

@@ -39,7 +39,7 @@ the jump:
 
 def half_width(system: System) -> float:
     """How far a secant reaches on each side, in standard errors."""
-    return max(system.nobs**0.3 / 2, 1.0) * system.k**0.25
+    return max(system.nobs**0.3 / 2, 1.0) * system.k**0.15
 
 
 def square_root(covariance: Array) -> Array:
@@ -69,6 +69,8 @@ class Secants:
             if self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > 1e4:
                 self.system, steps = system.projected(steps.T, steps, precise=True), np.eye(system.k)
                 self._move_to(beta)
+                if not np.linalg.cond(self.meat) < 1e6:  # an equation is the others' rounding error
+                    raise Stalled("singular", beta)
         self.basis, self.steps = self.system.directions, steps
         self.exact: Array | None = None  # marks the equations that do not jump
 
@@ -143,6 +145,9 @@ class Secants:
             more, changes[:, place] = self._sized(factor * steps[:, place], closely=not self._scaled)
             steps[:, place] *= factor * more
             factor, self._scaled = factor if place else more, True
+        moves = (self.basis @ steps)[self.basis.any(axis=1)]
+        if not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11:  # only rounding answers to one
+            raise Stalled("singular", self.beta)
         self._spans = steps
         self._adopt(changes, steps, self.width)
 

@@ -1,0 +1,102 @@
+"""From a record of ψ to the nodes that give its rows, its sums and their derivatives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from esteq.engine import ops
+from esteq.engine.factoring import Factoring, affine
+from esteq.engine.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.engine.limits import MAX_BYTES, require_memory
+from esteq.engine.lowering import Lowering
+from esteq.engine.program import WEIGHTS
+from esteq.engine.record.recording import Record
+from esteq.engine.returns import Arrangement
+from esteq.engine.slopes import STEPS
+
+_BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache
+_BLOCK_ROWS = 2048, 32_768
+_BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
+
+
+class Analysis:
+    """Raises whatever stops ψ from being differentiated."""
+
+    def __init__(self, record: Record, arrangement: Arrangement) -> None:
+        self._tape, self._beta, self._arrangement = record.tape, record.beta, arrangement
+        with self._tape:
+            self.rows = Lowering(arrangement.n, record.beta)
+            parts = self._lower([node for _, node in record.blocks])
+            self.scores = ops.floats(ops.concatenate(parts, 1))
+            self._compact = self.scores  # the scores without a dense copy of a sparse design
+            if len(parts) > 1 and any(part.sparse for part in parts):
+                self._compact = Node("hstack", tuple(parts), None, self.scores.shape, FLOAT)
+                self._compact.sparse = True
+            self.nodes = ancestors([self.scores], lambda node: not node.deps)
+            self._require_memory()
+            self._factoring = Factoring(self.rows)
+            self._sums = {False: self._differentiate(ONE)}
+
+    def _lower(self, blocks: list[Node]) -> list[Node]:
+        if self._arrangement.listed_rows:
+            whole = ops.concatenate([ops.reshape(block, (1, block.size)) for block in blocks], 0)
+            return [self.rows.lower(whole, 0)]
+        return [
+            ops.broadcast(self.rows.shared(ops.reshape(block, (width,))), (ROWS, width))
+            if axis is None
+            else ops.reshape(self.rows.lower(block, axis), (ROWS, width))
+            for block, axis, width in zip(blocks, self._arrangement.axes, self._arrangement.widths, strict=True)
+        ]
+
+    def _require_memory(self) -> None:
+        for node in self.nodes if self.rows.mixing else ():
+            if node.args and not node.deps & BLOCK and not node.sparse:
+                require_memory(node.size, f"An array of shape {node.shape} inside psi", _BROADCAST_REMEDY)
+                if self.rows.moves(node) and 8 * node.size * self._beta.size > MAX_BYTES // 4:
+                    raise Unrecordable("rows mix, and the exact derivatives would need too much memory")
+
+    def _differentiate(self, weight: Node) -> tuple[Node, Node]:
+        total = self._factoring.sum(self.scores, weight)
+        q, p = self._arrangement.q, self._beta.size
+        return ops.reshape(total, (q,)), ops.reshape(self._factoring.jacobian(total), (q, p))
+
+    def outputs(self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False) -> list[Node]:
+        """The nodes for "scores", for "factors", or for "sums" with weights, a Jacobian and scores."""
+        if what == "scores":
+            return [self._compact]
+        with self._tape:
+            if what == "factors":
+                return [part for term in self._factoring.factors(self.scores) for part in term]
+            if weighted not in self._sums:
+                self._sums[weighted] = self._differentiate(WEIGHTS)
+        return [*self._sums[weighted][: 1 + jacobian], *[self._compact] * scores]
+
+    def culprit(self) -> Node:
+        """The first operation that combines rows."""
+        first = min(self.rows.mixing, key=lambda node: node.serial)
+        combining = ("reduce", "cumsum", "scatter", "discrete", "take", "dot", "slice")
+        found = [node for node in ancestors([first]) if node.line and node.deps and node.kind in combining]
+        return found[-1] if found else first
+
+    def mixes(self) -> bool:
+        return bool(self.rows.mixing)
+
+    def is_linear(self) -> bool:
+        return self.scores in affine(self.scores, self.rows)
+
+    def may_jump(self) -> bool:
+        def steps(node: Node) -> bool:
+            if node.kind != "each":
+                return node.kind == "discrete"
+            return node.static in STEPS or node.static in (np.remainder, np.copysign) or node.dtype.kind == "i"
+
+        return any(node.deps & BETA and steps(node) for node in self.nodes)
+
+    def block_rows(self) -> int:
+        q = self._arrangement.q
+        if self._compact.sparse:  # each block yields dense q × q sums, so they must be few
+            return int(np.clip(64 * _BLOCK_ENTRIES // q, *_BLOCK_ROWS))
+        widest = max(q, *(node.size // ROWS for node in self.nodes if ROWS in node.shape and not node.sparse))
+        batch = max((source.batch[0] for source in self.rows.sources.values() if source.batch), default=1)
+        rows = min(max(_BLOCK_ENTRIES // widest, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
+        return max(16, min(rows, 64 * _BLOCK_ENTRIES // (widest * batch)))
