@@ -120,7 +120,7 @@ def _collapse(scores: Scores, roles: list[str], by_row: bool, number: int, part:
     rows = slice(None) if part.kept is None else part.kept
     copies, counted = np.ones(stored), np.zeros(stored, bool)
     copies[rows] = 1 if part.freq is None else part.freq
-    counted[part.counted if part.kept is None else part.kept[part.counted]] = True
+    counted[part.in_piece(part.counted)] = True
     for column in columns:
         if local is not None:
             column.align(column.codes, column.codes < 0, local)

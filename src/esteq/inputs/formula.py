@@ -22,13 +22,24 @@ def factors_of(terms: Iterable[Term]) -> list[Factor]:
     return list(dict.fromkeys(factor for term in terms for factor in term))
 
 
-def require_own_row(factor: Factor, frame: Frame, state: dict[str, Any], rows: Array | None) -> None:
-    """Refuse to replay a term such as `I(x - x.mean())`, which other data would give another meaning."""
+class NoRows(InputError):
+    """No row is complete. `gaps` counts the missing values in each column."""
+
+    gaps: dict[str, int]
+
+
+def require_own_row(
+    factor: Factor, frame: Frame, state: dict[str, Any], rows: Array | None, parts: Sequence[Array] = ()
+) -> None:
+    """Refuse to replay a term such as `I(x - x.mean())`, which other data would give another meaning.
+
+    It must have the same values on each of `parts` of the rows, by default their halves, as on them all.
+    """
     if factor.calls is None or factor.looks_along_rows or factor.text == f"C({''.join(factor.variables)})":
         return
     rows = np.arange(frame.rows.n) if rows is None else rows
     whole = evaluate(factor, frame, copy.deepcopy(state), rows).column
-    for part in np.array_split(np.arange(len(rows)), 2):
+    for part in parts or np.array_split(np.arange(len(rows)), min(len(rows), 2)):
         alone, among = (
             np.asarray(evaluate(factor, frame, copy.deepcopy(state), rows[part]).column),
             whole[part],
@@ -63,7 +74,7 @@ class Evaluated:
         state: dict[str, Any] | None = None,
         only: Array | None = None,
     ) -> None:
-        self.frame, self.state = frame, copy.deepcopy(state) if state else {}
+        self.frame, self.factors, self.state = frame, factors, copy.deepcopy(state) if state else {}
         self._codes: dict[str, Numeric | Categorical] = {}
         # A lag must see the rows that are to be dropped, and a spline's knots must not.
         early = [f for f in factors if f.looks_along_rows or f.fills_gaps or not f.learns]
@@ -83,7 +94,9 @@ class Evaluated:
         self.n = frame.rows.n if self.kept is None else len(self.kept)
         if not self.n:
             why = f"Every row has a missing value in {listing(absent)}" if absent else "The frame has no rows"
-            raise InputError(f"{why}, so no data are left.")
+            error = NoRows(f"{why}, so no data are left.")
+            error.gaps = self.gaps
+            raise error
         self.values = {
             f.text: whole[f].take(self.kept) if f in whole else evaluate(f, frame, self.state, self.kept)
             for f in factors

@@ -53,7 +53,7 @@ _FUNCTIONS = {
     "Surv": _side_by_side,
     "offset": TRANSFORMS["I"],
 }
-_STATEFUL = {name for name, f in _FUNCTIONS.items() if hasattr(f, "__is_stateful_transform__")} - {"Q"}
+STATEFUL = {name for name, f in _FUNCTIONS.items() if hasattr(f, "__is_stateful_transform__")} - {"Q"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Factor:
     @property
     def learns(self) -> bool:
         """Whether the expression takes knots or a centre from the data."""
-        return self._uses(_STATEFUL)
+        return self._uses(STATEFUL)
 
     def evaluate(self, frame: Frame, state: dict[str, Any], rows: Array | None = None) -> Any:
         """The values on these rows. What is learnt from the data is kept in `state`, and used if there."""

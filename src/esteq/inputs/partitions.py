@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -38,14 +39,19 @@ def take(value: Any, rows: Any) -> Any:
 
 
 def join(*values: Any) -> Any:
-    """Pieces of one column, end to end, as Dask itself would gather them."""
+    """Pieces of one column, end to end. Categories that differ between pieces are sorted."""
     values = tuple(value for value in values if value.shape[0]) or values[:1]
     if len(values) == 1:
         return values[0]
     if library(values[0]) == "pandas":
         from dask.dataframe.dispatch import concat
 
-        return concat(list(values), uniform=True, ignore_order=True)
+        joined = concat(list(values), uniform=True, ignore_order=True)
+        for name in joined.select_dtypes("category") if joined.ndim == 2 else ():
+            levels = joined[name].cat.categories
+            if not all(levels.equals(value[name].cat.categories) for value in values):
+                joined[name] = joined[name].cat.reorder_categories(levels.sort_values())
+        return joined
     if is_sparse(values[0]):
         from scipy.sparse import vstack
 
@@ -193,11 +199,13 @@ class Partitions(StaysHome):
                 continue
         raise _changed()
 
-    def stack(self, f: Callable[[int, Piece], Any], lengths: Sequence[int], shape: tuple[int, ...]) -> Any:
-        """A Dask array of floats whose chunks, of these `lengths`, are `f(number, piece)`."""
+    def stack(self, f: Callable[[int, Piece], Any], lengths: Sequence[int] | None, shape: tuple[int, ...]) -> Any:
+        """A Dask array of floats whose chunks are `f(number, piece)`, by default as long as the pieces."""
         import dask.array
 
-        tasks = zip(self._tasks(_run, f, self._columns), lengths, strict=True)
+        self._align(self._columns, trusting=len(self._columns) == 1 or lengths is not None)
+        sizes = lengths or self.lengths or [np.nan] * len(self)
+        tasks = zip(self._tasks(partial(_chunk, shape), f, self._columns), sizes, strict=True)
         return dask.array.concatenate([dask.array.from_delayed(t, (n, *shape), float) for t, n in tasks if n])
 
 
@@ -223,8 +231,16 @@ def _changed() -> InputError:
 def _run(f: Any, keys: list[Hashable], lengths: list[int] | None, number: int, *values: Any) -> Any:
     found = {value.shape[0] for value in values}
     if len(found) > 1 or (lengths is not None and found != {lengths[number]}):
-        raise _Uneven("The partitions have changed length since the fit.")
+        raise _Uneven
     return f(number, dict(zip(keys, values, strict=True))) if found != {0} else None
+
+
+def _chunk(shape: tuple[int, ...], *task: Any) -> Any:
+    try:
+        rows = _run(*task)
+    except _Uneven:
+        raise _changed() from None
+    return np.empty((0, *shape)) if rows is None else rows
 
 
 def _caught(f: Any, keys: list[Hashable], lengths: list[int] | None, number: int, *values: Any) -> Any:

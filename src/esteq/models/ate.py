@@ -26,6 +26,10 @@ _METHODS = {
     "ipw": "inverse probability weighting",
     "gformula": "the g-formula",
 }
+_OVERLAP = (
+    "its checks of overlap look at all the propensities. esteq.fit takes equations.aipw, ipw and gformula "
+    "on Dask"
+)
 _CONTRASTS = {"difference": "difference", "ratio": "log_ratio"}  # and the name of each one's parameter
 
 
@@ -162,7 +166,7 @@ def ate(
 
     method = str(method).lower().replace("-", "").replace("_", "")
     _check_options(treatment, method, contrast, family or link, normalize, clip)
-    options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov}
+    options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _OVERLAP}
     reader = partial(read, y, X, columns={"treatment": treatment}, binary=True, **options)
     sample = reader(designs={"propensity": propensity})
     if "propensity" not in sample.designs:

@@ -105,6 +105,7 @@ def cox(
     sample = read(
         y,
         X,
+        why_not_dask="each event is compared with all the rows still at risk",
         weights=weights,
         freq=freq,
         cluster=cluster,

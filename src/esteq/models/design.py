@@ -53,7 +53,7 @@ def design(
     names = [columns] if isinstance(columns, str) else list(columns)
     roles = {f"column {name!r}": name for name in names}
     parts = {f"part {place}": None for place in range(formula.count("|"))}
-    sample = read(formula, frame, columns=roles, designs=parts, outcomes=None, binary=True)
+    sample = read(formula, frame, columns=roles, designs=parts, outcomes=None, binary=True, why_not_dask="its matrices are in memory")
     assert sample.source is not None
 
     def labelled(X: Any, labels: Any, index: Any) -> Any:

@@ -75,6 +75,11 @@ class _Working(Covariance):
         variance = Information("model", "the working covariance, taken as true").estimate(root)
         return replace(variance, matrix=self.scale * variance.matrix)
 
+_WHOLE_CLUSTERS = (
+    "a working correlation takes the rows of a cluster together. Under independence, glm with cluster= is "
+    "the same model"
+)
+
 
 class _Solution(NamedTuple):
     beta: Array
@@ -273,6 +278,7 @@ def gee(
     sample = read(
         y,
         X,
+        why_not_dask=_WHOLE_CLUSTERS,
         weights=weights,
         freq=freq,
         cluster=cluster if _is_kind(cov) else None,

@@ -16,7 +16,7 @@ from esteq.cov.model import Dispersion, Information
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, IdentificationError, InputError
 from esteq.models.least_squares import conditioned, constant_column, regress
-from esteq.models.regression import Regression
+from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.solve.root import Root
 
@@ -30,9 +30,13 @@ _PRECISIONS = "Weights are read as precisions: the variance of a row is divided 
 class GLMFit(Regression):
     """The result of `glm`. With `trials`, fitted values, residuals and predictions are proportions."""
 
-    def __init__(self, *arguments: Any, family: Family, trials: Array | None, **options: Any) -> None:
+    def __init__(self, *arguments: Any, family: Family, **options: Any) -> None:
         super().__init__(*arguments, link=family.link, **options)
-        self._family, self._trials = family, trials
+        self._family = family
+
+    @property
+    def _trials(self) -> Array | None:
+        return self._sample.columns.get("trials")
 
     @property
     def _outcome(self) -> Array:
@@ -64,6 +68,10 @@ class GLMFit(Regression):
 
 
 def _pearson(root: Root, sample: Sample, family: Family) -> float:
+    if sample.whole is not None:
+        from esteq.models.partitioned.results import over_parts
+
+        return over_parts(root, lambda root, sample, *_: _pearson(root, sample, family))
     require_unchanged(root)
     width, counts = sample.X.shape[1], sample.counts
     with np.errstate(all="ignore"):
@@ -116,6 +124,18 @@ def _checked(sample: Sample, family: Family) -> tuple[Sample, Array | None]:
     if not trials.all():  # such a row is no observation
         sample = replace(sample, freq=(trials > 0) * (1.0 if sample.freq is None else sample.freq))
     return sample, trials
+
+
+def _extras(sample: Sample) -> dict[str, Array]:
+    """The columns that ψ takes by keyword."""
+    columns = {"offset": sample.offset, "trials": sample.columns.get("trials")}
+    return {role: column for role, column in columns.items() if column is not None}
+
+
+def _arguments(family: Family, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
+    sample, trials = _checked(sample, family)
+    sample = sample if trials is None else replace(sample, columns={**sample.columns, "trials": trials})
+    return sample, (sample.y, sample.X, *_extras(sample).values())
 
 
 def starting_values(sample: Sample, family: Family) -> Array:
@@ -196,6 +216,8 @@ def _theta(sample: Sample, mu: Array) -> float:
     while high < np.log(1e6 * mu.mean()) and score(high) > 0:
         low, high = high, high + 1
     if not high < np.log(1e6 * mu.mean()):
+        if sample.whole is not None:  # all the rows may show what these few do not
+            return float(np.sqrt(len(mu)) * mu.mean())
         raise IdentificationError(
             f"{sample.outcome!r} varies no more than Poisson counts would, so the estimate of theta is "
             "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."
@@ -275,15 +297,16 @@ def glm(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
         outcomes=2, binary=kind.name == "binomial", takes_offset=True,
     )  # fmt: skip
-    sample, trials = _checked(sample, kind)
-    columns = {role: c for role, c in {"offset": sample.offset, "trials": trials}.items() if c is not None}
-    data, names = (sample.y, sample.X, *columns.values()), sample.names
-    if isinstance(kind, families.Binomial) and trials is None:
+    arguments = partial(_arguments, kind)
+    (sample, data), names = arguments(sample), sample.names
+    columns, trials = _extras(sample), sample.columns.get("trials")
+    if isinstance(kind, families.Binomial) and trials is None and sample.whole is None:
         kind = replace(kind, binary=bool(((sample.y == 0) | (sample.y == 1)).all()))
     joint = kind.name == "negative_binomial" and theta is None
     first = families.family_of("poisson", link) if joint else kind
     psi = _binding(partial(linear.glm, family=first), list(columns))
-    problem = sample.pose(psi, data, starting_values(_proportions(sample, trials), first), names)
+    start = starting_values(_proportions(sample, trials), first)
+    problem = sample.pose_all(psi, data, arguments, start, names, recount=trials is not None)
     try:
         root = problem.solve()
     except ConvergenceError as error:
@@ -298,11 +321,11 @@ def glm(
     if joint:
         mu = kind.link.inverse(sample.X @ root.params + _or_zero(sample.offset))
         psi = _binding(partial(linear.negative_binomial, link=link), list(columns))
-        problem = sample.pose(
-            psi, data, np.append(root.params, _theta(sample, mu)), sample.names_with("theta")
-        )
+        start = np.append(root.params, _theta(sample, mu))
+        problem = sample.pose_all(psi, data, arguments, start, sample.names_with("theta"))
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))
     title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
     model = _model(sample, kind, root.nobs - root.k)
-    return GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind, trials=trials)
+    fit = GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind)
+    return fit if sample.whole is None else by_partition(fit)

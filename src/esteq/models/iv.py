@@ -45,10 +45,7 @@ class IVFit(Regression):
         from esteq.equations.linear import ols
 
         problem = self._sample.pose(ols, (y, X), np.zeros(X.shape[1]))
-        test = Fit(problem.solve(), problem.layout, self._covariance)[tested].wald()
-        mean_square = test.statistic / (test.df if np.isinf(test.denominator) else 1) * test.df / df
-        denominator = self.nobs - X.shape[1] if np.isinf(test.denominator) else test.denominator
-        return Test(title, mean_square, df, denominator)
+        return f_test(title, Fit(problem.solve(), problem.layout, self._covariance), tested, df)
 
     @cached_property
     def first_stage(self) -> dict[str, Test]:
@@ -93,13 +90,25 @@ class IVFit(Regression):
         return Test("Sargan test of the surplus instruments", float(self.nobs * share), df)
 
     def _statistics(self) -> list[tuple[str, str]]:
-        with suppress(EsteqError):  # as with fewer clusters than instruments
-            weak = ", so the instruments are weak and these intervals unreliable"
-            return [
-                ("First stage", f"F = {test.statistic:,.1f} for {name}" + weak * (test.statistic < WEAK))
-                for name, test in self.first_stage.items()
-            ]
-        return [("First stage", "no F under this covariance; .first_stage says why")]
+        return weakness(self)
+
+
+def f_test(title: str, fit: Fit, tested: list[int], df: int) -> Test:
+    test = fit[tested].wald()
+    mean_square = test.statistic / (test.df if np.isinf(test.denominator) else 1) * test.df / df
+    denominator = fit.nobs - len(fit.params) if np.isinf(test.denominator) else test.denominator
+    return Test(title, mean_square, df, denominator)
+
+
+def weakness(fit: Any) -> list[tuple[str, str]]:
+    """The first-stage F statistics, for the display."""
+    with suppress(EsteqError):  # as with fewer clusters than instruments
+        weak = ", so the instruments are weak and these intervals unreliable"
+        return [
+            ("First stage", f"F = {test.statistic:,.1f} for {name}" + weak * (test.statistic < WEAK))
+            for name, test in fit.first_stage.items()
+        ]
+    return [("First stage", "no F under this covariance; .first_stage says why")]
 
 
 def _side_by_side(left: Any, right: Any) -> Any:
@@ -200,6 +209,10 @@ def iv(
         raise InputError("iv needs instruments: write 'y ~ x + d | x + z', or pass the matrix Z after X.")
     sample.require_finite()
     endogenous, excluded = _roles(sample)
+    if sample.whole is not None:
+        from esteq.models.partitioned.iv import two_stages
+
+        return two_stages(sample, endogenous=endogenous, excluded=excluded)  # type: ignore[return-value]
     data = sample.y, sample.X, _projection(sample, endogenous)
     problem = sample.pose(linear.iv, data, np.zeros(sample.X.shape[1]), sample.names)
     root = replace(problem.solve(), refit=partial(_both_stages, sample, endogenous))

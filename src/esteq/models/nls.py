@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,12 +11,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.keywords import entry_point
-from esteq.api.optimise import maximise, score
+from esteq.api.optimise import beside, maximise, score
 from esteq.api.problem import Bounds, Fixed, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
-from esteq.engine.build import companion
 from esteq.engine.delta import linearise
 from esteq.engine.psi import plain
 from esteq.engine.system import System
@@ -36,9 +36,10 @@ def _slopes(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
 
 def _gauss_newton(curve: Callable[..., Any], system: System, beta: Array) -> System:
     """A system whose rows are √w J, so that its meat is JᵀWJ."""
-    route = companion(system.route, partial(_slopes, curve), beta, len(beta))
-    weights = None if system.weights is None else np.sqrt(system.weights)
-    return System(route, weights, system.freq, None if system.right is None else system.right.T)
+    rows: Any = beside(system, partial(_slopes, curve), beta, len(beta))
+    if rows.weights is not None:
+        rows = replace(rows, power=0.5) if rows.partitioned else replace(rows, weights=np.sqrt(rows.weights))
+    return rows.projected(None if system.right is None else system.right.T, None)
 
 
 def _classical(curve: Callable[..., Any], sigma2: float, root: Root) -> Array:
@@ -74,11 +75,21 @@ class CurveFit(Fit):
 
     @cached_property
     def fitted(self) -> Array:
+        if self._root.system.partitioned:
+            return self._lazy(lambda y, mean: mean)
         y, x = self.data
         return read_only(self._curve(plain(x), self._layout.unpack(self.params.copy())) + np.zeros(len(y)))
 
+    def _lazy(self, f: Callable[[Any, Any], Any]) -> Any:
+        """A function of the outcome and the curve in each row, as a Dask array."""
+        curve = self._curve
+        rows: Any = beside(self._root.system, lambda y, x, t: f(y, curve(x, t) + np.zeros_like(y)), self.params, 1)
+        return rows.values(self.params)[:, 0]
+
     @cached_property
     def residuals(self) -> Array:
+        if self._root.system.partitioned:
+            return self._lazy(lambda y, mean: y - mean)
         return read_only(self.data[0] - self.fitted)
 
     def predict(self, x: Any) -> Estimate:

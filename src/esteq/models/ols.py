@@ -20,7 +20,7 @@ from esteq.inputs.arrays import read_only
 from esteq.inputs.rows import Rows
 from esteq.models import effects, gls
 from esteq.models.least_squares import constant_column, dense
-from esteq.models.regression import Regression
+from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
@@ -96,7 +96,7 @@ class OLSFit(Regression):
             return super().loglik
         weights, n = self.weights, self.nobs
         logs = 0 if weights is None else self._total(np.log(np.where(weights > 0, weights, 1)), self.freq)
-        return float(logs - n * (np.log(2 * np.pi * self.rss / n) + 1)) / 2
+        return normal_loglik(self.rss, n, logs)
 
     @cached_property
     def leverage(self) -> Array:
@@ -169,7 +169,19 @@ class OLSFit(Regression):
         return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {np.sqrt(self.sigma2):.4g}")]
 
 
+def normal_loglik(rss: float, n: int, log_weights: float) -> float:
+    return float(log_weights - n * (np.log(2 * np.pi * rss / n) + 1)) / 2
+
+
+def _arguments(sample: Sample) -> tuple[Sample, tuple[Any, Any]]:
+    return sample, (sample.y if sample.offset is None else sample.y - sample.offset, sample.X)
+
+
 def _rss(root: Root, sample: Sample, y: Array, X: Any) -> float:
+    if sample.whole is not None:
+        from esteq.models.partitioned.results import over_parts
+
+        return over_parts(root, _rss)
     require_unchanged(root)
     squares, counts = (y - X @ root.params) ** 2, sample.counts
     return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0])
@@ -191,7 +203,8 @@ def _ridge(sample: Sample, penalty: Any) -> Callable[..., Any]:
         np.isfinite(penalty) & (np.asarray(penalty) >= 0)
     ):
         raise InputError(f"ridge must be a number of zero or more, or {width} of them; got {penalty!r}.")
-    share = np.full(width, penalty, float) / (sample.rows.n if sample.counts is None else sample.counts.sum())
+    mass = sample.rows.n if sample.counts is None else sample.counts.sum()
+    share = np.full(width, penalty, float) / (mass if sample.whole is None else sample.whole.census.mass)
     if isinstance(penalty, Real) and (constant := constant_column(sample.X)):
         share[constant[0]] = 0
 
@@ -257,9 +270,10 @@ def ols(
     from esteq.equations import linear
 
     sample = read(
-        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, takes_offset=True
-    )
-    y, X = sample.y if sample.offset is None else sample.y - sample.offset, sample.X
+        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, takes_offset=True,
+        why_not_dask=None if sigma is None and ar1 is None else "sigma and ar1 mix each row with others",
+    )  # fmt: skip
+    _, (y, X) = _arguments(sample)
     psi, title, notes, ones, rho = linear.ols, "Least squares", [], None, None
     if sigma is not None or ar1 is not None:
         whiten, rho, note = _whitening(sample, sigma, ar1)
@@ -268,10 +282,11 @@ def ols(
     if penalised := ridge is not None and bool(np.any(ridge)):
         psi, title = _ridge(sample, ridge), "Ridge regression"
         notes.append("The intervals cover the penalised coefficients, which are shrunk towards zero.")
-    problem = sample.pose(psi, (y, X), np.zeros(X.shape[1]), sample.names)
+    problem = sample.pose_all(psi, (y, X), _arguments, np.zeros(X.shape[1]), sample.names)
     root = problem.solve()
     model = None if penalised else _classical(root, sample, y, X)
-    return OLSFit(
+    fit = OLSFit(
         root, problem.layout, sample, psi, (y, X), model,
         title=title, notes=notes, ones=ones, rho=rho, ridge=penalised,
     )  # fmt: skip
+    return fit if sample.whole is None else by_partition(fit)

@@ -18,6 +18,11 @@ from esteq.models.sample import Sample, read
 from esteq.solve import search
 from esteq.solve.root import Root
 
+_EXACT = (
+    "its exact solution is a linear program in all the rows. esteq.fit with equations.quantile finds one "
+    "that is as good statistically"
+)
+
 
 class QuantileFit(Regression):
     """The result of `quantile`.
@@ -90,7 +95,7 @@ def quantile(
 
     if not (isinstance(tau, Real) and 0 < tau < 1):
         raise InputError(f"tau must be one number between 0 and 1, such as 0.9; got {tau!r}.")
-    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov)
+    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=_EXACT)
     refit = partial(_estimates, sample.y, conditioned(sample), tau)
     psi, data = partial(linear.quantile, tau=tau), (sample.y, sample.X)
     problem = sample.pose(psi, data, refit(), sample.names)

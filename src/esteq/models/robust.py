@@ -14,7 +14,7 @@ from esteq.cov.model import ModelBased, to_directions
 from esteq.errors import ConvergenceError, IdentificationError, InputError, unknown
 from esteq.inputs.arrays import read_only
 from esteq.models.least_squares import Conditioned, conditioned, gram, inverse_root, regress
-from esteq.models.regression import Regression
+from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.solve.root import Root
 
@@ -156,10 +156,12 @@ def robust(
     for name, value in ("k", k), ("scale", 1 if isinstance(scale, str) else scale):
         if not (isinstance(value, Real) and 0 < value < np.inf):
             raise InputError(f"{name} must be a positive number; got {value!r}.")
-    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov)
+    why = "a median needs all the residuals, which scale='joint' does not" if scale == "mad" else None
+    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=why)
     rows, joint = conditioned(sample), scale == "joint"
     y, p = rows.take(sample.y), rows.X.shape[1]
-    shrink = 1 - p / (len(y) if sample.freq is None else rows.take(sample.freq).sum())
+    nobs = len(y) if sample.freq is None else rows.take(sample.freq).sum()
+    shrink = 1 - p / (nobs if sample.whole is None else sample.whole.census.nobs)
     search = partial(_reweighted, y, rows, rule=scale, target=shrink * linear.huber_variance())
     beta = regress(y, rows.X, rows.counts)
     if loss != "huber":
@@ -168,13 +170,14 @@ def robust(
     start, data = rows.back @ beta, (sample.y, sample.X)
     psi = partial(linear.robust, loss=loss, k=k, scale=None if joint else size, shrink=shrink)
     start, names = (np.append(start, size), sample.names_with("scale")) if joint else (start, sample.names)
-    problem = sample.pose(psi, data, start, names)
+    problem = sample.pose_all(psi, data, lambda rows: (rows, (rows.y, rows.X)), start, names)
     root = problem.solve()
     size = float(root.params[-1]) if joint else size
     formula = partial(_huber_covariance, sample=sample, scale=size, loss=loss, k=k)
     model = ModelBased(formula, "Huber's formula, for symmetric errors that are alike", root.nobs - p)
-    return RobustFit(
-        root, problem.layout, sample, psi, data, model if sample.weights is None else None,
+    fit = RobustFit(
+        root, problem.layout, sample, psi, data, model if sample.weights is None and sample.whole is None else None,
         title=f"Robust regression, {loss} loss with k = {k:g}", scale=size, loss=loss, k=k,
         notes=[] if joint else [f"The errors treat the scale, {size:.4g}, as known."],
     )  # fmt: skip
+    return fit if sample.whole is None else by_partition(fit)

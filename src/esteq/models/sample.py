@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +15,11 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.errors import InputError, listing
 from esteq.inputs.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
+from esteq.inputs.lazy import by_partition_refusal, holds_lazy
 from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
 
 if TYPE_CHECKING:
+    from esteq.models.partitioned.reading import Whole
     from esteq.models.source import Source
 
 
@@ -30,11 +32,20 @@ class Design:
     y: Any = None
     outcome: str = "y"
     encoding: Any = None  # how a formula made it
+    levels: tuple[Any, Any] | None = None  # the categories that the outcome codes as 0 and 1
 
     @property
     def names(self) -> tuple[str, ...]:
         """A name for each column's coefficient."""
         return self.labels or tuple(f"beta[{place}]" for place in range(self.X.shape[1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Learnt:
+    """For reading one partition: what a formula has learnt from them all."""
+
+    state: dict[str, Any] = field(default_factory=dict)
+    designs: dict[str, Design] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +61,7 @@ class Sample:
     covariance: Covariance | None  # None stands for "model", which is known only after the fit
     source: Source | None = None  # the frame, if there was a formula
     notes: list[str] = field(default_factory=list)
+    whole: Whole | None = None  # the Dask data, if these are only a few rows drawn from them
 
     @property
     def y(self) -> Array:
@@ -122,6 +134,24 @@ class Sample:
         problem.system.route.psi.index = self.rows.index
         return problem
 
+    def pose_all(
+        self,
+        psi: Callable[..., Any],
+        data: Sequence[Any],
+        arguments: Arguments,
+        init: Any,
+        names: Sequence[str],
+        *,
+        recount: bool = False,
+    ) -> Problem:
+        """`pose`, but on the `whole` if there is one, where `arguments` makes each partition's `data`."""
+        if self.whole is None:
+            return self.pose(psi, data, init, names)
+        return self.whole.pose(psi, self.whole.dataset(arguments, recount=recount), init, names)
+
+
+# Takes a sample to the same with the weights that ψ has, and ψ's data.
+Arguments = Callable[[Sample], tuple[Sample, tuple[Any, ...]]]
 
 _USE_A_FORMULA = "Drop or impute such rows first; a formula drops those with missing values."
 
@@ -141,6 +171,8 @@ def read(
     outcomes: int | None = 1,
     binary: bool = False,
     takes_offset: bool = False,
+    why_not_dask: str | None = None,
+    learnt: Learnt | None = None,
 ) -> Sample:
     """Check and align a model's arguments. With a formula, incomplete rows are dropped from all together.
 
@@ -160,20 +192,32 @@ def read(
         Whether an outcome with two categories is read as 0 for the first and 1 for the second.
     takes_offset
         Whether the model has any use for `offset(...)` in the formula.
+    why_not_dask
+        What stops the model from working by partition. Otherwise, it must heed `Sample.whole`.
+    learnt
+        Given when the data are one partition of many.
     """
     given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {})}
     given = {role: value for role, value in given.items() if value is not None}
     covariance = None if cluster is None and isinstance(cov, str) and cov == "model" else choose(cov, cluster)
+    if holds_lazy(y, X, designs):
+        if why_not_dask is not None:
+            raise InputError(by_partition_refusal("This model", why_not_dask))
+        from esteq.models.partitioned.reading import read_partitions
+
+        options = {"intercept": intercept, "outcomes": outcomes, "binary": binary, "takes_offset": takes_offset}
+        return read_partitions(y, X, given, designs or {}, covariance, **options)
     source, notes = None, list[str]()
     if isinstance(y, str):
         from esteq.models.source import from_formula
 
         source, found, given, notes = from_formula(
-            {"X": y, **(designs or {})}, X, given, covariance, intercept=intercept, binary=binary
+            {"X": y, **(designs or {})}, X, given, covariance, intercept=intercept, binary=binary, learnt=learnt
         )
         rows, covariance = source.rows, covariance and source.resolve(covariance)
     else:
         found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given)
+    rows = rows if learnt is None else replace(rows, partial=True)
     if "offset" in given and offset is None and not takes_offset:
         raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
     own = found["X"]

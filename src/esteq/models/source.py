@@ -19,7 +19,7 @@ from esteq.inputs.formula import Encoding, Evaluated, factors_of, require_own_ro
 from esteq.inputs.formula_frame import Column, Frame
 from esteq.inputs.formula_terms import Factor, Formula, parse, take
 from esteq.inputs.rows import Rows
-from esteq.models.sample import Design, repeated
+from esteq.models.sample import Design, Learnt, repeated
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,7 @@ class Source:
         """The dropped rows, in words."""
         if self.kept is None:
             return None
-        counts = ", ".join(f"{name} ({count:,})" for name, count in self.gaps.items())
-        return f"{self.frame.rows.n - self.rows.n:,} of {self.frame.rows.n:,} rows dropped: {counts}"
+        return dropped_rows(self.rows.n, self.frame.rows.n, self.gaps)
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""
@@ -146,6 +145,11 @@ class Scenario:
         return self.source.counted if self.rows is self.source.rows else None
 
 
+def dropped_rows(kept: int, given: int, gaps: Mapping[str, int]) -> str:
+    counts = ", ".join(f"{name} ({count:,})" for name, count in gaps.items())
+    return f"{given - kept:,} of {given:,} rows dropped: {counts}"
+
+
 def _plain(column: Column) -> Any:
     return np.asarray(column) if isinstance(column, pd.Categorical) else column
 
@@ -192,25 +196,50 @@ def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, F
     return found
 
 
-def _outcome(evaluated: Evaluated, formula: Formula, binary: bool, notes: list[str]) -> Array | None:
+def _two_levels(evaluated: Evaluated, formula: Formula) -> tuple[Any, Any] | None:
+    """The categories of an outcome that has just two."""
+    column = evaluated.values[formula.outcomes[0].text].column if len(formula.outcomes) == 1 else None
+    levels = column.remove_unused_categories().categories if isinstance(column, pd.Categorical) else ()
+    return (levels[0], levels[1]) if len(levels) == 2 else None
+
+
+def _outcome(evaluated: Evaluated, formula: Formula, levels: tuple[Any, Any] | None, notes: list[str]) -> Array | None:
     if not formula.outcomes:
         return None
     factor, *others = formula.outcomes
-    column = evaluated.values[factor.text].column
-    if binary and not others and isinstance(column, pd.Categorical):
-        levels = column.remove_unused_categories().categories
-        if len(levels) == 2:
-            notes.append(f"{factor.text} is coded 1 for {levels[1]} and 0 for {levels[0]}.")
-            return read_only((column == levels[1]).astype(float))
+    if levels is not None:
+        notes.append(f"{factor.text} is coded 1 for {levels[1]} and 0 for {levels[0]}.")
+        return read_only((evaluated.values[factor.text].column == levels[1]).astype(float))
     columns = [evaluated.numbers(factor) for factor in formula.outcomes]
     return read_only(np.column_stack(columns) if others else columns[0])
 
 
-def _counted(given: Mapping[str, Any]) -> Array | None:
+def _counted(given: Mapping[str, Any], partial: bool) -> Array | None:
     """Which rows have a weight other than zero, or None if all have."""
     flags = [as_numbers(given[role], role) != 0 for role in ("weights", "freq") if role in given]
     counted = np.all(flags, axis=0) if flags else None
-    return None if counted is None or counted.all() or not counted.any() else counted
+    return None if counted is None or counted.all() or not (partial or counted.any()) else counted
+
+
+def complete_rows(
+    formulas: Mapping[str, Any],
+    data: Any,
+    given: Mapping[str, Any],
+    covariance: Covariance | None,
+    state: dict[str, Any] | None = None,
+) -> tuple[dict[str, Formula], Evaluated, dict[str, Any]]:
+    """The parsed formulas, and their factors and the `given` columns on the rows that have them all."""
+    frame = Frame(data)
+    given = {role: repeated(value, frame.rows.n) for role, value in given.items()}
+    beside = {
+        value if isinstance(value, str) else role: frame.column(value, role)
+        for role, value in {**(covariance.columns if covariance else {}), **given}.items()
+    }
+    columns = {role: frame.column(value, role) for role, value in given.items()}
+    parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
+    terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
+    evaluated = Evaluated(frame, factors_of(terms), beside, state)
+    return parsed, evaluated, {role: _plain(take(column, evaluated.kept)) for role, column in columns.items()}
 
 
 def from_formula(
@@ -221,29 +250,25 @@ def from_formula(
     *,
     intercept: bool,
     binary: bool,
+    learnt: Learnt | None = None,
 ) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
     """The source, designs, columns and notes of a sample."""
-    frame = Frame(data)
-    given = {role: repeated(value, frame.rows.n) for role, value in given.items()}
-    beside = {
-        value if isinstance(value, str) else role: frame.column(value, role)
-        for role, value in {**(covariance.columns if covariance else {}), **given}.items()
-    }
-    columns = {role: frame.column(value, role) for role, value in given.items()}
-    parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
-    terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
-    evaluated = Evaluated(frame, factors_of(terms), beside)
-    columns = {role: _plain(take(column, evaluated.kept)) for role, column in columns.items()}
-    counted = _counted(columns)
+    parsed, evaluated, columns = complete_rows(formulas, data, given, covariance, learnt and learnt.state)
+    frame, counted = evaluated.frame, _counted(columns, partial=learnt is not None)
     evaluated.require_finite(counted)
     designs: dict[str, Design] = {}
     notes: list[str] = []
     for role, formula in parsed.items():
-        y = _outcome(evaluated, formula, binary, notes)
-        encoding = evaluated.encoding(formula.parts[0], counted, intercept or role != "X")
+        if learnt is not None and learnt.designs:
+            levels, encoding = learnt.designs[role].levels, learnt.designs[role].encoding
+            y = _outcome(evaluated, formula, levels, notes)
+        else:
+            levels = _two_levels(evaluated, formula) if binary else None
+            y = _outcome(evaluated, formula, levels, notes)
+            encoding = evaluated.encoding(formula.parts[0], counted, intercept or role != "X")
         outcome = ", ".join(factor.text for factor in formula.outcomes)
         designs[role] = Design(
-            build(encoding, evaluated, counted), encoding.coding.names, y, outcome, encoding
+            build(encoding, evaluated, counted), encoding.coding.names, y, outcome, encoding, levels
         )
     if offsets := parsed["X"].offsets:
         keyword = as_numbers(columns["offset"], "offset") if "offset" in columns else 0.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,12 +14,14 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.agreement import spread_rows
 from esteq.errors import InputError, listing
+from esteq.inputs.arrays import NUMERIC
 from esteq.inputs.partitions import Partitions, Piece, join, take
 from esteq.inputs.rows import Rows
 from esteq.inputs.tasks import StaysHome
 
 SAMPLE_ROWS = 100_000
 _SAMPLE_ENTRIES = 2**23
+_RARE = 400  # rows added for a column that would otherwise be constant in the sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +35,17 @@ class Part:
     kept: Array | None = None  # where these rows are in the partition, if a formula dropped others
     gaps: Mapping[str, int] = field(default_factory=dict)  # the missing values that made it drop them
     telling: Array | None = None  # rows that the sample must have, such as one of each category
+    learnt: Any = None  # the centres and scales that a formula found in it
     source: Any = None  # what a model made of the partition
     dropped: int = 0  # rows of the partition
 
     @property
     def stored(self) -> int:
         return self.rows.n + self.dropped
+
+    def in_piece(self, rows: Array) -> Array:
+        """Where some of these rows are in the partition."""
+        return rows if self.kept is None else self.kept[rows]
 
     @property
     def counted(self) -> Array:
@@ -58,6 +65,7 @@ class _Entry(NamedTuple):
     gaps: Mapping[str, int]
     piece: Piece
     stands_for: Array
+    learnt: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +89,26 @@ class Census:
     has_sampling_weights: bool
     gaps: dict[str, int]
     sample: Drawn
+    learnt: list[tuple[int, Any]]  # for each partition with rows, their number and `Part.learnt`
 
     @property
     def n(self) -> int:
         return sum(self.lengths)
+
+
+def _unlike(piece: Piece, drawn: Array, counted: Array, most: int) -> Iterator[Array]:
+    """For each column of numbers that is constant in the rows `drawn`, some rows where it differs."""
+    for value in piece.values():
+        if hasattr(value, "iloc"):
+            columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+            columns = [c.to_numpy() for c in columns if isinstance(c.dtype, np.dtype)]
+        else:
+            columns = list(value.reshape(len(value), -1).T) if isinstance(value, np.ndarray) else []
+        for column in columns:
+            if column.dtype.kind in NUMERIC and (column[drawn] == (usual := column[drawn[0]])).all():
+                differs = column != usual
+                if differs.any():
+                    yield counted[differs[counted]][:most]
 
 
 def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census:
@@ -97,16 +121,19 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
         quota = min(len(counted), math.ceil(wanted * (stored / sum(known) if known else 1 / count)))
         rows = counted[spread_rows(len(counted), quota)] if quota else counted
         stands_for = np.full(quota, len(counted) / max(quota, 1))
-        if part.telling is not None:
-            extra = np.setdiff1d(part.telling, rows)
-            rows, stands_for = np.append(rows, extra), np.append(stands_for, np.ones(len(extra)))
-        rows = rows if part.kept is None else part.kept[rows]
+        if quota < len(counted):
+            extra = [part.in_piece(part.telling)] if part.telling is not None else []
+            extra += _unlike(piece, part.in_piece(rows), part.in_piece(counted), math.ceil(_RARE / count))
+            extra_rows = np.setdiff1d(np.concatenate([rows[:0], *extra]), rows := part.in_piece(rows))
+            rows, stands_for = np.append(rows, extra_rows), np.append(stands_for, np.ones(len(extra_rows)))
+        else:
+            rows = part.in_piece(rows)
         weights, freq = part.weights, part.freq
         nobs = len(counted) if freq is None else round(freq[counted].sum())
         mass = nobs if weights is None else weights.sum() if freq is None else weights @ freq
         sampling = weights is not None and bool(((weights != 0) & (weights != 1)).any())
         sample = {key: take(value, rows) for key, value in piece.items()}
-        return [_Entry(number, stored, part.rows.n, len(counted), nobs, mass, sampling, part.gaps, sample, stands_for)]
+        return [_Entry(number, stored, part.rows.n, len(counted), nobs, mass, sampling, part.gaps, sample, stands_for, part.learnt)]
 
     entries: list[_Entry] = partitions.add(enter, operator.add) or []
     stored, lengths = [0] * count, [0] * count
@@ -120,9 +147,10 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
         )
     if not any(entry.size for entry in entries):
         raise InputError("Every row has a weight of zero, so no data are left.")
-    _, _, _, sizes, nobs, masses, sampling, _, pieces, stands_for = zip(*entries, strict=True)
+    _, _, _, sizes, nobs, masses, sampling, _, pieces, stands_for, _ = zip(*entries, strict=True)
     weights = np.concatenate(stands_for)
     origins = np.repeat([entry.number for entry in entries], list(map(len, stands_for)))
     pooled = {key: join(*(piece[key] for piece in pieces)) for key in pieces[0]}
     sample = Drawn(pooled, weights / weights.mean(), origins)
-    return Census(lengths, sum(stored), sum(sizes), sum(nobs), float(sum(masses)), any(sampling), gaps, sample)
+    learnt = [(entry.n, entry.learnt) for entry in entries if entry.n]
+    return Census(lengths, sum(stored), sum(sizes), sum(nobs), float(sum(masses)), any(sampling), gaps, sample, learnt)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -114,13 +114,13 @@ class Partitioned(System):
     def has_sampling_weights(self) -> bool:
         return self.dataset.census.has_sampling_weights
 
-    def on(self, number: int, part: Part, beta: Array | None = None) -> System | None:
+    def on(self, number: int, part: Part) -> System | None:
         """The ordinary system of one partition, or None if none of its rows counts."""
         if not part.rows.n:
             return None
         assert isinstance(self.route, Recorded)
         psi, start = self.route.psi, sum(self.dataset.census.lengths[:number])
-        whole = Recorded(windowed(psi, part.data, self.n, start), self.route.start if beta is None else beta)
+        whole = Recorded(windowed(psi, part.data, self.n, start), self.route.start)
         own = bound(psi, part.data, part.rows.n)
         own.index = part.rows.index
         weights = part.weights if part.weights is None or self.power == 1 else part.weights**self.power
@@ -152,6 +152,16 @@ class Partitioned(System):
             return np.zeros((part.rows.n, width)) if local is None else f(local)
 
         return self.dataset.stack(rows, (width,))
+
+    def values(self, beta: Array) -> Any:
+        """A Dask array of ψ in every row, whatever its weight."""
+
+        def rows(number: int, part: Part) -> Array:
+            local = self.on(number, replace(part, weights=None, freq=None))
+            assert local is not None
+            return np.concatenate(local.reduce(beta, lambda block: [block.scores]))
+
+        return self.dataset.stack(rows, (self.route.arrangement.q,))
 
     def companion(self, function: Callable[..., Any], beta: Array, equations: int) -> Partitioned:
         """Another function of the same rows, with the same weights."""

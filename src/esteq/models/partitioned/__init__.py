@@ -1,0 +1,1 @@
+"""Built-in models on Dask data. Imported on first use."""
