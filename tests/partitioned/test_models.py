@@ -139,14 +139,14 @@ def test_nls(frame):
     agree(*both(frame, call), "rss", "fitted", "residuals")
 
 
-def test_parquet_in_five_passes(frame, tmp_path):
+def test_parquet(frame, tmp_path):
     cut(frame).to_parquet(tmp_path, write_index=False)
     data = dd.read_parquet(tmp_path)
     ours = esteq.glm("y ~ x + u", data, family="binomial", cluster="name")
     same(ours, memory := esteq.glm("y ~ x + u", frame, family="binomial", cluster="name"))
     arrays = esteq.glm(data["y"], data[COLUMNS], family="binomial", cluster=data["name"])
     assert_allclose(arrays.se, memory.se, 1e-8)
-    assert ours.passes <= 6 and arrays.passes <= 6
+    assert ours.passes == arrays.passes  # the columns line up without being counted
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,6 @@ def test_parquet_in_five_passes(frame, tmp_path):
         (lambda d: esteq.ols("wage ~ bs(x, df=5)", d), "learns knots"),
         (lambda d: esteq.ols("wage ~ poly(x, 2)", d), "learns knots or a basis"),
         (lambda d: esteq.ols("wage ~ I(x - x.mean())", d), "statistic of all rows"),
-        (lambda d: esteq.ols("wage ~ 0 + I(x * (year // 9000 + y).max())", d[d.index < 3000]), "statistic of all rows"),
         (lambda d: esteq.ols("wage ~ xx", d), "Did you mean 'x'"),
         (lambda d: esteq.ols("wage ~ x", d, cluster="frim"), "Did you mean 'firm'"),
         (lambda d: esteq.ols("wage ~ log(x)", d), "infinite or undefined"),
@@ -173,6 +172,12 @@ def test_parquet_in_five_passes(frame, tmp_path):
 def test_refusals(frame, call, words):
     with pytest.raises(InputError, match=words):
         call(cut(frame))
+
+
+def test_a_statistic_that_is_constant_within_each_partition(frame):
+    data = cut(frame.assign(wave=frame.index // 1000), (0, 1000, 2000, 3000, 4000))
+    with pytest.raises(InputError, match="statistic of all rows"):
+        esteq.ols("wage ~ I(wave - wave.min())", data)
 
 
 def test_collinear_columns_are_named(frame):

@@ -125,8 +125,8 @@ class Excerpt:
             plan = self._whole.plan_at(beta)
         except Unrecordable as error:  # another branch of ψ
             raise refusal(f"{error}, at {line_of(error)}") from None
-        if plan.rows.mixing:
-            raise refusal(f"rows are combined with other rows at {plan.culprit().where()}")
+        if plan.mixes:
+            raise refusal(f"rows are combined with other rows at {plan.analysis.culprit().where()}")
         return _Shifted(PlanPoint(plan, beta), self._start)
 
     def labels(self) -> dict[int, str]:

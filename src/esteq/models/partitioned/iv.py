@@ -34,6 +34,12 @@ def _as_read(sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
     return sample, ()
 
 
+def _exact(slopes: Array, sample: Sample) -> Array:
+    """The first stage, in which a regressor that is an instrument keeps its zeros."""
+    whole, sizes = np.round(slopes), np.sqrt(gram(sample.designs["Z"].X).diagonal())
+    return np.where(sizes @ abs(slopes - whole) <= 1e-11 * sizes @ abs(whole), whole, slopes)
+
+
 def _second_stage(slopes: Array, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
     return sample, (sample.y, sample.X, sample.designs["Z"].X @ slopes)
 
@@ -76,7 +82,8 @@ def two_stages(sample: Sample, **roles: Any) -> PartitionedIV:
     assert whole is not None
     squares, products = whole.dataset(_as_read).add(partial(_products, back))
     half = inverse_root(squares)
-    dataset = whole.dataset(partial(_second_stage, back @ half @ (whitened := half.T @ products)))
+    whitened = half.T @ products
+    dataset = whole.dataset(partial(_second_stage, _exact(back @ half @ whitened, sample)))
     problem = whole.pose(linear.iv, dataset, np.zeros(sample.X.shape[1]), sample.names)
     model, title = Homoskedastic(), "Two-stage least squares"
     fit = PartitionedIV(IVFit(problem.solve(), problem.layout, sample, linear.iv, (), model, title=title, **roles))

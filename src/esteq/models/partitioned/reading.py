@@ -166,7 +166,7 @@ def read_partitions(
         needed = [*(name for factor in factors for name in factor.variables), *beside]
         ordered = sorted(narrowed(X, needed).columns, key=list(X.columns).index)  # as `.` has them
         frame, values = X, values | labels | {"X": X[ordered]}
-        dropping = covariance and covariance.with_columns(dict.fromkeys(labels, ""))
+        dropping = covariance.with_columns(dict.fromkeys(labels, "")) if covariance and labels else None
     alike = {role: value for role, value in values.items() if isinstance(value, str | Real | None)}
     columns = tuple(role for role in given if role not in _KEYWORDS)
     reader = Reader(alike, tuple(designs), columns, dropping, options, Learnt())
