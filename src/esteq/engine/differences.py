@@ -11,7 +11,7 @@ from esteq._types import Array
 
 Along = Callable[[float], Array]  # a function of the distance moved in one direction
 
-_CHANGE = 1e-4  # the relative change in a function at which truncation and rounding are both small
+_CHANGE = 1e-5  # the relative change in a function at which truncation and rounding are both small
 _ENOUGH = 3e-8
 _RATIO = 1.9  # not 2, at which both steps could round alike and hide the error
 
@@ -25,14 +25,15 @@ class Slope(NamedTuple):
 def _relative(values: Array, scale: Array) -> float:
     """The largest entry in units of `scale`, over the entries that have a scale and a value."""
     ratio = abs(values) / scale
-    return float(np.max(ratio, where=np.isfinite(ratio), initial=0.0))
+    largest = ratio.max()
+    return float(largest if largest < np.inf else np.max(ratio, where=np.isfinite(ratio), initial=0.0))
 
 
 def find_step(along: Along, centre: Array, scale: Array, step: float, least: float) -> tuple[float, Array]:
     """A step of at least `least` that changes the function slightly beside `scale`, and the value there."""
     for _ in range(12):
         value = along(step)
-        if (np.isfinite(centre) & ~np.isfinite(value)).any():
+        if not np.isfinite(value).all() and (np.isfinite(centre) & ~np.isfinite(value)).any():
             step, least = step / 1e3, least / 1e3
             continue
         change = _relative(value - centre, scale) / _CHANGE
@@ -44,11 +45,11 @@ def find_step(along: Along, centre: Array, scale: Array, step: float, least: flo
     return step, along(step)
 
 
-def extrapolate(along: Along, step: float, scale: Array, ahead: Array | None = None) -> Slope:
+def extrapolate(along: Along, step: float, scale: Array) -> Slope:
     """The slope at zero by Richardson's rule, at the step near `step` where its error is least."""
 
-    def attempt(h: float, value: Array | None = None) -> tuple[float, Slope]:
-        near = ((along(h) if value is None else value) - along(-h)) / (2 * h)
+    def attempt(h: float) -> tuple[float, Slope]:
+        near = (along(h) - along(-h)) / (2 * h)
         far = (along(_RATIO * h) - along(-_RATIO * h)) / (2 * _RATIO * h)
         error = (near - far) / (_RATIO**2 - 1)
         if (np.isfinite(near) & ~np.isfinite(far)).any() or not np.isfinite(near).any():
@@ -56,7 +57,7 @@ def extrapolate(along: Along, step: float, scale: Array, ahead: Array | None = N
         size = _relative(near, scale)
         return (_relative(error, scale) / size if size else 0.0), Slope(near + error, error, h)
 
-    worst, best = attempt(step, ahead)
+    worst, best = attempt(step)
     for factor in (1 / 10, 10):
         moved = False
         for _ in range(6):
@@ -84,7 +85,7 @@ def jacobian(function: Callable[[Array], Array], at: Array, steps: Array | None 
 
             if steps is None or not steps[place]:
                 size = abs(float(at[place]))
-                step = 10 * find_step(along, centre, scale, 1e-4 * (size or 1), 1e-7 * size)[0]
+                step = 100 * find_step(along, centre, scale, 1e-4 * (size or 1), 1e-7 * size)[0]
             else:
                 step = steps[place]
             slopes.append(extrapolate(along, step, scale).value)

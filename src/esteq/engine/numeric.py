@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import dense
-from esteq.engine.differences import Slope, extrapolate, find_step
+from esteq.engine.differences import extrapolate, find_step
 from esteq.engine.limits import require_memory
 from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
@@ -95,21 +95,41 @@ class _Point:
     def scores(self, rows: Selection) -> Array:
         return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again
 
-    def _slope(
-        self, function: Callable[[Array], Array], centre: Array, scale: Array, direction: Array, rough: bool
-    ) -> Slope:
-        def along(h: float) -> Array:
-            return function(self._beta + h * direction)
+    def _along(self, function: Callable[[Array], Array], direction: Array) -> Callable[[float], Array]:
+        return lambda h: function(self._beta + h * direction)
 
-        moving = direction != 0
+    def _step(self, function: Callable[[Array], Array], centre: Array, scale: Array, direction: Array) -> tuple[float, Array]:
+        """A good step in a direction, and the function's value there."""
+        moving, known = direction != 0, self._route._steps
         size = float(np.min(abs(self._beta[moving] / direction[moving])))
-        guess = min(self._route._steps.get(direction.tobytes(), np.inf), 1e-2 * size or np.inf)
-        guess = guess if guess < np.inf else 1e-4
-        step, ahead = find_step(along, centre, scale, guess, 1e-7 * size)
-        self._route._steps[direction.tobytes()] = step
+        guess = min(known.get(direction.tobytes(), 1e-5 * (size or 1)), max(1e-2 * size, 1e-3) if size else np.inf)
+        step, ahead = find_step(self._along(function, direction), centre, scale, guess, 1e-7 * size)
+        known[direction.tobytes()] = step
+        return step, ahead
+
+    def _slopes(
+        self, function: Callable[[Array], Array], centre: Array, scale: Array, directions: Array, rough: bool = False
+    ) -> tuple[Array, Array | None]:
+        """The slopes along the rows of `directions`, and their errors, each with the directions first.
+
+        Central differences are checked all at once, by a longer one in a mixed direction. If that
+        disagrees, each is extrapolated from the step that suits it best.
+        """
+        steps, ahead = map(np.array, zip(*(self._step(function, centre, scale, d) for d in directions), strict=True))
+        lengths = steps.reshape(-1, *[1] * centre.ndim)
         if rough:
-            return Slope((ahead - centre) / step, np.zeros_like(centre), step)
-        return extrapolate(along, step, scale, ahead)
+            return (ahead - centre) / lengths, None
+        moves, mixture = steps[:, None] * directions, 1.5 + np.cos(np.arange(len(steps)) ** 2) / 2
+        changes = (ahead - np.array([function(self._beta - move) for move in moves])) / 2
+        mixed = (function(self._beta + mixture @ moves) - function(self._beta - mixture @ moves)) / 2
+        gap = mixed - np.tensordot(mixture, changes, 1)
+        if (abs(gap) <= 3e-9 * abs(changes).sum(axis=0)).all():
+            return changes / lengths, gap / lengths / len(steps)
+        slopes = [
+            extrapolate(self._along(function, direction), 10 * step, scale)
+            for direction, step in zip(directions, steps, strict=True)
+        ]
+        return np.array([slope.value for slope in slopes]), np.array([slope.error for slope in slopes])
 
     def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
         scores = self.scores(rows) if want.jacobian else self._matrix(self._beta, rows)
@@ -118,22 +138,15 @@ class _Point:
         if not want.jacobian:
             return Partial(total, scores=scores)
         scale = _spread(scores) * weights.sum()
-        directions = np.eye(len(self._beta)) if want.directions is None else want.directions
-        slopes = [
-            self._slope(lambda beta: weights @ self._matrix(beta, rows), total, scale, direction, want.rough)
-            for direction in directions.T
-        ]
-        jacobian, error = np.array([(slope.value, slope.error) for slope in slopes]).transpose(1, 2, 0)
-        return Partial(total, jacobian, scores, None if want.rough else error)
+        directions = np.eye(len(self._beta)) if want.directions is None else want.directions.T
+        slopes, errors = self._slopes(lambda b: weights @ self._matrix(b, rows), total, scale, directions, want.rough)
+        return Partial(total, slopes.T, scores, None if errors is None else errors.T)
 
     def factors(self, rows: Selection) -> Factors:
         scores = self.scores(rows)
         (n, q), p = scores.shape, len(self._beta)
-        require_memory(n * q * p, "The Jacobian of every row, on the numeric route,")
-        scale = np.broadcast_to(_spread(scores), scores.shape)
-        left = np.empty((p, n, q))
-        for place, direction in enumerate(np.eye(p)):
-            left[place] = self._slope(lambda b: self._matrix(b, rows).copy(), scores, scale, direction, False)[0]
+        require_memory(3 * n * q * p, "The Jacobian of every row, on the numeric route,")
+        left, _ = self._slopes(lambda beta: self._matrix(beta, rows).copy(), scores, _spread(scores), np.eye(p))
         right = np.broadcast_to(np.eye(p)[:, None], (p, n, p))
         return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
 
@@ -141,5 +154,5 @@ class _Point:
 def _spread(scores: Array) -> Array:
     """The root mean square of each equation; NaN for one without data, which sets no scale."""
     spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
-    constant = (scores[0] == scores[-1]) & np.isclose(spread, abs(scores[0]), rtol=1e-12, atol=0)
+    constant = (scores[0] == scores[-1]) & (abs(spread - abs(scores[0])) <= 1e-12 * spread)
     return np.where(spread > 0, spread, 1.0) if constant.all() else np.where(constant, np.nan, spread)

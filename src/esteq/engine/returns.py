@@ -39,7 +39,7 @@ def blocks_of(returned: Any, layout: Layout) -> Blocks:
             raise PsiError("psi returned None. It must return its equations, with a row per observation.")
         return [(".".join(map(str, path)), value)]
 
-    return walk(returned, ())
+    return [("", returned)] if type(returned) is np.ndarray else walk(returned, ())
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ class Arrangement:
 
     def matrix(self, values: Sequence[Any]) -> Any:
         """The (n, q) array, from the blocks' values."""
+        if self.axes == (0,) and len(self.shapes[0]) == 2:
+            return values[0]
         if self.listed_rows:
             return np.reshape(values, (self.n, -1))
         columns = [

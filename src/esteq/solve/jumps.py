@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.system import System
 
-_ROWS = 20_000  # looked at in all
+_ROWS = 5000  # looked at in all
 _TRACKED = 256  # followed closely
 _DEPTH = 14  # halvings after which a bend that has not shrunk is a jump
 _SPLITS = 36
@@ -43,8 +43,10 @@ def find_jump(system: System, beta: Array, reach: Array, among: Array | None = N
     """
     if system.size > 4 * _ROWS and (few := system.subsample(_ROWS)) is not None:
         system, reach = few, reach * (system.size / few.size) ** 0.3
-    floor = 2e-2 if system.route.name == "numeric" else 1e-4  # there, differences show small jumps too
-    values = {at: rows_at(system, beta + at * reach) for at in (-1.0, 0.0, 1.0)}
+    numeric = system.route.name == "numeric"
+    floor = 2e-2 if numeric else 1e-4  # there, the check on finite differences shows small jumps
+    reach = reach / 2 if numeric else reach
+    values = {at: rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
     size = np.sqrt(np.mean(values[0.0] ** 2, axis=0))
     watched = (np.ptp(values[0.0], axis=0) > 1e-9 * size) | (size > 1e-3 * abs(values[1.0] - values[0.0]).max(axis=0))
     scale = np.where(watched & (True if among is None else among), size, np.inf)
@@ -55,6 +57,9 @@ def find_jump(system: System, beta: Array, reach: Array, among: Array | None = N
         bend = abs(values[centre - half] - 2 * values[centre] + values[centre + half]) / scale
         return np.where(np.isfinite(bend), bend, 0)
 
+    fourth = values[-1.0] + values[1.0] - 4 * (values[-0.5] + values[0.5]) + 6 * values[0.0]
+    if (abs(fourth) < floor * scale).all():  # which a jump anywhere between would break
+        return None
     first = bends(0.0, 1.0).max(axis=1)
     if len(first) > _TRACKED and system.route.name == "factored":
         tracked = np.sort(np.argpartition(first, -_TRACKED)[-_TRACKED:])

@@ -124,11 +124,19 @@ class Local:
 
     def is_saturated(self) -> bool:
         """Whether an equation is zero in every row only because ψ has rounded to its limit."""
-        if self.system.route.linear or (np.sqrt(self.sums.meat.diagonal()) > 1e4 * self.noise).all():
+        system, still = self.system, np.sqrt(self.sums.meat.diagonal()) <= 1e4 * self.noise
+        if system.route.linear or not still.any():
             return False
         step = 1e-10 * (self.magnitude + self.se) * (1.5 + np.cos(np.arange(len(self.se))))
-        seen, expected = self.sums.total - self.system.total(self.moved(step)), self.bread @ step
-        return not (abs(seen - expected) <= 0.3 * abs(expected) + 1e4 * self.noise).all()
+        expected = self.bread @ step
+
+        def responds(seen: Array) -> bool:
+            return bool((abs(seen - expected) <= 0.3 * abs(expected) + 1e4 * self.noise)[still].all())
+
+        few = system.subsample(100) if system.size > 20_000 else None  # enough for an equation without data
+        if few and responds((few.total(self.beta) - few.total(self.moved(step))) * system.size / few.size):
+            return False
+        return not responds(self.sums.total - system.total(self.moved(step)))
 
     def root(self, course: Course, params: Array) -> Root:
         total = self.sums.total if params is self.beta else np.zeros_like(self.step)

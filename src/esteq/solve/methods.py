@@ -33,7 +33,7 @@ def jumps_near(local: Local) -> bool:
 
 def _newton(system: System, start: Array, course: Course, definite: bool, patient: bool) -> Local:
     """From the root of a subsample, if there are many rows."""
-    size = max(4000, 25 * len(start), int(system.size**0.7))
+    size = max(4000, 25 * len(start), min(600 * len(start), system.size // 8), int(system.size**0.7))
     few = None
     if system.size > 4 * size and not system.route.linear and course.max_iter is None:
         few = system.subsample(size)

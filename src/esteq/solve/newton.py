@@ -29,7 +29,7 @@ class Newton:
         first = len(self.course.history)
         self._last_step = first + (self.course.max_iter or (_STEPS if self.patient else 25))
         self._damped = 0
-        self._tolerance = self.tolerance or 1e-9 * system.nobs**0.5
+        self._tolerance = self.tolerance or 2e-9 * system.nobs**0.5
         route = system.route
         dear = route.name != "factored" or system.nobs * len(beta) > _CHEAP
         self._coasts = dear and not route.linear and not system.passes_are_dear
@@ -131,7 +131,7 @@ class Newton:
 
     def _coast(self, local: Local, beta: Array, step: Array, last: Array | None = None) -> tuple[Array, bool]:
         """Broyden's steps from `beta` for as long as they close in, and whether they arrived."""
-        inverse = local.inverse
+        inverse, pace = local.inverse, 0.5  # the share of its error that a step is expected to leave
         for _ in range(25):
             if last is not None:
                 weighted = last / local.unit**2
@@ -140,11 +140,12 @@ class Newton:
                 step = step * (weighted @ last / change)
             length = local.length(step)
             trial = self.course.inside(local.moved(step, beta))
-            if not length > 3 * self._tolerance:
+            if not length * pace > self._tolerance:
                 return trial if length < np.inf else beta, True
             following = inverse @ local.system.total(trial)
-            if not local.length(following) < 0.7 * length:
+            if not (pace := local.length(following) / length) < 0.7:
                 break
+            pace = max(pace, 0.03)
             self._visit(trial)
             self._last_step += self.course.max_iter is None  # these steps are cheap, so they are not counted
             beta, last, step = trial, step, following

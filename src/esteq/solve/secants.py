@@ -192,22 +192,29 @@ class Secants:
             if not self._scaled:
                 self._sweep()
             self._close_in()
-        if not self.changes_sign(0.05):
+        if not self.changes_sign(0.1):
             raise Stalled("no progress", self.beta)
 
     def _close_in(self) -> None:
-        best, nearest, idle = self.beta, np.inf, 0
-        for turn in range(self.course.max_iter or 60):
-            if turn == 0 or idle == 4:
-                self.measure()
-            distance = float(np.linalg.norm(np.linalg.solve(self._root_meat, self.total)))
-            idle = 0 if distance < 0.9 * nearest else idle + 1
-            best, nearest = (self.beta, distance) if distance < nearest else (best, nearest)
-            if distance < 1e-3 or idle > 8:
+        """Newton's steps while they gain, then short ones that rattle around the root, and their mean."""
+        self.measure()
+        for turn in range(self.course.max_iter or 30):
+            if self._size(self.total) < 0.5:
                 break
+            if turn % 4 == 3:
+                self.measure()
             self._move_to(self._line_search())
             self.course.visit(self.beta)
-        self._move_to(best)
+        beta, total, points = self.beta, self.total, []
+        for turn in range(40):
+            beta = self.course.inside(beta + self.basis @ self.inverse @ total / (1.5 + turn / 4))
+            total = self.system.total(beta)
+            points.append(beta)
+            if self._size(total) < 0.01:
+                break
+        else:
+            beta = np.mean(points[20:], axis=0)
+        self._move_to(beta)
         self.measure()
 
     def changes_sign(self, within: float) -> bool:
