@@ -188,7 +188,7 @@ def _residuals(Z: Array, scores: Array, block: Block) -> Array:
     squares = np.einsum("ij,ij->i", scaled, Z)
     told = squares > 0
     r = np.einsum("ij,ij->i", scaled, scores) / np.where(told, squares, 1)
-    if not _agree(scores + Z * abs(r).max(), Z * (r + abs(r).max())[:, None]):
+    if not _agree(scores + Z * (lift := 2 * abs(r).max()), Z * (r + lift)[:, None]):
         raise _refusal("these equations do not share one residual")
     if told.all():
         return r
