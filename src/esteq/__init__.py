@@ -77,4 +77,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("esteq.derive")
     if name == "equations":  # it loads scipy.special
         return importlib.import_module("esteq.equations")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("esteq")
     raise AttributeError(f"module 'esteq' has no attribute {name!r}")

@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 
+import numpy as np
+
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Problem, pose
@@ -17,7 +19,9 @@ from esteq.engine.blame import not_finite
 from esteq.engine.build import companion
 from esteq.engine.gradient import Gradient
 from esteq.engine.system import System
+from esteq.errors import ConvergenceError, IdentificationError, PsiError
 from esteq.results.fit import Fit, Likelihood
+from esteq.solve.jumps import find_jump, mixture
 from esteq.solve.root import Root
 from esteq.solve.summit import Height
 
@@ -38,6 +42,17 @@ def score(f: Callable[..., Any]) -> Callable[..., Any]:
     return Gradient(f)
 
 
+def _require_continuous(sums: System, beta: Array, reach: Array) -> None:
+    with np.errstate(all="ignore"):
+        jumps = sums.route.may_jump and find_jump(sums, beta, reach)
+    if jumps:
+        raise PsiError(
+            "The function itself jumps as the parameters move, as with a threshold inside it, so its optimum is not "
+            "a root of its gradient and has no sandwich. Smooth the step, as in expit((x - threshold) / width), "
+            "or hold the threshold with fixed=."
+        )
+
+
 def maximise(problem: Problem, function: Callable[..., Any], sign: int, **options: Any) -> tuple[Root, float]:
     """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
     levels: dict[bytes, float] = {}
@@ -52,7 +67,14 @@ def maximise(problem: Problem, function: Callable[..., Any], sign: int, **option
             levels[beta.tobytes()] = level = float(sums.total(beta)[0])
             return sign * level
 
-        root = problem.search(height=Height(height, lambda: not_finite(sums, problem.start), **options))
+        try:
+            root = problem.search(height=Height(height, lambda: not_finite(sums, problem.start), **options))
+        except (ConvergenceError, IdentificationError):
+            _require_continuous(sums, problem.start, whole.nudged(problem.start, 0.5) - problem.start)
+            raise
+        if sums.route.may_jump and not root.withheld:
+            se = np.sqrt(abs(root.sandwich(root.meat).diagonal()))
+            _require_continuous(sums, root.params, 3 * root.basis @ (se * mixture(root.k)))
         if root.params.tobytes() not in levels:
             height(root.params)
         return root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from esteq.engine.build import choose_route, fallback
 from esteq.engine.psi import Psi
 from esteq.engine.system import System
 from esteq.errors import EsteqError, InputError
+from esteq.inputs.arrays import as_vector
 from esteq.inputs.params import Layout, flatten
 from esteq.inputs.rows import Rows, as_freq, as_weights
 from esteq.solve.root import Root
@@ -42,15 +44,18 @@ class Problem:
         try:
             root = search(self)
         except EsteqError as error:
-            last = getattr(error, "last", None)
-            route = fallback(self.system.route, self.start if last is None or not np.isfinite(last).all() else last)
-            if route is None:
-                raise
+            failure, last = error, getattr(error, "last", None)
+            route = fallback(self.system.route, self.start)
+            if route is None and last is not None:
+                with suppress(ValueError, ArithmeticError):  # it may be outside the domain of the plain ψ
+                    route = fallback(self.system.route, last)
         else:
             route = fallback(self.system.route, root.params)
             if route is None:
                 require_no_hidden_nan(self.system, root.params)
                 return root
+        if route is None:
+            raise next(iter(self.system.route.psi.raised), failure)
         return replace(self, system=replace(self.system, route=route)).solve(search)
 
 
@@ -73,6 +78,7 @@ def pose(
         raise InputError(f"max_iter must be a whole number above zero, not {max_iter!r}.")
     start, layout = flatten(init)
     psi = Psi(function, data, layout, extra=extra)
+    psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
     route = choose_route(psi, start)
     rows = Rows(route.arrangement.n, psi.index)
     system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
@@ -84,6 +90,11 @@ def pose(
         limits = limits and (np.where(free.any(axis=0), limits[0], -np.inf), np.where(free.any(axis=0), limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
         raise InputError(f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds.")
+    if system.nobs <= system.k:
+        raise InputError(
+            f"There are {system.nobs} rows with weight and {system.k} parameters: no more rows than parameters. "
+            "Standard errors need more rows; use more data or a smaller model."
+        )
     return Problem(system, start, layout, labels, limits, max_iter)
 
 

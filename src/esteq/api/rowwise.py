@@ -42,4 +42,4 @@ def rowwise(f: Callable[..., Any], *, by: Any = None) -> Callable[..., Any]:
     if (missing := (labels != labels) | np.equal(labels.astype(object), None)).any():  # type: ignore[call-overload]
         raise InputError(f"by has a missing label in row {missing.argmax()}. Fill it in, or drop such rows.")
     codes = np.unique(labels, return_inverse=True)[1]
-    return Batched(f, np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]))
+    return Batched(f, np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]), by)

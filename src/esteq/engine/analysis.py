@@ -14,6 +14,8 @@ from esteq.engine.record.recording import Record
 from esteq.engine.returns import Arrangement
 from esteq.engine.slopes import STEPS
 
+_JUMPING = STEPS | {np.remainder, np.fmod, np.copysign, np.arctan2}
+_LENGTHS = (np.absolute, np.fabs, np.square, np.hypot)
 _BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache
 _BLOCK_ROWS = 2048, 32_768
 _BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
@@ -85,12 +87,23 @@ class Analysis:
         return self.scores in affine(self.scores, self.rows)
 
     def may_jump(self) -> bool:
-        def steps(node: Node) -> bool:
-            if node.kind != "each":
-                return node.kind == "discrete"
-            return node.static in STEPS or node.static in (np.remainder, np.copysign) or node.dtype.kind == "i"
-
-        return any(node.deps & BETA and steps(node) for node in self.nodes)
+        lengths: set[Node] = set()  # nodes made from something like |r|, which can be zero where r is
+        for node in self.nodes:
+            function = node.static if node.kind == "each" else None
+            if not node.deps & BETA:
+                continue
+            if node.kind == "discrete" or function in _JUMPING or (function and node.dtype.kind == "i"):
+                return True
+            if function is np.arctan and node.args[0].static is np.divide and node.args[0].args[1].deps & BETA:
+                return True
+            if (function is np.divide and node.args[1] in lengths) or (function is np.power and node.args[0] in lengths):
+                return True
+            known = [arg in lengths for arg in node.args]
+            squared = function is np.multiply and node.args[0] is node.args[1]
+            kept = all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
+            if (node.deps & BLOCK or self.rows.mixing) and (function in _LENGTHS or squared or kept):
+                lengths.add(node)
+        return False
 
     def block_rows(self) -> int:
         q = self._arrangement.q

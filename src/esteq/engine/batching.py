@@ -110,6 +110,10 @@ class _UnitTable(Traced):
         return self._units.part(self._table[key]) if is_label(key) else super().__getitem__(key)
 
 
+class _Row(dict[str, Any]):
+    __getattr__ = dict.__getitem__
+
+
 def _plain_part(value: Any, rows: int | Array) -> Any:
     if isinstance(value, dict):
         return {key: _plain_part(item, rows) for key, item in value.items()}
@@ -118,7 +122,7 @@ def _plain_part(value: Any, rows: int | Array) -> Any:
     if isinstance(rows, np.ndarray):
         return value.take(rows).plain()
     if value.text_columns:
-        return {name: value[name][rows] for name in value.columns}
+        return _Row({name: value[name][rows] for name in value.columns})
     row = with_labels(value.matrix[rows], value.columns)
     row.lookup = lambda key: value[key][rows]
     return row
@@ -127,9 +131,10 @@ def _plain_part(value: Any, rows: int | Array) -> Any:
 class Batched:
     """`function` applied to each row, or to each of `groups`, the positions of the rows of each cluster."""
 
-    def __init__(self, function: Callable[..., Any], groups: list[Array] | None) -> None:
+    def __init__(self, function: Callable[..., Any], groups: list[Array] | None, by: Any = None) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.groups = function, groups
+        self.aligned = {"by": by}  # whose pandas index must be that of the data
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         *data, beta = arguments

@@ -30,7 +30,7 @@ def choose_route(psi: Psi, beta: Array) -> Route:
         raise
     except Exception as error:
         why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
-        reason = f"{why}, at {line_of(error)}"
+        reason = why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
     else:
         reason = None
     if reason is not None:  # outside the handler, so that an error in ψ has a traceback of its own
@@ -45,7 +45,7 @@ def choose_route(psi: Psi, beta: Array) -> Route:
 def companion(route: Route, function: Callable[..., Any], beta: Array, equations: int) -> Route:
     """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
     psi = route.psi.with_function(function, equations)
-    if route.name == "factored" and route.arrangement.n > 8 * _SAMPLE:
+    if route.name != "numeric":
         return Recorded(psi, beta)
     return Numeric(psi, psi.arrange(psi.blocks(beta)))
 
@@ -76,7 +76,7 @@ def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
 def _matches_on_sample(route: Recorded, beta: Array) -> bool:
     n = route.arrangement.n
     size = max(_SAMPLE, 2 * route.arrangement.q)
-    if route.psi.n_data != n or n < 8 * size or route.name != "factored":
+    if route.psi.n_data != n or n < 8 * size or route.name != "factored" or route.plan.tape.doubtful:
         return False
     rows = spread_rows(n, size)
     try:

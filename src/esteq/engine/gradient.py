@@ -12,7 +12,7 @@ from esteq._types import Array
 from esteq.engine import differences, ops
 from esteq.engine.agreement import agree, nudged
 from esteq.engine.factoring import Factoring
-from esteq.engine.graph import FLOAT, Node, Tape, current
+from esteq.engine.graph import FLOAT, Node, Tape, TooLong, current, refuse
 from esteq.engine.lowering import Lowering, raised
 from esteq.engine.record.recording import attempt, recorded_argument, stand_ins
 from esteq.engine.record.standins import StandIns
@@ -20,6 +20,8 @@ from esteq.engine.record.tracer import Traced, as_node
 from esteq.engine.returns import as_block
 from esteq.errors import PsiError
 from esteq.inputs.params import Layout, leaves
+
+_LONGEST = 1000  # operations in the function; its second derivatives take some twenty times as many
 
 
 def _require_rows(shape: tuple[int, ...]) -> None:
@@ -40,6 +42,7 @@ class Gradient:
     def __init__(self, function: Callable[..., Any], sign: int = 1) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.sign = function, sign
+        self._unrecordable: set[Any] = set()  # the shapes of arguments for which recording is a waste
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         tape = current.get()
@@ -56,10 +59,13 @@ class Gradient:
             return values.ravel()
 
         actual = plain(at)
-        for point in (at, nudged(at)):  # at a perfect fit, rounding alone decides the values
+        shapes = tuple(getattr(value, "shape", None) for value in data)
+        # At a perfect fit, rounding alone decides the values, so a second point may settle it.
+        for point in () if shapes in self._unrecordable else (at, nudged(at)):
             try:
                 values, gradient = self._evaluate(data, layout.unpack(point), options)
             except Exception:
+                self._unrecordable.add(shapes)
                 break
             if agree((actual if point is at else plain(point))[:, None], values.reshape(-1, 1)):
                 return gradient if point is at else self._evaluate(data, beta, options)[1]
@@ -78,10 +84,12 @@ class Gradient:
         *data, beta = arguments
         parts = [ops.floats(as_node(value)) for _, value in leaves(beta)]
         flat = ops.concatenate([ops.reshape(part, (part.size,)) for part in parts], 0)
-        tape.variables <<= 1
+        tape.variables, before = tape.variables << 1, len(tape.nodes)
         variable = Node("variable", (flat,), None, flat.shape, FLOAT, tape.variables)
         values = as_node(stand_in(self.function)(*data, Layout.of(beta).unpack(Traced(variable)), **options))
         _require_rows(values.shape)
+        if len(tape.nodes) - before > _LONGEST:
+            raise refuse("it takes too many small steps, as a Python loop over rows does", TooLong)
         values = ops.reshape(ops.floats(values), (values.size,))
         rows = Lowering(values.size, variable)
         lowered = rows.lower(values if self.sign > 0 else ops.each(np.negative, values), 0)

@@ -26,6 +26,7 @@ FLOAT, BOOL, INT = np.dtype(float), np.dtype(bool), np.dtype(np.int64)
 
 _SMALL = 50_000  # entries; an array up to this size is cheap to copy or to keep
 _BUDGET = 40_000  # operands; past this many, ψ is a Python loop and gains nothing from a record
+_NEVER_AT_FAULT = frozenset([np.add, np.subtract, np.multiply, np.divide, np.negative, np.exp, np.log])
 _serial = itertools.count()
 
 
@@ -129,6 +130,7 @@ class Tape:
         self.recording = False  # the user's code is running
         self.guards: list[tuple[Node, bool]] = []  # the branches taken on values that depend on β
         self.escaped = False  # the data reached code that the record cannot see into
+        self.doubtful = False  # ψ did something after which its record must be checked on every row
         self.refusal: Unrecordable | None = None
         self.variables = BETA
         self._spent = 0
@@ -196,7 +198,7 @@ def make(
             tape.nodes[identity] = node
             if tape.recording:
                 tape.spend(len(args))
-                if kind != "each":
+                if kind != "each" or static not in _NEVER_AT_FAULT:
                     node.line = _users_line()
     return node
 

@@ -17,7 +17,7 @@ from esteq.engine.plan import Plan
 from esteq.engine.program import Program
 from esteq.engine.route import Change
 
-_CASTS = (kernels.as_float, kernels.as_int)
+_CASTS = (kernels.as_float, kernels.as_int, np.negative)
 _NAN_TESTS = (np.isnan, np.isfinite, np.isinf)
 
 

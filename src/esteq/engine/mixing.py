@@ -6,6 +6,7 @@ any dependence inside the covariance's own clusters.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -77,14 +78,14 @@ class _Probe:
                 return np.where(sizes > 1e-10, sizes, 0)
         return np.zeros(self.n)
 
-    def reached(self, row: int) -> Array:
-        """The rows of ψ that one row reaches, beyond a trace, and outside the unit that it reaches most."""
+    def reached(self, row: int) -> tuple[int, Array]:
+        """One row's own row of ψ, and those outside that unit which it reaches by more than a trace."""
         sizes = self.moved(np.array([row]))
         reached = sizes > 0.01 / self.n * min(1.0, sizes.max())
-        own = row if self.aligned else sizes.argmax()
+        own = row if self.aligned else int(sizes.argmax())
         reached[own if self.units is None else self.units == self.units[own]] = False
         rows = np.flatnonzero(reached)
-        return rows[np.argsort(-sizes[rows], kind="stable")]
+        return own, rows[np.argsort(-sizes[rows], kind="stable")]
 
     def spill(self) -> Array:
         """Rows that change when only other units do."""
@@ -98,23 +99,64 @@ class _Probe:
 
     def fault(self) -> dict[str, int] | None:
         """None if the rows are valid; two rows that depend on each other; or nothing if all rows do."""
-        suspects = spread_rows(self.inputs, min(5, self.inputs)).tolist()
+        suspects = spread_rows(self.inputs, min(6, self.inputs)).tolist()
         if self.aligned:
             if not len(spilt := self.spill()):
                 return None
             middle = int(spilt[len(spilt) // 2])
             suspects = [middle, max(middle - 1, 0), *suspects]
-        lagged = False
-        for row in suspects:
-            reached = self.reached(row)
+        offsets = {}
+        for row in dict.fromkeys(suspects):
+            own, reached = self.reached(row)
             if len(reached) > max(self.n // 3, 1):
                 return {}
-            lagged |= bool(len(reached))
-            if self.aligned and len(reached) and row in self.reached(int(reached[0])):
+            if self.aligned and len(reached) and row in self.reached(int(reached[0]))[1]:
                 return {"changed": row, "other": int(reached[0])}
+            offsets[row] = self._signed(reached - own)
+        return None if self._are_lags(list(offsets.values())) else {}
+
+    def _signed(self, offsets: Array) -> Array:
+        return (offsets + self.n // 2) % self.n - self.n // 2
+
+    def _are_lags(self, offsets: list[Array]) -> bool:
+        """Whether rows reach others at the same few distances, which explain all that a run of rows reaches."""
+        seen, counts = np.unique(np.concatenate(offsets), return_counts=True)
+        lags = np.append(seen[(counts > 1) | (abs(seen) <= 3)], 0)
+        low, high = 2 * lags.min() - 2, 2 * lags.max() + 2
+        if np.ptp(lags) > max(self.n // 3, 1) or ((seen < low) | (seen > high)).any():
+            return False
         run = np.arange(self.inputs * 3 // 8, self.inputs // 2 + 1)
-        everywhere = (self.moved(run) > 0.01 / self.n).mean() > 0.9 and self.n > 16
-        return {} if everywhere or (self.aligned and not lagged) else None
+        moved = self.moved(run) > 0.01 / self.n
+        if not self.aligned:
+            return self.n <= 16 or moved.mean() <= 0.9
+        if self.units is not None:
+            moved &= ~np.isin(self.units, self.units[run])
+        beyond = self._signed(np.flatnonzero(moved) - run[0])
+        return len(lags) > 1 and bool(((low <= beyond) & (beyond < len(run) + high)).all() or high - low > self.n / 2)
+
+    def moves_with_the_parameters(self) -> bool:
+        """Whether rows mix in more than statistics of single columns, which in a closure are known constants.
+
+        Shuffling each column leaves those alone. An equation without data must not see the data at all.
+        """
+        chosen = np.random.default_rng(0).random(self.n)[slice(None) if self._kin is None else self._kin] < 0.5
+        rows, turns = np.flatnonzero(chosen), itertools.count(1)
+
+        def shuffled(column: Array) -> Array:
+            changed = column.copy()
+            if column.dtype.kind == "f" and (np.nan_to_num(column) % 1).any():
+                changed[rows] = column[np.roll(rows, next(turns))]
+            return changed
+
+        try:
+            if (departure(self._actual, self._scores(shuffled))[~chosen] > 1e-9).any():
+                return True
+            constant = np.ptp(self._actual, axis=0) == 0
+            if not constant.any():
+                return False
+            return bool(self._scores(lambda x: self._changed(x, rows, True, False))[0, constant].tolist() != self._actual[0, constant].tolist())
+        except Exception:  # ψ cannot run on such data
+            return False
 
 
 def _stands_alone(route: Route, beta: Array) -> bool:
@@ -146,7 +188,10 @@ def require_independent(route: Route, beta: Array, units: Callable[[], Array | N
         probes.append((closed_over, arrangement.n))
     groups = units() if probes else None
     for scores, inputs in probes:
-        if (fault := _Probe(scores, inputs, groups).fault()) is not None:
+        probe = _Probe(scores, inputs, groups)
+        if scores is closed_over and route.name == "numeric" and not probe.moves_with_the_parameters():
+            continue
+        if (fault := probe.fault()) is not None:
             where = f" ({route.reason})" if route.name == "general" else ""
             clusters = "" if groups is None else ", which is in another cluster"
             raise PsiError((_IN_GROUPS if fault else _EVERY_ROW).format(where=where, clusters=clusters, **fault))

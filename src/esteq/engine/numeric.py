@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import dense
+from esteq.engine.agreement import agree, dense
 from esteq.engine.differences import extrapolate, find_step
 from esteq.engine.limits import require_memory
 from esteq.engine.psi import Psi
+from esteq.engine.record.standins import Changed
 from esteq.engine.returns import Arrangement
-from esteq.engine.route import Factors, Partial, Selection, Want
+from esteq.engine.route import Change, Factors, Partial, Selection, Want
+from esteq.errors import EsteqError
 from esteq.inputs.arrays import Table
 
 
@@ -57,18 +60,43 @@ class Numeric:
         before, after = (self.psi.matrix(at, self.arrangement)[row].copy() for at in (beta, beta + move))
         return bool(np.allclose(before, after, rtol=1e-9, atol=0))
 
-    def with_constants_changed(self, beta: Array) -> None:
-        return None
+    def _closure_changed(self, beta: Array, change: Change) -> Array:
+        twin = Changed(self.arrangement.n, change)(self.psi.function)
+        return dense(self.psi.with_function(twin, self.psi.equations).matrix(beta, self.arrangement))
+
+    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
+        if self.psi.n_data is not None:
+            return None
+
+        scores = partial(self._closure_changed, beta)
+        try:
+            return scores if agree(self.at(beta).scores(slice(None)), scores(np.copy)) else None
+        except Exception:  # a copy of ψ does not run
+            return None
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         """A NaN is being compared if some number in its place gives the same ψ and another does not."""
-        gappy = [x for _, x in self.psi.columns() if x.dtype.kind == "f" and np.isnan(x.min())]
-        if not gappy or self.psi.n_data != self.arrangement.n:
+        gaps = []
+
+        def filled(column: Array, fill: Callable[..., Array]) -> Array:
+            if column.dtype.kind != "f" or not np.isnan(column.min()):
+                return column.copy()
+            gaps.append(column)
+            return np.where(np.isnan(column), fill(column), column)
+
+        if self.psi.n_data is None:
+            changed = partial(self._closure_changed, beta)
+            try:
+                changed(partial(filled, fill=np.fmin.reduce))
+            except Exception:  # a copy of ψ does not run
+                return None
+        else:
+            changed = lambda change: dense(self.psi.changed(change).matrix(beta, self.arrangement))  # noqa: E731
+            gaps = [x for _, x in self.psi.columns() if x.dtype.kind == "f" and np.isnan(x.min())]
+        if not gaps or len(gaps[0]) != self.arrangement.n:
             return None
-        actual, same = self.at(beta).scores(slice(None)), []
-        for fill in (np.nanmin, np.nanmax):
-            psi = self.psi.changed(lambda x, fill=fill: np.where(np.isnan(x), fill(x, 0), x) if x.dtype.kind == "f" else x)  # type: ignore[misc]
-            same.append((psi.matrix(beta, self.arrangement) == actual).all(axis=1))
+        actual = self.at(beta).scores(slice(None))
+        same = [(changed(partial(filled, fill=edge.reduce)) == actual).all(axis=1) for edge in (np.fmin, np.fmax)]
         compared = np.flatnonzero((same[0] != same[1]) & actual.any(axis=1))
         compared = compared if rows is None else np.intersect1d(compared, rows)
         return int(compared[0]) if len(compared) else None
@@ -90,7 +118,14 @@ class _Point:
         self._route, self._beta = route, beta
 
     def _matrix(self, beta: Array, rows: Selection) -> Array:
-        return dense(self._route.psi.matrix(beta, self._route.arrangement)[rows])
+        psi, arrangement = self._route.psi, self._route.arrangement
+        try:
+            return dense(psi.matrix(beta, arrangement)[rows])
+        except (ValueError, ArithmeticError) as error:  # outside its domain, from which a solver backs off
+            if isinstance(error, EsteqError):
+                raise
+            psi.raised[:] = [error]
+            return np.full((arrangement.n, arrangement.q), np.nan)[rows]
 
     def scores(self, rows: Selection) -> Array:
         return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again

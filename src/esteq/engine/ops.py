@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.graph import BOOL, FLOAT, INT, ONE, ZERO, Node, leaf, make, scalar
+from esteq.engine.graph import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
 from esteq.engine.kernels import as_dense, as_float, chain, scale_sparse, without_overflow
 
 ALL = slice(None)
@@ -229,6 +229,8 @@ def slogdet(a: Node) -> tuple[Node, Node]:
 
 def nonzero(mask: Node) -> Node:
     """The flat positions where `mask` holds. Their number is known only from its values."""
+    if mask.deps & DATA and (tape := current.get()) is not None:
+        tape.escaped = True  # as a length, that number may be used as a statistic of all rows
     return make("nonzero", (mask,), None, (int(np.count_nonzero(mask.value())),), INT)
 
 

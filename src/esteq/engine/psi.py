@@ -21,6 +21,7 @@ from esteq.inputs.params import Layout
 from esteq.inputs.rows import shared_index
 
 _NOT_THE_USERS = tuple(str(Path(file).parent) for file in (__file__, np.__file__))
+_NOT_THE_USERS += (str(Path(__file__).parents[1] / "api"),)
 
 
 def is_users(filename: str) -> bool:
@@ -72,6 +73,14 @@ def plain(value: Any, *, writable: bool = False) -> Any:
     return value
 
 
+def _as_pandas(value: Any) -> Any:
+    import pandas as pd
+
+    if isinstance(value, Table):
+        return pd.DataFrame({name: value[name] for name in value.columns}, copy=True)
+    return pd.Series(plain(value), copy=True)
+
+
 class Psi:
     """ψ(*data, β) as a function of the flat parameter vector.
 
@@ -94,10 +103,13 @@ class Psi:
         self.function, self.layout, self.extra = function, layout, extra
         self.equations = layout.size if equations is None else equations
         self.arguments = argument_names(function, len(data))
-        self.index = shared_index(dict(self._named(data)))
+        self.index = shared_index({**dict(self._named(data)), **getattr(function, "aligned", {})})
         self.series_names = [_series_name(value) for value in data]
         self.data = tuple(map(as_data, data))
-        self._writes = False
+        self._from_pandas = [library(value) == "pandas" for value in data]
+        self._writes = self._wants_pandas = self._ran = False
+        self.repeats: int | None = None  # the length of freq, whose rows need not outnumber the equations
+        self.raised: list[Exception] = []  # the last error that ψ raised at a point that a solver tried
         self._plain: list[Any] | None = None
         lengths = [size for size in map(length, self.data) if size is not None]
         self.n_data: int | None = max(lengths, default=None)
@@ -105,7 +117,7 @@ class Psi:
             raise InputError("The data have no rows.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plain": None, "function": cloudpickle.dumps(self.function)}
+        return {**self.__dict__, "_plain": None, "raised": [], "function": cloudpickle.dumps(self.function)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, function=cloudpickle.loads(state["function"]))
@@ -167,19 +179,34 @@ class Psi:
 
         return self.with_data([take(value) for value in self.data])
 
+    def _call(self, beta: Array) -> Any:
+        if self._wants_pandas:
+            arguments = [_as_pandas(x) if was else plain(x) for x, was in zip(self.data, self._from_pandas, strict=True)]
+        else:
+            if self._plain is None or self._writes:
+                self._plain = [plain(value, writable=self._writes) for value in self.data]
+            arguments = self._plain
+        with np.errstate(all="ignore"):
+            return self.function(*arguments, self.layout.unpack(beta.copy()))
+
     def blocks(self, beta: Array) -> Blocks:
-        """Call ψ. One that writes to its arguments gets copies."""
-        if self._plain is None or self._writes:
-            self._plain = [plain(value, writable=self._writes) for value in self.data]
+        """Call ψ. One that writes to its arguments gets copies, and one that needs pandas gets pandas."""
         try:
-            with np.errstate(all="ignore"):
-                returned = self.function(*self._plain, self.layout.unpack(beta.copy()))
-        except (ValueError, IndexError) as error:
+            returned = self._call(beta)
+        except (ValueError, IndexError, AttributeError) as error:
             if "read-only" in str(error) and not self._writes:
                 self._writes = True
                 return self.blocks(beta)
             self._blame_lengths(error)
-            raise
+            if self._wants_pandas or self._ran or not any(self._from_pandas):
+                raise
+            self._wants_pandas = True
+            try:
+                returned = self._call(beta)
+            except Exception:
+                self._wants_pandas = False
+                raise error from None
+        self._ran = True
         return [(key, as_block(value)) for key, value in blocks_of(returned, self.layout)]
 
     def _blame_lengths(self, error: Exception) -> None:
@@ -192,7 +219,7 @@ class Psi:
             ) from error
 
     def arrange(self, blocks: Blocks) -> Arrangement:
-        return arrange(blocks, self.equations, self.n_data, extra=self.extra)
+        return arrange(blocks, self.equations, self.n_data, extra=self.extra, repeats=self.repeats)
 
     def matrix(self, beta: Array, arrangement: Arrangement) -> Any:
         """The (n, q) array of ψ."""

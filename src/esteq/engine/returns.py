@@ -22,7 +22,7 @@ _SUMMED = (
 
 
 def blocks_of(returned: Any, layout: Layout) -> Blocks:
-    """The arrays in a return value, each with its key. Keys that `init` has too come in its order."""
+    """The arrays in a return value, each with its key. A key that `init` has too takes its place there."""
 
     def walk(value: Any, path: tuple[Any, ...]) -> Blocks:
         if isinstance(value, Mapping):
@@ -31,7 +31,8 @@ def blocks_of(returned: Any, layout: Layout) -> Blocks:
                 for part in layout.parts
                 if part.path[: len(path)] == path and len(part.path) > len(path)
             )
-            keys = order if order.keys() == value.keys() else value
+            others = (key for key in value if key not in order)
+            keys = [key if key in value else next(others) for key in order] if len(order) == len(value) else value
             return [block for key in keys for block in walk(value[key], (*path, key))]
         if isinstance(value, list | tuple):
             return [block for item in value for block in walk(item, path)]
@@ -97,8 +98,11 @@ def _width(shape: Shape, axis: int | None) -> int:
     return math.prod(size for place, size in enumerate(shape) if place != axis)
 
 
-def arrange(blocks: Blocks, equations: int, n_data: int | None, *, extra: bool = False) -> Arrangement:
-    """Find the rows, given how many `equations` are needed; with `extra` there may be more."""
+def arrange(blocks: Blocks, equations: int, n_data: int | None, *, extra: bool = False, repeats: int | None = None) -> Arrangement:
+    """Find the rows, given how many `equations` are needed; with `extra` there may be more.
+
+    Rows must outnumber the equations, unless there are `repeats` of them and each stands for several.
+    """
     keys = tuple(key for key, _ in blocks)
     shapes = tuple(tuple(value.shape) for _, value in blocks)
     sizes = [n_data, *(shape[0] for shape in shapes if shape), *(shape[-1] for shape in shapes if shape)]
@@ -110,7 +114,7 @@ def arrange(blocks: Blocks, equations: int, n_data: int | None, *, extra: bool =
     if len(shapes) > 1 and len(set(shapes)) == 1 and len(shapes[0]) <= 1 and not any(keys):
         readings.append(Arrangement(len(shapes), shapes, (None,) * len(shapes), keys, listed_rows=True))
     for reading in readings:
-        if (equations <= reading.q if extra else reading.q == equations) and reading.n > reading.q:
+        if (equations <= reading.q if extra else reading.q == equations) and (reading.n > reading.q or reading.n == repeats):
             return reading
     raise PsiError(_fault(readings, shapes, equations, n_data))
 

@@ -35,6 +35,10 @@ def _apply(function: Callable[..., Any], *args: Any) -> Traced:
     return Traced(ops.each(function, *map(as_node, args)))
 
 
+def _missing(*args: Any) -> None:
+    """Stands for a derivative that SciPy's functions cannot express."""
+
+
 def _chain(a: Any, b: Any) -> Traced:
     return _apply(kernels.chain, a, b)
 
@@ -87,9 +91,6 @@ def _special() -> Rules:
         z = np.where(near, 1.0, z)
         return log**2 * np.where(near, series, (np.exp(z) * (z - 1) + 1) / z**2)
 
-    def missing(*args: Any) -> Any:
-        raise Unrecordable("SciPy has no derivative of this function in its shape parameter")
-
     zeta = sp._ufuncs._zeta
     return {
         sp.expit: _OURS[kernels.logistic],
@@ -109,7 +110,7 @@ def _special() -> Rules:
         sp.loggamma: (lambda ans, x: sp.digamma(x),),
         sp.digamma: (lambda ans, x: _apply(kernels.trigamma, x),),
         kernels.trigamma: (lambda ans, x: -2 * zeta(3.0, x),),
-        zeta: (missing, lambda ans, s, x: -s * zeta(s + 1.0, x)),
+        zeta: (_missing, lambda ans, s, x: -s * zeta(s + 1.0, x)),
         sp.betaln: (lambda ans, a, b: beta_slope(a, b), lambda ans, a, b: beta_slope(b, a)),
         sp.beta: (lambda ans, a, b: ans * beta_slope(a, b), lambda ans, a, b: ans * beta_slope(b, a)),
         sp.binom: (
@@ -122,23 +123,23 @@ def _special() -> Rules:
         sp.entr: (lambda ans, x: -1 - np.log(x),),
         sp.rel_entr: (lambda ans, x, y: np.log(x / y) + 1, lambda ans, x, y: -x / y),
         sp.kl_div: (lambda ans, x, y: np.log(x / y), lambda ans, x, y: 1 - x / y),
-        sp.gammainc: (missing, lambda ans, a, x: gamma_density(a, x)),
-        sp.gammaincc: (missing, lambda ans, a, x: -gamma_density(a, x)),
-        sp.betainc: (missing, missing, lambda ans, a, b, x: beta_density(a, b, x)),
-        sp.stdtr: (missing, lambda ans, df, x: t_density(df, x)),
+        sp.gammainc: (_missing, lambda ans, a, x: gamma_density(a, x)),
+        sp.gammaincc: (_missing, lambda ans, a, x: -gamma_density(a, x)),
+        sp.betainc: (_missing, _missing, lambda ans, a, b, x: beta_density(a, b, x)),
+        sp.stdtr: (_missing, lambda ans, df, x: t_density(df, x)),
         sp.log1p: (lambda ans, x: 1 / (1.0 + x),),
         sp.expm1: _OURS[np.expm1],
         sp.i0: (lambda ans, x: sp.i1(x),),
         sp.i1: (lambda ans, x: (sp.i0(x) + sp.iv(2.0, x)) / 2,),
         sp.i0e: (lambda ans, x: sp.i1e(x) - np.sign(x) * ans,),
         sp.i1e: (lambda ans, x: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * ans,),
-        sp.iv: (missing, lambda ans, v, x: (sp.iv(v - 1.0, x) + sp.iv(v + 1.0, x)) / 2),
-        sp.ive: (missing, lambda ans, v, x: (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - np.sign(x) * ans),
+        sp.iv: (_missing, lambda ans, v, x: (sp.iv(v - 1.0, x) + sp.iv(v + 1.0, x)) / 2),
+        sp.ive: (_missing, lambda ans, v, x: (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - np.sign(x) * ans),
         sp.huber: (
             lambda ans, k, r: np.maximum(abs(r) - k, 0.0),
             lambda ans, k, r: np.clip(r, -k, k),
         ),
-        sp.pseudo_huber: (missing, lambda ans, k, r: r / np.sqrt(1 + (r / k) ** 2)),
+        sp.pseudo_huber: (_missing, lambda ans, k, r: r / np.sqrt(1 + (r / k) ** 2)),
     }
 
 
@@ -161,7 +162,8 @@ def slope(node: Node, place: int) -> Node | None:
     if rules is None and "scipy.special" in sys.modules:
         rules = _special().get(function)
     rule = _from_autograd(function, place) if rules is None else rules[place]
-    if rule is None and rules is None:
-        raise Unrecordable(f"there is no derivative rule for {function.__name__}")
+    if rule is _missing or (rule is None and rules is None):
+        name = getattr(function, "__name__", "a function")
+        raise Unrecordable(f"there is no derivative rule for argument {place + 1} of {name}, at {node.where()}")
     operands = (Traced(ops.floats(arg)) for arg in node.args)
     return None if rule is None else as_node(rule(Traced(node), *operands))

@@ -72,7 +72,7 @@ def _unidentified(system: System, start: Array, course: Course) -> EsteqError | 
             f"No parameter appears in {_equations(system, ~depends.any(axis=1))} of psi, so there are too few "
             "equations to determine them all. Look for a wrong index or key in psi."
         )
-    if system.route.may_jump and not system.jacobian(points[0]).any():  # a singular meat shows collinearity too
+    if system.route.may_jump and not abs(system.jacobian(points[0])).all(axis=1).any():  # a singular meat shows collinearity too
         meat = system.sums(points[0], meat=True).meat
         rows, columns = balance(meat)
         bread = meat if np.isfinite(meat).all() and np.linalg.cond(meat * rows[:, None] * columns) > 1e14 else None

@@ -52,7 +52,7 @@ def find_jump(system: System, beta: Array, reach: Array, among: Array | None = N
     scale = np.where(watched & (True if among is None else among), size, np.inf)
 
     def bends(centre: float, half: float) -> Array:
-        for at in {centre} - values.keys():
+        for at in {centre - half, centre, centre + half} - values.keys():
             values[at] = rows_at(system, beta + at * reach)
         bend = abs(values[centre - half] - 2 * values[centre] + values[centre + half]) / scale
         return np.where(np.isfinite(bend), bend, 0)
@@ -74,8 +74,11 @@ def find_jump(system: System, beta: Array, reach: Array, among: Array | None = N
         if depth >= _DEPTH:
             if -bend > 100 * first.max():  # a pole
                 return None
-            equations = bends(centre, half).max(axis=0) > -bend / 100
-            return Jump(equations, beta + (centre - half) * reach, beta + (centre + half) * reach)
+            largest = bends(centre, half).max(axis=0)
+            beside = np.minimum(*(bends(centre + side * 3 * half, half / 16).max(axis=0) for side in (-1, 1)))
+            equations = (largest > -bend / 100) & (beside < largest / 20)  # rounding errors are everywhere
+            ends = beta + (centre - half) * reach, beta + (centre + half) * reach
+            return Jump(equations, *ends) if equations.any() else None
         for inner in (centre - half / 2, centre + half / 2):
             # A slight preference for depth keeps the search on one jump among many of the same size.
             heapq.heappush(queue, (-bends(inner, half / 2).max() * 1.1 ** (depth + 1), depth + 1, inner))

@@ -29,7 +29,7 @@ class Newton:
         first = len(self.course.history)
         self._last_step = first + (self.course.max_iter or (_STEPS if self.patient else 25))
         self._damped = 0
-        self._tolerance = self.tolerance or 2e-9 * system.nobs**0.5
+        self._tolerance = self.tolerance or 1e-9 * system.nobs**0.5
         route = system.route
         dear = route.name != "factored" or system.nobs * len(beta) > _CHEAP
         self._coasts = dear and not route.linear and not system.passes_are_dear

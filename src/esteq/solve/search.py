@@ -36,7 +36,6 @@ def solve(
     height: Height | None = None,
 ) -> Root:
     """A verified root, or an error that says why there is none. With `height`, the root is a maximum of it."""
-    _require_rows(system)
     with progress("Solving", None) as advance, np.errstate(all="ignore"):
         course = Course(names, bounds, max_iter, advance=advance)
         root = _search(system, start, course) if height is None else maximise(system, start, course, height)
@@ -47,7 +46,6 @@ def solve(
 
 def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
     """The root at estimates from elsewhere, which must be within a tenth of a standard error of one."""
-    _require_rows(system)
     course, local, failure = Course(names, history=[at]), None, Stalled("singular", at)
     with np.errstate(all="ignore"):
         with suppress(Stalled, np.linalg.LinAlgError):
@@ -77,14 +75,6 @@ def _require_near(root: Root, rounding: Array | float) -> Root:
         f"about {shift[worst]:.3g}, so a sandwich there means nothing. Check that psi, the data and the weights "
         "are those of the other fit, or pass the point as init to esteq.fit."
     )
-
-
-def _require_rows(system: System) -> None:
-    if system.nobs <= system.k:
-        raise InputError(
-            f"There are {system.nobs} rows with weight and {system.k} parameters: no more rows than parameters. "
-            "Standard errors need more rows; use more data or a smaller model."
-        )
 
 
 def _search(system: System, start: Array, course: Course) -> Root:
@@ -143,8 +133,9 @@ def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled
         yield (start := course.inside(system.nudged(start, 1e-2)))
     if system.k == 1:
         found = crossings(system, start, course)
+        place = int(abs(system.directions[:, 0]).argmax())
+        found = [beta for beta in found if beta[place] * start[place] > 0] or found  # as a scale keeps its sign
         if len(found) > 1:
-            place = int(abs(system.directions[:, 0]).argmax())
             raise ConvergenceError(
                 f"There are several roots, with {course.names[place]!r} near "
                 f"{', '.join(f'{beta[place]:.4g}' for beta in found)}, and the start leads to none of them. "

@@ -9,11 +9,12 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
+from esteq.engine.system import Block, System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump, find_jump, mixture, rows_at
 from esteq.solve.root import Root
@@ -23,7 +24,7 @@ _INNER = 0.05
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
-rounded data. The estimate stands, but it has no normal limit and so no valid standard error.
+rounded data, or for a lasso penalty at zero. The estimate stands, but it has no normal limit and so no valid standard error.
 Estimate something smooth instead, such as the share at or below a fixed value:
     def psi(y, share):
         return (y <= 3) - share
@@ -37,9 +38,9 @@ the jump:
         return 0.5 - scipy.special.ndtr((q - y) / bandwidth)"""
 
 
-def half_width(system: System) -> float:
-    """How far a secant reaches on each side, in standard errors."""
-    return max(system.nobs**0.3 / 2, 1.0) * system.k**0.15
+def half_width(system: System, rows: Any = np.inf) -> Any:
+    """How far a secant reaches on each side, in standard errors, if so many `rows` bear on its direction."""
+    return np.maximum(np.minimum(system.nobs, rows) ** 0.3 / 2, 1.0) * system.k**0.15
 
 
 def square_root(covariance: Array) -> Array:
@@ -120,7 +121,7 @@ class Secants:
             raise Stalled("singular", self.beta)
         return found
 
-    def _adopt(self, changes: Array, steps: Array, width: float) -> None:
+    def _adopt(self, changes: Array, steps: Array, width: Array | float) -> None:
         """Take the bread of these secants, and aim the next ones by the covariance that it gives."""
         try:
             bread = np.linalg.solve(steps.T, changes.T).T
@@ -135,10 +136,23 @@ class Secants:
         self.bread, self.inverse, self.se = bread, inverse, se
         stand_in = 1e-2 * abs(bread) @ (se + 1e-4 * self.system.magnitude(self.beta) + 1e-8 * (se == 0))
         self._root_meat = square_root(self.meat + np.diag(np.where(self.varies, 0, stand_in**2)))
-        self.steps = width * inverse @ self._root_meat
+        self.steps = inverse @ self._root_meat * width
+
+    def _half_widths(self) -> Array:
+        """One for each orthogonalised equation: narrower where few rows carry it, as in a small group."""
+
+        def fourth_powers(block: Block) -> Array:
+            powers = np.square(np.square(block.scores[:, varies] @ whitening.T))
+            return powers.sum(axis=0) if block.freq is None else block.freq @ powers
+
+        varies, whitening, rows = self.varies, self._whitening, np.full(len(self.total), np.inf)
+        rows[varies] = 4 / self.system.reduce(self.beta, fourth_powers)
+        return half_width(self.system, rows)
 
     def measure(self) -> None:
         """A first bread, from steps that are each scaled until they span about the right change."""
+        self._widths = self._half_widths()
+        self.width = float(self._widths.min())
         changes, steps, factor = np.empty_like(self.steps), self.steps.copy(), 1.0
         for place in range(len(steps)):
             # The first is scaled closely, so that nothing after it depends on the units of the data.
@@ -149,7 +163,7 @@ class Secants:
         if not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11:  # only rounding answers to one
             raise Stalled("singular", self.beta)
         self._spans = steps
-        self._adopt(changes, steps, self.width)
+        self._adopt(changes, steps, self._widths)
 
     def _sweep(self) -> None:
         """Zero each orthogonalised equation in turn, along its own direction, until all are small."""
@@ -268,8 +282,8 @@ class Secants:
         The breads of several rounds, each turned another way, are averaged. The innermost part of each secant
         is left out, because a root draws rows to the jump that would not otherwise be there.
         """
-        identity, start, width = np.eye(self.system.k), self.bread, self.width
-        while width > 0.45:
+        identity, start, width = np.eye(self.system.k), self.bread, self._widths
+        while width.max() > 0.45:
             with suppress(Stalled, np.linalg.LinAlgError):
                 self._adopt(start, identity, width)
                 breads: list[Array] = []
@@ -280,7 +294,7 @@ class Secants:
                     self._adopt(np.mean(breads[len(breads) // 3 :], axis=0), identity, width)
                     if turn and np.allclose(self.se, before, rtol=0.02 if turn < 4 else 0.08, atol=0):
                         return True
-            width /= 2
+            width = width / 2
         self._adopt(start, identity, self.width)
         return False
 

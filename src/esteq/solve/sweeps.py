@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from esteq._types import Array
@@ -54,4 +55,4 @@ def exact_crossing(value: Along, beta: Array, step: Array, slack: float) -> Arra
     if value(beyond) >= -slack:
         return (beyond + edge(beyond, ends[1], -slack)[0]) / 2
     # These are adjacent numbers, and the rounder one is the value in the data.
-    return min((above, beyond), key=lambda point: len(repr(point.tolist())))
+    return min((above, beyond), key=lambda point: (math.isnan(value(point)), len(repr(point.tolist()))))

@@ -156,7 +156,7 @@ def _add_runs(x: Any, starts: Any, axis: int = 0, dtype: Any = None) -> Node:
 
 @stands_for(np.where)
 def _where(condition: Any, *choices: Any) -> Any:
-    return ops.where(*map(as_node, (condition, *choices))) if choices else _nonzero(condition)
+    return ops.where(cast(condition, bool), *map(as_node, choices)) if choices else _nonzero(condition)
 
 
 @stands_for(np.nonzero)

@@ -151,7 +151,7 @@ def _multivariate_normal(x: Any, mean: Any = 0.0, cov: Any = 1.0) -> Any:
         raise NotImplementedError("multivariate_normal is recorded only with a covariance matrix")
     x = x - mean
     distance = np.sum(x @ algebra.inverse(cov) * x, -1)
-    return -(distance + np.linalg.slogdet(cov)[1] + x.shape[-1] * _LOG_2PI) / 2
+    return -(distance + 2 * np.sum(np.log(np.diagonal(algebra.cholesky(cov)))) + x.shape[-1] * _LOG_2PI) / 2
 
 
 class Distribution:

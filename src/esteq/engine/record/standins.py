@@ -29,6 +29,12 @@ def _is_users(module: str | None) -> bool:
     return module.partition(".")[0] not in _LIBRARIES and not module.startswith("esteq.engine")
 
 
+def _isinstance(value: Any, kinds: Any) -> bool:
+    if isinstance(value, Traced) and value.live:
+        value.tape.doubtful = True
+    return isinstance(value, kinds)
+
+
 def _converter(real: Callable[..., Any], copies: bool) -> Callable[..., Any]:
     def convert(x: Any, dtype: Any = None, *, ndmin: int = 0, **options: Any) -> Any:
         if not holds_traced(x) and not hasattr(x, "columns"):
@@ -152,7 +158,11 @@ class StandIns:
         self.deep = deep
         self._made: dict[int, tuple[Any, Any]] = {}
         self._namespaces: dict[int, _Namespace] = {}
-        self._builtins = {**vars(builtins), "__import__": lambda *a, **k: self(builtins.__import__(*a, **k))}
+        self._builtins = {
+            **vars(builtins),
+            "__import__": lambda *args, **options: self(builtins.__import__(*args, **options)),
+            "isinstance": _isinstance,
+        }
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, _ATOMS):
@@ -234,3 +244,29 @@ class StandIns:
             return cell
         substitute = self(contents)
         return cell if substitute is contents else CellType(substitute)
+
+
+class Changed(StandIns):
+    """Makes a plain copy of ψ in which `change` has been applied to each closed-over column of `n` rows."""
+
+    def __init__(self, n: int, change: Callable[[Any], Any]) -> None:
+        super().__init__(deep=True)
+        self._n, self._change, self._builtins = n, change, vars(builtins)
+
+    def __call__(self, value: Any) -> Any:
+        return value if id(value) in _BY_IDENTITY else super().__call__(value)
+
+    def _make(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):
+            if value.shape[:1] != (self._n,):
+                return value
+            if isinstance(value, np.ndarray):
+                return self._change(value)
+            return value.apply(self._change_series) if value.ndim == 2 else self._change_series(value)
+        name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+        foreign = is_sparse(value) or str(name).partition(".")[0] in ("numpy", "scipy", "autograd")
+        return value if foreign else super()._make(value)
+
+    def _change_series(self, series: Any) -> Any:
+        numeric = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
+        return type(series)(self._change(series.to_numpy()), series.index, name=series.name) if numeric else series

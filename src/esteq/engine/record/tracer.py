@@ -19,6 +19,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 
 _MOST_BRANCHES = 200
+_VIEWS = ("slice", "reshape", "transpose", "broadcast")
+_COPIES = (np.copy, np.astype, np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 
 
 def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -131,6 +133,7 @@ class Traced:
     __pandas_priority__ = 10_000
     __hash__ = None  # type: ignore[assignment]
     columns: tuple[str, ...] = ()
+    shares_memory = False
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -138,6 +141,15 @@ class Traced:
 
     def assign(self, node: Node) -> None:
         self.node, self.tape = node, current.get()
+        if self.shares_memory and self.tape is not None:  # the other handles do not see this write
+            self.tape.doubtful = True
+
+    def viewed(self, result: Any) -> Any:
+        """`result`, noted as sharing memory with this array if in NumPy it would."""
+        for part in result if isinstance(result, list | tuple) else (result,):
+            if isinstance(part, Traced) and part.shape and (part.node is self.node or part.node.kind in _VIEWS):
+                part.shares_memory = self.shares_memory = True
+        return result
 
     @property
     def live(self) -> bool:
@@ -162,7 +174,7 @@ class Traced:
 
     @property
     def T(self) -> Traced:
-        return Traced(ops.transpose(as_node(self), range(self.ndim)[::-1]))
+        return self.viewed(Traced(ops.transpose(as_node(self), range(self.ndim)[::-1])))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -175,7 +187,7 @@ class Traced:
     def __getitem__(self, key: Any) -> Any:
         if is_label(key):
             key = (..., position(self.columns, key))
-        return Traced(FUNCTIONS[operator.getitem](as_node(self), key))
+        return self.viewed(Traced(FUNCTIONS[operator.getitem](as_node(self), key)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if is_label(key):
@@ -228,7 +240,8 @@ class Traced:
         return Traced(as_node(self))
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
-        return call(function, args, options)
+        result = call(function, args, options)
+        return result if function in _COPIES else self.viewed(result)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         (out,), mask = options.pop("out", (None,)), options.pop("where", None)
