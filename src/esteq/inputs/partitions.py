@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -12,6 +13,7 @@ import dask
 import numpy as np
 
 from esteq.errors import EsteqError, InputError
+from esteq.inputs.allocator import reusing_memory
 from esteq.inputs.arrays import from_library, is_sparse, library
 from esteq.inputs.lazy import is_lazy
 from esteq.inputs.tasks import Failure, Job, StaysHome, add_up
@@ -120,6 +122,8 @@ class Partitions(StaysHome):
         widths = {key: _width(value) for key, value in columns.items() if is_lazy(value)}
         self._lead = self._columns[max(widths, key=widths.__getitem__)]
         self.width, self.passes = sum(widths.values()), 0
+        distributed = sys.modules.get("distributed")
+        self.persisted = bool(distributed and distributed.futures_of(self._lead.pieces[0]))
 
     def __len__(self) -> int:
         return len(self._lead.pieces)
@@ -232,7 +236,8 @@ def _run(f: Any, keys: list[Hashable], lengths: list[int] | None, number: int, *
     found = {value.shape[0] for value in values}
     if len(found) > 1 or (lengths is not None and found != {lengths[number]}):
         raise _Uneven
-    return f(number, dict(zip(keys, values, strict=True))) if found != {0} else None
+    with reusing_memory():
+        return f(number, dict(zip(keys, values, strict=True))) if found != {0} else None
 
 
 def _chunk(shape: tuple[int, ...], *task: Any) -> Any:

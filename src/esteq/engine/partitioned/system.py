@@ -76,7 +76,14 @@ class Partitioned(System):
     dataset: Dataset
     power: float = 1.0  # to which the weights are raised
 
-    passes_are_dear = partitioned = True
+    partitioned = True
+
+    @property
+    def passes_are_dear(self) -> bool:  # type: ignore[override]
+        """Unless the workers hold a large and wide design as it is, whose Jacobian costs several passes."""
+        source = self.dataset.sample.part.source
+        ready = self.dataset.partitions.persisted and (source is None or source.source is None)
+        return not (ready and self.k > 15 and self.size * self.k > 10**7)
 
     @classmethod
     def of(cls, psi: Psi, dataset: Dataset, beta: Array) -> Partitioned:
