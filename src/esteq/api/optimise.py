@@ -77,7 +77,7 @@ def maximise(problem: Problem, function: Callable[..., Any], sign: int, **option
         try:
             root = problem.search(height=Height(height, lambda: not_finite(sums, problem.start), **options))
         except (ConvergenceError, IdentificationError):
-            _require_continuous(sums, problem.start, whole.nudged(problem.start, 0.5) - problem.start)
+            _require_continuous(sums, problem.start, problem.system.nudged(problem.start, 0.5) - problem.start)
             raise
         if sums.route.may_jump and not root.withheld:
             se = np.sqrt(abs(root.sandwich(root.meat).diagonal()))
