@@ -44,7 +44,7 @@ class Problem:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
         if self.system.partitioned:  # there is no other route to fall back on
             root = search(self)
-            self.system.require_faithful(root.params)  # type: ignore[attr-defined]
+            self.system.verify(root.params)  # type: ignore[attr-defined]
             return root
         try:
             root = search(self)
@@ -101,12 +101,16 @@ def pose(
         limits = limits and (np.where(free.any(axis=0), limits[0], -np.inf), np.where(free.any(axis=0), limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
         raise InputError(f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds.")
+    require_rows(system)
+    return Problem(system, start, layout, labels, limits, max_iter)
+
+
+def require_rows(system: System) -> None:
     if system.nobs <= system.k:
         raise InputError(
             f"There are {system.nobs} rows with weight and {system.k} parameters: no more rows than parameters. "
             "Standard errors need more rows; use more data or a smaller model."
         )
-    return Problem(system, start, layout, labels, limits, max_iter)
 
 
 def _hold(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) -> Array:

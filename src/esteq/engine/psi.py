@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
+from esteq._pickling import Portable
 from esteq._types import Array
 from esteq.engine.returns import Arrangement, Blocks, arrange, as_block, blocks_of
 from esteq.errors import EsteqError, InputError, PsiError
@@ -119,10 +119,7 @@ class Psi:
             raise InputError("The data have no rows.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plain": None, "raised": [], "function": cloudpickle.dumps(self.function)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, function=cloudpickle.loads(state["function"]))
+        return {**self.__dict__, "_plain": None, "raised": [], "function": Portable(self.function)}
 
     def __copy__(self) -> Psi:
         twin = object.__new__(Psi)

@@ -15,8 +15,9 @@ import numpy as np
 from esteq.errors import EsteqError, InputError
 from esteq.inputs.allocator import reusing_memory
 from esteq.inputs.arrays import from_library, is_sparse, library
+from esteq.inputs.jobs import Job, StaysHome
 from esteq.inputs.lazy import is_lazy
-from esteq.inputs.tasks import Failure, Job, StaysHome, add_up
+from esteq.inputs.tasks import Failure, add_up
 
 Piece = dict[Any, Any]  # one partition of each column, in memory
 

@@ -2,48 +2,17 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import cloudpickle
 import dask
 from dask.callbacks import Callback
 
 from esteq._progress import progress
-from esteq.inputs.lazy import is_lazy
 
 _FAN_IN = 8
-
-
-class StaysHome:
-    """Marks what only the client needs. A job that refers to it arrives with None in its place."""
-
-
-class _Packer(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, StaysHome) or is_lazy(value):
-            return type(None), ()
-        return super().reducer_override(value)
-
-
-class Job:
-    """A function that travels to the workers without the data that its closure can reach."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self._function(*arguments)
-
-    def __getstate__(self) -> bytes:
-        _Packer(buffer := io.BytesIO()).dump(self._function)
-        return buffer.getvalue()
-
-    def __setstate__(self, packed: bytes) -> None:
-        self._function = cloudpickle.loads(packed)
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def _setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
     if sample.source is not None:
         scenario = sample.source.changed(values)
         return scenario.matrix(sample.designs["X"]), scenario.offset(sample.offset)
-    X = sample.X.tolil() if is_sparse(sample.X) else sample.X.copy()
+    X = sample.X.tolil() if is_sparse(sample.X) else sample.X.astype(float)
     for name, value in values.items():
         X[:, [known.index(name)]] = as_numbers(np.broadcast_to(value, sample.rows.n), name)[:, None]
     return X.tocsr() if is_sparse(X) else X, sample.offset

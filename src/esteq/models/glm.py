@@ -15,7 +15,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.model import Dispersion, Information
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, IdentificationError, InputError
-from esteq.models.least_squares import conditioned, constant_column, regress
+from esteq.models.least_squares import conditioned, constant_column, regress, times
 from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.solve.root import Root
@@ -75,7 +75,7 @@ def _pearson(root: Root, sample: Sample, family: Family) -> float:
     require_unchanged(root)
     width, counts = sample.X.shape[1], sample.counts
     with np.errstate(all="ignore"):
-        mu = family.link.inverse(sample.X @ root.params[:width] + _or_zero(sample.offset))
+        mu = family.link.inverse(times(sample.X, root.params[:width]) + _or_zero(sample.offset))
         squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
     return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0]) / (
         root.nobs - width
@@ -173,7 +173,7 @@ def _scoring(sample: Sample, family: Family, level: float) -> Array:
     counts, link = np.ones(len(y)) if rows.counts is None else rows.counts, family.link
 
     def deviance(beta: Array) -> float:
-        mu = link.inverse(X @ beta + offset)
+        mu = link.inverse(times(X, beta) + offset)
         total = counts @ (family.deviance(y, mu) + 0 * family.precision(mu))
         return total if np.isfinite(total) else np.inf
 
@@ -182,7 +182,7 @@ def _scoring(sample: Sample, family: Family, level: float) -> Array:
         beta = min((regress(np.full(len(y), level) - shift, X, counts) for shift in shifts), key=deviance)
         least = deviance(beta)
         for _ in range(50):
-            eta = X @ beta + offset
+            eta = times(X, beta) + offset
             weights = link.derivative(eta) ** 2 * family.precision(link.inverse(eta))
             try:
                 step = regress(family.score(y, eta) / weights, X, counts * weights)
@@ -295,7 +295,7 @@ def glm(
     kind = families.family_of(family, link, power=power, theta=theta)
     sample = read(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
-        outcomes=2, binary=kind.name == "binomial", takes_offset=True,
+        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True,
     )  # fmt: skip
     arguments = partial(_arguments, kind)
     (sample, data), names = arguments(sample), sample.names
@@ -319,7 +319,7 @@ def glm(
             error.history,
         ) from None
     if joint:
-        mu = kind.link.inverse(sample.X @ root.params + _or_zero(sample.offset))
+        mu = kind.link.inverse(times(sample.X, root.params) + _or_zero(sample.offset))
         psi = _binding(partial(linear.negative_binomial, link=link), list(columns))
         start = np.append(root.params, _theta(sample, mu))
         problem = sample.pose_all(psi, data, arguments, start, sample.names_with("theta"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.inputs.arrays import is_sparse
 from esteq.models.sample import Sample
+
+_BLOCK = 2**18  # entries
 
 
 def scale_rows(X: Any, by: Array | None) -> Any:
@@ -20,10 +23,33 @@ def dense(X: Any) -> Array:
     return X.toarray() if is_sparse(X) else X
 
 
+def _blocks(X: Any, copies: bool = False) -> Iterator[tuple[slice, Any]]:
+    """X in doubles: whole, unless it is large and would then be copied."""
+    if is_sparse(X) or X.size <= _BLOCK or (X.dtype == float and not copies):
+        yield slice(None), X.astype(float, copy=False)
+        return
+    step = max(_BLOCK // X.shape[1], 2048)
+    for start in range(0, len(X), step):
+        yield (rows := slice(start, start + step)), X[rows].astype(float, copy=False)
+
+
+def times(X: Any, beta: Array) -> Array:
+    """Xβ."""
+    return X @ beta if X.dtype == float else np.concatenate([block @ beta for _, block in _blocks(X)])
+
+
+def across(X: Any, values: Array) -> Array:
+    """Xᵀv."""
+    return X.T @ values if X.dtype == float else np.sum([b.T @ values[rows] for rows, b in _blocks(X)], axis=0)
+
+
 def gram(X: Any, weights: Array | None = None) -> Array:
     """XᵀWX."""
-    X = scale_rows(X, None if weights is None else np.sqrt(weights))
-    return dense(X.T @ X)
+    total: Any = 0
+    for rows, block in _blocks(X, weights is not None):
+        block = scale_rows(block, None if weights is None else np.sqrt(weights[rows]))
+        total = total + dense(block.T @ block)
+    return total
 
 
 def inverse_root(matrix: Array) -> Array:
@@ -37,7 +63,7 @@ def inverse_root(matrix: Array) -> Array:
 def regress(y: Array, X: Any, weights: Array | None = None) -> Array:
     """The coefficients of one column, or several, on a well-conditioned design."""
     root = inverse_root(gram(X, weights))
-    return root @ (root.T @ (X.T @ (y if weights is None else (y.T * weights).T)))
+    return root @ (root.T @ across(X, y if weights is None else (y.T * weights).T))
 
 
 def constant_column(X: Any) -> tuple[int, float] | None:
@@ -80,6 +106,7 @@ def conditioned(sample: Sample, role: str = "X") -> Conditioned:
 
         sample.pose(ols, (sample.y, design.X), np.zeros(len(back)), design.names).solve()  # names any fault
         if not is_sparse(X):
+            X = X.astype(float, copy=False)
             back = np.linalg.inv(
                 np.linalg.qr(scale_rows(X, None if counts is None else np.sqrt(counts)), "r")
             )

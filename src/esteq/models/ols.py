@@ -19,7 +19,7 @@ from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.rows import Rows
 from esteq.models import effects, gls
-from esteq.models.least_squares import constant_column, dense
+from esteq.models.least_squares import across, constant_column, dense, times
 from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.results.estimate import Estimate
@@ -74,7 +74,7 @@ class OLSFit(Regression):
         if not (centred := constant_column(self._sample.X) is not None):
             first, second = self._solved(np.eye(X.shape[1]))
             centred = bool(
-                abs(ones - X @ (first @ (second.T @ (X.T @ weighted)))).max() < 1e-7 * abs(ones).max()
+                abs(ones - times(X, first @ (second.T @ across(X, weighted)))).max() < 1e-7 * abs(ones).max()
             )
         squares = (y - centred * ones * (weighted @ y) / (weighted @ ones)) ** 2
         return float(squares.sum() if counts is None else counts @ squares), centred
@@ -183,7 +183,7 @@ def _rss(root: Root, sample: Sample, y: Array, X: Any) -> float:
 
         return over_parts(root, _rss)
     require_unchanged(root)
-    squares, counts = (y - X @ root.params) ** 2, sample.counts
+    squares, counts = (y - times(X, root.params)) ** 2, sample.counts
     return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0])
 
 
@@ -269,13 +269,14 @@ def ols(
     """
     from esteq.equations import linear
 
+    row_wise = sigma is None and ar1 is None
     sample = read(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, takes_offset=True,
-        why_not_dask=None if sigma is None and ar1 is None else "sigma and ar1 mix each row with others",
+        on_disk=row_wise, why_not_dask=None if row_wise else "sigma and ar1 mix each row with others",
     )  # fmt: skip
     _, (y, X) = _arguments(sample)
     psi, title, notes, ones, rho = linear.ols, "Least squares", [], None, None
-    if sigma is not None or ar1 is not None:
+    if not row_wise:
         whiten, rho, note = _whitening(sample, sigma, ar1)
         (y, ones), X = whiten(np.column_stack([y, np.ones(len(y))])).T.copy(), whiten(X)
         title, notes = "Generalised least squares", [note]

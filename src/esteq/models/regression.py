@@ -16,7 +16,7 @@ from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
 from esteq.models import effects
 from esteq.models.base import ModelFit
-from esteq.models.least_squares import dense, scale_rows
+from esteq.models.least_squares import across, dense, scale_rows, times
 from esteq.results.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Regression(ModelFit):
         return self._averages(names, rows, "Average marginal effects")
 
     def _predictor(self, X: Any, offset: Any) -> Array:
-        return X @ self._beta if offset is None else X @ self._beta + offset
+        return times(X, self._beta) if offset is None else times(X, self._beta) + offset
 
     def _mean(self, eta: Array) -> tuple[Array, Array]:
         """The prediction and its derivative in η."""
@@ -138,7 +138,7 @@ class Regression(ModelFit):
             X, value, slope, shares = X[counted], value[counted], slope[counted], shares[counted]
         if not np.isfinite(value).all():
             raise InputError(f"The {self._link.name} link gives no prediction at some of these values.")
-        return np.append(shares @ value, X.T @ (shares * slope))
+        return np.append(shares @ value, across(X, shares * slope))
 
     def _averages(self, names: Sequence[str], rows: Any, title: str) -> Estimate:
         table = np.array(list(rows))

@@ -171,6 +171,7 @@ def read(
     outcomes: int | None = 1,
     binary: bool = False,
     takes_offset: bool = False,
+    on_disk: bool = False,
     why_not_dask: str | None = None,
     learnt: Learnt | None = None,
 ) -> Sample:
@@ -192,6 +193,8 @@ def read(
         Whether an outcome with two categories is read as 0 for the first and 1 for the second.
     takes_offset
         Whether the model has any use for `offset(...)` in the formula.
+    on_disk
+        Whether the model can use a memmap of any type as it is, through `least_squares.times` and the like.
     why_not_dask
         What stops the model from working by partition. Otherwise, it must heed `Sample.whole`.
     learnt
@@ -216,7 +219,7 @@ def read(
         )
         rows, covariance = source.rows, covariance and source.resolve(covariance)
     else:
-        found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given)
+        found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given, on_disk)
     rows = rows if learnt is None else replace(rows, partial=True)
     if "offset" in given and offset is None and not takes_offset:
         raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
@@ -240,8 +243,8 @@ def read(
     return sample
 
 
-def as_matrix(value: Any, what: str) -> Design:
-    """A matrix of floats as the user gave it, with its column labels."""
+def as_matrix(value: Any, what: str, *, on_disk: bool = False) -> Design:
+    """A matrix of floats, with its column labels. With `on_disk`, a memmap keeps its own type."""
     data, labels = as_data(value), None
     if isinstance(data, Table):
         labels, data = data.columns, data.matrix
@@ -254,7 +257,7 @@ def as_matrix(value: Any, what: str) -> Design:
     ):
         got = f"{data.dtype} of shape {data.shape}" if isinstance(data, np.ndarray) else repr(value)[:60]
         raise InputError(f"{what} must be a matrix of numbers, with a row for each observation; got {got}.")
-    return Design(data.astype(float, copy=False), labels)
+    return Design(data if on_disk and isinstance(value, np.memmap) else data.astype(float, copy=False), labels)
 
 
 def repeated(value: Any, n: int) -> Any:
@@ -268,14 +271,14 @@ def _name(column: Any) -> str | None:
 
 
 def _from_arrays(
-    y: Any, matrices: Mapping[str, Any], given: Mapping[str, Any]
+    y: Any, matrices: Mapping[str, Any], given: Mapping[str, Any], on_disk: bool
 ) -> tuple[dict[str, Design], Rows, dict[str, Any]]:
     if named := [role for role, value in {**matrices, **given}.items() if isinstance(value, str)]:
         raise InputError(
             f"{listing(named)} is given as text, which needs the form (formula, frame). "
             "Beside (y, X), pass the values themselves."
         )
-    found = {key: as_matrix(X, key) for key, X in matrices.items() if X is not None or key == "X"}
+    found = {key: as_matrix(X, key, on_disk=on_disk) for key, X in matrices.items() if X is not None or key == "X"}
     outcome = as_matrix(y, _name(y) or "y")
     rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
     columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}

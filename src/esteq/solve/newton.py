@@ -51,18 +51,24 @@ class Newton:
             guide.system, guide.inverse, guide.unit = system, guide.inverse * share, guide.unit * share**0.5
             beta, arrived = self._coast(guide, beta, guide.inverse @ system.total(beta))
             return Local(system, beta, rough=not arrived)
-        local = Local(system, beta, rough=True)
-        if guide is not None and system.passes_are_dear and not (guide.system.precise or local.system.precise):
-            self._bend(local, guide)
-        return local
+        if guide is not None and system.passes_are_dear and not guide.system.precise:
+            return self._bent(system, guide)
+        return Local(system, beta, rough=True)
 
-    def _bend(self, local: Local, guide: Local) -> None:
-        """Add to Newton's step the curvature that the subsample shows along it, which saves a pass."""
+    def _bent(self, system: System, guide: Local) -> Local:
+        """Newton's step plus the curvature that the subsample shows along it, which saves a pass."""
+        times = system.size / guide.system.size
+        sums = system.sums(guide.beta, jacobian=True)._replace(meat=times * guide.sums.meat)
+        local = Local(system, guide.beta, sums)
+        if local.system.precise:
+            return local
+        local.rough = True  # its meat is the subsample's
         ahead = guide.system.total(self.course.inside(local.moved(local.step)))
         remainder = ahead - guide.sums.total + guide.bread @ local.step
-        correction = local.inverse @ remainder * (local.system.size / guide.system.size)
+        correction = local.inverse @ remainder * times
         if local.length(correction) < 0.2 * local.distance:
             local.step = local.step + correction
+        return local
 
     def _visit(self, beta: Array) -> None:
         if len(self.course.history) > self._last_step:

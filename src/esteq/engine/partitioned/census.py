@@ -17,7 +17,7 @@ from esteq.errors import InputError, listing
 from esteq.inputs.arrays import NUMERIC
 from esteq.inputs.partitions import Partitions, Piece, join, take
 from esteq.inputs.rows import Rows
-from esteq.inputs.tasks import StaysHome
+from esteq.inputs.jobs import StaysHome
 
 SAMPLE_ROWS = 100_000
 _SAMPLE_ENTRIES = 2**23

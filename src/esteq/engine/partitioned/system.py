@@ -23,7 +23,7 @@ from esteq.inputs.lazy import is_lazy
 from esteq.inputs.params import Layout
 from esteq.inputs.partitions import Partitions, Piece, row_count, take
 from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
-from esteq.inputs.tasks import Job, StaysHome
+from esteq.inputs.jobs import Job, StaysHome
 from esteq.inputs.window import Window, needs_all_rows
 
 _CHECKED = 2000  # rows on which the record is compared with the plain ψ
@@ -93,13 +93,16 @@ class Partitioned(System):
         few = bound(psi, *dataset.few(max(_CHECKED, 4 * psi.equations)))
         route = record(windowed(psi, dataset.few(2)[0], n), few, beta)
         weights, freq = (None if x is None else Window(np.empty(0), n) for x in (part.weights, part.freq))
-        system = cls(route, weights, freq, dataset=dataset)  # type: ignore[arg-type]
-        system.require_faithful(beta)
-        return system
+        require_faithful(few, beta)
+        return cls(route, weights, freq, dataset=dataset)  # type: ignore[arg-type]
 
-    def require_faithful(self, beta: Array) -> None:
-        size = max(_CHECKED, 4 * self.route.arrangement.q)
-        require_faithful(bound(self.route.psi, *self.dataset.few(size)), beta)
+    def verify(self, beta: Array) -> None:
+        """Check the record against the plain ψ: on the sample, and on every row if it is in doubt."""
+        assert isinstance(self.route, Recorded)
+        q = self.route.arrangement.q
+        require_faithful(bound(self.route.psi, *self.dataset.few(max(_CHECKED, 4 * q))), beta)
+        if self.route.plan_at(beta).tape.doubtful:
+            self.each(lambda local: require_faithful(local.route.psi, beta) if local.n > 2 * q else None)
 
     @property
     def passes(self) -> int:

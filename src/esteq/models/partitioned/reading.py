@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from esteq.api.problem import Problem
+from esteq.api.problem import Problem, require_rows
 from esteq.cov.base import Covariance
 from esteq.engine.partitioned.census import Census, Part, take_census
 from esteq.engine.partitioned.system import Dataset, Partitioned
@@ -23,7 +23,7 @@ from esteq.inputs.lazy import is_lazy
 from esteq.inputs.params import flatten
 from esteq.inputs.partitions import Partitions, Piece, take
 from esteq.inputs.rows import Rows, as_freq, as_weights
-from esteq.inputs.tasks import StaysHome
+from esteq.inputs.jobs import StaysHome
 from esteq.models.partitioned.terms import one_of_each_level, pooled_moments, require_row_wise
 from esteq.models.sample import Arguments, Design, Learnt, Sample, read
 from esteq.models.source import complete_rows
@@ -116,6 +116,7 @@ class Whole(StaysHome):
     def pose(self, psi: Callable[..., Any], dataset: Dataset, init: Any, names: Sequence[str] | None) -> Problem:
         start, layout = flatten(init)
         system = Partitioned.of(Psi(psi, list(dataset.few(2)[0].values()), layout), dataset, start)
+        require_rows(system)
         return Problem(system, start, layout, layout.names(names, None))
 
     def resolve(self, covariance: Covariance) -> Covariance:

@@ -1,0 +1,96 @@
+"""Send a function to the workers: with the user's own code, and without the data."""
+
+from __future__ import annotations
+
+import io
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from esteq._pickling import Portable
+from esteq.errors import InputError
+from esteq.inputs.lazy import is_lazy
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_registry = threading.Lock()  # cloudpickle's list of modules to send by value is global
+
+
+class StaysHome:
+    """Marks what only the client needs. A job that refers to it arrives with None in its place."""
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _is_users(module: Any) -> bool:
+    """Whether this is a file of the user's, which the workers may not have."""
+    file = getattr(module, "__file__", None)
+    if file is None or file.startswith(_INSTALLED) or "-packages" in file:
+        return False
+    name = module.__name__
+    return name.partition(".")[0] != "esteq" and name not in cloudpickle.list_registry_pickle_by_value()
+
+
+class _Packer(cloudpickle.Pickler):
+    by_value = True
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, StaysHome) or is_lazy(value):
+            return type(None), ()
+        if isinstance(value, Portable):
+            return _same, (value.function,)
+        special = sys.modules.get("scipy.special")
+        if isinstance(value, np.ufunc) and getattr(special, value.__name__, None) is value:
+            return getattr, (special, value.__name__)  # or pickle takes it from any module that imported it
+        module: Any = sys.modules.get(value.__module__) if isinstance(value, FunctionType) else None
+        with _registry:
+            if not (self.by_value and _is_users(module)):
+                return super().reducer_override(value)
+            cloudpickle.register_pickle_by_value(module)
+            try:
+                return super().reducer_override(value)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _packed(function: Callable[..., Any], *, by_value: bool) -> bytes:
+    packer = _Packer(buffer := io.BytesIO())
+    packer.by_value = by_value
+    packer.dump(function)
+    return buffer.getvalue()
+
+
+class Job:
+    """It is unpacked when first called, since a failure while a worker reads a message would hang the fit."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function: Callable[..., Any] | bytes = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        if isinstance(function := self._function, bytes):
+            try:
+                function = self._function = cloudpickle.loads(function)
+            except (ImportError, AttributeError) as error:
+                raise InputError(
+                    f"A Dask worker could not load psi ({error}). Install the same packages on the workers, "
+                    "or send a module of your own with client.upload_file."
+                ) from error
+        return function(*arguments)
+
+    def __getstate__(self) -> bytes:
+        if isinstance(self._function, bytes):
+            return self._function
+        with suppress(TypeError):  # a global that cannot be pickled; the workers may have its module
+            return _packed(self._function, by_value=True)
+        return _packed(self._function, by_value=False)
+
+    def __setstate__(self, packed: bytes) -> None:
+        self._function = packed
