@@ -12,7 +12,7 @@ from scipy.linalg import fractional_matrix_power
 
 import esteq
 from esteq import CovarianceError, InputError
-from esteq.cov import Bootstrap, Cluster, DriscollKraay, Jackknife, Survey
+from esteq.cov import Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
 from esteq.cov.groups import Totals
 from esteq.cov.power import excess
 
@@ -199,17 +199,62 @@ def test_leverage_withholds_the_dummies_alone(kind, size):
     "covariance",
     [
         Cluster,
+        lambda ids: Cluster(ids, kind="FG"),
         lambda ids: Cluster(ids, np.arange(48) % 7),
         lambda ids: Survey(psu=ids),
         lambda ids: DriscollKraay(ids, lags=1),
+        lambda ids: Conley(ids, 0 * ids, 200),
         lambda ids: Bootstrap(20, "wild", cluster=ids, seed=0),
+        lambda ids: Bootstrap(20, "bayesian", cluster=ids, seed=0, workers=1),
     ],
 )
-def test_a_note_says_when_dummies_have_no_error_of_their_own(covariance, slopes):
+def test_dummies_are_withheld_and_the_slopes_are_those_of_demeaned_data(covariance, slopes):
     y, _, ids = panel()
-    X = np.random.default_rng(1).normal(size=(48, slopes))
-    assert "must not be used" in words(ols(y, np.column_stack([X, np.eye(8)[ids]]), cov=covariance(ids)))
-    assert "must not be used" not in words(ols(y, X, cov=covariance(ids)))
+    X, dummies = np.random.default_rng(1).normal(size=(48, slopes)), np.eye(8)[ids]
+    fit = ols(y, np.column_stack([X, np.ones(48), dummies[:, 1:]]), cov=covariance(ids))
+    within = ols(*(v - dummies @ (dummies.T @ v) / 6 for v in (y, X)), cov=covariance(ids))
+    assert np.isnan(fit.se[slopes:]).all() and "alone determines" in words(fit)
+    assert np.isfinite([fit.se[:slopes], within.se]).all()
+    if "FG" not in words(fit):  # its correction is not the same in other coordinates
+        assert_allclose(fit.se[:slopes], within.se, rtol=1e-7)
+
+
+@pytest.mark.parametrize("model", ["ols", "numeric", "iv", "poisson", "quantile", "cox"])
+@pytest.mark.parametrize("treated", [1, 7])
+def test_a_treatment_that_sets_one_cluster_apart_is_withheld(model, treated):
+    y, x, ids = panel(size=30)
+    X = np.column_stack([x * 1e3, ids < treated, x**0])
+    Z = np.column_stack([x**0, ids < treated, x + np.cos(np.arange(240))])
+    fit = {
+        "ols": lambda: ols(y, X, cluster=ids),
+        "numeric": lambda: esteq.fit(
+            lambda b: X * (y - X @ b + 0 * float(b[0]))[:, None], init=[0] * 3, cluster=ids
+        ),
+        "iv": lambda: esteq.fit(esteq.equations.iv, y, X, Z, init=[0] * 3, cluster=ids),
+        "poisson": lambda: esteq.glm(np.exp(y / 3), X, family="poisson", cluster=ids),
+        "quantile": lambda: esteq.quantile(y, X, cluster=ids),
+        "cox": lambda: esteq.cox(np.exp(y), X[:, :2], event=x**0, cluster=ids),
+    }[model]()
+    assert np.isnan(fit.se).tolist() == [False, True, treated == 7][: len(fit.se)]
+
+
+def test_rows_may_mix_inside_either_dimension():
+    y, x, ids = panel()
+    years, average = np.arange(48) % 7, (ids[:, None] == ids) / 6
+
+    def within(y, x, b):
+        return x * (y - b * x - average @ (y - b * x))
+
+    for ways in (ids, years), (years, ids):
+        assert esteq.fit(within, y, x, init=0, cov=Cluster(*ways)).se > 0
+        fit = esteq.gee(y, np.column_stack([x**0, x]), cluster=ids, cov=Cluster(*ways))
+        assert_allclose(fit.cov, ols(y, np.column_stack([x**0, x]), cov=Cluster(*ways)).cov)
+    with pytest.raises(CovarianceError, match="dependent within"):
+        fit.with_cov(Cluster(years, np.arange(48) % 5))
+
+
+def test_a_resample_of_one_row_has_a_root():
+    assert np.isfinite(mean(Y[:3], cov=Bootstrap(50, seed=1, workers=1)).replicates).all()
 
 
 def test_a_mean_within_one_cluster_is_withheld_beside_a_sound_one():

@@ -10,12 +10,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.scores import gram
 from esteq.engine.agreement import nudged
 from esteq.engine.blame import not_finite
 from esteq.engine.system import Block, System
 from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, PsiError, listing
 from esteq.inputs.arrays import NUMERIC, Table
+from esteq.inputs.matrices import gram
 from esteq.inputs.window import FrameWindow, Window
 from esteq.results.gmm import Minimum, Weighting, whitener
 

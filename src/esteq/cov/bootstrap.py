@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import dummy_notes
 from esteq.cov.model import from_parameters
 from esteq.cov.options import one_of, whole
 from esteq.cov.resampling import Resampling, Units
-from esteq.cov.scores import Scores, gram
+from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
 KINDS = {"pairs": "pairs", "bayesian": "Bayesian", "wild": "wild score"}
@@ -79,8 +79,6 @@ class Bootstrap(Resampling):
         require_memory(self.replicates * len(root.params), "Keeping the replicates", "Ask for fewer.")
         units, scores = self._units(root), Scores.of(root)
         notes: tuple[str, ...] = ()
-        if self._columns:
-            notes = dummy_notes(scores, gram(scores.totals(units.groups)[0]), units.count)
         draw = partial(_draw, self.kind, self.seed, units.copies)
         if self.kind == "wild":
             influence = scores.totals(units.groups)[0] @ root.inverse.T
@@ -99,7 +97,7 @@ class Bootstrap(Resampling):
             df=units.count - 1 if self._columns else np.inf,
             notes=notes,
             rank=min(units.count, len(shifts)) - 1,
-            blind=self._blind(root, matrix),
+            blind=self._blind(root, units, matrix),
             replicates=estimates,
         )
 

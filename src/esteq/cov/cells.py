@@ -17,12 +17,13 @@ from esteq._types import Array
 from esteq.cov.base import Sandwich
 from esteq.cov.columns import Column
 from esteq.cov.groups import Groups, compact, cross, sum_by
-from esteq.cov.scores import Scores, times
+from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
 from esteq.engine.limits import require_memory
 from esteq.engine.partitioned.census import Part
 from esteq.engine.system import System
 from esteq.inputs.arrays import as_vector
+from esteq.inputs.matrices import scale_rows
 from esteq.inputs.partitions import take
 from esteq.inputs.rows import Rows
 
@@ -47,16 +48,25 @@ class Cells:
 
     def __add__(self, other: Cells) -> Cells:
         labels = [_joined(*pair) for pair in zip(self.labels, other.labels, strict=True)]
-        require_memory(self.values.size + other.values.size, "The sum of psi for each combination of labels", _COARSER)
+        require_memory(
+            self.values.size + other.values.size, "The sum of psi for each combination of labels", _COARSER
+        )
         copies = None if self.copies is None else np.append(self.copies, other.copies)
-        both = Cells(labels, np.concatenate([self.values, other.values]), np.append(self.counted, other.counted), copies)
+        both = Cells(
+            labels,
+            np.concatenate([self.values, other.values]),
+            np.append(self.counted, other.counted),
+            copies,
+        )
         groups = _grouped([Column(column, "labels").codes for column in labels], len(both.values))
         return both.merged(groups)
 
     def merged(self, groups: Groups) -> Cells:
         first, counted = groups.first_rows(), np.bincount(groups.codes, self.counted) > 0
         if self.copies is None:
-            return Cells([x[first] for x in self.labels], sum_by(groups.codes, self.values, groups.size), counted)
+            return Cells(
+                [x[first] for x in self.labels], sum_by(groups.codes, self.values, groups.size), counted
+            )
         cells, values, copies = _stand_ins(groups, self.values, self.copies)
         return Cells([x[first[cells]] for x in self.labels], values, counted[cells], copies)
 
@@ -79,7 +89,7 @@ def _stand_ins(groups: Groups, values: Array, copies: Array) -> tuple[Array, Arr
         rows = order[ends[group] - sizes[group] : ends[group]]
         own, counts = values[rows], copies[rows]
         mean = counts @ own / counts.sum()
-        spread = np.linalg.qr(times(own - mean, np.sqrt(counts / 2)), "r")
+        spread = np.linalg.qr(scale_rows(own - mean, np.sqrt(counts / 2)), "r")
         made_up = np.vstack([mean + spread, mean - spread, mean])
         found.append((np.full(2 * k + 1, group), made_up, np.append(np.ones(2 * k), counts.sum() - 2 * k)))
     cells, values, copies = map(np.concatenate, zip(*found, strict=True))
@@ -107,11 +117,13 @@ class _CellScores(Scores):
         return self.whole.outer()
 
     def totals(self, *groupings: Groups) -> list[Array]:
-        values = times(self.cells.values, self.cells.copies)
+        values = scale_rows(self.cells.values, self.cells.copies)
         return [sum_by(groups.codes, values, groups.size) for groups in groupings]
 
 
-def _collapse(scores: Scores, roles: list[str], by_row: bool, number: int, part: Part, *pieces: Any) -> Cells | None:
+def _collapse(
+    scores: Scores, roles: list[str], by_row: bool, number: int, part: Part, *pieces: Any
+) -> Cells | None:
     """The cells of one partition. Rows of weight zero, and those that a formula dropped, keep theirs."""
     whole: Any = scores.system
     local: System | None = whole.on(number, part)
@@ -132,10 +144,14 @@ def _collapse(scores: Scores, roles: list[str], by_row: bool, number: int, part:
     first = groups.first_rows(present)
     labels = [as_vector(take(piece, first), role) for role, piece in zip(roles, pieces, strict=True)]
     counted = np.bincount(groups.codes, counted, groups.size) > 0
-    own = local and Scores(local, partial(local.reduce, scores.beta), scores.k, scores.beta, centre=scores.centre)
+    own = local and Scores(
+        local, partial(local.reduce, scores.beta), scores.k, scores.beta, centre=scores.centre
+    )
     width = whole.route.arrangement.q if whole.left is None else len(whole.left)
     if not by_row:
-        totals = own.totals(Groups(groups.codes[rows], groups.size))[0] if own else np.zeros((groups.size, width))
+        totals = (
+            own.totals(Groups(groups.codes[rows], groups.size))[0] if own else np.zeros((groups.size, width))
+        )
         return Cells(labels, totals, counted)
     values, used = np.zeros((stored, width)), slice(None) if present is None else present
     values[rows] = own.gather() if own else 0
@@ -149,8 +165,10 @@ def by_cells(covariance: Sandwich, scores: Scores, *, by_row: bool = False) -> V
     columns = {role: column.given() for role, column in covariance._columns.items()}
     cells: Cells = system.dataset.add(partial(_collapse, scores, list(columns), by_row), columns)
     if scores.root is not None and scores.root.sealed:
-        scores.root.require_same(times(cells.values, cells.copies).sum(axis=0))
+        scores.root.require_same(scale_rows(cells.values, cells.copies).sum(axis=0))
     n, kept = len(cells.values), None if cells.counted.all() else np.flatnonzero(cells.counted)
     rows: Any = _Rows(n, kept, cells.copies, Rows(n), system.nobs, system.left)
-    collapsed = _CellScores(rows, scores.reduce, scores.k, scores.beta, scores.root, cells=cells, whole=scores)
+    collapsed = _CellScores(
+        rows, scores.reduce, scores.k, scores.beta, scores.root, cells=cells, whole=scores
+    )
     return covariance.with_columns(dict(zip(columns, cells.labels, strict=True)))._spread(collapsed)

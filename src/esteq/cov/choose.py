@@ -61,7 +61,7 @@ def estimate(covariance: Covariance, root: Root) -> Variance:
     if root.withheld is not None:
         raise CovarianceError(root.withheld)
     covariance.require_possible(partitioned=root.system.partitioned)
-    root.system.require_independent(root.params, lambda: covariance.units(root))
+    covariance.require_independent(root)
     variance = covariance.estimate(root)
     if not np.isfinite(variance.matrix).all():
         raise CovarianceError(

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from contextlib import suppress
+from functools import partial, reduce
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Covariance, Sandwich, cancelling, clip_negative, dummy_notes
+from esteq.cov.base import Covariance, Sandwich, cancelling
+from esteq.cov.clipping import clip_negative
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import fay_graubard, leverage_corrected
 from esteq.cov.groups import Groups, cross
 from esteq.cov.leverage import require_smooth
+from esteq.cov.lone import alone, lone_directions
 from esteq.cov.options import flag, one_of
-from esteq.cov.scores import Scores, gram, residual_df
+from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import Variance
 from esteq.engine.system import System
-from esteq.errors import CovarianceError, InputError
+from esteq.errors import CovarianceError, InputError, PsiError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
 FACTORS = {"CR0": "no small-sample factor", "CR1": "factor G/(G−1)", "CR1S": "factor G/(G−1)·(n−1)/(n−k)"}
 KINDS = (*FACTORS, "CR2", "CR3", "FG")
-CANCELLED = (
-    "The scores sum to zero within every cluster, as they do with a dummy for each cluster, so the clusters "
-    "say nothing about this variance. Use fewer cluster-level parameters, or do not cluster."
-)
 NEGATIVE = (
-    "The multiway variance is zero or negative, as it can be with few clusters or a dummy for each. Cluster "
-    "in one dimension."
+    "The multiway variance is zero or negative, as it can be with few clusters, or it is that of what one "
+    "cluster alone determines, such as its own dummy."
 )
 
 
@@ -73,8 +73,13 @@ class Cluster(Sandwich):
     def _ways(self, system: System) -> list[Groups]:
         return [clusters(column, system) for column in self._role("cluster", system)]
 
-    def units(self, root: Root) -> Array:
-        return _cells(self._ways(root.system), root.system).codes
+    def require_independent(self, root: Root) -> None:
+        """Rows that share a cluster in any one dimension are allowed to be dependent."""
+        *others, last = self._role("cluster", root.system)
+        for column in others:
+            with suppress(PsiError, CovarianceError):
+                return root.system.require_independent(root.params, partial(_codes, column, root.system))
+        return root.system.require_independent(root.params, partial(_codes, last, root.system))
 
     def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
         return (Sandwich if self.kind in FACTORS else Covariance).meat(self, system, beta, centred=centred)
@@ -109,12 +114,10 @@ class Cluster(Sandwich):
 
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
-        notes = max(dummy_notes(scores, term, size) for term, size in zip(terms, sizes, strict=False))
-        rank, reason = (sizes[0] - 1, CANCELLED) if len(ways) == 1 else (np.inf, NEGATIVE)
-        if len(ways) > 1 and self.clip:
-            meat, clipped = clip_negative(scores, meat)
-            notes += clipped
-        blind = cancelling(meat, reason)
+        lone = np.vstack([lone_directions(scores, *pair) for pair in zip(ways, terms, strict=False)])
+        rank, reason = (sizes[0] - 1, alone("cluster")) if len(ways) == 1 else (np.inf, NEGATIVE)
+        meat, notes = clip_negative(scores, meat, lone) if len(ways) > 1 and self.clip else (meat, ())
+        blind = cancelling(meat, reason, lone)
         return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)
 
 
@@ -127,6 +130,10 @@ def clusters(column: Column, system: System) -> Groups:
             "Cluster at a finer level."
         )
     return groups
+
+
+def _codes(column: Column, system: System) -> Array:
+    return clusters(column, system).codes
 
 
 def _cells(ways: Sequence[Groups], system: System) -> Groups:

@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling, clip_negative, dummy_notes
+from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.clipping import clip_negative
 from esteq.cov.groups import cross
 from esteq.cov.kernels import bartlett
+from esteq.cov.lone import lone_directions
 from esteq.cov.options import flag, one_of, positive
-from esteq.cov.scores import Scores, gram
+from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
-from esteq.errors import InputError
+from esteq.errors import CovarianceError, InputError
+from esteq.inputs.matrices import gram
 
 EARTH_RADIUS = 6371.0088  # the mean, in km
 MAX_PAIRS = 2_000_000  # held at one time
 CANCELLED = (
-    "The spatial variance is zero or negative, as it is when the cutoff covers most of the map or each "
-    "location has its own dummy. Use a smaller cutoff."
+    "The spatial variance is zero or negative, as it can be with a wide cutoff, or it is that of what one "
+    "location alone determines, such as its own dummy."
 )
 
 
@@ -81,25 +84,27 @@ class Conley(Sandwich):
         if sphere:
             points, reach = _on_sphere(points), 2 * np.sin(min(self.cutoff / EARTH_RADIUS, np.pi) / 2)
 
-        meat, count = np.zeros((totals.shape[1],) * 2), 0
+        meat, count, mass = np.zeros((totals.shape[1],) * 2), 0, 0.0
         for rows, pairs in _neighbours(points, reach * (1 + 1e-12)):
             distances = 2 * EARTH_RADIUS * np.arcsin(np.minimum(pairs["v"] / 2, 1)) if sphere else pairs["v"]
             weights = bartlett(distances / self.cutoff) if self.kernel == "bartlett" else np.ones(len(pairs))
             meat += totals[rows].T @ (
                 coo_array((weights, (pairs["i"], pairs["j"])), (len(rows), len(points))) @ totals
             )
-            count += len(pairs)
-        meat = (meat + meat.T) / 2
-        meat, notes = clip_negative(scores, meat) if self.clip else (meat, ())
-        notes += dummy_notes(scores, gram(totals), len(points), "location")
-        if count > len(points) ** 2 / 2:
-            notes += ("Most pairs of locations are within the cutoff, so these errors are too small.",)
+            count, mass = count + len(pairs), mass + weights.sum()
+        if mass > len(points) ** 2 / 2:
+            raise CovarianceError(
+                f"A cutoff of {self.cutoff:g} covers most of the map, over which the scores sum to zero, so "
+                "the errors would be far too small. Use a smaller cutoff."
+            )
+        meat, lone = (meat + meat.T) / 2, lone_directions(scores, places, gram(totals))
+        meat, notes = clip_negative(scores, meat, lone) if self.clip else (meat, ())
         description = (
             f"{'Bartlett' if self.kernel == 'bartlett' else 'uniform'} kernel, "
             f"cutoff {self.cutoff:g}{' km' * sphere}, {count / len(points) - 1:.3g} neighbours on average, "
             "no small-sample factor"
         )
-        blind = cancelling(meat, CANCELLED)
+        blind = cancelling(meat, CANCELLED, lone)
         return Variance(meat, "Conley", description, notes=notes, rank=len(points) - 1, blind=blind)
 
 

@@ -5,24 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import blind_spots, dummy_notes
+from esteq.cov.base import blind_spots
 from esteq.cov.columns import Column
 from esteq.cov.groups import Groups, Totals
 from esteq.cov.leverage import batches
+from esteq.cov.lone import alone, lone_directions
 from esteq.cov.model import inverse_information
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.satterthwaite import Satterthwaite
-from esteq.cov.scores import Scores, gram, own_equations, times
+from esteq.cov.scores import Scores, own_equations
 from esteq.cov.variance import Variance, quadratic
 from esteq.engine.system import Block
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram, scale_rows
 from esteq.solve.root import Root
 
 FAY_GRAUBARD_BOUND = 0.75
-ALONE = (
-    "What one cluster alone determines, as it does its own dummy and the intercept beside such dummies, has "
-    "no cluster-robust error."
-)
 
 
 def leverage_corrected(root: Root, column: Column, groups: Groups, kind: str) -> Variance:
@@ -37,10 +35,8 @@ def leverage_corrected(root: Root, column: Column, groups: Groups, kind: str) ->
                 f"{part.excess.largest[worst]:.3g}, as can happen with instruments or a loss that is not "
                 "convex. Use CR1 or a Jackknife."
             )
-    units = np.outer(scale, scale)
-    matrix = gram(np.concatenate([part.adjusted() for part in parts])) * units
-    blind = blind_spots(root, matrix, ALONE)
-    blind = blind._replace(floor=blind.floor + 1e6 * sum(part.lost() for part in parts) * units)
+    matrix = gram(np.concatenate([part.adjusted() for part in parts]) * scale)
+    blind = blind_spots(root, matrix, alone("cluster"), np.vstack([part.lone() for part in parts]) * scale)
     power = "−1/2" if kind == "CR2" else "−1"
     return Variance(
         matrix,
@@ -68,12 +64,12 @@ def fay_graubard(root: Root, groups: Groups) -> Variance:
     def sums(block: Block, codes: Array) -> Totals:
         left, right, _ = block.factors
         diagonals = -np.einsum("rij,rij->ij", left @ there.T, right @ (root.inverse @ back))
-        return Totals(codes, times(np.hstack([block.scores, diagonals]), block.freq), groups.size)
+        return Totals(codes, scale_rows(np.hstack([block.scores, diagonals]), block.freq), groups.size)
 
     totals, diagonals = np.hsplit(root.reduce(sums, groups.codes).result(), 2)
     corrected = totals @ there.T / np.sqrt(1 - np.minimum(FAY_GRAUBARD_BOUND, diagonals)) @ back.T
     meat, matrix = gram(totals), root.sandwich(gram(corrected))
-    plain, notes = root.sandwich(meat), dummy_notes(Scores.of(root), meat, groups.size)
+    plain, notes = root.sandwich(meat), tuple[str, ...]()
     if (quadratic(root.basis, matrix) > quadratic(root.basis, plain) / (1 - FAY_GRAUBARD_BOUND)).any():
         notes += (
             "The correction has more than doubled some errors. It depends on how the regressors are centred: "
@@ -81,4 +77,5 @@ def fay_graubard(root: Root, groups: Groups) -> Variance:
         )
     description = f"{groups.size:,} clusters, Fay–Graubard correction with bound {FAY_GRAUBARD_BOUND}"
     df = groups.size - 1
-    return Variance(matrix, "FG", description, df, notes, df, blind_spots(root, plain, ALONE))
+    blind = blind_spots(root, plain, alone("cluster"), lone_directions(Scores.of(root), groups, meat))
+    return Variance(matrix, "FG", description, df, notes, df, blind)

@@ -10,20 +10,18 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
-from esteq.cov.base import NEGLIGIBLE, Sandwich, cancelling, dummy_notes
+from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.groups import Groups
 from esteq.cov.kernels import KERNELS, Series, long_run
+from esteq.cov.lone import alone, lone_directions
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import periods
-from esteq.cov.scores import Scores, gram, own_equations, residual_df
-from esteq.cov.variance import Variance, quadratic
+from esteq.cov.scores import Scores, own_equations, residual_df
+from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
-
-CANCELLED = (
-    "The scores sum to zero within every period, as they do with a dummy for each period, so the periods say "
-    "nothing about this variance."
-)
 
 
 class HAC(Sandwich):
@@ -90,19 +88,19 @@ class HAC(Sandwich):
     def units(self, root: Root) -> Array | None:
         return periods(self._columns["time"], root.system).groups.codes if self._columns else None
 
-    def _series(self, scores: Scores) -> tuple[Series, str]:
-        """The scores in order of time, and the length of one lag in words."""
+    def _series(self, scores: Scores) -> tuple[Series, Groups | None, str]:
+        """The scores in order of time, the rows of each period, and the length of one lag in words."""
         if self._columns:
             groups, steps, unit = periods(self._columns["time"], scores.system)
-            return Series(scores.totals(groups)[0], steps), unit
+            return Series(scores.totals(groups)[0], steps), groups, unit
         values, freq = scores.gather(), scores.system.freq
         if freq is not None:
             require_memory(int(freq.sum()) * values.shape[1], "The series that freq stands for")
             values = np.repeat(values, freq.astype(np.intp), axis=0)
-        return Series(values, np.arange(len(values))), ""
+        return Series(values, np.arange(len(values))), None, ""
 
     def _spread(self, scores: Scores) -> Variance:
-        series, unit = self._series(scores)
+        series, groups, unit = self._series(scores)
         count, n = len(series.steps), scores.system.nobs
         if count < 2:
             raise CovarianceError(
@@ -128,14 +126,16 @@ class HAC(Sandwich):
             self.prewhite and "VAR(1) prewhitening",
             "factor n/(n−k)" if self.adjust else "no small-sample factor",
         ]
-        notes = dummy_notes(scores, gram(series.values), count, "period") if count < n else ()
+        notes, lone = tuple[str, ...](), np.zeros((0, scores.k))
+        if count < n and groups is not None:
+            lone = lone_directions(scores, groups, gram(series.values))
         if bandwidth > 1 and np.diff(series.steps).min() >= bandwidth:
             notes += (
                 "No two times are within the bandwidth, so no autocorrelation is allowed for. Lags are in "
                 "the units of time: number the periods so that neighbours differ by 1.",
             )
         description = ", ".join(part for part in parts if part)
-        blind = cancelling(meat, CANCELLED)
+        blind = cancelling(meat, alone("period"), lone)
         return Variance(meat, self._label, description, notes=notes, rank=count - 1, blind=blind)
 
     def _meat(self, series: Series, scores: Scores) -> tuple[Array, float]:

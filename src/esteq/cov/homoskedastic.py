@@ -11,10 +11,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.scores import gram, require_unchanged, residual_df, times
+from esteq.cov.scores import require_unchanged, residual_df
 from esteq.cov.variance import Variance
 from esteq.engine.system import Block, System
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram, scale_rows
 from esteq.solve.root import Root
 
 TOLERANCE = 1e-6
@@ -75,7 +76,7 @@ def _sums(Z: Array, r: Array, weights: Array, freq: Array) -> tuple[Any, Any, Ar
 
 
 def _unweighted(values: Array, block: Block) -> Array:
-    return times(values, None if block.weights is None else 1 / block.weights)
+    return scale_rows(values, None if block.weights is None else 1 / block.weights)
 
 
 def _require_linear(system: System, beta: Array) -> None:

@@ -10,10 +10,11 @@ from esteq._types import Array
 from esteq.cov.base import Covariance, Sandwich
 from esteq.cov.leverage import require_smooth
 from esteq.cov.power import NEAR_ONE, excess
-from esteq.cov.scores import Scores, gram, residual_df
+from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import Variance
 from esteq.engine.system import Block
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
 POWERS = {

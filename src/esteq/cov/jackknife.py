@@ -12,9 +12,9 @@ from esteq.cov.model import from_parameters
 from esteq.cov.options import one_of
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.resampling import Resampling, Units
-from esteq.cov.scores import gram
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
 
@@ -62,7 +62,7 @@ class Jackknife(Resampling):
             description,
             df=count - 1,
             rank=count - 1,
-            blind=self._blind(root, matrix),
+            blind=self._blind(root, units, matrix),
             replicates=root.params + shifts @ root.basis.T,
         )
 

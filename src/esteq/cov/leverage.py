@@ -10,10 +10,11 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.groups import Groups
 from esteq.cov.power import Excess, excess
-from esteq.cov.scores import times
+from esteq.cov.scores import Scores
 from esteq.engine.limits import require_memory
 from esteq.engine.system import Block
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import scale_rows
 from esteq.solve.root import Root
 
 
@@ -71,21 +72,20 @@ class Batch:
         """`contrasts` times each (I − Hg)^(−s)."""
         return contrasts + contrasts @ flip(self.hat.left) @ self.excess.matrices @ self.hat.right
 
-    def lost(self) -> Array:
-        """Σvvᵀ over the directions v that one cluster alone determines."""
+    def lone(self) -> Array:
+        """As rows, the directions that one cluster alone determines."""
         k = self.influence.shape[1]
         if self.excess.dropped is None:
-            return np.zeros((k, k))
+            return np.zeros((0, k))
         used = self.excess.dropped.any(axis=(1, 2))
         spans = flip(self.excess.dropped[used]) @ self.hat.left[used]
-        spans = (spans / np.linalg.norm(spans, axis=(1, 2), keepdims=True)).reshape(-1, k)
-        return spans.T @ spans
+        _, lengths, axes = np.linalg.svd(spans, full_matrices=False)
+        return axes[lengths > 1e-6 * lengths[:, :1]]
 
 
 def batches(root: Root, groups: Groups, power: float) -> tuple[list[Batch], Array]:
     """Every cluster's leverage, and the unit in which each of the root's directions is measured there."""
-    scale = np.sqrt(root.inverse**2 @ np.diag(root.meat))
-    scale = np.where(scale > 0, scale, 1)
+    scale = Scores.of(root).scale
     to_influence = root.inverse.T / scale
 
     def rows(block: Block, codes: Array) -> list[tuple[Array, ...]]:
@@ -93,7 +93,7 @@ def batches(root: Root, groups: Groups, power: float) -> tuple[list[Batch], Arra
         require_memory(root.system.n * root.k * len(left), "The leverage of the clusters", "Use CR1.")
         copies = np.ones(len(codes)) if block.freq is None else np.sqrt(block.freq)
         left = left if block.freq is None else left * block.freq[:, None]
-        influence = times(block.scores @ to_influence, None if block.freq is None else copies)
+        influence = scale_rows(block.scores @ to_influence, None if block.freq is None else copies)
         return [
             (codes, copies, influence, (left @ -to_influence).swapaxes(0, 1), (right * scale).swapaxes(0, 1))
         ]

@@ -11,6 +11,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import inverse_root
 from esteq.solve.root import Root
 
 
@@ -31,15 +32,14 @@ def inverse_information(root: Root) -> Array:
             "The bread is not symmetric, so psi is not the score of a likelihood and has no information "
             "matrix. Use a sandwich, such as 'HC0'."
         )
-    scaled = (scaled + scaled.T) * (np.sign(scaled[0, 0]) / 2)
     try:
-        factor = np.linalg.inv(np.linalg.cholesky(scaled)) / size
+        half = inverse_root((information + information.T) * (np.sign(information[0, 0]) / 2))
     except np.linalg.LinAlgError:
         raise CovarianceError(
             "The bread is not definite, so this root is no maximum of a likelihood and has no information "
             "matrix. Use a sandwich, such as 'HC0'."
         ) from None
-    return factor.T @ factor
+    return half @ half.T
 
 
 def _pairing(left: Array | None, basis: Array) -> Array:
@@ -61,12 +61,6 @@ def from_parameters(root: Root) -> Array:
         np.linalg.inv(basis) if len(basis) == root.k else np.linalg.solve(basis.T @ basis, basis.T)
     )
     return back
-
-
-def to_directions(root: Root, matrix: Array) -> Array:
-    """A covariance of the user's parameters, in the root's directions."""
-    back = from_parameters(root)
-    return back @ matrix @ back.T
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ import numpy as np
 from esteq._types import Array
 from esteq._workers import run_all
 from esteq.cov.base import Covariance, blind_spots
-from esteq.cov.cluster import CANCELLED, clusters
+from esteq.cov.cluster import clusters
 from esteq.cov.columns import several
 from esteq.cov.groups import Groups, compact
+from esteq.cov.lone import alone, lone_directions
 from esteq.cov.options import whole
-from esteq.cov.scores import require_unchanged
+from esteq.cov.scores import Scores, require_unchanged
 from esteq.cov.variance import Blind
 from esteq.errors import EsteqError, InputError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 from esteq.solve.search import solve
 
@@ -75,14 +77,23 @@ class Resampling(Covariance):
                 estimates[number] = result
         return estimates, failures
 
-    def _blind(self, root: Root, matrix: Array) -> Blind | None:
-        return blind_spots(root, matrix, CANCELLED) if self._columns else None
+    def _blind(self, root: Root, units: Units, matrix: Array) -> Blind | None:
+        if not self._columns:
+            return None
+        scores = Scores.of(root)
+        lone = lone_directions(scores, units.groups, gram(scores.totals(units.groups)[0]))
+        return blind_spots(root, matrix, alone("cluster"), lone)
 
 
 def _replicate(root: Root, multipliers: Array) -> Array | str:
     try:
         if root.refit is not None:
             return root.refit(multipliers)
-        return solve(root.system.reweighted(multipliers), root.params, root.names).params
+        system = root.system.reweighted(multipliers)
+        if 0 < system.nobs <= root.k:  # too few rows for errors, but a replicate needs only its root
+            system = replace(
+                system, freq=np.full(system.n, root.k + 1.0) * (1 if system.freq is None else system.freq)
+            )
+        return solve(system, root.params, root.names).params
     except (EsteqError, np.linalg.LinAlgError) as error:
         return str(error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,8 @@ from esteq.cov.variance import quadratic
 from esteq.engine.limits import require_memory
 from esteq.engine.system import Block, System
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram, scale_rows
 from esteq.solve.root import Root
-
-
-def times(values: Array, by: Array | None) -> Array:
-    """Each row of `values` multiplied by its entry of `by`, if there is one."""
-    return values if by is None else values * by[:, None]
-
-
-def gram(values: Array, counts: Array | None = None) -> Array:
-    """Σ count · vvᵀ over the rows v."""
-    values = times(values, None if counts is None else np.sqrt(counts))
-    return values.T @ values
 
 
 def residual_df(nobs: int, k: int, label: str) -> int:
@@ -80,13 +70,20 @@ class Scores:
     def _values(self, block: Block) -> Array:
         if self.centre is None:
             return block.scores
-        return block.scores - times(self.centre[None], block.weights)
+        return block.scores - scale_rows(self.centre[None], block.weights)
 
     def outer(self) -> Array:
         """Σψψᵀ."""
         if self.root is not None:
             return self.root.meat
         return self.reduce(lambda block: gram(self._values(block), block.freq))
+
+    @cached_property
+    def scale(self) -> Array:
+        """The rough size of an error in each of the root's directions."""
+        assert self.root is not None
+        scale = np.sqrt(self.root.inverse**2 @ np.diag(self.root.meat))
+        return np.where(scale > 0, scale, 1)
 
     def idle(self, there: Array) -> Array:
         """Which of the equations `there @ ψ` are mere rounding at the root, as one without data is."""
@@ -101,7 +98,7 @@ class Scores:
         """The sum of ψ in each group of each grouping, in one pass."""
 
         def sums(block: Block, *codes: Array) -> tuple[Totals, ...]:
-            values = times(self._values(block), block.freq)
+            values = scale_rows(self._values(block), block.freq)
             return tuple(Totals(part, values, g.size) for part, g in zip(codes, groupings, strict=True))
 
         self._require_room(max(groups.size for groups in groupings))

@@ -9,20 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling, dummy_notes
+from esteq.cov.base import Sandwich, cancelling
 from esteq.cov.columns import Column, several
 from esteq.cov.groups import Groups, compact, cross, sum_by
+from esteq.cov.lone import alone, lone_directions
 from esteq.cov.options import positive
-from esteq.cov.scores import Scores, gram, times
+from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
 from esteq.engine.system import System
 from esteq.errors import CovarianceError, InputError
+from esteq.inputs.matrices import gram, scale_rows
 from esteq.solve.root import Root
-
-CANCELLED = (
-    "The scores sum to zero within every PSU, as they do for a domain that lies in one PSU or with a dummy "
-    "for each, so the design says nothing about this variance."
-)
 
 
 class Stage(NamedTuple):
@@ -92,10 +89,13 @@ class Survey(Sandwich):
             + ("factor (1−f)·m/(m−1)" if corrected else "factor m/(m−1)")
             + " for the m units of a stratum"
         )
-        psus = gram(totals[0])
-        notes = dummy_notes(scores, psus, int(totals[0].any(axis=1).sum()), "PSU")
+        # A unit that was taken with certainty owes its variance to the next stage.
+        drawn = next((depth for depth, stage in enumerate(stages) if stage.factors.any()), 0)
+        psus, lone = gram(totals[drawn]), np.zeros((0, scores.k))
+        if self._role("psu", system):
+            lone = lone_directions(scores, stages[drawn].units, psus)
         rank = df if len(stages) == 1 else np.inf
-        return Variance(meat, "survey", description, df, notes, rank, cancelling(psus, CANCELLED))
+        return Variance(meat, "survey", description, df, (), rank, cancelling(psus, alone("PSU"), lone))
 
     def _stages(self, system: System) -> Iterator[Stage]:
         """The stages that add variance. The design includes the rows that a formula dropped."""
@@ -169,7 +169,7 @@ def _fractions(given: Array, sizes: Array, labels: list[Column], example: Array)
 
 def _between(stage: Stage, totals: Array) -> Array:
     means = sum_by(stage.strata, totals, len(stage.factors)) / stage.sizes[:, None]
-    deviations = times(totals, 1 / stage.copies) - means[stage.strata]
+    deviations = scale_rows(totals, 1 / stage.copies) - means[stage.strata]
     return gram(deviations, stage.copies * stage.factors[stage.strata])
 
 

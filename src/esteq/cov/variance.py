@@ -13,6 +13,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.errors import CovarianceError
 
+NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
+
 
 def quadratic(contrasts: Array, matrix: Array) -> Array:
     """cᵀMc for each row c."""

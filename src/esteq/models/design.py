@@ -8,7 +8,7 @@ from typing import Any
 from esteq.api.keywords import entry_point
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError
-from esteq.inputs.arrays import is_sparse
+from esteq.inputs.matrices import dense
 from esteq.models.sample import read
 
 
@@ -53,7 +53,15 @@ def design(
     names = [columns] if isinstance(columns, str) else list(columns)
     roles = {f"column {name!r}": name for name in names}
     parts = {f"part {place}": None for place in range(formula.count("|"))}
-    sample = read(formula, frame, columns=roles, designs=parts, outcomes=None, binary=True, why_not_dask="its matrices are in memory")
+    sample = read(
+        formula,
+        frame,
+        columns=roles,
+        designs=parts,
+        outcomes=None,
+        binary=True,
+        why_not_dask="its matrices are in memory",
+    )
     assert sample.source is not None
 
     def labelled(X: Any, labels: Any, index: Any) -> Any:
@@ -62,7 +70,7 @@ def design(
             X.columns = labels
             return X
         require_memory(X.shape[0] * X.shape[1], "The design matrix", "Pass sparse=True.")
-        return pd.DataFrame(X.toarray() if is_sparse(X) else X, index, list(labels))
+        return pd.DataFrame(dense(X), index, list(labels))
 
     index, designs = sample.rows.index, sample.designs.values()
     if at is not None:

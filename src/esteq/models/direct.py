@@ -13,7 +13,7 @@ from esteq.cov.groups import compact
 from esteq.engine.limits import require_memory
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.inputs.arrays import is_sparse
-from esteq.models.least_squares import dense
+from esteq.inputs.matrices import dense
 from esteq.models.sample import Sample
 
 

@@ -12,8 +12,8 @@ from esteq._types import Array
 from esteq.errors import InputError, listing, unknown
 from esteq.inputs.arrays import as_numbers, is_sparse
 from esteq.inputs.labelled import position
+from esteq.inputs.matrices import dense
 from esteq.inputs.rows import Rows, pandas_index
-from esteq.models.least_squares import dense
 from esteq.models.sample import Sample, as_matrix
 
 Setting = tuple[Any, Any]  # a design matrix and its offset

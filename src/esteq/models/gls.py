@@ -12,7 +12,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.errors import ConvergenceError, InputError
 from esteq.inputs.arrays import as_data, is_sparse
-from esteq.models.least_squares import conditioned, dense, regress, scale_rows
+from esteq.inputs.matrices import dense, scale_rows
+from esteq.models.least_squares import conditioned, regress
 from esteq.models.sample import Sample
 
 Whiten = Callable[[Any], Any]  # takes a matrix with the sample's rows to one with uncorrelated errors

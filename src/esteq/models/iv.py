@@ -16,7 +16,8 @@ from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.scores import require_unchanged
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
 from esteq.inputs.arrays import is_sparse
-from esteq.models.least_squares import conditioned, dense, regress
+from esteq.inputs.matrices import dense
+from esteq.models.least_squares import conditioned, regress
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample, read
 from esteq.results.fit import Fit

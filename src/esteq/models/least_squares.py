@@ -9,29 +9,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.inputs.arrays import is_sparse
+from esteq.inputs.matrices import dense, gram, inverse_root, scale_rows
 from esteq.models.sample import Sample
-
-
-def scale_rows(X: Any, by: Array | None) -> Any:
-    return X if by is None else (X * by[:, None]).tocsr() if is_sparse(X) else X * by[:, None]
-
-
-def dense(X: Any) -> Array:
-    return X.toarray() if is_sparse(X) else X
-
-
-def gram(X: Any, weights: Array | None = None) -> Array:
-    """XᵀWX."""
-    X = scale_rows(X, None if weights is None else np.sqrt(weights))
-    return dense(X.T @ X)
-
-
-def inverse_root(matrix: Array) -> Array:
-    """An upper triangular T with TTᵀ the inverse of a definite matrix. Raises LinAlgError for any other."""
-    size = np.sqrt(np.diag(matrix))
-    if not (size.min() > 0 and size.max() < np.inf):
-        raise np.linalg.LinAlgError
-    return (np.linalg.inv(np.linalg.cholesky(matrix / np.outer(size, size))) / size).T
 
 
 def regress(y: Array, X: Any, weights: Array | None = None) -> Array:

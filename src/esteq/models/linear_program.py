@@ -14,7 +14,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.errors import ConvergenceError
 from esteq.inputs.arrays import is_sparse
-from esteq.models.least_squares import gram, inverse_root, regress, scale_rows
+from esteq.inputs.matrices import gram, inverse_root, scale_rows
+from esteq.models.least_squares import regress
 
 
 def check_loss(residuals: Array, tau: float) -> Array:

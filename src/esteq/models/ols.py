@@ -17,9 +17,10 @@ from esteq.cov.model import Dispersion
 from esteq.cov.scores import require_unchanged
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
+from esteq.inputs.matrices import dense
 from esteq.inputs.rows import Rows
 from esteq.models import effects, gls
-from esteq.models.least_squares import constant_column, dense
+from esteq.models.least_squares import constant_column
 from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.results.estimate import Estimate

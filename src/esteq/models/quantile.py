@@ -11,7 +11,8 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.cov.model import ModelBased
 from esteq.errors import InputError
-from esteq.models.least_squares import Conditioned, conditioned, gram
+from esteq.inputs.matrices import gram
+from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample, read

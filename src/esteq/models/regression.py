@@ -14,9 +14,9 @@ from esteq.cov.scores import require_unchanged
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
+from esteq.inputs.matrices import dense, scale_rows
 from esteq.models import effects
 from esteq.models.base import ModelFit
-from esteq.models.least_squares import dense, scale_rows
 from esteq.results.estimate import Estimate
 
 if TYPE_CHECKING:

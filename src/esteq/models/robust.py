@@ -10,10 +10,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.keywords import entry_point
-from esteq.cov.model import ModelBased, to_directions
+from esteq.cov.model import ModelBased, from_parameters
 from esteq.errors import ConvergenceError, IdentificationError, InputError, unknown
 from esteq.inputs.arrays import read_only
-from esteq.models.least_squares import Conditioned, conditioned, gram, inverse_root, regress
+from esteq.inputs.matrices import gram, inverse_root
+from esteq.models.least_squares import Conditioned, conditioned, regress
 from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, read
 from esteq.solve.root import Root
@@ -107,7 +108,8 @@ def _huber_covariance(root: Root, sample: Sample, scale: float, loss: str, k: fl
     half = rows.back @ inverse_root(gram(rows.X, rows.counts))
     matrix = np.diag(np.diag(root.basis @ root.sandwich(root.meat) @ root.basis.T))  # for the scale
     matrix[:p, :p] = variance * half @ half.T
-    return to_directions(root, matrix)
+    back = from_parameters(root)
+    return back @ matrix @ back.T
 
 
 @entry_point

@@ -16,6 +16,7 @@ from esteq.cov.choose import choose
 from esteq.errors import InputError, listing
 from esteq.inputs.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
 from esteq.inputs.lazy import by_partition_refusal, holds_lazy
+from esteq.inputs.matrices import dense
 from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class Sample:
                 if design.encoding is not None or np.isfinite(design.X.sum()):
                     continue
             for place in np.flatnonzero(~np.isfinite(design.X.sum(axis=0))):
-                column = design.X[:, [place]].toarray()[:, 0] if is_sparse(design.X) else design.X[:, place]
+                column = dense(design.X[:, [place]])[:, 0]
                 name = design.labels[place] if design.labels else f"{key}[:, {place}]"
                 self.require(np.isfinite(column), column, name, "must be finite", _USE_A_FORMULA)
 
@@ -205,14 +206,25 @@ def read(
             raise InputError(by_partition_refusal("This model", why_not_dask))
         from esteq.models.partitioned.reading import read_partitions
 
-        options = {"intercept": intercept, "outcomes": outcomes, "binary": binary, "takes_offset": takes_offset}
+        options = {
+            "intercept": intercept,
+            "outcomes": outcomes,
+            "binary": binary,
+            "takes_offset": takes_offset,
+        }
         return read_partitions(y, X, given, designs or {}, covariance, **options)
     source, notes = None, list[str]()
     if isinstance(y, str):
         from esteq.models.source import from_formula
 
         source, found, given, notes = from_formula(
-            {"X": y, **(designs or {})}, X, given, covariance, intercept=intercept, binary=binary, learnt=learnt
+            {"X": y, **(designs or {})},
+            X,
+            given,
+            covariance,
+            intercept=intercept,
+            binary=binary,
+            learnt=learnt,
         )
         rows, covariance = source.rows, covariance and source.resolve(covariance)
     else:

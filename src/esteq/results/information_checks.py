@@ -12,9 +12,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.model import inverse_information
-from esteq.cov.scores import gram
 from esteq.engine.system import Block
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram
 from esteq.results.distributions import two_sided
 from esteq.results.linear_checks import Checks, chunks, pairs
 from esteq.results.test import Test

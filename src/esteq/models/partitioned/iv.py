@@ -11,8 +11,9 @@ from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.engine.partitioned.census import Part
 from esteq.equations import linear
+from esteq.inputs.matrices import dense, gram, inverse_root, scale_rows
 from esteq.models.iv import IVFit, f_test, weakness
-from esteq.models.least_squares import conditioned, dense, gram, inverse_root, scale_rows
+from esteq.models.least_squares import conditioned
 from esteq.models.partitioned.results import PartitionedRegression
 from esteq.models.sample import Sample
 from esteq.results.fit import Fit
@@ -25,7 +26,11 @@ def _products(back: Array, number: int, part: Part) -> tuple[Array, Array] | Non
         return None
     sample, counts = part.source, part.source.counts
     rows = slice(None) if counts is None else counts > 0
-    Z, X, counts = sample.designs["Z"].X[rows] @ back, sample.X[rows], None if counts is None else counts[rows]
+    Z, X, counts = (
+        sample.designs["Z"].X[rows] @ back,
+        sample.X[rows],
+        None if counts is None else counts[rows],
+    )
     return gram(Z, counts), dense(X.T @ scale_rows(Z, counts)).T
 
 
@@ -59,9 +64,13 @@ class PartitionedIV(PartitionedRegression):
         for place in self._endogenous:
             mix, others = np.eye(width)[place], np.arange(width) != place
             if len(self._endogenous) > 1:
-                mix[others] = -np.linalg.solve(self._projected[others][:, others], self._projected[others, place])
+                mix[others] = -np.linalg.solve(
+                    self._projected[others][:, others], self._projected[others, place]
+                )
             dataset = self._whole.dataset(partial(_first_stage, mix))
-            problem = self._whole.pose(linear.ols, dataset, np.zeros(self._sample.designs["Z"].X.shape[1]), None)
+            problem = self._whole.pose(
+                linear.ols, dataset, np.zeros(self._sample.designs["Z"].X.shape[1]), None
+            )
             fit, name = Fit(problem.solve(), problem.layout, self._covariance), self.names[place]
             tests[name] = f_test(f"First stage of {name}", fit, self._excluded, df)
         return tests
@@ -79,6 +88,8 @@ def two_stages(sample: Sample, **roles: Any) -> PartitionedIV:
     dataset = whole.dataset(partial(_second_stage, back @ half @ (whitened := half.T @ products)))
     problem = whole.pose(linear.iv, dataset, np.zeros(sample.X.shape[1]), sample.names)
     model, title = Homoskedastic(), "Two-stage least squares"
-    fit = PartitionedIV(IVFit(problem.solve(), problem.layout, sample, linear.iv, (), model, title=title, **roles))
+    fit = PartitionedIV(
+        IVFit(problem.solve(), problem.layout, sample, linear.iv, (), model, title=title, **roles)
+    )
     fit._projected = whitened.T @ whitened
     return fit

@@ -15,10 +15,10 @@ from esteq.engine.partitioned.census import Part
 from esteq.engine.partitioned.system import Dataset
 from esteq.errors import InputError
 from esteq.inputs.lazy import by_partition_refusal, is_lazy
+from esteq.inputs.matrices import dense
 from esteq.inputs.partitions import Partitions, Piece
 from esteq.models import effects
 from esteq.models.glm import GLMFit
-from esteq.models.least_squares import dense
 from esteq.models.ols import OLSFit, normal_loglik
 from esteq.models.partitioned.reading import Whole, narrowed
 from esteq.models.regression import Regression
@@ -63,7 +63,9 @@ def _view(kind: type[Regression], state: dict[str, Any], sample: Sample, data: A
 def over_parts(root: Root, f: Callable[..., Any]) -> Any:
     """The sum of `f(root, sample, *data)` over the partitions in which a row counts."""
     root, dataset = replace(root, sealed=False), root.system.dataset  # type: ignore[attr-defined]
-    return dataset.add(lambda _, part: f(root, part.source, *part.data.values()) if len(part.counted) else None)
+    return dataset.add(
+        lambda _, part: f(root, part.source, *part.data.values()) if len(part.counted) else None
+    )
 
 
 class PartitionedRegression(Fit):
@@ -142,7 +144,9 @@ class PartitionedRegression(Fit):
         if source is None or not hasattr(type(new), "columns"):
             return new
         offsets = source.offset_variables if offset is None else [offset] * isinstance(offset, str)
-        return narrowed(new, [*self._sample.designs["X"].encoding.variables, *offsets] or [str(new.columns[0])])
+        return narrowed(
+            new, [*self._sample.designs["X"].encoding.variables, *offsets] or [str(new.columns[0])]
+        )
 
     def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`."""

@@ -1,0 +1,92 @@
+"""What one cluster alone determines, as it does its own dummy, has no error that clusters can tell.
+
+These are the directions v in which a cluster's leverage is one: Hg·v = v, and Hh·v = 0 for the others. Give
+each cluster a random weight r. Then v is an eigenvector of Σ r·H whose eigenvalue is one of the weights, so a
+single Jacobian finds them all.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.groups import Groups
+from esteq.cov.model import from_parameters
+from esteq.cov.scores import Scores, own_equations
+from esteq.cov.variance import NEGLIGIBLE, quadratic
+from esteq.inputs.arrays import NUMERIC, Table, is_sparse
+from esteq.inputs.matrices import gram, inverse_root, is_definite
+from esteq.solve.root import Root
+
+
+def alone(unit: str) -> str:
+    """Why an error is withheld."""
+    return (
+        f"What one {unit} alone determines, as it does its own dummy and the intercept beside such dummies, "
+        f"has no error that {unit}s can tell: the scores sum to zero within every {unit}."
+    )
+
+
+def lone_directions(scores: Scores, groups: Groups, meat: Array) -> Array:
+    """Those directions, as rows. `meat` is the sum of squares of the groups' totals, times any factor."""
+    root, none = scores.root, np.zeros((0, scores.k))
+    if root is None:
+        return none
+    system = root.system
+    if (root.smoothed or system.influence_rows) and not system.partitioned:
+        return _from_design(root, groups)
+    if is_definite(meat - NEGLIGIBLE * root.meat):
+        return none
+    if system.partitioned:  # its rows cannot be reweighted, so go by each parameter's own equation
+        there = own_equations(system, root.k)
+        cancelled = quadratic(there, meat) < NEGLIGIBLE * quadratic(there, root.meat)
+        return from_parameters(root).T[root.basis.any(axis=1)][cancelled]
+    weights = _random_weights(groups)
+    mixed = -system.reweighted(weights[groups.codes]).jacobian(root.params)
+    return _eigenvectors(root.bread, mixed, weights, 1e-6 if system.route.name == "numeric" else 1e-7)
+
+
+def _random_weights(groups: Groups) -> Array:
+    """From two ranges, so that an average of many is far from any one."""
+    return np.random.default_rng(0).uniform(1, 2, groups.size) + 3 * (np.arange(groups.size) % 2)
+
+
+def _eigenvectors(bread: Array, mixed: Array, weights: Array, tolerance: float) -> Array:
+    """As rows, those of bread⁻¹·mixed whose eigenvalues are among the weights."""
+    size = np.sqrt(abs(np.outer(bread.diagonal(), bread.diagonal())))
+    if all((abs(matrix - matrix.T) <= 1e-12 * size).all() for matrix in (bread, mixed)) and is_definite(
+        bread
+    ):
+        half = inverse_root(bread)
+        values, vectors = np.linalg.eigh(half.T @ mixed @ half)
+        vectors = half @ vectors
+    else:
+        values, vectors = np.linalg.eig(np.linalg.solve(bread, mixed))
+    weights = np.sort(weights)
+    nearest = weights[np.searchsorted((weights[1:] + weights[:-1]) / 2, values.real)]
+    found = vectors.T[abs(values - nearest) < tolerance]
+    return found.real + found.imag  # rounding may turn a double eigenvalue into a conjugate pair
+
+
+def _from_design(root: Root, groups: Groups) -> Array:
+    """Where rows have no Jacobians, as with quantiles and risk sets, the design's leverage stands in."""
+    system, p, weights = root.system, len(root.params), _random_weights(groups)
+    rows = slice(None) if system.kept is None else system.kept
+    for X in system.route.psi.data if root.k == p else ():
+        X = X.matrix if isinstance(X, Table) and not X.text_columns else X
+        if (
+            (isinstance(X, np.ndarray) or is_sparse(X))
+            and X.dtype.kind in NUMERIC
+            and X.shape == (system.n, p)
+        ):
+            X = X[rows].astype(float, copy=False)
+            if system.influence_rows and not is_sparse(X) and np.ptp(X, axis=0).all():
+                X = np.column_stack(
+                    [X - X.mean(axis=0), np.ones(len(X))]
+                )  # a baseline hazard is an intercept
+            with suppress(np.linalg.LinAlgError):
+                found = _eigenvectors(gram(X), gram(X, weights[groups.codes[rows]]), weights, 1e-7)
+                return found[:, :p] @ from_parameters(root).T
+    return np.zeros((0, root.k))
