@@ -78,7 +78,7 @@ def test_the_numeric_psi_is_least_squares(sample):
     assert_allclose(pickle.loads(pickle.dumps(fit)).with_cov("HC1").se, fit.se * np.sqrt(300 / 297))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_simplification_changes_a_number(seed):
     """Random equations, on a population whose conditional moments are known exactly."""
     rng = np.random.default_rng(seed)

@@ -91,3 +91,12 @@ def test_bad_input_names_its_cause():
         esteq.quantile("foodexp ~ income + I(2 * income)", frame)
     with pytest.raises(esteq.InputError, match=r"'income' must be finite.*row 0"):
         esteq.quantile(frame.foodexp, frame[["income"]].shift())
+
+
+@pytest.mark.parametrize("seed", [3, 4, 7, 11])
+def test_rounding_in_the_rows_on_the_plane_does_not_move_the_errors(seed):
+    rng = np.random.default_rng(seed)
+    y, X, freq = rng.normal(size=120), np.vander(rng.normal(size=120), 2), rng.integers(1, 4, 120)
+    counted = esteq.quantile(y, X, tau=0.4, freq=freq)
+    repeated = esteq.quantile(y.repeat(freq)[::-1] / 3, X.repeat(freq, axis=0)[::-1], tau=0.4)
+    assert_allclose(counted.se, 3 * repeated.se, rtol=1e-6)

@@ -214,11 +214,47 @@ def test_fit_points_to_gmm():
         esteq.fit(iv, Y, X, Z, init=[0, 0])
 
 
-def test_an_equation_without_data_is_refused():
-    with pytest.raises(esteq.PsiError, match="transform"):
-        esteq.gmm(lambda y, t: (*poisson(y, t[0]), t[1] - np.log(t[0])), COUNTS, init=[1, 0])
+def test_a_restriction_without_data_is_refused():
+    with pytest.raises(esteq.PsiError, match="substitute"):
+        esteq.gmm(lambda y, X, Z, b: (iv(y, X, Z, b), b[1] - 2 * b[0]), Y, X, Z, init=[0, 0])
 
 
 def test_moments_that_jump_are_refused():
     with pytest.raises(esteq.EsteqError, match="jump"):
         esteq.gmm(lambda y, m: (y - m, (y < m) - 0.5), NOISE, init=0)
+
+
+@pytest.mark.parametrize("steps", [1, 2, "iterated", "cue"])
+@pytest.mark.parametrize("units", [1, 1e9])
+@pytest.mark.parametrize("options", [{}, {"cluster": IDS, "weights": 1 + IDS % 3}])
+def test_an_equation_without_data_is_the_delta_method(steps, units, options):
+    def psi(y, X, Z, t):
+        return units * np.exp(t["b"][1]) - t["ratio"], iv(y, X, Z, t["b"])
+
+    fit = esteq.gmm(psi, Y, X, Z, init={"b": [0, 0], "ratio": 1}, steps=steps, **options)
+    plain = fitted(steps=steps, **options)
+    assert_allclose(fit.j_test().statistic, plain.j_test().statistic, rtol=1e-6)
+    assert fit.j_test().df == 2
+    for cov in ["HC0"] if steps == 1 else ["HC0", "model"]:
+        truth = plain.with_cov(cov).transform(lambda b: (b[0], b[1], units * np.exp(b[1])))
+        assert_allclose([fit.params, fit.with_cov(cov).se], [truth.params, truth.se], rtol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [1, 2, "iterated", "cue"])
+def test_bounds_pick_a_minimum_and_refuse_one_on_the_edge(steps):
+    def psi(y, root):
+        return poisson(y, root**2)
+
+    free = esteq.gmm(psi, COUNTS, init=1, steps=steps)
+    bounded = esteq.gmm(psi, COUNTS, init=-0.1, steps=steps, bounds=[(None, -0.1)])
+    assert_allclose([-bounded.params, bounded.se], [free.params, free.se], rtol=1e-6)
+    assert_allclose(fitted(steps=steps, bounds={1: (0, 9)}).params, fitted(steps=steps).params, rtol=1e-6)
+    with pytest.raises(esteq.ConvergenceError, match="on its bound"):
+        esteq.gmm(psi, COUNTS, init=1, steps=steps, bounds=[(0, 1.5)])
+    with pytest.raises(esteq.ConvergenceError, match="on its bound"):
+        fitted(steps=steps, bounds={1: (0, 1)})
+
+
+def test_one_iteration_is_an_error():
+    with pytest.raises(esteq.ConvergenceError, match="max_iter"):
+        esteq.gmm(poisson, COUNTS, init=20, max_iter=1)

@@ -13,9 +13,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.gmm_steps import Steps
 from esteq.api.keywords import entry_point
-from esteq.api.problem import Fixed, Problem, pose
+from esteq.api.problem import Bounds, Fixed, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
+from esteq.cov.cluster import KINDS
 from esteq.cov.independent import HC0
 from esteq.errors import CovarianceError, InputError, unknown
 from esteq.inputs.arrays import NUMERIC, as_data
@@ -81,6 +82,8 @@ def gmm(
     weights: Any = None,
     freq: Any = None,
     fixed: Fixed | None = None,
+    bounds: Bounds | None = None,
+    max_iter: int | None = None,
     cluster: Any = None,
     cov: str | Covariance | None = None,
     weighting: str | Covariance | None = None,
@@ -92,7 +95,7 @@ def gmm(
 
     Parameters
     ----------
-    psi, *data, init, names, weights, freq, fixed, cluster, cov, influence_rows
+    psi, *data, init, names, weights, freq, fixed, bounds, max_iter, cluster, cov, influence_rows
         As for `fit`, but ψ may have more equations than there are parameters. The covariance is the
         sandwich of the equations GᵀWψ; `cov="model"` gives (GᵀS⁻¹G)⁻¹/n.
     steps : int, "iterated" or "cue"
@@ -124,19 +127,22 @@ def gmm(
     steps = _checked_steps(steps)
     efficient = isinstance(cov, str) and cov == "model" and cluster is None and steps != 1
     covariance = HC0() if efficient else choose(cov, cluster)
-    rule = Weighting(plain_meat(covariance) if weighting is None else choose(weighting), bool(center))
-    found: list[tuple[Minimum, str | None]] = []
+    clusters = cluster if isinstance(weighting, str) and weighting in KINDS else None
+    rule = Weighting(
+        plain_meat(covariance) if weighting is None else choose(weighting, clusters), bool(center)
+    )
+    found: list[tuple[Minimum, Weighting, str | None]] = []
 
     def search(problem: Problem) -> Root:
         system = problem.system
-        run = Steps(system, system, problem.start, problem.names, rule)
+        run = Steps(system, system, problem.start, problem.names, rule, problem.bounds, problem.max_iter)
         weight = _factor(first_weight, system.route.arrangement.q, system.nobs)
         first, words = run.first(weight)
         minimum = run.later(first, steps)
         if steps == "cue":  # the checks of an ordinary root, jumps among them
             _root(run, first, 1)
         root = _root(run, minimum, steps)
-        found.append((minimum, words if isinstance(steps, int) else None))
+        found.append((minimum, run.rule, words if isinstance(steps, int) else None))
         return replace(root, refit=partial(replace(run, start=root.params).refit, weight, steps))
 
     problem = pose(
@@ -147,11 +153,13 @@ def gmm(
         weights=weights,
         freq=freq,
         fixed=fixed,
+        bounds=bounds,
+        max_iter=max_iter,
         influence_rows=influence_rows,
         extra=True,
     )
     root = problem.solve(search)
-    minimum, words = found[-1]
+    minimum, rule, words = found[-1]
     title = _TITLES.get(steps, f"{steps}-step GMM")
     fit = GMMFit(
         root,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from esteq.inputs.arrays import NUMERIC, Table
 from esteq.inputs.matrices import gram
 from esteq.inputs.window import FrameWindow, Window
 from esteq.results.gmm import Minimum, Weighting, whitener
+from esteq.solve.course import Course
+from esteq.solve.diagnosis import on_bound
 
 _MOST_STEPS = 500
 _SETTLED = 1e-8  # in standard errors
@@ -46,7 +49,7 @@ def _instruments(system: System, beta: Array) -> Array | None:
         if (
             isinstance(Z.values if isinstance(Z, Window) else Z, np.ndarray)
             and Z.dtype.kind in NUMERIC
-            and Z.shape == (system.n, system.route.arrangement.q)
+            and Z.shape == (system.n, system.route.arrangement.q if system.left is None else len(system.left))
         ):
             products, (differ, told) = system.each(partial(summed, place))
             if told and not differ and np.isfinite(products).all():
@@ -57,8 +60,8 @@ def _instruments(system: System, beta: Array) -> Array | None:
         return None
 
 
-def _require_data(system: System, start: Array) -> None:
-    """Refuse an equation that is the same in every row: its weight would be one over a rounding error."""
+def _without_data(system: System, start: Array) -> Array:
+    """Which equations are the same in every row."""
 
     def limits(block: Block) -> list[Array]:
         scores = block.scores if block.weights is None else block.scores / block.weights[:, None]
@@ -68,12 +71,8 @@ def _require_data(system: System, start: Array) -> None:
         ends = np.array(system.reduce(beta, limits))
         return np.ptp(ends, axis=0) <= 1e-14 * abs(ends).max(axis=0)
 
-    if (bad := constant(start)).any() and (bad := bad & constant(nudged(start, 0.1))).any():
-        raise PsiError(
-            f"Equation {listing(np.flatnonzero(bad).tolist())} of psi (counting from 0) is the same in every "
-            "row, so it has no variance to weigh it by. Leave it out, and get a function of the parameters "
-            "from transform."
-        )
+    found = constant(start)
+    return found & constant(nudged(start, 0.1)) if found.any() else found
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +84,37 @@ class Steps:
     start: Array
     names: tuple[str, ...]
     weighting: Weighting
+    bounds: tuple[Array, Array] | None = None
+    max_iter: int | None = None
+
+    @cached_property
+    def _products(self) -> Array | None:
+        self._total(self.start)  # a start that is not finite is refused before all else
+        return _instruments(self.system, self.start)
+
+    @cached_property
+    def rule(self) -> Weighting:
+        """The weighting, with the equations that have no data set apart.
+
+        Each of those must define a parameter that the others do not use. It is then solved exactly under
+        any weight, and gets one that suits its units.
+        """
+        if self._products is not None or not (exact := _without_data(self.system, self.start)).any():
+            return self.weighting
+        _, jacobian, meat, _ = self.system.sums(self.system.nudged(self.start, 0.1), jacobian=True, meat=True)
+        spread = np.sqrt(np.diag(meat))[~exact, None]
+        lengths = np.linalg.norm(jacobian[~exact] / np.where(spread > 0, spread, 1), axis=0)
+        if exact.all() or np.count_nonzero(lengths == 0) < exact.sum():
+            raise PsiError(
+                f"Equation {listing(np.flatnonzero(exact).tolist())} of psi (counting from 0) is the same in "
+                "every row, so it has no variance to weigh it by, and it defines no parameter of its own. To "
+                "impose it, substitute it into the other equations; to test it, leave it out and use wald."
+            )
+        reach = abs(jacobian) @ (1 / np.where(lengths > 0, lengths, np.inf))
+        return replace(self.weighting, exact=exact / np.where(reach > 0, reach, 1))
+
+    def _inside(self, beta: Array) -> bool:
+        return self.bounds is None or bool(((self.bounds[0] <= beta) & (beta <= self.bounds[1])).all())
 
     @cached_property
     def _origin(self) -> tuple[Array, Array]:
@@ -123,14 +153,19 @@ class Steps:
     def minimise(self, whiten: Array, beta: Array) -> Minimum:
         """The least ‖whiten @ Σψ‖², from `beta`."""
         total, jacobian = self._total(beta), self._jacobian(beta)
-        if not self.system.route.linear:
+        if search := self.bounds is not None or not self.system.route.linear:
             beta = self._descend(whiten, beta, total, jacobian)
             total, jacobian = self._total(beta), self._jacobian(beta)
         axes, inverse = self._factored(whiten @ jacobian)
         step = -inverse @ (axes.T @ (whiten @ total))
-        if not self.system.route.linear and np.linalg.norm(whiten @ jacobian @ step) > 1e-5:
+        if not self._inside(beyond := self._moved(beta, step)):
+            assert self.bounds is not None
+            edge = np.clip(beyond, *self.bounds)
+            beta = np.where(abs(edge - beta) <= 1e-6 * abs(beyond - beta), edge, beta)
+            return Minimum(beta, whiten, total, jacobian)
+        if search and np.linalg.norm(whiten @ jacobian @ step) > 1e-5:
             return Minimum(beta, whiten, total, jacobian)  # too far for a step that is not checked
-        return Minimum(self._moved(beta, step), whiten, total + jacobian @ step, jacobian)
+        return Minimum(beyond, whiten, total + jacobian @ step, jacobian)
 
     def _descend(self, whiten: Array, beta: Array, total: Array, jacobian: Array) -> Array:
         from scipy.optimize import least_squares
@@ -151,29 +186,34 @@ class Steps:
                 / size
             )
 
+        free = self.system.directions.any(axis=1)
+        room = [(limit - beta)[free] / scale for limit in self.bounds or (-np.inf, np.inf)]
+        # From a bound, the first trust region would have no size.
+        margin = np.minimum(1e-2, (room[1] - room[0]) / 4)
         with np.errstate(all="ignore"):
             found = least_squares(
                 misfit,
-                np.zeros(len(scale)),
+                np.clip(0, room[0] + margin, room[1] - margin),
                 slope,
+                room,
                 x_scale="jac",
                 ftol=1e-15,
                 xtol=1e-14,
                 gtol=1e-13,
-                max_nfev=2_000,
+                max_nfev=2_000 if self.max_iter is None else self.max_iter + 1,
             )
         if not found.success:
             raise ConvergenceError(
-                "The GMM objective did not reach a minimum. Give a better init, and check that the moments "
-                "determine every parameter.",
+                f"The GMM objective did not reach a minimum in {found.nfev - 1} steps. Give a better init "
+                "or a larger max_iter, and check that the moments determine every parameter.",
                 [beta, self._moved(beta, scale * found.x)],
             )
         return self._moved(beta, scale * found.x)
 
     def _iterate(self, weigh: Callable[[Array], Array], beta: Array, count: int | None) -> Minimum:
         """Weigh the moments and minimise, `count` times or until nothing moves."""
-        history = [beta]
-        for step in range(1, (count or _MOST_STEPS) + 1):
+        history, most = [beta], self.max_iter or _MOST_STEPS
+        for step in range(1, (count or most) + 1):
             found = self.minimise(weigh(history[-1]), history[-1])
             move = abs(found.beta - history[-1])
             se = self._moved(
@@ -183,32 +223,39 @@ class Steps:
                 return replace(found, steps=step + 1)
             history.append(found.beta)
         raise ConvergenceError(
-            f"The GMM weights did not settle in {_MOST_STEPS} steps, which suggests wrong moments or weak "
+            f"The GMM weights did not settle in {most} steps, which suggests wrong moments or weak "
             "instruments. Use steps=2, with a weight matrix of your own as first_weight=.",
             history,
         )
 
     def first(self, weight: Array | None) -> tuple[Minimum, str]:
         """The first step, and its weight matrix in words."""
-        self._total(self.start)  # a start that is not finite is refused before all else
-        if weight is None and (products := _instruments(self.system, self.start)) is not None:
-            return self.minimise(whitener(products), self.start), "two-stage least squares"
-        _require_data(self.system, self.start)
+        rule = self.rule
         if weight is not None:
             return self.minimise(weight, self.start), "the weight matrix given"
+        products = self._products if rule.exact is None else _instruments(rule.noisy(self.system), self.start)
+        if products is not None:
+            return self.minimise(rule.padded(whitener(products)), self.start), "two-stage least squares"
 
         def by_spread(beta: Array) -> Array:
-            squares = np.diag(self.spread.sums(beta, meat=True).meat)
-            return whitener(np.diag(np.where(squares > 0, squares, 1) if beta is self.start else squares))
+            squares = np.diag(rule.noisy(self.spread).sums(beta, meat=True).meat)
+            squares = np.where(squares > 0, squares, 1) if beta is self.start else squares
+            return rule.padded(whitener(np.diag(squares)))
 
         return replace(self._iterate(by_spread, self.start, None), steps=1), "each moment over its own spread"
 
     def later(self, first: Minimum, steps: int | str) -> Minimum:
         if steps == 1:
-            return first
+            return self._require_interior(first)
         count = steps - 1 if isinstance(steps, int) else 1 if steps == "cue" else None
-        found = self._iterate(lambda beta: self.weighting(self.spread, beta), first.beta, count)
+        found = self._iterate(lambda beta: self.rule(self.spread, beta), first.beta, count)
+        self._require_interior(found)
         return self._update_continuously(found) if steps == "cue" else found
+
+    def _require_interior(self, found: Minimum) -> Minimum:
+        if error := on_bound(Course(self.names, self.bounds, history=[self.start, found.beta]), found.beta):
+            raise error
+        return found
 
     def _update_continuously(self, two_step: Minimum) -> Minimum:
         """Minimise over β in S too, in units of the two-step errors."""
@@ -217,9 +264,10 @@ class Steps:
         axes = self._factored(two_step.whiten @ two_step.jacobian)[1]
 
         def objective(x: Array) -> float:
-            beta = self._moved(two_step.beta, axes @ x)
+            if not self._inside(beta := self._moved(two_step.beta, axes @ x)):
+                return np.inf
             try:
-                return ((self.weighting(self.spread, beta) @ self.system.total(beta)) ** 2).sum() / 2
+                return ((self.rule(self.spread, beta) @ self.system.total(beta)) ** 2).sum() / 2
             except CovarianceError:
                 return np.inf
 
@@ -228,10 +276,14 @@ class Steps:
 
         with np.errstate(all="ignore"):
             found = minimize(
-                objective, np.zeros(len(axes)), jac=gradient, method="BFGS", options={"gtol": 1e-8}
+                objective,
+                np.zeros(len(axes)),
+                jac=gradient,
+                method="BFGS",
+                options={"gtol": 1e-8, "maxiter": self.max_iter},
             )
         beta = self._moved(two_step.beta, axes @ found.x)
-        whiten, jacobian = self.weighting(self.spread, beta), self._jacobian(beta)
+        whiten, jacobian = self.rule(self.spread, beta), self._jacobian(beta)
         # The objective flattens far away, so its slope is judged by the errors where the search ended.
         slope = np.linalg.solve(axes, self._factored(whiten @ jacobian)[1]).T @ found.jac
         if not (abs(slope).max() < 1e-4 and abs(found.x).max() < 1e3):

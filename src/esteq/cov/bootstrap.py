@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.model import from_parameters
 from esteq.cov.options import one_of, whole
@@ -51,6 +52,7 @@ class Bootstrap(Resampling):
     array([1.1])
     """
 
+    @checks_keywords
     def __init__(
         self,
         replicates: int = 999,

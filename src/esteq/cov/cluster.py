@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial, reduce
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance, Sandwich, cancelling
 from esteq.cov.clipping import clip_negative
@@ -59,16 +61,27 @@ class Cluster(Sandwich):
     array([1.1667])
     """
 
+    @checks_keywords
     def __init__(self, *ids: Any, kind: str = "CR1", clip: bool = True) -> None:
         self.kind, self.clip = one_of(kind, "kind of cluster covariance", KINDS), flag(clip, "clip")
         if misplaced := [value for value in ids if isinstance(value, str) and value in KINDS]:
             raise InputError(f"The kind of a cluster covariance is a keyword: pass kind={misplaced[0]!r}.")
         self._hold(several("cluster", *ids))
-        if kind not in FACTORS:
-            self._needs_all_rows = "it corrects for each cluster's leverage, which takes its rows together"
 
     def __repr__(self) -> str:
         return f"Cluster(..., kind={self.kind!r})"
+
+    def of_kind(self, kind: str) -> Cluster:
+        """The same clusters under another kind."""
+        other = copy.copy(self)
+        other.kind = kind
+        return other
+
+    @property
+    def _needs_all_rows(self) -> str:  # type: ignore[override]
+        return "it corrects for each cluster's leverage, which takes its rows together" * (
+            self.kind not in FACTORS
+        )
 
     def _ways(self, system: System) -> list[Groups]:
         return [clusters(column, system) for column in self._role("cluster", system)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Sandwich, cancelling
 from esteq.cov.clipping import clip_negative
@@ -55,6 +56,7 @@ class Conley(Sandwich):
 
     _needs_all_rows = "it pairs rows that are near in space, whichever partitions they are in"
 
+    @checks_keywords
     def __init__(
         self,
         lat: Any,

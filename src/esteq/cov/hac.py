@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
 from esteq.cov.base import Sandwich, cancelling
@@ -58,6 +59,7 @@ class HAC(Sandwich):
 
     _needs_all_rows = "it pairs rows that are near in time, whichever partitions they are in"
 
+    @checks_keywords
     def __init__(
         self,
         lags: int | None = None,
@@ -80,7 +82,7 @@ class HAC(Sandwich):
             self.bandwidth = positive(bandwidth, "bandwidth")
         if importance is not None and not isinstance(self.bandwidth, str):
             raise InputError("importance= guides an automatic bandwidth, so it cannot go with a fixed one.")
-        self.kernel = one_of(kernel, "kernel", KERNELS)
+        self.kernel = one_of("quadratic-spectral" if kernel in ("qs", "QS") else kernel, "kernel", KERNELS)
         self.prewhite, self.adjust = flag(prewhite, "prewhite"), flag(adjust, "adjust")
         self.importance = None if importance is None else np.array(importance, float)
         self._hold({"time": time})
@@ -196,6 +198,7 @@ class DriscollKraay(HAC):
 
     _label = "Driscoll-Kraay"
 
+    @checks_keywords
     def __init__(
         self,
         time: Any,

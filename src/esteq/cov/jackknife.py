@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.leverage import batches, require_smooth
 from esteq.cov.model import from_parameters
@@ -40,6 +41,7 @@ class Jackknife(Resampling):
     array([1.3229])
     """
 
+    @checks_keywords
     def __init__(self, cluster: Any = None, *, center: str = "mean", workers: int | None = None) -> None:
         super().__init__(cluster, workers)
         self.center = one_of(center, "center", ("mean", "estimate"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -13,9 +14,15 @@ from esteq.errors import InputError, unknown
 
 
 def one_of(value: Any, what: str, known: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise unknown(what, value, known)
-    return value
+    """The one of `known` that `value` spells, whatever its case and separators."""
+    for name in known:
+        if isinstance(value, str) and _folded(name) == _folded(value):
+            return name
+    raise unknown(what, value, known)
+
+
+def _folded(name: str) -> str:
+    return re.sub("[-_. ]", "", name).lower()
 
 
 def _is_number(value: Any) -> bool:

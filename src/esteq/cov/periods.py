@@ -30,7 +30,8 @@ def periods(column: Column, system: System) -> Periods:
     # Dates of rows that do not count still show how far apart periods are.
     known = times if times.dtype.kind in "iu" else _comparable(column.array[column.codes >= 0], column.what)
     known = np.unique(known)
-    steps, unit = _from_dates(known) if known.dtype.kind in "mM" else _from_numbers(known, column.what)
+    dates = known if known.dtype.kind in "mM" else _spelt_dates(known)
+    steps, unit = _from_numbers(known, column.what) if dates is None else _from_dates(dates)
     steps, codes = np.unique(steps[np.searchsorted(known, times)], return_inverse=True)
     return Periods(Groups(codes[groups.codes], len(steps)), steps - steps[0], unit)
 
@@ -50,6 +51,21 @@ def _comparable(values: Array, what: str) -> Array:
         raise InputError(
             f"{what} must hold numbers, dates or periods, not values such as {str(values[0])!r}. Convert it."
         ) from None
+
+
+def _spelt_dates(times: Array) -> Array | None:
+    """The dates, if these numbers read as 199912 or 19991231 do, and cross the end of a year or month."""
+    if not 180_000 < times[0] <= times[-1] < 22_000_000:
+        return None
+    daily = times[0] > 1e7
+    months, days = np.divmod(times, 100) if daily else (times, 1)
+    if months[0] < 180_000 or months[-1] > 220_000 or times[0] // 100 == times[-1] // 100:
+        return None
+    years, months = np.divmod(months, 100)
+    if (times % 1).any() or not ((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all():
+        return None
+    first = (12 * (years - 1970) + months - 1).astype(np.int64).astype("datetime64[M]")
+    return first.astype("datetime64[D]") + (np.asarray(days, np.int64) - 1).astype("timedelta64[D]")
 
 
 def _from_numbers(times: Array, what: str) -> tuple[Array, str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Sandwich, cancelling
 from esteq.cov.columns import Column, several
@@ -61,6 +62,7 @@ class Survey(Sandwich):
     array([0.9603])
     """
 
+    @checks_keywords
     def __init__(self, strata: Any = None, psu: Any = None, fpc: Any = None) -> None:
         self._population = positive(fpc, "fpc") if isinstance(fpc, Real) else None
         units = {} if psu is None else several("psu", psu)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, gammaln, log_ndtr, logit, ndtr, ndtri, xlogy
 
-from esteq.errors import InputError, listing, unknown
+from esteq.cov.options import one_of
+from esteq.errors import InputError, listing
 
 Function = Callable[[Any], Any]
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
@@ -197,13 +198,6 @@ _FAMILIES: dict[str, tuple[float, tuple[str, ...]]] = {
 }
 
 
-def _known(kind: str, name: Any, known: Any) -> str:
-    key = str(name).lower().replace("-", "_").replace(" ", "_").replace(".", "_")
-    if key not in known:
-        raise unknown(kind, name, known)
-    return key
-
-
 def family_of(
     family: str | Family, link: str | None = None, *, power: float | None = None, theta: float | None = None
 ) -> Family:
@@ -214,9 +208,9 @@ def family_of(
     """
     if isinstance(family, Family):
         return family
-    name = _known("family", family, _FAMILIES)
+    name = one_of(family, "family", _FAMILIES)
     exponent, links = _FAMILIES[name]
-    link = links[0] if link is None else _known("link", link, LINKS)
+    link = links[0] if link is None else one_of(link, "link", LINKS)
     if link not in links:
         raise InputError(f"The {link} link does not suit the {name} family. Use one of {listing(links)}.")
     for option, value, owner in ("power", power, "tweedie"), ("theta", theta, "negative_binomial"):

@@ -53,6 +53,12 @@ _FUNCTIONS = {
     "Surv": _side_by_side,
     "offset": TRANSFORMS["I"],
 }
+_ELSEWHERE = {  # what users of R write
+    "factor": "Write C(...).",
+    "ns": "For a natural spline, write cr(x, df=..., constraints='center').",
+    "strata": "Pass strata= to cox.",
+    "cluster": "Pass cluster=.",
+}
 STATEFUL = {name for name, f in _FUNCTIONS.items() if hasattr(f, "__is_stateful_transform__")} - {"Q"}
 
 
@@ -92,12 +98,15 @@ class Factor:
             with np.errstate(all="ignore"):
                 return stateful_eval(self.text, scope, None, state, None)
         except NameError as error:
+            if error.name in _ELSEWHERE:
+                raise InputError(f"A formula has no {error.name}(...). {_ELSEWHERE[error.name]}") from error
             raise unknown("function in the formula,", error.name, _FUNCTIONS) from error
         except EsteqError:
             raise
         except Exception as error:
             text = [name for name in self.variables if frame.is_text(name)]
             hint = f" Column {text[0]!r} holds text; convert it if it is meant as numbers." if text else ""
+            hint += " A power is written **, not ^." * ("^" in self.text)
             raise InputError(f"The term {self.text} could not be computed: {error}.{hint}") from error
 
     def _operand(self, frame: Frame, name: str, rows: Array | None) -> pd.Series:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
-from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, listing, unknown
+from esteq.cov.options import one_of
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, listing
 from esteq.inputs.arrays import read_only
 from esteq.models.base import ModelFit
 from esteq.models.direct import dense_design, positive, take
 from esteq.models.glm import starting_values
-from esteq.models.sample import Design, Sample, read
+from esteq.models.least_squares import constant_column
+from esteq.models.sample import Design, Sample, model_entry, read
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -113,7 +114,7 @@ class AteFit(ModelFit):
         return [*lines, *([("Clipping", f"propensities are held within {self._clip}")] if self._clip else [])]
 
 
-@entry_point
+@model_entry
 def ate(
     y: Any,
     X: Any,
@@ -137,8 +138,9 @@ def ate(
     Parameters
     ----------
     y, X
-        The outcome model: a formula and a frame, or an outcome and a matrix of confounders with its
-        intercept. A formula that names the treatment is fitted as written; otherwise each arm has its own.
+        The outcome model: a formula and a frame, or an outcome and a matrix of confounders, which gets
+        an intercept if it has none.
+        A formula that names the treatment is fitted as written; otherwise each arm has its own.
     treatment : column
         0 or 1, or any two values of which `treated` is one.
     propensity : formula or matrix, optional
@@ -164,8 +166,8 @@ def ate(
     """
     from esteq import equations
 
-    method = str(method).lower().replace("-", "").replace("_", "")
-    _check_options(treatment, method, contrast, family or link, normalize, clip)
+    method, contrast = one_of(method, "method", _METHODS), one_of(contrast, "contrast", _CONTRASTS)
+    _check_options(treatment, method, family or link, normalize, clip)
     options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _OVERLAP}
     reader = partial(read, y, X, columns={"treatment": treatment}, binary=True, **options)
     sample = reader(designs={"propensity": propensity})
@@ -175,6 +177,10 @@ def ate(
         else:
             sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
     sample.require_finite()
+    if sample.source is None:
+        sample = replace(
+            sample, designs={role: _with_intercept(d, sample) for role, d in sample.designs.items()}
+        )
     a, levels = _arms(sample, treated)
     counts = np.ones(len(a)) if sample.counts is None else sample.counts
     y, W = sample.y, sample.designs["propensity"]
@@ -213,15 +219,9 @@ def ate(
     return AteFit(root, problem.layout, sample, psi, data, title=title, treatment=a, clip=clip)
 
 
-def _check_options(
-    treatment: Any, method: str, contrast: str, family: Any, normalize: bool, clip: Any
-) -> None:
+def _check_options(treatment: Any, method: str, family: Any, normalize: bool, clip: Any) -> None:
     if treatment is None or (isinstance(treatment, str) and "~" in treatment):
         raise InputError("ate needs treatment=, the treatment's column. Its model goes in propensity=.")
-    if method not in _METHODS:
-        raise unknown("method", method, _METHODS)
-    if contrast not in _CONTRASTS:
-        raise unknown("contrast", contrast, _CONTRASTS)
     for option, unused in {
         "family= or link=": family is not None and method == "ipw",
         "normalize=": not normalize and method != "ipw",
@@ -229,6 +229,19 @@ def _check_options(
     }.items():
         if unused:
             raise InputError(f"method={method!r} has no use for {option}. Leave it out.")
+
+
+def _with_intercept(design: Design, sample: Sample) -> Design:
+    """Confounders that span no constant get one: a nuisance model through the origin biases the effect."""
+    if constant_column(design.X):
+        return design
+    X = dense_design(design.X)
+    (rows,) = take(None if sample.counts is None else positive(sample.counts), X)
+    rows = rows / np.maximum(abs(rows).max(axis=0), 1e-300)
+    if abs(1 - rows @ np.linalg.lstsq(rows, np.ones(len(rows)))[0]).max() < 1e-8:
+        return design
+    labels = ("Intercept", *(design.labels or map(str, range(X.shape[1]))))
+    return replace(design, X=np.column_stack([np.ones(len(X)), X]), labels=labels)
 
 
 def _names_treatment(sample: Sample) -> bool:
@@ -297,7 +310,8 @@ def _outcome_model(
     for place in np.flatnonzero((X[:100] == a[:100, None]).all(axis=0)):
         if (X[:, place] == a).all():
             raise InputError(
-                f"Column {labels[place]!r} of X is the treatment. X must hold the confounders alone."
+                f"Column {labels[place]!r} of X is the treatment. X must hold the confounders alone; "
+                "with a formula, give treatment= as the column's name."
             )
     nothing = np.zeros_like(X)
     X1, X0 = np.hstack([X, nothing]), np.hstack([nothing, X])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -80,10 +80,19 @@ class ModelFit(Fit):
         self._sample.rows.check(column, len(values), "the column")
         return values
 
-    def with_cov(self, cov: Any = None, *, cluster: Any = None) -> Self:
-        """The same estimates with another covariance, whose columns may be names in the frame."""
-        covariance, source = choose(cov, cluster, self._model), self._sample.source
-        return super().with_cov(covariance if source is None else source.resolve(covariance))
+    def _chosen(self, cov: Any, cluster: Any) -> Covariance:
+        """A covariance whose columns may be names in the frame."""
+        covariance, source = super()._chosen(cov, cluster), self._sample.source
+        return covariance if source is None else source.resolve(covariance)
+
+    def _explains(self) -> Any:
+        sample = self._sample
+        if sample.whole is not None:
+            return None
+        y = sample.y.reshape(sample.rows.n, -1)
+        counts = np.ones(len(y)) if sample.counts is None else sample.counts
+        y = y[counts > 0]
+        return counts[counts > 0] @ np.hstack([y, y**2])
 
     def _details(self) -> list[tuple[str, str]]:
         dropped = self._sample.source and self._sample.source.missing()

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.model import Information
+from esteq.cov.options import one_of
 from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
-from esteq.errors import InputError, unknown
+from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.params import flatten
 from esteq.models.base import ModelFit
 from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
 from esteq.models.direct import dense_design, group_codes
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.solve.root import Root
 
 _TIES = ("efron", "breslow")
@@ -37,6 +37,11 @@ class CoxFit(ModelFit):
     def __init__(self, *args: Any, cohort: Cohort, partial_loglik: float, **options: Any) -> None:
         super().__init__(*args, **options)
         self._cohort, self.partial_loglik = cohort, partial_loglik
+
+    @property
+    def loglik(self) -> float:
+        """`partial_loglik`, which serves `lr_test` as a likelihood does."""
+        return self.partial_loglik
 
     @property
     def events(self) -> int:
@@ -59,7 +64,7 @@ class CoxFit(ModelFit):
         ]
 
 
-@entry_point
+@model_entry
 def cox(
     y: Any,
     X: Any,
@@ -100,8 +105,7 @@ def cox(
     >>> cox("Surv(t, died) ~ x", data).params.round(4)
     array([1.0731])
     """
-    if (ties := str(ties).lower()) not in _TIES:
-        raise unknown("method for ties", ties, _TIES)
+    ties = one_of(ties, "method for ties", _TIES)
     sample = read(
         y,
         X,

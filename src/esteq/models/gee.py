@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS
+from esteq.cov.columns import several
 from esteq.cov.model import Information
+from esteq.cov.options import one_of
 from esteq.engine.system import System
-from esteq.errors import ConvergenceError, CovarianceError, InputError, unknown
+from esteq.errors import ConvergenceError, CovarianceError, InputError
 from esteq.inputs.arrays import as_numbers
 from esteq.models.direct import dense_design, group_codes, orthonormal, positive, take
 from esteq.models.glm import starting_values
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.models.working_correlation import Autoregressive, Exchangeable, Independent
 from esteq.solve.root import Root
 
@@ -74,6 +75,7 @@ class _Working(Covariance):
     def estimate(self, root: Root) -> Variance:
         variance = Information("model", "the working covariance, taken as true").estimate(root)
         return replace(variance, matrix=self.scale * variance.matrix)
+
 
 _WHOLE_CLUSTERS = (
     "a working correlation takes the rows of a cluster together. Under independence, glm with cluster= is "
@@ -204,11 +206,11 @@ class GeeFit(Regression):
         self.alpha, self.scale = solution.alpha, solution.scale
         self._working = solution.working.describe(solution.alpha)
 
-    def with_cov(self, cov: Any = None, *, cluster: Any = None) -> GeeFit:
-        """The same estimates with another covariance. The kinds "CR0" to "CR3" use the model's clusters."""
+    def _chosen(self, cov: Any, cluster: Any) -> Covariance:
+        """The kinds "CR0" to "CR3" use the model's clusters."""
         if cluster is None and _is_kind(cov):
-            return super().with_cov(cov, cluster=self._root.system.clusters)  # type: ignore[attr-defined]
-        return super().with_cov(cov, cluster=cluster)
+            cluster = self._root.system.clusters  # type: ignore[attr-defined]
+        return super()._chosen(cov, cluster)
 
     def _details(self) -> list[tuple[str, str]]:
         return [
@@ -222,7 +224,7 @@ def _is_kind(cov: Any) -> bool:
     return cov is None or (isinstance(cov, str) and cov in KINDS)
 
 
-@entry_point
+@model_entry
 def gee(
     y: Any,
     X: Any,
@@ -272,7 +274,8 @@ def gee(
     """
     from esteq.equations.families import family_of
 
-    correlation = {"independent": "independence", "ar(1)": "ar1"}.get(name := str(correlation).lower(), name)
+    correlation = {"independent": "independence", "ar(1)": "ar1"}.get(str(correlation).lower(), correlation)
+    correlation = one_of(correlation, "correlation", _CORRELATIONS)
     kind = family_of(family, link, power=power, theta=theta)
     _check_options(cluster, correlation, time, alpha, kind)
     sample = read(
@@ -315,8 +318,11 @@ def gee(
 def _check_options(cluster: Any, correlation: str, time: Any, alpha: Any, family: Family) -> None:
     if cluster is None:
         raise InputError("gee needs cluster=, the label of each row's cluster. Without clusters, use glm.")
-    if correlation not in _CORRELATIONS:
-        raise unknown("correlation", correlation, _CORRELATIONS)
+    if np.ndim(cluster) and len(several("cluster", cluster)) > 1:
+        raise InputError(
+            "A working correlation takes one column of clusters. For errors clustered in more dimensions, "
+            "add cov=Cluster(first, second)."
+        )
     if correlation == "ar1" and time is None:
         raise InputError(
             "correlation='ar1' needs time=, to order the rows of each cluster and show any gaps."

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
 from esteq.cov.model import Dispersion, Information
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, IdentificationError, InputError
 from esteq.models.least_squares import conditioned, constant_column, regress
 from esteq.models.regression import Regression, by_partition
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -244,7 +243,7 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
     return Dispersion(partial(_pearson, sample=sample, family=family), description, df, notes)
 
 
-@entry_point
+@model_entry
 def glm(
     y: Any,
     X: Any,

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.scores import require_unchanged
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
@@ -19,7 +18,7 @@ from esteq.inputs.arrays import is_sparse
 from esteq.inputs.matrices import dense
 from esteq.models.least_squares import conditioned, regress
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.results.fit import Fit
 from esteq.results.test import Test
 
@@ -175,7 +174,7 @@ def _both_stages(sample: Sample, endogenous: list[int], times: Array) -> Array:
     return rows.back @ regress(rows.take(sample.y), rows.X, rows.counts)
 
 
-@entry_point
+@model_entry
 def iv(
     y: Any,
     X: Any,

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.model import Dispersion
@@ -22,7 +22,7 @@ from esteq.inputs.rows import Rows
 from esteq.models import effects, gls
 from esteq.models.least_squares import constant_column
 from esteq.models.regression import Regression, by_partition
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
 
@@ -113,6 +113,7 @@ class OLSFit(Regression):
             leverage[rows] = values
         return read_only(leverage)
 
+    @checks_keywords
     def predict(  # type: ignore[override]
         self, new: Any = None, *, interval: str = "mean", weights: Any = None, offset: Any = None
     ) -> Estimate:
@@ -231,7 +232,7 @@ def _whitening(sample: Sample, sigma: Any, ar1: Any) -> tuple[gls.Whiten, float 
     return whiten, float(rho), f"The rows were whitened for AR(1) errors with correlation {rho:.4g}, {how}."
 
 
-@entry_point
+@model_entry
 def ols(
     y: Any,
     X: Any,

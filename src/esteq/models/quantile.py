@@ -7,15 +7,16 @@ from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.model import ModelBased
 from esteq.errors import InputError
 from esteq.inputs.matrices import gram
 from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.solve import search
 from esteq.solve.root import Root
 
@@ -49,6 +50,18 @@ def _estimates(y: Array, rows: Conditioned, tau: float, times: Array | None = No
     return rows.back @ minimise(rows.take(y), rows.X, tau, counts)
 
 
+def _psi(y: Any, X: Any, beta: Any, *, tau: float, tie: float) -> Any:
+    return X * (tau - (y + tie < X @ beta))[:, None]
+
+
+def _tie(sample: Sample, beta: Array) -> float:
+    """A bound on the rounding in the rows that the plane passes through, lest that decide their side."""
+    gaps = abs(sample.y - sample.X @ beta)
+    gaps = gaps if sample.counts is None else np.where(sample.counts > 0, gaps, np.inf)
+    nearest = np.argpartition(gaps, len(beta) - 1)[: len(beta)]
+    return float(1e-13 * (abs(sample.X[nearest]) @ abs(beta)).max())
+
+
 def _correct_quantile(root: Root, sample: Sample, tau: float) -> Array:
     left = root.system.left
 
@@ -61,7 +74,7 @@ def _correct_quantile(root: Root, sample: Sample, tau: float) -> Array:
     return root.sandwich(tau * (1 - tau) * root.reduce(meat))
 
 
-@entry_point
+@model_entry
 def quantile(
     y: Any,
     X: Any,
@@ -92,14 +105,13 @@ def quantile(
     >>> quantile("y ~ 1", {"y": [1, 2, 4, 7, 11]}).params
     array([4.])
     """
-    from esteq.equations import linear
-
     if not (isinstance(tau, Real) and 0 < tau < 1):
         raise InputError(f"tau must be one number between 0 and 1, such as 0.9; got {tau!r}.")
     sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=_EXACT)
     refit = partial(_estimates, sample.y, conditioned(sample), tau)
-    psi, data = partial(linear.quantile, tau=tau), (sample.y, sample.X)
-    problem = sample.pose(psi, data, refit(), sample.names)
+    beta, data = refit(), (sample.y, sample.X)
+    psi = partial(_psi, tau=tau, tie=_tie(sample, beta))
+    problem = sample.pose(psi, data, beta, sample.names)
     root = problem.solve(lambda posed: search.accept(posed.system, posed.start, posed.names))
     model = ModelBased(
         partial(_correct_quantile, sample=sample, tau=tau), "the meat τ(1−τ)XᵀX of a linear quantile"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.scores import require_unchanged
 from esteq.engine.limits import require_memory
@@ -53,6 +54,7 @@ class Regression(ModelFit):
         """The outcome less `fitted`, for each row used."""
         return read_only(self._outcome - self.fitted)
 
+    @checks_keywords
     def predict(self, new: Any = None, *, offset: Any = None, linear: bool = False) -> Estimate:
         """A prediction for each row, with `.se` and `.conf_int()` by the delta method.
 
@@ -68,6 +70,7 @@ class Regression(ModelFit):
         """
         return self._predictions(*effects.new_rows(self._sample, new, offset), linear=linear)
 
+    @checks_keywords
     def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`.
 
@@ -83,6 +86,7 @@ class Regression(ModelFit):
         names, scenarios = effects.grid(self._sample, at or {})
         return self._averages(names, (self._average(*rows) for rows in scenarios), "Average predictions")
 
+    @checks_keywords
     def marginal_effects(
         self, variables: str | Sequence[str] | None = None, *, at: Mapping[str, Any] | None = None
     ) -> Estimate:

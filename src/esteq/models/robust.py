@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.model import ModelBased, from_parameters
-from esteq.errors import ConvergenceError, IdentificationError, InputError, unknown
+from esteq.cov.options import one_of, positive
+from esteq.errors import ConvergenceError, IdentificationError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.matrices import gram, inverse_root
 from esteq.models.least_squares import Conditioned, conditioned, regress
 from esteq.models.regression import Regression, by_partition
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.solve.root import Root
 
 NORMAL_MAD = 0.6745  # to the four digits that R's rlm uses
@@ -112,7 +111,7 @@ def _huber_covariance(root: Root, sample: Sample, scale: float, loss: str, k: fl
     return back @ matrix @ back.T
 
 
-@entry_point
+@model_entry
 def robust(
     y: Any,
     X: Any,
@@ -150,14 +149,9 @@ def robust(
     """
     from esteq.equations import linear
 
-    if loss not in linear.TUNING:
-        raise unknown("loss", loss, linear.TUNING)
-    k = linear.TUNING[loss] if k is None else k
-    if isinstance(scale, str) and scale not in ("joint", "mad"):
-        raise unknown("scale", scale, ("joint", "mad"))
-    for name, value in ("k", k), ("scale", 1 if isinstance(scale, str) else scale):
-        if not (isinstance(value, Real) and 0 < value < np.inf):
-            raise InputError(f"{name} must be a positive number; got {value!r}.")
+    loss = one_of(loss, "loss", linear.TUNING)
+    k = linear.TUNING[loss] if k is None else positive(k, "k")
+    scale = one_of(scale, "scale", ("joint", "mad")) if isinstance(scale, str) else positive(scale, "scale")
     why = "a median needs all the residuals, which scale='joint' does not" if scale == "mad" else None
     sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=why)
     rows, joint = conditioned(sample), scale == "joint"
@@ -177,8 +171,9 @@ def robust(
     size = float(root.params[-1]) if joint else size
     formula = partial(_huber_covariance, sample=sample, scale=size, loss=loss, k=k)
     model = ModelBased(formula, "Huber's formula, for symmetric errors that are alike", root.nobs - p)
+    applies = sample.weights is None and sample.whole is None
     fit = RobustFit(
-        root, problem.layout, sample, psi, data, model if sample.weights is None and sample.whole is None else None,
+        root, problem.layout, sample, psi, data, model if applies else None,
         title=f"Robust regression, {loss} loss with k = {k:g}", scale=size, loss=loss, k=k,
         notes=[] if joint else [f"The errors treat the scale, {size:.4g}, as known."],
     )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._keywords import P, R
 from esteq._types import Array
+from esteq.api.keywords import entry_point
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
@@ -155,6 +158,20 @@ class Sample:
 Arguments = Callable[[Sample], tuple[Sample, tuple[Any, ...]]]
 
 _USE_A_FORMULA = "Drop or impute such rows first; a formula drops those with missing values."
+
+
+def model_entry(function: Callable[P, R]) -> Callable[P, R]:
+    """An entry point whose `y` and `X` also answer to `formula=`, and to `data=` or `frame=`."""
+    checked = entry_point(function)
+
+    @functools.wraps(function)
+    def renamed(*args: P.args, **keywords: P.kwargs) -> R:
+        for alias, name in ("formula", "y"), ("data", "X"), ("frame", "X"):
+            if alias in keywords and name not in keywords:
+                keywords[name] = keywords.pop(alias)
+        return checked(*args, **keywords)
+
+    return renamed
 
 
 def read(

@@ -186,6 +186,12 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
 
 def compare(fit: Fit, unnamed: Sequence[Any], named: Mapping[str, Any]) -> Comparison:
     fit._require_errors()
+    if (
+        len(unnamed) == 1
+        and isinstance(unnamed[0], list | tuple)
+        and any(isinstance(c, str | Covariance) for c in unnamed[0])
+    ):
+        unnamed = unnamed[0]
     given: list[tuple[str | None, Any]] = [*((None, column) for column in unnamed), *named.items()]
     fits: list[Fit] = []
     if not any(isinstance(column, str | Covariance) for _, column in given):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.variance import Variance, quadratic
 from esteq.engine.delta import linearise
@@ -148,6 +149,7 @@ class Estimate(Frozen, Displayed):
         """Two-sided p-values against zero."""
         return read_only(two_sided(self.statistic, self.df))
 
+    @checks_keywords
     def conf_int(self, level: float = 0.95, simultaneous: bool = False) -> Array:
         """Confidence intervals, as an (m, 2) array of lower and upper limits.
 
@@ -162,6 +164,7 @@ class Estimate(Frozen, Displayed):
         reach = np.where(self._fixed, 0, critical(alpha, self.df) * self.se)
         return np.column_stack([self.params - reach, self.params + reach])
 
+    @checks_keywords
     def transform(self, f: Callable[[Any], Any], *, names: Sequence[str] | None = None) -> Estimate:
         r"""A function of the parameters, with the delta method's covariance :math:`J V J^\top`.
 
@@ -180,13 +183,19 @@ class Estimate(Frozen, Displayed):
         >>> fit.transform(np.log).se.round(4)
         array([0.3273])
         """
-        value, jacobian, layout = self._linearised(f)
+        flat = (
+            Layout((Part((), 0, self.params.shape),))
+            if isinstance(f, np.ufunc) and self._layout.parts[0].path
+            else None
+        )
+        value, jacobian, layout = self._linearised(f, flat)
         if names is not None:
             names = layout.names(names)
         elif isinstance(f, np.ufunc) and value.shape == self.params.shape:
             names = [f"{f.__name__}({name})" for name in self.names]
         return self._derived(value, jacobian, names, layout=layout, title="Delta method")
 
+    @checks_keywords
     def wald(self, restrictions: Any = None, value: Any = 0) -> Test:
         r"""Test :math:`g(\beta)` = `value` by :math:`W = d^\top (J V J^\top)^{-1} d`, where d is the gap.
 
@@ -211,6 +220,7 @@ class Estimate(Frozen, Displayed):
         """
         return wald(self, restrictions, value)
 
+    @checks_keywords
     def plot(
         self,
         x: Any = None,
@@ -302,6 +312,7 @@ class Estimate(Frozen, Displayed):
             raise TypeError(f"There are {len(self.params)} estimates. Select one with [...] first.")
         return float(self.params[0])
 
+    @checks_keywords
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A pandas frame, indexed by name: estimate, se, statistic, df, pvalue, lower and upper."""
         import pandas as pd
@@ -312,6 +323,7 @@ class Estimate(Frozen, Displayed):
             {**columns, "pvalue": self.pvalues, "lower": lower, "upper": upper}, list(self.names)
         )
 
+    @checks_keywords
     def summary(self, level: float = 0.95) -> Sheet:
         """The display, with every row however many there are, and intervals at this level."""
         return self._sheet(level, most=None)

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
+from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.hac import HAC
 from esteq.cov.survey import Survey
 from esteq.engine.limits import require_memory
@@ -100,10 +102,24 @@ class Fit(Estimate):
             raise _NoLikelihood("This fit has no log-likelihood. Use esteq.mle for one that has.")
         return self._objective.loglik
 
+    @checks_keywords
     def with_cov(self, cov: str | Covariance | None = None, *, cluster: Any = None) -> Self:
-        """The same estimates with another covariance, chosen as in `fit`. Nothing is fitted again."""
-        covariance = choose(cov, cluster, self._model)
+        """The same estimates with another covariance, chosen as in `fit`. Nothing is fitted again.
+
+        A kind such as "CR2" without `cluster` keeps the clusters that this fit has.
+        """
+        covariance = self._chosen(cov, cluster)
         return self._replace(_covariance=covariance, _errors=_errors(covariance, self._root))
+
+    def _chosen(self, cov: Any, cluster: Any) -> Covariance:
+        if (
+            cluster is None
+            and isinstance(cov, str)
+            and cov in KINDS
+            and isinstance(self._covariance, Cluster)
+        ):
+            return self._covariance.of_kind(cov)
+        return choose(cov, cluster, self._model)
 
     def compare(self, /, *columns: Any, **named: Any) -> Comparison:
         """Standard errors side by side, with their ratios and tests of the model-based ones.
@@ -124,6 +140,7 @@ class Fit(Estimate):
         """
         return compare(self, columns, named)
 
+    @checks_keywords
     def score_test(self, names: Any = None, value: Any = None) -> Test:
         r"""The generalised score test that some parameters equal `value` (zero by default).
 
@@ -173,6 +190,10 @@ class Fit(Estimate):
     def _dependent(self) -> bool:
         """Whether the covariance allows for dependence between rows."""
         return bool(self._covariance.columns) or isinstance(self._covariance, HAC | Survey)
+
+    def _explains(self) -> Any:
+        """A summary of the outcome, where that is known, for telling whether two likelihoods compare."""
+        return None
 
     def _paired(self) -> Array:
         """The combination of ψ's equations that belongs to each parameter, fixed or not."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from esteq.cov.scores import require_unchanged
 from esteq.engine.system import System
 from esteq.errors import CovarianceError, EsteqError, listing
 from esteq.inputs.arrays import read_only
+from esteq.inputs.matrices import gram
 from esteq.inputs.params import Layout
 from esteq.results.fit import Fit
 from esteq.results.test import Test
@@ -61,22 +62,40 @@ class Weighting:
 
     covariance: Covariance
     centred: bool
+    exact: Array | None = field(
+        default=None, compare=False
+    )  # a weight for each equation without data; else 0
+
+    def noisy(self, system: System) -> System:
+        """The equations that have data."""
+        return (
+            system if self.exact is None else system.projected(np.eye(len(self.exact))[self.exact == 0], None)
+        )
+
+    def padded(self, whiten: Array) -> Array:
+        """Weights for all the equations, from those for the ones that have data."""
+        if self.exact is None:
+            return whiten
+        padded = np.diag(self.exact)
+        padded[np.ix_(self.exact == 0, self.exact == 0)] = whiten
+        return padded
 
     def __call__(self, system: System, beta: Array) -> Array:
         """L with LᵀL = S⁻¹."""
+        system = self.noisy(system)
         meat = self.covariance.meat(system, beta, centred=self.centred)
         whiten = whitener(meat)
         if abs(whiten * np.sqrt(np.diag(meat))).max() < 1e2:
-            return whiten
+            return self.padded(whiten)
         # Nearly collinear moments lose digits when squared, so they are squared again once nearly white.
         whitened = system.projected(whiten, None)
-        return whitener(self.covariance.meat(whitened, beta, centred=self.centred)) @ whiten
+        return self.padded(whitener(self.covariance.meat(whitened, beta, centred=self.centred)) @ whiten)
 
     def efficient(self, root: Root) -> Array:
         """(GᵀS⁻¹G)⁻¹, with S at the estimates."""
         system = _moments(root)
-        factor = np.linalg.inv(np.linalg.qr(self(system, root.params) @ system.jacobian(root.params), "r"))
-        return factor @ factor.T
+        axes, triangle = np.linalg.qr(self(system, root.params) @ system.jacobian(root.params))
+        return gram(axes[slice(None) if self.exact is None else self.exact == 0] @ np.linalg.inv(triangle).T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +168,7 @@ class GMMFit(Fit):
             raise CovarianceError("There are as many moments as parameters, so there is nothing to test.")
         if self._minimum.steps == 1 or self._covariance not in (self._matched, self._model):
             rest = np.linalg.qr(whiten @ self._minimum.jacobian, "complete")[0][:, p:].T @ whiten
-            weighting = replace(self._weighting, covariance=plain_meat(self._covariance))
+            weighting = replace(self._weighting, covariance=plain_meat(self._covariance), exact=None)
             whiten = weighting(_moments(self._root).projected(rest, None), self.params) @ rest
         return Test("Hansen's J", float(((whiten @ total) ** 2).sum()), q - p)
 

@@ -90,7 +90,10 @@ def score_test(fit: Fit, names: Any, value: Any) -> Test:
 def likelihood_ratio(first: Fit, second: Fit) -> Test:
     for fit in (first, second):
         if not hasattr(fit, "loglik"):
-            raise InputError("A likelihood-ratio test needs two fits that have a likelihood. Use wald or score_test.")
+            raise InputError(
+                "A likelihood-ratio test needs two fits with a likelihood, as those of esteq.mle have. "
+                "Use wald or score_test."
+            )
         if fit._dependent or fit._root.system.has_sampling_weights:
             raise CovarianceError(
                 "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
@@ -101,6 +104,11 @@ def likelihood_ratio(first: Fit, second: Fit) -> Test:
         raise InputError(
             f"The fits have {listing([first.nobs, second.nobs])} observations. Fit both to the same rows."
         )
+    ours, theirs = small._explains(), large._explains()
+    if not (
+        ours is None or theirs is None or (ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-9))
+    ):
+        raise InputError("The fits have different outcomes or rows, so their likelihoods cannot be compared.")
     count, gain = large._root.k - small._root.k, large.loglik - small.loglik
     if not count or gain < -1e-9 * (1 + abs(large.loglik)):
         why = "the larger has the lower likelihood" if count else "they have equally many free parameters"

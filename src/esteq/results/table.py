@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq.errors import InputError, unknown
 from esteq.results import numbers
 from esteq.results.estimate import Estimate
@@ -106,6 +107,7 @@ def _columns(fits: tuple[Any, ...]) -> dict[str, Estimate]:
     return {str(heading): fit for heading, fit in columns.items()}
 
 
+@checks_keywords
 def table(
     *fits: Estimate | Sequence[Estimate] | Mapping[str, Estimate],
     keep: Sequence[str] | None = None,

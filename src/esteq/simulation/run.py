@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from esteq._workers import run_all
 from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
+from esteq.cov.cluster import KINDS
+from esteq.cov.options import whole
 from esteq.engine.limits import require_memory
 from esteq.errors import EsteqError, InputError
 from esteq.inputs.params import flatten
@@ -72,20 +74,17 @@ def simulate(
         raise InputError(
             "simulate takes two functions and the truth: generate(rng), estimator(*data), truth."
         )
-    if not (isinstance(reps, Integral) and reps >= 2):
-        raise InputError(f"reps must be a whole number, 2 or more; got {reps!r}.")
-    if not (seed is None or (isinstance(seed, Integral) and seed >= 0)):
-        raise InputError(f"seed must be a whole number, 0 or more, or None for a new one; got {seed!r}.")
+    reps = whole(reps, "reps", 2)
+    seed = secrets.randbits(63) if seed is None else whole(seed, "seed", 0)
     values, layout = flatten(truth, "truth")
     covariances = tuple(cov) if isinstance(cov, list | tuple) else () if cov is None else (cov,)
     for covariance in covariances:
-        if covariance != "model":
+        if covariance not in ("model", *KINDS):  # which only a fit can judge
             choose(covariance)
     require_memory(reps * max(len(covariances), 1) * (4 * layout.size + 80), "The simulation", "Lower reps.")
-    seed = int(np.random.default_rng().integers(2**63) if seed is None else seed)
     experiment = Experiment(generate, estimator, layout, covariances, check_level(level), seed)
     _rehearse(experiment, min(reps, _TRIALS))
-    outcomes = run_all(experiment, int(reps), workers, "Simulation")
+    outcomes = run_all(experiment, reps, workers, "Simulation")
     if all(isinstance(outcome, Fault) for outcome in outcomes):
         raise EsteqError(f"The estimator failed in every replicate. The first: {outcomes[0].message}")
     return Simulation(experiment, values, outcomes)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.choose import choose
 from esteq.engine.partitioned.census import Part
 from esteq.engine.partitioned.system import Dataset
 from esteq.errors import InputError
@@ -160,9 +159,9 @@ class PartitionedRegression(Fit):
         mass, table = self._sum(sums)
         return self._viewer(self._sample)._averages(names, table / mass, "Average predictions")
 
-    def with_cov(self, cov: Any = None, *, cluster: Any = None) -> Self:
-        """The same estimates with another covariance, whose columns may be names in the frame."""
-        return super().with_cov(self._whole.resolve(choose(cov, cluster, self._model)))
+    def _chosen(self, cov: Any, cluster: Any) -> Any:
+        """A covariance whose columns may be names in the frame."""
+        return self._whole.resolve(super()._chosen(cov, cluster))
 
     def _details(self) -> list[tuple[str, str]]:
         census = self._whole.census

@@ -1,0 +1,95 @@
+"""Other ways in which people write a call give the same answer, or a message that helps."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import esteq
+from esteq.cov import HAC, Bootstrap, Cluster, DriscollKraay, Survey
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(RNG.normal(size=(120, 4)), columns=list("yxzu")).assign(
+    g=np.arange(120) // 10, t=np.arange(120) % 10, f=RNG.integers(1, 4, 120), a=RNG.integers(2, size=120)
+)
+FIT = esteq.ols("y ~ x", FRAME, cluster="g")
+MODELS = {
+    "ols": lambda data, **k: esteq.ols("y ~ x", data, **k),
+    "glm": lambda data, **k: esteq.glm("a ~ x", data, family="binomial", link="probit", **k),
+    "robust": lambda data, **k: esteq.robust("y ~ x", data, **k),
+    "quantile": lambda data, **k: esteq.quantile("y ~ x", data, tau=0.4, **k),
+    "iv": lambda data, **k: esteq.iv("y ~ I(x + z + u) | z + u", data, **k),
+    "gee": lambda data, **k: esteq.gee("y ~ x", data, cluster="g", correlation="exchangeable", **k),
+    "cox": lambda data, **k: esteq.cox("Surv(t, a) ~ x", data, **k),
+    "ate": lambda data, **k: esteq.ate("y ~ a + x", data, treatment="a", **k),
+}
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_freq_is_repeated_rows_after_pickling(model):
+    counted = pickle.loads(pickle.dumps(model(FRAME, freq="f")))
+    repeated = model(FRAME.loc[FRAME.index.repeat(FRAME.f)])
+    for cov in Cluster("g", kind="CR1S"), Cluster("g", "t"), Survey(psu="g"):
+        assert_allclose(counted.with_cov(cov).se, repeated.with_cov(cov).se, rtol=1e-5)
+
+
+def test_formula_and_data_by_keyword():
+    for fit in esteq.ols("y ~ x", data=FRAME), esteq.ols(formula="y ~ x", frame=FRAME):
+        assert_allclose(fit.params, FIT.params)
+
+
+def test_a_kind_keeps_the_clusters_of_the_fit():
+    frame = FRAME.assign(x=FRAME.x.where(FRAME.index > 3))
+    truth, fit = esteq.ols("y ~ x", frame, cluster="g", cov="CR2"), esteq.ols("y ~ x", frame, cluster="g")
+    assert_allclose(fit.with_cov("CR2").conf_int(), truth.conf_int())
+    assert_allclose(fit.compare(["CR1", "CR2"])["CR2"], truth.se)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: HAC(lag=3), "Did you mean 'lags'"),
+        (lambda: Cluster("g", knid="CR2"), "Did you mean 'kind'"),
+        (lambda: Bootstrap(sed=1), "Did you mean 'seed'"),
+        (lambda: FIT.with_cov(clusters="g"), "Did you mean 'cluster'"),
+        (lambda: FIT.conf_int(levels=0.9), "Did you mean 'level'"),
+        (lambda: esteq.ols("y ~ I(x^2)", FRAME), "power is written"),
+        (lambda: esteq.cox("Surv(t, a) ~ x + strata(g)", FRAME), "strata="),
+        (lambda: esteq.gee("y ~ x", FRAME, cluster=["g", "t"]), "one column of clusters"),
+        (lambda: FIT.with_cov().lr_test(esteq.ols("I(9 * y) ~ 1", FRAME)), "different outcomes"),
+    ],
+)
+def test_messages(call, words):
+    with pytest.raises(esteq.InputError, match=words):
+        call()
+
+
+@pytest.mark.parametrize("kernel", ["qs", "Quadratic Spectral", "quadratic_spectral"])
+def test_spellings_of_an_option(kernel):
+    assert HAC(kernel=kernel).kernel == "quadratic-spectral"
+
+
+@pytest.mark.parametrize(("step", "form"), [("MS", "%Y%m"), ("D", "%Y%m%d"), ("QS", "%Y%m%d")])
+def test_dates_written_as_numbers_have_no_gap_at_new_year(step, form):
+    time = pd.date_range("1999-12-27" if step == "D" else "1999-07-01", periods=10, freq=step)
+    numbers = time.strftime(form).astype(int).to_numpy()[FRAME.t]
+    assert_allclose(FIT.with_cov(DriscollKraay(numbers, 2)).se, FIT.with_cov(DriscollKraay("t", 2)).se)
+
+
+@pytest.mark.parametrize("method", ["aipw", "ipw", "gformula"])
+def test_confounders_get_an_intercept(method):
+    fit = esteq.ate(FRAME.y + 10, FRAME[["x"]], treatment=FRAME.a, method=method)
+    truth = esteq.ate("y ~ x", FRAME, treatment="a", method=method)
+    assert_allclose([fit.effect, fit.se[0]], [truth.effect, truth.se[0]], rtol=1e-7)
+
+
+def test_a_ufunc_transforms_named_parameters():
+    fit = MODELS["ate"](FRAME)
+    assert_allclose(fit.transform(np.exp).se, np.exp(fit.params) * fit.se)
+
+
+def test_partial_likelihood_ratio():
+    small, large = (esteq.cox(f"Surv(t, a) ~ {terms}", FRAME) for terms in ("x", "x + z"))
+    assert small.lr_test(large).statistic == pytest.approx(2 * (large.partial_loglik - small.partial_loglik))
