@@ -1,6 +1,7 @@
 """Every ready-made equation: against delicatessen, with repeated rows, and on an exact route."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,18 @@ from catalogue import cases
 from delicatessen import estimating_equations
 from numpy.testing import assert_allclose
 
+from esteq import equations
+
 CASES = cases(400, p=3)
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 @each_case
 def test_matches_delicatessen(case):
-    for ours, theirs in zip(case.ours(), case.theirs(deriv_method="capprox", dx=1e-6), strict=True):
+    found = case.ours()
+    if case.psi is equations.beta_regression or getattr(case.psi, "func", None) is equations.tobit:
+        case = replace(case, peer_init=found[0])  # its own search takes seconds, and still checks the root
+    for ours, theirs in zip(found, case.theirs(deriv_method="capprox", dx=1e-6), strict=True):
         assert_allclose(ours, theirs[: len(ours)], rtol=case.rtol, atol=1e-8)
 
 

@@ -19,6 +19,7 @@ from esteq.inputs.matrices import gram, scale_rows
 from esteq.solve.root import Root
 
 TOLERANCE = 1e-6
+PRECISIONS = "Weights are read as precisions: the error variance of a row is σ²/weight."
 
 
 class Homoskedastic(Covariance):
@@ -39,7 +40,7 @@ class Homoskedastic(Covariance):
         if n < root.nobs:
             notes += (f"psi masks {root.nobs - n:,.0f} rows, which do not count in σ̂².",)
         if root.system.weights is not None:
-            notes += ("Weights are read as precisions: the error variance of a row is σ²/weight.",)
+            notes += (PRECISIONS,)
         description = f"constant error variance, σ̂² = RSS/(n−k) = {squares / df:.4g}"
         return Variance(root.sandwich(squares / df * instruments), "homoskedastic", description, df, notes)
 

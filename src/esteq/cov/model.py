@@ -84,22 +84,6 @@ class Information(Covariance):
 
 
 @dataclass(frozen=True)
-class Dispersion(Covariance):
-    """A dispersion times A⁻¹. The dispersion is a number, or a picklable function of the root."""
-
-    dispersion: float | Callable[[Root], float]
-    description: str
-    df: float = np.inf
-    notes: tuple[str, ...] = ()
-
-    def estimate(self, root: Root) -> Variance:
-        dispersion = self.dispersion(root) if callable(self.dispersion) else self.dispersion
-        return Variance(
-            dispersion * inverse_information(root), "model", self.description, self.df, self.notes
-        )
-
-
-@dataclass(frozen=True)
 class ModelBased(Covariance):
     """The matrix that a picklable function of the root returns, in the root's directions."""
 
@@ -110,3 +94,10 @@ class ModelBased(Covariance):
 
     def estimate(self, root: Root) -> Variance:
         return Variance(self.matrix(root), "model", self.description, self.df, self.notes)
+
+
+def dispersed(
+    dispersion: Callable[[Root], float], description: str, df: float, notes: tuple[str, ...]
+) -> ModelBased:
+    """A dispersion, which is a picklable function of the root, times A⁻¹."""
+    return ModelBased(lambda root: dispersion(root) * inverse_information(root), description, df, notes)

@@ -89,10 +89,8 @@ class ModelFit(Fit):
         sample = self._sample
         if sample.whole is not None:
             return None
-        y = sample.y.reshape(sample.rows.n, -1)
-        counts = np.ones(len(y)) if sample.counts is None else sample.counts
-        y = y[counts > 0]
-        return counts[counts > 0] @ np.hstack([y, y**2])
+        columns = sample.y.reshape(sample.rows.n, -1).T
+        return np.array([sample.total(y**power) for y in columns for power in (1, 2)])
 
     def _details(self) -> list[tuple[str, str]]:
         dropped = self._sample.source and self._sample.source.missing()

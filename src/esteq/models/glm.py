@@ -11,7 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.model import Dispersion, Information
+from esteq.cov.model import Information, dispersed
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, IdentificationError, InputError
 from esteq.models.least_squares import conditioned, constant_column, regress
@@ -46,7 +46,7 @@ class GLMFit(Regression):
         """The residual deviance, weighted, and not divided by the dispersion."""
         with np.errstate(all="ignore"):
             rows = self._family.deviance(self._outcome, self.fitted)
-        return self._total(rows, _proportions(self._sample, self._trials).counts)
+        return _proportions(self._sample, self._trials).total(rows)
 
     @cached_property
     def dispersion(self) -> float:
@@ -60,7 +60,7 @@ class GLMFit(Regression):
             return super().loglik
         with np.errstate(all="ignore"):
             trials = 1 if self._trials is None else self._trials
-            return self._total(self._family.loglik(self._sample.y, self.fitted, trials), self.freq)
+            return self._sample.total(self._family.loglik(self._sample.y, self.fitted, trials))
 
     def _statistics(self) -> list[tuple[str, str]]:
         return [("Deviance", f"{self.deviance:,.6g}; Pearson dispersion {self.dispersion:.4g}")]
@@ -72,13 +72,11 @@ def _pearson(root: Root, sample: Sample, family: Family) -> float:
 
         return over_parts(root, lambda root, sample, *_: _pearson(root, sample, family))
     require_unchanged(root)
-    width, counts = sample.X.shape[1], sample.counts
+    width = sample.X.shape[1]
     with np.errstate(all="ignore"):
         mu = family.link.inverse(sample.X @ root.params[:width] + _or_zero(sample.offset))
         squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
-    return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0]) / (
-        root.nobs - width
-    )
+    return sample.total(squares) / (root.nobs - width)
 
 
 def _or_zero(offset: Array | None) -> Any:
@@ -240,7 +238,7 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
         return Information("model", "inverse observed information")
     description = "inverse observed information, times Pearson's dispersion"
     notes = () if sample.weights is None else (_PRECISIONS,)
-    return Dispersion(partial(_pearson, sample=sample, family=family), description, df, notes)
+    return dispersed(partial(_pearson, sample=sample, family=family), description, df, notes)
 
 
 @model_entry

@@ -38,7 +38,7 @@ class IVFit(Regression):
     @cached_property
     def sigma2(self) -> float:
         """The error variance: the weighted sum of squared residuals over n − p."""
-        return self._total(self.residuals**2, self._sample.counts) / (self.nobs - len(self.params))
+        return self._sample.total(self.residuals**2) / (self.nobs - len(self.params))
 
     def _f_test(self, title: str, y: Array, X: Any, tested: list[int], df: int) -> Test:
         """The F test that some coefficients are zero in an auxiliary regression."""

@@ -12,8 +12,8 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.model import Dispersion
+from esteq.cov.homoskedastic import PRECISIONS, Homoskedastic
+from esteq.cov.model import dispersed
 from esteq.cov.scores import require_unchanged
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
@@ -25,8 +25,6 @@ from esteq.models.regression import Regression, by_partition
 from esteq.models.sample import Sample, model_entry, read
 from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
-
-_PRECISIONS = "Weights are read as precisions: the error variance of a row is σ²/weight."
 
 
 class OLSFit(Regression):
@@ -52,7 +50,9 @@ class OLSFit(Regression):
     @cached_property
     def df_resid(self) -> float:
         """n − p; for ridge, n less the total leverage."""
-        return self.nobs - (self._total(self.leverage, self.freq) if self._ridge else len(self.params))
+        return self.nobs - (
+            self._sample.total(self.leverage, weighted=False) if self._ridge else len(self.params)
+        )
 
     @property
     def sigma2(self) -> float:
@@ -96,7 +96,11 @@ class OLSFit(Regression):
         if self._ones is not None or self._ridge:
             return super().loglik
         weights, n = self.weights, self.nobs
-        logs = 0 if weights is None else self._total(np.log(np.where(weights > 0, weights, 1)), self.freq)
+        logs = (
+            0
+            if weights is None
+            else self._sample.total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
+        )
         return normal_loglik(self.rss, n, logs)
 
     @cached_property
@@ -185,17 +189,16 @@ def _rss(root: Root, sample: Sample, y: Array, X: Any) -> float:
 
         return over_parts(root, _rss)
     require_unchanged(root)
-    squares, counts = (y - X @ root.params) ** 2, sample.counts
-    return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0])
+    return sample.total((y - X @ root.params) ** 2)
 
 
 def _classical(root: Root, sample: Sample, y: Array, X: Any) -> Covariance:
     if root.system.precise:  # the same matrix, at the cost of a pass that never squares the design
         return Homoskedastic()
     df = root.nobs - root.k
-    notes = () if sample.weights is None else (_PRECISIONS,)
+    notes = () if sample.weights is None else (PRECISIONS,)
     description = "constant error variance, σ̂²(XᵀX)⁻¹ with σ̂² = RSS/(n−k)"
-    return Dispersion(lambda root: _rss(root, sample, y, X) / df, description, df, notes)
+    return dispersed(lambda root: _rss(root, sample, y, X) / df, description, df, notes)
 
 
 def _ridge(sample: Sample, penalty: Any) -> Callable[..., Any]:

@@ -41,7 +41,7 @@ class QuantileFit(Regression):
     @cached_property
     def loss(self) -> float:
         """The weighted sum of the check loss, which the estimates minimise."""
-        return self._total(check_loss(self.residuals, self.tau), self._sample.counts)
+        return self._sample.total(check_loss(self.residuals, self.tau))
 
 
 def _estimates(y: Array, rows: Conditioned, tau: float, times: Array | None = None) -> Array:

@@ -148,12 +148,6 @@ class Regression(ModelFit):
         table = np.array(list(rows))
         return self._derived(table[:, 0], self._padded(table[:, 1:]), names, title=title, notes=[_FIXED])
 
-    def _total(self, values: Array, counts: Array | None) -> float:
-        """A weighted sum in which rows of weight zero, which may be NaN, play no part."""
-        used = self._sample.counts
-        values = values if used is None else np.where(used > 0, values, 0)
-        return float(values.sum() if counts is None else counts @ values)
-
     def _statistics(self) -> list[tuple[str, str]]:
         """The model's lines in the display."""
         return []

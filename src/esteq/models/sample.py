@@ -96,6 +96,14 @@ class Sample:
             return self.freq if self.weights is None else self.weights
         return self.weights * self.freq
 
+    def total(self, values: Array, *, weighted: bool = True) -> float:
+        """The sum over the rows that count, each `freq` times. The others may be NaN."""
+        counts = self.counts
+        if counts is None:
+            return float(values.sum())
+        values, by = np.where(counts > 0, values, 0), counts if weighted else self.freq
+        return float(values.sum() if by is None else by @ values)
+
     def numbers(self, name: str) -> Array | None:
         """One of `columns` as finite floats, or None if it was not given."""
         if name not in self.columns:

@@ -15,6 +15,7 @@ from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
 from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.hac import HAC
+from esteq.cov.scores import own_equations
 from esteq.cov.survey import Survey
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError
@@ -204,10 +205,8 @@ class Fit(Estimate):
         """The (p, k) matrix that takes the root's working equations back to the user's."""
         left, free = self._root.system.left, ~self._fixed
         back = np.zeros(self._contrast.shape)
-        if left is None:
-            back[free] = np.eye(self._root.k)
-        elif (used := left.any(axis=0)).sum() == self._root.k:
-            back[free] = np.linalg.inv(left[:, used])
+        if left is None or left.any(axis=0).sum() == self._root.k:
+            back[free] = own_equations(self._root.system, self._root.k)
         else:  # they combine more equations than there are parameters, and each belongs to a direction
             back[free] = np.linalg.inv(self._contrast[free]).T
         return back

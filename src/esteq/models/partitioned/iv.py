@@ -60,7 +60,7 @@ class PartitionedIV(PartitionedRegression):
 
     @cached_property
     def sigma2(self) -> float:
-        squares = self._sum(lambda fit: fit._total(fit.residuals**2, fit._sample.counts))
+        squares = self._sum(lambda fit: fit._sample.total(fit.residuals**2))
         return squares / (self.nobs - len(self.params))
 
     @cached_property

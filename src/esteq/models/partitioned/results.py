@@ -180,10 +180,14 @@ class PartitionedOLS(PartitionedRegression):
         middle = y.mean()  # about which sums of squares lose no digits
 
         def sums(fit: Any) -> Array:
-            (y, X), counts, weights = fit._data, fit._sample.counts, fit._sample.weights
+            (y, X), weights = fit._data, fit._sample.weights
             rows = np.ones(len(y)), y - middle, (y - middle) ** 2, abs(X @ constant - 1) > 1e-7
-            logs = 0 if weights is None else fit._total(np.log(np.where(weights > 0, weights, 1)), fit.freq)
-            return np.array([fit.rss, logs, *(fit._total(values, counts) for values in rows)])
+            logs = (
+                0
+                if weights is None
+                else fit._sample.total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
+            )
+            return np.array([fit.rss, logs, *(fit._sample.total(values) for values in rows)])
 
         rss, logs, mass, first, second, misses = self._sum(sums)
         shift = -middle if misses else first / mass
@@ -201,7 +205,7 @@ class PartitionedOLS(PartitionedRegression):
     def _leverage(self) -> float:
         def total(fit: Any) -> float:
             first, second = fit._solved(fit._sample.X)
-            return fit._total(np.einsum("ij,ij->i", first, dense(second)), fit._sample.counts)
+            return fit._sample.total(np.einsum("ij,ij->i", first, dense(second)))
 
         return self._sum(total)
 
