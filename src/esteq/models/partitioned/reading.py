@@ -137,7 +137,7 @@ def narrowed(frame: Any, names: Any) -> Any:
     for name in names:
         if name not in known:
             raise unknown("column", name, known)
-    return frame[[known[name] for name in dict.fromkeys(names)]]
+    return frame if known.keys() <= set(names) else frame[[known[name] for name in known if name in names]]
 
 
 def _factors(formulas: Mapping[str, Any], frame: Any, beside: Sequence[str]) -> list[Factor]:
@@ -164,8 +164,7 @@ def read_partitions(
         factors = _factors({"y": y, **designs}, X, beside)
         require_row_wise(factors)
         needed = [*(name for factor in factors for name in factor.variables), *beside]
-        ordered = sorted(narrowed(X, needed).columns, key=list(X.columns).index)  # as `.` has them
-        frame, values = X, values | labels | {"X": X[ordered]}
+        frame, values = X, values | labels | {"X": narrowed(X, needed)}
         dropping = covariance.with_columns(dict.fromkeys(labels, "")) if covariance and labels else None
     alike = {role: value for role, value in values.items() if isinstance(value, str | Real | None)}
     columns = tuple(role for role in given if role not in _KEYWORDS)
