@@ -133,7 +133,7 @@ def test_columns_must_line_up():
 
 @pytest.mark.parametrize("form", [np.array, list, pd.Series, pl.Series])
 def test_later_changes_to_the_labels_do_not_count(form):
-    labels = form(IDS)
+    labels = form(IDS.copy())
     covariance = Cluster(labels)
     labels[0] = 2
     assert mean(Y, cov=covariance).se == pytest.approx(7 / 6)

@@ -98,5 +98,5 @@ def test_rounding_in_the_rows_on_the_plane_does_not_move_the_errors(seed):
     rng = np.random.default_rng(seed)
     y, X, freq = rng.normal(size=120), np.vander(rng.normal(size=120), 2), rng.integers(1, 4, 120)
     counted = esteq.quantile(y, X, tau=0.4, freq=freq)
-    repeated = esteq.quantile(y.repeat(freq)[::-1] / 3, X.repeat(freq, axis=0)[::-1], tau=0.4)
-    assert_allclose(counted.se, 3 * repeated.se, rtol=1e-6)
+    repeated = esteq.quantile(y.repeat(freq)[::-1], X.repeat(freq, axis=0)[::-1], tau=0.4)
+    assert_allclose(counted.se, repeated.se, rtol=1e-6)

@@ -51,7 +51,7 @@ class Cells:
         require_memory(
             self.values.size + other.values.size, "The sum of psi for each combination of labels", _COARSER
         )
-        copies = None if self.copies is None else np.append(self.copies, other.copies)
+        copies = None if self.copies is None or other.copies is None else np.append(self.copies, other.copies)
         both = Cells(
             labels,
             np.concatenate([self.values, other.values]),

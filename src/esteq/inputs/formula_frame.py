@@ -14,6 +14,7 @@ from esteq.inputs.arrays import as_data, as_vector, from_library, library
 from esteq.inputs.rows import Rows, pandas_index
 
 Column: TypeAlias = Array | pd.Categorical
+_SHARES_MEMORY = pd.__version__.startswith("2.")  # no copy on write, so the user's edits would reach the fit
 _EXACT = 2**53  # as floats, longer integers such as identifiers would run together
 
 
@@ -115,7 +116,9 @@ class Frame:
         if name not in self._read:
             if name not in self.names:
                 raise unknown("column", name, self.names)
-            self._read[name] = _READERS[library(self._native)](self._native[name])
+            column = self._native[name]
+            column = column.copy() if _SHARES_MEMORY and isinstance(column, pd.Series) else column
+            self._read[name] = _READERS[library(self._native)](column)
         return self._read[name]
 
     def __getitem__(self, name: str) -> Column:
