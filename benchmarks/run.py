@@ -35,7 +35,9 @@ def main():
     parser.add_argument("modules", nargs="*")
     parser.add_argument("--write", action="store_true", help="replace the table in the docs")
     arguments = parser.parse_args()
-    everything = sorted((file.stem for file in (HERE / "races").glob("*.py")), key=lambda m: (m != "engine", m))
+    everything = sorted(
+        (file.stem for file in (HERE / "races").glob("*.py")), key=lambda m: (m != "engine", m)
+    )
     warnings.simplefilter("ignore")
     table = [HEAD]
     print(HEAD)

@@ -21,7 +21,8 @@ def slopes(function, at, step=1e-3):
     """The Jacobian by a five-point rule, with the parameters along the last axis."""
     moves = step * np.eye(len(at))
     columns = [
-        (8 * (function(at + h) - function(at - h)) - function(at + 2 * h) + function(at - 2 * h)) / (12 * step)
+        (8 * (function(at + h) - function(at - h)) - function(at + 2 * h) + function(at - 2 * h))
+        / (12 * step)
         for h in moves
     ]
     return np.stack(columns, axis=-1)

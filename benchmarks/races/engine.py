@@ -50,7 +50,9 @@ def statsmodels(model, target, name="statsmodels Logit"):
 
 def logistic_race(n, p, size, *, built_in=None, custom=None):
     y, X = logistic_data(n, p)
-    peers = [statsmodels(lambda: sm.Logit(y, X, check_rank=False, hasconst=True), built_in)] if built_in else []
+    peers = (
+        [statsmodels(lambda: sm.Logit(y, X, check_rank=False, hasconst=True), built_in)] if built_in else []
+    )
     peers += [delicatessen(lambda theta: X.T * (y - expit(X @ theta)), p, custom)] if custom else []
     return Race(f"Logistic ψ, {size}", ours(logistic, y, X, init=np.zeros(p)), peers)
 

@@ -84,7 +84,9 @@ def test_columns_by_name_beside_text(library, disguise):
 
 
 @both_routes
-@pytest.mark.parametrize("convert", [np.asfortranarray, np.ndarray.tolist, scipy.sparse.csc_matrix, np.float32, np.uint8])
+@pytest.mark.parametrize(
+    "convert", [np.asfortranarray, np.ndarray.tolist, scipy.sparse.csc_matrix, np.float32, np.uint8]
+)
 def test_forms_of_a_matrix(convert, disguise):
     assert_is_ols(esteq.fit(disguise(ols), y, convert(X), init=np.zeros(3)))
 
@@ -99,7 +101,11 @@ def test_instruments_do_not_name_the_coefficients():
 def test_named_and_nested_parameters(disguise):
     def psi(y, X, t):
         rows = ols(y, X, np.concatenate([[t["level"]], t["slopes"]["of"]]))
-        return {"slopes": {"of": rows[:, 1:]}, "twice": 2 * t["slopes"]["of"]["b"] - t["twice"], "level": rows[:, 0]}
+        return {
+            "slopes": {"of": rows[:, 1:]},
+            "twice": 2 * t["slopes"]["of"]["b"] - t["twice"],
+            "level": rows[:, 0],
+        }
 
     init = {"level": 0, "slopes": {"of": pd.Series({"a": 0, "b": 0})}, "twice": 0}
     fit = esteq.fit(disguise(psi), y, X, init=init)
@@ -111,7 +117,9 @@ def test_counts_are_not_weights():
     def se(y=Y, **options):
         return esteq.fit(lambda y, mean: y - mean, y, init=0, **options).se[0]
 
-    assert_allclose([se(freq=[3, 1, 2, 4]), se(weights=[3, 1, 2, 4]), se(Y * 1e8) / 1e8], [0.8179, 1.5017, 1.1456], 1e-4)
+    assert_allclose(
+        [se(freq=[3, 1, 2, 4]), se(weights=[3, 1, 2, 4]), se(Y * 1e8) / 1e8], [0.8179, 1.5017, 1.1456], 1e-4
+    )
     assert_allclose(se(np.r_[Y, np.nan, np.inf], weights=[1, 1, 1, 1, 0, 0]), se())
 
 
@@ -126,7 +134,11 @@ def test_counts_are_not_weights():
         ((ols, y, X), {"fixed": ["beta[7]"]}, "Unknown parameter"),
         ((ols, y, X), {"init": [0, np.nan, 0]}, "finite"),
         ((ols, pd.Series(y), X), {"weights": pd.Series(1.0, index=range(n, 0, -1))}, "indexes"),
-        ((ols, pd.Series(y, index=range(100, 160), dtype="Float64").where(y > y.min()), X), {}, r"y has NaN.*row 1\d\d"),
+        (
+            (ols, pd.Series(y, index=range(100, 160), dtype="Float64").where(y > y.min()), X),
+            {},
+            r"y has NaN.*row 1\d\d",
+        ),
         ((ols, y, pd.DataFrame(COLUMNS).assign(smoker="no")), {}, "'smoker' does not hold numbers"),
         ((lambda d, b: d["smokr"] - b, pd.DataFrame(COLUMNS)), {}, "Did you mean 'smoker'"),
         ((lambda y, X, b: X.T @ (y - X @ b), y, X), {}, "summed"),
@@ -146,7 +158,10 @@ def test_rowwise_by_observation():
     def branching(y, x, beta):
         return x * (y - x @ beta) if y > 0 else x * y - x * (x @ beta)
 
-    fits = [esteq.fit(esteq.rowwise(f), y, X, init=np.zeros(3)) for f in (lambda y, x, b: x * (y - x @ b), branching)]
+    fits = [
+        esteq.fit(esteq.rowwise(f), y, X, init=np.zeros(3))
+        for f in (lambda y, x, b: x * (y - x @ b), branching)
+    ]
     assert [fit.route for fit in fits] == ["factored", "numeric"]
     for fit in fits:
         assert_is_ols(fit)
@@ -159,7 +174,9 @@ def test_rowwise_by_cluster():
         return d[list(COLUMNS)].T @ (d["y"] - d[list(COLUMNS)] @ beta)
 
     fit = esteq.fit(esteq.rowwise(unit, by=frame.site), frame, init=np.zeros(3))
-    oracle = sm.OLS(y, X).fit(cov_type="cluster", cov_kwds={"groups": frame.site.factorize()[0], "use_correction": False})
+    oracle = sm.OLS(y, X).fit(
+        cov_type="cluster", cov_kwds={"groups": frame.site.factorize()[0], "use_correction": False}
+    )
     assert (fit.route, fit.nobs) == ("general", 11)
     assert_allclose(fit.se, oracle.bse, rtol=1e-8)
     ragged = [part[list(COLUMNS)].to_numpy(float) for _, part in frame.groupby("site")]
@@ -175,4 +192,38 @@ def test_an_error_pickles_with_its_history():
 
 def test_importing_loads_no_heavy_library():
     code = "import sys, esteq; print(*{'pandas', 'scipy.stats', 'formulaic', 'sympy', 'dask'} & sys.modules.keys())"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "\n"
+    )
+
+
+def test_psi_that_uses_pandas_methods():
+    frame = pd.DataFrame({"y": y, "a": X[:, 2], "note": "text"})
+
+    def psi(d, t):
+        treated = d.copy()
+        treated["a"] = 1
+        return (treated.loc[:, "a"] * d["y"]).values - t
+
+    assert_allclose(esteq.fit(psi, frame, init=0).params, y.mean())
+    assert (frame.a == X[:, 2]).all()
+
+
+def test_a_table_of_counts_with_as_many_parameters_as_rows():
+    def psi(y, a, b):
+        return a * (y - b[0]), (1 - a) * (y - b[1]), b[0] - b[1] - b[2], b[0] / b[1] - b[3]
+
+    outcome, arm, counts = np.array([[0, 1, 0, 1], [0, 0, 1, 1], [10, 20, 30, 5]])
+    long = esteq.fit(psi, outcome.repeat(counts), arm.repeat(counts), init=np.zeros(4))
+    assert_allclose(esteq.fit(psi, outcome, arm, freq=counts, init=np.zeros(4)).cov, long.cov, atol=1e-12)
+
+
+def test_labels_that_disagree_are_refused():
+    frame = pd.DataFrame(COLUMNS)
+    with pytest.raises(esteq.InputError, match="same order"):
+        esteq.fit(ols, y, frame, init=pd.Series(0.0, index=frame.columns[::-1]))
+    with pytest.raises(esteq.InputError, match="indexes"):
+        esteq.fit(
+            esteq.rowwise(lambda y, m: (y - m).sum(), by=frame["body mass"]), pd.Series(y)[::-1], init=0
+        )

@@ -46,13 +46,19 @@ def test_regressions(name, route):
 
     init = np.eye(X.shape[1])[0] * 0.01 * ("canonical" in name)
     weights = frame.w if name.startswith("wls") else None
-    matches(esteq.fit(psi if route == "factored" else unrecordable(psi), y, X, init=init, weights=weights), values, route)
+    matches(
+        esteq.fit(psi if route == "factored" else unrecordable(psi), y, X, init=init, weights=weights),
+        values,
+        route,
+    )
 
 
 def test_offset_and_trials():
     frame, values = reference(name := "poisson_offset_insurance")
     X = regressors(name)
-    fit = esteq.fit(lambda d, b: X.T * (d["Claims"] - np.exp(X @ b + d["log_holders"])), frame, init=np.zeros(6))
+    fit = esteq.fit(
+        lambda d, b: X.T * (d["Claims"] - np.exp(X @ b + d["log_holders"])), frame, init=np.zeros(6)
+    )
     matches(fit, values)
     frame, values = reference(name := "binomial_trials_menarche")
     X = regressors(name)
@@ -62,7 +68,9 @@ def test_offset_and_trials():
 def test_instruments():
     frame, values = reference("iv_exact_mroz")
     X, Z = regressors("iv_exact_mroz"), design(frame, ["fatheduc", "exper", "expersq"])
-    matches(esteq.fit(lambda y, X, Z, b: Z * (y - X @ b)[:, None], frame.lwage, X, Z, init=np.zeros(4)), values)
+    matches(
+        esteq.fit(lambda y, X, Z, b: Z * (y - X @ b)[:, None], frame.lwage, X, Z, init=np.zeros(4)), values
+    )
 
 
 def test_two_stages_stacked():
@@ -99,7 +107,13 @@ def test_likelihood():
 
     def loglik(y, X, t):
         mu, k = np.exp(X @ t["beta"]), t["theta"]
-        return gammaln(y + k) - gammaln(k) - gammaln(y + 1) + k * np.log(k / (k + mu)) + y * np.log(mu / (k + mu))
+        return (
+            gammaln(y + k)
+            - gammaln(k)
+            - gammaln(y + 1)
+            + k * np.log(k / (k + mu))
+            + y * np.log(mu / (k + mu))
+        )
 
     fit = esteq.mle(loglik, frame.Days, X, init={"beta": np.zeros(7), "theta": 1})
     matches(fit, values)

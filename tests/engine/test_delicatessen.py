@@ -47,7 +47,10 @@ ARGUMENTS = {
     "emax": (3, {"dose": counts - 1, "response": y}),
     "emax_ed": (1, {"dose": y, "delta": 0.9, "ed50": 2.0}),
     "loglogistic": (4, {"dose": counts - 1, "response": y}),
-    "loglogistic_ed": (1, {"dose": y, "delta": 0.5, "lower": 0.0, "upper": 1.0, "ed50": 2.0, "steepness": 2.0}),
+    "loglogistic_ed": (
+        1,
+        {"dose": y, "delta": 0.5, "lower": 0.0, "upper": 1.0, "ed50": 2.0, "steepness": 2.0},
+    ),
     "rogan_gladen": (4, {"y": np.where(r, np.nan, a), "y_star": z, "r": r}),
     "rogan_gladen_extended": (5, {"y": np.where(r, np.nan, a), "y_star": z, "r": r, "X": X}),
     "regression_calibration": (3, {"beta": 0.5, "a": np.where(r, np.nan, a), "a_star": z, "r": r}),
@@ -60,7 +63,10 @@ ARGUMENTS = {
     "2sls": (6, {"y": y, "A": a, "Z": z[:, None], "W": X}),
     "gestimation_snmm": (6, {"y": y, "A": a, "W": X, "V": X, "X": X}),
     "gestimation_snmm_iv": (4, {"y": y, "Z": z, "A": a, "W": X, "V": X}),
-    "mean_sensitivity_analysis": (3, {"y": y, "delta": r, "X": X, "q_eval": y / 9, "H_function": inverse_logit}),
+    "mean_sensitivity_analysis": (
+        3,
+        {"y": y, "delta": r, "X": X, "q_eval": y / 9, "H_function": inverse_logit},
+    ),
 }
 
 

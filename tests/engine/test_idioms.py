@@ -169,8 +169,12 @@ RESIDUALS = {
     "a solve in each row": lambda y, X, g, b: np.linalg.solve(
         M + X[:, :, None] * X[:, None, :] * b[1], (X * b)[..., None]
     )[:, 0, 0],
-    "diag and kron": lambda y, X, g, b: X @ np.diag(b) @ np.kron(b, np.ones(2))[1:4] + np.trace(np.tril(spd(b))),
-    "moved parameters": lambda y, X, g, b: (X @ np.roll(b, 1)) * (X @ np.append(b[:2], 1)) * (X @ np.r_[0, b[1:]]),
+    "diag and kron": lambda y, X, g, b: (
+        X @ np.diag(b) @ np.kron(b, np.ones(2))[1:4] + np.trace(np.tril(spd(b)))
+    ),
+    "moved parameters": lambda y, X, g, b: (
+        (X @ np.roll(b, 1)) * (X @ np.append(b[:2], 1)) * (X @ np.r_[0, b[1:]])
+    ),
     "helper": lambda y, X, g, b: y - helper(X, b, 2),
     "partial": lambda y, X, g, b: y - SQUARED(X, b),
     "dict of functions": lambda y, X, g, b: y - LINKS["log"](X @ b),
@@ -179,28 +183,52 @@ RESIDUALS = {
     "float of a condition": lambda y, X, g, b: (g == 1).astype(float) * np.exp(X @ b) + (y > 2) * b[0],
 }
 ELEMENTWISE = {
-    **{f.__name__: f for f in (np.exp, np.expm1, np.exp2, np.log, np.log1p, np.log2, np.log10, np.sqrt, np.cbrt)},
-    **{f.__name__: f for f in (np.sin, np.cos, np.tan, np.arcsin, np.arccos, np.arctan, np.sinc, np.reciprocal)},
-    **{f.__name__: f for f in (np.sinh, np.cosh, np.tanh, np.arcsinh, np.arctanh, np.square, np.abs, np.fabs)},
+    **{
+        f.__name__: f
+        for f in (np.exp, np.expm1, np.exp2, np.log, np.log1p, np.log2, np.log10, np.sqrt, np.cbrt)
+    },
+    **{
+        f.__name__: f
+        for f in (np.sin, np.cos, np.tan, np.arcsin, np.arccos, np.arctan, np.sinc, np.reciprocal)
+    },
+    **{
+        f.__name__: f for f in (np.sinh, np.cosh, np.tanh, np.arcsinh, np.arctanh, np.square, np.abs, np.fabs)
+    },
     **{f.__name__: f for f in (sp.expit, sp.logit, sp.log_expit, sp.ndtr, sp.log_ndtr, sp.ndtri, sp.entr)},
-    **{f.__name__: f for f in (sp.erf, sp.erfc, sp.erfcx, sp.erfinv, sp.erfcinv, sp.i0, sp.i1, sp.i0e, sp.i1e)},
+    **{
+        f.__name__: f
+        for f in (sp.erf, sp.erfc, sp.erfcx, sp.erfinv, sp.erfcinv, sp.i0, sp.i1, sp.i0e, sp.i1e)
+    },
     **{f.__name__: f for f in (sp.gamma, sp.rgamma, sp.gammaln, sp.loggamma, sp.digamma)},
     **{
         f.__name__: lambda u, f=f: f(u, 1 - u / 2)
         for f in (
             *(np.power, np.hypot, np.arctan2, np.logaddexp, np.maximum, np.minimum, np.fmax, np.copysign),
-            *(sp.xlogy, sp.xlog1py, sp.betaln, sp.beta, sp.binom, sp.rel_entr, sp.kl_div, sp.huber, sp.boxcox),
+            *(
+                sp.xlogy,
+                sp.xlog1py,
+                sp.betaln,
+                sp.beta,
+                sp.binom,
+                sp.rel_entr,
+                sp.kl_div,
+                sp.huber,
+                sp.boxcox,
+            ),
         )
     },
-    **{f.__name__: lambda u, f=f: f(2.5, u) for f in (sp.gammainc, sp.gammaincc, sp.stdtr, sp.pseudo_huber, sp.iv)},
+    **{
+        f.__name__: lambda u, f=f: f(2.5, u)
+        for f in (sp.gammainc, sp.gammaincc, sp.stdtr, sp.pseudo_huber, sp.iv)
+    },
     "betainc": lambda u: sp.betainc(2, 3, u),
 }
 SHAPES = {"t": (4,), "gamma": (2.5,), "chi2": (3,), "weibull_min": (1.5,), "fisk": (2,), "lognorm": (0.7,)}
 for name in [*SHAPES, "norm", "logistic", "cauchy", "laplace", "gumbel_r", "gumbel_l", "expon"]:
     for method in ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf"):
-        ELEMENTWISE[f"{name}.{method}"] = lambda u, name=name, method=method: getattr(getattr(stats, name), method)(
-            1.3, *SHAPES.get(name, ()), loc=u / 2, scale=1 + u
-        )
+        ELEMENTWISE[f"{name}.{method}"] = lambda u, name=name, method=method: getattr(
+            getattr(stats, name), method
+        )(1.3, *SHAPES.get(name, ()), loc=u / 2, scale=1 + u)
 ELEMENTWISE |= {
     "norm.ppf": lambda u: norm.ppf(u, 1, 2),
     "beta.logpdf": lambda u: stats.beta.logpdf(0.3, u, 2 * u),
@@ -222,28 +250,44 @@ FACTORED = {
     "callable object": Model(),
     "bound method": Model().__call__,
     "rows are equations": lambda y, X, g, b: X.T * (y - np.exp(X @ b)),
-    "vstack": lambda y, X, g, b: vstack([y - b[0], X[:, 1] * asarray(y - b[1]), np.ones(len(y)) * b[0] * b[2]]),
+    "vstack": lambda y, X, g, b: vstack(
+        [y - b[0], X[:, 1] * asarray(y - b[1]), np.ones(len(y)) * b[0] * b[2]]
+    ),
     "array of rows": lambda y, X, g, b: np.array([y - b[0], y * b[1] ** 2, np.full(len(y), b[2] * b[0])]),
     "c_": lambda y, X, g, b: np.c_[y - b[0], X[:, 1:] * (y - np.exp(X @ b))[:, np.newaxis]],
     "stack": lambda y, X, g, b: np.stack([y - b[0], y * b[1], np.repeat(b[2] ** 2, len(y))], axis=-1),
     "hstack": lambda y, X, g, b: np.hstack([X[:, :2] * (X @ b)[:, None], np.tile(b[2] ** 2, (len(y), 1))]),
-    "autograd.numpy": lambda y, X, g, b: anp.vstack([y - anp.exp(anp.dot(X, b)), anp.array(y * b[1]), y - b[2]]),
+    "autograd.numpy": lambda y, X, g, b: anp.vstack(
+        [y - anp.exp(anp.dot(X, b)), anp.array(y * b[1]), y - b[2]]
+    ),
     "dummies": lambda y, X, g, b: np.eye(3)[g] * (y - np.exp(b)[g])[:, None],
     "penalty": lambda y, X, g, b: X * (y - X @ b)[:, None] - 3 * b**3 / len(y),
     "vector of means": lambda y, X, g, b: (X - b) ** 2 - y[:, None] * b,
-    "moving design": lambda y, X, g, b: np.column_stack([X @ b, X[:, 1:]]) * (y - np.c_[X @ b, X[:, 1:]] @ b)[:, None],
-    "outer product": lambda y, X, g, b: (
-        (X[:, :, None] * softmax(X @ np.outer(b, [1, 2]), axis=1)[:, None, :]).reshape(len(y), -1)[:, 1:4]
+    "moving design": lambda y, X, g, b: (
+        np.column_stack([X @ b, X[:, 1:]]) * (y - np.c_[X @ b, X[:, 1:]] @ b)[:, None]
     ),
+    "outer product": lambda y, X, g, b: (
+        X[:, :, None] * softmax(X @ np.outer(b, [1, 2]), axis=1)[:, None, :]
+    ).reshape(len(y), -1)[:, 1:4],
     "projected": lambda y, X, g, b: (X * (y - X @ b)[:, None]) @ spd(b),
-    "masked design": lambda y, X, g, b: np.nan_to_num(np.where(g[:, None] == 0, np.nan, X) * np.exp(X @ b)[:, None]),
-    "NaN in a masked design": lambda y, X, g, b: X * np.where(g, np.exp(np.where(g[:, None], X, np.nan) @ b), 0)[:, None],
-    "score": lambda y, X, g, b: esteq.score(lambda y, X, b: norm.logpdf(y, X[:, :2] @ b[:2], np.exp(b[2])))(y, X, b),
+    "masked design": lambda y, X, g, b: np.nan_to_num(
+        np.where(g[:, None] == 0, np.nan, X) * np.exp(X @ b)[:, None]
+    ),
+    "NaN in a masked design": lambda y, X, g, b: (
+        X * np.where(g, np.exp(np.where(g[:, None], X, np.nan) @ b), 0)[:, None]
+    ),
+    "score": lambda y, X, g, b: esteq.score(lambda y, X, b: norm.logpdf(y, X[:, :2] @ b[:2], np.exp(b[2])))(
+        y, X, b
+    ),
     "score in a stack": lambda y, X, g, b: (
-        esteq.score(lambda y, t: y * t["a"] * b[2] - np.exp(t["a"] * t["c"] * y / 9))(y, {"a": b[0], "c": b[1] ** 2}),
+        esteq.score(lambda y, t: y * t["a"] * b[2] - np.exp(t["a"] * t["c"] * y / 9))(
+            y, {"a": b[0], "c": b[1] ** 2}
+        ),
         y - b[2],
     ),
-    "score by group": lambda y, X, g, b: esteq.score(lambda y, g, b: -((y - np.exp(b[g]) * b[0]) ** 2))(y, g, b),
+    "score by group": lambda y, X, g, b: esteq.score(lambda y, g, b: -((y - np.exp(b[g]) * b[0]) ** 2))(
+        y, g, b
+    ),
     "rowwise": esteq.rowwise(lambda y, x, g, b: np.outer(x, x) @ b**2 - x * y * b[g] + x[g] * np.exp(x @ b)),
     "rowwise algebra": esteq.rowwise(lambda y, x, g, b: np.linalg.solve(M + np.outer(x, x) * b[1], b) * y),
 }
@@ -251,14 +295,19 @@ GENERAL = {
     "lag": lambda y, X, g, b: X[1:] * (y[1:] - b[0] * (y - X @ b)[:-1])[:, None],
     "roll": times_X(lambda y, X, g, b: np.roll(np.exp(X @ b), 1)),
     "centred": times_X(lambda y, X, g, b: np.exp(X @ b) - np.exp(X @ b).mean()),
-    "risk sets": lambda y, X, g, b: X - np.cumsum(X * np.exp(X @ b)[:, None], 0) / np.cumsum(np.exp(X @ b))[:, None],
+    "risk sets": lambda y, X, g, b: (
+        X - np.cumsum(X * np.exp(X @ b)[:, None], 0) / np.cumsum(np.exp(X @ b))[:, None]
+    ),
     "risk matrix": times_X(lambda y, X, g, b: np.log((y[:, None] <= y) @ np.exp(X @ b))),
     "bincount": times_X(lambda y, X, g, b: np.bincount(g, np.exp(X @ b))[g]),
     "sorted": times_X(lambda y, X, g, b: np.sort(X @ b) + np.median(X @ b)),
     "pairs": lambda y, X, g, b: (X * np.exp(X @ b)[:, None]).reshape(-1, 2, 3).sum(axis=1),
     "reduceat": lambda y, X, g, b: np.add.reduceat(X * np.exp(X @ b)[:, None], np.arange(0, N, 4)),
     "loop over clusters": lambda y, X, g, b: np.array(
-        [X[i : i + 4].T @ np.linalg.solve(np.eye(4) + b[1], y[i : i + 4] - X[i : i + 4] @ b) for i in range(0, N, 4)]
+        [
+            X[i : i + 4].T @ np.linalg.solve(np.eye(4) + b[1], y[i : i + 4] - X[i : i + 4] @ b)
+            for i in range(0, N, 4)
+        ]
     ),
     "list of rows": lambda y, X, g, b: [x * (v - np.exp(x @ b)) for v, x in zip(y, X, strict=True)],
     "rowwise by cluster": esteq.rowwise(
@@ -268,7 +317,9 @@ GENERAL = {
 }
 CLOSED_OVER = {
     "dot method": lambda b: X0 * (y0 - np.exp(X0.dot(b)))[:, None],
-    "pandas operands": lambda b: np.asarray(FRAME[["one", "u", "v"]]).T * np.asarray(FRAME["y"] - np.exp(X0 @ b)),
+    "pandas operands": lambda b: (
+        np.asarray(FRAME[["one", "u", "v"]]).T * np.asarray(FRAME["y"] - np.exp(X0 @ b))
+    ),
     "frame on the left": lambda b: X0.T * np.asarray(FRAME.y - np.exp(FRAME[["one", "u", "v"]] @ b)),
     "series blocks": lambda b: [FRAME.y - b[0], FRAME.u * b[1] ** 2, b[2] * b[0] * FRAME["v"]],
     "mask": lambda b: by_mask(y0, X0, g0, b),

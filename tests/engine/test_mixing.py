@@ -106,3 +106,46 @@ def test_valid_rows_are_accepted(name, disguise):
 def test_rows_declared_to_be_influence_are_accepted():
     fit = esteq.fit(ALL_ROWS["normalised weights"], y, x, init=0, influence_rows=True)
     assert_allclose(fit.se, esteq.fit(lambda y, b: y - b, y, init=0, weights=abs(x)).se)
+
+
+treated = (x > 0.8).astype(int)
+match = np.array([np.argmin(abs(y - y[i]) + 1e9 * (treated == treated[i])) for i in range(n)])
+SUBTLE = {
+    "median split": lambda y, x, a, b: (x > np.median(x)) * (y - b),
+    "winsorised": lambda y, x, a, b: np.clip(y, *np.percentile(y, [10, 90])) - b,
+    "length of a subset": lambda y, x, a, b: a * y * len(a) / len(y[a == 1]) - b,
+    "matching with replacement": lambda y, x, a, b: a * (y - y[match] - b),
+    "mean of the controls": lambda y, x, a, b: treated * (y - np.mean(y[treated == 0]) - b),
+}
+
+
+@both_routes
+@pytest.mark.parametrize("name", SUBTLE)
+def test_dependence_that_runs_one_way_is_not_always_a_lag(name, disguise):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(SUBTLE[name]), y, x, treated, init=0.0)
+
+
+def test_a_closure_that_cannot_be_recorded_is_probed_too():
+    for psi in (
+        lambda t: (y - t[0], np.mean((y - t[0]) ** 2) - t[1]),
+        lambda t: (y - t[0] - (y - t[0]).mean() / 2, x - t[1]),
+        lambda t: (within(y, x, pair, t[0]), x - t[1]),
+    ):
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(unrecordable(psi), init=[0, 0])
+    known = esteq.fit(unrecordable(lambda b: y - x.mean() - b), init=0)
+    assert_allclose(known.se, y.std() / np.sqrt(n))
+
+
+def test_the_mean_of_a_second_sample_is_not_a_constant():
+    with pytest.raises(esteq.PsiError, match="second sample"):
+        esteq.fit(lambda u, v, t: u - v.mean() - t, y, x[:50], init=0)
+
+
+def test_one_row_for_each_matched_set():
+    def loglik(case, x, g, b):
+        return np.bincount(g, case * x * b) - np.log(np.bincount(g, np.exp(x * b)))
+
+    data = np.arange(n) % 4 == 0, x, np.arange(n) // 4
+    assert_is_sandwich(esteq.mle(loglik, *data, init=0), lambda b: esteq.score(loglik)(*data, b))

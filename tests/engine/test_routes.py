@@ -35,7 +35,9 @@ def logistic(y, X, beta):
 columns = st.recursive(
     st.sampled_from(["y", "X[:, 1]", "X @ b", "X[:, :2] @ b[1:]", "b[0]", "b[2]", "X @ b**2", "b[g]", "0.7"]),
     lambda inner: (
-        st.builds("{}({})".format, st.sampled_from(["np.tanh", "expit", "np.sin", "ndtr", "-", "np.arcsinh"]), inner)
+        st.builds(
+            "{}({})".format, st.sampled_from(["np.tanh", "expit", "np.sin", "ndtr", "-", "np.arcsinh"]), inner
+        )
         | st.builds("({}) {} ({})".format, inner, st.sampled_from("+-*"), inner)
         | st.builds("({}) / (1 + ({}) ** 2)".format, inner, inner)
         | st.builds("np.where(y > 0, {}, {})".format, inner, inner)
@@ -162,7 +164,9 @@ def test_a_cache_means_what_it_means_in_plain_numpy():
         return logistic(y, X, b) * weight[:, None]
 
     init = np.array([0.0, 0.5, 0.0])
-    assert_is_sandwich(esteq.fit(psi, y, X, init=init), lambda b: logistic(y, X, b) * np.exp(X @ init)[:, None])
+    assert_is_sandwich(
+        esteq.fit(psi, y, X, init=init), lambda b: logistic(y, X, b) * np.exp(X @ init)[:, None]
+    )
 
 
 @pytest.mark.parametrize("n", [50, 40_000])
@@ -245,7 +249,9 @@ def test_fits_in_several_threads():
     barrier = threading.Barrier(4)
 
     def fit(problem):
-        return esteq.mle(lambda y, X, b: y * (X @ b) - np.log1p(np.exp(X @ b)), *problem, init=np.zeros(3)).cov
+        return esteq.mle(
+            lambda y, X, b: y * (X @ b) - np.log1p(np.exp(X @ b)), *problem, init=np.zeros(3)
+        ).cov
 
     with ThreadPoolExecutor(4, initializer=barrier.wait) as pool:
         together = list(pool.map(fit, problems))
@@ -275,3 +281,56 @@ def test_sizes_past_the_limits_are_refused_at_once():
         esteq.fit(lambda y, x, b: x * (y - b * x), x[:, None], x, init=0)
     with pytest.raises(esteq.InputError, match="GiB"):
         esteq.fit(lambda y, x, b: (y - b * x[::-1]).sum(axis=0)[::-1], x[:, None], x, init=0)
+
+
+@pytest.mark.parametrize("through_a_view", [True, False])
+def test_a_difference_in_rare_rows_is_seen(through_a_view):
+    y, X = data(20_000)
+    X[[7, 5001, 12345], 1] = 60
+
+    def psi(y, X, b):
+        if through_a_view:
+            X = X.copy()
+            column = X[:, 1]
+            column[column > 5] = 5
+        elif isinstance(X, np.ndarray):
+            X = np.minimum(X, 5)
+        return logistic(y, X, b)
+
+    assert_is_sandwich(esteq.fit(psi, y, X, init=np.zeros(3)), functools.partial(psi, y, X))
+
+
+def test_a_table_of_positions_is_not_taken_from_another_fit():
+    _, X = data(100)
+    for table in np.array([[[0, 1], [1, 2]], [[0, 2], [2, 1]]]):
+
+        def psi(X, b, table=table):
+            S = b[table]
+            return np.column_stack(
+                [X[:, 1] ** 2 - S[0, 0], X[:, 1] * X[:, 2] - S[0, 1], 9 * X[:, 2] - S[1, 1]]
+            )
+
+        assert_is_sandwich(esteq.fit(psi, X, init=np.ones(3)), functools.partial(psi, X))
+
+
+def test_a_solver_backs_off_where_psi_raises():
+    y = np.random.default_rng(0).exponential(0.01, 200)
+    assert_allclose(
+        esteq.fit(lambda y, r: np.log(y) - math.log(r), y, init=1).params, np.exp(np.log(y).mean())
+    )
+
+    def fragile(y, b):
+        if float(b) != 0:
+            raise ValueError("mine")
+        return y - b
+
+    with pytest.raises(ValueError, match="mine"):
+        esteq.fit(fragile, y, init=0)
+
+
+def test_a_nan_that_is_taken_for_true_or_false():
+    y = np.where(np.arange(90) % 7, np.arange(90.0), np.nan)
+    with pytest.raises(esteq.InputError, match="affects psi"):
+        esteq.fit(lambda a, m: np.where(a, np.arange(90) - m, 0), y, init=0)
+    with pytest.raises(esteq.InputError, match="affects psi"):
+        esteq.fit(lambda m: (y > 40) - float(m), init=0)

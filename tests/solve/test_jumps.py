@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from checks import assert_is_sandwich, unrecordable
 from numpy.testing import assert_allclose
+from oracles import reference, regressors
 from scipy.stats import norm
 from statsmodels.api import QuantReg
 
@@ -25,7 +26,10 @@ def test_quantiles_from_zero_in_any_units(tau, centre, scale, disguise):
 
 
 def test_the_median_of_an_even_number_is_the_midpoint():
-    for fit in (esteq.fit(lambda y, m: np.sign(y - m), z[:50], init=9), esteq.minimize(lambda y, m: abs(y - m), z[:50], init=9)):
+    for fit in (
+        esteq.fit(lambda y, m: np.sign(y - m), z[:50], init=9),
+        esteq.minimize(lambda y, m: abs(y - m), z[:50], init=9),
+    ):
         assert_allclose(fit.params, np.median(z[:50]), rtol=1e-12)
 
 
@@ -57,7 +61,10 @@ def test_quantile_regression_from_zeros(n, shift):
     fit = esteq.fit(lambda y, X, b: X * (0.3 - (y < X @ b))[:, None], y, X, init=np.zeros(3))
     centring = np.eye(3) + shift * np.outer([1, 0, 0], [0, 1, 0])
     se = np.sqrt(0.21 * np.diag(np.linalg.inv(X.T @ X))) / norm.pdf(norm.ppf(0.3))
-    assert (abs(fit.params - np.linalg.solve(centring, QuantReg(y, X @ np.linalg.inv(centring)).fit(0.3).params)) < 0.3 * se).all()
+    assert (
+        abs(fit.params - np.linalg.solve(centring, QuantReg(y, X @ np.linalg.inv(centring)).fit(0.3).params))
+        < 0.3 * se
+    ).all()
     assert_allclose(fit.se, se, rtol=4 / n**0.4)
 
 
@@ -103,6 +110,45 @@ def test_leverage_is_refused():
 
 
 def test_sandwich_at_a_median():
-    assert_allclose(esteq.sandwich(lambda y, m: np.sign(y - m), z, at=np.median(z)).se, 1.2533 / 141.4, rtol=0.1)
+    assert_allclose(
+        esteq.sandwich(lambda y, m: np.sign(y - m), z, at=np.median(z)).se, 1.2533 / 141.4, rtol=0.1
+    )
     with pytest.raises(esteq.InputError, match="not near a root"):
         esteq.sandwich(lambda y, m: np.sign(y - m), z, at=0.2)
+
+
+def test_a_sign_written_as_a_ratio():
+    y = z[:400]
+    expected = esteq.fit(lambda y, m: np.sign(y - m) + 0.3 * (y - m), y, init=0).se
+    assert_allclose(esteq.fit(lambda y, m: (y - m) / abs(y - m) + 0.3 * (y - m), y, init=0).se, expected)
+    assert_allclose(
+        esteq.minimize(lambda y, m: np.sqrt((y - m) ** 2) + 0.15 * (y - m) ** 2, y, init=0).se, expected
+    )
+
+
+def test_fine_steps_keep_their_slope():
+    fit = esteq.fit(
+        lambda y, x, t: (y - t[0], x + 3 * np.round(t[0], 6) - t[1]), z[:500], z[500:1000], init=[0, 0]
+    )
+    assert_allclose(fit.se[1], (z[500:1000] + 3 * z[:500]).std() / np.sqrt(500), rtol=1e-3)
+
+
+def test_the_median_of_a_small_group_among_many_rows():
+    inside = np.arange(len(z)) < 200
+    fit = esteq.fit(lambda y, inside, m: inside * np.sign(y - m), z, inside, init=0)
+    assert_allclose(fit.se, np.sqrt(np.pi / 2 / 200), rtol=0.25)
+
+
+@pytest.mark.parametrize("init", [[0, 0], [100, 1]])
+@pytest.mark.parametrize("case", ["quantile_engel_25", "quantile_engel_50", "quantile_engel_90"])
+def test_a_small_quantile_regression_finds_the_very_corner(case, init):
+    frame, values = reference(case)
+    fit = esteq.fit(
+        lambda y, X, b: X.T * (values["tau"] - (y <= X @ b)), frame.foodexp, regressors(case), init=init
+    )
+    assert_allclose(fit.params, values["coef"], rtol=1e-6)
+
+
+def test_a_loss_that_itself_jumps_is_refused():
+    with pytest.raises(esteq.PsiError, match="itself jumps"):
+        esteq.minimize(lambda y, m: (y - m) ** 2 + 3 * (y > m), z[:400], init=0)

@@ -71,7 +71,13 @@ def test_a_stack_that_is_undefined_at_zeros():
 
     def psi(u, v, t):
         return np.column_stack(
-            np.broadcast_arrays(np.log(t[1] / t[2]) - t[0], u - t[1], v - t[2], (u - t[1]) ** 2 - t[3] ** 2, (u / t[3]) ** 2 - t[4])
+            np.broadcast_arrays(
+                np.log(t[1] / t[2]) - t[0],
+                u - t[1],
+                v - t[2],
+                (u - t[1]) ** 2 - t[3] ** 2,
+                (u / t[3]) ** 2 - t[4],
+            )
         )
 
     for variant in (psi, unrecordable(psi)):
@@ -111,11 +117,15 @@ def test_the_wrong_kind_of_extremum_is_refused():
     with pytest.raises(esteq.EsteqError, match="sign of the function"):
         esteq.mle(lambda y, m: (y - m) ** 2, X[:, 1], init=0)
     with pytest.raises(esteq.EsteqError, match="sign of the function"):
-        esteq.minimize(lambda X, t: (X[:, 1] - t[0]) ** 2 - (X[:, 2] - t[1]) ** 2, X, init=X[:, 1:].mean(axis=0))
+        esteq.minimize(
+            lambda X, t: (X[:, 1] - t[0]) ** 2 - (X[:, 2] - t[1]) ** 2, X, init=X[:, 1:].mean(axis=0)
+        )
 
 
 def test_a_loss_that_cannot_be_recorded():
-    fit = esteq.mle(unrecordable(lambda y, X, b: y * (X @ b) - np.logaddexp(0, X @ b)), y, X, init=np.zeros(3))
+    fit = esteq.mle(
+        unrecordable(lambda y, X, b: y * (X @ b) - np.logaddexp(0, X @ b)), y, X, init=np.zeros(3)
+    )
     assert fit.route == "numeric"
     assert_same(fit, rtol=1e-6)
 
@@ -131,7 +141,9 @@ def test_failure_carries_the_last_iterate_and_history():
     assert len(caught.value.history) == 2 and caught.value.last.any()
 
 
-@pytest.mark.parametrize("inverse", [expit, lambda eta: 1 / (1 + np.exp(-eta)), lambda eta: (1 + np.tanh(eta / 2)) / 2])
+@pytest.mark.parametrize(
+    "inverse", [expit, lambda eta: 1 / (1 + np.exp(-eta)), lambda eta: (1 + np.tanh(eta / 2)) / 2]
+)
 @pytest.mark.parametrize("outcome", [0, 1])
 @pytest.mark.parametrize("baseline", [False, True])
 @pytest.mark.parametrize("start", [0, 45])
@@ -140,7 +152,9 @@ def test_separation_is_never_a_root(inverse, outcome, baseline, start):
     frame = pd.DataFrame({"one": 1.0, "x": X[:, 1], "flag": rare != baseline})
     init = start * (2 * outcome - 1) * np.array([1, 0, -1] if baseline else [0, 0, 1])
     with pytest.raises(esteq.EsteqError, match="separation" if start else r"'flag' diverges.*separation"):
-        esteq.fit(lambda y, X, b: X * (y - inverse(X @ b))[:, None], np.where(rare, outcome, y), frame, init=init)
+        esteq.fit(
+            lambda y, X, b: X * (y - inverse(X @ b))[:, None], np.where(rare, outcome, y), frame, init=init
+        )
 
 
 def test_collinear_columns_are_named():
@@ -154,3 +168,34 @@ def test_sandwich_at_estimates_from_elsewhere():
     assert_allclose(esteq.sandwich(logistic, y, X, at=BASE.params.round(3)).params, BASE.params.round(3))
     with pytest.raises(esteq.InputError, match=r"not near a root.*beta\[1\]"):
         esteq.sandwich(logistic, y, X, at=BASE.params + np.array([0, 0.1, 0]))
+
+
+def test_a_variance_at_zero_has_no_error_of_zero():
+    def meta(y, t):
+        return -np.log(2 + t["tau"] ** 2) - (y - t["mean"]) ** 2 / (2 + t["tau"] ** 2)
+
+    with pytest.raises(esteq.IdentificationError, match="'tau' is zero in every row"):
+        esteq.mle(meta, X[:, 1], init={"mean": 0, "tau": 0.5})
+
+
+def test_coupled_blocks_from_zeros():
+    for seed in range(6):
+        u = X @ [2, 1, -1] + np.exp(X @ [0.5, 0.4, -0.3]) * np.random.default_rng(seed).normal(size=n)
+
+        def psi(t, u=u):
+            r, precision = u - X @ t[:3], np.exp(-X @ t[3:])
+            return np.hstack([X * (r * precision)[:, None], X * (r**2 * precision - 1)[:, None]])
+
+        assert_is_sandwich(esteq.fit(psi, init=np.zeros(6)), psi)
+
+
+def test_a_two_step_stack_in_natural_units():
+    income = 2e4 * np.exp(X[:, 1] / 2)
+    Z = np.column_stack([np.ones(n), income])
+
+    def psi(t):
+        fitted = np.column_stack([np.ones(n), expit(Z @ t[:2])])
+        return np.hstack([logistic(y, Z, t[:2]), fitted * (X[:, 2] - fitted @ t[2:])[:, None]])
+
+    second = sm.OLS(X[:, 2], sm.add_constant(sm.Logit(y, Z).fit(disp=0).predict())).fit()
+    assert_allclose(esteq.fit(psi, init=np.zeros(4)).params[2:], second.params, rtol=1e-7)

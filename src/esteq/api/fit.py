@@ -102,6 +102,8 @@ def sandwich(
     array([1.1456])
     """
     covariance = choose(cov, cluster)
-    problem = pose(psi, data, at, names=names, weights=weights, freq=freq, fixed=fixed, influence_rows=influence_rows)
+    problem = pose(
+        psi, data, at, names=names, weights=weights, freq=freq, fixed=fixed, influence_rows=influence_rows
+    )
     root = problem.solve(lambda problem: accept(problem.system, problem.start, problem.names))
     return Fit(root, problem.layout, covariance)

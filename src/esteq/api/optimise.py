@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-
 import numpy as np
 
 from esteq._types import Array
@@ -77,7 +76,9 @@ def maximise(problem: Problem, function: Callable[..., Any], sign: int, **option
         try:
             root = problem.search(height=Height(height, lambda: not_finite(sums, problem.start), **options))
         except (ConvergenceError, IdentificationError):
-            _require_continuous(sums, problem.start, problem.system.nudged(problem.start, 0.5) - problem.start)
+            _require_continuous(
+                sums, problem.start, problem.system.nudged(problem.start, 0.5) - problem.start
+            )
             raise
         if sums.route.may_jump and not root.withheld:
             se = np.sqrt(abs(root.sandwich(root.meat).diagonal()))
@@ -158,4 +159,6 @@ def mle(
         max_iter=max_iter, influence_rows=influence_rows,
     )  # fmt: skip
     root, level = maximise(problem, loglik, 1)
-    return Fit(root, problem.layout, covariance, model, title="Maximum likelihood", objective=Likelihood(level))
+    return Fit(
+        root, problem.layout, covariance, model, title="Maximum likelihood", objective=Likelihood(level)
+    )

@@ -14,7 +14,7 @@ from esteq.engine.blame import require_no_hidden_nan
 from esteq.engine.build import choose_route, fallback
 from esteq.engine.psi import Psi
 from esteq.engine.system import System
-from esteq.errors import EsteqError, InputError
+from esteq.errors import EsteqError, InputError, listing
 from esteq.inputs.arrays import as_vector
 from esteq.inputs.lazy import holds_lazy
 from esteq.inputs.params import Layout, flatten
@@ -38,7 +38,9 @@ class Problem:
     max_iter: int | None = None
 
     def search(self, **options: Any) -> Root:
-        return solve(self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter, **options)
+        return solve(
+            self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter, **options
+        )
 
     def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
@@ -94,19 +96,37 @@ def pose(
         rows = Rows(route.arrangement.n, psi.index)
         system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
     labels = layout.names(names, system.route.labels() if names is None else None)
+    _require_same_order(layout, system)
     limits = None if bounds is None else _limits(bounds, start, layout, labels)
     if fixed is not None:
         free = np.eye(len(start))[~_hold(fixed, start, layout, labels)]
         system = system.projected(None if extra else free, free.T)
-        limits = limits and (np.where(free.any(axis=0), limits[0], -np.inf), np.where(free.any(axis=0), limits[1], np.inf))
+        limits = limits and (
+            np.where(free.any(axis=0), limits[0], -np.inf),
+            np.where(free.any(axis=0), limits[1], np.inf),
+        )
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
-        raise InputError(f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds.")
+        raise InputError(
+            f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds."
+        )
     if system.nobs <= system.k:
         raise InputError(
             f"There are {system.nobs} rows with weight and {system.k} parameters: no more rows than parameters. "
             "Standard errors need more rows; use more data or a smaller model."
         )
     return Problem(system, start, layout, labels, limits, max_iter)
+
+
+def _require_same_order(layout: Layout, system: System) -> None:
+    """Refuse a Series of parameters that is labelled by the columns it multiplies, but in another order."""
+    for part in layout.parts:
+        if part.labels:
+            columns = [system.route.labels().get(place) for place in range(part.span.start, part.span.stop)]
+            if set(columns) == set(part.labels) and tuple(columns) != part.labels:
+                raise InputError(
+                    f"The parameters are labelled {listing(part.labels)}, but the columns that they multiply come as "
+                    f"{listing(columns)}. Put them in the same order."
+                )
 
 
 def _hold(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) -> Array:
@@ -127,7 +147,9 @@ def _hold(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) ->
 
 def _limits(bounds: Bounds, start: Array, layout: Layout, names: tuple[str, ...]) -> tuple[Array, Array]:
     if not isinstance(bounds, Mapping) and len(bounds) != len(start):
-        raise InputError(f"bounds needs a (low, high) pair for each of the {len(start)} parameters, or a dict by name.")
+        raise InputError(
+            f"bounds needs a (low, high) pair for each of the {len(start)} parameters, or a dict by name."
+        )
     lower, upper = np.full(len(start), -np.inf), np.full(len(start), np.inf)
     for key, pair in bounds.items() if isinstance(bounds, Mapping) else enumerate(bounds):
         places = layout.locate(key, names)
@@ -137,5 +159,7 @@ def _limits(bounds: Bounds, start: Array, layout: Layout, names: tuple[str, ...]
         except (TypeError, ValueError):
             lower[places] = np.nan
         if not (lower[places] < upper[places]).all():
-            raise InputError(f"bounds[{key!r}] must be (low, high) with low < high and None for no limit; got {pair!r}.")
+            raise InputError(
+                f"bounds[{key!r}] must be (low, high) with low < high and None for no limit; got {pair!r}."
+            )
     return lower, upper

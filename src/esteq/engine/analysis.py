@@ -47,7 +47,9 @@ class Analysis:
             ops.broadcast(self.rows.shared(ops.reshape(block, (width,))), (ROWS, width))
             if axis is None
             else ops.reshape(self.rows.lower(block, axis), (ROWS, width))
-            for block, axis, width in zip(blocks, self._arrangement.axes, self._arrangement.widths, strict=True)
+            for block, axis, width in zip(
+                blocks, self._arrangement.axes, self._arrangement.widths, strict=True
+            )
         ]
 
     def _require_memory(self) -> None:
@@ -62,7 +64,9 @@ class Analysis:
         q, p = self._arrangement.q, self._beta.size
         return ops.reshape(total, (q,)), ops.reshape(self._factoring.jacobian(total), (q, p))
 
-    def outputs(self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False) -> list[Node]:
+    def outputs(
+        self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False
+    ) -> list[Node]:
         """The nodes for "scores", for "factors", or for "sums" with weights, a Jacobian and scores."""
         if what == "scores":
             return [self._compact]
@@ -94,13 +98,21 @@ class Analysis:
                 continue
             if node.kind == "discrete" or function in _JUMPING or (function and node.dtype.kind == "i"):
                 return True
-            if function is np.arctan and node.args[0].static is np.divide and node.args[0].args[1].deps & BETA:
+            if (
+                function is np.arctan
+                and node.args[0].static is np.divide
+                and node.args[0].args[1].deps & BETA
+            ):
                 return True
-            if (function is np.divide and node.args[1] in lengths) or (function is np.power and node.args[0] in lengths):
+            if (function is np.divide and node.args[1] in lengths) or (
+                function is np.power and node.args[0] in lengths
+            ):
                 return True
             known = [arg in lengths for arg in node.args]
             squared = function is np.multiply and node.args[0] is node.args[1]
-            kept = all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
+            kept = (
+                all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
+            )
             if (node.deps & BLOCK or self.rows.mixing) and (function in _LENGTHS or squared or kept):
                 lengths.add(node)
         return False

@@ -89,7 +89,9 @@ class _Units:
             batched = [self.twins.get(arg) for arg in node.args]
             if any(batched):
                 self.twins[node] = _batched(node, batched, n)
-        return ops.move(forward.spread(self.twins.get(output) or forward.lift(output, (n,)), output, (n,)), 1, 0)
+        return ops.move(
+            forward.spread(self.twins.get(output) or forward.lift(output, (n,)), output, (n,)), 1, 0
+        )
 
 
 class _UnitTable(Traced):
@@ -162,7 +164,9 @@ class Batched:
         return matrix if agree(expected, matrix[checked]) else loop(units)
 
     def _count(self, data: Sequence[Any]) -> int:
-        counts = {len(x) if isinstance(x, list) or (isinstance(x, Traced) and x.shape) else length(x) for x in data} - {None}
+        counts = {
+            len(x) if isinstance(x, list) or (isinstance(x, Traced) and x.shape) else length(x) for x in data
+        } - {None}
         counts |= {sum(map(len, self.groups))} if self.groups else set()
         if len(counts) != 1:
             raise InputError(

@@ -35,7 +35,9 @@ def _bad_operation(psi: Psi, beta: Array) -> str | None:
     for raising in ({"invalid": "raise", "divide": "raise"}, {"over": "raise"}):
         try:
             with np.errstate(all="ignore", **raising):  # type: ignore[arg-type]
-                psi.function(*(plain(value, writable=True) for value in psi.data), psi.layout.unpack(beta.copy()))
+                psi.function(
+                    *(plain(value, writable=True) for value in psi.data), psi.layout.unpack(beta.copy())
+                )
         except FloatingPointError as error:
             return f"{error} at {line_of(error)}"
     return None
@@ -54,7 +56,9 @@ def not_finite(system: System, beta: Array) -> EsteqError | None:
 
     route = system.route
     wanted = range(route.arrangement.q) if system.left is None else np.flatnonzero(system.left.any(axis=0))
-    picked = System(route, system.weights, system.freq, np.eye(route.arrangement.q)[wanted], chosen=system.chosen)
+    picked = System(
+        route, system.weights, system.freq, np.eye(route.arrangement.q)[wanted], chosen=system.chosen
+    )
     found = picked.reduce(beta, first_bad)
     if not found:
         return None

@@ -84,7 +84,9 @@ def _matches_on_sample(route: Recorded, beta: Array) -> bool:
         blocks = few.blocks(beta)
         plain = few.arrange(blocks).matrix([value for _, value in blocks])
         # A ψ that uses len(y) is another function on a sample, so it is recorded again there.
-        return agree(plain, route.at(beta).scores(rows)) or agree(plain, Recorded(few, beta).at(beta).scores(slice(0, size)))
+        return agree(plain, route.at(beta).scores(rows)) or agree(
+            plain, Recorded(few, beta).at(beta).scores(slice(0, size))
+        )
     except Exception:  # ψ needs all the rows
         return False
 
@@ -107,6 +109,11 @@ def fallback(route: Route, beta: Array) -> Numeric | None:
         return None
     with np.errstate(all="ignore"):
         # At a perfect fit, or exactly on a jump, rounding alone decides the values.
-        if _matches(route, beta) or _matches(route, nudged(beta)):
+        # And at the point of the recording, even a record that has lost β agrees.
+        if ((beta != route.start).any() and _matches(route, beta)) or _matches(route, nudged(beta)):
             return None
-    return numeric_route(route.psi, beta, "psi computes something else when it is recorded, as it may with isinstance, a cache or a write through a view")
+    return numeric_route(
+        route.psi,
+        beta,
+        "psi computes something else when it is recorded, as it may with isinstance, a cache or a write through a view",
+    )

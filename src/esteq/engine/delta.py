@@ -31,7 +31,9 @@ def linearise(f: Callable[[Any], Any], layout: Layout, at: Array, se: Array) -> 
     value, returned = flatten(f(layout.unpack(at.copy())), "The function's value")
     try:
         recorded, jacobian = (node.value() for node in attempt(run))
-        if (abs(recorded - value) <= 1e-10 * abs(value) + 1e-13 * np.nan_to_num(abs(jacobian)) @ abs(at)).all():
+        if (
+            abs(recorded - value) <= 1e-10 * abs(value) + 1e-13 * np.nan_to_num(abs(jacobian)) @ abs(at)
+        ).all():
             return value, np.array(jacobian), returned
     except Exception:  # it cannot be recorded
         pass

@@ -118,7 +118,9 @@ class Factoring:
         places = self.rows.positions(source.coefficient)
         if places is not None:
             return places
-        return ops.reshape(forward.jacobian(source.coefficient, self.variable), (source.coefficient.size, self.p))
+        return ops.reshape(
+            forward.jacobian(source.coefficient, self.variable), (source.coefficient.size, self.p)
+        )
 
     def jacobian(self, total: Node) -> Node:
         """The derivative of a function of sums."""
@@ -132,7 +134,11 @@ class Factoring:
             for node, slope in zip(sums, slopes, strict=True):
                 if slope is not None:
                     gram = self._gram(node, slope, source)
-                    piece = (everything, ops.dot(gram, target, True)) if isinstance(target, Node) else (target, gram)
+                    piece = (
+                        (everything, ops.dot(gram, target, True))
+                        if isinstance(target, Node)
+                        else (target, gram)
+                    )
                     pieces[node].append(piece)
         seeds = {node: self._placed(node, found) for node, found in pieces.items()}
         (tangent,) = forward.push([total], {**seeds, self.variable: ops.identity(self.p)}, (self.p,))

@@ -45,7 +45,13 @@ class Node:
     __slots__ = ("args", "deps", "dtype", "kind", "known", "line", "serial", "shape", "sparse", "static")
 
     def __init__(
-        self, kind: str, args: tuple[Node, ...], static: Any, shape: Shape, dtype: np.dtype[Any], deps: int = 0
+        self,
+        kind: str,
+        args: tuple[Node, ...],
+        static: Any,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        deps: int = 0,
     ) -> None:
         for arg in args:
             deps |= arg.deps
@@ -120,7 +126,10 @@ def _by_serial(node: Node) -> int:
 
 def leaf(value: Any, deps: int = 0, labels: Any = None, kind: str = "constant") -> Node:
     node = Node(kind, (), labels, value.shape, value.dtype, deps)
-    node.known, node.sparse = value, not isinstance(value, np.ndarray) and is_sparse(value.values if type(value) is Window else value)
+    node.known, node.sparse = (
+        value,
+        not isinstance(value, np.ndarray) and is_sparse(value.values if type(value) is Window else value),
+    )
     return node
 
 

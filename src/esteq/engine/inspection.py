@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,9 @@ def labels(analysis: Analysis) -> dict[int, str]:
     """The label of the column that each parameter multiplies, where there is just one."""
     if not any(node.kind == "constant" and node.static for node in analysis.nodes):
         return {}
-    products = [(source.design, source.coefficient) for source in analysis.rows.sources.values() if source.design]
+    products = [
+        (source.design, source.coefficient) for source in analysis.rows.sources.values() if source.design
+    ]
     for node in analysis.nodes:
         if node.kind == "each" and node.static is np.multiply:
             for column, marker in (node.args, node.args[::-1]):
@@ -46,7 +47,9 @@ def labels(analysis: Analysis) -> dict[int, str]:
     for design, coefficient in products:
         places, names = analysis.rows.positions(coefficient), _column_labels(design)
         if places is not None and len(places) % len(names) == 0:
-            for place, name in zip(places.tolist(), np.repeat(np.array(names), len(places) // len(names)), strict=True):
+            for place, name in zip(
+                places.tolist(), np.repeat(np.array(names), len(places) // len(names)), strict=True
+            ):
                 if name is not None:
                     found[place].add(str(name))
     return {place: names.pop() for place, names in found.items() if len(names) == 1}
@@ -55,7 +58,9 @@ def labels(analysis: Analysis) -> dict[int, str]:
 def with_constants_changed(plan: Plan, beta: Array, *, closure: bool) -> Callable[[Change], Array] | None:
     """ψ at `beta`, as a function of a change to the closed-over rows that are combined with the parameters."""
     n = plan.arrangement.n
-    combined = ancestors([node for node in plan.analysis.rows.mixing if node.deps & BETA], lambda node: not node.deps)
+    combined = ancestors(
+        [node for node in plan.analysis.rows.mixing if node.deps & BETA], lambda node: not node.deps
+    )
     sliced = {node.args[0] for node in plan.analysis.nodes if node.kind == "rows"}
     constants = [
         node
@@ -88,7 +93,8 @@ def _comparisons(analysis: Analysis) -> list[Node]:
         node
         for node in analysis.nodes
         if node.kind == "each" and node.dtype.kind in "bi" and node.static not in _NAN_TESTS
-        if any(arg.dtype == FLOAT for arg in node.args) and (len(node.args) == 1 or node.args[0] is not node.args[1])
+        if any(arg.dtype == FLOAT for arg in node.args)
+        and (len(node.args) == 1 or node.args[0] is not node.args[1])
     ]
 
 
@@ -102,7 +108,8 @@ def hidden_nan(plan: Plan, beta: Array, rows: Array | None) -> int | None:
         return None
     comparisons = _comparisons(plan.analysis)
     flips = {
-        node: _flipped_at_nan(node.static) if node.dtype == BOOL else _zero_at_nan(node.static) for node in comparisons
+        node: _flipped_at_nan(node.static) if node.dtype == BOOL else _zero_at_nan(node.static)
+        for node in comparisons
     }
     rows = np.arange(plan.arrangement.n) if rows is None else rows
     with np.errstate(all="ignore"):

@@ -50,6 +50,11 @@ def _unit(shape: Shape) -> tuple[Shape, Node]:
     return ((), ONE) if size == 1 else ((size,), ops.reshape(ops.identity(size), (*shape, size)))
 
 
+def is_plain_index(node: Node, p: int) -> bool:
+    """Whether a node is a short constant that may hold positions of parameters, which the analysis reads."""
+    return not node.args and not node.deps and node.dtype.kind != "f" and node.size <= p and not node.sparse
+
+
 class Lowering:
     """The block form of nodes with `n` rows, and the sources through which `variable` reaches them."""
 
@@ -137,17 +142,20 @@ class Lowering:
     def positions(self, node: Node) -> Array | None:
         """Which entries of the variable `node` consists of, if it only rearranges distinct ones."""
 
+        assert self.variable is not None
+        p = self.variable.size
+
         def trace(node: Node) -> Array | None:
             if node is self.variable:
                 return np.arange(node.size)
             moving = node.kind in forward.REARRANGING or (node.kind in ("variable", "source") and node.args)
-            if not moving or (node.kind == "take" and (node.args[1].deps or node.args[1].args)):
+            if not moving or (node.kind == "take" and not is_plain_index(node.args[1], p)):
                 return None
             values = [trace(arg) if arg.dtype == FLOAT else arg.value() for arg in node.args]
             whole = node.kind != "concatenate" or all(arg.dtype == FLOAT for arg in node.args)
             return node.runner()(*values) if whole and not any(v is None for v in values) else None
 
-        places = trace(node) if node.size <= self.variable.size else None  # type: ignore[union-attr]
+        places = trace(node) if node.size <= p else None
         return None if places is None or len(set(places.flat)) < places.size else places.ravel()
 
     def operand(self, arg: Node, node: Node, axis: int) -> Node:
@@ -183,7 +191,11 @@ def _slice(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
     x = node.args[0]
     key = [*node.static, *[ALL] * (x.ndim - len(node.static))]
     source = [place for place, part in enumerate(key) if isinstance(part, slice)][axis]
-    return ops.cut(rows.lower(x, source), [ALL, *key[:source], *key[source + 1 :]]) if key[source] is ALL else None
+    return (
+        ops.cut(rows.lower(x, source), [ALL, *key[:source], *key[source + 1 :]])
+        if key[source] is ALL
+        else None
+    )
 
 
 def _take(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
@@ -218,7 +230,11 @@ def _reduce(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node:
 
 
 def _cumsum(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
-    return None if node.static == axis else ops.cumsum(rows.lower(node.args[0], axis), _shifted(node.static, axis))
+    return (
+        None
+        if node.static == axis
+        else ops.cumsum(rows.lower(node.args[0], axis), _shifted(node.static, axis))
+    )
 
 
 def _dot(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import agree, dense, departure, spread_rows
+from esteq.engine.agreement import agree, dense, departure, nudged, spread_rows
 from esteq.engine.route import Change, Route
 from esteq.errors import PsiError
 
@@ -68,23 +70,27 @@ class _Probe:
 
     def moved(self, rows: Array, upward: bool = True) -> Array:
         """The size of the change in each row of ψ."""
-        for labels_too in (True, False):
+        for labels_too in (True, False) if self.aligned else (False, True):
             try:
                 scores = self._scores(lambda x, too=labels_too: self._changed(x, rows, upward, too))  # type: ignore[misc]
             except Exception:  # ψ cannot run on such labels
                 continue
             if scores.shape == self._actual.shape:
                 sizes = departure(self._actual, scores)
-                return np.where(sizes > 1e-10, sizes, 0)
+                if self.aligned or sizes.max() > 1e-10:
+                    return np.where(sizes > 1e-10, sizes, 0)
         return np.zeros(self.n)
 
     def reached(self, row: int) -> tuple[int, Array]:
         """One row's own row of ψ, and those outside that unit which it reaches by more than a trace."""
         sizes = self.moved(np.array([row]))
-        reached = sizes > 0.01 / self.n * min(1.0, sizes.max())
         own = row if self.aligned else int(sizes.argmax())
-        reached[own if self.units is None else self.units == self.units[own]] = False
-        rows = np.flatnonzero(reached)
+        sizes[own if self.units is None else self.units == self.units[own]] = 0
+        rows = np.flatnonzero(sizes > 0.01 * sizes.max())
+        if (
+            len(rows) == 1 and self.inputs >= 1.5 * self.n
+        ):  # its label was changed, so it moved to another group
+            rows = rows[:0]
         return own, rows[np.argsort(-sizes[rows], kind="stable")]
 
     def spill(self) -> Array:
@@ -126,20 +132,23 @@ class _Probe:
         if np.ptp(lags) > max(self.n // 3, 1) or ((seen < low) | (seen > high)).any():
             return False
         run = np.arange(self.inputs * 3 // 8, self.inputs // 2 + 1)
-        moved = self.moved(run) > 0.01 / self.n
+        sizes = self.moved(run)
         if not self.aligned:
-            return self.n <= 16 or moved.mean() <= 0.9
-        if self.units is not None:
-            moved &= ~np.isin(self.units, self.units[run])
-        beyond = self._signed(np.flatnonzero(moved) - run[0])
-        return len(lags) > 1 and bool(((low <= beyond) & (beyond < len(run) + high)).all() or high - low > self.n / 2)
+            return self.n <= 16 or (sizes > 0.01 / self.n).mean() <= 0.9
+        sizes[run if self.units is None else np.isin(self.units, self.units[run])] = 0
+        beyond = self._signed(np.flatnonzero(sizes > 0.01 * sizes.max()) - run[0])
+        return len(lags) > 1 and bool(
+            ((low <= beyond) & (beyond < len(run) + high)).all() or high - low > self.n / 2
+        )
 
     def moves_with_the_parameters(self) -> bool:
         """Whether rows mix in more than statistics of single columns, which in a closure are known constants.
 
         Shuffling each column leaves those alone. An equation without data must not see the data at all.
         """
-        chosen = np.random.default_rng(0).random(self.n)[slice(None) if self._kin is None else self._kin] < 0.5
+        chosen = (
+            np.random.default_rng(0).random(self.n)[slice(None) if self._kin is None else self._kin] < 0.5
+        )
         rows, turns = np.flatnonzero(chosen), itertools.count(1)
 
         def shuffled(column: Array) -> Array:
@@ -154,7 +163,10 @@ class _Probe:
             constant = np.ptp(self._actual, axis=0) == 0
             if not constant.any():
                 return False
-            return bool(self._scores(lambda x: self._changed(x, rows, True, False))[0, constant].tolist() != self._actual[0, constant].tolist())
+            return bool(
+                self._scores(lambda x: self._changed(x, rows, True, False))[0, constant].tolist()
+                != self._actual[0, constant].tolist()
+            )
         except Exception:  # ψ cannot run on such data
             return False
 
@@ -177,6 +189,31 @@ def _stands_alone(route: Route, beta: Array) -> bool:
     return True
 
 
+def _averages_the_parameters(route: Route, beta: Array) -> bool:
+    """Whether a closure reduces a whole column to a number that differs between two values of β."""
+    seen: list[list[bytes]] = []
+
+    class Watched(np.ndarray):
+        def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+            if "out" in options:
+                options["out"] = tuple(map(np.asarray, options["out"]))
+            result = getattr(ufunc, method)(
+                *(np.asarray(x) if type(x) is Watched else x for x in inputs), **options
+            )
+            n = route.arrangement.n
+            if method == "reduce" and n in self.shape and n not in np.shape(result) and ufunc is np.add:
+                seen[-1].append(np.asarray(result).tobytes())
+            return result.view(Watched) if isinstance(result, np.ndarray) else result
+
+    for point in (beta, nudged(beta)):
+        seen.append([])
+        with suppress(Exception):  # ψ cannot run on such arrays
+            route.with_constants_changed(point)(lambda column: column.view(Watched))  # type: ignore[misc]
+        if not seen[-1]:
+            return False
+    return seen[0] != seen[1]
+
+
 def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
     psi, arrangement = route.psi, route.arrangement
     if _stands_alone(route, beta):
@@ -189,9 +226,12 @@ def require_independent(route: Route, beta: Array, units: Callable[[], Array | N
     groups = units() if probes else None
     for scores, inputs in probes:
         probe = _Probe(scores, inputs, groups)
-        if scores is closed_over and route.name == "numeric" and not probe.moves_with_the_parameters():
+        unseen = scores is closed_over and route.name == "numeric"
+        if unseen and not (probe.moves_with_the_parameters() or _averages_the_parameters(route, beta)):
             continue
         if (fault := probe.fault()) is not None:
             where = f" ({route.reason})" if route.name == "general" else ""
             clusters = "" if groups is None else ", which is in another cluster"
-            raise PsiError((_IN_GROUPS if fault else _EVERY_ROW).format(where=where, clusters=clusters, **fault))
+            raise PsiError(
+                (_IN_GROUPS if fault else _EVERY_ROW).format(where=where, clusters=clusters, **fault)
+            )

@@ -96,7 +96,9 @@ class Numeric:
         if not gaps or len(gaps[0]) != self.arrangement.n:
             return None
         actual = self.at(beta).scores(slice(None))
-        same = [(changed(partial(filled, fill=edge.reduce)) == actual).all(axis=1) for edge in (np.fmin, np.fmax)]
+        same = [
+            (changed(partial(filled, fill=edge.reduce)) == actual).all(axis=1) for edge in (np.fmin, np.fmax)
+        ]
         compared = np.flatnonzero((same[0] != same[1]) & actual.any(axis=1))
         compared = compared if rows is None else np.intersect1d(compared, rows)
         return int(compared[0]) if len(compared) else None
@@ -133,24 +135,35 @@ class _Point:
     def _along(self, function: Callable[[Array], Array], direction: Array) -> Callable[[float], Array]:
         return lambda h: function(self._beta + h * direction)
 
-    def _step(self, function: Callable[[Array], Array], centre: Array, scale: Array, direction: Array) -> tuple[float, Array]:
+    def _step(
+        self, function: Callable[[Array], Array], centre: Array, scale: Array, direction: Array
+    ) -> tuple[float, Array]:
         """A good step in a direction, and the function's value there."""
         moving, known = direction != 0, self._route._steps
         size = float(np.min(abs(self._beta[moving] / direction[moving])))
-        guess = min(known.get(direction.tobytes(), 1e-5 * (size or 1)), max(1e-2 * size, 1e-3) if size else np.inf)
+        guess = min(
+            known.get(direction.tobytes(), 1e-5 * (size or 1)), max(1e-2 * size, 1e-3) if size else np.inf
+        )
         step, ahead = find_step(self._along(function, direction), centre, scale, guess, 1e-7 * size)
         known[direction.tobytes()] = step
         return step, ahead
 
     def _slopes(
-        self, function: Callable[[Array], Array], centre: Array, scale: Array, directions: Array, rough: bool = False
+        self,
+        function: Callable[[Array], Array],
+        centre: Array,
+        scale: Array,
+        directions: Array,
+        rough: bool = False,
     ) -> tuple[Array, Array | None]:
         """The slopes along the rows of `directions`, and their errors, each with the directions first.
 
         Central differences are checked all at once, by a longer one in a mixed direction. If that
         disagrees, each is extrapolated from the step that suits it best.
         """
-        steps, ahead = map(np.array, zip(*(self._step(function, centre, scale, d) for d in directions), strict=True))
+        steps, ahead = map(
+            np.array, zip(*(self._step(function, centre, scale, d) for d in directions), strict=True)
+        )
         lengths = steps.reshape(-1, *[1] * centre.ndim)
         if rough:
             return (ahead - centre) / lengths, None
@@ -174,14 +187,18 @@ class _Point:
             return Partial(total, scores=scores)
         scale = _spread(scores) * weights.sum()
         directions = np.eye(len(self._beta)) if want.directions is None else want.directions.T
-        slopes, errors = self._slopes(lambda b: weights @ self._matrix(b, rows), total, scale, directions, want.rough)
+        slopes, errors = self._slopes(
+            lambda b: weights @ self._matrix(b, rows), total, scale, directions, want.rough
+        )
         return Partial(total, slopes.T, scores, None if errors is None else errors.T)
 
     def factors(self, rows: Selection) -> Factors:
         scores = self.scores(rows)
         (n, q), p = scores.shape, len(self._beta)
         require_memory(3 * n * q * p, "The Jacobian of every row, on the numeric route,")
-        left, _ = self._slopes(lambda beta: self._matrix(beta, rows).copy(), scores, _spread(scores), np.eye(p))
+        left, _ = self._slopes(
+            lambda beta: self._matrix(beta, rows).copy(), scores, _spread(scores), np.eye(p)
+        )
         right = np.broadcast_to(np.eye(p)[:, None], (p, n, p))
         return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
 

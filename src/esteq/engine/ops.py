@@ -249,6 +249,8 @@ def rebuilt(node: Node, args: Sequence[Node], shape: Shape, static: Any = ...) -
     if node.kind == "broadcast":
         return broadcast(args[0], shape)
     static = node.static if static is ... else static
-    twin = make(node.kind, tuple(args), static, shape, node.dtype, repr(static) if node.kind == "slice" else None)
+    twin = make(
+        node.kind, tuple(args), static, shape, node.dtype, repr(static) if node.kind == "slice" else None
+    )
     twin.sparse = node.sparse
     return twin

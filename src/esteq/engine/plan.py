@@ -16,6 +16,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.analysis import Analysis
 from esteq.engine.graph import Node, ancestors
+from esteq.engine.lowering import is_plain_index
 from esteq.engine.program import Program
 from esteq.engine.psi import Psi
 from esteq.engine.record.recording import record
@@ -37,8 +38,8 @@ def _form(nodes: list[Node], places: dict[Node, int], p: int) -> Hashable:
     def detail(node: Node) -> Hashable:
         if node.args:
             return repr(node.static) if node.kind == "slice" else node.static
-        fixed = not node.deps and (not node.shape or (node.dtype.kind != "f" and node.size <= p))
-        return node.static, node.sparse, node.known.tobytes() if fixed and not node.sparse else None
+        fixed = (not node.deps and not node.shape) or is_plain_index(node, p)
+        return node.static, node.sparse, node.known.tobytes() if fixed else None
 
     return tuple(
         [(n.kind, n.shape, n.dtype, n.deps, detail(n), *[places[arg] for arg in n.args]) for n in nodes]
@@ -60,7 +61,9 @@ class Plan:
         self._facts: dict[Any, Any] = {}
         if len(self._nodes) <= _LONGEST_KEPT:
             ends = tuple(self._places[node] for node in outputs)
-            self._facts = _facts_of((_form(self._nodes, self._places, len(beta)), ends, self.arrangement, len(beta)))
+            self._facts = _facts_of(
+                (_form(self._nodes, self._places, len(beta)), ends, self.arrangement, len(beta))
+            )
         self.mixes = self.fact(Analysis.mixes)
         guards = [node for node, _ in self.tape.guards]
         self._guards = Program(guards) if guards else None
@@ -94,7 +97,9 @@ class Plan:
     def has_nan(self) -> bool:
         """Whether any array of floats that is compared, or that leads to one that is, holds a NaN."""
         compared = ancestors(node for node in self._nodes if node.args and node.dtype.kind in "bi")
-        arrays = [node for node in compared if not node.args and node.dtype.kind == "f" and node.shape and node.size]
+        arrays = [
+            node for node in compared if not node.args and node.dtype.kind == "f" and node.shape and node.size
+        ]
         return any(np.isnan(node.known.min()) for node in arrays)
 
     def program(self, key: tuple[Any, ...]) -> Program:
@@ -137,7 +142,9 @@ class PlanPoint:
 
     def factors(self, rows: Selection) -> Factors:
         parts = self._run(("factors",), rows)
-        left, right, predictors = (parts[i] if len(parts) == 3 else np.concatenate(parts[i::3]) for i in range(3))
+        left, right, predictors = (
+            parts[i] if len(parts) == 3 else np.concatenate(parts[i::3]) for i in range(3)
+        )
         if not np.isfinite(right.sum()):  # a NaN in a design is masked where it has no effect
             right = np.where(left.any(axis=2, keepdims=True), right, 0.0)
         return Factors(left, right, predictors)

@@ -183,7 +183,10 @@ class Psi:
 
     def _call(self, beta: Array) -> Any:
         if self._wants_pandas:
-            arguments = [_as_pandas(x) if was else plain(x) for x, was in zip(self.data, self._from_pandas, strict=True)]
+            arguments = [
+                _as_pandas(x) if was else plain(x)
+                for x, was in zip(self.data, self._from_pandas, strict=True)
+            ]
         else:
             if self._plain is None or self._writes:
                 self._plain = [plain(value, writable=self._writes) for value in self.data]

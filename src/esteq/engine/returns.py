@@ -33,7 +33,11 @@ def blocks_of(returned: Any, layout: Layout) -> Blocks:
                 if part.path[: len(path)] == path and len(part.path) > len(path)
             )
             others = (key for key in value if key not in order)
-            keys = [key if key in value else next(others) for key in order] if len(order) == len(value) else value
+            keys = (
+                [key if key in value else next(others) for key in order]
+                if len(order) == len(value)
+                else value
+            )
             return [block for key in keys for block in walk(value[key], (*path, key))]
         if isinstance(value, list | tuple):
             return [block for item in value for block in walk(item, path)]
@@ -99,7 +103,9 @@ def _width(shape: Shape, axis: int | None) -> int:
     return math.prod(size for place, size in enumerate(shape) if place != axis)
 
 
-def arrange(blocks: Blocks, equations: int, n_data: int | None, *, extra: bool = False, repeats: int | None = None) -> Arrangement:
+def arrange(
+    blocks: Blocks, equations: int, n_data: int | None, *, extra: bool = False, repeats: int | None = None
+) -> Arrangement:
     """Find the rows, given how many `equations` are needed; with `extra` there may be more.
 
     Rows must outnumber the equations, unless there are `repeats` of them and each stands for several.
@@ -115,7 +121,9 @@ def arrange(blocks: Blocks, equations: int, n_data: int | None, *, extra: bool =
     if len(shapes) > 1 and len(set(shapes)) == 1 and len(shapes[0]) <= 1 and not any(keys):
         readings.append(Arrangement(len(shapes), shapes, (None,) * len(shapes), keys, listed_rows=True))
     for reading in readings:
-        if (equations <= reading.q if extra else reading.q == equations) and (reading.n > reading.q or reading.n == repeats):
+        if (equations <= reading.q if extra else reading.q == equations) and (
+            reading.n > reading.q or reading.n == repeats
+        ):
             return reading
     raise PsiError(_fault(readings, shapes, equations, n_data))
 
@@ -136,7 +144,7 @@ def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_dat
                 "to n by n. Flatten the column with .ravel(), or give the vector a second axis with [:, None]."
             )
     reading = next((r for r in readings if r.q == p and r.n != n_data), readings[0])
-    if reading.q == p or reading.n == n_data and reading.q >= reading.n:
+    if reading.q == p or (reading.n == n_data and reading.q >= reading.n):
         return (
             f"psi returned {reading.n} rows of {reading.q} equations: no more rows than parameters. "
             "Standard errors need more rows; use more data or a smaller model."

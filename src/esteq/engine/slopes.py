@@ -134,7 +134,10 @@ def _special() -> Rules:
         sp.i0e: (lambda ans, x: sp.i1e(x) - np.sign(x) * ans,),
         sp.i1e: (lambda ans, x: (sp.i0e(x) + sp.ive(2.0, x)) / 2 - np.sign(x) * ans,),
         sp.iv: (_missing, lambda ans, v, x: (sp.iv(v - 1.0, x) + sp.iv(v + 1.0, x)) / 2),
-        sp.ive: (_missing, lambda ans, v, x: (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - np.sign(x) * ans),
+        sp.ive: (
+            _missing,
+            lambda ans, v, x: (sp.ive(v - 1.0, x) + sp.ive(v + 1.0, x)) / 2 - np.sign(x) * ans,
+        ),
         sp.huber: (
             lambda ans, k, r: np.maximum(abs(r) - k, 0.0),
             lambda ans, k, r: np.clip(r, -k, k),
@@ -164,6 +167,8 @@ def slope(node: Node, place: int) -> Node | None:
     rule = _from_autograd(function, place) if rules is None else rules[place]
     if rule is _missing or (rule is None and rules is None):
         name = getattr(function, "__name__", "a function")
-        raise Unrecordable(f"there is no derivative rule for argument {place + 1} of {name}, at {node.where()}")
+        raise Unrecordable(
+            f"there is no derivative rule for argument {place + 1} of {name}, at {node.where()}"
+        )
     operands = (Traced(ops.floats(arg)) for arg in node.args)
     return None if rule is None else as_node(rule(Traced(node), *operands))

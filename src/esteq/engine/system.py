@@ -171,8 +171,19 @@ class System:
         return np.eye(self.k) if self.right is None else self.right
 
     def nudged(self, beta: Array, by: float) -> Array:
-        """A point near `beta` with no special structure, reached by moving the free parameters."""
-        return np.where(self.directions.any(axis=1), nudged(beta, by), beta)
+        """A point near `beta` with no special structure, reached by moving the free parameters.
+
+        A parameter at zero has no size of its own, so it gets one from how strongly ψ responds to it.
+        """
+        move = np.where(self.directions.any(axis=1), nudged(beta, by) - beta, 0)
+        if (beta[move != 0] == 0).any():
+            _, jacobian, meat, _ = self.sums(beta, jacobian=True, meat=True, rough=True)
+            response = abs(jacobian) / np.sqrt(meat.diagonal() * self.nobs)[:, None]
+            strongest = abs(self.directions) @ np.max(
+                response, axis=0, where=np.isfinite(response), initial=1.0
+            )
+            move = np.where(beta == 0, move / np.maximum(strongest, 1), move)
+        return beta + move
 
     @property
     def size(self) -> int:

@@ -194,6 +194,8 @@ def as_data(value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         value = np.where(value.mask, np.nan, value.data) if value.mask.any() else value.data
     if isinstance(value, np.ndarray):
+        if value.dtype.names:
+            return {name: as_data(np.asarray(value)[name]) for name in value.dtype.names}
         if value.dtype.kind == "c":
             raise InputError("The data are complex. Pass the real and imaginary parts as two columns.")
         return read_only(_numbers_from_objects(np.asarray(value)))

@@ -64,7 +64,9 @@ class CurveFit(Fit):
         `psi(*data, params)` is the gradient of the curve times the residual, for stacking.
     """
 
-    def __init__(self, root: Root, layout: Any, curve: Callable[..., Any], rss: float, cov: Any, cluster: Any) -> None:
+    def __init__(
+        self, root: Root, layout: Any, curve: Callable[..., Any], rss: float, cov: Any, cluster: Any
+    ) -> None:
         df = root.nobs - root.k
         classical = partial(_classical, curve, rss / df)
         notes = () if root.system.weights is None else ("The weights are read as precisions.",)
@@ -83,7 +85,9 @@ class CurveFit(Fit):
     def _lazy(self, f: Callable[[Any, Any], Any]) -> Any:
         """A function of the outcome and the curve in each row, as a Dask array."""
         curve = self._curve
-        rows: Any = beside(self._root.system, lambda y, x, t: f(y, curve(x, t) + np.zeros_like(y)), self.params, 1)
+        rows: Any = beside(
+            self._root.system, lambda y, x, t: f(y, curve(x, t) + np.zeros_like(y)), self.params, 1
+        )
         return rows.values(self.params)[:, 0]
 
     @cached_property
@@ -94,7 +98,9 @@ class CurveFit(Fit):
 
     def predict(self, x: Any) -> Estimate:
         """The curve at new values of `x`, with errors by the delta method."""
-        value, slopes, _ = linearise(partial(self._curve, plain(as_data(x))), self._layout, self.params, self.se)
+        value, slopes, _ = linearise(
+            partial(self._curve, plain(as_data(x))), self._layout, self.params, self.se
+        )
         return self._derived(value, slopes)
 
     def _details(self) -> list[tuple[str, str]]:
@@ -128,11 +134,15 @@ def nls(
     >>> dose, rate = np.array([1, 2, 4, 8, 16]), np.array([3.2, 5.1, 6.6, 8.1, 8.8])
     >>> result = esteq.nls(lambda x, t: t["top"] * x / (t["half"] + x), rate, dose, init={"top": 5, "half": 1})
     >>> result.params.round(2)
-    array([9.99, 2.  ])
+    array([10.  ,  2.01])
     """
     if not callable(f):
-        raise InputError("nls takes the curve first, as in nls(f, y, x, init=...), where f(x, beta) is the mean.")
-    choose(None if isinstance(cov, str) and cov == "model" else cov, cluster)  # refuse bad options before the fit
+        raise InputError(
+            "nls takes the curve first, as in nls(f, y, x, init=...), where f(x, beta) is the mean."
+        )
+    choose(
+        None if isinstance(cov, str) and cov == "model" else cov, cluster
+    )  # refuse bad options before the fit
     loglik = partial(_loglik, f)
     problem = pose(
         score(loglik), (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,

@@ -80,7 +80,9 @@ def flow(system: System, beta: Array, course: Course, signs: Array) -> Array:
         balanced = bread / units / units[:, None]
         unstable = max(0.0, -np.linalg.eigvals(balanced).real.min())
         while damping < 1e20:
-            step = np.linalg.solve(balanced + (2 * unstable + damping) * np.eye(system.k), push / units) / units
+            step = (
+                np.linalg.solve(balanced + (2 * unstable + damping) * np.eye(system.k), push / units) / units
+            )
             trial = course.inside(beta + system.directions @ step)
             step = step if course.bounds is None else (trial - beta) @ system.directions
             surprise = np.linalg.norm((signs * system.total(trial) - push + bread @ step) / units)
@@ -107,7 +109,9 @@ def shrink(system: System, beta: Array, course: Course) -> Array:
         bounds = tuple((bound - beta)[directions.argmax(axis=0)] for bound in course.bounds)
 
     def jacobian(step: Array) -> Array:
-        return np.nan_to_num(system.sums(beta + directions @ step, jacobian=True, rough=True).jacobian / scale[:, None])
+        return np.nan_to_num(
+            system.sums(beta + directions @ step, jacobian=True, rough=True).jacobian / scale[:, None]
+        )
 
     try:
         found = least_squares(
@@ -140,6 +144,10 @@ def crossings(system: System, beta: Array, course: Course) -> list[Array]:
     grid, signs = grid[signs != 0], signs[signs != 0]
     changes = np.flatnonzero(signs[1:] * signs[:-1] < 0)
     return [
-        course.inside(beta + brentq(lambda d: np.nan_to_num(total(d)), grid[i], grid[i + 1], xtol=1e-300, disp=False) * direction)
+        course.inside(
+            beta
+            + brentq(lambda d: np.nan_to_num(total(d)), grid[i], grid[i + 1], xtol=1e-300, disp=False)
+            * direction
+        )
         for i in changes[:10]
     ]

@@ -28,7 +28,9 @@ def _equations(system: System, marked: Array) -> str:
 def on_bound(course: Course, beta: Array) -> EsteqError | None:
     if course.bounds is None:
         return None
-    pressed = np.isclose(beta, course.bounds[0], 1e-9, 1e-12) | np.isclose(beta, course.bounds[1], 1e-9, 1e-12)
+    pressed = np.isclose(beta, course.bounds[0], 1e-9, 1e-12) | np.isclose(
+        beta, course.bounds[1], 1e-9, 1e-12
+    )
     if not pressed.any():
         return None
     name, value = course.names[pressed.argmax()], beta[pressed.argmax()]
@@ -44,7 +46,9 @@ def diverging(system: System, path: list[Array]) -> Array | None:
     if len(path) < 6:
         return None
     start, middle, late, end = (path[(len(path) - 1) * part // 4] for part in (0, 2, 3, 4))
-    steady = (abs(end - middle) > 0.1 * abs(middle - start)) & (abs(end) > abs(middle)) & (abs(late) > abs(middle))
+    steady = (
+        (abs(end - middle) > 0.1 * abs(middle - start)) & (abs(end) > abs(middle)) & (abs(late) > abs(middle))
+    )
     first, last = (system.sums(beta, meat=True) for beta in (start, late))
     faded = (abs(last.total) <= 1e-3 * np.maximum(abs(first.total), np.sqrt(first.meat.diagonal()))).all()
     return steady if faded and steady.any() else None
@@ -72,12 +76,20 @@ def _unidentified(system: System, start: Array, course: Course) -> EsteqError | 
             f"No parameter appears in {_equations(system, ~depends.any(axis=1))} of psi, so there are too few "
             "equations to determine them all. Look for a wrong index or key in psi."
         )
-    if system.route.may_jump and not abs(system.jacobian(points[0])).all(axis=1).any():  # a singular meat shows collinearity too
+    if (
+        system.route.may_jump and not abs(system.jacobian(points[0])).all(axis=1).any()
+    ):  # a singular meat shows collinearity too
         meat = system.sums(points[0], meat=True).meat
         rows, columns = balance(meat)
-        bread = meat if np.isfinite(meat).all() and np.linalg.cond(meat * rows[:, None] * columns) > 1e14 else None
+        bread = (
+            meat
+            if np.isfinite(meat).all() and np.linalg.cond(meat * rows[:, None] * columns) > 1e14
+            else None
+        )
     else:
-        bread = next((b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None)
+        bread = next(
+            (b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None
+        )
     if bread is None:
         return None
     return IdentificationError(
@@ -100,7 +112,8 @@ def diagnose(system: System, start: Array, course: Course, stall: Stalled, last:
     history = [*course.history, last]
     if stall.why == "out of steps" and course.max_iter is not None:
         return ConvergenceError(
-            f"No root was found in max_iter={course.max_iter} iterations. Allow more, or start closer.", course.history
+            f"No root was found in max_iter={course.max_iter} iterations. Allow more, or start closer.",
+            course.history,
         )
     if error := on_bound(course, last):
         return error

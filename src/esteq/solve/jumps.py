@@ -36,20 +36,48 @@ def rows_at(system: System, beta: Array) -> Array:
 
 
 def find_jump(system: System, beta: Array, reach: Array, among: Array | None = None) -> Jump | None:
-    """Look for a jump between `beta - reach` and `beta + reach`, in the equations marked `among`.
+    """Look for a jump between `beta - reach` and `beta + reach`, in the equations marked `among`."""
+    if (system.size > 4 * _ROWS or system.partitioned) and (few := system.subsample(_ROWS)) is not None:
+        system, reach = few, reach * (system.size / few.size) ** 0.3
+    among = np.ones(1, bool) if among is None else among
+    jump = _by_halving(system, beta, reach, among)
+    return jump or (None if system.route.name == "numeric" else _by_slope(system, beta, reach, among))
+
+
+def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
+    """Steps too fine to be found one by one, as from np.round, still add up to a slope that the derivative lacks.
+
+    A kink near `beta` would spoil the secants on one side only.
+    """
+    total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
+    step = np.linalg.lstsq(system.directions, reach)[0]
+    allowed = 0.02 * abs(jacobian) @ abs(step) + 1e-9 * (
+        np.sqrt(meat.diagonal()) + abs(jacobian) @ system.magnitude(beta)
+    )
+    for share in (1e-2, -1e-2, 1e-3, -1e-3):
+        among = among & (
+            abs((system.total(beta + share * reach) - total) / share - jacobian @ step) > allowed
+        )
+        if not among.any():
+            return None
+    return Jump(among, beta, beta)
+
+
+def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
+    """Follow the sharpest bend in the rows of ψ.
 
     When an interval is halved, the second difference of a row falls fourfold where ψ is smooth and twofold
     at a kink, and stays where it jumps. So the interval with the largest is halved again and again.
     """
-    if (system.size > 4 * _ROWS or system.partitioned) and (few := system.subsample(_ROWS)) is not None:
-        system, reach = few, reach * (system.size / few.size) ** 0.3
     numeric = system.route.name == "numeric"
     floor = 2e-2 if numeric else 1e-4  # there, the check on finite differences shows small jumps
     reach = reach / 2 if numeric else reach
     values = {at: rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
     size = np.sqrt(np.mean(values[0.0] ** 2, axis=0))
-    watched = (np.ptp(values[0.0], axis=0) > 1e-9 * size) | (size > 1e-3 * abs(values[1.0] - values[0.0]).max(axis=0))
-    scale = np.where(watched & (True if among is None else among), size, np.inf)
+    watched = (np.ptp(values[0.0], axis=0) > 1e-9 * size) | (
+        size > 1e-3 * abs(values[1.0] - values[0.0]).max(axis=0)
+    )
+    scale = np.where(watched & among, size, np.inf)
 
     def bends(centre: float, half: float) -> Array:
         for at in {centre - half, centre, centre + half} - values.keys():

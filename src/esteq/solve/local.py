@@ -22,7 +22,9 @@ def balance(matrix: Array) -> tuple[Array, Array]:
     size = abs(matrix)
     rows, columns = np.ones(len(size)), np.ones(size.shape[1])
     for _ in range(12):
-        across, down = (1 / np.sqrt(np.where(top > 0, top, 1)) for top in (size.max(axis=1), size.max(axis=0)))
+        across, down = (
+            1 / np.sqrt(np.where(top > 0, top, 1)) for top in (size.max(axis=1), size.max(axis=0))
+        )
         size, rows, columns = size * across[:, None] * down, rows * across, columns * down
     return rows, columns
 
@@ -78,7 +80,9 @@ class Local:
             overall *= min(condition, 1 / EPS)
             if condition < _ILL[system.route.name] and overall < _SINGULAR:
                 break
-            hopeless = overall > _SINGULAR or (system.precise and sums.error is not None and sums.error.max() > _TOLERABLE)
+            hopeless = overall > _SINGULAR or (
+                system.precise and sums.error is not None and sums.error.max() > _TOLERABLE
+            )
             if hopeless or not attempts_left or not (bread.any(axis=0).all() and bread.any(axis=1).all()):
                 raise Stalled("singular", beta)
             system, self.rough = _whitened(system, bread), False

@@ -44,7 +44,9 @@ def _newton(system: System, start: Array, course: Course, definite: bool, patien
     return Newton(course, definite, patient=patient).run(system, start)
 
 
-def by_newton(system: System, start: Array, course: Course, *, definite: bool = False, patient: bool = False) -> Root:
+def by_newton(
+    system: System, start: Array, course: Course, *, definite: bool = False, patient: bool = False
+) -> Root:
     """Newton's root. If ψ jumps near it, the bread is smoothed."""
     local = _newton(system, start, course, definite, patient)
     if jumps_near(local):

@@ -52,7 +52,11 @@ class Newton:
             beta, arrived = self._coast(guide, beta, guide.inverse @ system.total(beta))
             return Local(system, beta, rough=not arrived)
         local = Local(system, beta, rough=True)
-        if guide is not None and system.passes_are_dear and not (guide.system.precise or local.system.precise):
+        if (
+            guide is not None
+            and system.passes_are_dear
+            and not (guide.system.precise or local.system.precise)
+        ):
             self._bend(local, guide)
         return local
 
@@ -72,7 +76,9 @@ class Newton:
     def _sums(self, local: Local, beta: Array) -> Sums:
         if not local.system.route.linear:
             return local.system.sums(beta, jacobian=True, meat=True)
-        return local.system.sums(beta, meat=True)._replace(jacobian=local.sums.jacobian, error=local.sums.error)
+        return local.system.sums(beta, meat=True)._replace(
+            jacobian=local.sums.jacobian, error=local.sums.error
+        )
 
     def _iterate(self, local: Local) -> Local:
         """Step until the step is negligible, or has twice been too small to tell from rounding."""
@@ -133,7 +139,9 @@ class Newton:
             except np.linalg.LinAlgError:
                 break
             before, length = length, local.length(step)
-            if not length < 0.5 * before or (reached is None and not local.length(local.inverse @ sums.total) < before):
+            if not length < 0.5 * before or (
+                reached is None and not local.length(local.inverse @ sums.total) < before
+            ):
                 break
             self._visit(beta := trial)
             reached = sums

@@ -53,7 +53,11 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
             local = None if local.is_saturated() else local
         if system.route.may_jump and (local is None or jumps_near(local)):
             with suppress(Stalled, np.linalg.LinAlgError):
-                secants = Secants(system, at, course) if local is None else Secants(local.system, at, course, steps_from(local))
+                secants = (
+                    Secants(system, at, course)
+                    if local is None
+                    else Secants(local.system, at, course, steps_from(local))
+                )
                 secants.measure()
                 if jumps := secants.jumps():
                     root = secants.root(jumps)
@@ -86,7 +90,11 @@ def _search(system: System, start: Array, course: Course) -> Root:
         raise diagnose(system, start, course, failure, failure.at)
     whole = system.k == 1 or (system.route.linear and failure.why == "singular")
     blocks = [] if whole else stages(dependence(system, start))
-    return _in_stages(system, start, course, blocks) if len(blocks) > 1 else _persist(system, start, course, failure)
+    return (
+        _in_stages(system, start, course, blocks)
+        if len(blocks) > 1
+        else _persist(system, start, course, failure)
+    )
 
 
 def _in_stages(system: System, beta: Array, course: Course, blocks: list[tuple[Array, Array]]) -> Root:
@@ -134,7 +142,9 @@ def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled
     if system.k == 1:
         found = crossings(system, start, course)
         place = int(abs(system.directions[:, 0]).argmax())
-        found = [beta for beta in found if beta[place] * start[place] > 0] or found  # as a scale keeps its sign
+        found = [
+            beta for beta in found if beta[place] * start[place] > 0
+        ] or found  # as a scale keeps its sign
         if len(found) > 1:
             raise ConvergenceError(
                 f"There are several roots, with {course.names[place]!r} near "

@@ -18,7 +18,7 @@ from esteq.engine.system import Block, System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump, find_jump, mixture, rows_at
 from esteq.solve.root import Root
-from esteq.solve.sweeps import exact_crossing, near_crossing
+from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
 
 _INNER = 0.05
 
@@ -82,7 +82,9 @@ class Secants:
         # An equation without data, once solved, is the same speck of rounding in every row.
         speck = (abs(self.total) > 0.999 * self.spread * self.system.nobs**0.5) & (self.spread < 1e-9)
         self.varies = (self.spread > 0) & ~speck
-        self._whitening = np.linalg.inv(square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)])))
+        self._whitening = np.linalg.inv(
+            square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)]))
+        )
 
     def _total(self, step: Array) -> Array:
         return self.system.total(self.beta + self.basis @ step)
@@ -115,7 +117,13 @@ class Secants:
             if low > 0 and high < np.inf:
                 factor = (low * high) ** 0.5
             else:
-                factor *= np.clip(1.5 / size, 2, 100) if 0 < size < 1 else 100 if size < 1 else 1 / min(2 * size, 100)
+                factor *= (
+                    np.clip(1.5 / size, 2, 100)
+                    if 0 < size < 1
+                    else 100
+                    if size < 1
+                    else 1 / min(2 * size, 100)
+                )
             factor = max(factor, least)
         if found is None:
             raise Stalled("singular", self.beta)
@@ -160,7 +168,9 @@ class Secants:
             steps[:, place] *= factor * more
             factor, self._scaled = factor if place else more, True
         moves = (self.basis @ steps)[self.basis.any(axis=1)]
-        if not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11:  # only rounding answers to one
+        if (
+            not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11
+        ):  # only rounding answers to one
             raise Stalled("singular", self.beta)
         self._spans = steps
         self._adopt(changes, steps, self._widths)
@@ -229,11 +239,23 @@ class Secants:
         else:
             beta = np.mean(points[20:], axis=0)
         self._move_to(beta)
+        if (
+            self.system.k <= 6 and self.system.size <= 20_000
+        ):  # with more rows, the corner is that near already
+            corner = self.course.inside(
+                by_cuts(self.system, beta, self.steps, np.sign(self.bread.diagonal()))
+            )
+            shift = np.linalg.lstsq(self.basis @ self.steps, corner - beta)[0]
+            if np.linalg.norm(shift) < 0.3 and self._size(self.system.total(corner)) < 1:
+                self._move_to(corner)
         self.measure()
 
     def changes_sign(self, within: float) -> bool:
         """Whether each equation takes both signs within this share of the secants' steps."""
-        if self._size(self.total) <= within and (abs(self.inverse @ self.total) <= 2 * within * self.se).all():
+        if (
+            self._size(self.total) <= within
+            and (abs(self.inverse @ self.total) <= 2 * within * self.se).all()
+        ):
             return True
         totals = [self._total(sign * within * step) for step in self._spans.T for sign in (-1, 1)]
         totals += [self.system.total(self.beta * (1 + sign * 1e-12)) for sign in (-1, 1)]
@@ -263,7 +285,9 @@ class Secants:
         if withheld is None and not self._settle():
             withheld = _UNSETTLED
         steps = max(len(self.course.history) - 1, 0)
-        root = Root(self.system, self.beta, self.course.names, self.total, self.bread, self.inverse, self.meat, steps)
+        root = Root(
+            self.system, self.beta, self.course.names, self.total, self.bread, self.inverse, self.meat, steps
+        )
         return replace(root, smoothed=True, withheld=withheld)
 
     def _is_atom(self, jump: Jump) -> bool:

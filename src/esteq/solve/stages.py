@@ -34,6 +34,9 @@ def stages(depends: Array) -> list[tuple[Array, Array]]:
         return [(np.arange(len(depends)), np.arange(len(depends)))]
     needs = depends[equation_of]
     count, block_of = connected_components(csr_array(needs), connection="strong")
-    graph = {block: set(block_of[needs[block_of == block].any(axis=0)].tolist()) - {block} for block in range(count)}
+    graph = {
+        block: set(block_of[needs[block_of == block].any(axis=0)].tolist()) - {block}
+        for block in range(count)
+    }
     blocks = (np.flatnonzero(block_of == block) for block in TopologicalSorter(graph).static_order())
     return [(np.sort(equation_of[parameters]), parameters) for parameters in blocks]

@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.agreement import spread_rows
 from esteq.engine.system import System
-from esteq.errors import EsteqError, IdentificationError
+from esteq.errors import EsteqError, IdentificationError, PsiError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import climb
 from esteq.solve.diagnosis import diagnose, on_bound
@@ -33,7 +33,11 @@ def _rose(system: System, start: Array, root: Root, height: Height) -> bool:
     """Whether the root is no lower than the start. A clear rise on a sample of many rows settles that."""
     if not np.isfinite(top := height.at(root.params)):
         return False
-    if system.size > 50_000 and (system.partitioned or system.kept is None) and system.route.name == "factored":
+    if (
+        system.size > 50_000
+        and (system.partitioned or system.kept is None)
+        and system.route.name == "factored"
+    ):
         rows = spread_rows(system.size, 5000)
         if height.at(root.params, rows) > height.at(start, rows):
             return True
@@ -41,6 +45,21 @@ def _rose(system: System, start: Array, root: Root, height: Height) -> bool:
 
 
 def maximise(system: System, start: Array, course: Course, height: Height) -> Root:
+    root = _summit(system, start, course, height)
+    basis = root.basis[free := root.basis.any(axis=1)]
+    relative = (basis @ root.sandwich(root.meat) * basis).sum(axis=1) / (basis @ root.inverse * basis).sum(
+        axis=1
+    )
+    if not root.smoothed and not system.route.linear and relative.min() < 1e-14 * relative.max() > 1e-26:
+        raise IdentificationError(
+            f"At the optimum, the gradient in {np.array(course.names)[free][relative.argmin()].item()!r} is zero in every "
+            "row, as it is for a variance that enters as a square and is estimated at zero. Such an estimate has no "
+            "normal limit. Hold it with fixed=, or leave it out."
+        )
+    return root
+
+
+def _summit(system: System, start: Array, course: Course, height: Height) -> Root:
     try:
         root = by_newton(system, start, course, definite=True)
         if _rose(system, start, root, height):
@@ -71,6 +90,11 @@ def maximise(system: System, start: Array, course: Course, height: Height) -> Ro
             continue
         if is_definite(root.system, root.bread) and _rose(system, start, root, height):
             return root
+        if np.isnan(height.at(root.params)):
+            raise PsiError(
+                "The function is NaN where its gradient is zero, as when a probability rounds to 0 or 1 and gives "
+                "0 * log(0). Write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy, or set bounds."
+            )
         wrong_kind = True
     unbounded = indefinite and not height.at(beta) < level + 1e6 * abs(level)
     if wrong_kind or unbounded:

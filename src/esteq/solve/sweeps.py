@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from esteq._types import Array
+from esteq.engine.system import System
 
 Along = Callable[[Array], float]  # a sum of ψ, as a function of the parameters
 
@@ -56,3 +59,20 @@ def exact_crossing(value: Along, beta: Array, step: Array, slack: float) -> Arra
         return (beyond + edge(beyond, ends[1], -slack)[0]) / 2
     # These are adjacent numbers, and the rounder one is the value in the data.
     return min((above, beyond), key=lambda point: (math.isnan(value(point)), len(repr(point.tolist()))))
+
+
+def by_cuts(system: System, beta: Array, axes: Array, signs: Array) -> Array:
+    """The ellipsoid method, which finds the very corner where the gradient of a convex loss changes sign."""
+    k = system.k
+    for _ in range(36 * k * k):
+        towards = (signs * system.total(beta)) @ axes
+        if not (length := np.linalg.norm(towards)) > 0:
+            break
+        move = axes @ towards / length
+        beta = beta + system.directions @ move / (k + 1)
+        axes = (
+            k
+            / (k * k - 1) ** 0.5
+            * (axes - (1 - ((k - 1) / (k + 1)) ** 0.5) * np.outer(move, towards / length))
+        )
+    return beta

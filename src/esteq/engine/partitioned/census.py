@@ -133,7 +133,21 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
         mass = nobs if weights is None else weights.sum() if freq is None else weights @ freq
         sampling = weights is not None and bool(((weights != 0) & (weights != 1)).any())
         sample = {key: take(value, rows) for key, value in piece.items()}
-        return [_Entry(number, stored, part.rows.n, len(counted), nobs, mass, sampling, part.gaps, sample, stands_for, part.learnt)]
+        return [
+            _Entry(
+                number,
+                stored,
+                part.rows.n,
+                len(counted),
+                nobs,
+                mass,
+                sampling,
+                part.gaps,
+                sample,
+                stands_for,
+                part.learnt,
+            )
+        ]
 
     entries: list[_Entry] = partitions.add(enter, operator.add) or []
     stored, lengths = [0] * count, [0] * count
@@ -143,7 +157,9 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
     gaps = dict(sum((Counter(entry.gaps) for entry in entries), Counter[str]()))
     if not any(lengths):
         raise InputError(
-            f"Every row has a missing value in {listing(gaps)}, so no data are left." if gaps else "The data have no rows."
+            f"Every row has a missing value in {listing(gaps)}, so no data are left."
+            if gaps
+            else "The data have no rows."
         )
     if not any(entry.size for entry in entries):
         raise InputError("Every row has a weight of zero, so no data are left.")
@@ -153,4 +169,6 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
     pooled = {key: join(*(piece[key] for piece in pieces)) for key in pieces[0]}
     sample = Drawn(pooled, weights / weights.mean(), origins)
     learnt = [(entry.n, entry.learnt) for entry in entries if entry.n]
-    return Census(lengths, sum(stored), sum(sizes), sum(nobs), float(sum(masses)), any(sampling), gaps, sample, learnt)
+    return Census(
+        lengths, sum(stored), sum(sizes), sum(nobs), float(sum(masses)), any(sampling), gaps, sample, learnt
+    )

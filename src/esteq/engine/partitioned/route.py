@@ -51,7 +51,8 @@ def bound(psi: Psi, arguments: Arguments, n: int) -> Psi:
 def windowed(psi: Psi, arguments: Arguments, n: int, start: int = 0) -> Psi:
     """ψ on `n` rows, of which `arguments` hold those from `start` on."""
     windows = {
-        key: (FrameWindow if isinstance(value, Table) else Window)(value, n, start) for key, value in arguments.items()
+        key: (FrameWindow if isinstance(value, Table) else Window)(value, n, start)
+        for key, value in arguments.items()
     }
     return bound(psi, windows, n)
 
@@ -73,7 +74,11 @@ def record(whole: Psi, few: Psi, beta: Array) -> Recorded:
         raise refusal(f"{failure}, at {line_of(failure)}")
     if (reason := choose_route(few, beta).reason) is not None:
         raise refusal(reason)
-    raise failure if isinstance(failure, EsteqError) else refusal(f"recording raised {failure!r}, at {line_of(failure)}")
+    raise (
+        failure
+        if isinstance(failure, EsteqError)
+        else refusal(f"recording raised {failure!r}, at {line_of(failure)}")
+    )
 
 
 def require_faithful(few: Psi, beta: Array) -> None:

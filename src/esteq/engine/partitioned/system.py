@@ -13,7 +13,15 @@ from esteq.engine.agreement import spread_rows
 from esteq.engine.blame import require_no_hidden_nan
 from esteq.engine.limits import require_parameters
 from esteq.engine.partitioned.census import Census, Part, take_census
-from esteq.engine.partitioned.route import Arguments, Excerpt, bound, filled, record, require_faithful, windowed
+from esteq.engine.partitioned.route import (
+    Arguments,
+    Excerpt,
+    bound,
+    filled,
+    record,
+    require_faithful,
+    windowed,
+)
 from esteq.engine.pool import add
 from esteq.engine.psi import Psi, argument_names
 from esteq.engine.recorded import Recorded
@@ -66,7 +74,9 @@ class Dataset:
 
     def stack(self, f: Callable[[int, Part], Array], shape: tuple[int, ...] = ()) -> Any:
         """A Dask array whose rows in each partition are `f(number, part)`."""
-        return self.partitions.stack(lambda number, piece: f(number, self.read(piece)), self.census.lengths, shape)
+        return self.partitions.stack(
+            lambda number, piece: f(number, self.read(piece)), self.census.lengths, shape
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -197,7 +207,9 @@ def partitioned_system(
     """The system of a ψ some of whose arguments are Dask collections."""
     given, names = {}, {}
     for place, (name, value) in enumerate(zip(argument_names(function, len(data)), data, strict=True)):
-        items = {(place, key): value[key] for key in value} if isinstance(value, Mapping) else {(place,): value}
+        items = (
+            {(place, key): value[key] for key in value} if isinstance(value, Mapping) else {(place,): value}
+        )
         given.update(items)
         names.update({key: name + "".join(f"[{item!r}]" for item in key[1:]) for key in items})
     counts = {role: value for role, value in (("weights", weights), ("freq", freq)) if value is not None}

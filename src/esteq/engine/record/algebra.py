@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import string
 from typing import Any
@@ -49,6 +50,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 FUNCTIONS[np.outer] = lambda a, b: _value(a).reshape(-1, 1) * _value(b).reshape(1, -1)
 FUNCTIONS[np.inner] = lambda a, b: _tensordot(a, b, ([-1], [-1])) if np.ndim(a) and np.ndim(b) else a * b
 FUNCTIONS[np.vecdot] = lambda a, b, axis=-1: np.sum(a * b, axis)
+FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(np.dot, arrays)
 FUNCTIONS[np.vdot] = lambda a, b: np.ravel(a) @ np.ravel(b)
 
 
@@ -56,7 +58,9 @@ FUNCTIONS[np.vdot] = lambda a, b: np.ravel(a) @ np.ravel(b)
 def _kron(a: Any, b: Any) -> Any:
     ndim = max(np.ndim(a), np.ndim(b))
     left, right = ((1,) * (ndim - np.ndim(x)) + np.shape(x) for x in (a, b))
-    product = _value(a).reshape(*(k for i in left for k in (i, 1))) * _value(b).reshape(*(k for j in right for k in (1, j)))
+    product = _value(a).reshape(*(k for i in left for k in (i, 1))) * _value(b).reshape(
+        *(k for j in right for k in (1, j))
+    )
     return product.reshape(*(i * j for i, j in zip(left, right, strict=True)))
 
 
@@ -64,7 +68,9 @@ def _letters(subscripts: str, nodes: list[Node]) -> tuple[list[str], str]:
     """The letters of each operand and of the result, with digits for an ellipsis."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
-    spare = [node.ndim - len(term) + 3 if "..." in term else 0 for term, node in zip(terms, nodes, strict=True)]
+    spare = [
+        node.ndim - len(term) + 3 if "..." in term else 0 for term, node in zip(terms, nodes, strict=True)
+    ]
     dots = string.digits[: max(spare)]
     if not arrow:
         output = "..." + "".join(sorted(c for c in set(inputs) if c.isalpha() and inputs.count(c) == 1))
@@ -100,7 +106,9 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Node:
     terms, output = _letters(subscripts, nodes)
     for place, term in enumerate(terms):
         for letter in {letter for letter in term if term.count(letter) > 1}:
-            nodes[place] = as_node(np.diagonal(Traced(nodes[place]), 0, term.index(letter), term.rindex(letter)))
+            nodes[place] = as_node(
+                np.diagonal(Traced(nodes[place]), 0, term.index(letter), term.rindex(letter))
+            )
             term = terms[place] = term.replace(letter, "") + letter
     result, letters = nodes[0], terms[0]
     for place in range(len(nodes)):

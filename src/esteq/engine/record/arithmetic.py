@@ -53,8 +53,20 @@ for _ufunc, _functions in {
     FUNCTIONS.update(dict.fromkeys(_functions, partial(_reduce, _ufunc)))
     FUNCTIONS[_ufunc.reduce] = lambda x, axis=0, ufunc=_ufunc, **options: _reduce(ufunc, x, axis, **options)
 
-for _ufunc in (np.add, np.subtract, np.multiply, np.divide, np.less, np.less_equal, np.greater, np.greater_equal, np.equal):
-    FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(_value(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b)
+for _ufunc in (
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.divide,
+    np.less,
+    np.less_equal,
+    np.greater,
+    np.greater_equal,
+    np.equal,
+):
+    FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(
+        _value(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b
+    )
 
 
 @stands_for(np.mean)
@@ -64,7 +76,9 @@ def _mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 @stands_for(np.var)
 def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return np.sum((x - _mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
+    return np.sum((x - _mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / (
+        _count(x, axis) - ddof
+    )
 
 
 @stands_for(np.average)
@@ -176,6 +190,19 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
     return default
 
 
+FUNCTIONS[np.choose] = lambda a, choices: _select(
+    [a == place for place in range(len(choices))], list(choices)
+)
+FUNCTIONS[np.linspace] = lambda a, b, num=50: a + np.multiply.outer(np.linspace(0, 1, num), b - a)
+
+
+@stands_for(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if not isinstance(a, Traced) or a.ndim != 2:
+        raise NotImplementedError
+    a.assign(_where(np.eye(*a.shape, dtype=bool), val, a))
+
+
 @stands_for(np.clip)
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for ufunc, bound in ((np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)):
@@ -209,7 +236,9 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 
 @stands_for(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
-    return functools.reduce(lambda value, coefficient: value * x + coefficient, p, np.zeros_like(_value(x), float))
+    return functools.reduce(
+        lambda value, coefficient: value * x + coefficient, p, np.zeros_like(_value(x), float)
+    )
 
 
 @stands_for(np.vander)
@@ -226,7 +255,9 @@ def _lookup(function: Callable[..., Any], x: Any, table: Any) -> Node:
 FUNCTIONS[np.isin] = lambda x, table, invert=False: _lookup(partial(np.isin, invert=invert), x, table)
 FUNCTIONS[np.digitize] = lambda x, bins, right=False: _lookup(partial(np.digitize, right=right), x, bins)
 FUNCTIONS[np.searchsorted] = lambda a, v, side="left": _lookup(lambda v, a: np.searchsorted(a, v, side), v, a)
-FUNCTIONS[np.sinc] = lambda x: np.sin(np.pi * np.where(x == 0, 1e-20, x)) / (np.pi * np.where(x == 0, 1e-20, x))
+FUNCTIONS[np.sinc] = lambda x: (
+    np.sin(np.pi * np.where(x == 0, 1e-20, x)) / (np.pi * np.where(x == 0, 1e-20, x))
+)
 
 
 @stands_for(np.interp)
@@ -239,7 +270,9 @@ def _interp(x: Any, xp: Any, fp: Any) -> Any:
 
 
 for _function in (np.argsort, np.argmax, np.argmin):
-    FUNCTIONS[_function] = lambda x, *args, f=_function, **o: ops.discrete(lambda v: f(v, *args, **o), as_node(x))
+    FUNCTIONS[_function] = lambda x, *args, f=_function, **o: ops.discrete(
+        lambda v: f(v, *args, **o), as_node(x)
+    )
 
 
 @stands_for(np.sort)

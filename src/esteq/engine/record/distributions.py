@@ -45,6 +45,7 @@ FUNCTIONS: Formulas = {
     "scipy.special.softplus": lambda x: np.logaddexp(0.0, x),
     "scipy.special.factorial": lambda n: sp.gamma(n + 1.0),
     "scipy.special.comb": lambda N, k: sp.binom(N, k),
+    "scipy.linalg.toeplitz": lambda c: Traced(as_node(c))[abs(np.subtract.outer(*[np.arange(len(c))] * 2))],
     "scipy.linalg.inv": algebra.inverse,
     "scipy.linalg.det": algebra.determinant,
     "scipy.linalg.solve": lambda a, b, assume_a=None: algebra.solve(a, b),
@@ -91,8 +92,12 @@ def _probability(p: Any, value: Any) -> Any:
 # Each is standardised: location zero and scale one.
 _DISTRIBUTIONS: dict[str, Formulas] = {
     "norm": _symmetric(lambda x: -0.5 * x**2 - _LOG_2PI / 2, cdf=sp.ndtr, logcdf=sp.log_ndtr, ppf=sp.ndtri),
-    "logistic": _symmetric(lambda x: sp.log_expit(x) + sp.log_expit(-x), cdf=sp.expit, logcdf=sp.log_expit, ppf=sp.logit),
-    "cauchy": _symmetric(lambda x: -np.log(np.pi) - np.log1p(x**2), cdf=lambda x: np.arctan2(1.0, -x) / np.pi),
+    "logistic": _symmetric(
+        lambda x: sp.log_expit(x) + sp.log_expit(-x), cdf=sp.expit, logcdf=sp.log_expit, ppf=sp.logit
+    ),
+    "cauchy": _symmetric(
+        lambda x: -np.log(np.pi) - np.log1p(x**2), cdf=lambda x: np.arctan2(1.0, -x) / np.pi
+    ),
     "laplace": _symmetric(
         lambda x: -abs(x) - np.log(2), cdf=lambda x: np.where(x < 0, np.exp(x) / 2, 1 - np.exp(-x) / 2)
     ),
@@ -116,7 +121,10 @@ _DISTRIBUTIONS: dict[str, Formulas] = {
         lambda x, s: -0.5 * (np.log(x) / s) ** 2 - np.log(s * x) - _LOG_2PI / 2,
     ),
     "gamma": {"logpdf": _gamma, "cdf": lambda x, a: sp.gammainc(a, x), "sf": lambda x, a: sp.gammaincc(a, x)},
-    "chi2": {"logpdf": lambda x, df: _gamma(x / 2, df / 2) - np.log(2), "cdf": lambda x, df: sp.gammainc(df / 2, x / 2)},
+    "chi2": {
+        "logpdf": lambda x, df: _gamma(x / 2, df / 2) - np.log(2),
+        "cdf": lambda x, df: sp.gammainc(df / 2, x / 2),
+    },
     "invgauss": {"logpdf": lambda x, mu: -_LOG_2PI / 2 - 1.5 * np.log(x) - (x / mu - 1) ** 2 / (2 * x)},
     "beta": {
         "logpdf": lambda x, a, b: sp.xlogy(a - 1.0, x) + sp.xlog1py(b - 1.0, -x) - sp.betaln(a, b),
@@ -128,8 +136,12 @@ _DISTRIBUTIONS: dict[str, Formulas] = {
         "sf": lambda k, mu: sp.gammainc(np.floor(k) + 1.0, mu),
     },
     "bernoulli": {"logpmf": lambda k, p: _probability(p, sp.xlogy(k, p) + sp.xlog1py(1 - k, -p))},
-    "binom": {"logpmf": lambda k, n, p: _probability(p, _choose(n, k) + sp.xlogy(k, p) + sp.xlog1py(n - k, -p))},
-    "nbinom": {"logpmf": lambda k, n, p: _probability(p, _choose(k + n - 1, k) + n * np.log(p) + sp.xlog1py(k, -p))},
+    "binom": {
+        "logpmf": lambda k, n, p: _probability(p, _choose(n, k) + sp.xlogy(k, p) + sp.xlog1py(n - k, -p))
+    },
+    "nbinom": {
+        "logpmf": lambda k, n, p: _probability(p, _choose(k + n - 1, k) + n * np.log(p) + sp.xlog1py(k, -p))
+    },
     "geom": {"logpmf": lambda k, p: _probability(p, np.log(p) + sp.xlog1py(k - 1, -p))},
 }
 
@@ -187,7 +199,12 @@ class Distribution:
             x = next(given[name] for name in "xkq" if name in given)
             x, loc, scale, *rest = (
                 Traced(ops.floats(as_node(value)))
-                for value in (x, given.get("loc", 0), given.get("scale", 1), *(given[name] for name in shapes))
+                for value in (
+                    x,
+                    given.get("loc", 0),
+                    given.get("scale", 1),
+                    *(given[name] for name in shapes),
+                )
             )
             if "scale" in given:
                 scale = scale * np.where(np.isnan(np.log(scale)), np.nan, 1.0)  # SciPy's answer below zero
@@ -196,6 +213,8 @@ class Distribution:
             value = formula((x - loc) / scale if "scale" in given else x - loc, *rest)
             if "scale" not in given:
                 return value
-            return value / scale if method == "pdf" else value - np.log(scale) if method == "logpdf" else value
+            return (
+                value / scale if method == "pdf" else value - np.log(scale) if method == "logpdf" else value
+            )
 
         return located

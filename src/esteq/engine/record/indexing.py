@@ -20,7 +20,9 @@ def _entry(part: Any) -> Any:
     if part is None or part is ... or type(part) is int:
         return part
     if isinstance(part, slice):
-        bounds = (None if bound is None else operator.index(bound) for bound in (part.start, part.stop, part.step))
+        bounds = (
+            None if bound is None else operator.index(bound) for bound in (part.start, part.stop, part.step)
+        )
         return ALL if part == ALL else slice(*bounds)
     return int(part) if isinstance(part, np.integer) else as_node(part)
 
@@ -47,7 +49,9 @@ def getitem(x: Node, key: Any) -> Node:
         return _advanced(x, entries, arrays)
     x = ops.cut(x, [entry for entry in entries if entry is not None])
     sizes = iter(x.shape)
-    return ops.reshape(x, tuple(1 if entry is None else next(sizes) for entry in entries if type(entry) is not int))
+    return ops.reshape(
+        x, tuple(1 if entry is None else next(sizes) for entry in entries if type(entry) is not int)
+    )
 
 
 def _advanced(x: Node, entries: list[Any], arrays: list[int]) -> Node:
@@ -161,10 +165,17 @@ def _set_masked(x: Node, mask: Node, axis: int, value: Node) -> Node:
     if value.ndim <= len(trailing):
         return ops.where(aligned, value, x)
     chosen = ops.nonzero(mask)
-    position = ops.each(np.maximum, ops.each(np.subtract, ops.cumsum(ops.reshape(mask, (mask.size,)), 0), scalar(1)), scalar(0))
+    position = ops.each(
+        np.maximum,
+        ops.each(np.subtract, ops.cumsum(ops.reshape(mask, (mask.size,)), 0), scalar(1)),
+        scalar(0),
+    )
 
     def unmasked(whole: Node) -> Node:
-        for node, place in [(whole, 0), *([(whole.args[0], whole.static[0])] if whole.kind == "transpose" else [])]:
+        for node, place in [
+            (whole, 0),
+            *([(whole.args[0], whole.static[0])] if whole.kind == "transpose" else []),
+        ]:
             if node.kind == "take" and node.static == place and _same_places(node.args[1], chosen):
                 return ops.move(node.args[0], place, 0)
         return ops.take(whole, position, 0)
@@ -175,7 +186,9 @@ def _set_masked(x: Node, mask: Node, axis: int, value: Node) -> Node:
     if chosen.size <= 1:  # an axis of length one cannot be told from one that is broadcast
         everywhere = _widen_single(value, axis, mask, position)
     else:
-        everywhere = ops.move(raised(_Unmasking(chosen.size).lower(value, axis), mask.size, unmasked), 0, axis)
+        everywhere = ops.move(
+            raised(_Unmasking(chosen.size).lower(value, axis), mask.size, unmasked), 0, axis
+        )
     return ops.where(aligned, ops.reshape(everywhere, x.shape), x)
 
 
@@ -203,11 +216,16 @@ def _same_places(a: Node, b: Node) -> bool:
 
 def _set_by_number(x: Node, entries: list[Any], lead: int, value: Node) -> Node:
     """Any other assignment, as a choice among the old and new entries behind the first `lead` axes."""
-    key = tuple(concrete(Traced(e), "used as a position to write to") if isinstance(e, Node) else e for e in entries)
+    key = tuple(
+        concrete(Traced(e), "used as a position to write to") if isinstance(e, Node) else e for e in entries
+    )
     numbers = np.arange(int(np.prod(x.shape[lead:]))).reshape(x.shape[lead:])
     _spend(numbers.size)
     written = numbers[key[lead:]]
     numbers[key[lead:]] = numbers.size + np.arange(written.size).reshape(written.shape)
     value = ops.broadcast(value, x.shape[:lead] + written.shape)
-    flat = [ops.reshape(x, (*x.shape[:lead], numbers.size)), ops.reshape(value, (*x.shape[:lead], written.size))]
+    flat = [
+        ops.reshape(x, (*x.shape[:lead], numbers.size)),
+        ops.reshape(value, (*x.shape[:lead], written.size)),
+    ]
     return ops.take(ops.concatenate(flat, lead), numbers, lead)

@@ -36,7 +36,9 @@ def _reordering(function: Callable[..., Any]) -> Callable[..., Node]:
     return reorder
 
 
-FUNCTIONS.update({f: _reshaping(f) for f in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d)})
+FUNCTIONS.update(
+    {f: _reshaping(f) for f in (np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d)}
+)
 FUNCTIONS.update({f: _reordering(f) for f in (np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose)})
 FUNCTIONS.update({np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim})
 FUNCTIONS[np.size] = lambda x, axis=None: np.size(_outline(x), axis)
@@ -134,7 +136,9 @@ def _block(arrays: list[Any]) -> Node:
 def _split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Node]:
     x = as_node(x)
     runs = np.array_split(np.arange(x.shape[axis]), concrete(indices_or_sections, "a place to split at"))
-    return [ops.along(x, axis, slice(int(run[0]), int(run[-1]) + 1) if len(run) else slice(0)) for run in runs]
+    return [
+        ops.along(x, axis, slice(int(run[0]), int(run[-1]) + 1) if len(run) else slice(0)) for run in runs
+    ]
 
 
 FUNCTIONS[np.hsplit] = lambda x, sections: _split(x, sections, min(1, x.ndim - 1))
@@ -152,7 +156,9 @@ def _tile(x: Any, reps: Any) -> Node:
 
 def _repeated(x: Node, count: int, axis: int, at: int) -> Node:
     """Copies along `axis`: of the whole axis where `at` is `axis`, of each entry where it is the next."""
-    copies = ops.broadcast(ops.reshape(x, (*x.shape[:at], 1, *x.shape[at:])), (*x.shape[:at], count, *x.shape[at:]))
+    copies = ops.broadcast(
+        ops.reshape(x, (*x.shape[:at], 1, *x.shape[at:])), (*x.shape[:at], count, *x.shape[at:])
+    )
     return ops.reshape(copies, (*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]))
 
 

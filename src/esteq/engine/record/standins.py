@@ -20,7 +20,9 @@ from esteq.engine.record import algebra, arithmetic, shapes  # noqa: F401  (they
 from esteq.engine.record.tracer import Traced, as_node, holds_traced, traced, wrap
 from esteq.inputs.arrays import is_sparse, library
 
-_LIBRARIES = frozenset([*sys.stdlib_module_names, "numpy", "scipy", "autograd", "pandas", "polars", "pyarrow"])
+_LIBRARIES = frozenset(
+    [*sys.stdlib_module_names, "numpy", "scipy", "autograd", "pandas", "polars", "pyarrow"]
+)
 _ATOMS = (int, float, str, bool, type(None), np.ufunc, Traced)
 
 
@@ -88,8 +90,14 @@ def _nesting(real: Callable[..., Any]) -> Callable[..., Any]:
 
 _NUMPY = {
     "array": _converter(np.array, copies=True),
-    **{name: _converter(getattr(np, name), copies=False) for name in ("asarray", "asanyarray", "ascontiguousarray")},
-    **{name: _filler(getattr(np, name), fill) for name, fill in (("zeros", 0.0), ("empty", 0.0), ("ones", 1.0))},
+    **{
+        name: _converter(getattr(np, name), copies=False)
+        for name in ("asarray", "asanyarray", "ascontiguousarray")
+    },
+    **{
+        name: _filler(getattr(np, name), fill)
+        for name, fill in (("zeros", 0.0), ("empty", 0.0), ("ones", 1.0))
+    },
     **{name: _recorded_result(getattr(np, name)) for name in ("eye", "identity")},
     **{
         name: _nesting(getattr(np, name))
@@ -117,13 +125,17 @@ def _from_scipy(value: Any, module: str) -> Any:
     recorded = FUNCTIONS.get(".".join([*module.split(".")[:2], getattr(value, "__name__", "")]))
     if recorded is None:
         return value
-    return lambda *args, **options: (recorded if holds_traced([args, *options.values()]) else value)(*args, **options)
+    return lambda *args, **options: (recorded if holds_traced([args, *options.values()]) else value)(
+        *args, **options
+    )
 
 
 class _Namespace(dict[str, Any]):
     """Globals that are looked up in the real ones, and substituted, on first use."""
 
-    def __init__(self, real: dict[str, Any], substitute: Callable[[Any], Any], builtins: dict[str, Any]) -> None:
+    def __init__(
+        self, real: dict[str, Any], substitute: Callable[[Any], Any], builtins: dict[str, Any]
+    ) -> None:
         super().__init__({key: real[key] for key in ("__name__", "__package__", "__spec__") if key in real})
         self["__builtins__"] = builtins
         self._real, self._substitute = real, substitute
@@ -175,7 +187,11 @@ class StandIns:
         return self._made[id(value)][1]
 
     def _make(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) or is_sparse(value) or (library(value) == "pandas" and hasattr(value, "iloc")):
+        if (
+            isinstance(value, np.ndarray)
+            or is_sparse(value)
+            or (library(value) == "pandas" and hasattr(value, "iloc"))
+        ):
             return traced(value, 0) if self.deep else value
         if isinstance(value, ModuleType):
             name = value.__name__.removeprefix("autograd.")
@@ -269,4 +285,8 @@ class Changed(StandIns):
 
     def _change_series(self, series: Any) -> Any:
         numeric = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
-        return type(series)(self._change(series.to_numpy()), series.index, name=series.name) if numeric else series
+        return (
+            type(series)(self._change(series.to_numpy()), series.index, name=series.name)
+            if numeric
+            else series
+        )

@@ -149,7 +149,11 @@ class Traced:
     def viewed(self, result: Any) -> Any:
         """`result`, noted as sharing memory with this array if in NumPy it would."""
         for part in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(part, Traced) and part.shape and (part.node is self.node or part.node.kind in _VIEWS):
+            if (
+                isinstance(part, Traced)
+                and part.shape
+                and (part.node is self.node or part.node.kind in _VIEWS)
+            ):
                 part.shares_memory = self.shares_memory = True
         return result
 
