@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from catalogue import cases
 from delicatessen import estimating_equations
 from numpy.testing import assert_allclose
 
+import esteq
 from esteq import equations
 
 CASES = cases(400, p=3)
@@ -43,3 +45,17 @@ def test_the_manual_maps_every_delicatessen_name():
     page = (Path(__file__).parents[2] / "docs" / "equations.md").read_text()
     names = {name for name in dir(estimating_equations) if name.startswith("ee_")}
     assert set(re.findall(r"`(ee_\w+)`", page)) >= names
+
+
+@pytest.mark.parametrize(
+    ("psi", "y", "init"),
+    [
+        (partial(equations.glm, family="binomial"), [0, 1, 3, 0, 0, 0], [0]),
+        (partial(equations.glm, family="binomial", trials=np.full(6, 2)), [0, 1, 3, 0, 0, 0], [0]),
+        (partial(equations.glm, family="gamma", link="log"), [1, 1, -1, 2, 3, 4], [0]),
+        (equations.negative_binomial, [0, 9, -0.5, 0, 3, 14], [0, 1]),
+    ],
+)
+def test_an_outcome_outside_the_family_is_refused(psi, y, init):
+    with pytest.raises(esteq.EsteqError, match="row 2"):
+        esteq.fit(psi, y, np.ones((6, 1)), init=init)

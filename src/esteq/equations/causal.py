@@ -153,7 +153,8 @@ def msm(
     """
     pi = expit(W @ theta["propensity"])
     treated, control = inverse_weights(a, pi, clip)
-    score = family_of(family, link).score(y, V @ theta["effect"])
+    family = family_of(family, link)
+    score = family.score(family.checked(y), V @ theta["effect"])
     return {"effect": V * ((treated + control) * score)[:, None], "propensity": W * (a - pi)[:, None]}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -61,6 +61,7 @@ class Family:
     name: str
     link: Link
     power: float = 0.0
+    vetted: bool = field(default=False, kw_only=True)  # a model has checked the outcome, so ψ need not
 
     @property
     def has_dispersion(self) -> bool:
@@ -82,6 +83,10 @@ class Family:
     def allows(self, y: Any) -> Any:
         """Which outcomes the family can have."""
         return y > 0 if self.power >= 2 else y >= (0 if self.power else -np.inf)
+
+    def checked(self, y: Any) -> Any:
+        """The outcome, with NaN where the family cannot have it."""
+        return y if self.vetted or not self.power else np.where(self.allows(y), y, np.nan)
 
     def variance(self, mu: Any) -> Any:
         return mu**self.power

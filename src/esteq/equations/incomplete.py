@@ -89,7 +89,8 @@ def calibrated(
     beta, gamma = theta["outcome"], theta["calibration"]
     predicted = gamma[0] * proxy + Z @ gamma[1:]
     error = np.where(np.isnan(x), 0.0, x - predicted)
-    score = np.where(np.isnan(y), 0.0, family_of(family, link).score(y, beta[0] * predicted + Z @ beta[1:]))
+    family = family_of(family, link)
+    score = np.where(np.isnan(y), 0.0, family.score(family.checked(y), beta[0] * predicted + Z @ beta[1:]))
     return {
         "outcome": (predicted * score, Z * score[:, None]),
         "calibration": (proxy * error, Z * error[:, None]),

@@ -54,7 +54,11 @@ def glm(
     if isinstance(kind, NegativeBinomial) and kind.theta is None:
         raise InputError("Give theta=, or use equations.negative_binomial to estimate it.")
     eta = X @ beta if offset is None else X @ beta + offset
-    score = kind.score(y, eta) if trials is None else trials * kind.score(y / trials, eta)
+    score = (
+        kind.score(kind.checked(y), eta)
+        if trials is None
+        else trials * kind.score(kind.checked(y / trials), eta)
+    )
     return X * score[:, None]
 
 
@@ -63,7 +67,7 @@ def negative_binomial(y: Any, X: Any, params: Any, *, link: str | None = None, o
     beta, theta = params[:-1], params[-1]
     kind = replace(family_of("negative_binomial", link), theta=theta)  # type: ignore[call-arg]
     eta = X @ beta if offset is None else X @ beta + offset
-    mu = kind.link.inverse(eta)
+    y, mu = kind.checked(y), kind.link.inverse(eta)
     spread = digamma(y + theta) - digamma(theta) - np.log1p(mu / theta) + (mu - y) / (mu + theta)
     return X * kind.score(y, eta)[:, None], spread
 

@@ -290,7 +290,7 @@ def _family(sample: Sample, family: str | None, link: str | None) -> Family:
         family = "binomial" if binary.all() else "gaussian"
     kind = family_of(family, link)
     sample.require(kind.allows(y), y, sample.outcome, f"{kind.rule} in the {kind.name} family")
-    return kind
+    return replace(kind, vetted=True)
 
 
 def _outcome_model(

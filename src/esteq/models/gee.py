@@ -13,7 +13,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS
-from esteq.cov.columns import several
+from esteq.cov.columns import are_names, several
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.engine.system import System
@@ -277,7 +277,7 @@ def gee(
     correlation = {"independent": "independence", "ar(1)": "ar1"}.get(str(correlation).lower(), correlation)
     correlation = one_of(correlation, "correlation", _CORRELATIONS)
     kind = family_of(family, link, power=power, theta=theta)
-    _check_options(cluster, correlation, time, alpha, kind)
+    _check_options(cluster, correlation, time, alpha, kind, formula=isinstance(y, str))
     sample = read(
         y,
         X,
@@ -315,10 +315,12 @@ def gee(
     )
 
 
-def _check_options(cluster: Any, correlation: str, time: Any, alpha: Any, family: Family) -> None:
+def _check_options(
+    cluster: Any, correlation: str, time: Any, alpha: Any, family: Family, *, formula: bool
+) -> None:
     if cluster is None:
         raise InputError("gee needs cluster=, the label of each row's cluster. Without clusters, use glm.")
-    if np.ndim(cluster) and len(several("cluster", cluster)) > 1:
+    if len(several("cluster", cluster)) > 1 and (formula or not are_names(cluster)):
         raise InputError(
             "A working correlation takes one column of clusters. For errors clustered in more dimensions, "
             "add cov=Cluster(first, second)."

@@ -301,7 +301,7 @@ def glm(
         kind = replace(kind, binary=bool(((sample.y == 0) | (sample.y == 1)).all()))
     joint = kind.name == "negative_binomial" and theta is None
     first = families.family_of("poisson", link) if joint else kind
-    psi = _binding(partial(linear.glm, family=first), list(columns))
+    psi = _binding(partial(linear.glm, family=replace(first, vetted=True)), list(columns))
     start = starting_values(_proportions(sample, trials), first)
     problem = sample.pose_all(psi, data, arguments, start, names, recount=trials is not None)
     try:
