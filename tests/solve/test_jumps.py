@@ -1,5 +1,7 @@
 """ψ that jump: the estimate is a change of sign, and the errors match the asymptotic ones."""
 
+import functools
+
 import numpy as np
 import pytest
 from checks import assert_is_sandwich, unrecordable
@@ -118,7 +120,8 @@ def test_sandwich_at_a_median():
 
 
 def test_a_sign_written_as_a_ratio():
-    y = z[:400]
+    y = z[:400]  # the root is a data point, where the spellings differ in one row
+    assert_allclose = functools.partial(np.testing.assert_allclose, rtol=1 / len(y))
     expected = esteq.fit(lambda y, m: np.sign(y - m) + 0.3 * (y - m), y, init=0).se
     assert_allclose(esteq.fit(lambda y, m: (y - m) / abs(y - m) + 0.3 * (y - m), y, init=0).se, expected)
     assert_allclose(

@@ -24,6 +24,7 @@ _SAMPLE = 512  # rows on which a record is checked, where the data are arguments
 def choose_route(psi: Psi, beta: Array) -> Route:
     """An exact route if ψ can be recorded, and otherwise the numeric one."""
     require_parameters(len(beta))
+    reason = ""
     try:
         route: Route = Recorded(psi, beta)
     except EsteqError:
@@ -31,9 +32,7 @@ def choose_route(psi: Psi, beta: Array) -> Route:
     except Exception as error:
         why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
         reason = why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
-    else:
-        reason = None
-    if reason is not None:  # outside the handler, so that an error in ψ has a traceback of its own
+    if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = numeric_route(psi, beta, reason)
     n = route.arrangement.n
     if psi.n_data not in (None, n) and n in map(length, psi.data):  # the longest argument is not the rows

@@ -56,7 +56,7 @@ class Node:
         for arg in args:
             deps |= arg.deps
         self.kind, self.args, self.static, self.shape, self.dtype = kind, args, static, shape, dtype
-        self.deps = deps
+        self.deps: int = deps
         self.serial = next(_serial)
         self.known: Any = None  # the value at the parameters of the recording, once computed
         self.line: tuple[str, int] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -60,15 +61,18 @@ class Numeric:
         before, after = (self.psi.matrix(at, self.arrangement)[row].copy() for at in (beta, beta + move))
         return bool(np.allclose(before, after, rtol=1e-9, atol=0))
 
-    def _closure_changed(self, beta: Array, change: Change) -> Array:
-        twin = Changed(self.arrangement.n, change)(self.psi.function)
-        return dense(self.psi.with_function(twin, self.psi.equations).matrix(beta, self.arrangement))
+    def _changed(self, beta: Array, change: Change) -> Array:
+        """ψ with its data changed: its arguments, or else what it closes over."""
+        if self.psi.n_data is None:
+            twin = Changed(self.arrangement.n, change)(self.psi.function)
+            return dense(self.psi.with_function(twin, self.psi.equations).matrix(beta, self.arrangement))
+        return dense(self.psi.changed(change).matrix(beta, self.arrangement))
 
     def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
         if self.psi.n_data is not None:
             return None
 
-        scores = partial(self._closure_changed, beta)
+        scores = partial(self._changed, beta)
         try:
             return scores if agree(self.at(beta).scores(slice(None)), scores(np.copy)) else None
         except Exception:  # a copy of ψ does not run
@@ -84,14 +88,11 @@ class Numeric:
             gaps.append(column)
             return np.where(np.isnan(column), fill(column), column)
 
+        changed = partial(self._changed, beta)
         if self.psi.n_data is None:
-            changed = partial(self._closure_changed, beta)
-            try:
+            with suppress(Exception):  # a copy of ψ may not run
                 changed(partial(filled, fill=np.fmin.reduce))
-            except Exception:  # a copy of ψ does not run
-                return None
         else:
-            changed = lambda change: dense(self.psi.changed(change).matrix(beta, self.arrangement))  # noqa: E731
             gaps = [x for _, x in self.psi.columns() if x.dtype.kind == "f" and np.isnan(x.min())]
         if not gaps or len(gaps[0]) != self.arrangement.n:
             return None

@@ -45,7 +45,7 @@ def _gauss_newton(curve: Callable[..., Any], system: System, beta: Array) -> Sys
 def _classical(curve: Callable[..., Any], sigma2: float, root: Root) -> Array:
     """σ̂²(JᵀWJ)⁻¹, from the triangular factor of J."""
 
-    def triangle(block: Any) -> list[Array]:
+    def triangle(block: Any) -> list[Any]:
         return [np.linalg.qr(block.scores * (1 if block.freq is None else np.sqrt(block.freq)[:, None]), "r")]
 
     parts = _gauss_newton(curve, root.system, root.params).reduce(root.params, triangle)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from esteq._types import Array
@@ -12,14 +14,14 @@ from esteq.solve.local import Local, balance
 from esteq.solve.stages import dependence
 
 
-def _parameters(system: System, course: Course, marked: Array) -> str:
+def _parameters(system: System, course: Course, marked: Any) -> str:
     """The parameters in the marked directions."""
     marked = marked if system.right is None else abs(system.right) @ marked > 0
     names = [name for name, mark in zip(course.names, marked, strict=True) if mark]
     return f"parameter{'s' * (len(names) > 1)} {listing(names)}"
 
 
-def _equations(system: System, marked: Array) -> str:
+def _equations(system: System, marked: Any) -> str:
     marked = marked if system.left is None else marked @ abs(system.left) > 0
     places = np.flatnonzero(marked).tolist()
     return ", ".join(map(system.route.arrangement.equation, places[:6])) + ", ..." * (len(places) > 6)
@@ -36,7 +38,8 @@ def on_bound(course: Course, beta: Array) -> EsteqError | None:
     name, value = course.names[pressed.argmax()], beta[pressed.argmax()]
     return ConvergenceError(
         f"The search ended with parameter {name!r} on its bound, {value:.6g}. An estimate there has no normal "
-        f"limit, so no standard error is valid. Widen the bound, or hold it there with fixed={{{name!r}: {value:.6g}}}.",
+        f"limit, so no standard error is valid. Widen the bound, or hold it there with "
+        f"fixed={{{name!r}: {value:.6g}}}.",
         course.history,
     )
 

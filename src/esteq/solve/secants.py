@@ -24,7 +24,8 @@ _INNER = 0.05
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
-rounded data, or for a lasso penalty at zero. The estimate stands, but it has no normal limit and so no valid standard error.
+rounded data, or for a lasso penalty at zero. The estimate stands, but it has no normal limit and so no \
+valid standard error.
 Estimate something smooth instead, such as the share at or below a fixed value:
     def psi(y, share):
         return (y <= 3) - share

@@ -51,8 +51,9 @@ def maximise(system: System, start: Array, course: Course, height: Height) -> Ro
         axis=1
     )
     if not root.smoothed and not system.route.linear and relative.min() < 1e-14 * relative.max() > 1e-26:
+        name = course.names[np.flatnonzero(free)[relative.argmin()]]
         raise IdentificationError(
-            f"At the optimum, the gradient in {np.array(course.names)[free][relative.argmin()].item()!r} is zero in every "
+            f"At the optimum, the gradient in {name!r} is zero in every "
             "row, as it is for a variance that enters as a square and is estimated at zero. Such an estimate has no "
             "normal limit. Hold it with fixed=, or leave it out."
         )

@@ -33,8 +33,8 @@ def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, kee
     axes = _axes(x, axis)
     if ufunc is np.multiply and x.deps >= BETA:  # factor by factor, which has a derivative at zero too
         for place in sorted(axes, reverse=True):
-            reduced = functools.reduce(np.multiply, np.moveaxis(Traced(x), place, 0))
-            x = ops.reshape(as_node(reduced), (*x.shape[:place], 1, *x.shape[place + 1 :]))
+            product = math.prod(Traced(ops.move(x, place, 0)))
+            x = ops.reshape(as_node(product), (*x.shape[:place], 1, *x.shape[place + 1 :]))
         reduced = ops.reshape(x, tuple(size for place, size in enumerate(x.shape) if place not in axes))
     else:
         reduced = ops.reduce(ufunc, x, axes)
@@ -42,14 +42,15 @@ def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, kee
     return Traced(ops.reshape(reduced, kept) if keepdims else reduced)
 
 
-for _ufunc, _functions in {
+_REDUCTIONS: dict[Any, list[Any]] = {
     np.add: [np.sum],
     np.multiply: [np.prod],
     np.maximum: [np.max, np.amax],
     np.minimum: [np.min, np.amin],
     np.logical_and: [np.all],
     np.logical_or: [np.any],
-}.items():
+}
+for _ufunc, _functions in _REDUCTIONS.items():
     FUNCTIONS.update(dict.fromkeys(_functions, partial(_reduce, _ufunc)))
     FUNCTIONS[_ufunc.reduce] = lambda x, axis=0, ufunc=_ufunc, **options: _reduce(ufunc, x, axis, **options)
 

@@ -60,7 +60,7 @@ def _advanced(x: Node, entries: list[Any], arrays: list[int]) -> Node:
     if picking[-1] - picking[0] >= len(picking):
         raise refuse("arrays of positions are split by a slice")
     places = [entries[place] for place in arrays]
-    basic = []
+    basic: list[Any] = []
     for entry in entries:
         basic += [ALL] * entry.ndim if _is_mask(entry) else [ALL if isinstance(entry, Node) else entry]
     x, axis = getitem(x, tuple(basic)), picking[0]

@@ -199,8 +199,8 @@ _COPYING_MODES = ("constant", "edge", "wrap")
 FUNCTIONS.update({f: _moving(f) for f in (np.roll, np.flip, np.delete, np.diag, np.diagflat, np.pad)})
 FUNCTIONS[np.fliplr] = lambda x: x[:, ::-1]
 FUNCTIONS[np.flipud] = lambda x: x[::-1]
-FUNCTIONS[np.tril] = lambda x, k=0: np.where(np.tri(*x.shape[-2:], k, dtype=bool), x, 0)
-FUNCTIONS[np.triu] = lambda x, k=0: np.where(np.tri(*x.shape[-2:], k - 1, dtype=bool), 0, x)
+FUNCTIONS[np.tril] = lambda x, k=0: np.where(np.tri(x.shape[-2], x.shape[-1], k, dtype=bool), x, 0)
+FUNCTIONS[np.triu] = lambda x, k=0: np.where(np.tri(x.shape[-2], x.shape[-1], k - 1, dtype=bool), 0, x)
 
 
 @stands_for(np.diagonal)

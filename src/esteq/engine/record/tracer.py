@@ -11,6 +11,7 @@ import numpy as np
 from esteq._types import Array, Shape
 from esteq.engine import kernels, ops
 from esteq.engine.graph import BETA, DATA, Node, current, leaf, refuse, require_at_hand, scalar
+from esteq.errors import InputError
 from esteq.inputs.arrays import Table, as_data, is_sparse, library, wide_dtype
 from esteq.inputs.labelled import is_label, position, with_labels
 from esteq.inputs.window import FrameWindow, Window
@@ -306,7 +307,10 @@ class TracedTable(Traced):
     def __getattr__(self, name: str) -> Any:
         if name != "node":
             return super().__getattr__(name)
-        self.node = leaf(self._table.matrix, self._deps, self.columns)
+        try:
+            self.node = leaf(self._table.matrix, self._deps, self.columns)
+        except InputError:  # which the plain call raises too, unless ψ needs pandas itself
+            raise refuse("it uses a frame with text in it as a whole") from None
         return self.node
 
     def __getitem__(self, key: Any) -> Any:
