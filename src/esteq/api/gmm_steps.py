@@ -101,7 +101,9 @@ class Steps:
         """
         if self._products is not None or not (exact := _without_data(self.system, self.start)).any():
             return self.weighting
-        _, jacobian, meat, _ = self.system.sums(self.system.nudged(self.start, 0.1), jacobian=True, meat=True)
+        with np.errstate(all="ignore"):
+            generic = self.system.nudged(self.start, 0.1)
+        _, jacobian, meat, _ = self.system.sums(generic, jacobian=True, meat=True)
         spread = np.sqrt(np.diag(meat))[~exact, None]
         lengths = np.linalg.norm(jacobian[~exact] / np.where(spread > 0, spread, 1), axis=0)
         if exact.all() or np.count_nonzero(lengths == 0) < exact.sum():

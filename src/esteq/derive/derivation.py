@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from esteq.api.keywords import entry_point
+from esteq._keywords import checks_keywords
 from esteq.derive.assumptions import Population, as_equations, exact, symbols_of
 from esteq.derive.blocks import Blocks, assembled, mapped, sandwich, simplified
 from esteq.derive.expectations import Covariance, Expectation, symbols_in
@@ -20,7 +20,7 @@ from esteq.derive.vectors import Vector, entry, flipped, product, size, transpos
 from esteq.errors import IdentificationError, InputError, PsiError, listing, unknown
 
 
-@entry_point
+@checks_keywords
 def derive(psi: Any, data: Any, params: Any, *, constants: Any = (), assume: Any = ()) -> Derivation:
     r"""Derive the sandwich of an estimating function by algebra.
 
@@ -109,7 +109,7 @@ class Derivation:
                 simplified(population.mean(row * flipped(other), (m, k))) for other, k in rows[i:]
             ]
 
-    @entry_point
+    @checks_keywords
     def assume(self, assumptions: Any, *, constants: Any = ()) -> Derivation:
         """The derivation under further assumptions.
 
