@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from esteq.api.problem import Bounds, Fixed, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import Information
-from esteq.engine.blame import not_finite
 from esteq.engine.build import companion
 from esteq.engine.gradient import Gradient
 from esteq.engine.system import System
@@ -50,7 +48,7 @@ def beside(system: Any, function: Callable[..., Any], beta: Array, equations: in
 
 def _require_continuous(sums: System, beta: Array, reach: Array) -> None:
     with np.errstate(all="ignore"):
-        jumps = sums.route.may_jump and find_jump(sums, beta, reach)
+        jumps = sums.route.may_jump and find_jump(sums, beta, reach, fine=False)
     if jumps:
         raise PsiError(
             "The function itself jumps as the parameters move, as with a threshold inside it, so its optimum is not "
@@ -59,36 +57,27 @@ def _require_continuous(sums: System, beta: Array, reach: Array) -> None:
         )
 
 
-def maximise(problem: Problem, function: Callable[..., Any], sign: int, **options: Any) -> tuple[Root, float]:
+def maximise(
+    problem: Problem, function: Callable[..., Any], sign: int, slopes: Callable[[], System] | None = None
+) -> tuple[Root, float]:
     """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
-    levels: dict[bytes, float] = {}
+    heights: list[Height] = []
 
     def search(problem: Problem) -> Root:
-        sums = beside(problem.system, function, problem.start, 1)
-
-        def height(beta: Array, rows: Array | None = None) -> float:
-            if rows is not None:
-                few = sums.subsample(len(rows)) if sums.partitioned else replace(sums, chosen=rows)
-                return sign * float((few or sums).total(beta)[0])
-            levels[beta.tobytes()] = level = float(sums.total(beta)[0])
-            return sign * level
-
+        start, values = problem.start, beside(problem.system, function, problem.start, 1)
+        heights.append(Height(values, sign, slopes))
         try:
-            root = problem.search(height=Height(height, lambda: not_finite(sums, problem.start), **options))
+            root = problem.search(height=heights[-1])
         except (ConvergenceError, IdentificationError):
-            _require_continuous(
-                sums, problem.start, problem.system.nudged(problem.start, 0.5) - problem.start
-            )
+            _require_continuous(values, start, problem.system.nudged(start, 0.5) - start)
             raise
-        if sums.route.may_jump and not root.withheld:
+        if values.route.may_jump and not root.withheld:
             se = np.sqrt(abs(root.sandwich(root.meat).diagonal()))
-            _require_continuous(sums, root.params, 3 * root.basis @ (se * mixture(root.k)))
-        if root.params.tobytes() not in levels:
-            height(root.params)
+            _require_continuous(values, root.params, 3 * root.basis @ (se * mixture(root.k)))
         return root
 
     root = problem.solve(search)
-    return root, levels[root.params.tobytes()]
+    return root, sign * heights[-1].at(root.params)
 
 
 @entry_point

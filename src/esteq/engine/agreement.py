@@ -18,11 +18,15 @@ def departure(actual: Any, other: Any) -> Array:
     actual, other = dense(actual), dense(other)
     with np.errstate(all="ignore"):
         gap, size = abs(actual - other), abs(actual)
-        if not np.isfinite(gap).all():
+        typical = np.ones(len(size)) @ size / len(size)
+        if not np.isfinite(typical.sum() + gap.sum()):
             alike = (actual == other) | (np.isnan(actual) & np.isnan(other))
-            gap = np.where(alike, 0, np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
+            gap = np.where(alike, 0, np.nan_to_num(gap, nan=1e150, posinf=1e150))
             size = np.where(np.isfinite(size), size, 0)
-        return (gap / (size + size.mean(axis=0) + 1e-300)).max(axis=1)
+            typical = size.mean(axis=0)
+        size += typical + 1e-150
+        gap /= size
+        return gap @ np.ones(gap.shape[1])
 
 
 def agree(actual: Any, other: Any) -> bool:
@@ -30,7 +34,11 @@ def agree(actual: Any, other: Any) -> bool:
         return False
     if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
         return bool(abs(actual - other).max() <= 1e-9 * abs(actual).max())
-    return np.array_equal(actual, other) or bool(departure(actual, other).max() <= 1e-9)
+    actual, other = dense(actual), dense(other)
+    with np.errstate(all="ignore"):
+        gap = actual - other
+        close = np.einsum("ij,ij->j", gap, gap) * len(gap) <= 1e-19 * np.einsum("ij,ij->j", actual, actual)
+    return bool((close.all() and np.isfinite(gap.sum())) or departure(actual, other).max() <= 1e-9)
 
 
 def nudged(beta: Array, by: float = 1e-3) -> Array:

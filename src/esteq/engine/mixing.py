@@ -15,6 +15,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import agree, dense, departure, nudged, spread_rows
+from esteq.engine.batching import Batched
 from esteq.engine.route import Change, Route
 from esteq.errors import PsiError
 
@@ -55,7 +56,8 @@ class _Probe:
 
     def _changed(self, column: Array, rows: Array, upward: bool, labels_too: bool) -> Array:
         changed = column.copy()
-        continuous = column.dtype.kind == "f" and (np.nan_to_num(column) % 1).any(axis=0)
+        some = column[:: 1 + len(column) // 2000]
+        continuous = column.dtype.kind == "f" and (np.nan_to_num(some) % 1).any(axis=0)
         if labels_too and not np.all(continuous):
             if self._kin is not None:
                 changed[rows] = column[self._kin[rows]]
@@ -63,9 +65,10 @@ class _Probe:
                 unlike = (column != column[rows[0]]).reshape(len(column), -1).any(axis=1)
                 changed[rows] = column[unlike.argmax()]
         if np.any(continuous):
-            finite = np.where(np.isfinite(column), column, np.nan)
-            edge = (np.fmax if upward else np.fmin).reduce(finite, axis=0)
-            changed[rows] = np.where(continuous, 0.63 * column[rows] + 0.37 * edge, changed[rows])
+            extreme = np.fmax if upward else np.fmin
+            edge = extreme.reduce(np.where(np.isfinite(some), some, np.nan), axis=0)
+            moved = 0.63 * column[rows] + 0.37 * edge
+            changed[rows] = moved if np.all(continuous) else np.where(continuous, moved, changed[rows])
         return changed
 
     def moved(self, rows: Array, upward: bool = True) -> Array:
@@ -87,10 +90,8 @@ class _Probe:
         own = row if self.aligned else int(sizes.argmax())
         sizes[own if self.units is None else self.units == self.units[own]] = 0
         rows = np.flatnonzero(sizes > 0.01 * sizes.max())
-        if (
-            len(rows) == 1 and self.inputs >= 1.5 * self.n
-        ):  # its label was changed, so it moved to another group
-            rows = rows[:0]
+        if len(rows) == 1 and self.inputs >= 1.5 * self.n:
+            rows = rows[:0]  # its label was changed, so it moved to another group
         return own, rows[np.argsort(-sizes[rows], kind="stable")]
 
     def spill(self) -> Array:
@@ -216,7 +217,7 @@ def _averages_the_parameters(route: Route, beta: Array) -> bool:
 
 def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
     psi, arrangement = route.psi, route.arrangement
-    if _stands_alone(route, beta):
+    if isinstance(psi.function, Batched) or _stands_alone(route, beta):
         return
     probes = []
     if psi.n_data is not None:

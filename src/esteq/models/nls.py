@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -148,11 +148,6 @@ def nls(
         score(loglik), (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
         freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
     )  # fmt: skip
-    slopes: list[System] = []
-
-    def curvature(beta: Array) -> Array:
-        slopes[:] = slopes or [_gauss_newton(f, problem.system, problem.start)]
-        return slopes[0].sums(beta, meat=True).meat
-
-    root, level = maximise(problem, loglik, 1, curvature=curvature)
+    slopes = cache(partial(_gauss_newton, f, problem.system, problem.start))
+    root, level = maximise(problem, loglik, 1, slopes)
     return CurveFit(root, problem.layout, f, -2 * level, cov, cluster)

@@ -35,13 +35,20 @@ def rows_at(system: System, beta: Array) -> Array:
     return np.concatenate(system.reduce(beta, lambda block: [block.scores]))
 
 
-def find_jump(system: System, beta: Array, reach: Array, among: Array | None = None) -> Jump | None:
-    """Look for a jump between `beta - reach` and `beta + reach`, in the equations marked `among`."""
+def find_jump(
+    system: System, beta: Array, reach: Array, among: Array | None = None, *, fine: bool = True
+) -> Jump | None:
+    """Look for a jump between `beta - reach` and `beta + reach`, in the equations marked `among`.
+
+    `fine` steps show only beside a slope, so they cannot be looked for in a function at its optimum.
+    """
     if (system.size > 4 * _ROWS or system.partitioned) and (few := system.subsample(_ROWS)) is not None:
         system, reach = few, reach * (system.size / few.size) ** 0.3
     among = np.ones(1, bool) if among is None else among
     jump = _by_halving(system, beta, reach, among)
-    return jump or (None if system.route.name == "numeric" else _by_slope(system, beta, reach, among))
+    return jump or (
+        _by_slope(system, beta, reach, among) if fine and system.route.name != "numeric" else None
+    )
 
 
 def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:

@@ -31,12 +31,16 @@ def jumps_near(local: Local) -> bool:
     return find_jump(local.system, local.beta, reach, above_rounding) is not None
 
 
+def sample_size(system: System, course: Course) -> int:
+    """How many rows to search first, or zero if the search should use them all."""
+    size = max(4000, 25 * system.k, min(600 * system.k, system.size // 8), int(system.size**0.7))
+    many = system.size > 4 * size or system.passes_are_dear
+    return size if many and not system.route.linear and course.max_iter is None else 0
+
+
 def _newton(system: System, start: Array, course: Course, definite: bool, patient: bool) -> Local:
     """From the root of a subsample, if there are many rows."""
-    size = max(4000, 25 * len(start), min(600 * len(start), system.size // 8), int(system.size**0.7))
-    few = None
-    if (system.size > 4 * size or system.partitioned) and not system.route.linear and course.max_iter is None:
-        few = system.subsample(size)
+    few = system.subsample(size) if (size := sample_size(system, course)) else None
     if few is not None:
         with suppress(Stalled):  # it may lack a rare category, which costs time alone
             guide = Newton(Course(course.names, course.bounds), definite, 0.03, patient).run(few, start)

@@ -11,12 +11,12 @@ from esteq._progress import progress
 from esteq._types import Array
 from esteq.engine.blame import not_finite
 from esteq.engine.system import System
-from esteq.errors import ConvergenceError, InputError
+from esteq.errors import ConvergenceError, EsteqError, InputError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import crossings, flow, shrink
 from esteq.solve.diagnosis import diagnose, diverging, on_bound
 from esteq.solve.local import Local
-from esteq.solve.methods import by_newton, by_secants, jumps_near, steps_from
+from esteq.solve.methods import by_newton, by_secants, jumps_near, sample_size, steps_from
 from esteq.solve.newton import Newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
@@ -88,6 +88,25 @@ def _search(system: System, start: Array, course: Course) -> Root:
         failure = stall
     if failure.why == "out of steps" and course.max_iter is not None:
         raise diagnose(system, start, course, failure, failure.at)
+    if (
+        (size := sample_size(system, course))
+        and (few := system.subsample(size))
+        and few.size < system.size / 2
+    ):
+        with suppress(Stalled, EsteqError):  # the slower methods cost little on a sample
+            rough = _slowly(few, start, Course(course.names, course.bounds), failure)
+            if not rough.smoothed:
+                return by_newton(system, rough.params, course)
+            steps = np.linalg.lstsq(system.directions, rough.basis)[0] @ square_root(
+                rough.sandwich(rough.meat)
+            )
+            return by_secants(
+                system, rough.params, course, half_width(system) * steps * (few.size / system.size) ** 0.5
+            )
+    return _slowly(system, start, course, failure)
+
+
+def _slowly(system: System, start: Array, course: Course, failure: Stalled) -> Root:
     whole = system.k == 1 or (system.route.linear and failure.why == "singular")
     blocks = [] if whole else stages(dependence(system, start))
     return (

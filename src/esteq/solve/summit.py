@@ -4,44 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import spread_rows
+from esteq.engine.blame import not_finite
 from esteq.engine.system import System
-from esteq.errors import EsteqError, IdentificationError, PsiError
+from esteq.errors import IdentificationError, PsiError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import climb
 from esteq.solve.diagnosis import diagnose, on_bound
 from esteq.solve.local import is_definite
-from esteq.solve.methods import by_newton, by_secants
+from esteq.solve.methods import by_newton, by_secants, sample_size
 from esteq.solve.root import Root
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Height:
-    """A sum over rows whose gradient is Σψ."""
+    """`sign` times the total of `values`: a sum over rows whose gradient is Σψ."""
 
-    at: Callable[..., float]  # of the parameters and, optionally, of some rows alone
-    blame: Callable[[], EsteqError | None]  # the error for a start where it is not finite
-    curvature: Callable[[Array], Array] | None = None  # a definite stand-in for the bread, as Gauss–Newton's
+    values: System
+    sign: int
+    slopes: Callable[[], System] | None = (
+        None  # a system whose meat stands in for the bread, as Gauss–Newton's
+    )
+    _known: dict[bytes, float] = field(default_factory=dict)
+
+    def at(self, beta: Array) -> float:
+        if beta.tobytes() not in self._known:
+            self._known[beta.tobytes()] = self.sign * float(self.values.total(beta)[0])
+        return self._known[beta.tobytes()]
+
+    def subsample(self, size: int) -> Height | None:
+        few, slopes = self.values.subsample(size), self.slopes
+        if few is None:
+            return None
+        return Height(
+            few, self.sign, None if slopes is None else lambda: slopes().subsample(size) or slopes()
+        )
+
+    def climb(self, system: System, start: Array, course: Course, relative: bool) -> Array:
+        slopes = None if self.slopes is None else self.slopes()
+        curvature = None if slopes is None else lambda beta: slopes.sums(beta, meat=True).meat
+        return climb(system, start, course, self.at, curvature=curvature, relative=relative)
 
 
-def _rose(system: System, start: Array, root: Root, height: Height) -> bool:
+def _rose(start: Array, root: Root, height: Height) -> bool:
     """Whether the root is no lower than the start. A clear rise on a sample of many rows settles that."""
     if not np.isfinite(top := height.at(root.params)):
         return False
-    if (
-        system.size > 50_000
-        and (system.partitioned or system.kept is None)
-        and system.route.name == "factored"
-    ):
-        rows = spread_rows(system.size, 5000)
-        if height.at(root.params, rows) > height.at(start, rows):
-            return True
-    return top >= height.at(start) - 1e-12 * abs(top)
+    few = height.subsample(5000) if root.system.size > 50_000 else None
+    return bool(few and few.at(root.params) > few.at(start)) or top >= height.at(start) - 1e-12 * abs(top)
+
+
+def _is_summit(start: Array, root: Root, height: Height) -> bool:
+    return is_definite(root.system, root.bread) and _rose(start, root, height)
 
 
 def maximise(system: System, start: Array, course: Course, height: Height) -> Root:
@@ -63,13 +81,13 @@ def maximise(system: System, start: Array, course: Course, height: Height) -> Ro
 def _summit(system: System, start: Array, course: Course, height: Height) -> Root:
     try:
         root = by_newton(system, start, course, definite=True)
-        if _rose(system, start, root, height):
+        if _rose(start, root, height):
             return root
         failure = Stalled("no progress", root.params)
     except Stalled as stall:
         failure = stall
     level, indefinite = height.at(start), failure.why == "indefinite"
-    if not np.isfinite(level) and (error := height.blame()):
+    if not np.isfinite(level) and (error := not_finite(height.values, start)):
         raise error
     beta = failure.at
     if failure.why == "out of steps" and course.max_iter is not None:
@@ -77,19 +95,28 @@ def _summit(system: System, start: Array, course: Course, height: Height) -> Roo
     if system.route.may_jump and failure.why in ("singular", "inexact"):
         with suppress(Stalled):
             root = by_secants(system, start, course)
-            if is_definite(root.system, root.bread) and _rose(system, start, root, height):
+            if _is_summit(start, root, height):
+                return root
+    if (
+        (size := sample_size(system, course))
+        and (few := system.subsample(size))
+        and (low := height.subsample(size))
+    ):
+        with suppress(Stalled):
+            root = by_newton(system, low.climb(few, start, course, relative=True), course, definite=True)
+            if _rose(start, root, height):
                 return root
     wrong_kind = False
     for relative in (True, False):
         try:
-            beta = climb(system, start, course, height.at, curvature=height.curvature, relative=relative)
+            beta = height.climb(system, start, course, relative)
             if error := on_bound(course, beta):
                 raise error
             root = _verified(system, beta, course)
         except Stalled as stall:
             failure, beta = stall if len(failure.path) < 6 else failure, stall.at
             continue
-        if is_definite(root.system, root.bread) and _rose(system, start, root, height):
+        if _is_summit(start, root, height):
             return root
         if np.isnan(height.at(root.params)):
             raise PsiError(
