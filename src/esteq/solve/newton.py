@@ -107,7 +107,7 @@ class Newton:
             beta = self.course.inside(local.moved(fraction * local.step))
             sums = system.sums(beta) if self._coasts or fraction < 1 else self._sums(local, beta)
             step = local.inverse @ sums.total
-            left = local.length(step) / local.distance
+            left = local.length(step) / local.distance if local.distance else 1.0
             if near and not left < 0.5:
                 return None
             if left <= 1 - fraction / 4:

@@ -21,6 +21,8 @@ from esteq.solve.root import Root
 from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
 
 _INNER = 0.05
+ALPHA = 1
+ROWS = 4
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
@@ -155,7 +157,7 @@ class Secants:
             return powers.sum(axis=0) if block.freq is None else block.freq @ powers
 
         varies, whitening, rows = self.varies, self._whitening, np.full(len(self.total), np.inf)
-        rows[varies] = 4 / self.system.reduce(self.beta, fourth_powers)
+        rows[varies] = ROWS / self.system.reduce(self.beta, fourth_powers)
         return half_width(self.system, rows)
 
     def measure(self) -> None:
@@ -320,8 +322,8 @@ class Secants:
                 breads: list[Array] = []
                 for turn in range(8):
                     before, steps = self.se, self.steps @ _rotation(len(identity), turn)
-                    changes = [(self._change(step) - self._change(_INNER * step)) for step in steps.T]
-                    breads.append(np.linalg.solve((1 - _INNER) * steps.T, changes).T)
+                    changes = [(self._change(step) - ALPHA * self._change(_INNER * step)) for step in steps.T]
+                    breads.append(np.linalg.solve((1 - ALPHA * _INNER) * steps.T, changes).T)
                     self._adopt(np.mean(breads[len(breads) // 3 :], axis=0), identity, width)
                     if turn and np.allclose(self.se, before, rtol=0.02 if turn < 4 else 0.08, atol=0):
                         return True

@@ -63,7 +63,7 @@ def recorded_argument(value: Any) -> Any:
 def _require_one_sample(psi: Psi, data: list[Any], outputs: list[Node]) -> None:
     """Refuse an average of an argument that is not ψ's rows: a second sample, whose error would be ignored."""
     for name, value, given in zip(psi.arguments, psi.data, data, strict=True):
-        if type(given) is Traced and len(value) != psi.n_data and value.dtype.kind == "f":
+        if type(given) is Traced and value.shape[0] != psi.n_data and value.dtype.kind == "f":
             for node in ancestors(outputs):
                 summed = (
                     node.kind == "reduce" and not node.deps & DATA and node.args[0].size >= 10 * node.size
