@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.leverage import batches, require_smooth
 from esteq.cov.model import from_parameters
 from esteq.cov.options import one_of
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.resampling import Resampling, Units
-from esteq.cov.scores import gram
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
 
@@ -40,6 +41,7 @@ class Jackknife(Resampling):
     array([1.3229])
     """
 
+    @checks_keywords
     def __init__(self, cluster: Any = None, *, center: str = "mean", workers: int | None = None) -> None:
         super().__init__(cluster, workers)
         self.center = one_of(center, "center", ("mean", "estimate"))
@@ -62,7 +64,7 @@ class Jackknife(Resampling):
             description,
             df=count - 1,
             rank=count - 1,
-            blind=self._blind(root, matrix),
+            blind=self._blind(root, units, matrix),
             replicates=root.params + shifts @ root.basis.T,
         )
 

@@ -11,6 +11,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
+from esteq.inputs.matrices import inverse_root
 from esteq.solve.root import Root
 
 
@@ -31,15 +32,14 @@ def inverse_information(root: Root) -> Array:
             "The bread is not symmetric, so psi is not the score of a likelihood and has no information "
             "matrix. Use a sandwich, such as 'HC0'."
         )
-    scaled = (scaled + scaled.T) * (np.sign(scaled[0, 0]) / 2)
     try:
-        factor = np.linalg.inv(np.linalg.cholesky(scaled)) / size
+        half = inverse_root((information + information.T) * (np.sign(information[0, 0]) / 2))
     except np.linalg.LinAlgError:
         raise CovarianceError(
             "The bread is not definite, so this root is no maximum of a likelihood and has no information "
             "matrix. Use a sandwich, such as 'HC0'."
         ) from None
-    return factor.T @ factor
+    return half @ half.T
 
 
 def _pairing(left: Array | None, basis: Array) -> Array:
@@ -63,12 +63,6 @@ def from_parameters(root: Root) -> Array:
     return back
 
 
-def to_directions(root: Root, matrix: Array) -> Array:
-    """A covariance of the user's parameters, in the root's directions."""
-    back = from_parameters(root)
-    return back @ matrix @ back.T
-
-
 @dataclass(frozen=True)
 class Information(Covariance):
     """A⁻¹, for a ψ that is the score of a likelihood."""
@@ -90,22 +84,6 @@ class Information(Covariance):
 
 
 @dataclass(frozen=True)
-class Dispersion(Covariance):
-    """A dispersion times A⁻¹. The dispersion is a number, or a picklable function of the root."""
-
-    dispersion: float | Callable[[Root], float]
-    description: str
-    df: float = np.inf
-    notes: tuple[str, ...] = ()
-
-    def estimate(self, root: Root) -> Variance:
-        dispersion = self.dispersion(root) if callable(self.dispersion) else self.dispersion
-        return Variance(
-            dispersion * inverse_information(root), "model", self.description, self.df, self.notes
-        )
-
-
-@dataclass(frozen=True)
 class ModelBased(Covariance):
     """The matrix that a picklable function of the root returns, in the root's directions."""
 
@@ -116,3 +94,10 @@ class ModelBased(Covariance):
 
     def estimate(self, root: Root) -> Variance:
         return Variance(self.matrix(root), "model", self.description, self.df, self.notes)
+
+
+def dispersed(
+    dispersion: Callable[[Root], float], description: str, df: float, notes: tuple[str, ...]
+) -> ModelBased:
+    """A dispersion, which is a picklable function of the root, times A⁻¹."""
+    return ModelBased(lambda root: dispersion(root) * inverse_information(root), description, df, notes)

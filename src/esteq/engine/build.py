@@ -24,6 +24,7 @@ _SAMPLE = 512  # rows on which a record is checked, where the data are arguments
 def choose_route(psi: Psi, beta: Array) -> Route:
     """An exact route if ψ can be recorded, and otherwise the numeric one."""
     require_parameters(len(beta))
+    reason = ""
     try:
         route: Route = Recorded(psi, beta)
     except EsteqError:
@@ -31,9 +32,7 @@ def choose_route(psi: Psi, beta: Array) -> Route:
     except Exception as error:
         why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
         reason = why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
-    else:
-        reason = None
-    if reason is not None:  # outside the handler, so that an error in ψ has a traceback of its own
+    if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = numeric_route(psi, beta, reason)
     n = route.arrangement.n
     if psi.n_data not in (None, n) and n in map(length, psi.data):  # the longest argument is not the rows
@@ -84,7 +83,9 @@ def _matches_on_sample(route: Recorded, beta: Array) -> bool:
         blocks = few.blocks(beta)
         plain = few.arrange(blocks).matrix([value for _, value in blocks])
         # A ψ that uses len(y) is another function on a sample, so it is recorded again there.
-        return agree(plain, route.at(beta).scores(rows)) or agree(plain, Recorded(few, beta).at(beta).scores(slice(0, size)))
+        return agree(plain, route.at(beta).scores(rows)) or agree(
+            plain, Recorded(few, beta).at(beta).scores(slice(0, size))
+        )
     except Exception:  # ψ needs all the rows
         return False
 
@@ -107,6 +108,11 @@ def fallback(route: Route, beta: Array) -> Numeric | None:
         return None
     with np.errstate(all="ignore"):
         # At a perfect fit, or exactly on a jump, rounding alone decides the values.
-        if _matches(route, beta) or _matches(route, nudged(beta)):
+        # And at the point of the recording, even a record that has lost β agrees.
+        if ((beta != route.start).any() and _matches(route, beta)) or _matches(route, nudged(beta)):
             return None
-    return numeric_route(route.psi, beta, "psi computes something else when it is recorded, as it may with isinstance, a cache or a write through a view")
+    return numeric_route(
+        route.psi,
+        beta,
+        "psi computes something else when it is recorded, as it may with isinstance, a cache or a write through a view",
+    )

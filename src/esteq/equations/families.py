@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy.special import expit, gammaln, log_ndtr, logit, ndtr, ndtri, xlogy
 
-from esteq.errors import InputError, listing, unknown
+from esteq.cov.options import one_of
+from esteq.errors import InputError, listing
 
 Function = Callable[[Any], Any]
 _LOG_ROOT_TWO_PI = 0.5 * np.log(2 * np.pi)
@@ -60,6 +61,7 @@ class Family:
     name: str
     link: Link
     power: float = 0.0
+    vetted: bool = field(default=False, kw_only=True)  # a model has checked the outcome, so ψ need not
 
     @property
     def has_dispersion(self) -> bool:
@@ -81,6 +83,10 @@ class Family:
     def allows(self, y: Any) -> Any:
         """Which outcomes the family can have."""
         return y > 0 if self.power >= 2 else y >= (0 if self.power else -np.inf)
+
+    def checked(self, y: Any) -> Any:
+        """The outcome, with NaN where the family cannot have it."""
+        return y if self.vetted or not self.power else np.where(self.allows(y), y, np.nan)
 
     def variance(self, mu: Any) -> Any:
         return mu**self.power
@@ -197,13 +203,6 @@ _FAMILIES: dict[str, tuple[float, tuple[str, ...]]] = {
 }
 
 
-def _known(kind: str, name: Any, known: Any) -> str:
-    key = str(name).lower().replace("-", "_").replace(" ", "_").replace(".", "_")
-    if key not in known:
-        raise unknown(kind, name, known)
-    return key
-
-
 def family_of(
     family: str | Family, link: str | None = None, *, power: float | None = None, theta: float | None = None
 ) -> Family:
@@ -214,9 +213,9 @@ def family_of(
     """
     if isinstance(family, Family):
         return family
-    name = _known("family", family, _FAMILIES)
+    name = one_of(family, "family", _FAMILIES)
     exponent, links = _FAMILIES[name]
-    link = links[0] if link is None else _known("link", link, LINKS)
+    link = links[0] if link is None else one_of(link, "link", LINKS)
     if link not in links:
         raise InputError(f"The {link} link does not suit the {name} family. Use one of {listing(links)}.")
     for option, value, owner in ("power", power, "tweedie"), ("theta", theta, "negative_binomial"):

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
-from esteq.cov.model import Dispersion, Information
+from esteq.cov.model import Information, dispersed
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, IdentificationError, InputError
-from esteq.models.least_squares import conditioned, constant_column, regress, times
+from esteq.inputs.matrices import times
+from esteq.models.least_squares import conditioned, constant_column, regress
 from esteq.models.regression import Regression, by_partition
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class GLMFit(Regression):
         """The residual deviance, weighted, and not divided by the dispersion."""
         with np.errstate(all="ignore"):
             rows = self._family.deviance(self._outcome, self.fitted)
-        return self._total(rows, _proportions(self._sample, self._trials).counts)
+        return _proportions(self._sample, self._trials).total(rows)
 
     @cached_property
     def dispersion(self) -> float:
@@ -61,7 +61,7 @@ class GLMFit(Regression):
             return super().loglik
         with np.errstate(all="ignore"):
             trials = 1 if self._trials is None else self._trials
-            return self._total(self._family.loglik(self._sample.y, self.fitted, trials), self.freq)
+            return self._sample.total(self._family.loglik(self._sample.y, self.fitted, trials))
 
     def _statistics(self) -> list[tuple[str, str]]:
         return [("Deviance", f"{self.deviance:,.6g}; Pearson dispersion {self.dispersion:.4g}")]
@@ -73,13 +73,11 @@ def _pearson(root: Root, sample: Sample, family: Family) -> float:
 
         return over_parts(root, lambda root, sample, *_: _pearson(root, sample, family))
     require_unchanged(root)
-    width, counts = sample.X.shape[1], sample.counts
+    width = sample.X.shape[1]
     with np.errstate(all="ignore"):
         mu = family.link.inverse(times(sample.X, root.params[:width]) + _or_zero(sample.offset))
         squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
-    return float(squares.sum() if counts is None else counts[counts > 0] @ squares[counts > 0]) / (
-        root.nobs - width
-    )
+    return sample.total(squares) / (root.nobs - width)
 
 
 def _or_zero(offset: Array | None) -> Any:
@@ -241,10 +239,10 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
         return Information("model", "inverse observed information")
     description = "inverse observed information, times Pearson's dispersion"
     notes = () if sample.weights is None else (_PRECISIONS,)
-    return Dispersion(partial(_pearson, sample=sample, family=family), description, df, notes)
+    return dispersed(partial(_pearson, sample=sample, family=family), description, df, notes)
 
 
-@entry_point
+@model_entry
 def glm(
     y: Any,
     X: Any,
@@ -304,7 +302,7 @@ def glm(
         kind = replace(kind, binary=bool(((sample.y == 0) | (sample.y == 1)).all()))
     joint = kind.name == "negative_binomial" and theta is None
     first = families.family_of("poisson", link) if joint else kind
-    psi = _binding(partial(linear.glm, family=first), list(columns))
+    psi = _binding(partial(linear.glm, family=replace(first, vetted=True)), list(columns))
     start = starting_values(_proportions(sample, trials), first)
     problem = sample.pose_all(psi, data, arguments, start, names, recount=trials is not None)
     try:

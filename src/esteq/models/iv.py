@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.scores import require_unchanged
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
 from esteq.inputs.arrays import is_sparse
-from esteq.models.least_squares import conditioned, dense, regress
+from esteq.inputs.matrices import dense
+from esteq.models.least_squares import conditioned, regress
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, read
+from esteq.models.sample import Sample, model_entry, read
 from esteq.results.fit import Fit
 from esteq.results.test import Test
 
@@ -38,7 +38,7 @@ class IVFit(Regression):
     @cached_property
     def sigma2(self) -> float:
         """The error variance: the weighted sum of squared residuals over n − p."""
-        return self._total(self.residuals**2, self._sample.counts) / (self.nobs - len(self.params))
+        return self._sample.total(self.residuals**2) / (self.nobs - len(self.params))
 
     def _f_test(self, title: str, y: Array, X: Any, tested: list[int], df: int) -> Test:
         """The F test that some coefficients are zero in an auxiliary regression."""
@@ -174,7 +174,7 @@ def _both_stages(sample: Sample, endogenous: list[int], times: Array) -> Array:
     return rows.back @ regress(rows.take(sample.y), rows.X, rows.counts)
 
 
-@entry_point
+@model_entry
 def iv(
     y: Any,
     X: Any,

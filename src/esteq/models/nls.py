@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ def _gauss_newton(curve: Callable[..., Any], system: System, beta: Array) -> Sys
 def _classical(curve: Callable[..., Any], sigma2: float, root: Root) -> Array:
     """σ̂²(JᵀWJ)⁻¹, from the triangular factor of J."""
 
-    def triangle(block: Any) -> list[Array]:
+    def triangle(block: Any) -> list[Any]:
         return [np.linalg.qr(block.scores * (1 if block.freq is None else np.sqrt(block.freq)[:, None]), "r")]
 
     parts = _gauss_newton(curve, root.system, root.params).reduce(root.params, triangle)
@@ -64,7 +64,9 @@ class CurveFit(Fit):
         `psi(*data, params)` is the gradient of the curve times the residual, for stacking.
     """
 
-    def __init__(self, root: Root, layout: Any, curve: Callable[..., Any], rss: float, cov: Any, cluster: Any) -> None:
+    def __init__(
+        self, root: Root, layout: Any, curve: Callable[..., Any], rss: float, cov: Any, cluster: Any
+    ) -> None:
         df = root.nobs - root.k
         classical = partial(_classical, curve, rss / df)
         notes = () if root.system.weights is None else ("The weights are read as precisions.",)
@@ -83,7 +85,9 @@ class CurveFit(Fit):
     def _lazy(self, f: Callable[[Any, Any], Any]) -> Any:
         """A function of the outcome and the curve in each row, as a Dask array."""
         curve = self._curve
-        rows: Any = beside(self._root.system, lambda y, x, t: f(y, curve(x, t) + np.zeros_like(y)), self.params, 1)
+        rows: Any = beside(
+            self._root.system, lambda y, x, t: f(y, curve(x, t) + np.zeros_like(y)), self.params, 1
+        )
         return rows.values(self.params)[:, 0]
 
     @cached_property
@@ -94,7 +98,9 @@ class CurveFit(Fit):
 
     def predict(self, x: Any) -> Estimate:
         """The curve at new values of `x`, with errors by the delta method."""
-        value, slopes, _ = linearise(partial(self._curve, plain(as_data(x))), self._layout, self.params, self.se)
+        value, slopes, _ = linearise(
+            partial(self._curve, plain(as_data(x))), self._layout, self.params, self.se
+        )
         return self._derived(value, slopes)
 
     def _details(self) -> list[tuple[str, str]]:
@@ -128,21 +134,20 @@ def nls(
     >>> dose, rate = np.array([1, 2, 4, 8, 16]), np.array([3.2, 5.1, 6.6, 8.1, 8.8])
     >>> result = esteq.nls(lambda x, t: t["top"] * x / (t["half"] + x), rate, dose, init={"top": 5, "half": 1})
     >>> result.params.round(2)
-    array([9.99, 2.  ])
+    array([10.  ,  2.01])
     """
     if not callable(f):
-        raise InputError("nls takes the curve first, as in nls(f, y, x, init=...), where f(x, beta) is the mean.")
-    choose(None if isinstance(cov, str) and cov == "model" else cov, cluster)  # refuse bad options before the fit
+        raise InputError(
+            "nls takes the curve first, as in nls(f, y, x, init=...), where f(x, beta) is the mean."
+        )
+    choose(
+        None if isinstance(cov, str) and cov == "model" else cov, cluster
+    )  # refuse bad options before the fit
     loglik = partial(_loglik, f)
     problem = pose(
         score(loglik), (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
         freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
     )  # fmt: skip
-    slopes: list[System] = []
-
-    def curvature(beta: Array) -> Array:
-        slopes[:] = slopes or [_gauss_newton(f, problem.system, problem.start)]
-        return slopes[0].sums(beta, meat=True).meat
-
-    root, level = maximise(problem, loglik, 1, curvature=curvature)
+    slopes = cache(partial(_gauss_newton, f, problem.system, problem.start))
+    root, level = maximise(problem, loglik, 1, slopes)
     return CurveFit(root, problem.layout, f, -2 * level, cov, cluster)

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.scores import require_unchanged
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
+from esteq.inputs.matrices import across, dense, scale_rows, times
 from esteq.models import effects
 from esteq.models.base import ModelFit
-from esteq.models.least_squares import across, dense, scale_rows, times
 from esteq.results.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class Regression(ModelFit):
         """The outcome less `fitted`, for each row used."""
         return read_only(self._outcome - self.fitted)
 
+    @checks_keywords
     def predict(self, new: Any = None, *, offset: Any = None, linear: bool = False) -> Estimate:
         """A prediction for each row, with `.se` and `.conf_int()` by the delta method.
 
@@ -68,6 +70,7 @@ class Regression(ModelFit):
         """
         return self._predictions(*effects.new_rows(self._sample, new, offset), linear=linear)
 
+    @checks_keywords
     def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`.
 
@@ -83,6 +86,7 @@ class Regression(ModelFit):
         names, scenarios = effects.grid(self._sample, at or {})
         return self._averages(names, (self._average(*rows) for rows in scenarios), "Average predictions")
 
+    @checks_keywords
     def marginal_effects(
         self, variables: str | Sequence[str] | None = None, *, at: Mapping[str, Any] | None = None
     ) -> Estimate:
@@ -143,12 +147,6 @@ class Regression(ModelFit):
     def _averages(self, names: Sequence[str], rows: Any, title: str) -> Estimate:
         table = np.array(list(rows))
         return self._derived(table[:, 0], self._padded(table[:, 1:]), names, title=title, notes=[_FIXED])
-
-    def _total(self, values: Array, counts: Array | None) -> float:
-        """A weighted sum in which rows of weight zero, which may be NaN, play no part."""
-        used = self._sample.counts
-        values = values if used is None else np.where(used > 0, values, 0)
-        return float(values.sum() if counts is None else counts @ values)
 
     def _statistics(self) -> list[tuple[str, str]]:
         """The model's lines in the display."""

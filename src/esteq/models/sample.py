@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -9,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._keywords import P, R
 from esteq._types import Array
+from esteq.api.keywords import entry_point
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.errors import InputError, listing
 from esteq.inputs.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
 from esteq.inputs.lazy import by_partition_refusal, holds_lazy
+from esteq.inputs.matrices import dense
 from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
 
 if TYPE_CHECKING:
@@ -92,6 +96,14 @@ class Sample:
             return self.freq if self.weights is None else self.weights
         return self.weights * self.freq
 
+    def total(self, values: Array, *, weighted: bool = True) -> float:
+        """The sum over the rows that count, each `freq` times. The others may be NaN."""
+        counts = self.counts
+        if counts is None:
+            return float(values.sum())
+        values, by = np.where(counts > 0, values, 0), counts if weighted else self.freq
+        return float(values.sum() if by is None else by @ values)
+
     def numbers(self, name: str) -> Array | None:
         """One of `columns` as finite floats, or None if it was not given."""
         if name not in self.columns:
@@ -116,7 +128,7 @@ class Sample:
                 if design.encoding is not None or np.isfinite(design.X.sum()):
                     continue
             for place in np.flatnonzero(~np.isfinite(design.X.sum(axis=0))):
-                column = design.X[:, [place]].toarray()[:, 0] if is_sparse(design.X) else design.X[:, place]
+                column = dense(design.X[:, [place]])[:, 0]
                 name = design.labels[place] if design.labels else f"{key}[:, {place}]"
                 self.require(np.isfinite(column), column, name, "must be finite", _USE_A_FORMULA)
 
@@ -154,6 +166,20 @@ class Sample:
 Arguments = Callable[[Sample], tuple[Sample, tuple[Any, ...]]]
 
 _USE_A_FORMULA = "Drop or impute such rows first; a formula drops those with missing values."
+
+
+def model_entry(function: Callable[P, R]) -> Callable[P, R]:
+    """An entry point whose `y` and `X` also answer to `formula=`, and to `data=` or `frame=`."""
+    checked = entry_point(function)
+
+    @functools.wraps(function)
+    def renamed(*args: P.args, **keywords: P.kwargs) -> R:
+        for alias, name in ("formula", "y"), ("data", "X"), ("frame", "X"):
+            if alias in keywords and name not in keywords:
+                keywords[name] = keywords.pop(alias)
+        return checked(*args, **keywords)
+
+    return renamed
 
 
 def read(
@@ -194,7 +220,7 @@ def read(
     takes_offset
         Whether the model has any use for `offset(...)` in the formula.
     on_disk
-        Whether the model can use a memmap of any type as it is, through `least_squares.times` and the like.
+        Whether the model can use a memmap of any type as it is, through `matrices.times` and the like.
     why_not_dask
         What stops the model from working by partition. Otherwise, it must heed `Sample.whole`.
     learnt
@@ -208,14 +234,25 @@ def read(
             raise InputError(by_partition_refusal("This model", why_not_dask))
         from esteq.models.partitioned.reading import read_partitions
 
-        options = {"intercept": intercept, "outcomes": outcomes, "binary": binary, "takes_offset": takes_offset}
+        options = {
+            "intercept": intercept,
+            "outcomes": outcomes,
+            "binary": binary,
+            "takes_offset": takes_offset,
+        }
         return read_partitions(y, X, given, designs or {}, covariance, **options)
     source, notes = None, list[str]()
     if isinstance(y, str):
         from esteq.models.source import from_formula
 
         source, found, given, notes = from_formula(
-            {"X": y, **(designs or {})}, X, given, covariance, intercept=intercept, binary=binary, learnt=learnt
+            {"X": y, **(designs or {})},
+            X,
+            given,
+            covariance,
+            intercept=intercept,
+            binary=binary,
+            learnt=learnt,
         )
         rows, covariance = source.rows, covariance and source.resolve(covariance)
     else:

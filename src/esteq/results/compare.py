@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.model import Dispersion, Information, ModelBased, inverse_information
+from esteq.cov.model import Information, ModelBased, inverse_information
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
 from esteq.inputs.arrays import read_only
 from esteq.results import numbers
@@ -153,7 +153,7 @@ def _applicable(fit: Fit, *choices: str) -> list[Fit]:
 
 
 def _is_model_based(fit: Fit) -> bool:
-    kinds = Homoskedastic | Information | Dispersion | ModelBased
+    kinds = Homoskedastic | Information | ModelBased
     return isinstance(fit._covariance, kinds) or fit._covariance is fit._model
 
 
@@ -186,6 +186,12 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
 
 def compare(fit: Fit, unnamed: Sequence[Any], named: Mapping[str, Any]) -> Comparison:
     fit._require_errors()
+    if (
+        len(unnamed) == 1
+        and isinstance(unnamed[0], list | tuple)
+        and any(isinstance(c, str | Covariance) for c in unnamed[0])
+    ):
+        unnamed = unnamed[0]
     given: list[tuple[str | None, Any]] = [*((None, column) for column in unnamed), *named.items()]
     fits: list[Fit] = []
     if not any(isinstance(column, str | Covariance) for _, column in given):

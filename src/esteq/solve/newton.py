@@ -78,7 +78,9 @@ class Newton:
     def _sums(self, local: Local, beta: Array) -> Sums:
         if not local.system.route.linear:
             return local.system.sums(beta, jacobian=True, meat=True)
-        return local.system.sums(beta, meat=True)._replace(jacobian=local.sums.jacobian, error=local.sums.error)
+        return local.system.sums(beta, meat=True)._replace(
+            jacobian=local.sums.jacobian, error=local.sums.error
+        )
 
     def _iterate(self, local: Local) -> Local:
         """Step until the step is negligible, or has twice been too small to tell from rounding."""
@@ -107,7 +109,7 @@ class Newton:
             beta = self.course.inside(local.moved(fraction * local.step))
             sums = system.sums(beta) if self._coasts or fraction < 1 else self._sums(local, beta)
             step = local.inverse @ sums.total
-            left = local.length(step) / local.distance
+            left = local.length(step) / local.distance if local.distance else 1.0
             if near and not left < 0.5:
                 return None
             if left <= 1 - fraction / 4:
@@ -139,7 +141,9 @@ class Newton:
             except np.linalg.LinAlgError:
                 break
             before, length = length, local.length(step)
-            if not length < 0.5 * before or (reached is None and not local.length(local.inverse @ sums.total) < before):
+            if not length < 0.5 * before or (
+                reached is None and not local.length(local.inverse @ sums.total) < before
+            ):
                 break
             self._visit(beta := trial)
             reached = sums

@@ -11,12 +11,12 @@ from esteq._progress import progress
 from esteq._types import Array
 from esteq.engine.blame import not_finite
 from esteq.engine.system import System
-from esteq.errors import ConvergenceError, InputError
+from esteq.errors import ConvergenceError, EsteqError, InputError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import crossings, flow, shrink
 from esteq.solve.diagnosis import diagnose, diverging, on_bound
 from esteq.solve.local import Local
-from esteq.solve.methods import by_newton, by_secants, jumps_near, steps_from
+from esteq.solve.methods import by_newton, by_secants, jumps_near, sample_size, steps_from
 from esteq.solve.newton import Newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
@@ -53,7 +53,11 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
             local = None if local.is_saturated() else local
         if system.route.may_jump and (local is None or jumps_near(local)):
             with suppress(Stalled, np.linalg.LinAlgError):
-                secants = Secants(system, at, course) if local is None else Secants(local.system, at, course, steps_from(local))
+                secants = (
+                    Secants(system, at, course)
+                    if local is None
+                    else Secants(local.system, at, course, steps_from(local))
+                )
                 secants.measure()
                 if jumps := secants.jumps():
                     root = secants.root(jumps)
@@ -84,9 +88,32 @@ def _search(system: System, start: Array, course: Course) -> Root:
         failure = stall
     if failure.why == "out of steps" and course.max_iter is not None:
         raise diagnose(system, start, course, failure, failure.at)
+    if (
+        (size := sample_size(system, course))
+        and (few := system.subsample(size))
+        and few.size < system.size / 2
+    ):
+        with suppress(Stalled, EsteqError):  # the slower methods cost little on a sample
+            rough = _slowly(few, start, Course(course.names, course.bounds), failure)
+            if not rough.smoothed:
+                return by_newton(system, rough.params, course)
+            steps = np.linalg.lstsq(system.directions, rough.basis)[0] @ square_root(
+                rough.sandwich(rough.meat)
+            )
+            return by_secants(
+                system, rough.params, course, half_width(system) * steps * (few.size / system.size) ** 0.5
+            )
+    return _slowly(system, start, course, failure)
+
+
+def _slowly(system: System, start: Array, course: Course, failure: Stalled) -> Root:
     whole = system.k == 1 or (system.route.linear and failure.why == "singular")
     blocks = [] if whole else stages(dependence(system, start))
-    return _in_stages(system, start, course, blocks) if len(blocks) > 1 else _persist(system, start, course, failure)
+    return (
+        _in_stages(system, start, course, blocks)
+        if len(blocks) > 1
+        else _persist(system, start, course, failure)
+    )
 
 
 def _in_stages(system: System, beta: Array, course: Course, blocks: list[tuple[Array, Array]]) -> Root:
@@ -134,7 +161,9 @@ def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled
     if system.k == 1:
         found = crossings(system, start, course)
         place = int(abs(system.directions[:, 0]).argmax())
-        found = [beta for beta in found if beta[place] * start[place] > 0] or found  # as a scale keeps its sign
+        found = [
+            beta for beta in found if beta[place] * start[place] > 0
+        ] or found  # as a scale keeps its sign
         if len(found) > 1:
             raise ConvergenceError(
                 f"There are several roots, with {course.names[place]!r} near "

@@ -18,13 +18,16 @@ from esteq.engine.system import Block, System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump, find_jump, mixture, rows_at
 from esteq.solve.root import Root
-from esteq.solve.sweeps import exact_crossing, near_crossing
+from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
 
 _INNER = 0.05
+ALPHA = 1
+ROWS = 4
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
-rounded data, or for a lasso penalty at zero. The estimate stands, but it has no normal limit and so no valid standard error.
+rounded data, or for a lasso penalty at zero. The estimate stands, but it has no normal limit and so no \
+valid standard error.
 Estimate something smooth instead, such as the share at or below a fixed value:
     def psi(y, share):
         return (y <= 3) - share
@@ -82,7 +85,9 @@ class Secants:
         # An equation without data, once solved, is the same speck of rounding in every row.
         speck = (abs(self.total) > 0.999 * self.spread * self.system.nobs**0.5) & (self.spread < 1e-9)
         self.varies = (self.spread > 0) & ~speck
-        self._whitening = np.linalg.inv(square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)])))
+        self._whitening = np.linalg.inv(
+            square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)]))
+        )
 
     def _total(self, step: Array) -> Array:
         return self.system.total(self.beta + self.basis @ step)
@@ -115,7 +120,13 @@ class Secants:
             if low > 0 and high < np.inf:
                 factor = (low * high) ** 0.5
             else:
-                factor *= np.clip(1.5 / size, 2, 100) if 0 < size < 1 else 100 if size < 1 else 1 / min(2 * size, 100)
+                factor *= (
+                    np.clip(1.5 / size, 2, 100)
+                    if 0 < size < 1
+                    else 100
+                    if size < 1
+                    else 1 / min(2 * size, 100)
+                )
             factor = max(factor, least)
         if found is None:
             raise Stalled("singular", self.beta)
@@ -146,7 +157,7 @@ class Secants:
             return powers.sum(axis=0) if block.freq is None else block.freq @ powers
 
         varies, whitening, rows = self.varies, self._whitening, np.full(len(self.total), np.inf)
-        rows[varies] = 4 / self.system.reduce(self.beta, fourth_powers)
+        rows[varies] = ROWS / self.system.reduce(self.beta, fourth_powers)
         return half_width(self.system, rows)
 
     def measure(self) -> None:
@@ -160,7 +171,9 @@ class Secants:
             steps[:, place] *= factor * more
             factor, self._scaled = factor if place else more, True
         moves = (self.basis @ steps)[self.basis.any(axis=1)]
-        if not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11:  # only rounding answers to one
+        if (
+            not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11
+        ):  # only rounding answers to one
             raise Stalled("singular", self.beta)
         self._spans = steps
         self._adopt(changes, steps, self._widths)
@@ -229,11 +242,23 @@ class Secants:
         else:
             beta = np.mean(points[20:], axis=0)
         self._move_to(beta)
+        if (
+            self.system.k <= 6 and self.system.size <= 20_000
+        ):  # with more rows, the corner is that near already
+            corner = self.course.inside(
+                by_cuts(self.system, beta, self.steps, np.sign(self.bread.diagonal()))
+            )
+            shift = np.linalg.lstsq(self.basis @ self.steps, corner - beta)[0]
+            if np.linalg.norm(shift) < 0.3 and self._size(self.system.total(corner)) < 1:
+                self._move_to(corner)
         self.measure()
 
     def changes_sign(self, within: float) -> bool:
         """Whether each equation takes both signs within this share of the secants' steps."""
-        if self._size(self.total) <= within and (abs(self.inverse @ self.total) <= 2 * within * self.se).all():
+        if (
+            self._size(self.total) <= within
+            and (abs(self.inverse @ self.total) <= 2 * within * self.se).all()
+        ):
             return True
         totals = [self._total(sign * within * step) for step in self._spans.T for sign in (-1, 1)]
         totals += [self.system.total(self.beta * (1 + sign * 1e-12)) for sign in (-1, 1)]
@@ -263,7 +288,9 @@ class Secants:
         if withheld is None and not self._settle():
             withheld = _UNSETTLED
         steps = max(len(self.course.history) - 1, 0)
-        root = Root(self.system, self.beta, self.course.names, self.total, self.bread, self.inverse, self.meat, steps)
+        root = Root(
+            self.system, self.beta, self.course.names, self.total, self.bread, self.inverse, self.meat, steps
+        )
         return replace(root, smoothed=True, withheld=withheld)
 
     def _is_atom(self, jump: Jump) -> bool:
@@ -295,8 +322,8 @@ class Secants:
                 breads: list[Array] = []
                 for turn in range(8):
                     before, steps = self.se, self.steps @ _rotation(len(identity), turn)
-                    changes = [(self._change(step) - self._change(_INNER * step)) for step in steps.T]
-                    breads.append(np.linalg.solve((1 - _INNER) * steps.T, changes).T)
+                    changes = [(self._change(step) - ALPHA * self._change(_INNER * step)) for step in steps.T]
+                    breads.append(np.linalg.solve((1 - ALPHA * _INNER) * steps.T, changes).T)
                     self._adopt(np.mean(breads[len(breads) // 3 :], axis=0), identity, width)
                     if turn and np.allclose(self.se, before, rtol=0.02 if turn < 4 else 0.08, atol=0):
                         return True

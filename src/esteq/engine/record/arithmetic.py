@@ -33,8 +33,8 @@ def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, kee
     axes = _axes(x, axis)
     if ufunc is np.multiply and x.deps >= BETA:  # factor by factor, which has a derivative at zero too
         for place in sorted(axes, reverse=True):
-            reduced = functools.reduce(np.multiply, np.moveaxis(Traced(x), place, 0))
-            x = ops.reshape(as_node(reduced), (*x.shape[:place], 1, *x.shape[place + 1 :]))
+            product = math.prod(Traced(ops.move(x, place, 0)))
+            x = ops.reshape(as_node(product), (*x.shape[:place], 1, *x.shape[place + 1 :]))
         reduced = ops.reshape(x, tuple(size for place, size in enumerate(x.shape) if place not in axes))
     else:
         reduced = ops.reduce(ufunc, x, axes)
@@ -42,19 +42,32 @@ def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, kee
     return Traced(ops.reshape(reduced, kept) if keepdims else reduced)
 
 
-for _ufunc, _functions in {
+_REDUCTIONS: dict[Any, list[Any]] = {
     np.add: [np.sum],
     np.multiply: [np.prod],
     np.maximum: [np.max, np.amax],
     np.minimum: [np.min, np.amin],
     np.logical_and: [np.all],
     np.logical_or: [np.any],
-}.items():
+}
+for _ufunc, _functions in _REDUCTIONS.items():
     FUNCTIONS.update(dict.fromkeys(_functions, partial(_reduce, _ufunc)))
     FUNCTIONS[_ufunc.reduce] = lambda x, axis=0, ufunc=_ufunc, **options: _reduce(ufunc, x, axis, **options)
 
-for _ufunc in (np.add, np.subtract, np.multiply, np.divide, np.less, np.less_equal, np.greater, np.greater_equal, np.equal):
-    FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(_value(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b)
+for _ufunc in (
+    np.add,
+    np.subtract,
+    np.multiply,
+    np.divide,
+    np.less,
+    np.less_equal,
+    np.greater,
+    np.greater_equal,
+    np.equal,
+):
+    FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(
+        _value(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b
+    )
 
 
 @stands_for(np.mean)
@@ -64,7 +77,9 @@ def _mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 @stands_for(np.var)
 def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return np.sum((x - _mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
+    return np.sum((x - _mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / (
+        _count(x, axis) - ddof
+    )
 
 
 @stands_for(np.average)
@@ -176,6 +191,19 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
     return default
 
 
+FUNCTIONS[np.choose] = lambda a, choices: _select(
+    [a == place for place in range(len(choices))], list(choices)
+)
+FUNCTIONS[np.linspace] = lambda a, b, num=50: a + np.multiply.outer(np.linspace(0, 1, num), b - a)
+
+
+@stands_for(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if not isinstance(a, Traced) or a.ndim != 2:
+        raise NotImplementedError
+    a.assign(_where(np.eye(*a.shape, dtype=bool), val, a))
+
+
 @stands_for(np.clip)
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for ufunc, bound in ((np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)):
@@ -209,7 +237,9 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 
 @stands_for(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
-    return functools.reduce(lambda value, coefficient: value * x + coefficient, p, np.zeros_like(_value(x), float))
+    return functools.reduce(
+        lambda value, coefficient: value * x + coefficient, p, np.zeros_like(_value(x), float)
+    )
 
 
 @stands_for(np.vander)
@@ -226,7 +256,9 @@ def _lookup(function: Callable[..., Any], x: Any, table: Any) -> Node:
 FUNCTIONS[np.isin] = lambda x, table, invert=False: _lookup(partial(np.isin, invert=invert), x, table)
 FUNCTIONS[np.digitize] = lambda x, bins, right=False: _lookup(partial(np.digitize, right=right), x, bins)
 FUNCTIONS[np.searchsorted] = lambda a, v, side="left": _lookup(lambda v, a: np.searchsorted(a, v, side), v, a)
-FUNCTIONS[np.sinc] = lambda x: np.sin(np.pi * np.where(x == 0, 1e-20, x)) / (np.pi * np.where(x == 0, 1e-20, x))
+FUNCTIONS[np.sinc] = lambda x: (
+    np.sin(np.pi * np.where(x == 0, 1e-20, x)) / (np.pi * np.where(x == 0, 1e-20, x))
+)
 
 
 @stands_for(np.interp)
@@ -239,7 +271,9 @@ def _interp(x: Any, xp: Any, fp: Any) -> Any:
 
 
 for _function in (np.argsort, np.argmax, np.argmin):
-    FUNCTIONS[_function] = lambda x, *args, f=_function, **o: ops.discrete(lambda v: f(v, *args, **o), as_node(x))
+    FUNCTIONS[_function] = lambda x, *args, f=_function, **o: ops.discrete(
+        lambda v: f(v, *args, **o), as_node(x)
+    )
 
 
 @stands_for(np.sort)

@@ -17,13 +17,13 @@ from esteq.engine.partitioned.system import Dataset, Partitioned
 from esteq.engine.psi import Psi
 from esteq.errors import InputError, unknown
 from esteq.inputs.arrays import as_data
-from esteq.inputs.formula import Evaluated, NoRows, factors_of, require_own_row
+from esteq.inputs.formula import NoRows, factors_of, require_own_row
 from esteq.inputs.formula_terms import Factor, parse
+from esteq.inputs.jobs import StaysHome
 from esteq.inputs.lazy import is_lazy
 from esteq.inputs.params import flatten
 from esteq.inputs.partitions import Partitions, Piece, take
 from esteq.inputs.rows import Rows, as_freq, as_weights
-from esteq.inputs.jobs import StaysHome
 from esteq.models.partitioned.terms import one_of_each_level, pooled_moments, require_row_wise
 from esteq.models.sample import Arguments, Design, Learnt, Sample, read
 from esteq.models.source import complete_rows

@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.choose import choose
 from esteq.engine.partitioned.census import Part
 from esteq.engine.partitioned.system import Dataset
 from esteq.errors import InputError
 from esteq.inputs.lazy import by_partition_refusal, is_lazy
+from esteq.inputs.matrices import dense
 from esteq.inputs.partitions import Partitions, Piece
 from esteq.models import effects
 from esteq.models.glm import GLMFit
-from esteq.models.least_squares import dense
 from esteq.models.ols import OLSFit, normal_loglik
 from esteq.models.partitioned.reading import Whole, narrowed
 from esteq.models.regression import Regression
@@ -63,7 +62,9 @@ def _view(kind: type[Regression], state: dict[str, Any], sample: Sample, data: A
 def over_parts(root: Root, f: Callable[..., Any]) -> Any:
     """The sum of `f(root, sample, *data)` over the partitions in which a row counts."""
     root, dataset = replace(root, sealed=False), root.system.dataset  # type: ignore[attr-defined]
-    return dataset.add(lambda _, part: f(root, part.source, *part.data.values()) if len(part.counted) else None)
+    return dataset.add(
+        lambda _, part: f(root, part.source, *part.data.values()) if len(part.counted) else None
+    )
 
 
 class PartitionedRegression(Fit):
@@ -142,7 +143,9 @@ class PartitionedRegression(Fit):
         if source is None or not hasattr(type(new), "columns"):
             return new
         offsets = source.offset_variables if offset is None else [offset] * isinstance(offset, str)
-        return narrowed(new, [*self._sample.designs["X"].encoding.variables, *offsets] or [str(new.columns[0])])
+        return narrowed(
+            new, [*self._sample.designs["X"].encoding.variables, *offsets] or [str(new.columns[0])]
+        )
 
     def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`."""
@@ -156,9 +159,9 @@ class PartitionedRegression(Fit):
         mass, table = self._sum(sums)
         return self._viewer(self._sample)._averages(names, table / mass, "Average predictions")
 
-    def with_cov(self, cov: Any = None, *, cluster: Any = None) -> Self:
-        """The same estimates with another covariance, whose columns may be names in the frame."""
-        return super().with_cov(self._whole.resolve(choose(cov, cluster, self._model)))
+    def _chosen(self, cov: Any, cluster: Any) -> Any:
+        """A covariance whose columns may be names in the frame."""
+        return self._whole.resolve(super()._chosen(cov, cluster))
 
     def _details(self) -> list[tuple[str, str]]:
         census = self._whole.census
@@ -177,10 +180,14 @@ class PartitionedOLS(PartitionedRegression):
         middle = y.mean()  # about which sums of squares lose no digits
 
         def sums(fit: Any) -> Array:
-            (y, X), counts, weights = fit._data, fit._sample.counts, fit._sample.weights
+            (y, X), weights = fit._data, fit._sample.weights
             rows = np.ones(len(y)), y - middle, (y - middle) ** 2, abs(X @ constant - 1) > 1e-7
-            logs = 0 if weights is None else fit._total(np.log(np.where(weights > 0, weights, 1)), fit.freq)
-            return np.array([fit.rss, logs, *(fit._total(values, counts) for values in rows)])
+            logs = (
+                0
+                if weights is None
+                else fit._sample.total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
+            )
+            return np.array([fit.rss, logs, *(fit._sample.total(values) for values in rows)])
 
         rss, logs, mass, first, second, misses = self._sum(sums)
         shift = -middle if misses else first / mass
@@ -198,7 +205,7 @@ class PartitionedOLS(PartitionedRegression):
     def _leverage(self) -> float:
         def total(fit: Any) -> float:
             first, second = fit._solved(fit._sample.X)
-            return fit._total(np.einsum("ij,ij->i", first, dense(second)), fit._sample.counts)
+            return fit._sample.total(np.einsum("ij,ij->i", first, dense(second)))
 
         return self._sum(total)
 
