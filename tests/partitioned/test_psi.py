@@ -124,13 +124,9 @@ def test_gmm(frame, steps, mean):
         data = d["visits"], d[["one", "x"]], d[["one", "z1", "z2"]]
         return esteq.gmm(psi, *data, init=[0, 0], steps=steps, cluster=d["firm"], center=steps == 2)
 
-    ours, memory = both(cut_less(frame), call, rtol=1e-7)
+    ours, memory = both(frame, call, rtol=1e-7)
     if steps != 1:
         assert_allclose(ours.j_test().statistic, memory.j_test().statistic, 1e-6)
-
-
-def cut_less(frame):
-    return frame[["visits", "one", "x", "z1", "z2", "firm"]]
 
 
 def test_homoskedastic_and_compare(frame):
@@ -239,7 +235,7 @@ def test_bad_input_is_named(frame):
         logit(cut(frame), cluster=spoilt("firm", np.nan)["firm"])
     with pytest.raises(InputError, match="unequal lengths: y has 3,000 rows and X has 4,000"):
         esteq.fit(logistic, cut(frame, (0, 3000))["y"], cut(frame)[COLUMNS], init=ZERO)
-    with pytest.raises(InputError, match="indexes of .* differ"):
+    with pytest.raises(InputError, match=r"indexes of .* differ"):
         esteq.fit(logistic, cut(frame[::-1])["y"], cut(frame)[COLUMNS], init=ZERO)
     with pytest.raises(InputError, match="no rows"):
         logit(cut(frame, (0, 0, 0)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from esteq.errors import InputError
@@ -15,16 +14,7 @@ def is_lazy(value: Any) -> bool:
 
 def holds_lazy(*values: Any) -> bool:
     """Whether any of these, or any item of a dict among them, is lazy."""
-    for value in values:
-        if is_lazy(value) or (isinstance(value, Mapping) and holds_lazy(*value.values())):
-            return True
-    return False
-
-
-def require_in_memory(what: str, why: str, *values: Any, instead: str = "") -> None:
-    """Refuse Dask data for a computation that cannot be split by rows."""
-    if holds_lazy(*values):
-        raise InputError(by_partition_refusal(what, why, instead))
+    return any(is_lazy(value) or (isinstance(value, dict) and holds_lazy(*value.values())) for value in values)
 
 
 def by_partition_refusal(what: str, why: str, instead: str = "") -> str:
