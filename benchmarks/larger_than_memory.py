@@ -36,7 +36,9 @@ def write(number, folder):
     shock = 0.5 * np.random.default_rng(2**40).standard_normal(CLUSTERS)
     y = (rng.random(ROWS_PER_FILE) < expit(X @ SLOPES + shock[site])).astype(np.int8)
     path = Path(folder) / f"{number:05}.parquet"
-    pd.DataFrame(X, columns=NAMES).assign(y=y, site=site).to_parquet(path, compression=None, use_dictionary=False)
+    pd.DataFrame(X, columns=NAMES).assign(y=y, site=site).to_parquet(
+        path, compression=None, use_dictionary=False
+    )
     return path
 
 
@@ -96,7 +98,9 @@ def main():
         paths = client.gather(client.map(write, range(max(files)), folder=folder))
         limit = options.workers * options.memory * 1e9
         measure(client, paths[: 2 * options.workers], limit)  # so that imports are not timed
-        print("| Rows | Parquet | × workers' memory | Passes | Time | Per row | Peak, workers | Peak, client |")
+        print(
+            "| Rows | Parquet | × workers' memory | Passes | Time | Per row | Peak, workers | Peak, client |"
+        )
         print("|--:" * 8 + "|")
         for count in files:
             print(measure(client, paths[:count], limit), flush=True)

@@ -26,8 +26,13 @@ def race(client, n, p):
 
     def held(array):
         pieces = np.array_split(array, 2 * WORKERS)
-        futures = [client.scatter(piece, workers=address) for piece, address in zip(pieces, 2 * addresses, strict=True)]
-        return da.concatenate([da.from_delayed(f, x.shape, x.dtype) for f, x in zip(futures, pieces, strict=True)])
+        futures = [
+            client.scatter(piece, workers=address)
+            for piece, address in zip(pieces, 2 * addresses, strict=True)
+        ]
+        return da.concatenate(
+            [da.from_delayed(f, x.shape, x.dtype) for f, x in zip(futures, pieces, strict=True)]
+        )
 
     addresses = list(client.nthreads())
     lazy = client.persist([held(y), held(X)])
@@ -47,6 +52,9 @@ def races():
     from dask.distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(n_workers=WORKERS, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=WORKERS, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
         yield race(client, 10_000_000, 10)
         yield race(client, 4_000_000, 40)

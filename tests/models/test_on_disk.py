@@ -18,7 +18,9 @@ def logistic(y, X, beta):
 
 CALLS = {
     "fit": lambda y, X: esteq.fit(logistic, y, X, init=np.zeros(X.shape[1]), cluster=np.arange(len(y)) % 50),
-    "mle": lambda y, X: esteq.mle(lambda y, X, b: y * (X @ b) - np.exp(X @ b), y, X, init=np.zeros(X.shape[1])),
+    "mle": lambda y, X: esteq.mle(
+        lambda y, X, b: y * (X @ b) - np.exp(X @ b), y, X, init=np.zeros(X.shape[1])
+    ),
     "ols": lambda y, X: esteq.ols(y, X, cov="model"),
     "logit": lambda y, X: esteq.glm(y, X, family="binomial"),
     "gamma": lambda y, X: esteq.glm(y + 1, X, family="gamma", link="identity"),
@@ -67,7 +69,9 @@ def test_effects_on_a_memmap_of_integers(tmp_path):
     X = np.column_stack([np.ones(300, int), rng.integers(9, size=300)])
     np.save(tmp_path / "X.npy", X)
     y = rng.poisson(np.exp(X[:, 1] / 5))
-    ours, theirs = (esteq.glm(y, x, family="poisson") for x in (np.load(tmp_path / "X.npy", mmap_mode="r"), X))
+    ours, theirs = (
+        esteq.glm(y, x, family="poisson") for x in (np.load(tmp_path / "X.npy", mmap_mode="r"), X)
+    )
     assert_allclose(ours.marginal_effects().params, theirs.marginal_effects().params)
     assert_allclose(ours.predict().se, theirs.predict().se)
 

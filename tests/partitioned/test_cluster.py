@@ -88,9 +88,12 @@ def test_clustered_logistic_from_parquet_in_five_passes(client, tmp_path, monkey
     frame = pd.DataFrame(rng.normal(size=(n, 3)), columns=list("abc")).assign(site=rng.integers(500, size=n))
     frame["y"] = rng.random(n) < expit(frame["a"] - 0.5 * frame["b"] + np.sin(frame["site"]))
     frame = frame.sort_values("y", ignore_index=True)
-    cut(frame, (0, 1000, *range(100_000, n + 1, 50_000))).to_parquet(tmp_path, compute_kwargs={"scheduler": "sync"})
+    cut(frame, (0, 1000, *range(100_000, n + 1, 50_000))).to_parquet(
+        tmp_path, compute_kwargs={"scheduler": "sync"}
+    )
     ours, memory = (
-        esteq.glm("y ~ a + b + c", d, family="binomial", cluster="site") for d in (dd.read_parquet(tmp_path), frame)
+        esteq.glm("y ~ a + b + c", d, family="binomial", cluster="site")
+        for d in (dd.read_parquet(tmp_path), frame)
     )
     same(ours, memory)
     assert ours.passes <= 5
@@ -147,5 +150,7 @@ def test_tasks_carry_no_data(frame, monkeypatch):
 
 
 def test_import_does_not_load_dask():
-    code = "import sys, esteq; esteq.fit(lambda y, m: y - m, [1, 2, 4], init=0); sys.exit('dask' in sys.modules)"
+    code = (
+        "import sys, esteq; esteq.fit(lambda y, m: y - m, [1, 2, 4], init=0); sys.exit('dask' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

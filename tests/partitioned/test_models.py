@@ -48,7 +48,9 @@ def agree(ours, memory, *names):
     ],
 )
 def test_ols_with_a_formula(gappy, terms):
-    ours, memory = both(gappy, lambda d: esteq.ols(f"wage ~ {terms}", d, weights="w", freq="f", cluster="name"))
+    ours, memory = both(
+        gappy, lambda d: esteq.ols(f"wage ~ {terms}", d, weights="w", freq="f", cluster="name")
+    )
     agree(ours, memory, "rss", "sigma2", "r2", "r2_adj", "loglik", "fitted", "residuals")
     assert dict(ours._facts())["Missing"].split(":")[0] == dict(memory._facts())["Missing"].split(":")[0]
 
@@ -62,7 +64,9 @@ def test_other_covariances_by_name(gappy):
 
 def test_wildcard_ridge_and_categories_in_each_partitions_own_order(frame):
     def call(d):
-        return esteq.ols("wage ~ .", d[["wage", "g", "x", "firm"]].astype({"g": "category"}), ridge=50, cluster="firm")
+        return esteq.ols(
+            "wage ~ .", d[["wage", "g", "x", "firm"]].astype({"g": "category"}), ridge=50, cluster="firm"
+        )
 
     agree(*both(frame, call), "df_resid", "r2")
 
@@ -98,7 +102,9 @@ def test_models_on_arrays(frame):
 
 
 def test_a_rare_dummy_and_a_rare_outcome(frame):
-    rare = frame.assign(d=frame.index.isin([1001, 1002, 1003]) * 1.0, y=frame.index.isin([1002, 3000, 3002]) * 1)
+    rare = frame.assign(
+        d=frame.index.isin([1001, 1002, 1003]) * 1.0, y=frame.index.isin([1002, 3000, 3002]) * 1
+    )
     both(rare, lambda d: esteq.glm(d["y"], d[["one", "d"]], family="binomial", link="cauchit"))
 
 

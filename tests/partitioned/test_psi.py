@@ -1,6 +1,7 @@
 """A user's own ψ on Dask data gives the answer in memory, or is refused."""
 
 import pickle
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -55,7 +56,11 @@ def test_each_argument_chunked_its_own_way(frame):
     for data, weights, cluster in [
         ((da.from_array(y, 333), da.from_array(X, (1500, 2))), frame["w"], list(frame["name"])),
         ((cut(frame, others)["y"], cut(frame)[COLUMNS].values), cut(frame)["w"], cut(frame, others)["name"]),
-        ((y, cut(frame)[COLUMNS].values), da.from_array(frame["w"].to_numpy(), 77), cut(frame, (0, 4000))["name"]),
+        (
+            (y, cut(frame)[COLUMNS].values),
+            da.from_array(frame["w"].to_numpy(), 77),
+            cut(frame, (0, 4000))["name"],
+        ),
     ]:
         same(esteq.fit(logistic, *data, init=ZERO, weights=weights, cluster=cluster), memory)
 
@@ -109,7 +114,9 @@ def test_mle_and_minimize(frame):
     def loglik(y, X, beta):
         return y * (X @ beta) - np.logaddexp(0, X @ beta)
 
-    ours, memory = both(frame, lambda d: esteq.mle(loglik, d["y"], d[COLUMNS], init=ZERO, freq=d["f"], cov="model"))
+    ours, memory = both(
+        frame, lambda d: esteq.mle(loglik, d["y"], d[COLUMNS], init=ZERO, freq=d["f"], cov="model")
+    )
     assert_allclose(ours.loglik, memory.loglik, 1e-12)
     both(frame, lambda d: esteq.minimize(lambda y, m: np.sqrt(1 + (y - m) ** 2), d["wage"], init=0))
 
@@ -142,6 +149,23 @@ def test_a_psi_that_jumps(frame):
     ours, memory = (esteq.fit(lambda y, m: 0.5 - (y <= m), d["wage"], init=0) for d in (cut(frame), frame))
     assert abs(ours.params - memory.params) < 0.05 * memory.se
     assert_allclose(ours.se, memory.se, 0.05)
+
+
+def test_ready_made_equations(frame):
+    def effect(d):
+        W, treated, control = (d.assign(y=a)[["one", "y", "x"]] for a in (d["y"], 1, 0))
+        init = {"treated": 0, "control": 0, "propensity": np.zeros(2), "outcome": ZERO}
+        return esteq.fit(
+            esteq.equations.aipw, d["wage"], d["y"], d[["one", "x"]], W, treated, control, init=init
+        )
+
+    both(frame, effect)
+    median = partial(esteq.equations.quantile, tau=0.5)
+    ours, memory = (
+        esteq.fit(median, d["wage"], d[["one", "x"]], init=[0, 0])
+        for d in (cut(frame, (0, 999, 4000)), frame)
+    )
+    assert (abs(ours.params - memory.params) < 0.2 * memory.se).all()
 
 
 def test_scores_and_influence_are_lazy(frame):
@@ -223,7 +247,9 @@ def test_covariances_that_need_all_rows_are_refused(frame, cov):
 
 def test_bad_input_is_named(frame):
     def spoilt(column, value):
-        return cut(frame.astype({column: float}).assign(**{column: lambda d: d[column].mask(d.index == 2501, value)}))
+        return cut(
+            frame.astype({column: float}).assign(**{column: lambda d: d[column].mask(d.index == 2501, value)})
+        )
 
     with pytest.raises(InputError, match=r"partition 5: X\['x'\] has NaN.*row 2501"):
         logit(spoilt("x", np.nan))

@@ -47,7 +47,7 @@ class _Packer(cloudpickle.Pickler):
             return type(None), ()
         if isinstance(value, Portable):
             return _same, (value.function,)
-        special = sys.modules.get("scipy.special")
+        special: Any = sys.modules.get("scipy.special")
         if isinstance(value, np.ufunc) and getattr(special, value.__name__, None) is value:
             return getattr, (special, value.__name__)  # or pickle takes it from any module that imported it
         module: Any = sys.modules.get(value.__module__) if isinstance(value, FunctionType) else None

@@ -14,7 +14,9 @@ def is_lazy(value: Any) -> bool:
 
 def holds_lazy(*values: Any) -> bool:
     """Whether any of these, or any item of a dict among them, is lazy."""
-    return any(is_lazy(value) or (isinstance(value, dict) and holds_lazy(*value.values())) for value in values)
+    return any(
+        is_lazy(value) or (isinstance(value, dict) and holds_lazy(*value.values())) for value in values
+    )
 
 
 def by_partition_refusal(what: str, why: str, instead: str = "") -> str:

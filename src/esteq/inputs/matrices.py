@@ -39,7 +39,9 @@ def times(X: Any, beta: Array) -> Array:
 
 def across(X: Any, values: Array) -> Array:
     """Xᵀv."""
-    return X.T @ values if X.dtype == float else np.sum([b.T @ values[rows] for rows, b in _blocks(X)], axis=0)
+    return (
+        X.T @ values if X.dtype == float else np.sum([b.T @ values[rows] for rows, b in _blocks(X)], axis=0)
+    )
 
 
 def gram(X: Any, weights: Array | None = None) -> Array:

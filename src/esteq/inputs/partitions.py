@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -117,7 +117,7 @@ class Partitions(StaysHome):
     counted and cut afresh only if a pass finds that they do not.
     """
 
-    def __init__(self, columns: Mapping[Hashable, Any], names: Mapping[Hashable, str] | None = None) -> None:
+    def __init__(self, columns: Mapping[Any, Any], names: Mapping[Any, str] | None = None) -> None:
         self._columns = {key: _Column(value) for key, value in columns.items()}
         self._names = {key: str(key) for key in columns} | dict(names or {})
         widths = {key: _width(value) for key, value in columns.items() if is_lazy(value)}
@@ -143,10 +143,10 @@ class Partitions(StaysHome):
         self._count(self._columns)
         return sum(self.lengths or ())
 
-    def include(self, key: Hashable, value: Any, name: str) -> None:
+    def include(self, key: Any, value: Any, name: str) -> None:
         self._columns[key], self._names[key] = _Column(value), name
 
-    def _count(self, columns: Mapping[Hashable, _Column]) -> None:
+    def _count(self, columns: Mapping[Any, _Column]) -> None:
         unknown = [column for column in columns.values() if column.lengths is None]
         if unknown:
             self.passes += 1
@@ -155,7 +155,7 @@ class Partitions(StaysHome):
             for column in unknown:
                 column.lengths = [next(found) for _ in column.pieces]
 
-    def _align(self, columns: Mapping[Hashable, _Column], *, trusting: bool) -> None:
+    def _align(self, columns: Mapping[Any, _Column], *, trusting: bool) -> None:
         known = {tuple(column.lengths) for column in columns.values() if column.lengths is not None}
         lazy = [column for column in columns.values() if column.held is None]
         alike = len(known) <= 1 and all(len(column.pieces) == len(self) for column in lazy)
@@ -175,7 +175,7 @@ class Partitions(StaysHome):
             if column.lengths != lengths:
                 column.cut(lengths)
 
-    def _tasks(self, run: Callable[..., Any], f: Any, columns: Mapping[Hashable, _Column]) -> list[Any]:
+    def _tasks(self, run: Callable[..., Any], f: Any, columns: Mapping[Any, _Column]) -> list[Any]:
         keys, lengths = list(columns), self.lengths
         job = dask.delayed(Job(lambda *task: run(f, keys, lengths, *task)), traverse=False)
         call = dask.delayed(operator.call, name="esteq-partition", pure=False)
@@ -194,7 +194,7 @@ class Partitions(StaysHome):
         """
         others = {("beside", name): _Column(value) for name, value in (beside or {}).items()}
         self._names.update({key: key[1] for key in others})
-        columns: dict[Hashable, _Column] = {**self._columns, **others}
+        columns: dict[Any, _Column] = {**self._columns, **others}
         for trusting in (True, False):
             self._align(columns, trusting=trusting)
             self.passes += 1
@@ -204,12 +204,14 @@ class Partitions(StaysHome):
                 continue
         raise _changed()
 
-    def stack(self, f: Callable[[int, Piece], Any], lengths: Sequence[int] | None, shape: tuple[int, ...]) -> Any:
+    def stack(
+        self, f: Callable[[int, Piece], Any], lengths: Sequence[int] | None, shape: tuple[int, ...]
+    ) -> Any:
         """A Dask array of floats whose chunks are `f(number, piece)`, by default as long as the pieces."""
         import dask.array
 
         self._align(self._columns, trusting=len(self._columns) == 1 or lengths is not None)
-        sizes = lengths or self.lengths or [np.nan] * len(self)
+        sizes: Sequence[Any] = lengths or self.lengths or [np.nan] * len(self)
         tasks = zip(self._tasks(partial(_chunk, shape), f, self._columns), sizes, strict=True)
         return dask.array.concatenate([dask.array.from_delayed(t, (n, *shape), float) for t, n in tasks if n])
 
@@ -233,7 +235,7 @@ def _changed() -> InputError:
     )
 
 
-def _run(f: Any, keys: list[Hashable], lengths: list[int] | None, number: int, *values: Any) -> Any:
+def _run(f: Any, keys: list[Any], lengths: list[int] | None, number: int, *values: Any) -> Any:
     found = {value.shape[0] for value in values}
     if len(found) > 1 or (lengths is not None and found != {lengths[number]}):
         raise _Uneven
@@ -249,7 +251,7 @@ def _chunk(shape: tuple[int, ...], *task: Any) -> Any:
     return np.empty((0, *shape)) if rows is None else rows
 
 
-def _caught(f: Any, keys: list[Hashable], lengths: list[int] | None, number: int, *values: Any) -> Any:
+def _caught(f: Any, keys: list[Any], lengths: list[int] | None, number: int, *values: Any) -> Any:
     try:
         return _run(f, keys, lengths, number, *values)
     except _Uneven as error:

@@ -294,7 +294,9 @@ def as_matrix(value: Any, what: str, *, on_disk: bool = False) -> Design:
     ):
         got = f"{data.dtype} of shape {data.shape}" if isinstance(data, np.ndarray) else repr(value)[:60]
         raise InputError(f"{what} must be a matrix of numbers, with a row for each observation; got {got}.")
-    return Design(data if on_disk and isinstance(value, np.memmap) else data.astype(float, copy=False), labels)
+    return Design(
+        data if on_disk and isinstance(value, np.memmap) else data.astype(float, copy=False), labels
+    )
 
 
 def repeated(value: Any, n: int) -> Any:
@@ -315,7 +317,9 @@ def _from_arrays(
             f"{listing(named)} is given as text, which needs the form (formula, frame). "
             "Beside (y, X), pass the values themselves."
         )
-    found = {key: as_matrix(X, key, on_disk=on_disk) for key, X in matrices.items() if X is not None or key == "X"}
+    found = {
+        key: as_matrix(X, key, on_disk=on_disk) for key, X in matrices.items() if X is not None or key == "X"
+    }
     outcome = as_matrix(y, _name(y) or "y")
     rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
     columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}

@@ -199,11 +199,13 @@ def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, F
 def _two_levels(evaluated: Evaluated, formula: Formula) -> tuple[Any, Any] | None:
     """The categories of an outcome that has just two."""
     column = evaluated.values[formula.outcomes[0].text].column if len(formula.outcomes) == 1 else None
-    levels = column.remove_unused_categories().categories if isinstance(column, pd.Categorical) else ()
+    levels: Any = column.remove_unused_categories().categories if isinstance(column, pd.Categorical) else ()
     return (levels[0], levels[1]) if len(levels) == 2 else None
 
 
-def _outcome(evaluated: Evaluated, formula: Formula, levels: tuple[Any, Any] | None, notes: list[str]) -> Array | None:
+def _outcome(
+    evaluated: Evaluated, formula: Formula, levels: tuple[Any, Any] | None, notes: list[str]
+) -> Array | None:
     if not formula.outcomes:
         return None
     factor, *others = formula.outcomes
@@ -253,7 +255,9 @@ def from_formula(
     learnt: Learnt | None = None,
 ) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
     """The source, designs, columns and notes of a sample."""
-    parsed, evaluated, columns = complete_rows(formulas, data, given, covariance, learnt and learnt.state)
+    parsed, evaluated, columns = complete_rows(
+        formulas, data, given, covariance, learnt.state if learnt else None
+    )
     frame, counted = evaluated.frame, _counted(columns, partial=learnt is not None)
     evaluated.require_finite(counted)
     designs: dict[str, Design] = {}

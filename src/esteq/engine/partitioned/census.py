@@ -130,7 +130,7 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
             rows = part.in_piece(rows)
         weights, freq = part.weights, part.freq
         nobs = len(counted) if freq is None else round(freq[counted].sum())
-        mass = nobs if weights is None else weights.sum() if freq is None else weights @ freq
+        mass: Any = nobs if weights is None else weights.sum() if freq is None else weights @ freq
         sampling = weights is not None and bool(((weights != 0) & (weights != 1)).any())
         sample = {key: take(value, rows) for key, value in piece.items()}
         return [

@@ -208,7 +208,8 @@ def partitioned_system(
     extra: bool,
 ) -> Partitioned:
     """The system of a ψ some of whose arguments are Dask collections."""
-    given, names = {}, {}
+    given: dict[Any, Any] = {}
+    names: dict[Any, str] = {}
     for place, (name, value) in enumerate(zip(argument_names(function, len(data)), data, strict=True)):
         items = (
             {(place, key): value[key] for key in value} if isinstance(value, Mapping) else {(place,): value}

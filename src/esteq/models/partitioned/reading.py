@@ -55,7 +55,7 @@ class Reader:
             designs={role: values[role] for role in self.designs},
             columns={role: values[role] for role in self.columns},
             learnt=self.learnt,
-            **{role: values.get(role) for role in _KEYWORDS},
+            **{role: values[role] for role in _KEYWORDS if role in values},
             **self.options,
         )
 
@@ -65,7 +65,7 @@ class Reader:
         except NoRows as error:
             return _empty(error, piece)
         sample, data = (sample, ()) if arguments is None else arguments(sample)
-        kept = sample.source and sample.source.kept
+        kept = sample.source.kept if sample.source else None
         return Part(
             sample.rows,
             sample.weights,
@@ -110,10 +110,14 @@ class Whole(StaysHome):
     def dataset(self, arguments: Arguments, *, recount: bool = False) -> Dataset:
         """With `recount`, `arguments` may change which rows count, which takes a pass to find out."""
         read = partial(self.reader.part, arguments)
-        census = replace(take_census(self.partitions, read), gaps=self.census.gaps) if recount else self.census
+        census = (
+            replace(take_census(self.partitions, read), gaps=self.census.gaps) if recount else self.census
+        )
         return Dataset.of(self.partitions, census, read)
 
-    def pose(self, psi: Callable[..., Any], dataset: Dataset, init: Any, names: Sequence[str] | None) -> Problem:
+    def pose(
+        self, psi: Callable[..., Any], dataset: Dataset, init: Any, names: Sequence[str] | None
+    ) -> Problem:
         start, layout = flatten(init)
         system = Partitioned.of(Psi(psi, list(dataset.few(2)[0].values()), layout), dataset, start)
         require_rows(system)
@@ -129,7 +133,9 @@ class Whole(StaysHome):
 
     def tiny(self) -> Sample:
         """Two rows, which carry the encoding to the workers."""
-        return self.reader.sample({role: take(x, slice(0, 2)) for role, x in self.census.sample.piece.items()})
+        return self.reader.sample(
+            {role: take(x, slice(0, 2)) for role, x in self.census.sample.piece.items()}
+        )
 
 
 def narrowed(frame: Any, names: Any) -> Any:
@@ -144,7 +150,9 @@ def narrowed(frame: Any, names: Any) -> Any:
 def _factors(formulas: Mapping[str, Any], frame: Any, beside: Sequence[str]) -> list[Factor]:
     others = tuple(str(name) for name in frame.columns if name not in beside)
     parsed = [parse(text, others) for text in formulas.values() if isinstance(text, str)]
-    return factors_of(t for f in parsed for t in (f.outcomes, f.offsets, *(t for part in f.parts for t in part)))
+    return factors_of(
+        t for f in parsed for t in (f.outcomes, f.offsets, *(t for part in f.parts for t in part))
+    )
 
 
 def read_partitions(
@@ -159,7 +167,9 @@ def read_partitions(
     values, frame, dropping = {"y": y, "X": X, **designs, **given}, None, None
     if formula := isinstance(y, str):
         if not (is_lazy(X) and hasattr(type(X), "columns")):
-            raise InputError(f"A formula needs a data frame to take its columns from; got {type(X).__name__}.")
+            raise InputError(
+                f"A formula needs a data frame to take its columns from; got {type(X).__name__}."
+            )
         labels = covariance.columns if covariance else {}
         beside = [name for name in (*given.values(), *labels.values()) if isinstance(name, str)]
         factors = _factors({"y": y, **designs}, X, beside)
@@ -180,7 +190,9 @@ def read_partitions(
         parts = np.split(np.arange(len(origins)), np.flatnonzero(np.diff(origins)) + 1)
         for factor in factors:  # a statistic that is the same in both halves of each partition
             require_own_row(factor, sample.source.frame, sample.designs["X"].encoding.state, None, parts)
-        coded = {role: Design(None, encoding=d.encoding, levels=d.levels) for role, d in sample.designs.items()}
+        coded = {
+            role: Design(None, encoding=d.encoding, levels=d.levels) for role, d in sample.designs.items()
+        }
         reader = replace(reader, learnt=Learnt(sample.designs["X"].encoding.state, coded))
     whole = Whole(partitions, census, reader, frame)
     return replace(sample, covariance=covariance and whole.resolve(covariance), whole=whole)

@@ -62,7 +62,9 @@ def pooled_moments(learnt: Sequence[tuple[int, State]]) -> State:
     counts, pooled = np.array([count for count, _ in learnt]), {}
     for call, first in learnt[0][1].items():
         if "center" in first:
-            centres, scales = (np.array([state[call][key] for _, state in learnt]) for key in ("center", "scale"))
+            centres, scales = (
+                np.array([state[call][key] for _, state in learnt]) for key in ("center", "scale")
+            )
             centre, scale = counts @ centres / counts.sum(), None
             if first["scale"] is not None:
                 within = (counts - first["ddof"]) @ np.where(counts > 1, scales, 0) ** 2
