@@ -20,6 +20,7 @@ nav:
       - What is fast: routes.md
       - Ready-made equations: equations.md
       - GMM: gmm.md
+      - Dask: dask.md
       - Errors and their remedies: errors.md
   - Inference:
       - Choosing a covariance: covariances.md

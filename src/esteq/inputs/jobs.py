@@ -48,7 +48,7 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, Portable):
             return _same, (value.function,)
         special: Any = sys.modules.get("scipy.special")
-        if isinstance(value, np.ufunc) and getattr(special, value.__name__, None) is value:
+        if special and isinstance(value, np.ufunc) and getattr(special, value.__name__, None) is value:
             return getattr, (special, value.__name__)  # or pickle takes it from any module that imported it
         module: Any = sys.modules.get(value.__module__) if isinstance(value, FunctionType) else None
         with _registry:
