@@ -1,15 +1,14 @@
-"""A misspelt keyword is an error that suggests the nearest name."""
+"""The checks that every entry point makes before it reads the data."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+from esteq._keywords import checks_keywords
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
-from esteq.errors import unknown
 from esteq.inputs.lazy import holds_lazy
 
 P = ParamSpec("P")
@@ -25,14 +24,10 @@ def _refuse_early(keywords: Mapping[str, Any]) -> None:
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
     """Check a public function's keywords before it runs."""
-    parameters = inspect.signature(function).parameters.values()
-    known = dict.fromkeys(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
 
+    @checks_keywords
     @functools.wraps(function)
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
-        for name in keywords:
-            if name not in known:
-                raise unknown("keyword", name, known)
         if holds_lazy(*args):
             _refuse_early(keywords)
         return function(*args, **keywords)

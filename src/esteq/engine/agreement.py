@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-
-
-def dense(matrix: Any) -> Array:
-    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+from esteq.inputs.matrices import dense
 
 
 def departure(actual: Any, other: Any) -> Array:

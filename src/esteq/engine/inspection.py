@@ -9,12 +9,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine import kernels
-from esteq.engine.agreement import dense
 from esteq.engine.analysis import Analysis
 from esteq.engine.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
 from esteq.engine.plan import Plan
 from esteq.engine.program import Program
 from esteq.engine.route import Change
+from esteq.inputs.matrices import dense
 
 _CASTS = (kernels.as_float, kernels.as_int, np.negative)
 _NAN_TESTS = (np.isnan, np.isfinite, np.isinf)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.agreement import dense
 from esteq.engine.returns import side_by_side
+from esteq.inputs.matrices import dense
 
 Kernel = Callable[..., Any]
 

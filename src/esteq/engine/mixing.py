@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import agree, dense, departure, nudged, spread_rows
+from esteq.engine.agreement import agree, departure, nudged, spread_rows
 from esteq.engine.batching import Batched
 from esteq.engine.route import Change, Route
 from esteq.errors import PsiError
+from esteq.inputs.matrices import dense
 
 _EVERY_ROW = """\
 Each row of psi depends on the other rows{where}, as it does with x.mean(), w / w.sum(), a risk set, or an \

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import agree, dense
+from esteq.engine.agreement import agree
 from esteq.engine.differences import extrapolate, find_step
 from esteq.engine.limits import require_memory
 from esteq.engine.psi import Psi
@@ -19,6 +19,7 @@ from esteq.engine.returns import Arrangement
 from esteq.engine.route import Change, Factors, Partial, Selection, Want
 from esteq.errors import EsteqError
 from esteq.inputs.arrays import Table
+from esteq.inputs.matrices import dense
 
 
 @dataclass(eq=False)

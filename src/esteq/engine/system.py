@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import dense, nudged, spread_rows
+from esteq.engine.agreement import nudged, spread_rows
 from esteq.engine.mixing import require_independent
 from esteq.engine.pool import map_sum
 from esteq.engine.route import Factors, Point, Route, Selection, Want
+from esteq.inputs.matrices import dense, gram, scale_rows
 from esteq.inputs.rows import Rows
 
 EPS = float(np.finfo(float).eps)
@@ -30,10 +31,6 @@ class Sums(NamedTuple):
 
 def _product(first: Array | None, second: Array | None) -> Array | None:
     return first if second is None else second if first is None else first * second
-
-
-def _scale_rows(matrix: Any, by: Array | None) -> Any:
-    return matrix if by is None else matrix * by[:, None]
 
 
 def _combined(values: Any, by: Array | None) -> Any:
@@ -75,22 +72,18 @@ class Block:
         return self._factors
 
     def _weighted(self, scores: Any) -> Any:
-        return _scale_rows(_combined(scores, self._system.left), self.weights)
+        return scale_rows(_combined(scores, self._system.left), self.weights)
 
     def _projected(self, factors: Factors) -> Factors:
         system, (left, right, predictors) = self._system, factors
         right = right if system.right is None else _combined(right, system.right.T)
-        return Factors(_scale_rows(_combined(left, system.left), self.weights), right, predictors)
-
-    def _meat(self, scores: Any) -> Array:
-        scores = _scale_rows(scores, None if self.freq is None else np.sqrt(self.freq))
-        return dense(scores.T @ scores)
+        return Factors(scale_rows(_combined(left, system.left), self.weights), right, predictors)
 
     def _sums(self, want: Want) -> tuple[Any, ...]:
         """Sum first and project after, which is fast."""
         weights, left = _product(self.weights, self.freq), self._system.left
         total, jacobian, scores, error = self._point.sums(self._rows, weights, want)
-        meat = self._meat(_scale_rows(scores, self.weights)) if want.scores else None
+        meat = gram(scale_rows(scores, self.weights), self.freq) if want.scores else None
         if left is None:
             return total, jacobian, meat, None if error is None else abs(error)
         return (
@@ -102,8 +95,8 @@ class Block:
 
     def _precise_sums(self, want: Want) -> tuple[Any, ...]:
         """Project each row before summing, so that an ill-conditioned design is never squared."""
-        total = _scale_rows(self.scores, self.freq).sum(axis=0)
-        meat = self._meat(self.scores) if want.scores else None
+        total = scale_rows(self.scores, self.freq).sum(axis=0)
+        meat = gram(self.scores, self.freq) if want.scores else None
         if not want.jacobian:
             return total, None, meat, None
         if self._system.route.name == "numeric":
@@ -111,8 +104,8 @@ class Block:
             return total, jacobian, meat, error
         raw = self._point.factors(self._rows)
         left, right, _ = self._projected(raw)
-        left = _scale_rows(left, self.freq)
-        raw_left = _scale_rows(raw.left, _product(self.weights, self.freq))
+        left = scale_rows(left, self.freq)
+        raw_left = scale_rows(raw.left, _product(self.weights, self.freq))
         left_size, right_size, raw_left_size, raw_right_size = (
             np.sqrt(np.einsum("kij,kij->kj", part, part)) for part in (left, right, raw_left, raw.right)
         )

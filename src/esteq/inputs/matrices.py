@@ -11,7 +11,7 @@ from esteq.inputs.arrays import is_sparse
 
 
 def dense(X: Any) -> Array:
-    return X.toarray() if is_sparse(X) else X
+    return X.toarray() if type(X) is not np.ndarray and is_sparse(X) else X
 
 
 def scale_rows(X: Any, by: Array | None) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.system import EPS, Sums, System
+from esteq.inputs import matrices
 from esteq.solve.course import Course, Stalled
 from esteq.solve.root import Root
 
@@ -55,11 +56,7 @@ def is_definite(system: System, bread: Array) -> bool:
         assert system.left is not None and system.right is not None
         used = system.right.any(axis=1)
         bread = np.linalg.solve(system.left[:, used].T, system.right[used]).T @ bread
-    try:
-        np.linalg.cholesky(bread + bread.T)
-    except np.linalg.LinAlgError:
-        return False
-    return True
+    return matrices.is_definite(bread + bread.T)
 
 
 class Local:

@@ -21,8 +21,6 @@ from esteq.solve.root import Root
 from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
 
 _INNER = 0.05
-ALPHA = 1
-ROWS = 4
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
@@ -157,7 +155,7 @@ class Secants:
             return powers.sum(axis=0) if block.freq is None else block.freq @ powers
 
         varies, whitening, rows = self.varies, self._whitening, np.full(len(self.total), np.inf)
-        rows[varies] = ROWS / self.system.reduce(self.beta, fourth_powers)
+        rows[varies] = 16 / self.system.reduce(self.beta, fourth_powers)
         return half_width(self.system, rows)
 
     def measure(self) -> None:
@@ -313,7 +311,7 @@ class Secants:
         """Iterate the secants and the covariance together, with narrower ones if the data are too few.
 
         The breads of several rounds, each turned another way, are averaged. The innermost part of each secant
-        is left out, because a root draws rows to the jump that would not otherwise be there.
+        counts half, because a root draws rows to the jump that would otherwise lie only near it.
         """
         identity, start, width = np.eye(self.system.k), self.bread, self._widths
         while width.max() > 0.45:
@@ -322,8 +320,8 @@ class Secants:
                 breads: list[Array] = []
                 for turn in range(8):
                     before, steps = self.se, self.steps @ _rotation(len(identity), turn)
-                    changes = [(self._change(step) - ALPHA * self._change(_INNER * step)) for step in steps.T]
-                    breads.append(np.linalg.solve((1 - ALPHA * _INNER) * steps.T, changes).T)
+                    changes = [(self._change(step) - self._change(_INNER * step) / 2) for step in steps.T]
+                    breads.append(np.linalg.solve((1 - _INNER / 2) * steps.T, changes).T)
                     self._adopt(np.mean(breads[len(breads) // 3 :], axis=0), identity, width)
                     if turn and np.allclose(self.se, before, rtol=0.02 if turn < 4 else 0.08, atol=0):
                         return True
