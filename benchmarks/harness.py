@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+PATIENCE = 30  # seconds, after which a peer in another process is stopped
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -36,7 +38,7 @@ def design(rng, n, p):
 
 
 def best_time(run, budget=1.5):
-    """The answer, and the least time of as many runs as fit in `budget` seconds (at least two if quick)."""
+    """The answer, and the least time of as many runs as fit in `budget` seconds (at least three if quick)."""
     times, started = [], time.perf_counter()
     gc.collect()
     while not times or time.perf_counter() - started < budget or (len(times) < 3 and times[0] < 5):
@@ -47,10 +49,13 @@ def best_time(run, budget=1.5):
 
 
 def run_race(race):
-    """Yield (peer, our time, its time) for each peer."""
+    """Yield (peer, our time, its time) for each peer. The time of one that was stopped is None."""
     answer, ours = best_time(race.ours)
     for peer in race.peers:
-        theirs, seconds = best_time(peer.run)
+        try:
+            theirs, seconds = best_time(peer.run)
+        except TimeoutError:
+            theirs, seconds = (), None
         for mine, other in zip(answer, theirs, strict=False):
             mine, other = np.asarray(mine, float), np.asarray(other, float)
             where = f"{race.problem}: {peer.name} disagrees"

@@ -9,7 +9,7 @@ import re
 import warnings
 from pathlib import Path
 
-from harness import run_race
+from harness import PATIENCE, run_race
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "benchmarks.md"
@@ -17,7 +17,7 @@ HEAD = "| Problem | esteq | Peer | Its time | Ratio | Target |\n|---|--:|---|--:
 
 
 def shown(seconds):
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1e3 * seconds:.3g} ms"
 
 
 def rows(choice):
@@ -25,8 +25,11 @@ def rows(choice):
     for race in importlib.import_module(f"races.{module}").races():
         if words.lower() in race.problem.lower():
             for peer, ours, theirs in run_race(race):
-                target = f"{peer.target:.2g}×" + (" **missed**" if theirs / ours < peer.target else "")
-                cells = race.problem, shown(ours), peer.name, shown(theirs), f"{theirs / ours:.3g}×", target
+                over, theirs = ("over ", PATIENCE) if theirs is None else ("", theirs)
+                ratio = theirs / ours
+                target = f"{peer.target:.2g}×" + (" **missed**" if ratio < peer.target else "")
+                times = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
+                cells = race.problem, shown(ours), peer.name, over + shown(theirs), f"{over}{times}×", target
                 yield f"| {' | '.join(cells)} |"
 
 

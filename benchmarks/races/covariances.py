@@ -1,5 +1,6 @@
 """Robust covariances for a user's own least-squares psi, from data to standard errors."""
 
+import select
 import shutil
 import subprocess
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import statsmodels.api as sm
-from harness import Peer, Race, design
+from harness import PATIENCE, Peer, Race, design
 
 import esteq
 from esteq.cov import HAC, Cluster
@@ -58,6 +59,9 @@ def club_sandwich(y, X, ids):
 
             def run():
                 print(file=r.stdin, flush=True)
+                if not select.select([r.stdout], [], [], PATIENCE)[0]:
+                    r.kill()
+                    raise TimeoutError
                 return np.array(r.stdout.readline().split(), float).reshape(3, -1)
 
             yield run if r.stdout.readline() else None
@@ -78,14 +82,14 @@ def races():
     )
     yield against_statsmodels("HAC(20)", y, X, lambda: HAC(lags=20), "HAC", maxlags=20)
 
-    y, X, ids = y[: 10**5], X[: 10**5, :5].copy(), firm[: 10**5] % 100
+    for n, size in [(20_000, "2·10⁴"), (100_000, "10⁵")] if shutil.which("Rscript") else []:
+        data = y[:n], X[:n, :5].copy(), firm[:n] % 100
 
-    def ours():
-        result = fit(y, X, Cluster(ids, kind="CR2"))
-        return result.params, result.se, result.df
+        def ours(data=data):
+            result = fit(*data[:2], Cluster(data[2], kind="CR2"))
+            return result.params, result.se, result.df
 
-    if shutil.which("Rscript"):
-        with club_sandwich(y, X, ids) as theirs:
+        with club_sandwich(*data) as theirs:
             if theirs:
-                problem = "OLS with CR2 and Satterthwaite, 10⁵ × 5, 100 clusters"
+                problem = f"OLS with CR2 and Satterthwaite, {size} × 5, 100 clusters"
                 yield Race(problem, ours, [Peer("clubSandwich", theirs, target=10)])

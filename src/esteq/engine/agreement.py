@@ -32,6 +32,8 @@ def agree(actual: Any, other: Any) -> bool:
     if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
         return bool(abs(actual - other).max() <= 1e-9 * abs(actual).max())
     actual, other = dense(actual), dense(other)
+    if actual.size < 10_000 and (actual == other).all():
+        return True
     with np.errstate(all="ignore"):
         gap = actual - other
         close = np.einsum("ij,ij->j", gap, gap) * len(gap) <= 1e-19 * np.einsum("ij,ij->j", actual, actual)
