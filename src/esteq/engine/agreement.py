@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-
-
-def dense(matrix: Any) -> Array:
-    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+from esteq.inputs.matrices import dense
 
 
 def departure(actual: Any, other: Any) -> Array:
@@ -35,6 +32,8 @@ def agree(actual: Any, other: Any) -> bool:
     if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
         return bool(abs(actual - other).max() <= 1e-9 * abs(actual).max())
     actual, other = dense(actual), dense(other)
+    if actual.size < 10_000 and (actual == other).all():
+        return True
     with np.errstate(all="ignore"):
         gap = actual - other
         close = np.einsum("ij,ij->j", gap, gap) * len(gap) <= 1e-19 * np.einsum("ij,ij->j", actual, actual)

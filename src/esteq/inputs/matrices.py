@@ -14,7 +14,7 @@ _BLOCK = 2**18  # entries
 
 
 def dense(X: Any) -> Array:
-    return X.toarray() if is_sparse(X) else X
+    return X.toarray() if type(X) is not np.ndarray and is_sparse(X) else X
 
 
 def scale_rows(X: Any, by: Array | None) -> Any:
