@@ -47,9 +47,9 @@ class _Packer(cloudpickle.Pickler):
             return type(None), ()
         if isinstance(value, Portable):
             return _same, (value.function,)
-        special: Any = sys.modules.get("scipy.special")
-        if special and isinstance(value, np.ufunc) and getattr(special, value.__name__, None) is value:
-            return getattr, (special, value.__name__)  # or pickle takes it from any module that imported it
+        special = sys.modules.get("scipy.special")
+        if isinstance(value, np.ufunc) and getattr(special, name := value.__name__, None) is value:
+            return getattr, (special, name)  # or pickle takes it from any module that imported it
         module: Any = sys.modules.get(value.__module__) if isinstance(value, FunctionType) else None
         with _registry:
             if not (self.by_value and _is_users(module)):
