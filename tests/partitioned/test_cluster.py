@@ -102,7 +102,9 @@ def test_clustered_logistic_from_parquet_in_five_passes(client, tmp_path, monkey
 def test_a_wide_design_that_the_workers_hold(client):
     X = da.random.default_rng(0).standard_normal((600_000, 20), chunks=(150_000, 20)).persist()
     y = (da.random.default_rng(1).random(600_000, chunks=150_000) < 1 / (1 + np.exp(X[:, 0]))).persist()
-    same(esteq.glm(y, X, family="binomial"), esteq.glm(*dask.compute(y, X), family="binomial"))
+    ours = esteq.glm(y, X, family="binomial")
+    assert not ours._root.system.passes_are_dear
+    same(ours, esteq.glm(*dask.compute(y, X), family="binomial"))
 
 
 def test_a_worker_stops_in_mid_fit(client, frame, tmp_path):

@@ -124,7 +124,7 @@ class Partitions(StaysHome):
         self._lead = self._columns[max(widths, key=widths.__getitem__)]
         self.width, self.passes = sum(widths.values()), 0
         distributed = sys.modules.get("distributed")
-        self.persisted = bool(distributed and distributed.futures_of(self._lead.pieces[0]))
+        self.persisted = bool(distributed and all(distributed.futures_of(columns[key]) for key in widths))
 
     def __len__(self) -> int:
         return len(self._lead.pieces)

@@ -46,13 +46,14 @@ class Newton:
             local = Local(system, beta, system.sums(beta, jacobian=True))
             self._visit(beta := local.moved(local.step))
             return Local(local.system, beta, self._sums(local, beta))
+        if guide is not None and system.partitioned and not guide.system.precise:
+            local = self._bent(system, guide)
+            return self._leap(local, guide) if self._coasts and local.rough else local
         if guide is not None and self._coasts and not guide.system.precise:
             share = guide.system.size / system.size
             guide.system, guide.inverse, guide.unit = system, guide.inverse * share, guide.unit * share**0.5
             beta, arrived = self._coast(guide, beta, guide.inverse @ system.total(beta))
             return Local(system, beta, rough=not arrived)
-        if guide is not None and system.passes_are_dear and not guide.system.precise:
-            return self._bent(system, guide)
         return Local(system, beta, rough=True)
 
     def _bent(self, system: System, guide: Local) -> Local:
@@ -69,6 +70,20 @@ class Newton:
         if local.length(correction) < 0.2 * local.distance:
             local.step = local.step + correction
         return local
+
+    def _leap(self, local: Local, guide: Local) -> Local:
+        """More steps for one Jacobian, since the subsample shows how that changes over the first."""
+        system, beta = local.system, self.course.inside(local.moved(local.step))
+        change = (guide.system.jacobian(beta) + guide.bread) * (system.size / guide.system.size)
+        inverse = local.inverse + local.inverse @ change @ local.inverse
+        step = inverse @ system.total(beta)
+        if not (rate := local.length(step) / local.distance) < 0.1:
+            return local
+        self._visit(beta)
+        beta = self.course.inside(local.moved(step, beta))
+        if 3 * rate * local.length(step) > self._tolerance:  # a cheap pass now spares a Jacobian later
+            beta = self.course.inside(local.moved(inverse @ system.total(beta), beta))
+        return Local(system, beta)
 
     def _visit(self, beta: Array) -> None:
         if len(self.course.history) > self._last_step:

@@ -90,10 +90,10 @@ class Partitioned(System):
 
     @property
     def passes_are_dear(self) -> bool:  # type: ignore[override]
-        """Unless the workers hold a large and wide design as it is, whose Jacobian costs several passes."""
+        """Unless the workers hold a large design as it is, whose Jacobian costs several passes."""
         source = self.dataset.sample.part.source
         ready = self.dataset.partitions.persisted and (source is None or source.source is None)
-        return not (ready and self.k > 15 and self.size * self.k > 10**7)
+        return not (ready and self.size * self.k > 10**7)
 
     @classmethod
     def of(cls, psi: Psi, dataset: Dataset, beta: Array) -> Partitioned:
