@@ -95,6 +95,8 @@ class Program:
                     step = replace.get(node) or node.runner(), operands + counted, slot[node]
                 (self._block if node.deps & BLOCK else self._shared).append(step)
         self._outputs = [slot[node] for node in outputs]
+        # Sums come first, and a NaN in the rows shows in them.
+        self._telling = sum(ROWS not in node.shape for node in outputs) or len(outputs)
         self._masks = any(hasattr(function, "careful") for function, _, _ in self._shared + self._block)
 
     def given(self, nodes: Sequence[Node]) -> Program:
@@ -117,7 +119,7 @@ class Program:
 
         def outputs(rows: Selection, weights: Array | None) -> list[Any]:
             values = on(self._block, shared, rows, weights)
-            if not self._masks or all(map(_is_finite, values)):
+            if not self._masks or all(map(_is_finite, values[: self._telling])):
                 return values
             slots = careful or _run(_careful(self._shared), [beta, *self._start[1:]])
             careful[:] = slots

@@ -165,34 +165,32 @@ def _set_masked(x: Node, mask: Node, axis: int, value: Node) -> Node:
     if value.ndim <= len(trailing):
         return ops.where(aligned, value, x)
     chosen = ops.nonzero(mask)
-    position = ops.each(
-        np.maximum,
-        ops.each(np.subtract, ops.cumsum(ops.reshape(mask, (mask.size,)), 0), scalar(1)),
-        scalar(0),
-    )
-
-    def unmasked(whole: Node) -> Node:
-        for node, place in [
-            (whole, 0),
-            *([(whole.args[0], whole.static[0])] if whole.kind == "transpose" else []),
-        ]:
-            if node.kind == "take" and node.static == place and _same_places(node.args[1], chosen):
-                return ops.move(node.args[0], place, 0)
-        return ops.take(whole, position, 0)
-
-    if not chosen.size and not mask.deps:
+    if not chosen.size:
+        if mask.deps:
+            raise refuse("a mask that depends on the data or the parameters picks no rows")
         return x
+    picked_so_far = ops.cumsum(ops.reshape(mask, (mask.size,)), 0)
+    position = ops.each(np.maximum, ops.each(np.subtract, picked_so_far, scalar(1)), scalar(0))
+
+    def unmasked(picked: Node) -> Node:
+        """An input with the picked rows first, as one with all rows."""
+        node, place = (picked.args[0], picked.static[0]) if picked.kind == "transpose" else (picked, 0)
+        if node.kind == "take" and node.static == place and _same_places(node.args[1], chosen):
+            return ops.move(node.args[0], place, 0)
+        return ops.take(picked, position, 0)
+
     value = ops.broadcast(value, (*x.shape[:axis], chosen.size, *trailing))
-    if chosen.size <= 1:  # an axis of length one cannot be told from one that is broadcast
-        everywhere = _widen_single(value, axis, mask, position)
+    if chosen.size == 1:  # an axis of length one cannot be told from one that is broadcast
+        everywhere = ops.take(value, position, axis)
     else:
-        everywhere = ops.move(
-            raised(_Unmasking(chosen.size).lower(value, axis), mask.size, unmasked), 0, axis
-        )
+        by_row = _Unmasking(chosen.size).lower(value, axis)
+        everywhere = ops.move(raised(by_row, mask.size, unmasked), 0, axis)
     return ops.where(aligned, ops.reshape(everywhere, x.shape), x)
 
 
 class _Unmasking(Lowering):
+    """Follows the picked rows back to where the mask picked them."""
+
     def spans_rows(self, node: Node) -> bool:
         return False
 
@@ -200,12 +198,6 @@ class _Unmasking(Lowering):
         if node.kind == "take" and node.static == axis and node.args[1].kind == "nonzero":
             return self._whole(node, axis)
         return super().lower(node, axis)
-
-
-def _widen_single(value: Node, axis: int, mask: Node, position: Node) -> Node:
-    if not value.shape[axis]:
-        raise refuse("a mask that depends on the data or the parameters picks no rows")
-    return ops.take(value, position, axis)
 
 
 def _same_places(a: Node, b: Node) -> bool:
