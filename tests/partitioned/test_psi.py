@@ -205,6 +205,7 @@ def test_a_fit_pickles(frame):
         (lambda y, m: y[y > 0] - m, r"y\[y > 0\]"),
         (lambda y, m: y[1:] - m, "one Dask partition at a time"),
         (lambda y, m: y - m if y.min() < 0 else y + m, r"y\.min"),
+        (lambda y, m: (y - m, y * m), "4000 rows of 2 equations"),
         (lambda y, m: y - float(m), r"float\(m\)"),
         (lambda y, m: y - m + isinstance(y, np.ndarray), "computes something else"),
     ],

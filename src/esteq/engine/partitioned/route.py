@@ -61,6 +61,8 @@ def record(whole: Psi, few: Psi, beta: Array) -> Recorded:
     """The record of ψ on windows. If there is none, ψ on a `few` rows in memory shows why."""
     try:
         route = Recorded(whole, beta)
+    except PsiError:
+        raise
     except Exception as error:
         failure = error
     else:
