@@ -91,7 +91,7 @@ def gmm(
     center: bool = False,
     influence_rows: bool = False,
 ) -> GMMFit:
-    r"""The generalised method of moments: minimise :math:`\bar g^\top W \bar g`, where ḡ is the mean of ψ.
+    r"""The generalised method of moments: minimise $\bar g^\top W \bar g$, where ḡ is the mean of ψ.
 
     Parameters
     ----------

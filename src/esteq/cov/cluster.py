@@ -39,7 +39,7 @@ NEGATIVE = (
 class Cluster(Sandwich):
     r"""Cluster-robust covariance, in one dimension or several crossed ones.
 
-    The meat is :math:`\sum_g \psi_g \psi_g^\top`, where :math:`\psi_g` is the sum of ψ over cluster g.
+    The meat is $\sum_g \psi_g \psi_g^\top$, where $\psi_g$ is the sum of ψ over cluster g.
     Several dimensions are combined by inclusion and exclusion.
 
     Parameters

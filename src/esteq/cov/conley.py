@@ -31,7 +31,7 @@ CANCELLED = (
 class Conley(Sandwich):
     r"""Conley's covariance, for rows that are correlated up to some distance.
 
-    The meat is :math:`\sum_{i,j} k(d_{ij} / c)\, \psi_i \psi_j^\top`. A k-d tree finds the pairs within
+    The meat is $\sum_{i,j} k(d_{ij} / c)\, \psi_i \psi_j^\top$. A k-d tree finds the pairs within
     the cutoff c, so the cost follows their number.
 
     Parameters

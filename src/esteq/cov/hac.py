@@ -28,7 +28,7 @@ from esteq.solve.root import Root
 class HAC(Sandwich):
     r"""Heteroskedasticity- and autocorrelation-consistent covariance (Newey–West, Andrews).
 
-    The meat is :math:`\sum_{s,t} k(|t - s| / b)\, \psi_t \psi_s^\top` for a kernel k and a bandwidth b.
+    The meat is $\sum_{s,t} k(|t - s| / b)\, \psi_t \psi_s^\top$ for a kernel k and a bandwidth b.
 
     Parameters
     ----------

@@ -22,7 +22,7 @@ from esteq.solve.root import Root
 class Jackknife(Resampling):
     r"""The jackknife, which leaves out each of G rows or clusters in turn.
 
-    The covariance is :math:`\frac{G-1}{G} \sum_g (\beta_{-g} - \bar\beta)(\beta_{-g} - \bar\beta)^\top`.
+    The covariance is $\frac{G-1}{G} \sum_g (\beta_{-g} - \bar\beta)(\beta_{-g} - \bar\beta)^\top$.
     A linear ψ needs no refits. Tests use t(G−1).
 
     Parameters

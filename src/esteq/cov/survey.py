@@ -39,8 +39,8 @@ class Stage(NamedTuple):
 class Survey(Sandwich):
     r"""Linearisation covariance for a complex survey. Pass the sampling weights to the fit, as `weights=`.
 
-    The meat is :math:`\sum_h (1 - f_h) \frac{n_h}{n_h - 1} \sum_g (\psi_{hg} - \bar\psi_h)(\psi_{hg} -
-    \bar\psi_h)^\top`, over the totals of the :math:`n_h` PSUs in each stratum. Tests use t with PSUs minus
+    The meat is $\sum_h (1 - f_h) \frac{n_h}{n_h - 1} \sum_g (\psi_{hg} - \bar\psi_h)(\psi_{hg} -
+    \bar\psi_h)^\top$, over the totals of the $n_h$ PSUs in each stratum. Tests use t with PSUs minus
     strata degrees of freedom. For a domain, give the other rows weight zero: their PSUs stay in the design.
 
     Parameters

@@ -24,8 +24,8 @@ from esteq.errors import IdentificationError, InputError, PsiError, listing, unk
 def derive(psi: Any, data: Any, params: Any, *, constants: Any = (), assume: Any = ()) -> Derivation:
     r"""Derive the sandwich of an estimating function by algebra.
 
-    With :math:`A = -E[\partial\psi/\partial\theta^\top]` and :math:`B = E[\psi\psi^\top]` at the true
-    parameters, where :math:`E[\psi] = 0`, the estimates have covariance :math:`V = A^{-1} B A^{-\top} / n`.
+    With $A = -E[\partial\psi/\partial\theta^\top]$ and $B = E[\psi\psi^\top]$ at the true
+    parameters, where $E[\psi] = 0$, the estimates have covariance $V = A^{-1} B A^{-\top} / n$.
 
     Parameters
     ----------

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import forward, ops
 from esteq.engine.agreement import agree, spread_rows
-from esteq.engine.graph import DATA, Node, Tape, ancestors, current, refuse
+from esteq.engine.exact import forward, ops
+from esteq.engine.exact.graph import DATA, Node, Tape, ancestors, current, refuse
 from esteq.engine.psi import length
 from esteq.engine.record.indexing import pick
 from esteq.engine.record.recording import attempt, recorded_argument, stand_ins

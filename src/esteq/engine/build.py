@@ -9,11 +9,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import agree, nudged, spread_rows
-from esteq.engine.graph import Unrecordable
+from esteq.engine.exact.graph import Unrecordable
+from esteq.engine.exact.recorded import Recorded
 from esteq.engine.limits import require_parameters
 from esteq.engine.numeric import Numeric
 from esteq.engine.psi import Psi, length, line_of
-from esteq.engine.recorded import Recorded
 from esteq.engine.returns import Arrangement
 from esteq.engine.route import Route
 from esteq.errors import EsteqError, PsiError

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import differences, forward, ops
-from esteq.engine.graph import BETA, Node, Tape, leaf
+from esteq.engine import differences
+from esteq.engine.exact import forward, ops
+from esteq.engine.exact.graph import BETA, Node, Tape, leaf
 from esteq.engine.record.recording import attempt
 from esteq.engine.record.standins import StandIns
 from esteq.engine.record.tracer import Traced, as_node

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import differences, ops
+from esteq.engine import differences
 from esteq.engine.agreement import agree, nudged
-from esteq.engine.factoring import Factoring
-from esteq.engine.graph import FLOAT, Node, Tape, TooLong, current, refuse
-from esteq.engine.lowering import Lowering, raised
+from esteq.engine.exact import ops
+from esteq.engine.exact.factoring import Factoring
+from esteq.engine.exact.graph import FLOAT, Node, Tape, TooLong, current, refuse
+from esteq.engine.exact.lowering import Lowering, raised
 from esteq.engine.record.recording import attempt, recorded_argument, stand_ins
 from esteq.engine.record.standins import StandIns
 from esteq.engine.record.tracer import Traced, as_node

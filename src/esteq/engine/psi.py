@@ -23,7 +23,7 @@ from esteq.inputs.window import FrameWindow, Window
 
 _WITH_ROWS = np.ndarray, Table, Window, FrameWindow
 _NOT_THE_USERS = tuple(str(Path(file).parent) for file in (__file__, np.__file__))
-_NOT_THE_USERS += (str(Path(__file__).parents[1] / "api"),)
+_NOT_THE_USERS += tuple(str(Path(__file__).parents[1] / name) for name in ("api", "_keywords.py"))
 
 
 def is_users(filename: str) -> bool:

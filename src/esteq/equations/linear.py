@@ -16,7 +16,7 @@ TUNING = {"huber": HUBER, "bisquare": 4.685}  # each is 95% efficient on normal 
 
 
 def ols(y: Any, X: Any, beta: Any) -> Any:
-    r"""Least squares: :math:`x (y - x^\top\beta)`.
+    r"""Least squares: $x (y - x^\top\beta)$.
 
     >>> import esteq
     >>> esteq.fit(ols, [1, 2, 4, 7], np.vander([0, 1, 2, 3], 2), init=[0, 0]).params.round(3)
@@ -26,7 +26,7 @@ def ols(y: Any, X: Any, beta: Any) -> Any:
 
 
 def iv(y: Any, X: Any, Z: Any, beta: Any) -> Any:
-    r"""Instrumental variables: :math:`z (y - x^\top\beta)`. With more columns in Z than in X, use `gmm`."""
+    r"""Instrumental variables: $z (y - x^\top\beta)$. With more columns in Z than in X, use `gmm`."""
     return Z * (y - X @ beta)[:, None]
 
 
@@ -42,7 +42,7 @@ def glm(
     power: float | None = None,
     theta: float | None = None,
 ) -> Any:
-    r"""A generalised linear model: :math:`x\,(y - \mu)\,\mu'(\eta) / V(\mu)`, with η = Xβ + offset.
+    r"""A generalised linear model: $x\,(y - \mu)\,\mu'(\eta) / V(\mu)$, with η = Xβ + offset.
 
     With `trials`, y counts the successes. The other keywords are those of `esteq.glm`.
 
@@ -96,10 +96,10 @@ def robust(
     scale: float | None = None,
     shrink: float = 1.0,
 ) -> Any:
-    r"""Robust regression: :math:`x\,\rho'(u)`, with :math:`u = (y - x^\top\beta) / s`.
+    r"""Robust regression: $x\,\rho'(u)$, with $u = (y - x^\top\beta) / s$.
 
     Without a known `scale`, `params` holds the coefficients and then s, whose equation is Huber's
-    proposal 2: :math:`\min(u^2, 1.345^2)` less `shrink` times its mean for normal errors.
+    proposal 2: $\min(u^2, 1.345^2)$ less `shrink` times its mean for normal errors.
     `esteq.robust` takes (n − p)/n for `shrink`.
     """
     if scale is not None:
@@ -109,5 +109,5 @@ def robust(
 
 
 def quantile(y: Any, X: Any, beta: Any, *, tau: float = 0.5) -> Any:
-    r"""Quantile regression: :math:`x\,(\tau - [y < x^\top\beta])`."""
+    r"""Quantile regression: $x\,(\tau - [y < x^\top\beta])$."""
     return X * (tau - (y < X @ beta))[:, None]

@@ -79,9 +79,9 @@ def cox(
     cluster: Any = None,
     cov: Any = None,
 ) -> CoxFit:
-    r"""Cox regression: the hazard is :math:`\lambda_s(t) \exp(x^\top\beta)` in stratum s.
+    r"""Cox regression: the hazard is $\lambda_s(t) \exp(x^\top\beta)$ in stratum s.
 
-    Each row of ψ is a score residual, :math:`\int (x_i - \bar x(t))\,dM_i(t)`, so the default covariance
+    Each row of ψ is a score residual, $\int (x_i - \bar x(t))\,dM_i(t)$, so the default covariance
     is Lin and Wei's. `"model"` is the inverse information. Corrections for leverage are refused.
 
     Parameters

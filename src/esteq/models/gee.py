@@ -242,7 +242,7 @@ def gee(
     freq: Any = None,
     cov: Any = None,
 ) -> GeeFit:
-    r"""Generalised estimating equations: :math:`\sum_g D_g^\top V_g^{-1} (y_g - \mu_g) = 0`.
+    r"""Generalised estimating equations: $\sum_g D_g^\top V_g^{-1} (y_g - \mu_g) = 0$.
 
     D is ∂μ/∂β, and V is the family's variance with a working correlation. The bread is Liang and
     Zeger's, DᵀV⁻¹D. The errors are always clustered, and hold even if the working correlation is wrong.

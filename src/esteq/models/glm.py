@@ -258,7 +258,7 @@ def glm(
     cluster: Any = None,
     cov: Any = None,
 ) -> GLMFit:
-    r"""A generalised linear model: :math:`\psi = x\,(y - \mu)\,\mu'(\eta)/V(\mu)`, with η = Xβ + offset.
+    r"""A generalised linear model: $\psi = x\,(y - \mu)\,\mu'(\eta)/V(\mu)$, with η = Xβ + offset.
 
     Parameters
     ----------

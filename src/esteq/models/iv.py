@@ -185,7 +185,7 @@ def iv(
     cluster: Any = None,
     cov: Any = None,
 ) -> IVFit:
-    r"""Two-stage least squares: :math:`\psi = \hat x\,(y - x^\top\beta)`, with X̂ the projection of X on Z.
+    r"""Two-stage least squares: $\psi = \hat x\,(y - x^\top\beta)$, with X̂ the projection of X on Z.
 
     Parameters
     ----------

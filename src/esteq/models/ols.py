@@ -249,7 +249,7 @@ def ols(
     ar1: float | str | None = None,
     ridge: Any = None,
 ) -> OLSFit:
-    r"""Least squares: :math:`\psi = x\,(y - x^\top\beta)`.
+    r"""Least squares: $\psi = x\,(y - x^\top\beta)$.
 
     Parameters
     ----------

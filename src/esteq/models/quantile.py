@@ -85,7 +85,7 @@ def quantile(
     cluster: Any = None,
     cov: Any = None,
 ) -> QuantileFit:
-    r"""Quantile regression: :math:`\psi = x\,(\tau - [y < x^\top\beta])`.
+    r"""Quantile regression: $\psi = x\,(\tau - [y < x^\top\beta])$.
 
     The estimates are the exact minimiser of the check loss; where there are many, one from the middle.
     The errors come from a smoothed bread, and allow the density to differ from row to row.

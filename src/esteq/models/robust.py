@@ -124,7 +124,7 @@ def robust(
     cluster: Any = None,
     cov: Any = None,
 ) -> RobustFit:
-    r"""Robust regression: :math:`\psi = x\,\rho'\{(y - x^\top\beta)/s\}`.
+    r"""Robust regression: $\psi = x\,\rho'\{(y - x^\top\beta)/s\}$.
 
     It resists outliers in the outcome, not in the regressors.
 

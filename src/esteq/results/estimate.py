@@ -166,7 +166,7 @@ class Estimate(Frozen, Displayed):
 
     @checks_keywords
     def transform(self, f: Callable[[Any], Any], *, names: Sequence[str] | None = None) -> Estimate:
-        r"""A function of the parameters, with the delta method's covariance :math:`J V J^\top`.
+        r"""A function of the parameters, with the delta method's covariance $J V J^\top$.
 
         Parameters
         ----------
@@ -197,7 +197,7 @@ class Estimate(Frozen, Displayed):
 
     @checks_keywords
     def wald(self, restrictions: Any = None, value: Any = 0) -> Test:
-        r"""Test :math:`g(\beta)` = `value` by :math:`W = d^\top (J V J^\top)^{-1} d`, where d is the gap.
+        r"""Test $g(\beta)$ = `value` by $W = d^\top (J V J^\top)^{-1} d$, where d is the gap.
 
         W is χ² where the covariance's reference is normal. Otherwise W/q is referred to F, with the
         covariance's degrees of freedom (for CR2, the HTZ test). Redundant restrictions are dropped.

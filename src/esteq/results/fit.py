@@ -46,7 +46,7 @@ def _errors(covariance: Covariance, root: Root) -> Variance | str:
 
 
 class Fit(Estimate):
-    r"""A root of :math:`\sum_i \psi_i(\beta) = 0`, with covariance :math:`A^{-1} B A^{-\top} / n`.
+    r"""A root of $\sum_i \psi_i(\beta) = 0$, with covariance $A^{-1} B A^{-\top} / n$.
 
     A fit is an `Estimate` that also holds ψ and refers to its data, so that the covariance can be
     changed without fitting again.
@@ -146,8 +146,8 @@ class Fit(Estimate):
         r"""The generalised score test that some parameters equal `value` (zero by default).
 
         The other parameters are estimated again under the null hypothesis, each by the equation in its
-        own position. There, with :math:`U = \sum \psi_2 - A_{21} A_{11}^{-1} \sum \psi_1`, the statistic
-        is :math:`U^\top \mathrm{Var}(U)^{-1} U` under this fit's covariance; "information" gives Rao's test.
+        own position. There, with $U = \sum \psi_2 - A_{21} A_{11}^{-1} \sum \psi_1$, the statistic
+        is $U^\top \mathrm{Var}(U)^{-1} U$ under this fit's covariance; "information" gives Rao's test.
 
         Parameters
         ----------

@@ -110,7 +110,7 @@ class Minimum:
 
 
 class GMMFit(Fit):
-    r"""What `gmm` returns: a `Fit` of the p equations :math:`G^\top W \psi`.
+    r"""What `gmm` returns: a `Fit` of the p equations $G^\top W \psi$.
 
     G is minus the mean Jacobian of the q moments, and W the weight matrix. `bread`, `meat` and `scores`
     are those of these p equations.
@@ -157,7 +157,7 @@ class GMMFit(Fit):
         return -replace(_moments(self._root), right=None).jacobian(self.params).T @ self.weight_matrix
 
     def j_test(self) -> Test:
-        r"""Hansen's test of the over-identifying restrictions: :math:`J = n \bar g^\top W \bar g`.
+        r"""Hansen's test of the over-identifying restrictions: $J = n \bar g^\top W \bar g$.
 
         Where W is not the efficient weight under this fit's covariance (one step, or after `with_cov`),
         the moments that the estimates leave unfitted are measured by that covariance instead.

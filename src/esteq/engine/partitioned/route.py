@@ -10,10 +10,10 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.build import choose_route, fallback
-from esteq.engine.graph import Unrecordable
-from esteq.engine.plan import PlanPoint
+from esteq.engine.exact.graph import Unrecordable
+from esteq.engine.exact.plan import PlanPoint
+from esteq.engine.exact.recorded import Recorded
 from esteq.engine.psi import Psi, line_of
-from esteq.engine.recorded import Recorded
 from esteq.engine.route import Change, Factors, Partial, Point, Selection, Want
 from esteq.errors import EsteqError, PsiError
 from esteq.inputs.arrays import Table

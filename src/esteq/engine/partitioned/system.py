@@ -11,6 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.agreement import spread_rows
 from esteq.engine.blame import require_no_hidden_nan
+from esteq.engine.exact.recorded import Recorded
 from esteq.engine.limits import require_parameters
 from esteq.engine.partitioned.census import Census, Part, take_census
 from esteq.engine.partitioned.route import (
@@ -24,7 +25,6 @@ from esteq.engine.partitioned.route import (
 )
 from esteq.engine.pool import add
 from esteq.engine.psi import Psi, argument_names
-from esteq.engine.recorded import Recorded
 from esteq.engine.system import Sums, System
 from esteq.inputs.arrays import Table, as_data
 from esteq.inputs.jobs import Job, StaysHome

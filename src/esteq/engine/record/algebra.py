@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from esteq.engine import ops
-from esteq.engine.graph import Node
+from esteq.engine.exact import ops
+from esteq.engine.exact.graph import Node
 from esteq.engine.record.tracer import FUNCTIONS, Traced, as_node, stands_for
 
 _SMALL_MATRIX = 64

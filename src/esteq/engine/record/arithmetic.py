@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from esteq.engine import kernels, ops
-from esteq.engine.graph import BETA, Node, leaf
+from esteq.engine.exact import kernels, ops
+from esteq.engine.exact.graph import BETA, Node, leaf
 from esteq.engine.record.shapes import cast
 from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special as sp
 
-from esteq.engine import kernels, ops
+from esteq.engine.exact import kernels, ops
 from esteq.engine.record import algebra
 from esteq.engine.record.arithmetic import logsumexp
 from esteq.engine.record.tracer import Traced, as_node, holds_traced

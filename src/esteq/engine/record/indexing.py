@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import ops
-from esteq.engine.graph import BOOL, FLOAT, ZERO, Node, current, leaf, refuse, scalar
-from esteq.engine.lowering import Lowering, raised
-from esteq.engine.ops import ALL
+from esteq.engine.exact import ops
+from esteq.engine.exact.graph import BOOL, FLOAT, ZERO, Node, current, leaf, refuse, scalar
+from esteq.engine.exact.lowering import Lowering, raised
+from esteq.engine.exact.ops import ALL
 from esteq.engine.record.tracer import Traced, as_node, concrete, stands_for
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.graph import BETA, DATA, Node, Tape, TooLong, ancestors, leaf, refuse
+from esteq.engine.exact.graph import BETA, DATA, Node, Tape, TooLong, ancestors, leaf, refuse
 from esteq.engine.psi import Psi, length
 from esteq.engine.record.standins import StandIns
 from esteq.engine.record.tracer import Traced, as_node, traced

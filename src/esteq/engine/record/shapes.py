@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Shape
-from esteq.engine import kernels, ops
-from esteq.engine.graph import BOOL, FLOAT, INT, Node, scalar
+from esteq.engine.exact import kernels, ops
+from esteq.engine.exact.graph import BOOL, FLOAT, INT, Node, scalar
 from esteq.engine.record.indexing import getitem, pick, rearranged
 from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
 

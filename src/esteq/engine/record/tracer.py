@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine import kernels, ops
-from esteq.engine.graph import BETA, DATA, Node, current, leaf, refuse, require_at_hand, scalar
+from esteq.engine.exact import kernels, ops
+from esteq.engine.exact.graph import BETA, DATA, Node, current, leaf, refuse, require_at_hand, scalar
 from esteq.errors import InputError
 from esteq.inputs.arrays import Table, as_data, is_sparse, library, wide_dtype
 from esteq.inputs.labelled import is_label, position, with_labels

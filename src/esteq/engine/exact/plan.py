@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.analysis import Analysis
-from esteq.engine.graph import Node, ancestors
-from esteq.engine.lowering import is_plain_index
-from esteq.engine.program import Program
+from esteq.engine.exact.analysis import Analysis
+from esteq.engine.exact.graph import Node, ancestors
+from esteq.engine.exact.lowering import is_plain_index
+from esteq.engine.exact.program import Program
 from esteq.engine.psi import Psi
 from esteq.engine.record.recording import record
 from esteq.engine.route import Factors, Partial, Selection, Want

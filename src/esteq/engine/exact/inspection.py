@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import kernels
-from esteq.engine.analysis import Analysis
-from esteq.engine.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
-from esteq.engine.plan import Plan
-from esteq.engine.program import Program
+from esteq.engine.exact import kernels
+from esteq.engine.exact.analysis import Analysis
+from esteq.engine.exact.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
+from esteq.engine.exact.plan import Plan
+from esteq.engine.exact.program import Program
 from esteq.engine.route import Change
 from esteq.inputs.matrices import dense
 

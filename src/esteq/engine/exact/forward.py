@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from esteq._types import Shape
-from esteq.engine import kernels, ops
-from esteq.engine.graph import FLOAT, ZERO, Node, Unrecordable, ancestors, current
-from esteq.engine.slopes import slope
+from esteq.engine.exact import kernels, ops
+from esteq.engine.exact.graph import FLOAT, ZERO, Node, Unrecordable, ancestors, current
+from esteq.engine.exact.slopes import slope
 
 Tangents = Sequence[Node | None]
 REARRANGING = frozenset(["slice", "take", "reshape", "transpose", "broadcast", "concatenate"])

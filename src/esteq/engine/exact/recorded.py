@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from esteq._types import Array
-from esteq.engine.inspection import hidden_nan, labels, with_constants_changed
+from esteq.engine.exact.inspection import hidden_nan, labels, with_constants_changed
+from esteq.engine.exact.plan import Plan, PlanPoint
 from esteq.engine.numeric import Numeric
-from esteq.engine.plan import Plan, PlanPoint
 from esteq.engine.psi import Psi
 from esteq.engine.route import Change, Point
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from esteq.engine import kernels, ops
-from esteq.engine.graph import Node, Unrecordable
+from esteq.engine.exact import kernels, ops
+from esteq.engine.exact.graph import Node, Unrecordable
 from esteq.engine.record.tracer import Traced, as_node
 
 Rule = Callable[..., Any]  # (result, *arguments) -> the derivative in one argument; None is zero

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from esteq.engine import ops
-from esteq.engine.factoring import Factoring, affine
-from esteq.engine.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.engine.exact import ops
+from esteq.engine.exact.factoring import Factoring, affine
+from esteq.engine.exact.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.engine.exact.lowering import Lowering
+from esteq.engine.exact.program import WEIGHTS
+from esteq.engine.exact.slopes import STEPS
 from esteq.engine.limits import MAX_BYTES, require_memory
-from esteq.engine.lowering import Lowering
-from esteq.engine.program import WEIGHTS
 from esteq.engine.record.recording import Record
 from esteq.engine.returns import Arrangement
-from esteq.engine.slopes import STEPS
 
 _JUMPING = STEPS | {np.remainder, np.fmod, np.copysign, np.arctan2}
 _LENGTHS = (np.absolute, np.fabs, np.square, np.hypot)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.kernels import kernel
+from esteq.engine.exact.kernels import kernel
 from esteq.engine.psi import is_users, quote_line
 from esteq.inputs.arrays import is_sparse, wide_dtype
 from esteq.inputs.window import Window

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine import forward, ops
-from esteq.engine.graph import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
-from esteq.engine.ops import ALL
+from esteq.engine.exact import forward, ops
+from esteq.engine.exact.graph import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
+from esteq.engine.exact.ops import ALL
 
 
 @dataclass(eq=False)

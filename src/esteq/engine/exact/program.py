@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.graph import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
-from esteq.engine.kernels import Kernel
+from esteq.engine.exact.graph import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
+from esteq.engine.exact.kernels import Kernel
 from esteq.engine.route import Selection
 
 Step = tuple[Kernel, list[int], int]

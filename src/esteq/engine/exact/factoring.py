@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine import forward, kernels, ops
-from esteq.engine.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
-from esteq.engine.lowering import Lowering, Source
+from esteq.engine.exact import forward, kernels, ops
+from esteq.engine.exact.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
+from esteq.engine.exact.lowering import Lowering, Source
 
 _PRODUCTS = (np.multiply, kernels.chain, kernels.scale_sparse)
 _SUMS = (np.add, np.subtract, np.negative)
