@@ -199,8 +199,13 @@ class System:
     def _selections(self) -> list[Selection]:
         size = self.size
         count = max(1, round(size / self.route.block_rows))
+        count += count % 2 * (count > 1)  # an even number keeps two threads busy to the end
         spans = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
         return [span if self.kept is None else self.kept[span] for span in spans]
+
+    @property
+    def runs_on_threads(self) -> bool:
+        return not self.partitioned and self.route.name == "factored" and len(self._selections) > 1
 
     def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
         """Add up `f(block, *slices)` over blocks of rows, in order.

@@ -44,12 +44,19 @@ def across(X: Any, values: Array) -> Array:
     )
 
 
+def product(a: Any, b: Any) -> Any:
+    """`a @ b`. Where the result is small, `matmul` keeps Python's lock, and `dot` lets other threads run."""
+    if type(a) is type(b) is np.ndarray and a.ndim <= 2 and b.ndim <= 2 and a.flags.forc and b.flags.forc:
+        return a.dot(b)
+    return a @ b
+
+
 def gram(X: Any, weights: Array | None = None) -> Array:
     """XᵀWX."""
     total: Any = 0
     for rows, block in _blocks(X, weights is not None):
         block = scale_rows(block, None if weights is None else np.sqrt(weights[rows]))
-        total = total + dense(block.T @ block)
+        total = total + dense(product(block.T, block))
     return total
 
 

@@ -110,7 +110,7 @@ class Newton:
             arrived = near and (was_near or local.within(self._tolerance, 8 * EPS * local.magnitude))
             following = None if arrived else self._step(local, near)
             if following is None:
-                if local.is_saturated():
+                if self.tolerance is None and local.is_saturated():
                     raise Stalled("singular", local.beta)
                 return local
             local, was_near = following, near

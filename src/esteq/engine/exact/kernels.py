@@ -14,7 +14,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine.returns import side_by_side
-from esteq.inputs.matrices import dense
+from esteq.inputs.matrices import dense, product
 
 Kernel = Callable[..., Any]
 
@@ -90,31 +90,31 @@ def _unmasked(design: Any, factor: Array) -> Any:
 
 
 def _careful_dot(a: Any, b: Any) -> Array:
-    product = a @ b
-    if not isinstance(a, np.ndarray) or np.isfinite(product).all():
-        return product
+    plain = a @ b
+    if not isinstance(a, np.ndarray) or np.isfinite(plain).all():
+        return plain
     a_bad, b_bad = ~np.isfinite(a), ~np.isfinite(b)
     spoilt = (1.0 * a_bad) @ (b != 0) + (1.0 * (a != 0)) @ b_bad
-    return np.where(spoilt, product, np.where(a_bad, 0, a) @ np.where(b_bad, 0, b))
+    return np.where(spoilt, plain, np.where(a_bad, 0, a) @ np.where(b_bad, 0, b))
 
 
 @_with_careful(_careful_dot)
 def _chain_dot(a: Any, b: Any) -> Array:
-    return a @ b
+    return product(a, b)
 
 
 @_with_careful(lambda right, left=None: _contract(right, _unmasked(left, right)))
 def _contract(right: Array, left: Any = None) -> Array:
     """Σᵢ outer(leftᵢ, rightᵢ), where no `left` means ones."""
     if left is None:
-        return (right.sum() if right.ndim == 1 else np.ones(len(right)) @ right).reshape(1, -1)
-    return (left.T @ right).reshape(left.shape[1], -1)
+        return (right.sum() if right.ndim == 1 else product(np.ones(len(right)), right)).reshape(1, -1)
+    return product(left.T, right).reshape(left.shape[1], -1)
 
 
 def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
     """leftᵀ diag(slope) design."""
     if slope.ndim == 0:
-        return slope * dense(left.T @ design)
+        return slope * dense(product(left.T, design))
     if careful:
         left, design = _unmasked(left, slope), _unmasked(design, slope)
     if not isinstance(design, np.ndarray):
@@ -123,8 +123,8 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
         sign = 1 if slope.min() >= 0 else -1 if slope.max() <= 0 else 0
         if sign:
             half = design * np.sqrt(abs(slope))[:, None]
-            return sign * (half.T @ half)
-    return left.T @ (design * slope[:, None])
+            return sign * product(half.T, half)
+    return product(left.T, design * slope[:, None])
 
 
 def _gram(static: tuple[bool, bool, int, int], careful: bool, slope: Array, *matrices: Any) -> Array:
@@ -193,7 +193,7 @@ _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
     "concatenate": lambda axis, shape: lambda *parts: np.concatenate(parts, axis),
     "reduce": lambda static, shape: lambda x: static[0].reduce(x, static[1]),
     "cumsum": lambda axis, shape: lambda x: x.cumsum(axis),
-    "dot": lambda in_chain, shape: _chain_dot if in_chain else lambda a, b: a @ b,
+    "dot": lambda in_chain, shape: _chain_dot if in_chain else product,
     "scatter": lambda static, shape: partial(_scatter, shape[0]),
     "solve": lambda static, shape: _solve,
     "logdet": lambda part, shape: lambda a: np.linalg.slogdet(a)[part],

@@ -20,9 +20,9 @@ _BETA, _SELECTION, _COUNT, _WEIGHTS = range(4)
 
 
 def _rows_of(whole: Any, rows: Selection) -> Any:
-    if isinstance(rows, slice) or not (isinstance(whole, np.ndarray) and whole.flags.c_contiguous):
-        return whole[rows]
-    return whole.take(rows, axis=0)
+    if not isinstance(rows, slice) and isinstance(whole, np.ndarray) and whole.flags.c_contiguous:
+        return whole.take(rows, axis=0)
+    return whole[rows]
 
 
 def _run(steps: list[Step], slots: list[Any]) -> list[Any]:
