@@ -43,12 +43,10 @@ def _newton(system: System, start: Array, course: Course, definite: bool, patien
     few = system.subsample(size) if (size := sample_size(system, course)) else None
     if few is not None:
         with suppress(Stalled):  # it may lack a rare category, which costs time alone
-            guide = Newton(
-                Course(course.names, course.bounds), definite, 0.03 if system.partitioned else 0.3, patient
-            ).run(few, start)
-            return Newton(course, definite, patient=patient).run(
-                system, course.inside(guide.moved(guide.step)), guide
-            )
+            tolerance = 0.03 if system.partitioned else 0.3
+            guide = Newton(Course(course.names, course.bounds), definite, tolerance, patient).run(few, start)
+            beta = course.inside(guide.moved(guide.step))
+            return Newton(course, definite, patient=patient).run(system, beta, guide)
     return Newton(course, definite, patient=patient).run(system, start)
 
 
