@@ -16,8 +16,8 @@ from esteq.engine.returns import Arrangement
 
 _JUMPING = STEPS | {np.remainder, np.fmod, np.copysign, np.arctan2}
 _LENGTHS = (np.absolute, np.fabs, np.square, np.hypot)
-_BLOCK_ENTRIES = 2**19  # of the widest array in a block, which then stays in cache
-_BLOCK_ROWS = 2048, 65_536
+_BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache
+_BLOCK_ROWS = 2048, 32_768
 _BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
 
 
@@ -120,8 +120,8 @@ class Analysis:
     def block_rows(self) -> int:
         q = self._arrangement.q
         if self._compact.sparse:  # each block yields dense q × q sums, so they must be few
-            return int(np.clip(32 * _BLOCK_ENTRIES // q, *_BLOCK_ROWS))
+            return int(np.clip(64 * _BLOCK_ENTRIES // q, *_BLOCK_ROWS))
         widest = max(q, *(node.size // ROWS for node in self.nodes if ROWS in node.shape and not node.sparse))
         batch = max((source.batch[0] for source in self.rows.sources.values() if source.batch), default=1)
         rows = min(max(_BLOCK_ENTRIES // widest, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
-        return max(16, min(rows, 32 * _BLOCK_ENTRIES // (widest * batch)))
+        return max(16, min(rows, 64 * _BLOCK_ENTRIES // (widest * batch)))
