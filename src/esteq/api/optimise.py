@@ -72,7 +72,7 @@ def maximise(
             _require_continuous(values, start, problem.system.nudged(start, 0.5) - start)
             raise
         if values.route.may_jump and not root.withheld:
-            se = np.sqrt(abs(root.sandwich(root.meat).diagonal()))
+            se = root.direction_errors()
             _require_continuous(values, root.params, 3 * root.basis @ (se * mixture(root.k)))
         return root
 

@@ -102,8 +102,10 @@ def pose(
         route = choose_route(psi, start)
         rows = Rows(route.arrangement.n, psi.index)
         system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
-    labels = layout.names(names, system.route.labels() if names is None else None)
-    _require_same_order(layout, system)
+    labelled = any(part.labels for part in layout.parts)
+    columns = system.route.labels() if names is None or labelled else {}
+    labels = layout.names(names, columns)
+    _require_same_order(layout, columns)
     limits = None if bounds is None else _limits(bounds, start, layout, labels)
     if fixed is not None:
         free = np.eye(len(start))[~_hold(fixed, start, layout, labels)]
@@ -128,11 +130,11 @@ def require_rows(system: System) -> None:
         )
 
 
-def _require_same_order(layout: Layout, system: System) -> None:
+def _require_same_order(layout: Layout, multiplied: Mapping[int, str]) -> None:
     """Refuse a Series of parameters that is labelled by the columns it multiplies, but in another order."""
     for part in layout.parts:
         if part.labels:
-            columns = [system.route.labels().get(place) for place in range(part.span.start, part.span.stop)]
+            columns = [multiplied.get(place) for place in range(part.span.start, part.span.stop)]
             if set(columns) == set(part.labels) and tuple(columns) != part.labels:
                 raise InputError(
                     f"The parameters are labelled {listing(part.labels)}, but the columns that they multiply come as "

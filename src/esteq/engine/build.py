@@ -50,8 +50,8 @@ def companion(route: Route, function: Callable[..., Any], beta: Array, equations
 
 
 def numeric_route(psi: Psi, beta: Array, reason: str) -> Numeric:
-    arrangement = psi.arrange(blocks := psi.blocks(beta))
-    first = arrangement.matrix([value for _, value in blocks]).copy()
+    arrangement, first = psi.arranged(beta)
+    first = first.copy()  # ψ may hand out a buffer that it fills again
     if not agree(first, psi.matrix(beta, arrangement)):
         raise PsiError(
             "psi gave different values when called twice with the same arguments. Draw any random numbers "
@@ -80,8 +80,7 @@ def _matches_on_sample(route: Recorded, beta: Array) -> bool:
     rows = spread_rows(n, size)
     try:
         few = route.psi.on_rows(rows)
-        blocks = few.blocks(beta)
-        plain = few.arrange(blocks).matrix([value for _, value in blocks])
+        _, plain = few.arranged(beta)
         # A ψ that uses len(y) is another function on a sample, so it is recorded again there.
         return agree(plain, route.at(beta).scores(rows)) or agree(
             plain, Recorded(few, beta).at(beta).scores(slice(0, size))

@@ -182,9 +182,8 @@ def _stands_alone(route: Route, beta: Array) -> bool:
     try:
         scores = dense(point.scores(rows))
         for half in (0, 1):  # two that share no row cannot both hold an extreme value
-            few = psi.on_rows(rows[half::2])
-            blocks = few.blocks(beta)
-            if not agree(scores[half::2], dense(few.arrange(blocks).matrix([value for _, value in blocks]))):
+            _, alone = psi.on_rows(rows[half::2]).arranged(beta)
+            if not agree(scores[half::2], dense(alone)):
                 return False
     except Exception:  # ψ needs all the rows
         return False

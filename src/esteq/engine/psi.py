@@ -223,6 +223,12 @@ class Psi:
     def arrange(self, blocks: Blocks) -> Arrangement:
         return arrange(blocks, self.equations, self.n_data, extra=self.extra, repeats=self.repeats)
 
+    def arranged(self, beta: Array) -> tuple[Arrangement, Any]:
+        """Where ψ's rows are and its (n, q) array, from one call."""
+        blocks = self.blocks(beta)
+        arrangement = self.arrange(blocks)
+        return arrangement, arrangement.matrix([value for _, value in blocks])
+
     def matrix(self, beta: Array, arrangement: Arrangement) -> Any:
         """The (n, q) array of ψ."""
         values = [value for _, value in self.blocks(beta)]

@@ -56,6 +56,14 @@ class Root:
         product = self.inverse @ meat @ self.inverse.T
         return (product + product.T) / 2
 
+    def direction_errors(self) -> Array:
+        """The plain sandwich's standard error in each of the system's directions."""
+        return np.sqrt(abs(self.sandwich(self.meat).diagonal()))
+
+    def variances(self, matrix: Array) -> Array:
+        """The variance of each of the user's parameters, given a covariance in the system's directions."""
+        return (self.basis @ matrix * self.basis).sum(axis=1)
+
     def influence(self, scores: Array) -> Array:
         """The first-order effect of each row of `scores` on the user's parameters."""
         influence = scores @ self.inverse.T
@@ -87,5 +95,5 @@ class Root:
 
     def _rounding(self) -> Array:
         """How far rounding in the parameters can move each equation's sum."""
-        se = np.sqrt(abs(np.diag(self.sandwich(self.meat))))
+        se = self.direction_errors()
         return 1e-13 * abs(self.bread) @ (self.system.magnitude(self.params) + se)

@@ -69,7 +69,7 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
 
 def _require_near(root: Root, rounding: Array | float) -> Root:
     shift = root.basis @ root.inverse @ root.total
-    se = np.sqrt(abs((root.basis @ root.sandwich(root.meat) * root.basis).sum(axis=1)))
+    se = np.sqrt(abs(root.variances(root.sandwich(root.meat))))
     allowed = _NEAR * se + 1e-8 * abs(root.params) + (abs(root.basis) * rounding).sum(axis=1)
     if (abs(shift) <= allowed).all():
         return root
@@ -79,6 +79,11 @@ def _require_near(root: Root, rounding: Array | float) -> Root:
         f"about {shift[worst]:.3g}, so a sandwich there means nothing. Check that psi, the data and the weights "
         "are those of the other fit, or pass the point as init to esteq.fit."
     )
+
+
+def _error_axes(root: Root, system: System) -> Array:
+    """A square root of the root's covariance, in the directions of `system`."""
+    return np.linalg.lstsq(system.directions, root.basis)[0] @ square_root(root.sandwich(root.meat))
 
 
 def _search(system: System, start: Array, course: Course) -> Root:
@@ -97,9 +102,7 @@ def _search(system: System, start: Array, course: Course) -> Root:
             rough = _slowly(few, start, Course(course.names, course.bounds), failure)
             if not rough.smoothed:
                 return by_newton(system, rough.params, course)
-            steps = np.linalg.lstsq(system.directions, rough.basis)[0] @ square_root(
-                rough.sandwich(rough.meat)
-            )
+            steps = _error_axes(rough, system)
             return by_secants(
                 system, rough.params, course, half_width(system) * steps * (few.size / system.size) ** 0.5
             )
@@ -125,8 +128,7 @@ def _in_stages(system: System, beta: Array, course: Course, blocks: list[tuple[A
         except Stalled as stall:
             root = _persist(block, beta, course, stall)
         beta, smoothed = root.params, smoothed or root.smoothed
-        own = np.linalg.lstsq(block.directions, root.basis)[0]
-        steps[np.ix_(parameters, parameters)] = own @ square_root(root.sandwich(root.meat))
+        steps[np.ix_(parameters, parameters)] = _error_axes(root, block)
     try:
         if smoothed:
             return by_secants(system, beta, course, half_width(system) * steps)

@@ -64,10 +64,8 @@ def _is_summit(start: Array, root: Root, height: Height) -> bool:
 
 def maximise(system: System, start: Array, course: Course, height: Height) -> Root:
     root = _summit(system, start, course, height)
-    basis = root.basis[free := root.basis.any(axis=1)]
-    relative = (basis @ root.sandwich(root.meat) * basis).sum(axis=1) / (basis @ root.inverse * basis).sum(
-        axis=1
-    )
+    free = root.basis.any(axis=1)
+    relative = root.variances(root.sandwich(root.meat))[free] / root.variances(root.inverse)[free]
     if not root.smoothed and not system.route.linear and relative.min() < 1e-14 * relative.max() > 1e-26:
         name = course.names[np.flatnonzero(free)[relative.argmin()]]
         raise IdentificationError(

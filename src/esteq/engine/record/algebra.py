@@ -11,13 +11,9 @@ import numpy as np
 
 from esteq.engine.exact import ops
 from esteq.engine.exact.graph import Node
-from esteq.engine.record.tracer import FUNCTIONS, Traced, as_node, stands_for
+from esteq.engine.record.tracer import FUNCTIONS, Traced, as_node, as_traced, stands_for
 
 _SMALL_MATRIX = 64
-
-
-def _value(x: Any) -> Any:
-    return Traced(as_node(x))
 
 
 @stands_for(np.matmul, np.linalg.matmul)
@@ -47,7 +43,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return _einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", a, b)
 
 
-FUNCTIONS[np.outer] = lambda a, b: _value(a).reshape(-1, 1) * _value(b).reshape(1, -1)
+FUNCTIONS[np.outer] = lambda a, b: as_traced(a).reshape(-1, 1) * as_traced(b).reshape(1, -1)
 FUNCTIONS[np.inner] = lambda a, b: _tensordot(a, b, ([-1], [-1])) if np.ndim(a) and np.ndim(b) else a * b
 FUNCTIONS[np.vecdot] = lambda a, b, axis=-1: np.sum(a * b, axis)
 FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(np.dot, arrays)
@@ -58,7 +54,7 @@ FUNCTIONS[np.vdot] = lambda a, b: np.ravel(a) @ np.ravel(b)
 def _kron(a: Any, b: Any) -> Any:
     ndim = max(np.ndim(a), np.ndim(b))
     left, right = ((1,) * (ndim - np.ndim(x)) + np.shape(x) for x in (a, b))
-    product = _value(a).reshape(*(k for i in left for k in (i, 1))) * _value(b).reshape(
+    product = as_traced(a).reshape(*(k for i in left for k in (i, 1))) * as_traced(b).reshape(
         *(k for j in right for k in (1, j))
     )
     return product.reshape(*(i * j for i, j in zip(left, right, strict=True)))
@@ -128,7 +124,7 @@ def inverse(a: Any) -> Any:
 
 @stands_for(np.linalg.solve)
 def solve(a: Any, b: Any) -> Any:
-    a, b = _value(a), _value(b)
+    a, b = as_traced(a), as_traced(b)
     if b.ndim == 1:
         return Traced(ops.solve(a.node, b[:, None].node))[..., 0]
     if a.ndim == 2 and len(a) <= _SMALL_MATRIX:  # as a product, in which the columns of b stay apart
@@ -149,7 +145,7 @@ def determinant(a: Any) -> Any:
 
 @stands_for(np.linalg.cholesky)
 def cholesky(a: Any) -> Any:
-    a, size = _value(a), np.shape(a)[-1]
+    a, size = as_traced(a), np.shape(a)[-1]
     columns: list[Any] = []
     for j in range(size):
         column = a[..., j] - sum(done * done[..., j, None] for done in columns)

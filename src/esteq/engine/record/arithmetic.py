@@ -13,11 +13,7 @@ import numpy as np
 from esteq.engine.exact import kernels, ops
 from esteq.engine.exact.graph import BETA, Node, leaf
 from esteq.engine.record.shapes import cast
-from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
-
-
-def _value(x: Any) -> Any:
-    return Traced(as_node(x))
+from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
 
 
 def _axes(x: Any, axis: Any) -> list[int]:
@@ -66,13 +62,13 @@ for _ufunc in (
     np.equal,
 ):
     FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(
-        _value(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b
+        as_traced(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b
     )
 
 
 @stands_for(np.mean)
 def _mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(_value(x), axis, dtype, keepdims=keepdims) / _count(_value(x), axis)
+    return np.sum(as_traced(x), axis, dtype, keepdims=keepdims) / _count(as_traced(x), axis)
 
 
 @stands_for(np.var)
@@ -86,14 +82,14 @@ def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> 
 def _average(x: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
         return _mean(x, axis)
-    x, weights = _value(x), _value(weights)
+    x, weights = as_traced(x), as_traced(weights)
     if weights.shape != x.shape:
         x, axis = np.moveaxis(x, axis, -1), -1
     return np.sum(x * weights, axis) / np.sum(weights, axis)
 
 
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -> Any:
-    a = _value(a) if b is None else np.broadcast_arrays(_value(a), b)[0]
+    a = as_traced(a) if b is None else np.broadcast_arrays(as_traced(a), b)[0]
     top = np.max(a, axis, keepdims=True)
     top = Traced(ops.each(kernels.shift, as_node(top)))
     terms = np.exp(a - top)
@@ -127,7 +123,7 @@ FUNCTIONS[np.add.accumulate] = lambda x, axis=0, dtype=None: _cumsum(x, axis)
 
 @stands_for(np.diff)
 def _diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    x = _value(x)
+    x = as_traced(x)
     edge = tuple(1 if place == axis % x.ndim else size for place, size in enumerate(x.shape))
     parts = [part for part in (prepend, x, append) if part is not None]
     x = np.concatenate([part if np.ndim(part) else np.broadcast_to(part, edge) for part in parts], axis)
@@ -138,7 +134,7 @@ def _diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
 
 @stands_for(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Any:
-    y = np.moveaxis(_value(y), axis, -1)
+    y = np.moveaxis(as_traced(y), axis, -1)
     widths = dx if x is None else np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
     return np.sum((y[..., 1:] + y[..., :-1]) * widths, -1) / 2
 
@@ -238,7 +234,7 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 @stands_for(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
     return functools.reduce(
-        lambda value, coefficient: value * x + coefficient, p, np.zeros_like(_value(x), float)
+        lambda value, coefficient: value * x + coefficient, p, np.zeros_like(as_traced(x), float)
     )
 
 
@@ -263,10 +259,10 @@ FUNCTIONS[np.sinc] = lambda x: (
 
 @stands_for(np.interp)
 def _interp(x: Any, xp: Any, fp: Any) -> Any:
-    knots, fp = np.asarray(concrete(xp, "used as the knots of np.interp"), float), _value(fp)
-    x = np.clip(_value(x), knots[0], knots[-1])
+    knots, fp = np.asarray(concrete(xp, "used as the knots of np.interp"), float), as_traced(fp)
+    x = np.clip(as_traced(x), knots[0], knots[-1])
     low = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
-    start, width = _value(knots)[low], _value(np.diff(knots))[low]
+    start, width = as_traced(knots)[low], as_traced(np.diff(knots))[low]
     return fp[low] + (x - start) / width * (fp[low + 1] - fp[low])
 
 

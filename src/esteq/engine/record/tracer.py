@@ -66,6 +66,11 @@ def as_node(value: Any) -> Node:
     return widened(leaf(array, labels=labels) if tape is None else tape.capture(array, labels))
 
 
+def as_traced(value: Any) -> Any:
+    """A new handle on anything that NumPy would take as an array."""
+    return Traced(as_node(value))
+
+
 def wrap(result: Any) -> Any:
     if isinstance(result, list | tuple):
         return (list if isinstance(result, list) else tuple)(map(wrap, result))
