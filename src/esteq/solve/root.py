@@ -33,6 +33,7 @@ class Root:
     iterations: int = 0
     smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
     withheld: str | None = None  # why the estimate has no valid errors
+    thin: tuple[Array, Array, str] | None = None  # what too few rows carry, as the fields of a `cov.variance.Blind`
     sealed: bool = False  # the user has had a chance to change the data since the fit
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
