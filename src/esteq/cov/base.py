@@ -8,24 +8,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-
 from esteq._types import Array
 from esteq.cov.columns import Column, are_names
 from esteq.cov.scores import Scores
-from esteq.cov.variance import NEGLIGIBLE, Blind, Joint, Variance
-from esteq.engine.system import EPS, System
+from esteq.cov.variance import Variance
+from esteq.engine.system import System
 from esteq.errors import CovarianceError
 from esteq.inputs.lazy import by_partition_refusal
-from esteq.inputs.matrices import gram, unit_rows
 from esteq.solve.root import Root
 
-__all__ = ["Covariance", "Joint", "Sandwich", "Variance"]
+__all__ = ["Covariance", "Sandwich", "Variance"]
 
 
 class Covariance(ABC):
     """A way to estimate the covariance of any root."""
 
+    model_based = False  # whether a model says what the meat is, so that the scores need not
     _columns: Mapping[str, Column] = {}
     _needs_all_rows = ""  # why it cannot be computed by partition
 
@@ -93,30 +91,4 @@ class Sandwich(Covariance):
 
     def estimate(self, root: Root) -> Variance:
         spread = self._spread(Scores.of(root))
-        matrix, blind = root.sandwich(spread.matrix), spread.blind
-        if blind is not None:
-            seen = matrix if blind.seen is spread.matrix else root.sandwich(blind.seen)
-            blind = blind_spots(root, seen, blind.reason, blind.floor)
-        return replace(spread, matrix=matrix, blind=blind)
-
-
-def cancelling(meat: Array, reason: str, lone: Array) -> Blind:
-    """For `_spread`: the arguments of `blind_spots`, with the meat in place of the covariance."""
-    return Blind(meat, lone, reason)
-
-
-def blind_spots(root: Root, matrix: Array, reason: str, lone: Array) -> Blind:
-    """Marks the contrasts that have no error.
-
-    They move along one of the `lone` directions, or their variance is no more than rounding and the root's
-    inexactness explain.
-    """
-    plain, step = root.sandwich(root.meat), root.inverse @ root.total
-    noise = EPS * abs(root.inverse) @ (abs(root.bread) @ root.system.magnitude(root.params))
-    if (plain.diagonal() <= (10 * noise) ** 2).all():  # a perfect fit, whose errors are rightly zero
-        return Blind(matrix, -abs(matrix).max() * np.eye(root.k), reason)
-    floor = NEGLIGIBLE * plain + np.diag(np.minimum(10 * (step**2 + noise**2), 1e-4 * abs(plain.diagonal())))
-    if len(lone):
-        scale = Scores.of(root).scale
-        floor += 1e6 * gram(unit_rows(lone / scale) * scale)
-    return Blind(matrix, floor, reason)
+        return replace(spread, matrix=root.sandwich(spread.matrix))

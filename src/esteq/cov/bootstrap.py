@@ -12,7 +12,7 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.model import from_parameters
+from esteq.cov.coordinates import from_parameters
 from esteq.cov.options import one_of, whole
 from esteq.cov.resampling import Resampling, Units
 from esteq.cov.scores import Scores

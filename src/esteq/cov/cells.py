@@ -24,7 +24,7 @@ from esteq.engine.partitioned.census import Part
 from esteq.engine.system import System
 from esteq.inputs.arrays import as_vector
 from esteq.inputs.matrices import scale_rows
-from esteq.inputs.partitions import take
+from esteq.inputs.pieces import take
 from esteq.inputs.rows import Rows
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.independent import HC0, HC1, POWERS, Leveraged
+from esteq.cov.lone_rows import lone_rows
 from esteq.cov.model import Information
+from esteq.cov.variance import Blind
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.solve.root import Root
 
@@ -67,6 +70,9 @@ def estimate(covariance: Covariance, root: Root) -> Variance:
         raise CovarianceError(
             f"The {variance.label} covariance overflows. Rescale the data or the parameters."
         )
-    if variance.blind is not None and variance.withheld(root.basis[root.basis.any(axis=1)]).all():
-        raise CovarianceError(f"No parameter has a {variance.label} error. {variance.reason}")
-    return variance
+    if root.thin is not None:
+        variance = replace(variance, blind=(*variance.blind, Blind(*root.thin)))
+    if variance.blind and variance.withheld(free := root.basis[root.basis.any(axis=1)]).all():
+        raise CovarianceError(f"No parameter has a {variance.label} error. {variance.why(free)}")
+    lone = () if covariance.model_based else lone_rows(root)
+    return replace(variance, blind=(*variance.blind, *lone)) if lone else variance

@@ -13,13 +13,13 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.base import Covariance, Sandwich, cancelling
+from esteq.cov.base import Covariance, Sandwich
 from esteq.cov.clipping import clip_negative
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import fay_graubard, leverage_corrected
 from esteq.cov.groups import Groups, cross
 from esteq.cov.leverage import require_smooth
-from esteq.cov.lone import alone, lone_directions
+from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import flag, one_of
 from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import Variance
@@ -130,7 +130,7 @@ class Cluster(Sandwich):
         lone = np.vstack([lone_directions(scores, *pair) for pair in zip(ways, terms, strict=False)])
         rank, reason = (sizes[0] - 1, alone("cluster")) if len(ways) == 1 else (np.inf, NEGATIVE)
         meat, notes = clip_negative(scores, meat, lone) if len(ways) > 1 and self.clip else (meat, ())
-        blind = cancelling(meat, reason, lone)
+        blind = cancelling(scores, meat, reason, lone)
         return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)
 
 

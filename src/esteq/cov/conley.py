@@ -9,11 +9,11 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.base import Sandwich
 from esteq.cov.clipping import clip_negative
 from esteq.cov.groups import cross
 from esteq.cov.kernels import bartlett
-from esteq.cov.lone import lone_directions
+from esteq.cov.lone import cancelling, lone_directions
 from esteq.cov.options import flag, one_of, positive
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
@@ -106,7 +106,7 @@ class Conley(Sandwich):
             f"cutoff {self.cutoff:g}{' km' * sphere}, {count / len(points) - 1:.3g} neighbours on average, "
             "no small-sample factor"
         )
-        blind = cancelling(meat, CANCELLED, lone)
+        blind = cancelling(scores, meat, CANCELLED, lone)
         return Variance(meat, "Conley", description, notes=notes, rank=len(points) - 1, blind=blind)
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import blind_spots
 from esteq.cov.columns import Column
+from esteq.cov.coordinates import own_equations
 from esteq.cov.groups import Groups, Totals
 from esteq.cov.leverage import batches
-from esteq.cov.lone import alone, lone_directions
+from esteq.cov.lone import alone, blind_spots, lone_directions
 from esteq.cov.model import inverse_information
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.satterthwaite import Satterthwaite
-from esteq.cov.scores import Scores, own_equations
+from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance, quadratic
 from esteq.engine.system import Block
 from esteq.errors import CovarianceError

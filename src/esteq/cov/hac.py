@@ -11,13 +11,14 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
-from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.base import Sandwich
+from esteq.cov.coordinates import own_equations
 from esteq.cov.groups import Groups
 from esteq.cov.kernels import KERNELS, Series, long_run
-from esteq.cov.lone import alone, lone_directions
+from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import periods
-from esteq.cov.scores import Scores, own_equations, residual_df
+from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError
@@ -137,7 +138,7 @@ class HAC(Sandwich):
                 "the units of time: number the periods so that neighbours differ by 1.",
             )
         description = ", ".join(part for part in parts if part)
-        blind = cancelling(meat, alone("period"), lone)
+        blind = cancelling(scores, meat, alone("period"), lone)
         return Variance(meat, self._label, description, notes=notes, rank=count - 1, blind=blind)
 
     def _meat(self, series: Series, scores: Scores) -> tuple[Array, float]:

@@ -25,6 +25,8 @@ PRECISIONS = "Weights are read as precisions: the error variance of a row is σ�
 class Homoskedastic(Covariance):
     """The sandwich with the meat σ̂²ZᵀWZ, where σ̂² = Σwr²/(n−k)."""
 
+    model_based = True
+
     def __repr__(self) -> str:
         return "'homoskedastic'"
 

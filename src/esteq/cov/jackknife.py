@@ -8,8 +8,8 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
+from esteq.cov.coordinates import from_parameters
 from esteq.cov.leverage import batches, require_smooth
-from esteq.cov.model import from_parameters
 from esteq.cov.options import one_of
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.resampling import Resampling, Units

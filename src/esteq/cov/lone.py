@@ -7,17 +7,20 @@ single Jacobian finds them all.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.coordinates import from_parameters, own_equations
 from esteq.cov.groups import Groups
-from esteq.cov.model import from_parameters
-from esteq.cov.scores import Scores, own_equations
-from esteq.cov.variance import NEGLIGIBLE, quadratic
+from esteq.cov.scores import Scores
+from esteq.cov.variance import NEGLIGIBLE, Blind, quadratic
+from esteq.engine.system import EPS
 from esteq.inputs.arrays import NUMERIC, Table, is_sparse
-from esteq.inputs.matrices import gram, inverse_root, is_definite
+from esteq.inputs.matrices import gram, inverse_root, is_definite, unit_rows
 from esteq.solve.root import Root
 
 
@@ -27,6 +30,28 @@ def alone(unit: str) -> str:
         f"What one {unit} alone determines, as it does its own dummy and the intercept beside such dummies, "
         f"has no error that {unit}s can tell: the scores sum to zero within every {unit}."
     )
+
+
+def blind_spots(root: Root, matrix: Array, reason: str, lone: Array) -> tuple[Blind, ...]:
+    """Marks the contrasts that have no error under the covariance `matrix`.
+
+    They move along one of the `lone` directions, or their variance is no more than rounding and the root's
+    inexactness explain.
+    """
+    plain, step = root.sandwich(root.meat), root.inverse @ root.total
+    noise = EPS * abs(root.inverse) @ (abs(root.bread) @ root.system.magnitude(root.params))
+    if (plain.diagonal() <= (10 * noise) ** 2).all():  # a perfect fit, whose errors are rightly zero
+        return ()
+    floor = NEGLIGIBLE * plain + np.diag(np.minimum(10 * (step**2 + noise**2), 1e-4 * abs(plain.diagonal())))
+    if len(lone):
+        scale = Scores.of(root).scale
+        floor += 1e6 * gram(unit_rows(lone / scale) * scale)
+    return (Blind(matrix, floor, reason),)
+
+
+def cancelling(scores: Scores, meat: Array, reason: str, lone: Array) -> tuple[Blind, ...]:
+    """The `blind_spots` of a meat, if the scores are those of a root."""
+    return () if scores.root is None else blind_spots(scores.root, scores.root.sandwich(meat), reason, lone)
 
 
 def lone_directions(scores: Scores, groups: Groups, meat: Array) -> Array:
@@ -70,23 +95,24 @@ def _eigenvectors(bread: Array, mixed: Array, weights: Array, tolerance: float) 
     return found.real + found.imag  # rounding may turn a double eigenvalue into a conjugate pair
 
 
+def designs(root: Root) -> Iterator[tuple[Any, Array]]:
+    """Each argument of ψ that has a column for each parameter, on the rows that count, and those rows."""
+    system, p = root.system, len(root.params)
+    for X in system.route.psi.data if root.k == p and not system.partitioned else ():
+        X = X.matrix if isinstance(X, Table) and not X.text_columns else X
+        is_matrix = (isinstance(X, np.ndarray) or is_sparse(X)) and X.dtype.kind in NUMERIC
+        if is_matrix and X.shape == (system.n, p):
+            X = (X if system.kept is None else X[system.kept]).astype(float, copy=False)
+            if system.influence_rows and not is_sparse(X) and np.ptp(X, axis=0).all():
+                X = np.column_stack([X - X.mean(axis=0), np.ones(len(X))])  # for a baseline hazard
+            yield X, np.arange(system.n) if system.kept is None else system.kept
+
+
 def _from_design(root: Root, groups: Groups) -> Array:
     """Where rows have no Jacobians, as with quantiles and risk sets, the design's leverage stands in."""
-    system, p, weights = root.system, len(root.params), _random_weights(groups)
-    rows = slice(None) if system.kept is None else system.kept
-    for X in system.route.psi.data if root.k == p else ():
-        X = X.matrix if isinstance(X, Table) and not X.text_columns else X
-        if (
-            (isinstance(X, np.ndarray) or is_sparse(X))
-            and X.dtype.kind in NUMERIC
-            and X.shape == (system.n, p)
-        ):
-            X = X[rows].astype(float, copy=False)
-            if system.influence_rows and not is_sparse(X) and np.ptp(X, axis=0).all():
-                X = np.column_stack(
-                    [X - X.mean(axis=0), np.ones(len(X))]
-                )  # a baseline hazard is an intercept
-            with suppress(np.linalg.LinAlgError):
-                found = _eigenvectors(gram(X), gram(X, weights[groups.codes[rows]]), weights, 1e-7)
-                return found[:, :p] @ from_parameters(root).T
+    weights = _random_weights(groups)
+    for X, rows in designs(root):
+        with suppress(np.linalg.LinAlgError):
+            found = _eigenvectors(gram(X), gram(X, weights[groups.codes[rows]]), weights, 1e-7)
+            return found[:, : root.k] @ from_parameters(root).T
     return np.zeros((0, root.k))

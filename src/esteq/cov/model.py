@@ -52,23 +52,13 @@ def _pairing(left: Array | None, basis: Array) -> Array:
     return np.linalg.lstsq(left.T, basis)[0].T
 
 
-def from_parameters(root: Root) -> Array:
-    """The matrix that takes a change in the user's parameters to the root's directions."""
-    free = root.basis.any(axis=1)
-    back = np.zeros(root.basis.T.shape)
-    basis = root.basis[free]
-    back[:, free] = (
-        np.linalg.inv(basis) if len(basis) == root.k else np.linalg.solve(basis.T @ basis, basis.T)
-    )
-    return back
-
-
 @dataclass(frozen=True)
 class Information(Covariance):
     """A⁻¹, for a ψ that is the score of a likelihood."""
 
     label: str = "information"
     description: str = "inverse observed information, on your word that psi is a likelihood score"
+    model_based = True
 
     def estimate(self, root: Root) -> Variance:
         if root.system.has_sampling_weights:
@@ -91,6 +81,7 @@ class ModelBased(Covariance):
     description: str
     df: float = np.inf
     notes: tuple[str, ...] = ()
+    model_based = True
 
     def estimate(self, root: Root) -> Variance:
         return Variance(self.matrix(root), "model", self.description, self.df, self.notes)

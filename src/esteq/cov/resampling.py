@@ -10,11 +10,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq._workers import run_all
-from esteq.cov.base import Covariance, blind_spots
+from esteq.cov.base import Covariance
 from esteq.cov.cluster import clusters
 from esteq.cov.columns import several
 from esteq.cov.groups import Groups, compact
-from esteq.cov.lone import alone, lone_directions
+from esteq.cov.lone import alone, blind_spots, lone_directions
 from esteq.cov.options import whole
 from esteq.cov.scores import Scores, require_unchanged
 from esteq.cov.variance import Blind
@@ -77,9 +77,9 @@ class Resampling(Covariance):
                 estimates[number] = result
         return estimates, failures
 
-    def _blind(self, root: Root, units: Units, matrix: Array) -> Blind | None:
+    def _blind(self, root: Root, units: Units, matrix: Array) -> tuple[Blind, ...]:
         if not self._columns:
-            return None
+            return ()
         scores = Scores.of(root)
         lone = lone_directions(scores, units.groups, gram(scores.totals(units.groups)[0]))
         return blind_spots(root, matrix, alone("cluster"), lone)

@@ -34,14 +34,6 @@ def require_unchanged(root: Root) -> None:
         root.reduce(lambda block: None)
 
 
-def own_equations(system: System, count: int) -> Array:
-    """The matrix that takes the system's equations back to the user's, where they are a change of basis."""
-    left = system.left
-    if left is None or left.any(axis=0).sum() != count:
-        return np.eye(count)
-    return np.linalg.inv(left[:, left.any(axis=0)])
-
-
 @dataclass(frozen=True, eq=False)
 class Scores:
     """The weighted rows of ψ, less `centre` times each row's weight."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.base import Sandwich, cancelling
+from esteq.cov.base import Sandwich
 from esteq.cov.columns import Column, several
 from esteq.cov.groups import Groups, compact, cross, sum_by
-from esteq.cov.lone import alone, lone_directions
+from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import positive
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
@@ -97,7 +97,9 @@ class Survey(Sandwich):
         if self._role("psu", system):
             lone = lone_directions(scores, stages[drawn].units, psus)
         rank = df if len(stages) == 1 else np.inf
-        return Variance(meat, "survey", description, df, (), rank, cancelling(psus, alone("PSU"), lone))
+        return Variance(
+            meat, "survey", description, df, (), rank, cancelling(scores, psus, alone("PSU"), lone)
+        )
 
     def _stages(self, system: System) -> Iterator[Stage]:
         """The stages that add variance. The design includes the rows that a formula dropped."""

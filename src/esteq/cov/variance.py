@@ -64,25 +64,20 @@ class Variance:
     df: float = np.inf  # of the reference t distribution; with `satterthwaite`, see `dfs`
     notes: tuple[str, ...] = ()  # whole sentences for the display
     rank: float = np.inf  # the most restrictions that can be tested together
-    blind: Blind | None = None
+    blind: tuple[Blind, ...] = ()
     satterthwaite: Wishart | None = None
     replicates: Array | None = None  # a row of the user's parameters for each resample
 
-    @property
-    def reference(self) -> str:
-        """The distribution behind intervals and p-values, in words."""
-        if self.satterthwaite is not None:
-            return "t with Satterthwaite degrees of freedom"
-        return "normal" if self.df == np.inf else f"t({self.df:.0f})"
-
-    @property
-    def reason(self) -> str | None:
-        """Why errors are withheld, for the contrasts where they are."""
-        return None if self.blind is None else self.blind.reason
-
     def withheld(self, contrasts: Array) -> Array:
         """For each contrast, whether it has no valid error."""
-        return np.zeros(len(contrasts), bool) if self.blind is None else self.blind.hides(contrasts)
+        hidden = np.zeros(len(contrasts), bool)
+        for spot in self.blind:
+            hidden |= spot.hides(contrasts)
+        return hidden
+
+    def why(self, contrasts: Array) -> str:
+        """Why some of these contrasts have no valid error."""
+        return " ".join(spot.reason for spot in self.blind if spot.hides(contrasts).any())
 
     def dfs(self, contrasts: Array) -> Array:
         """The degrees of freedom of each contrast's t distribution; infinite for the normal."""
@@ -100,8 +95,9 @@ class Variance:
                 f"{count} restrictions cannot be tested together: the {self.label} covariance "
                 f"({self.description}) has rank {self.rank:.0f} at most. Test fewer at a time."
             )
-        if self.blind is not None and self.blind.hides_a_mix(contrasts):
-            raise CovarianceError(f"These restrictions cannot be tested. {self.blind.reason}")
+        for spot in self.blind:
+            if spot.hides_a_mix(contrasts):
+                raise CovarianceError(f"These restrictions cannot be tested. {spot.reason}")
         if self.satterthwaite is None:
             return Joint("chi-squared" if self.df == np.inf else "F", self.df)
         wishart = self.satterthwaite.df(contrasts)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.model import ModelBased, from_parameters
+from esteq.cov.coordinates import from_parameters
+from esteq.cov.model import ModelBased
 from esteq.cov.options import one_of, positive
 from esteq.errors import ConvergenceError, IdentificationError
 from esteq.inputs.arrays import read_only

@@ -10,8 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.model import Information, ModelBased, inverse_information
+from esteq.cov.model import Information, inverse_information
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
 from esteq.inputs.arrays import read_only
 from esteq.results import numbers
@@ -153,8 +152,7 @@ def _applicable(fit: Fit, *choices: str) -> list[Fit]:
 
 
 def _is_model_based(fit: Fit) -> bool:
-    kinds = Homoskedastic | Information | ModelBased
-    return isinstance(fit._covariance, kinds) or fit._covariance is fit._model
+    return fit._covariance.model_based or fit._covariance is fit._model
 
 
 def _is_symmetric(root: Root) -> bool:

@@ -108,6 +108,10 @@ class Estimate(Frozen, Displayed):
         """Which estimates have their errors withheld by the covariance."""
         return self._variance.withheld(self._contrast)
 
+    @property
+    def _why_unknown(self) -> str:
+        return self._variance.why(self._contrast)
+
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The name of each estimate."""
@@ -343,7 +347,7 @@ class Estimate(Frozen, Displayed):
             return []
         return [
             *self._errors.notes,
-            *[f"Some errors are withheld. {self._errors.reason}"] * bool(self._unknown.any()),
+            *[f"Some errors are withheld. {self._why_unknown}"] * bool(self._unknown.any()),
         ]
 
     def _sheet(self, level: float = 0.95, most: int | None = MOST_ROWS) -> Sheet:

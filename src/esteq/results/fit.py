@@ -14,8 +14,8 @@ from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
 from esteq.cov.cluster import KINDS, Cluster
+from esteq.cov.coordinates import own_equations
 from esteq.cov.hac import HAC
-from esteq.cov.scores import own_equations
 from esteq.cov.survey import Survey
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError

@@ -122,7 +122,7 @@ def wald(estimate: Estimate, restrictions: Any, value: Any) -> Test:
     jacobian = np.where(estimate._fixed, 0, jacobian)
     tested = estimate._derived(values - null, jacobian)
     if tested._unknown.any():
-        raise CovarianceError(f"These restrictions cannot be tested. {tested._variance.reason}")
+        raise CovarianceError(f"These restrictions cannot be tested. {tested._why_unknown}")
     kept = _independent(tested.params, jacobian, tested.se)
     statistic, joint = quadratic_form(tested.params[kept], tested._contrast[kept], tested._variance)
     if null.any() or "=" not in words:

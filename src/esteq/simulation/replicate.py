@@ -91,7 +91,7 @@ class Experiment:
             rows[1], rows[2:] = value.se[places], value.conf_int(self.level)[places].T
         except FAILURES as error:
             return Result(rows, True, names, fault=Fault(type(error).__name__, str(error)))
-        fault = Fault("CovarianceError", value._variance.reason) if np.isnan(rows[1]).any() else None
+        fault = Fault("CovarianceError", value._why_unknown) if np.isnan(rows[1]).any() else None
         return Result(rows, True, names, value._variance.label, fault)
 
     def _places(self, result: Estimate) -> list[int]:

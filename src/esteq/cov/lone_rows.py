@@ -1,0 +1,154 @@
+"""What one row alone determines, as in a category of one, has no error that the scores can tell.
+
+The fit is exact in such a row, so some combination of the equations is zero in every row, and the meat is
+singular. Away from the root that combination is zero in every row but the one. That sets it apart from an
+equation without data, or one that repeats others, each of which costs the meat a dimension too.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.coordinates import from_parameters, own_equations
+from esteq.cov.lone import designs
+from esteq.cov.scores import require_unchanged
+from esteq.cov.variance import Blind, quadratic
+from esteq.engine.system import Block, System
+from esteq.inputs.matrices import dense, gram, inverse_root, is_definite, scale_rows
+from esteq.solve.root import Root
+
+TOLERATED = 0.1  # the most variance that may go unseen, as a share of that which is seen
+_LONE = 0.999  # of a combination's sum of squares, in one row
+_SAMPLE = 512
+
+# The rows in words, and for each the direction in which the other rows leave the estimates free.
+_Found = tuple[list[str], Array]
+
+
+def lone_rows(root: Root) -> tuple[Blind, ...]:
+    """Marks the contrasts that owe much of their variance to rows of leverage one."""
+    se = np.sqrt(abs(quadratic(root.inverse, root.meat)))
+    step = 0.1 * se + 1e-4 * root.system.magnitude(root.params)
+    if not step.all():
+        step[step == 0] = step.max() or 1
+    found = _from_design(root) if root.smoothed or root.system.influence_rows else _from_scores(root, step)
+    if found is None:
+        return ()
+    (first, *others), moves = found
+    reason = (
+        f"The fit is exact in {first}{f' and {len(others):,} more' * bool(others)}: such a row alone determines "
+        "a parameter, as in a category of one, so the scores cannot tell its error. Merge the category, or use "
+        "a model-based covariance."
+    )
+    unseen = gram(moves, _reach(root, moves, se, step) ** 2)
+    return (Blind(root.sandwich(root.meat), unseen / TOLERATED, reason),)
+
+
+def _from_scores(root: Root, step: Array) -> _Found | None:
+    size = np.sqrt(root.meat.diagonal()) + abs(root.bread) @ step  # of each equation, a step away
+    margin = root.meat / size / size[:, None]
+    margin.flat[:: root.k + 1] -= 1e-10 + 2 * root.k * (root.total / size) ** 2  # `at=` is not quite a root
+    if is_definite(margin) or not np.isfinite(margin).all():
+        return None
+    values, vectors = np.linalg.eigh(margin)
+    silent = vectors.T[values <= 0]
+    if len(silent) in (0, root.k) or _is_spread(root, silent / size, root.inverse @ (silent * size).T):
+        return None  # where all are silent the fit is perfect, and its errors are rightly zero
+
+    require_unchanged(root)
+    away = root.params + root.basis @ (step * (1 + np.sqrt(np.arange(2.5, root.k + 2)) % 1))
+    with np.errstate(all="ignore"):
+        whiten = _whitener(root.system.projected(silent / size, None), away) @ silent
+        found = len(whiten) and root.system.each(partial(_rows_apart, root.params, away, whiten / size))
+    if not found:
+        return None
+    rows, shares, jacobians = zip(*found, strict=True)
+    own = np.linalg.qr((np.vstack(shares) @ whiten).T)
+    # The bread of the other rows is singular along just these directions. The second term pins them down.
+    bread, others = root.bread / size[:, None], (root.bread + sum(jacobians)) / size[:, None]
+    moves = np.linalg.solve(others + own.Q @ (own.Q.T @ bread), own.Q @ np.linalg.inv(own.R).T)
+    return [row for part in rows for row in part], moves.T
+
+
+def _is_spread(root: Root, equations: Array, directions: Array) -> bool:
+    """Whether two small sets of rows each determine the equations, which spares a pass over all of them."""
+    few = root.system.subsample(_SAMPLE) if root.system.size > 20 * _SAMPLE else None
+    if few is None:
+        return False
+
+    def halves(block: Block) -> Array:
+        left, right = block.factors.left @ equations.T, block.factors.right @ directions
+        return np.array([np.tensordot(left[:, i::2], right[:, i::2], ((0, 1), (0, 1))) for i in (0, 1)])
+
+    shares = few.reduce(root.params, halves)
+    return bool(np.isfinite(shares).all() and abs(np.linalg.eigvals(shares)).min() > 1e-3 / root.nobs)
+
+
+def _whitener(system: System, beta: Array) -> Array:
+    """Orthonormal combinations of the equations, which are of size one at most, less any that are rounding."""
+    least = 1e-5 / system.nobs
+
+    def triangle(block: Block) -> list[Any]:
+        scores = scale_rows(block.scores, None if block.freq is None else np.sqrt(block.freq))
+        return [np.linalg.qr(scores[abs(scores).max(axis=1) > 1e-3 * least], "r")]
+
+    triangles = np.nan_to_num(np.vstack(system.reduce(beta, triangle)), posinf=0, neginf=0)
+    _, lengths, axes = np.linalg.svd(triangles, full_matrices=False)
+    return axes[lengths > least] / lengths[lengths > least, None]
+
+
+def _rows_apart(
+    beta: Array, away: Array, whiten: Array, system: System
+) -> list[tuple[list[str], Array, Array]]:
+    """The rows that have a whitened equation to themselves, their values `away`, and their Jacobian at `beta`."""
+
+    def lone(block: Block) -> list[tuple[Array, Array]]:
+        found = np.einsum("ij,ij->i", block.scores, block.scores) > _LONE
+        return [(block.rows[found], block.scores[found])]
+
+    rows, values = map(np.concatenate, zip(*system.projected(whiten, None).reduce(away, lone), strict=True))
+    if not len(rows):
+        return []
+    return [(_labels(system, rows), values, replace(system, chosen=rows).jacobian(beta))]
+
+
+def _labels(system: System, rows: Array) -> list[str]:
+    return [system.rows.label(row) for row in rows.tolist()]
+
+
+def _from_design(root: Root) -> _Found | None:
+    """Where rows have no Jacobians, as with quantiles and risk sets, the design's leverage stands in."""
+    for X, rows in designs(root):
+        halves = (gram(X[start :: max(2, len(rows) // _SAMPLE)]) for start in (0, 1))
+        if all(is_definite(half - 1e-10 * np.diag(half.diagonal())) for half in halves):
+            return None
+        with suppress(np.linalg.LinAlgError):
+            half = inverse_root(gram(X, None if root.system.freq is None else root.system.freq[rows]))
+            spans = (slice(start, start + 4096) for start in range(0, len(rows), 4096))
+            lone = np.concatenate([((X[span] @ half) ** 2).sum(axis=1) for span in spans]) > 1 - 1e-7
+            moves = (dense(X[lone]) @ half @ half.T)[:, : root.k] @ from_parameters(root).T
+            return (_labels(root.system, rows[lone]), moves) if lone.any() else None
+    return None
+
+
+def _reach(root: Root, moves: Array, se: Array, step: Array) -> Array:
+    """Roughly how far each lone row's noise carries the estimates along its direction.
+
+    That is far enough to move its ψ by as much as a typical row's, and at least one standard error. Where no
+    other row shares its equations there is no yardstick, and whatever moves at all is withheld.
+    """
+    there = own_equations(root.system, root.k)
+    bread, size = there @ root.bread, np.sqrt(abs(quadratic(there, root.meat)))
+    live = size > 1e-5 * abs(bread) @ step
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = size[live] / np.sqrt(root.nobs) / abs(moves @ bread[live].T)
+        least = np.nanmin(se / abs(moves), axis=1)
+    shared = np.ma.masked_array(ratios, ~(ratios < 1e6 * ratios.min(axis=1, initial=np.inf, keepdims=True)))
+    most = 1e5 * step.max() / abs(moves).max(axis=1)
+    return np.clip(np.ma.median(shared, axis=1).filled(np.inf), least, most)
