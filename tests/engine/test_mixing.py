@@ -1,9 +1,14 @@
 """No invalid sandwich: rows may depend on each other only through lags or inside clusters."""
 
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from checks import assert_is_sandwich, unrecordable
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 from scipy.stats import rankdata
 
 import esteq
@@ -138,9 +143,148 @@ def test_a_closure_that_cannot_be_recorded_is_probed_too():
     assert_allclose(known.se, y.std() / np.sqrt(n))
 
 
-def test_the_mean_of_a_second_sample_is_not_a_constant():
+@both_routes
+@pytest.mark.parametrize("second", [x[:50], np.sort(x[:50]), treated[:50], np.r_[x, y]], ids=range(4))
+@pytest.mark.parametrize(
+    "psi",
+    [
+        lambda u, v, t: (u - v.mean() - t[0], u - t[1]),
+        lambda u, v, t: (u - t[0], np.mean(v - t[1])),
+        lambda u, v, t: ((u[:, None] > v).mean(1) - t[0], u - t[1]),
+    ],
+)
+def test_a_second_sample_is_not_a_constant(psi, second, disguise):
     with pytest.raises(esteq.PsiError, match="second sample"):
-        esteq.fit(lambda u, v, t: u - v.mean() - t, y, x[:50], init=0)
+        esteq.fit(disguise(psi), y, second, init=[0, 0])
+
+
+CONSTANTS = {
+    "quadrature": (lambda y, z, w, b: y - np.exp(z / 9 + b) @ w + 3, *np.polynomial.hermite_e.hermegauss(15)),
+    "grid": (lambda y, grid, b: (y[:, None] > grid).mean(1) - b, np.geomspace(0.1, 3, 20)),
+    "knots": (lambda y, knots, b: np.maximum(y[:, None] - knots, 0) @ np.arange(8) - b, np.sort(x[:8])),
+    "table": (lambda y, table, b: y - table[pair] - b, x[: n // 2]),
+    "set": (lambda y, chosen, b: np.isin(pair, chosen) * (y - b), np.array([7, 3, 90, 41, 5, 66])),
+    "rows of groups": (lambda y, w, g, b: w * np.bincount(g, y - b), abs(x[: n // 2]), pair),
+}
+
+
+@both_routes
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_constants_may_be_passed_as_data(name, disguise):
+    psi, *constants = CONSTANTS[name]
+    fit = esteq.fit(disguise(psi), y, *constants, init=0.1)
+    assert_is_sandwich(fit, lambda b: psi(y, *constants, b[0])[:, None])
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    y: np.ndarray
+    x: np.ndarray
+
+    @property
+    def centred(self):
+        return self.x - self.x.mean()
+
+
+@both_routes
+def test_an_object_passed_as_data_is_looked_into(disguise):
+    for psi, data in [
+        (lambda d, b: d.y / d.x.std() - b, SimpleNamespace(y=y, x=x)),
+        (lambda d, b: d.y + d.centred - b, Study(y, x)),
+        (lambda d, b: d.y - d.x.mean() - b, Study(y, x[:50])),
+        (lambda d, b: d[0] - d[1].mean() - b, (y, np.c_[x, x])),
+    ]:
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(disguise(psi), data, init=0)
+    fit = esteq.fit(disguise(lambda d, b: d.y - d.x - b), Study(y, x), init=0)
+    assert_allclose(fit.se, np.std(y - x) / np.sqrt(n))
+
+
+def stratified_cox(size):
+    def psi(x, b):
+        xs = x.reshape(-1, size)
+        return (xs - np.cumsum(xs * np.exp(b * xs), 1) / np.cumsum(np.exp(b * xs), 1)).ravel()
+
+    return psi
+
+
+def half_within(y, g, b):
+    return y - b - (np.bincount(g, y - b) / np.maximum(np.bincount(g), 1))[g] / 2
+
+
+def in_every_form(psi, *data, **options):
+    """Ways to fit ψ: with the data as arguments or closed over, recorded or not."""
+    for function, arguments in ((psi, data), (lambda b: psi(*data, b), ())):
+        for variant in (function, unrecordable(function)):
+            yield partial(esteq.fit, variant, *arguments, init=0.3, **options)
+
+
+rows, counts = np.arange(n), rng.poisson(9, n)
+GROUPED = {
+    **{f"risk sets of {size}": (stratified_cox(size), (x,), rows // size) for size in (3, 8, 60)},
+    "whole numbers": (half_within, (counts, rows % (n // 2)), rows % (n // 2)),
+    "one pair": (half_within, (y, np.where(rows == 200, 3, rows)), np.where(rows == 200, 3, rows)),
+    "medians": (lambda y, b: y - b - np.median((y - b).reshape(-1, 6), 1).repeat(6) / 2, (y,), rows // 6),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_groups_are_not_taken_for_lags(name):
+    psi, data, groups = GROUPED[name]
+    for fit in in_every_form(psi, *data):
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            fit()
+    for fit in in_every_form(psi, *data, cluster=groups, cov="CR0"):
+        assert_is_sandwich(fit(), lambda b: np.bincount(groups, psi(*data, b[0]))[:, None])
+
+
+LAGS = {
+    "lead and lag": lambda y, b: y - np.roll(b * y, 1) - np.roll(b * y, -1),
+    "season": lambda y, b: y - np.roll(b * y, 12),
+    "moving sum": lambda y, b: np.cumsum(y - b)[5:] - np.cumsum(y - b)[:-5],
+    "short panel": lambda y, b: np.where(
+        rows % 4 > 1, y - b - np.roll(y - b, 1) / 3 - np.roll(y - b, 2) / 4, 0
+    ),
+    "started at a statistic": lambda y, b: y - b - lfilter([0, 0.1], [1, -0.8], y - b, zi=[np.var(y - b)])[0],
+}
+
+
+@pytest.mark.parametrize("name", LAGS)
+def test_lags_are_accepted(name):
+    for fit in in_every_form(LAGS[name], y + 3):
+        assert_is_sandwich(fit(), lambda b: LAGS[name](y + 3, b[0])[:, None])
+
+
+def test_statistics_that_few_rows_or_whole_numbers_show():
+    gappy = np.random.default_rng(1).normal(size=20_000)
+    gappy[[17, 12_345]] = np.nan
+    for fit in [
+        *in_every_form(lambda x, b: np.where(np.isnan(x), np.nanmean(x - b), x - b), gappy),
+        *in_every_form(lambda k, b: (k - b) / np.sqrt(np.mean((k - b) ** 2)), counts),
+        *in_every_form(lambda y, b: np.tanh((y - b) / np.median(abs(y - b))), y),
+        *in_every_form(lambda x, b: stratified_cox(n)(x, b)[treated == 0], x),
+        partial(esteq.fit, lambda y, a, b: a * y / a.mean() - b, y, pair % 2, init=0, cluster=pair),
+        partial(esteq.fit, lambda k, b: k % 2 * k / k.mean() - b, 7 * rows + 100, init=0),
+    ]:
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            fit()
+
+
+@pytest.mark.parametrize("sizes", [[3, 4, 5, 6], [4, 4, 4, 3], [5] * 4])
+def test_a_list_of_a_few_clusters(sizes):
+    clusters = np.split(y[: sum(sizes)], np.cumsum(sizes)[:-1])
+
+    def psi(clusters, b):
+        return np.array([np.sum(values - b) for values in clusters])
+
+    for fit in in_every_form(psi, clusters):
+        assert_is_sandwich(fit(), lambda b: psi(clusters, b[0])[:, None])
+
+
+def test_the_record_alone_settles_clusters_and_lags(monkeypatch):
+    monkeypatch.setattr("esteq.engine.mixing.check.Probe", None)
+    assert esteq.fit(half_within, y, pair, init=0, cluster=pair).route == "general"
+    assert esteq.fit(LAGS["lead and lag"], y + 3, init=0).route == "general"
 
 
 def test_one_row_for_each_matched_set():

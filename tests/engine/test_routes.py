@@ -334,3 +334,26 @@ def test_a_nan_that_is_taken_for_true_or_false():
         esteq.fit(lambda a, m: np.where(a, np.arange(90) - m, 0), y, init=0)
     with pytest.raises(esteq.InputError, match="affects psi"):
         esteq.fit(lambda m: (y > 40) - float(m), init=0)
+
+
+@pytest.mark.parametrize(
+    "psi", [lambda b, y, X: logistic(y, X, b), lambda beta, y, X: X * (y - np.sum(X * beta, -1))[:, None]]
+)
+def test_parameters_written_first(psi):
+    with pytest.raises(esteq.PsiError, match=r"parameters first.*psi\(y, X, b"):
+        esteq.fit(psi, *data(50), init=np.zeros(3))
+
+
+def test_parameters_written_first_where_that_would_run():
+    with pytest.raises(esteq.PsiError, match="parameters first"):
+        esteq.fit(lambda theta, y: y - np.exp(theta), np.arange(9.0), init=0)
+
+
+@pytest.mark.parametrize("by", [None, np.arange(60) // 4])
+def test_the_score_of_one_unit(by):
+    y, X = data(60)
+    psi = esteq.rowwise(esteq.score(lambda y, x, b: y * (x @ b) - np.log1p(np.exp(x @ b))), by=by)
+    expected = esteq.fit(
+        logistic, y, X, init=np.zeros(3), cluster=np.arange(60) if by is None else by, cov="CR0"
+    )
+    assert_allclose(esteq.fit(psi, y, X, init=np.zeros(3)).cov, expected.cov)

@@ -10,13 +10,14 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import agree, spread_rows
+from esteq.engine.arguments import length
 from esteq.engine.exact import forward, ops
 from esteq.engine.exact.graph import DATA, Node, Tape, ancestors, current, refuse
-from esteq.engine.psi import length
+from esteq.engine.gradient import Gradient
 from esteq.engine.record.indexing import pick
 from esteq.engine.record.recording import attempt, recorded_argument, stand_ins
 from esteq.engine.record.standins import StandIns
-from esteq.engine.record.tracer import Traced, TracedTable, as_node
+from esteq.engine.record.tracer import Traced, TracedTable, as_node, as_traced
 from esteq.engine.returns import as_block, blocks_of
 from esteq.errors import InputError, PsiError
 from esteq.inputs.arrays import Table, as_data
@@ -137,8 +138,13 @@ class Batched:
         functools.update_wrapper(self, function, updated=())
         self.function, self.groups = function, groups
         self.aligned = {"by": by}  # whose pandas index must be that of the data
+        self._gradient = None
+        if isinstance(function, Gradient):  # each unit's gradient is that row of the gradient of all units
+            self._gradient = Gradient(_Totals(function.values.function, groups), function.sign)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self._gradient is not None:
+            return self._gradient(*arguments, **options)
         *data, beta = arguments
         tape = current.get()
         if tape is not None and tape.recording:
@@ -177,14 +183,18 @@ class Batched:
 
     def _one(self, data: Sequence[Any], beta: Any, options: dict[str, Any]) -> Array:
         returned = self.function(*data, beta, **options)
-        return np.concatenate([as_block(value).ravel() for _, value in blocks_of(returned, Layout.of(beta))])
+        return self._joined([as_block(value).ravel() for _, value in blocks_of(returned, Layout.of(beta))])
+
+    def _joined(self, blocks: list[Any]) -> Any:
+        """One unit's row, from the vectors that it returned."""
+        return np.concatenate(blocks)
 
     def _record(self, stand_in: StandIns, data: Sequence[Any], beta: Any, options: dict[str, Any]) -> Node:
         def record(rows: Array | None, count: int) -> Node:
             units = _Units(rows)
             returned = stand_in(self.function)(*map(units.part, data), beta, **options)
-            blocks = [as_node(value) for _, value in blocks_of(returned, Layout.of(beta))]
-            return units.stacked(ops.concatenate([ops.reshape(x, (x.size,)) for x in blocks], 0), count)
+            blocks = [as_traced(value).ravel() for _, value in blocks_of(returned, Layout.of(beta))]
+            return units.stacked(self._joined(blocks).node, count)
 
         count = self._count([next(iter(x.values())) if isinstance(x, dict) else x for x in data])
         if self.groups is None:
@@ -194,3 +204,10 @@ class Batched:
         parts = [record(np.array([self.groups[place] for place in places]), len(places)) for places in alike]
         joined = ops.concatenate(parts, 0)
         return joined if len(parts) == 1 else ops.take(joined, np.argsort(np.concatenate(alike)), 0)
+
+
+class _Totals(Batched):
+    """A loss or a log-likelihood for each unit, added up if it comes in terms."""
+
+    def _joined(self, blocks: list[Any]) -> Any:
+        return np.concatenate(blocks).sum(keepdims=True)

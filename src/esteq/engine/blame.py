@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.psi import Psi, line_of, plain
+from esteq.engine.arguments import plain
+from esteq.engine.lines import line_of
+from esteq.engine.psi import Psi
 from esteq.engine.system import Block, System
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.inputs.rows import Rows

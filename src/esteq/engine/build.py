@@ -9,11 +9,14 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import agree, nudged, spread_rows
+from esteq.engine.arguments import length
+from esteq.engine.changes import Inputs, closed_over
 from esteq.engine.exact.graph import Unrecordable
 from esteq.engine.exact.recorded import Recorded
 from esteq.engine.limits import require_parameters
+from esteq.engine.lines import line_of
 from esteq.engine.numeric import Numeric
-from esteq.engine.psi import Psi, length, line_of
+from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
 from esteq.engine.route import Route
 from esteq.errors import EsteqError, PsiError
@@ -24,6 +27,14 @@ _SAMPLE = 512  # rows on which a record is checked, where the data are arguments
 def choose_route(psi: Psi, beta: Array) -> Route:
     """An exact route if ψ can be recorded, and otherwise the numeric one."""
     require_parameters(len(beta))
+    try:
+        return _best_route(psi, beta)
+    except Exception:
+        psi.require_data_first(beta)
+        raise
+
+
+def _best_route(psi: Psi, beta: Array) -> Route:
     reason = ""
     try:
         route: Route = Recorded(psi, beta)
@@ -37,12 +48,14 @@ def choose_route(psi: Psi, beta: Array) -> Route:
     n = route.arrangement.n
     if psi.n_data not in (None, n) and n in map(length, psi.data):  # the longest argument is not the rows
         psi.n_data = n
-        return choose_route(psi, beta)
+        return _best_route(psi, beta)
     return route
 
 
 def companion(route: Route, function: Callable[..., Any], beta: Array, equations: int) -> Route:
     """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
+    if isinstance(route, Recorded) and route.values and route.values.psi.function is function:
+        return route.values
     psi = route.psi.with_function(function, equations)
     if route.name != "numeric":
         return Recorded(psi, beta)
@@ -52,23 +65,24 @@ def companion(route: Route, function: Callable[..., Any], beta: Array, equations
 def numeric_route(psi: Psi, beta: Array, reason: str) -> Numeric:
     arrangement, first = psi.arranged(beta)
     first = first.copy()  # ψ may hand out a buffer that it fills again
-    if not agree(first, psi.matrix(beta, arrangement)):
+    closure = None if psi.n_data is not None else closed_over(psi, beta, arrangement, first)
+    if closure is None and not agree(first, psi.matrix(beta, arrangement)):
         raise PsiError(
             "psi gave different values when called twice with the same arguments. Draw any random numbers "
             "outside psi, and do not let it change the arrays or other state that it closes over."
         )
-    return Numeric(_with_safe_integers(psi, nudged(beta), arrangement), arrangement, reason)
+    return Numeric(_with_safe_integers(psi, beta, arrangement), arrangement, reason, closure)
 
 
 def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
     """ψ with floats for those integer columns whose arithmetic overflows or truncates."""
     for column in [column for _, column in psi.columns() if column.dtype.kind in "iu"]:
-        promoted = psi.changed(lambda x, column=column: x.astype(float) if x is column else x)  # type: ignore[misc]
+        promoted = Inputs(psi, len(column)).changed(lambda x, old=column: x.astype(float) if x is old else x)  # type: ignore[misc]
         try:
-            as_floats = promoted.matrix(beta, arrangement).copy()
+            as_floats = promoted.matrix(nudged(beta), arrangement).copy()
         except Exception:  # they are positions or bits
             continue
-        psi = psi if agree(as_floats, psi.matrix(beta, arrangement)) else promoted
+        psi = psi if agree(as_floats, psi.matrix(nudged(beta), arrangement)) else promoted
     return psi
 
 
@@ -108,7 +122,8 @@ def fallback(route: Route, beta: Array) -> Numeric | None:
     with np.errstate(all="ignore"):
         # At a perfect fit, or exactly on a jump, rounding alone decides the values.
         # And at the point of the recording, even a record that has lost β agrees.
-        if ((beta != route.start).any() and _matches(route, beta)) or _matches(route, nudged(beta)):
+        record = route.values or route
+        if ((beta != route.start).any() and _matches(record, beta)) or _matches(record, nudged(beta)):
             return None
     return numeric_route(
         route.psi,

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import agree
+from esteq.engine.changes import Closure, Inputs, arguments_of, has_nan
 from esteq.engine.differences import extrapolate, find_step
 from esteq.engine.limits import require_memory
 from esteq.engine.psi import Psi
-from esteq.engine.record.standins import Changed
 from esteq.engine.returns import Arrangement
-from esteq.engine.route import Change, Factors, Partial, Selection, Want
+from esteq.engine.route import Factors, Partial, Selection, Want
 from esteq.errors import EsteqError
 from esteq.inputs.arrays import Table
 from esteq.inputs.matrices import dense
@@ -29,6 +26,7 @@ class Numeric:
     psi: Psi
     arrangement: Arrangement
     reason: str | None = None
+    closure: Closure | None = None
     _steps: dict[bytes, float] = field(default_factory=dict)  # the last good step in each direction
 
     name = "numeric"
@@ -62,46 +60,25 @@ class Numeric:
         before, after = (self.psi.matrix(at, self.arrangement)[row].copy() for at in (beta, beta + move))
         return bool(np.allclose(before, after, rtol=1e-9, atol=0))
 
-    def _changed(self, beta: Array, change: Change) -> Array:
-        """ψ with its data changed: its arguments, or else what it closes over."""
-        if self.psi.n_data is None:
-            twin = Changed(self.arrangement.n, change)(self.psi.function)
-            return dense(self.psi.with_function(twin, self.psi.equations).matrix(beta, self.arrangement))
-        return dense(self.psi.changed(change).matrix(beta, self.arrangement))
-
-    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
-        if self.psi.n_data is not None:
-            return None
-
-        scores = partial(self._changed, beta)
-        try:
-            return scores if agree(self.at(beta).scores(slice(None)), scores(np.copy)) else None
-        except Exception:  # a copy of ψ does not run
-            return None
+    def inputs(self) -> Inputs | None:
+        """The rows of data that can be changed to see what ψ does, if there are any."""
+        inputs = arguments_of(self.psi, self.arrangement.n)
+        if inputs is None and self.closure is not None and self.closure.rows:
+            return Inputs(self.psi, self.closure.rows, closure=True)
+        return inputs
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         """A NaN is being compared if some number in its place gives the same ψ and another does not."""
-        gaps = []
-
-        def filled(column: Array, fill: Callable[..., Array]) -> Array:
-            if column.dtype.kind != "f" or not np.isnan(column.min()):
-                return column.copy()
-            gaps.append(column)
-            return np.where(np.isnan(column), fill(column), column)
-
-        changed = partial(self._changed, beta)
-        if self.psi.n_data is None:
-            with suppress(Exception):  # a copy of ψ may not run
-                changed(partial(filled, fill=np.fmin.reduce))
-        else:
-            gaps = [x for _, x in self.psi.columns() if x.dtype.kind == "f" and np.isnan(x.min())]
-        if not gaps or len(gaps[0]) != self.arrangement.n:
+        gappy = self.closure.has_nan if self.closure else any(has_nan(x) for _, x in self.psi.columns())
+        if not gappy or (inputs := self.inputs()) is None or inputs.rows != self.arrangement.n:
             return None
         actual = self.at(beta).scores(slice(None))
-        same = [
-            (changed(partial(filled, fill=edge.reduce)) == actual).all(axis=1) for edge in (np.fmin, np.fmax)
-        ]
-        compared = np.flatnonzero((same[0] != same[1]) & actual.any(axis=1))
+
+        def is_same_with(edge: np.ufunc) -> Array:
+            psi = inputs.changed(lambda x: np.where(np.isnan(x), edge.reduce(x), x) if has_nan(x) else x)
+            return (dense(psi.matrix(beta, self.arrangement)) == actual).all(axis=1)
+
+        compared = np.flatnonzero((is_same_with(np.fmin) != is_same_with(np.fmax)) & actual.any(axis=1))
         compared = compared if rows is None else np.intersect1d(compared, rows)
         return int(compared[0]) if len(compared) else None
 

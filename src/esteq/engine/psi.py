@@ -5,41 +5,19 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from esteq._pickling import Portable
 from esteq._types import Array
+from esteq.engine.arguments import as_pandas, length, mapped, plain
 from esteq.engine.returns import Arrangement, Blocks, arrange, as_block, blocks_of
 from esteq.errors import EsteqError, InputError, PsiError
-from esteq.inputs.arrays import Table, as_data, is_sparse, library, wide_dtype
+from esteq.inputs.arrays import Table, as_data, library
 from esteq.inputs.params import Layout
 from esteq.inputs.rows import shared_index
-from esteq.inputs.window import FrameWindow, Window
-
-_WITH_ROWS = np.ndarray, Table, Window, FrameWindow
-_NOT_THE_USERS = tuple(str(Path(file).parent) for file in (__file__, np.__file__))
-_NOT_THE_USERS += tuple(str(Path(__file__).parents[1] / name) for name in ("api", "_keywords.py"))
-
-
-def is_users(filename: str) -> bool:
-    """Whether a line in this file is one that the user would recognise as part of ψ."""
-    return not filename.startswith(_NOT_THE_USERS) and "site-packages/scipy" not in filename
-
-
-def quote_line(filename: str, number: int | None) -> str:
-    text = traceback.FrameSummary(filename, number, "").line
-    return f"{Path(filename).name}, line {number}" + (f": `{text}`" if text else "")
-
-
-def line_of(error: BaseException) -> str:
-    """The innermost line of the user's code that an error passed through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    return quote_line(frames[-1].filename, frames[-1].lineno) if frames else "psi"
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -52,35 +30,12 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     return list(names[:count]) if len(names) >= count else [f"argument {i + 1}" for i in range(count)]
 
 
-def length(value: Any) -> int | None:
-    """The number of rows in one argument, if it has rows."""
-    if isinstance(value, dict):
-        return max(filter(None, map(length, value.values())), default=None)
-    has_rows = isinstance(value, _WITH_ROWS) or is_sparse(value)
-    return value.shape[0] if has_rows and value.shape else None
-
-
-def plain(value: Any, *, writable: bool = False) -> Any:
-    """One argument as a plain call receives it."""
-    if isinstance(value, dict):
-        return {key: plain(item, writable=writable) for key, item in value.items()}
-    if isinstance(value, Table):
-        if writable:
-            value = value.replacing({name: value.column(name).copy() for name in value.columns})
-            if not value.text_columns:
-                value.matrix = value.matrix.copy()
-        return value.plain()
-    if isinstance(value, np.ndarray) or is_sparse(value):
-        return value.astype(wide_dtype(value.dtype), copy=writable)
-    return value
-
-
-def _as_pandas(value: Any) -> Any:
-    import pandas as pd
-
-    if isinstance(value, Table):
-        return pd.DataFrame({name: value[name] for name in value.columns}, copy=True)
-    return pd.Series(plain(value), copy=True)
+def _wrong_order(names: list[str]) -> PsiError:
+    first, *rest = names
+    example = "*data, beta" if " " in first else ", ".join([*rest, first])
+    return PsiError(
+        f"psi takes the parameters first, but esteq passes them last: write it as psi({example})."
+    )
 
 
 class Psi:
@@ -104,8 +59,14 @@ class Psi:
             )
         self.function, self.layout, self.extra = function, layout, extra
         self.equations = layout.size if equations is None else equations
-        self.arguments = argument_names(function, len(data))
-        self.index = shared_index({**dict(self._named(data)), **getattr(function, "aligned", {})})
+        *self.arguments, last = argument_names(function, len(data) + 1)
+        if (
+            data
+            and self.arguments[0] in ("beta", "theta", "params")
+            and last.lower() in ("y", "x", "data", "df")
+        ):
+            raise _wrong_order([*self.arguments, last])
+        self.index = shared_index({**dict(self.named(data)), **getattr(function, "aligned", {})})
         self.series_names = [_series_name(value) for value in data]
         self.data = tuple(map(as_data, data))
         self._from_pandas = [library(value) == "pandas" for value in data]
@@ -126,8 +87,9 @@ class Psi:
         twin.__dict__.update(self.__dict__, _plain=None)
         return twin
 
-    def _named(self, data: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-        for name, value in zip(self.arguments, data, strict=True):
+    def named(self, data: Sequence[Any] | None = None) -> Iterator[tuple[str, Any]]:
+        """Each argument, or each item of one that is a dict, under the name that ψ knows it by."""
+        for name, value in zip(self.arguments, self.data if data is None else data, strict=True):
             if isinstance(value, Mapping):
                 yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
             else:
@@ -135,7 +97,7 @@ class Psi:
 
     def columns(self) -> Iterator[tuple[str, Array]]:
         """Each array or frame column that has the data's rows, under the name that ψ knows it by."""
-        for name, value in self._named(self.data):
+        for name, value in self.named():
             if length(value) != self.n_data:
                 continue
             if isinstance(value, Table):
@@ -154,35 +116,18 @@ class Psi:
         twin.n_data = max(filter(None, map(length, data)), default=None)
         return twin
 
-    def changed(self, change: Callable[[Array], Array]) -> Psi:
-        """ψ on data in which `change` has been applied to each of `columns`."""
-
-        def apply(value: Any) -> Any:
-            if length(value) != self.n_data:
-                return value
-            if isinstance(value, dict):
-                return {key: apply(item) for key, item in value.items()}
-            if isinstance(value, Table):
-                return value.replacing({name: change(value.column(name)) for name in value.columns})
-            return change(value) if isinstance(value, np.ndarray) else value
-
-        return self.with_data([apply(value) for value in self.data])
-
     def on_rows(self, rows: Array) -> Psi:
         def take(value: Any) -> Any:
             if length(value) != self.n_data:
                 return value
-            if isinstance(value, dict):
-                return {key: take(item) for key, item in value.items()}
             return value.take(rows) if isinstance(value, Table) else value[rows]
 
-        return self.with_data([take(value) for value in self.data])
+        return self.with_data([mapped(take, value) for value in self.data])
 
     def _call(self, beta: Array) -> Any:
         if self._wants_pandas:
             arguments = [
-                _as_pandas(x) if was else plain(x)
-                for x, was in zip(self.data, self._from_pandas, strict=True)
+                as_pandas(x) if was else plain(x) for x, was in zip(self.data, self._from_pandas, strict=True)
             ]
         else:
             if self._plain is None or self._writes:
@@ -212,13 +157,25 @@ class Psi:
         return [(key, as_block(value)) for key, value in blocks_of(returned, self.layout)]
 
     def _blame_lengths(self, error: Exception) -> None:
-        lengths = {name: size for name, value in self._named(self.data) if (size := length(value))}
+        lengths = {name: size for name, value in self.named() if (size := length(value))}
         mentioned = {size for size in lengths.values() if str(size) in str(error)}
         if len(mentioned) > 1 and not isinstance(error, EsteqError):
             shown = ", ".join(f"{name} has {size}" for name, size in lengths.items())
             raise InputError(
                 f"The data have unequal lengths: {shown} rows. Pass the same rows of each."
             ) from error
+
+    def require_data_first(self, beta: Array) -> None:
+        """Refuse a ψ that fails as it is, but would run if it were given the parameters first."""
+        if not self.n_data or (self.layout.size == 1 and not self.layout.parts[0].path):
+            return  # one number broadcasts like a column, so such a ψ may run either way round
+        turned = self.with_function(lambda *given: self.function(given[-1], *given[:-1]), self.equations)
+        try:
+            rows = turned.arranged(beta)[0].n
+        except Exception:  # so that is not the cause
+            return
+        if rows == self.n_data:
+            raise _wrong_order(argument_names(self.function, len(self.data) + 1)) from None
 
     def arrange(self, blocks: Blocks) -> Arrangement:
         return arrange(blocks, self.equations, self.n_data, extra=self.extra, repeats=self.repeats)

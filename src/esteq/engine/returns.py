@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.errors import PsiError, listing
+from esteq.inputs.arrays import is_sparse
 from esteq.inputs.lazy import refuse_stray
 from esteq.inputs.params import Layout
 
@@ -160,10 +161,11 @@ def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_dat
 
 def as_block(value: Any) -> Any:
     """A plain block as an array of floats."""
-    if hasattr(value, "tocsr"):
+    if type(value) is np.ndarray and value.dtype == float:
+        return value
+    if is_sparse(value):
         return value.tocsr()
-    if type(value) is not np.ndarray:
-        refuse_stray(value)
+    refuse_stray(value)
     if np.ma.is_masked(value):
         value = value.filled(np.nan)
     block: Array = np.asarray(value)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 
-from esteq._types import Array
+from esteq._types import Array, Shape
 from esteq.engine.exact import kernels
 from esteq.engine.exact.analysis import Analysis
 from esteq.engine.exact.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
 from esteq.engine.exact.plan import Plan
 from esteq.engine.exact.program import Program
 from esteq.engine.route import Change
+from esteq.inputs.arrays import NUMERIC
 from esteq.inputs.matrices import dense
 
 _CASTS = (kernels.as_float, kernels.as_int, np.negative)
@@ -55,29 +57,51 @@ def labels(analysis: Analysis) -> dict[int, str]:
     return {place: names.pop() for place, names in found.items() if len(names) == 1}
 
 
-def with_constants_changed(plan: Plan, beta: Array, *, closure: bool) -> Callable[[Change], Array] | None:
-    """ψ at `beta`, as a function of a change to the closed-over rows that are combined with the parameters."""
-    n = plan.arrangement.n
-    combined = ancestors(
-        [node for node in plan.analysis.rows.mixing if node.deps & BETA], lambda node: not node.deps
-    )
-    sliced = {node.args[0] for node in plan.analysis.nodes if node.kind == "rows"}
-    constants = [
+class Constants:
+    """The closed-over arrays with `rows` rows that ψ combines across rows together with the parameters."""
+
+    def __init__(self, plan: Plan, rows: int, nodes: list[Node]) -> None:
+        self._plan, self.rows = plan, rows
+        self.axes = {node: axes for node in nodes if (axes := _axes_of(rows, node.shape))}
+
+    def scores(self, beta: Array, change: Change) -> Array:
+        """ψ with `change` applied to each of them."""
+        values = {}
+        for node, axes in self.axes.items():
+            by_row = np.moveaxis(node.value(), axes, range(len(axes)))
+            changed = change(by_row.reshape(self.rows, *by_row.shape[len(axes) :])).reshape(by_row.shape)
+            values[node] = np.moveaxis(changed, range(len(axes)), axes)
+        run = Program([self._plan.analysis.scores], values).at(beta)
+        return dense(run(slice(0, self._plan.arrangement.n), None)[0])
+
+
+def _axes_of(rows: int, shape: Shape) -> range | None:
+    """The axis that holds the rows, or the axes, as in an array of groups by their members."""
+    spans = (range(start, start + count) for count in (1, 2) for start in range(len(shape) + 1 - count))
+    return next((axes for axes in spans if math.prod(shape[axes.start : axes.stop]) == rows), None)
+
+
+def constants(plan: Plan, *, closure: bool) -> list[Constants]:
+    """Those with ψ's own rows, and those with more, from which its rows are picked or added up by group."""
+    n, analysis = plan.arrangement.n, plan.analysis
+    combined = ancestors([x for x in analysis.rows.mixing if x.deps & BETA], lambda node: not node.deps)
+    positions = {node.args[1] for node in combined if node.deps and node.kind in ("take", "scatter")}
+    sliced = {node.args[0] for node in analysis.nodes if node.kind == "rows"}
+    nodes = [
         node
         for node in combined
-        if not node.deps and node.dtype == FLOAT and n in node.shape and not node.sparse
-        if closure or node.ndim > 1 or node in sliced
+        if not node.deps and node.dtype.kind in NUMERIC and not node.sparse and node not in positions
+        if closure or node.ndim > 1 or node in sliced  # beside data arguments, a vector alone may be a grid
     ]
-
-    def scores(change: Change) -> Array:
-        values = {}
-        for node in constants:
-            axis = node.shape.index(n)
-            values[node] = np.moveaxis(change(np.moveaxis(node.value(), axis, 0)), 0, axis)
-        with np.errstate(all="ignore"):
-            return dense(Program([plan.analysis.scores], values).at(beta)(slice(0, n), None)[0])
-
-    return scores if constants else None
+    picking = [
+        x for x in combined if closure and x.deps and x.size and x.kind in ("take", "slice", "scatter")
+    ]
+    longer = {
+        node.args[0].size * n // node.size
+        for node in picking
+        if node.size % n == 0 and node.args[0].size > node.size and n not in node.args[0].shape
+    }
+    return [found for rows in (n, *sorted(longer)) if (found := Constants(plan, rows, nodes)).axes]
 
 
 def _flipped_at_nan(compare: Callable[..., Array]) -> Callable[..., Array]:

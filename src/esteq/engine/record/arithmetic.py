@@ -141,10 +141,9 @@ def _trapezoid(y: Any, x: Any = None, dx: float = 1.0, axis: int = -1) -> Any:
 
 @stands_for(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Node:
-    if weights is None:
-        raise NotImplementedError
-    groups = concrete(x, "used as a group", escapes=False)
-    return ops.scatter(as_node(weights), as_node(x), max(int(minlength), int(np.max(groups)) + 1))
+    size = max(int(minlength), int(np.max(concrete(x, "used as a group", escapes=False))) + 1)
+    totals = ops.scatter(ops.ones(np.shape(x)) if weights is None else as_node(weights), as_node(x), size)
+    return cast(totals, int) if weights is None else totals
 
 
 @stands_for(np.add.at)

@@ -1,34 +1,23 @@
-"""A copy of ψ that sees stand-ins for the few functions that bypass NumPy's dispatch.
+"""Stand-ins for the few functions that bypass NumPy's dispatch.
 
 `np.asarray`, `np.array([...])`, `np.zeros`, `np.c_` and `scipy.stats.norm` never consult their arguments,
-so a recorded value would be lost in them. The copy's globals and closure answer with stand-ins, and with
-copies of the plain Python functions that it calls. Nothing global is patched.
+so a recorded value would be lost in them. A copy of ψ that sees stand-ins is recorded instead.
 """
 
 from __future__ import annotations
 
 import builtins
-import functools
 import sys
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from esteq.engine.record import algebra, arithmetic, shapes  # noqa: F401  (they fill the tracer's tables)
+from esteq.engine.record.copying import Copier, Proxy, module_of
 from esteq.engine.record.tracer import Traced, as_node, holds_traced, traced, wrap
-from esteq.inputs.arrays import is_sparse, library
-
-_LIBRARIES = frozenset(
-    [*sys.stdlib_module_names, "numpy", "scipy", "autograd", "pandas", "polars", "pyarrow"]
-)
-_ATOMS = (int, float, str, bool, type(None), np.ufunc, Traced)
-
-
-def _is_users(module: str | None) -> bool:
-    module = module or "__main__"
-    return module.partition(".")[0] not in _LIBRARIES and not module.startswith("esteq.engine")
+from esteq.inputs.arrays import is_sparse
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -130,36 +119,15 @@ def _from_scipy(value: Any, module: str) -> Any:
     )
 
 
-class _Namespace(dict[str, Any]):
-    """Globals that are looked up in the real ones, and substituted, on first use."""
-
-    def __init__(
-        self, real: dict[str, Any], substitute: Callable[[Any], Any], builtins: dict[str, Any]
-    ) -> None:
-        super().__init__({key: real[key] for key in ("__name__", "__package__", "__spec__") if key in real})
-        self["__builtins__"] = builtins
-        self._real, self._substitute = real, substitute
-
-    def __missing__(self, name: str) -> Any:
-        self[name] = self._substitute(self._real[name])
-        return self[name]
+def _unwrapped(module: ModuleType) -> Any:
+    """NumPy's or SciPy's own module or distribution, for one of autograd's wrappers of it."""
+    name = module.__name__.removeprefix("autograd.")
+    if name.startswith("scipy.stats.") and module.__name__ != name:
+        return getattr(sys.modules["scipy.stats"], name.rpartition(".")[2])
+    return sys.modules.get(name, module)
 
 
-class _Proxy:
-    """A module, class or object whose attributes are substituted as they are read."""
-
-    def __init__(self, real: Any, substitute: Callable[[Any], Any]) -> None:
-        self.__dict__.update(_real=real, _substitute=substitute)
-
-    def __getattr__(self, name: str) -> Any:
-        return self._substitute(getattr(self._real, name))
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        real = self._real
-        return (real if isinstance(real, type) else self._substitute(real.__call__))(*args, **options)
-
-
-class StandIns:
+class StandIns(Copier):
     """Makes the copies for one recording.
 
     With `deep`, the arrays, frames and objects that ψ closes over are replaced too. That lets more through
@@ -167,126 +135,33 @@ class StandIns:
     """
 
     def __init__(self, deep: bool = False) -> None:
-        self.deep = deep
-        self._made: dict[int, tuple[Any, Any]] = {}
-        self._namespaces: dict[int, _Namespace] = {}
-        self._builtins = {
-            **vars(builtins),
-            "__import__": lambda *args, **options: self(builtins.__import__(*args, **options)),
-            "isinstance": _isinstance,
-        }
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, _ATOMS):
-            return value
-        if id(value) in _BY_IDENTITY:
-            return _BY_IDENTITY[id(value)]
-        if id(value) not in self._made:
-            self._made[id(value)] = value, value  # what refers to itself gets the original
-            self._made[id(value)] = value, self._make(value)
-        return self._made[id(value)][1]
-
-    def _make(self, value: Any) -> Any:
-        if (
-            isinstance(value, np.ndarray)
-            or is_sparse(value)
-            or (library(value) == "pandas" and hasattr(value, "iloc"))
-        ):
-            return traced(value, 0) if self.deep else value
-        if isinstance(value, ModuleType):
-            name = value.__name__.removeprefix("autograd.")
-            wanted = name.partition(".")[0] in ("numpy", "scipy", "autograd") or _is_users(name)
-            return _Proxy(self._real_twin(name, value), self) if wanted else value
-        if isinstance(value, functools.partial):
-            return functools.partial(self(value.func), *map(self, value.args), **self._items(value.keywords))
-        if type(value) in (dict, list, tuple):
-            return self._container(value)
-        owner = value.__self__ if isinstance(value, MethodType) else value
-        module = getattr(owner, "__module__", None) or ""
-        if isinstance(value, FunctionType):
-            module = value.__globals__.get("__name__") or "__main__"
-        if module.startswith("scipy."):
-            return _from_scipy(value, module)
-        if module.startswith("autograd."):
-            real = getattr(value, "fun", None) or getattr(np, getattr(value, "__name__", ""), value)
-            return self(real)
-        if not _is_users(module or type(value).__module__):
-            return value
-        if isinstance(value, FunctionType):
-            return self._function(value)
-        if isinstance(value, MethodType):
-            return MethodType(self(value.__func__), self(value.__self__))
-        if self.deep:
-            return _Proxy(value, self)
-        call = getattr(type(value), "__call__", None)  # noqa: B004
-        return MethodType(self(call), value) if isinstance(call, FunctionType) and not vars(value) else value
-
-    @staticmethod
-    def _real_twin(name: str, module: ModuleType) -> Any:
-        """NumPy's or SciPy's own module or distribution, for one of autograd's wrappers of it."""
-        if name.startswith("scipy.stats.") and module.__name__ != name:
-            return getattr(sys.modules["scipy.stats"], name.rpartition(".")[2])
-        return sys.modules.get(name, module)
-
-    def _items(self, mapping: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: self(item) for key, item in mapping.items()}
-
-    def _container(self, value: Any) -> Any:
-        """A copy only if something inside changes, so that ψ can still append to its own lists."""
-        if len(value) > 200:
-            return value
-        items = self._items(value if isinstance(value, dict) else dict(enumerate(value)))
-        if all(item is value[key] for key, item in items.items()):
-            return value
-        return items if isinstance(value, dict) else type(value)(items.values())
-
-    def _function(self, function: FunctionType) -> FunctionType:
-        real = function.__globals__
-        if isinstance(real, _Namespace):
-            return function
-        if id(real) not in self._namespaces:
-            self._namespaces[id(real)] = _Namespace(real, self, self._builtins)
-        cells = function.__closure__ and tuple(map(self._cell, function.__closure__))
-        defaults = function.__defaults__ and tuple(map(self, function.__defaults__))
-        copy = FunctionType(function.__code__, self._namespaces[id(real)], function.__name__, defaults, cells)
-        copy.__kwdefaults__ = function.__kwdefaults__ and self._items(function.__kwdefaults__)
-        copy.__dict__.update(function.__dict__)
-        return copy
-
-    def _cell(self, cell: CellType) -> CellType:
-        try:
-            contents = cell.cell_contents
-        except ValueError:  # not assigned yet
-            return cell
-        substitute = self(contents)
-        return cell if substitute is contents else CellType(substitute)
-
-
-class Changed(StandIns):
-    """Makes a plain copy of ψ in which `change` has been applied to each closed-over column of `n` rows."""
-
-    def __init__(self, n: int, change: Callable[[Any], Any]) -> None:
-        super().__init__(deep=True)
-        self._n, self._change, self._builtins = n, change, vars(builtins)
-
-    def __call__(self, value: Any) -> Any:
-        return value if id(value) in _BY_IDENTITY else super().__call__(value)
-
-    def _make(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):
-            if value.shape[:1] != (self._n,):
-                return value
-            if isinstance(value, np.ndarray):
-                return self._change(value)
-            return value.apply(self._change_series) if value.ndim == 2 else self._change_series(value)
-        name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-        foreign = is_sparse(value) or str(name).partition(".")[0] in ("numpy", "scipy", "autograd")
-        return value if foreign else super()._make(value)
-
-    def _change_series(self, series: Any) -> Any:
-        numeric = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
-        return (
-            type(series)(self._change(series.to_numpy()), series.index, name=series.name)
-            if numeric
-            else series
+        super().__init__(
+            __import__=lambda *args, **options: self(builtins.__import__(*args, **options)),
+            isinstance=_isinstance,
         )
+        self.deep = deep
+        self.could_go_deeper = False
+
+    def copy(self, value: Any) -> Any:
+        if isinstance(value, Traced) or id(value) in _BY_IDENTITY:
+            return _BY_IDENTITY.get(id(value), value)
+        module = module_of(value)
+        package = module.partition(".")[0]
+        if isinstance(value, ModuleType) and package in ("numpy", "scipy", "autograd"):
+            return Proxy(_unwrapped(value), self)
+        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc") or is_sparse(value):
+            self.could_go_deeper = True
+            return traced(value, 0) if self.deep else value
+        if package == "scipy":
+            return _from_scipy(value, module)
+        if package == "autograd":
+            return self(getattr(value, "fun", None) or getattr(np, getattr(value, "__name__", ""), value))
+        return super().copy(value)
+
+    def copy_object(self, value: Any) -> Any:
+        if self.deep:
+            return super().copy_object(value)
+        self.could_go_deeper = True
+        call = type(value).__call__
+        stateless = isinstance(call, FunctionType) and not getattr(value, "__dict__", True)
+        return MethodType(self(call), value) if stateless else value

@@ -1,0 +1,180 @@
+"""Refuse rows of ψ that depend on other rows in a way that the sandwich would ignore.
+
+B = mean ψψᵀ is right only if each row is its unit's whole influence. Lags keep that, and so does
+any dependence inside the covariance's own clusters. A record can prove that rows are valid. It cannot
+prove that they are not, since terms may cancel, so a refusal always rests on a probe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array, Shape
+from esteq.engine.agreement import agree, nudged
+from esteq.engine.batching import Batched
+from esteq.engine.changes import Inputs, arguments_of, is_continuous
+from esteq.engine.exact.graph import FLOAT, Node
+from esteq.engine.exact.inspection import constants
+from esteq.engine.exact.plan import Plan
+from esteq.engine.exact.provenance import data_of, span
+from esteq.engine.exact.recorded import Recorded
+from esteq.engine.mixing.lags import fault
+from esteq.engine.mixing.probe import Probe
+from esteq.engine.mixing.samples import require_one_sample
+from esteq.engine.numeric import Numeric
+from esteq.engine.route import Change, Route
+from esteq.errors import PsiError
+from esteq.inputs.matrices import dense
+
+_EVERY_ROW = """\
+Each row of psi depends on the other rows{where}, as it does with x.mean(), w / w.sum(), a risk set, or an \
+equation that sums over rows. The sandwich would ignore that, and its errors would be wrong.
+If the statistic is an estimate, stack its equation:
+    def psi(x, y, t):
+        return {{"mean": x - t["mean"], "ratio": y / t["mean"] - t["ratio"]}}
+If it is a known constant, compute it outside psi (or pass weights=):
+    centre = x.mean()
+    def psi(x, y, ratio):
+        return y / centre - ratio
+An equation such as np.mean(y1 - y0) - t must be given by row: y1 - y0 - t.
+If each row already is its unit's whole influence, say so with influence_rows=True."""
+
+_IN_GROUPS = """\
+Rows of psi depend on other rows{where}: changing row {changed} changes row {other}{clusters}. The sandwich \
+would ignore that, and its errors would be wrong.
+Cluster on the groups inside which rows are combined:
+    esteq.fit(psi, ..., cluster=groups)
+or have psi return one row for each group. If each row already is its unit's whole influence, say so with \
+influence_rows=True."""
+
+_STATISTICS = (np.median, np.quantile, np.percentile, np.dot)  # which no ufunc computes
+
+
+def _are_apart(first: Array, last: Array) -> bool:
+    """Whether each row has a run of numbers to itself."""
+    some = first <= last
+    return bool((last[some][:-1] < first[some][1:]).all())
+
+
+def _slides(first: Array, last: Array) -> bool:
+    """Whether the rows have one short window, which moves along with them."""
+    n = len(first)
+    width = int(last[n // 2]) - int(first[n // 2])
+    inner = slice(width, n - width)  # at the ends, a lag wraps round or is filled in
+    return 0 <= width < n // 3 and all((np.diff(end[inner]) == 1).all() for end in (first, last))
+
+
+def _proves_valid(plan: Plan, inputs: Mapping[Node, range], rows: int, units: Array | None) -> bool:
+    """Whether by the record each row depends on its own unit, on lags, or on rows or arrays of its own."""
+    reached = span(plan, inputs, units) if units is not None and rows == plan.arrangement.n else None
+    if reached and (reached[0] >= units).all() and (reached[1] <= units).all():
+        return True
+    if (reached := span(plan, inputs, np.arange(rows))) and (_are_apart(*reached) or _slides(*reached)):
+        return True
+    return (reached := span(plan, inputs, None)) is not None and _are_apart(*reached)
+
+
+def _stands_alone(inputs: Inputs, route: Route, beta: Array) -> bool:
+    """Whether each half of the rows keeps its ψ when the other is gone, which settles the matter in two calls.
+
+    The places left are filled with twins, which have a row's labels and the next one's measurements.
+    """
+    n = route.arrangement.n
+    if inputs.rows != n or n < 8:
+        return False
+    actual = dense(route.at(beta).scores(slice(0, n)))
+    chosen = (np.arange(n, dtype=np.uint64) ** 2 * np.uint64(0x9E3779B97F4A7C15)).view(np.int64) < 0
+
+    def keeps(half: Array) -> bool:
+        turns = np.arange(n)
+        labels = half.take(turns, mode="wrap")
+        measures = half.take(turns + (turns >= len(half)), mode="wrap")
+        psi = inputs.changed(
+            lambda x: x.take(measures if is_continuous(x).any() else labels, 0), lambda sparse: sparse[labels]
+        )
+        return agree(actual.take(half, 0), dense(psi.matrix(beta, route.arrangement)[: len(half)]))
+
+    try:
+        return keeps(np.flatnonzero(chosen)[::-1]) and keeps(np.flatnonzero(~chosen)[::-1])
+    except Exception:  # ψ needs all the rows
+        return False
+
+
+def _sums_with_the_parameters(inputs: Inputs, route: Route, beta: Array) -> bool:
+    """Whether ψ takes a statistic or a running total of its columns that differs between two values of β."""
+    seen: list[list[bytes]] = []
+
+    def watched(result: Any, shape: Shape, running: bool) -> Any:
+        rows = max(shape, default=1)
+        if rows > 1 and getattr(result, "dtype", None) == FLOAT and (running or rows not in result.shape):
+            seen[-1].append(result.tobytes())
+        return result.view(Watched) if type(result) is np.ndarray else result
+
+    class Watched(np.ndarray):
+        def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+            if "out" in options:
+                options["out"] = tuple(map(np.asarray, options["out"]))
+            plain = [np.asarray(x) if type(x) is Watched else x for x in operands]
+            return watched(getattr(ufunc, method)(*plain, **options), self.shape, method == "accumulate")
+
+        def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+            result = super().__array_function__(function, types, args, options)
+            return watched(result, self.shape if function in _STATISTICS else (), running=False)
+
+    for point in (beta, nudged(beta, 0.1)):
+        seen.append([])
+        with suppress(Exception):  # ψ cannot run on such arrays
+            inputs.changed(lambda column: column.view(Watched)).blocks(point)
+        if not seen[-1]:
+            return False
+    return seen[0] != seen[1]
+
+
+def _refuse_a_fault(probe: Probe, route: Route, *, clustered: bool) -> None:
+    if (rows := fault(probe)) is not None:
+        where = f" ({route.reason})" if route.name == "general" else ""
+        clusters = ", which is in another cluster" * clustered
+        raise PsiError((_IN_GROUPS if rows else _EVERY_ROW).format(where=where, clusters=clusters, **rows))
+
+
+def _check_by_calls(inputs: Inputs, route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
+    def scores(change: Change) -> Array:
+        return dense(inputs.changed(change).matrix(beta, route.arrangement))
+
+    if route.name != "general" and _stands_alone(inputs, route, beta):
+        return
+    probe = Probe(scores, inputs.rows, units())
+    if (  # in a closure, a statistic of the data alone is a known constant
+        not inputs.closure
+        or (probe.aligned and probe.mixes_columns())
+        or _sums_with_the_parameters(inputs, route, beta)
+    ):
+        _refuse_a_fault(probe, route, clustered=units() is not None)
+
+
+def _check_record(route: Recorded, beta: Array, units: Callable[[], Array | None]) -> None:
+    plan, inputs = route.plan_at(beta), arguments_of(route.psi, route.arrangement.n)
+    if inputs and (plan.tape.escaped or not _proves_valid(plan, data_of(plan), inputs.rows, units())):
+        _check_by_calls(inputs, route, beta, units)
+    for found in constants(plan, closure=route.psi.n_data is None) if plan.mixes else ():
+        if not _proves_valid(plan, found.axes, found.rows, units()):
+            probe = Probe(partial(found.scores, beta), found.rows, units())
+            _refuse_a_fault(probe, route, clustered=units() is not None)
+
+
+def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
+    """Refuse rows that depend on others, unless through lags or inside the groups that `units` gives."""
+    if isinstance(route, Recorded | Numeric):
+        require_one_sample(route.psi, beta, route.arrangement)
+    if not route.may_mix or isinstance(route.psi.function, Batched):
+        return
+    with np.errstate(all="ignore"):
+        if isinstance(route, Recorded):
+            _check_record(route, beta, cache(units))
+        elif isinstance(route, Numeric) and (inputs := route.inputs()):
+            _check_by_calls(inputs, route, beta, cache(units))
