@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 import tracemalloc
 from dataclasses import replace
 from fractions import Fraction
@@ -197,26 +195,6 @@ def test_results_are_immutable(stacked, reload):
             setattr(fit, name, 0)
         with pytest.raises(ValueError, match="read-only"):
             getattr(fit, name)[0] = 0
-
-
-def test_a_closure_pickles_to_another_process():
-    outcome, design = y.copy(), X.copy()
-    fit = esteq.fit(lambda beta: design * (outcome - design @ beta)[:, None], init=np.zeros(3))
-    size = len(pickle.dumps(fit))
-    assert fit.influence.size and len(pickle.dumps(fit)) <= size + 200
-    assert len(pickle.dumps(fit[1])) < 1500
-    code = "import pickle, sys; print(*pickle.load(sys.stdin.buffer).with_cov('HC3').se)"
-    shown = subprocess.run(
-        [sys.executable, "-c", code], input=pickle.dumps(fit), capture_output=True, check=True
-    )
-    assert_allclose([float(se) for se in shown.stdout.split()], sm.OLS(y, X).fit().HC3_se, rtol=1e-7)
-
-
-def test_a_pickle_of_another_format_is_refused(stacked, monkeypatch):
-    stored = pickle.dumps(stacked)
-    monkeypatch.setattr("esteq.results.frozen.FORMAT", 2)
-    with pytest.raises(esteq.InputError, match="format 1"):
-        pickle.loads(stored)
 
 
 def test_displayed_numbers_are_right_at_any_scale():

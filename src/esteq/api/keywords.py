@@ -10,6 +10,7 @@ from esteq._keywords import checks_keywords
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.inputs.lazy import holds_lazy
+from esteq.results.fit import noting_call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +31,6 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
         if holds_lazy(*args):
             _refuse_early(keywords)
-        return function(*args, **keywords)
+        return noting_call(function(*args, **keywords), function.__name__, args, keywords)
 
     return checked

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -73,6 +74,16 @@ class Covariance(ABC):
         if len(given) == system.n and are_names(given):  # so few rows that their labels looked like names
             return [Column(given, role)]
         return columns
+
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """Those that make this covariance again. Each is an attribute or a role of the same name."""
+        keywords = {}
+        for name in inspect.signature(type(self)).parameters:
+            if columns := [values for what, values in self.columns.items() if what.split()[0] == name]:
+                keywords[name] = columns if len(columns) > 1 else columns[0]
+            elif hasattr(self, name):
+                keywords[name] = getattr(self, name)
+        return [], keywords
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"

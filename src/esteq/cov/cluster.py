@@ -71,6 +71,9 @@ class Cluster(Sandwich):
     def __repr__(self) -> str:
         return f"Cluster(..., kind={self.kind!r})"
 
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return list(self.columns.values()), super()._arguments()[1]
+
     def of_kind(self, kind: str) -> Cluster:
         """The same clusters under another kind."""
         other = copy.copy(self)

@@ -37,6 +37,7 @@ def leverage_corrected(root: Root, column: Column, groups: Groups, kind: str) ->
             )
     matrix = gram(np.concatenate([part.adjusted() for part in parts]) * scale)
     blind = blind_spots(root, matrix, alone("cluster"), np.vstack([part.lone() for part in parts]) * scale)
+    factors = [(*part.hat, part.excess.matrices, *part.scatter) for part in parts]
     power = "−1/2" if kind == "CR2" else "−1"
     return Variance(
         matrix,
@@ -45,7 +46,7 @@ def leverage_corrected(root: Root, column: Column, groups: Groups, kind: str) ->
         df=groups.size - 1,
         rank=groups.size - 1,
         blind=blind,
-        satterthwaite=Satterthwaite(parts, scale, _information(root)) if kind == "CR2" else None,
+        satterthwaite=Satterthwaite(factors, scale, _information(root)) if kind == "CR2" else None,
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.groups import Groups
+from esteq.cov.low_rank import LowRank, flip
 from esteq.cov.power import Excess, excess
 from esteq.cov.scores import Scores
 from esteq.engine.limits import require_memory
@@ -26,33 +27,6 @@ def require_smooth(root: Root, label: str, instead: str) -> None:
         )
 
 
-def flip(stack: Array) -> Array:
-    return stack.transpose(0, 2, 1)
-
-
-@dataclass(frozen=True, eq=False)
-class LowRank:
-    """A stack of k × k matrices, each held as LᵀR."""
-
-    left: Array  # (matrices, rank, k)
-    right: Array
-
-    def compressed(self) -> LowRank:
-        """The same matrices in no more than k terms."""
-        count, rank, k = self.left.shape
-        if rank < k:
-            return self
-        return LowRank(flip(self.right) @ self.left, np.broadcast_to(np.eye(k), (count, k, k)))
-
-    def after(self, rows: Array) -> Array:
-        """`rows` times each matrix."""
-        return rows @ flip(self.left) @ self.right
-
-    @staticmethod
-    def join(stacks: list[LowRank]) -> LowRank:
-        return LowRank(*map(np.concatenate, zip(*((s.left, s.right) for s in stacks), strict=True)))
-
-
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Clusters whose matrices have one shape, so that NumPy can treat them together."""
@@ -67,10 +41,6 @@ class Batch:
         """(I − Hg)^(−s) A⁻¹ψg."""
         inner = self.excess.matrices @ (self.hat.right @ self.influence[:, :, None])
         return self.influence + (flip(inner) @ self.hat.left)[:, 0]
-
-    def adjust(self, contrasts: Array) -> Array:
-        """`contrasts` times each (I − Hg)^(−s)."""
-        return contrasts + contrasts @ flip(self.hat.left) @ self.excess.matrices @ self.hat.right
 
     def lone(self) -> Array:
         """As rows, the directions that one cluster alone determines."""

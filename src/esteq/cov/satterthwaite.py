@@ -8,6 +8,7 @@ variance. For any other ψ it is independent rows with the scores that were obse
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -15,12 +16,15 @@ from itertools import product
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.leverage import Batch, LowRank, flip
+from esteq.cov.low_rank import LowRank, flip
 
 
 @dataclass(frozen=True, eq=False)
 class Satterthwaite:
-    batches: list[Batch]
+    """Its fields are plain arrays, because results store them."""
+
+    # For each batch of clusters: L and R of Hg = LᵀR; g(RLᵀ), as in `power`; and L and R of the rows' scatter.
+    batches: Sequence[tuple[Array, ...]]
     scale: Array  # of the batches' directions
     information: Array | None  # A⁻¹, where A is symmetric and definite
 
@@ -29,22 +33,23 @@ class Satterthwaite:
         """Each Ωg, and their sum."""
         if self.information is not None:
             total = self.information / np.outer(self.scale, self.scale)
-            parts = [LowRank(batch.hat.left, batch.hat.right @ total) for batch in self.batches]
+            parts = [LowRank(left, right @ total) for left, right, *_ in self.batches]
             if all(_could_be_variances(part, total) for part in parts):
                 return parts, total
-        parts = [batch.scatter for batch in self.batches]
+        parts = [LowRank(*batch[3:]) for batch in self.batches]
         return parts, np.sum(
             [np.tensordot(part.left, part.right, ((0, 1), (0, 1))) for part in parts], axis=0
         )
 
     def df(self, contrasts: Array) -> float:
+        """The degrees of freedom of the Wishart law closest to that of the contrasts' covariance."""
         # Cluster g adds dg·dgᵀ to the covariance, with dg = ag·ug − bg·Σu and u the true influences.
         # So Cov(dg, dh) = [g = h] eg·agᵀ + bg·Ω·bhᵀ − eg·bhᵀ − bg·ehᵀ, where eg = ag·Ωg.
         parts, total = self._working
-        rows = []
-        for batch, part in zip(self.batches, parts, strict=True):
-            a = batch.adjust(contrasts * self.scale)
-            rows.append((a, batch.hat.after(a), part.after(a)))
+        rows, scaled = [], contrasts * self.scale
+        for (left, right, excess, *_), part in zip(self.batches, parts, strict=True):
+            a = scaled + scaled @ flip(left) @ excess @ right
+            rows.append((a, LowRank(left, right).after(a), part.after(a)))
         a, b, e = map(np.concatenate, zip(*rows, strict=True))
         x, y = np.concatenate([b, e], axis=2), np.concatenate([b @ total - e, -b], axis=2)
         shared = x @ flip(y)

@@ -64,9 +64,9 @@ class Survey(Sandwich):
 
     @checks_keywords
     def __init__(self, strata: Any = None, psu: Any = None, fpc: Any = None) -> None:
-        self._population = positive(fpc, "fpc") if isinstance(fpc, Real) else None
+        self.fpc = positive(fpc, "fpc") if isinstance(fpc, Real) else None
         units = {} if psu is None else several("psu", psu)
-        sizes = {} if fpc is None or self._population else several("fpc", fpc)
+        sizes = {} if fpc is None or self.fpc else several("fpc", fpc)
         if len(sizes) > max(len(units), 1):
             raise InputError(f"fpc has {len(sizes)} columns, one for each stage, so psu needs as many.")
         self._hold({"strata": strata, **units, **sizes})
@@ -84,7 +84,7 @@ class Survey(Sandwich):
         totals = scores.totals(*(stage.units for stage in stages))
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)
         df = next((df for stage in stages if (df := _df(stage, system))), np.inf)
-        sizes, corrected = stages[0].sizes, self._population or self._role("fpc", system)
+        sizes, corrected = stages[0].sizes, self.fpc or self._role("fpc", system)
         description = (
             f"{sizes.sum():,.0f} PSUs in {len(sizes):,} {'strata' if len(sizes) > 1 else 'stratum'}, "
             + (f"{len(stages)} stages, " if len(stages) > 1 else "")
@@ -117,8 +117,8 @@ class Survey(Sandwich):
             labels, example = strata + units[:depth], parents.first_rows(present)
 
             fractions = np.zeros(parents.size)
-            if depth < len(populations) or (self._population and not depth):
-                given = populations[depth].numbers if populations else np.full(len(counts), self._population)
+            if depth < len(populations) or (self.fpc and not depth):
+                given = populations[depth].numbers if populations else np.full(len(counts), self.fpc)
                 varies = present[given[present] != given[example][parents.codes[present]]]
                 if len(varies):
                     raise InputError(

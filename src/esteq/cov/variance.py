@@ -5,12 +5,13 @@ A contrast is a row of k numbers in the root's directions: `C @ root.basis` for 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.satterthwaite import Satterthwaite
 from esteq.errors import CovarianceError
 
 NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
@@ -49,11 +50,6 @@ class Blind(NamedTuple):
         return bool(np.linalg.eigvalsh(scaled @ (self.seen - self.floor) @ scaled.T)[0] < -1e-14)
 
 
-class Wishart(Protocol):
-    def df(self, contrasts: Array) -> float:
-        """The degrees of freedom of the Wishart law closest to that of the contrasts' covariance."""
-
-
 @dataclass(frozen=True, eq=False)
 class Variance:
     """A covariance of the estimates, and what is needed to use and report it."""
@@ -65,8 +61,21 @@ class Variance:
     notes: tuple[str, ...] = ()  # whole sentences for the display
     rank: float = np.inf  # the most restrictions that can be tested together
     blind: tuple[Blind, ...] = ()
-    satterthwaite: Wishart | None = None
+    satterthwaite: Satterthwaite | None = None
     replicates: Array | None = None  # a row of the user's parameters for each resample
+
+    def plain(self) -> dict[str, Any]:
+        """The fields in built-in types and arrays, as pickles hold them."""
+        law = self.satterthwaite
+        return vars(self) | {
+            "blind": [tuple(spot) for spot in self.blind],
+            "satterthwaite": law and (law.batches, law.scale, law.information),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Variance:
+        blind, law = tuple(Blind(*spot) for spot in plain["blind"]), plain["satterthwaite"]
+        return replace(cls(**plain), blind=blind, satterthwaite=law and Satterthwaite(*law))
 
     def withheld(self, contrasts: Array) -> Array:
         """For each contrast, whether it has no valid error."""

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from esteq.results.fit import Fit
 
 
-class Comparison(Frozen, Displayed):
+class Comparison(Frozen, Displayed, kind="Comparison"):
     """What `Fit.compare` returns. `comparison[label]` is one column of errors.
 
     Attributes
@@ -48,6 +48,18 @@ class Comparison(Frozen, Displayed):
         self.names, self.params, self.labels = fit.names, fit.params, tuple(columns)
         self.se = read_only(np.column_stack(list(columns.values())))
         self._tests, self._notes = tests, tuple(notes)
+
+    def _plain(self) -> dict[str, Any]:
+        outcome = self._outcome if isinstance(self._outcome, str) else tuple(self._outcome)
+        table = {name: getattr(self, name) for name in ("names", "params", "labels", "se")}
+        return table | {"outcome": outcome, "notes": self._notes}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Any:
+        outcome, notes = plain.pop("outcome"), plain.pop("notes")
+        return cls._of(
+            **plain, _outcome=outcome if isinstance(outcome, str) else Checks(*outcome), _notes=notes
+        )
 
     def __getitem__(self, label: str) -> Array:
         if label not in self.labels:

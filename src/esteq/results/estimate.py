@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._keywords import checks_keywords
-from esteq._types import Array
+from esteq._types import Array, Shape
 from esteq.cov.variance import Variance, quadratic
 from esteq.engine.delta import linearise
 from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.inputs.arrays import read_only
 from esteq.inputs.params import Layout, Part
-from esteq.results import numbers
+from esteq.results.coefficients import coefficient_sheet
 from esteq.results.distributions import check_level, critical, two_sided
 from esteq.results.frozen import Frozen
-from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
+from esteq.results.sheet import MOST_ROWS, Displayed, Sheet
 from esteq.results.simultaneous import pointwise_alpha
 from esteq.results.test import Test
 from esteq.results.wald import wald
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Estimate(Frozen, Displayed):
+class Estimate(Frozen, Displayed, kind="Estimate"):
     """Some estimates and their covariance. Immutable; made by a fit, `transform` or `[...]`.
 
     Attributes
@@ -187,12 +187,8 @@ class Estimate(Frozen, Displayed):
         >>> fit.transform(np.log).se.round(4)
         array([0.3273])
         """
-        flat = (
-            Layout((Part((), 0, self.params.shape),))
-            if isinstance(f, np.ufunc) and self._layout.parts[0].path
-            else None
-        )
-        value, jacobian, layout = self._linearised(f, flat)
+        whole = isinstance(f, np.ufunc) and self._layout.parts[0].path
+        value, jacobian, layout = self._linearised(f, self._flat if whole else None)
         if names is not None:
             names = layout.names(names)
         elif isinstance(f, np.ufunc) and value.shape == self.params.shape:
@@ -245,6 +241,10 @@ class Estimate(Frozen, Displayed):
         if x is None:
             return plots.coefficients(self, ax, level, simultaneous)
         return plots.curve(self, x, ax, level, simultaneous, label)
+
+    @property
+    def _flat(self) -> Layout:
+        return _one_array(self.params.shape)
 
     def _linearised(
         self, f: Callable[[Any], Any], layout: Layout | None = None
@@ -306,7 +306,7 @@ class Estimate(Frozen, Displayed):
                 start = parts[0].start
                 return Layout(tuple(replace(p, path=p.path[1:], start=p.start - start) for p in parts))
         single = size == 1 and isinstance(key, str | int | np.integer)
-        return Layout((Part((), 0, ()),)) if single else None
+        return _one_array(()) if single else None
 
     def __contains__(self, name: object) -> bool:
         return name in self.names or any(part.path[:1] == (name,) for part in self._layout.parts)
@@ -330,7 +330,7 @@ class Estimate(Frozen, Displayed):
     @checks_keywords
     def summary(self, level: float = 0.95) -> Sheet:
         """The display, with every row however many there are, and intervals at this level."""
-        return self._sheet(level, most=None)
+        return coefficient_sheet(self, level, None)
 
     def _covariance_fact(self) -> tuple[str, str]:
         if isinstance(self._errors, str):
@@ -350,48 +350,40 @@ class Estimate(Frozen, Displayed):
             *[f"Some errors are withheld. {self._why_unknown}"] * bool(self._unknown.any()),
         ]
 
-    def _sheet(self, level: float = 0.95, most: int | None = MOST_ROWS) -> Sheet:
-        places = shown_rows(len(self.params), most)
-        shown = self[[place for place in places if place is not None]] if None in places else self
-        facts = self._facts()
-        if isinstance(self._errors, str):
-            header = ["", "Estimate"]
-            rows = [
-                [name, numbers.plain(value, 6)] for name, value in zip(shown.names, shown.params, strict=True)
-            ]
-        else:
-            header, rows, reference = shown._table(level)
-            facts.insert([label for label, _ in facts].index("Covariance") + 1, ("Reference", reference))
-        notes = [*self._notes, *self._variance_notes()]
-        if None in places:
-            rows.insert(places.index(None), ["..."])
-            notes.append(
-                f"{len(self.params) - len(shown.params):,} rows are not shown; .summary() has them all."
-            )
-        return Sheet(self._title, header, rows, facts, notes)
+    def _sheet(self) -> Sheet:
+        return coefficient_sheet(self, 0.95, MOST_ROWS)
 
-    def _table(self, level: float) -> tuple[list[str], list[list[str]], str]:
-        """The header, the rows, and the reference distribution in words."""
-        limits, tested = self.conf_int(level), ~(self._fixed | self._unknown)
-        df = np.unique(self.df[tested] if tested.any() else self._variance.df)
-        varied, normal = len(df) > 1, np.isinf(df).all()
-        rows = []
-        for i, name in enumerate(self.names):
-            if not tested[i]:
-                rows.append(
-                    [name, numbers.plain(self.params[i], 6), "fixed" if self._fixed[i] else "withheld"]
-                )
-                continue
-            value, se, lower, upper = numbers.measured(self.params[i], self.se[i], *limits[i])
-            test = [numbers.statistic(self.statistic[i]), *[f"{self.df[i]:.1f}"] * varied]
-            rows.append([name, value, se, *test, numbers.probability(self.pvalues[i]), lower, upper])
-        ends = [f"{50 * (1 + side * level):.6g}%" for side in (-1, 1)]
-        header = ["", "Estimate", "Std. error", "z" if normal else "t", *["df"] * varied, "p", *ends]
-        count = "each row's own" if varied else f"{numbers.degrees(df[0])}"
-        return header, rows, "normal" if normal else f"t with {count} degrees of freedom"
+    def _plain(self) -> dict[str, Any]:
+        return {
+            "params": self.params,
+            "contrast": self._contrast,
+            "noise": self._noise,
+            "errors": self._errors if isinstance(self._errors, str) else self._errors.plain(),
+            "layout": [(part.path, part.start, part.shape, part.labels) for part in self._layout.parts],
+            "names": self.names,
+            "title": self._title,
+            "notes": self._notes,
+        }
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Any:
+        errors = plain["errors"]
+        return cls._of(
+            params=plain["params"],
+            _contrast=plain["contrast"],
+            _noise=plain["noise"],
+            _errors=errors if isinstance(errors, str) else Variance.from_plain(errors),
+            _layout=Layout(tuple(Part(*part) for part in plain["layout"])),
+            _labels=plain["names"],
+            _title=plain["title"],
+            _notes=plain["notes"],
+        )
+
+
+def _one_array(shape: Shape) -> Layout:
+    return Layout((Part((), 0, shape),))
 
 
 def _estimate(value: Array, layout: Layout | None, **state: Any) -> Estimate:
-    estimate, params = object.__new__(Estimate), read_only(np.array(value, float, ndmin=1))
-    estimate.__dict__.update(state, params=params, _layout=layout or Layout((Part((), 0, params.shape),)))
-    return estimate
+    params = read_only(np.array(value, float, ndmin=1))
+    return Estimate._of(params=params, _layout=layout or _one_array(params.shape), **state)

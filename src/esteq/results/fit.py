@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from esteq.engine.limits import require_memory
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.params import Layout
+from esteq.results.calls import Call
 from esteq.results.compare import Comparison, compare
 from esteq.results.estimate import Estimate
 from esteq.results.nested import likelihood_ratio, score_test
@@ -29,6 +30,8 @@ from esteq.solve.root import Root
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+R = TypeVar("R")
 
 _DERIVATIVES = {"factored": "exact", "general": "exact", "numeric": "finite-difference"}
 _SMOOTHED = "psi jumps in the parameters, so the bread was smoothed: it is a secant, not a derivative."
@@ -41,11 +44,12 @@ class Likelihood:
     loglik: float
 
 
-def _errors(covariance: Covariance, root: Root) -> Variance | str:
+def errors_of(covariance: Covariance, root: Root) -> Variance | str:
+    """The variance, or the reason why the root has none."""
     return root.withheld or estimate(covariance, root)
 
 
-class Fit(Estimate):
+class Fit(Estimate, kind="Fit"):
     r"""A root of $\sum_i \psi_i(\beta) = 0$, with covariance $A^{-1} B A^{-\top} / n$.
 
     A fit is an `Estimate` that also holds ψ and refers to its data, so that the covariance can be
@@ -59,6 +63,12 @@ class Fit(Estimate):
     (array([3.5]), array([[1.]]), array([[5.25]]), array([1.1456]))
     """
 
+    _root: Root
+    _covariance: Covariance
+    _model: Covariance | None  # the one that "model" stands for
+    _objective: Likelihood | None
+    _call: Call | None = None
+
     def __init__(
         self,
         root: Root,
@@ -70,11 +80,19 @@ class Fit(Estimate):
         notes: Sequence[str] = (),
         objective: Likelihood | None = None,
     ) -> None:
-        self._errors = _errors(covariance, root)
-        self.params, self._contrast = read_only(root.params), root.basis
-        self._root, self._layout, self._labels = replace(root, sealed=True), layout, root.names
-        self._covariance, self._model, self._objective = covariance, model, objective
-        self._title, self._notes = title, tuple(notes)
+        self.__dict__.update(
+            params=read_only(root.params),
+            _errors=errors_of(covariance, root),
+            _contrast=root.basis,
+            _root=replace(root, sealed=True),
+            _layout=layout,
+            _labels=root.names,
+            _covariance=covariance,
+            _model=model,
+            _objective=objective,
+            _title=title,
+            _notes=tuple(notes),
+        )
 
     @property
     def nobs(self) -> int:
@@ -100,7 +118,7 @@ class Fit(Estimate):
     def loglik(self) -> float:
         """The maximised log-likelihood of a fit by `mle`."""
         if self._objective is None:
-            raise _NoLikelihood("This fit has no log-likelihood. Use esteq.mle for one that has.")
+            raise Unavailable("This fit has no log-likelihood. Use esteq.mle for one that has.")
         return self._objective.loglik
 
     @checks_keywords
@@ -109,8 +127,8 @@ class Fit(Estimate):
 
         A kind such as "CR2" without `cluster` keeps the clusters that this fit has.
         """
-        covariance = self._chosen(cov, cluster)
-        return self._replace(_covariance=covariance, _errors=_errors(covariance, self._root))
+        covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
+        return self._replace(_covariance=covariance, _errors=errors_of(covariance, self._root), _call=call)
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         if (
@@ -280,6 +298,26 @@ class Fit(Estimate):
             facts.append(("Dask", f"{self.passes} passes over the data so far"))
         return [*facts, ("Route", f"{route}: {self.route_reason}" if self.route_reason else route)]
 
+    def _plain(self) -> dict[str, Any]:
+        known = {"nobs": self.nobs, "route": self.route, "route_reason": self.route_reason}
+        matrices = {} if isinstance(self._errors, str) else {"bread": self.bread, "meat": self.meat}
+        call = self._call and self._call.dumps()
+        facts = self._of(**vars(self))._facts()  # of a twin, so that pickling leaves no trace
+        return super()._plain() | known | matrices | {"facts": facts, "call": call}
 
-class _NoLikelihood(InputError, AttributeError):
-    """So that `hasattr(fit, "loglik")` answers."""
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Any:
+        from esteq.results.loaded import Loaded
+
+        return Loaded(plain)
+
+
+def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> R:
+    """The result of `esteq.name(...)`. A fit keeps that call, for its pickles."""
+    if isinstance(result, Fit):
+        result._call = Call.of(name, arguments, keywords)
+    return result
+
+
+class Unavailable(InputError, AttributeError):
+    """A fit lacks what was asked for. It is an AttributeError so that `hasattr` answers."""

@@ -1,4 +1,4 @@
-"""What every result shares: it cannot be changed, and it pickles."""
+"""What results share: they cannot be changed, and they pickle as plain data."""
 
 from __future__ import annotations
 
@@ -10,48 +10,82 @@ import numpy as np
 
 from esteq.errors import InputError
 
-FORMAT = 1  # of pickles; raise it whenever what a result stores changes its meaning
+FORMAT = 1  # raise it whenever a `_plain` changes, and convert the older form in `load`
+
+_KINDS: dict[str, type[Stored]] = {}
 
 
-class Frozen:
-    """Each public attribute is set once. Cached properties are left out of copies and pickles."""
+class Stored:
+    """Pickles as built-in values and arrays, which no later change to esteq's classes can put out of reach.
+
+    A subclass is given a `kind`, which is its name in pickles for good.
+    """
+
+    _stored_as: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls._stored_as, _KINDS[kind] = kind, cls
+
+    def _plain(self) -> dict[str, Any]:
+        """By default, the arguments of the constructor."""
+        return dict(self.__dict__)
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Any:
+        return cls(**plain)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (FORMAT, self._stored_as, self._plain())
+
+
+def load(version: int, kind: str, plain: dict[str, Any]) -> Any:
+    """Users' pickles call this by name, so it must never move."""
+    if version > FORMAT:
+        raise InputError(
+            f"This result was pickled by a later version of esteq, in format {version}. Upgrade to load it."
+        )
+    for value in plain.values():
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False
+    return _KINDS[kind]._from_plain(plain)
+
+
+class Frozen(Stored):
+    """Each public attribute is set once. Cached properties are left out of copies."""
 
     _computed: ClassVar[frozenset[str]] = frozenset()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__(kind or (None if hasattr(cls, "_stored_as") else cls.__name__))
         cls._computed = frozenset(n for n in dir(cls) if isinstance(getattr(cls, n, None), cached_property))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and (name in self.__dict__ or name in self._computed):
+        if name[0] != "_" and (name in self.__dict__ or name in self._computed):
             raise AttributeError(f"A result is immutable, so {name!r} cannot be set.")
-        super().__setattr__(name, value)
+        object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         raise AttributeError(f"A result is immutable, so {name!r} cannot be deleted.")
+
+    @classmethod
+    def _of(cls, **state: Any) -> Self:
+        result = object.__new__(cls)
+        result.__dict__.update(state)
+        return result
 
     def _stored(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name not in self._computed}
 
     def _replace(self, **changes: Any) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self._stored(), **changes)
-        return twin
+        return self._of(**self._stored() | changes)
 
     def __copy__(self) -> Self:
         return self
 
-    def __getstate__(self) -> tuple[int, bytes]:
-        # An inner pickle, so that the format is checked before anything that depends on it is loaded.
-        return FORMAT, cloudpickle.dumps(self._stored())
+    def _plain(self) -> dict[str, Any]:
+        return {"state": cloudpickle.dumps(self._stored())}
 
-    def __setstate__(self, state: tuple[int, bytes]) -> None:
-        version, payload = state
-        if version != FORMAT:
-            raise InputError(
-                f"This result was pickled in format {version}, and this version of esteq reads format "
-                f"{FORMAT}. Load it with the version that wrote it, or fit again."
-            )
-        self.__dict__.update(cloudpickle.loads(payload))
-        for value in self.__dict__.values():
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Any:
+        return cls._of(**cloudpickle.loads(plain["state"]))

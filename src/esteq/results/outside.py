@@ -21,6 +21,8 @@ _ESTIMATES = ("params", "params_", "coef", "theta")
 def _first(source: Any, attributes: tuple[str, ...]) -> Any:
     if pandas_index(source) is not None:  # a Series answers to its labels as attributes
         return None
+    if isinstance(source, Estimate):
+        return source.se if attributes is _ERRORS else source.params
     value = next((getattr(source, name) for name in attributes if hasattr(source, name)), None)
     return value() if callable(value) else value
 

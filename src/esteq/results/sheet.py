@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from esteq.results.frozen import Stored
 from esteq.results.numbers import aligned
 
 MOST_ROWS = 60
@@ -38,7 +39,7 @@ def shown_rows(count: int, most: int | None) -> list[int | None]:
 
 
 @dataclass(frozen=True, repr=False)
-class Sheet:
+class Sheet(Stored, kind="Sheet"):
     """A title, a table whose first column holds names, labelled facts, and notes."""
 
     title: str

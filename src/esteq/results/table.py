@@ -15,6 +15,7 @@ from esteq.errors import InputError, unknown
 from esteq.results import numbers
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.results.frozen import Stored
 from esteq.results.sheet import Displayed, Sheet, printable
 
 _LATEX = {
@@ -48,7 +49,7 @@ def _markdown(text: str) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class Table(Displayed):
+class Table(Stored, Displayed, kind="Table"):
     """What `table` returns. It displays as text, and as HTML in a notebook."""
 
     sheet: Sheet

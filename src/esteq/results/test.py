@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from esteq.results import numbers
+from esteq.results.frozen import Stored
 from esteq.results.sheet import Displayed, Sheet
 
 
 @dataclass(frozen=True, repr=False)
-class Test(Displayed):
+class Test(Stored, Displayed, kind="Test"):
     """A statistic that is χ² under the null hypothesis, or F where `denominator` is finite.
 
     Attributes

@@ -10,7 +10,6 @@ from esteq._types import Array
 from esteq.cov.variance import Joint, Variance
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.inputs.arrays import NUMERIC, Table, as_data
-from esteq.inputs.params import Layout, Part
 from esteq.inputs.rows import pandas_index
 from esteq.results.restrictions import Restrictions
 from esteq.results.test import Test
@@ -61,8 +60,7 @@ def _linearised(estimate: Estimate, restrictions: Any) -> tuple[Array, Array, st
     listed = np.iterable(texts) and not isinstance(texts, dict) and not hasattr(texts, "columns")
     if listed and len(texts := list(texts)) and all(isinstance(text, str) for text in texts):
         f = Restrictions(texts, estimate._layout, estimate.names)
-        flat = Layout((Part((), 0, estimate.params.shape),))
-        return *estimate._linearised(f, flat)[:2], "; ".join(texts)
+        return *estimate._linearised(f, estimate._flat)[:2], "; ".join(texts)
     matrix = _matrix(restrictions, estimate)
     return matrix @ estimate.params, matrix, "R @ params"
 

@@ -1,0 +1,97 @@
+"""The public call that made a fit. A pickle holds that in place of the engine's objects."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from functools import reduce
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from esteq.cov.base import Covariance
+from esteq.engine.batching import Batched
+from esteq.engine.gradient import Gradient
+from esteq.inputs.arrays import Table, library
+
+
+class Call(NamedTuple):
+    """`esteq.name(*arguments, **keywords)`, and then the `cov` and `cluster` of each `with_cov`."""
+
+    name: str
+    arguments: Sequence[Any]
+    keywords: dict[str, Any]
+    changes: tuple[tuple[Any, Any], ...] = ()
+
+    @classmethod
+    def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Call:
+        """The call as it is now, whatever the user does next. Like the fit, it copies no array of data."""
+        options = {key: _snapshot(value) for key, value in keywords.items()}
+        return cls(
+            name, [value if type(value) is np.ndarray else _snapshot(value) for value in arguments], options
+        )
+
+    def with_cov(self, cov: Any, cluster: Any) -> Call:
+        """A name alone may be a kind of the clusters before it, so that those must be kept."""
+        before = self.changes if isinstance(cov, str) and cluster is None else ()
+        return self._replace(changes=(*before, (cov, _snapshot(cluster))))
+
+    def dumps(self) -> bytes:
+        arguments = [
+            value._frame.to_native() if isinstance(value, Table) else value for value in self.arguments
+        ]
+        with io.BytesIO() as file:
+            _Pickler(file).dump(tuple(self._replace(arguments=arguments)))
+            return file.getvalue()
+
+    @classmethod
+    def loads(cls, stored: bytes) -> Call:
+        return cls(*pickle.loads(stored))
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of anything but a matrix. pandas and polars share each column until it is written to."""
+    if type(value) is np.ndarray:
+        return value.copy() if value.ndim < 2 else value
+    if type(value) is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if library(value) == "pandas" and hasattr(value, "index"):
+        return value.copy(deep=False)
+    return copy.copy(value) if type(value) is list or library(value) == "polars" else value
+
+
+def public(name: str) -> Any:
+    """`esteq.name`. Users' pickles call this and `made` by name, so they must never move."""
+    return reduce(getattr, name.split("."), importlib.import_module("esteq"))
+
+
+def made(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    return public(name)(*arguments, **keywords)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Names whatever esteq gave the user as the user does, not by the module that it is in today."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Covariance) and type(obj).__name__ in public("cov.__all__"):
+            return made, (f"cov.{type(obj).__name__}", *obj._arguments())
+        if type(obj) is Gradient and obj.sign == 1:
+            return made, ("score", [vars(obj)["__wrapped__"]], {})
+        if type(obj) is Batched:
+            return made, ("rowwise", [vars(obj)["__wrapped__"]], obj.aligned)
+        if isinstance(obj, FunctionType) and (name := _public_name(obj)):
+            return public, (name,)
+        return super().reducer_override(obj)
+
+
+def _public_name(function: Callable[..., Any]) -> str | None:
+    package, *rooms = str(function.__module__).split(".")
+    prefix = "equations." if rooms[:1] == ["equations"] else ""
+    if package == "esteq" and function.__name__ in public(f"{prefix}__all__"):
+        return name if public(name := prefix + function.__name__) is function else None
+    return None
