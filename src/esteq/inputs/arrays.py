@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -54,36 +54,50 @@ def from_library(value: Any) -> Any:
 
         if isinstance(value, pa.Array):
             value = pa.chunked_array([value])
-        elif isinstance(value, pa.RecordBatch):
-            value = pa.Table.from_batches([value])
-    if library(value) == "pandas":
+        elif isinstance(value, pa.RecordBatch | pa.Table):
+            _require_distinct(value.column_names)
+            value = pa.table(value)
+    elif library(value) == "pandas":
         import pandas as pd
 
         if isinstance(value, pd.Index | pd.api.extensions.ExtensionArray):
-            value = pd.Series(value)
+            value = pd.Series(value.to_flat_index() if isinstance(value, pd.MultiIndex) else value)
         elif isinstance(value, pd.DataFrame):
-            value = _with_text_names(value)
+            _require_distinct(names := [str(name) for name in value.columns])
+            value = value if names == list(value.columns) else value.set_axis(names, axis=1)
     wrapped = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise InputError("A lazy frame holds no values yet. Call .collect() on it first.")
     return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
 
 
-def _with_text_names(frame: Any) -> Any:
-    names = [str(name) for name in frame.columns]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+def _require_distinct(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
         raise InputError(f"The frame has more than one column named {listing(repeated)}. Rename them.")
-    return frame if names == list(frame.columns) else frame.set_axis(names, axis=1)
 
 
 def _from_series(series: Any) -> Array:
-    native = series.to_native()
-    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in NUMERIC:
+    if _holds_plain_numbers(native := series.to_native()):
         return native.to_numpy()
     values = series.to_numpy()
-    if values.dtype.kind not in NUMERIC + "mM" and series.null_count():
-        values = np.where(series.is_null().to_numpy(), np.array(None), values)
+    if series.null_count():  # pyarrow leaves any value at all in the gaps of a dictionary column
+        values = _with_gaps(values, series.is_null().to_numpy())
     return _numbers_from_objects(values)
+
+
+def _holds_plain_numbers(value: Any) -> bool:
+    """Whether this is a pandas Series over a NumPy array of numbers, which narwhals need not look at."""
+    dtype = value.dtype if library(value) == "pandas" and type(value).__name__ == "Series" else None
+    return isinstance(dtype, np.dtype) and dtype.kind in NUMERIC
+
+
+def _with_gaps(values: Array, missing: Array) -> Array:
+    """A copy with NaN, NaT or None in the places that are `missing`."""
+    kind = values.dtype.kind
+    filled = values.astype(float if kind in NUMERIC else values.dtype if kind in "mM" else object)
+    filled[missing] = None
+    return filled
 
 
 def _numbers_from_objects(values: Array) -> Array:
@@ -94,6 +108,8 @@ def _numbers_from_objects(values: Array) -> Array:
     gaps = {kind for kind in kinds if kind.__name__ in ("NoneType", "NAType")}
     if not all(issubclass(kind, Number | np.bool_) for kind in kinds - gaps):
         return values
+    if gaps and any(isinstance(value, Integral) and abs(int(value)) > 2**53 for value in values.flat):
+        return values  # long identifiers, which would run together as floats
     numbers = np.array([np.nan if type(value) in gaps else value for value in values.flat])
     return (numbers.astype(float) if numbers.dtype == object else numbers).reshape(values.shape)
 
@@ -147,7 +163,8 @@ class Table(NDArrayOperatorsMixin):
     def text_columns(self) -> list[str]:
         if self._block is not None:
             return []
-        return [name for name in self.columns if self.column(name).dtype.kind not in NUMERIC]
+        columns = zip(self.columns, map(self.column, self.columns), strict=True)
+        return [name for name, values in columns if values.dtype.kind not in NUMERIC or values.ndim > 1]
 
     @cached_property
     def matrix(self) -> Array:
@@ -189,29 +206,44 @@ class Table(NDArrayOperatorsMixin):
 
 def as_data(value: Any) -> Any:
     """One argument of ψ: an array, a `Table`, a sparse array, a dict of those, or else as it came."""
+    if type(value) is np.ndarray and value.dtype.kind in NUMERIC:
+        return read_only(value)
     if isinstance(value, Labelled) and isinstance(table := getattr(value.lookup, "__self__", None), Table):
         return table
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.where(value.mask, np.nan, value.data) if value.mask.any() else value.data
+    if _holds_plain_numbers(value):
+        return read_only(value.to_numpy())
     if isinstance(value, np.ndarray):
         if value.dtype.names:
-            return {name: as_data(np.asarray(value)[name]) for name in value.dtype.names}
-        if value.dtype.kind == "c":
+            return {name: as_data(value[name]) for name in value.dtype.names}
+        values = np.asarray(value)
+        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            values = _with_gaps(values, np.ma.getmaskarray(value))
+        if (values := _numbers_from_objects(values)).dtype.kind == "c":
             raise InputError("The data are complex. Pass the real and imaginary parts as two columns.")
-        return read_only(_numbers_from_objects(np.asarray(value)))
+        return read_only(values)
     if isinstance(value, Mapping):
         return {key: as_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        try:
-            return as_data(np.array(value))
-        except ValueError:
-            return [as_data(item) for item in value]
+        return _from_sequence(value)
     if is_sparse(value):
         return sys.modules["scipy.sparse"].csr_array(value)
     wrapped = from_library(value)
     if wrapped is None:
         return value
-    return Table(wrapped) if len(wrapped.shape) == 2 else read_only(_from_series(wrapped))
+    return Table(wrapped) if len(wrapped.shape) == 2 else as_data(_from_series(wrapped))
+
+
+def _from_sequence(items: Sequence[Any]) -> Any:
+    """An array, or a list where the items differ in shape."""
+    try:
+        values = np.array(items)
+    except ValueError:
+        return [as_data(item) for item in items]
+    if values.dtype.kind == "U" and not all(isinstance(x, str) for x in np.array(items, object).flat):
+        values = np.array(items, object)  # or NaN would become the text "nan"
+    elif values.ndim > 1 and any(map(np.ma.is_masked, items)):
+        values = np.ma.array(items)
+    return as_data(values)
 
 
 def as_vector(value: Any, what: str) -> Array:
