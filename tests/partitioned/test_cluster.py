@@ -61,6 +61,12 @@ def test_psi_and_covariances(client, frame):
         logit(data, weights=data["x"].where(data["firm"] == 7, 1).where(data["y"] == 0, 1))
 
 
+def test_a_cluster_shuffles_in_a_fixed_order(client, frame):
+    shuffled = cut(frame, (0, 900, 2500, 4000)).shuffle("year")
+    ours = esteq.ols(shuffled["wage"].values, shuffled[COLUMNS].values)
+    same(ours, esteq.ols(frame["wage"].values, frame[COLUMNS].values))
+
+
 def test_a_class_that_the_workers_lack_is_an_error_not_a_hang(client, frame):
     with pytest.raises(InputError, match="upload_file"):
         esteq.fit(Mean(), cut(frame)["x"], init=0)

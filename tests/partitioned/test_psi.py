@@ -280,3 +280,6 @@ def test_data_changed_since_the_fit(frame):
     for options in ({"cov": "HC3"}, {"cluster": frame["firm"]}):
         with pytest.raises(InputError, match="changed since the fit"):
             fit.with_cov(**options)
+    for rows in (fit.scores, fit.influence):
+        with pytest.raises(InputError, match="partition 0: The data have changed since the fit"):
+            rows.compute()

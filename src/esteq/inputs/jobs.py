@@ -8,6 +8,7 @@ import sysconfig
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -24,6 +25,13 @@ _registry = threading.Lock()  # cloudpickle's list of modules to send by value i
 
 class StaysHome:
     """Marks what only the client needs. A job that refers to it arrives with None in its place."""
+
+
+@dataclass(eq=False)
+class AtHome(StaysHome):
+    """Any value, so marked."""
+
+    value: Any = None
 
 
 def _same(value: Any) -> Any:

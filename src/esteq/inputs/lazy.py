@@ -12,6 +12,19 @@ def is_lazy(value: Any) -> bool:
     return type(value).__module__.startswith("dask") and hasattr(type(value), "ndim")
 
 
+def is_lazy_array(value: Any) -> bool:
+    return is_lazy(value) and hasattr(type(value), "chunks")
+
+
+def is_lazy_frame(value: Any) -> bool:
+    return is_lazy(value) and not is_lazy_array(value) and value.ndim == 2
+
+
+def is_lazy_number(value: Any) -> bool:
+    """Whether this is a statistic of a Dask frame, such as `frame["x"].mean()`."""
+    return type(value).__module__.startswith("dask") and type(value).__name__ == "Scalar"
+
+
 def holds_lazy(*values: Any) -> bool:
     """Whether any of these, or any item of a dict among them, is lazy."""
     return any(

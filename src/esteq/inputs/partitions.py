@@ -1,12 +1,11 @@
-"""Columns from Dask, and any in memory beside them, cut at the same rows."""
+"""Passes over columns from Dask, and any in memory beside them, cut at the same rows."""
 
 from __future__ import annotations
 
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import accumulate, pairwise
+from functools import cached_property, partial
 from typing import Any
 
 import dask
@@ -14,100 +13,13 @@ import numpy as np
 
 from esteq.errors import EsteqError, InputError
 from esteq.inputs.allocator import reusing_memory
-from esteq.inputs.arrays import from_library, is_sparse, library
 from esteq.inputs.jobs import Job, StaysHome
 from esteq.inputs.lazy import is_lazy
+from esteq.inputs.pieces import SHUFFLED, Column, pieces_of, shuffles
 from esteq.inputs.tasks import Failure, add_up
 
 Piece = dict[Any, Any]  # one partition of each column, in memory
-
-
-class _Uneven(Exception):
-    """The columns of one partition differ in length."""
-
-
-def row_count(value: Any) -> int | None:
-    """The number of rows of a value in memory, if it has rows."""
-    if isinstance(value, list | tuple | range):
-        return len(value)
-    shape = getattr(value, "shape", None) or ((len(value),) if library(value) == "pyarrow" else ())
-    return shape[0] if shape else None
-
-
-def take(value: Any, rows: Any) -> Any:
-    """Some rows of an array or a pandas object, by position."""
-    if is_sparse(value):
-        return value.tocsr()[rows]
-    return value.iloc[rows] if library(value) == "pandas" else value[rows]
-
-
-def join(*values: Any) -> Any:
-    """Pieces of one column, end to end. Categories that differ between pieces are sorted."""
-    values = tuple(value for value in values if value.shape[0]) or values[:1]
-    if len(values) == 1:
-        return values[0]
-    if library(values[0]) == "pandas":
-        from dask.dataframe.dispatch import concat
-
-        joined = concat(list(values), uniform=True, ignore_order=True)
-        for name in joined.select_dtypes("category") if joined.ndim == 2 else ():
-            levels = joined[name].cat.categories
-            if not all(levels.equals(value[name].cat.categories) for value in values):
-                joined[name] = joined[name].cat.reorder_categories(levels.sort_values())
-        return joined
-    if is_sparse(values[0]):
-        from scipy.sparse import vstack
-
-        return vstack(values, format="csr")
-    return (np.ma if any(map(np.ma.isMaskedArray, values)) else np).concatenate(values)
-
-
-class _Column:
-    """One column as delayed pieces, and their lengths once those are known."""
-
-    def __init__(self, value: Any) -> None:
-        self.lengths: list[int] | None = None
-        self.held = None
-        if not is_lazy(value):
-            self.held = _sliceable(value)
-            self.pieces, self.lengths = [self.held], [self.held.shape[0]]
-        elif hasattr(value, "chunks"):
-            whole = value.rechunk(dict.fromkeys(range(1, value.ndim), -1)) if value.ndim > 1 else value
-            self.pieces = whole.to_delayed().ravel().tolist()
-            self.lengths = None if np.isnan(value.shape[0]) else list(value.chunks[0])
-        else:
-            # Dask would merge the files behind a narrow selection, so that columns no longer lined up.
-            with dask.config.set({"optimization.tune.active": False}):
-                self.pieces = value.to_delayed()
-
-    def cut(self, lengths: list[int]) -> None:
-        assert self.lengths is not None
-        spans = list(pairwise(accumulate(lengths, initial=0)))
-        if self.held is not None:
-            self.pieces = [dask.delayed(take(self.held, slice(*span)), traverse=False) for span in spans]
-        elif self.lengths != lengths:
-            self.pieces = [self._between(*span) for span in spans]
-        self.lengths = lengths
-
-    def _between(self, start: int, stop: int) -> Any:
-        assert self.lengths is not None
-        parts = [
-            dask.delayed(take)(piece, slice(max(start - first, 0), stop - first))
-            for piece, (first, last) in zip(
-                self.pieces, pairwise(accumulate(self.lengths, initial=0)), strict=True
-            )
-            if max(first, start) < min(last, stop)
-        ]
-        return dask.delayed(join)(*parts or [dask.delayed(take)(self.pieces[0], slice(0, 0))])
-
-
-def _sliceable(value: Any) -> Any:
-    if isinstance(value, np.ndarray) or is_sparse(value) or hasattr(value, "iloc"):
-        return value
-    if isinstance(value, list | tuple) and any(isinstance(item, str) for item in value):
-        return np.array(value, object)
-    wrapped = from_library(value)
-    return np.asarray(value) if wrapped is None else wrapped.to_pandas()
+Pieces = dict[Column, list[Any]]
 
 
 class Partitions(StaysHome):
@@ -118,69 +30,38 @@ class Partitions(StaysHome):
     """
 
     def __init__(self, columns: Mapping[Any, Any], names: Mapping[Any, str] | None = None) -> None:
-        self._columns = {key: _Column(value) for key, value in columns.items()}
-        self._names = {key: str(key) for key in columns} | dict(names or {})
-        widths = {key: _width(value) for key, value in columns.items() if is_lazy(value)}
-        self._lead = self._columns[max(widths, key=widths.__getitem__)]
-        self.width, self.passes = sum(widths.values()), 0
+        self._columns = {key: Column(value, (names or {}).get(key, key)) for key, value in columns.items()}
+        lazy = [column for column in self._columns.values() if is_lazy(column.value)]
+        self._lead = max(lazy, key=lambda column: column.width)
+        self.width, self.passes = sum(column.width for column in lazy), 0
         distributed = sys.modules.get("distributed")
-        self.persisted = bool(distributed and all(distributed.futures_of(columns[key]) for key in widths))
+        self.persisted = bool(distributed and all(distributed.futures_of(column.value) for column in lazy))
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return pieces_of(list(self._columns.values()))
 
     def __len__(self) -> int:
-        return len(self._lead.pieces)
+        return len(self._pieces[self._lead])
 
     @property
     def lengths(self) -> list[int] | None:
         return self._lead.lengths
 
     def note_lengths(self, lengths: list[int]) -> None:
-        """Keep what a pass has found of every column."""
+        """Keep what a pass has found of the columns that it took to line up."""
         for column in self._columns.values():
-            column.lengths = lengths
+            column.lengths = column.lengths or lengths
 
     def rows(self) -> int:
         """The number of rows, at the cost of a pass if it is not known."""
-        self._count(self._columns)
+        if self.lengths is None:
+            self._count(self._pieces)
         return sum(self.lengths or ())
 
     def include(self, key: Any, value: Any, name: str) -> None:
-        self._columns[key], self._names[key] = _Column(value), name
-
-    def _count(self, columns: Mapping[Any, _Column]) -> None:
-        unknown = [column for column in columns.values() if column.lengths is None]
-        if unknown:
-            self.passes += 1
-            tasks = [dask.delayed(_length)(piece) for column in unknown for piece in column.pieces]
-            found = iter(add_up(tasks, operator.add, f"Pass {self.passes}"))
-            for column in unknown:
-                column.lengths = [next(found) for _ in column.pieces]
-
-    def _align(self, columns: Mapping[Any, _Column], *, trusting: bool) -> None:
-        known = {tuple(column.lengths) for column in columns.values() if column.lengths is not None}
-        lazy = [column for column in columns.values() if column.held is None]
-        alike = len(known) <= 1 and all(len(column.pieces) == len(self) for column in lazy)
-        if not (trusting and alike and (len(lazy) == len(columns) or len(self) == 1)):
-            self._count(columns)
-        if (lengths := self.lengths) is None:
-            return
-        for key, column in columns.items():
-            if column.lengths is None:
-                continue
-            if sum(column.lengths) != sum(lengths):
-                lead = next(name for name, other in columns.items() if other is self._lead)
-                raise InputError(
-                    f"The data have unequal lengths: {self._names.get(key, key)} has {sum(column.lengths):,} "
-                    f"rows and {self._names[lead]} has {sum(lengths):,}. Pass the same rows of each."
-                )
-            if column.lengths != lengths:
-                column.cut(lengths)
-
-    def _tasks(self, run: Callable[..., Any], f: Any, columns: Mapping[Any, _Column]) -> list[Any]:
-        keys, lengths = list(columns), self.lengths
-        job = dask.delayed(Job(lambda *task: run(f, keys, lengths, *task)), traverse=False)
-        call = dask.delayed(operator.call, name="esteq-partition", pure=False)
-        pieces = zip(*(column.pieces for column in columns.values()), strict=True)
-        return [call(job, number, *values) for number, values in enumerate(pieces)]
+        self._columns[key] = Column(value, name)
+        self.__dict__.pop("_pieces", None)
 
     def add(
         self,
@@ -192,75 +73,104 @@ class Partitions(StaysHome):
 
         The columns `beside` are in the pieces for this pass alone, under the keys `("beside", name)`.
         """
-        others = {("beside", name): _Column(value) for name, value in (beside or {}).items()}
-        self._names.update({key: key[1] for key in others})
-        columns: dict[Any, _Column] = {**self._columns, **others}
-        for trusting in (True, False):
-            self._align(columns, trusting=trusting)
-            self.passes += 1
-            try:
-                return add_up(self._tasks(_caught, f, columns), add, f"Pass {self.passes}")
-            except _Uneven:
-                continue
-        raise _changed()
+        columns = self._columns | {("beside", name): Column(x, name) for name, x in (beside or {}).items()}
+        pieces = pieces_of(list(columns.values())) if beside else self._pieces
+        try:
+            return self._pass(self._tasks(_caught, f, columns, pieces), add)
+        except _Uneven:
+            self._count(pieces)
+            return self._pass(self._tasks(_caught, f, columns, pieces), add)
 
     def stack(
         self, f: Callable[[int, Piece], Any], lengths: Sequence[int] | None, shape: tuple[int, ...]
     ) -> Any:
         """A Dask array of floats whose chunks are `f(number, piece)`, by default as long as the pieces."""
-        import dask.array
+        import dask.array as da
 
-        self._align(self._columns, trusting=len(self._columns) == 1 or lengths is not None)
+        if shuffles(self._pieces[self._lead][:1]):
+            raise InputError(
+                f"A value for each row could not be matched to its row: {SHUFFLED}. Call .persist() on the "
+                "frame that results, or write it with .to_parquet(), and use that."
+            )
+        if len(self._columns) > 1:
+            self._count(self._pieces)  # a lazy task has no second chance to line them up
+        tasks = self._tasks(partial(_chunk, shape), f, self._columns, self._pieces)
         sizes: Sequence[Any] = lengths or self.lengths or [np.nan] * len(self)
-        tasks = zip(self._tasks(partial(_chunk, shape), f, self._columns), sizes, strict=True)
-        return dask.array.concatenate([dask.array.from_delayed(t, (n, *shape), float) for t, n in tasks if n])
+        chunks = [
+            da.from_delayed(task, (n, *shape), float) for task, n in zip(tasks, sizes, strict=True) if n
+        ]
+        return da.concatenate(chunks or [np.empty((0, *shape))])
+
+    def _pass(self, tasks: list[Any], add: Callable[[Any, Any], Any]) -> Any:
+        self.passes += 1
+        return add_up(tasks, add, f"Pass {self.passes}")
+
+    def _count(self, pieces: Pieces) -> None:
+        if unknown := [column for column in pieces if column.lengths is None]:
+            tasks = [dask.delayed(_length)(piece) for column in unknown for piece in pieces[column]]
+            found = iter(self._pass(tasks, operator.add))
+            for column in unknown:
+                column.lengths = [next(found) for _ in pieces[column]]
+
+    def _lined_up(self, column: Column, pieces: Pieces) -> list[Any]:
+        own, lead = pieces[column], self._lead
+        if column.lengths is not None and len(own) != len(column.lengths):
+            raise _Uneven
+        if column.lengths is None or lead.lengths is None or column.lengths == lead.lengths:
+            return own
+        if sum(column.lengths) != sum(lead.lengths):
+            raise InputError(
+                f"The data have unequal lengths: {column.name} has {sum(column.lengths):,} rows and "
+                f"{lead.name} has {sum(lead.lengths):,}. Pass the same rows of each."
+            )
+        return column.cut(own, lead.lengths)
+
+    def _tasks(
+        self, run: Callable[..., Any], f: Any, columns: dict[Any, Column], pieces: Pieces
+    ) -> list[Any]:
+        unsure = [column for column in pieces if None in (column.lengths, self.lengths)]
+        if any(len(pieces[column]) != len(self) for column in unsure):
+            self._count(pieces)
+        keys, lengths = list(columns), self.lengths
+        job = dask.delayed(Job(lambda *task: run(f, keys, lengths, *task)), traverse=False)
+        call = dask.delayed(operator.call, name="esteq-partition", pure=False)
+        partitions = zip(*(self._lined_up(column, pieces) for column in columns.values()), strict=True)
+        return [call(job, number, *values) for number, values in enumerate(partitions)]
 
 
-def _width(value: Any) -> int:
-    return len(value.columns) if hasattr(type(value), "columns") else int(np.prod(_trailing(value)))
+class _Uneven(InputError):
+    """The columns of one partition differ in length, from one another or from an earlier pass."""
 
-
-def _trailing(value: Any) -> tuple[int, ...]:
-    return value.shape[1:] if hasattr(value, "chunks") else ()
+    def __str__(self) -> str:
+        return (
+            "The partitions changed length between two passes over the data. Do not rewrite the files "
+            "while they are in use, and call .persist() on data that are drawn at random."
+        )
 
 
 def _length(piece: Any) -> list[int]:
     return [piece.shape[0]]
 
 
-def _changed() -> InputError:
-    return InputError(
-        "The partitions changed length between two passes over the data. Do not rewrite the files during a "
-        "fit, and call .persist() on data that are sampled or shuffled at random."
-    )
-
-
 def _run(f: Any, keys: list[Any], lengths: list[int] | None, number: int, *values: Any) -> Any:
     found = {value.shape[0] for value in values}
     if len(found) > 1 or (lengths is not None and found != {lengths[number]}):
         raise _Uneven
-    with reusing_memory():
-        return f(number, dict(zip(keys, values, strict=True))) if found != {0} else None
+    try:
+        with reusing_memory:
+            return f(number, dict(zip(keys, values, strict=True))) if found != {0} else None
+    except EsteqError as error:
+        error.args = (f"In partition {number}: {error.args[0]}", *error.args[1:])
+        raise
 
 
 def _chunk(shape: tuple[int, ...], *task: Any) -> Any:
-    try:
-        rows = _run(*task)
-    except _Uneven:
-        raise _changed() from None
+    rows = _run(*task)
     return np.empty((0, *shape)) if rows is None else rows
 
 
-def _caught(f: Any, keys: list[Any], lengths: list[int] | None, number: int, *values: Any) -> Any:
+def _caught(*task: Any) -> Any:
     try:
-        return _run(f, keys, lengths, number, *values)
-    except _Uneven as error:
-        return Failure(error)
+        return _run(*task)
     except EsteqError as error:
-        return Failure(in_partition(error, number))
-
-
-def in_partition(error: EsteqError, number: int) -> EsteqError:
-    """The error, saying which partition its row numbers belong to."""
-    error.args = (f"In partition {number}: {error.args[0]}", *error.args[1:])
-    return error
+        return Failure(error)

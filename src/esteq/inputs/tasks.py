@@ -44,8 +44,8 @@ def add_up(tasks: Sequence[Any], add: Callable[[Any, Any], Any], label: str) -> 
             result = _on_cluster(client, top[0], steps, advance)
         else:
             keys = {step.key for step in steps}
-            watch = Callback(posttask=lambda key, *_: advance(int(key in keys)))
-            (result,) = dask.compute(top[0], callbacks=[*Callback.active, watch._callback])
+            watch = None, None, None, lambda key, *_: advance(int(key in keys)), None  # after each task
+            (result,) = dask.compute(top[0], callbacks=[*Callback.active, watch])
     if isinstance(result, Failure):
         raise result.error
     return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,10 +12,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import spread_rows
+from esteq.engine.pool import add
 from esteq.errors import InputError, listing
 from esteq.inputs.arrays import NUMERIC
 from esteq.inputs.jobs import StaysHome
-from esteq.inputs.partitions import Partitions, Piece, join, take
+from esteq.inputs.partitions import Partitions, Piece
+from esteq.inputs.pieces import join, take
 from esteq.inputs.rows import Rows
 
 SAMPLE_ROWS = 100_000
@@ -52,20 +53,6 @@ class Part:
         """The positions of the rows whose weight is not zero."""
         flags = [column != 0 for column in (self.weights, self.freq) if column is not None]
         return np.flatnonzero(np.all(flags, axis=0)) if flags else np.arange(self.rows.n)
-
-
-class _Entry(NamedTuple):
-    number: int
-    stored: int
-    n: int
-    size: int
-    nobs: int
-    mass: float
-    sampling: bool
-    gaps: Mapping[str, int]
-    piece: Piece
-    stands_for: Array
-    learnt: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,64 +98,74 @@ def _unlike(piece: Piece, drawn: Array, counted: Array, most: int) -> Iterator[A
                     yield counted[differs[counted]][:most]
 
 
+def _draw(piece: Piece, part: Part, quota: int, rare: int) -> tuple[Piece, Array]:
+    """A partition's share of the sample, and how many rows each of those stands for."""
+    counted = part.in_piece(part.counted)
+    if quota >= len(counted):
+        rows, stands_for = counted, np.ones(len(counted))
+    else:
+        usual = counted[spread_rows(len(counted), quota)]
+        telling = usual[:0] if part.telling is None else part.in_piece(part.telling)
+        extra = np.setdiff1d(np.concatenate([telling, *_unlike(piece, usual, counted, rare)]), usual)
+        rows, stands_for = np.append(usual, extra), np.repeat([len(counted) / quota, 1], [quota, len(extra)])
+    return {key: take(value, rows) for key, value in piece.items()}, stands_for
+
+
+class _Tally(NamedTuple):
+    """Counts that add across partitions."""
+
+    size: int
+    nobs: int
+    mass: float
+    weighted: int  # partitions with sampling weights
+    gaps: Counter[str]
+
+    @classmethod
+    def of(cls, part: Part) -> _Tally:
+        weights, freq, counted = part.weights, part.freq, part.counted
+        nobs = len(counted) if freq is None else round(freq[counted].sum())
+        mass = nobs if weights is None else weights.sum() if freq is None else weights @ freq
+        weighted = weights is not None and bool(((weights != 0) & (weights != 1)).any())
+        return cls(len(counted), nobs, float(mass), weighted, Counter(part.gaps))
+
+
+class _Entry(NamedTuple):
+    number: int
+    stored: int
+    n: int
+    learnt: Any
+    sample: Piece
+    stands_for: Array
+
+
 def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census:
     wanted = min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // partitions.width, 5 * partitions.width))
     known, count = partitions.lengths, len(partitions)
 
-    def enter(number: int, piece: Piece) -> list[_Entry]:
+    def enter(number: int, piece: Piece) -> tuple[_Tally, list[_Entry]]:
         part, stored = read(piece), next(iter(piece.values())).shape[0]
-        counted = part.counted
-        quota = min(len(counted), math.ceil(wanted * (stored / sum(known) if known else 1 / count)))
-        rows = counted[spread_rows(len(counted), quota)] if quota else counted
-        stands_for = np.full(quota, len(counted) / max(quota, 1))
-        if quota < len(counted):
-            extra = [part.in_piece(part.telling)] if part.telling is not None else []
-            extra += _unlike(piece, part.in_piece(rows), part.in_piece(counted), math.ceil(_RARE / count))
-            extra_rows = np.setdiff1d(np.concatenate([rows[:0], *extra]), rows := part.in_piece(rows))
-            rows, stands_for = np.append(rows, extra_rows), np.append(stands_for, np.ones(len(extra_rows)))
-        else:
-            rows = part.in_piece(rows)
-        weights, freq = part.weights, part.freq
-        nobs = len(counted) if freq is None else round(freq[counted].sum())
-        mass: Any = nobs if weights is None else weights.sum() if freq is None else weights @ freq
-        sampling = weights is not None and bool(((weights != 0) & (weights != 1)).any())
-        sample = {key: take(value, rows) for key, value in piece.items()}
-        return [
-            _Entry(
-                number,
-                stored,
-                part.rows.n,
-                len(counted),
-                nobs,
-                mass,
-                sampling,
-                part.gaps,
-                sample,
-                stands_for,
-                part.learnt,
-            )
-        ]
+        quota = math.ceil(wanted * (stored / sum(known) if known else 1 / count))
+        drawn = _draw(piece, part, quota, math.ceil(_RARE / count))
+        return _Tally.of(part), [_Entry(number, stored, part.rows.n, part.learnt, *drawn)]
 
-    entries: list[_Entry] = partitions.add(enter, operator.add) or []
+    if (found := partitions.add(enter, add)) is None:
+        raise InputError("The data have no rows.")
+    tally, entries = _Tally(*found[0]), found[1]
     stored, lengths = [0] * count, [0] * count
     for entry in entries:
         stored[entry.number], lengths[entry.number] = entry.stored, entry.n
     partitions.note_lengths(stored)
-    gaps = dict(sum((Counter(entry.gaps) for entry in entries), Counter[str]()))
     if not any(lengths):
-        raise InputError(
-            f"Every row has a missing value in {listing(gaps)}, so no data are left."
-            if gaps
-            else "The data have no rows."
-        )
-    if not any(entry.size for entry in entries):
+        raise InputError(f"Every row has a missing value in {listing(tally.gaps)}, so no data are left.")
+    if not tally.size:
         raise InputError("Every row has a weight of zero, so no data are left.")
-    _, _, _, sizes, nobs, masses, sampling, _, pieces, stands_for, _ = zip(*entries, strict=True)
-    weights = np.concatenate(stands_for)
-    origins = np.repeat([entry.number for entry in entries], list(map(len, stands_for)))
-    pooled = {key: join(*(piece[key] for piece in pieces)) for key in pieces[0]}
-    sample = Drawn(pooled, weights / weights.mean(), origins)
     learnt = [(entry.n, entry.learnt) for entry in entries if entry.n]
-    return Census(
-        lengths, sum(stored), sum(sizes), sum(nobs), float(sum(masses)), any(sampling), gaps, sample, learnt
-    )
+    counts = tally.size, tally.nobs, tally.mass, bool(tally.weighted), dict(tally.gaps)
+    return Census(lengths, sum(stored), *counts, _pooled(entries), learnt)
+
+
+def _pooled(entries: list[_Entry]) -> Drawn:
+    weights = np.concatenate([entry.stands_for for entry in entries])
+    origins = np.repeat([entry.number for entry in entries], [len(entry.stands_for) for entry in entries])
+    piece = {key: join(*(entry.sample[key] for entry in entries)) for key in entries[0].sample}
+    return Drawn(piece, weights / weights.mean(), origins)

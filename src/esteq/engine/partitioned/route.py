@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,9 @@ from esteq.engine.build import choose_route, fallback
 from esteq.engine.exact.graph import Unrecordable
 from esteq.engine.exact.plan import PlanPoint
 from esteq.engine.exact.recorded import Recorded
-from esteq.engine.psi import Psi, line_of
-from esteq.engine.route import Change, Factors, Partial, Point, Selection, Want
+from esteq.engine.lines import line_of
+from esteq.engine.psi import Psi
+from esteq.engine.route import Factors, Partial, Point, Selection, Want
 from esteq.errors import EsteqError, PsiError
 from esteq.inputs.arrays import Table
 from esteq.inputs.lazy import by_partition_refusal
@@ -138,9 +139,6 @@ class Excerpt:
 
     def labels(self) -> dict[int, str]:
         return self._whole.labels()
-
-    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
-        return None
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         rows = np.arange(self.arrangement.n) if rows is None else rows

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.agreement import spread_rows
 from esteq.engine.blame import require_no_hidden_nan
 from esteq.engine.exact.recorded import Recorded
 from esteq.engine.limits import require_parameters
-from esteq.engine.partitioned.census import Census, Part, take_census
+from esteq.engine.partitioned.census import Part, take_census
+from esteq.engine.partitioned.dataset import Dataset, Witness
 from esteq.engine.partitioned.route import (
-    Arguments,
     Excerpt,
     bound,
     filled,
@@ -23,60 +23,18 @@ from esteq.engine.partitioned.route import (
     require_faithful,
     windowed,
 )
-from esteq.engine.pool import add
 from esteq.engine.psi import Psi, argument_names
 from esteq.engine.system import Sums, System
-from esteq.inputs.arrays import Table, as_data
-from esteq.inputs.jobs import Job, StaysHome
-from esteq.inputs.lazy import is_lazy
+from esteq.inputs.arrays import as_data
+from esteq.inputs.jobs import AtHome
+from esteq.inputs.lazy import is_lazy, is_lazy_number
 from esteq.inputs.params import Layout
-from esteq.inputs.partitions import Partitions, Piece, row_count, take
+from esteq.inputs.partitions import Partitions, Piece
+from esteq.inputs.pieces import row_count, take
 from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
 from esteq.inputs.window import Window, needs_all_rows
 
 _CHECKED = 2000  # rows on which the record is compared with the plain ψ
-
-
-@dataclass(frozen=True, eq=False)
-class _Held(StaysHome):
-    part: Part
-
-
-@dataclass(frozen=True, eq=False)
-class Dataset:
-    """Partitions, and how each becomes rows of ψ."""
-
-    partitions: Partitions
-    census: Census
-    read: Callable[[Piece], Part]
-    sample: _Held
-
-    @classmethod
-    def of(cls, partitions: Partitions, census: Census, read: Callable[[Piece], Part]) -> Dataset:
-        return cls(partitions, census, Job(read), _Held(read(census.sample.piece)))
-
-    def few(self, size: int) -> tuple[Arguments, int]:
-        """ψ's arguments on at most `size` rows of the sample, and how many rows that is."""
-        part = self.sample.part
-        rows = spread_rows(part.rows.n, min(size, part.rows.n))
-        taken = {key: x.take(rows) if isinstance(x, Table) else x[rows] for key, x in part.data.items()}
-        return taken, len(rows)
-
-    def add(self, f: Callable[..., Any], beside: Mapping[str, Any] | None = None) -> Any:
-        """One pass: the sum of `f(number, part, *pieces)`, with a piece of each column `beside`."""
-        names = list(beside or ())
-
-        def task(number: int, piece: Piece) -> Any:
-            others = [piece.pop(("beside", name)) for name in names]
-            return f(number, self.read(piece), *others)
-
-        return self.partitions.add(task, add, beside)
-
-    def stack(self, f: Callable[[int, Part], Array], shape: tuple[int, ...] = ()) -> Any:
-        """A Dask array whose rows in each partition are `f(number, part)`."""
-        return self.partitions.stack(
-            lambda number, piece: f(number, self.read(piece)), self.census.lengths, shape
-        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,13 +43,14 @@ class Partitioned(System):
 
     dataset: Dataset
     power: float = 1.0  # to which the weights are raised
+    witness: AtHome = field(default_factory=AtHome)  # of the last pass, by this system or a projection
 
     partitioned = True
 
     @property
     def passes_are_dear(self) -> bool:  # type: ignore[override]
         """Unless the workers hold a large design as it is, whose Jacobian costs several passes."""
-        source = self.dataset.sample.part.source
+        source = self.dataset.sample.source
         ready = self.dataset.partitions.persisted and (source is None or source.source is None)
         return not (ready and self.size * self.k > 10**7)
 
@@ -99,7 +58,7 @@ class Partitioned(System):
     def of(cls, psi: Psi, dataset: Dataset, beta: Array) -> Partitioned:
         """The system of a ψ, whose arguments with rows are replaced by the dataset's."""
         require_parameters(len(beta))
-        n, part = dataset.census.n, dataset.sample.part
+        n, part = dataset.census.n, dataset.sample
         few = bound(psi, *dataset.few(max(_CHECKED, 4 * psi.equations)))
         route = record(windowed(psi, dataset.few(2)[0], n), few, beta)
         weights, freq = (None if x is None else Window(np.empty(0), n) for x in (part.weights, part.freq))
@@ -107,7 +66,11 @@ class Partitioned(System):
         return cls(route, weights, freq, dataset=dataset)  # type: ignore[arg-type]
 
     def verify(self, beta: Array) -> None:
-        """Check the record against the plain ψ: on the sample, and on every row if it is in doubt."""
+        """Check the record against the plain ψ: on the sample, and on every row if it is in doubt.
+
+        From then on, values for each row are refused unless the data are those of the last pass.
+        """
+        self.dataset.witness = self.witness.value
         assert isinstance(self.route, Recorded)
         q = self.route.arrangement.q
         require_faithful(bound(self.route.psi, *self.dataset.few(max(_CHECKED, 4 * q))), beta)
@@ -156,13 +119,25 @@ class Partitioned(System):
         return self.each(lambda local: local.reduce(beta, f, *aligned))
 
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
-        def task(local: System) -> tuple[Any, ...]:
+        def task(number: int, part: Part) -> tuple[Any, ...] | None:
+            if (local := self.on(number, part)) is None:
+                return None
             sums = local.sums(beta, jacobian=jacobian, meat=meat)
             if meat and np.isfinite(sums.total).all():  # checked on the way, to save a pass at the root
                 require_no_hidden_nan(local, beta)
-            return tuple(sums)
+            return *sums, [(number, _signature(sums))] if meat else None
 
-        return Sums(*self.each(task))
+        *added, found = self.dataset.add(task)
+        sums = Sums(*added)
+        if meat and np.isfinite(sums.total).all():
+            rounding = 1e-13 * abs(sums.jacobian) @ self.magnitude(beta) if jacobian else 0
+            slack = 1e-6 * _signature(sums)[1] + rounding
+            self.witness.value = Witness(partial(self._measure, beta.copy()), dict(found), slack)
+        return sums
+
+    def _measure(self, beta: Array, number: int, part: Part) -> Any:
+        local = self.on(number, part)
+        return 0 if local is None else _signature(local.sums(beta, meat=True))
 
     def stack(self, f: Callable[[System], Array], width: int) -> Any:
         """A Dask array with the rows `f(local)` for each partition, and zeros where none counts."""
@@ -192,9 +167,14 @@ class Partitioned(System):
 
     def subsample(self, size: int) -> System | None:
         """The sample that the census drew, whatever the `size`."""
-        part, shares = self.dataset.sample.part, self.dataset.census.sample.weights
+        part, shares = self.dataset.sample, self.dataset.census.sample.weights
         local = self.on(0, part)
         return local if local is None or np.ptp(shares) < 0.01 else local.reweighted(shares)
+
+
+def _signature(sums: Sums) -> Array:
+    """Σψ and √Σψ², neither of which depends on the order of the rows."""
+    return np.array([sums.total, np.sqrt(abs(sums.meat.diagonal()))])
 
 
 def partitioned_system(
@@ -208,6 +188,7 @@ def partitioned_system(
     extra: bool,
 ) -> Partitioned:
     """The system of a ψ some of whose arguments are Dask collections."""
+    data = [value.compute() if is_lazy_number(value) else value for value in data]
     given: dict[Any, Any] = {}
     names: dict[Any, str] = {}
     for place, (name, value) in enumerate(zip(argument_names(function, len(data)), data, strict=True)):
@@ -234,4 +215,4 @@ def partitioned_system(
     census = take_census(partitions, read)
     head = {key: take(x, slice(0, 2)) for key, x in census.sample.piece.items() if isinstance(key, tuple)}
     psi = Psi(function, filled(tuple(data), head), layout, extra=extra)
-    return Partitioned.of(psi, Dataset.of(partitions, census, read), start)
+    return Partitioned.of(psi, Dataset(partitions, census, read), start)

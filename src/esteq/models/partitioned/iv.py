@@ -9,6 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
+from esteq.cov.scores import require_unchanged
 from esteq.engine.partitioned.census import Part
 from esteq.equations import linear
 from esteq.inputs.matrices import dense, gram, inverse_root, scale_rows
@@ -66,6 +67,7 @@ class PartitionedIV(PartitionedRegression):
     @cached_property
     def first_stage(self) -> dict[str, Test]:
         """As in memory; each test is another regression on all the rows."""
+        require_unchanged(self._root)
         df, tests, width = len(self._excluded) - len(self._endogenous) + 1, {}, len(self.params)
         for place in self._endogenous:
             mix, others = np.eye(width)[place], np.arange(width) != place

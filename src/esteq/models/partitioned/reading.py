@@ -13,16 +13,18 @@ import numpy as np
 from esteq.api.problem import Problem, require_rows
 from esteq.cov.base import Covariance
 from esteq.engine.partitioned.census import Census, Part, take_census
-from esteq.engine.partitioned.system import Dataset, Partitioned
+from esteq.engine.partitioned.dataset import Dataset
+from esteq.engine.partitioned.system import Partitioned
 from esteq.engine.psi import Psi
 from esteq.errors import InputError, unknown
 from esteq.inputs.arrays import as_data
 from esteq.inputs.formula import NoRows, factors_of, require_own_row
 from esteq.inputs.formula_terms import Factor, parse
 from esteq.inputs.jobs import StaysHome
-from esteq.inputs.lazy import is_lazy
+from esteq.inputs.lazy import is_lazy_frame
 from esteq.inputs.params import flatten
-from esteq.inputs.partitions import Partitions, Piece, take
+from esteq.inputs.partitions import Partitions, Piece
+from esteq.inputs.pieces import take
 from esteq.inputs.rows import Rows, as_freq, as_weights
 from esteq.models.partitioned.terms import one_of_each_level, pooled_moments, require_row_wise
 from esteq.models.sample import Arguments, Design, Learnt, Sample, read
@@ -113,7 +115,7 @@ class Whole(StaysHome):
         census = (
             replace(take_census(self.partitions, read), gaps=self.census.gaps) if recount else self.census
         )
-        return Dataset.of(self.partitions, census, read)
+        return Dataset(self.partitions, census, read)
 
     def pose(
         self, psi: Callable[..., Any], dataset: Dataset, init: Any, names: Sequence[str] | None
@@ -166,7 +168,7 @@ def read_partitions(
     """`sample.read` for Dask data, in one pass: a sample in memory, with the `Whole` that it came from."""
     values, frame, dropping = {"y": y, "X": X, **designs, **given}, None, None
     if formula := isinstance(y, str):
-        if not (is_lazy(X) and hasattr(type(X), "columns")):
+        if not is_lazy_frame(X):
             raise InputError(
                 f"A formula needs a data frame to take its columns from; got {type(X).__name__}."
             )

@@ -11,9 +11,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.partitioned.census import Part
-from esteq.engine.partitioned.system import Dataset
+from esteq.engine.partitioned.dataset import Dataset
 from esteq.errors import InputError
-from esteq.inputs.lazy import by_partition_refusal, is_lazy
+from esteq.inputs.lazy import by_partition_refusal, is_lazy, is_lazy_frame
 from esteq.inputs.matrices import dense
 from esteq.inputs.partitions import Partitions, Piece
 from esteq.models import effects
@@ -27,7 +27,7 @@ from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.solve.root import Root
 
-_NOT_SENT = ("_sample", "_data", "_covariance", "_model", "_kind", "_whole")
+_NOT_SENT = ("_call", "_sample", "_data", "_covariance", "_model", "_kind", "_whole")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +62,11 @@ def _view(kind: type[Regression], state: dict[str, Any], sample: Sample, data: A
 def over_parts(root: Root, f: Callable[..., Any]) -> Any:
     """The sum of `f(root, sample, *data)` over the partitions in which a row counts."""
     root, dataset = replace(root, sealed=False), root.system.dataset  # type: ignore[attr-defined]
-    return dataset.add(
-        lambda _, part: f(root, part.source, *part.data.values()) if len(part.counted) else None
-    )
+
+    def task(number: int, part: Part) -> Any:
+        return f(root, part.source, *part.data.values()) if len(part.counted) else None
+
+    return dataset.add(dataset.checking(task))
 
 
 class PartitionedRegression(Fit):
@@ -140,7 +142,7 @@ class PartitionedRegression(Fit):
 
     def _narrowed(self, new: Any, offset: Any) -> Any:
         source = self._sample.source
-        if source is None or not hasattr(type(new), "columns"):
+        if source is None or not is_lazy_frame(new):
             return new
         offsets = source.offset_variables if offset is None else [offset] * isinstance(offset, str)
         return narrowed(
