@@ -14,34 +14,9 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from esteq._shared import Shared
+
 T = TypeVar("T")
-
-
-class _Blas:
-    """Holds BLAS to one thread while any pass runs. The limit is global, so its users are counted."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
-        self.allowed = 1
-
-    @contextmanager
-    def single_threaded(self) -> Iterator[int]:
-        """Yields the number of threads that BLAS was allowed, which the pool may use instead."""
-        with self.lock:
-            if not self.users:
-                controller = _controller()
-                counts = [library.num_threads for library in controller.lib_controllers]
-                self.allowed = min(counts, default=os.cpu_count() or 1)
-                self.limit = controller.limit(limits=1)
-            self.users += 1
-        try:
-            yield self.allowed
-        finally:
-            with self.lock:
-                self.users -= 1
-                if not self.users:
-                    self.limit.restore_original_limits()
 
 
 @cache
@@ -49,13 +24,22 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+@contextmanager
+def _one_blas_thread() -> Iterator[int]:
+    """Yields the number of threads that BLAS was allowed, which the pool may use instead."""
+    counts = filter(None, (library.num_threads for library in _controller().lib_controllers))
+    allowed = min(counts, default=os.cpu_count() or 1)  # Apple's BLAS does not say
+    with _controller().limit(limits=1):
+        yield allowed
+
+
+single_threaded_blas = Shared(_one_blas_thread)
+
+
 @cache
 def _executor(threads: int, process: int) -> ThreadPoolExecutor:
     """One pool for each process, since threads do not survive a fork."""
     return ThreadPoolExecutor(threads, thread_name_prefix="esteq-block")
-
-
-single_threaded_blas = _Blas().single_threaded
 
 
 def add(left: Any, right: Any) -> Any:
@@ -65,16 +49,23 @@ def add(left: Any, right: Any) -> Any:
     return None if left is None else left + right
 
 
+@np.errstate(all="ignore")
+def _quietly(task: Callable[[T], Any], item: T) -> Any:
+    return task(item)
+
+
+def _in_pool(task: Callable[[T], Any], item: T) -> Any:
+    for library in _controller().lib_controllers:  # under MKL or OpenMP, each thread has a limit of its own
+        if library.num_threads != 1:
+            library.set_num_threads(1)
+    return _quietly(task, item)
+
+
 def map_sum(task: Callable[[T], Any], items: Sequence[T]) -> Any:
     """The sum of `task(item)` in the order of `items`, however many threads share the work."""
-
-    def quietly(item: T) -> Any:
-        with np.errstate(all="ignore"):
-            return task(item)
-
     if len(items) == 1:
-        return quietly(items[0])
-    with single_threaded_blas() as threads, np.errstate(all="ignore"):
+        return _quietly(task, items[0])
+    with single_threaded_blas as threads, np.errstate(all="ignore"):
         if threads == 1 or threading.current_thread().name.startswith("esteq-block"):
             return reduce(add, map(task, items))
         executor = _executor(threads, os.getpid())
@@ -82,7 +73,7 @@ def map_sum(task: Callable[[T], Any], items: Sequence[T]) -> Any:
 
         def results() -> Iterator[Any]:
             for item in items:
-                pending.append(executor.submit(quietly, item))
+                pending.append(executor.submit(_in_pool, task, item))
                 if len(pending) > 4 * threads:
                     yield pending.popleft().result()
             while pending:
