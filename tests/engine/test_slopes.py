@@ -38,7 +38,7 @@ def test_a_rule_is_right_or_absent(function):
                 except Unrecordable:
                     continue
                 assert_allclose(first, (above - below) / 2e-4, rtol=1e-5, atol=1e-9)
-                assert_allclose(second, (above - 2 * at + below) / 1e-8, rtol=1e-5, atol=1e-6)
+                assert_allclose(second, (above - 2 * at + below) / 1e-8, rtol=1e-5, atol=1e-7 * (1 + abs(at)))
 
 
 @pytest.mark.parametrize("function", [np.exp, np.log1p, np.tanh, np.arctan, np.maximum, np.square])

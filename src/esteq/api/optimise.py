@@ -107,11 +107,12 @@ def minimize(
     (array([3.5]), array([1.1456]))
     """
     covariance = choose(cov, cluster)
+    psi = Gradient(loss, -1)
     problem = pose(
-        Gradient(loss, -1), data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
+        psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
         max_iter=max_iter, influence_rows=influence_rows,
     )  # fmt: skip
-    return Fit(maximise(problem, loss, -1)[0], problem.layout, covariance, title="Minimum loss")
+    return Fit(maximise(problem, psi.values, -1)[0], problem.layout, covariance, title="Minimum loss")
 
 
 @entry_point
@@ -143,11 +144,12 @@ def mle(
     """
     model = Information("model", "inverse observed information")
     covariance = choose(cov, cluster, model)
+    psi = Gradient(loglik)
     problem = pose(
-        Gradient(loglik), data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
+        psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
         max_iter=max_iter, influence_rows=influence_rows,
     )  # fmt: skip
-    root, level = maximise(problem, loglik, 1)
+    root, level = maximise(problem, psi.values, 1)
     return Fit(
         root, problem.layout, covariance, model, title="Maximum likelihood", objective=Likelihood(level)
     )

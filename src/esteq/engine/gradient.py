@@ -12,9 +12,8 @@ from esteq._types import Array
 from esteq.engine import differences
 from esteq.engine.agreement import agree, nudged
 from esteq.engine.exact import ops
-from esteq.engine.exact.factoring import Factoring
+from esteq.engine.exact.factoring import row_gradients
 from esteq.engine.exact.graph import FLOAT, Node, Tape, TooLong, current, refuse
-from esteq.engine.exact.lowering import Lowering, raised
 from esteq.engine.record.recording import attempt, recorded_argument, stand_ins
 from esteq.engine.record.standins import StandIns
 from esteq.engine.record.tracer import Traced, as_node
@@ -37,27 +36,48 @@ def _require_rows(shape: tuple[int, ...]) -> None:
     raise PsiError(f"The function must return one value for each row, but it returned shape {shape}. {cause}")
 
 
+def _recording() -> Tape | None:
+    tape = current.get()
+    return tape if tape is not None and tape.recording else None
+
+
+class Values:
+    """`function(*data, beta)` as a vector, with one number for each row."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if (tape := _recording()) is None:
+            with np.errstate(all="ignore"):
+                values = as_block(self.function(*arguments, **options))
+            _require_rows(values.shape)
+            return values.ravel()
+        before, node = len(tape.nodes), as_node(stand_ins.get()(self.function)(*arguments, **options))
+        _require_rows(node.shape)
+        if len(tape.nodes) - before > _LONGEST:
+            raise refuse("it takes too many small steps, as a Python loop over rows does", TooLong)
+        return Traced(ops.reshape(ops.floats(node), (node.size,)))
+
+
 class Gradient:
     """`sign` times the gradient of each row of `function(*data, beta)`, as an (n, p) array."""
 
     def __init__(self, function: Callable[..., Any], sign: int = 1) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.sign = function, sign
+        self.values, self.sign = Values(function), sign
         self._unrecordable: set[Any] = set()  # the shapes of arguments for which recording is a waste
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        tape = current.get()
-        if tape is not None and tape.recording:
-            return Traced(self._record(tape, stand_ins.get(), arguments, options)[1])
+        if tape := _recording():
+            return Traced(self._record(tape, arguments, options)[1])
         *data, beta = arguments
         layout = Layout.of(beta)
         at = np.concatenate([np.ravel(value) for _, value in leaves(beta)], dtype=float)
 
         def plain(beta: Array) -> Array:
-            with np.errstate(all="ignore"):
-                values = as_block(self.function(*data, layout.unpack(beta.copy()), **options))
-            _require_rows(values.shape)
-            return values.ravel()
+            return self.values(*data, layout.unpack(beta.copy()), **options)
 
         actual = plain(at)
         shapes = tuple(getattr(value, "shape", None) for value in data)
@@ -74,24 +94,16 @@ class Gradient:
 
     def _evaluate(self, data: Sequence[Any], beta: Any, options: dict[str, Any]) -> tuple[Array, Array]:
         def run(tape: Tape, stand_in: StandIns) -> tuple[Node, Node]:
-            return self._record(tape, stand_in, [*map(recorded_argument, data), beta], options)
+            return self._record(tape, [*map(recorded_argument, data), beta], options)
 
         values, gradient = attempt(run)
         return values.value(), gradient.value()
 
-    def _record(
-        self, tape: Tape, stand_in: StandIns, arguments: Sequence[Any], options: dict[str, Any]
-    ) -> tuple[Node, Node]:
+    def _record(self, tape: Tape, arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Node, Node]:
         *data, beta = arguments
         parts = [ops.floats(as_node(value)) for _, value in leaves(beta)]
         flat = ops.concatenate([ops.reshape(part, (part.size,)) for part in parts], 0)
-        tape.variables, before = tape.variables << 1, len(tape.nodes)
+        tape.variables <<= 1
         variable = Node("variable", (flat,), None, flat.shape, FLOAT, tape.variables)
-        values = as_node(stand_in(self.function)(*data, Layout.of(beta).unpack(Traced(variable)), **options))
-        _require_rows(values.shape)
-        if len(tape.nodes) - before > _LONGEST:
-            raise refuse("it takes too many small steps, as a Python loop over rows does", TooLong)
-        values = ops.reshape(ops.floats(values), (values.size,))
-        rows = Lowering(values.size, variable)
-        lowered = rows.lower(values if self.sign > 0 else ops.each(np.negative, values), 0)
-        return values, raised(Factoring(rows).gradient(lowered), values.size)
+        values = as_node(self.values(*data, Layout.of(beta).unpack(Traced(variable)), **options))
+        return values, row_gradients(values, variable, self.sign)

@@ -89,9 +89,6 @@ class Route(Protocol):
     def labels(self) -> dict[int, str]:
         """The label of the column that each parameter multiplies, where there is just one."""
 
-    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
-        """ψ at `beta` as a function of a change to the rows that it closes over, if those can be reached."""
-
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         """One of `rows` in which a NaN in the data affects ψ without making it NaN."""
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import nudged, spread_rows
-from esteq.engine.mixing import require_independent
+from esteq.engine.mixing.check import require_independent
 from esteq.engine.pool import map_sum
 from esteq.engine.route import Factors, Point, Route, Selection, Want
 from esteq.inputs.matrices import dense, gram, scale_rows
@@ -79,20 +79,6 @@ class Block:
         right = right if system.right is None else _combined(right, system.right.T)
         return Factors(scale_rows(_combined(left, system.left), self.weights), right, predictors)
 
-    def _sums(self, want: Want) -> tuple[Any, ...]:
-        """Sum first and project after, which is fast."""
-        weights, left = _product(self.weights, self.freq), self._system.left
-        total, jacobian, scores, error = self._point.sums(self._rows, weights, want)
-        meat = gram(scale_rows(scores, self.weights), self.freq) if want.scores else None
-        if left is None:
-            return total, jacobian, meat, None if error is None else abs(error)
-        return (
-            _combined(total, left),
-            None if jacobian is None else _combined(jacobian.T, left).T,
-            None if meat is None else _combined(_combined(meat, left).T, left),
-            None if error is None else abs(_combined(error.T, left).T),
-        )
-
     def _precise_sums(self, want: Want) -> tuple[Any, ...]:
         """Project each row before summing, so that an ill-conditioned design is never squared."""
         total = scale_rows(self.scores, self.freq).sum(axis=0)
@@ -100,7 +86,7 @@ class Block:
         if not want.jacobian:
             return total, None, meat, None
         if self._system.route.name == "numeric":
-            _, jacobian, _, error = self._sums(want._replace(scores=False))
+            _, jacobian, _, error = self._system._project(*self._system._sums(self._point, want, self._rows))
             return total, jacobian, meat, error
         raw = self._point.factors(self._rows)
         left, right, _ = self._projected(raw)
@@ -227,8 +213,25 @@ class System:
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
         """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
         want = Want(jacobian, meat, rough, self.right)
-        method = Block._precise_sums if self.precise else Block._sums
-        return Sums(*self.reduce(beta, lambda block: method(block, want)))
+        if self.precise:
+            return Sums(*self.reduce(beta, lambda block: block._precise_sums(want)))
+        return self._project(*map_sum(partial(self._sums, self.route.at(beta), want), self._selections))
+
+    def _sums(self, point: Point, want: Want, rows: Selection) -> tuple[Any, ...]:
+        """The sums over some rows, in ψ's own equations."""
+        weights = None if self.weights is None else self.weights[rows]
+        freq = None if self.freq is None else self.freq[rows]
+        total, jacobian, scores, error = point.sums(rows, _product(weights, freq), want)
+        return total, jacobian, gram(scale_rows(scores, weights), freq) if want.scores else None, error
+
+    def _project(self, total: Array, jacobian: Any, meat: Any, error: Array | None) -> Sums:
+        if (left := self.left) is not None:
+            total, meat = (
+                _combined(total, left),
+                None if meat is None else _combined(_combined(meat, left).T, left),
+            )
+            jacobian, error = (None if x is None else _combined(x.T, left).T for x in (jacobian, error))
+        return Sums(total, jacobian, meat, None if error is None else abs(error))
 
     def total(self, beta: Array) -> Array:
         return self.sums(beta).total
@@ -238,7 +241,7 @@ class System:
 
     def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
         """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
-        if self.route.may_mix and not self.influence_rows:
+        if not self.influence_rows and not self.partitioned:
             require_independent(self.route, beta, units)
 
     @cached_property

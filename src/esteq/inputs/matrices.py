@@ -11,6 +11,7 @@ from esteq._types import Array
 from esteq.inputs.arrays import is_sparse
 
 _BLOCK = 2**18  # entries
+NARROW = 4  # columns; up to this many, NumPy's loops are quicker down a column than along a row
 
 
 def dense(X: Any) -> Array:
@@ -19,7 +20,11 @@ def dense(X: Any) -> Array:
 
 def scale_rows(X: Any, by: Array | None) -> Any:
     """Each row multiplied by its entry of `by`, if there is one."""
-    return X if by is None else (X * by[:, None]).tocsr() if is_sparse(X) else X * by[:, None]
+    if by is None:
+        return X
+    if not isinstance(X, np.ndarray):
+        return (X * by[:, None]).tocsr()
+    return np.multiply(X, by[:, None], order="F" if X.shape[-1] <= NARROW and X.ndim == 2 else "K")
 
 
 def _blocks(X: Any, copies: bool = False) -> Iterator[tuple[slice, Any]]:
@@ -51,12 +56,19 @@ def product(a: Any, b: Any) -> Any:
     return a @ b
 
 
+def _square(X: Any) -> Array:
+    if type(X) is np.ndarray and 1 < X.shape[1] < NARROW and X.flags.f_contiguous:
+        return np.vecdot(X.T[:, None], X.T)  # BLAS's matrix product is slow on so few columns
+    return dense(product(X.T, X))
+
+
 def gram(X: Any, weights: Array | None = None) -> Array:
     """XᵀWX."""
+    if weights is None and X.dtype == float:
+        return _square(X)
     total: Any = 0
     for rows, block in _blocks(X, weights is not None):
-        block = scale_rows(block, None if weights is None else np.sqrt(weights[rows]))
-        total = total + dense(product(block.T, block))
+        total = total + _square(scale_rows(block, None if weights is None else np.sqrt(weights[rows])))
     return total
 
 

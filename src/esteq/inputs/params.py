@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,12 +55,12 @@ class Part:
     def names(self, stem: str, columns: Mapping[int, str]) -> list[str]:
         if not self.shape:
             return [self.key or stem]
-        names = []
-        for place, index in enumerate(np.ndindex(self.shape), self.start):
+        key, names = self.key, []
+        for place, index in enumerate(itertools.product(*map(range, self.shape)), self.start):
             label = self.labels[index[0]] if self.labels else columns.get(place)
             inside = ", ".join(map(str, index if label is None else (label, *index[1:])))
-            bare = label is not None and not self.key and len(index) == 1
-            names.append(inside if bare else f"{self.key or stem}[{inside}]")
+            bare = label is not None and not key and len(index) == 1
+            names.append(inside if bare else f"{key or stem}[{inside}]")
         return names
 
 

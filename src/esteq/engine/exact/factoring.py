@@ -14,7 +14,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.exact import forward, kernels, ops
 from esteq.engine.exact.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
-from esteq.engine.exact.lowering import Lowering, Source
+from esteq.engine.exact.lowering import Lowering, Source, raised
 
 _PRODUCTS = (np.multiply, kernels.chain, kernels.scale_sparse)
 _SUMS = (np.add, np.subtract, np.negative)
@@ -235,6 +235,13 @@ class Factoring:
             values = ops.dot(design, ops.reshape(source.coefficient, (design.shape[1], rank)))
         left = ops.reshape(slope, (*slope.shape[:2], rank))
         return Term(ops.move(left, 2, 0), ops.move(right, 1, 0), ops.move(values, 1, 0))
+
+
+def row_gradients(values: Node, variable: Node, sign: int) -> Node:
+    """`sign` times the derivative of each entry of the vector `values`: (n, p)."""
+    rows = Lowering(values.size, variable)
+    lowered = rows.lower(values if sign > 0 else ops.each(np.negative, values), 0)
+    return raised(Factoring(rows).gradient(lowered), values.size)
 
 
 def _as_slice(places: Array) -> slice | Array:

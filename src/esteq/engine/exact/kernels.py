@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine.returns import side_by_side
-from esteq.inputs.matrices import dense, product
+from esteq.inputs.matrices import NARROW, dense, gram, product, scale_rows
 
 Kernel = Callable[..., Any]
 
@@ -27,10 +28,22 @@ def _with_careful(careful: Kernel) -> Callable[[Kernel], Kernel]:
     return attach
 
 
-@_with_careful(lambda a, b: np.where((a == 0) | (b == 0), 0.0, a * b))
+def _careful_chain(a: Array, b: Array) -> Array:
+    return np.where((a == 0) | (b == 0), 0.0, a * b)
+
+
 def chain(a: Array, b: Array) -> Array:
     """A product in the chain rule."""
     return a * b
+
+
+def inverse_mills(x: Array) -> Array:
+    """The normal density over its distribution function, to full precision in both tails."""
+    from scipy.special import erfcx, ndtr
+
+    if np.min(x, initial=0) > -30:  # this is quicker, and underflows further out
+        return np.exp(-0.5 * x * x) / (np.sqrt(2 * np.pi) * ndtr(x))
+    return np.sqrt(2 / np.pi) / erfcx(x * -np.sqrt(0.5))
 
 
 def logistic(x: Array) -> Array:
@@ -107,7 +120,9 @@ def _chain_dot(a: Any, b: Any) -> Array:
 def _contract(right: Array, left: Any = None) -> Array:
     """Σᵢ outer(leftᵢ, rightᵢ), where no `left` means ones."""
     if left is None:
-        return (right.sum() if right.ndim == 1 else product(np.ones(len(right)), right)).reshape(1, -1)
+        return (np.add.reduce(right) if right.ndim == 1 else product(np.ones(len(right)), right)).reshape(
+            1, -1
+        )
     return product(left.T, right).reshape(left.shape[1], -1)
 
 
@@ -122,9 +137,8 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
     if left is design and design.shape[1] >= 12:  # a symmetric product is half the work
         sign = 1 if slope.min() >= 0 else -1 if slope.max() <= 0 else 0
         if sign:
-            half = design * np.sqrt(abs(slope))[:, None]
-            return sign * product(half.T, half)
-    return product(left.T, design * slope[:, None])
+            return sign * gram(scale_rows(design, np.sqrt(abs(slope))))
+    return product(left.T, scale_rows(design, slope))
 
 
 def _gram(static: tuple[bool, bool, int, int], careful: bool, slope: Array, *matrices: Any) -> Array:
@@ -136,14 +150,14 @@ def _gram(static: tuple[bool, bool, int, int], careful: bool, slope: Array, *mat
             slope = slope.ravel() if slope.ndim else slope
             return _cross(left, slope, design, careful)[:, None]
         slope = slope.reshape(-1, columns, directions)
-        gram = np.zeros((left.shape[1], columns, design.shape[1], directions))
+        sums = np.zeros((left.shape[1], columns, design.shape[1], directions))
         for i, j in zip(*np.nonzero(slope.any(axis=0)), strict=True):
-            gram[:, i, :, j] = _cross(left, slope[:, i, j], design, careful)
-        return gram.reshape(left.shape[1], columns, -1)
+            sums[:, i, :, j] = _cross(left, slope[:, i, j], design, careful)
+        return sums.reshape(left.shape[1], columns, -1)
     flat = slope if slope.ndim == 1 else slope.reshape(len(slope), -1)
-    gram = (_contract.careful if careful else _contract)(flat, *matrices)  # type: ignore[attr-defined]
-    gram = gram.reshape(-1, columns, directions)
-    return gram.transpose(1, 0, 2).reshape(1, columns, -1) if has_design else gram
+    sums = (_contract.careful if careful else _contract)(flat, *matrices)  # type: ignore[attr-defined]
+    sums = sums.reshape(-1, columns, directions)
+    return sums.transpose(1, 0, 2).reshape(1, columns, -1) if has_design else sums
 
 
 def _gram_kernel(static: Any, shape: Shape) -> Kernel:
@@ -179,18 +193,31 @@ def _identity(x: Any) -> Any:
     return x
 
 
+def _each(function: Kernel, shape: Shape) -> Kernel:
+    plain = np.multiply if function is chain else function
+    narrow = len(shape) == 2 and shape[0] == -1 and 1 < shape[1] <= NARROW and isinstance(plain, np.ufunc)
+    fast = partial(plain, order="F") if narrow else plain
+    return _with_careful(_careful_chain)(partial(fast)) if function is chain else fast
+
+
+def _concatenate(axis: int, shape: Shape, *parts: Array) -> Array:
+    if len(shape) == 2 and shape[0] == -1 and shape[1] <= 2 * len(parts):  # columns are copied whole
+        return np.concatenate([part.T for part in parts]).T
+    return np.concatenate(parts, axis)
+
+
 _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
     "variable": lambda static, shape: _identity,
     "source": lambda static, shape: _identity,
-    "each": lambda function, shape: function,
+    "each": _each,
     "discrete": lambda function, shape: function,
     "nonzero": lambda static, shape: np.flatnonzero,
-    "slice": lambda key, shape: lambda x: x[key],
+    "slice": lambda key, shape: itemgetter(key),
     "take": lambda axis, shape: lambda x, places: np.take(x, places, axis),
-    "reshape": lambda static, shape: lambda x: x.reshape(shape),
+    "reshape": lambda static, shape: methodcaller("reshape", shape),
     "transpose": lambda order, shape: lambda x: x.T if order == (1, 0) else x.transpose(order),
     "broadcast": lambda static, shape: partial(_broadcast, shape),
-    "concatenate": lambda axis, shape: lambda *parts: np.concatenate(parts, axis),
+    "concatenate": lambda axis, shape: partial(_concatenate, axis, shape),
     "reduce": lambda static, shape: lambda x: static[0].reduce(x, static[1]),
     "cumsum": lambda axis, shape: lambda x: x.cumsum(axis),
     "dot": lambda in_chain, shape: _chain_dot if in_chain else product,

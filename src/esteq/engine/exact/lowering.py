@@ -114,7 +114,7 @@ class Lowering:
         if not self.moves(self.watched(node)):
             return node
         assert self.variable is not None
-        marker = make("source", (node,), self.bit, node.shape, FLOAT)
+        marker = make("source", (node,), None, node.shape, FLOAT)
         if (base := self._scalar_base(node)) is not None:
             places = self.positions(base)
             source = self._source(base if places is None else int(places[0]), base, ())
@@ -277,10 +277,10 @@ _RULES: dict[str, Callable[[Lowering, Node, int, Shape], Node | None]] = {
 def raised(node: Node, n: int, whole: Callable[[Node], Node] = lambda node: node) -> Node:
     """The inverse of lowering: a block's computation on all `n` rows, each input passed through `whole`."""
     twins: dict[Node, Node] = {}
-    for old in ancestors([node], lambda old: old.kind == "rows" or not old.deps & BLOCK):
-        if old.kind == "rows":
-            twins[old] = whole(old.args[0])
-        elif old.deps & BLOCK:
+    for old in ancestors([node], lambda old: old.kind in ("rows", "source") or not old.deps):
+        if old.kind in ("rows", "source"):
+            twins[old] = whole(old.args[0]) if old.kind == "rows" else old.args[0]
+        elif old.deps & BLOCK or any(arg in twins for arg in old.args):
             shape = tuple(n if size == ROWS else size for size in old.shape)
             twins[old] = ops.rebuilt(old, [twins.get(arg, arg) for arg in old.args], shape)
     return twins[node]

@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.engine.exact import ops
 from esteq.engine.exact.analysis import Analysis
+from esteq.engine.exact.factoring import row_gradients
 from esteq.engine.exact.graph import Node, ancestors
 from esteq.engine.exact.lowering import is_plain_index
 from esteq.engine.exact.program import Program
+from esteq.engine.exact.reuse import Reuse
 from esteq.engine.psi import Psi
-from esteq.engine.record.recording import record
+from esteq.engine.record.recording import Record, record
 from esteq.engine.route import Factors, Partial, Selection, Want
 
 T = TypeVar("T")
@@ -46,34 +49,38 @@ def _form(nodes: list[Node], places: dict[Node, int], p: int) -> Hashable:
     )
 
 
+def _any_nan(nodes: list[Node]) -> bool:
+    arrays = (node for node in nodes if not node.args and node.dtype.kind == "f" and node.shape and node.size)
+    return any(np.isnan(node.known.min()) for node in arrays)
+
+
 class Plan:
     """Raises whatever stops ψ from being recorded or differentiated."""
 
     def __init__(self, psi: Psi, beta: Array) -> None:
-        self._record = record(psi, beta)
-        self.tape, self.arrangement = self._record.tape, psi.arrange(self._record.blocks)
-        self._analysis: Analysis | None = None
-        self._programs: dict[Any, Program] = {}
-        self._lock = threading.RLock()
-        outputs = [node for _, node in self._record.blocks]
+        self.record = record(psi, beta)
+        self.tape, self.arrangement = self.record.tape, psi.arrange(self.record.blocks)
+        outputs = [node for _, node in self.record.blocks]
         self._nodes = ancestors(outputs)
         self._places = {node: place for place, node in enumerate(self._nodes)}
-        self._facts: dict[Any, Any] = {}
-        if len(self._nodes) <= _LONGEST_KEPT:
-            ends = tuple(self._places[node] for node in outputs)
-            self._facts = _facts_of(
-                (_form(self._nodes, self._places, len(beta)), ends, self.arrangement, len(beta))
-            )
+        self._guards = Program([node for node, _ in self.tape.guards]) if self.tape.guards else None
+        ends = tuple(self._places[node] for node in outputs)
+        kept = len(self._nodes) <= _LONGEST_KEPT
+        form = kept and (_form(self._nodes, self._places, len(beta)), ends, self.arrangement, len(beta))
+        self._start(_facts_of(form) if form else {})
+
+    def _start(self, facts: dict[Any, Any]) -> None:
+        self._facts, self.lock = facts, threading.RLock()
+        self._analysis: Analysis | None = None
+        self._programs: dict[Any, Program] = {}
         self.mixes = self.fact(Analysis.mixes)
-        guards = [node for node, _ in self.tape.guards]
-        self._guards = Program(guards) if guards else None
-        self.linear = not guards and self.fact(Analysis.is_linear)
-        self.may_jump = bool(guards) or self.fact(Analysis.may_jump)
+        self.linear = self._guards is None and self.fact(Analysis.is_linear)
+        self.may_jump = self._guards is not None or self.fact(Analysis.may_jump)
 
     @property
     def analysis(self) -> Analysis:
-        with self._lock:
-            self._analysis = self._analysis or Analysis(self._record, self.arrangement)
+        with self.lock:
+            self._analysis = self._analysis or Analysis(self.record, self.arrangement)
         return self._analysis
 
     def fact(self, find: Callable[[Analysis], T]) -> T:
@@ -96,16 +103,12 @@ class Plan:
 
     def has_nan(self) -> bool:
         """Whether any array of floats that is compared, or that leads to one that is, holds a NaN."""
-        compared = ancestors(node for node in self._nodes if node.args and node.dtype.kind in "bi")
-        arrays = [
-            node for node in compared if not node.args and node.dtype.kind == "f" and node.shape and node.size
-        ]
-        return any(np.isnan(node.known.min()) for node in arrays)
+        return _any_nan(ancestors(node for node in self._nodes if node.args and node.dtype.kind in "bi"))
 
     def program(self, key: tuple[Any, ...]) -> Program:
         """The program for `Analysis.outputs(*key)`."""
         if key not in self._programs:
-            with self._lock:
+            with self.lock:
                 if self.mixes:  # its constants are large, and better computed once
                     self._programs[key] = Program(self.analysis.outputs(*key))
                 else:
@@ -115,19 +118,39 @@ class Plan:
         return self._programs[key]
 
 
+class GradientPlan(Plan):
+    """The plan of `sign` times each row's gradient. It is derived from `values` only if its form is new."""
+
+    def __init__(self, psi: Psi, values: Plan, sign: int) -> None:
+        self._values, self._sign, self.tape = values, sign, values.tape
+        self._nodes, self._places, self._guards = values._nodes, values._places, values._guards
+        self.arrangement = psi.arrange([("", ops.zeros((values.arrangement.n, psi.layout.size)))])
+        self._start(values._facts.setdefault(("gradient", sign), {}))
+
+    @cached_property
+    def record(self) -> Record:  # type: ignore[override]
+        tape, beta, ((_, values),) = self._values.record
+        with tape:
+            return Record(tape, beta, [("", row_gradients(values, beta, self._sign))])
+
+    def has_nan(self) -> bool:
+        return _any_nan(self._nodes)  # derivatives make comparisons of their own
+
+
 class PlanPoint:
     """A plan at one value of the parameters."""
 
-    def __init__(self, plan: Plan, beta: Array) -> None:
-        self._plan, self._beta = plan, beta
+    def __init__(self, plan: Plan, beta: Array, kept: Reuse | None = None) -> None:
+        self._plan, self._beta, self._kept = plan, beta, kept
         self._ready: dict[Any, Callable[..., list[Any]]] = {}
-        self._lock = threading.Lock()
 
     def _run(self, key: tuple[Any, ...], rows: Selection, weights: Array | None = None) -> list[Any]:
-        with self._lock:
-            if key not in self._ready:
-                self._ready[key] = self._plan.program(key).at(self._beta)
-        return self._ready[key](rows, weights)
+        run = self._ready.get(key)
+        if run is None:
+            with self._plan.lock:
+                kept = self._kept if key[0] == "sums" else None
+                run = self._ready[key] = self._ready.get(key) or self._plan.program(key).at(self._beta, kept)
+        return run(rows, weights)
 
     def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
         total, *rest = self._run(("sums", weights is not None, want.jacobian, want.scores), rows, weights)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from esteq._types import Array
-from esteq.engine.exact.inspection import hidden_nan, labels, with_constants_changed
-from esteq.engine.exact.plan import Plan, PlanPoint
+from esteq.engine.exact import reuse
+from esteq.engine.exact.inspection import hidden_nan, labels
+from esteq.engine.exact.plan import GradientPlan, Plan, PlanPoint
+from esteq.engine.gradient import Gradient
 from esteq.engine.numeric import Numeric
 from esteq.engine.psi import Psi
-from esteq.engine.route import Change, Point
+from esteq.engine.route import Point
 
 
 class Recorded:
@@ -18,9 +19,19 @@ class Recorded:
 
     def __init__(self, psi: Psi, beta: Array) -> None:
         self.psi, self.start = psi, beta
-        self.plan = Plan(psi, beta)
+        self.values: Recorded | None = (
+            None  # for a gradient, the record of its function, which vouches for it
+        )
+        if type(psi.function) is Gradient:
+            self.values = Recorded(psi.with_function(psi.function.values, 1), beta)
+        self.plan = self._record(beta)
         self.arrangement = self.plan.arrangement
         self._plans = [self.plan]
+
+    def _record(self, beta: Array) -> Plan:
+        if self.values is None:
+            return Plan(self.psi, beta)
+        return GradientPlan(self.psi, self.values.plan_at(beta), cast(Gradient, self.psi.function).sign)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recorded, (self.psi, self.start)
@@ -55,7 +66,7 @@ class Recorded:
         for plan in self._plans:
             if plan.holds_at(beta):
                 return plan
-        plan = Plan(self.psi, beta)
+        plan = self._record(beta)
         self._plans = [plan, *self._plans[:7]]
         return plan
 
@@ -64,13 +75,10 @@ class Recorded:
             plan = self.plan_at(beta)
         except Exception:  # this branch of ψ cannot be recorded
             return Numeric(self.psi, self.arrangement).at(beta)
-        return PlanPoint(plan, beta)
+        return PlanPoint(plan, beta, reuse.current.get())
 
     def labels(self) -> dict[int, str]:
         return self.plan.fact(labels)
-
-    def with_constants_changed(self, beta: Array) -> Callable[[Change], Array] | None:
-        return with_constants_changed(self.plan_at(beta), beta, closure=self.psi.n_data is None)
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         return hidden_nan(self.plan_at(beta), beta, rows)
