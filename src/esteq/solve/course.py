@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +20,15 @@ class Stalled(Exception):
     def __init__(self, why: Why, at: Array) -> None:
         self.why, self.at = why, at
         self.path: list[Array] = []
+
+
+@contextmanager
+def stalling(at: Array) -> Iterator[None]:
+    """A matrix that cannot be factored stalls the method that met it."""
+    try:
+        yield
+    except np.linalg.LinAlgError:
+        raise Stalled("singular", at) from None
 
 
 @dataclass(eq=False)

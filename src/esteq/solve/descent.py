@@ -8,7 +8,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.system import System
-from esteq.solve.course import Course, Stalled
+from esteq.solve.course import Course, Stalled, stalling
 
 
 def _free(system: System, beta: Array, slope: Array, course: Course) -> Array:
@@ -31,6 +31,7 @@ def climb(
     Steps are held back in proportion to the curvature or, if `relative`, to the size of each parameter.
     """
     scale, damping, level = np.zeros(system.k), 1e-3, height(beta)
+    runaway = level + 1e12 * abs(level or np.inf)
     typical = np.where(system.magnitude(beta) > 0, system.magnitude(beta), 1.0)
     for _ in range(course.max_iter or (5000 if system.size < 500 else 200)):
         slope, jacobian, meat, _ = system.sums(beta, jacobian=curvature is None, meat=True, rough=True)
@@ -45,6 +46,8 @@ def climb(
         values, vectors = np.linalg.eigh(scaling.T @ bend @ scaling)
         axes = scaling @ vectors
         if ((slope @ axes) ** 2 <= 1e-10 * (meat @ axes * axes).sum(axis=0)).all():
+            return beta
+        if level > runaway and values[0] < 0:  # it curves upward still, so there is no top
             return beta
         while True:
             step = axes @ (slope @ axes / (abs(values) + damping))
@@ -80,9 +83,11 @@ def flow(system: System, beta: Array, course: Course, signs: Array) -> Array:
         balanced = bread / units / units[:, None]
         unstable = max(0.0, -np.linalg.eigvals(balanced).real.min())
         while damping < 1e20:
-            step = (
-                np.linalg.solve(balanced + (2 * unstable + damping) * np.eye(system.k), push / units) / units
-            )
+            with stalling(beta):
+                step = (
+                    np.linalg.solve(balanced + (2 * unstable + damping) * np.eye(system.k), push / units)
+                    / units
+                )
             trial = course.inside(beta + system.directions @ step)
             step = step if course.bounds is None else (trial - beta) @ system.directions
             surprise = np.linalg.norm((signs * system.total(trial) - push + bread @ step) / units)
@@ -124,7 +129,7 @@ def shrink(system: System, beta: Array, course: Course) -> Array:
             xtol=1e-13,
             max_nfev=course.max_iter or 200,
         )
-    except (ValueError, np.linalg.LinAlgError):
+    except ValueError:  # which a LinAlgError is too
         raise Stalled("not finite", beta) from None
     return beta + directions @ found.x
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -38,7 +40,7 @@ def _invert(bread: Array) -> tuple[Array, float]:
         inverse = np.linalg.inv(bread * rows[:, None]) * rows
     except np.linalg.LinAlgError:
         return bread, np.inf
-    condition = (abs(inverse) * size.T).sum(axis=1).max()
+    condition = np.vecdot(abs(inverse), size.T).max()
     return inverse, condition if condition < np.inf else np.inf
 
 
@@ -87,21 +89,34 @@ class Local:
         if sums.error is not None and not (abs(inverse) * sums.error.T).sum(axis=1).max() <= _TOLERABLE:
             raise Stalled("singular" if system.precise else "inexact", beta)
         self.system, self.sums, self.bread, self.inverse = system, sums, bread, inverse
-        self.step, self.condition = inverse @ sums.total, condition
+        self.step, self.condition = inverse.dot(sums.total), condition
         if sums.meat is not None:
-            self.se = np.sqrt(abs((inverse @ sums.meat * inverse).sum(axis=1)))
+            self.se = np.sqrt(abs(np.vecdot(inverse.dot(sums.meat), inverse)))
             self.magnitude = system.magnitude(beta)
             self.unit = self.se + (1e-12 * self.magnitude + 1e-6 * abs(self.step) + 1e-150)
-            self.noise = EPS * abs(bread) @ (self.magnitude + self.se)  # the rounding in each equation's sum
-            self.rounding = abs(inverse) @ self.noise  # the step that rounding alone could call for
             self.distance = self.length(self.step)
-            if not self.distance + self.se.sum() < np.inf:
+            if not self.distance + self.se.dot(self.se) < np.inf:
                 raise Stalled("not finite", beta)
+
+    @cached_property
+    def spread(self) -> Array:
+        """The standard error of each equation's sum."""
+        return np.sqrt(self.sums.meat.diagonal())
+
+    @cached_property
+    def noise(self) -> Array:
+        """The rounding in each equation's sum."""
+        return EPS * abs(self.bread).dot(self.magnitude + self.se)
+
+    @property
+    def rounding(self) -> Array:
+        """The step that rounding alone could call for."""
+        return abs(self.inverse).dot(self.noise)
 
     def length(self, step: Array) -> float:
         """The length of a step, in standard errors."""
         scaled = step / self.unit
-        return float(scaled @ scaled) ** 0.5
+        return math.sqrt(scaled.dot(scaled))
 
     def moved(self, step: Array, start: Array | None = None) -> Array:
         right = self.system.right
@@ -120,12 +135,12 @@ class Local:
         """Whether the step is at most so many standard errors, and each sum as small beside its terms."""
         if (abs(self.step) > errors * self.se + slack).any():
             return False
-        limit = 1e3 * errors * np.sqrt(self.sums.meat.diagonal()) + (1e-3 * errors / EPS + 1e4) * self.noise
+        limit = 1e3 * errors * self.spread + (1e-3 * errors / EPS + 1e4) * self.noise
         return bool((abs(self.sums.total) <= limit).all())
 
     def is_saturated(self) -> bool:
         """Whether an equation is zero in every row only because ψ has rounded to its limit."""
-        system, still = self.system, np.sqrt(self.sums.meat.diagonal()) <= 1e4 * self.noise
+        system, still = self.system, self.spread <= 1e4 * self.noise
         if system.route.linear or not still.any():
             return False
         step = 1e-10 * (self.magnitude + self.se) * (1.5 + np.cos(np.arange(len(self.se))))

@@ -7,8 +7,9 @@ from contextlib import suppress
 import numpy as np
 
 from esteq._types import Array
+from esteq.engine.exact.reuse import Reuse
 from esteq.engine.system import System
-from esteq.solve.course import Course, Stalled
+from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.jumps import find_jump, mixture
 from esteq.solve.local import Local
 from esteq.solve.newton import Newton
@@ -19,7 +20,7 @@ from esteq.solve.secants import Secants, half_width, square_root
 def steps_from(local: Local) -> Array:
     """Steps for secants, in the directions of `local.system`, from the pointwise bread."""
     meat = local.sums.meat
-    stand_in = np.where(np.sqrt(meat.diagonal()) > 1e4 * local.noise, 0, 1e-2 * abs(local.bread) @ local.se)
+    stand_in = np.where(local.spread > 1e4 * local.noise, 0, 1e-2 * abs(local.bread) @ local.se)
     return half_width(local.system) * local.inverse @ square_root(meat + np.diag(stand_in**2))
 
 
@@ -27,7 +28,7 @@ def jumps_near(local: Local) -> bool:
     if not local.system.route.may_jump:
         return False
     reach = local.moved(steps_from(local) @ mixture(len(local.se))) - local.beta
-    above_rounding = np.sqrt(local.sums.meat.diagonal() * local.system.nobs) > 1e7 * local.noise
+    above_rounding = local.spread * local.system.nobs**0.5 > 1e7 * local.noise
     return find_jump(local.system, local.beta, reach, above_rounding) is not None
 
 
@@ -44,9 +45,11 @@ def _newton(system: System, start: Array, course: Course, definite: bool, patien
     if few is not None:
         with suppress(Stalled):  # it may lack a rare category, which costs time alone
             tolerance = 0.03 if system.partitioned else 0.3
-            guide = Newton(Course(course.names, course.bounds), definite, tolerance, patient).run(few, start)
-            beta = course.inside(guide.moved(guide.step))
-            return Newton(course, definite, patient=patient).run(system, beta, guide)
+            with Reuse():
+                guide = Newton(Course(course.names, course.bounds), definite, tolerance, patient).run(
+                    few, start
+                )
+            return Newton(course, definite, patient=patient).run(system, start, guide)
     return Newton(course, definite, patient=patient).run(system, start)
 
 
@@ -62,12 +65,13 @@ def by_newton(
 
 def by_secants(system: System, beta: Array, course: Course, steps: Array | None = None) -> Root:
     """The root by secants. Given their `steps`, `beta` is taken to be near it already."""
-    secants = Secants(system, beta, course, steps)
-    if steps is not None:
-        secants.measure()
-    if steps is None or not secants.changes_sign(0.05):
-        secants.solve()
-    if jumps := secants.jumps():
-        return secants.root(jumps)
+    with stalling(beta):
+        secants = Secants(system, beta, course, steps)
+        if steps is not None:
+            secants.measure()
+        if steps is None or not secants.changes_sign(0.05):
+            secants.solve()
+        if jumps := secants.jumps():
+            return secants.root(jumps)
     local = Newton(course).run(system, secants.beta)
     return local.root(course, course.inside(local.polished()))

@@ -10,9 +10,10 @@ import numpy as np
 from esteq._progress import progress
 from esteq._types import Array
 from esteq.engine.blame import not_finite
+from esteq.engine.exact.reuse import Reuse
 from esteq.engine.system import System
 from esteq.errors import ConvergenceError, EsteqError, InputError
-from esteq.solve.course import Course, Stalled
+from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.descent import crossings, flow, shrink
 from esteq.solve.diagnosis import diagnose, diverging, on_bound
 from esteq.solve.local import Local
@@ -36,7 +37,7 @@ def solve(
     height: Height | None = None,
 ) -> Root:
     """A verified root, or an error that says why there is none. With `height`, the root is a maximum of it."""
-    with progress("Solving", None) as advance, np.errstate(all="ignore"):
+    with progress("Solving", None) as advance, np.errstate(all="ignore"), Reuse():
         course = Course(names, bounds, max_iter, advance=advance)
         root = _search(system, start, course) if height is None else maximise(system, start, course, height)
         if error := on_bound(course, root.params):
@@ -48,11 +49,11 @@ def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
     """The root at estimates from elsewhere, which must be within a tenth of a standard error of one."""
     course, local, failure = Course(names, history=[at]), None, Stalled("singular", at)
     with np.errstate(all="ignore"):
-        with suppress(Stalled, np.linalg.LinAlgError):
+        with suppress(Stalled):
             local = Local(system, at)
             local = None if local.is_saturated() else local
         if system.route.may_jump and (local is None or jumps_near(local)):
-            with suppress(Stalled, np.linalg.LinAlgError):
+            with suppress(Stalled), stalling(at):
                 secants = (
                     Secants(system, at, course)
                     if local is None
@@ -144,14 +145,14 @@ def _persist(system: System, start: Array, course: Course, failure: Stalled) -> 
     last = failure.at
     if not system.route.linear and not (system.size > 50_000 and diverging(system, failure.path) is not None):
         if system.route.may_jump:
-            with suppress(Stalled, np.linalg.LinAlgError):
+            with suppress(Stalled):
                 return by_secants(system, start, course)
         for beta in _fresh_starts(system, start, course, failure):
             last = last if on_bound(course, last) else beta
-            with suppress(Stalled, np.linalg.LinAlgError):
+            with suppress(Stalled):
                 return by_newton(system, beta, course)
     elif course.bounds is not None:
-        with suppress(Stalled, np.linalg.LinAlgError):
+        with suppress(Stalled):
             return by_newton(system, last := shrink(system, start, course), course)
     raise diagnose(system, start, course, failure, last)
 
@@ -177,9 +178,9 @@ def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled
     else:
         signs = np.where(system.jacobian(start).diagonal() > 0, -1.0, 1.0)
         for tried in dict.fromkeys([tuple(signs), (1.0,) * system.k, (-1.0,) * system.k]):
-            with suppress(Stalled, np.linalg.LinAlgError):
+            with suppress(Stalled):
                 yield flow(system, start, course, np.array(tried))
-    with suppress(Stalled, np.linalg.LinAlgError):
+    with suppress(Stalled):
         yield Newton(course).run(system, start).beta
-    with suppress(Stalled, np.linalg.LinAlgError):
+    with suppress(Stalled):
         yield shrink(system, start, course)
