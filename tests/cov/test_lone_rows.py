@@ -1,5 +1,7 @@
 """What one row alone determines has no sandwich error, and everything else keeps its own."""
 
+import dask
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -137,3 +139,14 @@ def test_built_in_models():
     Z = X + np.outer(np.cos(np.arange(200)), [0, 1, 0, 0])
     assert withheld(esteq.iv(y, X, Z)) == withheld(esteq.robust(y, X)) == [3]
     assert withheld(esteq.cox(y, X[:, 1:], event=X[:, 0])) == [2]
+
+
+@pytest.mark.parametrize("cov", [lambda ids: None, Cluster, lambda ids: Survey(psu=ids)])
+def test_partitions_withhold_what_memory_does(cov):
+    y, X = sample(600, [450])
+    ids = np.arange(600) % 8
+    X[:, 2] = ids > 0  # one cluster is the reference, so that no equation of its own cancels
+    with dask.config.set(scheduler="synchronous"):
+        result = fit(da.from_array(y, 250), da.from_array(X, (250, 4)), cov=cov(da.from_array(ids, 250)))
+    assert withheld(result) == ([3] if cov(ids) is None else [0, 2, 3])
+    assert_allclose(result.se, fit(y, X, cov=cov(ids)).se, rtol=1e-7)

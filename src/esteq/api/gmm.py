@@ -18,9 +18,10 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS
 from esteq.cov.independent import HC0
+from esteq.cov.weighting import Weighting, plain_meat
 from esteq.errors import CovarianceError, InputError, unknown
 from esteq.inputs.arrays import NUMERIC, as_data
-from esteq.results.gmm import GMMFit, Minimum, Weighting, plain_meat
+from esteq.results.gmm import GMMFit, Minimum
 from esteq.solve.root import Root
 from esteq.solve.search import accept
 
@@ -135,7 +136,15 @@ def gmm(
 
     def search(problem: Problem) -> Root:
         system = problem.system
-        run = Steps(system, system, problem.start, problem.names, rule, problem.bounds, problem.max_iter)
+        run = Steps(
+            system,
+            problem.start,
+            problem.names,
+            problem.bounds,
+            problem.max_iter,
+            weighting=rule,
+            spread=system,
+        )
         weight = _factor(first_weight, system.route.arrangement.q, system.nobs)
         first, words = run.first(weight)
         minimum = run.later(first, steps)
@@ -146,29 +155,12 @@ def gmm(
         return replace(root, refit=partial(replace(run, start=root.params).refit, weight, steps))
 
     problem = pose(
-        psi,
-        data,
-        init,
-        names=names,
-        weights=weights,
-        freq=freq,
-        fixed=fixed,
-        bounds=bounds,
-        max_iter=max_iter,
-        influence_rows=influence_rows,
-        extra=True,
-    )
+        psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
+        max_iter=max_iter, influence_rows=influence_rows, extra=True,
+    )  # fmt: skip
     root = problem.solve(search)
     minimum, rule, words = found[-1]
     title = _TITLES.get(steps, f"{steps}-step GMM")
-    fit = GMMFit(
-        root,
-        problem.layout,
-        covariance,
-        minimum,
-        rule,
-        title=title,
-        first=words,
-        matched=weighting is None or efficient,
-    )
+    matched = weighting is None or efficient
+    fit = GMMFit(root, problem.layout, covariance, minimum, rule, title=title, first=words, matched=matched)
     return fit.with_cov("model") if efficient else fit

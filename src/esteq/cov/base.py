@@ -92,14 +92,24 @@ class Covariance(ABC):
 class Sandwich(Covariance):
     """A covariance whose meat is made of the scores alone."""
 
+    _sums_by_label = False  # whether `_spread` needs only `Scores.totals`, and not the rows in their order
+
     @abstractmethod
     def _spread(self, scores: Scores) -> Variance:
         """The variance of Σψ: its `matrix` is the meat."""
 
+    def _spread_anywhere(self, scores: Scores) -> Variance:
+        """Where the rows are on Dask's workers, they are first collapsed to their labels."""
+        self.require_possible(partitioned=scores.system.partitioned)
+        if scores.system.partitioned and self._sums_by_label:
+            from esteq.cov.cells import by_cells
+
+            return by_cells(self, scores)
+        return self._spread(scores)
+
     def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
-        self.require_possible(partitioned=system.partitioned)
-        return self._spread(Scores.at(system, beta, centred)).matrix
+        return self._spread_anywhere(Scores.at(system, beta, centred)).matrix
 
     def estimate(self, root: Root) -> Variance:
-        spread = self._spread(Scores.of(root))
+        spread = self._spread_anywhere(Scores.of(root))
         return replace(spread, matrix=root.sandwich(spread.matrix))

@@ -6,7 +6,7 @@ then runs as it always does, with the cells for its rows.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from esteq._types import Array
 from esteq.cov.base import Sandwich
 from esteq.cov.columns import Column
 from esteq.cov.groups import Groups, compact, cross, sum_by
+from esteq.cov.labels import encode
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
 from esteq.engine.limits import require_memory
@@ -33,6 +34,16 @@ def _grouped(codes: Sequence[Array], n: int, present: Array | None = None) -> Gr
     return reduce(partial(cross, kept=present), ways)
 
 
+def _join(first: list[Array], second: list[Array], n: int) -> tuple[list[Array], Groups]:
+    """Two sets of labels end to end, n in all, and the groups of those that agree."""
+    labels = [
+        # As objects where their types differ, or long integers could be rounded to floats.
+        np.concatenate([a, b], dtype=None if a.dtype.kind == b.dtype.kind else object)
+        for a, b in zip(first, second, strict=True)
+    ]
+    return labels, _grouped([encode(column, "labels") for column in labels], n)
+
+
 @dataclass(frozen=True, eq=False)
 class Cells:
     """Sums of ψ by label, which add across partitions.
@@ -47,36 +58,19 @@ class Cells:
     copies: Array | None = None
 
     def __add__(self, other: Cells) -> Cells:
-        labels = [_joined(*pair) for pair in zip(self.labels, other.labels, strict=True)]
         require_memory(
-            self.values.size + other.values.size, "The sum of psi for each combination of labels", _COARSER
+            self.values.size + other.values.size,
+            "The sum of psi for each combination of labels",
+            "Cluster in fewer dimensions, or at a coarser level.",
         )
-        copies = None if self.copies is None or other.copies is None else np.append(self.copies, other.copies)
-        both = Cells(
-            labels,
-            np.concatenate([self.values, other.values]),
-            np.append(self.counted, other.counted),
-            copies,
-        )
-        groups = _grouped([Column(column, "labels").codes for column in labels], len(both.values))
-        return both.merged(groups)
-
-    def merged(self, groups: Groups) -> Cells:
-        first, counted = groups.first_rows(), np.bincount(groups.codes, self.counted) > 0
-        if self.copies is None:
-            return Cells(
-                [x[first] for x in self.labels], sum_by(groups.codes, self.values, groups.size), counted
-            )
-        cells, values, copies = _stand_ins(groups, self.values, self.copies)
-        return Cells([x[first[cells]] for x in self.labels], values, counted[cells], copies)
-
-
-_COARSER = "Cluster in fewer dimensions, or at a coarser level."
-
-
-def _joined(first: Array, second: Array) -> Array:
-    alike = first.dtype.kind == second.dtype.kind  # or long integers could be rounded to floats
-    return np.concatenate([first, second], dtype=None if alike else object)
+        values = np.concatenate([self.values, other.values])
+        labels, groups = _join(self.labels, other.labels, len(values))
+        first = groups.first_rows()
+        counted = np.bincount(groups.codes, np.append(self.counted, other.counted)) > 0
+        if self.copies is None or other.copies is None:
+            return Cells([x[first] for x in labels], sum_by(groups.codes, values, groups.size), counted)
+        cells, values, copies = _stand_ins(groups, values, np.append(self.copies, other.copies))
+        return Cells([x[first[cells]] for x in labels], values, counted[cells], copies)
 
 
 def _stand_ins(groups: Groups, values: Array, copies: Array) -> tuple[Array, Array, Array]:
@@ -105,13 +99,13 @@ class _Rows(NamedTuple):
     rows: Rows
     nobs: int
     left: Array | None
-    partitioned: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _CellScores(Scores):
     cells: Cells
     whole: Scores
+    columns: dict[str, Any]
 
     def outer(self) -> Array:
         return self.whole.outer()
@@ -120,55 +114,85 @@ class _CellScores(Scores):
         values = scale_rows(self.cells.values, self.cells.copies)
         return [sum_by(groups.codes, values, groups.size) for groups in groupings]
 
+    def jacobian(self, multipliers: Array) -> Array:
+        return _add(self.whole, self.columns, partial(_jacobian, self.beta, self.cells.labels, multipliers))
 
-def _collapse(
-    scores: Scores, roles: list[str], by_row: bool, number: int, part: Part, *pieces: Any
-) -> Cells | None:
+
+class _Labelled(NamedTuple):
     """The cells of one partition. Rows of weight zero, and those that a formula dropped, keep theirs."""
+
+    system: System | None  # None if no row counts
+    groups: Groups  # for all the partition's rows
+    labels: list[Array]  # for each cell
+    counted: Array  # for each cell
+    copies: Array  # for all the partition's rows
+    rows: Array | slice  # those of the system among them
+
+
+def _add(scores: Scores, columns: dict[str, Any], f: Callable[[_Labelled], Any]) -> Any:
+    """One pass: the sum of `f` over the partitions."""
     whole: Any = scores.system
-    local: System | None = whole.on(number, part)
+    return whole.dataset.add(partial(_on_partition, whole, list(columns), f), columns)
+
+
+def _on_partition(
+    whole: Any, roles: list[str], f: Callable[[_Labelled], Any], number: int, part: Part, *pieces: Any
+) -> Any:
+    system: System | None = whole.on(number, part)
     columns = [Column(piece, role, part.kept) for role, piece in zip(roles, pieces, strict=True)]
-    stored = part.stored
     rows = slice(None) if part.kept is None else part.kept
-    copies, counted = np.ones(stored), np.zeros(stored, bool)
+    copies, counted = np.ones(part.stored), np.zeros(part.stored, bool)
     copies[rows] = 1 if part.freq is None else part.freq
     counted[part.in_piece(part.counted)] = True
     for column in columns:
-        if local is not None:
-            column.align(column.codes, column.codes < 0, local)
+        if system is not None:
+            column.align(column.codes, column.codes < 0, system)
         copies[column.codes < 0] = 0
     if not copies.any():
         return None
     present = None if copies.all() else np.flatnonzero(copies)
-    groups = _grouped([column.codes for column in columns], stored, present)
+    groups = _grouped([column.codes for column in columns], part.stored, present)
     first = groups.first_rows(present)
     labels = [as_vector(take(piece, first), role) for role, piece in zip(roles, pieces, strict=True)]
-    counted = np.bincount(groups.codes, counted, groups.size) > 0
-    own = local and Scores(
-        local, partial(local.reduce, scores.beta), scores.k, scores.beta, centre=scores.centre
+    return f(
+        _Labelled(system, groups, labels, np.bincount(groups.codes, counted, groups.size) > 0, copies, rows)
     )
-    width = whole.route.arrangement.q if whole.left is None else len(whole.left)
+
+
+def _collapse(beta: Array, centre: Array | None, width: int, by_row: bool, part: _Labelled) -> Cells:
+    system, groups, labels, counted, copies, rows = part
+    scores = system and Scores(system, partial(system.reduce, beta), width, beta, centre=centre)
     if not by_row:
-        totals = (
-            own.totals(Groups(groups.codes[rows], groups.size))[0] if own else np.zeros((groups.size, width))
-        )
-        return Cells(labels, totals, counted)
-    values, used = np.zeros((stored, width)), slice(None) if present is None else present
-    values[rows] = own.gather() if own else 0
+        own = Groups(groups.codes[rows], groups.size)
+        return Cells(labels, scores.totals(own)[0] if scores else np.zeros((groups.size, width)), counted)
+    values, used = np.zeros((len(copies), width)), copies > 0
+    values[rows] = scores.gather() if scores else 0
     cells, values, copies = _stand_ins(Groups(groups.codes[used], groups.size), values[used], copies[used])
     return Cells([column[cells] for column in labels], values, counted[cells], copies)
 
 
-def by_cells(covariance: Sandwich, scores: Scores, *, by_row: bool = False) -> Variance:
-    """`covariance._spread` on partitioned scores. With `by_row`, each row is a sampling unit."""
-    system: Any = scores.system
+def _jacobian(beta: Array, labels: list[Array], multipliers: Array, part: _Labelled) -> Array | None:
+    """Σ∂ψ/∂β with a multiplier for each of all the cells, which have these labels."""
+    if part.system is None:
+        return None
+    groups = _join(labels, part.labels, len(multipliers) + part.groups.size)[1]
+    known, own = np.split(groups.codes, [len(multipliers)])
+    by_code = np.bincount(known, multipliers)
+    return part.system.reweighted(by_code[own][part.groups.codes[part.rows]]).jacobian(beta)
+
+
+def by_cells(covariance: Sandwich, scores: Scores) -> Variance:
+    """`covariance._spread` on partitioned scores."""
+    system, root = scores.system, scores.root
     columns = {role: column.given() for role, column in covariance._columns.items()}
-    cells: Cells = system.dataset.add(partial(_collapse, scores, list(columns), by_row), columns)
-    if scores.root is not None and scores.root.sealed:
-        scores.root.require_same(scale_rows(cells.values, cells.copies).sum(axis=0))
+    by_row = not any(role.startswith(("cluster", "psu")) for role in columns)  # each row is a sampling unit
+    width = system.route.arrangement.q if system.left is None else len(system.left)
+    cells: Cells = _add(scores, columns, partial(_collapse, scores.beta, scores.centre, width, by_row))
+    if root is not None and root.sealed:
+        root.require_same(scale_rows(cells.values, cells.copies).sum(axis=0))
     n, kept = len(cells.values), None if cells.counted.all() else np.flatnonzero(cells.counted)
     rows: Any = _Rows(n, kept, cells.copies, Rows(n), system.nobs, system.left)
     collapsed = _CellScores(
-        rows, scores.reduce, scores.k, scores.beta, scores.root, cells=cells, whole=scores
+        rows, scores.reduce, scores.k, scores.beta, root, cells=cells, whole=scores, columns=columns
     )
     return covariance.with_columns(dict(zip(columns, cells.labels, strict=True)))._spread(collapsed)

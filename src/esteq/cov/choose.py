@@ -28,6 +28,8 @@ NAMED: dict[str, Covariance] = {
 
 def choose(cov: str | Covariance | None, cluster: Any = None, model: Covariance | None = None) -> Covariance:
     """The covariance that the keywords ask for. `model` is the one that "model" stands for."""
+    if cov is None and cluster is None:
+        return NAMED["HC0"]
     if not isinstance(cov, str | Covariance | None):
         if isinstance(cov, type) and issubclass(cov, Covariance):
             raise InputError(f"cov= is the class {cov.__name__}. Call it, as in {cov.__name__}(...).")
@@ -50,7 +52,7 @@ def choose(cov: str | Covariance | None, cluster: Any = None, model: Covariance 
     if cov in KINDS:
         raise InputError(f"cov={cov!r} needs clusters. Pass their labels as cluster=.")
     if cov != "model":
-        return NAMED[cov or "HC0"]
+        return NAMED[str(cov)]
     if model is None:
         raise CovarianceError(
             "This fit implies no 'model' covariance. If psi is a likelihood score, use 'information'; if it "

@@ -61,6 +61,8 @@ class Cluster(Sandwich):
     array([1.1667])
     """
 
+    _sums_by_label = True
+
     @checks_keywords
     def __init__(self, *ids: Any, kind: str = "CR1", clip: bool = True) -> None:
         self.kind, self.clip = one_of(kind, "kind of cluster covariance", KINDS), flag(clip, "clip")
@@ -82,12 +84,11 @@ class Cluster(Sandwich):
 
     @property
     def _needs_all_rows(self) -> str:  # type: ignore[override]
-        return "it corrects for each cluster's leverage, which takes its rows together" * (
-            self.kind not in FACTORS
+        return (
+            ""
+            if self.kind in FACTORS
+            else "it corrects for each cluster's leverage, which takes its rows together"
         )
-
-    def _ways(self, system: System) -> list[Groups]:
-        return [clusters(column, system) for column in self._role("cluster", system)]
 
     def require_independent(self, root: Root) -> None:
         """Rows that share a cluster in any one dimension are allowed to be dependent."""
@@ -114,11 +115,7 @@ class Cluster(Sandwich):
 
     def _spread(self, scores: Scores) -> Variance:
         system = scores.system
-        if system.partitioned:
-            from esteq.cov.cells import by_cells
-
-            return by_cells(self, scores)
-        ways = self._ways(system)
+        ways = [clusters(column, system) for column in self._role("cluster", system)]
         subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
         terms = []
         for subset, totals in zip(subsets, scores.totals(*(_cells(s, system) for s in subsets)), strict=True):

@@ -17,6 +17,7 @@ from esteq.errors import CovarianceError
 from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
+_PLAIN = "sandwich, no small-sample factor"
 POWERS = {
     "HC2": "1/2",
     "HC3": "1",
@@ -31,7 +32,11 @@ class HC0(Sandwich):
         return "'HC0'"
 
     def _spread(self, scores: Scores) -> Variance:
-        return Variance(scores.outer(), "HC0", "sandwich, no small-sample factor")
+        return Variance(scores.outer(), "HC0", _PLAIN)
+
+    def estimate(self, root: Root) -> Variance:
+        """The default, so by the shortest way."""
+        return Variance(root.sandwich(root.meat), "HC0", _PLAIN)
 
 
 class HC1(Sandwich):

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.coordinates import from_parameters, own_equations
+from esteq.cov.coordinates import from_parameters
 from esteq.cov.groups import Groups
 from esteq.cov.scores import Scores
-from esteq.cov.variance import NEGLIGIBLE, Blind, quadratic
+from esteq.cov.variance import NEGLIGIBLE, Blind
 from esteq.engine.system import EPS
 from esteq.inputs.arrays import NUMERIC, Table, is_sparse
 from esteq.inputs.matrices import gram, inverse_root, is_definite, unit_rows
@@ -60,16 +60,12 @@ def lone_directions(scores: Scores, groups: Groups, meat: Array) -> Array:
     if root is None:
         return none
     system = root.system
-    if (root.smoothed or system.influence_rows) and not system.partitioned:
+    if root.smoothed or system.influence_rows:
         return _from_design(root, groups)
     if is_definite(meat - NEGLIGIBLE * root.meat):
         return none
-    if system.partitioned:  # its rows cannot be reweighted, so go by each parameter's own equation
-        there = own_equations(system, root.k)
-        cancelled = quadratic(there, meat) < NEGLIGIBLE * quadratic(there, root.meat)
-        return from_parameters(root).T[root.basis.any(axis=1)][cancelled]
     weights = _random_weights(groups)
-    mixed = -system.reweighted(weights[groups.codes]).jacobian(root.params)
+    mixed = -scores.jacobian(weights[groups.codes])
     return _eigenvectors(root.bread, mixed, weights, 1e-6 if system.route.name == "numeric" else 1e-7)
 
 
@@ -81,9 +77,8 @@ def _random_weights(groups: Groups) -> Array:
 def _eigenvectors(bread: Array, mixed: Array, weights: Array, tolerance: float) -> Array:
     """As rows, those of bread⁻¹·mixed whose eigenvalues are among the weights."""
     size = np.sqrt(abs(np.outer(bread.diagonal(), bread.diagonal())))
-    if all((abs(matrix - matrix.T) <= 1e-12 * size).all() for matrix in (bread, mixed)) and is_definite(
-        bread
-    ):
+    symmetric = all((abs(matrix - matrix.T) <= 1e-12 * size).all() for matrix in (bread, mixed))
+    if symmetric and is_definite(bread):
         half = inverse_root(bread)
         values, vectors = np.linalg.eigh(half.T @ mixed @ half)
         vectors = half @ vectors
@@ -98,7 +93,7 @@ def _eigenvectors(bread: Array, mixed: Array, weights: Array, tolerance: float) 
 def designs(root: Root) -> Iterator[tuple[Any, Array]]:
     """Each argument of ψ that has a column for each parameter, on the rows that count, and those rows."""
     system, p = root.system, len(root.params)
-    for X in system.route.psi.data if root.k == p and not system.partitioned else ():
+    for X in system.route.psi.data if root.k == p else ():
         X = X.matrix if isinstance(X, Table) and not X.text_columns else X
         is_matrix = (isinstance(X, np.ndarray) or is_sparse(X)) and X.dtype.kind in NUMERIC
         if is_matrix and X.shape == (system.n, p):

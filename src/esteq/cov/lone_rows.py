@@ -35,9 +35,11 @@ def lone_rows(root: Root) -> tuple[Blind, ...]:
     """Marks the contrasts that owe much of their variance to rows of leverage one."""
     se = np.sqrt(abs(quadratic(root.inverse, root.meat)))
     step = 0.1 * se + 1e-4 * root.system.magnitude(root.params)
-    if not step.all():
-        step[step == 0] = step.max() or 1
-    found = _from_design(root) if root.smoothed or root.system.influence_rows else _from_scores(root, step)
+    by_design = root.smoothed or root.system.influence_rows
+    if not by_design and is_definite(_margin(root, step)[0]):
+        return ()
+    step[step == 0] = step.max() or 1
+    found = _from_design(root) if by_design else _from_scores(root, step)
     if found is None:
         return ()
     (first, *others), moves = found
@@ -50,13 +52,20 @@ def lone_rows(root: Root) -> tuple[Blind, ...]:
     return (Blind(root.sandwich(root.meat), unseen / TOLERATED, reason),)
 
 
+def _margin(root: Root, step: Array) -> tuple[Array, Array]:
+    """The meat less what rounding and the root's inexactness explain, and each equation's size a step away."""
+    margin = root.meat.copy()
+    diagonal = margin.reshape(-1)[:: len(margin) + 1]
+    size = np.sqrt(diagonal) + abs(root.bread).dot(step)
+    diagonal -= 1e-10 * size * size + 2 * len(size) * root.total * root.total
+    return margin, size
+
+
 def _from_scores(root: Root, step: Array) -> _Found | None:
-    size = np.sqrt(root.meat.diagonal()) + abs(root.bread) @ step  # of each equation, a step away
-    margin = root.meat / size / size[:, None]
-    margin.flat[:: root.k + 1] -= 1e-10 + 2 * root.k * (root.total / size) ** 2  # `at=` is not quite a root
-    if is_definite(margin) or not np.isfinite(margin).all():
+    margin, size = _margin(root, step)
+    if not np.isfinite(margin).all():
         return None
-    values, vectors = np.linalg.eigh(margin)
+    values, vectors = np.linalg.eigh(margin / size / size[:, None])
     silent = vectors.T[values <= 0]
     if len(silent) in (0, root.k) or _is_spread(root, silent / size, root.inverse @ (silent * size).T):
         return None  # where all are silent the fit is perfect, and its errors are rightly zero

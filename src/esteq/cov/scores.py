@@ -96,6 +96,10 @@ class Scores:
         self._require_room(max(groups.size for groups in groupings))
         return [totals.result() for totals in self.reduce(sums, *(groups.codes for groups in groupings))]
 
+    def jacobian(self, multipliers: Array) -> Array:
+        """Σ∂ψ/∂β, with a multiplier for each row."""
+        return self.system.reweighted(multipliers).jacobian(self.beta)
+
     def gather(self) -> Array:
         """One copy of each stored row, with zeros for the rows of weight zero."""
         self._require_room(self.system.n)

@@ -62,6 +62,8 @@ class Survey(Sandwich):
     array([0.9603])
     """
 
+    _sums_by_label = True
+
     @checks_keywords
     def __init__(self, strata: Any = None, psu: Any = None, fpc: Any = None) -> None:
         self.fpc = positive(fpc, "fpc") if isinstance(fpc, Real) else None
@@ -76,10 +78,6 @@ class Survey(Sandwich):
 
     def _spread(self, scores: Scores) -> Variance:
         system = scores.system
-        if system.partitioned:
-            from esteq.cov.cells import by_cells
-
-            return by_cells(self, scores, by_row=not self._role("psu", system))
         stages = list(self._stages(system))
         totals = scores.totals(*(stage.units for stage in stages))
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)

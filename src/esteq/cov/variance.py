@@ -19,7 +19,7 @@ NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
 
 def quadratic(contrasts: Array, matrix: Array) -> Array:
     """cᵀMc for each row c."""
-    return np.einsum("ij,ij->i", contrasts @ matrix, contrasts)
+    return np.vecdot(contrasts @ matrix, contrasts)
 
 
 class Joint(NamedTuple):

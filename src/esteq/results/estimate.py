@@ -120,9 +120,11 @@ class Estimate(Frozen, Displayed, kind="Estimate"):
     @cached_property
     def se(self) -> Array:
         """The standard errors. Zero for a fixed parameter; NaN for one that the covariance cannot reach."""
-        squares = quadratic(self._contrast, self._variance.matrix)
+        variance = self._variance
+        squares = quadratic(self._contrast, variance.matrix)
         se = np.sqrt(np.maximum(squares if self._noise is None else squares + self._noise, 0))
-        se[self._unknown] = np.nan
+        if variance.blind:
+            se[self._unknown] = np.nan
         return read_only(se)
 
     @cached_property
