@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from oracles import reference
 from scipy import sparse
 from scipy.optimize import linprog
+from scipy.stats import norm
 
 import esteq
 from esteq.models.linear_program import _solve, check_loss, minimise
@@ -100,3 +101,40 @@ def test_rounding_in_the_rows_on_the_plane_does_not_move_the_errors(seed):
     counted = esteq.quantile(y, X, tau=0.4, freq=freq)
     repeated = esteq.quantile(y.repeat(freq)[::-1], X.repeat(freq, axis=0)[::-1], tau=0.4)
     assert_allclose(counted.se, repeated.se, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "tau"), [(6, 0.5), (25, 0.1)])
+def test_intervals_for_a_small_group_with_its_own_scale_cover(size, tau):
+    rng, inside = np.random.default_rng(0), np.arange(100) < size
+    X = np.column_stack([np.ones(100), inside])
+    errors = (rng.normal(size=(100, 100)) - norm.ppf(tau)) * np.where(inside, 3, 1)
+    fits = [esteq.quantile(y, X, tau=tau) for y in errors]
+    effect, se = np.array([(fit.params[1], fit.se[1]) for fit in fits]).T
+    shown = np.isfinite(se)
+    assert shown.mean() > 0.8 and (abs(effect) < 1.96 * se)[shown].mean() > 0.89
+    asymptotic = np.sqrt(tau * (1 - tau) * (9 / size + 1 / (100 - size))) / norm.pdf(norm.ppf(tau))
+    assert_allclose(np.median(se[shown]), asymptotic, rtol=0.2)
+
+
+@pytest.mark.parametrize("sizes", [[60, 60, 1], [60, 2, 60, *[1] * 8], [1, 60, 60]])
+def test_tiny_categories_lose_their_own_errors_only(sizes):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    frame = {"g": g, "x": rng.normal(size=len(g)), "y": rng.normal(size=len(g))}
+    fit, large = esteq.quantile("y ~ C(g) + x", frame), np.array(sizes) > 2
+    assert np.isfinite(fit.se).tolist() == [*(large & large[0]), True]
+    assert "too few rows" in str(fit)
+    levels = fit.predict({"g": np.flatnonzero(large), "x": [0, 0]})
+    assert_allclose(levels.se, np.sqrt(np.pi / 2 / 60), rtol=0.4)
+
+
+def test_the_upper_tail_mirrors_the_lower():
+    frame, _ = reference("quantile_engel_50")
+    upper = esteq.quantile("foodexp ~ income", frame, tau=0.9)
+    assert_allclose(esteq.quantile("I(-foodexp) ~ income", frame, tau=0.1).se, upper.se, rtol=1e-6)
+
+
+def test_a_design_in_raw_years_has_the_errors_of_a_centred_one():
+    rng = np.random.default_rng(0)
+    frame = {"year": rng.uniform(1990, 2020, 400), "y": rng.normal(size=400)}
+    raw, centred = (esteq.quantile(f"y ~ year + I((year - {c})**2)", frame) for c in (0, 2005))
+    assert_allclose(raw.se[2], centred.se[2], rtol=1e-3)

@@ -155,3 +155,41 @@ def test_a_small_quantile_regression_finds_the_very_corner(case, init):
 def test_a_loss_that_itself_jumps_is_refused():
     with pytest.raises(esteq.PsiError, match="itself jumps"):
         esteq.minimize(lambda y, m: (y - m) ** 2 + 3 * (y > m), z[:400], init=0)
+
+
+def _regression(seed, n, p):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(n), rng.normal(size=(n, p - 1))])
+    return X.sum(axis=1) + rng.normal(size=n), X, rng.permutation(n)
+
+
+def _upper(y, X, b):
+    return X * (0.8 - (y < X @ b))[:, None]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_order_of_the_rows_changes_nothing(seed):
+    y, X, order = _regression(seed, 120, 3 + seed)
+    corner = esteq.quantile(y, X, tau=0.8).params
+    for run in functools.partial(esteq.fit, init=0 * corner), functools.partial(esteq.sandwich, at=corner):
+        given, shuffled = run(_upper, y, X), run(_upper, y[order], X[order])
+        assert_allclose([given.params, given.se], [shuffled.params, shuffled.se], rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_five_rows_for_each_parameter_are_solved(seed):
+    y, X, _ = _regression(seed, 40, 8)
+    exact = esteq.quantile(y, X, tau=0.8)
+    assert_allclose(esteq.fit(_upper, y, X, init=np.zeros(8)).params, exact.params, atol=0.1)
+
+
+def test_a_group_of_two_loses_its_own_error_only():
+    y, X, _ = _regression(0, 200, 2)
+    X = np.column_stack([X, np.arange(200) < 2])
+    fit = esteq.fit(lambda y, X, b: X * np.sign(y - X @ b)[:, None], y, X, init=np.zeros(3))
+    assert_allclose(fit.se, [0.089, 0.089, np.nan], rtol=0.3)
+
+
+def test_a_quantile_past_the_data_has_no_error():
+    with pytest.raises(esteq.CovarianceError, match="too few rows lie on one side"):
+        _ = esteq.fit(lambda y, q: 0.99 - (y <= q), z[:60], init=0).se

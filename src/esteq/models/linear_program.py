@@ -83,9 +83,11 @@ def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
         if gap <= max(tolerance * typical, 1e-22 * n * margin):
             break
         q = 1 / (u / s + v / a)
+        squares = gram(X, q)
+        squares[np.diag_indices(len(beta))] *= 1 + 1e-14  # it is singular at a minimum that is not unique
         try:
-            root = inverse_root(gram(X, q))
-        except np.linalg.LinAlgError:  # as happens close to a minimum that is not unique
+            root = inverse_root(squares)
+        except np.linalg.LinAlgError:
             break
         excess, want_v, want_u = X.T @ a - target, -v, -u
         for corrected in False, True:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Real
 from typing import Any
@@ -10,15 +11,21 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.api.problem import Problem
 from esteq.cov.model import ModelBased
+from esteq.engine.system import Block, System
 from esteq.errors import InputError
 from esteq.inputs.matrices import gram
 from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample, model_entry, read
-from esteq.solve import search
+from esteq.solve.course import Course, Stalled
+from esteq.solve.jumps import Jump
 from esteq.solve.root import Root
+from esteq.solve.search import accept
+from esteq.solve.secants import Secants
+from esteq.solve.smoothing import Smoothing
 
 _EXACT = (
     "its exact solution is a linear program in all the rows. esteq.fit with equations.quantile finds one "
@@ -51,7 +58,9 @@ def _estimates(y: Array, rows: Conditioned, tau: float, times: Array | None = No
 
 
 def _psi(y: Any, X: Any, beta: Any, *, tau: float, tie: float) -> Any:
-    return X * (tau - (y + tie < X @ beta))[:, None]
+    """Rows within `tie` of the plane count with the smaller tail, so that τ and 1 − τ mirror one another."""
+    below = y + tie < X @ beta if tau >= 0.5 else y - tie <= X @ beta
+    return X * (tau - below)[:, None]
 
 
 def _tie(sample: Sample, beta: Array) -> float:
@@ -59,17 +68,69 @@ def _tie(sample: Sample, beta: Array) -> float:
     gaps = abs(sample.y - sample.X @ beta)
     gaps = gaps if sample.counts is None else np.where(sample.counts > 0, gaps, np.inf)
     nearest = np.argpartition(gaps, len(beta) - 1)[: len(beta)]
-    return float(1e-13 * (abs(sample.X[nearest]) @ abs(beta)).max())
+    return float(1e-12 * (abs(sample.X[nearest]) @ abs(beta)).max())
+
+
+@dataclass(frozen=True, eq=False)
+class _ByKernel(Smoothing):
+    """The average of all the secants in closed form: Brown and Wang's induced smoothing."""
+
+    sample: Sample
+    tau: float
+
+    def _smoothed(self, centre: Array, steps: Array, turn: int, apart: Array) -> tuple[Array, Array]:
+        from scipy.special import ndtr
+
+        root, y, counts = self.root, self.sample.y, self.sample.counts
+        beta, axes = root.params + root.basis @ centre, root.basis @ steps / np.sqrt(root.k + 1)
+
+        def sums(block: Block) -> tuple[Array, Array]:
+            X, count = self.sample.X[block.rows], 1 if counts is None else counts[block.rows]
+            moves = X @ axes
+            width = np.sqrt(np.einsum("ij,ij->i", moves, moves)) + 1e-300
+            z = (X @ beta - y[block.rows]) / width
+            density = count * np.exp(-0.5 * z * z) / (np.sqrt(2 * np.pi) * width)
+            return _outer(root.system, X, density), X.T @ (count * (self.tau - ndtr(z)))
+
+        bread, total = root.reduce(sums)
+        return bread, total if root.system.left is None else root.system.left @ total
+
+
+def _outer(system: System, X: Any, weights: Array | None) -> Array:
+    """XᵀWX in the system's coordinates. Secants projects equations and directions alike."""
+    return gram(X if system.left is None else X @ system.left.T, weights)
+
+
+def _root(problem: Problem, sample: Sample, tau: float) -> Root:
+    """The root at the linear program's solution, with a bread that starts from one density for all rows."""
+    beta, used = problem.start, slice(None) if sample.counts is None else sample.counts > 0
+    y, X, counts = sample.y[used], sample.X[used], None if sample.counts is None else sample.counts[used]
+    with np.errstate(all="ignore"), suppress(Stalled, np.linalg.LinAlgError):
+        secants = Secants(problem.system, beta, Course(problem.names))
+        secants.gauge()
+        secants.adopt(_outer(secants.system, X, counts) * _density(y - X @ beta, counts, tau))
+        tied = sample.freq is not None or len(np.unique(y)) < len(y)
+        jumps = [Jump(np.ones(len(beta), bool), beta, beta), *(secants.jumps() if tied else ())]
+        return secants.root(jumps, partial(_ByKernel, sample=sample, tau=tau))
+    return accept(problem.system, beta, problem.names)  # which names the fault
+
+
+def _density(residuals: Array, counts: Array | None, tau: float) -> float:
+    """A rough density at zero, from the residuals that are nearest to it."""
+    share, gaps = max(min(tau, 1 - tau), 0.1), abs(residuals)
+    away = gaps > 1e-10 * gaps.mean()
+    if not away.any():
+        return 1.0
+    weights = None if counts is None else counts[away]
+    return share / (2 * np.quantile(gaps[away], share, method="inverted_cdf", weights=weights))
 
 
 def _correct_quantile(root: Root, sample: Sample, tau: float) -> Array:
-    left = root.system.left
-
-    def meat(block: Any) -> Array:
+    def meat(block: Block) -> Array:
         X, weights = sample.X[block.rows], block.freq
         if block.weights is not None:
             weights = block.weights**2 * (1 if weights is None else weights)
-        return gram(X if left is None else X @ left.T, weights)
+        return _outer(root.system, X, weights)
 
     return root.sandwich(tau * (1 - tau) * root.reduce(meat))
 
@@ -88,7 +149,8 @@ def quantile(
     r"""Quantile regression: $\psi = x\,(\tau - [y < x^\top\beta])$.
 
     The estimates are the exact minimiser of the check loss; where there are many, one from the middle.
-    The errors come from a smoothed bread, and allow the density to differ from row to row.
+    The errors come from a smoothed bread, and allow the density to differ from row to row. Those that
+    rest on too few rows, such as a category of one, are withheld.
 
     Parameters
     ----------
@@ -112,7 +174,7 @@ def quantile(
     beta, data = refit(), (sample.y, sample.X)
     psi = partial(_psi, tau=tau, tie=_tie(sample, beta))
     problem = sample.pose(psi, data, beta, sample.names)
-    root = problem.solve(lambda posed: search.accept(posed.system, posed.start, posed.names))
+    root = problem.solve(partial(_root, sample=sample, tau=tau))
     model = ModelBased(
         partial(_correct_quantile, sample=sample, tau=tau), "the meat τ(1−τ)XᵀX of a linear quantile"
     )

@@ -1,14 +1,10 @@
-"""Solve equations that jump, and give them a bread.
-
-The pointwise derivative of a jumping ψ misses a density term. The derivative of the smoothed mean has it,
-and is estimated by secants along ±(n^0.3 / 2) times the columns of a square root of the covariance.
-"""
+"""Solve equations that jump, by secants that span about as much as the estimates' errors."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +12,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.system import Block, System
 from esteq.solve.course import Course, Stalled
-from esteq.solve.jumps import Jump, find_jump, mixture, rows_at
+from esteq.solve.jumps import Jump, find_jump, jump_together, mixture
 from esteq.solve.root import Root
+from esteq.solve.smoothing import Smoothing
 from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
-
-_INNER = 0.05
 
 _DISCRETE = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
@@ -30,13 +25,6 @@ Estimate something smooth instead, such as the share at or below a fixed value:
     def psi(y, share):
         return (y <= 3) - share
 or spread the ties first: y + rng.uniform(-0.5, 0.5, len(y))."""
-
-_UNSETTLED = """\
-psi jumps in the parameters, and too few rows lie near the estimate for the density there to be estimated. \
-The estimate stands, but it has no reliable standard error. Use more data or a less extreme quantile, or smooth \
-the jump:
-    def psi(y, q):
-        return 0.5 - scipy.special.ndtr((q - y) / bandwidth)"""
 
 
 def half_width(system: System, rows: Any = np.inf) -> Any:
@@ -57,6 +45,11 @@ def square_root(covariance: Array) -> Array:
     return np.diag(scale)
 
 
+def _rounded(sums: Array, grain: Array) -> Array:
+    """Sums without the digits that depend on the order of the rows, which the search would amplify."""
+    return np.round(sums / grain) * grain
+
+
 class Secants:
     """A search on one system. `steps` are the half-steps of the secants, as columns in its directions."""
 
@@ -69,16 +62,19 @@ class Secants:
         if steps is None:  # for a regression, these move the fitted values in orthogonal ways
             steps = np.linalg.inv(square_root(self.meat)).T
             if self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > 1e4:
+                steps = np.linalg.inv(square_root(system.sums(beta, meat=True).meat)).T  # with all its digits
                 self.system, steps = system.projected(steps.T, steps, precise=True), np.eye(system.k)
                 self._move_to(beta)
                 if not np.linalg.cond(self.meat) < 1e6:  # an equation is the others' rounding error
                     raise Stalled("singular", beta)
         self.basis, self.steps = self.system.directions, steps
-        self.exact: Array | None = None  # marks the equations that do not jump
 
     def _move_to(self, beta: Array) -> None:
         self.beta = beta
-        self.total, _, self.meat, _ = self.system.sums(beta, meat=True)
+        total, _, meat, _ = self.system.sums(beta, meat=True)
+        unit = np.ldexp(1.0, np.frexp(np.sqrt(meat.diagonal()) + 1e-100)[1])
+        self._grain = 2.0**-26 * unit
+        self.total, self.meat = _rounded(total, self._grain), _rounded(meat, 2.0**-38 * np.outer(unit, unit))
         self.spread = np.sqrt(self.meat.diagonal())
         # An equation without data, once solved, is the same speck of rounding in every row.
         speck = (abs(self.total) > 0.999 * self.spread * self.system.nobs**0.5) & (self.spread < 1e-9)
@@ -87,8 +83,11 @@ class Secants:
             square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)]))
         )
 
+    def _at(self, beta: Array) -> Array:
+        return _rounded(self.system.total(beta), self._grain)
+
     def _total(self, step: Array) -> Array:
-        return self.system.total(self.beta + self.basis @ step)
+        return self._at(self.beta + self.basis @ step)
 
     def _change(self, step: Array) -> Array:
         return (self._total(-step) - self._total(step)) / 2
@@ -118,24 +117,15 @@ class Secants:
             if low > 0 and high < np.inf:
                 factor = (low * high) ** 0.5
             else:
-                factor *= (
-                    np.clip(1.5 / size, 2, 100)
-                    if 0 < size < 1
-                    else 100
-                    if size < 1
-                    else 1 / min(2 * size, 100)
-                )
+                factor *= max(1.5 / max(size, 0.015), 2) if size < 1 else 1 / min(2 * size, 100)
             factor = max(factor, least)
         if found is None:
             raise Stalled("singular", self.beta)
         return found
 
-    def _adopt(self, changes: Array, steps: Array, width: Array | float) -> None:
-        """Take the bread of these secants, and aim the next ones by the covariance that it gives."""
+    def adopt(self, bread: Array) -> None:
+        """Take this bread, and aim the next secants by the covariance that it gives."""
         try:
-            bread = np.linalg.solve(steps.T, changes.T).T
-            if self.exact is not None:
-                bread[self.exact] = self._pointwise[self.exact]
             inverse = np.linalg.inv(bread)
         except np.linalg.LinAlgError:
             raise Stalled("singular", self.beta) from None
@@ -145,23 +135,23 @@ class Secants:
         self.bread, self.inverse, self.se = bread, inverse, se
         stand_in = 1e-2 * abs(bread) @ (se + 1e-4 * self.system.magnitude(self.beta) + 1e-8 * (se == 0))
         self._root_meat = square_root(self.meat + np.diag(np.where(self.varies, 0, stand_in**2)))
-        self.steps = inverse @ self._root_meat * width
+        self.steps = inverse @ self._root_meat * self._widths
 
-    def _half_widths(self) -> Array:
-        """One for each orthogonalised equation: narrower where few rows carry it, as in a small group."""
+    def gauge(self) -> None:
+        """Count the rows that carry each orthogonalised equation, and narrow its secants if they are few."""
 
         def fourth_powers(block: Block) -> Array:
             powers = np.square(np.square(block.scores[:, varies] @ whitening.T))
             return powers.sum(axis=0) if block.freq is None else block.freq @ powers
 
         varies, whitening, rows = self.varies, self._whitening, np.full(len(self.total), np.inf)
-        rows[varies] = 16 / self.system.reduce(self.beta, fourth_powers)
-        return half_width(self.system, rows)
+        rows[varies] = 1 / self.system.reduce(self.beta, fourth_powers).astype(np.float32)
+        self._rows, self._widths = rows, half_width(self.system, 16 * rows)
+        self.width = float(self._widths.min())
 
     def measure(self) -> None:
         """A first bread, from steps that are each scaled until they span about the right change."""
-        self._widths = self._half_widths()
-        self.width = float(self._widths.min())
+        self.gauge()
         changes, steps, factor = np.empty_like(self.steps), self.steps.copy(), 1.0
         for place in range(len(steps)):
             # The first is scaled closely, so that nothing after it depends on the units of the data.
@@ -169,12 +159,10 @@ class Secants:
             steps[:, place] *= factor * more
             factor, self._scaled = factor if place else more, True
         moves = (self.basis @ steps)[self.basis.any(axis=1)]
-        if (
-            not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11
-        ):  # only rounding answers to one
-            raise Stalled("singular", self.beta)
+        if not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11:
+            raise Stalled("singular", self.beta)  # only rounding answers to one of the steps
         self._spans = steps
-        self._adopt(changes, steps, self._widths)
+        self.adopt(np.linalg.solve(steps.T, changes.T).T)
 
     def _sweep(self) -> None:
         """Zero each orthogonalised equation in turn, along its own direction, until all are small."""
@@ -185,7 +173,7 @@ class Secants:
             beta = self.beta
             for row in whitening:
                 step = self.basis @ row * self.spread.max() * 1e-3
-                found = near_crossing(lambda b, row=row: row @ self.system.total(b), beta, step)  # type: ignore[misc]
+                found = near_crossing(lambda b, row=row: row @ self._at(b), beta, step)  # type: ignore[misc]
                 beta = beta if found is None else self.course.inside(found)
             if np.allclose(beta, self.beta, rtol=1e-9, atol=0):
                 return
@@ -216,13 +204,28 @@ class Secants:
         else:
             if not self._scaled:
                 self._sweep()
-            self._close_in()
+            self.measure()
+            start, spans, signs = self.beta, self._spans, np.sign(self.bread.diagonal())
+            with suppress(Stalled, np.linalg.LinAlgError):
+                self._close_in()
+                if self.changes_sign(0.1):
+                    return
+            if self.system.k**2 * self.system.size > 1e6 or self.course.max_iter is not None:
+                raise Stalled("no progress", self.beta)
+            self._move_to(start)  # secants through few rows mislead; cuts are slow, but need no bread
+            self._move_to(self._corner(50 * spans, signs))
+            self.steps = spans
+            self.measure()
         if not self.changes_sign(0.1):
             raise Stalled("no progress", self.beta)
 
+    def _corner(self, axes: Array, signs: Array) -> Array:
+        """A point by the corner in an ellipsoid, far enough from it that no row's side is left to chance."""
+        move = by_cuts(lambda step: signs * self._total(step), axes) + 2e-7 * axes @ mixture(len(axes))
+        return self.course.inside(self.beta + self.basis @ move)
+
     def _close_in(self) -> None:
         """Newton's steps while they gain, then short ones that rattle around the root, and their mean."""
-        self.measure()
         for turn in range(self.course.max_iter or 30):
             if self._size(self.total) < 0.5:
                 break
@@ -233,19 +236,15 @@ class Secants:
         beta, total, points = self.beta, self.total, []
         for turn in range(40):
             beta = self.course.inside(beta + self.basis @ self.inverse @ total / (1.5 + turn / 4))
-            total = self.system.total(beta)
+            total = self._at(beta)
             points.append(beta)
             if self._size(total) < 0.01:
                 break
         else:
             beta = np.mean(points[20:], axis=0)
         self._move_to(beta)
-        if (
-            self.system.k <= 6 and self.system.size <= 20_000
-        ):  # with more rows, the corner is that near already
-            corner = self.course.inside(
-                by_cuts(self.system, beta, self.steps, np.sign(self.bread.diagonal()))
-            )
+        if self.system.k <= 6 and self.system.size <= 20_000:  # with more rows, the corner is near already
+            corner = self._corner(self.steps, np.sign(self.bread.diagonal()))
             shift = np.linalg.lstsq(self.basis @ self.steps, corner - beta)[0]
             if np.linalg.norm(shift) < 0.3 and self._size(self.system.total(corner)) < 1:
                 self._move_to(corner)
@@ -268,68 +267,43 @@ class Secants:
         return self.basis @ self.steps @ mixture(len(self.steps), turn)
 
     def jumps(self) -> list[Jump]:
+        """One jump in each equation that has any nearby."""
         found: list[Jump] = []
-        smooth = np.ones(len(self.total), bool)
-        while smooth.any() and (jump := find_jump(self.system, self.beta, self.reach(len(found)), smooth)):
-            found.append(jump)
-            smooth &= ~jump.equations
+        left = np.ones(len(self.total), bool)
+        for far in (1, 5):
+            while left.any() and (j := find_jump(self.system, self.beta, far * self.reach(len(found)), left)):
+                found.append(j)
+                left &= ~j.equations
+            if left.any():  # the root of an equation without a slope may lie in a wide gap
+                left &= ~self.system.jacobian(self.beta).any(axis=1)
         return found
 
-    def root(self, jumps: list[Jump]) -> Root:
+    def root(self, jumps: list[Jump], smoothing: Callable[..., Smoothing] = Smoothing) -> Root:
         """The root at the present point, with a smoothed bread for the equations that jump."""
-        smooth = ~np.logical_or.reduce([jump.equations for jump in jumps])
-        if smooth.any():
-            self.exact, self._pointwise = smooth, -self.system.jacobian(self.beta)
-        tiny = 1e-7 * self.reach()
-        here = Jump(~smooth, self.beta - tiny, self.beta + tiny)
-        withheld = _DISCRETE if any(map(self._is_atom, [here, *jumps])) else None
-        if withheld is None and not self._settle():
-            withheld = _UNSETTLED
+        jumping, tiny = np.logical_or.reduce([jump.equations for jump in jumps]), 1e-7 * self.reach()
+        discrete = any(map(self._is_atom, [Jump(jumping, self.beta - tiny, self.beta + tiny), *jumps]))
+        if not discrete and self.system.k > 1:
+            self._leave_corner()
+        if not jumping.all():
+            pointwise = -self.system.jacobian(self.beta)
+            jumping |= ~pointwise.any(axis=1)
+            self.bread[~jumping] = pointwise[~jumping]
+        self.adopt(self.bread)
         steps = max(len(self.course.history) - 1, 0)
-        root = Root(
-            self.system, self.beta, self.course.names, self.total, self.bread, self.inverse, self.meat, steps
-        )
-        return replace(root, smoothed=True, withheld=withheld)
+        sums = self.total, self.bread, self.inverse, self.meat
+        root = Root(self.system, self.beta, self.course.names, *sums, steps, smoothed=True)
+        if discrete:
+            return replace(root, withheld=_DISCRETE)
+        return smoothing(root, self._root_meat, jumping, self.varies, self._rows).refined()
+
+    def _leave_corner(self) -> None:
+        """Change the last digits of the estimates if rounding decides on which side of a jump a row falls."""
+        move = 3e-14 * self.beta * self.basis.any(axis=1) * mixture(len(self.beta)) * len(self.beta) ** 0.5
+        if self._size(self.system.total(self.beta + move) - self.system.total(self.beta - move)) > 1e-4:
+            self._move_to(self.course.inside(self.beta + move))
+            self.measure()
 
     def _is_atom(self, jump: Jump) -> bool:
         """Whether many rows jump at once, by a large part of what a secant spans."""
-        if self._size(self.system.total(jump.after) - self.system.total(jump.before)) < 0.6 * self.width:
-            return False
-
-        def gaps(rows: System) -> Array:
-            return abs(rows_at(rows, jump.after) - rows_at(rows, jump.before))[:, jump.equations]
-
-        def count(rows: System) -> float:
-            together = (gaps(rows) > 0.01 * largest).any(axis=1)
-            counted = slice(None) if rows.kept is None else rows.kept
-            return together.sum() if rows.freq is None else rows.freq[counted][together].sum()
-
-        largest = np.max(self.system.each(lambda rows: [gaps(rows).max(axis=0)]), axis=0)
-        return bool(self.system.each(count) > 2 * len(self.total) + 1)
-
-    def _settle(self) -> bool:
-        """Iterate the secants and the covariance together, with narrower ones if the data are too few.
-
-        The breads of several rounds, each turned another way, are averaged. The innermost part of each secant
-        counts half, because a root draws rows to the jump that would otherwise lie only near it.
-        """
-        identity, start, width = np.eye(self.system.k), self.bread, self._widths
-        while width.max() > 0.45:
-            with suppress(Stalled, np.linalg.LinAlgError):
-                self._adopt(start, identity, width)
-                breads: list[Array] = []
-                for turn in range(8):
-                    before, steps = self.se, self.steps @ _rotation(len(identity), turn)
-                    changes = [(self._change(step) - self._change(_INNER * step) / 2) for step in steps.T]
-                    breads.append(np.linalg.solve((1 - _INNER / 2) * steps.T, changes).T)
-                    self._adopt(np.mean(breads[len(breads) // 3 :], axis=0), identity, width)
-                    if turn and np.allclose(self.se, before, rtol=0.02 if turn < 4 else 0.08, atol=0):
-                        return True
-            width = width / 2
-        self._adopt(start, identity, self.width)
-        return False
-
-
-@lru_cache(maxsize=64)
-def _rotation(size: int, turn: int) -> Array:
-    return np.linalg.qr(np.random.default_rng(turn).standard_normal((size, size)))[0]
+        gap = self._size(self.system.total(jump.after) - self.system.total(jump.before))
+        return gap >= 0.6 * self.width and jump_together(self.system, jump)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 
 Along = Callable[[Array], float]  # a sum of ψ, as a function of the parameters
 
@@ -61,18 +60,18 @@ def exact_crossing(value: Along, beta: Array, step: Array, slack: float) -> Arra
     return min((above, beyond), key=lambda point: (math.isnan(value(point)), len(repr(point.tolist()))))
 
 
-def by_cuts(system: System, beta: Array, axes: Array, signs: Array) -> Array:
-    """The ellipsoid method, which finds the very corner where the gradient of a convex loss changes sign."""
-    k = system.k
+def by_cuts(slope: Callable[[Array], Array], axes: Array) -> Array:
+    """The ellipsoid method, which finds the very corner where the gradient of a convex loss changes sign.
+
+    It starts from zero with these half-axes. `slope` is minus the gradient.
+    """
+    k, centre = len(axes), np.zeros(len(axes))
     for _ in range(36 * k * k):
-        towards = (signs * system.total(beta)) @ axes
+        towards = slope(centre) @ axes
         if not (length := np.linalg.norm(towards)) > 0:
             break
         move = axes @ towards / length
-        beta = beta + system.directions @ move / (k + 1)
-        axes = (
-            k
-            / (k * k - 1) ** 0.5
-            * (axes - (1 - ((k - 1) / (k + 1)) ** 0.5) * np.outer(move, towards / length))
-        )
-    return beta
+        centre = centre + move / (k + 1)
+        axes = axes - (1 - ((k - 1) / (k + 1)) ** 0.5) * np.outer(move, towards / length)
+        axes *= k / (k * k - 1) ** 0.5
+    return centre

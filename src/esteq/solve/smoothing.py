@@ -1,0 +1,125 @@
+"""The bread of equations that jump, and which of its errors can be trusted.
+
+The pointwise derivative of a jumping ψ misses a density term. The derivative of the smoothed mean has it,
+and is estimated by secants that span a few standard errors. For one quantile, this makes the error a share
+of the distance between two order statistics.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.inputs.matrices import gram
+from esteq.solve.root import Root
+
+_CRITICAL = 1.96
+_REMEDY = "Merge small groups, or use more data or a less extreme quantile."
+_THIN = (
+    "psi jumps in the parameters, and too few rows lie on one side of the estimate to bound it, as for the "
+    f"median of three rows or the 0.9 quantile of ten. {_REMEDY}"
+)
+_UNSETTLED = f"""\
+psi jumps in the parameters, and too few rows lie near the estimate for the density there to be estimated. \
+The estimate stands, but it has no reliable standard error. {_REMEDY} Or smooth the jump:
+    def psi(y, q):
+        return 0.5 - scipy.special.ndtr((q - y) / bandwidth)"""
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothing:
+    """Refines a root whose bread is a first guess, in all but the equations that do not jump.
+
+    The columns of A⁻¹L are the axes of the covariance: one standard error along each moves one
+    orthogonalised equation by its own spread.
+    """
+
+    root: Root
+    spread: Array  # L, a triangular square root of the meat
+    jumping: Array  # marks equations
+    varies: Array  # marks the equations that have data
+    rows: Array  # the effective number of rows that carry each orthogonalised equation
+
+    @cached_property
+    def _whitening(self) -> Array:
+        return np.linalg.inv(self.spread)
+
+    def _total(self, step: Array) -> Array:
+        return self.root.system.total(self.root.params + self.root.basis @ step)
+
+    def refined(self) -> Root:
+        """The root with a bread that agrees with its own covariance, by narrower secants if need be."""
+        reason, apart = _UNSETTLED, self._thin(self.root.inverse)
+        for narrowing in (1, 2, 4):
+            try:
+                root, settled, thin = self._iterate(narrowing, apart)
+            except np.linalg.LinAlgError:
+                continue
+            axes, apart = root.inverse @ self.spread, apart | thin
+            # A contrast is withheld if over a third of its variance lies along thin axes.
+            seen, floor = gram(axes.T[~thin]), 2 * gram(axes.T[thin])
+            shown = root.variances(seen) > root.variances(floor)
+            if not shown.any():
+                reason = f"The estimate stands, but it has no standard error. {_THIN}"
+            elif settled[shown].all():
+                return replace(root, thin=(seen, floor, _THIN) if thin.any() else None)
+        return replace(self.root, withheld=reason)
+
+    def _iterate(self, narrowing: float, apart: Array) -> tuple[Root, Array, Array]:
+        """The root with a new bread, which parameters' errors have settled, and which axes are thin.
+
+        The breads of several rounds are averaged. The secants are centred where their ends balance, or the
+        dense side of a tail would shrink the errors.
+        """
+        root, inverse, breads = self.root, self.root.inverse, []
+        centre, se = np.zeros(root.k), np.full(len(root.params), np.inf)
+        # Turning leaves a small group about 1/√k of its own axis, and its window must not close.
+        widths = np.sqrt(np.minimum(root.nobs, 4 * self.rows) ** 0.6 / 4 + root.k + 1) / narrowing
+        for turn in range(8):
+            bread, total = self._smoothed(centre, inverse @ self.spread * widths, turn, apart)
+            if not np.isfinite(bread).all():
+                raise np.linalg.LinAlgError
+            breads.append(bread)
+            bread = np.where(self.jumping[:, None], np.mean(breads[len(breads) // 3 :], axis=0), root.bread)
+            inverse = np.linalg.inv(bread)
+            centre = centre + inverse @ (self.jumping * total)
+            before, se = se, np.sqrt(abs(root.variances(inverse @ root.meat @ inverse.T)))
+            if (abs(se - before) <= (0.02 if turn < 3 else 0.08) * se).all():
+                break
+        return replace(root, bread=bread, inverse=inverse), abs(se - before) <= 0.15 * se, self._thin(inverse)
+
+    def _smoothed(self, centre: Array, steps: Array, turn: int, apart: Array) -> tuple[Array, Array]:
+        """The bread and Σψ, averaged over the ellipsoid with this centre and these half-axes.
+
+        The secants are turned another way each time, but for those `apart`, which would swamp the others.
+        """
+        turned = ~apart | apart.all()
+        steps[:, turned] = steps[:, turned] @ _rotation(int(turned.sum()), turn)
+        low, high = (
+            np.array([self._total(step + moves * centre) for step, moves in zip(side.T, turned, strict=True)])
+            for side in (-steps, steps)
+        )
+        return np.linalg.solve(steps.T, (low - high) / 2).T, (low + high)[turned].mean(axis=0) / 2
+
+    def _thin(self, inverse: Array) -> Array:
+        return np.array([self._is_thin(*axis) for axis in enumerate((inverse @ self.spread).T)])
+
+    def _is_thin(self, place: int, axis: Array) -> bool:
+        """Whether a score test accepts points however far along an axis, so that no interval has an end."""
+        equation = self._whitening[place]
+        here = equation @ self.root.total
+        if not (self.jumping[place] and self.varies[place]) or (self.rows[place] > 40 and abs(here) < 1):
+            return False
+        for side in (-1, 1):
+            needed = max(_CRITICAL, side * here + 1)
+            if all(side * equation @ self._total(-side * far * axis) < needed for far in (3, 6)):
+                return True
+        return False
+
+
+@lru_cache(maxsize=64)
+def _rotation(size: int, turn: int) -> Array:
+    return np.linalg.qr(np.random.default_rng(turn).standard_normal((size, size)))[0]
