@@ -17,11 +17,10 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
-import cloudpickle
-
 from esteq._progress import progress
 from esteq.engine.pool import single_threaded_blas
 from esteq.errors import InputError
+from esteq.inputs.jobs import packed
 
 _BATCH = 0.03  # seconds of work in one message
 _WORTHWHILE = 0.5  # seconds of work that justify workers
@@ -97,7 +96,7 @@ class _Team:
 
         size = min(workers or joblib.cpu_count(), 61)  # the most that Windows can wait on
         try:
-            return cls(cloudpickle.dumps((task, joblib.hash(first))), size) if size > 1 else None
+            return cls(packed((task, joblib.hash(first))), size) if size > 1 else None
         except (pickle.PicklingError, TypeError, OSError, AssertionError):
             return None
 
@@ -140,7 +139,7 @@ def _loaded(job: bytes) -> Callable[[int], Any]:
     """The task, once it has repeated the first result: a worker's modules may differ from its parent's."""
     import joblib
 
-    task, expected = cloudpickle.loads(job)
+    task, expected = pickle.loads(job)
     if joblib.hash(task(0)) != expected:
         raise RuntimeError("The task gives another result in a worker.")
     return task

@@ -215,6 +215,11 @@ def test_what_needs_other_rows_is_refused_with_its_line(frame, psi, words):
         esteq.fit(psi, cut(frame)["wage"], init=0.5)
 
 
+def test_a_second_sample_is_refused(frame):
+    with pytest.raises(PsiError, match="second sample"):
+        esteq.fit(lambda y, x, m: y - x.mean() - m, cut(frame)["wage"], frame["x"].to_numpy()[:50], init=0)
+
+
 def test_dask_is_never_gathered(frame):
     lazy, x = da.from_array(frame["wage"].to_numpy(), 1000), frame["x"].to_numpy()
     for call in (

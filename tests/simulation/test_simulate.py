@@ -1,3 +1,4 @@
+import importlib
 import io
 import os
 import pickle
@@ -12,6 +13,7 @@ from scipy import stats
 import esteq
 from esteq import _progress
 from esteq._workers import run_all
+from esteq.inputs.jobs import packed
 
 
 def normal(rng):
@@ -73,6 +75,16 @@ def test_a_worker_that_disagrees_is_not_used():
     assert set(run_all(lambda i: time.sleep(0.005) or os.getpid(), 200, 2, "")) == {os.getpid()}
 
 
+def test_a_users_globals_reach_the_workers_as_they_are_now(tmp_path, monkeypatch):
+    (tmp_path / "a_study.py").write_text("CUT = 1\ndef task(i): return min(i, CUT)")
+    monkeypatch.syspath_prepend(tmp_path)
+    study = importlib.import_module("a_study")
+    study.CUT = 5
+    job = packed(study.task)
+    del sys.modules["a_study"]
+    assert pickle.loads(job)(9) == 5
+
+
 def test_failures_are_counted_and_can_be_found():
     def fragile(y):
         if y[0] > 5:
@@ -85,6 +97,8 @@ def test_failures_are_counted_and_can_be_found():
     assert result.failed == len(bad) > 0
     assert_allclose(result.bias, np.nanmean(result.estimates) - 2)
     assert f"{len(bad)} × ConvergenceError" in repr(result)
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(result))))
+    assert copy.data(copy.failures[0].replicate)[0][0] > 5
 
 
 def test_a_refused_covariance_fails_alone():

@@ -223,7 +223,7 @@ def as_data(value: Any) -> Any:
         return read_only(values)
     if isinstance(value, Mapping):
         return {key: as_data(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range) and not hasattr(value, "_fields"):  # ψ reads those by name
         return _from_sequence(value)
     if is_sparse(value):
         return sys.modules["scipy.sparse"].csr_array(value)

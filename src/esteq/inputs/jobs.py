@@ -7,7 +7,6 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -69,10 +68,16 @@ class _Packer(cloudpickle.Pickler):
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def _packed(function: Callable[..., Any], *, by_value: bool) -> bytes:
+def packed(value: Any, *, by_value: bool = True) -> bytes:
+    """A pickle in which the user's functions come whole, with their globals as those are now."""
     packer = _Packer(buffer := io.BytesIO())
     packer.by_value = by_value
-    packer.dump(function)
+    try:
+        packer.dump(value)
+    except TypeError:  # a global that cannot be pickled; the workers may have its module
+        if not by_value:
+            raise
+        return packed(value, by_value=False)
     return buffer.getvalue()
 
 
@@ -94,11 +99,7 @@ class Job:
         return function(*arguments)
 
     def __getstate__(self) -> bytes:
-        if isinstance(self._function, bytes):
-            return self._function
-        with suppress(TypeError):  # a global that cannot be pickled; the workers may have its module
-            return _packed(self._function, by_value=True)
-        return _packed(self._function, by_value=False)
+        return self._function if isinstance(self._function, bytes) else packed(self._function)
 
-    def __setstate__(self, packed: bytes) -> None:
-        self._function = packed
+    def __setstate__(self, state: bytes) -> None:
+        self._function = state

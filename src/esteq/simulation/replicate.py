@@ -38,8 +38,10 @@ class Result(NamedTuple):
 Outcome = dict[tuple[str, int], Result] | Fault
 
 
-def stream(seed: int, replicate: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,)))
+def drawn(generate: Callable[[np.random.Generator], Any], seed: int, replicate: int) -> tuple[Any, ...]:
+    """The estimator's arguments in one replicate, from a random stream of its own."""
+    data = generate(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,))))
+    return data if isinstance(data, tuple) else (data,)
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,6 @@ class Experiment:
     level: float
     seed: int
 
-    def data(self, replicate: int) -> tuple[Any, ...]:
-        data = self.generate(stream(self.seed, replicate))
-        return data if isinstance(data, tuple) else (data,)
-
     def __call__(self, replicate: int) -> Outcome:
         try:
             return self._run(replicate)
@@ -63,7 +61,7 @@ class Experiment:
             raise
 
     def _run(self, replicate: int) -> Outcome:
-        data = self.data(replicate)
+        data = drawn(self.generate, self.seed, replicate)
         try:
             returned = self.estimator(*data)
         except FAILURES as error:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import cloudpickle
 import numpy as np
 
 from esteq._types import Array
@@ -14,7 +15,7 @@ from esteq.inputs.arrays import read_only
 from esteq.results import numbers
 from esteq.results.frozen import Frozen
 from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
-from esteq.simulation.replicate import Experiment, Fault, Outcome, Result
+from esteq.simulation.replicate import Experiment, Fault, Outcome, Result, drawn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +34,7 @@ class Failure(NamedTuple):
     message: str
 
 
-class Simulation(Frozen, Displayed):
+class Simulation(Frozen, Displayed, kind="Simulation"):
     """What `simulate` returns. Each summary is an array with a row per method and a column per parameter.
 
     A summary leaves out the replicates that failed for its method and parameter.
@@ -61,7 +62,7 @@ class Simulation(Frozen, Displayed):
     """
 
     def __init__(self, experiment: Experiment, truth: Array, outcomes: Sequence[Outcome]) -> None:
-        self._experiment = experiment
+        self._generate: Callable[..., Any] | bytes = experiment.generate
         self.reps, self.level, self.seed = len(outcomes), experiment.level, experiment.seed
         self.truth = read_only(truth)
         results = [outcome for outcome in outcomes if isinstance(outcome, dict)]
@@ -105,7 +106,17 @@ class Simulation(Frozen, Displayed):
 
     def data(self, replicate: int) -> tuple[Any, ...]:
         """The estimator's arguments in one replicate, generated again: for looking into a failure."""
-        return self._experiment.data(range(self.reps)[replicate])
+        generate = cloudpickle.loads(self._generate) if isinstance(self._generate, bytes) else self._generate
+        return drawn(generate, self.seed, range(self.reps)[replicate])
+
+    def _plain(self) -> dict[str, Any]:
+        """`generate` stays packed until `data` needs it, so the figures load wherever its module is absent."""
+        generate = self._generate if isinstance(self._generate, bytes) else cloudpickle.dumps(self._generate)
+        return self._stored() | {"failures": tuple(map(tuple, self.failures)), "_generate": generate}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        return cls._of(**plain | {"failures": tuple(map(Failure._make, plain["failures"]))})
 
     def to_frame(self) -> pd.DataFrame:
         """A pandas frame of the summaries, indexed by parameter and method."""

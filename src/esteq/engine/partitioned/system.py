@@ -13,6 +13,7 @@ from esteq._types import Array
 from esteq.engine.blame import require_no_hidden_nan
 from esteq.engine.exact.recorded import Recorded
 from esteq.engine.limits import require_parameters
+from esteq.engine.mixing.samples import require_one_sample
 from esteq.engine.partitioned.census import Part, take_census
 from esteq.engine.partitioned.dataset import Dataset, Witness
 from esteq.engine.partitioned.route import (
@@ -73,7 +74,9 @@ class Partitioned(System):
         self.dataset.witness = self.witness.value
         assert isinstance(self.route, Recorded)
         q = self.route.arrangement.q
-        require_faithful(bound(self.route.psi, *self.dataset.few(max(_CHECKED, 4 * q))), beta)
+        few = bound(self.route.psi, *self.dataset.few(max(_CHECKED, 4 * q)))
+        require_faithful(few, beta)
+        require_one_sample(few, beta, few.arranged(beta)[0])
         if self.route.plan_at(beta).tape.doubtful:
             self.each(lambda local: require_faithful(local.route.psi, beta) if local.n > 2 * q else None)
 
