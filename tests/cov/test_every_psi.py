@@ -9,7 +9,7 @@ from scipy.linalg import fractional_matrix_power
 
 import esteq
 from esteq.cov import HAC, Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
-from esteq.cov.bootstrap import _draw
+from esteq.cov.bootstrap import _draw, _signs
 
 N = 48
 rng = np.random.default_rng(11)
@@ -221,9 +221,10 @@ def test_bootstrap_replicates_solve_their_own_equations(cluster, scheme, kind, r
         if cluster is None
         else np.argsort(np.argsort(np.unique(site, return_index=True)[1]))[site]
     )
-    replicates = []
+    replicates, copies = [], 1.0 * freq if cluster is None else np.ones(12)
     for number in range(4):
-        m = _draw(scheme, 5, 1.0 * freq if cluster is None else np.ones(12), number)[order][dense.rows]
+        drawn = next(_signs(5, copies, 4))[number] if scheme == "wild" else _draw(scheme, 5, copies, number)
+        m = drawn[order][dense.rows]
         b = fit.params + dense.inverse @ (m @ dense.S)
         for _ in range(0 if scheme == "wild" else 12):
             b = b + np.linalg.solve(np.tensordot(m, dense.jacobians(b), 1), m @ dense.scores(b))

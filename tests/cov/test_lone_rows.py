@@ -103,6 +103,13 @@ def test_averages_that_hardly_rest_on_it_keep_their_errors():
     assert withheld(result.marginal_effects()) == [2] and withheld(result.average_prediction()) == []
 
 
+def test_a_factor_with_many_levels_of_one_row():
+    y, X = sample(3000)
+    level = np.where(np.arange(3000) < 40, 100 + np.arange(3000), np.arange(3000) % 50)
+    result = esteq.ols("y ~ x + C(level)", {"y": y, "x": X[:, 1] * (level != 101), "level": level})
+    assert withheld(result) == list(range(51, 91)) and result.average_prediction().se > 0
+
+
 def test_copies_and_weights():
     y, X = sample(lone=(5, 6))
     X[7, 4] = 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -47,9 +48,9 @@ class Bootstrap(Resampling):
     Examples
     --------
     >>> import esteq
-    >>> wild = esteq.cov.Bootstrap(9999, kind="wild", seed=1)
-    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=wild).se.round(1)
-    array([1.1])
+    >>> wild = esteq.cov.Bootstrap(99_999, kind="wild", seed=1)
+    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=wild).se.round(2)
+    array([1.15])
     """
 
     @checks_keywords
@@ -64,10 +65,8 @@ class Bootstrap(Resampling):
         workers: int | None = None,
     ) -> None:
         super().__init__(cluster, workers)
-        self.replicates, self.kind = (
-            whole(replicates, "replicates", 2),
-            one_of(kind, "kind of bootstrap", KINDS),
-        )
+        self.replicates = whole(replicates, "replicates", 2)
+        self.kind = one_of(kind, "kind of bootstrap", KINDS)
         if isinstance(seed, np.random.Generator):
             seed = int(seed.integers(2**32))
         self.seed = secrets.randbits(32) if seed is None else whole(seed, "seed", 0)
@@ -81,12 +80,14 @@ class Bootstrap(Resampling):
         require_memory(self.replicates * len(root.params), "Keeping the replicates", "Ask for fewer.")
         units, scores = self._units(root), Scores.of(root)
         notes: tuple[str, ...] = ()
-        draw = partial(_draw, self.kind, self.seed, units.copies)
         if self.kind == "wild":
             influence = scores.totals(units.groups)[0] @ root.inverse.T
-            shifts = np.array([draw(number) @ influence for number in range(self.replicates)])
+            shifts = np.vstack(
+                [signs @ influence for signs in _signs(self.seed, units.copies, self.replicates)]
+            )
             estimates = root.params + shifts @ root.basis.T
         else:
+            draw = partial(_draw, self.kind, self.seed, units.copies)
             estimates, failures = self._refit(root, units, draw, self.replicates, "bootstrap")
             notes += self._report(failures)
             shifts = (np.delete(estimates, list(failures), axis=0) - root.params) @ from_parameters(root).T
@@ -120,18 +121,23 @@ class Bootstrap(Resampling):
         return (note,)
 
 
+def _signs(seed: int, copies: Array, replicates: int) -> Iterator[Array]:
+    """Batches of replicates, each with the mean of random signs over the copies of each unit."""
+    rng, batch = np.random.default_rng(seed), max(1, 2**19 // len(copies))
+    for done in range(0, replicates, batch):
+        shape = min(batch, replicates - done), len(copies)
+        if (copies == 1).all():
+            yield 2.0 * rng.integers(2, size=shape, dtype=bool) - 1
+        else:
+            yield 2 * rng.binomial(copies.astype(int), 0.5, shape) / copies - 1
+
+
 def _draw(kind: str, seed: int, copies: Array, number: int) -> Array:
     """One replicate's multiplier for each unit: the mean of those of its copies."""
     rng, count = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number])), round(copies.sum())
-    single = count == len(copies)
     if kind == "bayesian":
         weights = rng.standard_gamma(copies)
         return weights * (count / weights.sum()) / copies
-    if kind == "wild":
-        return (
-            2 * (rng.integers(2, size=count) if single else rng.binomial(copies.astype(int), 0.5)) / copies
-            - 1
-        )
-    if single:
+    if count == len(copies):
         return np.bincount(rng.integers(count, size=count), minlength=count).astype(float)
     return rng.multinomial(count, copies / count) / copies

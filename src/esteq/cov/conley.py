@@ -21,7 +21,7 @@ from esteq.errors import CovarianceError, InputError
 from esteq.inputs.matrices import gram
 
 EARTH_RADIUS = 6371.0088  # the mean, in km
-MAX_PAIRS = 2_000_000  # held at one time
+MAX_PAIRS = 2_000_000  # held at one time, roughly
 CANCELLED = (
     "The spatial variance is zero or negative, as it can be with a wide cutoff, or it is that of what one "
     "location alone determines, such as its own dummy."
@@ -126,12 +126,12 @@ def _neighbours(points: Array, reach: float) -> Iterator[tuple[Array, Array]]:
     """Patches of points, each with the (i in the patch, j in all points, distance v) within `reach`."""
     from scipy.spatial import KDTree
 
-    tree = KDTree(points)
+    tree = KDTree(points, balanced_tree=False)
     patches = np.array_split(tree.indices, len(points) // 4096 + 1)
     while patches:
         rows = patches.pop()
-        patch = KDTree(points[rows])
-        if len(rows) > 1 and patch.count_neighbors(tree, reach) > MAX_PAIRS:
+        sampled = tree.query_ball_point(points[rows[::16]], reach, return_length=True)
+        if len(rows) > 1 and len(rows) * sampled.mean() > MAX_PAIRS:
             patches += np.array_split(rows, 2)
         else:
-            yield rows, patch.sparse_distance_matrix(tree, reach, output_type="ndarray")
+            yield rows, KDTree(points[rows]).sparse_distance_matrix(tree, reach, output_type="ndarray")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,11 @@ def cross(first: Groups, second: Groups, kept: Array | None = None) -> Groups:
     return compact(first.codes * second.size + second.codes, kept)
 
 
+def joined(parts: Sequence[Array]) -> Array:
+    """The arrays end to end, with no copy of a single one."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def sum_by(codes: Array, values: Array, size: int) -> Array:
     """The sum of the rows of `values` in each group."""
     if len(codes) < 2000 or not values.flags.c_contiguous:
@@ -79,10 +85,7 @@ class Totals:
 
     def _absorb(self) -> None:
         if self._waiting:
-            codes, values = (
-                parts[0] if len(parts) == 1 else np.concatenate(parts)
-                for parts in zip(*self._waiting, strict=True)
-            )
+            codes, values = map(joined, zip(*self._waiting, strict=True))
             self._sums = _plus(self._sums, sum_by(codes, values, self._size))
             self._waiting, self._count = [], 0
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.groups import Groups
+from esteq.cov.groups import Groups, joined
 from esteq.cov.low_rank import LowRank, flip
 from esteq.cov.power import Excess, excess
 from esteq.cov.scores import Scores
@@ -68,10 +68,10 @@ def batches(root: Root, groups: Groups, power: float) -> tuple[list[Batch], Arra
             (codes, copies, influence, (left @ -to_influence).swapaxes(0, 1), (right * scale).swapaxes(0, 1))
         ]
 
-    codes, copies, influence, left, right = map(_stack, zip(*root.reduce(rows, groups.codes), strict=True))
+    codes, copies, influence, left, right = map(joined, zip(*root.reduce(rows, groups.codes), strict=True))
     order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
     starts, alike = np.cumsum(sizes) - sizes, defaultdict(list)
-    for size in np.unique(sizes):
+    for size in np.flatnonzero(np.bincount(sizes)):
         members = np.flatnonzero(sizes == size)
         index = order[starts[members, None] + np.arange(size)]
         own = influence[index]
@@ -84,10 +84,6 @@ def batches(root: Root, groups: Groups, power: float) -> tuple[list[Batch], Arra
     ) -> Batch:
         hat = LowRank.join(hats)
         powers = excess(hat.right @ flip(hat.left), power)
-        return Batch(np.concatenate(members), np.concatenate(totals), hat, LowRank.join(scatters), powers)
+        return Batch(joined(members), joined(totals), hat, LowRank.join(scatters), powers)
 
     return [batch(*map(list, zip(*parts, strict=True))) for parts in alike.values()], scale
-
-
-def _stack(parts: tuple[Array, ...]) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -7,6 +7,7 @@ equation without data, or one that repeats others, each of which costs the meat 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -58,6 +59,11 @@ def _margin(root: Root, step: Array) -> tuple[Array, Array]:
     diagonal = margin.reshape(-1)[:: len(margin) + 1]
     size = np.sqrt(diagonal) + abs(root.bread).dot(step)
     diagonal -= 1e-10 * size * size + 2 * len(size) * root.total * root.total
+    arrangement = root.system.route.arrangement
+    if (
+        () in arrangement.shapes and root.system.left is None
+    ):  # a scalar block has no data, and so no lone row
+        diagonal += size * size * np.repeat([not shape for shape in arrangement.shapes], arrangement.widths)
     return margin, size
 
 
@@ -71,9 +77,9 @@ def _from_scores(root: Root, step: Array) -> _Found | None:
         return None  # where all are silent the fit is perfect, and its errors are rightly zero
 
     require_unchanged(root)
-    away = root.params + root.basis @ (step * (1 + np.sqrt(np.arange(2.5, root.k + 2)) % 1))
+    away = root.params + root.basis @ (step * _generic(root.k))
     with np.errstate(all="ignore"):
-        whiten = _whitener(root.system.projected(silent / size, None), away) @ silent
+        whiten = _whitener(root.system, away, silent / size) @ silent
         found = len(whiten) and root.system.each(partial(_rows_apart, root.params, away, whiten / size))
     if not found:
         return None
@@ -99,17 +105,38 @@ def _is_spread(root: Root, equations: Array, directions: Array) -> bool:
     return bool(np.isfinite(shares).all() and abs(np.linalg.eigvals(shares)).min() > 1e-3 / root.nobs)
 
 
-def _whitener(system: System, beta: Array) -> Array:
+def _stirred(system: System, away: Array, equations: Array, f: Callable[[Block], list[Any]]) -> list[Any]:
+    """`f` over blocks of the equations. Of many, one mixture first finds the few rows where they are not zero."""
+    if len(equations) > 8:
+        mixture = system.projected(_generic(len(equations))[None] @ equations, None)
+        least = 1e-8 / system.nobs
+        rows = np.concatenate(
+            mixture.reduce(away, lambda block: [block.rows[abs(block.scores[:, 0]) > least]])
+        )
+        if not len(rows):
+            return []
+        system = replace(system, chosen=rows)
+    return system.projected(equations, None).reduce(away, f)
+
+
+def _generic(count: int) -> Array:
+    return 1 + np.sqrt(np.arange(2.5, count + 2)) % 1
+
+
+def _whitener(system: System, away: Array, equations: Array) -> Array:
     """Orthonormal combinations of the equations, which are of size one at most, less any that are rounding."""
-    least = 1e-5 / system.nobs
 
     def triangle(block: Block) -> list[Any]:
-        scores = scale_rows(block.scores, None if block.freq is None else np.sqrt(block.freq))
-        return [np.linalg.qr(scores[abs(scores).max(axis=1) > 1e-3 * least], "r")]
+        return [
+            np.linalg.qr(scale_rows(block.scores, None if block.freq is None else np.sqrt(block.freq)), "r")
+        ]
 
-    triangles = np.nan_to_num(np.vstack(system.reduce(beta, triangle)), posinf=0, neginf=0)
-    _, lengths, axes = np.linalg.svd(triangles, full_matrices=False)
-    return axes[lengths > least] / lengths[lengths > least, None]
+    triangles = np.vstack(
+        [0 * equations[:, 0], *system.each(lambda local: _stirred(local, away, equations, triangle))]
+    )
+    _, lengths, axes = np.linalg.svd(np.where(np.isfinite(triangles), triangles, 0), full_matrices=False)
+    used = lengths > 1e-5 / system.nobs
+    return axes[used] / lengths[used, None]
 
 
 def _rows_apart(
@@ -117,13 +144,13 @@ def _rows_apart(
 ) -> list[tuple[list[str], Array, Array]]:
     """The rows that have a whitened equation to themselves, their values `away`, and their Jacobian at `beta`."""
 
-    def lone(block: Block) -> list[tuple[Array, Array]]:
+    def lone(block: Block) -> list[tuple[int, Array]]:
         found = np.einsum("ij,ij->i", block.scores, block.scores) > _LONE
-        return [(block.rows[found], block.scores[found])]
+        return list(zip(block.rows[found], block.scores[found], strict=True))
 
-    rows, values = map(np.concatenate, zip(*system.projected(whiten, None).reduce(away, lone), strict=True))
-    if not len(rows):
+    if not (found := _stirred(system, away, whiten, lone)):
         return []
+    rows, values = map(np.array, zip(*found, strict=True))
     return [(_labels(system, rows), values, replace(system, chosen=rows).jacobian(beta))]
 
 
@@ -158,6 +185,7 @@ def _reach(root: Root, moves: Array, se: Array, step: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = size[live] / np.sqrt(root.nobs) / abs(moves @ bread[live].T)
         least = np.nanmin(se / abs(moves), axis=1)
-    shared = np.ma.masked_array(ratios, ~(ratios < 1e6 * ratios.min(axis=1, initial=np.inf, keepdims=True)))
-    most = 1e5 * step.max() / abs(moves).max(axis=1)
-    return np.clip(np.ma.median(shared, axis=1).filled(np.inf), least, most)
+    ratios = np.sort(np.column_stack([ratios, np.full(len(moves), np.inf)]))
+    shared = (ratios < 1e6 * ratios[:, :1]).sum(axis=1)  # the other responses are rounding
+    median = ratios[np.arange(len(moves)), np.maximum(shared - 1, 0) // 2]
+    return np.clip(median, least, 1e5 * step.max() / abs(moves).max(axis=1))

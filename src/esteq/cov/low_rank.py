@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.groups import joined
 
 
 def flip(stack: Array) -> Array:
@@ -32,4 +33,4 @@ class LowRank(NamedTuple):
 
     @staticmethod
     def join(stacks: list[LowRank]) -> LowRank:
-        return LowRank(*map(np.concatenate, zip(*stacks, strict=True)))
+        return LowRank(*map(joined, zip(*stacks, strict=True)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.columns import Column
-from esteq.cov.groups import Groups
+from esteq.cov.groups import Groups, compact
 from esteq.engine.system import System
 from esteq.errors import InputError
 
@@ -27,9 +27,13 @@ def periods(column: Column, system: System) -> Periods:
     groups = column.groups(system)
     first = groups.first_rows(system.kept)
     times = _comparable(column.array[first if column.rows is None else column.rows[first]], column.what)
-    # Dates of rows that do not count still show how far apart periods are.
-    known = times if times.dtype.kind in "iu" else _comparable(column.array[column.codes >= 0], column.what)
-    known = np.unique(known)
+    known = times
+    if times.dtype.kind not in "iu":  # dates of rows that do not count still show how far apart periods are
+        dated = np.flatnonzero(column.codes >= 0)
+        known = _comparable(column.array[compact(column.codes, dated).first_rows(dated)], column.what)
+    known = np.unique(known, return_counts=True)[
+        0
+    ]  # this sorts; without counts NumPy hashes, far more slowly
     dates = known if known.dtype.kind in "mM" else _spelt_dates(known)
     steps, unit = _from_numbers(known, column.what) if dates is None else _from_dates(dates)
     steps, codes = np.unique(steps[np.searchsorted(known, times)], return_inverse=True)

@@ -21,8 +21,10 @@ def _largest(loadings: Array, own: Array | None) -> tuple[Array, int]:
     batch, largest = max(1, min(draws, _BATCH // max(m, dimension))), []
     for _ in range(draws // batch):
         z = rng.standard_normal((batch, dimension))
-        values = z[:, :k] @ loadings.T if own is None else z[:, :k] @ loadings.T + z[:, k:] * own
-        largest.append(abs(values).max(axis=1) / np.linalg.norm(z, axis=1))
+        values = loadings @ z[:, :k].T  # a row for each estimate, as NumPy is slow to reduce short rows
+        if own is not None:
+            values += (z[:, k:] * own).T
+        largest.append(abs(values).max(axis=0) / np.sqrt(np.einsum("ij,ij->i", z, z)))
     return np.concatenate(largest), dimension
 
 
