@@ -50,6 +50,7 @@ CASES = {
     "ridge": (X * r - beta / 10, [y, X], beta),
     "spread of a vector": ([X - m, dot(X - m, X - m) - v], [X], [m, v]),
     "huber": (X * sp.Max(-HALF, sp.Min(HALF, r)), [y, X], beta),
+    "absolute exponential": (abs(x * sp.exp(theta * y / 9)) - 9, [y, x], theta),
     "expectile": (abs(0.8 - indicator(y < theta)) * (y - theta), [y], theta),
     "cases": (sp.Piecewise((y - theta, (x > 4) & (z < 1)), (y / 2 - theta, True)), [y, x, z], theta),
     "many moments": (

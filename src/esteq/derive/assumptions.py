@@ -11,7 +11,17 @@ from esteq.derive.calculus import Calculus
 from esteq.derive.expectations import Covariance, Expectation, outer, random_in
 from esteq.derive.moments import Fact, Moments
 from esteq.derive.polynomials import factored
-from esteq.derive.vectors import Entry, commuting, entry, flipped, from_entry, size, substituted, transposed
+from esteq.derive.vectors import (
+    Entry,
+    commuting,
+    entry,
+    flipped,
+    from_entry,
+    size,
+    substituted,
+    symbols_of,
+    transposed,
+)
 from esteq.errors import InputError, listing
 
 
@@ -38,8 +48,12 @@ def as_equations(assumptions: Any) -> tuple[sp.Eq, ...]:
 
 
 def exact(value: Any) -> sp.Expr:
-    """`value` with each decimal as the fraction that it reads as, so that 0.1 + 0.2 − 0.3 cancels."""
+    """`value` with each decimal as the fraction that it reads as, so that 0.1 + 0.2 − 0.3 cancels.
+
+    Every symbol is real, though SymPy takes a plain one for complex and writes |exp(x)| as exp(re(x)).
+    """
     value = commuting(sp.sympify(value, strict=True))
+    value = value.replace(sp.re, sp.Id).replace(sp.conjugate, sp.Id).replace(sp.im, lambda _: sp.S.Zero)
     return value.xreplace({number: sp.Rational(str(float(number))) for number in value.atoms(sp.Float)})
 
 
@@ -176,12 +190,6 @@ def _latent(assumptions: Sequence[sp.Eq], declared: set[sp.Expr]) -> list[sp.Exp
             values |= random_in(right, frozenset(symbols_of(right)))
             conditions |= set(left.args[-1])
     return sorted(everything - (values - conditions) - declared, key=str)
-
-
-def symbols_of(value: sp.Basic) -> set[sp.Expr]:
-    """The free symbols, without the lengths of vectors."""
-    lengths = {length for matrix in value.atoms(sp.MatrixExpr) for length in matrix.shape}
-    return value.free_symbols - lengths
 
 
 def _names(symbols: frozenset[sp.Expr]) -> str:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import sympy as sp
 
 from esteq._keywords import checks_keywords
-from esteq.derive.assumptions import Population, as_equations, exact, symbols_of
+from esteq.derive.assumptions import Population, as_equations
 from esteq.derive.blocks import Blocks, assembled, mapped, sandwich, simplified
-from esteq.derive.expectations import Covariance, Expectation, symbols_in
-from esteq.derive.numeric import Sample, numeric_psi
+from esteq.derive.checks import check_distinct, check_shapes, check_symbols, equations_in
+from esteq.derive.expectations import symbols_in
+from esteq.derive.numeric import numeric_psi
 from esteq.derive.printing import latex, text
-from esteq.derive.vectors import Vector, entry, flipped, product, size, transposed
-from esteq.errors import IdentificationError, InputError, PsiError, listing, unknown
+from esteq.derive.sample import evaluated
+from esteq.derive.vectors import entry, flipped, product, size, symbols_of, transposed
+from esteq.errors import IdentificationError, InputError, unknown
 
 
 @checks_keywords
@@ -54,9 +54,9 @@ def derive(psi: Any, data: Any, params: Any, *, constants: Any = (), assume: Any
     data, params = symbols_in(data, "data"), symbols_in(params, "params")
     values = constants if isinstance(constants, Mapping) else {}
     constants = {symbol: values.get(symbol) for symbol in symbols_in(constants, "constants")}
-    equations = _as_equations(psi)
-    _check_symbols(equations, data, params, tuple(constants))
-    _check_shapes(equations, params)
+    equations = equations_in(psi)
+    check_symbols(equations, data, params, tuple(constants))
+    check_shapes(equations, params)
     return Derivation(equations, data, params, constants, as_equations(assume))
 
 
@@ -87,7 +87,7 @@ class Derivation:
         self.equations, self.data, self.params, self.assumptions = equations, data, params, assumptions
         self._constants = constants
         symbols = symbols_of(sp.Tuple(*equations, *assumptions)) | {*data, *constants}
-        _check_distinct(symbols)
+        check_distinct(symbols)
         taken = set(map(str, symbols))
         self.n = sp.Symbol(next((name for name in ("n", "N") if name not in taken), "n_obs"))
         self._population = population = Population(equations, assumptions, data, params, tuple(constants))
@@ -123,7 +123,7 @@ class Derivation:
             A new symbol is taken as random unless it is listed here or is in the value of a moment.
         """
         fixed = dict.fromkeys(symbols_in(constants, "constants")) | self._constants
-        _check_symbols(self.equations, self.data, self.params, tuple(fixed))
+        check_symbols(self.equations, self.data, self.params, tuple(fixed))
         stated = self.assumptions + as_equations(assumptions)
         return Derivation(self.equations, self.data, self.params, fixed, stated)
 
@@ -186,25 +186,10 @@ class Derivation:
         >>> mean.evaluate(mean.V, {y: [1, 2, 4, 7], mu: 3.5})
         1.3125
         """
-        formula, random = sp.sympify(formula, strict=True), self._population.random
-        given = {str(key): value for key, value in {**self._constants, **values}.items() if value is not None}
-        symbols = symbols_of(formula) | {s for s in (*random, *self.params) if str(s) in given}
-        arrays = {symbol: np.array(given[str(symbol)], float) for symbol in symbols if str(symbol) in given}
-        lengths = {str(symbol): array.shape[:1] for symbol, array in arrays.items() if symbol in random}
-        if len(set(lengths.values())) > 1 or any(
-            arrays[s].ndim != 1 + s.is_Matrix for s in random if s in arrays
-        ):
-            raise InputError(
-                f"{listing(lengths)} need the same rows, with shape (n,) or, for a vector, (n, p)."
-            )
-        n = max((shape[0] for shape in lengths.values()), default=0)
-        if n:
-            arrays.setdefault(self.n, np.array(float(n)))
-        if missing := sorted(map(str, symbols - arrays.keys())):
-            raise InputError(f"The formula needs a value for {listing(missing)}.")
-        if formula.has(Covariance) or any(mean.given for mean in formula.atoms(Expectation)):
-            raise InputError("Only an unconditional E(...) has a sample mean to stand for it.")
-        return Sample(arrays, random, n).value(formula)
+        given = {**self._constants, **values}
+        return evaluated(
+            sp.sympify(formula, strict=True), given, self._population.random, self.params, self.n
+        )
 
     def _lines(self, show: Callable[[Any], str], psi: str, product: str) -> list[tuple[str, str]]:
         column = [[equation] for equation in self.equations]
@@ -239,60 +224,3 @@ class Derivation:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "psi"}
-
-
-def _as_equations(psi: Any) -> tuple[sp.Expr, ...]:
-    items = list(psi) if isinstance(psi, list | tuple | sp.MatrixBase) else [psi]
-    equations: list[sp.Expr] = []
-    for item in items:
-        if isinstance(item, list | tuple | sp.MatrixBase):
-            equations += _as_equations(item)
-        elif not isinstance(item, sp.Expr):
-            raise InputError(f"psi must be a SymPy expression or a list of them, not {type(item).__name__}.")
-        elif item.has(Expectation, Covariance):
-            raise PsiError(f"{item} holds a moment. Give that moment a parameter and an equation of its own.")
-        else:
-            equations.append(product(1, exact(item)))
-    return tuple(equations)
-
-
-def _check_symbols(equations: Sequence[sp.Expr], *declared: tuple[sp.Expr, ...]) -> None:
-    data, params, constants = declared
-    everything = [*data, *params, *constants]
-    if not data or not params:
-        raise InputError("derive needs at least one symbol in data and one in params.")
-    if repeated := [str(symbol) for symbol, count in Counter(everything).items() if count > 1]:
-        raise InputError(f"{listing(repeated)} is listed more than once in data, params and constants.")
-    used = symbols_of(sp.Tuple(*equations))
-    _check_distinct(used | set(everything))
-    if stray := sorted(map(str, used - set(everything))):
-        raise InputError(f"psi holds {listing(stray)}. List each symbol in data, params or constants.")
-    if ignored := [str(param) for param in params if param not in used]:
-        raise IdentificationError(f"psi does not depend on {listing(ignored)}.")
-    plain = all(isinstance(symbol, sp.Symbol | Vector) for symbol in used)
-    whole = sp.Tuple(*equations)
-    if not plain or whole.has(
-        sp.matrices.expressions.matexpr.MatrixElement, sp.Trace, sp.Determinant, sp.MatPow
-    ):
-        raise PsiError(
-            "psi may hold scalars, whole vectors from esteq.derive.vector, and their inner products."
-        )
-
-
-def _check_distinct(symbols: set[sp.Expr]) -> None:
-    if twins := [name for name, count in Counter(map(str, symbols)).items() if count > 1]:
-        raise InputError(
-            f"Two different symbols are named {listing(twins)}, as when one is declared positive and the "
-            "other is not. Create each symbol once."
-        )
-
-
-def _check_shapes(equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> None:
-    if len(equations) != len(params):
-        raise PsiError(f"psi has {len(equations)} equations for {len(params)} parameters. Give one for each.")
-    for equation, param in zip(equations, params, strict=True):
-        if size(equation) != size(param):
-            raise PsiError(
-                f"The equation {text(equation)} has shape {size(equation)}, but its parameter {param} has "
-                f"shape {size(param)}. List the equations in the order of the parameters."
-            )

@@ -1,4 +1,4 @@
-"""From formulas to numbers: a ψ in plain NumPy, and expectations as sample means."""
+"""From formulas to functions in plain NumPy."""
 
 from __future__ import annotations
 
@@ -11,19 +11,15 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 from sympy.printing.numpy import SciPyPrinter
 
-from esteq._types import Array
-from esteq.derive.expectations import Expectation
 from esteq.derive.functions import Indicator
 from esteq.derive.vectors import Inner, terms
 from esteq.errors import InputError, listing
 
+_SETTINGS = {"fully_qualified_modules": False, "inline": True}  # as lambdify makes its own printer
+
 
 class _Printer(SciPyPrinter):
-    """Writes cases with `where`, which the engine can record, and inner products row by row."""
-
-    def __init__(self, rows: Sequence[sp.Expr]) -> None:
-        super().__init__({"fully_qualified_modules": False, "inline": True})
-        self.rows = rows
+    """Writes cases with `where`, which the engine can record."""
 
     def _call(self, name: str, *parts: Any) -> str:
         texts = (part if isinstance(part, str) else self._print(part) for part in parts)
@@ -50,7 +46,7 @@ class _Printer(SciPyPrinter):
     _print_Half = _print_Rational
 
 
-def _compiled(value: sp.Expr, symbols: Sequence[sp.Expr], rows: Sequence[sp.Expr]) -> Callable[..., Any]:
+def compiled(value: sp.Expr, symbols: Sequence[sp.Expr], rows: Sequence[sp.Expr]) -> Callable[..., Any]:
     """A scalar as a function of `symbols`, of which those in `rows` have a row for each observation."""
     if unknown := value.atoms(AppliedUndef, sp.DiracDelta):
         raise InputError(
@@ -60,7 +56,7 @@ def _compiled(value: sp.Expr, symbols: Sequence[sp.Expr], rows: Sequence[sp.Expr
     plain = {part: sp.Symbol(f"x{place}") for place, part in enumerate([*inners, *symbols])}
     with sp.evaluate(False):
         renamed = value.xreplace(plain)
-    function = sp.lambdify(list(plain.values()), renamed, ["scipy", "numpy"], printer=_Printer(rows))
+    function = sp.lambdify(list(plain.values()), renamed, ["scipy", "numpy"], printer=_Printer(_SETTINGS))
     pairs = [
         (symbols.index(row.T), symbols.index(column)) for row, column in (inner.args for inner in inners)
     ]
@@ -89,7 +85,7 @@ def numeric_psi(
     symbols, fixed = [*data, *params, *used], [np.asarray(constants[constant], float) for constant in used]
     blocks = [
         [
-            (_compiled(scalar, symbols, data), scalar.has(*data), symbols.index(word[0]) if word else None)
+            (compiled(scalar, symbols, data), scalar.has(*data), symbols.index(word[0]) if word else None)
             for word, scalar in terms(equation).items()
         ]
         for equation in equations
@@ -134,76 +130,3 @@ def _unpacked(theta: Any, names: list[str], ranks: list[int]) -> list[Any]:
         f"{name!r}: {'np.zeros(p)' if rank else 0}" for name, rank in zip(names, ranks, strict=True)
     )
     raise InputError(f"init does not match the parameters of this psi. Use init={{{example}}}.")
-
-
-class Sample:
-    """Values for symbols. Those in `random` have a row for each observation, and E is their mean."""
-
-    def __init__(self, values: Mapping[sp.Expr, Array], random: Sequence[sp.Expr], n: int) -> None:
-        self.values, self.random, self.n = values, random, n
-
-    def value(self, formula: sp.Expr) -> Any:
-        """A float, or a two-dimensional array."""
-        if isinstance(formula, Expectation):
-            return self._mean(formula.integrand)
-        if isinstance(formula, sp.MatrixBase | sp.BlockMatrix):
-            grid = formula.tolist() if isinstance(formula, sp.MatrixBase) else formula.blocks.tolist()
-            return np.block([[np.atleast_2d(self.value(block)) for block in row] for row in grid])
-        if not formula.is_Matrix:
-            if np.ndim(value := self._rows(formula)):
-                raise InputError(f"{formula} has a value in each row. Put it inside E(...).")
-            return float(value)
-        if formula in self.random:
-            raise InputError(f"{formula} has a value in each row. Put it inside E(...), in inner products.")
-        if formula.is_symbol:
-            return self.values[formula].reshape(self._length(formula.rows), -1)
-        if formula.is_Identity or formula.is_ZeroMatrix:
-            return np.eye(self._length(formula.rows), self._length(formula.cols)) * bool(formula.is_Identity)
-        if isinstance(formula, sp.MatPow):
-            return np.linalg.matrix_power(self.value(formula.base), int(formula.exp))
-        parts = [self.value(part) for part in formula.args]
-        if isinstance(formula, sp.Transpose):
-            return parts[0].T
-        return sum(parts) if isinstance(formula, sp.MatAdd) else reduce(np.dot, parts)
-
-    def _length(self, size: sp.Expr) -> int:
-        return (
-            int(size)
-            if size.is_number
-            else next(
-                value.shape[-1]
-                for symbol, value in self.values.items()
-                if symbol.is_Matrix and symbol.rows == size
-            )
-        )
-
-    def _rows(self, scalar: sp.Expr) -> Any:
-        """A scalar in each row, or once if it is constant."""
-        values = dict(self.values)
-
-        def constant(part: sp.Expr) -> sp.Expr:
-            if isinstance(part, Inner) and len(part.args) == 2 and not part.has(Expectation):
-                return part
-            if not isinstance(part, Expectation | Inner):
-                return part.func(*map(constant, part.args)) if part.has(Expectation, Inner) else part
-            symbol = sp.Dummy(real=True)
-            values[symbol] = np.squeeze(
-                self.value(sp.MatMul(*part.args) if isinstance(part, Inner) else part)
-            )
-            return symbol
-
-        scalar = constant(scalar)
-        return _compiled(scalar, list(values), self.random)(*values.values())
-
-    def _mean(self, integrand: sp.Expr) -> Any:
-        means = []
-        for word, scalar in terms(integrand).items():
-            weights = np.broadcast_to(self._rows(scalar), self.n) / self.n
-            left, right = np.ones((self.n, 1)), np.ones((self.n, 1))
-            for factor in word:
-                if factor.cols == 1:
-                    left = left * self.values[factor]
-                else:
-                    right = right * self.values[factor.T]
-            means.append((left * weights[:, None]).T @ right)
-        return sum(means) if integrand.is_Matrix else float(np.sum(means))

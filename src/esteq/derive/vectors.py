@@ -122,6 +122,12 @@ def size(value: sp.Expr) -> Size:
     return value.shape if value.is_Matrix else (sp.S.One, sp.S.One)
 
 
+def symbols_of(value: sp.Basic) -> set[sp.Expr]:
+    """The free symbols, without the lengths of vectors."""
+    lengths = {length for matrix in value.atoms(sp.MatrixExpr) for length in matrix.shape}
+    return value.free_symbols - lengths
+
+
 def transposed(value: sp.Expr) -> sp.Expr:
     if not value.is_Matrix:
         return value
