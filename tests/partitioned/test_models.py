@@ -45,6 +45,8 @@ def agree(ours, memory, *names):
         "center(x) * scale(log(u)) + I(x > 2) + C(g, Sum)",
         "bs(u, knots=[2], lower_bound=1, upper_bound=3) + offset(x)",
         "0 + x",
+        "I(1e9 * u)",
+        "0 + g + I(1e9 * u)",
     ],
 )
 def test_ols_with_a_formula(gappy, terms):

@@ -47,6 +47,7 @@ class Partitioned(System):
     witness: AtHome = field(default_factory=AtHome)  # of the last pass, by this system or a projection
 
     partitioned = True
+    runs_on_threads = False  # each partition's system decides that for itself
 
     @property
     def passes_are_dear(self) -> bool:  # type: ignore[override]
@@ -79,6 +80,9 @@ class Partitioned(System):
         require_one_sample(few, beta, few.arranged(beta)[0])
         if self.route.plan_at(beta).tape.doubtful:
             self.each(lambda local: require_faithful(local.route.psi, beta) if local.n > 2 * q else None)
+
+    def require_independent(self, beta: Array, units: Any) -> None:
+        """Rows that mix were refused when ψ was recorded."""
 
     @property
     def passes(self) -> int:

@@ -14,10 +14,11 @@ from esteq.engine.partitioned.census import Part
 from esteq.engine.partitioned.dataset import Dataset
 from esteq.errors import InputError
 from esteq.inputs.lazy import by_partition_refusal, is_lazy, is_lazy_frame
-from esteq.inputs.matrices import dense
+from esteq.inputs.matrices import across, dense
 from esteq.inputs.partitions import Partitions, Piece
 from esteq.models import effects
 from esteq.models.glm import GLMFit
+from esteq.models.least_squares import constant_column
 from esteq.models.ols import OLSFit, normal_loglik
 from esteq.models.partitioned.reading import Whole, narrowed
 from esteq.models.regression import Regression
@@ -174,58 +175,57 @@ class PartitionedOLS(PartitionedRegression):
     _data: tuple[Any, ...]
     _ridge: bool
 
+    sigma2, r2, r2_adj = OLSFit.sigma2, OLSFit.r2, OLSFit.r2_adj
+
+    def _nearest_constant(self) -> Array:
+        """The coefficients whose fitted values come closest to 1 in every row."""
+        identity = np.eye(self._sample.X.shape[1])
+        if (found := constant_column(self._sample.X)) is not None:
+            return identity[found[0]] / found[1]
+
+        def totals(fit: Any) -> Array:
+            X, counts = fit._sample.X, fit._sample.counts
+            counts = np.ones(X.shape[0]) if counts is None else counts
+            return across(X[counts > 0], counts[counts > 0])
+
+        first, second = self._viewer(self._sample)._solved(identity)
+        return first @ (second.T @ self._sum(totals))
+
     @cached_property
     def _squares(self) -> tuple[float, float, float, bool]:
-        """RSS, TSS, the sum of the weights' logarithms, and whether the regressors span a constant."""
-        X, (y, _) = self._sample.X, self._data
-        constant = np.linalg.lstsq(dense(X.T @ X), X.T @ np.ones(len(y)))[0]
-        middle = y.mean()  # about which sums of squares lose no digits
+        """RSS, the sum of the weights' logarithms, TSS, and whether the regressors span a constant."""
+        constant = self._nearest_constant()
+        middle = self._data[0].mean()  # about which sums of squares lose no digits
 
         def sums(fit: Any) -> Array:
-            (y, X), weights = fit._data, fit._sample.weights
+            (y, X), weights, total = fit._data, fit._sample.weights, fit._sample.total
             rows = np.ones(len(y)), y - middle, (y - middle) ** 2, abs(X @ constant - 1) > 1e-7
-            logs = (
-                0
-                if weights is None
-                else fit._sample.total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
-            )
-            return np.array([fit.rss, logs, *(fit._sample.total(values) for values in rows)])
+            logs = 0 if weights is None else total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
+            return np.array([fit.rss, logs, *map(total, rows)])
 
         rss, logs, mass, first, second, misses = self._sum(sums)
         shift = -middle if misses else first / mass
-        return rss, second - 2 * shift * first + mass * shift**2, logs, not misses
+        return rss, logs, second - 2 * shift * first + mass * shift**2, not misses
 
     @property
     def rss(self) -> float:
         return self._squares[0]
 
     @property
-    def df_resid(self) -> float:
-        return self.nobs - (self._leverage if self._ridge else len(self.params))
-
-    @cached_property
-    def _leverage(self) -> float:
-        def total(fit: Any) -> float:
-            first, second = fit._solved(fit._sample.X)
-            return fit._sample.total(np.einsum("ij,ij->i", first, dense(second)))
-
-        return self._sum(total)
-
-    @property
-    def sigma2(self) -> float:
-        return self.rss / self.df_resid
-
-    @property
-    def r2(self) -> float:
-        return 1 - self.rss / self._squares[1] if self._squares[1] else np.nan
-
-    @property
-    def r2_adj(self) -> float:
-        return 1 - (1 - self.r2) * (self.nobs - self._squares[3]) / self.df_resid
+    def _null(self) -> tuple[float, bool]:
+        return self._squares[2:]
 
     @property
     def loglik(self) -> float:
-        return super().loglik if self._ridge else normal_loglik(self.rss, self.nobs, self._squares[2])
+        return super().loglik if self._ridge else normal_loglik(self.rss, self.nobs, self._squares[1])
+
+    @cached_property
+    def df_resid(self) -> float:
+        def leverage(fit: Any) -> float:
+            first, second = fit._solved(fit._sample.X)
+            return fit._sample.total(np.einsum("ij,ij->i", first, dense(second)))
+
+        return self.nobs - (self._sum(leverage) if self._ridge else len(self.params))
 
 
 class PartitionedGLM(PartitionedRegression):
