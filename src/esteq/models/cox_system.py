@@ -14,6 +14,7 @@ from esteq.engine.returns import Arrangement
 from esteq.engine.route import Factors, Partial, Selection, Want
 from esteq.engine.system import System
 from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, InputError
+from esteq.models.ascent import ascend
 from esteq.models.direct import involved, orthonormal, positive, take
 from esteq.models.risk_sets import PartialLikelihood, RiskSets
 
@@ -80,34 +81,29 @@ class Cohort:
 
     def maximise(self) -> tuple[Array, PartialLikelihood, int]:
         """The estimates, the likelihood there and the number of steps, by Newton's method with halving."""
-        upper = self.basis[1]
-        gamma = np.zeros(len(upper))
+        upper, slack = self.basis[1], 1e-11 * self.sets.failures.sum()
         with np.errstate(all="ignore"):
-            point = self._at(gamma)
-            for iteration in range(100):
-                self._require_curved(point, iteration)
-                step = np.linalg.solve(point.information, point.score)
-                if abs(step).max() <= 1e-10 * (1 + abs(gamma).max()):
-                    return np.linalg.solve(upper, gamma), point, iteration
-                step *= min(1, (3 + abs(gamma).max()) / abs(step).max())
-                floor = point.loglik - 1e-12 * (abs(point.loglik) + self.sets.failures.sum())
-                for _ in range(40):
-                    if floor <= (point := self._at(gamma + step)).loglik < np.inf:
-                        break
-                    step /= 2
-                gamma = gamma + step
+            way = ascend(self._at, self._step, np.zeros(len(upper)), slack=slack)
+            for iteration, (point, step) in enumerate(way):
+                if abs(step).max() <= 1e-10 * (1 + abs(point.beta).max()):
+                    return np.linalg.solve(upper, point.beta), point, iteration
         raise self._diverging(step)
 
-    def _require_curved(self, point: PartialLikelihood, iteration: int) -> None:
+    def _step(self, point: PartialLikelihood) -> Array:
+        self._require_curved(point)
+        step = np.linalg.solve(point.information, point.score)
+        return step * min(1, (3 + abs(point.beta).max()) / abs(step).max())
+
+    def _require_curved(self, point: PartialLikelihood) -> None:
         """Refuse a direction in which the variance within risk sets is lost in rounding."""
         if not np.isfinite(point.information).all():
-            if iteration:
+            if point.beta.any():
                 raise self._diverging(point.beta)
             raise InputError("The offset spans too many orders of magnitude. It must be on the log scale.")
         values, vectors = np.linalg.eigh(point.information)
         if values[0] > 1e-12 * max(np.trace(point.second_moment), 1e-9 * self.sets.failures.sum()):
             return
-        if iteration:
+        if point.beta.any():
             raise self._diverging(vectors[:, 0])
         raise IdentificationError(
             f"The effect of {involved(vectors[:, 0], self.basis[1], self.names)} cannot be estimated: it is "
@@ -186,9 +182,6 @@ class CoxRoute:
 
     def labels(self) -> dict[int, str]:
         return dict(enumerate(self.cohort.names))
-
-    def with_constants_changed(self, beta: Array) -> None:
-        return None
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> None:
         return None

@@ -19,6 +19,15 @@ def regress(y: Array, X: Any, weights: Array | None = None) -> Array:
     return root @ (root.T @ across(X, y if weights is None else (y.T * weights).T))
 
 
+def stable_inverse_root(squares: Array) -> Array | None:
+    """`inverse_root` of XᵀWX, unless X is so nearly collinear that squaring it has lost five digits."""
+    try:
+        root = inverse_root(squares)
+    except np.linalg.LinAlgError:
+        return None
+    return root if (np.diag(squares) * (root**2).sum(axis=1)).max() < 1e5 else None
+
+
 def constant_column(X: Any) -> tuple[int, float] | None:
     """The place and value of the first column that is constant and not zero."""
     top = dense(X[:8])
@@ -49,12 +58,8 @@ def conditioned(sample: Sample, role: str = "X") -> Conditioned:
     design, counts = sample.designs[role], sample.counts
     kept = None if counts is None or counts.all() else np.flatnonzero(counts)
     X, counts = (design.X, counts) if kept is None or counts is None else (design.X[kept], counts[kept])
-    squares, back = gram(X, counts), np.eye(X.shape[1])
-    try:
-        inflation = (np.diag(squares) * (inverse_root(squares) ** 2).sum(axis=1)).max()
-    except np.linalg.LinAlgError:
-        inflation = np.inf
-    if not inflation < 1e5 or X.shape[0] <= X.shape[1]:
+    back = np.eye(X.shape[1])
+    if stable_inverse_root(gram(X, counts)) is None or X.shape[0] <= X.shape[1]:
         from esteq.equations.linear import ols
 
         sample.pose(ols, (sample.y, design.X), np.zeros(len(back)), design.names).solve()  # names any fault

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,15 +14,19 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.optimise import beside, maximise, score
-from esteq.api.problem import Bounds, Fixed, pose
+from esteq.api.problem import Bounds, Fixed, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
+from esteq.engine.arguments import plain
 from esteq.engine.delta import linearise
-from esteq.engine.psi import plain
-from esteq.engine.system import System
-from esteq.errors import InputError
+from esteq.engine.gradient import Gradient, Values
+from esteq.engine.system import Block, System
+from esteq.errors import EsteqError, InputError
 from esteq.inputs.arrays import as_data, as_numbers, read_only
+from esteq.inputs.matrices import scale_rows
+from esteq.models.gauss_newton import warm_start
+from esteq.models.least_squares import stable_inverse_root
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.solve.root import Root
@@ -30,27 +36,40 @@ def _loglik(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
     return -0.5 * (y - curve(x, beta)) ** 2
 
 
-def _slopes(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
-    return score(lambda x, beta: curve(x, beta) + np.zeros_like(y))(x, beta)
+def _mean(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
+    return curve(x, beta) + np.zeros_like(y)
 
 
-def _gauss_newton(curve: Callable[..., Any], system: System, beta: Array) -> System:
+def _slopes(curve: Callable[..., Any], system: System, beta: Array) -> System:
     """A system whose rows are √w J, so that its meat is JᵀWJ."""
-    rows: Any = beside(system, partial(_slopes, curve), beta, len(beta))
+    rows: Any = beside(system, score(partial(_mean, curve)), beta, len(beta))
     if rows.weights is not None:
         rows = replace(rows, power=0.5) if rows.partitioned else replace(rows, weights=np.sqrt(rows.weights))
     return rows.projected(None if system.right is None else system.right.T, None)
 
 
+def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) -> tuple[Root, float]:
+    """The root and −RSS/2: from Gauss and Newton's start if that serves, and otherwise from the user's."""
+    system, start = problem.system, problem.start
+    slopes = cache(partial(_slopes, curve, system, start))
+    if not (problem.bounds or problem.max_iter or system.partitioned or system.route.linear):
+        with suppress(EsteqError):
+            if (near := warm_start(system, beside(system, loglik, start, 1), slopes(), start)) is not None:
+                return maximise(replace(problem, start=near, max_iter=10), loglik, 1, slopes)
+    return maximise(problem, loglik, 1, slopes)
+
+
 def _classical(curve: Callable[..., Any], sigma2: float, root: Root) -> Array:
-    """σ̂²(JᵀWJ)⁻¹, from the triangular factor of J."""
+    """σ̂²(JᵀWJ)⁻¹; from the triangular factor of J, if its square would lose too many digits."""
 
-    def triangle(block: Any) -> list[Any]:
-        return [np.linalg.qr(block.scores * (1 if block.freq is None else np.sqrt(block.freq)[:, None]), "r")]
+    def triangle(block: Block) -> list[Array]:
+        return [np.linalg.qr(scale_rows(block.scores, None if block.freq is None else block.freq**0.5), "r")]
 
-    parts = _gauss_newton(curve, root.system, root.params).reduce(root.params, triangle)
-    inverse = np.linalg.inv(np.linalg.qr(np.concatenate(parts), "r"))
-    return sigma2 * inverse @ inverse.T
+    rows = _slopes(curve, root.system, root.params)
+    half = stable_inverse_root(rows.sums(root.params, meat=True).meat)
+    if half is None:
+        half = np.linalg.inv(np.linalg.qr(np.concatenate(rows.reduce(root.params, triangle)), "r"))
+    return sigma2 * half @ half.T
 
 
 class CurveFit(Fit):
@@ -84,10 +103,8 @@ class CurveFit(Fit):
 
     def _lazy(self, f: Callable[[Any, Any], Any]) -> Any:
         """A function of the outcome and the curve in each row, as a Dask array."""
-        curve = self._curve
-        rows: Any = beside(
-            self._root.system, lambda y, x, t: f(y, curve(x, t) + np.zeros_like(y)), self.params, 1
-        )
+        mean = partial(_mean, self._curve)
+        rows: Any = beside(self._root.system, lambda y, x, t: f(y, mean(y, x, t)), self.params, 1)
         return rows.values(self.params)[:, 0]
 
     @cached_property
@@ -136,18 +153,31 @@ def nls(
     >>> result.params.round(2)
     array([10.  ,  2.01])
     """
+    _require_curve(f)
+    choose(
+        None if isinstance(cov, str) and cov == "model" else cov, cluster
+    )  # refuse bad options before the fit
+    psi = Gradient(partial(_loglik, f))
+    problem = pose(
+        psi, (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
+        freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
+    )  # fmt: skip
+    root, level = _least_squares(problem, f, psi.values)
+    return CurveFit(root, problem.layout, f, -2 * level, cov, cluster)
+
+
+def _require_curve(f: Any) -> None:
     if not callable(f):
         raise InputError(
             "nls takes the curve first, as in nls(f, y, x, init=...), where f(x, beta) is the mean."
         )
-    choose(
-        None if isinstance(cov, str) and cov == "model" else cov, cluster
-    )  # refuse bad options before the fit
-    loglik = partial(_loglik, f)
-    problem = pose(
-        score(loglik), (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
-        freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
-    )  # fmt: skip
-    slopes = cache(partial(_gauss_newton, f, problem.system, problem.start))
-    root, level = maximise(problem, loglik, 1, slopes)
-    return CurveFit(root, problem.layout, f, -2 * level, cov, cluster)
+    try:
+        arguments = inspect.signature(f).parameters.values()
+    except (TypeError, ValueError):  # a compiled function may not tell
+        return
+    needed = [a.name for a in arguments if a.kind <= a.POSITIONAL_OR_KEYWORD and a.default is a.empty]
+    if len(needed) > 2:
+        raise InputError(
+            "The curve takes its parameters one by one, as for SciPy's curve_fit, but nls passes them "
+            "together, as f(x, beta). Pass lambda x, beta: f(x, *beta), and note that y comes before x."
+        )

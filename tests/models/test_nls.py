@@ -1,0 +1,51 @@
+"""Nonlinear least squares against SciPy's curve_fit, at the sizes where it starts from a sample."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import curve_fit
+
+import esteq
+
+
+def emax(x, floor, rise, half):
+    return floor + rise * x / (half + x)
+
+
+def curve(x, beta):
+    return emax(x, *beta)
+
+
+def _data(n):
+    rng = np.random.default_rng(n)
+    x = np.sort(np.exp(rng.normal(size=n)))
+    return emax(x, 1, 3, 1) + rng.normal(size=n) / 2, x, rng.uniform(0.5, 2, n)
+
+
+@pytest.mark.parametrize("n", [300, 20_000])
+def test_a_weighted_fit_matches_curve_fit(n):
+    y, x, w = _data(n)
+    params, cov = curve_fit(emax, x, y, [0, 1, 2], sigma=w**-0.5, xtol=1e-14, ftol=1e-14)
+    fit = esteq.nls(curve, y, x, init=[0, 1, 2], weights=w, cov="model")
+    assert_allclose(fit.params, params, rtol=1e-6)
+    assert_allclose(fit.cov, cov, rtol=1e-5)
+
+
+def test_a_fixed_parameter_stays_fixed():
+    y, x, _ = _data(20_000)
+    fit = esteq.nls(curve, y, x, init=[1, 1, 2], fixed=[0])
+    params, _ = curve_fit(lambda x, *free: emax(x, 1, *free), x, y, [1, 2], xtol=1e-14, ftol=1e-14)
+    assert_allclose(fit.params, [1, *params], rtol=1e-6)
+
+
+def test_a_parameter_that_the_sample_misses_costs_time_only():
+    y, x, _ = _data(20_000)
+    rare = np.isin(np.arange(len(y)), [7001, 7002, 7003])
+    fit = esteq.nls(lambda X, b: curve(X[:, 0], b[:3]) + b[3] * X[:, 1], y, np.c_[x, rare], init=[0, 1, 2, 0])
+    assert_allclose(fit.residuals[rare].sum(), 0, atol=1e-8)
+
+
+def test_a_curve_in_the_style_of_curve_fit_is_told_the_remedy():
+    y, x, _ = _data(300)
+    with pytest.raises(esteq.InputError, match=r"lambda x, beta: f\(x, \*beta\)"):
+        esteq.nls(emax, y, x, init=[0, 1, 2])
