@@ -39,9 +39,9 @@ def ascend(
     point = at(start)
     for _ in range(100):
         yield point, (step := step_from(point))
-        trials = (at(point.beta + step / 2**halvings) for halvings in range(40))
-        for trial in trials:
-            if point.loglik - slack <= trial.loglik < np.inf:
+        for halvings in range(40):
+            trial = at(point.beta + step / 2**halvings)
+            if np.isfinite(trial.loglik) and trial.loglik >= point.loglik - slack:
                 break
         else:
             return

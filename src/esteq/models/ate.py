@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.options import one_of
-from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, listing
+from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
 from esteq.inputs.arrays import read_only
-from esteq.models.base import ModelFit
+from esteq.models.arguments import model_entry, read
+from esteq.models.ate_fit import Arms, AteFit
 from esteq.models.direct import dense_design, positive, take
-from esteq.models.glm import starting_values
+from esteq.models.glm_start import starting_values
 from esteq.models.least_squares import constant_column
-from esteq.models.sample import Design, Sample, model_entry, read
+from esteq.models.sample import Design, Sample
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -34,13 +35,6 @@ _OVERLAP = (
 _CONTRASTS = {"difference": "difference", "ratio": "log_ratio"}  # and the name of each one's parameter
 
 
-class Arms(NamedTuple):
-    """One value for each arm."""
-
-    treated: Any
-    control: Any
-
-
 def _psi(*arguments: Any, means: Callable[..., Mapping[str, Array]]) -> dict[str, Array]:
     """The equation of the contrast, then those of the two means and their nuisance models."""
     theta = arguments[-1]
@@ -49,69 +43,6 @@ def _psi(*arguments: Any, means: Callable[..., Mapping[str, Array]]) -> dict[str
     else:
         contrast = {"log_ratio": theta["treated"] - np.exp(theta["log_ratio"]) * theta["control"]}
     return {**contrast, **means(*arguments)}
-
-
-class AteFit(ModelFit):
-    """The contrast, the mean outcomes "treated" and "control", then the nuisance models' coefficients."""
-
-    def __init__(self, *args: Any, treatment: Array, clip: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._treatment, self._clip = treatment, clip
-
-    @property
-    def effect(self) -> float:
-        """The difference, or the ratio, of the two means."""
-        return float(np.exp(self.params[0]) if self.names[0] == "log_ratio" else self.params[0])
-
-    @cached_property
-    def propensity(self) -> Array:
-        """Each row's probability of treatment, before any clipping. The g-formula fits it only on request."""
-        from scipy.special import expit
-
-        from esteq import equations
-
-        design, theta = self._sample.designs["propensity"], self._layout.unpack(self.params)
-        alpha = theta.get("propensity")
-        if alpha is None:
-            logistic, start = partial(equations.glm, family="binomial"), np.zeros(len(design.names))
-            alpha = (
-                self._sample.pose(logistic, (self._treatment, design.X), start, design.names).solve().params
-            )
-        return read_only(expit(design.X @ alpha))
-
-    def _by_arm(self, summary: Callable[[Array, Array, Array], Any]) -> Arms:
-        """`summary(propensity, weight, freq)` of the rows that count in each arm."""
-        from esteq.equations.causal import inverse_weights
-
-        a, ones = self._treatment, np.ones(len(self._treatment))
-        weights, freq = (ones if column is None else column for column in (self.weights, self.freq))
-        weights = weights * np.add(*inverse_weights(a, self.propensity, self._clip))
-        arms = ((a == arm) & (weights * freq > 0) for arm in (1, 0))
-        return Arms(*(summary(self.propensity[rows], weights[rows], freq[rows]) for rows in arms))
-
-    @property
-    def overlap(self) -> Arms:
-        """The least and the greatest propensity in each arm."""
-        return self._by_arm(lambda pi, w, freq: (float(pi.min()), float(pi.max())))
-
-    @property
-    def effective_size(self) -> Arms:
-        """Kish's (Σw)²/Σw² in each arm, where w is the inverse probability weight times `weights`."""
-        return self._by_arm(lambda pi, w, freq: float((freq @ w) ** 2 / (freq @ w**2)))
-
-    def _details(self) -> list[tuple[str, str]]:
-        lines = [*super()._details()]
-        if self.names[0] == "log_ratio":
-            lines.append(("Ratio", f"{self.effect:.4g}, the exponential of log_ratio"))
-        try:
-            ranges, sizes = self.overlap, self.effective_size
-        except EsteqError as error:
-            return [*lines, ("Overlap", f"in doubt, as the propensity cannot be fitted. {error}")]
-        counts = self._by_arm(lambda pi, w, freq: round(freq.sum()))
-        for arm, (low, high), size, count in zip(Arms._fields, ranges, sizes, counts, strict=True):
-            text = f"{count:,}, effective size {size:,.1f}; propensity from {low:.3g} to {high:.3g}"
-            lines.append((arm.capitalize(), text))
-        return [*lines, *([("Clipping", f"propensities are held within {self._clip}")] if self._clip else [])]
 
 
 @model_entry
@@ -182,8 +113,7 @@ def ate(
             sample, designs={role: _with_intercept(d, sample) for role, d in sample.designs.items()}
         )
     a, levels = _arms(sample, treated)
-    counts = np.ones(len(a)) if sample.counts is None else sample.counts
-    y, W = sample.y, sample.designs["propensity"]
+    y, W, counts = sample.y, sample.designs["propensity"], sample.mass
 
     middle = np.average(y[counts > 0], weights=counts[counts > 0]) or 1.0
     init: dict[str, Any] = {_CONTRASTS[contrast]: 0.0, "treated": middle, "control": middle}

@@ -15,10 +15,11 @@ from esteq.engine.returns import Arrangement
 from esteq.errors import InputError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.params import flatten
+from esteq.models.arguments import model_entry, read
 from esteq.models.base import ModelFit
 from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
 from esteq.models.direct import dense_design, group_codes
-from esteq.models.sample import Sample, model_entry, read
+from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
 _TIES = ("efron", "breslow")
@@ -160,9 +161,5 @@ def _cohort(sample: Sample, efron: bool) -> Cohort:
     sample.require((event == 0) | (event == 1), event, "event", "must be 0 or 1", remedy)
     if entry is not None:
         sample.require(entry < time, entry, "entry", "must come before the row's time")
-    ones, strata = np.ones(len(time)), group_codes(sample, "strata")
-    offset = 0.0 if sample.offset is None else sample.offset
-    weights, freq = (ones if column is None else column for column in (sample.weights, sample.freq))
-    return Cohort(
-        time, event, dense_design(sample.X), entry, strata, offset, weights, freq, efron, sample.names
-    )
+    X, strata = dense_design(sample.X), group_codes(sample, "strata")
+    return Cohort(time, event, X, entry, strata, sample.shift, *sample.weights_and_freq, efron, sample.names)

@@ -9,7 +9,7 @@ from esteq.api.keywords import entry_point
 from esteq.engine.limits import require_memory
 from esteq.errors import InputError
 from esteq.inputs.matrices import dense
-from esteq.models.sample import read
+from esteq.models.arguments import read
 
 
 @entry_point

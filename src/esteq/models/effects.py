@@ -14,7 +14,8 @@ from esteq.inputs.arrays import as_numbers, is_sparse
 from esteq.inputs.labelled import position
 from esteq.inputs.matrices import dense
 from esteq.inputs.rows import Rows, pandas_index
-from esteq.models.sample import Sample, as_matrix
+from esteq.models.arguments import as_matrix
+from esteq.models.sample import Sample
 
 Setting = tuple[Any, Any]  # a design matrix and its offset
 STEP = 1e-5  # of a central difference, in standard deviations

@@ -53,7 +53,7 @@ def _close_in(scores: System, slopes: System, beta: Array, curvature: Array, var
     for _ in range(10):
         total = scores.total(beta)
         step = np.linalg.solve(curvature, total)
-        if not (length := step @ total / variance) < last:
+        if not (length := float(step @ total / variance)) < last:
             return None
         beta = beta + scores.directions @ step
         if last < np.inf and length**2 / last < 1e-15:  # as the next would be

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,13 +17,14 @@ from esteq.cov.columns import are_names, several
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.engine.system import System
-from esteq.errors import ConvergenceError, CovarianceError, InputError
+from esteq.errors import CovarianceError, InputError
 from esteq.inputs.arrays import as_numbers
-from esteq.models.direct import dense_design, group_codes, orthonormal, positive, take
-from esteq.models.glm import starting_values
+from esteq.models.arguments import model_entry, read
+from esteq.models.direct import dense_design, group_codes, take
+from esteq.models.gee_panel import Panel, Solution, splits
+from esteq.models.glm_start import starting_values
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, model_entry, read
-from esteq.models.working_correlation import Autoregressive, Exchangeable, Independent
+from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -39,13 +40,6 @@ def _psi(
     return D * (y - mean(X @ beta + offset))[:, None]
 
 
-def _splits(units: Array, clusters: Array) -> Array:
-    """Which rows differ in `units` from another row of their cluster."""
-    last = np.empty(clusters.max() + 1, units.dtype)
-    last[clusters] = units
-    return units != last[clusters]
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Clustered(System):
     """A system whose rows are known to be dependent within clusters."""
@@ -54,7 +48,7 @@ class _Clustered(System):
 
     def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
         codes = units()
-        if codes is None or _splits(*take(self.kept, codes, self.clusters)).any():
+        if codes is None or splits(*take(self.kept, codes, self.clusters)).any():
             raise CovarianceError(
                 "The rows of a GEE are dependent within its clusters, which this covariance would treat as "
                 "independent. Use 'model', 'CR0' to 'CR3', or a covariance that is given these clusters or "
@@ -83,113 +77,6 @@ _WHOLE_CLUSTERS = (
 )
 
 
-class _Solution(NamedTuple):
-    beta: Array
-    instruments: Array
-    alpha: float
-    scale: float
-    working: Independent
-
-
-@dataclass(frozen=True, eq=False)
-class _Panel:
-    """Clustered data, and the model to fit to them."""
-
-    sample: Sample
-    X: Array
-    offset: Array
-    clusters: Array
-    time: Array | None
-    family: Family
-    correlation: str
-    alpha: float | None
-
-    def _working(self, kept: Array | None, weights: Array, freq: Array) -> Independent:
-        if self.correlation == "independence":
-            return Independent()
-        clusters, time = take(kept, self.clusters, self.time)
-
-        def refuse(rows: Array, fault: str) -> None:
-            if len(rows):
-                row = self.sample.rows.label(int(rows[0] if kept is None else kept[rows[0]]))
-                raise InputError(f"With correlation={self.correlation!r}, {fault.format(row)}")
-
-        refuse(
-            np.flatnonzero(_splits(weights, clusters)),
-            "weights must be constant within a cluster, but that of {} differs from its cluster's. Weights "
-            "that vary would bias the estimates; use correlation='independence' for them.",
-        )
-        if self.correlation == "exchangeable":
-            return Exchangeable(clusters, freq)
-        working = Autoregressive(clusters, time)
-        refuse(
-            np.append(working.repeated, np.flatnonzero(freq > 1)),
-            "a cluster has one row at each time, but the time of {} is repeated, in the data or by freq.",
-        )
-        return working
-
-    def solve(self, start: Array, multipliers: Array | float = 1.0) -> _Solution:
-        """Alternate a step of Fisher's scoring with the moment estimates of the scale and of α."""
-        ones, link = np.ones(len(self.X)), self.family.link
-        weights, freq = (ones if c is None else c for c in (self.sample.weights, self.sample.freq))
-        kept = positive(weights * freq * multipliers)
-        y, X, offset, weights, freq = take(
-            kept, self.sample.y, self.X, self.offset, weights * multipliers, freq
-        )
-        working, mass = self._working(kept, weights, freq), weights * freq
-        if self.alpha is not None and not working.lowest < self.alpha < 1:
-            raise InputError(f"With these clusters, alpha must lie between {working.lowest:.3g} and 1.")
-        Z, upper = orthonormal(
-            X, self.sample.names, "is a combination of the columns before it. Leave it out."
-        )
-        gamma, step, pace, last = upper @ start, np.zeros(len(start)), 1.0, np.zeros(len(start))
-        for _ in range(500):
-            eta = Z @ gamma + offset
-            mu = link.inverse(eta)
-            root_precision = np.sqrt(self.family.precision(mu)) * ones[: len(y)]
-            residuals, slope = (y - mu) * root_precision, link.derivative(eta) * root_precision
-            if not np.isfinite(scale := float(mass @ residuals**2 / mass.sum())):
-                step /= 2  # a mean is out of range
-                gamma = gamma - step
-                continue
-            wanted = (
-                working.estimate(residuals / np.sqrt(scale or 1), weights)
-                if self.alpha is None
-                else self.alpha
-            )
-            alpha = wanted if working.lowest < wanted < 1 else 0.99 * (1 if wanted > 0 else working.lowest)
-            gradient = Z * slope[:, None]
-            solved = working.solve(alpha, gradient)
-            score, bread = (mass * residuals) @ solved, (solved * mass[:, None]).T @ gradient
-            try:
-                step = np.linalg.solve(bread, score)
-            except np.linalg.LinAlgError:
-                break
-            if abs(step @ score) <= 1e-20 * scale * mass.mean() + 1e-27 * (gamma @ bread @ gamma):
-                if alpha != wanted:
-                    raise ConvergenceError(
-                        f"The working correlation is estimated as {wanted:.3g}, which is not possible for "
-                        "these clusters. Fix it with alpha=, or use correlation='independence'."
-                    )
-                instruments = np.zeros(self.X.shape)
-                instruments[slice(None) if kept is None else kept] = (
-                    solved * root_precision[:, None]
-                ) @ upper
-                return _Solution(np.linalg.solve(upper, gamma), instruments, alpha, scale, working)
-            pace = pace / 2 if last @ score < -0.7 * abs(last @ bread @ last) else pace  # it is oscillating
-            last, step = step, pace * step
-            gamma = gamma + step
-        raise ConvergenceError(
-            "The estimates and the working correlation did not settle. Fix it with alpha=, or use "
-            "correlation='independence'.",
-            [np.linalg.solve(upper, gamma)],
-        )
-
-    def refit(self, start: Array, multipliers: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return self.solve(start, multipliers).beta
-
-
 class GeeFit(Regression):
     """A marginal regression for clustered rows.
 
@@ -201,7 +88,7 @@ class GeeFit(Regression):
         The mean squared Pearson residual.
     """
 
-    def __init__(self, *args: Any, solution: _Solution, **options: Any) -> None:
+    def __init__(self, *args: Any, solution: Solution, **options: Any) -> None:
         super().__init__(*args, **options)
         self.alpha, self.scale = solution.alpha, solution.scale
         self._working = solution.working.describe(solution.alpha)
@@ -296,7 +183,7 @@ def gee(
     y, X, clusters = sample.y, dense_design(sample.X), group_codes(sample, "cluster")
     assert clusters is not None
     offset = np.zeros(len(y)) if sample.offset is None else sample.offset
-    panel = _Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)
+    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)
 
     def independent(y: Array, X: Array, offset: Array, beta: Array) -> Array:
         return X * kind.score(y, X @ beta + offset)[:, None]

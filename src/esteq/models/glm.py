@@ -13,11 +13,12 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.model import Information, dispersed
 from esteq.cov.scores import require_unchanged
-from esteq.errors import ConvergenceError, IdentificationError, InputError
+from esteq.errors import ConvergenceError, InputError
 from esteq.inputs.matrices import times
-from esteq.models.least_squares import conditioned, constant_column, regress
+from esteq.models.arguments import model_entry, read
+from esteq.models.glm_start import starting_theta, starting_values
 from esteq.models.regression import Regression, by_partition
-from esteq.models.sample import Sample, model_entry, read
+from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -75,13 +76,9 @@ def _pearson(root: Root, sample: Sample, family: Family) -> float:
     require_unchanged(root)
     width = sample.X.shape[1]
     with np.errstate(all="ignore"):
-        mu = family.link.inverse(times(sample.X, root.params[:width]) + _or_zero(sample.offset))
+        mu = family.link.inverse(times(sample.X, root.params[:width]) + sample.shift)
         squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
     return sample.total(squares) / (root.nobs - width)
-
-
-def _or_zero(offset: Array | None) -> Any:
-    return 0.0 if offset is None else offset
 
 
 def _with_outcome(sample: Sample, y: Array, **changes: Any) -> Sample:
@@ -134,95 +131,6 @@ def _arguments(family: Family, sample: Sample) -> tuple[Sample, tuple[Any, ...]]
     sample, trials = _checked(sample, family)
     sample = sample if trials is None else replace(sample, columns={**sample.columns, "trials": trials})
     return sample, (sample.y, sample.X, *_extras(sample).values())
-
-
-def starting_values(sample: Sample, family: Family) -> Array:
-    """Coefficients from which Newton's method finds the maximum of the quasi-likelihood."""
-    counts = sample.counts
-    rows = slice(None) if counts is None else counts > 0
-    y, counts = sample.y[rows], None if counts is None else counts[rows]
-    mean = np.average(y, weights=counts)
-    if not family.power and mean <= 0 < y.max():  # a positive curve can still fit the positive outcomes
-        mean = y[y > 0].mean()
-    with np.errstate(all="ignore"):
-        level = family.link.link(mean) + 0 * family.precision(mean)
-    if not np.isfinite(level):
-        raise IdentificationError(
-            f"The outcome {sample.outcome!r} has the mean {mean:g}, which a {family.name} model with the "
-            f"{family.link.name} link cannot reach, so there are no finite estimates. Check the outcome."
-        )
-    if not (family.is_concave and (constant := constant_column(sample.X))):
-        return _scoring(sample, family, level)
-    if sample.offset is not None:
-        offset = sample.offset[rows]
-        if family.link.name == "log":
-            level -= offset.max() + np.log(np.average(np.exp(offset - offset.max()), weights=counts))
-        else:
-            level -= np.average(offset, weights=counts)
-    start = np.zeros(sample.X.shape[1])
-    start[constant[0]] = level / constant[1]
-    return start
-
-
-def _scoring(sample: Sample, family: Family, level: float) -> Array:
-    """Fisher scoring from a constant predictor, with steps that lower the deviance and stay in range."""
-    rows = conditioned(sample)
-    X, y, offset = rows.X, rows.take(sample.y), _or_zero(rows.take(sample.offset))
-    counts, link = np.ones(len(y)) if rows.counts is None else rows.counts, family.link
-
-    def deviance(beta: Array) -> float:
-        mu = link.inverse(times(X, beta) + offset)
-        total = counts @ (family.deviance(y, mu) + 0 * family.precision(mu))
-        return total if np.isfinite(total) else np.inf
-
-    with np.errstate(all="ignore"):
-        shifts = (offset, np.max(offset), np.min(offset))
-        beta = min((regress(np.full(len(y), level) - shift, X, counts) for shift in shifts), key=deviance)
-        least = deviance(beta)
-        for _ in range(50):
-            eta = times(X, beta) + offset
-            weights = link.derivative(eta) ** 2 * family.precision(link.inverse(eta))
-            try:
-                step = regress(family.score(y, eta) / weights, X, counts * weights)
-            except np.linalg.LinAlgError:
-                break
-            trials = ((deviance(point), point) for point in (beta + step / 2**i for i in range(30)))
-            lower, beta = next((trial for trial in trials if trial[0] < least), (least, beta))
-            if not lower < least * (1 - 1e-6):
-                break
-            least = lower
-    return rows.back @ beta
-
-
-def _theta(sample: Sample, mu: Array) -> float:
-    """The θ that maximises the negative binomial likelihood at these means."""
-    from scipy.optimize import brentq
-    from scipy.special import digamma
-
-    counts = np.ones(len(mu)) if sample.counts is None else sample.counts
-    y, mu, counts = (column[counts > 0] for column in (sample.y, mu, counts))
-    values, places = np.unique(y, return_inverse=True)
-    totals = np.bincount(places, counts)
-
-    def score(log_theta: float) -> float:
-        theta = np.exp(log_theta)
-        rest = counts @ ((mu - y) / (mu + theta) - np.log1p(mu / theta))
-        return theta * (totals @ (digamma(values + theta) - digamma(theta)) + rest)
-
-    excess = counts @ ((y - mu) ** 2 - y)
-    low = high = float(np.log(counts @ mu**2 / excess)) if excess > 0 else np.inf
-    while high < np.log(1e6 * mu.mean()) and score(high) > 0:
-        low, high = high, high + 1
-    if not high < np.log(1e6 * mu.mean()):
-        if sample.whole is not None:  # all the rows may show what these few do not
-            return float(np.sqrt(len(mu)) * mu.mean())
-        raise IdentificationError(
-            f"{sample.outcome!r} varies no more than Poisson counts would, so the estimate of theta is "
-            "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."
-        )
-    while score(low) <= 0:
-        low, high = low - 1, low
-    return float(np.exp(brentq(score, low, high, xtol=0.01)))
 
 
 def _binding(equation: Callable[..., Any], roles: Sequence[str]) -> Callable[..., Any]:
@@ -317,9 +225,9 @@ def glm(
             error.history,
         ) from None
     if joint:
-        mu = kind.link.inverse(times(sample.X, root.params) + _or_zero(sample.offset))
+        mu = kind.link.inverse(times(sample.X, root.params) + sample.shift)
         psi = _binding(partial(linear.negative_binomial, link=link), list(columns))
-        start = np.append(root.params, _theta(sample, mu))
+        start = np.append(root.params, starting_theta(sample, mu))
         problem = sample.pose_all(psi, data, arguments, start, sample.names_with("theta"))
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))

@@ -16,9 +16,10 @@ from esteq.cov.scores import require_unchanged
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
 from esteq.inputs.arrays import is_sparse
 from esteq.inputs.matrices import dense
+from esteq.models.arguments import model_entry, read
 from esteq.models.least_squares import conditioned, regress
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, model_entry, read
+from esteq.models.sample import Sample
 from esteq.results.fit import Fit
 from esteq.results.test import Test
 

@@ -62,7 +62,7 @@ def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) 
 def _classical(curve: Callable[..., Any], sigma2: float, root: Root) -> Array:
     """σ̂²(JᵀWJ)⁻¹; from the triangular factor of J, if its square would lose too many digits."""
 
-    def triangle(block: Block) -> list[Array]:
+    def triangle(block: Block) -> list[Any]:
         return [np.linalg.qr(scale_rows(block.scores, None if block.freq is None else block.freq**0.5), "r")]
 
     rows = _slopes(curve, root.system, root.params)

@@ -16,10 +16,11 @@ from esteq.cov.model import ModelBased
 from esteq.engine.system import Block, System
 from esteq.errors import InputError
 from esteq.inputs.matrices import gram
+from esteq.models.arguments import model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample, model_entry, read
+from esteq.models.sample import Sample
 from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump
 from esteq.solve.root import Root

@@ -14,9 +14,10 @@ from esteq.cov.options import one_of, positive
 from esteq.errors import ConvergenceError, IdentificationError
 from esteq.inputs.arrays import read_only
 from esteq.inputs.matrices import gram, inverse_root
+from esteq.models.arguments import model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned, regress
 from esteq.models.regression import Regression, by_partition
-from esteq.models.sample import Sample, model_entry, read
+from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
 NORMAL_MAD = 0.6745  # to the four digits that R's rlm uses

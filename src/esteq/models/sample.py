@@ -1,26 +1,21 @@
-"""From a model's arguments, `(y, X)` or `(formula, frame)`, to aligned arrays."""
+"""The aligned arrays that a model is fitted to."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from numbers import Real
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from esteq._keywords import P, R
 from esteq._types import Array
-from esteq.api.keywords import entry_point
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
-from esteq.cov.choose import choose
-from esteq.errors import InputError, listing
-from esteq.inputs.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
-from esteq.inputs.lazy import by_partition_refusal, holds_lazy
+from esteq.errors import InputError
+from esteq.inputs.arrays import as_numbers
 from esteq.inputs.matrices import dense
-from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
+from esteq.inputs.rows import Rows
 
 if TYPE_CHECKING:
     from esteq.models.partitioned.reading import Whole
@@ -89,12 +84,28 @@ class Sample:
     def outcome(self) -> str:
         return self.designs["X"].outcome
 
-    @property
+    @cached_property
     def counts(self) -> Array | None:
         """How much each row counts: `weights` times `freq`."""
         if self.weights is None or self.freq is None:
             return self.freq if self.weights is None else self.weights
         return self.weights * self.freq
+
+    @property
+    def mass(self) -> Array:
+        """`counts`, with ones in place of None."""
+        return np.ones(self.rows.n) if self.counts is None else self.counts
+
+    @property
+    def weights_and_freq(self) -> tuple[Array, Array]:
+        """Both columns, with ones in place of None."""
+        ones = np.ones(self.rows.n)
+        return ones if self.weights is None else self.weights, ones if self.freq is None else self.freq
+
+    @property
+    def shift(self) -> Array | float:
+        """The offset, or zero."""
+        return 0.0 if self.offset is None else self.offset
 
     def total(self, values: Array, *, weighted: bool = True) -> float:
         """The sum over the rows that count, each `freq` times. The others may be NaN."""
@@ -130,7 +141,7 @@ class Sample:
             for place in np.flatnonzero(~np.isfinite(design.X.sum(axis=0))):
                 column = dense(design.X[:, [place]])[:, 0]
                 name = design.labels[place] if design.labels else f"{key}[:, {place}]"
-                self.require(np.isfinite(column), column, name, "must be finite", _USE_A_FORMULA)
+                self.require(np.isfinite(column), column, name, "must be finite", USE_A_FORMULA)
 
     def pose(
         self,
@@ -165,172 +176,4 @@ class Sample:
 # Takes a sample to the same with the weights that ψ has, and ψ's data.
 Arguments = Callable[[Sample], tuple[Sample, tuple[Any, ...]]]
 
-_USE_A_FORMULA = "Drop or impute such rows first; a formula drops those with missing values."
-
-
-def model_entry(function: Callable[P, R]) -> Callable[P, R]:
-    """An entry point whose `y` and `X` also answer to `formula=`, and to `data=` or `frame=`."""
-    checked = entry_point(function)
-
-    @functools.wraps(function)
-    def renamed(*args: P.args, **keywords: P.kwargs) -> R:
-        for alias, name in ("formula", "y"), ("data", "X"), ("frame", "X"):
-            if alias in keywords and name not in keywords:
-                keywords[name] = keywords.pop(alias)
-        return checked(*args, **keywords)
-
-    return renamed
-
-
-def read(
-    y: Any,
-    X: Any,
-    *,
-    weights: Any = None,
-    freq: Any = None,
-    cluster: Any = None,
-    cov: Any = None,
-    offset: Any = None,
-    columns: Mapping[str, Any] | None = None,
-    designs: Mapping[str, Any] | None = None,
-    intercept: bool = True,
-    outcomes: int | None = 1,
-    binary: bool = False,
-    takes_offset: bool = False,
-    on_disk: bool = False,
-    why_not_dask: str | None = None,
-    learnt: Learnt | None = None,
-) -> Sample:
-    """Check and align a model's arguments. With a formula, incomplete rows are dropped from all together.
-
-    Parameters
-    ----------
-    columns
-        Further columns by role, each a name, values or None.
-    designs
-        Further matrices by role: formulas, or matrices beside `(y, X)`. Those that are None take the
-        formula's parts after `|` in turn, and are absent from the sample if there is none.
-    intercept
-        False to code the regressors as if beside an intercept, and leave it out.
-    outcomes
-        The most columns that the outcome may have. With more than one, `y` is a matrix. With None,
-        the formula needs no outcome.
-    binary
-        Whether an outcome with two categories is read as 0 for the first and 1 for the second.
-    takes_offset
-        Whether the model has any use for `offset(...)` in the formula.
-    on_disk
-        Whether the model can use a memmap of any type as it is, through `matrices.times` and the like.
-    why_not_dask
-        What stops the model from working by partition. Otherwise, it must heed `Sample.whole`.
-    learnt
-        Given when the data are one partition of many.
-    """
-    given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {})}
-    given = {role: value for role, value in given.items() if value is not None}
-    covariance = None if cluster is None and isinstance(cov, str) and cov == "model" else choose(cov, cluster)
-    if holds_lazy(y, X, designs):
-        if why_not_dask is not None:
-            raise InputError(by_partition_refusal("This model", why_not_dask))
-        from esteq.models.partitioned.reading import read_partitions
-
-        options = {
-            "intercept": intercept,
-            "outcomes": outcomes,
-            "binary": binary,
-            "takes_offset": takes_offset,
-        }
-        return read_partitions(y, X, given, designs or {}, covariance, **options)
-    source, notes = None, list[str]()
-    if isinstance(y, str):
-        from esteq.models.source import from_formula
-
-        source, found, given, notes = from_formula(
-            {"X": y, **(designs or {})},
-            X,
-            given,
-            covariance,
-            intercept=intercept,
-            binary=binary,
-            learnt=learnt,
-        )
-        rows, covariance = source.rows, covariance and source.resolve(covariance)
-    else:
-        found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given, on_disk)
-    rows = rows if learnt is None else replace(rows, partial=True)
-    if "offset" in given and offset is None and not takes_offset:
-        raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
-    own = found["X"]
-    if outcomes and own.y is None:
-        raise InputError(f"The formula {y!r} has no outcome. Write it as 'outcome ~ regressors'.")
-    if outcomes and own.y.ndim == 2 and own.y.shape[1] > outcomes:
-        raise InputError(
-            f"The outcome {own.outcome!r} has {own.y.shape[1]} columns; this model takes {outcomes}."
-        )
-    if not own.X.shape[1]:
-        raise InputError("The model has no regressors. Give at least one, or an intercept.")
-    weights, freq = as_weights(given.pop("weights", None), rows), as_freq(given.pop("freq", None), rows)
-    offset = as_numbers(given.pop("offset"), "offset") if "offset" in given else None
-    sample = Sample(found, rows, weights, freq, offset, given, covariance, source, notes)
-    if source is None:
-        for column in own.y.reshape(rows.n, -1).T:
-            sample.require(np.isfinite(column), column, own.outcome, "must be finite", _USE_A_FORMULA)
-    if offset is not None:
-        sample.require(np.isfinite(offset), offset, "offset", "must be finite")
-    return sample
-
-
-def as_matrix(value: Any, what: str, *, on_disk: bool = False) -> Design:
-    """A matrix of floats, with its column labels. With `on_disk`, a memmap keeps its own type."""
-    data, labels = as_data(value), None
-    if isinstance(data, Table):
-        labels, data = data.columns, data.matrix
-    elif isinstance(data, np.ndarray) and data.ndim == 1:
-        data, labels = data[:, None], (name,) if (name := _name(value)) else None
-    if (
-        not (isinstance(data, np.ndarray) or is_sparse(data))
-        or data.ndim != 2
-        or data.dtype.kind not in NUMERIC
-    ):
-        got = f"{data.dtype} of shape {data.shape}" if isinstance(data, np.ndarray) else repr(value)[:60]
-        raise InputError(f"{what} must be a matrix of numbers, with a row for each observation; got {got}.")
-    return Design(
-        data if on_disk and isinstance(value, np.memmap) else data.astype(float, copy=False), labels
-    )
-
-
-def repeated(value: Any, n: int) -> Any:
-    """A column, from one number for every row."""
-    return np.full(n, value) if isinstance(value, Real) else value
-
-
-def _name(column: Any) -> str | None:
-    name = getattr(column, "name", None)
-    return name if isinstance(name, str) and name else None
-
-
-def _from_arrays(
-    y: Any, matrices: Mapping[str, Any], given: Mapping[str, Any], on_disk: bool
-) -> tuple[dict[str, Design], Rows, dict[str, Any]]:
-    if named := [role for role, value in {**matrices, **given}.items() if isinstance(value, str)]:
-        raise InputError(
-            f"{listing(named)} is given as text, which needs the form (formula, frame). "
-            "Beside (y, X), pass the values themselves."
-        )
-    found = {
-        key: as_matrix(X, key, on_disk=on_disk) for key, X in matrices.items() if X is not None or key == "X"
-    }
-    outcome = as_matrix(y, _name(y) or "y")
-    rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
-    columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}
-    for role, array in {"y": outcome.X, **{key: d.X for key, d in found.items()}, **columns}.items():
-        if array.shape[0] != rows.n:
-            raise InputError(
-                f"The data have unequal lengths: {role} has {array.shape[0]} rows and X has {rows.n}. "
-                "Pass the same rows of each."
-            )
-    if not rows.n:
-        raise InputError("The data have no rows.")
-    values = read_only(outcome.X[:, 0] if outcome.X.shape[1] == 1 else outcome.X)
-    found["X"] = Design(found["X"].X, found["X"].labels, values, ", ".join(outcome.labels or "y"))
-    return found, rows, columns
+USE_A_FORMULA = "Drop or impute such rows first; a formula drops those with missing values."

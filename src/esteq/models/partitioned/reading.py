@@ -26,16 +26,17 @@ from esteq.inputs.params import flatten
 from esteq.inputs.partitions import Partitions, Piece
 from esteq.inputs.pieces import take
 from esteq.inputs.rows import Rows, as_freq, as_weights
+from esteq.models.arguments import read
+from esteq.models.from_formula import complete_rows
 from esteq.models.partitioned.terms import one_of_each_level, pooled_moments, require_row_wise
-from esteq.models.sample import Arguments, Design, Learnt, Sample, read
-from esteq.models.source import complete_rows
+from esteq.models.sample import Arguments, Design, Learnt, Sample
 
 _KEYWORDS = ("weights", "freq", "offset")
 
 
 @dataclass(frozen=True)
 class Reader:
-    """`sample.read` on one partition. A piece has the columns by role, and `alike` what all rows share."""
+    """`arguments.read` on one partition. A piece has the columns by role, and `alike` what all rows share."""
 
     alike: dict[str, Any]
     designs: tuple[str, ...]
@@ -165,7 +166,7 @@ def read_partitions(
     covariance: Covariance | None,
     **options: Any,
 ) -> Sample:
-    """`sample.read` for Dask data, in one pass: a sample in memory, with the `Whole` that it came from."""
+    """`arguments.read` for Dask data, in one pass: a sample in memory, with the `Whole` that it came from."""
     values, frame, dropping = {"y": y, "X": X, **designs, **given}, None, None
     if formula := isinstance(y, str):
         if not is_lazy_frame(X):

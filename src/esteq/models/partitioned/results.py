@@ -19,7 +19,7 @@ from esteq.inputs.partitions import Partitions, Piece
 from esteq.models import effects
 from esteq.models.glm import GLMFit
 from esteq.models.least_squares import constant_column
-from esteq.models.ols import OLSFit, normal_loglik
+from esteq.models.ols_fit import OLSFit, normal_loglik
 from esteq.models.partitioned.reading import Whole, narrowed
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample

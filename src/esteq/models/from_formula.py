@@ -1,0 +1,129 @@
+"""Draw a sample from a frame by formulas. Imported on first use, as it loads formulaic and pandas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.errors import InputError
+from esteq.inputs.arrays import as_numbers, read_only
+from esteq.inputs.formula import Evaluated, factors_of
+from esteq.inputs.formula_frame import Frame
+from esteq.inputs.formula_terms import Factor, Formula, parse, take
+from esteq.models.arguments import repeated
+from esteq.models.sample import Design, Learnt
+from esteq.models.source import Source, build, plain
+
+
+def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, Formula]:
+    """A formula of one part for each role. Roles without one take the model's further parts in turn."""
+    own = parse(formulas["X"], columns)
+    spare, found = list(own.parts[1:]), {"X": own}
+    for role, text in list(formulas.items())[1:]:
+        if isinstance(text, str):
+            found[role] = parse(text, columns)
+            if len(found[role].parts) > 1 or found[role].offsets:
+                raise InputError(f"The formula for {role}, {text!r}, can have neither '|' nor an offset.")
+        elif text is not None:
+            raise InputError(f"Beside a formula, {role} must be a formula too, not {type(text).__name__}.")
+        elif spare:
+            found[role] = Formula((), (spare.pop(0),), ())
+    if spare:
+        raise InputError(
+            f"The formula {formulas['X']!r} has a part after '|' that this model does not use. "
+            "For fixed effects, add C(name) to the regressors; for instruments, use esteq.iv."
+        )
+    return found
+
+
+def _two_levels(evaluated: Evaluated, formula: Formula) -> tuple[Any, Any] | None:
+    """The categories of an outcome that has just two."""
+    column = evaluated.values[formula.outcomes[0].text].column if len(formula.outcomes) == 1 else None
+    levels: Any = column.remove_unused_categories().categories if isinstance(column, pd.Categorical) else ()
+    return (levels[0], levels[1]) if len(levels) == 2 else None
+
+
+def _outcome(
+    evaluated: Evaluated, formula: Formula, levels: tuple[Any, Any] | None, notes: list[str]
+) -> Array | None:
+    if not formula.outcomes:
+        return None
+    factor, *others = formula.outcomes
+    if levels is not None:
+        notes.append(f"{factor.text} is coded 1 for {levels[1]} and 0 for {levels[0]}.")
+        return read_only((evaluated.values[factor.text].column == levels[1]).astype(float))
+    columns = [evaluated.numbers(factor) for factor in formula.outcomes]
+    return read_only(np.column_stack(columns) if others else columns[0])
+
+
+def _counted(given: Mapping[str, Any], partial: bool) -> Array | None:
+    """Which rows have a weight other than zero, or None if all have."""
+    flags = [as_numbers(given[role], role) != 0 for role in ("weights", "freq") if role in given]
+    counted = np.all(flags, axis=0) if flags else None
+    return None if counted is None or counted.all() or not (partial or counted.any()) else counted
+
+
+def complete_rows(
+    formulas: Mapping[str, Any],
+    data: Any,
+    given: Mapping[str, Any],
+    covariance: Covariance | None,
+    state: dict[str, Any] | None = None,
+) -> tuple[dict[str, Formula], Evaluated, dict[str, Any]]:
+    """The parsed formulas, and their factors and the `given` columns on the rows that have them all."""
+    frame = Frame(data)
+    given = {role: repeated(value, frame.rows.n) for role, value in given.items()}
+    beside = {
+        value if isinstance(value, str) else role: frame.column(value, role)
+        for role, value in {**(covariance.columns if covariance else {}), **given}.items()
+    }
+    columns = {role: frame.column(value, role) for role, value in given.items()}
+    parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
+    terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
+    evaluated = Evaluated(frame, factors_of(terms), beside, state)
+    return parsed, evaluated, {role: plain(take(column, evaluated.kept)) for role, column in columns.items()}
+
+
+def from_formula(
+    formulas: Mapping[str, Any],
+    data: Any,
+    given: Mapping[str, Any],
+    covariance: Covariance | None,
+    *,
+    intercept: bool,
+    binary: bool,
+    learnt: Learnt | None = None,
+) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
+    """The source, designs, columns and notes of a sample."""
+    parsed, evaluated, columns = complete_rows(
+        formulas, data, given, covariance, learnt.state if learnt else None
+    )
+    frame, counted = evaluated.frame, _counted(columns, partial=learnt is not None)
+    evaluated.require_finite(counted)
+    designs: dict[str, Design] = {}
+    notes: list[str] = []
+    for role, formula in parsed.items():
+        if learnt is not None and learnt.designs:
+            levels, encoding = learnt.designs[role].levels, learnt.designs[role].encoding
+            y = _outcome(evaluated, formula, levels, notes)
+        else:
+            levels = _two_levels(evaluated, formula) if binary else None
+            y = _outcome(evaluated, formula, levels, notes)
+            encoding = evaluated.encoding(formula.parts[0], counted, intercept or role != "X")
+        outcome = ", ".join(factor.text for factor in formula.outcomes)
+        designs[role] = Design(
+            build(encoding, evaluated, counted), encoding.coding.names, y, outcome, encoding, levels
+        )
+    if offsets := parsed["X"].offsets:
+        keyword = as_numbers(columns["offset"], "offset") if "offset" in columns else 0.0
+        columns["offset"] = sum(map(evaluated.numbers, offsets), keyword)
+    named = {role: value for role, value in given.items() if isinstance(value, str)}
+    offsets += (Factor(named["offset"], (named["offset"],)),) if "offset" in named else ()
+    in_frame = "offset" in named or "offset" not in given
+    source = Source(formulas["X"], frame, evaluated.kept, evaluated.gaps, named, offsets, in_frame, counted)
+    return source, designs, columns, notes

@@ -1,0 +1,104 @@
+"""Starting values for generalised linear models."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.errors import IdentificationError
+from esteq.inputs.matrices import times
+from esteq.models.ascent import Level, ascend
+from esteq.models.least_squares import conditioned, constant_column, regress
+from esteq.models.sample import Sample
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Family
+
+
+def starting_values(sample: Sample, family: Family) -> Array:
+    """Coefficients from which Newton's method finds the maximum of the quasi-likelihood."""
+    counts = sample.counts
+    rows = slice(None) if counts is None else counts > 0
+    y, counts = sample.y[rows], None if counts is None else counts[rows]
+    mean = np.average(y, weights=counts)
+    if not family.power and mean <= 0 < y.max():  # a positive curve can still fit the positive outcomes
+        mean = y[y > 0].mean()
+    with np.errstate(all="ignore"):
+        level = family.link.link(mean) + 0 * family.precision(mean)
+    if not np.isfinite(level):
+        raise IdentificationError(
+            f"The outcome {sample.outcome!r} has the mean {mean:g}, which a {family.name} model with the "
+            f"{family.link.name} link cannot reach, so there are no finite estimates. Check the outcome."
+        )
+    if not (family.is_concave and (constant := constant_column(sample.X))):
+        return _scoring(sample, family, level)
+    if sample.offset is not None:
+        offset = sample.offset[rows]
+        if family.link.name == "log":
+            level -= offset.max() + np.log(np.average(np.exp(offset - offset.max()), weights=counts))
+        else:
+            level -= np.average(offset, weights=counts)
+    start = np.zeros(sample.X.shape[1])
+    start[constant[0]] = level / constant[1]
+    return start
+
+
+def _scoring(sample: Sample, family: Family, level: float) -> Array:
+    """Fisher scoring from a constant predictor, with steps that lower the deviance and stay in range."""
+    rows = conditioned(sample)
+    X, y, offset = rows.X, rows.take(sample.y), 0.0 if sample.offset is None else rows.take(sample.offset)
+    counts, link = rows.take(sample.mass), family.link
+
+    def at(beta: Array) -> Level:
+        mu = link.inverse(times(X, beta) + offset)
+        deviance = counts @ (family.deviance(y, mu) + 0 * family.precision(mu))
+        return Level(beta, -deviance / 2 if np.isfinite(deviance) else -np.inf)
+
+    def step_from(point: Level) -> Array:
+        eta = times(X, point.beta) + offset
+        weights = link.derivative(eta) ** 2 * family.precision(link.inverse(eta))
+        return regress(family.score(y, eta) / weights, X, counts * weights)
+
+    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+        shifts = (offset, np.max(offset), np.min(offset))
+        starts = (at(regress(np.full(len(y), level) - shift, X, counts)) for shift in shifts)
+        best, last = max(starts, key=lambda start: start.loglik), np.nan
+        for point, _ in ascend(at, step_from, best.beta):
+            best = point
+            if point.loglik - last <= 1e-6 * abs(point.loglik):
+                break
+            last = point.loglik
+    return rows.back @ best.beta
+
+
+def starting_theta(sample: Sample, mu: Array) -> float:
+    """The θ that maximises the negative binomial likelihood at these means."""
+    from scipy.optimize import brentq
+    from scipy.special import digamma
+
+    y, mu, counts = (column[sample.mass > 0] for column in (sample.y, mu, sample.mass))
+    values, places = np.unique(y, return_inverse=True)
+    totals = np.bincount(places, counts)
+
+    def score(log_theta: float) -> float:
+        theta = np.exp(log_theta)
+        rest = counts @ ((mu - y) / (mu + theta) - np.log1p(mu / theta))
+        return theta * (totals @ (digamma(values + theta) - digamma(theta)) + rest)
+
+    excess = counts @ ((y - mu) ** 2 - y)
+    low = high = float(np.log(counts @ mu**2 / excess)) if excess > 0 else np.inf
+    while high < np.log(1e6 * mu.mean()) and score(high) > 0:
+        low, high = high, high + 1
+    if not high < np.log(1e6 * mu.mean()):
+        if sample.whole is not None:  # all the rows may show what these few do not
+            return float(np.sqrt(len(mu)) * mu.mean())
+        raise IdentificationError(
+            f"{sample.outcome!r} varies no more than Poisson counts would, so the estimate of theta is "
+            "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."
+        )
+    while score(low) <= 0:
+        low, high = low - 1, low
+    return float(np.exp(brentq(score, low, high, xtol=0.01)))
