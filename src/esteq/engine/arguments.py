@@ -58,7 +58,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 def plain(value: Any, *, writable: bool = False) -> Any:
     """One argument as a plain call receives it."""
     if isinstance(value, np.ndarray) or is_sparse(value):
-        return value.astype(wide_dtype(value.dtype), copy=writable)
+        return value.astype(float if value.dtype == float else wide_dtype(value.dtype), copy=writable)
     if isinstance(value, dict):
         return {key: plain(item, writable=writable) for key, item in value.items()}
     if not isinstance(value, Table):

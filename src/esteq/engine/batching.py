@@ -14,10 +14,11 @@ from esteq.engine.arguments import length
 from esteq.engine.exact import forward, ops
 from esteq.engine.exact.graph import DATA, Node, Tape, ancestors, current, refuse
 from esteq.engine.gradient import Gradient
+from esteq.engine.record.frames import TracedTable
 from esteq.engine.record.indexing import pick
 from esteq.engine.record.recording import attempt, recorded_argument, stand_ins
 from esteq.engine.record.standins import StandIns
-from esteq.engine.record.tracer import Traced, TracedTable, as_node, as_traced
+from esteq.engine.record.tracer import Traced, as_node, as_traced
 from esteq.engine.returns import as_block, blocks_of
 from esteq.errors import InputError, PsiError
 from esteq.inputs.arrays import Table, as_data

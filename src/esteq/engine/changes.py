@@ -15,7 +15,7 @@ from esteq.engine.psi import Psi
 from esteq.engine.record.copying import Copier
 from esteq.engine.returns import Arrangement
 from esteq.engine.route import Change
-from esteq.inputs.arrays import Table, is_sparse
+from esteq.inputs.arrays import Table
 
 
 def glimpse(column: Array) -> Array:
@@ -23,12 +23,12 @@ def glimpse(column: Array) -> Array:
     return column[:: 1 + len(column) // 2000]
 
 
-def is_continuous(column: Array) -> Any:
+def is_continuous(column: Array, axis: int | None = 0) -> Any:
     """Whether a column, or each column of a matrix, has fractions. One without may hold labels."""
     if column.dtype.kind != "f":
         return np.False_
     some = glimpse(column)
-    return (some > np.floor(some)).any(axis=0)
+    return (some > np.floor(some)).any(axis)
 
 
 def has_nan(column: Array) -> bool:
@@ -83,7 +83,7 @@ class Inputs(NamedTuple):
                 return value
             if isinstance(value, Table):
                 return value.replacing({name: change(value.column(name)) for name in value.columns})
-            return sparse(value) if is_sparse(value) else change(value)
+            return change(value) if isinstance(value, np.ndarray) else sparse(value)
 
         changed = psi.with_data([mapped(apply, value) for value in psi.data])
         changed.n_data = psi.n_data

@@ -12,6 +12,7 @@ from esteq._types import Array
 Along = Callable[[float], Array]  # a function of the distance moved in one direction
 
 _CHANGE = 1e-5  # the relative change in a function at which truncation and rounding are both small
+_LEEWAY = 20  # the factor by which a step may miss that
 _ENOUGH = 3e-8
 _RATIO = 1.9  # not 2, at which both steps could round alike and hide the error
 
@@ -29,15 +30,27 @@ def _relative(values: Array, scale: Array) -> float:
     return float(largest if largest < np.inf else np.max(ratio, where=np.isfinite(ratio), initial=0.0))
 
 
-def find_step(along: Along, centre: Array, scale: Array, step: float, least: float) -> tuple[float, Array]:
-    """A step of at least `least` that changes the function slightly beside `scale`, and the value there."""
-    for _ in range(12):
-        value = along(step)
+def are_slight(values: Array, centre: Array, scale: Array) -> Array:
+    """Whether each of several values is finite, and as far from `centre` as a good step would take it."""
+    ratios = (abs(values - centre) / scale).reshape(len(values), -1)
+    change, finite = np.fmax.reduce(ratios, axis=1) / _CHANGE, np.isfinite(values).reshape(ratios.shape)
+    return (change > 1 / _LEEWAY) & (change < _LEEWAY) & finite.all(axis=1)
+
+
+def find_step(
+    along: Along, centre: Array, scale: Array, step: float, least: float, first: Array | None = None
+) -> tuple[float, Array]:
+    """A step of at least `least` that changes the function slightly beside `scale`, and the value there.
+
+    `first` is the value at the first `step`, if that is known.
+    """
+    for turn in range(12):
+        value = along(step) if turn or first is None else first
         if not np.isfinite(value).all() and (np.isfinite(centre) & ~np.isfinite(value)).any():
             step, least = step / 1e3, least / 1e3
             continue
         change = _relative(value - centre, scale) / _CHANGE
-        if 0.05 < change < 20 or (change >= 20 and step <= least):
+        if 1 / _LEEWAY < change < _LEEWAY or (change >= _LEEWAY and step <= least):
             return step, value
         if not change and ((value != centre).any() or step > 1e12):
             return step, value

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.engine.changes import Closure, Inputs, arguments_of, has_nan
-from esteq.engine.differences import extrapolate, find_step
+from esteq.engine.differences import are_slight, extrapolate, find_step
 from esteq.engine.limits import require_memory
 from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
@@ -27,7 +28,7 @@ class Numeric:
     arrangement: Arrangement
     reason: str | None = None
     closure: Closure | None = None
-    _steps: dict[bytes, float] = field(default_factory=dict)  # the last good step in each direction
+    steps: dict[int, Array] = field(default_factory=dict)  # the last good ones, by their directions
 
     name = "numeric"
     linear = False
@@ -37,6 +38,10 @@ class Numeric:
     @property
     def block_rows(self) -> int:
         return self.arrangement.n
+
+    @cached_property
+    def ones(self) -> Array:
+        return np.ones(self.arrangement.n)
 
     def at(self, beta: Array) -> _Point:
         return _Point(self, beta)
@@ -114,18 +119,22 @@ class _Point:
     def _along(self, function: Callable[[Array], Array], direction: Array) -> Callable[[float], Array]:
         return lambda h: function(self._beta + h * direction)
 
-    def _step(
-        self, function: Callable[[Array], Array], centre: Array, scale: Array, direction: Array
-    ) -> tuple[float, Array]:
-        """A good step in a direction, and the function's value there."""
-        moving, known = direction != 0, self._route._steps
-        size = float(np.min(abs(self._beta[moving] / direction[moving])))
-        guess = min(
-            known.get(direction.tobytes(), 1e-5 * (size or 1)), max(1e-2 * size, 1e-3) if size else np.inf
-        )
-        step, ahead = find_step(self._along(function, direction), centre, scale, guess, 1e-7 * size)
-        known[direction.tobytes()] = step
-        return step, ahead
+    def _steps(
+        self, function: Callable[[Array], Array], centre: Array, scale: Array, directions: Array
+    ) -> tuple[Array, Array]:
+        """A good step in each direction, and the function's values there. The last ones usually serve."""
+        size = np.where(directions != 0, abs(self._beta / directions), np.inf).min(axis=1)
+        key, known = hash(directions.tobytes()), self._route.steps
+        steps = known[key] if key in known else 1e-5 * (size + (size == 0))
+        steps = np.where(size > 0, np.minimum(steps, np.maximum(1e-2 * size, 1e-3)), steps)
+        ahead = np.array([function(point) for point in self._beta + steps[:, None] * directions])
+        for place in np.flatnonzero(~are_slight(ahead, centre, scale)):
+            along = self._along(function, directions[place])
+            steps[place], ahead[place] = find_step(
+                along, centre, scale, steps[place], 1e-7 * size[place], ahead[place]
+            )
+        known[key] = steps
+        return steps, ahead
 
     def _slopes(
         self,
@@ -140,16 +149,14 @@ class _Point:
         Central differences are checked all at once, by a longer one in a mixed direction. If that
         disagrees, each is extrapolated from the step that suits it best.
         """
-        steps, ahead = map(
-            np.array, zip(*(self._step(function, centre, scale, d) for d in directions), strict=True)
-        )
+        steps, ahead = self._steps(function, centre, scale, directions)
         lengths = steps.reshape(-1, *[1] * centre.ndim)
         if rough:
             return (ahead - centre) / lengths, None
         moves, mixture = steps[:, None] * directions, 1.5 + np.cos(np.arange(len(steps)) ** 2) / 2
-        changes = (ahead - np.array([function(self._beta - move) for move in moves])) / 2
-        mixed = (function(self._beta + mixture @ moves) - function(self._beta - mixture @ moves)) / 2
-        gap = mixed - np.tensordot(mixture, changes, 1)
+        changes = (ahead - np.array([function(point) for point in self._beta - moves])) / 2
+        longer = mixture @ moves
+        gap = (function(self._beta + longer) - function(self._beta - longer)) / 2 - (changes.T @ mixture).T
         if (abs(gap) <= 3e-9 * abs(changes).sum(axis=0)).all():
             return changes / lengths, gap / lengths / len(steps)
         slopes = [
@@ -160,7 +167,7 @@ class _Point:
 
     def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
         scores = self.scores(rows) if want.jacobian else self._matrix(self._beta, rows)
-        weights = np.ones(len(scores)) if weights is None else weights
+        weights = self._route.ones[: len(scores)] if weights is None else weights
         total = weights @ scores
         if not want.jacobian:
             return Partial(total, scores=scores)
@@ -185,5 +192,7 @@ class _Point:
 def _spread(scores: Array) -> Array:
     """The root mean square of each equation; NaN for one without data, which sets no scale."""
     spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
-    constant = (scores[0] == scores[-1]) & (abs(spread - abs(scores[0])) <= 1e-12 * spread)
+    if not (constant := scores[0] == scores[-1]).any():
+        return spread
+    constant &= abs(spread - abs(scores[0])) <= 1e-12 * spread
     return np.where(spread > 0, spread, 1.0) if constant.all() else np.where(constant, np.nan, spread)

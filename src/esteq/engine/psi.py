@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from esteq.inputs.rows import shared_index
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     """What `function` calls its first `count` arguments, for messages."""
-    function = inspect.unwrap(function)
+    function = inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
     if isinstance(function, functools.partial):
         return argument_names(function.func, count + len(function.args))[len(function.args) :]
     code = getattr(function, "__code__", None)
@@ -66,8 +65,8 @@ class Psi:
             and last.lower() in ("y", "x", "data", "df")
         ):
             raise _wrong_order([*self.arguments, last])
-        self.index = shared_index({**dict(self.named(data)), **getattr(function, "aligned", {})})
-        self.series_names = [_series_name(value) for value in data]
+        self.index = shared_index(dict(self.named(data), **getattr(function, "aligned", {})))
+        self.series_names = [*map(_series_name, data)]
         self.data = tuple(map(as_data, data))
         self._from_pandas = [library(value) == "pandas" for value in data]
         self._writes = self._wants_pandas = self._ran = False
@@ -82,7 +81,7 @@ class Psi:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_plain": None, "raised": [], "function": Portable(self.function)}
 
-    def __copy__(self) -> Psi:
+    def _twin(self) -> Psi:
         twin = object.__new__(Psi)
         twin.__dict__.update(self.__dict__, _plain=None)
         return twin
@@ -90,7 +89,7 @@ class Psi:
     def named(self, data: Sequence[Any] | None = None) -> Iterator[tuple[str, Any]]:
         """Each argument, or each item of one that is a dict, under the name that ψ knows it by."""
         for name, value in zip(self.arguments, self.data if data is None else data, strict=True):
-            if isinstance(value, Mapping):
+            if type(value) is not np.ndarray and isinstance(value, Mapping):
                 yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
             else:
                 yield name, value
@@ -106,12 +105,12 @@ class Psi:
                 yield name, value
 
     def with_function(self, function: Callable[..., Any], equations: int) -> Psi:
-        twin = copy.copy(self)
+        twin = self._twin()
         twin.function, twin.equations = function, equations
         return twin
 
     def with_data(self, data: Sequence[Any]) -> Psi:
-        twin = copy.copy(self)
+        twin = self._twin()
         twin.data = tuple(data)
         twin.n_data = max(filter(None, map(length, data)), default=None)
         return twin
@@ -126,24 +125,21 @@ class Psi:
 
     def _call(self, beta: Array) -> Any:
         if self._wants_pandas:
-            arguments = [
-                as_pandas(x) if was else plain(x) for x, was in zip(self.data, self._from_pandas, strict=True)
-            ]
-        else:
-            if self._plain is None or self._writes:
-                self._plain = [plain(value, writable=self._writes) for value in self.data]
-            arguments = self._plain
+            pairs = zip(self.data, self._from_pandas, strict=True)
+            self._plain = [as_pandas(value) if was else plain(value) for value, was in pairs]
+        elif self._plain is None or self._writes:
+            self._plain = [plain(value, writable=self._writes) for value in self.data]
         with np.errstate(all="ignore"):
-            return self.function(*arguments, self.layout.unpack(beta.copy()))
+            return self.function(*self._plain, self.layout.unpack(beta.copy()))
 
-    def blocks(self, beta: Array) -> Blocks:
+    def _returned(self, beta: Array) -> Any:
         """Call ψ. One that writes to its arguments gets copies, and one that needs pandas gets pandas."""
         try:
             returned = self._call(beta)
         except (ValueError, IndexError, AttributeError) as error:
             if "read-only" in str(error) and not self._writes:
                 self._writes = True
-                return self.blocks(beta)
+                return self._returned(beta)
             self._blame_lengths(error)
             if self._wants_pandas or self._ran or not any(self._from_pandas):
                 raise
@@ -151,10 +147,16 @@ class Psi:
             try:
                 returned = self._call(beta)
             except Exception:
-                self._wants_pandas = False
+                self._wants_pandas, self._plain = False, None
                 raise error from None
         self._ran = True
+        return returned
+
+    def _blocks(self, returned: Any) -> Blocks:
         return [(key, as_block(value)) for key, value in blocks_of(returned, self.layout)]
+
+    def blocks(self, beta: Array) -> Blocks:
+        return self._blocks(self._returned(beta))
 
     def _blame_lengths(self, error: Exception) -> None:
         lengths = {name: size for name, value in self.named() if (size := length(value))}
@@ -178,7 +180,10 @@ class Psi:
             raise _wrong_order(argument_names(self.function, len(self.data) + 1)) from None
 
     def arrange(self, blocks: Blocks) -> Arrangement:
-        return arrange(blocks, self.equations, self.n_data, extra=self.extra, repeats=self.repeats)
+        keys, shapes = (
+            zip(*[(key, value.shape) for key, value in blocks], strict=True) if blocks else ((), ())
+        )
+        return arrange(keys, shapes, self.equations, self.n_data, self.extra, self.repeats)
 
     def arranged(self, beta: Array) -> tuple[Arrangement, Any]:
         """Where ψ's rows are and its (n, q) array, from one call."""
@@ -188,8 +193,11 @@ class Psi:
 
     def matrix(self, beta: Array, arrangement: Arrangement) -> Any:
         """The (n, q) array of ψ."""
-        values = [value for _, value in self.blocks(beta)]
-        if tuple(value.shape for value in values) != arrangement.shapes:
+        returned = self._returned(beta)
+        values = (
+            [as_block(returned)] if type(returned) is np.ndarray else [x for _, x in self._blocks(returned)]
+        )
+        if tuple([value.shape for value in values]) != arrangement.shapes:
             raise PsiError(
                 "The shape of psi changes with the parameters. Keep every row, and use np.where to set "
                 "those that do not contribute to zero."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from esteq.inputs.params import Layout
 
 Blocks = list[tuple[str, Any]]
 
+_NESTED = list, tuple, Mapping
 _SUMMED = (
     "psi returned shape {shape}, which looks already summed over the rows. The sandwich needs one row for "
     "each observation: return X * r[:, None] rather than X.T @ r, and y - mu rather than np.sum(y - mu)."
@@ -25,28 +27,23 @@ _SUMMED = (
 
 def blocks_of(returned: Any, layout: Layout) -> Blocks:
     """The arrays in a return value, each with its key. A key that `init` has too takes its place there."""
+    return (
+        _walk(returned, layout, ()) if isinstance(returned, _NESTED) or returned is None else [("", returned)]
+    )
 
-    def walk(value: Any, path: tuple[Any, ...]) -> Blocks:
-        if isinstance(value, Mapping):
-            order = dict.fromkeys(
-                part.path[len(path)]
-                for part in layout.parts
-                if part.path[: len(path)] == path and len(part.path) > len(path)
-            )
-            others = (key for key in value if key not in order)
-            keys = (
-                [key if key in value else next(others) for key in order]
-                if len(order) == len(value)
-                else value
-            )
-            return [block for key in keys for block in walk(value[key], (*path, key))]
-        if isinstance(value, list | tuple):
-            return [block for item in value for block in walk(item, path)]
-        if value is None:
-            raise PsiError("psi returned None. It must return its equations, with a row per observation.")
-        return [(".".join(map(str, path)), value)]
 
-    return [("", returned)] if type(returned) is np.ndarray else walk(returned, ())
+def _walk(value: Any, layout: Layout, path: tuple[Any, ...]) -> Blocks:
+    if isinstance(value, Mapping):
+        inside = (part.path[len(path) :] for part in layout.parts if part.path[: len(path)] == path)
+        order = dict.fromkeys(rest[0] for rest in inside if rest)
+        others = (key for key in value if key not in order)
+        keys = [key if key in value else next(others) for key in order] if len(order) == len(value) else value
+        return [block for key in keys for block in _walk(value[key], layout, (*path, key))]
+    if isinstance(value, list | tuple):
+        return [block for item in value for block in _walk(item, layout, path)]
+    if value is None:
+        raise PsiError("psi returned None. It must return its equations, with a row per observation.")
+    return [(".".join(map(str, path)), value)]
 
 
 @dataclass(frozen=True)
@@ -59,11 +56,11 @@ class Arrangement:
     keys: tuple[str, ...]
     listed_rows: bool = False  # the blocks are themselves the rows
 
-    @property
+    @cached_property
     def widths(self) -> list[int]:
         return [_width(shape, axis) for shape, axis in zip(self.shapes, self.axes, strict=True)]
 
-    @property
+    @cached_property
     def q(self) -> int:
         """The number of equations."""
         return self.widths[0] if self.listed_rows else sum(self.widths)
@@ -82,6 +79,8 @@ class Arrangement:
             return values[0]
         if self.listed_rows:
             return np.reshape(values, (self.n, -1))
+        if self.axes == (1,) and len(self.shapes[0]) == 2:
+            return values[0].T
         columns = [
             np.broadcast_to(np.ravel(value), (self.n, np.size(value)))
             if axis is None
@@ -104,15 +103,19 @@ def _width(shape: Shape, axis: int | None) -> int:
     return math.prod(size for place, size in enumerate(shape) if place != axis)
 
 
+@lru_cache(maxsize=256)
 def arrange(
-    blocks: Blocks, equations: int, n_data: int | None, *, extra: bool = False, repeats: int | None = None
+    keys: tuple[str, ...],
+    shapes: tuple[Shape, ...],
+    equations: int,
+    n_data: int | None,
+    extra: bool,
+    repeats: int | None,
 ) -> Arrangement:
     """Find the rows, given how many `equations` are needed; with `extra` there may be more.
 
     Rows must outnumber the equations, unless there are `repeats` of them and each stands for several.
     """
-    keys = tuple(key for key, _ in blocks)
-    shapes = tuple(tuple(value.shape) for _, value in blocks)
     sizes = [n_data, *(shape[0] for shape in shapes if shape), *(shape[-1] for shape in shapes if shape)]
     readings = [
         Arrangement(n, shapes, tuple(shape.index(n) if n in shape else None for shape in shapes), keys)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ Cluster on the groups inside which rows are combined:
 or have psi return one row for each group. If each row already is its unit's whole influence, say so with \
 influence_rows=True."""
 
+_SCRAMBLE = 0x61C8864680B583EB  # 2⁶⁴ over the square of the golden ratio
 _STATISTICS = (np.median, np.quantile, np.percentile, np.dot)  # which no ufunc computes
 
 
@@ -88,19 +89,18 @@ def _stands_alone(inputs: Inputs, route: Route, beta: Array) -> bool:
     if inputs.rows != n or n < 8:
         return False
     actual = dense(route.at(beta).scores(slice(0, n)))
-    chosen = (np.arange(n, dtype=np.uint64) ** 2 * np.uint64(0x9E3779B97F4A7C15)).view(np.int64) < 0
+    turns = np.arange(n)
+    chosen = turns * turns * _SCRAMBLE < 0  # the product wraps round
 
     def keeps(half: Array) -> bool:
-        turns = np.arange(n)
-        labels = half.take(turns, mode="wrap")
-        measures = half.take(turns + (turns >= len(half)), mode="wrap")
+        labels, measures = half.take((turns, turns + (turns >= len(half))), mode="wrap")
         psi = inputs.changed(
-            lambda x: x.take(measures if is_continuous(x).any() else labels, 0), lambda sparse: sparse[labels]
+            lambda x: x.take(measures if is_continuous(x, None) else labels, 0), lambda sparse: sparse[labels]
         )
         return agree(actual.take(half, 0), dense(psi.matrix(beta, route.arrangement)[: len(half)]))
 
     try:
-        return keeps(np.flatnonzero(chosen)[::-1]) and keeps(np.flatnonzero(~chosen)[::-1])
+        return keeps(turns[chosen][::-1]) and keeps(turns[~chosen][::-1])
     except Exception:  # ψ needs all the rows
         return False
 
@@ -135,36 +135,36 @@ def _sums_with_the_parameters(inputs: Inputs, route: Route, beta: Array) -> bool
     return seen[0] != seen[1]
 
 
-def _refuse_a_fault(probe: Probe, route: Route, *, clustered: bool) -> None:
+def _refuse_a_fault(probe: Probe, route: Route, units: Array | None) -> None:
     if (rows := fault(probe)) is not None:
         where = f" ({route.reason})" if route.name == "general" else ""
-        clusters = ", which is in another cluster" * clustered
+        clusters = ", which is in another cluster" * (units is not None)
         raise PsiError((_IN_GROUPS if rows else _EVERY_ROW).format(where=where, clusters=clusters, **rows))
 
 
-def _check_by_calls(inputs: Inputs, route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
+def _check_by_calls(inputs: Inputs, route: Route, beta: Array, units: Array | None) -> None:
     def scores(change: Change) -> Array:
         return dense(inputs.changed(change).matrix(beta, route.arrangement))
 
     if route.name != "general" and _stands_alone(inputs, route, beta):
         return
-    probe = Probe(scores, inputs.rows, units())
+    probe = Probe(scores, inputs.rows, units)
     if (  # in a closure, a statistic of the data alone is a known constant
         not inputs.closure
         or (probe.aligned and probe.mixes_columns())
         or _sums_with_the_parameters(inputs, route, beta)
     ):
-        _refuse_a_fault(probe, route, clustered=units() is not None)
+        _refuse_a_fault(probe, route, units)
 
 
-def _check_record(route: Recorded, beta: Array, units: Callable[[], Array | None]) -> None:
+def _check_record(route: Recorded, beta: Array, units: Array | None) -> None:
     plan, inputs = route.plan_at(beta), arguments_of(route.psi, route.arrangement.n)
-    if inputs and (plan.tape.escaped or not _proves_valid(plan, data_of(plan), inputs.rows, units())):
+    if inputs and (plan.tape.escaped or not _proves_valid(plan, data_of(plan), inputs.rows, units)):
         _check_by_calls(inputs, route, beta, units)
     for found in constants(plan, closure=route.psi.n_data is None) if plan.mixes else ():
-        if not _proves_valid(plan, found.axes, found.rows, units()):
-            probe = Probe(partial(found.scores, beta), found.rows, units())
-            _refuse_a_fault(probe, route, clustered=units() is not None)
+        if not _proves_valid(plan, found.axes, found.rows, units):
+            probe = Probe(partial(found.scores, beta), found.rows, units)
+            _refuse_a_fault(probe, route, units)
 
 
 def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
@@ -175,6 +175,6 @@ def require_independent(route: Route, beta: Array, units: Callable[[], Array | N
         return
     with np.errstate(all="ignore"):
         if isinstance(route, Recorded):
-            _check_record(route, beta, cache(units))
+            _check_record(route, beta, units())
         elif isinstance(route, Numeric) and (inputs := route.inputs()):
-            _check_by_calls(inputs, route, beta, cache(units))
+            _check_by_calls(inputs, route, beta, units())

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from esteq.engine.exact import ops
-from esteq.engine.exact.graph import Node
-from esteq.engine.record.tracer import FUNCTIONS, Traced, as_node, as_traced, stands_for
+from esteq.engine.exact.graph import BETA, Node
+from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
 
 _SMALL_MATRIX = 64
 
@@ -162,3 +162,21 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord in (None, 2):
         return np.sqrt(np.sum(x**2, axis, keepdims=keepdims))
     return np.sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+@stands_for(np.linalg.pinv)
+def _pinv(a: Any) -> Any:
+    """As the inverse. If the matrix is singular, the record differs from ψ and is not used."""
+    if a.shape[-1] != a.shape[-2] or a.node.deps < BETA:
+        raise NotImplementedError
+    return inverse(a)
+
+
+@stands_for(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    return functools.reduce(lambda value, term: value * x + term, p, np.zeros_like(as_traced(x), float))
+
+
+FUNCTIONS[np.vander] = lambda x, N, increasing=False: x[:, None] ** np.arange(N)[:: 1 if increasing else -1]
+FUNCTIONS[np.linspace] = lambda a, b, num=50: a + np.multiply.outer(np.linspace(0, 1, num), b - a)
+METHODS["dot"] = np.dot

@@ -24,10 +24,10 @@ _LONGEST = 200  # items in a container that is looked into
 
 def module_of(value: Any) -> str:
     """The name of the module that defines a function, the owner of a method, or any other value."""
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__") or "__main__"
     if isinstance(value, ModuleType):
         return value.__name__
-    if isinstance(value, FunctionType):
-        return value.__globals__.get("__name__") or "__main__"
     owner = value.__self__ if isinstance(value, MethodType) else value
     module = getattr(owner, "__module__", None)
     return module if isinstance(module, str) else type(owner).__module__
@@ -95,14 +95,14 @@ class Copier:
         return self._copies[key][1]
 
     def copy(self, value: Any) -> Any:
+        if type(value) is FunctionType:
+            return self._function(value) if _is_users(value) else value
         if isinstance(value, functools.partial):
             return functools.partial(self(value.func), *map(self, value.args), **self._items(value.keywords))
         if isinstance(value, list | tuple) or type(value) is dict:
             return self._container(value)
         if not _is_users(value):
             return value
-        if isinstance(value, FunctionType):
-            return self._function(value)
         if isinstance(value, MethodType):
             return MethodType(self(value.__func__), self(value.__self__))
         return Proxy(value, self) if isinstance(value, ModuleType) else self.copy_object(value)

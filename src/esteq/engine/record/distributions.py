@@ -1,70 +1,32 @@
-"""The functions of SciPy that bypass NumPy's dispatch, written with ones that do not."""
+"""The distributions of `scipy.stats`, which bypass NumPy's dispatch, as formulas that do not."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import special as sp
 
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import ops
 from esteq.engine.record import algebra
-from esteq.engine.record.arithmetic import logsumexp
 from esteq.engine.record.tracer import Traced, as_node, holds_traced
 
 Formulas = dict[str, Callable[..., Any]]
 
 _LOG_2PI = np.log(2 * np.pi)
-
-
-def _polygamma(n: int, x: Any) -> Any:
-    if n <= 1:
-        return Traced(ops.each(kernels.trigamma if n else sp.digamma, ops.floats(as_node(x))))
-    return (-1.0) ** (n + 1) * sp.gamma(n + 1.0) * sp._ufuncs._zeta(n + 1.0, x)
-
-
-def _log_softmax(x: Any, axis: Any = None) -> Any:
-    return x - logsumexp(x, axis, keepdims=True)
-
-
-def _cholesky(a: Any, lower: bool = False, **ignored: Any) -> Any:
-    return algebra.cholesky(a) if lower else algebra.cholesky(a.T).T
-
-
-def _solve_triangular(a: Any, b: Any, lower: bool = False, check_finite: bool = True) -> Any:
-    return algebra.solve(np.tril(a) if lower else np.triu(a), b)
-
-
-FUNCTIONS: Formulas = {
-    "scipy.special.logsumexp": logsumexp,
-    "scipy.special.log_softmax": _log_softmax,
-    "scipy.special.softmax": lambda x, axis=None: np.exp(_log_softmax(x, axis)),
-    "scipy.special.polygamma": _polygamma,
-    "scipy.special.zeta": lambda x, q=1.0: sp._ufuncs._zeta(x, q),
-    "scipy.special.softplus": lambda x: np.logaddexp(0.0, x),
-    "scipy.special.factorial": lambda n: sp.gamma(n + 1.0),
-    "scipy.special.comb": lambda N, k: sp.binom(N, k),
-    "scipy.linalg.toeplitz": lambda c: Traced(as_node(c))[abs(np.subtract.outer(*[np.arange(len(c))] * 2))],
-    "scipy.linalg.inv": algebra.inverse,
-    "scipy.linalg.det": algebra.determinant,
-    "scipy.linalg.solve": lambda a, b, assume_a=None: algebra.solve(a, b),
-    "scipy.linalg.cholesky": _cholesky,
-    "scipy.linalg.solve_triangular": _solve_triangular,
-}
-
-
-def _positive(x: Any, inside: Any, outside: float = -np.inf) -> Any:
-    return np.where(x < 0, outside, inside)
+_BEYOND = {"pdf": (0.0, 0.0), "pmf": (0.0, 0.0), "cdf": (0.0, 1.0), "sf": (1.0, 0.0)}  # below, above
+_OPEN_AT_ZERO = "lognorm", "invgauss", "invgamma"
 
 
 def _from_hazard(hazard: Callable[..., Any], logpdf: Callable[..., Any]) -> Formulas:
     """A distribution on the positive numbers, from its cumulative hazard."""
     return {
-        "logpdf": lambda x, *shapes: _positive(x, logpdf(x, *shapes)),
-        "logsf": lambda x, *shapes: -hazard(np.maximum(x, 0.0), *shapes),
-        "sf": lambda x, *shapes: np.exp(-hazard(np.maximum(x, 0.0), *shapes)),
-        "cdf": lambda x, *shapes: -np.expm1(-hazard(np.maximum(x, 0.0), *shapes)),
+        "logpdf": logpdf,
+        "logsf": lambda x, *shapes: -hazard(x, *shapes),
+        "sf": lambda x, *shapes: np.exp(-hazard(x, *shapes)),
+        "cdf": lambda x, *shapes: -np.expm1(-hazard(x, *shapes)),
     }
 
 
@@ -78,18 +40,14 @@ def _mirrored(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gamma(x: Any, a: Any) -> Any:
-    return _positive(x, sp.xlogy(a - 1.0, x) - x - sp.gammaln(a))
+    return sp.xlogy(a - 1.0, x) - x - sp.gammaln(a)
 
 
 def _choose(n: Any, k: Any) -> Any:
     return sp.gammaln(n + 1.0) - sp.gammaln(k + 1.0) - sp.gammaln(n - k + 1.0)
 
 
-def _probability(p: Any, value: Any) -> Any:
-    return np.where((p < 0) | (p > 1), np.nan, value)
-
-
-# Each is standardised: location zero and scale one.
+# Each is standardised, with location zero and scale one, and holds inside the support.
 _DISTRIBUTIONS: dict[str, Formulas] = {
     "norm": _symmetric(lambda x: -0.5 * x**2 - _LOG_2PI / 2, cdf=sp.ndtr, logcdf=sp.log_ndtr, ppf=sp.ndtri),
     "logistic": _symmetric(
@@ -105,7 +63,11 @@ _DISTRIBUTIONS: dict[str, Formulas] = {
         lambda x, df: -sp.betaln(0.5, df / 2) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(x**2 / df),
         cdf=lambda x, df: sp.stdtr(df, x),
     ),
-    "gumbel_r": {"logpdf": lambda x: -x - np.exp(-x), "cdf": lambda x: np.exp(-np.exp(-x))},
+    "gumbel_r": {
+        "logpdf": lambda x: -x - np.exp(-x),
+        "logcdf": lambda x: -np.exp(-x),
+        "sf": lambda x: -np.expm1(-np.exp(-x)),
+    },
     "gumbel_l": {
         "logpdf": lambda x: x - np.exp(x),
         "logsf": lambda x: -np.exp(x),
@@ -124,46 +86,80 @@ _DISTRIBUTIONS: dict[str, Formulas] = {
     "chi2": {
         "logpdf": lambda x, df: _gamma(x / 2, df / 2) - np.log(2),
         "cdf": lambda x, df: sp.gammainc(df / 2, x / 2),
+        "sf": lambda x, df: sp.gammaincc(df / 2, x / 2),
     },
     "invgauss": {"logpdf": lambda x, mu: -_LOG_2PI / 2 - 1.5 * np.log(x) - (x / mu - 1) ** 2 / (2 * x)},
     "beta": {
         "logpdf": lambda x, a, b: sp.xlogy(a - 1.0, x) + sp.xlog1py(b - 1.0, -x) - sp.betaln(a, b),
         "cdf": lambda x, a, b: sp.betainc(a, b, x),
+        "sf": lambda x, a, b: sp.betainc(b, a, 1 - x),
     },
+    "invgamma": {"logpdf": lambda x, a: -(a + 1) * np.log(x) - 1 / x - sp.gammaln(a)},
+    "skewnorm": {"logpdf": lambda x, a: np.log(2) - 0.5 * x**2 - _LOG_2PI / 2 + sp.log_ndtr(a * x)},
+    "betabinom": {"logpmf": lambda k, n, a, b: _choose(n, k) + sp.betaln(k + a, n - k + b) - sp.betaln(a, b)},
     "poisson": {
         "logpmf": lambda k, mu: sp.xlogy(k, mu) - mu - sp.gammaln(k + 1.0),
         "cdf": lambda k, mu: sp.gammaincc(np.floor(k) + 1.0, mu),
         "sf": lambda k, mu: sp.gammainc(np.floor(k) + 1.0, mu),
     },
-    "bernoulli": {"logpmf": lambda k, p: _probability(p, sp.xlogy(k, p) + sp.xlog1py(1 - k, -p))},
-    "binom": {
-        "logpmf": lambda k, n, p: _probability(p, _choose(n, k) + sp.xlogy(k, p) + sp.xlog1py(n - k, -p))
-    },
-    "nbinom": {
-        "logpmf": lambda k, n, p: _probability(p, _choose(k + n - 1, k) + n * np.log(p) + sp.xlog1py(k, -p))
-    },
-    "geom": {"logpmf": lambda k, p: _probability(p, np.log(p) + sp.xlog1py(k - 1, -p))},
+    "bernoulli": {"logpmf": lambda k, p: sp.xlogy(k, p) + sp.xlog1py(1 - k, -p)},
+    "binom": {"logpmf": lambda k, n, p: _choose(n, k) + sp.xlogy(k, p) + sp.xlog1py(n - k, -p)},
+    "nbinom": {"logpmf": lambda k, n, p: _choose(k + n - 1, k) + n * np.log(p) + sp.xlog1py(k, -p)},
+    "geom": {"logpmf": lambda k, p: np.log(p) + sp.xlog1py(k - 1, -p)},
 }
 
 
 def _standard(formulas: Formulas, method: str) -> Callable[..., Any] | None:
-    """A method's formula, or one made from its logarithm, its exponential or its complement."""
+    """A method's formula, or one made from its logarithm or its exponential."""
     if method in formulas:
         return formulas[method]
     if f"log{method}" in formulas:
         return lambda *args: np.exp(formulas[f"log{method}"](*args))
-    if method == "sf" and "cdf" in formulas:
-        return lambda *args: 1 - formulas["cdf"](*args)
     plain = _standard(formulas, method[3:]) if method.startswith("log") else None
     return plain and (lambda *args: np.log(plain(*args)))
 
 
 def _multivariate_normal(x: Any, mean: Any = 0.0, cov: Any = 1.0) -> Any:
     if np.ndim(cov) != 2:
-        raise NotImplementedError("multivariate_normal is recorded only with a covariance matrix")
+        cov = cov * np.eye(np.shape(mean)[-1])
     x = x - mean
     distance = np.sum(x @ algebra.inverse(cov) * x, -1)
     return -(distance + 2 * np.sum(np.log(np.diagonal(algebra.cholesky(cov)))) + x.shape[-1] * _LOG_2PI) / 2
+
+
+def _inside(real: Any, method: str, x: Any, scale: Any, top: Any, value: Any) -> Any:
+    """`value`, but for SciPy's own constants outside the support. `x` is not yet divided by its scale."""
+    below, above = _BEYOND[method.removeprefix("log")]
+    if method.startswith("log"):
+        below, above = (0.0 if limit else -np.inf for limit in (below, above))
+    if real.a > -np.inf:
+        value = np.where(x <= 0 if real.name in _OPEN_AT_ZERO else x < real.a, below, value)
+    if top is not None:
+        value = np.where(x > top * scale, above, value)
+    return np.where(x > np.floor(x), below, value) if method.endswith("pmf") else value
+
+
+def _possible(real: Any, given: dict[str, Any]) -> Any:
+    """One, or NaN where a parameter is outside its domain. It makes no comparison, which would count as a jump."""
+    free = ("x", "loc", "a") if real.name == "skewnorm" else ("x", "loc")
+    roots = [np.sqrt(x * (1 - x) if name == "p" else x) for name, x in given.items() if name not in free]
+    return np.where(np.isnan(sum(roots)), np.nan, 1.0) if roots else 1.0
+
+
+def _evaluate(real: Any, method: str, formula: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    names = (real.shapes or "").replace(",", " ").split()
+    given = dict(zip(["x", *names, "loc", "scale"], args, strict=False)) | options
+    given = {"x" if name in "kq" else name: Traced(ops.floats(as_node(x))) for name, x in given.items()}
+    x, loc, scale = given["x"], given.get("loc", 0.0), given.get("scale", 1.0)
+    shapes = [given[name] for name in names]
+    if method == "ppf":
+        return (loc + scale * formula(x, *shapes)) * _possible(real, given)
+    top = given["n"] if real.name in ("binom", "betabinom") else real.b if real.b < np.inf else None
+    x = x - loc
+    value = _inside(real, method, x, scale, top, formula(x / scale if "scale" in given else x, *shapes))
+    if "scale" in given and method.endswith("pdf"):
+        value = value / scale if method == "pdf" else value - np.log(scale)
+    return value * _possible(real, given)
 
 
 class Distribution:
@@ -192,29 +188,4 @@ class Distribution:
         formula = _standard(_DISTRIBUTIONS.get(getattr(self._real, "name", ""), {}), method)
         if formula is None:
             return None
-        shapes = (self._real.shapes or "").replace(",", " ").split()
-
-        def located(*args: Any, **options: Any) -> Any:
-            given = {**dict(zip(["x", *shapes, "loc", "scale"], args, strict=False)), **options}
-            x = next(given[name] for name in "xkq" if name in given)
-            x, loc, scale, *rest = (
-                Traced(ops.floats(as_node(value)))
-                for value in (
-                    x,
-                    given.get("loc", 0),
-                    given.get("scale", 1),
-                    *(given[name] for name in shapes),
-                )
-            )
-            if "scale" in given:
-                scale = scale * np.where(np.isnan(np.log(scale)), np.nan, 1.0)  # SciPy's answer below zero
-            if method == "ppf":
-                return loc + scale * formula(x, *rest)
-            value = formula((x - loc) / scale if "scale" in given else x - loc, *rest)
-            if "scale" not in given:
-                return value
-            return (
-                value / scale if method == "pdf" else value - np.log(scale) if method == "logpdf" else value
-            )
-
-        return located
+        return partial(_evaluate, self._real, method, formula)

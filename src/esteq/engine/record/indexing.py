@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.exact import ops
-from esteq.engine.exact.graph import BOOL, FLOAT, ZERO, Node, current, leaf, refuse, scalar
+from esteq.engine.exact import kernels, ops
+from esteq.engine.exact.graph import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
 from esteq.engine.exact.lowering import Lowering, raised
 from esteq.engine.exact.ops import ALL
 from esteq.engine.record.tracer import Traced, as_node, concrete, stands_for
@@ -19,22 +19,28 @@ from esteq.engine.record.tracer import Traced, as_node, concrete, stands_for
 def _entry(part: Any) -> Any:
     if part is None or part is ... or type(part) is int:
         return part
-    if isinstance(part, slice):
-        bounds = (
-            None if bound is None else operator.index(bound) for bound in (part.start, part.stop, part.step)
-        )
-        return ALL if part == ALL else slice(*bounds)
-    return int(part) if isinstance(part, np.integer) else as_node(part)
+    if type(part) is not slice:
+        return int(part) if isinstance(part, np.integer) else as_node(part)
+    if part.start is None and part.stop is None and part.step is None:
+        return ALL
+    return slice(*(None if x is None else operator.index(x) for x in (part.start, part.stop, part.step)))
 
 
 def _entries(x: Node, key: Any) -> list[Any]:
     """A key with an entry for every axis: an int, a slice, a node or None."""
-    entries = [_entry(part) for part in (key if isinstance(key, tuple) else (key,))]
-    used = sum(e.ndim if _is_mask(e) else 1 for e in entries if e is not None and e is not ...)
-    if used > x.ndim:
+    entries: list[Any] = []
+    left, gap = x.ndim, None
+    for entry in map(_entry, key if isinstance(key, tuple) else (key,)):
+        if entry is ...:
+            gap = len(entries)
+        else:
+            entries.append(entry)
+            left -= entry.ndim if _is_mask(entry) else entry is not None
+    if left < 0:
         raise IndexError("too many indices")
-    gap = next((place for place, entry in enumerate(entries) if entry is ...), len(entries))
-    return [*entries[:gap], *[ALL] * (x.ndim - used), *entries[gap + 1 :]]
+    gap = len(entries) if gap is None else gap
+    entries[gap:gap] = [ALL] * left
+    return entries
 
 
 def _is_mask(entry: Any) -> bool:
@@ -44,22 +50,23 @@ def _is_mask(entry: Any) -> bool:
 @stands_for(operator.getitem)
 def getitem(x: Node, key: Any) -> Node:
     entries = _entries(x, key)
-    arrays = [place for place, entry in enumerate(entries) if isinstance(entry, Node)]
-    if arrays:
-        return _advanced(x, entries, arrays)
-    x = ops.cut(x, [entry for entry in entries if entry is not None])
+    if Node in map(type, entries):
+        return _advanced(x, entries)
+    axes = [entry for entry in entries if entry is not None]
+    if axes.count(ALL) < len(axes):
+        x = ops.cut(x, axes)
+    if len(axes) == len(entries):
+        return x
     sizes = iter(x.shape)
-    return ops.reshape(
-        x, tuple(1 if entry is None else next(sizes) for entry in entries if type(entry) is not int)
-    )
+    return ops.reshape(x, tuple([1 if e is None else next(sizes) for e in entries if type(e) is not int]))
 
 
-def _advanced(x: Node, entries: list[Any], arrays: list[int]) -> Node:
+def _advanced(x: Node, entries: list[Any]) -> Node:
     """Apply the basic entries, merge the axes that arrays pick from, and take from that one axis."""
     picking = [place for place, entry in enumerate(entries) if isinstance(entry, Node | int)]
     if picking[-1] - picking[0] >= len(picking):
         raise refuse("arrays of positions are split by a slice")
-    places = [entries[place] for place in arrays]
+    places = [entry for entry in entries if isinstance(entry, Node)]
     basic: list[Any] = []
     for entry in entries:
         basic += [ALL] * entry.ndim if _is_mask(entry) else [ALL if isinstance(entry, Node) else entry]
@@ -123,6 +130,8 @@ def setitem(x: Node, key: Any, value: Node) -> Node:
         value = ops.floats(value)
     elif not np.can_cast(value.dtype, x.dtype):
         raise refuse(f"values of type {value.dtype} are written into an array of {x.dtype}")
+    elif x.dtype == INT != value.dtype:
+        value = ops.each(kernels.as_int, value)
     entries = [e.args[0] if isinstance(e, Node) and e.kind == "nonzero" else e for e in _entries(x, key)]
     narrowing = [place for place, entry in enumerate(entries) if entry is not ALL]
     if not narrowing:

@@ -12,8 +12,9 @@ from esteq._types import Array
 from esteq.engine.arguments import held, length
 from esteq.engine.exact.graph import BETA, DATA, Node, Tape, TooLong, ancestors, leaf, refuse
 from esteq.engine.psi import Psi
+from esteq.engine.record.frames import traced
 from esteq.engine.record.standins import StandIns
-from esteq.engine.record.tracer import Traced, as_node, traced
+from esteq.engine.record.tracer import Traced, as_node
 from esteq.engine.returns import blocks_of
 from esteq.errors import PsiError
 from esteq.inputs.arrays import as_data
@@ -62,6 +63,11 @@ def recorded_argument(value: Any) -> Any:
     return traced(as_data(value), 0)
 
 
+def _counts_by_the_parameters(tape: Tape, outputs: list[Node]) -> bool:
+    counts = [node for node in tape.nodes.values() if node.kind == "nonzero" and node.deps >= BETA]
+    return bool(counts) and not set(counts).isdisjoint(ancestors(outputs))
+
+
 def record(psi: Psi, beta: Array) -> Record:
     def run(tape: Tape, stand_in: StandIns) -> Record:
         def given(value: Any, label: str | None) -> Any:
@@ -74,7 +80,7 @@ def record(psi: Psi, beta: Array) -> Record:
         data = map(given, psi.data, psi.series_names)
         returned: Any = stand_in(psi.function)(*data, psi.layout.unpack(Traced(variable)))
         blocks = [(key, as_node(value)) for key, value in blocks_of(returned, psi.layout)]
-        if any(node.kind == "nonzero" and node.deps >= BETA for node in ancestors(x for _, x in blocks)):
+        if _counts_by_the_parameters(tape, [node for _, node in blocks]):
             raise refuse("the number of rows picked by a mask depends on the parameters")
         return Record(tape, variable, blocks)
 

@@ -234,6 +234,7 @@ METHODS.update(
     toarray=lambda x: ops.dense(as_node(x)),
     multiply=np.multiply,
     tocsr=np.copy,
+    item=lambda x: float(x) if x.dtype.kind == "f" else int(x),
     fill=lambda x, value: x.assign(full(x.shape, value, x.dtype)),
     **{name: getattr(np, name) for name in ("ravel", "squeeze", "swapaxes", "repeat", "take", "diagonal")},
 )

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from esteq.engine.record import algebra, arithmetic, shapes  # noqa: F401  (they fill the tracer's tables)
+from esteq.engine.record import algebra, choices, shapes, sums  # noqa: F401  (they fill the tracer's tables)
 from esteq.engine.record.copying import Copier, Proxy, module_of
-from esteq.engine.record.tracer import Traced, as_node, holds_traced, traced, wrap
+from esteq.engine.record.frames import traced
+from esteq.engine.record.tracer import Traced, as_node, holds_traced, wrap
 from esteq.inputs.arrays import is_sparse
 
 
@@ -31,8 +32,8 @@ def _converter(real: Callable[..., Any], copies: bool) -> Callable[..., Any]:
         if not holds_traced(x) and not hasattr(x, "columns"):
             return real(x, dtype, **options, **({"ndmin": ndmin} if ndmin else {}))
         node = as_node(x) if dtype is None else shapes.cast(x, dtype)
-        same = type(x) is Traced and not copies and x.node is node
-        result = x if same else Traced(node)
+        same = isinstance(x, Traced) and x.node is node and not options.get("copy", copies)
+        result = (x if type(x) is Traced else x.viewed(Traced(node))) if same else Traced(node)
         return result.reshape((1,) * (ndmin - node.ndim) + node.shape) if ndmin > node.ndim else result
 
     return convert
@@ -102,8 +103,16 @@ _NUMPY = {
 _BY_IDENTITY = {id(getattr(np, name)): stand_in for name, stand_in in _NUMPY.items()}
 
 
+def _either(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(*args: Any, **options: Any) -> Any:
+        return (recorded if holds_traced([args, *options.values()]) else real)(*args, **options)
+
+    return choose
+
+
 def _from_scipy(value: Any, module: str) -> Any:
-    from esteq.engine.record.distributions import FUNCTIONS, Distribution
+    from esteq.engine.record.distributions import Distribution
+    from esteq.engine.record.special import FUNCTIONS
 
     if module.startswith("scipy.stats") and not isinstance(value, FunctionType | type):
         if isinstance(value, MethodType):
@@ -112,11 +121,7 @@ def _from_scipy(value: Any, module: str) -> Any:
             return Distribution(value.dist, *value.args, **value.kwds)
         return Distribution(value) if hasattr(value, "rvs") else value
     recorded = FUNCTIONS.get(".".join([*module.split(".")[:2], getattr(value, "__name__", "")]))
-    if recorded is None:
-        return value
-    return lambda *args, **options: (recorded if holds_traced([args, *options.values()]) else value)(
-        *args, **options
-    )
+    return value if recorded is None else _either(recorded, value)
 
 
 def _unwrapped(module: ModuleType) -> Any:
@@ -149,11 +154,15 @@ class StandIns(Copier):
         package = module.partition(".")[0]
         if isinstance(value, ModuleType) and package in ("numpy", "scipy", "autograd"):
             return Proxy(_unwrapped(value), self)
-        if isinstance(value, np.ndarray) or hasattr(type(value), "iloc") or is_sparse(value):
+        if not callable(value) and (
+            isinstance(value, np.ndarray) or hasattr(type(value), "iloc") or is_sparse(value)
+        ):
             self.could_go_deeper = True
             return traced(value, 0) if self.deep else value
         if package == "scipy":
             return _from_scipy(value, module)
+        if module == "numpy.polynomial.polynomial" and getattr(value, "__name__", "") == "polyval":
+            return _either(lambda x, c: algebra.polyval(c[::-1], x), value)
         if package == "autograd":
             return self(getattr(value, "fun", None) or getattr(np, getattr(value, "__name__", ""), value))
         return super().copy(value)

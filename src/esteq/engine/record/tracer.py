@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine.exact import kernels, ops
-from esteq.engine.exact.graph import BETA, DATA, Node, current, leaf, refuse, require_at_hand, scalar
-from esteq.errors import InputError
-from esteq.inputs.arrays import Table, as_data, is_sparse, library, wide_dtype
+from esteq.engine.exact.graph import BETA, DATA, FLOAT, Node, current, leaf, refuse, require_at_hand, scalar
+from esteq.inputs.arrays import Table, as_data, is_sparse, wide_dtype
 from esteq.inputs.labelled import is_label, position, with_labels
-from esteq.inputs.window import FrameWindow, Window
 
 # What stands for each NumPy function, ufunc method and array method. The sibling modules fill these.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 
 _MOST_BRANCHES = 200
-_VIEWS = ("slice", "reshape", "transpose", "broadcast")
-_COPIES = (np.copy, np.astype, np.zeros_like, np.ones_like, np.empty_like, np.full_like)
+_VIEWING = frozenset(  # the functions whose result may share memory with their argument
+    [
+        *(np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d),
+        *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.flip, np.fliplr, np.flipud),
+        *(np.split, np.array_split, np.hsplit, np.vsplit, np.real, np.diagonal, np.diag, np.einsum),
+        *(np.broadcast_to, np.broadcast_arrays),
+    ]
+)
 
 
 def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -35,7 +40,7 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., 
 
 def widened(node: Node) -> Node:
     """`node` in double precision, or in 64-bit integers."""
-    if node.dtype == wide_dtype(node.dtype):
+    if node.dtype == FLOAT or node.dtype == wide_dtype(node.dtype):
         return node
     return ops.floats(node) if node.dtype.kind == "f" or node.sparse else ops.each(kernels.as_int, node)
 
@@ -54,7 +59,7 @@ def as_node(value: Any) -> Node:
         return scalar(value)
     if isinstance(value, list | tuple) and holds_traced(value):
         return ops.concatenate([ops.reshape(part, (1, *part.shape)) for part in map(as_node, value)], 0)
-    if isinstance(value, np.ma.MaskedArray | np.matrix):
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray | np.matrix):
         raise refuse(f"a {type(value).__name__} follows other rules than an array")
     labels = None
     if not isinstance(value, np.ndarray):
@@ -115,17 +120,25 @@ def call(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     return outside(function, args, options)
 
 
+def _written(out: Any, result: Node) -> Traced:
+    """`out` after a result has been written into it, in its own shape and type."""
+    if not isinstance(out, Traced):  # a plain array cannot hold it, and ψ may go on to read that array
+        out = as_traced(out)
+        out.shares_memory = True
+    out.assign(FUNCTIONS[operator.setitem](as_node(out), ..., result))
+    return out
+
+
 def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     def apply(a: Any, b: Any) -> Traced:
         if ufunc is np.matmul:
-            return call(ufunc, (a, b), {})
+            return wrap(FUNCTIONS[ufunc](a, b))
         return Traced(ops.each(ufunc, as_node(a), as_node(b)))
 
     def in_place(self: Traced, other: Any) -> Traced:
         if not self.shape:  # it stands for a number, which cannot be changed
             return apply(self, other)
-        self.assign(apply(self, other).node)
-        return self
+        return _written(self, apply(self, other).node)
 
     return apply, lambda self, other: apply(other, self), in_place
 
@@ -153,13 +166,9 @@ class Traced:
             self.tape.doubtful = True
 
     def viewed(self, result: Any) -> Any:
-        """`result`, noted as sharing memory with this array if in NumPy it would."""
+        """`result`, noted as sharing memory with this array, as it would in NumPy."""
         for part in result if isinstance(result, list | tuple) else (result,):
-            if (
-                isinstance(part, Traced)
-                and part.shape
-                and (part.node is self.node or part.node.kind in _VIEWS)
-            ):
+            if isinstance(part, Traced) and part.shape:
                 part.shares_memory = self.shares_memory = True
         return result
 
@@ -199,7 +208,8 @@ class Traced:
     def __getitem__(self, key: Any) -> Any:
         if is_label(key):
             key = (..., position(self.columns, key))
-        return self.viewed(Traced(FUNCTIONS[operator.getitem](as_node(self), key)))
+        part = Traced(FUNCTIONS[operator.getitem](as_node(self), key))
+        return part if part.node.kind == "take" and self.node.kind != "take" else self.viewed(part)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if is_label(key):
@@ -208,7 +218,7 @@ class Traced:
 
     def __getattr__(self, name: str) -> Any:
         if name in METHODS:
-            return lambda *args, **options: wrap(METHODS[name](self, *args, **options))
+            return partial(self._method, name)
         if name in ("values", "real"):
             return self
         if name in self.columns:
@@ -216,6 +226,13 @@ class Traced:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return getattr(concrete(self, f"asked for .{name}, which cannot be recorded"), name)
+
+    def _method(self, name: str, /, *args: Any, **options: Any) -> Any:
+        try:
+            result = wrap(METHODS[name](self, *args, **options))
+        except (TypeError, NotImplementedError):  # an option that the recorded form lacks
+            return outside(getattr(np.ndarray, name), (self, *args), options)
+        return self.viewed(result) if name == "to_numpy" or options.get("copy") is False else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(concrete(self, "turned into a plain array"), dtype=dtype, copy=copy)
@@ -237,6 +254,8 @@ class Traced:
             self.tape.guards.append((self.node, outcome))
             if len(self.tape.guards) > _MOST_BRANCHES:
                 raise refuse("it branches on the parameters row by row")
+        elif self.live and any(node.kind == "slice" for node in (self.node, *self.node.args)):
+            self.tape.escaped = True  # Python code may be counting or comparing rows
         return outcome
 
     def __repr__(self) -> str:
@@ -253,25 +272,24 @@ class Traced:
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
         result = call(function, args, options)
-        return result if function in _COPIES else self.viewed(result)
+        return self.viewed(result) if function in _VIEWING or options.get("copy") is False else result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        elementwise = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
+        if elementwise and not options:
+            return Traced(ops.each(ufunc, *map(as_node, inputs)))
+        if not elementwise and ("where" in options or ufunc.nout > 1):
+            return outside(getattr(ufunc, method), inputs, options)
         (out,), mask = options.pop("out", (None,)), options.pop("where", None)
-        if method != "__call__":
-            result = call(getattr(ufunc, method), inputs, options)
-        elif ufunc.signature or ufunc.nout > 1 or options.get("dtype") not in (None, float, np.float64):
-            result = call(ufunc, inputs, options)
+        dtype = options.get("dtype")
+        if elementwise and (dtype is None or np.dtype(dtype) == FLOAT):
+            operands = map(as_node, inputs)
+            result = Traced(ops.each(ufunc, *(operands if dtype is None else map(ops.floats, operands))))
         else:
-            operands = [as_node(x) for x in inputs]
-            result = Traced(ops.each(ufunc, *(map(ops.floats, operands) if options else operands)))
+            result = call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
         if mask is not None:
-            if method != "__call__":
-                raise refuse(f"{ufunc.__name__}.{method} is given a mask")
-            result = Traced(ops.where(as_node(mask), result.node, as_node(0.0 if out is None else out)))
-        if isinstance(out, Traced):
-            out.assign(result.node)
-            return out
-        return result
+            result = Traced(ops.where(as_node(mask), as_node(result), as_node(0.0 if out is None else out)))
+        return result if out is None else _written(out, as_node(result))
 
     __add__, __radd__, __iadd__ = _binary(np.add)
     __sub__, __rsub__, __isub__ = _binary(np.subtract)
@@ -295,47 +313,3 @@ def _(values: Traced, labels: Sequence[str]) -> Traced:
     labelled = Traced(values.node)
     labelled.columns = tuple(labels)
     return labelled
-
-
-class TracedTable(Traced):
-    """A frame. Its matrix is built only if ψ uses it as one."""
-
-    def __init__(self, table: Table | FrameWindow, deps: int) -> None:
-        self.tape, self.columns = current.get(), table.columns
-        self._table, self._deps = table, deps
-        self._parts: dict[Any, Any] = {}
-
-    @property
-    def shape(self) -> Shape:
-        return self._table.shape
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "node":
-            return super().__getattr__(name)
-        try:
-            self.node = leaf(self._table.matrix, self._deps, self.columns)
-        except InputError:  # which the plain call raises too, unless ψ needs pandas itself
-            raise refuse("it uses a frame with text in it as a whole") from None
-        return self.node
-
-    def __getitem__(self, key: Any) -> Any:
-        if not is_label(key):
-            return super().__getitem__(key)
-        name = key if isinstance(key, str) else tuple(key)
-        if name not in self._parts:
-            part = self._table.column(key) if isinstance(key, str) else self._table.select(key)
-            self._parts[name] = traced(part, self._deps, key if isinstance(key, str) else None)
-        return self._parts[name]
-
-
-def traced(value: Any, deps: int, label: str | None = None) -> Any:
-    """What ψ is given in place of an array, a frame or a dict of them."""
-    if isinstance(value, dict):
-        return {key: traced(item, deps, str(key)) for key, item in value.items()}
-    if library(value) == "pandas":
-        value = as_data(value)
-    if isinstance(value, Table | FrameWindow):
-        return TracedTable(value, deps)
-    if (isinstance(value, np.ndarray | Window) and value.shape) or is_sparse(value):
-        return Traced(widened(leaf(value, deps, None if label is None else (label,))))
-    return value
