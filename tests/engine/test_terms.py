@@ -20,11 +20,17 @@ X = rng.normal(size=(40, 3))
 y = 1.0 * (rng.random(40) < 0.5)
 
 numbers = st.sampled_from(["b[0]", "b[1]", "b[2]", "np.exp(b[3])", "(b[0] * b[3])", "0.5"])
-columns = st.sampled_from(["X[:, 0]", "X[:, 1]", "(y > 0)", "X[:, 2] ** 2", "(X[:, 0] > b[1])", "np.sin(b[2] * y)"])
-terms = numbers | st.builds("{} * {}".format, numbers, columns) | st.builds("{} * {}".format, columns, numbers)
+columns = st.sampled_from(
+    ["X[:, 0]", "X[:, 1]", "(y > 0)", "X[:, 2] ** 2", "(X[:, 0] > b[1])", "np.sin(b[2] * y)"]
+)
+terms = (
+    numbers | st.builds("{} * {}".format, numbers, columns) | st.builds("{} * {}".format, columns, numbers)
+)
 sums = st.recursive(
     terms,
-    lambda inner: st.builds("({} {} {})".format, inner, st.sampled_from("+-"), inner) | inner.map("-({})".format),
+    lambda inner: (
+        st.builds("({} {} {})".format, inner, st.sampled_from("+-"), inner) | inner.map("-({})".format)
+    ),
     max_leaves=8,
 )
 shapes = st.sampled_from(
@@ -76,7 +82,9 @@ def test_a_sum_of_terms_is_named_and_corrected_as_its_matrix_is():
 
 def test_a_statistic_of_all_rows_among_the_terms_is_refused():
     with pytest.raises(esteq.EsteqError, match="other rows"):
-        esteq.minimize(lambda y, x, b: (y - b[0] - b[1] * x - b[2] * x.std() * x**2) ** 2, y, X[:, 0], init=[0, 0, 0])
+        esteq.minimize(
+            lambda y, x, b: (y - b[0] - b[1] * x - b[2] * x.std() * x**2) ** 2, y, X[:, 0], init=[0, 0, 0]
+        )
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -90,7 +98,9 @@ def test_a_table_of_effects(whole):
 
     fit = esteq.mle(loglik, count, x, g, init=np.ones(61), cluster=np.arange(1200) // 7, cov="CR0")
     options = {"groups": np.arange(1200) // 7, "use_correction": False}
-    oracle = sm.Poisson(count, np.column_stack([np.eye(60)[g], x])).fit(disp=0, cov_type="cluster", cov_kwds=options)
+    oracle = sm.Poisson(count, np.column_stack([np.eye(60)[g], x])).fit(
+        disp=0, cov_type="cluster", cov_kwds=options
+    )
     assert_allclose(fit.params, oracle.params, rtol=1e-8)
     assert_allclose(fit.se, oracle.bse, rtol=1e-7)
 

@@ -13,7 +13,6 @@ from esteq.api.problem import Bounds, Fixed, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import Information
-from esteq.engine.build import companion
 from esteq.engine.gradient import Gradient
 from esteq.engine.system import System
 from esteq.errors import ConvergenceError, IdentificationError, PsiError
@@ -39,13 +38,6 @@ def score(f: Callable[..., Any]) -> Callable[..., Any]:
     return Gradient(f)
 
 
-def beside(system: Any, function: Callable[..., Any], beta: Array, equations: int) -> System:
-    """The system of another function of the same rows, with the same weights."""
-    if system.partitioned:
-        return system.companion(function, beta, equations)
-    return System(companion(system.route, function, beta, equations), system.weights, system.freq)
-
-
 def _require_continuous(sums: System, beta: Array, reach: Array) -> None:
     with np.errstate(all="ignore"):
         jumps = sums.route.may_jump and find_jump(sums, beta, reach, fine=False)
@@ -64,7 +56,7 @@ def maximise(
     heights: list[Height] = []
 
     def search(problem: Problem) -> Root:
-        start, values = problem.start, beside(problem.system, function, problem.start, 1)
+        start, values = problem.start, problem.system.companion(function, problem.start, 1)
         heights.append(Height(values, sign, slopes))
         try:
             root = problem.search(height=heights[-1])

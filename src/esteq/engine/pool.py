@@ -15,8 +15,11 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from esteq._shared import Shared
+from esteq.inputs.allocator import raise_thresholds
 
 T = TypeVar("T")
+
+raise_thresholds()
 
 
 @cache

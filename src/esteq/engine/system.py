@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import nudged, spread_rows
+from esteq.engine.build import companion
 from esteq.engine.mixing.check import require_independent
 from esteq.engine.pool import map_sum
 from esteq.engine.route import Factors, Point, Route, Selection, Want
@@ -191,7 +192,7 @@ class System:
 
     @property
     def runs_on_threads(self) -> bool:
-        return not self.partitioned and self.route.name == "factored" and len(self._selections) > 1
+        return self.route.name == "factored" and len(self._selections) > 1
 
     def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
         """Add up `f(block, *slices)` over blocks of rows, in order.
@@ -241,7 +242,7 @@ class System:
 
     def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
         """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
-        if not self.influence_rows and not self.partitioned:
+        if not self.influence_rows:
             require_independent(self.route, beta, units)
 
     @cached_property
@@ -253,6 +254,10 @@ class System:
     def magnitude(self, beta: Array) -> Array:
         """The size of `beta` in each of the system's directions, to which its rounding is proportional."""
         return abs(beta) if self.right is None else self._coordinates @ abs(beta)
+
+    def companion(self, function: Callable[..., Any], beta: Array, equations: int) -> System:
+        """The system of another function of the same rows, with the same weights."""
+        return System(companion(self.route, function, beta, equations), self.weights, self.freq)
 
     def reweighted(self, weights: Array) -> System:
         """The same equations with each row's weight multiplied by `weights`."""

@@ -1,7 +1,8 @@
-"""Let a Dask worker reuse a block's temporary arrays.
+"""Let glibc reuse a block's temporary arrays.
 
-Dask starts workers with MALLOC_TRIM_THRESHOLD_ set, under which glibc returns every freed array to the
-kernel and faults the next one in afresh. That triples the time of a pass.
+It returns freed memory to the kernel and faults it in afresh, which can triple the time of a pass, until it
+has once freed an array larger than a block's. Dask starts its workers with MALLOC_TRIM_THRESHOLD_ set, under
+which it never learns, so there the thresholds are set by hand while a pass runs.
 """
 
 from __future__ import annotations
@@ -12,11 +13,18 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from esteq._shared import Shared
 
 _TRIM, _MMAP = -1, -3  # mallopt's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 _LARGEST = 2**25  # bytes; glibc's own limit for an array that is kept on the heap
 _DEFAULT = 2**17
+
+
+def raise_thresholds() -> None:
+    """Free one large array. It is never touched, so it takes no memory."""
+    np.empty(_LARGEST // 2, np.uint8)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.keywords import entry_point
-from esteq.api.optimise import beside, maximise, score
+from esteq.api.optimise import maximise, score
 from esteq.api.problem import Bounds, Fixed, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
@@ -42,7 +42,7 @@ def _mean(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
 
 def _slopes(curve: Callable[..., Any], system: System, beta: Array) -> System:
     """A system whose rows are √w J, so that its meat is JᵀWJ."""
-    rows: Any = beside(system, score(partial(_mean, curve)), beta, len(beta))
+    rows: Any = system.companion(score(partial(_mean, curve)), beta, len(beta))
     if rows.weights is not None:
         rows = replace(rows, power=0.5) if rows.partitioned else replace(rows, weights=np.sqrt(rows.weights))
     return rows.projected(None if system.right is None else system.right.T, None)
@@ -54,7 +54,7 @@ def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) 
     slopes = cache(partial(_slopes, curve, system, start))
     if not (problem.bounds or problem.max_iter or system.partitioned or system.route.linear):
         with suppress(EsteqError):
-            if (near := warm_start(system, beside(system, loglik, start, 1), slopes(), start)) is not None:
+            if (near := warm_start(system, system.companion(loglik, start, 1), slopes(), start)) is not None:
                 return maximise(replace(problem, start=near, max_iter=10), loglik, 1, slopes)
     return maximise(problem, loglik, 1, slopes)
 
@@ -104,7 +104,7 @@ class CurveFit(Fit):
     def _lazy(self, f: Callable[[Any, Any], Any]) -> Any:
         """A function of the outcome and the curve in each row, as a Dask array."""
         mean = partial(_mean, self._curve)
-        rows: Any = beside(self._root.system, lambda y, x, t: f(y, mean(y, x, t)), self.params, 1)
+        rows: Any = self._root.system.companion(lambda y, x, t: f(y, mean(y, x, t)), self.params, 1)
         return rows.values(self.params)[:, 0]
 
     @cached_property

@@ -12,7 +12,7 @@ from esteq.engine.system import System
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.jumps import find_jump, mixture
 from esteq.solve.local import Local
-from esteq.solve.newton import Newton
+from esteq.solve.newton import CHEAP, Newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
 
@@ -34,8 +34,9 @@ def jumps_near(local: Local) -> bool:
 
 def sample_size(system: System, course: Course) -> int:
     """How many rows to search first, or zero if the search should use them all."""
-    size = max(4000, 25 * system.k, min(600 * system.k, system.size // 8), int(system.size**0.7))
-    many = system.size > 4 * size or system.partitioned
+    n, k = system.size, system.k
+    size = max(1000, 25 * k, min(max(4000, 600 * k), n // 8), int(n**0.7))
+    many = (n > 4 * size and n * max(k, 2.5) > CHEAP) or system.partitioned
     return size if many and not system.route.linear and course.max_iter is None else 0
 
 

@@ -11,7 +11,7 @@ from esteq.solve.local import Local, is_definite
 from esteq.solve.strides import Strides
 
 _STEPS = 200
-_CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
+CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
 _FEW = 25  # parameters, up to which one Jacobian of all rows costs less than the three passes that it saves
 
 
@@ -29,9 +29,10 @@ class Newton:
         course, route, first = self.course, system.route, len(self.course.history)
         self._tolerance, self._damped = self.tolerance or 1e-9 * system.nobs**0.5, 0
         self._strides = Strides(course, self._tolerance, course.max_iter or (_STEPS if self.patient else 25))
-        dear = route.name != "factored" or system.nobs * len(beta) > _CHEAP
+        dear = route.name != "factored" or system.nobs * len(beta) > CHEAP
         free = not (route.linear or system.passes_are_dear)
         self._coasts, self._sprints = free and dear, free and not dear and course.bounds is None
+        self._closing_in = True
         course.visit(beta := beta if guide is None else course.inside(guide.moved(guide.step)))
         try:
             with stalling(beta):
@@ -66,11 +67,10 @@ class Newton:
         while True:
             if self.definite and not is_definite(local.system, local.bread):
                 raise Stalled("indefinite", local.beta)
-            if self._sprints and local.distance > self._tolerance:
+            if self._sprints and self._closing_in and local.distance > self._tolerance:
                 if ahead := self._strides.sprint(local):
                     local = ahead
                     continue
-                self._sprints = False
             arrived = local.within(self._tolerance, 8 * EPS * local.magnitude)
             near = arrived or local.within(max(1e-5, self._tolerance), 100 * local.rounding)
             if near and local.rough:
@@ -95,6 +95,7 @@ class Newton:
                 return None
             if left <= 1 - fraction / 4:
                 self._strides.visit(beta)
+                self._closing_in = left < 0.25 and not near
                 self._damped += fraction < 0.3
                 if self._damped > 5 and not self.patient and self.course.max_iter is None:
                     raise Stalled("no progress", beta)

@@ -33,7 +33,9 @@ class Root:
     iterations: int = 0
     smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
     withheld: str | None = None  # why the estimate has no valid errors
-    thin: tuple[Array, Array, str] | None = None  # what too few rows carry, as the fields of a `cov.variance.Blind`
+    thin: tuple[Array, Array, str] | None = (
+        None  # what too few rows carry, as the fields of a `cov.variance.Blind`
+    )
     sealed: bool = False  # the user has had a chance to change the data since the fit
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
@@ -96,5 +98,11 @@ class Root:
 
     def _rounding(self) -> Array:
         """How far rounding in the parameters can move each equation's sum."""
-        se = self.direction_errors()
-        return 1e-13 * abs(self.bread) @ (self.system.magnitude(self.params) + se)
+        reach = abs(self.bread) @ self.direction_errors()
+        exact = (
+            np.sqrt(self.meat.diagonal()) <= 1e-6 * reach
+        )  # solved in every row, so its size is the last step's
+        return (
+            1e-13 * abs(self.bread) @ self.system.magnitude(self.params)
+            + np.where(exact, 2e-6, 1e-13) * reach
+        )

@@ -7,6 +7,7 @@ import numpy as np
 from esteq.engine.exact import ops
 from esteq.engine.exact.factoring import Factoring, affine
 from esteq.engine.exact.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.engine.exact.kernels import as_dense
 from esteq.engine.exact.lowering import Lowering
 from esteq.engine.exact.program import WEIGHTS
 from esteq.engine.exact.slopes import STEPS
@@ -21,6 +22,21 @@ _BLOCK_ROWS = 2048, 32_768
 _BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
 
 
+def _without_dense_copies(scores: Node) -> Node:
+    """The scores as a sparse matrix, if some of their columns come from one."""
+
+    def parts(node: Node) -> list[Node]:
+        if node.kind == "concatenate":
+            return [part for arg in node.args for part in parts(arg)]
+        return [node.args[0] if node.kind == "each" and node.static is as_dense else node]
+
+    if scores.sparse or not any(part.sparse for part in parts(scores)):
+        return scores
+    joined = Node("hstack", tuple(parts(scores)), None, scores.shape, FLOAT)
+    joined.sparse = True
+    return joined
+
+
 class Analysis:
     """Raises whatever stops ψ from being differentiated."""
 
@@ -30,10 +46,7 @@ class Analysis:
             self.rows = Lowering(arrangement.n, record.beta)
             parts = self._lower([node for _, node in record.blocks])
             self.scores = ops.floats(ops.concatenate(parts, 1))
-            self._compact = self.scores  # the scores without a dense copy of a sparse design
-            if len(parts) > 1 and any(part.sparse for part in parts):
-                self._compact = Node("hstack", tuple(parts), None, self.scores.shape, FLOAT)
-                self._compact.sparse = True
+            self._compact = _without_dense_copies(self.scores)
             self.nodes = ancestors([self.scores], lambda node: not node.deps)
             self._require_memory()
             self._factoring = Factoring(self.rows)
@@ -121,7 +134,7 @@ class Analysis:
         q = self._arrangement.q
         if self._compact.sparse:  # each block yields dense q × q sums, so they must be few
             return int(np.clip(64 * _BLOCK_ENTRIES // q, *_BLOCK_ROWS))
-        widest = max(q, *(node.size // ROWS for node in self.nodes if ROWS in node.shape and not node.sparse))
-        batch = max((source.batch[0] for source in self.rows.sources.values() if source.batch), default=1)
+        nodes = ancestors([self.scores, *self._sums[False]], lambda node: not node.deps & BLOCK)
+        widest = max(node.size // ROWS for node in nodes if ROWS in node.shape and not node.sparse)
         rows = min(max(_BLOCK_ENTRIES // widest, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
-        return max(16, min(rows, 64 * _BLOCK_ENTRIES // (widest * batch)))
+        return max(16, min(rows, 64 * _BLOCK_ENTRIES // widest))

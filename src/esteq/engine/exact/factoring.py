@@ -15,6 +15,7 @@ from esteq._types import Array
 from esteq.engine.exact import forward, kernels, ops
 from esteq.engine.exact.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
 from esteq.engine.exact.lowering import Lowering, Source, raised
+from esteq.engine.exact.terms import joined
 
 _PRODUCTS = (np.multiply, kernels.chain, kernels.scale_sparse)
 _SUMS = (np.add, np.subtract, np.negative)
@@ -94,7 +95,8 @@ class Factoring:
         if x.kind == "each" and x.static in _SUMS:
             return ops.each(x.static, *(self._operand(arg, weight) for arg in x.args))
         if x.kind == "concatenate":
-            return ops.concatenate([self.sum(part, weight) for part in x.args], x.static)
+            parts = joined(x.args, self.rows.moves) if x.ndim == 2 else x.args
+            return ops.concatenate([self.sum(part, weight) for part in parts], x.static)
         linear = x.kind in ("reshape", "transpose", "slice", "take", "dot", "cumsum")
         if (linear or (x.kind == "reduce" and x.static[0] is np.add)) and not any(map(_in_block, x.args[1:])):
             return ops.rebuilt(x, [self.sum(x.args[0], weight), *x.args[1:]], shape)
@@ -199,8 +201,8 @@ class Factoring:
                 products.append(ops.dot(ops.total(by_place[key]), selection, True))
         if parts or not products:
             places += sorted(set(range(self.p)).difference(places))
-            joined = ops.concatenate([*parts, ops.zeros((ROWS, self.p - sum(x.shape[1] for x in parts)))], 1)
-            products.append(joined if places == sorted(places) else ops.take(joined, np.argsort(places), 1))
+            wide = ops.concatenate([*parts, ops.zeros((ROWS, self.p - sum(x.shape[1] for x in parts)))], 1)
+            products.append(wide if places == sorted(places) else ops.take(wide, np.argsort(places), 1))
         return ops.total(products)
 
     def factors(self, scores: Node) -> list[Term]:

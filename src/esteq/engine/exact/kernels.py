@@ -6,8 +6,9 @@ needs where a value is masked, and is run only when a result comes out not finit
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter, methodcaller
 from typing import Any
 
@@ -89,6 +90,14 @@ def scale_sparse(matrix: Any, by: Array) -> Any:
     return type(matrix)((data, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
+@cache
+def indicators(size: int) -> Kernel:
+    """The function from a column of positions to a sparse matrix with a one at each."""
+    from scipy.sparse import csr_array
+
+    return lambda at: csr_array((np.ones(len(at)), at.ravel(), np.arange(len(at) + 1)), (len(at), size))
+
+
 def without_overflow(ufunc: np.ufunc, *operands: Array) -> Array:
     """Integer arithmetic that moves to floats where it would wrap around."""
     result = ufunc(*operands, dtype=float)
@@ -116,7 +125,11 @@ def _chain_dot(a: Any, b: Any) -> Array:
     return product(a, b)
 
 
-@_with_careful(lambda right, left=None: _contract(right, _unmasked(left, right)))
+def _careful_contract(right: Array, left: Any = None) -> Array:
+    return _contract(right, _unmasked(left, right))
+
+
+@_with_careful(_careful_contract)
 def _contract(right: Array, left: Any = None) -> Array:
     """Σᵢ outer(leftᵢ, rightᵢ), where no `left` means ones."""
     if left is None:
@@ -141,27 +154,33 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
     return product(left.T, scale_rows(design, slope))
 
 
-def _gram(static: tuple[bool, bool, int, int], careful: bool, slope: Array, *matrices: Any) -> Array:
-    """Σᵢ leftᵢ ⊗ slopeᵢ ⊗ designᵢ, as (left, slope's columns, design × slope's directions)."""
-    has_left, has_design, columns, directions = static
-    if has_left and has_design:
-        left, design = matrices
-        if columns * directions == 1:
-            slope = slope.ravel() if slope.ndim else slope
-            return _cross(left, slope, design, careful)[:, None]
-        slope = slope.reshape(-1, columns, directions)
-        sums = np.zeros((left.shape[1], columns, design.shape[1], directions))
-        for i, j in zip(*np.nonzero(slope.any(axis=0)), strict=True):
-            sums[:, i, :, j] = _cross(left, slope[:, i, j], design, careful)
-        return sums.reshape(left.shape[1], columns, -1)
+def _single_gram(careful: bool, slope: Array, left: Any, design: Any) -> Array:
+    return _cross(left, slope.ravel() if slope.ndim > 1 else slope, design, careful)[:, None]
+
+
+def _double_gram(columns: int, directions: int, careful: bool, slope: Array, left: Any, design: Any) -> Array:
+    slope = slope.reshape(-1, columns, directions)
+    sums = np.zeros((left.shape[1], columns, design.shape[1], directions))
+    for i, j in zip(*np.nonzero(slope.any(axis=0)), strict=True):
+        sums[:, i, :, j] = _cross(left, slope[:, i, j], design, careful)
+    return sums.reshape(left.shape[1], columns, -1)
+
+
+def _half_gram(
+    columns: int, directions: int, has_design: bool, careful: bool, slope: Array, *matrix: Any
+) -> Array:
     flat = slope if slope.ndim == 1 else slope.reshape(len(slope), -1)
-    sums = (_contract.careful if careful else _contract)(flat, *matrices)  # type: ignore[attr-defined]
-    sums = sums.reshape(-1, columns, directions)
+    sums = (_careful_contract if careful else _contract)(flat, *matrix).reshape(-1, columns, directions)
     return sums.transpose(1, 0, 2).reshape(1, columns, -1) if has_design else sums
 
 
-def _gram_kernel(static: Any, shape: Shape) -> Kernel:
-    return _with_careful(partial(_gram, static, True))(partial(_gram, static, False))
+def _gram(static: tuple[bool, bool, int, int], shape: Shape) -> Kernel:
+    """Σᵢ leftᵢ ⊗ slopeᵢ ⊗ designᵢ, as (left, slope's columns, design × slope's directions)."""
+    has_left, has_design, columns, directions = static
+    sums: Kernel = partial(_half_gram, columns, directions, has_design)
+    if has_left and has_design:
+        sums = _single_gram if columns * directions == 1 else partial(_double_gram, columns, directions)
+    return _with_careful(partial(sums, True))(partial(sums, False))
 
 
 def _place(positions: tuple[Any, ...], shape: Shape, *pieces: Array) -> Array:
@@ -193,17 +212,33 @@ def _identity(x: Any) -> Any:
     return x
 
 
+def _is_narrow(shape: Shape) -> bool:
+    """Whether a block's value is best laid out by column, since its rows are too short for NumPy's loops."""
+    wide = [size for size in shape[1:] if size > 1]
+    return bool(wide) and shape[0] == -1 and wide[-1] <= NARROW
+
+
 def _each(function: Kernel, shape: Shape) -> Kernel:
     plain = np.multiply if function is chain else function
-    narrow = len(shape) == 2 and shape[0] == -1 and 1 < shape[1] <= NARROW and isinstance(plain, np.ufunc)
-    fast = partial(plain, order="F") if narrow else plain
+    fast = partial(plain, order="F") if _is_narrow(shape) and isinstance(plain, np.ufunc) else plain
     return _with_careful(_careful_chain)(partial(fast)) if function is chain else fast
 
 
+def _flatten(width: int, x: Array) -> Array:
+    """A matrix with the rows of `x`, which is still laid out by column if `x` is."""
+    return np.moveaxis(x, 0, -1).reshape(width, -1).T if x.flags.f_contiguous else x.reshape(-1, width)
+
+
+def _reshape(static: None, shape: Shape) -> Kernel:
+    wide_block = len(shape) == 2 and shape[0] == -1 and shape[1] > NARROW
+    return partial(_flatten, shape[1]) if wide_block else methodcaller("reshape", shape)
+
+
 def _concatenate(axis: int, shape: Shape, *parts: Array) -> Array:
-    if len(shape) == 2 and shape[0] == -1 and shape[1] <= 2 * len(parts):  # columns are copied whole
-        return np.concatenate([part.T for part in parts]).T
-    return np.concatenate(parts, axis)
+    if shape[0] != -1 or not (_is_narrow(shape) or math.prod(shape[1:]) <= 2 * len(parts)):
+        return np.concatenate(parts, axis)
+    out = np.empty((len(parts[0]), *shape[1:]), np.result_type(*{part.dtype for part in parts}), order="F")
+    return np.concatenate(parts, axis, out)
 
 
 _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
@@ -214,7 +249,7 @@ _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
     "nonzero": lambda static, shape: np.flatnonzero,
     "slice": lambda key, shape: itemgetter(key),
     "take": lambda axis, shape: lambda x, places: np.take(x, places, axis),
-    "reshape": lambda static, shape: methodcaller("reshape", shape),
+    "reshape": _reshape,
     "transpose": lambda order, shape: lambda x: x.T if order == (1, 0) else x.transpose(order),
     "broadcast": lambda static, shape: partial(_broadcast, shape),
     "concatenate": lambda axis, shape: partial(_concatenate, axis, shape),
@@ -226,7 +261,7 @@ _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
     "logdet": lambda part, shape: lambda a: np.linalg.slogdet(a)[part],
     "hstack": lambda static, shape: side_by_side,
     "contract": lambda static, shape: _contract,
-    "gram": _gram_kernel,
+    "gram": _gram,
     "place": lambda positions, shape: partial(_place, positions, shape),
 }
 

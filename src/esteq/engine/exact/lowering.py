@@ -17,9 +17,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.exact import forward, ops
+from esteq.engine.exact import forward, kernels, ops, terms
 from esteq.engine.exact.graph import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
 from esteq.engine.exact.ops import ALL
+
+_DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
 
 
 @dataclass(eq=False)
@@ -63,11 +65,17 @@ class Lowering:
         self.bit = 0 if variable is None else 1 << variable.deps.bit_length() - 1
         self.sources: dict[object, Source] = {}
         self.mixing: list[Node] = []  # where rows may depend on other rows
+        self._moves: dict[Node | None, bool] = {variable: True}
         self._done: dict[tuple[Node, int], Node] = {}
 
     def moves(self, node: Node) -> bool:
         """Whether a node has a derivative in the variable."""
-        return bool(node.deps & self.bit) and node.dtype == FLOAT
+        known = self._moves
+        if node not in known:
+            for part in ancestors([node], lambda part: part in known or not part.deps & self.bit):
+                if part not in known:
+                    known[part] = part.dtype == FLOAT and any(map(known.get, part.args))
+        return known[node]
 
     def lower(self, node: Node, axis: int) -> Node:
         """`node` on a block of the rows that lie along `axis`."""
@@ -169,7 +177,30 @@ class Lowering:
         return ops.reshape(lowered, (ROWS, *[1] * missing, *lowered.shape[1:])) if missing else lowered
 
 
+def _linear_predictor(rows: Lowering, node: Node) -> Node | None:
+    """A sum of columns times numbers, computed as it is written and differentiated as one product."""
+    found = terms.linear_terms(node, rows.moves) or []
+    if len(found) < terms.FEWEST or any(rows.spans_rows(term.coefficient) for term in found):
+        return None
+    columns = (rows.operand(term.column, node, 0) for term in found)
+    signed = [
+        ops.each(np.negative, ops.floats(x)) if t.negative else x for t, x in zip(found, columns, strict=True)
+    ]
+    coefficients = ops.concatenate([ops.reshape(term.coefficient, (1,)) for term in found], 0)
+
+    lowered: dict[Node, Node] = {}
+    for part in ancestors([node], lambda part: not (rows.moves(part) and part.shape)):
+        if not rows.moves(part):
+            lowered[part] = rows.operand(part, node, 0)
+        elif part.shape:
+            lowered[part] = ops.rebuilt(part, [lowered.get(arg, arg) for arg in part.args], (ROWS,))
+    # The copy keeps this sum apart from a longer one that begins with it.
+    return rows.predictor(ops.each(np.positive, lowered[node]), terms.design(signed), coefficients)
+
+
 def _each(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node:
+    if node.ndim == 1 and terms.is_sum(node) and (predictor := _linear_predictor(rows, node)):
+        return predictor
     return ops.rebuilt(node, [rows.operand(arg, node, axis) for arg in node.args], shape)
 
 
@@ -198,6 +229,16 @@ def _slice(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
     )
 
 
+def _indicators(places: Node, size: int) -> Node:
+    """A column for each of `size` positions, which is one in the rows that pick it."""
+    column = ops.reshape(ops.each(np.remainder, places, leaf(np.int64(size))), (ROWS, 1))
+    if size <= _DENSE_LEVELS:
+        return ops.each(np.equal, column, leaf(np.arange(size)))
+    design = make("each", (column,), kernels.indicators(size), (ROWS, size), FLOAT)
+    design.sparse = True
+    return design
+
+
 def _take(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
     (x, places), at = node.args, node.static
     if not at <= axis < at + places.ndim:
@@ -207,8 +248,7 @@ def _take(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
         return None
     places, table = rows.lower(places, axis - at), ops.move(x, at, 0)
     if rows.moves(table) and places.ndim == 1 and table.ndim <= 2:
-        column = ops.reshape(ops.each(np.remainder, places, leaf(np.int64(x.shape[at]))), (ROWS, 1))
-        design = ops.each(np.equal, column, leaf(np.arange(x.shape[at])))
+        design = _indicators(places, x.shape[at])
         taken = rows.predictor(ops.take(table, places, 0), design, table)
     else:
         taken = ops.take(rows.shared(table), places, 0)

@@ -145,20 +145,19 @@ class PlanPoint:
         self._ready: dict[Any, Callable[..., list[Any]]] = {}
 
     def _run(self, key: tuple[Any, ...], rows: Selection, weights: Array | None = None) -> list[Any]:
-        run = self._ready.get(key)
-        if run is None:
+        if key not in self._ready:
             with self._plan.lock:
-                kept = self._kept if key[0] == "sums" else None
-                run = self._ready[key] = self._ready.get(key) or self._plan.program(key).at(self._beta, kept)
-        return run(rows, weights)
+                if key not in self._ready:
+                    self._ready[key] = self._plan.program(key).at(self._beta, self._kept)
+        return self._ready[key](rows, weights)
 
     def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
-        total, *rest = self._run(("sums", weights is not None, want.jacobian, want.scores), rows, weights)
-        jacobian = rest[0] if want.jacobian else None
+        found = self._run(("sums", weights is not None, want.jacobian, want.scores), rows, weights)
+        jacobian = found[1] if want.jacobian else None
         if jacobian is not None and want.directions is not None:
             used = want.directions.any(axis=1)  # the slope in a parameter that is held may be NaN
             jacobian = jacobian[:, used] @ want.directions[used]
-        return Partial(total, jacobian, rest[-1] if want.scores else None)
+        return Partial(found[0], jacobian, found[-1] if want.scores else None)
 
     def scores(self, rows: Selection) -> Any:
         return self._run(("scores",), rows)[0]
