@@ -50,8 +50,7 @@ class Values:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if (tape := _recording()) is None:
-            with np.errstate(all="ignore"):
-                values = as_block(self.function(*arguments, **options))
+            values = as_block(self.function(*arguments, **options))
             _require_rows(values.shape)
             return values.ravel()
         before, node = len(tape.nodes), as_node(stand_ins.get()(self.function)(*arguments, **options))
@@ -77,7 +76,8 @@ class Gradient:
         at = np.concatenate([np.ravel(value) for _, value in leaves(beta)], dtype=float)
 
         def plain(beta: Array) -> Array:
-            return self.values(*data, layout.unpack(beta.copy()), **options)
+            with np.errstate(all="ignore"):
+                return self.values(*data, layout.unpack(beta.copy()), **options)
 
         actual = plain(at)
         shapes = tuple(getattr(value, "shape", None) for value in data)

@@ -67,10 +67,10 @@ class Newton:
         while True:
             if self.definite and not is_definite(local.system, local.bread):
                 raise Stalled("indefinite", local.beta)
-            if self._sprints and self._closing_in and local.distance > self._tolerance:
-                if ahead := self._strides.sprint(local):
-                    local = ahead
-                    continue
+            hurry = self._sprints and self._closing_in and local.distance > self._tolerance
+            if hurry and (ahead := self._strides.sprint(local)):
+                local = ahead
+                continue
             arrived = local.within(self._tolerance, 8 * EPS * local.magnitude)
             near = arrived or local.within(max(1e-5, self._tolerance), 100 * local.rounding)
             if near and local.rough:
