@@ -78,6 +78,8 @@ def test_row_order_and_reference_distribution():
         pa.array(TEXT),
         pa.array(TEXT).dictionary_encode(),
         pa.chunked_array([TEXT[:2], TEXT[2:]]),
+        pa.DictionaryArray.from_arrays([0, 1, 2, 3, 1, 2], list("abca")),
+        pl.Series(IDS).cast(pl.Decimal(38, 0)),
     ],
     ids=lambda labels: type(labels).__name__,
 )
@@ -103,6 +105,8 @@ def test_form_of_labels(labels):
         pl.Series([1.0, 2.0, np.nan, None]),
         pa.array([1, 2, None, None]),
         pa.array([1.0, 2.0, np.nan, None]),
+        pa.array(["a", "b", None, None]).dictionary_encode(null_encoding="encode"),
+        pd.Series(pd.arrays.ArrowExtensionArray(pa.array([1.0, 2.0, np.nan, None]))),
     ],
     ids=lambda labels: type(labels).__name__,
 )
@@ -236,6 +240,19 @@ def test_a_treatment_that_sets_one_cluster_apart_is_withheld(model, treated):
         "cox": lambda: esteq.cox(np.exp(y), X[:, :2], event=x**0, cluster=ids),
     }[model]()
     assert np.isnan(fit.se).tolist() == [False, True, treated == 7][: len(fit.se)]
+
+
+@pytest.mark.parametrize("kind", ["CR1", "CR2"])
+def test_averages_hardly_rest_on_a_rare_category_inside_one_cluster(kind):
+    y, x, ids = panel(100, 20)
+    rare = np.isin(np.arange(2000), np.flatnonzero(ids == 0)[:3])
+    frame = {"y": np.exp(y / 3), "x": x, "rare": rare}
+    fit, without = (
+        esteq.glm(f, frame, family="poisson", cluster=ids, cov=kind) for f in ("y ~ x + rare", "y ~ x")
+    )
+    assert np.isnan(fit.se).tolist() == [False, False, True]
+    assert np.array_equal(np.isnan(fit.predict().se), rare)
+    assert_allclose(fit.marginal_effects("x").se, without.marginal_effects("x").se, 0.02)
 
 
 def test_rows_may_mix_inside_either_dimension():

@@ -110,6 +110,32 @@ def test_a_factor_with_many_levels_of_one_row():
     assert withheld(result) == list(range(51, 91)) and result.average_prediction().se > 0
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_an_exact_row_is_not_taken_for_changed_data(seed):
+    result = fit(*sample(300, seed=seed), poisson)
+    assert abs(result.scores[5]).max() < 1e-8 and withheld(result.with_cov("HC1")) == [3]
+
+
+def test_an_outcome_far_from_zero():
+    y, X = sample()
+    assert withheld(fit(y + 1e10, X)) == [3] and withheld(fit(y + 1e10, X[:, :3])) == []
+
+
+def test_the_cross_check_has_no_ratio_for_a_withheld_error():
+    compared = fit(*sample()).compare()
+    assert np.flatnonzero(np.isnan(compared.rav)).tolist() == [3] and np.isnan(compared.rav_pvalues[3])
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_gmm_names_the_moment_that_it_cannot_weigh(reference):
+    y, X = sample()
+    X[:, 3] = X[:, 3] != reference
+    Z = np.column_stack([X, X[:, 1] ** 2])
+    assert withheld(esteq.gmm(esteq.equations.iv, y, X, Z, init=np.zeros(4), steps=1))[-1] == 3
+    with pytest.raises(esteq.CovarianceError, match="dummy of one row"):
+        esteq.gmm(esteq.equations.iv, y, X, Z, init=np.zeros(4))
+
+
 def test_copies_and_weights():
     y, X = sample(lone=(5, 6))
     X[7, 4] = 1

@@ -61,6 +61,20 @@ def test_gaps_in_time(time):
     assert mean(Y, cov=HAC(lags=1, time=time)).se == pytest.approx(1.2870, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda t: (1950 + t / 12).round(2),
+        lambda t: 19501 + t // 4 * 10 + t % 4,
+        lambda t: 195001 + t // 12 * 100 + t % 12,
+    ],
+    ids=["1950.08", "19504", "195012"],
+)
+def test_numbers_that_spell_months_and_quarters(spell):
+    y, steps = series(40), np.arange(40) + 2 * (np.arange(40) > 20)
+    assert_allclose(mean(y, cov=HAC(3, time=spell(steps))).se, mean(y, cov=HAC(3, time=steps)).se)
+
+
 def test_a_weight_of_zero_keeps_its_slot():
     fit = mean([1, 2, 0, np.nan, 4, 7], weights=[1, 1, 0, 0, 1, 1], cov=HAC(lags=1))
     assert fit.se == pytest.approx(1.2870, abs=1e-4)

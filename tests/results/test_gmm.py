@@ -255,6 +255,13 @@ def test_bounds_pick_a_minimum_and_refuse_one_on_the_edge(steps):
         fitted(steps=steps, bounds={1: (0, 1)})
 
 
+def test_a_step_outside_the_domain_is_taken_back():
+    """SciPy's least_squares shrinks its region at a residual that is not finite, but does not say so."""
+    u = np.random.default_rng(0).lognormal(size=(200, 2))
+    far, near = (esteq.gmm(lambda u, b: np.log(u) - np.log(b), u, init=start) for start in (500.0, 1.0))
+    assert_allclose([far.params, far.se], [near.params, near.se], rtol=1e-6)
+
+
 def test_one_iteration_is_an_error():
     with pytest.raises(esteq.ConvergenceError, match="max_iter"):
         esteq.gmm(poisson, COUNTS, init=20, max_iter=1)

@@ -11,9 +11,9 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.gmm_distance import Distance
 from esteq.api.gmm_moments import exact_weights, instrument_products
-from esteq.cov.weighting import Weighting, whitener
+from esteq.cov.weighting import NO_VARIANCE, Weighting, whitener
 from esteq.engine.system import System
-from esteq.errors import ConvergenceError, CovarianceError
+from esteq.errors import ConvergenceError, CovarianceError, IdentificationError
 from esteq.results.gmm import Minimum
 from esteq.solve.course import Course
 from esteq.solve.diagnosis import on_bound
@@ -80,7 +80,12 @@ class Steps(Distance):
         if steps == 1:
             return self._require_interior(first)
         count = steps - 1 if isinstance(steps, int) else 1 if steps == "cue" else None
-        found = self._iterate(lambda beta: self.rule(self.spread, beta), first.beta, count)
+        try:
+            found = self._iterate(lambda beta: self.rule(self.spread, beta), first.beta, count)
+        except IdentificationError:
+            if self.system.route.linear:  # the first step had the same Jacobian, so the weights are at fault
+                raise CovarianceError(NO_VARIANCE) from None
+            raise
         self._require_interior(found)
         return self._update_continuously(found) if steps == "cue" else found
 

@@ -9,7 +9,7 @@ from esteq.cov.columns import Column
 from esteq.cov.coordinates import own_equations
 from esteq.cov.groups import Groups, Totals
 from esteq.cov.leverage import batches
-from esteq.cov.lone import alone, blind_spots, lone_directions
+from esteq.cov.lone import alone, blind_spots, lone_directions, reaching
 from esteq.cov.model import inverse_information
 from esteq.cov.power import NEAR_ONE
 from esteq.cov.satterthwaite import Satterthwaite
@@ -36,7 +36,8 @@ def leverage_corrected(root: Root, column: Column, groups: Groups, kind: str) ->
                 "convex. Use CR1 or a Jackknife."
             )
     matrix = gram(np.concatenate([part.adjusted() for part in parts]) * scale)
-    blind = blind_spots(root, matrix, alone("cluster"), np.vstack([part.lone() for part in parts]) * scale)
+    lone = reaching(root, np.vstack([part.lone() for part in parts]) * scale, groups)
+    blind = blind_spots(root, matrix, alone("cluster"), lone)
     factors = [(*part.hat, part.excess.matrices, *part.scatter) for part in parts]
     power = "−1/2" if kind == "CR2" else "−1"
     return Variance(

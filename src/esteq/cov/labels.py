@@ -20,23 +20,31 @@ def encode(values: Any, what: str) -> Array:
     source = library(values) if len(getattr(values, "shape", ())) < 2 else None
     if isinstance(values, list):
         return _encode_objects(values, what)
-    if source == "pandas" and not (isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"):
+    if source == "pandas" and not _is_plain_number(values.dtype):
         return values.factorize()[0].astype(np.intp, copy=False)
     if source == "polars" and not values.dtype.is_float():
         polars = sys.modules["polars"]
-        physical = (
-            values.cast(polars.Categorical) if values.dtype == polars.String else values
-        ).to_physical()
-        if physical.dtype.is_integer() and not physical.null_count():
-            return _encode_array(physical.to_numpy(), what)
+        codes = (values.cast(polars.Categorical) if values.dtype == polars.String else values).to_physical()
+        if codes.dtype.is_integer() and "128" not in str(codes.dtype) and not codes.null_count():
+            return _encode_array(codes.to_numpy(), what)
         return _encode_objects(values.to_list(), what)
-    if source == "pyarrow" and str(values.type) not in ("halffloat", "float", "double"):
-        values = values.combine_chunks() if hasattr(values, "chunks") else values
-        return values.dictionary_encode().indices.cast("int64").fill_null(-1).to_numpy()
+    if source == "pyarrow":
+        if hasattr(values.type, "index_type"):  # a dictionary may repeat a label, or hold a null
+            values = values.cast(values.type.value_type)
+        if values.type.num_fields:
+            return _encode_objects(values.to_pylist(), what)
+        if str(values.type) not in ("halffloat", "float", "double"):
+            values = values.combine_chunks() if hasattr(values, "chunks") else values
+            return values.dictionary_encode().indices.cast("int64").fill_null(-1).to_numpy()
     if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values).ravel(), -1, encode(values.data, what))
     plain = isinstance(values, np.ndarray) and values.ndim == 1
     return _encode_array(values if plain else as_vector(values, what), what)
+
+
+def _is_plain_number(dtype: Any) -> bool:
+    """Floats of any type count, as pandas would take a NaN in a nullable column for a label."""
+    return dtype.kind == "f" or (isinstance(dtype, np.dtype) and dtype.kind in "biu")
 
 
 def _encode_array(values: Array, what: str) -> Array:

@@ -17,10 +17,10 @@ from esteq._types import Array
 from esteq.cov.coordinates import from_parameters
 from esteq.cov.groups import Groups
 from esteq.cov.scores import Scores
-from esteq.cov.variance import NEGLIGIBLE, Blind
+from esteq.cov.variance import NEGLIGIBLE, TOLERATED, Blind, quadratic
 from esteq.engine.system import EPS
 from esteq.inputs.arrays import NUMERIC, Table, is_sparse
-from esteq.inputs.matrices import gram, inverse_root, is_definite, unit_rows
+from esteq.inputs.matrices import gram, inverse_root, is_definite
 from esteq.solve.root import Root
 
 
@@ -32,21 +32,27 @@ def alone(unit: str) -> str:
     )
 
 
+def _noise(root: Root) -> Array:
+    """How far rounding can move the estimates."""
+    return EPS * abs(root.inverse) @ (abs(root.bread) @ root.system.magnitude(root.params))
+
+
+def is_perfect(root: Root) -> bool:
+    """Whether the fit is exact in every row, so that its errors are rightly zero."""
+    return bool((quadratic(root.inverse, root.meat) <= (10 * _noise(root)) ** 2).all())
+
+
 def blind_spots(root: Root, matrix: Array, reason: str, lone: Array) -> tuple[Blind, ...]:
     """Marks the contrasts that have no error under the covariance `matrix`.
 
-    They move along one of the `lone` directions, or their variance is no more than rounding and the root's
+    They owe much to the `lone` directions, or their variance is no more than rounding and the root's
     inexactness explain.
     """
-    plain, step = root.sandwich(root.meat), root.inverse @ root.total
-    noise = EPS * abs(root.inverse) @ (abs(root.bread) @ root.system.magnitude(root.params))
-    if (plain.diagonal() <= (10 * noise) ** 2).all():  # a perfect fit, whose errors are rightly zero
+    if is_perfect(root):
         return ()
+    plain, step, noise = root.sandwich(root.meat), root.inverse @ root.total, _noise(root)
     floor = NEGLIGIBLE * plain + np.diag(np.minimum(10 * (step**2 + noise**2), 1e-4 * abs(plain.diagonal())))
-    if len(lone):
-        scale = Scores.of(root).scale
-        floor += 1e6 * gram(unit_rows(lone / scale) * scale)
-    return (Blind(matrix, floor, reason),)
+    return (Blind(matrix, floor + gram(lone) / TOLERATED if len(lone) else floor, reason),)
 
 
 def cancelling(scores: Scores, meat: Array, reason: str, lone: Array) -> tuple[Blind, ...]:
@@ -54,19 +60,26 @@ def cancelling(scores: Scores, meat: Array, reason: str, lone: Array) -> tuple[B
     return () if scores.root is None else blind_spots(scores.root, scores.root.sandwich(meat), reason, lone)
 
 
+def reaching(root: Root, directions: Array, groups: Groups) -> Array:
+    """Lone directions, each as long as the unseen error along it would be if a group's rows moved as one."""
+    if not len(directions):
+        return directions
+    errors = abs(directions / Scores.of(root).scale).max(axis=1, keepdims=True)
+    return directions / errors * np.sqrt(root.nobs / groups.size)
+
+
 def lone_directions(scores: Scores, groups: Groups, meat: Array) -> Array:
     """Those directions, as rows. `meat` is the sum of squares of the groups' totals, times any factor."""
     root, none = scores.root, np.zeros((0, scores.k))
     if root is None:
         return none
-    system = root.system
-    if root.smoothed or system.influence_rows:
-        return _from_design(root, groups)
+    if root.smoothed or root.system.influence_rows:
+        return reaching(root, _from_design(root, groups), groups)
     if is_definite(meat - NEGLIGIBLE * root.meat):
         return none
-    weights = _random_weights(groups)
+    weights, tolerance = _random_weights(groups), 1e-6 if root.system.route.name == "numeric" else 1e-7
     mixed = -scores.jacobian(weights[groups.codes])
-    return _eigenvectors(root.bread, mixed, weights, 1e-6 if system.route.name == "numeric" else 1e-7)
+    return reaching(root, _eigenvectors(root.bread, mixed, weights, tolerance), groups)
 
 
 def _random_weights(groups: Groups) -> Array:

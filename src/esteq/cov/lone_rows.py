@@ -17,14 +17,13 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.coordinates import from_parameters, own_equations
-from esteq.cov.lone import designs
+from esteq.cov.lone import designs, is_perfect
 from esteq.cov.scores import require_unchanged
-from esteq.cov.variance import Blind, quadratic
+from esteq.cov.variance import TOLERATED, Blind, quadratic
 from esteq.engine.system import Block, System
 from esteq.inputs.matrices import dense, gram, inverse_root, is_definite, scale_rows
 from esteq.solve.root import Root
 
-TOLERATED = 0.1  # the most variance that may go unseen, as a share of that which is seen
 _LONE = 0.999  # of a combination's sum of squares, in one row
 _SAMPLE = 512
 
@@ -60,21 +59,20 @@ def _margin(root: Root, step: Array) -> tuple[Array, Array]:
     size = np.sqrt(diagonal) + abs(root.bread).dot(step)
     diagonal -= 1e-10 * size * size + 2 * len(size) * root.total * root.total
     arrangement = root.system.route.arrangement
-    if (
-        () in arrangement.shapes and root.system.left is None
-    ):  # a scalar block has no data, and so no lone row
-        diagonal += size * size * np.repeat([not shape for shape in arrangement.shapes], arrangement.widths)
+    if None in arrangement.axes and root.system.left is None and not arrangement.listed_rows:
+        without_data = np.repeat([axis is None for axis in arrangement.axes], arrangement.widths)
+        diagonal += size * size * without_data  # they have no meat, and no lone row either
     return margin, size
 
 
 def _from_scores(root: Root, step: Array) -> _Found | None:
     margin, size = _margin(root, step)
-    if not np.isfinite(margin).all():
+    if is_perfect(root) or not np.isfinite(margin).all():
         return None
     values, vectors = np.linalg.eigh(margin / size / size[:, None])
     silent = vectors.T[values <= 0]
-    if len(silent) in (0, root.k) or _is_spread(root, silent / size, root.inverse @ (silent * size).T):
-        return None  # where all are silent the fit is perfect, and its errors are rightly zero
+    if not len(silent) or _is_spread(root, silent / size, root.inverse @ (silent * size).T):
+        return None
 
     require_unchanged(root)
     away = root.params + root.basis @ (step * _generic(root.k))

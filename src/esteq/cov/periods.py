@@ -58,7 +58,9 @@ def _comparable(values: Array, what: str) -> Array:
 
 
 def _spelt_dates(times: Array) -> Array | None:
-    """The dates, if these numbers read as 199912 or 19991231 do, and cross the end of a year or month."""
+    """The dates, if these numbers read as 19994, 199912 or 19991231 do, and cross the end of a year or month."""
+    if times[0] > 18_000 and times[-1] < 22_000 and len(times) >= 8 and set(times % 10) == {1, 2, 3, 4}:
+        times = times.astype(np.int64) // 10 * 100 + 3 * (times % 10)
     if not 180_000 < times[0] <= times[-1] < 22_000_000:
         return None
     daily = times[0] > 1e7
@@ -80,7 +82,9 @@ def _from_numbers(times: Array, what: str) -> tuple[Array, str]:
     elapsed = elapsed - elapsed[0]
     if len(times) == 1 or (elapsed == np.round(elapsed)).all():
         return elapsed.astype(np.int64), ""
-    gaps = np.diff(elapsed)
+    gaps, months = np.diff(elapsed), 12 * elapsed
+    if len(times) >= 12 and 0.07 < gaps.min() < 0.1 and abs(months - np.round(months)).max() < 0.09:
+        return _in_common_steps(np.round(months), "month")  # as 2001.08 and 2001.17, too rounded for a grid
     step = gaps[gaps < 1.2 * gaps.min()].mean()
     counts = np.round(gaps / step)
     if counts.max() < 1000 and abs(gaps / step - counts).max() < 0.02:

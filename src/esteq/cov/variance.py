@@ -15,6 +15,7 @@ from esteq.cov.satterthwaite import Satterthwaite
 from esteq.errors import CovarianceError
 
 NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
+TOLERATED = 0.1  # the most variance that may go unseen, as a share of that which is seen
 
 
 def quadratic(contrasts: Array, matrix: Array) -> Array:

@@ -16,6 +16,11 @@ from esteq.errors import CovarianceError, listing
 from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
+NO_VARIANCE = (
+    "A moment that the estimates fit exactly has no variance to weigh it by, as with the dummy of one row, or "
+    "of one cluster under clustered weights. Merge such categories, or use steps=1."
+)
+
 
 def plain_meat(covariance: Covariance) -> Covariance:
     """The covariance with the same dependence and no small-sample correction, which has a meat."""
@@ -31,7 +36,7 @@ def whitener(meat: Array) -> Array:
     if (bad := ~(np.isfinite(size) & (size > 0))).any():
         raise CovarianceError(
             f"Equation {listing(np.flatnonzero(bad).tolist())} of psi (counting from 0) is zero in every row "
-            "or not finite, so it cannot be weighted. Remove it, or start elsewhere."
+            f"or not finite, so it cannot be weighted. Remove it, or start elsewhere. {NO_VARIANCE}"
         )
     values, vectors = np.linalg.eigh(meat / size / size[:, None])
     if values[0] <= 1e-14 * len(size):
@@ -39,7 +44,7 @@ def whitener(meat: Array) -> Array:
         raise CovarianceError(
             f"The covariance of the {len(size)} moments is singular, in equations {listing(involved)} "
             "(counting from 0), so it gives no weight matrix. Remove collinear instruments or redundant "
-            "equations; there must also be more rows, or clusters, than moments."
+            f"equations; there must also be more rows, or clusters, than moments. {NO_VARIANCE}"
         )
     return (vectors / np.sqrt(values)).T / size
 

@@ -31,15 +31,13 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Call:
         """The call as it is now, whatever the user does next. Like the fit, it copies no array of data."""
-        options = {key: _snapshot(value) for key, value in keywords.items()}
-        return cls(
-            name, [value if type(value) is np.ndarray else _snapshot(value) for value in arguments], options
-        )
+        options = {key: _private(value) for key, value in keywords.items()}
+        return cls(name, [_snapshot(value) for value in arguments], options)
 
     def with_cov(self, cov: Any, cluster: Any) -> Call:
         """A name alone may be a kind of the clusters before it, so that those must be kept."""
         before = self.changes if isinstance(cov, str) and cluster is None else ()
-        return self._replace(changes=(*before, (cov, _snapshot(cluster))))
+        return self._replace(changes=(*before, (cov, _private(cluster))))
 
     def dumps(self) -> bytes:
         arguments = [
@@ -54,10 +52,15 @@ class Call(NamedTuple):
         return cls(*pickle.loads(stored))
 
 
+def _private(value: Any) -> Any:
+    """A `_snapshot` of an option. A column of weights or labels is copied, as the fit copies it."""
+    return value.copy() if type(value) is np.ndarray and value.ndim < 2 else _snapshot(value)
+
+
 def _snapshot(value: Any) -> Any:
-    """A copy of anything but a matrix. pandas and polars share each column until it is written to."""
+    """A copy of the container alone. pandas and polars share each column until it is written to."""
     if type(value) is np.ndarray:
-        return value.copy() if value.ndim < 2 else value
+        return value
     if type(value) is dict:
         return {key: _snapshot(item) for key, item in value.items()}
     if library(value) == "pandas" and hasattr(value, "index"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.cov.choose import NAMED, estimate
 from esteq.cov.model import Information, inverse_information
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
 from esteq.inputs.arrays import read_only
@@ -176,6 +177,12 @@ def _is_symmetric(root: Root) -> bool:
     return True
 
 
+def _where_known(check: Callable[[Root], Checks], root: Root) -> Checks:
+    """The checks, with no RAV for an estimate that has no HC0 error."""
+    checks, known = check(root), np.where(estimate(NAMED["HC0"], root).withheld(root.basis), np.nan, 1)
+    return checks._replace(rav=known * checks.rav, pvalues=known * checks.pvalues)
+
+
 def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     """How to test the first model-based column, or why not."""
     model = next(filter(_is_model_based, columns), None)
@@ -188,9 +195,10 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
         return "The RAV test and White's test need the data in memory."
     linear = [] if isinstance(covariance, Information) else _applicable(fit, "homoskedastic")
     if linear and np.allclose(linear[0].se, model.se, rtol=1e-6, atol=0):
-        return partial(linear_checks, root)
+        return partial(_where_known, linear_checks, root)
     if isinstance(covariance, Information) or (not root.smoothed and _is_symmetric(root)):
-        return partial(information_checks, root, dispersion=not isinstance(covariance, Information))
+        check = partial(information_checks, dispersion=not isinstance(covariance, Information))
+        return partial(_where_known, check, root)
     return "The RAV test and White's test are for least squares, instruments and likelihoods."
 
 

@@ -27,5 +27,7 @@ def critical(alpha: float, df: Array) -> Array:
     """The c at which P(|T| > c) = alpha."""
     from scipy.special import ndtri, stdtrit
 
+    if np.isinf(df).all():
+        return np.full(df.shape, -ndtri(alpha / 2))
     distinct, place = np.unique(df, return_inverse=True)
     return -np.where(np.isinf(distinct), ndtri(alpha / 2), stdtrit(distinct, alpha / 2))[place]

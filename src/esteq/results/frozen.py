@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-import cloudpickle
 import numpy as np
 
 from esteq.errors import InputError
@@ -57,7 +56,7 @@ class Frozen(Stored):
     _computed: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        super().__init_subclass__(kind or (None if hasattr(cls, "_stored_as") else cls.__name__))
+        super().__init_subclass__(kind)
         cls._computed = frozenset(n for n in dir(cls) if isinstance(getattr(cls, n, None), cached_property))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -82,10 +81,3 @@ class Frozen(Stored):
 
     def __copy__(self) -> Self:
         return self
-
-    def _plain(self) -> dict[str, Any]:
-        return {"state": cloudpickle.dumps(self._stored())}
-
-    @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Any:
-        return cls._of(**cloudpickle.loads(plain["state"]))
