@@ -58,11 +58,9 @@ def shift(top: Array) -> Array:
 
 def trigamma(x: Array) -> Array:
     """The derivative of digamma: several times faster than SciPy's, which goes through Hurwitz's zeta."""
-    if not np.all(x > 0):
-        from scipy.special import zeta
-
-        positive = trigamma(np.where(x > 0, x, 1.0))
-        return np.where(x > 0, positive, zeta(2, np.where(x > 0, 1.0, x)))
+    if np.any(x <= 0):  # by reflection, since zeta would take a step for each unit below zero
+        mirrored = trigamma(np.where(x > 0, x, 1 - x))
+        return np.where(x > 0, mirrored, (np.pi / np.sin(np.pi * (x - np.rint(x)))) ** 2 - mirrored)
     total = 0.0
     for _ in range(10):  # ψ₁(x) = 1/x² + ψ₁(x + 1), until the asymptotic series is exact to rounding
         total, x = total + 1 / (x * x), x + 1
