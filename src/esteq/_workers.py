@@ -13,9 +13,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from functools import lru_cache
 from numbers import Integral
 from typing import Any
+from uuid import UUID, uuid4
 
 from esteq._progress import progress
 from esteq.engine.pool import single_threaded_blas
@@ -32,6 +32,7 @@ _ONE_THREAD = dict.fromkeys(
 _pools: dict[tuple[int, int], Any] = {}
 _pool_lock = threading.Lock()
 _is_worker = False
+_task: dict[UUID, Callable[[int], Any]] = {}  # a worker's latest
 
 
 def run_all(task: Callable[[int], Any], count: int, workers: int | None, label: str) -> list[Any]:
@@ -82,7 +83,8 @@ class _Team:
 
         self.job, self.size, self.key = job, size, (size, os.getpid())
         self.pending: dict[Future[Any], range] = {}
-        self.broken = False
+        self.name, self.broken = uuid4(), False
+        self.owed = size - 1  # how many more messages carry the job, which holds the data
         with _pool_lock:
             if self.key not in _pools:
                 _pools[self.key] = ProcessPoolExecutor(size - 1, timeout=_IDLE, env=_ONE_THREAD)
@@ -101,8 +103,9 @@ class _Team:
             return None
 
     def _send(self, batch: range) -> Future[Any]:
+        self.owed -= 1
         try:
-            return self.pool.submit(_work, self.job, batch)
+            return self.pool.submit(_work, self.name, self.job if self.owed >= 0 else None, batch)
         except RuntimeError as error:  # a worker has died
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -125,16 +128,18 @@ class _Team:
         """The batches that have come back, each with its results, or None if it failed."""
         over = wait(self.pending, timeout=None if everything else 0).done
         self._check(over)
-        return [
+        back = [
             (self.pending.pop(future), None if future.exception() else future.result()) for future in over
         ]
+        if any(values is None for _, values in back):
+            self.owed = self.size
+        return back
 
     def stop(self) -> None:
         _pools.pop(self.key, None)
         self.pool.shutdown(wait=False, kill_workers=True)
 
 
-@lru_cache(maxsize=1)
 def _loaded(job: bytes) -> Callable[[int], Any]:
     """The task, once it has repeated the first result: a worker's modules may differ from its parent's."""
     import joblib
@@ -145,7 +150,10 @@ def _loaded(job: bytes) -> Callable[[int], Any]:
     return task
 
 
-def _work(job: bytes, batch: range) -> list[Any]:
-    global _is_worker
+def _work(name: UUID, job: bytes | None, batch: range) -> list[Any] | None:
+    """The results of a batch, or None if this worker has yet to be sent the job."""
+    global _is_worker, _task
     _is_worker = True
-    return list(map(_loaded(job), batch))
+    if job is not None and name not in _task:
+        _task = {name: _loaded(job)}
+    return list(map(_task[name], batch)) if name in _task else None

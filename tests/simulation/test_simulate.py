@@ -4,14 +4,16 @@ import os
 import pickle
 import sys
 import time
+import uuid
 
+import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import esteq
-from esteq import _progress
+from esteq import _progress, _workers
 from esteq._workers import run_all
 from esteq.inputs.jobs import packed
 
@@ -69,6 +71,15 @@ def test_workers_share_the_tasks_and_keep_their_order(tmp_path):
 
     assert run_all(task, 2000, 2, "") == [i * i for i in range(2000)]
     assert seen.exists()
+
+
+def test_a_worker_needs_the_job_once(monkeypatch):
+    monkeypatch.setattr(_workers, "_is_worker", False)
+    monkeypatch.setattr(_workers, "_task", {})
+    name, job = uuid.uuid4(), pickle.dumps((str, joblib.hash("0")))
+    answers = [_workers._work(name, sent, range(2)) for sent in (None, job, None)]
+    assert answers == [None, ["0", "1"], ["0", "1"]]
+    assert _workers._work(uuid.uuid4(), None, range(2)) is None
 
 
 def test_a_worker_that_disagrees_is_not_used():

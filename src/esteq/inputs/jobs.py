@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import pickle
 import sys
 import sysconfig
 import threading
@@ -74,7 +75,10 @@ def packed(value: Any, *, by_value: bool = True) -> bytes:
     packer.by_value = by_value
     try:
         packer.dump(value)
-    except TypeError:  # a global that cannot be pickled; the workers may have its module
+    except (
+        TypeError,
+        pickle.PicklingError,
+    ):  # a global that cannot be pickled; the workers may have its module
         if not by_value:
             raise
         return packed(value, by_value=False)
