@@ -255,6 +255,15 @@ def test_averages_hardly_rest_on_a_rare_category_inside_one_cluster(kind):
     assert_allclose(fit.marginal_effects("x").se, without.marginal_effects("x").se, 0.02)
 
 
+def test_one_large_treated_cluster_among_very_unequal_ones():
+    ids = np.append(np.repeat([0, 1, 2, 3], 3000), np.arange(4, 3000))
+    y = np.sin(ids**2) + np.cos(np.arange(len(ids))) / 10
+    assert np.isnan(ols(y, np.column_stack([ids * 0 + 1, ids == 0]), cluster=ids).se).tolist() == [
+        False,
+        True,
+    ]
+
+
 def test_rows_may_mix_inside_either_dimension():
     y, x, ids = panel()
     years, average = np.arange(48) % 7, (ids[:, None] == ids) / 6

@@ -52,7 +52,13 @@ def blind_spots(root: Root, matrix: Array, reason: str, lone: Array) -> tuple[Bl
         return ()
     plain, step, noise = root.sandwich(root.meat), root.inverse @ root.total, _noise(root)
     floor = NEGLIGIBLE * plain + np.diag(np.minimum(10 * (step**2 + noise**2), 1e-4 * abs(plain.diagonal())))
-    return (Blind(matrix, floor + gram(lone) / TOLERATED if len(lone) else floor, reason),)
+    if len(
+        lone
+    ):  # the error that is unseen is taken to be no less than that which is seen in the same direction
+        axes = abs(lone / Scores.of(root).scale).argmax(axis=1)
+        shortfall = abs(matrix.diagonal()[axes]) / lone[np.arange(len(lone)), axes] ** 2
+        floor += gram(lone, np.maximum(shortfall, 1)) / TOLERATED
+    return (Blind(matrix, floor, reason),)
 
 
 def cancelling(scores: Scores, meat: Array, reason: str, lone: Array) -> tuple[Blind, ...]:
