@@ -50,6 +50,7 @@ def assert_same(fit, other):
     [
         "1",
         ".",
+        "g / x + standardize(w) + C(k, contr.diff)",
         "x * g + flag",
         "(x + w + g)**2 - 1",
         "0 + g:dose + x",
@@ -104,6 +105,23 @@ def test_long_identifiers_with_gaps_stay_distinct(frame, form):
     frame["site"] = frame.site.astype("Int64").mask(frame.index == 5)
     data = FORMS[form](frame.assign(site=frame.site + 10**18))
     assert_same(esteq.ols("y ~ x", data, cluster="site"), esteq.ols("y ~ x", frame, cluster="site"))
+
+
+def test_long_identifiers_in_a_list_stay_distinct(frame):
+    columns = {"y": frame.y, "site": [None, *(2**60 + site for site in frame.site[1:].tolist())]}
+    assert_same(esteq.ols("y ~ 1", columns, cluster="site"), esteq.ols("y ~ 1", frame[1:], cluster="site"))
+
+
+def test_names_that_differ_only_in_signs_learn_their_own_centres(frame):
+    odd = frame.rename(columns={"x": "a b", "w": "a-b", "k": "a_b"})
+    formula = "~ 0 + center(`a b`) + center(`a-b`) + center(a_b) + center(`a b`):I(center(`a-b`) * `a b`)"
+    X = esteq.design(formula, odd)
+    assert_allclose(X.iloc[:, :3], frame[["x", "w", "k"]] - frame[["x", "w", "k"]].mean())
+    assert_allclose(esteq.design(formula, odd, at=odd[:3]), X[:3])
+
+
+def test_exp10_is_a_power_of_ten_and_a_formula_without_an_outcome_may_subtract(frame):
+    assert_allclose(esteq.design("~ exp10(w) + x - x - 1", frame), 10 ** frame[["w"]])
 
 
 def test_nan_in_polars_is_missing_too(frame):

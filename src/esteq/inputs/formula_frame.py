@@ -87,6 +87,19 @@ def _from_polars(series: Any) -> tuple[Column, bool]:
     return pd.Categorical.from_codes(codes, series.dtype.categories.to_list(), validate=False), text
 
 
+def _from_columns(columns: Any) -> pd.DataFrame:
+    """A frame from a dict or a structured array."""
+    try:
+        frame = pd.DataFrame(columns)
+    except ValueError as error:
+        raise InputError(f"The columns do not make a frame: {error}.") from error
+    for name in frame:
+        listed = isinstance(columns[name], list | tuple)
+        if listed and frame[name].dtype == float and (frame[name].abs() > _EXACT).any():
+            frame[name] = np.array(columns[name], object)
+    return frame
+
+
 _READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
 
 
@@ -95,10 +108,7 @@ class Frame:
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
-            try:
-                data = pd.DataFrame(data)
-            except ValueError as error:
-                raise InputError(f"The columns do not make a frame: {error}.") from error
+            data = _from_columns(data)
         wrapped = from_library(data)
         if wrapped is None or len(wrapped.shape) != 2:
             raise InputError(

@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -48,6 +48,7 @@ def _side_by_side(*columns: Any) -> Array:
 _FUNCTIONS = {
     **{name: value for name, value in TRANSFORMS.items() if name != "hashed"},
     **{name: getattr(np, name) for name in ("abs", "sqrt", "log1p", "expm1", "sin", "cos", "floor")},
+    "exp10": partial(np.power, 10.0),  # formulaic's is x**10
     "C": _mark,
     "cbind": _side_by_side,
     "Surv": _side_by_side,
@@ -93,10 +94,13 @@ class Factor:
         if self.calls is None:
             return take(frame[self.text], rows)
         columns = {name: self._operand(frame, name, rows) for name in self.variables}
-        scope = {**_FUNCTIONS, **columns, "Q": columns.__getitem__}
+        aliases = {_alias(name): columns[name] for name in _QUOTED.findall(self.text)}
+        scope = {**_FUNCTIONS, **columns, **aliases, "Q": columns.__getitem__}
         try:
             with np.errstate(all="ignore"):
-                return stateful_eval(self.text, scope, None, state, None)
+                return stateful_eval(
+                    _QUOTED.sub(lambda name: _alias(name[1]), self.text), scope, None, state, None
+                )
         except NameError as error:
             if error.name in _ELSEWHERE:
                 raise InputError(f"A formula has no {error.name}(...). {_ELSEWHERE[error.name]}") from error
@@ -122,6 +126,11 @@ class Factor:
         ):
             column = column.astype(np.int64, copy=False)
         return pd.Series(column, copy=False)
+
+
+def _alias(name: str) -> str:
+    """An identifier for this name alone. formulaic's make `a b` and `a-b` share their centres and knots."""
+    return "_" + name.encode().hex()
 
 
 def take(column: Column, rows: Array | None) -> Any:
@@ -168,7 +177,7 @@ def _terms(side: Any) -> Iterator[Term]:
 
 def _refuse_arithmetic(text: str) -> None:
     """Refuse `y - z ~` and `x**2`, which formulaic reads as plain y and x."""
-    on_left = "~" in _QUOTED.sub("", text)
+    on_left = "~" in _QUOTED.sub("y", text).lstrip()[1:]
     for before, token in pairwise(tokenize(text)):
         if token.kind.value != "operator":
             continue
