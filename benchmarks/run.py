@@ -13,6 +13,7 @@ from harness import PATIENCE, run_race
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "benchmarks.md"
+README = HERE.parent / "README.md"
 HEAD = "| Problem | esteq | Peer | Its time | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
 
 
@@ -33,6 +34,21 @@ def rows(choice):
                 yield f"| {' | '.join(cells)} |"
 
 
+def write(table):
+    """Replace the table in the docs, and those of its rows that the README repeats without their target."""
+
+    def race(row):
+        return tuple(row.split(" | ")[0:3:2])
+
+    fresh = {race(row): row for row in table}
+    old = re.compile(re.escape(HEAD) + r"(\n\|.*)*")
+    PAGE.write_text(old.sub(lambda _: "\n".join([HEAD, *table]), PAGE.read_text()))
+    lines = README.read_text().split("\n")
+    README.write_text(
+        "\n".join(fresh[race(x)].rsplit("| ", 1)[0] + "|" if race(x) in fresh else x for x in lines)
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("modules", nargs="*")
@@ -49,8 +65,7 @@ def main():
             print(row, flush=True)
             table.append(row)
     if arguments.write:
-        old = re.compile(re.escape(HEAD) + r"(\n\|.*)*")
-        PAGE.write_text(old.sub(lambda _: "\n".join(table), PAGE.read_text()))
+        write(table[1:])
 
 
 if __name__ == "__main__":

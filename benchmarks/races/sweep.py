@@ -9,8 +9,9 @@ import polars as pl
 import statsmodels.api as sm
 from harness import Peer, Race
 from races.engine import delicatessen, logistic, logistic_data, ours, statsmodels
+from scipy import stats
 from scipy.optimize import curve_fit
-from scipy.special import expit, gammaln, log_ndtr
+from scipy.special import expit, gammaln, log_ndtr, logsumexp
 
 import esteq
 
@@ -81,12 +82,91 @@ def within(y, X, g, beta):
     return X * (r - (np.bincount(g, r) / np.bincount(g))[g])[:, None]
 
 
+def multinomial(Y, X, B):
+    eta = np.column_stack([np.zeros(len(X)), X @ B.T])
+    return (Y * eta).sum(axis=1) - logsumexp(eta, axis=1)
+
+
+def term_by_term(y, u, v, w, b):
+    r = y - expit(b[0] + b[1] * u + b[2] * v + b[3] * w)
+    return r, r * u, r * v, r * w
+
+
+def with_effects(count, x, g, t):
+    eta = t["effect"][g] + t["slope"] * x
+    return count * eta - np.exp(eta)
+
+
+def likelihoods(n, size):
+    """Models that statsmodels has built in, written as a user would."""
+    rng, (a, X), target = np.random.default_rng(0), logistic_data(n, 5), 1 + (n >= 10_000)
+    count = rng.poisson(np.exp(0.5 + X[:, 1] / 3))
+    category = np.argmax(np.outer(X[:, 1], [0, 1, -1, 0.5]) + rng.gumbel(size=(n, 4)), axis=1)
+
+    def race(name, f, data, init, model, y, design=X, entry=esteq.mle):
+        def theirs():
+            fit = model(y, design, check_rank=False).fit(disp=0, cov_type="HC0")
+            return fit.params.T.ravel(), fit.bse.T.ravel()
+
+        peer = Peer(f"statsmodels {model.__name__}", theirs, target)
+        return Race(f"{name}, {size} rows", ours(f, *data, init=init, entry=entry), [peer])
+
+    def probit(a, X, b):
+        return log_ndtr((2 * a - 1) * (X @ b))
+
+    def poisson(count, X, b):
+        return stats.poisson.logpmf(count, np.exp(X @ b))
+
+    yield race("Probit `mle`", probit, (a, X), np.zeros(5), sm.Probit, a)
+    yield race("Poisson `mle` by `scipy.stats`", poisson, (count, X), np.zeros(5), sm.Poisson, count)
+    yield race(
+        "Multinomial `mle`", multinomial, (np.eye(4)[category], X), np.zeros((3, 5)), sm.MNLogit, category
+    )
+    columns = a, *X[:, 1:4].T.copy()
+    yield race(
+        "Logistic ψ, term by term",
+        term_by_term,
+        columns,
+        np.zeros(4),
+        sm.Logit,
+        a,
+        X[:, :4].copy(),
+        esteq.fit,
+    )
+    g = np.arange(n) % (levels := min(200, n // 50))
+    init, dummies = {"effect": np.zeros(levels), "slope": 0}, np.column_stack([np.eye(levels)[g], X[:, 1]])
+    yield race(
+        f"Poisson `mle`, {levels} effects",
+        with_effects,
+        (count, X[:, 1], g),
+        init,
+        sm.Poisson,
+        count,
+        dummies,
+    )
+
+
+def curves(n, size):
+    rng = np.random.default_rng(0)
+    dose = np.exp(rng.normal(size=n))
+    response = 1 + 3 * dose / (1 + dose) + rng.normal(size=n)
+
+    def theirs():
+        params, cov = curve_fit(lambda x, a, b, c: a + b * x / (c + x), dose, response, [0, 1, 2])
+        return params, np.sqrt(np.diag(cov))
+
+    def curve(x, b):
+        return b[0] + b[1] * x / (b[2] + x)
+
+    run = ours(curve, response, dose, init=[0, 1, 2], entry=esteq.nls, cov="model")
+    yield Race(
+        f"`nls`, 3 parameters, {size} rows", run, [Peer("SciPy curve_fit", theirs, 1 + (n >= 10_000), 1e-4)]
+    )
+
+
 def other_psi():
     rng, (a, X) = np.random.default_rng(0), logistic_data(N, 5)
     y, count = X.sum(axis=1) + rng.normal(size=N), rng.negative_binomial(3, 3 / (3 + np.exp(1 + X[:, 1] / 3)))
-    run = ours(lambda a, X, b: log_ndtr((2 * a - 1) * (X @ b)), a, X, init=np.zeros(5), entry=esteq.mle)
-    peer = statsmodels(lambda: sm.Probit(a, X, check_rank=False), 2, "statsmodels Probit")
-    yield Race("Probit `mle`, 10⁵ × 5", run, [peer])
 
     def counts():
         fit = sm.NegativeBinomial(count, X, check_rank=False).fit(disp=0, cov_type="HC0", gtol=1e-7)
@@ -104,17 +184,6 @@ def other_psi():
     run = ours(within, y, Z, g, init=np.zeros(4), cluster=g, cov="CR0")
     yield Race("A ψ that mixes rows inside clusters, 10⁵ × 4", run, [peer])
 
-    dose = np.exp(X[:, 1])
-    response = 1 + 3 * dose / (1 + dose) + rng.normal(size=N)
-
-    def scipy_curve():
-        params, cov = curve_fit(lambda x, a, b, c: a + b * x / (c + x), dose, response, [0, 1, 2])
-        return params, np.sqrt(np.diag(cov))
-
-    curve = lambda x, b: b[0] + b[1] * x / (b[2] + x)  # noqa: E731
-    run = ours(curve, response, dose, init=[0, 1, 2], entry=esteq.nls, cov="model")
-    yield Race("`nls`, 10⁵ rows, 3 parameters", run, [Peer("SciPy curve_fit", scipy_curve, rtol=1e-4)])
-
 
 def fresh_process(code):
     command = [sys.executable, "-c", f"{FIRST_CALL}{code}\nprint(*se)"]
@@ -125,6 +194,9 @@ def races():
     yield from interfaces()
     yield from sizes()
     yield from other_psi()
+    for n, size in [(500, "500"), (10_000, "10⁴"), (N, "10⁵")]:
+        yield from likelihoods(n, size)
+        yield from curves(n, size)
     psi = "X.T * (y - 1 / (1 + np.exp(-(X @ theta))))"
     mine = f"import esteq\nse = esteq.fit(lambda theta: {psi}, init=np.zeros(5)).se"
     theirs = (
