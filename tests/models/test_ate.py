@@ -128,3 +128,14 @@ def test_gformula_says_when_the_arms_do_not_overlap():
 def test_faults_are_named(formula, options, message):
     with pytest.raises(esteq.EsteqError, match=message):
         esteq.ate(formula, study(), **{"treatment": "a", **options})
+
+
+def test_many_levels_stay_sparse_and_give_the_dense_result(monkeypatch):
+    rng = np.random.default_rng(0)
+    frame = {"g": rng.integers(100, size=12_000), "a": rng.integers(2, size=12_000)}
+    frame["y"] = frame["a"] + rng.normal(size=12_000)
+    fit = esteq.ate("y ~ a + C(g)", frame, treatment="a")
+    assert hasattr(fit.data[-1], "nnz")
+    monkeypatch.setattr("esteq.inputs.formula.Encoding.is_sparse", lambda self, n: False)
+    dense = esteq.ate("y ~ a + C(g)", frame, treatment="a")
+    assert_allclose([fit.params[:3], fit.se[:3]], [dense.params[:3], dense.se[:3]], rtol=1e-6)

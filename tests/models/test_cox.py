@@ -171,3 +171,13 @@ def test_bootstrap_agrees_with_the_sandwich():
     fit = esteq.cox(FORMULA, cohort(), cluster="id", cov="CR0")
     resampled = fit.with_cov(esteq.cov.Bootstrap(300, cluster="id", seed=0, workers=1))
     assert_allclose(resampled.se, fit.se, rtol=0.15)
+
+
+def test_times_that_differ_only_by_rounding_are_tied():
+    rng = np.random.default_rng(0)
+    born, entry, span = rng.integers(19_000, 19_500, 200), rng.integers(20, size=200), rng.integers(1, 9, 200)
+    x, event = rng.normal(size=200), rng.random(200) < 0.7
+    exact = esteq.cox(entry + span, x, event=event, entry=entry)
+    start, stop = ((born + tenths) / 10 - born / 10 for tenths in (entry, entry + span))
+    assert len(np.unique(stop)) > len(np.unique(entry + span))
+    assert_allclose(esteq.cox(stop, x, event=event, entry=start).params, exact.params, rtol=1e-10)

@@ -159,3 +159,12 @@ def test_bootstrap_agrees_with_the_sandwich_after_rows_are_dropped():
     fit = esteq.gee("y ~ x", frame, cluster="id", correlation="ar1", time="t").with_cov("CR0")
     resampled = fit.with_cov(esteq.cov.Bootstrap(200, cluster="id", seed=0, workers=1))
     assert_allclose(resampled.se, fit.se, rtol=0.15)
+
+
+def test_many_uneven_lags_recover_the_correlation():
+    rng = np.random.default_rng(0)
+    time = np.cumsum(rng.uniform(0.5, 1.5, (40, 60)), axis=1)
+    covariances = 0.6 ** abs(time[:, :, None] - time[:, None, :])
+    y = (np.linalg.cholesky(covariances) @ rng.normal(size=(40, 60, 1))).ravel()
+    fit = esteq.gee(y, np.ones(2400), cluster=np.arange(2400) // 60, correlation="ar1", time=time.ravel())
+    assert_allclose(fit.alpha, 0.6, atol=0.06)

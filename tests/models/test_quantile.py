@@ -138,3 +138,13 @@ def test_a_design_in_raw_years_has_the_errors_of_a_centred_one():
     frame = {"year": rng.uniform(1990, 2020, 400), "y": rng.normal(size=400)}
     raw, centred = (esteq.quantile(f"y ~ year + I((year - {c})**2)", frame) for c in (0, 2005))
     assert_allclose(raw.se[2], centred.se[2], rtol=1e-3)
+
+
+def test_counts_about_a_line_get_no_errors():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=300)
+    for y in rng.poisson(3, 300) + x / 2, x > 0.5, np.round(3 * rng.normal(size=300)):
+        fit = esteq.quantile("y ~ x" if y.dtype == float else "y ~ 1", {"y": y, "x": x})
+        with pytest.raises(esteq.CovarianceError, match="jump together"):
+            _ = fit.se
+    assert not fit.params.any()

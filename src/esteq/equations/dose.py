@@ -28,13 +28,18 @@ def dose_response(
     """
     if np.shape(theta) != (3,):
         require_size(theta, 4, "the responses at zero and infinite dose, ED50 and, if it is free, the slope")
-    zero, limit, ed50, hill = theta[0], theta[1], theta[2], theta[3] if len(theta) == 4 else 1.0
+    zero, limit, ed50, free = theta[0], theta[1], theta[2], len(theta) == 4
+    hill = theta[3] if free else 1.0
     distance = np.log(np.where(dose == 0, 1.0, dose)) - np.log(ed50)
-    share = (dose > 0) * expit(hill * distance)
+    if free:
+        share = (dose > 0) * expit(hill * distance)
+    else:  # the same without a logarithm for each row, and NaN for a negative dose or ED50 too
+        share = np.where(dose < 0, np.nan, dose) / (dose + np.exp(np.log(ed50)))
     residual = y - zero - (limit - zero) * share
     residual = residual if influence is None else influence(residual)
-    bend = residual * (limit - zero) * share * (1 - share)
-    return (residual * (1 - share), residual * share, bend * (-hill / ed50), bend * distance)[: len(theta)]
+    low, high = residual * (1 - share), residual * share
+    bend = low * share * (limit - zero)
+    return (low, high, bend * (-hill / ed50), bend * distance)[: len(theta)]
 
 
 def effective_dose(theta: Array, *, fraction: float) -> Array:

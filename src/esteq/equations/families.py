@@ -101,6 +101,8 @@ class Family:
             return y - self.link.inverse(eta)
         if self.link.name == "log":
             return (y - np.exp(eta)) * np.exp((1 - self.power) * eta)
+        if (self.link.name, self.power) in (("inverse", 2), ("inverse_squared", 3)):
+            return (np.exp(np.log(eta) / (1 - self.power)) - y) / (self.power - 1)  # NaN unless η > 0
         return self._any_score(y, eta)
 
     def _any_score(self, y: Any, eta: Any) -> Any:

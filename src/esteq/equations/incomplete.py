@@ -52,11 +52,12 @@ def misclassified(test: Array, truth: Array, X: Array, theta: Mapping[str, Array
     main, test = np.isnan(truth), zero_or_one(test)
     truth = zero_or_one(np.where(main, 0.0, truth))
     sensitivity, specificity = expit(X @ theta["sensitivity"]), expit(X @ theta["specificity"])
-    corrected = (test + specificity - 1) / (sensitivity + specificity - 1)
+    excess = test - 1 + specificity  # of positive tests, over the false ones
+    corrected = excess / (sensitivity + specificity - 1)
     return {
         "prevalence": np.where(main, corrected - theta["prevalence"], 0.0),
         "sensitivity": X * (truth * (test - sensitivity))[:, None],
-        "specificity": X * (~main * (1 - truth) * (1 - test - specificity))[:, None],
+        "specificity": X * (~main * (truth - 1) * excess)[:, None],
     }
 
 

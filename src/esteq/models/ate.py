@@ -228,7 +228,7 @@ def _outcome_model(
 ) -> tuple[list[Array], Array, list[str]]:
     """The design as observed, with everyone treated and with no one; a start; and the columns' labels."""
     design: Design = sample.designs["X"]
-    X, start = dense_design(design.X), starting_values(sample, family)
+    X, start = design.X, starting_values(sample, family)
     labels = list(design.labels or map(str, range(X.shape[1])))
     if alone and X.shape[1] <= 1 + _names_treatment(sample) and len(sample.designs["propensity"].names) > 1:
         raise InputError(
@@ -236,7 +236,8 @@ def _outcome_model(
         )
     if sample.source is not None and _names_treatment(sample):
         worlds = (sample.source.changed({sample.source.named["treatment"]: level}) for level in levels)
-        return [X, *(dense_design(world.matrix(design)) for world in worlds)], start, labels
+        return [X, *(world.matrix(design) for world in worlds)], start, labels
+    X = dense_design(X)
     for place in np.flatnonzero((X[:100] == a[:100, None]).all(axis=0)):
         if (X[:, place] == a).all():
             raise InputError(

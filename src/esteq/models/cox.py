@@ -19,6 +19,7 @@ from esteq.models.arguments import model_entry, read
 from esteq.models.base import ModelFit
 from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
 from esteq.models.direct import dense_design, group_codes
+from esteq.models.risk_sets import resolution
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
@@ -160,6 +161,7 @@ def _cohort(sample: Sample, efron: bool) -> Cohort:
     remedy = "Code an event as 1 and a censored time as 0, as in Surv(time, status == 2)."
     sample.require((event == 0) | (event == 1), event, "event", "must be 0 or 1", remedy)
     if entry is not None:
-        sample.require(entry < time, entry, "entry", "must come before the row's time")
+        gap = resolution(np.append(time, entry))[: len(time)]
+        sample.require(time - entry > gap, entry, "entry", "must come before the row's time")
     X, strata = dense_design(sample.X), group_codes(sample, "strata")
     return Cohort(time, event, X, entry, strata, sample.shift, *sample.weights_and_freq, efron, sample.names)

@@ -13,7 +13,8 @@ from esteq.cov.groups import compact
 from esteq.engine.limits import require_memory
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.inputs.arrays import is_sparse
-from esteq.inputs.matrices import dense
+from esteq.inputs.matrices import dense, gram
+from esteq.models.least_squares import stable_inverse_root
 from esteq.models.sample import Sample
 
 
@@ -46,6 +47,8 @@ def positive(counts: Array) -> Array | None:
 
 def orthonormal(X: Array, names: Sequence[str], fault: str) -> tuple[Array, Array]:
     """Z and R with X = ZR and ZᵀZ = nI, so that steps in Rβ are free of units and lose no digits."""
+    if (root := stable_inverse_root(gram(X) / len(X))) is not None:
+        return X @ root, np.linalg.inv(root)
     upper = np.zeros((X.shape[1], X.shape[1]))
     upper[: len(X)] = np.linalg.qr(X, "r") / np.sqrt(len(X))
     if (redundant := abs(np.diag(upper)) <= 1e-10 * np.linalg.norm(upper, axis=0)).any():

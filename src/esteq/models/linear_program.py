@@ -113,5 +113,6 @@ def _snap(y: Array, X: Any, tau: float, beta: Array, on_plane: Array) -> Array:
     squares = gram(rows)
     size = np.sqrt(np.diag(squares)) + (np.diag(squares) == 0)
     step = np.linalg.lstsq(squares / np.outer(size, size), rows.T @ residuals[on_plane] / size)[0] / size
+    step = np.where(abs(beta + step) < 1e-12 * abs(step), -beta, step)  # all that is left is rounding
     rise = (check_loss(residuals - X @ step, tau) - check_loss(residuals, tau)).sum()
     return beta + step if rise <= 1e-14 * abs(residuals).sum() else beta

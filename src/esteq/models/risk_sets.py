@@ -10,6 +10,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.limits import require_memory
+from esteq.inputs.matrices import gram
+
+
+def resolution(times: Array) -> Array:
+    """For each time, the gap within which another differs only by rounding, as 0.1 + 0.2 does from 0.3."""
+    return 1e-11 * np.minimum(abs(times), np.nanmax(times) - np.nanmin(times))
 
 
 def _grouping(groups: Array, rows: Array, shape: tuple[int, int]) -> Any:
@@ -91,6 +97,8 @@ class RiskSets:
     ) -> None:
         self.mass, self.failed = weights * freq, np.flatnonzero(event)
         clock, rank = np.unique(time if entry is None else np.concatenate([time, entry]), return_inverse=True)
+        if (same := np.diff(clock) <= resolution(clock)[1:]).any():
+            rank = np.append(0, np.cumsum(~same))[rank]
         origin = np.zeros(len(time), np.intp) if strata is None else strata * len(clock)
         leaves = rank[: len(time)] + origin
         before = _counter(leaves[self.failed], len(clock) * (1 if strata is None else strata.max() + 1))
@@ -185,7 +193,7 @@ class PartialLikelihood:
     @cached_property
     def second_moment(self) -> Array:
         """The information, before the means of the risk sets are taken off."""
-        return (self._X * (self._sets.mass * self._expected)[:, None]).T @ self._X
+        return gram(self._X, self._sets.mass * self._expected)
 
     @cached_property
     def information(self) -> Array:

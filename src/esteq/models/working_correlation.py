@@ -9,6 +9,15 @@ from esteq._types import Array
 _FURTHEST = 50  # rows further apart in a cluster say nothing more about an AR(1) correlation
 
 
+def _distinct(lags: Array) -> tuple[Array, Array]:
+    """The distinct lags, and each pair's place among them. Many are first rounded to three digits."""
+    if len(lags) < 20_000:
+        return np.unique(lags, return_inverse=True)
+    bits = np.clip(lags, 1e-7, 6e4).astype(np.float16).view(np.uint16)
+    met = np.bincount(bits) > 0
+    return np.flatnonzero(met).astype(np.uint16).view(np.float16).astype(float), (met.cumsum() - 1)[bits]
+
+
 class Independent:
     """R = I. Throughout, `freq` counts a row's copies inside its cluster, and `weights` are the cluster's."""
 
@@ -74,7 +83,7 @@ class Autoregressive(Independent):
         if whole := (lags == np.round(lags)).all() and lags.max(initial=0) <= len(lags):
             self._lags, self._lag = np.arange(1.0, lags.max(initial=0) + 1), lags.astype(np.intp) - 1
         else:
-            self._lags, self._lag = np.unique(lags, return_inverse=True)
+            self._lags, self._lag = _distinct(lags)
         self.lowest = -1.0 if whole else -1e-300  # a negative number has no fractional powers
         self._first, self._second = self._order[first], self._order[second]
 
