@@ -151,7 +151,7 @@ def test_separation_is_never_a_root(inverse, outcome, baseline, start):
     rare = np.arange(n) < 9
     frame = pd.DataFrame({"one": 1.0, "x": X[:, 1], "flag": rare != baseline})
     init = start * (2 * outcome - 1) * np.array([1, 0, -1] if baseline else [0, 0, 1])
-    with pytest.raises(esteq.EsteqError, match="separation" if start else r"'flag' diverges.*separation"):
+    with pytest.raises(esteq.EsteqError, match="separation" if start else r"'flag' diverges? .*separation"):
         esteq.fit(
             lambda y, X, b: X * (y - inverse(X @ b))[:, None], np.where(rare, outcome, y), frame, init=init
         )

@@ -17,6 +17,7 @@ from esteq.engine.limits import require_parameters
 from esteq.engine.lines import line_of
 from esteq.engine.numeric import Numeric
 from esteq.engine.psi import Psi
+from esteq.engine.record.tracer import Traced
 from esteq.engine.returns import Arrangement
 from esteq.engine.route import Route
 from esteq.errors import EsteqError, PsiError
@@ -34,6 +35,12 @@ def choose_route(psi: Psi, beta: Array) -> Route:
         raise
 
 
+def _why(error: Exception) -> str:
+    if isinstance(error, AttributeError) and isinstance(error.obj, Traced):
+        return f"it asks for .{error.name}, which an array does not have"
+    return str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
+
+
 def _best_route(psi: Psi, beta: Array) -> Route:
     reason = ""
     try:
@@ -41,7 +48,7 @@ def _best_route(psi: Psi, beta: Array) -> Route:
     except EsteqError:
         raise
     except Exception as error:
-        why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
+        why = _why(error)
         reason = why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = numeric_route(psi, beta, reason)

@@ -13,6 +13,8 @@ from esteq.solve.course import Course, Stalled
 from esteq.solve.local import Local, balance
 from esteq.solve.stages import dependence
 
+_LOOKS = 30  # points of a failed search that are examined
+
 
 def _parameters(system: System, course: Course, marked: Any) -> str:
     """The parameters in the marked directions."""
@@ -52,9 +54,43 @@ def diverging(system: System, path: list[Array]) -> Array | None:
     steady = (
         (abs(end - middle) > 0.1 * abs(middle - start)) & (abs(end) > abs(middle)) & (abs(late) > abs(middle))
     )
-    first, last = (system.sums(beta, meat=True) for beta in (start, late))
-    faded = (abs(last.total) <= 1e-3 * np.maximum(abs(first.total), np.sqrt(first.meat.diagonal()))).all()
+    first, last = system.sums(start, meat=True), system.total(late)
+    faded = (abs(last) <= 1e-3 * np.maximum(abs(first.total), np.sqrt(first.meat.diagonal()))).all()
     return steady if faded and steady.any() else None
+
+
+def _no_finite_root(course: Course, runaway: Array, last: Array) -> EsteqError:
+    names = listing(np.array(course.names)[runaway].tolist())
+    subject = f"estimates of {names} diverge" if runaway.sum() > 1 else f"estimate of {names} diverges"
+    return ConvergenceError(
+        f"There is no finite root on this path: the {subject} while psi fades to zero. In a binary or count model "
+        "this is separation, where some columns predict some outcomes perfectly: drop or merge those columns, or "
+        "add a penalty. For a size or degrees of freedom, the data favour the limit, such as the Poisson or the "
+        "normal: fit that. With a redescending psi, start closer to the data.",
+        [*course.history, last],
+    )
+
+
+def ran_off(system: System, course: Course) -> EsteqError | None:
+    """The error for a search that at some point had met all equations but those that were fading in every row.
+
+    Further on, such equations are rounding alone, so where the search ended says little.
+    """
+    path = course.history
+    if len(path) < 6 or system.route.linear:
+        return None
+    first = np.sqrt(system.sums(path[0], meat=True).meat.diagonal())
+    for step in np.unique(np.geomspace(5, len(path) - 1, _LOOKS).astype(int)):
+        sizes = abs(np.array(path[step - 2 : step + 1]))
+        growing = (np.diff(sizes, axis=0) > 0.01 * sizes[-1]).all(axis=0)
+        if not growing.any():
+            continue
+        total, _, meat, _ = system.sums(path[step], meat=True)
+        spread = np.sqrt(meat.diagonal())
+        unmet = ~(abs(total) <= 0.1 * spread)
+        if unmet.any() and (spread < 1e-3 * first)[unmet].all():
+            return _no_finite_root(course, growing, path[step])
+    return None
 
 
 def _unidentified(system: System, start: Array, course: Course) -> EsteqError | None:
@@ -79,16 +115,11 @@ def _unidentified(system: System, start: Array, course: Course) -> EsteqError | 
             f"No parameter appears in {_equations(system, ~depends.any(axis=1))} of psi, so there are too few "
             "equations to determine them all. Look for a wrong index or key in psi."
         )
-    if (
-        system.route.may_jump and not abs(system.jacobian(points[0])).all(axis=1).any()
-    ):  # a singular meat shows collinearity too
-        meat = system.sums(points[0], meat=True).meat
+    if system.route.may_jump and not system.jacobian(points[0]).all(axis=1).any():
+        meat = system.sums(points[0], meat=True).meat  # a singular meat shows collinearity too
         rows, columns = balance(meat)
-        bread = (
-            meat
-            if np.isfinite(meat).all() and np.linalg.cond(meat * rows[:, None] * columns) > 1e14
-            else None
-        )
+        singular = np.isfinite(meat).all() and np.linalg.cond(meat * rows[:, None] * columns) > 1e14
+        bread = meat if singular else None
     else:
         bread = next(
             (b for b in map(system.jacobian, points) if np.isfinite(b).all() and b.any(axis=0).all()), None
@@ -121,14 +152,8 @@ def diagnose(system: System, start: Array, course: Course, stall: Stalled, last:
     if error := on_bound(course, last):
         return error
     if (runaway := diverging(system, stall.path)) is not None:
-        names = listing(np.array(course.names)[runaway].tolist())
-        return ConvergenceError(
-            f"There is no finite root on this path: the estimate of {names} diverges while psi fades to zero. In a "
-            "binary or count model this is separation, where some columns predict some outcomes perfectly: drop "
-            "or merge those columns, or add a penalty. With a redescending psi, start closer to the data.",
-            [*course.history, stall.at],
-        )
-    if error := _unidentified(system, start, course):
+        return _no_finite_root(course, runaway, stall.at)
+    if error := _unidentified(system, start, course) or ran_off(system, course):
         return error
     total, jacobian, meat, _ = system.sums(last, jacobian=True, meat=True)
     unmet = ~(abs(total) <= 1e-3 * np.sqrt(meat.diagonal()))

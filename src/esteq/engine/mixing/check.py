@@ -23,6 +23,7 @@ from esteq.engine.exact.inspection import constants
 from esteq.engine.exact.plan import Plan
 from esteq.engine.exact.provenance import data_of, span
 from esteq.engine.exact.recorded import Recorded
+from esteq.engine.gradient import Gradient
 from esteq.engine.mixing.lags import fault
 from esteq.engine.mixing.probe import Probe
 from esteq.engine.mixing.samples import require_one_sample
@@ -167,6 +168,16 @@ def _check_record(route: Recorded, beta: Array, units: Array | None) -> None:
             _refuse_a_fault(probe, route, units)
 
 
+def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
+    if isinstance(route.psi.function, Gradient):
+        # If the function's own rows are valid, so are their differences, which are dear and noisy to probe.
+        psi = route.psi.with_function(route.psi.function.values, 1)
+        with suppress(PsiError):
+            return _check_numeric(Numeric(psi, psi.arranged(beta)[0], closure=route.closure), beta, units)
+    if inputs := route.inputs():
+        _check_by_calls(inputs, route, beta, units)
+
+
 def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
     """Refuse rows that depend on others, unless through lags or inside the groups that `units` gives."""
     if isinstance(route, Recorded | Numeric):
@@ -176,5 +187,5 @@ def require_independent(route: Route, beta: Array, units: Callable[[], Array | N
     with np.errstate(all="ignore"):
         if isinstance(route, Recorded):
             _check_record(route, beta, units())
-        elif isinstance(route, Numeric) and (inputs := route.inputs()):
-            _check_by_calls(inputs, route, beta, units())
+        elif isinstance(route, Numeric):
+            _check_numeric(route, beta, units())

@@ -16,6 +16,7 @@ from esteq.engine.changes import glimpse, is_continuous
 from esteq.engine.route import Change
 
 _ROUNDING = 1e-10  # in units of an equation's typical size
+_HARMLESS = 1e-5  # a response to half of all rows, such as an iteration inside ψ leaves by stopping
 _MOST_HALVES = 16  # which tell 12,870 units apart
 
 
@@ -128,7 +129,7 @@ class Probe:
         """Some rows that change when only other units do, if any row does."""
         for turn, chosen in enumerate(self._halves()):
             sizes = self.moved(np.flatnonzero(chosen), upward=turn % 2 == 0)
-            if len(spilt := np.flatnonzero(sizes * ~chosen)):
+            if len(spilt := np.flatnonzero((sizes > _HARMLESS) & ~chosen)):
                 return spilt
         return np.empty(0, int)
 
@@ -149,7 +150,7 @@ class Probe:
             change = partial(shuffled, rows=np.flatnonzero(chosen))
             if (sizes := self.response(partial(change, labels_too=True))) is None:
                 sizes = self.response(partial(change, labels_too=False))
-            if sizes is not None and sizes[~chosen].any():
+            if sizes is not None and (sizes[~chosen] > _HARMLESS).any():
                 return True
         constant = np.ptp(self.actual, axis=0) == 0
         if not constant.any():
