@@ -193,3 +193,15 @@ def test_a_group_of_two_loses_its_own_error_only():
 def test_a_quantile_past_the_data_has_no_error():
     with pytest.raises(esteq.CovarianceError, match="too few rows lie on one side"):
         _ = esteq.fit(lambda y, q: 0.99 - (y <= q), z[:60], init=0).se
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_about_a_plane_have_no_errors_but_gross_outliers_do(seed):
+    y, X, _ = _regression(seed, 1000, 2)
+    rng = np.random.default_rng(seed)
+    counts = esteq.fit(_upper, rng.poisson(3.6, 1000) + X[:, 1] / 2, X, init=np.zeros(2))
+    assert_allclose(counts.params, [5, 0.5], atol=1e-4)
+    with pytest.raises(esteq.CovarianceError, match="psi jumps"):
+        _ = counts.se
+    spoilt = esteq.fit(_upper, y - 1e7 * (rng.random(1000) < 0.1), X, init=np.zeros(2))
+    assert_allclose(spoilt.se, 0.047, rtol=0.35)

@@ -35,21 +35,6 @@ def rows_at(system: System, beta: Array) -> Array:
     return np.concatenate(system.reduce(beta, lambda block: [block.scores]))
 
 
-def jump_together(system: System, jump: Jump) -> bool:
-    """Whether more rows take part in a jump than a plane can pass through by chance."""
-
-    def gaps(rows: System) -> Array:
-        return abs(rows_at(rows, jump.after) - rows_at(rows, jump.before))[:, jump.equations]
-
-    def count(rows: System) -> float:
-        together = (gaps(rows) > 0.01 * largest).any(axis=1)
-        counted = slice(None) if rows.kept is None else rows.kept
-        return together.sum() if rows.freq is None else rows.freq[counted][together].sum()
-
-    largest = np.max(system.each(lambda rows: [gaps(rows).max(axis=0)]), axis=0)
-    return bool(system.each(count) > 2 * system.k + 1)
-
-
 def find_jump(
     system: System, beta: Array, reach: Array, among: Array | None = None, *, fine: bool = True
 ) -> Jump | None:

@@ -11,20 +11,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.system import Block, System
+from esteq.solve.atoms import DISCRETE, is_discrete
 from esteq.solve.course import Course, Stalled
-from esteq.solve.jumps import Jump, find_jump, jump_together, mixture
+from esteq.solve.jumps import Jump, find_jump, mixture
 from esteq.solve.root import Root
 from esteq.solve.smoothing import Smoothing
 from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
-
-_DISCRETE = """\
-psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
-rounded data, or for a lasso penalty at zero. The estimate stands, but it has no normal limit and so no \
-valid standard error.
-Estimate something smooth instead, such as the share at or below a fixed value:
-    def psi(y, share):
-        return (y <= 3) - share
-or spread the ties first: y + rng.uniform(-0.5, 0.5, len(y))."""
 
 
 def half_width(system: System, rows: Any = np.inf) -> Any:
@@ -92,7 +84,7 @@ class Secants:
     def _change(self, step: Array) -> Array:
         return (self._total(-step) - self._total(step)) / 2
 
-    def _size(self, sums: Array) -> float:
+    def size(self, sums: Array) -> float:
         """The largest of some sums, orthogonalised and in units of their spread."""
         return float(np.max(abs(self._whitening @ sums[self.varies]), initial=0))
 
@@ -104,7 +96,7 @@ class Secants:
         factor = max(1.0, least)
         while factor < 1e30:
             change = self._change(factor * step)
-            size = self._size(change) / self.width if np.isfinite(change).all() else np.inf
+            size = self.size(change) / self.width if np.isfinite(change).all() else np.inf
             if size == 0 and change.any():
                 return factor, change
             if 0 < size < np.inf and (found is None or size >= 1 or high == np.inf):
@@ -227,7 +219,7 @@ class Secants:
     def _close_in(self) -> None:
         """Newton's steps while they gain, then short ones that rattle around the root, and their mean."""
         for turn in range(self.course.max_iter or 30):
-            if self._size(self.total) < 0.5:
+            if self.size(self.total) < 0.5:
                 break
             if turn % 4 == 3:
                 self.measure()
@@ -238,7 +230,7 @@ class Secants:
             beta = self.course.inside(beta + self.basis @ self.inverse @ total / (1.5 + turn / 4))
             total = self._at(beta)
             points.append(beta)
-            if self._size(total) < 0.01:
+            if self.size(total) < 0.01:
                 break
         else:
             beta = np.mean(points[20:], axis=0)
@@ -246,16 +238,13 @@ class Secants:
         if self.system.k <= 6 and self.system.size <= 20_000:  # with more rows, the corner is near already
             corner = self._corner(self.steps, np.sign(self.bread.diagonal()))
             shift = np.linalg.lstsq(self.basis @ self.steps, corner - beta)[0]
-            if np.linalg.norm(shift) < 0.3 and self._size(self.system.total(corner)) < 1:
+            if np.linalg.norm(shift) < 0.3 and self.size(self.system.total(corner)) < 1:
                 self._move_to(corner)
         self.measure()
 
     def changes_sign(self, within: float) -> bool:
         """Whether each equation takes both signs within this share of the secants' steps."""
-        if (
-            self._size(self.total) <= within
-            and (abs(self.inverse @ self.total) <= 2 * within * self.se).all()
-        ):
+        if self.size(self.total) <= within and (abs(self.inverse @ self.total) <= 2 * within * self.se).all():
             return True
         totals = [self._total(sign * within * step) for step in self._spans.T for sign in (-1, 1)]
         totals += [self.system.total(self.beta * (1 + sign * 1e-12)) for sign in (-1, 1)]
@@ -280,9 +269,8 @@ class Secants:
 
     def root(self, jumps: list[Jump], smoothing: Callable[..., Smoothing] = Smoothing) -> Root:
         """The root at the present point, with a smoothed bread for the equations that jump."""
-        jumping, tiny = np.logical_or.reduce([jump.equations for jump in jumps]), 1e-7 * self.reach()
-        discrete = any(map(self._is_atom, [Jump(jumping, self.beta - tiny, self.beta + tiny), *jumps]))
-        if not discrete and self.system.k > 1:
+        jumping = np.logical_or.reduce([jump.equations for jump in jumps])
+        if not (discrete := is_discrete(self, jumps, jumping)) and self.system.k > 1:
             self._leave_corner()
         if not jumping.all():
             pointwise = -self.system.jacobian(self.beta)
@@ -293,17 +281,12 @@ class Secants:
         sums = self.total, self.bread, self.inverse, self.meat
         root = Root(self.system, self.beta, self.course.names, *sums, steps, smoothed=True)
         if discrete:
-            return replace(root, withheld=_DISCRETE)
+            return replace(root, withheld=DISCRETE)
         return smoothing(root, self._root_meat, jumping, self.varies, self._rows).refined()
 
     def _leave_corner(self) -> None:
         """Change the last digits of the estimates if rounding decides on which side of a jump a row falls."""
         move = 3e-14 * self.beta * self.basis.any(axis=1) * mixture(len(self.beta)) * len(self.beta) ** 0.5
-        if self._size(self.system.total(self.beta + move) - self.system.total(self.beta - move)) > 1e-4:
+        if self.size(self.system.total(self.beta + move) - self.system.total(self.beta - move)) > 1e-4:
             self._move_to(self.course.inside(self.beta + move))
             self.measure()
-
-    def _is_atom(self, jump: Jump) -> bool:
-        """Whether many rows jump at once, by a large part of what a secant spans."""
-        gap = self._size(self.system.total(jump.after) - self.system.total(jump.before))
-        return gap >= 0.6 * self.width and jump_together(self.system, jump)
