@@ -119,6 +119,7 @@ SUBTLE = {
     "median split": lambda y, x, a, b: (x > np.median(x)) * (y - b),
     "winsorised": lambda y, x, a, b: np.clip(y, *np.percentile(y, [10, 90])) - b,
     "length of a subset": lambda y, x, a, b: a * y * len(a) / len(y[a == 1]) - b,
+    "size of a subset": lambda y, x, a, b: a * y * n / np.ones_like(y[a == 1]).sum() - b,
     "matching with replacement": lambda y, x, a, b: a * (y - y[match] - b),
     "mean of the controls": lambda y, x, a, b: treated * (y - np.mean(y[treated == 0]) - b),
 }
@@ -284,6 +285,7 @@ def test_a_list_of_a_few_clusters(sizes):
 def test_the_record_alone_settles_clusters_and_lags(monkeypatch):
     monkeypatch.setattr("esteq.engine.mixing.check.Probe", None)
     assert esteq.fit(half_within, y, pair, init=0, cluster=pair).route == "general"
+    assert esteq.fit(lambda y, a, b: (y - b)[a == 1], y, treated, init=0).route == "general"
     assert esteq.fit(LAGS["lead and lag"], y + 3, init=0).route == "general"
 
 

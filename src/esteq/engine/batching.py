@@ -101,6 +101,10 @@ class _UnitTable(Traced):
         self.tape, self.columns, self._table, self._units = table.tape, table.columns, table, units
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return (*(() if self._units.rows is None else self._units.rows.shape[1:]), len(self.columns))
 

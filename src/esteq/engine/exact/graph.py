@@ -13,7 +13,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine.exact.kernels import kernel
-from esteq.engine.psi import is_users, quote_line
+from esteq.engine.lines import is_users, quote_line
 from esteq.inputs.arrays import is_sparse, wide_dtype
 from esteq.inputs.window import Window
 
@@ -148,6 +148,7 @@ class Tape:
         self.recording = False  # the user's code is running
         self.guards: list[tuple[Node, bool]] = []  # the branches taken on values that depend on β
         self.escaped = False  # the data reached code that the record cannot see into
+        self.counts: set[int] = set()  # lengths that masks of the data gave: statistics, if ψ reads them
         self.doubtful = False  # ψ did something after which its record must be checked on every row
         self.refusal: Unrecordable | None = None
         self.variables = BETA

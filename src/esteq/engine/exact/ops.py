@@ -229,9 +229,10 @@ def slogdet(a: Node) -> tuple[Node, Node]:
 
 def nonzero(mask: Node) -> Node:
     """The flat positions where `mask` holds. Their number is known only from its values."""
+    count = int(np.count_nonzero(mask.value()))
     if mask.deps & DATA and (tape := current.get()) is not None:
-        tape.escaped = True  # as a length, that number may be used as a statistic of all rows
-    return make("nonzero", (mask,), None, (int(np.count_nonzero(mask.value())),), INT)
+        tape.counts.add(count)
+    return make("nonzero", (mask,), None, (count,), INT)
 
 
 def discrete(function: Callable[..., Any], *args: Node) -> Node:

@@ -79,6 +79,8 @@ class _Tracer:
             case "solve" | "logdet":
                 least = self._least(marks, node.args[0].ndim).min((-2, -1), keepdims=node.kind == "solve")
                 return np.asarray(least)
+            case "nonzero":
+                return _whole(first, node.args[0]).ravel()[_positions(node)]
             case "take":
                 return self._take(node, first, others[0])
             case "scatter":

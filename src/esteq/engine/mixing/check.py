@@ -10,15 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from esteq._types import Array, Shape
-from esteq.engine.agreement import agree, nudged
+from esteq._types import Array
+from esteq.engine.agreement import agree
 from esteq.engine.batching import Batched
 from esteq.engine.changes import Inputs, arguments_of, is_continuous
-from esteq.engine.exact.graph import FLOAT, Node
+from esteq.engine.exact.graph import Node
 from esteq.engine.exact.inspection import constants
 from esteq.engine.exact.plan import Plan
 from esteq.engine.exact.provenance import data_of, span
@@ -27,6 +26,7 @@ from esteq.engine.gradient import Gradient
 from esteq.engine.mixing.lags import fault
 from esteq.engine.mixing.probe import Probe
 from esteq.engine.mixing.samples import require_one_sample
+from esteq.engine.mixing.watch import sums_with_the_parameters
 from esteq.engine.numeric import Numeric
 from esteq.engine.route import Change, Route
 from esteq.errors import PsiError
@@ -54,7 +54,6 @@ or have psi return one row for each group. If each row already is its unit's who
 influence_rows=True."""
 
 _SCRAMBLE = 0x61C8864680B583EB  # 2⁶⁴ over the square of the golden ratio
-_STATISTICS = (np.median, np.quantile, np.percentile, np.dot)  # which no ufunc computes
 
 
 def _are_apart(first: Array, last: Array) -> bool:
@@ -106,36 +105,6 @@ def _stands_alone(inputs: Inputs, route: Route, beta: Array) -> bool:
         return False
 
 
-def _sums_with_the_parameters(inputs: Inputs, route: Route, beta: Array) -> bool:
-    """Whether ψ takes a statistic or a running total of its columns that differs between two values of β."""
-    seen: list[list[bytes]] = []
-
-    def watched(result: Any, shape: Shape, running: bool) -> Any:
-        rows = max(shape, default=1)
-        if rows > 1 and getattr(result, "dtype", None) == FLOAT and (running or rows not in result.shape):
-            seen[-1].append(result.tobytes())
-        return result.view(Watched) if type(result) is np.ndarray else result
-
-    class Watched(np.ndarray):
-        def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-            if "out" in options:
-                options["out"] = tuple(map(np.asarray, options["out"]))
-            plain = [np.asarray(x) if type(x) is Watched else x for x in operands]
-            return watched(getattr(ufunc, method)(*plain, **options), self.shape, method == "accumulate")
-
-        def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-            result = super().__array_function__(function, types, args, options)
-            return watched(result, self.shape if function in _STATISTICS else (), running=False)
-
-    for point in (beta, nudged(beta, 0.1)):
-        seen.append([])
-        with suppress(Exception):  # ψ cannot run on such arrays
-            inputs.changed(lambda column: column.view(Watched)).blocks(point)
-        if not seen[-1]:
-            return False
-    return seen[0] != seen[1]
-
-
 def _refuse_a_fault(probe: Probe, route: Route, units: Array | None) -> None:
     if (rows := fault(probe)) is not None:
         where = f" ({route.reason})" if route.name == "general" else ""
@@ -153,7 +122,7 @@ def _check_by_calls(inputs: Inputs, route: Route, beta: Array, units: Array | No
     if (  # in a closure, a statistic of the data alone is a known constant
         not inputs.closure
         or (probe.aligned and probe.mixes_columns())
-        or _sums_with_the_parameters(inputs, route, beta)
+        or sums_with_the_parameters(inputs, beta)
     ):
         _refuse_a_fault(probe, route, units)
 

@@ -24,6 +24,10 @@ class TracedTable(Traced):
         self._parts: dict[Any, Any] = {}
 
     @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
     def shape(self) -> Shape:
         return self._table.shape
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -136,7 +137,7 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
         return Traced(ops.each(ufunc, as_node(a), as_node(b)))
 
     def in_place(self: Traced, other: Any) -> Traced:
-        if not self.shape:  # it stands for a number, which cannot be changed
+        if not self.ndim:  # it stands for a number, which cannot be changed
             return apply(self, other)
         return _written(self, apply(self, other).node)
 
@@ -168,7 +169,7 @@ class Traced:
     def viewed(self, result: Any) -> Any:
         """`result`, noted as sharing memory with this array, as it would in NumPy."""
         for part in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(part, Traced) and part.shape:
+            if isinstance(part, Traced) and part.ndim:
                 part.shares_memory = self.shares_memory = True
         return result
 
@@ -179,15 +180,17 @@ class Traced:
 
     @property
     def shape(self) -> Shape:
+        if self.tape is not None and not self.tape.counts.isdisjoint(self.node.shape):
+            self.tape.escaped = True
         return self.node.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return self.node.ndim
 
     @property
     def size(self) -> int:
-        return self.node.size
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -244,7 +247,7 @@ class Traced:
         return int(concrete(self, "turned into a Python int"))
 
     def __index__(self) -> int:
-        if self.shape or self.dtype.kind not in "iu":
+        if self.ndim or self.dtype.kind not in "iu":
             raise TypeError("only an integer can be used as an index")
         return operator.index(concrete(self, "used as a Python index", escapes=False))
 
