@@ -295,3 +295,12 @@ def test_one_row_for_each_matched_set():
 
     data = np.arange(n) % 4 == 0, x, np.arange(n) // 4
     assert_is_sandwich(esteq.mle(loglik, *data, init=0), lambda b: esteq.score(loglik)(*data, b))
+
+
+@both_routes
+def test_what_psi_closes_over_beside_its_arguments(disguise):
+    grid = np.linspace(0, 1, n)
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(lambda a, b: a * stratified_cox(n)(x, b)), treated, init=0)
+    fit = esteq.fit(disguise(lambda y, b: y**2 / x.std() - np.exp(grid * b).mean()), y, init=1)
+    assert_is_sandwich(fit, lambda b: (y**2 / x.std() - np.exp(grid * b).mean())[:, None])

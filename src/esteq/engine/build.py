@@ -35,10 +35,11 @@ def choose_route(psi: Psi, beta: Array) -> Route:
         raise
 
 
-def _why(error: Exception) -> str:
+def _reason(error: Exception) -> str:
+    why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
     if isinstance(error, AttributeError) and isinstance(error.obj, Traced):
-        return f"it asks for .{error.name}, which an array does not have"
-    return str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
+        why = f"it asks for .{error.name}, which an array does not have"
+    return why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
 
 
 def _best_route(psi: Psi, beta: Array) -> Route:
@@ -48,8 +49,7 @@ def _best_route(psi: Psi, beta: Array) -> Route:
     except EsteqError:
         raise
     except Exception as error:
-        why = _why(error)
-        reason = why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
+        reason = _reason(error)
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = numeric_route(psi, beta, reason)
     n = route.arrangement.n

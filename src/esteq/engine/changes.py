@@ -31,6 +31,17 @@ def is_continuous(column: Array, axis: int | None = 0) -> Any:
     return (some > np.floor(some)).any(axis)
 
 
+def is_grid(column: Array) -> bool:
+    """Whether the values come in order, or all equally often, at gaps that change smoothly."""
+    values, counts = np.unique(column.astype(float), return_counts=True)
+    in_order = counts[0] > 1 or any(np.array_equal(column, values[::step]) for step in (1, -1))
+    if len(values) < 3 or np.ptp(counts) or not in_order:
+        return False
+    growth = np.diff(values, 2)
+    turns = np.diff(growth[abs(growth) > 1e-6 * np.diff(values)[1:]] > 0)
+    return bool(turns.sum() <= 1)
+
+
 def has_nan(column: Array) -> bool:
     return column.dtype.kind == "f" and bool(np.isnan(column.min(initial=0)))
 

@@ -18,6 +18,8 @@ from esteq.inputs.arrays import Table, as_data, library
 from esteq.inputs.params import Layout
 from esteq.inputs.rows import shared_index
 
+_PARAMETERS, _DATA = ("beta", "theta", "params"), ("y", "x", "data", "df")
+
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     """What `function` calls its first `count` arguments, for messages."""
@@ -59,11 +61,7 @@ class Psi:
         self.function, self.layout, self.extra = function, layout, extra
         self.equations = layout.size if equations is None else equations
         *self.arguments, last = argument_names(function, len(data) + 1)
-        if (
-            data
-            and self.arguments[0] in ("beta", "theta", "params")
-            and last.lower() in ("y", "x", "data", "df")
-        ):
+        if data and self.arguments[0] in _PARAMETERS and last.lower() in _DATA:  # it might run, and be wrong
             raise _wrong_order([*self.arguments, last])
         self.index = shared_index(dict(self.named(data), **getattr(function, "aligned", {})))
         self.series_names = [*map(_series_name, data)]

@@ -105,36 +105,26 @@ def _stands_alone(inputs: Inputs, route: Route, beta: Array) -> bool:
         return False
 
 
-def _refuse_a_fault(probe: Probe, route: Route, units: Array | None) -> None:
-    if (rows := fault(probe)) is not None:
+def _probe(scores: Callable[[Change], Array], rows: int, route: Route, units: Array | None) -> None:
+    if (found := fault(Probe(scores, rows, units))) is not None:
         where = f" ({route.reason})" if route.name == "general" else ""
         clusters = ", which is in another cluster" * (units is not None)
-        raise PsiError((_IN_GROUPS if rows else _EVERY_ROW).format(where=where, clusters=clusters, **rows))
+        raise PsiError((_IN_GROUPS if found else _EVERY_ROW).format(where=where, clusters=clusters, **found))
 
 
-def _check_by_calls(inputs: Inputs, route: Route, beta: Array, units: Array | None) -> None:
-    def scores(change: Change) -> Array:
-        return dense(inputs.changed(change).matrix(beta, route.arrangement))
-
-    if route.name != "general" and _stands_alone(inputs, route, beta):
-        return
-    probe = Probe(scores, inputs.rows, units)
-    if (  # in a closure, a statistic of the data alone is a known constant
-        not inputs.closure
-        or (probe.aligned and probe.mixes_columns())
-        or sums_with_the_parameters(inputs, beta)
-    ):
-        _refuse_a_fault(probe, route, units)
+def _scores(inputs: Inputs, route: Route, beta: Array) -> Callable[[Change], Array]:
+    return lambda change: dense(inputs.changed(change).matrix(beta, route.arrangement))
 
 
 def _check_record(route: Recorded, beta: Array, units: Array | None) -> None:
     plan, inputs = route.plan_at(beta), arguments_of(route.psi, route.arrangement.n)
-    if inputs and (plan.tape.escaped or not _proves_valid(plan, data_of(plan), inputs.rows, units)):
-        _check_by_calls(inputs, route, beta, units)
+    if inputs is not None:
+        proved = not plan.tape.escaped and _proves_valid(plan, data_of(plan), inputs.rows, units)
+        if not proved and (plan.mixes or not _stands_alone(inputs, route, beta)):
+            _probe(_scores(inputs, route, beta), inputs.rows, route, units)
     for found in constants(plan, closure=route.psi.n_data is None) if plan.mixes else ():
         if not _proves_valid(plan, found.axes, found.rows, units):
-            probe = Probe(partial(found.scores, beta), found.rows, units)
-            _refuse_a_fault(probe, route, units)
+            _probe(partial(found.scores, beta), found.rows, route, units)
 
 
 def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
@@ -143,8 +133,18 @@ def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
         psi = route.psi.with_function(route.psi.function.values, 1)
         with suppress(PsiError):
             return _check_numeric(Numeric(psi, psi.arranged(beta)[0], closure=route.closure), beta, units)
-    if inputs := route.inputs():
-        _check_by_calls(inputs, route, beta, units)
+    if (inputs := route.inputs()) is None or _stands_alone(inputs, route, beta):
+        return
+    closure = inputs._replace(closure=True)
+    scores = _scores(closure, route, beta)
+    if not inputs.closure:
+        _probe(_scores(inputs, route, beta), inputs.rows, route, units)
+    # A statistic of closed-over data alone is a known constant.
+    alone = inputs.closure and inputs.rows == route.arrangement.n
+    if sums_with_the_parameters(closure, beta) or (
+        alone and Probe(scores, inputs.rows, units).mixes_columns()
+    ):
+        _probe(scores, inputs.rows, route, units)
 
 
 def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:

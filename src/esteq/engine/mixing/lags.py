@@ -46,7 +46,9 @@ def fault(probe: Probe) -> dict[str, int] | None:
         return pair
     if probe.aligned and not _is_steady(offsets):
         return {}
-    seen, counts = np.unique(np.concatenate(list(offsets.values())), return_counts=True)
+    every = np.concatenate(list(offsets.values()))
+    # Unless the rows are the data's, which is a row's own is a guess, and so is the direction of the others.
+    seen, counts = np.unique(every if probe.aligned else abs(every), return_counts=True)
     lags = np.append(seen[(counts > 1) | (abs(seen) <= 3)], 0)
     low, high = 2 * lags.min() - 2, 2 * lags.max() + 2
     few = np.ptp(lags) <= farthest and ((low <= seen) & (seen <= high)).all()

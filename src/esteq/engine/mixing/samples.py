@@ -15,7 +15,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.agreement import agree, departure, nudged
 from esteq.engine.arguments import held
-from esteq.engine.changes import Inputs, is_continuous
+from esteq.engine.changes import Inputs, is_continuous, is_grid
 from esteq.engine.psi import Psi
 from esteq.engine.returns import Arrangement
 from esteq.errors import PsiError, listing
@@ -32,19 +32,8 @@ def _columns(value: Any) -> Iterator[Array]:
             yield from array.reshape(len(array), -1).T
 
 
-def _is_grid(column: Array) -> bool:
-    """Whether the values come in order, or all equally often, at gaps that change smoothly."""
-    values, counts = np.unique(column.astype(float), return_counts=True)
-    in_order = counts[0] > 1 or any(np.array_equal(column, values[::step]) for step in (1, -1))
-    if len(values) < 3 or np.ptp(counts) or not in_order:
-        return False
-    growth = np.diff(values, 2)
-    turns = np.diff(growth[abs(growth) > 1e-6 * np.diff(values)[1:]] > 0)
-    return bool(turns.sum() <= 1)
-
-
 def _is_sample(inputs: Inputs, columns: list[Array], beta: Array, arrangement: Arrangement) -> bool:
-    grids = [_is_grid(column) for column in columns]
+    grids = [is_grid(column) for column in columns]
     if all(grids) or any(grid and is_continuous(x) for grid, x in zip(grids, columns, strict=True)):
         return False  # what goes with the nodes of a grid is their weights
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.engine.agreement import nudged
-from esteq.engine.changes import Inputs
+from esteq.engine.changes import Inputs, is_grid
 from esteq.engine.exact.graph import FLOAT
 
 _STATISTICS = (np.median, np.quantile, np.percentile, np.dot)  # which no ufunc computes
@@ -17,7 +17,7 @@ _STATISTICS = (np.median, np.quantile, np.percentile, np.dot)  # which no ufunc 
 
 def _statistics(inputs: Inputs, beta: Array) -> list[bytes]:
     """The statistics and running totals that ψ takes of its columns, and of what it computes from them."""
-    seen = []
+    seen, beside_arguments = [], inputs.psi.n_data is not None
 
     def watched(result: Any, shape: Shape, running: bool) -> Any:
         rows = max(shape, default=1)
@@ -37,7 +37,9 @@ def _statistics(inputs: Inputs, beta: Array) -> list[bytes]:
             return watched(result, self.shape if function in _STATISTICS else (), running=False)
 
     with suppress(Exception):  # ψ cannot run on such arrays, or at such a point
-        inputs.changed(lambda column: column.view(Watched)).blocks(beta)
+        inputs.changed(
+            lambda x: x if beside_arguments and x.ndim == 1 and is_grid(x) else x.view(Watched)
+        ).blocks(beta)
     return seen
 
 
