@@ -67,7 +67,8 @@ class Probe:
             in_runs = np.count_nonzero(column[1:] != column[:-1]) < len(levels)  # as a panel's labels are
             changed[rows] = column[rows if in_runs else unlike.argmax()]
             return changed
-        changed[rows] = column[rows[0 if upward else -1]]
+        ordered = np.sort(column[rows]) if column.ndim == 1 and column.dtype != object else column[rows]
+        changed[rows] = ordered[-1 if upward else 0]
         if self.aligned:  # a label of groups inside the units must stay in its own
             heads = column[self._heads]
             changed[rows] = np.where((heads == column).all(axis=0), changed[rows], heads[rows])
@@ -81,7 +82,8 @@ class Probe:
         changed = self._relabelled(column, rows, upward) if labels_too else column.copy()
         if continuous.any():
             some = glimpse(column)
-            edge = (np.fmax if upward else np.fmin).reduce(np.where(np.isfinite(some), some, np.nan))
+            low, high = (f.reduce(np.where(np.isfinite(some), some, np.nan)) for f in (np.fmin, np.fmax))
+            edge = np.where(upward if len(rows) > 1 else 2 * column[rows] < low + high, high, low)
             changed[rows] = np.where(continuous, 0.63 * column[rows] + 0.37 * edge, changed[rows])
         return changed
 
