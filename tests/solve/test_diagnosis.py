@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from checks import unrecordable
 from scipy import stats
 
 import esteq
@@ -26,3 +27,9 @@ def negative_binomial(y, t):
 def test_a_shape_that_runs_to_its_limit(loglik, y, shape):
     with pytest.raises(esteq.ConvergenceError, match=r"estimate of 'shape' diverges.*Poisson or the normal"):
         esteq.mle(loglik, y, init={"centre": 0, "shape": shape})
+
+
+def test_rounding_at_a_perfect_fit_is_not_a_jump():
+    x = np.linspace(0, 3, 30)
+    fit = esteq.nls(unrecordable(lambda x, b: b[0] * np.exp(b[1] * x)), 2 * np.exp(0.7 * x), x, init=[1, 1])
+    np.testing.assert_allclose(fit.params, [2, 0.7], rtol=1e-10)

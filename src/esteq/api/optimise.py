@@ -64,8 +64,9 @@ def maximise(
             _require_continuous(values, start, problem.system.nudged(start, 0.5) - start)
             raise
         if values.route.may_jump and not root.withheld:
-            se = root.direction_errors()
-            _require_continuous(values, root.params, 3 * root.basis @ (se * mixture(root.k)))
+            reach = 3 * root.basis @ (root.direction_errors() * mixture(root.k))
+            if (abs(reach) > 1e-8 * abs(root.params)).any():  # at a perfect fit, only rounding is that near
+                _require_continuous(values, root.params, reach)
         return root
 
     root = problem.solve(search)

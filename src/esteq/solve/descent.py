@@ -125,6 +125,7 @@ def shrink(system: System, beta: Array, course: Course) -> Array:
             jacobian,
             bounds,
             x_scale="jac",
+            ftol=None,  # from a start on a bound the first step is tiny, which would pass for convergence
             gtol=None,
             xtol=1e-13,
             max_nfev=course.max_iter or 200,

@@ -15,7 +15,7 @@ from esteq.engine.system import System
 from esteq.errors import ConvergenceError, EsteqError, InputError
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.descent import crossings, flow, shrink
-from esteq.solve.diagnosis import diagnose, diverging, on_bound
+from esteq.solve.diagnosis import diagnose, diverging, on_bound, ran_off
 from esteq.solve.local import Local
 from esteq.solve.methods import by_newton, by_secants, jumps_near, sample_size, steps_from
 from esteq.solve.newton import Newton
@@ -40,7 +40,8 @@ def solve(
     with progress("Solving", None) as advance, np.errstate(all="ignore"), Reuse():
         course = Course(names, bounds, max_iter, advance=advance)
         root = _search(system, start, course) if height is None else maximise(system, start, course, height)
-        if error := on_bound(course, root.params):
+        # Where psi has faded to rounding, that passes for jumps.
+        if error := on_bound(course, root.params) or (root.withheld and ran_off(system, course)):
             raise error
         return root
 
@@ -143,7 +144,8 @@ def _persist(system: System, start: Array, course: Course, failure: Stalled) -> 
     if error := not_finite(system, start):
         raise error
     last = failure.at
-    if not system.route.linear and not (system.size > 50_000 and diverging(system, failure.path) is not None):
+    hopeless = sample_size(system, course) and diverging(system, failure.path) is not None
+    if not system.route.linear and not hopeless:  # a sample of the rows has had the slower methods
         if system.route.may_jump:
             with suppress(Stalled):
                 return by_secants(system, start, course)

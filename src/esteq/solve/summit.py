@@ -14,7 +14,7 @@ from esteq.engine.system import System
 from esteq.errors import IdentificationError, PsiError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import climb
-from esteq.solve.diagnosis import diagnose, on_bound
+from esteq.solve.diagnosis import diagnose, diverging, on_bound, ran_off
 from esteq.solve.local import is_definite
 from esteq.solve.methods import by_newton, by_secants, sample_size
 from esteq.solve.root import Root
@@ -104,6 +104,8 @@ def _summit(system: System, start: Array, course: Course, height: Height) -> Roo
             root = by_newton(system, low.climb(few, start, course, relative=True), course, definite=True)
             if _rose(start, root, height):
                 return root
+    if size and diverging(system, failure.path) is not None:  # and climbing on a sample did not help
+        raise diagnose(system, start, course, failure, beta)
     wrong_kind = False
     for relative in (True, False):
         try:
@@ -117,14 +119,14 @@ def _summit(system: System, start: Array, course: Course, height: Height) -> Roo
         if _is_summit(start, root, height):
             return root
         if np.isnan(height.at(root.params)):
-            raise PsiError(
+            raise ran_off(system, course) or PsiError(
                 "The function is NaN where its gradient is zero, as when a probability rounds to 0 or 1 and gives "
                 "0 * log(0). Write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy, or set bounds."
             )
         wrong_kind = True
     unbounded = indefinite and not height.at(beta) < level + 1e6 * abs(level)
     if wrong_kind or unbounded:
-        raise IdentificationError(
+        raise ran_off(system, course) or IdentificationError(
             "No optimum was found: the function improves without limit, or its gradient is zero only at a saddle "
             "or at the wrong kind of extremum (a minimum of a likelihood, or a maximum of a loss). Check the sign "
             "of the function, and try another init."
