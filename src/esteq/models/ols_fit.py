@@ -132,7 +132,8 @@ class OLSFit(Regression):
 
         Examples
         --------
-        >>> fit = ols("y ~ x", {"y": [1, 2, 4, 7], "x": [0, 1, 2, 3]})
+        >>> import esteq
+        >>> fit = esteq.ols("y ~ x", {"y": [1, 2, 4, 7], "x": [0, 1, 2, 3]})
         >>> fit.predict({"x": [4]}, interval="observation").conf_int().round(2)
         array([[ 3.69, 13.31]])
         """

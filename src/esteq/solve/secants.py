@@ -246,7 +246,8 @@ class Secants:
         """Whether each equation takes both signs within this share of the secants' steps."""
         if self.size(self.total) <= within and (abs(self.inverse @ self.total) <= 2 * within * self.se).all():
             return True
-        totals = [self._total(sign * within * step) for step in self._spans.T for sign in (-1, 1)]
+        steps = [*self._spans.T, *(self._spans @ mixture(self.system.k, turn) for turn in range(4))]
+        totals = [self._total(sign * within * step) for step in steps for sign in (-1, 1)]
         totals += [self.system.total(self.beta * (1 + sign * 1e-12)) for sign in (-1, 1)]
         slack = within * self.spread
         return bool(((np.min(totals, axis=0) <= slack) & (np.max(totals, axis=0) >= -slack)).all())

@@ -17,7 +17,7 @@ from esteq.inputs.matrices import gram
 from esteq.solve.root import Root
 
 _CRITICAL = 1.96
-_REMEDY = "Merge small groups, or use more data or a less extreme quantile."
+_REMEDY = "Merge small groups, rein in extreme regressors, or use more data or a less extreme quantile."
 _THIN = (
     "psi jumps in the parameters, and too few rows lie on one side of the estimate to bound it, as for the "
     f"median of three rows or the 0.9 quantile of ten. {_REMEDY}"
@@ -113,11 +113,19 @@ class Smoothing:
         here = equation @ self.root.total
         if not (self.jumping[place] and self.varies[place]) or (self.rows[place] > 40 and abs(here) < 1):
             return False
-        for side in (-1, 1):
+
+        def is_bounded(side: int) -> bool:
+            def score(far: float) -> float:
+                return side * equation @ self._total(-side * far * axis)
+
             needed = max(_CRITICAL, side * here + 1)
-            if all(side * equation @ self._total(-side * far * axis) < needed for far in (3, 6)):
+            if score(3) >= needed or score(6) >= needed:
                 return True
-        return False
+            # Further out, rows that the axis barely moves add a trend, which counts only if it is strong.
+            near, far = score(12), score(24)
+            return min(near, 2 * near - far) >= needed or far >= needed + 1.5
+
+        return not (is_bounded(-1) and is_bounded(1))
 
 
 @lru_cache(maxsize=64)
