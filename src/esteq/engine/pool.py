@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache, reduce
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -64,6 +64,27 @@ def _in_pool(task: Callable[[T], Any], item: T) -> Any:
     return _quietly(task, item)
 
 
+def _shared_out(task: Callable[[T], Any], items: Sequence[T], threads: int) -> Any:
+    """The caller takes its turn with the pool, which keeps only a few results ahead of the sum."""
+    executor = _executor(threads - 1, os.getpid())
+    others = (place for place in range(len(items)) if place % threads)
+    pending: dict[int, Future[Any]] = {}
+
+    def result(place: int) -> Any:
+        for ahead in islice(others, 4 * threads - len(pending)):
+            pending[ahead] = executor.submit(_in_pool, task, items[ahead])
+        if place % threads == 0:
+            return task(items[place])
+        found = pending[place].result()
+        del pending[place]
+        return found
+
+    try:
+        return reduce(add, map(result, range(len(items))))
+    finally:
+        wait([future for future in pending.values() if not future.cancel()])
+
+
 def map_sum(task: Callable[[T], Any], items: Sequence[T]) -> Any:
     """The sum of `task(item)` in the order of `items`, however many threads share the work."""
     if len(items) == 1:
@@ -71,18 +92,4 @@ def map_sum(task: Callable[[T], Any], items: Sequence[T]) -> Any:
     with single_threaded_blas as threads, np.errstate(all="ignore"):
         if threads == 1 or threading.current_thread().name.startswith("esteq-block"):
             return reduce(add, map(task, items))
-        executor = _executor(threads, os.getpid())
-        pending: deque[Future[Any]] = deque()
-
-        def results() -> Iterator[Any]:
-            for item in items:
-                pending.append(executor.submit(_in_pool, task, item))
-                if len(pending) > 4 * threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-
-        try:
-            return reduce(add, results())
-        finally:
-            wait([future for future in pending if not future.cancel()])
+        return _shared_out(task, items, threads)

@@ -75,7 +75,9 @@ class Analysis:
     def _differentiate(self, weight: Node) -> tuple[Node, Node]:
         total = self._factoring.sum(self.scores, weight)
         q, p = self._arrangement.q, self._beta.size
-        return ops.reshape(total, (q,)), ops.reshape(self._factoring.jacobian(total), (q, p))
+        return ops.reshape(self._factoring.fused(total), (q,)), ops.reshape(
+            self._factoring.jacobian(total), (q, p)
+        )
 
     def outputs(
         self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False

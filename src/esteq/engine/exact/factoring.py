@@ -34,6 +34,20 @@ def _matrix(x: Node) -> Node:
     return ops.reshape(x, (ROWS, x.size // ROWS))
 
 
+def _column_sum(x: Node) -> Node:
+    """The sum of a column, with signs and shared factors taken out, and a last product left to BLAS."""
+    function = x.static if x.kind == "each" else None
+    if function is np.negative:
+        return ops.each(function, _column_sum(x.args[0]))
+    if function in (np.multiply, kernels.chain) and all(arg.dtype == FLOAT for arg in x.args):
+        a, b = sorted(x.args, key=_in_block)
+        if not a.shape:
+            return ops.each(function, a, _column_sum(b))
+        if a.shape == b.shape:
+            return ops.dot(a, b, function is kernels.chain)
+    return make("reduce", (x,), (np.add, (0,)), (), FLOAT)
+
+
 class Term(NamedTuple):
     """Part of the rows' Jacobians, in the layout of `Factors`, with a leading axis for its rank."""
 
@@ -146,12 +160,24 @@ class Factoring:
         (tangent,) = forward.push([total], {**seeds, self.variable: ops.identity(self.p)}, (self.p,))
         return forward.spread(tangent, total, (self.p,))
 
+    def fused(self, total: Node) -> Node:
+        """A function of sums, once it has been differentiated, with its columns summed the quick way."""
+        twins: dict[Node, Node] = {}
+        for node in ancestors([total], lambda node: node in self._contractions or not _in_block(node)):
+            if node in self._contractions and [arg.shape for arg in node.args] == [(ROWS,)]:
+                twins[node] = ops.reshape(_column_sum(node.args[0]), node.shape)
+            elif any(arg in twins for arg in node.args):
+                twins[node] = ops.rebuilt(node, [twins.get(arg, arg) for arg in node.args], node.shape)
+        return twins.get(total, total)
+
     def _gram(self, contraction: Node, slope: Node, source: Source) -> Node:
         right, *matrices = contraction.args
         matrices += [] if source.design is None else [source.design]
         columns, directions = right.size // ROWS, math.prod(source.batch)
         if slope.shape or len(matrices) < 2 or columns * directions > 1:
             slope = forward.spread(slope, right, source.batch)
+        if not matrices and slope.shape == (ROWS,):
+            return ops.reshape(_column_sum(slope), (1, 1, 1))
         static = len(contraction.args) == 2, source.design is not None, columns, directions
         return make("gram", (slope, *matrices), static, (*contraction.shape, source.coefficient.size), FLOAT)
 
