@@ -122,8 +122,9 @@ def test_an_equation_without_data_does_not_steer_the_bandwidth():
     assert_allclose(stacked.se[0], mean(y, **options).se, rtol=1e-7)
 
 
-def test_times_too_far_apart_are_pointed_out():
-    assert "No two times" in str(mean(Y, cov=HAC(lags=1, time=[1990, 1995, 2000, 2005])))
+def test_times_too_far_apart_are_refused():
+    with pytest.raises(esteq.CovarianceError, match="No two times"):
+        mean(Y, cov=HAC(lags=1, time=[1990, 1995, 2000, 2005]))
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,12 @@ class HAC(Sandwich):
                 f"series of {series.span:g} periods, whose scores sum to zero. Use far fewer lags."
             )
         meat, bandwidth = self._meat(series, scores)
+        if 1 < bandwidth <= (closest := np.diff(series.steps).min()):
+            raise CovarianceError(
+                f"No two times are within the bandwidth of {bandwidth:.4g}: the closest are {closest:g} apart, so "
+                "no autocorrelation would be allowed for. Lags are in the units of time. Number the periods so "
+                "that neighbours differ by 1, or pass them as dates."
+            )
         if self.adjust:
             meat *= n / residual_df(n, scores.k, "adjust=True")
 
@@ -129,17 +135,12 @@ class HAC(Sandwich):
             self.prewhite and "VAR(1) prewhitening",
             "factor n/(n−k)" if self.adjust else "no small-sample factor",
         ]
-        notes, lone = tuple[str, ...](), np.zeros((0, scores.k))
+        lone = np.zeros((0, scores.k))
         if count < n and groups is not None:
             lone = lone_directions(scores, groups, gram(series.values))
-        if bandwidth > 1 and np.diff(series.steps).min() >= bandwidth:
-            notes += (
-                "No two times are within the bandwidth, so no autocorrelation is allowed for. Lags are in "
-                "the units of time: number the periods so that neighbours differ by 1.",
-            )
         description = ", ".join(part for part in parts if part)
         blind = cancelling(scores, meat, alone("period"), lone)
-        return Variance(meat, self._label, description, notes=notes, rank=count - 1, blind=blind)
+        return Variance(meat, self._label, description, rank=count - 1, blind=blind)
 
     def _meat(self, series: Series, scores: Scores) -> tuple[Array, float]:
         """The long-run variance, and its bandwidth."""
