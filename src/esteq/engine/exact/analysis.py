@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from esteq.engine.exact import ops
-from esteq.engine.exact.factoring import Factoring, affine
+from esteq.engine.exact.affine import affine
+from esteq.engine.exact.elementwise import as_dense
+from esteq.engine.exact.factoring import Factoring
 from esteq.engine.exact.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
-from esteq.engine.exact.kernels import as_dense
 from esteq.engine.exact.lowering import Lowering
 from esteq.engine.exact.program import WEIGHTS
 from esteq.engine.exact.slopes import STEPS

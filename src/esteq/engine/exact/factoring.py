@@ -12,13 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.exact import forward, kernels, ops
+from esteq.engine.exact import elementwise, forward, ops
+from esteq.engine.exact.affine import PRODUCTS, SUMS, affine
 from esteq.engine.exact.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
 from esteq.engine.exact.lowering import Lowering, Source, raised
 from esteq.engine.exact.terms import joined
-
-_PRODUCTS = (np.multiply, kernels.chain, kernels.scale_sparse)
-_SUMS = (np.add, np.subtract, np.negative)
 
 
 def _in_block(node: Node) -> bool:
@@ -39,12 +37,12 @@ def _column_sum(x: Node) -> Node:
     function = x.static if x.kind == "each" else None
     if function is np.negative:
         return ops.each(function, _column_sum(x.args[0]))
-    if function in (np.multiply, kernels.chain) and all(arg.dtype == FLOAT for arg in x.args):
+    if function in (np.multiply, elementwise.chain) and all(arg.dtype == FLOAT for arg in x.args):
         a, b = sorted(x.args, key=_in_block)
         if not a.shape:
             return ops.each(function, a, _column_sum(b))
         if a.shape == b.shape:
-            return ops.dot(a, b, function is kernels.chain)
+            return ops.dot(a, b, function is elementwise.chain)
     return make("reduce", (x,), (np.add, (0,)), (), FLOAT)
 
 
@@ -98,15 +96,15 @@ class Factoring:
         shape = (1, *x.shape[1:])
         if x.kind == "broadcast":
             return ops.broadcast(self._operand(x.args[0], weight), shape)
-        if x.kind == "each" and x.static is kernels.as_dense:
+        if x.kind == "each" and x.static is elementwise.as_dense:
             return self.sum(x.args[0], weight)
         if x.size == ROWS or x.dtype != FLOAT:
             return None
-        if x.kind == "each" and x.static in (*_PRODUCTS, np.divide):
+        if x.kind == "each" and x.static in (*PRODUCTS, np.divide):
             return self._product(x, weight)
         if not self.rows.moves(x):
             return None
-        if x.kind == "each" and x.static in _SUMS:
+        if x.kind == "each" and x.static in SUMS:
             return ops.each(x.static, *(self._operand(arg, weight) for arg in x.args))
         if x.kind == "concatenate":
             parts = joined(x.args, self.rows.moves) if x.ndim == 2 else x.args
@@ -117,7 +115,7 @@ class Factoring:
         return None
 
     def _product(self, x: Node, weight: Node) -> Node | None:
-        times = np.multiply if x.static is kernels.scale_sparse else x.static
+        times = np.multiply if x.static is elementwise.scale_sparse else x.static
         for a, b in [x.args] if times is np.divide else [x.args, x.args[::-1]]:
             if not _in_block(b):
                 return ops.each(times, self.sum(a, weight), b)
@@ -203,9 +201,9 @@ class Factoring:
         if design is None:
             return slope
         if slope.size == ROWS:
-            return ops.each(kernels.chain, design, slope)
+            return ops.each(elementwise.chain, design, slope)
         slope = ops.reshape(slope, (ROWS, 1, slope.shape[1]))
-        return _matrix(ops.each(kernels.chain, forward.lift(design, (1,)), slope))
+        return _matrix(ops.each(elementwise.chain, forward.lift(design, (1,)), slope))
 
     def _gathered(self, terms: list[tuple[Array | Node, Node]]) -> Node:
         """Put each term's columns at its parameters, by joining them where no two overlap."""
@@ -275,35 +273,3 @@ def row_gradients(values: Node, variable: Node, sign: int) -> Node:
 def _as_slice(places: Array) -> slice | Array:
     span = range(int(places[0]), int(places[0]) + len(places))
     return slice(span.start, span.stop) if places.tolist() == list(span) else places
-
-
-def affine(output: Node, rows: Lowering, *, at_sources: bool = False) -> set[Node]:
-    """The nodes that are affine in the variable, or `at_sources` in the sources."""
-    found = {rows.variable}
-    if at_sources:
-        found = {node for source in rows.sources.values() for node in source.seeds if node.kind != "dot"}
-    bit = rows.bit
-    for node in ancestors([output], lambda node: node in found or not node.deps & bit):
-        varying = [arg for arg in node.args if arg.deps & bit]
-        if at_sources and node in rows.sources:
-            varying = varying[:-1]
-        elif not varying:
-            continue
-        if all(arg in found for arg in varying) and _keeps_affine(node, bit):
-            found.add(node)
-    return found  # type: ignore[return-value]
-
-
-def _keeps_affine(node: Node, bit: int) -> bool:
-    varying = [bool(arg.deps & bit) for arg in node.args]
-    function = node.static if node.kind == "each" else None
-    if node.kind == "dot" or function in _PRODUCTS:
-        return not all(varying)
-    if function is np.divide:
-        return not varying[1]
-    if function is np.where or node.kind == "solve":
-        return not varying[0]
-    if node.kind == "reduce":
-        return node.static[0] is np.add
-    simple = node.kind in (*forward.REARRANGING, "cumsum", "scatter", "rows", "source", "variable")
-    return simple or function in (*_SUMS, np.positive, kernels.as_dense)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from esteq._types import Shape
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import FLOAT, ZERO, Node, Unrecordable, ancestors, current
 from esteq.engine.exact.slopes import slope
 
@@ -25,7 +25,7 @@ def lift(x: Node, batch: Shape) -> Node:
 
 
 def _times(factor: Node, tangent: Node, batch: Shape) -> Node:
-    return ops.each(kernels.chain, lift(ops.floats(ops.dense(factor)), batch), tangent)
+    return ops.each(elementwise.chain, lift(ops.floats(ops.dense(factor)), batch), tangent)
 
 
 def _slope(node: Node, place: int) -> Node | None:
@@ -43,7 +43,7 @@ def _each(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
         return ops.where(lift(args[0], batch), *filled[1:]) if any(tangents[1:]) else None
     if getattr(function, "func", None) is np.nan_to_num:
         return ops.where(lift(ops.each(np.isfinite, args[0]), batch), filled[0], ZERO)
-    if function in (np.positive, kernels.as_float, kernels.as_dense):
+    if function in (np.positive, elementwise.as_float, elementwise.as_dense):
         return filled[0]
     if function is np.negative or (function is np.subtract and tangents[0] is None):
         return ops.each(np.negative, filled[-1])
@@ -55,7 +55,7 @@ def _each(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
             continue
         if function is np.add:
             terms.append(tangent)
-        elif function in (np.multiply, kernels.chain, kernels.scale_sparse):
+        elif function in (np.multiply, elementwise.chain, elementwise.scale_sparse):
             terms.append(_times(args[1 - place], tangent, batch))
         elif (factor := _slope(node, place)) is not None:
             terms.append(_times(factor, tangent, batch))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.exact import kernels
+from esteq.engine.exact import elementwise
 from esteq.engine.exact.analysis import Analysis
 from esteq.engine.exact.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
 from esteq.engine.exact.plan import Plan
@@ -18,7 +18,7 @@ from esteq.engine.route import Change
 from esteq.inputs.arrays import NUMERIC
 from esteq.inputs.matrices import dense
 
-_CASTS = (kernels.as_float, kernels.as_int, np.negative)
+_CASTS = (elementwise.as_float, elementwise.as_int, np.negative)
 _NAN_TESTS = (np.isnan, np.isfinite, np.isinf)
 
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.exact import forward, kernels, ops, terms
+from esteq.engine.exact import elementwise, forward, ops, terms
 from esteq.engine.exact.graph import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
 from esteq.engine.exact.ops import ALL
 
@@ -234,7 +234,7 @@ def _indicators(places: Node, size: int) -> Node:
     column = ops.reshape(ops.each(np.remainder, places, leaf(np.int64(size))), (ROWS, 1))
     if size <= _DENSE_LEVELS:
         return ops.each(np.equal, column, leaf(np.arange(size)))
-    design = make("each", (column,), kernels.indicators(size), (ROWS, size), FLOAT)
+    design = make("each", (column,), elementwise.indicators(size), (ROWS, size), FLOAT)
     design.sparse = True
     return design
 

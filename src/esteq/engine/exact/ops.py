@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
+from esteq.engine.exact.elementwise import as_dense, as_float, chain, scale_sparse, without_overflow
 from esteq.engine.exact.graph import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
-from esteq.engine.exact.kernels import as_dense, as_float, chain, scale_sparse, without_overflow
 
 ALL = slice(None)
 _GROWING = {ufunc: partial(without_overflow, ufunc) for ufunc in (np.multiply, np.power, np.square)}

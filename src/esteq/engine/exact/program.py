@@ -10,7 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.exact.graph import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
-from esteq.engine.exact.kernels import Kernel
+from esteq.engine.exact.products import Kernel
 from esteq.engine.exact.reuse import Reuse
 from esteq.engine.route import Selection
 

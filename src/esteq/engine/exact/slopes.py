@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import Node, Unrecordable
 from esteq.engine.record.tracer import Traced, as_node
 
@@ -40,7 +40,7 @@ def _missing(*args: Any) -> None:
 
 
 def _chain(a: Any, b: Any) -> Traced:
-    return _apply(kernels.chain, a, b)
+    return _apply(elementwise.chain, a, b)
 
 
 _OURS: Rules = {
@@ -56,11 +56,11 @@ _OURS: Rules = {
     np.copysign: (lambda ans, x, y: np.sign(x) * np.sign(ans), None),
     np.expm1: (lambda ans, x: np.exp(x),),
     np.logaddexp: (
-        lambda ans, x, y: _apply(kernels.logistic, x - y),
-        lambda ans, x, y: _apply(kernels.logistic, y - x),
+        lambda ans, x, y: _apply(elementwise.logistic, x - y),
+        lambda ans, x, y: _apply(elementwise.logistic, y - x),
     ),
-    kernels.logistic: (lambda ans, x: ans * (1.0 - ans),),
-    kernels.shift: (None,),
+    elementwise.logistic: (lambda ans, x: ans * (1.0 - ans),),
+    elementwise.shift: (None,),
 }
 _OURS[np.float_power] = _OURS[np.power]
 
@@ -93,12 +93,12 @@ def _special() -> Rules:
 
     zeta = sp._ufuncs._zeta
     return {
-        sp.expit: _OURS[kernels.logistic],
-        sp.log_expit: (lambda ans, x: _apply(kernels.logistic, -x),),
+        sp.expit: _OURS[elementwise.logistic],
+        sp.log_expit: (lambda ans, x: _apply(elementwise.logistic, -x),),
         sp.logit: (lambda ans, x: 1 / (x * (1.0 - x)),),
         sp.ndtr: (lambda ans, x: density(x),),
-        sp.log_ndtr: (lambda ans, x: _apply(kernels.inverse_mills, x),),
-        kernels.inverse_mills: (lambda ans, x: -_chain(ans, x + ans),),
+        sp.log_ndtr: (lambda ans, x: _apply(elementwise.inverse_mills, x),),
+        elementwise.inverse_mills: (lambda ans, x: -_chain(ans, x + ans),),
         sp.ndtri: (lambda ans, x: 1 / density(ans),),
         sp.erf: (lambda ans, x: 2 / np.sqrt(np.pi) * np.exp(-(x**2)),),
         sp.erfc: (lambda ans, x: -2 / np.sqrt(np.pi) * np.exp(-(x**2)),),
@@ -109,9 +109,9 @@ def _special() -> Rules:
         sp.rgamma: (lambda ans, x: -ans * sp.digamma(x),),
         sp.gammaln: (lambda ans, x: sp.digamma(x),),
         sp.loggamma: (lambda ans, x: sp.digamma(x),),
-        sp.digamma: (lambda ans, x: _apply(kernels.trigamma, x),),
-        kernels.trigamma: (lambda ans, x: _apply(kernels.tetragamma, x),),
-        kernels.tetragamma: (lambda ans, x: 6 * zeta(4.0, x),),
+        sp.digamma: (lambda ans, x: _apply(elementwise.trigamma, x),),
+        elementwise.trigamma: (lambda ans, x: _apply(elementwise.tetragamma, x),),
+        elementwise.tetragamma: (lambda ans, x: 6 * zeta(4.0, x),),
         zeta: (_missing, lambda ans, s, x: -s * zeta(s + 1.0, x)),
         sp.betaln: (lambda ans, a, b: beta_slope(a, b), lambda ans, a, b: beta_slope(b, a)),
         sp.beta: (lambda ans, a, b: ans * beta_slope(a, b), lambda ans, a, b: ans * beta_slope(b, a)),

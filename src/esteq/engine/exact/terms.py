@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import ONE, ROWS, Node
 
 FEWEST = 3  # terms, for a matrix to be worth building
@@ -30,7 +30,7 @@ def is_sum(node: Node) -> bool:
 
 def _factors(node: Node) -> list[tuple[Node, ...]]:
     """Both orders of the factors of a product."""
-    product = node.kind == "each" and node.static in (np.multiply, kernels.chain)
+    product = node.kind == "each" and node.static in (np.multiply, elementwise.chain)
     return [node.args, node.args[::-1]] if product else []
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
 from esteq.engine.exact.lowering import Lowering, raised
 from esteq.engine.exact.ops import ALL
@@ -131,7 +131,7 @@ def setitem(x: Node, key: Any, value: Node) -> Node:
     elif not np.can_cast(value.dtype, x.dtype):
         raise refuse(f"values of type {value.dtype} are written into an array of {x.dtype}")
     elif x.dtype == INT != value.dtype:
-        value = ops.each(kernels.as_int, value)
+        value = ops.each(elementwise.as_int, value)
     entries = [e.args[0] if isinstance(e, Node) and e.kind == "nonzero" else e for e in _entries(x, key)]
     narrowing = [place for place, entry in enumerate(entries) if entry is not ALL]
     if not narrowing:

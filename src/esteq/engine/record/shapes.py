@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Shape
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import BOOL, FLOAT, INT, Node, scalar
 from esteq.engine.record.indexing import getitem, pick, rearranged
 from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
@@ -75,7 +75,7 @@ def cast(x: Any, dtype: Any, **ignored: Any) -> Node:
     if dtype == BOOL:
         return ops.each(np.not_equal, x, scalar(0))
     if dtype == INT or (dtype.kind in "iu" and x.dtype == BOOL):
-        return ops.each(kernels.as_int, x)
+        return ops.each(elementwise.as_int, x)
     raise NotImplementedError
 
 

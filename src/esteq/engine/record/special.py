@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special as sp
 
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.record import algebra
 from esteq.engine.record.sums import logsumexp
 from esteq.engine.record.tracer import Traced, as_node, as_traced, concrete
@@ -18,7 +18,7 @@ _MOST_NODES = 2000
 
 def _polygamma(n: int, x: Any) -> Any:
     if n <= 1:
-        return Traced(ops.each(kernels.trigamma if n else sp.digamma, ops.floats(as_node(x))))
+        return Traced(ops.each(elementwise.trigamma if n else sp.digamma, ops.floats(as_node(x))))
     return (-1.0) ** (n + 1) * sp.gamma(n + 1.0) * sp._ufuncs._zeta(n + 1.0, x)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import BETA, Node, leaf
 from esteq.engine.record.shapes import cast
 from esteq.engine.record.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
@@ -89,7 +89,7 @@ def _average(x: Any, axis: Any = None, weights: Any = None) -> Any:
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -> Any:
     a = as_traced(a) if b is None else np.broadcast_arrays(as_traced(a), b)[0]
     top = np.max(a, axis, keepdims=True)
-    top = Traced(ops.each(kernels.shift, as_node(top)))
+    top = Traced(ops.each(elementwise.shift, as_node(top)))
     terms = np.exp(a - top)
     result = np.log(np.sum(terms if b is None else b * terms, axis, keepdims=True)) + top
     return result if keepdims else np.squeeze(result, tuple(_axes(a, axis)))

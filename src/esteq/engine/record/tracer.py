@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.engine.exact import kernels, ops
+from esteq.engine.exact import elementwise, ops
 from esteq.engine.exact.graph import BETA, DATA, FLOAT, Node, current, leaf, refuse, require_at_hand, scalar
 from esteq.inputs.arrays import Table, as_data, is_sparse, wide_dtype
 from esteq.inputs.labelled import is_label, position, with_labels
@@ -43,7 +43,7 @@ def widened(node: Node) -> Node:
     """`node` in double precision, or in 64-bit integers."""
     if node.dtype == FLOAT or node.dtype == wide_dtype(node.dtype):
         return node
-    return ops.floats(node) if node.dtype.kind == "f" or node.sparse else ops.each(kernels.as_int, node)
+    return ops.floats(node) if node.dtype.kind == "f" or node.sparse else ops.each(elementwise.as_int, node)
 
 
 def holds_traced(value: Any) -> bool:
