@@ -44,7 +44,7 @@ def run_all(task: Callable[[int], Any], count: int, workers: int | None, label: 
         raise InputError(f"workers must be 1 or more, or None to use every core; got {workers!r}.")
     results: list[Any] = [None] * count
     team, alone, done, pace = None, workers == 1 or _is_worker, 0, math.inf
-    with progress(label, count) as advance, single_threaded_blas:
+    with progress(label, count) as advance, single_threaded_blas():
 
         def store(batch: range, values: list[Any] | None = None) -> None:
             results[batch.start : batch.stop] = values or map(task, batch)

@@ -46,7 +46,7 @@ class Problem:
     def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
         if self.system.runs_on_threads:  # between passes, BLAS's own threads would spin and take their cores
-            with single_threaded_blas:
+            with single_threaded_blas():
                 return self._checked(search)
         return self._checked(search)
 

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from esteq._shared import Shared
 from esteq.inputs.allocator import raise_thresholds
 
 T = TypeVar("T")
@@ -27,16 +26,28 @@ def _controller() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-@contextmanager
-def _one_blas_thread() -> Iterator[int]:
-    """Yields the number of threads that BLAS was allowed, which the pool may use instead."""
-    counts = filter(None, (library.num_threads for library in _controller().lib_controllers))
-    allowed = min(counts, default=os.cpu_count() or 1)  # Apple's BLAS does not say
-    with _controller().limit(limits=1):
-        yield allowed
+class _Blas:
+    """One thread at a time holds BLAS to one thread, since threadpoolctl lets no other lift its limit."""
+
+    def __init__(self) -> None:
+        self._held, self._allowed = threading.Lock(), 1
+
+    @contextmanager
+    def single_threaded(self) -> Iterator[int]:
+        """Yields the number of threads that BLAS was allowed, which the pool may use instead."""
+        if not self._held.acquire(blocking=False):
+            yield self._allowed
+            return
+        try:
+            counts = filter(None, (library.num_threads for library in _controller().lib_controllers))
+            self._allowed = min(counts, default=os.cpu_count() or 1)  # Apple's BLAS does not say
+            with _controller().limit(limits=1):
+                yield self._allowed
+        finally:
+            self._held.release()
 
 
-single_threaded_blas = Shared(_one_blas_thread)
+single_threaded_blas = _Blas().single_threaded
 
 
 @cache
@@ -58,9 +69,9 @@ def _quietly(task: Callable[[T], Any], item: T) -> Any:
 
 
 def _in_pool(task: Callable[[T], Any], item: T) -> Any:
-    for library in _controller().lib_controllers:  # under MKL or OpenMP, each thread has a limit of its own
-        if library.num_threads != 1:
-            library.set_num_threads(1)
+    for library in _controller().lib_controllers:
+        if library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp":
+            library.set_num_threads(1)  # there, each thread has a limit of its own
     return _quietly(task, item)
 
 
@@ -89,7 +100,7 @@ def map_sum(task: Callable[[T], Any], items: Sequence[T]) -> Any:
     """The sum of `task(item)` in the order of `items`, however many threads share the work."""
     if len(items) == 1:
         return _quietly(task, items[0])
-    with single_threaded_blas as threads, np.errstate(all="ignore"):
+    with single_threaded_blas() as threads, np.errstate(all="ignore"):
         if threads == 1 or threading.current_thread().name.startswith("esteq-block"):
             return reduce(add, map(task, items))
         return _shared_out(task, items, threads)

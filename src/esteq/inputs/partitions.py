@@ -157,7 +157,7 @@ def _run(f: Any, keys: list[Any], lengths: list[int] | None, number: int, *value
     if len(found) > 1 or (lengths is not None and found != {lengths[number]}):
         raise _Uneven
     try:
-        with reusing_memory:
+        with reusing_memory():
             return f(number, dict(zip(keys, values, strict=True))) if found != {0} else None
     except EsteqError as error:
         error.args = (f"In partition {number}: {error.args[0]}", *error.args[1:])
