@@ -205,3 +205,43 @@ def test_counts_about_a_plane_have_no_errors_but_gross_outliers_do(seed):
         _ = counts.se
     spoilt = esteq.fit(_upper, y - 1e7 * (rng.random(1000) < 0.1), X, init=np.zeros(2))
     assert_allclose(spoilt.se, 0.047, rtol=0.35)
+
+
+def _quartiles(y, t):
+    return 0.25 - (y <= t[0]), 0.75 - (y <= t[1])
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_on_an_equation_without_data_leave_the_errors_alone(seed, inside):
+    y, w = np.random.default_rng(seed).lognormal(0, 0.8, (2, 400))
+    alone = esteq.fit(_quartiles, y, init=[1, 1], weights=w)
+
+    def psi(y, w, t):
+        return np.vstack([*_quartiles(y, t), np.ones(400) * (t[1] / t[0] - t[2])]) * (w if inside else 1)
+
+    stack = esteq.fit(psi, y, w, init=[1, 1, 0], weights=None if inside else w)
+    assert_allclose(stack.se, [*alone.se, *alone.transform(lambda t: t[1] / t[0]).se], rtol=0.2)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_an_equation_that_repeats_another_leaves_the_errors_alone(weighted):
+    y, w = np.random.default_rng(1).lognormal(0, 0.8, (2, 400))
+    fit = functools.partial(esteq.fit, weights=w if weighted else None)
+    alone = fit(lambda y, t: (0.5 - (y <= t[0]), y - t[1]), y, init=[0, 0])
+    stack = fit(lambda y, t: (0.5 - (y <= t[0]), y - t[1], y - t[0] - t[2]), y, init=[0, 0, 0])
+    assert_allclose(stack.to_frame().iloc[2, :2], alone.transform(np.diff).to_frame().iloc[0, :2], rtol=0.15)
+
+
+def test_a_long_tail_still_bounds_one_quantile():
+    y = np.array([0.08, 0.13, 0.42, 0.57, 0.64, 0.79, 0.81, 1.52, 7.7, 27.74])
+    assert 0.1 < esteq.fit(lambda y, q: 0.5 - (y <= q), y, init=0).se[0] < 2
+
+
+@pytest.mark.parametrize("seed", [1, 10])
+def test_secants_through_the_same_rows_are_not_taken_for_ties(seed):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(50), rng.normal(size=(50, 2))])
+    y = X[:, 2] + rng.normal(size=50)
+    fit = esteq.fit(lambda y, X, b: X * (0.9 - (y < X @ b))[:, None], y, X, init=np.zeros(3))
+    assert_allclose(fit.se, esteq.quantile(y, X, tau=0.9).se, rtol=0.7)

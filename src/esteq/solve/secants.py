@@ -42,15 +42,20 @@ def _rounded(sums: Array, grain: Array) -> Array:
     return np.round(sums / grain) * grain
 
 
+def _repeats(meat: Array) -> Array:
+    """The equations whose rows follow, to rounding, from those before them, and so add no data."""
+    return square_root(meat).diagonal() < 2e-6 * np.sqrt(meat.diagonal())
+
+
 class Secants:
     """A search on one system. `steps` are the half-steps of the secants, as columns in its directions."""
 
     def __init__(self, system: System, beta: Array, course: Course, steps: Array | None = None) -> None:
         self.system, self.course, self.width = system, course, half_width(system)
+        self._scaled = steps is not None
         self._move_to(beta)
         if not np.isfinite(self.meat).all():
             raise Stalled("not finite", beta)
-        self._scaled = steps is not None
         if steps is None:  # for a regression, these move the fitted values in orthogonal ways
             steps = np.linalg.inv(square_root(self.meat)).T
             if self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > 1e4:
@@ -68,12 +73,20 @@ class Secants:
         self._grain = 2.0**-26 * unit
         self.total, self.meat = _rounded(total, self._grain), _rounded(meat, 2.0**-38 * np.outer(unit, unit))
         self.spread = np.sqrt(self.meat.diagonal())
-        # An equation without data, once solved, is the same speck of rounding in every row.
-        speck = (abs(self.total) > 0.999 * self.spread * self.system.nobs**0.5) & (self.spread < 1e-9)
-        self.varies = (self.spread > 0) & ~speck
+        self.varies = (self.spread > 0) & ~self._specks()
+        if self._scaled:  # far from the root, any two indicators may be alike
+            self.varies[self.varies] = ~_repeats(meat[np.ix_(self.varies, self.varies)])
         self._whitening = np.linalg.inv(
             square_root(np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)]))
         )
+
+    def _specks(self) -> Array:
+        """Solved equations without data: each row is the same speck of rounding, times any weight."""
+        one_sided = abs(self.total) > self.spread
+        if not one_sided.any():
+            return one_sided
+        terms = abs(self.system.jacobian(self.beta)) @ self.system.magnitude(self.beta)
+        return one_sided & (self.spread * self.system.nobs**0.5 < 1e-10 * terms)
 
     def _at(self, beta: Array) -> Array:
         return _rounded(self.system.total(beta), self._grain)
@@ -141,9 +154,10 @@ class Secants:
         self._rows, self._widths = rows, half_width(self.system, 16 * rows)
         self.width = float(self._widths.min())
 
-    def measure(self) -> None:
+    def measure(self, widening: float = 1.0) -> None:
         """A first bread, from steps that are each scaled until they span about the right change."""
         self.gauge()
+        self.width *= widening
         changes, steps, factor = np.empty_like(self.steps), self.steps.copy(), 1.0
         for place in range(len(steps)):
             # The first is scaled closely, so that nothing after it depends on the units of the data.
@@ -154,7 +168,13 @@ class Secants:
         if not np.linalg.cond(moves / abs(moves).max(axis=1, keepdims=True)) < 1e11:
             raise Stalled("singular", self.beta)  # only rounding answers to one of the steps
         self._spans = steps
-        self.adopt(np.linalg.solve(steps.T, changes.T).T)
+        if (
+            widening < 2
+            and np.linalg.cond(changes / (abs(changes).max(axis=1, keepdims=True) + 1e-300)) > 1e12
+        ):
+            self.measure(1.5 * widening)  # two secants crossed the same few rows
+        else:
+            self.adopt(np.linalg.solve(steps.T, changes.T).T)
 
     def _sweep(self) -> None:
         """Zero each orthogonalised equation in turn, along its own direction, until all are small."""

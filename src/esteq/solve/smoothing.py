@@ -20,7 +20,7 @@ _CRITICAL = 1.96
 _REMEDY = "Merge small groups, rein in extreme regressors, or use more data or a less extreme quantile."
 _THIN = (
     "psi jumps in the parameters, and too few rows lie on one side of the estimate to bound it, as for the "
-    f"median of three rows or the 0.9 quantile of ten. {_REMEDY}"
+    f"median of three rows or the 0.9 quantile of thirty. {_REMEDY}"
 )
 _UNSETTLED = f"""\
 psi jumps in the parameters, and too few rows lie near the estimate for the density there to be estimated. \
@@ -119,7 +119,7 @@ class Smoothing:
                 return side * equation @ self._total(-side * far * axis)
 
             needed = max(_CRITICAL, side * here + 1)
-            if score(3) >= needed or score(6) >= needed:
+            if score(3) >= needed or score(6) >= needed or (self.root.k == 1 and score(1e6) >= needed):
                 return True
             # Further out, rows that the axis barely moves add a trend, which counts only if it is strong.
             near, far = score(12), score(24)
