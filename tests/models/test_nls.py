@@ -49,3 +49,13 @@ def test_a_curve_in_the_style_of_curve_fit_is_told_the_remedy():
     y, x, _ = _data(300)
     with pytest.raises(esteq.InputError, match=r"lambda x, beta: f\(x, \*beta\)"):
         esteq.nls(emax, y, x, init=[0, 1, 2])
+
+
+@pytest.mark.parametrize("seed", [5, 6, 23])
+def test_the_first_steps_stay_in_the_valley_of_the_start(seed):
+    rng, truth = np.random.default_rng(seed), np.array([2, 1.5, 0.5])
+    x = np.sort(rng.uniform(0.05, 6, 100))
+    y = 2 * np.sin(1.5 * x + 0.5) + 0.2 * rng.normal(size=100)
+    init = truth * np.exp(0.4 * rng.normal(size=3))
+    fit = esteq.nls(lambda x, b: b[0] * np.sin(b[1] * x + b[2]), y, x, init=init)
+    assert_allclose(fit.sigma2, 0.04, rtol=0.4)

@@ -83,7 +83,7 @@ class Cohort:
         """The estimates, the likelihood there and the number of steps, by Newton's method with halving."""
         upper, slack = self.basis[1], 1e-11 * self.sets.failures.sum()
         with np.errstate(all="ignore"):
-            way = ascend(self._at, self._step, np.zeros(len(upper)), slack=slack)
+            way = ascend(self._at, self._step, np.zeros(len(upper)), least=lambda *_: -slack)
             for iteration, (point, step) in enumerate(way):
                 if abs(step).max() <= 1e-10 * (1 + abs(point.beta).max()):
                     return np.linalg.solve(upper, point.beta), point, iteration

@@ -35,12 +35,17 @@ def _curvature(slopes: System, beta: Array) -> Array:
 
 def _approach(scores: System, values: System, slopes: System, start: Array) -> Level | None:
     """A point within about a standard error of the least squares."""
+    total, last = np.zeros(scores.k), -np.inf
 
     def step_from(point: Level) -> Array:
-        return scores.directions @ np.linalg.solve(_curvature(slopes, point.beta), scores.total(point.beta))
+        total[:] = scores.total(point.beta)
+        return scores.directions @ np.linalg.solve(_curvature(slopes, point.beta), total)
 
-    last = -np.inf
-    for point, _ in islice(ascend(lambda b: Level(b, values.total(b)[0]), step_from, start), 12):
+    def least(point: Level, step: Array) -> float:
+        """Armijo's rule: a step that gains far less than the slope promised may have left this valley."""
+        return float(0.2 * step @ scores.directions @ total - 1e-10 * abs(point.loglik))
+
+    for point, _ in islice(ascend(lambda b: Level(b, values.total(b)[0]), step_from, start, least=least), 12):
         if point.loglik - last <= abs(point.loglik) / scores.size:
             return point
         last = point.loglik
