@@ -7,6 +7,8 @@ import io
 import pickle
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -139,3 +141,36 @@ def test_a_later_format_is_refused(monkeypatch):
     monkeypatch.setattr("esteq.results.frozen.FORMAT", 0)
     with pytest.raises(esteq.InputError, match="later version"):
         pickle.loads(STORED)
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame])
+def test_a_frame_edited_in_place_is_stored_as_it_was_read(kind):
+    frame = kind({name: values.copy() for name, values in DATA.items()})
+    fits = [esteq.ols("y ~ x", frame, cluster="site"), esteq.ols("y ~ x", data=frame, cluster=frame["site"])]
+    for name in ("site", "y"):
+        if kind is dict:
+            frame[name][:8] = 0
+        else:
+            frame.loc[:8, name] = 0
+    for fit in fits:
+        assert_allclose(again(fit).with_cov("CR2").se, fit.with_cov("CR2").se)
+
+
+def test_another_psi_with_the_same_root_is_refused():
+    scale = 1
+    fit = esteq.fit(lambda y, mean: scale * (y - mean), y, init=0)
+    scale = 3
+    with pytest.raises(esteq.InputError, match="changed since the fit"):
+        _ = again(fit).scores
+
+
+def test_threads_may_revive_one_fit_together():
+    fit, together = esteq.ols(y, X), threading.Barrier(2, timeout=10)
+
+    def errors(loaded):
+        together.wait()
+        return loaded.with_cov("HC3").se
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(20):
+            assert_allclose(list(pool.map(errors, [again(fit)] * 2)), [fit.with_cov("HC3").se] * 2)

@@ -121,15 +121,24 @@ class Frame:
         self.names: tuple[str, ...] = tuple(wrapped.columns)
         self.rows = Rows(len(wrapped), pandas_index(self._native))
         self._read: dict[str, tuple[Column, bool]] = {}
+        self._copies: dict[str, pd.Series] = {}
 
     def _column(self, name: str) -> tuple[Column, bool]:
         if name not in self._read:
             if name not in self.names:
                 raise unknown("column", name, self.names)
             column = self._native[name]
-            column = column.copy() if _SHARES_MEMORY and isinstance(column, pd.Series) else column
+            if _SHARES_MEMORY and isinstance(column, pd.Series):
+                column = self._copies[name] = column.copy()
             self._read[name] = _READERS[library(self._native)](column)
         return self._read[name]
+
+    def as_read(self) -> Any:
+        """The frame, with each column as it was when first used."""
+        native = self._native.copy(deep=False) if self._copies else self._native
+        for name, column in self._copies.items():
+            native[name] = column
+        return native
 
     def __getitem__(self, name: str) -> Column:
         return self._column(name)[0]

@@ -14,6 +14,7 @@ from esteq.cov.choose import choose
 from esteq.inputs.arrays import as_data, as_vector, read_only
 from esteq.inputs.params import Layout
 from esteq.models.sample import Sample
+from esteq.results.calls import Call
 from esteq.results.fit import Fit
 from esteq.solve.root import Root
 
@@ -84,6 +85,15 @@ class ModelFit(Fit):
         """A covariance whose columns may be names in the frame."""
         covariance, source = super()._chosen(cov, cluster), self._sample.source
         return covariance if source is None else source.resolve(covariance)
+
+    def _as_read(self, call: Call) -> Call:
+        source = self._sample.source
+        if source is None or self._sample.whole is not None:
+            return call
+        frame = source.frame.as_read()
+        if "X" in call.keywords:
+            return call._replace(keywords=call.keywords | {"X": frame})
+        return call._replace(arguments=[call.arguments[0], frame, *call.arguments[2:]])
 
     def _explains(self) -> Any:
         sample = self._sample

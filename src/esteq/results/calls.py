@@ -6,6 +6,7 @@ import copy
 import importlib
 import io
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
 from types import FunctionType
@@ -54,11 +55,14 @@ class Call(NamedTuple):
 
 def _private(value: Any) -> Any:
     """A `_snapshot` of an option. A column of weights or labels is copied, as the fit copies it."""
-    return value.copy() if type(value) is np.ndarray and value.ndim < 2 else _snapshot(value)
+    shared = type(value) is np.ndarray or (
+        library(value) == "pandas" and sys.modules["pandas"].__version__.startswith("2.")
+    )
+    return value.copy() if shared and getattr(value, "ndim", 2) < 2 else _snapshot(value)
 
 
 def _snapshot(value: Any) -> Any:
-    """A copy of the container alone. pandas and polars share each column until it is written to."""
+    """A copy of the container alone. pandas 3 and polars share each column until it is written to."""
     if type(value) is np.ndarray:
         return value
     if type(value) is dict:

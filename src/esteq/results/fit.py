@@ -298,10 +298,14 @@ class Fit(Estimate, kind="Fit"):
             facts.append(("Dask", f"{self.passes} passes over the data so far"))
         return [*facts, ("Route", f"{route}: {self.route_reason}" if self.route_reason else route)]
 
+    def _as_read(self, call: Call) -> Call:
+        """The call, with the fit's own copy of any data that the user may have edited since."""
+        return call
+
     def _plain(self) -> dict[str, Any]:
         known = {"nobs": self.nobs, "route": self.route, "route_reason": self.route_reason}
         matrices = {} if isinstance(self._errors, str) else {"bread": self.bread, "meat": self.meat}
-        call = self._call and self._call.dumps()
+        call = self._call and self._as_read(self._call).dumps()
         facts = self._of(**vars(self))._facts()  # of a twin, so that pickling leaves no trace
         return super()._plain() | known | matrices | {"facts": facts, "call": call}
 

@@ -22,10 +22,11 @@ class Loaded(Fit):
         self.__dict__.update(Estimate._from_plain(plain).__dict__, _pickled=plain)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _STORED and name in self._pickled:
-            return self._pickled[name]
-        if name not in _AT_HAND and (name in _OF_A_FIT or not name.startswith("_")):
-            _revive(self, name)
+        plain = object.__getattribute__(self, "__dict__").get("_pickled")  # gone if another thread revived it
+        if plain and name in _STORED and name in plain:
+            return plain[name]
+        if plain and name not in _AT_HAND and (name in _OF_A_FIT or not name.startswith("_")):
+            _revive(self, plain, name)
         return object.__getattribute__(self, name)
 
     def _facts(self) -> list[tuple[str, str]]:
@@ -35,9 +36,9 @@ class Loaded(Fit):
         return self._pickled
 
 
-def _revive(loaded: Loaded, wanted: str) -> None:
+def _revive(loaded: Loaded, plain: dict[str, Any], wanted: str) -> None:
     try:
-        fit = _fitted_again(loaded)
+        fit = _fitted_again(loaded, plain)
     except Exception as error:
         raise Unavailable(
             f"This fit was loaded from a pickle, and {wanted!r} needs it to be fitted again, which failed: {error} "
@@ -45,23 +46,27 @@ def _revive(loaded: Loaded, wanted: str) -> None:
         ) from error
     loaded.__dict__.update(fit._stored(), params=loaded.params)
     object.__setattr__(loaded, "__class__", type(fit))
-    del loaded.__dict__["_pickled"]
+    loaded.__dict__.pop("_pickled", None)
 
 
-def _fitted_again(loaded: Loaded) -> Fit:
-    if loaded._pickled["call"] is None:
+def _fitted_again(loaded: Loaded, plain: dict[str, Any]) -> Fit:
+    if plain["call"] is None:
         raise ValueError("no public function made it.")
-    call = Call.loads(loaded._pickled["call"])
+    call = Call.loads(plain["call"])
     fit: Fit = made(call.name, call.arguments, call.keywords)
-    if fit.nobs != loaded.nobs or fit.names != loaded.names or not _agree(fit, loaded):
-        raise ValueError("the estimates came out otherwise, so psi or the data have changed since the fit.")
+    if fit.nobs != loaded.nobs or fit.names != loaded.names or not _agree(fit, plain):
+        raise ValueError("it came out otherwise, so psi or the data have changed since the fit.")
     for cov, cluster in call.changes:
         fit = fit._replace(_covariance=fit._chosen(cov, cluster))
     same = np.array_equal(fit._contrast, loaded._contrast)  # or the stored errors are in other directions
     return fit._replace(_errors=loaded._errors if same else errors_of(fit._covariance, fit._root), _call=call)
 
 
-def _agree(fit: Fit, loaded: Loaded) -> bool:
-    root = fit._root
+def _agree(fit: Fit, plain: dict[str, Any]) -> bool:
+    """Whether the estimates are those stored, and any exact bread too: another ψ may have the same root."""
+    root, params = fit._root, plain["params"]
+    bread = None if root.smoothed else plain.get("bread")
+    if bread is not None and (abs(fit.bread - bread).max(axis=1) > 1e-3 * abs(bread).max(axis=1)).any():
+        return False
     se = np.nan_to_num(np.sqrt(abs(root.variances(root.sandwich(root.meat)))))
-    return bool((abs(fit.params - loaded.params) <= 1e-4 * se + 1e-9 * abs(loaded.params)).all())
+    return bool((abs(fit.params - params) <= 1e-4 * se + 1e-9 * abs(params)).all())
