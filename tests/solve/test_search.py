@@ -8,7 +8,7 @@ from checks import assert_is_sandwich, unrecordable
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy.special import expit
+from scipy.special import digamma, expit
 
 import esteq
 
@@ -199,3 +199,28 @@ def test_a_two_step_stack_in_natural_units():
 
     second = sm.OLS(X[:, 2], sm.add_constant(sm.Logit(y, Z).fit(disp=0).predict())).fit()
     assert_allclose(esteq.fit(psi, init=np.zeros(4)).params[2:], second.params, rtol=1e-7)
+
+
+def test_a_rare_category_and_a_poor_start_cost_time_alone():
+    def cauchy(y, X, b):
+        return X * ((y - X @ b) / (1 + (y - X @ b) ** 2))[:, None]
+
+    rng = np.random.default_rng(1)
+    X = np.column_stack([np.ones(20_000), rng.normal(size=20_000), np.isin(np.arange(20_000), [3, 4, 5, 6])])
+    y = 6.5 + 0.2 * X[:, 1] + rng.standard_t(3, len(X))
+    near = esteq.fit(cauchy, y, X, init=[6.5, 0.2, 0])
+    assert_allclose(esteq.fit(cauchy, y, X, init=np.zeros(3)).params, near.params, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_zero_of_rounding_error_is_not_a_root(seed):
+    def negative_binomial(y, x, t):  # at a huge size, the digammas cancel to noise
+        mean, size = np.exp(t[0] + t[1] * x), np.exp(t[2])
+        r = (y - mean) / (1 + mean / size)
+        return r, r * x, size * (digamma(y + size) - digamma(size) - np.log1p(mean / size)) - r
+
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=4000)
+    y = rng.poisson(np.exp(0.5 + 0.2 * x) * rng.gamma(30, 1 / 30, len(x)))
+    near, far = (esteq.fit(negative_binomial, y, x, init=[0.5, 0.2, start]) for start in (3, 10))
+    assert_allclose(far.params, near.params, rtol=1e-6)

@@ -154,6 +154,14 @@ class Local:
             return False
         return not responds(self.sums.total - system.total(self.moved(step)))
 
+    def is_noise(self) -> bool:
+        """Whether the sums are zero by an accident of rounding inside ψ, which the least move undoes."""
+        if self.system.route.may_jump:
+            return False
+        step = 1e-5 * self.se * (1.5 + np.cos(np.arange(len(self.se))))
+        surprise = self.inverse @ self.system.total(self.moved(step)) - self.step + step
+        return bool((abs(surprise) > 0.01 * self.se + 1e4 * self.rounding).any())
+
     def root(self, course: Course, params: Array) -> Root:
         total = self.sums.total if params is self.beta else np.zeros_like(self.step)
         steps = max(len(course.history) - 1, 0)

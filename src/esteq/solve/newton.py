@@ -11,6 +11,7 @@ from esteq.solve.local import Local, is_definite
 from esteq.solve.strides import Strides
 
 _STEPS = 200
+_WANDERING = 20  # steps, after which a search may have hit on a zero of rounding error
 CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
 _FEW = 25  # parameters, up to which one Jacobian of all rows costs less than the three passes that it saves
 
@@ -78,7 +79,8 @@ class Newton:
                 continue
             following = None if arrived or (near and was_near) else self._step(local, near)
             if following is None:
-                if self.tolerance is None and local.is_saturated():
+                doubtful = not arrived or len(self.course.history) > _WANDERING
+                if self.tolerance is None and (local.is_saturated() or (doubtful and local.is_noise())):
                     raise Stalled("singular", local.beta)
                 return local
             local, was_near = following, near

@@ -15,7 +15,7 @@ from esteq.engine.system import System
 from esteq.errors import ConvergenceError, EsteqError, InputError
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.descent import crossings, flow, shrink
-from esteq.solve.diagnosis import diagnose, diverging, on_bound, ran_off
+from esteq.solve.diagnosis import diagnose, on_bound, ran_off
 from esteq.solve.local import Local
 from esteq.solve.methods import by_newton, by_secants, jumps_near, sample_size, steps_from
 from esteq.solve.newton import Newton
@@ -144,8 +144,7 @@ def _persist(system: System, start: Array, course: Course, failure: Stalled) -> 
     if error := not_finite(system, start):
         raise error
     last = failure.at
-    hopeless = sample_size(system, course) and diverging(system, failure.path) is not None
-    if not system.route.linear and not hopeless:  # a sample of the rows has had the slower methods
+    if not system.route.linear:  # a sample that had these methods may lack the root that all rows have
         if system.route.may_jump:
             with suppress(Stalled):
                 return by_secants(system, start, course)

@@ -104,8 +104,8 @@ def _summit(system: System, start: Array, course: Course, height: Height) -> Roo
             root = by_newton(system, low.climb(few, start, course, relative=True), course, definite=True)
             if _rose(start, root, height):
                 return root
-    if size and diverging(system, failure.path) is not None:  # and climbing on a sample did not help
-        raise diagnose(system, start, course, failure, beta)
+        if diverging(system, failure.path) is not None:  # uphill all the way, and the sample did not help
+            raise diagnose(system, start, course, failure, beta)
     wrong_kind = False
     for relative in (True, False):
         try:
