@@ -113,3 +113,20 @@ def test_a_large_table_of_effects_has_no_dense_indicators():
     tracemalloc.stop()
     assert_allclose(fit.params, np.bincount(g, z) / 60)
     assert peak < 30_000 * 500 * 8 / 3
+
+
+@pytest.mark.parametrize(
+    "predictor", [lambda Z, b: Z @ b, lambda Z, b: sum(b[j] * Z[:, j] for j in range(3))]
+)
+@pytest.mark.parametrize("cov", ["HC0", "HC3"])
+def test_rows_of_zeros_under_a_square_root_count_for_nothing(predictor, cov):
+    def loss(y, Z, b):
+        return (y - np.sqrt(predictor(Z, b))) ** 2
+
+    kept = y > 0
+    Z = np.exp(X) * kept[:, None]
+    outcome = np.sqrt(Z.sum(axis=1)) + 0.05 * np.sin(np.arange(len(Z)))
+    fit, without = (
+        esteq.minimize(loss, outcome[rows], Z[rows], init=np.ones(3), cov=cov) for rows in (slice(None), kept)
+    )
+    assert_allclose([fit.params, fit.se], [without.params, without.se], rtol=1e-7)

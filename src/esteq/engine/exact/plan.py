@@ -169,4 +169,6 @@ class PlanPoint:
         )
         if not np.isfinite(right.sum()):  # a NaN in a design is masked where it has no effect
             right = np.where(left.any(axis=2, keepdims=True), right, 0.0)
+        if not np.isfinite(left.sum()):  # and so is an infinite slope in a predictor that cannot move
+            left = np.where(right.any(axis=2, keepdims=True), left, 0.0)
         return Factors(left, right, predictors)

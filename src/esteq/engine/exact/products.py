@@ -38,6 +38,13 @@ def _unmasked(design: Any, factor: Array) -> Any:
     return np.where(factor.reshape(len(design), -1).any(axis=1, keepdims=True), design, 0.0)
 
 
+def _masked_by(design: Any, factor: Array) -> Array:
+    """`factor`, with zeros in the rows where all of `design` is zero."""
+    if not isinstance(design, np.ndarray):
+        return factor
+    return np.where(design.any(axis=1), factor.T, 0.0).T
+
+
 def _careful_dot(a: Any, b: Any) -> Array:
     plain = a @ b
     if not isinstance(a, np.ndarray) or np.isfinite(plain).all():
@@ -53,7 +60,7 @@ def chain_dot(a: Any, b: Any) -> Array:
 
 
 def _careful_contract(right: Array, left: Any = None) -> Array:
-    return contract(right, _unmasked(left, right))
+    return contract(_masked_by(left, right), _unmasked(left, right))
 
 
 @with_careful(_careful_contract)
@@ -71,6 +78,7 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
     if slope.ndim == 0:
         return slope * dense(product(left.T, design))
     if careful:
+        slope = _masked_by(left, _masked_by(design, slope))
         left, design = _unmasked(left, slope), _unmasked(design, slope)
     if not isinstance(design, np.ndarray):
         return dense(left.T @ scale_sparse(design, slope[:, None]))
