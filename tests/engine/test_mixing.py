@@ -304,3 +304,23 @@ def test_what_psi_closes_over_beside_its_arguments(disguise):
         esteq.fit(disguise(lambda a, b: a * stratified_cox(n)(x, b)), treated, init=0)
     fit = esteq.fit(disguise(lambda y, b: y**2 / x.std() - np.exp(grid * b).mean()), y, init=1)
     assert_is_sandwich(fit, lambda b: (y**2 / x.std() - np.exp(grid * b).mean())[:, None])
+
+
+@both_routes
+@pytest.mark.parametrize("levels", [n // 2, 3 * n])
+def test_a_dict_may_hold_a_lookup_table_among_its_columns(levels, disguise):
+    data = {"y": y, "x": x, "key": pair, "table": np.sin(np.arange(levels))}
+    fit = esteq.fit(disguise(lambda d, b: d["y"] - d["table"][d["key"]] - b), data, init=0)
+    assert_allclose(fit.se, np.std(y - np.sin(pair)) / n**0.5, rtol=1e-6)
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(lambda d, b: d["y"] - d["table"][d["key"]] - d["x"].mean() - b), data, init=0)
+
+
+def test_a_total_at_the_end_of_the_rows_is_no_lag():
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda y, b: np.r_[np.sum(y - b), y[1:] - b + 0.3 * (y[:-1] - b)], y, init=0)
+
+
+def test_rows_may_be_regrouped_by_a_mask():
+    fit = esteq.fit(lambda y, x, b: np.concatenate([y[x > 0] - b, y[x <= 0] - b]), y, x, init=0)
+    assert_allclose(fit.se, np.std(y) / n**0.5)

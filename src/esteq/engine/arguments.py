@@ -37,6 +37,11 @@ def held(value: Any, n: int | None = None, depth: int = _DEEPEST) -> Iterator[An
             yield from held(item, n, depth - 1)
 
 
+def has_rows(value: Any, n: int | None) -> bool:
+    """Whether an argument has `n` rows, or is a dict with an item that has."""
+    return length(value) == n or (isinstance(value, dict) and n in map(length, held(value, n)))
+
+
 def _contents(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | dict):
         return list(value.values() if isinstance(value, dict) else value)

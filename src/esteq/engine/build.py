@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.agreement import agree, nudged, spread_rows
-from esteq.engine.arguments import length
+from esteq.engine.arguments import has_rows
 from esteq.engine.changes import Inputs, closed_over
 from esteq.engine.exact.graph import Unrecordable
 from esteq.engine.exact.recorded import Recorded
@@ -53,7 +53,7 @@ def _best_route(psi: Psi, beta: Array) -> Route:
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = numeric_route(psi, beta, reason)
     n = route.arrangement.n
-    if psi.n_data not in (None, n) and n in map(length, psi.data):  # the longest argument is not the rows
+    if psi.n_data not in (None, n) and any(has_rows(x, n) for x in psi.data):  # the longest is not the rows
         psi.n_data = n
         return _best_route(psi, beta)
     return route

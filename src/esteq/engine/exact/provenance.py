@@ -7,6 +7,7 @@ that went into it. That bound is safe and may be loose: it cannot see terms that
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -133,6 +134,9 @@ def span(plan: Plan, inputs: Mapping[Node, range], numbers: Array | None) -> tup
     Without `numbers`, the inputs are numbered as wholes. For a row that depends on none, the least is above
     the greatest. None if the record does not tell.
     """
+    sizes = {math.prod(node.shape[axes.start : axes.stop]) for node, axes in inputs.items()}
+    if numbers is not None and sizes - {len(numbers)}:  # as in a dict with a lookup table among its columns
+        return None
     marks = {
         node: np.full([1] * node.ndim, place, np.int32)
         if numbers is None

@@ -58,16 +58,24 @@ _SCRAMBLE = 0x61C8864680B583EB  # 2⁶⁴ over the square of the golden ratio
 
 def _are_apart(first: Array, last: Array) -> bool:
     """Whether each row has a run of numbers to itself."""
-    some = first <= last
-    return bool((last[some][:-1] < first[some][1:]).all())
+    some = np.flatnonzero(first <= last)
+    some = some[first[some].argsort(kind="stable")]
+    return bool((last[some[:-1]] < first[some[1:]]).all())
 
 
-def _slides(first: Array, last: Array) -> bool:
-    """Whether the rows have one short window, which moves along with them."""
+def _slides(first: Array, last: Array, turned: Callable[[], tuple[Array, Array] | None]) -> bool:
+    """Whether the rows have one short window, which moves along with them.
+
+    `turned` gives the windows with the data numbered from the middle, where one that wraps round is short.
+    """
     n = len(first)
     width = int(last[n // 2]) - int(first[n // 2])
     inner = slice(width, n - width)  # at the ends, a lag wraps round or is filled in
-    return 0 <= width < n // 3 and all((np.diff(end[inner]) == 1).all() for end in (first, last))
+    if not (0 <= width < n // 3 and all((np.diff(end[inner]) == 1).all() for end in (first, last))):
+        return False
+    if not (wide := last > first.astype(int) + width).any():
+        return True
+    return (ends := turned()) is not None and bool((ends[1][wide] - ends[0][wide] <= width).all())
 
 
 def _proves_valid(plan: Plan, inputs: Mapping[Node, range], rows: int, units: Array | None) -> bool:
@@ -75,7 +83,8 @@ def _proves_valid(plan: Plan, inputs: Mapping[Node, range], rows: int, units: Ar
     reached = span(plan, inputs, units) if units is not None and rows == plan.arrangement.n else None
     if reached and (reached[0] >= units).all() and (reached[1] <= units).all():
         return True
-    if (reached := span(plan, inputs, np.arange(rows))) and (_are_apart(*reached) or _slides(*reached)):
+    turned = partial(span, plan, inputs, np.roll(numbers := np.arange(rows), rows // 2))
+    if (reached := span(plan, inputs, numbers)) and (_are_apart(*reached) or _slides(*reached, turned)):
         return True
     return (reached := span(plan, inputs, None)) is not None and _are_apart(*reached)
 

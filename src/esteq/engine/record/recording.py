@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.arguments import held, length
+from esteq.engine.arguments import has_rows, held, length
 from esteq.engine.exact.graph import BETA, DATA, Node, Tape, TooLong, ancestors, leaf, refuse
 from esteq.engine.psi import Psi
 from esteq.engine.record.frames import traced
@@ -71,8 +71,8 @@ def _counts_by_the_parameters(tape: Tape, outputs: list[Node]) -> bool:
 def record(psi: Psi, beta: Array) -> Record:
     def run(tape: Tape, stand_in: StandIns) -> Record:
         def given(value: Any, label: str | None) -> Any:
-            if rows := length(value):
-                return traced(value, DATA if rows == psi.n_data else 0, label)
+            if length(value):
+                return traced(value, DATA if has_rows(value, psi.n_data) else 0, label)
             tape.escaped |= any(map(len, held(value)))
             return stand_in(value)
 
