@@ -15,8 +15,8 @@ from esteq.engine.system import System
 from esteq.errors import ConvergenceError, EsteqError, InputError
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.descent import crossings, flow, shrink
-from esteq.solve.diagnosis import diagnose, on_bound, ran_off
-from esteq.solve.local import Local
+from esteq.solve.diagnosis import diagnose, diverging, on_bound, ran_off
+from esteq.solve.local import Local, is_definite
 from esteq.solve.methods import by_newton, by_secants, jumps_near, sample_size, steps_from
 from esteq.solve.newton import Newton
 from esteq.solve.root import Root
@@ -139,12 +139,28 @@ def _in_stages(system: System, beta: Array, course: Course, blocks: list[tuple[A
         raise diagnose(system, beta, course, stall, stall.at) from None
 
 
+def _climbs_for_ever(system: System, path: list[Array]) -> bool:
+    """Whether ψ is a concave function's gradient all along a path that runs off, as under separation.
+
+    Other methods would only follow it, which on many rows takes long.
+    """
+
+    def is_concave(beta: Array) -> bool:
+        bread = -system.jacobian(beta)
+        size = np.sqrt(abs(np.outer(bread.diagonal(), bread.diagonal())))
+        return bool((abs(bread - bread.T) <= 1e-6 * size).all()) and is_definite(system, bread)
+
+    if system.size < 50_000 or diverging(system, path) is None:
+        return False
+    return all(map(is_concave, path[: 3 * len(path) // 4 : max(1, len(path) // 6)]))
+
+
 def _persist(system: System, start: Array, course: Course, failure: Stalled) -> Root:
     """Every other method, on equations that cannot be split further."""
     if error := not_finite(system, start):
         raise error
     last = failure.at
-    if not system.route.linear:  # a sample that had these methods may lack the root that all rows have
+    if not system.route.linear and not _climbs_for_ever(system, failure.path):
         if system.route.may_jump:
             with suppress(Stalled):
                 return by_secants(system, start, course)
