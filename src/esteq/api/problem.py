@@ -12,7 +12,6 @@ import numpy as np
 from esteq._types import Array
 from esteq.engine.blame import require_no_hidden_nan
 from esteq.engine.build import choose_route, fallback
-from esteq.engine.pool import single_threaded_blas
 from esteq.engine.psi import Psi
 from esteq.engine.system import System
 from esteq.errors import EsteqError, InputError, listing
@@ -45,10 +44,8 @@ class Problem:
 
     def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
-        if self.system.runs_on_threads:  # between passes, BLAS's own threads would spin and take their cores
-            with single_threaded_blas():
-                return self._checked(search)
-        return self._checked(search)
+        with self.system.keeping_cores():
+            return self._checked(search)
 
     def _checked(self, search: Callable[[Problem], Root]) -> Root:
         if self.system.partitioned:  # there is no other route to fall back on

@@ -39,7 +39,8 @@ def lone_rows(root: Root) -> tuple[Blind, ...]:
     if not by_design and is_definite(_margin(root, step)[0]):
         return ()
     step[step == 0] = step.max() or 1
-    found = _from_design(root) if by_design else _from_scores(root, step)
+    with root.system.keeping_cores():
+        found = _from_design(root) if by_design else _from_scores(root, step)
     if found is None:
         return ()
     (first, *others), moves = found

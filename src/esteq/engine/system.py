@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from esteq._types import Array
 from esteq.engine.agreement import nudged, spread_rows
 from esteq.engine.build import companion
 from esteq.engine.mixing.check import require_independent
-from esteq.engine.pool import map_sum
+from esteq.engine.pool import map_sum, single_threaded_blas
 from esteq.engine.route import Factors, Point, Route, Selection, Want
 from esteq.inputs.matrices import dense, gram, scale_rows
 from esteq.inputs.rows import Rows
@@ -190,9 +191,10 @@ class System:
         spans = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
         return [span if self.kept is None else self.kept[span] for span in spans]
 
-    @property
-    def runs_on_threads(self) -> bool:
-        return self.route.name == "factored" and len(self._selections) > 1
+    def keeping_cores(self) -> AbstractContextManager[Any]:
+        """A context for work between passes, after which BLAS's own threads would spin on the pool's cores."""
+        threaded = not self.partitioned and self.route.name == "factored" and len(self._selections) > 1
+        return single_threaded_blas() if threaded else nullcontext()
 
     def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
         """Add up `f(block, *slices)` over blocks of rows, in order.

@@ -12,7 +12,7 @@ from esteq.engine.system import System
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.jumps import find_jump, mixture
 from esteq.solve.local import Local
-from esteq.solve.newton import CHEAP, Newton
+from esteq.solve.newton import CHEAP, FEW, Newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
 
@@ -35,7 +35,7 @@ def jumps_near(local: Local) -> bool:
 def sample_size(system: System, course: Course) -> int:
     """How many rows to search first, or zero if the search should use them all."""
     n, k = system.size, system.k
-    size = max(1000, 25 * k, min(max(4000, 600 * k), n // 8), int(n**0.7))
+    size = max(1000, 25 * k, min(max(4000, (250 if k <= FEW else 600) * k), n // 8), int(n**0.7))
     many = (n > 4 * size and n * max(k, 2.5) > CHEAP) or system.partitioned
     return size if many and not system.route.linear and course.max_iter is None else 0
 

@@ -13,7 +13,7 @@ from esteq.solve.strides import Strides
 _STEPS = 200
 _WANDERING = 20  # steps, after which a search may have hit on a zero of rounding error
 CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
-_FEW = 25  # parameters, up to which one Jacobian of all rows costs less than the three passes that it saves
+FEW = 25  # parameters, up to which one Jacobian of all rows costs less than the three passes that it saves
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Newton:
             self._strides.visit(beta := local.moved(local.step))
             return Local(local.system, beta, self._sums(local, beta))
         if guide is not None and not guide.system.precise:
-            if system.partitioned or (system.route.name == "factored" and system.k <= _FEW):
+            if system.partitioned or (system.route.name == "factored" and system.k <= FEW):
                 local = self._strides.bend(system, guide)
                 return self._strides.leap(local, guide) if self._coasts and local.rough else local
             if self._coasts:

@@ -82,7 +82,7 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
         left, design = _unmasked(left, slope), _unmasked(design, slope)
     if not isinstance(design, np.ndarray):
         return dense(left.T @ scale_sparse(design, slope[:, None]))
-    if left is design and design.shape[1] >= 12:  # a symmetric product is half the work
+    if left is design and design.shape[1] > 8:  # a symmetric product is half the work
         sign = 1 if slope.min() >= 0 else -1 if slope.max() <= 0 else 0
         if sign:
             return sign * gram(scale_rows(design, np.sqrt(abs(slope))))

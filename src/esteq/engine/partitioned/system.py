@@ -47,7 +47,6 @@ class Partitioned(System):
     witness: AtHome = field(default_factory=AtHome)  # of the last pass, by this system or a projection
 
     partitioned = True
-    runs_on_threads = False  # each partition's system decides that for itself
 
     @property
     def passes_are_dear(self) -> bool:  # type: ignore[override]
