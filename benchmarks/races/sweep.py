@@ -151,8 +151,10 @@ def curves(n, size):
     dose = np.exp(rng.normal(size=n))
     response = 1 + 3 * dose / (1 + dose) + rng.normal(size=n)
 
+    options = {} if n > 10_000 else {"ftol": 1e-11}  # on few rows, its default stops short of four digits
+
     def theirs():
-        params, cov = curve_fit(lambda x, a, b, c: a + b * x / (c + x), dose, response, [0, 1, 2])
+        params, cov = curve_fit(lambda x, a, b, c: a + b * x / (c + x), dose, response, [0, 1, 2], **options)
         return params, np.sqrt(np.diag(cov))
 
     def curve(x, b):
