@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from esteq.inputs.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, 
 from esteq.inputs.lazy import by_partition_refusal, holds_lazy
 from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
 from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample
-
-if TYPE_CHECKING:
-    pass
 
 
 def model_entry(function: Callable[P, R]) -> Callable[P, R]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,6 @@ from esteq._types import Array
 from esteq.errors import EsteqError
 from esteq.inputs.arrays import read_only
 from esteq.models.base import ModelFit
-
-if TYPE_CHECKING:
-    pass
 
 
 class Arms(NamedTuple):

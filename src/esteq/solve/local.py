@@ -32,6 +32,11 @@ def balance(matrix: Array) -> tuple[Array, Array]:
     return rows, columns
 
 
+def _uneven(size: int) -> Array:
+    """Factors near one with no special structure, for a move of every parameter."""
+    return 1.5 + np.cos(np.arange(size))
+
+
 def _invert(bread: Array) -> tuple[Array, float]:
     """The inverse, and a condition number that no choice of units changes."""
     size = abs(bread)
@@ -143,7 +148,7 @@ class Local:
         system, still = self.system, self.spread <= 1e4 * self.noise
         if system.route.linear or not still.any():
             return False
-        step = 1e-10 * (self.magnitude + self.se) * (1.5 + np.cos(np.arange(len(self.se))))
+        step = 1e-10 * (self.magnitude + self.se) * _uneven(len(self.se))
         expected = self.bread @ step
 
         def responds(seen: Array) -> bool:
@@ -158,7 +163,7 @@ class Local:
         """Whether the sums are zero by an accident of rounding inside ψ, which the least move undoes."""
         if self.system.route.may_jump:
             return False
-        step = 1e-5 * self.se * (1.5 + np.cos(np.arange(len(self.se))))
+        step = 1e-5 * self.se * _uneven(len(self.se))
         surprise = self.inverse @ self.system.total(self.moved(step)) - self.step + step
         return bool((abs(surprise) > 0.01 * self.se + 1e4 * self.rounding).any())
 

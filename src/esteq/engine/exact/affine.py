@@ -7,9 +7,7 @@ import numpy as np
 from esteq.engine.exact import elementwise, forward
 from esteq.engine.exact.graph import Node, ancestors
 from esteq.engine.exact.lowering import Lowering
-
-PRODUCTS = (np.multiply, elementwise.chain, elementwise.scale_sparse)
-SUMS = (np.add, np.subtract, np.negative)
+from esteq.engine.exact.ops import PRODUCTS, SUMS
 
 
 def affine(output: Node, rows: Lowering, *, at_sources: bool = False) -> set[Node]:

@@ -13,9 +13,10 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.engine.exact import elementwise, forward, ops
-from esteq.engine.exact.affine import PRODUCTS, SUMS, affine
+from esteq.engine.exact.affine import affine
 from esteq.engine.exact.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
 from esteq.engine.exact.lowering import Lowering, Source, raised
+from esteq.engine.exact.ops import PRODUCTS, SUMS
 from esteq.engine.exact.terms import joined
 
 

@@ -55,7 +55,7 @@ def _each(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
             continue
         if function is np.add:
             terms.append(tangent)
-        elif function in (np.multiply, elementwise.chain, elementwise.scale_sparse):
+        elif function in ops.PRODUCTS:
             terms.append(_times(args[1 - place], tangent, batch))
         elif (factor := _slope(node, place)) is not None:
             terms.append(_times(factor, tangent, batch))

@@ -14,6 +14,8 @@ from esteq.engine.exact.elementwise import as_dense, as_float, chain, scale_spar
 from esteq.engine.exact.graph import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
 
 ALL = slice(None)
+SUMS = (np.add, np.subtract, np.negative)
+PRODUCTS = (np.multiply, chain, scale_sparse)
 _GROWING = {ufunc: partial(without_overflow, ufunc) for ufunc in (np.multiply, np.power, np.square)}
 
 
@@ -70,7 +72,7 @@ def each(function: Callable[..., Any], *args: Node) -> Node:
 
 def _each_sparse(function: Callable[..., Any], args: tuple[Node, ...], shape: Shape) -> Node:
     matrix, *others = sorted(args, key=lambda arg: not arg.sparse)
-    if function not in (np.multiply, chain, scale_sparse) or others[0].sparse or matrix.shape != shape:
+    if function not in PRODUCTS or others[0].sparse or matrix.shape != shape:
         return each(function, *map(dense, args))
     product = make("each", (floats(matrix), others[0]), scale_sparse, shape, FLOAT)
     product.sparse = True

@@ -31,18 +31,11 @@ def careful_chain(a: Array, b: Array) -> Array:
     return np.where((a == 0) | (b == 0), 0.0, a * b)
 
 
-def _unmasked(design: Any, factor: Array) -> Any:
-    """`design`, with zeros in the rows that a zero `factor` masks."""
-    if not isinstance(design, np.ndarray):
-        return design
-    return np.where(factor.reshape(len(design), -1).any(axis=1, keepdims=True), design, 0.0)
-
-
-def _masked_by(design: Any, factor: Array) -> Array:
-    """`factor`, with zeros in the rows where all of `design` is zero."""
-    if not isinstance(design, np.ndarray):
-        return factor
-    return np.where(design.any(axis=1), factor.T, 0.0).T
+def _masked(values: Any, by: Any) -> Any:
+    """`values`, with zeros in the rows where all of `by` is zero. A sparse matrix masks nothing."""
+    if not (isinstance(values, np.ndarray) and isinstance(by, np.ndarray)):
+        return values
+    return np.where(by.reshape(len(values), -1).any(axis=1), values.T, 0.0).T
 
 
 def _careful_dot(a: Any, b: Any) -> Array:
@@ -60,7 +53,7 @@ def chain_dot(a: Any, b: Any) -> Array:
 
 
 def _careful_contract(right: Array, left: Any = None) -> Array:
-    return contract(_masked_by(left, right), _unmasked(left, right))
+    return contract(_masked(right, left), _masked(left, right))
 
 
 @with_careful(_careful_contract)
@@ -78,8 +71,8 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
     if slope.ndim == 0:
         return slope * dense(product(left.T, design))
     if careful:
-        slope = _masked_by(left, _masked_by(design, slope))
-        left, design = _unmasked(left, slope), _unmasked(design, slope)
+        slope = _masked(_masked(slope, design), left)
+        left, design = _masked(left, slope), _masked(design, slope)
     if not isinstance(design, np.ndarray):
         return dense(left.T @ scale_sparse(design, slope[:, None]))
     if left is design and design.shape[1] > 8:  # a symmetric product is half the work

@@ -25,7 +25,7 @@ class Term(NamedTuple):
 
 
 def is_sum(node: Node) -> bool:
-    return node.kind == "each" and node.static in (np.add, np.subtract, np.negative)
+    return node.kind == "each" and node.static in ops.SUMS
 
 
 def _factors(node: Node) -> list[tuple[Node, ...]]:
