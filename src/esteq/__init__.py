@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from esteq import cov
 from esteq.api.fit import fit, sandwich
-from esteq.api.gmm import gmm
 from esteq.api.optimise import minimize, mle, score
 from esteq.api.rowwise import rowwise
 from esteq.errors import (
@@ -16,6 +15,7 @@ from esteq.errors import (
     InputError,
     PsiError,
 )
+from esteq.gmm.entry import gmm
 from esteq.models.ate import ate
 from esteq.models.cox import cox
 from esteq.models.design import design

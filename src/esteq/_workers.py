@@ -18,9 +18,9 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from esteq._progress import progress
-from esteq.engine.pool import single_threaded_blas
+from esteq.dask.jobs import packed
 from esteq.errors import InputError
-from esteq.inputs.jobs import packed
+from esteq.system.pool import single_threaded_blas
 
 _BATCH = 0.03  # seconds of work in one message
 _WORTHWHILE = 0.5  # seconds of work that justify workers

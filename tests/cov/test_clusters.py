@@ -13,8 +13,8 @@ from scipy.linalg import fractional_matrix_power
 import esteq
 from esteq import CovarianceError, InputError
 from esteq.cov import Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
-from esteq.cov.groups import Totals
-from esteq.cov.power import excess
+from esteq.data.groups import Totals
+from esteq.linalg.power import excess
 
 Y, IDS = np.array([1.0, 2, 4, 7, 3, 9]), np.array([1, 2, 3, 1, 2, 3])
 TEXT = ["b", "c", "a"] * 2

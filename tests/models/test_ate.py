@@ -136,6 +136,6 @@ def test_many_levels_stay_sparse_and_give_the_dense_result(monkeypatch):
     frame["y"] = frame["a"] + rng.normal(size=12_000)
     fit = esteq.ate("y ~ a + C(g)", frame, treatment="a")
     assert hasattr(fit.data[-1], "nnz")
-    monkeypatch.setattr("esteq.inputs.formula.Encoding.is_sparse", lambda self, n: False)
+    monkeypatch.setattr("esteq.data.formula.encoding.Encoding.is_sparse", lambda self, n: False)
     dense = esteq.ate("y ~ a + C(g)", frame, treatment="a")
     assert_allclose([fit.params[:3], fit.se[:3]], [dense.params[:3], dense.se[:3]], rtol=1e-6)

@@ -15,7 +15,7 @@ from scipy import stats
 import esteq
 from esteq import _progress, _workers
 from esteq._workers import run_all
-from esteq.inputs.jobs import packed
+from esteq.dask.jobs import packed
 
 
 def normal(rng):

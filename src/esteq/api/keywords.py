@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from esteq._keywords import checks_keywords
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
-from esteq.inputs.lazy import holds_lazy
+from esteq.data.lazy import holds_lazy
 from esteq.results.fit import noting_call
 
 P = ParamSpec("P")

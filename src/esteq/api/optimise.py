@@ -10,16 +10,16 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Problem, pose
+from esteq.compiler.gradient import Gradient
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import Information
-from esteq.engine.gradient import Gradient
-from esteq.engine.system import System
 from esteq.errors import ConvergenceError, IdentificationError, PsiError
 from esteq.results.fit import Fit, Likelihood
 from esteq.solve.jumps import find_jump, mixture
 from esteq.solve.root import Root
 from esteq.solve.summit import Height
+from esteq.system.system import System
 
 
 def score(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.blame import require_no_hidden_nan
-from esteq.engine.build import choose_route, fallback
-from esteq.engine.psi import Psi
-from esteq.engine.system import System
+from esteq.compiler.psi import Psi
+from esteq.data.arrays import as_vector
+from esteq.data.lazy import holds_lazy
+from esteq.data.params import Layout, flatten
+from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.errors import EsteqError, InputError, listing
-from esteq.inputs.arrays import as_vector
-from esteq.inputs.lazy import holds_lazy
-from esteq.inputs.params import Layout, flatten
-from esteq.inputs.rows import Rows, as_freq, as_weights
 from esteq.solve.root import Root
 from esteq.solve.search import solve
+from esteq.system.build import choose_route, fallback
+from esteq.system.nonfinite import require_no_hidden_nan
+from esteq.system.system import System
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
 Bounds = Mapping[Any, tuple[Any, Any]] | Sequence[tuple[Any, Any]]
@@ -90,7 +90,7 @@ def pose(
     start, layout = flatten(init)
     system: System
     if holds_lazy(*data):
-        from esteq.engine.partitioned.system import partitioned_system
+        from esteq.dask.system import partitioned_system
 
         system = partitioned_system(function, data, layout, start, weights, freq, extra=extra)
     else:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from esteq.api.keywords import entry_point
-from esteq.engine.batching import Batched
+from esteq.compiler.batching import Batched
+from esteq.data.arrays import as_vector
 from esteq.errors import InputError
-from esteq.inputs.arrays import as_vector
 
 
 @entry_point

@@ -13,10 +13,10 @@ from esteq._types import Array
 from esteq.cov.columns import Column, are_names
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
-from esteq.engine.system import System
+from esteq.data.lazy import by_partition_refusal
 from esteq.errors import CovarianceError
-from esteq.inputs.lazy import by_partition_refusal
 from esteq.solve.root import Root
+from esteq.system.system import System
 
 __all__ = ["Covariance", "Sandwich", "Variance"]
 
@@ -102,7 +102,7 @@ class Sandwich(Covariance):
         """Where the rows are on Dask's workers, they are first collapsed to their labels."""
         self.require_possible(partitioned=scores.system.partitioned)
         if scores.system.partitioned and self._sums_by_label:
-            from esteq.cov.cells import by_cells
+            from esteq.dask.cells import by_cells
 
             return by_cells(self, scores)
         return self._spread(scores)

@@ -18,9 +18,9 @@ from esteq.cov.options import one_of, whole
 from esteq.cov.resampling import Resampling, Units
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
-from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError, InputError
-from esteq.inputs.matrices import gram
+from esteq.limits import require_memory
+from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
 
 KINDS = {"pairs": "pairs", "bayesian": "Bayesian", "wild": "wild score"}

@@ -6,7 +6,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.scores import Scores
-from esteq.inputs.matrices import is_definite, unit_rows
+from esteq.linalg.matrices import is_definite, unit_rows
 
 
 def _relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:

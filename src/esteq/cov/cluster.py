@@ -17,16 +17,16 @@ from esteq.cov.base import Covariance, Sandwich
 from esteq.cov.clipping import clip_negative
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import fay_graubard, leverage_corrected
-from esteq.cov.groups import Groups, cross
 from esteq.cov.leverage import require_smooth
 from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import flag, one_of
 from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import Variance
-from esteq.engine.system import System
+from esteq.data.groups import Groups, cross
 from esteq.errors import CovarianceError, InputError, PsiError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
+from esteq.system.system import System
 
 FACTORS = {"CR0": "no small-sample factor", "CR1": "factor G/(G−1)", "CR1S": "factor G/(G−1)·(n−1)/(n−k)"}
 KINDS = (*FACTORS, "CR2", "CR3", "FG")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.groups import Groups, compact
-from esteq.cov.labels import encode
-from esteq.engine.system import System
+from esteq.data.arrays import as_numbers, as_vector, from_library, library
+from esteq.data.groups import Groups, compact
+from esteq.data.labels import encode
+from esteq.data.lazy import holds_lazy, is_lazy
+from esteq.data.rows import Rows
 from esteq.errors import InputError
-from esteq.inputs.arrays import as_numbers, as_vector, from_library, library
-from esteq.inputs.lazy import holds_lazy, is_lazy
-from esteq.inputs.rows import Rows
+from esteq.system.system import System
 
 MAX_COLUMNS = 8
 

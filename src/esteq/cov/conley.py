@@ -11,14 +11,14 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Sandwich
 from esteq.cov.clipping import clip_negative
-from esteq.cov.groups import cross
 from esteq.cov.kernels import bartlett
 from esteq.cov.lone import cancelling, lone_directions
 from esteq.cov.options import flag, one_of, positive
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
+from esteq.data.groups import cross
 from esteq.errors import CovarianceError, InputError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 
 EARTH_RADIUS = 6371.0088  # the mean, in km
 MAX_PAIRS = 2_000_000  # held at one time, roughly

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 from esteq.solve.root import Root
+from esteq.system.system import System
 
 
 def own_equations(system: System, count: int) -> Array:

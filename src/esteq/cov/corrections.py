@@ -7,18 +7,18 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.columns import Column
 from esteq.cov.coordinates import own_equations
-from esteq.cov.groups import Groups, Totals
 from esteq.cov.leverage import batches
 from esteq.cov.lone import alone, blind_spots, lone_directions, reaching
 from esteq.cov.model import inverse_information
-from esteq.cov.power import NEAR_ONE
 from esteq.cov.satterthwaite import Satterthwaite
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance, quadratic
-from esteq.engine.system import Block
+from esteq.data.groups import Groups, Totals
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram, scale_rows
+from esteq.linalg.matrices import gram, scale_rows
+from esteq.linalg.power import NEAR_ONE
 from esteq.solve.root import Root
+from esteq.system.system import Block
 
 FAY_GRAUBARD_BOUND = 0.75
 

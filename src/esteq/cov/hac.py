@@ -13,16 +13,16 @@ from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
 from esteq.cov.base import Sandwich
 from esteq.cov.coordinates import own_equations
-from esteq.cov.groups import Groups
 from esteq.cov.kernels import KERNELS, Series, long_run
 from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import periods
 from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
-from esteq.engine.limits import require_memory
+from esteq.data.groups import Groups
 from esteq.errors import CovarianceError, InputError
-from esteq.inputs.matrices import gram
+from esteq.limits import require_memory
+from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
 
 

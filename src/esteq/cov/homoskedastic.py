@@ -13,10 +13,10 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.scores import require_unchanged, residual_df
 from esteq.cov.variance import Variance
-from esteq.engine.system import Block, System
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram, scale_rows
+from esteq.linalg.matrices import gram, scale_rows
 from esteq.solve.root import Root
+from esteq.system.system import Block, System
 
 TOLERANCE = 1e-6
 PRECISIONS = "Weights are read as precisions: the error variance of a row is σ²/weight."

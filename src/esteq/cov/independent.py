@@ -9,13 +9,13 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance, Sandwich
 from esteq.cov.leverage import require_smooth
-from esteq.cov.power import NEAR_ONE, excess
 from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import Variance
-from esteq.engine.system import Block
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
+from esteq.linalg.power import NEAR_ONE, excess
 from esteq.solve.root import Root
+from esteq.system.system import Block
 
 _PLAIN = "sandwich, no small-sample factor"
 POWERS = {

@@ -11,11 +11,11 @@ from esteq._types import Array
 from esteq.cov.coordinates import from_parameters
 from esteq.cov.leverage import batches, require_smooth
 from esteq.cov.options import one_of
-from esteq.cov.power import NEAR_ONE
 from esteq.cov.resampling import Resampling, Units
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
+from esteq.linalg.power import NEAR_ONE
 from esteq.solve.root import Root
 
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.groups import Groups, joined
-from esteq.cov.low_rank import LowRank, flip
-from esteq.cov.power import Excess, excess
 from esteq.cov.scores import Scores
-from esteq.engine.limits import require_memory
-from esteq.engine.system import Block
+from esteq.data.groups import Groups, joined
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import scale_rows
+from esteq.limits import require_memory
+from esteq.linalg.low_rank import LowRank, flip
+from esteq.linalg.matrices import scale_rows
+from esteq.linalg.power import Excess, excess
 from esteq.solve.root import Root
+from esteq.system.system import Block
 
 
 def require_smooth(root: Root, label: str, instead: str) -> None:

@@ -15,13 +15,13 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.coordinates import from_parameters
-from esteq.cov.groups import Groups
 from esteq.cov.scores import Scores
 from esteq.cov.variance import NEGLIGIBLE, TOLERATED, Blind, quadratic
-from esteq.engine.system import EPS
-from esteq.inputs.arrays import NUMERIC, Table, is_sparse
-from esteq.inputs.matrices import gram, inverse_root, is_definite
+from esteq.data.arrays import NUMERIC, Table, is_sparse
+from esteq.data.groups import Groups
+from esteq.linalg.matrices import gram, inverse_root, is_definite
 from esteq.solve.root import Root
+from esteq.system.system import EPS
 
 
 def alone(unit: str) -> str:

@@ -20,9 +20,9 @@ from esteq.cov.coordinates import from_parameters, own_equations
 from esteq.cov.lone import designs, is_perfect
 from esteq.cov.scores import require_unchanged
 from esteq.cov.variance import TOLERATED, Blind, quadratic
-from esteq.engine.system import Block, System
-from esteq.inputs.matrices import dense, gram, inverse_root, is_definite, scale_rows
+from esteq.linalg.matrices import dense, gram, inverse_root, is_definite, scale_rows
 from esteq.solve.root import Root
+from esteq.system.system import Block, System
 
 _LONE = 0.999  # of a combination's sum of squares, in one row
 _SAMPLE = 512

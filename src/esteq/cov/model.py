@@ -11,7 +11,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import inverse_root
+from esteq.linalg.matrices import inverse_root
 from esteq.solve.root import Root
 
 

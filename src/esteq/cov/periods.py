@@ -8,9 +8,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.columns import Column
-from esteq.cov.groups import Groups, compact
-from esteq.engine.system import System
+from esteq.data.groups import Groups, compact
 from esteq.errors import InputError
+from esteq.system.system import System
 
 DAYS_IN_MONTH = 30.436875
 

@@ -13,13 +13,13 @@ from esteq._workers import run_all
 from esteq.cov.base import Covariance
 from esteq.cov.cluster import clusters
 from esteq.cov.columns import several
-from esteq.cov.groups import Groups, compact
 from esteq.cov.lone import alone, blind_spots, lone_directions
 from esteq.cov.options import whole
 from esteq.cov.scores import Scores, require_unchanged
 from esteq.cov.variance import Blind
+from esteq.data.groups import Groups, compact
 from esteq.errors import EsteqError, InputError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
 from esteq.solve.search import solve
 

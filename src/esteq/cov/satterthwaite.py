@@ -16,7 +16,7 @@ from itertools import product
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.low_rank import LowRank, flip
+from esteq.linalg.low_rank import LowRank, flip
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.groups import Groups, Totals
 from esteq.cov.variance import quadratic
-from esteq.engine.limits import require_memory
-from esteq.engine.system import Block, System
+from esteq.data.groups import Groups, Totals
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram, scale_rows
+from esteq.limits import require_memory
+from esteq.linalg.matrices import gram, scale_rows
 from esteq.solve.root import Root
+from esteq.system.system import Block, System
 
 
 def residual_df(nobs: int, k: int, label: str) -> int:

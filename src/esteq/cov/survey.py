@@ -12,15 +12,15 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Sandwich
 from esteq.cov.columns import Column, several
-from esteq.cov.groups import Groups, compact, cross, sum_by
 from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import positive
 from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
-from esteq.engine.system import System
+from esteq.data.groups import Groups, compact, cross, sum_by
 from esteq.errors import CovarianceError, InputError
-from esteq.inputs.matrices import gram, scale_rows
+from esteq.linalg.matrices import gram, scale_rows
 from esteq.solve.root import Root
+from esteq.system.system import System
 
 
 class Stage(NamedTuple):

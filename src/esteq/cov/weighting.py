@@ -11,10 +11,10 @@ from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster
 from esteq.cov.independent import HC0, HC1
 from esteq.cov.scores import require_unchanged
-from esteq.engine.system import System
 from esteq.errors import CovarianceError, listing
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
+from esteq.system.system import System
 
 NO_VARIANCE = (
     "A moment that the estimates fit exactly has no variance to weigh it by, as with the dummy of one row, or "

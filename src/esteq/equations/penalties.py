@@ -10,9 +10,9 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import pose
-from esteq.engine.system import Block
+from esteq.data.arrays import as_numbers
 from esteq.errors import ConvergenceError, InputError
-from esteq.inputs.arrays import as_numbers
+from esteq.system.system import Block
 
 
 def _strength(strength: Any, size: int, most_axes: int) -> Array:

@@ -13,10 +13,10 @@ import numpy as np
 from esteq._keywords import P, R
 from esteq.api.keywords import entry_point
 from esteq.cov.choose import choose
+from esteq.data.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
+from esteq.data.lazy import by_partition_refusal, holds_lazy
+from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.errors import InputError, listing
-from esteq.inputs.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
-from esteq.inputs.lazy import by_partition_refusal, holds_lazy
-from esteq.inputs.rows import Rows, as_freq, as_weights, shared_index
 from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample
 
 
@@ -84,7 +84,7 @@ def read(
     if holds_lazy(y, X, designs):
         if why_not_dask is not None:
             raise InputError(by_partition_refusal("This model", why_not_dask))
-        from esteq.models.partitioned.reading import read_partitions
+        from esteq.dask.models.reading import read_partitions
 
         options = {
             "intercept": intercept,

@@ -11,8 +11,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.options import one_of
+from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
-from esteq.inputs.arrays import read_only
 from esteq.models.arguments import model_entry, read
 from esteq.models.ate_fit import Arms, AteFit
 from esteq.models.direct import dense_design, positive, take

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.arrays import read_only
 from esteq.errors import EsteqError
-from esteq.inputs.arrays import read_only
 from esteq.models.base import ModelFit
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
-from esteq.inputs.arrays import as_data, as_vector, read_only
-from esteq.inputs.params import Layout
+from esteq.data.arrays import as_data, as_vector, read_only
+from esteq.data.params import Layout
 from esteq.models.sample import Sample
 from esteq.results.calls import Call
 from esteq.results.fit import Fit

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.compiler.psi import Psi
+from esteq.compiler.returns import Arrangement
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
-from esteq.engine.psi import Psi
-from esteq.engine.returns import Arrangement
+from esteq.data.arrays import read_only
+from esteq.data.params import flatten
 from esteq.errors import InputError
-from esteq.inputs.arrays import read_only
-from esteq.inputs.params import flatten
 from esteq.models.arguments import model_entry, read
 from esteq.models.base import ModelFit
 from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem

@@ -8,15 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.groups import sum_by
-from esteq.engine.psi import Psi
-from esteq.engine.returns import Arrangement
-from esteq.engine.route import Factors, Partial, Selection, Want
-from esteq.engine.system import System
+from esteq.compiler.psi import Psi
+from esteq.compiler.returns import Arrangement
+from esteq.data.groups import sum_by
 from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, InputError
 from esteq.models.ascent import ascend
 from esteq.models.direct import involved, orthonormal, positive, take
 from esteq.models.risk_sets import PartialLikelihood, RiskSets
+from esteq.system.route import Factors, Partial, Selection, Want
+from esteq.system.system import System
 
 _REDUNDANT = (
     "is constant, within strata if there are any, or a combination of the columns before it. Leave it out: "

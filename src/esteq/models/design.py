@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from esteq.api.keywords import entry_point
-from esteq.engine.limits import require_memory
 from esteq.errors import InputError
-from esteq.inputs.matrices import dense
+from esteq.limits import require_memory
+from esteq.linalg.matrices import dense
 from esteq.models.arguments import read
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.columns import Column
-from esteq.cov.groups import compact
-from esteq.engine.limits import require_memory
+from esteq.data.arrays import is_sparse
+from esteq.data.groups import compact
 from esteq.errors import IdentificationError, InputError, listing
-from esteq.inputs.arrays import is_sparse
-from esteq.inputs.matrices import dense, gram
+from esteq.limits import require_memory
+from esteq.linalg.matrices import dense, gram
 from esteq.models.least_squares import stable_inverse_root
 from esteq.models.sample import Sample
 

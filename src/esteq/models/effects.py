@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.arrays import as_numbers, is_sparse
+from esteq.data.labelled import position
+from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, listing, unknown
-from esteq.inputs.arrays import as_numbers, is_sparse
-from esteq.inputs.labelled import position
-from esteq.inputs.matrices import dense
-from esteq.inputs.rows import Rows, pandas_index
+from esteq.linalg.matrices import dense
 from esteq.models.arguments import as_matrix
 from esteq.models.sample import Sample
 

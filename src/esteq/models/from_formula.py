@@ -10,11 +10,11 @@ import pandas as pd
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.data.arrays import as_numbers, read_only
+from esteq.data.formula.encoding import Evaluated, factors_of
+from esteq.data.formula.frame import Frame
+from esteq.data.formula.terms import Factor, Formula, parse, take
 from esteq.errors import InputError
-from esteq.inputs.arrays import as_numbers, read_only
-from esteq.inputs.formula import Evaluated, factors_of
-from esteq.inputs.formula_frame import Frame
-from esteq.inputs.formula_terms import Factor, Formula, parse, take
 from esteq.models.arguments import repeated
 from esteq.models.sample import Design, Learnt
 from esteq.models.source import Source, build, plain

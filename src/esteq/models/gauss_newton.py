@@ -12,8 +12,8 @@ from itertools import islice
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 from esteq.models.ascent import Level, ascend
+from esteq.system.system import System
 
 
 def warm_start(scores: System, values: System, slopes: System, start: Array) -> Array | None:

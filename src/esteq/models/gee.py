@@ -16,9 +16,8 @@ from esteq.cov.cluster import KINDS
 from esteq.cov.columns import are_names, several
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
-from esteq.engine.system import System
+from esteq.data.arrays import as_numbers
 from esteq.errors import CovarianceError, InputError
-from esteq.inputs.arrays import as_numbers
 from esteq.models.arguments import model_entry, read
 from esteq.models.direct import dense_design, group_codes, take
 from esteq.models.gee_panel import Panel, Solution, splits
@@ -26,6 +25,7 @@ from esteq.models.glm_start import starting_values
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
+from esteq.system.system import System
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family

@@ -14,7 +14,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.model import Information, dispersed
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, InputError
-from esteq.inputs.matrices import times
+from esteq.linalg.matrices import times
 from esteq.models.arguments import model_entry, read
 from esteq.models.glm_start import starting_theta, starting_values
 from esteq.models.regression import Regression, by_partition
@@ -70,7 +70,7 @@ class GLMFit(Regression):
 
 def _pearson(root: Root, sample: Sample, family: Family) -> float:
     if sample.whole is not None:
-        from esteq.models.partitioned.results import over_parts
+        from esteq.dask.models.results import over_parts
 
         return over_parts(root, lambda root, sample, *_: _pearson(root, sample, family))
     require_unchanged(root)

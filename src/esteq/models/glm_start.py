@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import IdentificationError
-from esteq.inputs.matrices import times
+from esteq.linalg.matrices import times
 from esteq.models.ascent import Level, ascend
 from esteq.models.least_squares import conditioned, constant_column, regress
 from esteq.models.sample import Sample

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.arrays import as_data, is_sparse
 from esteq.errors import ConvergenceError, InputError
-from esteq.inputs.arrays import as_data, is_sparse
-from esteq.inputs.matrices import dense, scale_rows
+from esteq.linalg.matrices import dense, scale_rows
 from esteq.models.least_squares import conditioned, regress
 from esteq.models.sample import Sample
 

@@ -13,9 +13,9 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.scores import require_unchanged
+from esteq.data.arrays import is_sparse
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
-from esteq.inputs.arrays import is_sparse
-from esteq.inputs.matrices import dense
+from esteq.linalg.matrices import dense
 from esteq.models.arguments import model_entry, read
 from esteq.models.least_squares import conditioned, regress
 from esteq.models.regression import Regression
@@ -211,7 +211,7 @@ def iv(
     sample.require_finite()
     endogenous, excluded = _roles(sample)
     if sample.whole is not None:
-        from esteq.models.partitioned.iv import two_stages
+        from esteq.dask.models.iv import two_stages
 
         return two_stages(sample, endogenous=endogenous, excluded=excluded)  # type: ignore[return-value]
     data = sample.y, sample.X, _projection(sample, endogenous)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.inputs.arrays import is_sparse
-from esteq.inputs.matrices import across, dense, gram, inverse_root, scale_rows
+from esteq.data.arrays import is_sparse
+from esteq.linalg.matrices import across, dense, gram, inverse_root, scale_rows
 from esteq.models.sample import Sample
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.arrays import is_sparse
 from esteq.errors import ConvergenceError
-from esteq.inputs.arrays import is_sparse
-from esteq.inputs.matrices import gram, inverse_root, scale_rows
+from esteq.linalg.matrices import gram, inverse_root, scale_rows
 from esteq.models.least_squares import regress
 
 

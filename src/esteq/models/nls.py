@@ -15,21 +15,21 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.optimise import maximise, score
 from esteq.api.problem import Bounds, Fixed, Problem, pose
+from esteq.compiler.arguments import plain
+from esteq.compiler.delta import linearise
+from esteq.compiler.gradient import Gradient, Values
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
-from esteq.engine.arguments import plain
-from esteq.engine.delta import linearise
-from esteq.engine.gradient import Gradient, Values
-from esteq.engine.system import Block, System
+from esteq.data.arrays import as_data, as_numbers, read_only
 from esteq.errors import EsteqError, InputError
-from esteq.inputs.arrays import as_data, as_numbers, read_only
-from esteq.inputs.matrices import scale_rows
+from esteq.linalg.matrices import scale_rows
 from esteq.models.gauss_newton import warm_start
 from esteq.models.least_squares import stable_inverse_root
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.solve.root import Root
+from esteq.system.system import Block, System
 
 
 def _loglik(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:

@@ -10,10 +10,10 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.scores import require_unchanged
+from esteq.data.arrays import read_only
+from esteq.data.rows import Rows
 from esteq.errors import InputError
-from esteq.inputs.arrays import read_only
-from esteq.inputs.matrices import across, dense, times
-from esteq.inputs.rows import Rows
+from esteq.linalg.matrices import across, dense, times
 from esteq.models import effects
 from esteq.models.least_squares import constant_column
 from esteq.models.regression import Regression
@@ -177,7 +177,7 @@ def normal_loglik(rss: float, n: int, log_weights: float) -> float:
 
 def residual_squares(root: Root, sample: Sample, y: Array, X: Any) -> float:
     if sample.whole is not None:
-        from esteq.models.partitioned.results import over_parts
+        from esteq.dask.models.results import over_parts
 
         return over_parts(root, residual_squares)
     require_unchanged(root)

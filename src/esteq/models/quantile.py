@@ -13,9 +13,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.cov.model import ModelBased
-from esteq.engine.system import Block, System
 from esteq.errors import InputError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 from esteq.models.arguments import model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
@@ -27,6 +26,7 @@ from esteq.solve.root import Root
 from esteq.solve.search import accept
 from esteq.solve.secants import Secants
 from esteq.solve.smoothing import Smoothing
+from esteq.system.system import Block, System
 
 _EXACT = (
     "its exact solution is a linear program in all the rows. esteq.fit with equations.quantile finds one "

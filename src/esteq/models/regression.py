@@ -12,10 +12,10 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.scores import require_unchanged
-from esteq.engine.limits import require_memory
+from esteq.data.arrays import read_only
 from esteq.errors import InputError
-from esteq.inputs.arrays import read_only
-from esteq.inputs.matrices import across, dense, scale_rows, times
+from esteq.limits import require_memory
+from esteq.linalg.matrices import across, dense, scale_rows, times
 from esteq.models import effects
 from esteq.models.base import ModelFit
 from esteq.results.estimate import Estimate
@@ -161,6 +161,6 @@ class Regression(ModelFit):
 
 def by_partition(fit: Regression) -> Any:
     """The result for Dask data, from one whose own rows are only a sample of them."""
-    from esteq.models.partitioned.results import partitioned
+    from esteq.dask.models.results import partitioned
 
     return partitioned(fit)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.limits import require_memory
-from esteq.inputs.matrices import gram
+from esteq.limits import require_memory
+from esteq.linalg.matrices import gram
 
 
 def resolution(times: Array) -> Array:

@@ -11,9 +11,9 @@ from esteq._types import Array
 from esteq.cov.coordinates import from_parameters
 from esteq.cov.model import ModelBased
 from esteq.cov.options import one_of, positive
+from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError
-from esteq.inputs.arrays import read_only
-from esteq.inputs.matrices import gram, inverse_root
+from esteq.linalg.matrices import gram, inverse_root
 from esteq.models.arguments import model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned, regress
 from esteq.models.regression import Regression, by_partition

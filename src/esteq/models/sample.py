@@ -12,13 +12,13 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
+from esteq.data.arrays import as_numbers
+from esteq.data.rows import Rows
 from esteq.errors import InputError
-from esteq.inputs.arrays import as_numbers
-from esteq.inputs.matrices import dense
-from esteq.inputs.rows import Rows
+from esteq.linalg.matrices import dense
 
 if TYPE_CHECKING:
-    from esteq.models.partitioned.reading import Whole
+    from esteq.dask.models.reading import Whole
     from esteq.models.source import Source
 
 

@@ -12,13 +12,13 @@ import pandas as pd
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.engine.limits import require_memory, require_parameters
+from esteq.data.arrays import as_vector, read_only
+from esteq.data.formula.encoding import Encoding, Evaluated, require_own_row
+from esteq.data.formula.frame import Column, Frame
+from esteq.data.formula.terms import Factor, take
+from esteq.data.rows import Rows
 from esteq.errors import InputError, listing
-from esteq.inputs.arrays import as_vector, read_only
-from esteq.inputs.formula import Encoding, Evaluated, require_own_row
-from esteq.inputs.formula_frame import Column, Frame
-from esteq.inputs.formula_terms import Factor, take
-from esteq.inputs.rows import Rows
+from esteq.limits import require_memory, require_parameters
 from esteq.models.sample import Design
 
 

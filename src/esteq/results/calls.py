@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from esteq.compiler.batching import Batched
+from esteq.compiler.gradient import Gradient
 from esteq.cov.base import Covariance
-from esteq.engine.batching import Batched
-from esteq.engine.gradient import Gradient
-from esteq.inputs.arrays import Table, library
+from esteq.data.arrays import Table, library
 
 
 class Call(NamedTuple):

@@ -12,8 +12,8 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.choose import NAMED, estimate
 from esteq.cov.model import Information, inverse_information
+from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
-from esteq.inputs.arrays import read_only
 from esteq.results import numbers
 from esteq.results.frozen import Frozen
 from esteq.results.information_checks import information_checks

@@ -11,12 +11,12 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array, Shape
+from esteq.compiler.delta import linearise
 from esteq.cov.variance import Variance, quadratic
-from esteq.engine.delta import linearise
-from esteq.engine.limits import require_memory
+from esteq.data.arrays import read_only
+from esteq.data.params import Layout, Part
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.inputs.arrays import read_only
-from esteq.inputs.params import Layout, Part
+from esteq.limits import require_memory
 from esteq.results.coefficients import coefficient_sheet
 from esteq.results.distributions import check_level, critical, two_sided
 from esteq.results.frozen import Frozen

@@ -17,10 +17,10 @@ from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.coordinates import own_equations
 from esteq.cov.hac import HAC
 from esteq.cov.survey import Survey
-from esteq.engine.limits import require_memory
+from esteq.data.arrays import read_only
+from esteq.data.params import Layout
 from esteq.errors import InputError
-from esteq.inputs.arrays import read_only
-from esteq.inputs.params import Layout
+from esteq.limits import require_memory
 from esteq.results.calls import Call
 from esteq.results.compare import Comparison, compare
 from esteq.results.estimate import Estimate

@@ -12,13 +12,13 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.model import inverse_information
-from esteq.engine.system import Block
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 from esteq.results.distributions import two_sided
 from esteq.results.linear_checks import Checks, chunks, pairs
 from esteq.results.test import Test
 from esteq.solve.root import Root
+from esteq.system.system import Block
 
 _STEP = 0.01  # in standard errors
 _VOID = 1e-8  # the share of D's variance below which the estimates have absorbed it all

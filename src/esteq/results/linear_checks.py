@@ -10,9 +10,9 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.homoskedastic import split
 from esteq.cov.scores import require_unchanged
-from esteq.engine.limits import require_memory
 from esteq.errors import CovarianceError
-from esteq.inputs.matrices import gram
+from esteq.limits import require_memory
+from esteq.linalg.matrices import gram
 from esteq.results.test import Test
 from esteq.solve.root import Root
 

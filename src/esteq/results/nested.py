@@ -12,12 +12,12 @@ from esteq.cov.choose import estimate
 from esteq.cov.scores import require_unchanged
 from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
-from esteq.engine.system import System
 from esteq.errors import CovarianceError, IdentificationError, InputError, listing
 from esteq.results.test import Test
 from esteq.results.wald import null_values, quadratic_form, referred
 from esteq.solve.root import Root
 from esteq.solve.search import solve
+from esteq.system.system import System
 
 if TYPE_CHECKING:
     from esteq.results.fit import Fit

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.arrays import NUMERIC, as_data, library
+from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
-from esteq.inputs.arrays import NUMERIC, as_data, library
-from esteq.inputs.rows import pandas_index
 from esteq.results.estimate import Estimate
 
 # Where statsmodels, linearmodels, lifelines, esteq and pyfixest, and delicatessen keep them.

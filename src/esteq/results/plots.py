@@ -10,8 +10,8 @@ import numpy as np
 
 from esteq._extras import require
 from esteq._types import Array
+from esteq.data.arrays import as_vector
 from esteq.errors import InputError
-from esteq.inputs.arrays import as_vector
 from esteq.results.sheet import shortened
 
 if TYPE_CHECKING:

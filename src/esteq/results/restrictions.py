@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from esteq.data.params import Layout
 from esteq.errors import InputError
-from esteq.inputs.params import Layout
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

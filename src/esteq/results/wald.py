@@ -8,9 +8,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.variance import Joint, Variance
+from esteq.data.arrays import NUMERIC, Table, as_data
+from esteq.data.rows import pandas_index
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.inputs.arrays import NUMERIC, Table, as_data
-from esteq.inputs.rows import pandas_index
 from esteq.results.restrictions import Restrictions
 from esteq.results.test import Test
 

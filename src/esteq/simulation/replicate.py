@@ -10,8 +10,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.data.params import Layout
 from esteq.errors import EsteqError, InputError
-from esteq.inputs.params import Layout
 from esteq.results.distributions import critical
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit

@@ -14,9 +14,9 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS
 from esteq.cov.options import whole
-from esteq.engine.limits import require_memory
+from esteq.data.params import flatten
 from esteq.errors import EsteqError, InputError
-from esteq.inputs.params import flatten
+from esteq.limits import require_memory
 from esteq.results.distributions import check_level
 from esteq.simulation.replicate import Experiment, Fault, Outcome
 from esteq.simulation.summary import Simulation

@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 
 from esteq._types import Array
-from esteq.inputs.arrays import read_only
+from esteq.data.arrays import read_only
 from esteq.results import numbers
 from esteq.results.frozen import Frozen
 from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows

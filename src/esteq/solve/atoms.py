@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 from esteq.solve.jumps import Jump, mixture, rows_at
 from esteq.solve.sweeps import by_cuts
+from esteq.system.system import System
 
 if TYPE_CHECKING:
     from esteq.solve.secants import Secants

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 from esteq.solve.course import Course, Stalled, stalling
+from esteq.system.system import System
 
 
 def _free(system: System, beta: Array, slope: Array, course: Course) -> Array:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 from esteq.errors import ConvergenceError, EsteqError, IdentificationError, listing
 from esteq.solve.course import Course, Stalled
 from esteq.solve.local import Local, balance
 from esteq.solve.stages import dependence
+from esteq.system.system import System
 
 _LOOKS = 30  # points of a failed search that are examined
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
+from esteq.system.system import System
 
 _ROWS = 5000  # looked at in all
 _TRACKED = 256  # followed closely

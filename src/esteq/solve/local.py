@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import EPS, Sums, System
-from esteq.inputs import matrices
+from esteq.linalg import matrices
 from esteq.solve.course import Course, Stalled
 from esteq.solve.root import Root
+from esteq.system.system import EPS, Sums, System
 
 # Past this condition number, sums of squares lose too many digits, and rows are projected first.
 _ILL = {"factored": 1e7, "general": 1e7, "numeric": 1e4}

@@ -7,14 +7,14 @@ from contextlib import suppress
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.exact.reuse import Reuse
-from esteq.engine.system import System
+from esteq.compiler.lower.reuse import Reuse
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.jumps import find_jump, mixture
 from esteq.solve.local import Local
 from esteq.solve.newton import CHEAP, FEW, Newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
+from esteq.system.system import System
 
 
 def steps_from(local: Local) -> Array:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from esteq._types import Array
-from esteq.engine.system import EPS, Sums, System
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.local import Local, is_definite
 from esteq.solve.strides import Strides
+from esteq.system.system import EPS, Sums, System
 
 _STEPS = 200
 _WANDERING = 20  # steps, after which a search may have hit on a zero of rounding error

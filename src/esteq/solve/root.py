@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import Block, System
 from esteq.errors import InputError
+from esteq.system.system import Block, System
 
 
 @dataclass(frozen=True, eq=False)

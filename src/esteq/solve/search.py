@@ -9,9 +9,7 @@ import numpy as np
 
 from esteq._progress import progress
 from esteq._types import Array
-from esteq.engine.blame import not_finite
-from esteq.engine.exact.reuse import Reuse
-from esteq.engine.system import System
+from esteq.compiler.lower.reuse import Reuse
 from esteq.errors import ConvergenceError, EsteqError, InputError
 from esteq.solve.course import Course, Stalled, stalling
 from esteq.solve.descent import crossings, flow, shrink
@@ -23,6 +21,8 @@ from esteq.solve.root import Root
 from esteq.solve.secants import Secants, half_width, square_root
 from esteq.solve.stages import dependence, stages
 from esteq.solve.summit import Height, maximise
+from esteq.system.nonfinite import not_finite
+from esteq.system.system import System
 
 _NEAR = 0.1  # standard errors, within which a point from elsewhere counts as a root
 

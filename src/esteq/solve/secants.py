@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import Block, System
 from esteq.solve.atoms import DISCRETE, is_discrete
 from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump, find_jump, mixture
 from esteq.solve.root import Root
 from esteq.solve.smoothing import Smoothing
 from esteq.solve.sweeps import by_cuts, exact_crossing, near_crossing
+from esteq.system.system import Block, System
 
 
 def half_width(system: System, rows: Any = np.inf) -> Any:

@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from esteq._types import Array
-from esteq.inputs.matrices import gram
+from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
 
 _CRITICAL = 1.96

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
+from esteq.system.system import System
 
 
 def dependence(system: System, beta: Array) -> Array:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.system import System
 from esteq.solve.course import Course, Stalled
 from esteq.solve.local import Local
+from esteq.system.system import System
 
 
 @dataclass(eq=False)

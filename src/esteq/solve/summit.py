@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from esteq._types import Array
-from esteq.engine.blame import not_finite
-from esteq.engine.system import System
 from esteq.errors import IdentificationError, PsiError
 from esteq.solve.course import Course, Stalled
 from esteq.solve.descent import climb
@@ -18,6 +16,8 @@ from esteq.solve.diagnosis import diagnose, diverging, on_bound, ran_off
 from esteq.solve.local import is_definite
 from esteq.solve.methods import by_newton, by_secants, sample_size
 from esteq.solve.root import Root
+from esteq.system.nonfinite import not_finite
+from esteq.system.system import System
 
 
 @dataclass(frozen=True, eq=False)

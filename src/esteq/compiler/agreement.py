@@ -1,0 +1,50 @@
+"""Compare two computations of ψ's rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.linalg.matrices import dense
+
+
+def departure(actual: Any, other: Any) -> Array:
+    """How far each row of `other` is from that of `actual`, in units of each equation's typical size."""
+    actual, other = dense(actual), dense(other)
+    with np.errstate(all="ignore"):
+        gap, size = abs(actual - other), abs(actual)
+        typical = np.ones(len(size)) @ size / len(size)
+        if not np.isfinite(typical.sum() + gap.sum()):
+            alike = (actual == other) | (np.isnan(actual) & np.isnan(other))
+            gap = np.where(alike, 0, np.nan_to_num(gap, nan=1e150, posinf=1e150))
+            size = np.where(np.isfinite(size), size, 0)
+            typical = size.mean(axis=0)
+        size += typical + 1e-150
+        gap /= size
+        return gap @ np.ones(gap.shape[1])
+
+
+def agree(actual: Any, other: Any) -> bool:
+    if actual.shape != other.shape:
+        return False
+    if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
+        return bool(abs(actual - other).max() <= 1e-9 * abs(actual).max())
+    actual, other = dense(actual), dense(other)
+    if actual.size < 10_000 and (actual == other).all():
+        return True
+    with np.errstate(all="ignore"):
+        gap = actual - other
+        close = np.einsum("ij,ij->j", gap, gap) * len(gap) <= 1e-19 * np.einsum("ij,ij->j", actual, actual)
+    return bool((close.all() and np.isfinite(gap.sum())) or departure(actual, other).max() <= 1e-9)
+
+
+def nudged(beta: Array, by: float = 1e-3) -> Array:
+    """A point near `beta` with no special structure."""
+    return beta + by * np.where(beta == 0, 1, beta) * (1.5 + np.cos(np.arange(1.0, len(beta) + 1) ** 2)) / 2
+
+
+def spread_rows(n: int, size: int) -> Array:
+    """`size` rows from all through the data, at uneven steps so that no period in the data is followed."""
+    return ((np.arange(size) + np.arange(size) ** 2 * 0.6180339887 % 1) * (n / size)).astype(np.intp)

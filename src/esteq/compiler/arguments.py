@@ -1,0 +1,84 @@
+"""The data arguments of ψ: arrays, frames, dicts of those, or objects that hold them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from esteq.data.arrays import Table, is_sparse, wide_dtype
+from esteq.data.window import FrameWindow, Window
+
+_WITH_ROWS = np.ndarray, Table, Window, FrameWindow
+_DEEPEST = 3  # objects inside objects
+
+
+def length(value: Any) -> int | None:
+    """The number of rows in one argument, if it has rows."""
+    if isinstance(value, _WITH_ROWS) or is_sparse(value):
+        return value.shape[0] if value.shape else None
+    return max(filter(None, map(length, value.values())), default=None) if isinstance(value, dict) else None
+
+
+def is_by_unit(value: Any, n: int | None) -> bool:
+    """Whether a container has an item for each of ψ's `n` rows, as a list of clusters does."""
+    return isinstance(value, list | tuple | dict) and len(value) == n != length(value)
+
+
+def held(value: Any, n: int | None = None, depth: int = _DEEPEST) -> Iterator[Any]:
+    """The arrays and frames in a list or an object of the user's, but for those that belong to one of `n` rows."""
+    if isinstance(value, _WITH_ROWS) or hasattr(type(value), "iloc"):
+        yield from [value] * bool(value.shape)
+    elif depth and not is_by_unit(value, n):
+        for item in _contents(value):
+            yield from held(item, n, depth - 1)
+
+
+def has_rows(value: Any, n: int | None) -> bool:
+    """Whether an argument has `n` rows, or is a dict with an item that has."""
+    return length(value) == n or (isinstance(value, dict) and n in map(length, held(value, n)))
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value)
+    module = type(value).__module__
+    installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+    if installed or module.startswith("esteq") or isinstance(value, FunctionType | ModuleType | type):
+        return []
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    return [getattr(value, name, None) for name in names]
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`function` of an argument, or of each of its items if it is a dict."""
+    if isinstance(value, dict):
+        return {key: mapped(function, item) for key, item in value.items()}
+    return function(value)
+
+
+def plain(value: Any, *, writable: bool = False) -> Any:
+    """One argument as a plain call receives it."""
+    if isinstance(value, np.ndarray) or is_sparse(value):
+        return value.astype(float if value.dtype == float else wide_dtype(value.dtype), copy=writable)
+    if isinstance(value, dict):
+        return {key: plain(item, writable=writable) for key, item in value.items()}
+    if not isinstance(value, Table):
+        return value
+    if writable:
+        value = value.replacing({name: value.column(name).copy() for name in value.columns})
+        if not value.text_columns:
+            value.matrix = value.matrix.copy()
+    return value.plain()
+
+
+def as_pandas(value: Any) -> Any:
+    """An argument that came from pandas, as pandas again."""
+    import pandas as pd
+
+    if isinstance(value, Table):
+        return pd.DataFrame({name: value[name] for name in value.columns}, copy=True)
+    return pd.Series(plain(value), copy=True)

@@ -1,0 +1,1 @@
+"""Derivatives of a record, from nodes to nodes."""

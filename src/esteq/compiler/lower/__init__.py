@@ -1,0 +1,1 @@
+"""From a record of all the rows to a program for one block of them."""

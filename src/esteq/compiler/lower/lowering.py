@@ -1,0 +1,328 @@
+"""Rewrite a record as a computation on one block of rows.
+
+Starting from an output and its row axis, each operation says which axis of each argument holds those
+rows, so an axis is never taken for the rows because of its length. The rewritten node has the rows
+first, with length `ROWS`. An argument without rows is *shared*. A node that cannot be computed row by
+row is computed whole and then sliced: that is the general route.
+
+β reaches the rows only through a few *sources*, most of them linear predictors X @ β.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from esteq._types import Array, Shape
+from esteq.compiler import elementwise, ops
+from esteq.compiler.differentiate import forward
+from esteq.compiler.graph import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
+from esteq.compiler.lower import terms
+from esteq.compiler.ops import ALL
+
+_DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
+
+
+@dataclass(eq=False)
+class Source:
+    """Values `design @ coefficient` in each row, or the coefficient itself where there is no design.
+
+    `seeds` are the tangents that a unit change in those values gives, in each of `batch` directions.
+    """
+
+    design: Node | None
+    coefficient: Node
+    batch: Shape
+    seeds: dict[Node, Node | None] = field(default_factory=dict)
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _shifted(other: int, axis: int) -> int:
+    """Where axis `other` goes when `axis` moves to the front."""
+    return other + (other < axis)
+
+
+def _unit(shape: Shape) -> tuple[Shape, Node]:
+    """The batch and the tangent that move each entry of a value in turn."""
+    size = math.prod(shape)
+    return ((), ONE) if size == 1 else ((size,), ops.reshape(ops.identity(size), (*shape, size)))
+
+
+def is_plain_index(node: Node, p: int) -> bool:
+    """Whether a node is a short constant that may hold positions of parameters, which the analysis reads."""
+    return not node.args and not node.deps and node.dtype.kind != "f" and node.size <= p and not node.sparse
+
+
+class Lowering:
+    """The block form of nodes with `n` rows, and the sources through which `variable` reaches them."""
+
+    def __init__(self, n: int, variable: Node | None = None) -> None:
+        self.n, self.variable = n, variable
+        self.bit = 0 if variable is None else 1 << variable.deps.bit_length() - 1
+        self.sources: dict[object, Source] = {}
+        self.mixing: list[Node] = []  # where rows may depend on other rows
+        self._moves: dict[Node | None, bool] = {variable: True}
+        self._done: dict[tuple[Node, int], Node] = {}
+
+    def moves(self, node: Node) -> bool:
+        """Whether a node has a derivative in the variable."""
+        known = self._moves
+        if node not in known:
+            for part in ancestors([node], lambda part: part in known or not part.deps & self.bit):
+                if part not in known:
+                    known[part] = part.dtype == FLOAT and any(map(known.get, part.args))
+        return known[node]
+
+    def lower(self, node: Node, axis: int) -> Node:
+        """`node` on a block of the rows that lie along `axis`."""
+        lowered = self._done.get((node, axis))
+        if lowered is None:
+            rule = _RULES.get(node.kind)
+            lowered = rule and rule(self, node, axis, (ROWS, *_without(node.shape, axis)))
+            lowered = self._done[node, axis] = lowered or self._whole(node, axis)
+        return lowered
+
+    def _whole(self, node: Node, axis: int) -> Node:
+        whole = ops.move(node, axis, 0)
+        rows = make("rows", (whole,), None, (ROWS, *whole.shape[1:]), node.dtype)
+        rows.sparse = node.sparse
+        if node.args and node.deps:
+            self.mixing.append(node)
+        if self.variable is not None and self.moves(node):
+            slopes = forward.jacobian(whole, self.variable)
+            slopes = make("rows", (slopes,), None, (ROWS, *slopes.shape[1:]), FLOAT)
+            if rows.size == ROWS:
+                design = ops.reshape(slopes, (ROWS, self.variable.size))
+                self.sources[rows] = Source(design, self.variable, (), {rows: ONE})
+            else:
+                self._source(self.variable, self.variable, self.variable.shape).seeds[rows] = slopes
+        return rows
+
+    def _source(self, key: object, coefficient: Node, batch: Shape) -> Source:
+        return self.sources.setdefault(key, Source(None, coefficient, batch))
+
+    def spans_rows(self, node: Node) -> bool:
+        """Whether a value without rows is computed from the rows."""
+        if node.deps & DATA or not node.deps:
+            return bool(node.deps)
+        used = ancestors([node], lambda node: not node.deps)
+        return any(size >= self.n for other in used for size in other.shape)
+
+    def watched(self, node: Node) -> Node:
+        if self.spans_rows(node):
+            self.mixing.append(node)
+        return node
+
+    def shared(self, node: Node) -> Node:
+        """A value that all rows use."""
+        if not self.moves(self.watched(node)):
+            return node
+        assert self.variable is not None
+        marker = make("source", (node,), None, node.shape, FLOAT)
+        if (base := self._scalar_base(node)) is not None:
+            places = self.positions(base)
+            source = self._source(base if places is None else int(places[0]), base, ())
+            source.seeds[marker] = forward.push([node], {base: ONE})[0]
+        elif node.size > self.variable.size:
+            source = self._source(self.variable, self.variable, self.variable.shape)
+            source.seeds[marker] = forward.jacobian(node, self.variable)
+        else:
+            batch, unit = _unit(node.shape)
+            self._source(marker, node, batch).seeds[marker] = unit
+        return marker
+
+    def _scalar_base(self, node: Node) -> Node | None:
+        """The earliest single number through which the variable reaches `node`, if there is one."""
+        bases = {self._scalar_base(arg) for arg in node.args if self.moves(arg) and node is not self.variable}
+        base = bases.pop() if len(bases) == 1 else None
+        return base or (node if node.size == 1 else None)
+
+    def predictor(self, node: Node, design: Node, coefficient: Node) -> Node:
+        """Note that `node` is `design @ coefficient`."""
+        batch, unit = _unit(coefficient.shape[1:])
+        self.sources[node] = Source(ops.floats(design), coefficient, batch, {node: unit})
+        return node
+
+    def positions(self, node: Node) -> Array | None:
+        """Which entries of the variable `node` consists of, if it only rearranges distinct ones."""
+
+        assert self.variable is not None
+        p = self.variable.size
+
+        def trace(node: Node) -> Array | None:
+            if node is self.variable:
+                return np.arange(node.size)
+            moving = node.kind in forward.REARRANGING or (node.kind in ("variable", "source") and node.args)
+            if not moving or (node.kind == "take" and not is_plain_index(node.args[1], p)):
+                return None
+            values = [trace(arg) if arg.dtype == FLOAT else arg.value() for arg in node.args]
+            whole = node.kind != "concatenate" or all(arg.dtype == FLOAT for arg in node.args)
+            return node.runner()(*values) if whole and not any(v is None for v in values) else None
+
+        places = trace(node) if node.size <= p else None
+        return None if places is None or len(set(places.flat)) < places.size else places.ravel()
+
+    def operand(self, arg: Node, node: Node, axis: int) -> Node:
+        """An argument that NumPy broadcasts against `node`."""
+        missing = node.ndim - arg.ndim
+        if axis < missing:
+            return self.shared(arg)
+        if arg.shape[axis - missing] == 1:
+            return self.shared(ops.reshape(arg, _without(arg.shape, axis - missing)))
+        lowered = self.lower(arg, axis - missing)
+        return ops.reshape(lowered, (ROWS, *[1] * missing, *lowered.shape[1:])) if missing else lowered
+
+
+def _linear_predictor(rows: Lowering, node: Node) -> Node | None:
+    """A sum of columns times numbers, computed as it is written and differentiated as one product."""
+    found = terms.linear_terms(node, rows.moves) or []
+    if len(found) < terms.FEWEST or any(rows.spans_rows(term.coefficient) for term in found):
+        return None
+    columns = (rows.operand(term.column, node, 0) for term in found)
+    signed = [
+        ops.each(np.negative, ops.floats(x)) if t.negative else x for t, x in zip(found, columns, strict=True)
+    ]
+    coefficients = ops.concatenate([ops.reshape(term.coefficient, (1,)) for term in found], 0)
+
+    lowered: dict[Node, Node] = {}
+    for part in ancestors([node], lambda part: not (rows.moves(part) and part.shape)):
+        if not rows.moves(part):
+            lowered[part] = rows.operand(part, node, 0)
+        elif part.shape:
+            lowered[part] = ops.rebuilt(part, [lowered.get(arg, arg) for arg in part.args], (ROWS,))
+    # The copy keeps this sum apart from a longer one that begins with it.
+    return rows.predictor(ops.each(np.positive, lowered[node]), terms.design(signed), coefficients)
+
+
+def _each(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node:
+    if node.ndim == 1 and terms.is_sum(node) and (predictor := _linear_predictor(rows, node)):
+        return predictor
+    return ops.rebuilt(node, [rows.operand(arg, node, axis) for arg in node.args], shape)
+
+
+def _reshape(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    x, before = node.args[0], math.prod(node.shape[:axis])
+    for place, size in enumerate(x.shape):
+        if size == node.shape[axis] and math.prod(x.shape[:place]) == before:
+            return ops.reshape(rows.lower(x, place), shape)
+    return None
+
+
+def _transpose(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node:
+    source = node.static[axis]
+    order = [0, *(_shifted(other, source) for other in node.static if other != source)]
+    return ops.transpose(rows.lower(node.args[0], source), order)
+
+
+def _slice(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    x = node.args[0]
+    key = [*node.static, *[ALL] * (x.ndim - len(node.static))]
+    source = [place for place, part in enumerate(key) if isinstance(part, slice)][axis]
+    return (
+        ops.cut(rows.lower(x, source), [ALL, *key[:source], *key[source + 1 :]])
+        if key[source] is ALL
+        else None
+    )
+
+
+def _indicators(places: Node, size: int) -> Node:
+    """A column for each of `size` positions, which is one in the rows that pick it."""
+    column = ops.reshape(ops.each(np.remainder, places, leaf(np.int64(size))), (ROWS, 1))
+    if size <= _DENSE_LEVELS:
+        return ops.each(np.equal, column, leaf(np.arange(size)))
+    design = make("each", (column,), elementwise.indicators(size), (ROWS, size), FLOAT)
+    design.sparse = True
+    return design
+
+
+def _take(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    (x, places), at = node.args, node.static
+    if not at <= axis < at + places.ndim:
+        source = axis if axis < at else axis - places.ndim + 1
+        return ops.take(rows.lower(x, source), rows.watched(places), _shifted(at, source))
+    if rows.spans_rows(x):
+        return None
+    places, table = rows.lower(places, axis - at), ops.move(x, at, 0)
+    if rows.moves(table) and places.ndim == 1 and table.ndim <= 2:
+        design = _indicators(places, x.shape[at])
+        taken = rows.predictor(ops.take(table, places, 0), design, table)
+    else:
+        taken = ops.take(rows.shared(table), places, 0)
+    picked, others = range(1, places.ndim), range(places.ndim, taken.ndim)
+    return ops.transpose(taken, [0, *others[:at], *picked, *others[at:]])
+
+
+def _concatenate(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    if node.static == axis:
+        return None
+    return ops.concatenate([rows.lower(part, axis) for part in node.args], _shifted(node.static, axis))
+
+
+def _reduce(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node:
+    (ufunc, axes), x = node.static, node.args[0]
+    source = [place for place in range(x.ndim) if place not in axes][axis]
+    static = ufunc, tuple(_shifted(other, source) for other in axes)
+    return ops.rebuilt(node, [rows.lower(x, source)], shape, static)
+
+
+def _cumsum(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    return (
+        None
+        if node.static == axis
+        else ops.cumsum(rows.lower(node.args[0], axis), _shifted(node.static, axis))
+    )
+
+
+def _dot(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    a, b = node.args
+    if axis >= a.ndim - 1:  # the rows are the columns of b
+        if a.ndim > 2:
+            return None
+        a, b, axis = b, ops.move(a, 0, -1), 1
+    if rows.spans_rows(b):
+        return None
+    a = rows.lower(a, axis)
+    if rows.moves(b) and a.ndim == 2:
+        return rows.predictor(ops.dot(a, b, node.static), a, b)
+    return ops.dot(a, rows.shared(b), node.static)
+
+
+def _stacked(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
+    """Linear algebra on one matrix for each row."""
+    if axis >= node.args[0].ndim - 2:
+        return None
+    return ops.rebuilt(node, [rows.lower(arg, axis) for arg in node.args], shape)
+
+
+_RULES: dict[str, Callable[[Lowering, Node, int, Shape], Node | None]] = {
+    "each": _each,
+    "broadcast": _each,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "slice": _slice,
+    "take": _take,
+    "concatenate": _concatenate,
+    "reduce": _reduce,
+    "cumsum": _cumsum,
+    "dot": _dot,
+    "solve": _stacked,
+    "logdet": _stacked,
+}
+
+
+def raised(node: Node, n: int, whole: Callable[[Node], Node] = lambda node: node) -> Node:
+    """The inverse of lowering: a block's computation on all `n` rows, each input passed through `whole`."""
+    twins: dict[Node, Node] = {}
+    for old in ancestors([node], lambda old: old.kind in ("rows", "source") or not old.deps):
+        if old.kind in ("rows", "source"):
+            twins[old] = whole(old.args[0]) if old.kind == "rows" else old.args[0]
+        elif old.deps & BLOCK or any(arg in twins for arg in old.args):
+            shape = tuple(n if size == ROWS else size for size in old.shape)
+            twins[old] = ops.rebuilt(old, [twins.get(arg, arg) for arg in old.args], shape)
+    return twins[node]

@@ -1,0 +1,259 @@
+"""The few primitive operations on nodes. Every NumPy function that is recorded reduces to these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array, Shape
+from esteq.compiler.elementwise import as_dense, as_float, chain, scale_sparse, without_overflow
+from esteq.compiler.graph import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
+
+ALL = slice(None)
+SUMS = (np.add, np.subtract, np.negative)
+PRODUCTS = (np.multiply, chain, scale_sparse)
+_GROWING = {ufunc: partial(without_overflow, ufunc) for ufunc in (np.multiply, np.power, np.square)}
+
+
+@lru_cache(maxsize=4096)
+def _signature(function: Callable[..., Any], *operands: tuple[Shape, np.dtype[Any]]) -> tuple[Shape, Any]:
+    with np.errstate(all="ignore"):
+        dtype = function(*(np.ones(1, dtype) for _, dtype in operands)).dtype
+    return np.broadcast_shapes(*(shape for shape, _ in operands)), dtype
+
+
+def _equals(node: Node, number: int) -> bool:
+    return node.kind == "constant" and not node.shape and node.dtype.kind in "fi" and node.known == number
+
+
+def dense(x: Node) -> Node:
+    return make("each", (x,), as_dense, x.shape, x.dtype) if x.sparse else x
+
+
+def floats(x: Node) -> Node:
+    if x.dtype == FLOAT:
+        return x
+    if x.kind == "constant" and not x.shape:
+        return scalar(float(x.known))
+    if not x.sparse:
+        return each(as_float, x)
+    cast = make("each", (x,), as_float, x.shape, FLOAT)
+    cast.sparse = True
+    return cast
+
+
+def each(function: Callable[..., Any], *args: Node) -> Node:
+    """An elementwise function, with NumPy's broadcasting."""
+    shape, dtype = _signature(function, *[(arg.shape, arg.dtype) for arg in args])
+    for arg in args:
+        if arg.kind == "broadcast":  # compute on the small value, and broadcast the result
+            return broadcast(each(function, *(a.args[0] if a is arg else a for a in args)), shape)
+        if arg.sparse:
+            return _each_sparse(function, args, shape)
+    if len(args) == 2:
+        a, b = args
+        if function is np.multiply or function is chain:
+            if _equals(a, 1) and b.dtype == dtype:
+                return b
+            if _equals(b, 1) and a.dtype == dtype:
+                return a
+        elif (function is np.add or function is np.subtract) and _equals(b, 0) and a.dtype == dtype:
+            return a
+        elif function is np.power and _equals(b, 2) and a.dtype == dtype:
+            return each(np.square, a)
+    if dtype == INT:
+        function = _GROWING.get(function, function)  # type: ignore[call-overload]
+    return make("each", args, function, shape, dtype)
+
+
+def _each_sparse(function: Callable[..., Any], args: tuple[Node, ...], shape: Shape) -> Node:
+    matrix, *others = sorted(args, key=lambda arg: not arg.sparse)
+    if function not in PRODUCTS or others[0].sparse or matrix.shape != shape:
+        return each(function, *map(dense, args))
+    product = make("each", (floats(matrix), others[0]), scale_sparse, shape, FLOAT)
+    product.sparse = True
+    return product
+
+
+def where(condition: Node, yes: Node, no: Node) -> Node:
+    return each(np.where, condition, yes, no)
+
+
+def total(terms: Sequence[Node]) -> Node:
+    result = terms[0]
+    for term in terms[1:]:
+        result = each(np.add, result, term)
+    return result
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    if x.kind == "reshape":
+        x = x.args[0]
+    if x.shape == shape:
+        return x
+    if math.prod(shape) != x.size:
+        raise ValueError(f"cannot reshape {x.shape} into {shape}")
+    if x.kind == "broadcast" and x.args[0].size == 1:
+        return broadcast(reshape(x.args[0], ()), shape)
+    return make("reshape", (dense(x),), None, shape, x.dtype)
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    if x.kind == "transpose":
+        x, order = x.args[0], [x.static[axis] for axis in order]
+    if list(order) == list(range(x.ndim)):
+        return x
+    node = make("transpose", (x,), tuple(order), tuple(x.shape[axis] for axis in order), x.dtype)
+    node.sparse = x.sparse
+    return node
+
+
+def move(x: Node, source: int, destination: int) -> Node:
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(destination % x.ndim, source % x.ndim)
+    return transpose(x, order)
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    if x.shape == shape:
+        return x
+    if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"cannot broadcast {x.shape} to {shape}")
+    return make("broadcast", (x.args[0] if x.kind == "broadcast" else dense(x),), None, shape, x.dtype)
+
+
+def zeros(shape: Shape) -> Node:
+    return broadcast(ZERO, shape)
+
+
+def ones(shape: Shape) -> Node:
+    return broadcast(ONE, shape)
+
+
+@cache
+def _small_identity(size: int) -> Node:
+    return leaf(np.eye(size))
+
+
+def identity(size: int) -> Node:
+    return _small_identity(size) if size <= 64 else leaf(np.eye(size))
+
+
+def cut(x: Node, key: Sequence[int | slice]) -> Node:
+    """Basic indexing of the leading axes."""
+    shape, parts = [], []
+    for size, part in zip(x.shape, key, strict=False):
+        picked = range(size)[part]
+        if isinstance(picked, range):
+            shape.append(len(picked))
+            part = ALL if picked == range(size) else part
+        parts.append(part)
+    if all(part is ALL for part in parts):
+        return x
+    whole = (*shape, *x.shape[len(key) :])
+    if x.kind == "broadcast" and not x.args[0].shape:
+        return broadcast(x.args[0], whole)
+    return make("slice", (dense(x),), tuple(parts), whole, x.dtype, key=repr(parts))
+
+
+def along(x: Node, axis: int, part: int | slice) -> Node:
+    return cut(x, [ALL] * (axis % x.ndim) + [part])
+
+
+def take(x: Node, places: Node | Array, axis: int) -> Node:
+    places = places if isinstance(places, Node) else leaf(places)
+    if places.dtype.kind not in "iu":
+        raise IndexError("an array of positions must hold integers")
+    shape = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
+    return make("take", (dense(x), places), axis, shape, x.dtype)
+
+
+def concatenate(parts: Sequence[Node], axis: int) -> Node:
+    axis = range(parts[0].ndim)[axis]
+    if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
+        raise ValueError("the arrays to join have different shapes")
+    parts = [part for part in parts if part.shape[axis]] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    dtype = np.result_type(*{part.dtype for part in parts})
+    return make("concatenate", tuple(map(dense, parts)), axis, shape, dtype)
+
+
+def reduce(ufunc: np.ufunc, x: Node, axes: Sequence[int]) -> Node:
+    axes = tuple(sorted(range(x.ndim)[axis] for axis in axes))
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    if ufunc is np.add and x.kind == "each" and x.static is np.multiply and axes == (x.ndim - 1,):
+        for matrix, vector in (x.args, x.args[::-1]):
+            if matrix.shape == x.shape and x.ndim > 1 and vector.shape[-1:] == (vector.size,) == x.shape[-1:]:
+                return dot(matrix, reshape(vector, (vector.size,)))
+    logical = ufunc in (np.logical_and, np.logical_or)
+    dtype = BOOL if logical else INT if x.dtype == BOOL and ufunc in (np.add, np.multiply) else x.dtype
+    return make("reduce", (dense(x),), (ufunc, axes), shape, dtype)
+
+
+def cumsum(x: Node, axis: int) -> Node:
+    return make("cumsum", (dense(x),), range(x.ndim)[axis], x.shape, INT if x.dtype == BOOL else x.dtype)
+
+
+def dot(a: Node, b: Node, in_chain: bool = False) -> Node:
+    """`a @ b` for a vector or matrix `b`."""
+    if not a.shape or b.ndim not in (1, 2) or a.shape[-1] != b.shape[0]:
+        raise ValueError(f"cannot multiply {a.shape} by {b.shape}")
+    if a.sparse and b.sparse:
+        b = dense(b)
+    dtype = np.result_type(a.dtype, b.dtype)
+    args = (floats(a), floats(b)) if dtype == FLOAT else (a, b)
+    return make("dot", args, in_chain, (*a.shape[:-1], *b.shape[1:]), dtype)
+
+
+def scatter(values: Node, groups: Node, size: int) -> Node:
+    """The sums of the rows of `values` in each of `size` groups."""
+    return make("scatter", (floats(dense(values)), groups), None, (size, *values.shape[1:]), FLOAT)
+
+
+def solve(a: Node, b: Node) -> Node:
+    """a⁻¹b for stacks of matrices."""
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (broadcast(floats(dense(x)), stack + x.shape[-2:]) for x in (a, b))
+    return make("solve", (a, b), None, b.shape, FLOAT)
+
+
+def slogdet(a: Node) -> tuple[Node, Node]:
+    """The sign of each determinant, and the logarithm of its size."""
+    sign, logarithm = (make("logdet", (floats(dense(a)),), part, a.shape[:-2], FLOAT) for part in (0, 1))
+    return sign, logarithm
+
+
+def nonzero(mask: Node) -> Node:
+    """The flat positions where `mask` holds. Their number is known only from its values."""
+    count = int(np.count_nonzero(mask.value()))
+    if mask.deps & DATA and (tape := current.get()) is not None:
+        tape.counts.add(count)
+    return make("nonzero", (mask,), None, (count,), INT)
+
+
+def discrete(function: Callable[..., Any], *args: Node) -> Node:
+    """Any function whose derivative is zero, such as argsort."""
+    known = np.asarray(function(*(arg.value() for arg in args)))
+    node = make("discrete", args, function, known.shape, known.dtype)
+    node.known = known
+    return node
+
+
+def rebuilt(node: Node, args: Sequence[Node], shape: Shape, static: Any = ...) -> Node:
+    """The same kind of operation on other arguments."""
+    if node.kind == "reshape":
+        return reshape(args[0], shape)
+    if node.kind == "broadcast":
+        return broadcast(args[0], shape)
+    static = node.static if static is ... else static
+    twin = make(
+        node.kind, tuple(args), static, shape, node.dtype, repr(static) if node.kind == "slice" else None
+    )
+    twin.sparse = node.sparse
+    return twin

@@ -1,0 +1,208 @@
+"""The user's function bound to its data, called as plain NumPy."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from esteq._pickling import Portable
+from esteq._types import Array
+from esteq.compiler.arguments import as_pandas, length, mapped, plain
+from esteq.compiler.returns import Arrangement, Blocks, arrange, as_block, blocks_of
+from esteq.data.arrays import Table, as_data, library
+from esteq.data.params import Layout
+from esteq.data.rows import shared_index
+from esteq.errors import EsteqError, InputError, PsiError
+
+_PARAMETERS, _DATA = ("beta", "theta", "params"), ("y", "x", "data", "df")
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    """What `function` calls its first `count` arguments, for messages."""
+    function = inspect.unwrap(function) if hasattr(function, "__wrapped__") else function
+    if isinstance(function, functools.partial):
+        return argument_names(function.func, count + len(function.args))[len(function.args) :]
+    code = getattr(function, "__code__", None)
+    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+    return list(names[:count]) if len(names) >= count else [f"argument {i + 1}" for i in range(count)]
+
+
+def _wrong_order(names: list[str]) -> PsiError:
+    first, *rest = names
+    example = "*data, beta" if " " in first else ", ".join([*rest, first])
+    return PsiError(
+        f"psi takes the parameters first, but esteq passes them last: write it as psi({example})."
+    )
+
+
+class Psi:
+    """ψ(*data, β) as a function of the flat parameter vector.
+
+    `equations` is how many ψ should return; with `extra` it may return more.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        data: Sequence[Any],
+        layout: Layout,
+        equations: int | None = None,
+        *,
+        extra: bool = False,
+    ) -> None:
+        if not callable(function):
+            raise InputError(
+                f"The first argument must be a function psi(*data, beta), not {type(function).__name__}."
+            )
+        self.function, self.layout, self.extra = function, layout, extra
+        self.equations = layout.size if equations is None else equations
+        *self.arguments, last = argument_names(function, len(data) + 1)
+        if data and self.arguments[0] in _PARAMETERS and last.lower() in _DATA:  # it might run, and be wrong
+            raise _wrong_order([*self.arguments, last])
+        self.index = shared_index(dict(self.named(data), **getattr(function, "aligned", {})))
+        self.series_names = [*map(_series_name, data)]
+        self.data = tuple(map(as_data, data))
+        self._from_pandas = [library(value) == "pandas" for value in data]
+        self._writes = self._wants_pandas = self._ran = False
+        self.repeats: int | None = None  # the length of freq, whose rows need not outnumber the equations
+        self.raised: list[Exception] = []  # the last error that ψ raised at a point that a solver tried
+        self._plain: list[Any] | None = None
+        lengths = [size for size in map(length, self.data) if size is not None]
+        self.n_data: int | None = max(lengths, default=None)
+        if self.n_data == 0:
+            raise InputError("The data have no rows.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_plain": None, "raised": [], "function": Portable(self.function)}
+
+    def _twin(self) -> Psi:
+        twin = object.__new__(Psi)
+        twin.__dict__.update(self.__dict__, _plain=None)
+        return twin
+
+    def named(self, data: Sequence[Any] | None = None) -> Iterator[tuple[str, Any]]:
+        """Each argument, or each item of one that is a dict, under the name that ψ knows it by."""
+        for name, value in zip(self.arguments, self.data if data is None else data, strict=True):
+            if type(value) is not np.ndarray and isinstance(value, Mapping):
+                yield from ((f"{name}[{key!r}]", item) for key, item in value.items())
+            else:
+                yield name, value
+
+    def columns(self) -> Iterator[tuple[str, Array]]:
+        """Each array or frame column that has the data's rows, under the name that ψ knows it by."""
+        for name, value in self.named():
+            if length(value) != self.n_data:
+                continue
+            if isinstance(value, Table):
+                yield from ((f"{name}[{column!r}]", value.column(column)) for column in value.columns)
+            elif isinstance(value, np.ndarray):
+                yield name, value
+
+    def with_function(self, function: Callable[..., Any], equations: int) -> Psi:
+        twin = self._twin()
+        twin.function, twin.equations = function, equations
+        return twin
+
+    def with_data(self, data: Sequence[Any]) -> Psi:
+        twin = self._twin()
+        twin.data = tuple(data)
+        twin.n_data = max(filter(None, map(length, data)), default=None)
+        return twin
+
+    def on_rows(self, rows: Array) -> Psi:
+        def take(value: Any) -> Any:
+            if length(value) != self.n_data:
+                return value
+            return value.take(rows) if isinstance(value, Table) else value[rows]
+
+        return self.with_data([mapped(take, value) for value in self.data])
+
+    def _call(self, beta: Array) -> Any:
+        if self._wants_pandas:
+            pairs = zip(self.data, self._from_pandas, strict=True)
+            self._plain = [as_pandas(value) if was else plain(value) for value, was in pairs]
+        elif self._plain is None or self._writes:
+            self._plain = [plain(value, writable=self._writes) for value in self.data]
+        with np.errstate(all="ignore"):
+            return self.function(*self._plain, self.layout.unpack(beta.copy()))
+
+    def _returned(self, beta: Array) -> Any:
+        """Call ψ. One that writes to its arguments gets copies, and one that needs pandas gets pandas."""
+        try:
+            returned = self._call(beta)
+        except (ValueError, IndexError, AttributeError) as error:
+            if "read-only" in str(error) and not self._writes:
+                self._writes = True
+                return self._returned(beta)
+            self._blame_lengths(error)
+            if self._wants_pandas or self._ran or not any(self._from_pandas):
+                raise
+            self._wants_pandas = True
+            try:
+                returned = self._call(beta)
+            except Exception:
+                self._wants_pandas, self._plain = False, None
+                raise error from None
+        self._ran = True
+        return returned
+
+    def _blocks(self, returned: Any) -> Blocks:
+        return [(key, as_block(value)) for key, value in blocks_of(returned, self.layout)]
+
+    def blocks(self, beta: Array) -> Blocks:
+        return self._blocks(self._returned(beta))
+
+    def _blame_lengths(self, error: Exception) -> None:
+        lengths = {name: size for name, value in self.named() if (size := length(value))}
+        mentioned = {size for size in lengths.values() if str(size) in str(error)}
+        if len(mentioned) > 1 and not isinstance(error, EsteqError):
+            shown = ", ".join(f"{name} has {size}" for name, size in lengths.items())
+            raise InputError(
+                f"The data have unequal lengths: {shown} rows. Pass the same rows of each."
+            ) from error
+
+    def require_data_first(self, beta: Array) -> None:
+        """Refuse a ψ that fails as it is, but would run if it were given the parameters first."""
+        if not self.n_data or (self.layout.size == 1 and not self.layout.parts[0].path):
+            return  # one number broadcasts like a column, so such a ψ may run either way round
+        turned = self.with_function(lambda *given: self.function(given[-1], *given[:-1]), self.equations)
+        try:
+            rows = turned.arranged(beta)[0].n
+        except Exception:  # so that is not the cause
+            return
+        if rows == self.n_data:
+            raise _wrong_order(argument_names(self.function, len(self.data) + 1)) from None
+
+    def arrange(self, blocks: Blocks) -> Arrangement:
+        keys, shapes = (
+            zip(*[(key, value.shape) for key, value in blocks], strict=True) if blocks else ((), ())
+        )
+        return arrange(keys, shapes, self.equations, self.n_data, self.extra, self.repeats)
+
+    def arranged(self, beta: Array) -> tuple[Arrangement, Any]:
+        """Where ψ's rows are and its (n, q) array, from one call."""
+        blocks = self.blocks(beta)
+        arrangement = self.arrange(blocks)
+        return arrangement, arrangement.matrix([value for _, value in blocks])
+
+    def matrix(self, beta: Array, arrangement: Arrangement) -> Any:
+        """The (n, q) array of ψ."""
+        returned = self._returned(beta)
+        values = (
+            [as_block(returned)] if type(returned) is np.ndarray else [x for _, x in self._blocks(returned)]
+        )
+        if tuple([value.shape for value in values]) != arrangement.shapes:
+            raise PsiError(
+                "The shape of psi changes with the parameters. Keep every row, and use np.where to set "
+                "those that do not contribute to zero."
+            )
+        return arrangement.matrix(values)
+
+
+def _series_name(value: Any) -> str | None:
+    name = getattr(value, "name", None) if library(value) in ("pandas", "polars") else None
+    return name if isinstance(name, str) and name else None

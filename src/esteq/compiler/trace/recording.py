@@ -1,0 +1,87 @@
+"""Make one record of ψ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.arguments import has_rows, held, length
+from esteq.compiler.graph import BETA, DATA, Node, Tape, TooLong, ancestors, leaf, refuse
+from esteq.compiler.psi import Psi
+from esteq.compiler.returns import blocks_of
+from esteq.compiler.trace.frames import traced
+from esteq.compiler.trace.standins import StandIns
+from esteq.compiler.trace.tracer import Traced, as_node
+from esteq.data.arrays import as_data
+from esteq.errors import PsiError
+
+T = TypeVar("T")
+
+stand_ins: ContextVar[StandIns] = ContextVar("stand_ins")
+
+
+class Record(NamedTuple):
+    tape: Tape
+    beta: Node
+    blocks: list[tuple[str, Node]]
+
+
+def attempt(run: Callable[[Tape, StandIns], T]) -> T:
+    """Run a recording, and if it fails run it again with deeper stand-ins."""
+
+    def once(stand_in: StandIns) -> T:
+        token = stand_ins.set(stand_in)
+        try:
+            with Tape() as tape, np.errstate(all="ignore"):
+                tape.recording = True
+                result = run(tape, stand_in)
+                tape.check_borrowed()
+        finally:
+            stand_ins.reset(token)
+        if tape.refusal is not None:
+            raise tape.refusal
+        return result
+
+    shallow = StandIns()
+    try:
+        return once(shallow)
+    except Exception as first:
+        if isinstance(first, TooLong | PsiError) or not shallow.could_go_deeper:
+            raise
+        try:
+            return once(StandIns(deep=True))
+        except Exception:
+            raise first from None
+
+
+def recorded_argument(value: Any) -> Any:
+    """An argument of a plain call, as a constant in a record."""
+    return traced(as_data(value), 0)
+
+
+def _counts_by_the_parameters(tape: Tape, outputs: list[Node]) -> bool:
+    counts = [node for node in tape.nodes.values() if node.kind == "nonzero" and node.deps >= BETA]
+    return bool(counts) and not set(counts).isdisjoint(ancestors(outputs))
+
+
+def record(psi: Psi, beta: Array) -> Record:
+    def run(tape: Tape, stand_in: StandIns) -> Record:
+        def given(value: Any, label: str | None) -> Any:
+            if length(value):
+                return traced(value, DATA if has_rows(value, psi.n_data) else 0, label)
+            tape.escaped |= any(map(len, held(value)))
+            return stand_in(value)
+
+        variable = leaf(beta.copy(), BETA, kind="variable")
+        data = map(given, psi.data, psi.series_names)
+        returned: Any = stand_in(psi.function)(*data, psi.layout.unpack(Traced(variable)))
+        blocks = [(key, as_node(value)) for key, value in blocks_of(returned, psi.layout)]
+        if _counts_by_the_parameters(tape, [node for _, node in blocks]):
+            raise refuse("the number of rows picked by a mask depends on the parameters")
+        return Record(tape, variable, blocks)
+
+    return attempt(run)

@@ -1,0 +1,198 @@
+"""Clusters and surveys on partitioned data.
+
+One pass collapses the rows to *cells*, the distinct combinations of a covariance's labels. The covariance
+then runs as it always does, with the cells for its rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Sandwich
+from esteq.cov.columns import Column
+from esteq.cov.scores import Scores
+from esteq.cov.variance import Variance
+from esteq.dask.first_pass import Part
+from esteq.dask.pieces import take
+from esteq.data.arrays import as_vector
+from esteq.data.groups import Groups, compact, cross, sum_by
+from esteq.data.labels import encode
+from esteq.data.rows import Rows
+from esteq.limits import require_memory
+from esteq.linalg.matrices import scale_rows
+from esteq.system.system import System
+
+
+def _grouped(codes: Sequence[Array], n: int, present: Array | None = None) -> Groups:
+    ways = [compact(part, present) for part in codes] or [Groups(np.zeros(n, np.intp), 1)]
+    return reduce(partial(cross, kept=present), ways)
+
+
+def _join(first: list[Array], second: list[Array], n: int) -> tuple[list[Array], Groups]:
+    """Two sets of labels end to end, n in all, and the groups of those that agree."""
+    labels = [
+        # As objects where their types differ, or long integers could be rounded to floats.
+        np.concatenate([a, b], dtype=None if a.dtype.kind == b.dtype.kind else object)
+        for a, b in zip(first, second, strict=True)
+    ]
+    return labels, _grouped([encode(column, "labels") for column in labels], n)
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Sums of ψ by label, which add across partitions.
+
+    With `copies`, each row is a sampling unit of its own, so that the scatter inside a cell matters too.
+    A cell is then a few made-up rows with the count, the sum and the sum of squares of the real ones.
+    """
+
+    labels: list[Array]
+    values: Array
+    counted: Array  # whether a cell has a row whose weight is not zero
+    copies: Array | None = None
+
+    def __add__(self, other: Cells) -> Cells:
+        require_memory(
+            self.values.size + other.values.size,
+            "The sum of psi for each combination of labels",
+            "Cluster in fewer dimensions, or at a coarser level.",
+        )
+        values = np.concatenate([self.values, other.values])
+        labels, groups = _join(self.labels, other.labels, len(values))
+        first = groups.first_rows()
+        counted = np.bincount(groups.codes, np.append(self.counted, other.counted)) > 0
+        if self.copies is None or other.copies is None:
+            return Cells([x[first] for x in labels], sum_by(groups.codes, values, groups.size), counted)
+        cells, values, copies = _stand_ins(groups, values, np.append(self.copies, other.copies))
+        return Cells([x[first[cells]] for x in labels], values, counted[cells], copies)
+
+
+def _stand_ins(groups: Groups, values: Array, copies: Array) -> tuple[Array, Array, Array]:
+    """At most 2k + 1 rows for each group, with its moments: their groups, values and copies."""
+    k, sizes = values.shape[1], np.bincount(groups.codes)
+    few = sizes[groups.codes] <= 2 * k + 1
+    found = [(groups.codes[few], values[few], copies[few])]
+    order, ends = np.argsort(groups.codes, kind="stable"), np.cumsum(sizes)
+    for group in np.flatnonzero(sizes > 2 * k + 1):
+        rows = order[ends[group] - sizes[group] : ends[group]]
+        own, counts = values[rows], copies[rows]
+        mean = counts @ own / counts.sum()
+        spread = np.linalg.qr(scale_rows(own - mean, np.sqrt(counts / 2)), "r")
+        made_up = np.vstack([mean + spread, mean - spread, mean])
+        found.append((np.full(2 * k + 1, group), made_up, np.append(np.ones(2 * k), counts.sum() - 2 * k)))
+    cells, values, copies = map(np.concatenate, zip(*found, strict=True))
+    return cells, values, copies
+
+
+class _Rows(NamedTuple):
+    """What a covariance asks of a system, with cells for rows."""
+
+    n: int
+    kept: Array | None
+    freq: Array | None
+    rows: Rows
+    nobs: int
+    left: Array | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _CellScores(Scores):
+    cells: Cells
+    whole: Scores
+    columns: dict[str, Any]
+
+    def outer(self) -> Array:
+        return self.whole.outer()
+
+    def totals(self, *groupings: Groups) -> list[Array]:
+        values = scale_rows(self.cells.values, self.cells.copies)
+        return [sum_by(groups.codes, values, groups.size) for groups in groupings]
+
+    def jacobian(self, multipliers: Array) -> Array:
+        return _add(self.whole, self.columns, partial(_jacobian, self.beta, self.cells.labels, multipliers))
+
+
+class _Labelled(NamedTuple):
+    """The cells of one partition. Rows of weight zero, and those that a formula dropped, keep theirs."""
+
+    system: System | None  # None if no row counts
+    groups: Groups  # for all the partition's rows
+    labels: list[Array]  # for each cell
+    counted: Array  # for each cell
+    copies: Array  # for all the partition's rows
+    rows: Array | slice  # those of the system among them
+
+
+def _add(scores: Scores, columns: dict[str, Any], f: Callable[[_Labelled], Any]) -> Any:
+    """One pass: the sum of `f` over the partitions."""
+    whole: Any = scores.system
+    return whole.dataset.add(partial(_on_partition, whole, list(columns), f), columns)
+
+
+def _on_partition(
+    whole: Any, roles: list[str], f: Callable[[_Labelled], Any], number: int, part: Part, *pieces: Any
+) -> Any:
+    system: System | None = whole.on(number, part)
+    columns = [Column(piece, role, part.kept) for role, piece in zip(roles, pieces, strict=True)]
+    rows = slice(None) if part.kept is None else part.kept
+    copies, counted = np.ones(part.stored), np.zeros(part.stored, bool)
+    copies[rows] = 1 if part.freq is None else part.freq
+    counted[part.in_piece(part.counted)] = True
+    for column in columns:
+        if system is not None:
+            column.align(column.codes, column.codes < 0, system)
+        copies[column.codes < 0] = 0
+    if not copies.any():
+        return None
+    present = None if copies.all() else np.flatnonzero(copies)
+    groups = _grouped([column.codes for column in columns], part.stored, present)
+    first = groups.first_rows(present)
+    labels = [as_vector(take(piece, first), role) for role, piece in zip(roles, pieces, strict=True)]
+    return f(
+        _Labelled(system, groups, labels, np.bincount(groups.codes, counted, groups.size) > 0, copies, rows)
+    )
+
+
+def _collapse(beta: Array, centre: Array | None, width: int, by_row: bool, part: _Labelled) -> Cells:
+    system, groups, labels, counted, copies, rows = part
+    scores = system and Scores(system, partial(system.reduce, beta), width, beta, centre=centre)
+    if not by_row:
+        own = Groups(groups.codes[rows], groups.size)
+        return Cells(labels, scores.totals(own)[0] if scores else np.zeros((groups.size, width)), counted)
+    values, used = np.zeros((len(copies), width)), copies > 0
+    values[rows] = scores.gather() if scores else 0
+    cells, values, copies = _stand_ins(Groups(groups.codes[used], groups.size), values[used], copies[used])
+    return Cells([column[cells] for column in labels], values, counted[cells], copies)
+
+
+def _jacobian(beta: Array, labels: list[Array], multipliers: Array, part: _Labelled) -> Array | None:
+    """Σ∂ψ/∂β with a multiplier for each of all the cells, which have these labels."""
+    if part.system is None:
+        return None
+    groups = _join(labels, part.labels, len(multipliers) + part.groups.size)[1]
+    known, own = np.split(groups.codes, [len(multipliers)])
+    by_code = np.bincount(known, multipliers)
+    return part.system.reweighted(by_code[own][part.groups.codes[part.rows]]).jacobian(beta)
+
+
+def by_cells(covariance: Sandwich, scores: Scores) -> Variance:
+    """`covariance._spread` on partitioned scores."""
+    system, root = scores.system, scores.root
+    columns = {role: column.given() for role, column in covariance._columns.items()}
+    by_row = not any(role.startswith(("cluster", "psu")) for role in columns)  # each row is a sampling unit
+    width = system.route.arrangement.q if system.left is None else len(system.left)
+    cells: Cells = _add(scores, columns, partial(_collapse, scores.beta, scores.centre, width, by_row))
+    if root is not None and root.sealed:
+        root.require_same(scale_rows(cells.values, cells.copies).sum(axis=0))
+    n, kept = len(cells.values), None if cells.counted.all() else np.flatnonzero(cells.counted)
+    rows: Any = _Rows(n, kept, cells.copies, Rows(n), system.nobs, system.left)
+    collapsed = _CellScores(
+        rows, scores.reduce, scores.k, scores.beta, root, cells=cells, whole=scores, columns=columns
+    )
+    return covariance.with_columns(dict(zip(columns, cells.labels, strict=True)))._spread(collapsed)

@@ -1,0 +1,201 @@
+"""From a model's Dask arguments to a sample of the rows, and a way to read any partition like it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from esteq.api.problem import Problem, require_rows
+from esteq.compiler.psi import Psi
+from esteq.cov.base import Covariance
+from esteq.dask.dataset import Dataset
+from esteq.dask.first_pass import Census, Part, take_census
+from esteq.dask.jobs import StaysHome
+from esteq.dask.models.terms import one_of_each_level, pooled_moments, require_row_wise
+from esteq.dask.partitions import Partitions, Piece
+from esteq.dask.pieces import take
+from esteq.dask.system import Partitioned
+from esteq.data.arrays import as_data
+from esteq.data.formula.encoding import NoRows, factors_of, require_own_row
+from esteq.data.formula.terms import Factor, parse
+from esteq.data.lazy import is_lazy_frame
+from esteq.data.params import flatten
+from esteq.data.rows import Rows, as_freq, as_weights
+from esteq.errors import InputError, unknown
+from esteq.models.arguments import read
+from esteq.models.from_formula import complete_rows
+from esteq.models.sample import Arguments, Design, Learnt, Sample
+
+_KEYWORDS = ("weights", "freq", "offset")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """`arguments.read` on one partition. A piece has the columns by role, and `alike` what all rows share."""
+
+    alike: dict[str, Any]
+    designs: tuple[str, ...]
+    columns: tuple[str, ...]
+    covariance: Covariance | None  # a formula drops the rows in which its columns are missing
+    options: dict[str, Any]
+    learnt: Learnt
+
+    def _covariance(self, values: Piece) -> Covariance | None:
+        covariance = self.covariance
+        return covariance and covariance.with_columns({role: values[role] for role in covariance.columns})
+
+    def sample(self, piece: Piece) -> Sample:
+        values = self.alike | piece
+        return read(
+            values["y"],
+            values["X"],
+            cov=self._covariance(values),
+            designs={role: values[role] for role in self.designs},
+            columns={role: values[role] for role in self.columns},
+            learnt=self.learnt,
+            **{role: values[role] for role in _KEYWORDS if role in values},
+            **self.options,
+        )
+
+    def part(self, arguments: Arguments | None, piece: Piece) -> Part:
+        try:
+            sample = self.sample(piece)
+        except NoRows as error:
+            return _empty(error, piece)
+        sample, data = (sample, ()) if arguments is None else arguments(sample)
+        kept = sample.source.kept if sample.source else None
+        return Part(
+            sample.rows,
+            sample.weights,
+            sample.freq,
+            {(place,): as_data(value) for place, value in enumerate(data)},
+            kept,
+            dropped=piece["X"].shape[0] - sample.rows.n,
+            source=sample,
+        )
+
+    def glance(self, partitions: int, piece: Piece) -> Part:
+        """What a formula can tell of a partition before its levels are known."""
+        values = self.alike | piece
+        given = {role: values[role] for role in (*_KEYWORDS, *self.columns) if values.get(role) is not None}
+        formulas = {"X": values["y"], **{role: values[role] for role in self.designs}}
+        try:
+            _, evaluated, columns = complete_rows(formulas, values["X"], given, self._covariance(values))
+        except NoRows as error:
+            return _empty(error, piece)
+        for factor in evaluated.factors if evaluated.n > 1 else ():
+            require_own_row(factor, evaluated.frame, evaluated.state, evaluated.kept)
+        index = evaluated.frame.rows.index
+        rows = Rows(evaluated.n, index if evaluated.kept is None else index[evaluated.kept], partial=True)
+        weights, freq = as_weights(columns.get("weights"), rows), as_freq(columns.get("freq"), rows)
+        part = Part(rows, weights, freq, kept=evaluated.kept, gaps=evaluated.gaps, learnt=evaluated.state)
+        return replace(part, telling=one_of_each_level(evaluated, part.counted, partitions))
+
+
+def _empty(error: NoRows, piece: Piece) -> Part:
+    return Part(Rows(0), kept=np.arange(0), gaps=error.gaps, dropped=len(piece["X"]))
+
+
+@dataclass(frozen=True, eq=False)
+class Whole(StaysHome):
+    """All the rows, of which a `Sample` holds a few."""
+
+    partitions: Partitions
+    census: Census
+    reader: Reader
+    frame: Any  # if there was a formula
+
+    def dataset(self, arguments: Arguments, *, recount: bool = False) -> Dataset:
+        """With `recount`, `arguments` may change which rows count, which takes a pass to find out."""
+        read = partial(self.reader.part, arguments)
+        census = (
+            replace(take_census(self.partitions, read), gaps=self.census.gaps) if recount else self.census
+        )
+        return Dataset(self.partitions, census, read)
+
+    def pose(
+        self, psi: Callable[..., Any], dataset: Dataset, init: Any, names: Sequence[str] | None
+    ) -> Problem:
+        start, layout = flatten(init)
+        system = Partitioned.of(Psi(psi, list(dataset.few(2)[0].values()), layout), dataset, start)
+        require_rows(system)
+        return Problem(system, start, layout, layout.names(names, None))
+
+    def resolve(self, covariance: Covariance) -> Covariance:
+        """A covariance with the frame's columns for their names."""
+        names = {role: name for role, name in covariance.columns.items() if isinstance(name, str)}
+        if self.frame is None or not names:
+            return covariance
+        frame = narrowed(self.frame, names.values())
+        return covariance.with_columns({role: frame[name] for role, name in names.items()})
+
+    def tiny(self) -> Sample:
+        """Two rows, which carry the encoding to the workers."""
+        return self.reader.sample(
+            {role: take(x, slice(0, 2)) for role, x in self.census.sample.piece.items()}
+        )
+
+
+def narrowed(frame: Any, names: Any) -> Any:
+    """Only these columns, so that no others are read from disk."""
+    known = {str(name): name for name in frame.columns}
+    for name in names:
+        if name not in known:
+            raise unknown("column", name, known)
+    return frame if known.keys() <= set(names) else frame[[known[name] for name in known if name in names]]
+
+
+def _factors(formulas: Mapping[str, Any], frame: Any, beside: Sequence[str]) -> list[Factor]:
+    others = tuple(str(name) for name in frame.columns if name not in beside)
+    parsed = [parse(text, others) for text in formulas.values() if isinstance(text, str)]
+    return factors_of(
+        t for f in parsed for t in (f.outcomes, f.offsets, *(t for part in f.parts for t in part))
+    )
+
+
+def read_partitions(
+    y: Any,
+    X: Any,
+    given: Mapping[str, Any],
+    designs: Mapping[str, Any],
+    covariance: Covariance | None,
+    **options: Any,
+) -> Sample:
+    """`arguments.read` for Dask data, in one pass: a sample in memory, with the `Whole` that it came from."""
+    values, frame, dropping = {"y": y, "X": X, **designs, **given}, None, None
+    if formula := isinstance(y, str):
+        if not is_lazy_frame(X):
+            raise InputError(
+                f"A formula needs a data frame to take its columns from; got {type(X).__name__}."
+            )
+        labels = covariance.columns if covariance else {}
+        beside = [name for name in (*given.values(), *labels.values()) if isinstance(name, str)]
+        factors = _factors({"y": y, **designs}, X, beside)
+        require_row_wise(factors)
+        needed = [*(name for factor in factors for name in factor.variables), *beside]
+        frame, values = X, values | labels | {"X": narrowed(X, needed)}
+        dropping = covariance.with_columns(dict.fromkeys(labels, "")) if covariance and labels else None
+    alike = {role: value for role, value in values.items() if isinstance(value, str | Real | None)}
+    columns = tuple(role for role in given if role not in _KEYWORDS)
+    reader = Reader(alike, tuple(designs), columns, dropping, options, Learnt())
+    partitions = Partitions({role: value for role, value in values.items() if role not in alike})
+    look = partial(reader.glance, len(partitions)) if formula else partial(reader.part, None)
+    census = take_census(partitions, look)
+    state = pooled_moments(census.learnt) if formula else {}
+    sample = replace(reader, learnt=Learnt(state)).sample(census.sample.piece)
+    if sample.source is not None:
+        origins = census.sample.origins
+        parts = np.split(np.arange(len(origins)), np.flatnonzero(np.diff(origins)) + 1)
+        for factor in factors:  # a statistic that is the same in both halves of each partition
+            require_own_row(factor, sample.source.frame, sample.designs["X"].encoding.state, None, parts)
+        coded = {
+            role: Design(None, encoding=d.encoding, levels=d.levels) for role, d in sample.designs.items()
+        }
+        reader = replace(reader, learnt=Learnt(sample.designs["X"].encoding.state, coded))
+    whole = Whole(partitions, census, reader, frame)
+    return replace(sample, covariance=covariance and whole.resolve(covariance), whole=whole)

@@ -1,0 +1,149 @@
+"""ψ recorded with the shapes of all the data, and replayed on the rows of one partition."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.graph import Unrecordable
+from esteq.compiler.lines import line_of
+from esteq.compiler.lower.plan import PlanPoint
+from esteq.compiler.psi import Psi
+from esteq.data.arrays import Table
+from esteq.data.lazy import by_partition_refusal
+from esteq.data.window import FrameWindow, Window
+from esteq.errors import EsteqError, PsiError
+from esteq.system.build import choose_route, fallback
+from esteq.system.recorded import Recorded
+from esteq.system.route import Factors, Partial, Point, Selection, Want
+
+# An argument of ψ is known by its position, and an item of a dict by its key too.
+Arguments = Mapping[tuple[Any, ...], Any]
+
+_ROW_WISE = (
+    "Each row of psi must come from its own data, by NumPy operations that esteq can record. Compute a "
+    "statistic of the data beforehand with Dask, or estimate it with an equation of its own."
+)
+
+
+def refusal(why: str, instead: str = _ROW_WISE) -> PsiError:
+    return PsiError(by_partition_refusal("psi", why, instead))
+
+
+def filled(data: tuple[Any, ...], arguments: Arguments) -> list[Any]:
+    """`data` with other values for some arguments."""
+    values = list(data)
+    for (place, *key), value in arguments.items():
+        values[place] = {**values[place], key[0]: value} if key else value
+    return values
+
+
+def bound(psi: Psi, arguments: Arguments, n: int) -> Psi:
+    """ψ on other rows, of which there are `n`."""
+    twin = psi.with_data(filled(psi.data, arguments))
+    twin.n_data, twin.index = n, None
+    return twin
+
+
+def windowed(psi: Psi, arguments: Arguments, n: int, start: int = 0) -> Psi:
+    """ψ on `n` rows, of which `arguments` hold those from `start` on."""
+    windows = {
+        key: (FrameWindow if isinstance(value, Table) else Window)(value, n, start)
+        for key, value in arguments.items()
+    }
+    return bound(psi, windows, n)
+
+
+def record(whole: Psi, few: Psi, beta: Array) -> Recorded:
+    """The record of ψ on windows. If there is none, ψ on a `few` rows in memory shows why."""
+    try:
+        route = Recorded(whole, beta)
+    except PsiError:
+        raise
+    except Exception as error:
+        failure = error
+    else:
+        if route.reason is not None:
+            raise refusal(route.reason)
+        if route.arrangement.n != whole.n_data:
+            raise refusal("it does not return one row for each row of the data")
+        return route
+    if isinstance(failure, Unrecordable):
+        few.blocks(beta)  # an error of the user's own comes first
+        raise refusal(f"{failure}, at {line_of(failure)}")
+    if (reason := choose_route(few, beta).reason) is not None:
+        raise refusal(reason)
+    raise (
+        failure
+        if isinstance(failure, EsteqError)
+        else refusal(f"recording raised {failure!r}, at {line_of(failure)}")
+    )
+
+
+def require_faithful(few: Psi, beta: Array) -> None:
+    """Refuse a ψ whose record differs from the plain function on these rows."""
+    try:
+        other = fallback(Recorded(few, beta), beta)
+    except (ValueError, IndexError) as error:
+        raise refusal(
+            f"on some of the rows alone it raises {error!r}, at {line_of(error)}",
+            "Pass every array that has a value for each row as an argument, not in a closure.",
+        ) from None
+    if other is not None:
+        raise refusal(str(other.reason))
+
+
+class _Shifted:
+    """A point whose rows are counted from `start`."""
+
+    def __init__(self, point: Point, start: int) -> None:
+        self._point, self._start = point, start
+
+    def _among_all(self, rows: Selection) -> Selection:
+        start = self._start
+        return slice(rows.start + start, rows.stop + start) if isinstance(rows, slice) else rows + start
+
+    def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
+        return self._point.sums(self._among_all(rows), weights, want)
+
+    def scores(self, rows: Selection) -> Any:
+        return self._point.scores(self._among_all(rows))
+
+    def factors(self, rows: Selection) -> Factors:
+        return self._point.factors(self._among_all(rows))
+
+
+class Excerpt:
+    """The factored route on the rows that `psi` has, which are those of `whole` from `start` on."""
+
+    name, reason, may_mix = "factored", None, False
+
+    def __init__(self, whole: Recorded, psi: Psi, start: int) -> None:
+        assert psi.n_data is not None
+        self._whole, self.psi, self._start = whole, psi, start
+        self.arrangement = replace(whole.arrangement, n=psi.n_data)
+        self.linear, self.may_jump, self.block_rows = whole.linear, whole.may_jump, whole.block_rows
+
+    def at(self, beta: Array) -> Point:
+        try:
+            plan = self._whole.plan_at(beta)
+        except Unrecordable as error:  # another branch of ψ
+            raise refusal(f"{error}, at {line_of(error)}") from None
+        if plan.mixes:
+            raise refusal(f"rows are combined with other rows at {plan.analysis.culprit().where()}")
+        return _Shifted(PlanPoint(plan, beta), self._start)
+
+    def labels(self) -> dict[int, str]:
+        return self._whole.labels()
+
+    def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
+        rows = np.arange(self.arrangement.n) if rows is None else rows
+        found = self._whole.hidden_nan(beta, rows + self._start)
+        return None if found is None else found - self._start
+
+    def subsample(self, rows: Array) -> tuple[Excerpt, Array]:
+        return self, rows

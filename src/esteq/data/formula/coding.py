@@ -1,0 +1,235 @@
+"""The values of factors become a design matrix, written once, dense or sparse."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+
+from esteq._types import Array
+from esteq.data.arrays import NUMERIC, as_data
+from esteq.data.formula.frame import Column, Frame, categorise
+from esteq.data.formula.terms import Factor, Marked, Term, take
+from esteq.errors import InputError, listing
+
+_NUMBER = re.compile(r"\s*[-+−]?[$€£]?\s*([.,]?\d[\d.,' ]*([eE][-+]?\d+)?\s*[%€]?|\d{4}-\d\d-\d\d([ T].*)?)")
+
+
+class Values(NamedTuple):
+    """A factor on some rows: a categorical, a vector, or a matrix whose columns are `fields`."""
+
+    column: Column
+    fields: tuple[Any, ...] | None = None
+    marked: Marked | None = None
+
+    def take(self, rows: Array | None) -> Values:
+        return self._replace(column=take(self.column, rows))
+
+
+def evaluate(factor: Factor, frame: Frame, state: dict[str, Any], rows: Array | None = None) -> Values:
+    """A factor's values on these rows of the frame."""
+    value, fields = factor.evaluate(frame, state, rows), None
+    if isinstance(value, Marked):
+        return Values(value.values, marked=value)
+    if hasattr(value, "__formulaic_metadata__"):
+        value, fields = value.__wrapped__, value.__formulaic_metadata__.column_names
+    if isinstance(value, Mapping):
+        fields = tuple(key for key in value if not str(key).startswith("__"))
+        value = np.array([value[key] for key in fields]).T
+    if np.shape(value)[:1] != (frame.rows.n if rows is None else len(rows),):
+        raise InputError(f"The term {factor.text} does not give one value for each row.")
+    if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
+        return Values(categorise(value))
+    array = as_data(np.asarray(value))
+    if array.dtype.kind in "mM":
+        raise InputError(
+            f"{factor.text!r} holds dates or durations, which have no one unit. Turn it into numbers, such "
+            f"as days since the start, or write C({factor.text}) for one category each."
+        )
+    if array.ndim == 2:
+        return Values(array, tuple(fields or range(array.shape[1])))
+    return Values(array if array.dtype.kind in NUMERIC else categorise(array))
+
+
+class Rectangle(NamedTuple):
+    """`width` columns, stored as the few entries of each row: `values`, in the columns `places` (or all)."""
+
+    values: Array
+    width: int
+    places: Array | None = None
+
+    @property
+    def columns(self) -> Array:
+        return np.arange(self.width)[None] if self.places is None else self.places
+
+    def times(self, other: Rectangle) -> Rectangle:
+        """Every product of a column of each; this one's vary fastest."""
+        n, width = len(self.values), self.width * other.width
+        shape = n, other.values.shape[1], self.values.shape[1]
+        values = np.multiply(self.values[:, None], other.values[:, :, None], dtype=float)
+        if self.places is None and other.places is None:
+            return Rectangle(values.reshape(n, width), width)
+        places = np.broadcast_to(self.columns[:, None] + self.width * other.columns[:, :, None], shape)
+        return Rectangle(values.reshape(n, -1), width, places.reshape(n, -1))
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A factor whose values are its columns."""
+
+    text: str
+    fields: tuple[Any, ...] | None
+
+    def names(self, reduced: bool) -> list[str]:
+        return [self.text] if self.fields is None else [f"{self.text}[{field}]" for field in self.fields]
+
+    def stored(self, reduced: bool) -> int:
+        return len(self.names(reduced))
+
+    def encode(self, column: Column, reduced: bool, counted: Array | None) -> Rectangle:
+        if isinstance(column, pd.Categorical):
+            raise InputError(f"{self.text!r} held numbers in the fit, but holds text or categories here.")
+        return Rectangle(column if column.ndim == 2 else column[:, None], self.stored(reduced))
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """A factor with levels, and the contrasts between them."""
+
+    text: str
+    levels: list[Any]
+    contrasts: Any
+
+    def names(self, reduced: bool) -> list[str]:
+        fields = self.contrasts.get_coding_column_names(self.levels, reduced)
+        form = self.contrasts.get_factor_format(self.levels, reduced)
+        return [form.format(name=self.text, field=field) for field in fields]
+
+    def _dummies(self, reduced: bool) -> bool:
+        kind = type(self.contrasts)
+        return kind is TreatmentContrasts or not (reduced or kind is CustomContrasts)
+
+    def stored(self, reduced: bool) -> int:
+        return 1 if self._dummies(reduced) else len(self.names(reduced))
+
+    def codes(self, column: Column, counted: Array | None = None) -> Array:
+        """Each row's place among the levels; -1 for another level in a row that does not count."""
+        column = column if isinstance(column, pd.Categorical) else categorise(column)
+        known = {level: place for place, level in enumerate(self.levels)}
+        codes = np.array([known.get(level, -1) for level in column.categories.tolist()])[column.codes]
+        if (unseen := codes < 0 if counted is None else (codes < 0) & counted).any():
+            raise InputError(
+                f"{self.text!r} has the level {listing(column[unseen].unique().tolist())}, which the model "
+                f"does not know. Its levels are {listing(self.levels)}. Recode those rows, or leave them out."
+            )
+        return codes
+
+    def encode(self, column: Column, reduced: bool, counted: Array | None) -> Rectangle:
+        """Each row looks up its level in a small table, whose last row, NaN, serves unknown levels."""
+        codes = self.codes(column, counted)
+        if not self._dummies(reduced):
+            table = np.asarray(self.contrasts.get_coding_matrix(self.levels, reduced), float)
+            return Rectangle(np.vstack([table, np.nan * table[0]])[codes], table.shape[1])
+        own = self.contrasts.get_coding_column_names(self.levels, reduced) if reduced else self.levels
+        place = {level: column for column, level in enumerate(own)}
+        values = np.array([*(level in place for level in self.levels), np.nan])
+        places = np.array([*(place.get(level, 0) for level in self.levels), 0])
+        return Rectangle(values[codes, None], len(own), places[codes, None])
+
+
+def learn(text: str, values: Values, counted: Array | None, *, free_text: bool) -> Numeric | Categorical:
+    """How to code a factor. Its levels are those met in the rows that count."""
+    column, fields, marked = values
+    if not isinstance(column, pd.Categorical):
+        return Numeric(text, fields)
+    met = np.bincount(take(column.codes, counted), minlength=len(column.categories)) > 0
+    levels = column.categories[met].tolist()
+    if all(isinstance(level, float) and level.is_integer() for level in levels):
+        levels = [int(level) for level in levels]  # integers with gaps are stored as floats
+    if free_text:
+        _refuse_numbers_as_text(text, levels)
+    contrasts = TreatmentContrasts() if marked is None or marked.contrasts is None else marked.contrasts
+    contrasts = contrasts() if isinstance(contrasts, type) else contrasts
+    levels = levels if marked is None or marked.levels is None else list(marked.levels)
+    if len(levels) < 2:
+        raise InputError(f"{text!r} has only the level {listing(levels)} in the rows used. Leave it out.")
+    try:
+        contrasts = contrasts if isinstance(contrasts, Contrasts) else CustomContrasts(contrasts)
+        contrasts.get_coding_column_names(levels, True)
+    except ValueError as error:
+        raise InputError(
+            f"The contrasts in {text} do not fit its levels, {listing(levels)}: {error}"
+        ) from error
+    return Categorical(text, levels, contrasts)
+
+
+def _refuse_numbers_as_text(name: str, levels: Sequence[Any]) -> None:
+    numbers = [level for level in levels if _NUMBER.fullmatch(str(level))]
+    if 2 * len(numbers) > len(levels):
+        raise InputError(
+            f"Column {name!r} holds numbers or dates stored as text, such as {listing(numbers[:3])}. Convert "
+            f"it to numbers, or write C({name}) if each value is a category."
+        )
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How one part of a formula becomes columns."""
+
+    terms: tuple[Term, ...]
+    products: tuple[tuple[tuple[Numeric | Categorical, bool], ...], ...]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(
+            ":".join(reversed(parts)) or "Intercept"
+            for factors in self.products
+            for parts in product(*(factor.names(reduced) for factor, reduced in reversed(factors)))
+        )
+
+    @cached_property
+    def stored(self) -> int:
+        """The most entries of a row that can differ from zero."""
+        return sum(reduce(int.__mul__, (f.stored(r) for f, r in factors), 1) for factors in self.products)
+
+    def matrix(self, values: Mapping[str, Values], n: int, sparse: bool, counted: Array | None = None) -> Any:
+        ones = Rectangle(np.broadcast_to(1.0, (n, 1)), 1)
+        pieces = (
+            reduce(
+                Rectangle.times, [f.encode(values[f.text].column, r, counted) for f, r in factors] or [ones]
+            )
+            for factors in self.products
+        )
+        return self._sparse(pieces, n) if sparse else self._dense(pieces, n)
+
+    def _dense(self, pieces: Any, n: int) -> Array:
+        matrix, start = np.empty((n, len(self.names)), order="F"), 0
+        for values, width, places in pieces:
+            columns = matrix[:, start : start + width]
+            columns[:] = values if places is None else 0
+            if places is not None:
+                columns.reshape(-1, order="F")[places * n + np.arange(n)[:, None]] = values
+            start += width
+        return matrix
+
+    def _sparse(self, pieces: Any, n: int) -> Any:
+        from scipy.sparse import csr_array
+
+        index = np.int32 if n * self.stored < 2**31 else np.int64
+        entries, columns = np.empty((n, self.stored)), np.empty((n, self.stored), index)
+        start = slot = 0
+        for piece in pieces:
+            span = slice(slot, slot + piece.values.shape[1])
+            entries[:, span], columns[:, span] = piece.values, start + piece.columns
+            start, slot = start + piece.width, span.stop
+        rows = np.arange(n + 1, dtype=index) * self.stored
+        matrix = csr_array((entries.ravel(), columns.ravel(), rows), shape=(n, start))
+        matrix.eliminate_zeros()
+        return matrix

@@ -1,0 +1,180 @@
+"""Formulas on a frame: which rows are complete, and an encoding that can be replayed on other data."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.data.formula.coding import Categorical, Coding, Numeric, evaluate, learn
+from esteq.data.formula.frame import Column, Frame, missing
+from esteq.data.formula.terms import Factor, Term, full_rank
+from esteq.errors import InputError, listing
+
+
+def factors_of(terms: Iterable[Term]) -> list[Factor]:
+    return list(dict.fromkeys(factor for term in terms for factor in term))
+
+
+class NoRows(InputError):
+    """No row is complete. `gaps` counts the missing values in each column."""
+
+    gaps: dict[str, int]
+
+
+def require_own_row(
+    factor: Factor, frame: Frame, state: dict[str, Any], rows: Array | None, parts: Sequence[Array] = ()
+) -> None:
+    """Refuse to replay a term such as `I(x - x.mean())`, which other data would give another meaning.
+
+    It must have the same values on each of `parts` of the rows, by default their halves, as on them all.
+    """
+    if factor.calls is None or factor.looks_along_rows or factor.text == f"C({''.join(factor.variables)})":
+        return
+    rows = np.arange(frame.rows.n) if rows is None else rows
+    whole = evaluate(factor, frame, copy.deepcopy(state), rows).column
+    for part in parts or np.array_split(np.arange(len(rows)), min(len(rows), 2)):
+        alone, among = (
+            np.asarray(evaluate(factor, frame, copy.deepcopy(state), rows[part]).column),
+            whole[part],
+        )
+        if not (
+            np.allclose(alone, among, 1e-12, 0, True) if alone.dtype.kind == "f" else (alone == among).all()
+        ):
+            raise InputError(
+                f"The term {factor.text} uses a statistic of all rows, so it would mean something else on "
+                "other data. Use center(...) or scale(...), which remember theirs, or compute it beforehand."
+            )
+
+
+class Evaluated:
+    """Some factors on the rows of a frame that are complete in them and in the columns `beside` them.
+
+    `state` holds knots and centres learnt earlier, and `only` limits the rows.
+
+    Attributes
+    ----------
+    kept : ndarray or None
+        The positions of those rows, or None if they are all.
+    gaps : dict
+        For each column with missing values, how many.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        factors: Sequence[Factor],
+        beside: Mapping[str, Column] | None = None,
+        state: dict[str, Any] | None = None,
+        only: Array | None = None,
+    ) -> None:
+        self.frame, self.factors, self.state = frame, factors, copy.deepcopy(state) if state else {}
+        self._codes: dict[str, Numeric | Categorical] = {}
+        # A lag must see the rows that are to be dropped, and a spline's knots must not.
+        early = [f for f in factors if f.looks_along_rows or f.fills_gaps or not f.learns]
+        whole = {factor: evaluate(factor, frame, self.state) for factor in early}
+        watched = dict(beside or {})
+        for factor in factors:
+            if factor.looks_along_rows or factor.fills_gaps:
+                watched[factor.text] = whole[factor].column
+            else:
+                watched.update({name: frame[name] for name in factor.variables})
+        absent = {name: gaps for name, column in watched.items() if (gaps := missing(column)).any()}
+        self.gaps = {name: int(gaps.sum()) for name, gaps in absent.items()}
+        self.kept = only
+        if absent:
+            complete = ~np.any(list(absent.values()), axis=0)
+            self.kept = np.flatnonzero(complete) if only is None else only[complete[only]]
+        self.n = frame.rows.n if self.kept is None else len(self.kept)
+        if not self.n:
+            why = f"Every row has a missing value in {listing(absent)}" if absent else "The frame has no rows"
+            error = NoRows(f"{why}, so no data are left.")
+            error.gaps = self.gaps
+            raise error
+        self.values = {
+            f.text: whole[f].take(self.kept) if f in whole else evaluate(f, frame, self.state, self.kept)
+            for f in factors
+        }
+
+    def require_finite(self, counted: Array | None = None) -> None:
+        """Refuse infinities, and gaps that a term made of its own: dropping those would select the sample."""
+        for text, (column, _, _) in self.values.items():
+            if isinstance(column, pd.Categorical):
+                bad = column.codes < 0
+            else:
+                bad = ~np.isfinite(column) if column.ndim == 1 else ~np.isfinite(column).all(axis=1)
+            if (bad := bad if counted is None else bad & counted).any():
+                row = int(bad.argmax())
+                where = self.frame.rows.label(row if self.kept is None else int(self.kept[row]))
+                raise InputError(
+                    f"{text!r} is infinite or undefined in {bad.sum()} of the rows, first in {where}, where "
+                    f"it is {column[row]}. Correct those rows, leave them out, or change the term."
+                )
+
+    def code(self, factor: Factor, counted: Array | None = None) -> Numeric | Categorical:
+        if factor.text not in self._codes:
+            text = factor.calls is None and self.frame.is_text(factor.text)
+            self._codes[factor.text] = learn(factor.text, self.values[factor.text], counted, free_text=text)
+        return self._codes[factor.text]
+
+    def encoding(
+        self, terms: tuple[Term, ...], counted: Array | None = None, intercept: bool = True
+    ) -> Encoding:
+        """Learn how to code `terms`. Without `intercept`, they are coded as if beside one."""
+        terms = terms if intercept else ((), *filter(None, terms))
+        codes = {factor.text: self.code(factor, counted) for factor in factors_of(terms)}
+        categorical = frozenset(text for text, code in codes.items() if isinstance(code, Categorical))
+        products = full_rank(terms, categorical) if terms else ()
+        coded = tuple(tuple((codes[text], r) for text, r in p) for p in products if p or intercept)
+        return Encoding(Coding(terms, coded), self.state)
+
+    def numbers(self, factor: Factor) -> Array:
+        """A factor that is used as it stands, such as an outcome or an offset."""
+        column = self.values[factor.text].column
+        if isinstance(column, pd.Categorical) or column.dtype == object:
+            raise InputError(
+                f"{factor.text!r} must hold numbers, not values such as {column[0]!r}. Convert it first."
+            )
+        return column.astype(float, copy=False)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The levels, contrasts, knots and centres with which one part of a formula becomes a matrix."""
+
+    coding: Coding
+    state: dict[str, Any]
+
+    @property
+    def factors(self) -> list[Factor]:
+        return factors_of(self.coding.terms)
+
+    @property
+    def variables(self) -> list[str]:
+        return list(dict.fromkeys(name for factor in self.factors for name in factor.variables))
+
+    def levels(self, name: str, values: Column) -> list[Any] | None:
+        """The levels of a variable with these values, if it enters as a category."""
+        for factors in self.coding.products:
+            for code, _ in factors:
+                if isinstance(code, Categorical) and re.match(
+                    rf"(C\(`?)?{re.escape(name)}`?($|[,)])", code.text
+                ):
+                    first = getattr(code.contrasts, "base", None)
+                    return sorted(code.levels, key=lambda level: level != first)
+        return (
+            values.remove_unused_categories().categories.tolist()
+            if isinstance(values, pd.Categorical)
+            else None
+        )
+
+    def is_sparse(self, n: int) -> bool:
+        """Whether n rows are large enough, and empty enough, for sparse arithmetic to be the faster."""
+        width = len(self.coding.names)
+        return n * width > 10**6 and width > 10 * self.coding.stored

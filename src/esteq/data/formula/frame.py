@@ -1,0 +1,176 @@
+"""The one place where formulas read a frame, whichever library it comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.data.arrays import as_data, as_vector, from_library, library
+from esteq.data.rows import Rows, pandas_index
+from esteq.errors import InputError, unknown
+
+Column: TypeAlias = Array | pd.Categorical
+_SHARES_MEMORY = pd.__version__.startswith("2.")  # no copy on write, so the user's edits would reach the fit
+_EXACT = 2**53  # as floats, longer integers such as identifiers would run together
+
+
+def categorise(values: Any) -> pd.Categorical:
+    """Values as a categorical, with sorted levels unless they have an order already."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return pd.Categorical(values)
+    codes, levels = pd.factorize(values, sort=True)
+    return pd.Categorical.from_codes(codes, pd.Index(levels), validate=False)
+
+
+def missing(column: Column) -> Array:
+    """Which rows lack a value."""
+    if isinstance(column, pd.Categorical):
+        return column.codes < 0
+    gaps = pd.isna(column)
+    return gaps.any(axis=1) if gaps.ndim == 2 else gaps
+
+
+def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
+    """The values, and whether they are free text."""
+    dtype = series.dtype
+    if isinstance(dtype, pd.ArrowDtype):
+        return _from_arrow(series.array.__arrow_array__())
+    if isinstance(dtype, pd.CategoricalDtype):
+        return series.array, False
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return series.dt.tz_localize(None).to_numpy(), False
+    if isinstance(dtype, np.dtype) and dtype.kind != "O":
+        return as_data(series.to_numpy()), False
+    if dtype.kind in "biuf" and not series.hasnans:
+        return series.to_numpy(), False
+    if dtype.kind in "bf" or (dtype.kind in "iu" and not (series.abs() > _EXACT).any()):
+        return series.to_numpy(float, na_value=np.nan), False
+    text = categorise(series)
+    if (
+        text.categories.inferred_type == "integer"
+        and series.hasnans
+        and (abs(text.categories) > _EXACT).any()
+    ):
+        return text, True
+    if text.categories.inferred_type in ("date", "datetime"):
+        return _from_pandas(pd.to_datetime(series, utc=True))
+    if text.categories.inferred_type != "string":
+        values = as_data(series.to_numpy(object))
+        if values.dtype != object:
+            return values, False
+    return text, True
+
+
+def _from_arrow(column: Any) -> tuple[Column, bool]:
+    series = column.to_pandas(date_as_object=False)
+    if str(column.type).endswith("int64") and column.null_count and (series.abs() > _EXACT).any():
+        series = pd.Series(column.to_pylist(), dtype=object)
+    return _from_pandas(series)
+
+
+def _from_polars(series: Any) -> tuple[Column, bool]:
+    import polars as pl
+
+    text = series.dtype == pl.String
+    if text or series.dtype == pl.Categorical:  # whose own order is an accident of the session
+        series = series.cast(pl.String)
+        series = series.cast(pl.Enum(series.drop_nulls().unique().sort()))
+    if series.dtype.is_integer() and series.null_count() and (series.abs() > _EXACT).any():
+        return _from_pandas(pd.Series(series.to_list(), dtype=object))
+    if series.dtype != pl.Enum:
+        return _from_pandas(pd.Series(series.to_numpy(), copy=False))
+    codes = series.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
+    return pd.Categorical.from_codes(codes, series.dtype.categories.to_list(), validate=False), text
+
+
+def _from_columns(columns: Any) -> pd.DataFrame:
+    """A frame from a dict or a structured array."""
+    try:
+        frame = pd.DataFrame(columns)
+    except ValueError as error:
+        raise InputError(f"The columns do not make a frame: {error}.") from error
+    for name in frame:
+        listed = isinstance(columns[name], list | tuple)
+        if listed and frame[name].dtype == float and (frame[name].abs() > _EXACT).any():
+            frame[name] = np.array(columns[name], object)
+    return frame
+
+
+_READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
+
+
+class Frame:
+    """Named columns, each read when first used: numbers and dates as arrays, the rest as categoricals."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
+            data = _from_columns(data)
+        wrapped = from_library(data)
+        if wrapped is None or len(wrapped.shape) != 2:
+            raise InputError(
+                "A formula needs a data frame (pandas, polars or pyarrow) to take its columns from; "
+                f"got {type(data).__name__}."
+            )
+        native = wrapped.to_native() if library(wrapped.to_native()) in _READERS else wrapped.to_pandas()
+        # A shallow copy, so that sorting the user's frame in place cannot move these rows.
+        self._native = native.copy(deep=False) if library(native) == "pandas" else native[:]
+        self.names: tuple[str, ...] = tuple(wrapped.columns)
+        self.rows = Rows(len(wrapped), pandas_index(self._native))
+        self._read: dict[str, tuple[Column, bool]] = {}
+        self._copies: dict[str, pd.Series] = {}
+
+    def _column(self, name: str) -> tuple[Column, bool]:
+        if name not in self._read:
+            if name not in self.names:
+                raise unknown("column", name, self.names)
+            column = self._native[name]
+            if _SHARES_MEMORY and isinstance(column, pd.Series):
+                column = self._copies[name] = column.copy()
+            self._read[name] = _READERS[library(self._native)](column)
+        return self._read[name]
+
+    def as_read(self) -> Any:
+        """The frame, with each column as it was when first used."""
+        native = self._native.copy(deep=False) if self._copies else self._native
+        for name, column in self._copies.items():
+            native[name] = column
+        return native
+
+    def __getitem__(self, name: str) -> Column:
+        return self._column(name)[0]
+
+    def is_text(self, name: str) -> bool:
+        """Whether a column is a categorical only because it holds text."""
+        return self._column(name)[1]
+
+    def column(self, value: Any, what: str) -> Column:
+        """The column that `value` names, or `value` itself if it lines up with the rows."""
+        if isinstance(value, str):
+            return self[value]
+        if isinstance(value, list) and any(isinstance(item, str | tuple) for item in value):
+            value = pd.Series(value, self.rows.index if len(value) == self.rows.n else None, object)
+        values = as_vector(value, what)
+        self.require_rows(value, what)
+        return values
+
+    def require_rows(self, column: Any, what: str) -> None:
+        if len(column) != self.rows.n:
+            raise InputError(
+                f"The length of {what} is {len(column)}, but the frame has {self.rows.n} rows. "
+                "Give a column's name, or one value for each row of the frame."
+            )
+        self.rows.check(column, len(column), what)
+
+    def assign(self, values: Mapping[str, Any]) -> Frame:
+        """A frame with other values, one for all rows or one for each, in some columns."""
+        twin = object.__new__(Frame)
+        twin.__dict__.update(self.__dict__, _read=dict(self._read))
+        twin.names = tuple(dict.fromkeys([*self.names, *values]))
+        for name, value in values.items():
+            value = np.full(self.rows.n, value) if np.ndim(value) == 0 else self.column(value, repr(name))
+            twin._read[name] = _from_pandas(pd.Series(value, copy=False))
+        return twin

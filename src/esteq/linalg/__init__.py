@@ -1,0 +1,1 @@
+"""Linear algebra, and the tolerances that go with it."""

@@ -1,0 +1,139 @@
+"""Choose the route for a ψ, and check a record against the function that it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.agreement import agree, nudged, spread_rows
+from esteq.compiler.arguments import has_rows
+from esteq.compiler.graph import Unrecordable
+from esteq.compiler.lines import line_of
+from esteq.compiler.psi import Psi
+from esteq.compiler.returns import Arrangement
+from esteq.compiler.trace.tracer import Traced
+from esteq.errors import EsteqError, PsiError
+from esteq.limits import require_parameters
+from esteq.system.changes import Inputs, closed_over
+from esteq.system.numeric import Numeric
+from esteq.system.recorded import Recorded
+from esteq.system.route import Route
+
+_SAMPLE = 512  # rows on which a record is checked, where the data are arguments and much longer
+
+
+def choose_route(psi: Psi, beta: Array) -> Route:
+    """An exact route if ψ can be recorded, and otherwise the numeric one."""
+    require_parameters(len(beta))
+    try:
+        return _best_route(psi, beta)
+    except Exception:
+        psi.require_data_first(beta)
+        raise
+
+
+def _reason(error: Exception) -> str:
+    why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
+    if isinstance(error, AttributeError) and isinstance(error.obj, Traced):
+        why = f"it asks for .{error.name}, which an array does not have"
+    return why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
+
+
+def _best_route(psi: Psi, beta: Array) -> Route:
+    reason = ""
+    try:
+        route: Route = Recorded(psi, beta)
+    except EsteqError:
+        raise
+    except Exception as error:
+        reason = _reason(error)
+    if reason:  # outside the handler, so that an error in ψ has a traceback of its own
+        route = numeric_route(psi, beta, reason)
+    n = route.arrangement.n
+    if psi.n_data not in (None, n) and any(has_rows(x, n) for x in psi.data):  # the longest is not the rows
+        psi.n_data = n
+        return _best_route(psi, beta)
+    return route
+
+
+def companion(route: Route, function: Callable[..., Any], beta: Array, equations: int) -> Route:
+    """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
+    if isinstance(route, Recorded) and route.values and route.values.psi.function is function:
+        return route.values
+    psi = route.psi.with_function(function, equations)
+    if route.name != "numeric":
+        return Recorded(psi, beta)
+    return Numeric(psi, psi.arrange(psi.blocks(beta)))
+
+
+def numeric_route(psi: Psi, beta: Array, reason: str) -> Numeric:
+    arrangement, first = psi.arranged(beta)
+    first = first.copy()  # ψ may hand out a buffer that it fills again
+    closure = None if psi.n_data is not None else closed_over(psi, beta, arrangement, first)
+    if closure is None and not agree(first, psi.matrix(beta, arrangement)):
+        raise PsiError(
+            "psi gave different values when called twice with the same arguments. Draw any random numbers "
+            "outside psi, and do not let it change the arrays or other state that it closes over."
+        )
+    return Numeric(_with_safe_integers(psi, beta, arrangement), arrangement, reason, closure)
+
+
+def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
+    """ψ with floats for those integer columns whose arithmetic overflows or truncates."""
+    for column in [column for _, column in psi.columns() if column.dtype.kind in "iu"]:
+        promoted = Inputs(psi, len(column)).changed(lambda x, old=column: x.astype(float) if x is old else x)  # type: ignore[misc]
+        try:
+            as_floats = promoted.matrix(nudged(beta), arrangement).copy()
+        except Exception:  # they are positions or bits
+            continue
+        psi = psi if agree(as_floats, psi.matrix(nudged(beta), arrangement)) else promoted
+    return psi
+
+
+def _matches_on_sample(route: Recorded, beta: Array) -> bool:
+    n = route.arrangement.n
+    size = max(_SAMPLE, 2 * route.arrangement.q)
+    if route.psi.n_data != n or n < 8 * size or route.name != "factored" or route.plan.tape.doubtful:
+        return False
+    rows = spread_rows(n, size)
+    try:
+        few = route.psi.on_rows(rows)
+        _, plain = few.arranged(beta)
+        # A ψ that uses len(y) is another function on a sample, so it is recorded again there.
+        return agree(plain, route.at(beta).scores(rows)) or agree(
+            plain, Recorded(few, beta).at(beta).scores(slice(0, size))
+        )
+    except Exception:  # ψ needs all the rows
+        return False
+
+
+def _matches(route: Recorded, beta: Array) -> bool:
+    if _matches_on_sample(route, beta):
+        return True
+    blocks = route.psi.blocks(beta)
+    if tuple(value.shape for _, value in blocks) != route.arrangement.shapes:
+        return False
+    plain, point = route.arrangement.matrix([value for _, value in blocks]), route.at(beta)
+    n, step = route.arrangement.n, route.block_rows
+    spans = (slice(start, min(start + step, n)) for start in range(0, n, step))
+    return all(agree(plain[rows], point.scores(rows)) for rows in spans)
+
+
+def fallback(route: Route, beta: Array) -> Numeric | None:
+    """The numeric route, if `route` is a record that differs from the plain ψ at `beta`."""
+    if not isinstance(route, Recorded):
+        return None
+    with np.errstate(all="ignore"):
+        # At a perfect fit, or exactly on a jump, rounding alone decides the values.
+        # And at the point of the recording, even a record that has lost β agrees.
+        record = route.values or route
+        if ((beta != route.start).any() and _matches(record, beta)) or _matches(record, nudged(beta)):
+            return None
+    return numeric_route(
+        route.psi,
+        beta,
+        "psi computes something else when it is recorded, as it may with isinstance, a cache or a write through a view",
+    )

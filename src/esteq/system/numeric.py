@@ -1,0 +1,198 @@
+"""The numeric route: ψ is called as it is, and differentiated by finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.differences import are_slight, extrapolate, find_step
+from esteq.compiler.psi import Psi
+from esteq.compiler.returns import Arrangement
+from esteq.data.arrays import Table
+from esteq.errors import EsteqError
+from esteq.limits import require_memory
+from esteq.linalg.matrices import dense
+from esteq.system.changes import Closure, Inputs, arguments_of, has_nan
+from esteq.system.route import Factors, Partial, Selection, Want
+
+
+@dataclass(eq=False)
+class Numeric:
+    """Any ψ that NumPy can run. All rows form one block."""
+
+    psi: Psi
+    arrangement: Arrangement
+    reason: str | None = None
+    closure: Closure | None = None
+    steps: dict[int, Array] = field(default_factory=dict)  # the last good ones, by their directions
+
+    name = "numeric"
+    linear = False
+    may_jump = True
+    may_mix = True
+
+    @property
+    def block_rows(self) -> int:
+        return self.arrangement.n
+
+    @cached_property
+    def ones(self) -> Array:
+        return np.ones(self.arrangement.n)
+
+    def at(self, beta: Array) -> _Point:
+        return _Point(self, beta)
+
+    def labels(self) -> dict[int, str]:
+        frames = [x for x in self.psi.data if isinstance(x, Table) and x.shape[1] == self.psi.layout.size]
+        matrices = [x for x in self.psi.data if getattr(x, "ndim", 0) == 2]
+        if len(frames) != 1 or len(matrices) != 1 or len(self.psi.layout.parts) != 1:
+            return {}
+        return dict(enumerate(frames[0].columns)) if self._multiplies(frames[0]) else {}
+
+    def _multiplies(self, frame: Table) -> bool:
+        """Whether ψ sees the parameters only as frame @ β, so that it ignores a change that leaves that alone."""
+        if frame.text_columns or len(frame) != self.arrangement.n:
+            return False
+        row = int(np.argmax((frame.matrix != 0).sum(axis=1) * np.isfinite(frame.matrix).all(axis=1)))
+        x = frame.matrix[row]
+        unit = 0.1 / len(x) / np.where(x == 0, 1, x)
+        beta, move = unit * np.cos(np.arange(len(x))), unit * np.arange(len(x))
+        move -= unit * (x @ move) / (x @ unit or 1)
+        before, after = (self.psi.matrix(at, self.arrangement)[row].copy() for at in (beta, beta + move))
+        return bool(np.allclose(before, after, rtol=1e-9, atol=0))
+
+    def inputs(self) -> Inputs | None:
+        """The rows of data that can be changed to see what ψ does, if there are any."""
+        inputs = arguments_of(self.psi, self.arrangement.n)
+        if inputs is None and self.closure is not None and self.closure.rows:
+            return Inputs(self.psi, self.closure.rows, closure=True)
+        return inputs
+
+    def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
+        """A NaN is being compared if some number in its place gives the same ψ and another does not."""
+        gappy = self.closure.has_nan if self.closure else any(has_nan(x) for _, x in self.psi.columns())
+        if not gappy or (inputs := self.inputs()) is None or inputs.rows != self.arrangement.n:
+            return None
+        actual = self.at(beta).scores(slice(None))
+
+        def is_same_with(edge: np.ufunc) -> Array:
+            psi = inputs.changed(lambda x: np.where(np.isnan(x), edge.reduce(x), x) if has_nan(x) else x)
+            return (dense(psi.matrix(beta, self.arrangement)) == actual).all(axis=1)
+
+        compared = np.flatnonzero((is_same_with(np.fmin) != is_same_with(np.fmax)) & actual.any(axis=1))
+        compared = compared if rows is None else np.intersect1d(compared, rows)
+        return int(compared[0]) if len(compared) else None
+
+    def subsample(self, rows: Array) -> tuple[Numeric, None] | None:
+        if self.psi.n_data != self.arrangement.n:
+            return None
+        psi = self.psi.on_rows(rows)
+        try:
+            arrangement = psi.arrange(psi.blocks(np.zeros(psi.layout.size)))
+        except Exception:  # ψ needs all the rows, which costs time alone
+            return None
+        same = (arrangement.n, arrangement.q) == (len(rows), self.arrangement.q)
+        return (replace(self, psi=psi, arrangement=arrangement), None) if same else None
+
+
+class _Point:
+    def __init__(self, route: Numeric, beta: Array) -> None:
+        self._route, self._beta = route, beta
+
+    def _matrix(self, beta: Array, rows: Selection) -> Array:
+        psi, arrangement = self._route.psi, self._route.arrangement
+        try:
+            return dense(psi.matrix(beta, arrangement)[rows])
+        except (ValueError, ArithmeticError) as error:  # outside its domain, from which a solver backs off
+            if isinstance(error, EsteqError):
+                raise
+            psi.raised[:] = [error]
+            return np.full((arrangement.n, arrangement.q), np.nan)[rows]
+
+    def scores(self, rows: Selection) -> Array:
+        return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again
+
+    def _along(self, function: Callable[[Array], Array], direction: Array) -> Callable[[float], Array]:
+        return lambda h: function(self._beta + h * direction)
+
+    def _steps(
+        self, function: Callable[[Array], Array], centre: Array, scale: Array, directions: Array
+    ) -> tuple[Array, Array]:
+        """A good step in each direction, and the function's values there. The last ones usually serve."""
+        size = np.where(directions != 0, abs(self._beta / directions), np.inf).min(axis=1)
+        key, known = hash(directions.tobytes()), self._route.steps
+        steps = known[key] if key in known else 1e-5 * (size + (size == 0))
+        steps = np.where(size > 0, np.minimum(steps, np.maximum(1e-2 * size, 1e-3)), steps)
+        ahead = np.array([function(point) for point in self._beta + steps[:, None] * directions])
+        for place in np.flatnonzero(~are_slight(ahead, centre, scale)):
+            along = self._along(function, directions[place])
+            steps[place], ahead[place] = find_step(
+                along, centre, scale, steps[place], 1e-7 * size[place], ahead[place]
+            )
+        known[key] = steps
+        return steps, ahead
+
+    def _slopes(
+        self,
+        function: Callable[[Array], Array],
+        centre: Array,
+        scale: Array,
+        directions: Array,
+        rough: bool = False,
+    ) -> tuple[Array, Array | None]:
+        """The slopes along the rows of `directions`, and their errors, each with the directions first.
+
+        Central differences are checked all at once, by a longer one in a mixed direction. If that
+        disagrees, each is extrapolated from the step that suits it best.
+        """
+        steps, ahead = self._steps(function, centre, scale, directions)
+        lengths = steps.reshape(-1, *[1] * centre.ndim)
+        if rough:
+            return (ahead - centre) / lengths, None
+        moves, mixture = steps[:, None] * directions, 1.5 + np.cos(np.arange(len(steps)) ** 2) / 2
+        changes = (ahead - np.array([function(point) for point in self._beta - moves])) / 2
+        longer = mixture @ moves
+        gap = (function(self._beta + longer) - function(self._beta - longer)) / 2 - (changes.T @ mixture).T
+        if (abs(gap) <= 3e-9 * abs(changes).sum(axis=0)).all():
+            return changes / lengths, gap / lengths / len(steps)
+        slopes = [
+            extrapolate(self._along(function, direction), 10 * step, scale)
+            for direction, step in zip(directions, steps, strict=True)
+        ]
+        return np.array([slope.value for slope in slopes]), np.array([slope.error for slope in slopes])
+
+    def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
+        scores = self.scores(rows) if want.jacobian else self._matrix(self._beta, rows)
+        weights = self._route.ones[: len(scores)] if weights is None else weights
+        total = weights @ scores
+        if not want.jacobian:
+            return Partial(total, scores=scores)
+        scale = _spread(scores) * weights.sum()
+        directions = np.eye(len(self._beta)) if want.directions is None else want.directions.T
+        slopes, errors = self._slopes(
+            lambda b: weights @ self._matrix(b, rows), total, scale, directions, want.rough
+        )
+        return Partial(total, slopes.T, scores, None if errors is None else errors.T)
+
+    def factors(self, rows: Selection) -> Factors:
+        scores = self.scores(rows)
+        (n, q), p = scores.shape, len(self._beta)
+        require_memory(3 * n * q * p, "The Jacobian of every row, on the numeric route,")
+        left, _ = self._slopes(
+            lambda beta: self._matrix(beta, rows).copy(), scores, _spread(scores), np.eye(p)
+        )
+        right = np.broadcast_to(np.eye(p)[:, None], (p, n, p))
+        return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
+
+
+def _spread(scores: Array) -> Array:
+    """The root mean square of each equation; NaN for one without data, which sets no scale."""
+    spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
+    if not (constant := scores[0] == scores[-1]).any():
+        return spread
+    constant &= abs(spread - abs(scores[0])) <= 1e-12 * spread
+    return np.where(spread > 0, spread, 1.0) if constant.all() else np.where(constant, np.nan, spread)

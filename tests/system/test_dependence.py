@@ -1,0 +1,326 @@
+"""No invalid sandwich: rows may depend on each other only through lags or inside clusters."""
+
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from checks import assert_is_sandwich, unrecordable
+from numpy.testing import assert_allclose
+from scipy.signal import lfilter
+from scipy.stats import rankdata
+
+import esteq
+
+n, rng = 240, np.random.default_rng(0)
+pair = rng.permutation(n) // 2
+x = rng.normal(size=n)
+y = 2 * x + rng.normal(size=n // 2)[pair] + rng.normal(size=n)
+both_routes = pytest.mark.parametrize("disguise", [lambda psi: psi, unrecordable], ids=["exact", "numeric"])
+
+
+def cox(t, x, b):
+    risk = (t[:, None] <= t) * np.exp(b * x)
+    return x - risk @ x / risk.sum(axis=1)
+
+
+def within(y, x, g, b):
+    r = y - b * x
+    return x * (r - (np.bincount(g, r) / 2)[g])
+
+
+ALL_ROWS = {
+    "mean": lambda y, x, b: y - b * (1 + x - x.mean()),
+    "normalised weights": lambda y, x, b: abs(x) / abs(x).sum() * (y - b),
+    "median": lambda y, x, b: y - np.median(x) - b,
+    "maximum": lambda y, x, b: y / x.max() - b,
+    "ranks": lambda y, x, b: rankdata(x) * (y - b),
+    "float": lambda y, x, b: y / float(np.std(x)) - b,
+    "residual scale": lambda y, x, b: np.tanh((y - b) / np.std(y - b * x)),
+    "risk sets": cox,
+    "sorted risk sets": lambda y, x, b: x - np.cumsum(x * np.exp(b * x)) / np.cumsum(np.exp(b * x)),
+}
+
+
+@both_routes
+@pytest.mark.parametrize("name", ALL_ROWS)
+@pytest.mark.parametrize("cluster", [None, pair], ids=["rows", "clusters"])
+def test_a_statistic_of_all_rows_is_refused_with_both_remedies(name, cluster, disguise):
+    with pytest.raises(esteq.PsiError, match=r"(?s)other rows.*stack its equation.*outside psi"):
+        esteq.fit(disguise(ALL_ROWS[name]), y, x, init=0.5, cluster=cluster)
+
+
+@both_routes
+def test_a_scalar_block_that_hides_a_sum(disguise):
+    def psi(y, x, t):
+        return {"mean": y - t["mean"], "effect": np.mean(y - x) - t["effect"]}
+
+    with pytest.raises(esteq.PsiError, match="by row"):
+        esteq.fit(disguise(psi), y, x, init={"mean": 0, "effect": 0})
+
+
+def test_mixing_is_seen_inside_a_closure():
+    for psi in (lambda b: cox(y, x, b), lambda b: within(y, x, pair, b)):
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(psi, init=0.0)
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda t: (y - t[0], np.mean(x * t[0]) + t[0] - t[1]), init=[0, 0])
+    assert esteq.fit(lambda b: within(y, x, pair, b), init=0.0, cluster=pair).route == "general"
+
+
+@both_routes
+def test_rows_may_mix_inside_the_clusters_alone(disguise):
+    psi = disguise(within)
+    fit = esteq.fit(psi, y, x, pair, init=0.0, cluster=pair, cov="CR0")
+    assert_is_sandwich(fit, lambda b: np.bincount(pair, within(y, x, pair, b[0]))[:, None])
+    assert fit.with_cov(cluster=pair // 3).se > 0
+    for attempt in (lambda: fit.with_cov("HC0"), lambda: fit.with_cov(cluster=np.arange(n) % 20)):
+        with pytest.raises(esteq.PsiError, match="cluster=groups"):
+            attempt()
+    with pytest.raises(esteq.PsiError, match="cluster=groups"):
+        esteq.fit(psi, y, x, np.arange(n) // 2, init=0.0)
+
+
+def smoothed(y, x, b):
+    level, levels = 0.0, []
+    for value in y:
+        levels.append(level)
+        level = 0.5 * level + 0.5 * value
+    return y - b * (1 + np.array(levels))
+
+
+VALID = {
+    "lag": lambda y, x, b: x[:-1] * (y[1:] - b * x[:-1]),
+    "lagged residual": lambda y, x, b: x * (y - b * x - 0.3 * np.r_[0, (y - b * x)[:-1]]),
+    "recursion": smoothed,
+    "one row for each pair": lambda y, x, b: np.bincount(pair, x * (y - b * x)),
+    "len": lambda y, x, b: y - b - b / len(y),
+    "known constant": lambda y_, x_, b: y_ - b * (1 + x_ - x.mean()),
+    "grid as long as the data": lambda y, x, b: y**2 - np.mean(np.exp(np.linspace(0, 1, n) * b)),
+}
+
+
+@both_routes
+@pytest.mark.parametrize("name", VALID)
+def test_valid_rows_are_accepted(name, disguise):
+    fit = esteq.fit(disguise(VALID[name]), y, x, init=0.5)
+    assert_is_sandwich(fit, lambda b: VALID[name](y, x, b[0])[:, None])
+
+
+def test_rows_declared_to_be_influence_are_accepted():
+    fit = esteq.fit(ALL_ROWS["normalised weights"], y, x, init=0, influence_rows=True)
+    assert_allclose(fit.se, esteq.fit(lambda y, b: y - b, y, init=0, weights=abs(x)).se)
+
+
+treated = (x > 0.8).astype(int)
+match = np.array([np.argmin(abs(y - y[i]) + 1e9 * (treated == treated[i])) for i in range(n)])
+SUBTLE = {
+    "median split": lambda y, x, a, b: (x > np.median(x)) * (y - b),
+    "winsorised": lambda y, x, a, b: np.clip(y, *np.percentile(y, [10, 90])) - b,
+    "length of a subset": lambda y, x, a, b: a * y * len(a) / len(y[a == 1]) - b,
+    "size of a subset": lambda y, x, a, b: a * y * n / np.ones_like(y[a == 1]).sum() - b,
+    "matching with replacement": lambda y, x, a, b: a * (y - y[match] - b),
+    "mean of the controls": lambda y, x, a, b: treated * (y - np.mean(y[treated == 0]) - b),
+}
+
+
+@both_routes
+@pytest.mark.parametrize("name", SUBTLE)
+def test_dependence_that_runs_one_way_is_not_always_a_lag(name, disguise):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(SUBTLE[name]), y, x, treated, init=0.0)
+
+
+def test_a_closure_that_cannot_be_recorded_is_probed_too():
+    for psi in (
+        lambda t: (y - t[0], np.mean((y - t[0]) ** 2) - t[1]),
+        lambda t: (y - t[0] - (y - t[0]).mean() / 2, x - t[1]),
+        lambda t: (within(y, x, pair, t[0]), x - t[1]),
+    ):
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(unrecordable(psi), init=[0, 0])
+    known = esteq.fit(unrecordable(lambda b: y - x.mean() - b), init=0)
+    assert_allclose(known.se, y.std() / np.sqrt(n))
+
+
+@both_routes
+@pytest.mark.parametrize("second", [x[:50], np.sort(x[:50]), treated[:50], np.r_[x, y]], ids=range(4))
+@pytest.mark.parametrize(
+    "psi",
+    [
+        lambda u, v, t: (u - v.mean() - t[0], u - t[1]),
+        lambda u, v, t: (u - t[0], np.mean(v - t[1])),
+        lambda u, v, t: ((u[:, None] > v).mean(1) - t[0], u - t[1]),
+    ],
+)
+def test_a_second_sample_is_not_a_constant(psi, second, disguise):
+    with pytest.raises(esteq.PsiError, match="second sample"):
+        esteq.fit(disguise(psi), y, second, init=[0, 0])
+
+
+CONSTANTS = {
+    "quadrature": (lambda y, z, w, b: y - np.exp(z / 9 + b) @ w + 3, *np.polynomial.hermite_e.hermegauss(15)),
+    "grid": (lambda y, grid, b: (y[:, None] > grid).mean(1) - b, np.geomspace(0.1, 3, 20)),
+    "knots": (lambda y, knots, b: np.maximum(y[:, None] - knots, 0) @ np.arange(8) - b, np.sort(x[:8])),
+    "table": (lambda y, table, b: y - table[pair] - b, x[: n // 2]),
+    "set": (lambda y, chosen, b: np.isin(pair, chosen) * (y - b), np.array([7, 3, 90, 41, 5, 66])),
+    "rows of groups": (lambda y, w, g, b: w * np.bincount(g, y - b), abs(x[: n // 2]), pair),
+}
+
+
+@both_routes
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_constants_may_be_passed_as_data(name, disguise):
+    psi, *constants = CONSTANTS[name]
+    fit = esteq.fit(disguise(psi), y, *constants, init=0.1)
+    assert_is_sandwich(fit, lambda b: psi(y, *constants, b[0])[:, None])
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    y: np.ndarray
+    x: np.ndarray
+
+    @property
+    def centred(self):
+        return self.x - self.x.mean()
+
+
+@both_routes
+def test_an_object_passed_as_data_is_looked_into(disguise):
+    for psi, data in [
+        (lambda d, b: d.y / d.x.std() - b, SimpleNamespace(y=y, x=x)),
+        (lambda d, b: d.y + d.centred - b, Study(y, x)),
+        (lambda d, b: d.y - d.x.mean() - b, Study(y, x[:50])),
+        (lambda d, b: d[0] - d[1].mean() - b, (y, np.c_[x, x])),
+    ]:
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(disguise(psi), data, init=0)
+    fit = esteq.fit(disguise(lambda d, b: d.y - d.x - b), Study(y, x), init=0)
+    assert_allclose(fit.se, np.std(y - x) / np.sqrt(n))
+
+
+def stratified_cox(size):
+    def psi(x, b):
+        xs = x.reshape(-1, size)
+        return (xs - np.cumsum(xs * np.exp(b * xs), 1) / np.cumsum(np.exp(b * xs), 1)).ravel()
+
+    return psi
+
+
+def half_within(y, g, b):
+    return y - b - (np.bincount(g, y - b) / np.maximum(np.bincount(g), 1))[g] / 2
+
+
+def in_every_form(psi, *data, **options):
+    """Ways to fit ψ: with the data as arguments or closed over, recorded or not."""
+    for function, arguments in ((psi, data), (lambda b: psi(*data, b), ())):
+        for variant in (function, unrecordable(function)):
+            yield partial(esteq.fit, variant, *arguments, init=0.3, **options)
+
+
+rows, counts = np.arange(n), rng.poisson(9, n)
+GROUPED = {
+    **{f"risk sets of {size}": (stratified_cox(size), (x,), rows // size) for size in (3, 8, 60)},
+    "whole numbers": (half_within, (counts, rows % (n // 2)), rows % (n // 2)),
+    "one pair": (half_within, (y, np.where(rows == 200, 3, rows)), np.where(rows == 200, 3, rows)),
+    "medians": (lambda y, b: y - b - np.median((y - b).reshape(-1, 6), 1).repeat(6) / 2, (y,), rows // 6),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_groups_are_not_taken_for_lags(name):
+    psi, data, groups = GROUPED[name]
+    for fit in in_every_form(psi, *data):
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            fit()
+    for fit in in_every_form(psi, *data, cluster=groups, cov="CR0"):
+        assert_is_sandwich(fit(), lambda b: np.bincount(groups, psi(*data, b[0]))[:, None])
+
+
+LAGS = {
+    "lead and lag": lambda y, b: y - np.roll(b * y, 1) - np.roll(b * y, -1),
+    "season": lambda y, b: y - np.roll(b * y, 12),
+    "moving sum": lambda y, b: np.cumsum(y - b)[5:] - np.cumsum(y - b)[:-5],
+    "short panel": lambda y, b: np.where(
+        rows % 4 > 1, y - b - np.roll(y - b, 1) / 3 - np.roll(y - b, 2) / 4, 0
+    ),
+    "started at a statistic": lambda y, b: y - b - lfilter([0, 0.1], [1, -0.8], y - b, zi=[np.var(y - b)])[0],
+}
+
+
+@pytest.mark.parametrize("name", LAGS)
+def test_lags_are_accepted(name):
+    for fit in in_every_form(LAGS[name], y + 3):
+        assert_is_sandwich(fit(), lambda b: LAGS[name](y + 3, b[0])[:, None])
+
+
+def test_statistics_that_few_rows_or_whole_numbers_show():
+    gappy = np.random.default_rng(1).normal(size=20_000)
+    gappy[[17, 12_345]] = np.nan
+    for fit in [
+        *in_every_form(lambda x, b: np.where(np.isnan(x), np.nanmean(x - b), x - b), gappy),
+        *in_every_form(lambda k, b: (k - b) / np.sqrt(np.mean((k - b) ** 2)), counts),
+        *in_every_form(lambda y, b: np.tanh((y - b) / np.median(abs(y - b))), y),
+        *in_every_form(lambda x, b: stratified_cox(n)(x, b)[treated == 0], x),
+        partial(esteq.fit, lambda y, a, b: a * y / a.mean() - b, y, pair % 2, init=0, cluster=pair),
+        partial(esteq.fit, lambda k, b: k % 2 * k / k.mean() - b, 7 * rows + 100, init=0),
+    ]:
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            fit()
+
+
+@pytest.mark.parametrize("sizes", [[3, 4, 5, 6], [4, 4, 4, 3], [5] * 4])
+def test_a_list_of_a_few_clusters(sizes):
+    clusters = np.split(y[: sum(sizes)], np.cumsum(sizes)[:-1])
+
+    def psi(clusters, b):
+        return np.array([np.sum(values - b) for values in clusters])
+
+    for fit in in_every_form(psi, clusters):
+        assert_is_sandwich(fit(), lambda b: psi(clusters, b[0])[:, None])
+
+
+def test_the_record_alone_settles_clusters_and_lags(monkeypatch):
+    monkeypatch.setattr("esteq.system.dependence.check.Probe", None)
+    assert esteq.fit(half_within, y, pair, init=0, cluster=pair).route == "general"
+    assert esteq.fit(lambda y, a, b: (y - b)[a == 1], y, treated, init=0).route == "general"
+    assert esteq.fit(LAGS["lead and lag"], y + 3, init=0).route == "general"
+
+
+def test_one_row_for_each_matched_set():
+    def loglik(case, x, g, b):
+        return np.bincount(g, case * x * b) - np.log(np.bincount(g, np.exp(x * b)))
+
+    data = np.arange(n) % 4 == 0, x, np.arange(n) // 4
+    assert_is_sandwich(esteq.mle(loglik, *data, init=0), lambda b: esteq.score(loglik)(*data, b))
+
+
+@both_routes
+def test_what_psi_closes_over_beside_its_arguments(disguise):
+    grid = np.linspace(0, 1, n)
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(lambda a, b: a * stratified_cox(n)(x, b)), treated, init=0)
+    fit = esteq.fit(disguise(lambda y, b: y**2 / x.std() - np.exp(grid * b).mean()), y, init=1)
+    assert_is_sandwich(fit, lambda b: (y**2 / x.std() - np.exp(grid * b).mean())[:, None])
+
+
+@both_routes
+@pytest.mark.parametrize("levels", [n // 2, 3 * n])
+def test_a_dict_may_hold_a_lookup_table_among_its_columns(levels, disguise):
+    data = {"y": y, "x": x, "key": pair, "table": np.sin(np.arange(levels))}
+    fit = esteq.fit(disguise(lambda d, b: d["y"] - d["table"][d["key"]] - b), data, init=0)
+    assert_allclose(fit.se, np.std(y - np.sin(pair)) / n**0.5, rtol=1e-6)
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(lambda d, b: d["y"] - d["table"][d["key"]] - d["x"].mean() - b), data, init=0)
+
+
+def test_a_total_at_the_end_of_the_rows_is_no_lag():
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda y, b: np.r_[np.sum(y - b), y[1:] - b + 0.3 * (y[:-1] - b)], y, init=0)
+
+
+def test_rows_may_be_regrouped_by_a_mask():
+    fit = esteq.fit(lambda y, x, b: np.concatenate([y[x > 0] - b, y[x <= 0] - b]), y, x, init=0)
+    assert_allclose(fit.se, np.std(y) / n**0.5)
