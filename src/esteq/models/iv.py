@@ -27,6 +27,7 @@ _BRACKETS = re.compile(
     r"(?P<y>[^~]+)~(?P<before>[^~]*)\[(?P<endogenous>[^~\[]+)~(?P<excluded>[^\]]+)\](?P<after>.*)"
 )
 WEAK = 10  # Staiger and Stock's rule of thumb for the first-stage F
+_ROUNDED_RESIDUAL = 1e-9  # beside its regressor, a residual this small is the first stage's rounding
 
 
 class IVFit(Regression):
@@ -73,9 +74,16 @@ class IVFit(Regression):
         return tests
 
     def wu_hausman(self) -> Test:
-        """The F test that the instrumented regressors are exogenous, so that `ols` would do."""
+        """The F test that the instrumented regressors are exogenous, so that `ols` would do.
+
+        It has a degree of freedom for each first-stage residual that is no combination of the others.
+        """
         y, X, projected = self._data
-        errors = X[:, self._endogenous] - projected[:, self._endogenous]
+        regressors = dense(X[:, self._endogenous])
+        errors = regressors - dense(projected[:, self._endogenous])
+        errors = errors[:, _independent(errors, regressors, self._sample.mass)]
+        if not errors.shape[1]:
+            raise InputError("The instruments predict the regressors exactly, so there is nothing to test.")
         tested = list(range(X.shape[1], X.shape[1] + errors.shape[1]))
         return self._f_test("Wu–Hausman test of exogeneity", y, _side_by_side(X, errors), tested, len(tested))
 
@@ -110,6 +118,16 @@ def weakness(fit: Any) -> list[tuple[str, str]]:
             for name, test in fit.first_stage.items()
         ]
     return [("First stage", "no F under this covariance; .first_stage says why")]
+
+
+def _independent(errors: Array, regressors: Array, counts: Array) -> Array:
+    """The positions of a largest set of first-stage residuals that are linearly independent."""
+    from scipy.linalg import qr
+
+    used = counts > 0
+    errors, regressors = (M[used] * np.sqrt(counts[used])[:, None] for M in (errors, regressors))
+    upper, order = qr(errors / np.linalg.norm(regressors, axis=0), mode="r", pivoting=True)
+    return np.sort(order[abs(upper.diagonal()) > _ROUNDED_RESIDUAL])
 
 
 def _side_by_side(left: Any, right: Any) -> Any:
