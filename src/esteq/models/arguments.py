@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -20,8 +21,24 @@ from esteq.errors import InputError, listing
 from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample
 
 
+class Shared(TypedDict, total=False):
+    """The keywords that every model takes as `**shared`, and hands on to `read`."""
+
+    subset: Any
+    nuisance: Any
+    withhold: bool
+
+
 def model_entry(function: Callable[P, R]) -> Callable[P, R]:
-    """An entry point whose `y` and `X` also answer to `formula=`, and to `data=` or `frame=`."""
+    """An entry point whose `y` and `X` also answer to `formula=`, and to `data=` or `frame=`.
+
+    Its signature lists the `Shared` keywords in place of `**shared`.
+    """
+    signature = inspect.signature(function)
+    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    if len(own) < len(signature.parameters):
+        own += [inspect.signature(read).parameters[name] for name in Shared.__annotations__]
+    function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
     checked = entry_point(function)
 
     @functools.wraps(function)
@@ -43,6 +60,9 @@ def read(
     cluster: Any = None,
     cov: Any = None,
     offset: Any = None,
+    subset: Any = None,
+    nuisance: Any = None,
+    withhold: bool = True,
     columns: Mapping[str, Any] | None = None,
     designs: Mapping[str, Any] | None = None,
     intercept: bool = True,
@@ -78,6 +98,8 @@ def read(
     learnt
         Given when the data are one partition of many.
     """
+    if subset is not None:
+        raise InputError("subset= is not supported. Select the rows first.")
     given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {})}
     given = {role: value for role, value in given.items() if value is not None}
     covariance = None if cluster is None and isinstance(cov, str) and cov == "model" else choose(cov, cluster)
@@ -92,7 +114,8 @@ def read(
             "binary": binary,
             "takes_offset": takes_offset,
         }
-        return read_partitions(y, X, given, designs or {}, covariance, **options)
+        sample = read_partitions(y, X, given, designs or {}, covariance, **options)
+        return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
     source, notes = None, list[str]()
     if isinstance(y, str):
         from esteq.models.from_formula import from_formula
@@ -124,12 +147,24 @@ def read(
     weights, freq = as_weights(given.pop("weights", None), rows), as_freq(given.pop("freq", None), rows)
     offset = as_numbers(given.pop("offset"), "offset") if "offset" in given else None
     sample = Sample(found, rows, weights, freq, offset, given, covariance, source, notes)
+    sample = replace(sample, declared_nuisance=_declared(nuisance, own), withhold=withhold)
     if source is None:
         for column in own.y.reshape(rows.n, -1).T:
             sample.require(np.isfinite(column), column, own.outcome, "must be finite", USE_A_FORMULA)
     if offset is not None:
         sample.require(np.isfinite(offset), offset, "offset", "must be finite")
     return sample
+
+
+def _declared(nuisance: Any, design: Design) -> tuple[Any, ...]:
+    """The names and positions in `nuisance=`, where a term of the formula stands for all its columns."""
+    if nuisance is None:
+        return ()
+    terms, keys = (
+        design.terms,
+        list(nuisance) if np.iterable(nuisance) and not isinstance(nuisance, str) else [nuisance],
+    )
+    return tuple(name for key in keys for name in (terms.get(key, [key]) if isinstance(key, str) else [key]))
 
 
 def as_matrix(value: Any, what: str, *, on_disk: bool = False) -> Design:

@@ -16,6 +16,7 @@ from esteq.data.formula.frame import Frame
 from esteq.data.formula.terms import Factor, Formula, parse, take
 from esteq.errors import InputError
 from esteq.models.arguments import repeated
+from esteq.models.nuisance import nuisance_columns
 from esteq.models.sample import Design, Learnt
 from esteq.models.source import Source, build, plain
 
@@ -116,9 +117,11 @@ def from_formula(
             y = _outcome(evaluated, formula, levels, notes)
             encoding = evaluated.encoding(formula.parts[0], counted, intercept or role != "X")
         outcome = ", ".join(factor.text for factor in formula.outcomes)
-        designs[role] = Design(
-            build(encoding, evaluated, counted), encoding.coding.names, y, outcome, encoding, levels
+        X = build(encoding, evaluated, counted)
+        nuisance = (
+            () if learnt and learnt.designs else nuisance_columns(encoding.coding, evaluated, X, counted)
         )
+        designs[role] = Design(X, encoding.coding.names, y, outcome, encoding, levels, nuisance)
     if offsets := parsed["X"].offsets:
         keyword = as_numbers(columns["offset"], "offset") if "offset" in columns else 0.0
         columns["offset"] = sum(map(evaluated.numbers, offsets), keyword)

@@ -32,11 +32,18 @@ class Design:
     outcome: str = "y"
     encoding: Any = None  # how a formula made it
     levels: tuple[Any, Any] | None = None  # the categories that the outcome codes as 0 and 1
+    nuisance: tuple[str, ...] = ()  # the columns that go with the levels of a categorical term
 
     @property
     def names(self) -> tuple[str, ...]:
         """A name for each column's coefficient."""
         return self.labels or tuple(f"beta[{place}]" for place in range(self.X.shape[1]))
+
+    @property
+    def terms(self) -> dict[str, tuple[str, ...]]:
+        """The names of the columns of each term of the formula, if there is one."""
+        columns = {} if self.encoding is None else self.encoding.coding.columns
+        return {":".join(f.text for f in term) or "Intercept": names for term, names in columns.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +68,8 @@ class Sample:
     source: Source | None = None  # the frame, if there was a formula
     notes: list[str] = field(default_factory=list)
     whole: Whole | None = None  # the Dask data, if these are only a few rows drawn from them
+    declared_nuisance: tuple[Any, ...] = ()  # the user's nuisance=, as names or positions
+    withhold: bool = True
 
     @property
     def y(self) -> Array:
@@ -73,6 +82,11 @@ class Sample:
     @property
     def names(self) -> tuple[str, ...]:
         return self.designs["X"].names
+
+    @property
+    def nuisance(self) -> tuple[Any, ...]:
+        """The names or positions of the parameters that may be redundant or infinite."""
+        return *self.designs["X"].nuisance, *self.declared_nuisance
 
     def names_with(self, extra: str) -> tuple[str, ...]:
         """The coefficients' names, and then one for a further parameter."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,25 +180,41 @@ def _refuse_numbers_as_text(name: str, levels: Sequence[Any]) -> None:
         )
 
 
+class Product(NamedTuple):
+    """Some of a term's columns: every product of its factors' own. True marks one coded by contrasts."""
+
+    term: Term
+    factors: tuple[tuple[Numeric | Categorical, bool], ...]
+
+    @property
+    def names(self) -> list[str]:
+        parts = product(*(factor.names(reduced) for factor, reduced in reversed(self.factors)))
+        return [":".join(reversed(names)) or "Intercept" for names in parts]
+
+
 @dataclass(frozen=True)
 class Coding:
     """How one part of a formula becomes columns."""
 
     terms: tuple[Term, ...]
-    products: tuple[tuple[tuple[Numeric | Categorical, bool], ...], ...]
+    products: tuple[Product, ...]
+
+    @cached_property
+    def columns(self) -> dict[Term, tuple[str, ...]]:
+        """The names of each term's columns."""
+        columns: dict[Term, tuple[str, ...]] = {}
+        for part in self.products:
+            columns[part.term] = (*columns.get(part.term, ()), *part.names)
+        return columns
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(
-            ":".join(reversed(parts)) or "Intercept"
-            for factors in self.products
-            for parts in product(*(factor.names(reduced) for factor, reduced in reversed(factors)))
-        )
+        return tuple(name for names in self.columns.values() for name in names)
 
     @cached_property
     def stored(self) -> int:
         """The most entries of a row that can differ from zero."""
-        return sum(reduce(int.__mul__, (f.stored(r) for f, r in factors), 1) for factors in self.products)
+        return sum(prod(f.stored(reduced) for f, reduced in part.factors) for part in self.products)
 
     def matrix(self, values: Mapping[str, Values], n: int, sparse: bool, counted: Array | None = None) -> Any:
         ones = Rectangle(np.broadcast_to(1.0, (n, 1)), 1)
@@ -205,7 +222,7 @@ class Coding:
             reduce(
                 Rectangle.times, [f.encode(values[f.text].column, r, counted) for f, r in factors] or [ones]
             )
-            for factors in self.products
+            for _, factors in self.products
         )
         return self._sparse(pieces, n) if sparse else self._dense(pieces, n)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from esteq._types import Array
-from esteq.data.formula.coding import Categorical, Coding, Numeric, evaluate, learn
+from esteq.data.formula.coding import Categorical, Coding, Numeric, Product, evaluate, learn
 from esteq.data.formula.frame import Column, Frame, missing
 from esteq.data.formula.terms import Factor, Term, full_rank
 from esteq.errors import InputError, listing
@@ -130,9 +130,13 @@ class Evaluated:
         terms = terms if intercept else ((), *filter(None, terms))
         codes = {factor.text: self.code(factor, counted) for factor in factors_of(terms)}
         categorical = frozenset(text for text, code in codes.items() if isinstance(code, Categorical))
-        products = full_rank(terms, categorical) if terms else ()
-        coded = tuple(tuple((codes[text], r) for text, r in p) for p in products if p or intercept)
-        return Encoding(Coding(terms, coded), self.state)
+        products = tuple(
+            Product(term, tuple((codes[text], reduced) for text, reduced in factors))
+            for term, own in zip(terms, full_rank(terms, categorical) if terms else (), strict=True)
+            for factors in own
+            if factors or intercept
+        )
+        return Encoding(Coding(terms, products), self.state)
 
     def numbers(self, factor: Factor) -> Array:
         """A factor that is used as it stands, such as an outcome or an offset."""
@@ -161,8 +165,8 @@ class Encoding:
 
     def levels(self, name: str, values: Column) -> list[Any] | None:
         """The levels of a variable with these values, if it enters as a category."""
-        for factors in self.coding.products:
-            for code, _ in factors:
+        for product in self.coding.products:
+            for code, _ in product.factors:
                 if isinstance(code, Categorical) and re.match(
                     rf"(C\(`?)?{re.escape(name)}`?($|[,)])", code.text
                 ):

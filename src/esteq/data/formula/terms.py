@@ -223,8 +223,8 @@ def parse(text: str, columns: tuple[str, ...]) -> Formula:
 @lru_cache(256)
 def full_rank(
     terms: tuple[Term, ...], categorical: frozenset[str]
-) -> tuple[tuple[tuple[str, bool], ...], ...]:
-    """The products of factors that span `terms` with no redundancy. True marks a factor coded by contrasts.
+) -> tuple[tuple[tuple[tuple[str, bool], ...], ...], ...]:
+    """For each term, the products of factors that it adds to the span. True marks a factor coded by contrasts.
 
     That depends only on which factors are categorical, so formulaic decides it on two made-up rows.
     """
@@ -236,7 +236,9 @@ def full_rank(
     )
     structure = spec.get_model_matrix(pd.DataFrame(rows, index=[0, 1]), output="numpy").model_spec.structure
     return tuple(
-        tuple((texts[int(scoped.factor.expr[1:])], scoped.reduced) for scoped in product.factors)
+        tuple(
+            tuple((texts[int(scoped.factor.expr[1:])], scoped.reduced) for scoped in product.factors)
+            for product in term.scoped_terms
+        )
         for term in structure
-        for product in term.scoped_terms
     )

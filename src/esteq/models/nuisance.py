@@ -1,0 +1,53 @@
+"""Which of a formula's coefficients are nuisances without being asked."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.data.formula.coding import Coding
+from esteq.data.formula.encoding import Evaluated
+from esteq.data.formula.terms import Term
+from esteq.data.groups import Groups, compact, cross
+from esteq.linalg.matrices import dense
+
+FIRST_LOOK = 1000  # rows; nearly every column is seen to vary in these, which spares reading the rest
+
+
+def nuisance_columns(coding: Coding, evaluated: Evaluated, X: Any, counted: Array | None) -> tuple[str, ...]:
+    """The columns of the categorical terms, and those that some coding of those terms would absorb.
+
+    These are the reference level's own (the intercept beside C(g), and x beside x:C(g)), and any column that
+    is constant within the cells of a term. So the choice does not depend on how the factors are coded.
+    """
+    values = {text: value.column for text, value in evaluated.values.items()}
+
+    def numeric_part(term: Term) -> frozenset[str]:
+        return frozenset(f.text for f in term if not isinstance(values[f.text], pd.Categorical))
+
+    categorical = [term for term in coding.terms if len(numeric_part(term)) < len(term)]
+    if not categorical:
+        return ()
+    absorbed = set(map(numeric_part, categorical))
+    chosen = {
+        name for term, names in coding.columns.items() if numeric_part(term) in absorbed for name in names
+    }
+    rows = np.arange(evaluated.n) if counted is None else np.flatnonzero(counted)
+    for term in categorical:
+        if numeric_part(term) or not len(rows):
+            continue
+        places = np.flatnonzero([name not in chosen for name in coding.names])
+        for some in [rows[:FIRST_LOOK], rows] if len(rows) > FIRST_LOOK else [rows]:
+            if len(places):
+                cells = reduce(cross, [compact(values[f.text].codes[some].astype(np.intp)) for f in term])
+                places = places[_constant_within(cells, dense(X[np.ix_(some, places)]))]
+        chosen.update(coding.names[place] for place in places)
+    return tuple(name for name in coding.names if name in chosen)
+
+
+def _constant_within(cells: Groups, columns: Array) -> Array:
+    return (columns == columns[cells.first_rows()[cells.codes]]).all(axis=0)
