@@ -9,7 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,6 +19,8 @@ from esteq.compiler.batching import Batched
 from esteq.compiler.gradient import Gradient
 from esteq.cov.base import Covariance
 from esteq.data.arrays import Table, library
+from esteq.results import bytecode
+from esteq.results.migrations import Format1Unpickler, format_1_keywords
 
 
 class Call(NamedTuple):
@@ -49,8 +51,12 @@ class Call(NamedTuple):
             return file.getvalue()
 
     @classmethod
-    def loads(cls, stored: bytes) -> Call:
-        return cls(*pickle.loads(stored))
+    def loads(cls, stored: bytes, version: int) -> Call:
+        """A call that was stored in this version of the format."""
+        if version > 1:
+            return cls(*pickle.loads(stored))
+        call = cls(*Format1Unpickler(io.BytesIO(stored)).load())
+        return call._replace(keywords=format_1_keywords(call.name, call.keywords))
 
 
 def _private(value: Any) -> Any:
@@ -87,6 +93,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Covariance) and type(obj).__name__ in public("cov.__all__"):
             return made, (f"cov.{type(obj).__name__}", *obj._arguments())
+        if isinstance(obj, CodeType):
+            return bytecode.reduced(obj)
         if type(obj) is Gradient and obj.sign == 1:
             return made, ("score", [vars(obj)["__wrapped__"]], {})
         if type(obj) is Batched:

@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq.errors import InputError
 
-FORMAT = 1  # raise it whenever a `_plain` changes, and convert the older form in `load`
+FORMAT = 2  # raise it with a release in which a `_plain` or the meaning of a stored call has changed
 
 _KINDS: dict[str, type[Stored]] = {}
 
@@ -47,6 +47,8 @@ def load(version: int, kind: str, plain: dict[str, Any]) -> Any:
     for value in plain.values():
         if isinstance(value, np.ndarray):
             value.flags.writeable = False
+    if "call" in plain:  # it stays as it was stored until it is revived, even if the fit is pickled again
+        plain.setdefault("call format", version)
     return _KINDS[kind]._from_plain(plain)
 
 

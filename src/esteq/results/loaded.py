@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._revival import recalling
 from esteq.results.calls import Call, made
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable, errors_of
@@ -41,7 +42,7 @@ def _revive(loaded: Loaded, plain: dict[str, Any], wanted: str) -> None:
         fit = _fitted_again(loaded, plain)
     except Exception as error:
         raise Unavailable(
-            f"This fit was loaded from a pickle, and {wanted!r} needs it to be fitted again, which failed: {error} "
+            f"This fit was loaded from a pickle, and {wanted!r} needs its call to be made again, which failed: {error} "
             "Its estimates, errors, Wald tests and display do not."
         ) from error
     loaded.__dict__.update(fit._stored(), params=loaded.params)
@@ -52,8 +53,9 @@ def _revive(loaded: Loaded, plain: dict[str, Any], wanted: str) -> None:
 def _fitted_again(loaded: Loaded, plain: dict[str, Any]) -> Fit:
     if plain["call"] is None:
         raise ValueError("no public function made it.")
-    call = Call.loads(plain["call"])
-    fit: Fit = made(call.name, call.arguments, call.keywords)
+    call = Call.loads(plain["call"], plain["call format"])
+    with recalling(loaded.names, plain["params"]):
+        fit: Fit = made(call.name, call.arguments, call.keywords)
     if fit.nobs != loaded.nobs or fit.names != loaded.names or not _agree(fit, plain):
         raise ValueError("it came out otherwise, so psi or the data have changed since the fit.")
     for cov, cluster in call.changes:

@@ -1,4 +1,4 @@
-"""The estimates of a stored fit, while its call is made again.
+"""What is known of a stored fit, while its call is made again.
 
 A pickle holds a fit's numbers and the public call that made it. To revive the fit, that call is repeated with
 the stored estimates in place of a search, so that no later change to the solver can lead to another root.
@@ -29,3 +29,8 @@ def recalled(names: Sequence[str]) -> Array | None:
     """The stored estimates of these parameters, if their fit is being revived."""
     stored = _STORED.get()
     return stored[1].copy() if stored is not None and stored[0] == tuple(names) else None
+
+
+def is_reviving() -> bool:
+    """Whether the call was accepted once already, so that what is ambiguous in it keeps the meaning it had."""
+    return _STORED.get() is not None

@@ -79,7 +79,7 @@ def test_a_pickle_names_nothing_that_may_move():
             Reader(io.BytesIO(result._plain()["call"])).load()
             assert result.scores.size
     ours = {name.removeprefix("esteq.results.") for name in named if name.startswith("esteq")}
-    assert ours == {"frozen.load", "calls.public", "calls.made"}
+    assert ours == {"frozen.load", "calls.public", "calls.made", "bytecode.load_code"}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_the_numbers_need_no_call(monkeypatch):
     assert loaded.wald().pvalue == fit.wald().pvalue and (loaded.meat == fit.meat).all()
     assert (loaded.transform(np.exp).conf_int() == fit.transform(np.exp).conf_int()).all()
     assert_allclose(fit.compare("CR2", loaded).ratio, 1)
-    with pytest.raises(esteq.InputError, match="'predict' needs it to be fitted again"):
+    with pytest.raises(esteq.InputError, match="'predict' needs its call to be made again"):
         loaded.predict()
 
 
@@ -135,6 +135,15 @@ def test_a_closure_pickles_to_another_process():
         [sys.executable, "-c", code], input=pickle.dumps(fit), capture_output=True, check=True
     )
     assert_allclose([float(se) for se in shown.stdout.split()], sm.OLS(y, X).fit().HC3_se, rtol=1e-7)
+
+
+def test_code_from_another_python_is_refused(monkeypatch):
+    stored = pickle.dumps(fit := esteq.fit(lambda y, mean: y - mean, y, init=0))
+    monkeypatch.setattr("esteq.results.bytecode._THIS_PYTHON", "cpython 3.99")
+    loaded = pickle.loads(stored)
+    assert loaded.se == fit.se
+    with pytest.raises(esteq.InputError, match=r"bytecode by cpython 3\.\d+, which cpython 3.99 cannot run"):
+        loaded.with_cov("HC1")
 
 
 def test_a_later_format_is_refused(monkeypatch):

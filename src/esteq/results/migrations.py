@@ -1,0 +1,30 @@
+"""From the calls in older pickles to calls that mean the same today."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+from esteq.results.bytecode import unstamped_code
+
+# A model's psi and data, when stacked by the user, name these. Each has moved since format 1.
+_MOVED = {
+    ("esteq.inputs.arrays", "as_data"): ("esteq.data.arrays", "as_data"),
+}
+
+
+class Format1Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(*_MOVED.get((module, name), (module, name)))
+        if (module.partition(".")[0], name) == ("cloudpickle", "_builtin_type"):
+            return lambda kind: unstamped_code if kind == "CodeType" else found(kind)
+        return found
+
+
+def format_1_keywords(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of a call to `esteq.name`, with the defaults of format 1 spelled out where they differ."""
+    keywords = dict(keywords)
+    if name == "glm" and keywords.get("cov") is None and keywords.get("cluster") is None:
+        keywords["cov"] = "HC0"
+    return keywords
