@@ -52,6 +52,7 @@ LINKS = {
     )
 }
 _POSITIVE_LINKS = ("log", "identity", "sqrt", "inverse", "inverse_squared")
+_BINARY_LINKS = ("logit", "probit", "cloglog", "cauchit")
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,8 @@ class NegativeBinomial(Family):
         return super().precision(mu) / (1 + mu / self.theta)
 
     def score(self, y: Any, eta: Any) -> Any:
-        return super().score(y, eta) / (1 + self.link.inverse(eta) / self.theta)
+        poisson = Family("poisson", self.link, power=1.0)
+        return poisson.score(y, eta) / (1 + self.link.inverse(eta) / self.theta)
 
     def deviance(self, y: Any, mu: Any) -> Any:
         return 2 * (xlogy(y, y) - xlogy(y, mu) - (y + self.theta) * np.log1p((y - mu) / (mu + self.theta)))
@@ -196,7 +198,7 @@ class NegativeBinomial(Family):
 # Each family's variance power and links. The first link is the default.
 _FAMILIES: dict[str, tuple[float, tuple[str, ...]]] = {
     "gaussian": (0, ("identity", "log", "inverse", "sqrt", "logit", "probit")),
-    "binomial": (1, ("logit", "probit", "cloglog", "cauchit", "log", "identity")),
+    "binomial": (1, (*_BINARY_LINKS, "log", "identity")),
     "poisson": (1, _POSITIVE_LINKS),
     "gamma": (2, ("inverse", "log", "identity", "sqrt", "inverse_squared")),
     "inverse_gaussian": (3, _POSITIVE_LINKS[::-1]),
@@ -215,6 +217,8 @@ def family_of(
     """
     if isinstance(family, Family):
         return family
+    if isinstance(family, str) and family in _BINARY_LINKS:
+        raise InputError(f"{family!r} is a link, not a family. Write family='binomial', link={family!r}.")
     name = one_of(family, "family", _FAMILIES)
     exponent, links = _FAMILIES[name]
     link = links[0] if link is None else one_of(link, "link", LINKS)

@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 _EDGED = {"binomial": ("log", "identity"), "gaussian": ()}  # links that can reach the end of the range
 _PRECISIONS = "Weights are read as precisions: the variance of a row is divided by its weight."
 
+# With fewer rows than this beyond the parameters, the sandwich of a table of counts is often far too small.
+_SPARE_ROWS = 10
+_SMALL_TABLE = (
+    f"inverse observed information, the default with fewer than {_SPARE_ROWS} more rows than parameters. It "
+    "assumes that the counts are not overdispersed"
+)
+
 
 class GLMFit(Regression):
     """The result of `glm`. With `trials`, fitted values, residuals and predictions are proportions."""
@@ -78,7 +85,8 @@ def _pearson(root: Root, sample: Sample, family: Family) -> float:
     with np.errstate(all="ignore"):
         mu = family.link.inverse(times(sample.X, root.params[:width]) + sample.shift)
         squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
-    return sample.total(squares) / (root.nobs - width)
+    spare = root.nobs - width
+    return sample.total(squares) / spare if spare > 0 else np.nan
 
 
 def _with_outcome(sample: Sample, y: Array, **changes: Any) -> Sample:
@@ -150,6 +158,15 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
     return dispersed(partial(_pearson, sample=sample, family=family), description, df, notes)
 
 
+def _is_small_table(sample: Sample, family: Family, root: Root) -> bool:
+    """Whether the data are counts in so few rows that their residuals cannot estimate a variance."""
+    if family.name not in ("binomial", "poisson") or root.nobs - root.k >= _SPARE_ROWS:
+        return False
+    used = sample.mass > 0
+    counts = sample.y[used]
+    return bool((counts == np.round(counts)).all() and (sample.weights_and_freq[0][used] == 1).all())
+
+
 @model_entry
 def glm(
     y: Any,
@@ -188,7 +205,8 @@ def glm(
         as the last parameter.
     weights, freq, cluster, cov
         As in `fit`, and with a formula they may name columns. `cov="model"` is the inverse observed
-        information, times Pearson's dispersion if the family has one.
+        information, times Pearson's dispersion if the family has one. It is the default for binomial or
+        Poisson counts with fewer than ten more rows than parameters.
 
     Examples
     --------
@@ -233,5 +251,7 @@ def glm(
         kind = families.family_of(family, link, theta=float(root.params[-1]))
     title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
     model = _model(sample, kind, root.nobs - root.k)
+    if cov is None and cluster is None and _is_small_table(sample, kind, root):
+        sample = replace(sample, covariance=Information("model", _SMALL_TABLE))
     fit = GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind)
     return fit if sample.whole is None else by_partition(fit)
