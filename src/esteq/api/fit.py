@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from esteq.api.keywords import entry_point
-from esteq.api.problem import Bounds, Fixed, pose
+from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.results.fit import Fit
-from esteq.solve.search import accept
 
 
 @entry_point
@@ -26,6 +25,7 @@ def fit(
     fixed: Fixed | None = None,
     bounds: Bounds | None = None,
     max_iter: int | None = None,
+    nuisance: Keys = (),
     influence_rows: bool = False,
 ) -> Fit:
     r"""Solve $\sum_i \psi_i(\beta) = 0$ and report the sandwich $A^{-1} B A^{-\top} / n$.
@@ -57,6 +57,9 @@ def fit(
         is refused.
     max_iter
         The most steps that the solver may take.
+    nuisance
+        Names, keys of `init` or positions of parameters that may be redundant, not unique or infinite. Such a
+        parameter is NaN, with its cause, and whatever does not depend on it is reported as in the limit.
     influence_rows
         Your word that each row of `psi` is its unit's whole influence, although it depends on other rows.
 
@@ -72,7 +75,7 @@ def fit(
     covariance = choose(cov, cluster)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
-        influence_rows=influence_rows,
+        nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
     return Fit(problem.solve(), problem.layout, covariance)
 
@@ -88,6 +91,7 @@ def sandwich(
     cluster: Any = None,
     cov: str | Covariance | None = None,
     fixed: Fixed | None = None,
+    nuisance: Keys = (),
     influence_rows: bool = False,
 ) -> Fit:
     """The result of `fit` at estimates from elsewhere.
@@ -103,7 +107,15 @@ def sandwich(
     """
     covariance = choose(cov, cluster)
     problem = pose(
-        psi, data, at, names=names, weights=weights, freq=freq, fixed=fixed, influence_rows=influence_rows
+        psi,
+        data,
+        at,
+        names=names,
+        weights=weights,
+        freq=freq,
+        fixed=fixed,
+        nuisance=nuisance,
+        influence_rows=influence_rows,
     )
-    root = problem.solve(lambda problem: accept(problem.system, problem.start, problem.names))
+    root = problem.solve(Problem.accept)
     return Fit(root, problem.layout, covariance)

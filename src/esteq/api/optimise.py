@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.keywords import entry_point
-from esteq.api.problem import Bounds, Fixed, Problem, pose
+from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.compiler.gradient import Gradient
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
@@ -86,6 +86,7 @@ def minimize(
     fixed: Fixed | None = None,
     bounds: Bounds | None = None,
     max_iter: int | None = None,
+    nuisance: Keys = (),
     influence_rows: bool = False,
 ) -> Fit:
     """Minimise the sum of `loss(*data, beta)`, which returns one value for each row.
@@ -103,7 +104,7 @@ def minimize(
     psi = Gradient(loss, -1)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
-        max_iter=max_iter, influence_rows=influence_rows,
+        max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
     return Fit(maximise(problem, psi.values, -1)[0], problem.layout, covariance, title="Minimum loss")
 
@@ -121,6 +122,7 @@ def mle(
     fixed: Fixed | None = None,
     bounds: Bounds | None = None,
     max_iter: int | None = None,
+    nuisance: Keys = (),
     influence_rows: bool = False,
 ) -> Fit:
     """Maximise the sum of `loglik(*data, beta)`, which returns one log-likelihood for each row.
@@ -140,7 +142,7 @@ def mle(
     psi = Gradient(loglik)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
-        max_iter=max_iter, influence_rows=influence_rows,
+        max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
     root, level = maximise(problem, psi.values, 1)
     return Fit(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq._revival import recalled
 from esteq._types import Array
 from esteq.compiler.psi import Psi
 from esteq.data.arrays import as_vector
@@ -17,12 +18,13 @@ from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.errors import EsteqError, InputError, listing
 from esteq.solve.root import Root
-from esteq.solve.search import solve
+from esteq.solve.search import accept, solve
 from esteq.system.build import choose_route, fallback
 from esteq.system.nonfinite import require_no_hidden_nan
 from esteq.system.system import System
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
+Keys = Sequence[Any] | str | int
 Bounds = Mapping[Any, tuple[Any, Any]] | Sequence[tuple[Any, Any]]
 
 
@@ -36,11 +38,21 @@ class Problem:
     names: tuple[str, ...]
     bounds: tuple[Array, Array] | None = None
     max_iter: int | None = None
+    nuisance: Array | None = (
+        None  # marks the parameters that may be undetermined; None if there is no such option
+    )
+
+    def accept(self, at: Array | None = None) -> Root:
+        """The root at `at`, or at the start, verified without a search."""
+        return accept(self.system, self.start if at is None else at, self.names, self.nuisance)
 
     def search(self, **options: Any) -> Root:
+        if (stored := recalled(self.names)) is not None:
+            return self.accept(stored)
         return solve(
-            self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter, **options
-        )
+            self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter,
+            nuisance=self.nuisance, **options,
+        )  # fmt: skip
 
     def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
@@ -81,10 +93,14 @@ def pose(
     fixed: Fixed | None = None,
     bounds: Bounds | None = None,
     max_iter: int | None = None,
+    nuisance: Keys | None = None,
     influence_rows: bool = False,
     extra: bool = False,
 ) -> Problem:
-    """Check the arguments and choose a route. With `extra`, ψ may have more equations than parameters."""
+    """Check the arguments and choose a route. With `extra`, ψ may have more equations than parameters.
+
+    An entry point that has the keyword `nuisance` passes `()` for none, so that messages may offer it.
+    """
     if max_iter is not None and not (isinstance(max_iter, int | np.integer) and max_iter > 0):
         raise InputError(f"max_iter must be a whole number above zero, not {max_iter!r}.")
     start, layout = flatten(init)
@@ -116,7 +132,18 @@ def pose(
             f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds."
         )
     require_rows(system)
-    return Problem(system, start, layout, labels, limits, max_iter)
+    marked = None if nuisance is None else _marked(nuisance, layout, labels)
+    return Problem(system, start, layout, labels, limits, max_iter, marked)
+
+
+def _marked(keys: Keys, layout: Layout, names: tuple[str, ...]) -> Array:
+    """Mark the parameters meant by names, keys of `init` or positions."""
+    marked = np.zeros(len(names), bool)
+    for key in [keys] if isinstance(keys, str | int | np.integer) else keys:
+        if isinstance(key, bool | np.bool_):
+            raise InputError("nuisance takes names, keys of init or positions, not True and False.")
+        marked[layout.locate(key, names)] = True
+    return marked
 
 
 def require_rows(system: System) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import InputError
+from esteq.linalg.subspace import Undetermined
 from esteq.system.system import Block, System
 
 
@@ -40,6 +41,18 @@ class Root:
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
     refit: Callable[[Array], Array] | None = None
+    # Nuisance directions without an estimate. `params` is then any one solution, or a point where ψ has
+    # reached its limit, and `system` is `unrestricted` without these directions.
+    undetermined: tuple[Undetermined, ...] = ()
+    unrestricted: System | None = None
+
+    @property
+    def estimates(self) -> Array:
+        """`params`, with NaN for those that are undetermined."""
+        estimates = self.params.copy()
+        for subspace in self.undetermined:
+            estimates[subspace.moved] = np.nan
+        return estimates
 
     @property
     def k(self) -> int:

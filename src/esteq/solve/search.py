@@ -34,6 +34,7 @@ def solve(
     *,
     bounds: tuple[Array, Array] | None = None,
     max_iter: int | None = None,
+    nuisance: Array | None = None,
     height: Height | None = None,
 ) -> Root:
     """A verified root, or an error that says why there is none. With `height`, the root is a maximum of it."""
@@ -46,7 +47,13 @@ def solve(
         return root
 
 
-def accept(system: System, at: Array, names: tuple[str, ...]) -> Root:
+def resolve(root: Root, multipliers: Array) -> Array:
+    """The estimates when each row counts so many times, with NaN for those that are then undetermined."""
+    system = (root.unrestricted or root.system).reweighted(multipliers)
+    return solve(system, root.params, root.names, nuisance=np.ones(len(root.params), bool)).estimates
+
+
+def accept(system: System, at: Array, names: tuple[str, ...], nuisance: Array | None = None) -> Root:
     """The root at estimates from elsewhere, which must be within a tenth of a standard error of one."""
     course, local, failure = Course(names, history=[at]), None, Stalled("singular", at)
     with np.errstate(all="ignore"):

@@ -1,0 +1,105 @@
+"""A square matrix as an operator, and the one answer to whether it is singular, symmetric or definite.
+
+No answer depends on the units of the equations (rows) or of the parameters (columns).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.linalg.tolerances import ASYMMETRY, SINGULAR_CONDITION
+
+# Each sweep of equilibration halves the logarithm of the imbalance, so these cover all of double precision.
+_SWEEPS = 12
+
+
+def equilibrate(matrix: Array) -> tuple[Array, Array]:
+    """Factors for the rows and the columns that bring the largest entry of each near one (Ruiz, 2001)."""
+    size = abs(matrix)
+    rows, columns = np.ones(len(size)), np.ones(size.shape[1])
+    for _ in range(_SWEEPS):
+        across, down = (
+            1 / np.sqrt(np.where(top > 0, top, 1)) for top in (size.max(axis=1), size.max(axis=0))
+        )
+        size, rows, columns = size * across[:, None] * down, rows * across, columns * down
+    return rows, columns
+
+
+class Bread:
+    """The matrix A of a sandwich, or any other square matrix.
+
+    Solving with a matrix that is exactly singular gives NaN, so ask `is_singular` first.
+
+    >>> bread = Bread(np.array([[2.0, 0.0], [0.0, 1e-20]]))
+    >>> bread.is_singular, bread.solve(np.array([1.0, 1e-20]))
+    (False, array([0.5, 1. ]))
+    """
+
+    __slots__ = ("_inverse", "matrix")
+
+    def __init__(self, matrix: Array) -> None:
+        self.matrix = matrix
+        self._inverse: Array | None = None
+
+    @property
+    def inverse(self) -> Array:
+        if self._inverse is None:
+            # Pivoting compares the rows, so they are scaled first. The columns' units do not affect it.
+            rows = (abs(self.matrix).max(axis=1) + 1e-300) ** -0.5
+            try:
+                self._inverse = np.linalg.inv(self.matrix * rows[:, None]) * rows
+            except np.linalg.LinAlgError:
+                self._inverse = np.full(self.matrix.shape, np.nan)
+        return self._inverse
+
+    def solve(self, b: Array) -> Array:
+        """A⁻¹b."""
+        return self.inverse.dot(b)
+
+    def solve_transposed(self, b: Array) -> Array:
+        """A⁻ᵀb."""
+        return self.inverse.T.dot(b)
+
+    def sandwich(self, meat: Array) -> Array:
+        """A⁻¹MA⁻ᵀ."""
+        product = self.inverse.dot(meat).dot(self.inverse.T)
+        return (product + product.T) / 2
+
+    @property
+    def condition(self) -> float:
+        """The condition number in the best units, roughly; infinite if the matrix is singular or not finite.
+
+        This is the norm of the relative gain array A⁻ᵀ ∘ A (Bristol, 1966), which no scaling of rows or columns
+        changes. LAPACK's estimate would call a stack of equations in very different units ill-conditioned.
+        """
+        condition = float(abs(self.inverse * self.matrix.T).sum(axis=1).max())
+        return condition if condition < np.inf else np.inf
+
+    @property
+    def is_singular(self) -> bool:
+        with np.errstate(all="ignore"):
+            return self.condition > SINGULAR_CONDITION
+
+    def null_space(self, tolerance: float = 1 / SINGULAR_CONDITION) -> Array:
+        """The directions v with Av = 0, as the columns of a (k, d) array.
+
+        They are those whose singular values, after equilibration, are under `tolerance` times the largest.
+        """
+        rows, columns = equilibrate(self.matrix)
+        _, values, vectors = np.linalg.svd(self.matrix * rows[:, None] * columns)
+        return columns[:, None] * vectors[values <= tolerance * values[0]].T
+
+    @property
+    def is_symmetric(self) -> bool:
+        size, diagonal = abs(self.matrix), np.sqrt(abs(self.matrix.diagonal()))
+        scale = np.maximum(np.outer(diagonal, diagonal), size)
+        return bool((abs(self.matrix - self.matrix.T) <= ASYMMETRY * scale).all())
+
+    @property
+    def is_definite(self) -> bool:
+        """Whether vᵀAv > 0 for every v."""
+        try:
+            return bool(np.isfinite(np.linalg.cholesky(self.matrix + self.matrix.T)).all())
+        except np.linalg.LinAlgError:
+            return False
