@@ -65,7 +65,9 @@ class Cohort:
 
     def _at(self, gamma: Array) -> PartialLikelihood:
         (offset,) = take(self.kept, self.offset)
-        return PartialLikelihood(self.sets, self.basis[0], offset, gamma)
+        point = PartialLikelihood(self.sets, self.basis[0], self.basis[0] @ gamma + offset)
+        point.beta = gamma
+        return point
 
     def at(self, beta: Array) -> PartialLikelihood:
         """The partial likelihood, with derivatives in Rβ."""

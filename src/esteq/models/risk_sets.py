@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,15 @@ from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
 
 
+# Times are tied if they agree to this many digits, which is more than a few sums or differences lose.
+SAME_TIME = 1e-11
+# The widest range of the linear predictor that one scale can serve: exp(-2 × this) is far from underflow.
+ONE_SCALE = 200.0
+
+
 def resolution(times: Array) -> Array:
     """For each time, the gap within which another differs only by rounding, as 0.1 + 0.2 does from 0.3."""
-    return 1e-11 * np.minimum(abs(times), np.nanmax(times) - np.nanmin(times))
+    return SAME_TIME * np.minimum(abs(times), np.nanmax(times) - np.nanmin(times))
 
 
 def _grouping(groups: Array, rows: Array, shape: tuple[int, int]) -> Any:
@@ -25,56 +32,98 @@ def _grouping(groups: Array, rows: Array, shape: tuple[int, int]) -> Any:
     return coo_array((np.ones(len(rows)), (groups, rows)), shape).tocsc()
 
 
-class _Prefixes:
-    """Rows that are at risk at each of the first `stop` event times."""
+class _RunningRisks:
+    """The matrix R[t, i] = exp(ηᵢ − shift[t]) if row i is at risk at event time t, and otherwise zero.
 
-    def __init__(self, stop: Array, times: int) -> None:
-        self._stop, self._leaving = stop, _grouping(stop, np.arange(len(stop)), (times + 1, len(stop)))
+    Here row i is at risk at each of the first `stop[i]` times, so products with R are running sums.
+    """
+
+    def __init__(self, stop: Array, leaving: Any, eta: Array) -> None:
+        self.shift = np.full(leaving.shape[0] - 1, eta.max())
+        self._stop, self._risk = stop, np.exp(eta - self.shift[0])
+        self._leaving = _with_entries(leaving, self._risk)
 
     def over_rows(self, values: Array) -> Array:
-        """For each time, the sum over the rows at risk."""
+        """R @ values, for a matrix of values."""
         return np.cumsum((self._leaving @ values)[:0:-1], axis=0)[::-1]
 
     def over_times(self, values: Array) -> Array:
-        """For each row, the sum over the times at which it is at risk."""
-        running = np.zeros((len(values) + 1, *values.shape[1:]))
+        """Rᵀ @ values."""
+        running = np.zeros((len(values) + 1, values.shape[1]))
         np.cumsum(values, axis=0, out=running[1:])
-        return running.take(self._stop, axis=0)
+        rows = running.take(self._stop, axis=0)
+        rows *= self._risk[:, None]
+        return rows
 
 
-class _Spans:
-    """Rows that are at risk from event time `start` up to `stop`, with the methods of `_Prefixes`.
+def _with_entries(matrix: Any, entries: Array) -> Any:
+    """A sparse matrix of the same pattern."""
+    other = copy.copy(matrix)
+    other.data = entries
+    return other
 
-    Each span is cut into the nodes of a binary tree. A difference of running sums would be simpler, but
-    it loses a small risk set in the rounding of the large risks that came and went before it.
+
+def _segment_cover(start: Array, stop: Array, times: int) -> Any:
+    """The sparse (nodes, rows) matrix that cuts each span of times into the nodes of a segment tree.
+
+    Node 1 is the root, node j has the children 2j and 2j + 1, and the second half are the leaves.
+    """
+    leaves = 1 << (times - 1).bit_length()
+    rows, low, high = np.arange(len(start)), start + leaves, stop + leaves
+    nodes, members = [], []
+    while len(live := np.flatnonzero(low < high)):
+        rows, low, high = rows[live], low[live], high[live]
+        first, last = np.flatnonzero(low & 1), np.flatnonzero(high & 1)
+        nodes += [low[first], high[last] - 1]
+        members += [rows[first], rows[last]]
+        low, high = (low + 1) >> 1, high >> 1
+    return _grouping(np.concatenate(nodes), np.concatenate(members), (2 * leaves, len(start)))
+
+
+class _TreeRisks:
+    """`_RunningRisks` for any spans of time and any range of η, by a segment tree.
+
+    A difference of running sums would lose a small risk set in the rounding of the large risks that came
+    and went before it. Where η is too wide for one scale, each node has its own, as in log-sum-exp: the
+    largest η of the rows that are at risk throughout its times.
     """
 
-    def __init__(self, start: Array, stop: Array, times: int) -> None:
-        self._times, self._leaves = times, 1 << (times - 1).bit_length()
-        self._levels = [1 << level for level in range((times - 1).bit_length())]
-        rows, low, high = np.arange(len(start)), start + self._leaves, stop + self._leaves
-        nodes, members = [], []
-        while len(live := np.flatnonzero(low < high)):
-            rows, low, high = rows[live], low[live], high[live]
-            first, last = np.flatnonzero(low & 1), np.flatnonzero(high & 1)
-            nodes += [low[first], high[last] - 1]
-            members += [rows[first], rows[last]]
-            low, high = (low + 1) >> 1, high >> 1
-        self._cover = _grouping(
-            np.concatenate(nodes), np.concatenate(members), (2 * self._leaves, len(start))
-        )
+    def __init__(self, cover: Any, times: int, eta: Array) -> None:
+        leaves = cover.shape[0] // 2
+        self._leaves = slice(leaves, leaves + times)
+        self._levels = [1 << level for level in range(leaves.bit_length() - 1)]
+        self._rescale: Array | None = None  # from the scale of each node's parent to its own
+        spans = np.diff(cover.indptr)
+        if np.ptp(eta) <= ONE_SCALE:
+            self.shift = np.full(times, eta.max())
+            self._cover = _with_entries(cover, np.exp(eta - self.shift[0]).repeat(spans))
+            return
+        scale, entries = np.full(2 * leaves, eta.min()), eta.repeat(spans)
+        np.maximum.at(scale, cover.indices, entries)
+        for width in self._levels:
+            children = scale[2 * width : 4 * width]
+            np.maximum(children, scale[width : 2 * width].repeat(2), out=children)
+        self.shift = scale[self._leaves]
+        self._cover = _with_entries(cover, np.exp(entries - scale[cover.indices]))
+        self._rescale = np.exp(scale[:leaves].repeat(2) - scale)[:, None]
+
+    def _rescaled(self, values: Array, nodes: slice) -> Array:
+        return values if self._rescale is None else values * self._rescale[nodes]
 
     def over_rows(self, values: Array) -> Array:
         tree = self._cover @ values
         for width in self._levels:
-            tree[2 * width : 4 * width] += tree[width : 2 * width].repeat(2, axis=0)
-        return tree[self._leaves : self._leaves + self._times]
+            children = slice(2 * width, 4 * width)
+            tree[children] += self._rescaled(tree[width : 2 * width].repeat(2, axis=0), children)
+        return tree[self._leaves]
 
     def over_times(self, values: Array) -> Array:
-        tree = np.zeros((2 * self._leaves, *values.shape[1:]))
-        tree[self._leaves : self._leaves + self._times] = values
+        tree = np.zeros((self._cover.shape[0], values.shape[1]))
+        tree[self._leaves] = values
         for width in reversed(self._levels):
-            tree[width : 2 * width] = tree[2 * width : 4 * width : 2] + tree[2 * width + 1 : 4 * width : 2]
+            children = slice(2 * width, 4 * width)
+            below = self._rescaled(tree[children], children)
+            tree[width : 2 * width] = below[::2] + below[1::2]
         return self._cover.T @ tree
 
 
@@ -96,6 +145,7 @@ class RiskSets:
         efron: bool,
     ) -> None:
         self.mass, self.failed = weights * freq, np.flatnonzero(event)
+        self.weighted = bool((self.mass != 1).any())
         clock, rank = np.unique(time if entry is None else np.concatenate([time, entry]), return_inverse=True)
         if (same := np.diff(clock) <= resolution(clock)[1:]).any():
             rank = np.append(0, np.cumsum(~same))[rank]
@@ -105,12 +155,7 @@ class RiskSets:
         stop = before(leaves + 1)
         self.slot = stop[self.failed] - 1
         times = int(self.slot.max()) + 1
-        if entry is None and strata is None:
-            self.at_risk: _Prefixes | _Spans = _Prefixes(stop, times)
-        else:
-            self.at_risk = _Spans(
-                before(origin + (0 if entry is None else rank[len(time) :] + 1)), stop, times
-            )
+        self._start, self._stop = before(origin + (0 if entry is None else rank[len(time) :] + 1)), stop
         self.failures = np.bincount(self.slot, self.mass[self.failed])
         steps = np.bincount(self.slot, freq[self.failed]).astype(np.int64) if efron else np.ones(times, int)
         require_memory(8 * int(steps.sum()), "Efron's method for this many events", 'Use ties="breslow".')
@@ -121,9 +166,34 @@ class RiskSets:
         ]
         self.tied = np.flatnonzero(steps > 1)
         rows = self.failed[steps[self.slot] > 1]
-        self.tied_rows = _grouping(
-            np.searchsorted(self.tied, stop[rows] - 1), rows, (len(self.tied), len(time))
+        self._tied_rows, self._tied_slots = rows, stop[rows] - 1
+        self._ties = _grouping(
+            np.searchsorted(self.tied, self._tied_slots), rows, (len(self.tied), len(time))
         )
+
+    @cached_property
+    def _leaving(self) -> Any:
+        """Adds up the rows by their last time at risk; None unless all are at risk from the first."""
+        rows = len(self._stop)
+        return (
+            None
+            if self._start.any()
+            else _grouping(self._stop, np.arange(rows), (len(self.failures) + 1, rows))
+        )
+
+    @cached_property
+    def _cover(self) -> Any:
+        return _segment_cover(self._start, self._stop, len(self.failures))
+
+    def risks(self, eta: Array) -> _RunningRisks | _TreeRisks:
+        """The relative risks of the rows in each risk set."""
+        if self._leaving is not None and np.ptp(eta) <= ONE_SCALE:
+            return _RunningRisks(self._stop, self._leaving, eta)
+        return _TreeRisks(self._cover, len(self.failures), eta)
+
+    def tied_risks(self, eta: Array, shift: Array) -> Any:
+        """The part of `risks` that is the events of the times with ties, as a sparse matrix."""
+        return _with_entries(self._ties, np.exp(eta[self._tied_rows] - shift[self._tied_slots]))
 
 
 def _counter(keys: Array, size: int) -> Callable[[Array], Array]:
@@ -136,16 +206,15 @@ def _counter(keys: Array, size: int) -> Callable[[Array], Array]:
 class PartialLikelihood:
     """The log partial likelihood at β, and its derivatives on request."""
 
-    def __init__(self, sets: RiskSets, X: Array, offset: Array | float, beta: Array) -> None:
-        self._sets, self._X, self.beta = sets, X, beta
-        eta = X @ beta + offset
-        eta -= eta.max()
-        self._risk = np.exp(eta)
-        self._massed = sets.mass * self._risk
-        at_risk, leaving = sets.at_risk.over_rows(self._massed), np.zeros(len(sets.failures))
-        leaving[sets.tied] = sets.tied_rows @ self._massed
+    def __init__(self, sets: RiskSets, X: Array, eta: Array) -> None:
+        """Derivatives are in the coefficients of `X`, and `eta` is the linear predictor."""
+        self._sets, self._X, self._risks = sets, X, sets.risks(eta)
+        self._tied = sets.tied_risks(eta, self._risks.shift)
+        at_risk, leaving = self._risks.over_rows(sets.mass[:, None])[:, 0], np.zeros(len(sets.failures))
+        leaving[sets.tied] = self._tied @ sets.mass
         self._size = at_risk[sets.step_slot] - sets.share * leaving[sets.step_slot]
-        self.loglik = float(sets.mass[sets.failed] @ eta[sets.failed] - sets.step_mass @ np.log(self._size))
+        own = eta[sets.failed] - self._risks.shift[sets.slot]
+        self.loglik = float(sets.mass[sets.failed] @ own - sets.step_mass @ np.log(self._size))
 
     def _over_steps(self, power: int, count: int) -> list[Array]:
         """Σ mass · shareᵏ / size^power over the steps of each time, for k below `count`."""
@@ -159,16 +228,21 @@ class PartialLikelihood:
     @cached_property
     def _expected(self) -> Array:
         """Each row's expected number of events."""
-        sets, (hazard, spared) = self._sets, self._hazards
-        exposure = sets.at_risk.over_times(hazard[:, 0])
-        exposure[sets.failed] -= spared[sets.slot, 0]
-        return self._risk * exposure
+        hazard, spared = self._hazards
+        return self._over_times(hazard, spared[self._sets.tied])[:, 0]
+
+    def _over_times(self, values: Array, spared: Array) -> Array:
+        """For each row, Σ risk · values over its times, less what Efron's method spares a tied event."""
+        rows = self._risks.over_times(values)
+        if len(spared):
+            rows -= self._tied.T @ spared
+        return rows
 
     @cached_property
     def _sums(self) -> tuple[Array, Array]:
         """Σ mass · risk · x over each risk set, and over the events of each time with ties."""
-        values = self._X * self._massed[:, None]
-        return self._sets.at_risk.over_rows(values), self._sets.tied_rows @ values
+        values = self._X * self._sets.mass[:, None] if self._sets.weighted else self._X
+        return self._risks.over_rows(values), self._tied @ values
 
     @cached_property
     def _centres(self) -> tuple[Array, Array]:
@@ -207,8 +281,7 @@ class PartialLikelihood:
         sets, (everyone, leaving), (centres, spared) = self._sets, self._sums, self._centres
         means = self._hazards[0] * everyone
         means[sets.tied] -= self._hazards[1][sets.tied] * leaving
-        residuals = sets.at_risk.over_times(centres) - sets.tied_rows.T @ spared
-        residuals *= self._risk[:, None]
+        residuals = self._over_times(centres, spared)
         residuals += self._X * self.martingale[:, None]
         residuals[sets.failed] -= (means / sets.failures[:, None])[sets.slot]
         return residuals
