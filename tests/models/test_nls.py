@@ -1,6 +1,8 @@
 """Nonlinear least squares against SciPy's curve_fit, at the sizes where it starts from a sample."""
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import curve_fit
@@ -59,3 +61,55 @@ def test_the_first_steps_stay_in_the_valley_of_the_start(seed):
     init = truth * np.exp(0.4 * rng.normal(size=3))
     fit = esteq.nls(lambda x, b: b[0] * np.sin(b[1] * x + b[2]), y, x, init=init)
     assert_allclose(fit.sigma2, 0.04, rtol=0.4)
+
+
+def _frame():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"dose": rng.uniform(1, 3, 200), "age": rng.normal(size=200)})
+    return np.exp(0.5 * X.dose - 0.2 * X.age) + 0.1 * rng.normal(size=200), X
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda X, b: np.exp(X @ b),
+        lambda X, b: np.exp(b[0] * X[:, 0] + b[1] * X[:, 1]),
+        lambda X, b: np.exp(b[0] * X["dose"] + b[1] * X["age"]),
+    ],
+)
+def test_new_columns_are_matched_by_name(curve):
+    y, X = _frame()
+    fit, new = esteq.nls(curve, y, X, init=[0, 0]), X.head(3)[["age", "dose"]]
+    expected = np.exp(X.head(3) @ fit.params)
+    for form in (new, new.assign(note="a"), pl.from_pandas(new), new.to_dict("list")):
+        assert_allclose(fit.predict(form).params, expected)
+    assert_allclose(fit.predict(new.iloc[0]).params, expected[:1])
+    with pytest.raises(esteq.InputError, match="lack 'dose'"):
+        fit.predict(new.rename(columns={"dose": "weight"}))
+
+
+def test_a_column_that_the_curve_does_not_read_may_be_left_out():
+    y, X = _frame()
+    fit = esteq.nls(lambda X, b: b[0] * np.exp(b[1] * X["dose"]), y, X.assign(site="a"), init=[1, 0])
+    assert_allclose(fit.predict({"dose": X.dose[:2]}).params, fit.fitted[:2])
+    assert_allclose(fit.predict(X[["dose"]]).se, fit.predict(X.assign(site="a")).se)
+
+
+@pytest.mark.parametrize("through", [np.asarray, lambda b: np.array([float(value) for value in b])])
+def test_a_curve_that_has_changed_is_refused(through):
+    (y, X), settings = _frame(), {"power": 1.0}
+    fit = esteq.nls(lambda x, b: b[0] + through(b)[1] * x ** settings["power"], y, X.dose, init=[0, 0])
+    before = fit.predict([2.0]).params
+    settings["power"] = 1.0001
+    for use in (lambda: fit.predict([2.0]), lambda: fit.fitted, lambda: fit.residuals):
+        with pytest.raises(esteq.InputError, match="changed since the fit"):
+            use()
+    settings["power"] = 1.0
+    assert_allclose(fit.predict([2.0]).params, before)
+
+
+def test_a_perfect_fit_predicts():
+    x = np.linspace(0, 5, 30)
+    fit = esteq.nls(curve, emax(x, 1, 3, 1), x, init=[0, 1, 2])
+    assert_allclose(fit.predict([1.0]).params, 2.5)
+    assert_allclose(fit.with_cov("model").se, 0, atol=1e-10)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from esteq.cov.options import one_of
 from esteq.data.arrays import read_only
 from esteq.data.params import flatten
 from esteq.errors import InputError
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.base import ModelFit
 from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
 from esteq.models.direct import dense_design, group_codes
@@ -80,6 +80,7 @@ def cox(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> CoxFit:
     r"""Cox regression: the hazard is $\lambda_s(t) \exp(x^\top\beta)$ in stratum s.
 
@@ -98,7 +99,7 @@ def cox(
     strata : column, optional
         Labels of the groups that have a baseline hazard of their own.
     ties : {"efron", "breslow"}
-    offset, weights, freq, cluster, cov
+    offset, weights, freq, cluster, cov, subset, nuisance, withhold
         As in `glm`. Weights and `freq` also count inside the risk sets.
 
     Examples
@@ -121,6 +122,7 @@ def cox(
         intercept=False,
         outcomes=3,
         takes_offset=True,
+        **shared,
     )
     sample.require_finite()
     cohort = _cohort(sample, ties == "efron")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +16,21 @@ from esteq.errors import ConvergenceError, CovarianceError, IdentificationError,
 from esteq.models.ascent import ascend
 from esteq.models.direct import involved, orthonormal, positive, take
 from esteq.models.risk_sets import PartialLikelihood, RiskSets
+from esteq.system.own_weights import OwnWeights
 from esteq.system.route import Factors, Partial, Selection, Want
 from esteq.system.system import System
 
 _REDUNDANT = (
     "is constant, within strata if there are any, or a combination of the columns before it. Leave it out: "
     "the baseline hazard takes the place of an intercept and of the strata's own effects."
+)
+_RISK_SET_WEIGHTS = OwnWeights(
+    in_fit="The rows of a Cox model's psi are weighted otherwise here than in its risk sets, so the estimates "
+    "would be wrong. For known weights, fit model = esteq.cox(..., weights=w), and give a stack of its psi "
+    "weights=model.weights and freq=model.freq. For weights that are computed inside psi, do not multiply the "
+    "rows: call model.psi(time, event, X, beta, weights=w).",
+    in_refit="psi calls a Cox model's psi, whose risk sets would keep every row while the rest is resampled. "
+    "Use 'HC0' or cluster=, or resample the Cox fit itself, as in esteq.cox(..., cov=Jackknife()).",
 )
 
 
@@ -129,12 +139,23 @@ class Cohort:
             replace(self, freq=self.freq * multipliers) if whole else self.reweighted(multipliers)
         ).maximise()[0]
 
-    def psi(self, time: Array, event: Array, X: Array, beta: Array) -> Array:
-        """Each row's score residual, with this cohort's entry times, strata and weights in the risk sets."""
+    def psi(self, time: Array, event: Array, X: Array, beta: Array, *, weights: Any = None) -> Array:
+        """Each row's score residual, with this cohort's entry times, strata and weights in the risk sets.
+
+        `weights`, which may depend on the parameters of a stack, multiply the rows both here and in the
+        risk sets, on top of the cohort's own.
+        """
+        time, event, X, beta = (np.asarray(values, float) for values in (time, event, X, beta))
         if len(time) != len(self.time):
             raise InputError(f"A Cox model's psi needs all of its {len(self.time)} rows, in their order.")
-        cohort = replace(self, time=np.asarray(time), event=np.asarray(event), X=np.asarray(X))
-        return cohort.spread(cohort.at(np.asarray(beta)).residuals @ cohort.basis[1])
+        further = np.ones(len(time)) if weights is None else np.asarray(weights, float)
+        if further.shape != time.shape or (further < 0).any():
+            raise InputError(
+                f"weights must be {len(time)} numbers of zero or more, one for each row of the fit."
+            )
+        cohort = replace(self, time=time, event=event, X=X, weights=self.weights * further)
+        rows = cohort.spread(cohort.at(beta).residuals @ cohort.basis[1]) * further[:, None]
+        return _RISK_SET_WEIGHTS.declare(rows, self.weights * self.freq)
 
 
 @dataclass(frozen=True, eq=False)

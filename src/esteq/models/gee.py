@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.data.arrays import as_numbers
 from esteq.errors import CovarianceError, InputError
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.direct import dense_design, group_codes, take
 from esteq.models.gee_panel import Panel, Solution, splits
 from esteq.models.glm_start import starting_values
@@ -128,6 +128,7 @@ def gee(
     weights: Any = None,
     freq: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> GeeFit:
     r"""Generalised estimating equations: $\sum_g D_g^\top V_g^{-1} (y_g - \mu_g) = 0$.
 
@@ -145,7 +146,7 @@ def gee(
         For "ar1", when each row was observed. Gaps may be uneven.
     alpha : float, optional
         A known working correlation. By default it is estimated as in R's geepack.
-    family, link, power, theta, offset
+    family, link, power, theta, offset, subset, nuisance, withhold
         As in `glm`, but a negative binomial's `theta` must be given.
     weights, freq : column, optional
         Weights must be constant within a cluster, unless the correlation is "independence". `freq`
@@ -177,6 +178,7 @@ def gee(
         columns={"cluster": cluster, "time": time},
         binary=kind.name == "binomial",
         takes_offset=True,
+        **shared,
     )
     sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
     sample.require_finite()

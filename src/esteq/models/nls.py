@@ -21,15 +21,20 @@ from esteq.compiler.gradient import Gradient, Values
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
-from esteq.data.arrays import as_data, as_numbers, read_only
+from esteq.data.arrays import as_numbers, read_only
 from esteq.errors import EsteqError, InputError
 from esteq.linalg.matrices import scale_rows
 from esteq.models.gauss_newton import warm_start
 from esteq.models.least_squares import stable_inverse_root
+from esteq.models.nls_columns import matched
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.solve.root import Root
 from esteq.system.system import Block, System
+
+# The same arithmetic is repeated, so only the order of a sum can differ. The sum of squares is flat at its
+# minimum, and would hide a change in the curve behind any looser tolerance.
+SAME_RSS = 1e-12
 
 
 def _loglik(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
@@ -59,17 +64,30 @@ def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) 
     return maximise(problem, loglik, 1, slopes)
 
 
-def _classical(curve: Callable[..., Any], sigma2: float, root: Root) -> Array:
+def _require_same_curve(curve: Callable[..., Any], rss: float, root: Root) -> None:
+    """Refuse a curve that no longer fits the data as it did, as when it reads a variable of a loop."""
+    now = -2 * root.system.companion(Values(partial(_loglik, curve)), root.params, 1).total(root.params)[0]
+    if not abs(now - rss) <= SAME_RSS * rss:
+        raise InputError(
+            f"The curve or its data have changed since the fit: the sum of squares at the estimates was "
+            f"{rss:.10g} and is now {now:.10g}. Bind any variable that changes, as in "
+            "lambda x, b, power=power: ..., pass a copy of any array that you mean to change, and fit again."
+        )
+
+
+def _classical(curve: Callable[..., Any], rss: float, df: int, root: Root) -> Array:
     """σ̂²(JᵀWJ)⁻¹; from the triangular factor of J, if its square would lose too many digits."""
 
     def triangle(block: Block) -> list[Any]:
         return [np.linalg.qr(scale_rows(block.scores, None if block.freq is None else block.freq**0.5), "r")]
 
+    if root.sealed:
+        _require_same_curve(curve, rss, root)
     rows = _slopes(curve, root.system, root.params)
     half = stable_inverse_root(rows.sums(root.params, meat=True).meat)
     if half is None:
         half = np.linalg.inv(np.linalg.qr(np.concatenate(rows.reduce(root.params, triangle)), "r"))
-    return sigma2 * half @ half.T
+    return rss / df * half @ half.T
 
 
 class CurveFit(Fit):
@@ -87,7 +105,7 @@ class CurveFit(Fit):
         self, root: Root, layout: Any, curve: Callable[..., Any], rss: float, cov: Any, cluster: Any
     ) -> None:
         df = root.nobs - root.k
-        classical = partial(_classical, curve, rss / df)
+        classical = partial(_classical, curve, rss, df)
         notes = () if root.system.weights is None else ("The weights are read as precisions.",)
         model = ModelBased(classical, "σ̂²(JᵀJ)⁻¹, which assumes constant variance", df, notes)
         super().__init__(root, layout, choose(cov, cluster, model), model, title="Nonlinear least squares")
@@ -96,6 +114,7 @@ class CurveFit(Fit):
 
     @cached_property
     def fitted(self) -> Array:
+        _require_same_curve(self._curve, self.rss, self._root)
         if self._root.system.partitioned:
             return self._lazy(lambda y, mean: mean)
         y, x = self.data
@@ -114,10 +133,13 @@ class CurveFit(Fit):
         return read_only(self.data[0] - self.fitted)
 
     def predict(self, x: Any) -> Estimate:
-        """The curve at new values of `x`, with errors by the delta method."""
-        value, slopes, _ = linearise(
-            partial(self._curve, plain(as_data(x))), self._layout, self.params, self.se
-        )
+        """The curve at new values of `x`, with errors by the delta method.
+
+        The columns of a frame are matched by name.
+        """
+        _require_same_curve(self._curve, self.rss, self._root)
+        new = matched(x, getattr(self.data[1], "columns", None))
+        value, slopes, _ = linearise(partial(self._curve, new), self._layout, self.params, self.se)
         return self._derived(value, slopes)
 
     def _details(self) -> list[tuple[str, str]]:
