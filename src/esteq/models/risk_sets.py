@@ -13,7 +13,6 @@ from esteq._types import Array
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
 
-
 # Times are tied if they agree to this many digits, which is more than a few sums or differences lose.
 SAME_TIME = 1e-11
 # The widest range of the linear predictor that one scale can serve: exp(-2 × this) is far from underflow.

@@ -11,6 +11,11 @@ from esteq.results.bytecode import unstamped_code
 # A model's psi and data, when stacked by the user, name these. Each has moved since format 1.
 _MOVED = {
     ("esteq.inputs.arrays", "as_data"): ("esteq.data.arrays", "as_data"),
+    # A Cox psi held these as a cache, which it never reads.
+    **{
+        ("esteq.models.risk_sets", name): ("types", "SimpleNamespace")
+        for name in ("RiskSets", "_Prefixes", "_Spans")
+    },
 }
 
 
