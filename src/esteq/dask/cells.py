@@ -132,15 +132,15 @@ class _Labelled(NamedTuple):
 def _add(scores: Scores, columns: dict[str, Any], f: Callable[[_Labelled], Any]) -> Any:
     """One pass: the sum of `f` over the partitions."""
     whole: Any = scores.system
-    return whole.dataset.add(partial(_on_partition, whole, list(columns), f), columns)
+    return whole.data.over_parts(partial(_on_partition, whole, list(columns), f), columns)
 
 
 def _on_partition(
-    whole: Any, roles: list[str], f: Callable[[_Labelled], Any], number: int, part: Part, *pieces: Any
+    whole: Any, roles: list[str], f: Callable[[_Labelled], Any], part: Part, *pieces: Any
 ) -> Any:
-    system: System | None = whole.on(number, part)
-    columns = [Column(piece, role, part.kept) for role, piece in zip(roles, pieces, strict=True)]
-    rows = slice(None) if part.kept is None else part.kept
+    system: System | None = whole.on(part) if part.size else None
+    columns = [Column(piece, role, part.complete) for role, piece in zip(roles, pieces, strict=True)]
+    rows = slice(None) if part.complete is None else part.complete
     copies, counted = np.ones(part.stored), np.zeros(part.stored, bool)
     copies[rows] = 1 if part.freq is None else part.freq
     counted[part.in_piece(part.counted)] = True
@@ -182,9 +182,13 @@ def _jacobian(beta: Array, labels: list[Array], multipliers: Array, part: _Label
 
 
 def by_cells(covariance: Sandwich, scores: Scores) -> Variance:
-    """`covariance._spread` on partitioned scores."""
+    scores, columns = collapse(scores, {role: column.given() for role, column in covariance._columns.items()})
+    return covariance.with_columns(columns)._spread(scores)
+
+
+def collapse(scores: Scores, columns: Any) -> tuple[Scores, dict[str, Array]]:
+    """`Data.collapse`, in one pass."""
     system, root = scores.system, scores.root
-    columns = {role: column.given() for role, column in covariance._columns.items()}
     by_row = not any(role.startswith(("cluster", "psu")) for role in columns)  # each row is a sampling unit
     width = system.route.arrangement.q if system.left is None else len(system.left)
     cells: Cells = _add(scores, columns, partial(_collapse, scores.beta, scores.centre, width, by_row))
@@ -195,4 +199,4 @@ def by_cells(covariance: Sandwich, scores: Scores) -> Variance:
     collapsed = _CellScores(
         rows, scores.reduce, scores.k, scores.beta, root, cells=cells, whole=scores, columns=columns
     )
-    return covariance.with_columns(dict(zip(columns, cells.labels, strict=True)))._spread(collapsed)
+    return collapsed, dict(zip(columns, cells.labels, strict=True))

@@ -16,29 +16,31 @@ from esteq.dask.jobs import StaysHome
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import join, take
 from esteq.data.arrays import NUMERIC
-from esteq.data.rows import Rows
+from esteq.data.base import Data, product
 from esteq.errors import InputError, listing
-from esteq.system.pool import add
 
 SAMPLE_ROWS = 100_000
-_SAMPLE_ENTRIES = 2**23
+_SAMPLE_ENTRIES = 2**23  # 64 MB of floats, which limits the sample of wide data
 _RARE = 400  # rows added for a column that would otherwise be constant in the sample
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Part(Data):
     """The rows of ψ in one partition."""
 
-    rows: Rows
-    weights: Array | None = None
-    freq: Array | None = None
-    data: Mapping[Any, Any] = field(default_factory=dict)  # those arguments of ψ that have rows
-    kept: Array | None = None  # where these rows are in the partition, if a formula dropped others
-    gaps: Mapping[str, int] = field(default_factory=dict)  # the missing values that made it drop them
-    telling: Array | None = None  # rows that the sample must have, such as one of each category
-    learnt: Any = None  # the centres and scales that a formula found in it
+    arguments: Mapping[Any, Any] = field(default_factory=dict)  # those of ψ that have rows
+    number: int = 0  # of the partition
+    start: int = 0  # the position of its first row among all the rows of ψ
     source: Any = None  # what a model made of the partition
-    dropped: int = 0  # rows of the partition
+    # What a formula did with it:
+    complete: Array | None = None  # where these rows are in the partition, if it dropped others
+    dropped: int = 0  # how many
+    gaps: Mapping[str, int] = field(default_factory=dict)  # the missing values that made it drop them
+    required: Array | None = None  # rows that the sample must have, such as one of each category
+    learnt: Any = None  # the centres and scales that it found
+
+    def bind(self, equations: Any) -> Any:
+        return equations.on(self.arguments, self.rows, self.start)
 
     @property
     def stored(self) -> int:
@@ -46,13 +48,12 @@ class Part:
 
     def in_piece(self, rows: Array) -> Array:
         """Where some of these rows are in the partition."""
-        return rows if self.kept is None else self.kept[rows]
+        return rows if self.complete is None else self.complete[rows]
 
     @property
     def counted(self) -> Array:
         """The positions of the rows whose weight is not zero."""
-        flags = [column != 0 for column in (self.weights, self.freq) if column is not None]
-        return np.flatnonzero(np.all(flags, axis=0)) if flags else np.arange(self.rows.n)
+        return np.arange(self.rows.n) if self.kept is None else self.kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Drawn(StaysHome):
 
 
 @dataclass(frozen=True, eq=False)
-class Census:
+class Summary:
     """What is known of all the rows together."""
 
     lengths: list[int]  # the rows of ψ in each partition
@@ -105,8 +106,8 @@ def _draw(piece: Piece, part: Part, quota: int, rare: int) -> tuple[Piece, Array
         rows, stands_for = counted, np.ones(len(counted))
     else:
         usual = counted[spread_rows(len(counted), quota)]
-        telling = usual[:0] if part.telling is None else part.in_piece(part.telling)
-        extra = np.setdiff1d(np.concatenate([telling, *_unlike(piece, usual, counted, rare)]), usual)
+        required = usual[:0] if part.required is None else part.in_piece(part.required)
+        extra = np.setdiff1d(np.concatenate([required, *_unlike(piece, usual, counted, rare)]), usual)
         rows, stands_for = np.append(usual, extra), np.repeat([len(counted) / quota, 1], [quota, len(extra)])
     return {key: take(value, rows) for key, value in piece.items()}, stands_for
 
@@ -122,11 +123,9 @@ class _Tally(NamedTuple):
 
     @classmethod
     def of(cls, part: Part) -> _Tally:
-        weights, freq, counted = part.weights, part.freq, part.counted
-        nobs = len(counted) if freq is None else round(freq[counted].sum())
-        mass = nobs if weights is None else weights.sum() if freq is None else weights @ freq
-        weighted = weights is not None and bool(((weights != 0) & (weights != 1)).any())
-        return cls(len(counted), nobs, float(mass), weighted, Counter(part.gaps))
+        counts = product(part.weights, part.freq)
+        mass = part.nobs if counts is None else counts.sum()
+        return cls(part.size, part.nobs, float(mass), part.has_sampling_weights, Counter(part.gaps))
 
 
 class _Entry(NamedTuple):
@@ -138,7 +137,7 @@ class _Entry(NamedTuple):
     stands_for: Array
 
 
-def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census:
+def summarise(partitions: Partitions, read: Callable[[Piece], Part]) -> Summary:
     wanted = min(SAMPLE_ROWS, max(_SAMPLE_ENTRIES // partitions.width, 5 * partitions.width))
     known, count = partitions.lengths, len(partitions)
 
@@ -148,7 +147,7 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
         drawn = _draw(piece, part, quota, math.ceil(_RARE / count))
         return _Tally.of(part), [_Entry(number, stored, part.rows.n, part.learnt, *drawn)]
 
-    if (found := partitions.add(enter, add)) is None:
+    if (found := partitions.add(enter)) is None:
         raise InputError("The data have no rows.")
     tally, entries = _Tally(*found[0]), found[1]
     stored, lengths = [0] * count, [0] * count
@@ -161,7 +160,7 @@ def take_census(partitions: Partitions, read: Callable[[Piece], Part]) -> Census
         raise InputError("Every row has a weight of zero, so no data are left.")
     learnt = [(entry.n, entry.learnt) for entry in entries if entry.n]
     counts = tally.size, tally.nobs, tally.mass, bool(tally.weighted), dict(tally.gaps)
-    return Census(lengths, sum(stored), *counts, _pooled(entries), learnt)
+    return Summary(lengths, sum(stored), *counts, _pooled(entries), learnt)
 
 
 def _pooled(entries: list[_Entry]) -> Drawn:

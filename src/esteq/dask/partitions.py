@@ -63,12 +63,7 @@ class Partitions(StaysHome):
         self._columns[key] = Column(value, name)
         self.__dict__.pop("_pieces", None)
 
-    def add(
-        self,
-        f: Callable[[int, Piece], Any],
-        add: Callable[[Any, Any], Any],
-        beside: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def add(self, f: Callable[[int, Piece], Any], beside: Mapping[str, Any] | None = None) -> Any:
         """One pass: the sum of `f(number, piece)` over the partitions that have rows.
 
         The columns `beside` are in the pieces for this pass alone, under the keys `("beside", name)`.
@@ -76,10 +71,10 @@ class Partitions(StaysHome):
         columns = self._columns | {("beside", name): Column(x, name) for name, x in (beside or {}).items()}
         pieces = pieces_of(list(columns.values())) if beside else self._pieces
         try:
-            return self._pass(self._tasks(_caught, f, columns, pieces), add)
+            return self._pass(self._tasks(_caught, f, columns, pieces))
         except _Uneven:
             self._count(pieces)
-            return self._pass(self._tasks(_caught, f, columns, pieces), add)
+            return self._pass(self._tasks(_caught, f, columns, pieces))
 
     def stack(
         self, f: Callable[[int, Piece], Any], lengths: Sequence[int] | None, shape: tuple[int, ...]
@@ -101,14 +96,14 @@ class Partitions(StaysHome):
         ]
         return da.concatenate(chunks or [np.empty((0, *shape))])
 
-    def _pass(self, tasks: list[Any], add: Callable[[Any, Any], Any]) -> Any:
+    def _pass(self, tasks: list[Any]) -> Any:
         self.passes += 1
-        return add_up(tasks, add, f"Pass {self.passes}")
+        return add_up(tasks, f"Pass {self.passes}")
 
     def _count(self, pieces: Pieces) -> None:
         if unknown := [column for column in pieces if column.lengths is None]:
             tasks = [dask.delayed(_length)(piece) for column in unknown for piece in pieces[column]]
-            found = iter(self._pass(tasks, operator.add))
+            found = iter(self._pass(tasks))
             for column in unknown:
                 column.lengths = [next(found) for _ in pieces[column]]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from esteq.compiler.graph import Unrecordable
 from esteq.compiler.lines import line_of
 from esteq.compiler.lower.plan import PlanPoint
 from esteq.compiler.psi import Psi
+from esteq.dask.jobs import AtHome
 from esteq.data.arrays import Table
 from esteq.data.lazy import by_partition_refusal
-from esteq.data.window import FrameWindow, Window
+from esteq.data.rows import Rows
+from esteq.data.window import FrameWindow, Window, needs_all_rows
 from esteq.errors import EsteqError, PsiError
 from esteq.system.build import choose_route, fallback
 from esteq.system.recorded import Recorded
@@ -49,7 +52,7 @@ def bound(psi: Psi, arguments: Arguments, n: int) -> Psi:
     return twin
 
 
-def windowed(psi: Psi, arguments: Arguments, n: int, start: int = 0) -> Psi:
+def _windowed(psi: Psi, arguments: Arguments, n: int, start: int = 0) -> Psi:
     """ψ on `n` rows, of which `arguments` hold those from `start` on."""
     windows = {
         key: (FrameWindow if isinstance(value, Table) else Window)(value, n, start)
@@ -58,7 +61,7 @@ def windowed(psi: Psi, arguments: Arguments, n: int, start: int = 0) -> Psi:
     return bound(psi, windows, n)
 
 
-def record(whole: Psi, few: Psi, beta: Array) -> Recorded:
+def _record(whole: Psi, few: Psi, beta: Array) -> Recorded:
     """The record of ψ on windows. If there is none, ψ on a `few` rows in memory shows why."""
     try:
         route = Recorded(whole, beta)
@@ -117,16 +120,54 @@ class _Shifted:
         return self._point.factors(self._among_all(rows))
 
 
-class Excerpt:
-    """The factored route on the rows that `psi` has, which are those of `whole` from `start` on."""
+class _Replayed:
+    """Equations with the traits of a record that was made on windows, and so has the shapes of all the data."""
 
     name, reason, may_mix = "factored", None, False
 
+    def __init__(self, whole: Recorded, at_hand: Psi) -> None:
+        self._whole, self._at_hand = whole, AtHome(at_hand)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    @cached_property
+    def _in_memory(self) -> AtHome:
+        return AtHome(Recorded(self._at_hand.value, self._whole.start))
+
+    def crosses_pole(self, first: Array, second: Array) -> bool:
+        """In the rows at hand, since a pass for each step would double the cost of a fit."""
+        return self._in_memory.value.crosses_pole(first, second)
+
+
+class Windowed(_Replayed):
+    """The equations on all `n` rows, none of which is here. `few` is ψ on some, and `head` its arguments on two."""
+
+    at = hidden_nan = subsample = needs_all_rows
+
+    def __init__(self, few: Psi, head: Arguments, n: int, beta: Array) -> None:
+        super().__init__(_record(_windowed(few, head, n), few, beta), few)
+        require_faithful(few, beta)
+
+    def on(self, arguments: Arguments, rows: Rows, start: int) -> Excerpt:
+        """The equations on the `rows` that begin at `start`."""
+        psi = self._whole.psi
+        whole = Recorded(_windowed(psi, arguments, self._whole.arrangement.n, start), self._whole.start)
+        own = bound(psi, arguments, rows.n)
+        own.index = rows.index
+        return Excerpt(whole, own, start)
+
+
+class Excerpt(_Replayed):
+    """The factored route on the rows that `psi` has, which are those of `whole` from `start` on."""
+
     def __init__(self, whole: Recorded, psi: Psi, start: int) -> None:
         assert psi.n_data is not None
-        self._whole, self.psi, self._start = whole, psi, start
+        super().__init__(whole, psi)
+        self.psi, self._start = psi, start
         self.arrangement = replace(whole.arrangement, n=psi.n_data)
-        self.linear, self.may_jump, self.block_rows = whole.linear, whole.may_jump, whole.block_rows
 
     def at(self, beta: Array) -> Point:
         try:
@@ -136,9 +177,6 @@ class Excerpt:
         if plan.mixes:
             raise refusal(f"rows are combined with other rows at {plan.analysis.culprit().where()}")
         return _Shifted(PlanPoint(plan, beta), self._start)
-
-    def labels(self) -> dict[int, str]:
-        return self._whole.labels()
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         rows = np.arange(self.arrangement.n) if rows is None else rows

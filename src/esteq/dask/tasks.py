@@ -11,8 +11,9 @@ import dask
 from dask.callbacks import Callback
 
 from esteq._progress import progress
+from esteq.system.pool import add
 
-_FAN_IN = 8
+_FAN_IN = 8  # results that one task adds
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,18 @@ class Failure:
     error: Exception
 
 
-def _added(add: Callable[[Any, Any], Any], *results: Any) -> Any:
+def _added(*results: Any) -> Any:
     present = [result for result in results if result is not None]
     failure = next((result for result in present if isinstance(result, Failure)), None)
     return failure or (reduce(add, present) if present else None)
 
 
-def add_up(tasks: Sequence[Any], add: Callable[[Any, Any], Any], label: str) -> Any:
+def add_up(tasks: Sequence[Any], label: str) -> Any:
     """The sum of the delayed results that are not None, taken in a fixed order."""
 
     def level(items: Sequence[Any]) -> list[Any]:
         added = dask.delayed(_added, name="esteq-add", pure=False)
-        return [added(add, *items[at : at + _FAN_IN]) for at in range(0, len(items), _FAN_IN)]
+        return [added(*items[at : at + _FAN_IN]) for at in range(0, len(items), _FAN_IN)]
 
     top = steps = level(tasks)
     while len(top) > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from esteq.errors import InputError
 
@@ -37,6 +37,11 @@ def by_partition_refusal(what: str, why: str, instead: str = "") -> str:
         f"{what} cannot be computed one Dask partition at a time: {why}. {instead}{' ' * bool(instead)}"
         "If the data fit in memory, call .compute() on them first."
     )
+
+
+def refuse_all_rows(what: str, why: str, instead: str = "", error: type[Exception] = InputError) -> NoReturn:
+    """`Data.require_all_rows`, for Dask data."""
+    raise error(by_partition_refusal(what, why, instead))
 
 
 def refuse_stray(value: Any) -> None:

@@ -12,12 +12,14 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.agreement import nudged, spread_rows
+from esteq.data.base import Data, Span
 from esteq.data.rows import Rows
+from esteq.errors import CovarianceError
 from esteq.linalg.matrices import dense, gram, scale_rows
 from esteq.system.build import companion
 from esteq.system.dependence.check import require_independent
 from esteq.system.pool import map_sum, single_threaded_blas
-from esteq.system.route import Factors, Point, Route, Selection, Want
+from esteq.system.route import Factors, Point, Route, Want
 
 EPS = float(np.finfo(float).eps)
 
@@ -31,16 +33,25 @@ class Sums(NamedTuple):
     error: Array | None  # a bound on the Jacobian's error, where that exceeds plain rounding
 
 
-def _product(first: Array | None, second: Array | None) -> Array | None:
-    return first if second is None else second if first is None else first * second
-
-
 def _combined(values: Any, by: Array | None) -> Any:
     """`values @ by.T`. An entry that `by` leaves out may be NaN."""
     if by is None:
         return values
     used = by.any(axis=0)
     return values @ by.T if used.all() else values[..., used] @ by[:, used].T
+
+
+def _span_sums(point: Point, want: Want, span: Span) -> tuple[Any, ...]:
+    """The sums over one block, in ψ's own equations."""
+    total, jacobian, scores, error = point.sums(span.rows, span.counts, want)
+    return total, jacobian, gram(scale_rows(scores, span.weights), span.freq) if want.scores else None, error
+
+
+def _nested(inner: Array, outer: Array) -> bool:
+    """Whether all the rows with one `inner` code have the same `outer` code."""
+    outer_of = np.empty(inner.max() + 1, outer.dtype)
+    outer_of[inner] = outer
+    return bool((outer == outer_of[inner]).all())
 
 
 class Block:
@@ -50,10 +61,9 @@ class Block:
     and in the system's own equations and directions. Rows of weight zero are never in a block.
     """
 
-    def __init__(self, system: System, point: Point, rows: Selection) -> None:
-        self._system, self._point, self._rows = system, point, rows
-        self.weights = None if system.weights is None else system.weights[rows]
-        self.freq = None if system.freq is None else system.freq[rows]
+    def __init__(self, system: System, point: Point, span: Span) -> None:
+        self._system, self._point, self._span = system, point, span
+        self._rows, self.weights, self.freq, _ = span
 
     @property
     def rows(self) -> Array:
@@ -88,12 +98,12 @@ class Block:
         if not want.jacobian:
             return total, None, meat, None
         if self._system.route.name == "numeric":
-            _, jacobian, _, error = self._system._project(*self._system._sums(self._point, want, self._rows))
+            _, jacobian, _, error = self._system._project(*_span_sums(self._point, want, self._span))
             return total, jacobian, meat, error
         raw = self._point.factors(self._rows)
         left, right, _ = self._projected(raw)
         left = scale_rows(left, self.freq)
-        raw_left = scale_rows(raw.left, _product(self.weights, self.freq))
+        raw_left = scale_rows(raw.left, self._span.counts)
         left_size, right_size, raw_left_size, raw_right_size = (
             np.sqrt(np.einsum("kij,kij->kj", part, part)) for part in (left, right, raw_left, raw.right)
         )
@@ -105,42 +115,195 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class System:
-    """Weighted sums of ψ over rows.
+    """Equations on data, in a basis: weighted sums of ψ over rows.
 
-    A system may be a projection of ψ: its equations are `left @ ψ`, and it is differentiated along
+    A system may be a restriction of ψ: its equations are `left @ ψ`, and it is differentiated along
     the columns of `right`. That serves fixed parameters, one block of a stack, GMM, and the
     well-conditioned basis of a nearly collinear design. `beta` is always the user's full vector.
     """
 
     route: Route
-    weights: Array | None = None
-    freq: Array | None = None
+    data: Data
     left: Array | None = None
     right: Array | None = None
-    precise: bool = False
-    chosen: Array | None = None  # use these rows only
+    precise: bool = False  # change the basis in each row, before the rows are summed
     influence_rows: bool = False  # the user's word that each row is its unit's whole influence
 
-    passes_are_dear = False  # whether reading the rows costs more than differentiating them
-    partitioned = False  # whether the rows are on Dask's workers, so that no array may have them all
+    # OLD-BEGIN: names that are going
+    def __init__(self, route: Route, data: Any = None, *more: Any, **named: Any) -> None:
+        is_new = isinstance(data, Data)
+        order = ("left", "right", "precise") if is_new else ("freq", "left", "right", "precise")
+        named.update(zip(order, more, strict=False))
+        if not is_new:
+            data = Data(Rows(route.arrangement.n, route.psi.index), data)
+        if moved := {name: named.pop(name) for name in ("weights", "freq", "chosen") if name in named}:
+            data = replace(data, **moved)
+        if named.pop("power", None):
+            data = data.with_root_weights()
+        self.__dict__.update(named, route=route, data=data)
+
+    def __init_subclass__(cls) -> None:
+        cls.__init__ = System.__init__  # type: ignore[method-assign]
+
+    partitioned = property(lambda self: self.data.pass_cost > 0)
+    passes_are_dear = property(lambda self: self.data.pass_cost > 1)
+    passes = property(lambda self: self.data.passes)
+    chosen = property(lambda self: self.data.chosen)
+
+    def each(self, f: Callable[[System], Any]) -> Any:
+        return self.map_reduce(f)
+
+    def subsample(self, size: int) -> System | None:
+        return self.pilot(size)
+
+    def projected(self, left: Array | None, right: Array | None, *, precise: bool = False) -> System:
+        return self.restricted(left, right, precise=precise)
+
+    def stack(self, f: Any, width: int) -> Any:
+        return self.per_row(f, (width,))
+
+    # OLD-END
+
+    # Passes over the rows.
+
+    def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
+        """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
+        return self.data.add_sums(self, beta, Want(jacobian, meat, rough, self.right))
+
+    def total(self, beta: Array) -> Array:
+        return self.sums(beta).total
+
+    def jacobian(self, beta: Array) -> Array:
+        return self.sums(beta, jacobian=True).jacobian
+
+    def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
+        """Add up `f(block, *slices)` over blocks of rows, in order.
+
+        Each of `aligned` has one entry for each stored row, or is None. `f` runs on several threads.
+        It returns anything that adds: an array, a list (these join), or a tuple of such.
+        """
+        if any(column is not None for column in aligned):
+            self.data.require_all_rows("This", "it pairs the rows with a column in memory")
+
+        def over_blocks(local: System) -> Any:
+            point = local.route.at(beta)
+
+            def task(span: Span) -> Any:
+                return f(Block(local, point, span), *(None if a is None else a[span.rows] for a in aligned))
+
+            return map_sum(task, local._spans)
+
+        return self.map_reduce(over_blocks)
+
+    def map_reduce(self, f: Callable[[System], Any]) -> Any:
+        """Add up `f` over systems that share out the rows, each of which has its own in memory."""
+        return self.data.map_reduce(lambda part: f(self.on(part)))
+
+    def per_row(self, f: Callable[[System], Array], shape: tuple[int, ...] = ()) -> Any:
+        """The arrays that `f` gives for such systems, end to end: an entry of this shape for each stored row."""
+        return self.data.per_row(lambda part: f(self.on(part)), shape)
+
+    def values(self, beta: Array) -> Any:
+        """ψ itself in every stored row, whatever its weight."""
+
+        def rows(local: System) -> Array:
+            return np.concatenate(local.reduce(beta, lambda block: [block.scores]))
+
+        return System(self.route, self.data.unweighted()).per_row(rows, (self.route.arrangement.q,))
+
+    # Other systems.
+
+    def on(self, part: Data) -> System:
+        """The same equations on one part of the data."""
+        return self if part is self.data else replace(self, route=part.bind(self.route), data=part)
+
+    def only(self, rows: Array) -> System:
+        """The same equations on the stored rows at these positions."""
+        return replace(self, data=self.data.only(rows))
+
+    def reweighted(self, weights: Array) -> System:
+        """The same equations with each row's weight multiplied by `weights`."""
+        route, data = self.route, self.data.reweighted(weights)
+        if hasattr(route, "reweighted"):  # the weights act inside these equations too, as in Cox's risk sets
+            route = route.reweighted(weights)
+        return replace(self, route=route, data=data)
+
+    def restricted(self, left: Array | None, right: Array | None, *, precise: bool = False) -> System:
+        """The equations `left @ ψ` along the directions `right`, on top of any restriction so far."""
+        if self.left is not None:
+            left = self.left if left is None else left @ self.left
+        if self.right is not None:
+            right = self.right if right is None else self.right @ right
+        precise = (precise or self.precise) and getattr(self.route, "has_factors", True)
+        return replace(self, left=left, right=right, precise=precise)
+
+    def pilot(self, size: int, *, above: int = 0) -> System | None:
+        """The same equations on a sample in memory, of about `size` rows spread through the data.
+
+        None if that saves nothing: the equations need all the rows, or no more than `above` are at hand.
+        """
+        return self.data.pilot(self, size, above)
+
+    def companion(self, function: Callable[..., Any], beta: Array, equations: int) -> System:
+        """The system of another function of the same rows, with the same weights."""
+        return System(self.data.companion(self, function, beta, equations), self.data)
+
+    # Checks.
+
+    def verify(self, beta: Array, check: Callable[[System, Array], None]) -> None:
+        """Make a `check` of the rows at a root that is about to be reported, with any that the data need."""
+        self.data.verify(self, beta, check)
+
+    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
+        """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
+        if self.data.units is not None:
+            codes, rows = units(), slice(None) if self.kept is None else self.kept
+            if codes is None or not _nested(self.data.units[rows], codes[rows]):
+                raise CovarianceError(
+                    "The rows of this fit are dependent within its clusters, which this covariance would treat "
+                    "as independent. Use 'model', 'CR0' to 'CR3', or a covariance that is given these clusters "
+                    "or larger ones."
+                )
+        elif not self.influence_rows:
+            require_independent(self.route, beta, units)
+
+    # The rows, as `Data` has them.
 
     @property
     def n(self) -> int:
         """The number of stored rows, with those of weight zero."""
-        return self.route.arrangement.n
+        return self.data.rows.n
 
     @property
     def rows(self) -> Rows:
         """For naming a row, and for checking that a column lines up."""
         return Rows(self.n, self.route.psi.index)
 
-    @cached_property
+    @property
+    def weights(self) -> Array | None:
+        return self.data.weights
+
+    @property
+    def freq(self) -> Array | None:
+        return self.data.freq
+
+    @property
     def kept(self) -> Array | None:
-        """The positions of the rows that count, or None if all do."""
-        counts = _product(self.weights, self.freq)
-        if counts is None or counts.all():
-            return self.chosen
-        return np.flatnonzero(counts) if self.chosen is None else self.chosen[counts[self.chosen] != 0]
+        return self.data.kept
+
+    @property
+    def size(self) -> int:
+        return self.data.size
+
+    @property
+    def nobs(self) -> int:
+        return self.data.nobs
+
+    @property
+    def has_sampling_weights(self) -> bool:
+        return self.data.has_sampling_weights
+
+    # The basis.
 
     @property
     def k(self) -> int:
@@ -166,87 +329,6 @@ class System:
             move = np.where(beta == 0, move / np.maximum(strongest, 1), move)
         return beta + move
 
-    @property
-    def size(self) -> int:
-        """The number of stored rows that count."""
-        return self.n if self.kept is None else len(self.kept)
-
-    @cached_property
-    def nobs(self) -> int:
-        """The number of observations: rows of weight zero count for none, and `freq` for many."""
-        if self.freq is None:
-            return self.size
-        return round(self.freq[slice(None) if self.kept is None else self.kept].sum())
-
-    @property
-    def has_sampling_weights(self) -> bool:
-        """Whether the weights do more than leave rows out."""
-        return self.weights is not None and bool(((self.weights != 0) & (self.weights != 1)).any())
-
-    @cached_property
-    def _selections(self) -> list[Selection]:
-        size = self.size
-        count = max(1, round(size / self.route.block_rows))
-        count += count % 2 * (count > 1)  # an even number keeps two threads busy to the end
-        spans = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
-        return [span if self.kept is None else self.kept[span] for span in spans]
-
-    def keeping_cores(self) -> AbstractContextManager[Any]:
-        """A context for work between passes, after which BLAS's own threads would spin on the pool's cores."""
-        threaded = not self.partitioned and self.route.name == "factored" and len(self._selections) > 1
-        return single_threaded_blas() if threaded else nullcontext()
-
-    def reduce(self, beta: Array, f: Callable[..., Any], *aligned: Any) -> Any:
-        """Add up `f(block, *slices)` over blocks of rows, in order.
-
-        Each of `aligned` has one entry for each stored row, or is None. `f` runs on several threads.
-        It returns anything that adds: an array, a list (these join), or a tuple of such.
-        """
-        point = self.route.at(beta)
-
-        def task(rows: Selection) -> Any:
-            return f(Block(self, point, rows), *(None if a is None else a[rows] for a in aligned))
-
-        return map_sum(task, self._selections)
-
-    def each(self, f: Callable[[System], Any]) -> Any:
-        """Add up `f` over systems that share out the rows, each of which has its own in memory."""
-        return f(self)
-
-    def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
-        """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
-        want = Want(jacobian, meat, rough, self.right)
-        if self.precise:
-            return Sums(*self.reduce(beta, lambda block: block._precise_sums(want)))
-        return self._project(*map_sum(partial(self._sums, self.route.at(beta), want), self._selections))
-
-    def _sums(self, point: Point, want: Want, rows: Selection) -> tuple[Any, ...]:
-        """The sums over some rows, in ψ's own equations."""
-        weights = None if self.weights is None else self.weights[rows]
-        freq = None if self.freq is None else self.freq[rows]
-        total, jacobian, scores, error = point.sums(rows, _product(weights, freq), want)
-        return total, jacobian, gram(scale_rows(scores, weights), freq) if want.scores else None, error
-
-    def _project(self, total: Array, jacobian: Any, meat: Any, error: Array | None) -> Sums:
-        if (left := self.left) is not None:
-            total, meat = (
-                _combined(total, left),
-                None if meat is None else _combined(_combined(meat, left).T, left),
-            )
-            jacobian, error = (None if x is None else _combined(x.T, left).T for x in (jacobian, error))
-        return Sums(total, jacobian, meat, None if error is None else abs(error))
-
-    def total(self, beta: Array) -> Array:
-        return self.sums(beta).total
-
-    def jacobian(self, beta: Array) -> Array:
-        return self.sums(beta, jacobian=True).jacobian
-
-    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
-        """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
-        if not self.influence_rows:
-            require_independent(self.route, beta, units)
-
     @cached_property
     def _coordinates(self) -> Array:
         assert self.right is not None
@@ -257,24 +339,35 @@ class System:
         """The size of `beta` in each of the system's directions, to which its rounding is proportional."""
         return abs(beta) if self.right is None else self._coordinates @ abs(beta)
 
-    def companion(self, function: Callable[..., Any], beta: Array, equations: int) -> System:
-        """The system of another function of the same rows, with the same weights."""
-        return System(companion(self.route, function, beta, equations), self.weights, self.freq)
+    # The work on rows in memory, which `Data` calls for.
 
-    def reweighted(self, weights: Array) -> System:
-        """The same equations with each row's weight multiplied by `weights`."""
-        return replace(self, weights=_product(self.weights, weights))
+    @property
+    def _spans(self) -> list[Span]:
+        return self.data.spans(self.route.block_rows)
 
-    def projected(self, left: Array | None, right: Array | None, *, precise: bool = False) -> System:
-        """The equations `left @ ψ` along the directions `right`, on top of any projection so far."""
-        if self.left is not None:
-            left = self.left if left is None else left @ self.left
-        if self.right is not None:
-            right = self.right if right is None else self.right @ right
-        return replace(self, left=left, right=right, precise=precise or self.precise)
+    def keeping_cores(self) -> AbstractContextManager[Any]:
+        """A context for work between passes, after which BLAS's own threads would spin on the pool's cores."""
+        threaded = self.route.name == "factored" and len(self._spans) > 1
+        return single_threaded_blas() if threaded else nullcontext()
 
-    def subsample(self, size: int) -> System | None:
-        """The same equations on about `size` rows spread through the data, if that is cheaper."""
+    def sums_at_hand(self, beta: Array, want: Want) -> Sums:
+        if self.precise:
+            return Sums(*self.reduce(beta, lambda block: block._precise_sums(want)))
+        return self._project(*map_sum(partial(_span_sums, self.route.at(beta), want), self._spans))
+
+    def _project(self, total: Array, jacobian: Any, meat: Any, error: Array | None) -> Sums:
+        if (left := self.left) is not None:
+            total, meat = (
+                _combined(total, left),
+                None if meat is None else _combined(_combined(meat, left).T, left),
+            )
+            jacobian, error = (None if x is None else _combined(x.T, left).T for x in (jacobian, error))
+        return Sums(total, jacobian, meat, None if error is None else abs(error))
+
+    def companion_at_hand(self, function: Callable[..., Any], beta: Array, equations: int) -> Route:
+        return companion(self.route, function, beta, equations)
+
+    def on_sample(self, size: int) -> System | None:
         rows = spread_rows(self.size, size)
         rows = rows if self.kept is None else self.kept[rows]
         cheaper = self.route.subsample(rows)
@@ -282,6 +375,6 @@ class System:
             return None
         route, chosen = cheaper
         if chosen is not None:
-            return replace(self, route=route, chosen=chosen)
+            return replace(self, route=route, data=self.data.only(chosen))
         weights, freq = (None if column is None else column[rows] for column in (self.weights, self.freq))
-        return replace(self, route=route, weights=weights, freq=freq, chosen=None)
+        return replace(self, route=route, data=Data(Rows(route.arrangement.n), weights, freq))

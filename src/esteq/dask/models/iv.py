@@ -21,7 +21,7 @@ from esteq.results.fit import Fit
 from esteq.results.test import Test
 
 
-def _products(back: Array, number: int, part: Part) -> tuple[Array, Array] | None:
+def _products(back: Array, part: Part) -> tuple[Array, Array] | None:
     """ZᵀWZ and ZᵀWX, with Z in well-conditioned columns."""
     if not len(part.counted):
         return None
@@ -91,7 +91,7 @@ def two_stages(sample: Sample, **roles: Any) -> PartitionedIV:
     """Every regressor is projected, so the estimates do not rest on the `roles` that the sample suggests."""
     whole, back = sample.whole, conditioned(sample, "Z").back
     assert whole is not None
-    squares, products = whole.dataset(_as_read).add(partial(_products, back))
+    squares, products = whole.dataset(_as_read).map_reduce(partial(_products, back))
     half = inverse_root(squares)
     whitened = half.T @ products
     dataset = whole.dataset(partial(_second_stage, _exact(back @ half @ whitened, sample)))

@@ -13,13 +13,12 @@ import numpy as np
 from esteq.api.problem import Problem, require_rows
 from esteq.compiler.psi import Psi
 from esteq.cov.base import Covariance
-from esteq.dask.dataset import Dataset
-from esteq.dask.first_pass import Census, Part, take_census
+from esteq.dask.data import DaskData
+from esteq.dask.first_pass import Part, Summary, summarise
 from esteq.dask.jobs import StaysHome
 from esteq.dask.models.terms import one_of_each_level, pooled_moments, require_row_wise
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import take
-from esteq.dask.system import Partitioned
 from esteq.data.arrays import as_data
 from esteq.data.formula.encoding import NoRows, factors_of, require_own_row
 from esteq.data.formula.terms import Factor, parse
@@ -30,6 +29,7 @@ from esteq.errors import InputError, unknown
 from esteq.models.arguments import read
 from esteq.models.from_formula import complete_rows
 from esteq.models.sample import Arguments, Design, Learnt, Sample
+from esteq.system.system import System
 
 _KEYWORDS = ("weights", "freq", "offset")
 
@@ -73,8 +73,8 @@ class Reader:
             sample.rows,
             sample.weights,
             sample.freq,
-            {(place,): as_data(value) for place, value in enumerate(data)},
-            kept,
+            arguments={(place,): as_data(value) for place, value in enumerate(data)},
+            complete=kept,
             dropped=piece["X"].shape[0] - sample.rows.n,
             source=sample,
         )
@@ -93,12 +93,12 @@ class Reader:
         index = evaluated.frame.rows.index
         rows = Rows(evaluated.n, index if evaluated.kept is None else index[evaluated.kept], partial=True)
         weights, freq = as_weights(columns.get("weights"), rows), as_freq(columns.get("freq"), rows)
-        part = Part(rows, weights, freq, kept=evaluated.kept, gaps=evaluated.gaps, learnt=evaluated.state)
-        return replace(part, telling=one_of_each_level(evaluated, part.counted, partitions))
+        part = Part(rows, weights, freq, complete=evaluated.kept, gaps=evaluated.gaps, learnt=evaluated.state)
+        return replace(part, required=one_of_each_level(evaluated, part.counted, partitions))
 
 
 def _empty(error: NoRows, piece: Piece) -> Part:
-    return Part(Rows(0), kept=np.arange(0), gaps=error.gaps, dropped=len(piece["X"]))
+    return Part(Rows(0), complete=np.arange(0), gaps=error.gaps, dropped=len(piece["X"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,23 +106,21 @@ class Whole(StaysHome):
     """All the rows, of which a `Sample` holds a few."""
 
     partitions: Partitions
-    census: Census
+    census: Summary
     reader: Reader
     frame: Any  # if there was a formula
 
-    def dataset(self, arguments: Arguments, *, recount: bool = False) -> Dataset:
+    def dataset(self, arguments: Arguments, *, recount: bool = False) -> DaskData:
         """With `recount`, `arguments` may change which rows count, which takes a pass to find out."""
         read = partial(self.reader.part, arguments)
-        census = (
-            replace(take_census(self.partitions, read), gaps=self.census.gaps) if recount else self.census
-        )
-        return Dataset(self.partitions, census, read)
+        census = replace(summarise(self.partitions, read), gaps=self.census.gaps) if recount else self.census
+        return DaskData.of(self.partitions, census, read)
 
     def pose(
-        self, psi: Callable[..., Any], dataset: Dataset, init: Any, names: Sequence[str] | None
+        self, psi: Callable[..., Any], dataset: DaskData, init: Any, names: Sequence[str] | None
     ) -> Problem:
         start, layout = flatten(init)
-        system = Partitioned.of(Psi(psi, list(dataset.few(2)[0].values()), layout), dataset, start)
+        system = System(dataset.equations(Psi(psi, list(dataset.few(2)[0].values()), layout), start), dataset)
         require_rows(system)
         return Problem(system, start, layout, layout.names(names, None))
 
@@ -185,7 +183,7 @@ def read_partitions(
     reader = Reader(alike, tuple(designs), columns, dropping, options, Learnt())
     partitions = Partitions({role: value for role, value in values.items() if role not in alike})
     look = partial(reader.glance, len(partitions)) if formula else partial(reader.part, None)
-    census = take_census(partitions, look)
+    census = summarise(partitions, look)
     state = pooled_moments(census.learnt) if formula else {}
     sample = replace(reader, learnt=Learnt(state)).sample(census.sample.piece)
     if sample.source is not None:

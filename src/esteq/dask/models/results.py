@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.dask.dataset import Dataset
+from esteq.dask.data import DaskData
 from esteq.dask.first_pass import Part
 from esteq.dask.models.reading import Whole, narrowed
 from esteq.dask.partitions import Partitions, Piece
@@ -62,12 +62,12 @@ def _view(kind: type[Regression], state: dict[str, Any], sample: Sample, data: A
 
 def over_parts(root: Root, f: Callable[..., Any]) -> Any:
     """The sum of `f(root, sample, *data)` over the partitions in which a row counts."""
-    root, dataset = replace(root, sealed=False), root.system.dataset  # type: ignore[attr-defined]
+    root, dataset = replace(root, sealed=False), root.system.data  # type: ignore[attr-defined]
 
-    def task(number: int, part: Part) -> Any:
-        return f(root, part.source, *part.data.values()) if len(part.counted) else None
+    def task(part: Part) -> Any:
+        return f(root, part.source, *part.arguments.values()) if len(part.counted) else None
 
-    return dataset.add(dataset.checking(task))
+    return dataset.map_reduce(task, checked=True)
 
 
 class PartitionedRegression(Fit):
@@ -87,8 +87,8 @@ class PartitionedRegression(Fit):
         raise _InMemoryOnly(by_partition_refusal(f"{name!r}", "it works on all the rows together"))
 
     @property
-    def _dataset(self) -> Dataset:
-        return self._root.system.dataset  # type: ignore[attr-defined]
+    def _dataset(self) -> DaskData:
+        return self._root.system.data  # type: ignore[attr-defined]
 
     @property
     def _viewer(self) -> Callable[..., Any]:
@@ -102,10 +102,10 @@ class PartitionedRegression(Fit):
     def _lazy(self, f: Callable[[Any], Array], shape: tuple[int, ...] = ()) -> Any:
         view = self._viewer
 
-        def rows(number: int, part: Part) -> Array:
-            return f(view(part.source, part.data.values()))
+        def rows(part: Part) -> Array:
+            return f(view(part.source, part.arguments.values()))
 
-        return self._dataset.stack(rows, shape)
+        return self._dataset.lazily(rows, shape)
 
     @cached_property
     def fitted(self) -> Any:
