@@ -250,7 +250,7 @@ class System:
 
     # Checks.
 
-    def verify(self, beta: Array, check: Callable[[System, Array], None]) -> None:
+    def verify(self, beta: Array, check: Any = None) -> None:
         """Make a `check` of the rows at a root that is about to be reported, with any that the data need."""
         self.data.verify(self, beta, check)
 
