@@ -10,6 +10,8 @@ import numpy as np
 
 from esteq._types import Array
 
+NAN_TESTS = (np.isnan, np.isfinite, np.isinf)
+
 
 def chain(a: Array, b: Array) -> Array:
     """A product in the chain rule."""

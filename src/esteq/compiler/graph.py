@@ -70,6 +70,11 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def function(self) -> Any:
+        """The function that an elementwise node applies, and None for any other."""
+        return self.static if self.kind == "each" else None
+
     def runner(self) -> Callable[..., Any]:
         """The function from the arguments' values to this node's."""
         if self.kind == "unit":
@@ -213,6 +218,8 @@ def make(
     node = None if tape is None else tape.nodes.get(identity)
     if node is None:
         node = Node(kind, args, static, shape, dtype, BLOCK if ROWS in shape else 0)
+        if dtype is not FLOAT and node.deps >= BETA and dtype != FLOAT and dtype.kind not in "biu":
+            raise refuse(f"a value that depends on the parameters has the type {dtype}")
         if tape is not None:
             tape.nodes[identity] = node
             if tape.recording:

@@ -14,12 +14,11 @@ from esteq.compiler.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.plan import Plan
 from esteq.compiler.lower.program import Program
+from esteq.compiler.passes import Change
 from esteq.data.arrays import NUMERIC
 from esteq.linalg.matrices import dense
-from esteq.system.route import Change
 
 _CASTS = (elementwise.as_float, elementwise.as_int, np.negative)
-_NAN_TESTS = (np.isnan, np.isfinite, np.isinf)
 
 
 def _column_labels(node: Node) -> list[str | None]:
@@ -116,7 +115,7 @@ def _comparisons(analysis: Analysis) -> list[Node]:
     return [
         node
         for node in analysis.nodes
-        if node.kind == "each" and node.dtype.kind in "bi" and node.static not in _NAN_TESTS
+        if node.kind == "each" and node.dtype.kind in "bi" and node.static not in elementwise.NAN_TESTS
         if any(arg.dtype == FLOAT for arg in node.args)
         and (len(node.args) == 1 or node.args[0] is not node.args[1])
     ]

@@ -26,7 +26,7 @@ def _signature(function: Callable[..., Any], *operands: tuple[Shape, np.dtype[An
     return np.broadcast_shapes(*(shape for shape, _ in operands)), dtype
 
 
-def _equals(node: Node, number: int) -> bool:
+def equals(node: Node, number: int) -> bool:
     return node.kind == "constant" and not node.shape and node.dtype.kind in "fi" and node.known == number
 
 
@@ -57,13 +57,13 @@ def each(function: Callable[..., Any], *args: Node) -> Node:
     if len(args) == 2:
         a, b = args
         if function is np.multiply or function is chain:
-            if _equals(a, 1) and b.dtype == dtype:
+            if equals(a, 1) and b.dtype == dtype:
                 return b
-            if _equals(b, 1) and a.dtype == dtype:
+            if equals(b, 1) and a.dtype == dtype:
                 return a
-        elif (function is np.add or function is np.subtract) and _equals(b, 0) and a.dtype == dtype:
+        elif (function is np.add or function is np.subtract) and equals(b, 0) and a.dtype == dtype:
             return a
-        elif function is np.power and _equals(b, 2) and a.dtype == dtype:
+        elif function is np.power and equals(b, 2) and a.dtype == dtype:
             return each(np.square, a)
     if dtype == INT:
         function = _GROWING.get(function, function)  # type: ignore[call-overload]

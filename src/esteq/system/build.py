@@ -17,15 +17,16 @@ from esteq.compiler.returns import Arrangement
 from esteq.compiler.trace.tracer import Traced
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
+from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, closed_over
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
-from esteq.system.route import Route
+from esteq.system.route import Equations
 
 _SAMPLE = 512  # rows on which a record is checked, where the data are arguments and much longer
 
 
-def choose_route(psi: Psi, beta: Array) -> Route:
+def choose_route(psi: Psi, beta: Array) -> Equations:
     """An exact route if ψ can be recorded, and otherwise the numeric one."""
     require_parameters(len(beta))
     try:
@@ -42,10 +43,10 @@ def _reason(error: Exception) -> str:
     return why if (line := line_of(error)) == "psi" else f"{why}, at {line}"
 
 
-def _best_route(psi: Psi, beta: Array) -> Route:
+def _best_route(psi: Psi, beta: Array) -> Equations:
     reason = ""
     try:
-        route: Route = Recorded(psi, beta)
+        route: Equations = Recorded(psi, beta)
     except EsteqError:
         raise
     except Exception as error:
@@ -59,7 +60,7 @@ def _best_route(psi: Psi, beta: Array) -> Route:
     return route
 
 
-def companion(route: Route, function: Callable[..., Any], beta: Array, equations: int) -> Route:
+def companion(route: Equations, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
     """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
     if isinstance(route, Recorded) and route.values and route.values.psi.function is function:
         return route.values
@@ -78,7 +79,11 @@ def numeric_route(psi: Psi, beta: Array, reason: str) -> Numeric:
             "psi gave different values when called twice with the same arguments. Draw any random numbers "
             "outside psi, and do not let it change the arrays or other state that it closes over."
         )
-    return Numeric(_with_safe_integers(psi, beta, arrangement), arrangement, reason, closure)
+    route = Numeric(_with_safe_integers(psi, beta, arrangement), arrangement, reason, closure)
+    route.note_variation(dense(first))
+    if route.deterministic.any():  # a start of zeros can hide the data, as in x * b
+        route.note_variation(route.at(nudged(beta)).scores(slice(None)))
+    return route
 
 
 def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
@@ -122,7 +127,7 @@ def _matches(route: Recorded, beta: Array) -> bool:
     return all(agree(plain[rows], point.scores(rows)) for rows in spans)
 
 
-def fallback(route: Route, beta: Array) -> Numeric | None:
+def fallback(route: Equations, beta: Array) -> Numeric | None:
     """The numeric route, if `route` is a record that differs from the plain ψ at `beta`."""
     if not isinstance(route, Recorded):
         return None

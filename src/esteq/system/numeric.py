@@ -10,6 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.differences import are_slight, extrapolate, find_step
+from esteq.compiler.poles import is_pole
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 from esteq.data.arrays import Table
@@ -17,11 +18,13 @@ from esteq.errors import EsteqError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Closure, Inputs, arguments_of, has_nan
-from esteq.system.route import Factors, Partial, Selection, Want
+from esteq.system.route import Equations, Factors, Partial, Selection, Want
+
+_SAME = 1e-12  # relative; BLAS may round the same sum differently in different rows
 
 
 @dataclass(eq=False)
-class Numeric:
+class Numeric(Equations):
     """Any ψ that NumPy can run. All rows form one block."""
 
     psi: Psi
@@ -31,6 +34,7 @@ class Numeric:
     steps: dict[int, Array] = field(default_factory=dict)  # the last good ones, by their directions
 
     name = "numeric"
+    exact = False
     linear = False
     may_jump = True
     may_mix = True
@@ -42,6 +46,32 @@ class Numeric:
     @cached_property
     def ones(self) -> Array:
         return np.ones(self.arrangement.n)
+
+    @cached_property
+    def varied(self) -> Array:
+        """Which equations have been seen to differ between rows. Each Jacobian adds to it."""
+        return np.zeros(self.arrangement.q, bool)
+
+    @property
+    def deterministic(self) -> Array:
+        return ~self.varied
+
+    def note_variation(self, scores: Array) -> None:
+        if not self.varied.all():
+            self.varied[abs(scores[-1] - scores[0]) > _SAME * abs(scores[0])] = True
+            same = scores[:, ~self.varied]
+            self.varied[~self.varied] = (abs(same - same[0]) > _SAME * abs(same[0])).any(axis=0)
+
+    def crosses_pole(self, beta0: Array, beta1: Array, rows: Array | None = None) -> bool:
+        """Without a record, the only denominators that can be named are the parameters themselves."""
+
+        def total(share: float) -> Array:
+            point = self.at(beta0 + share * (beta1 - beta0))
+            return point.sums(slice(None) if rows is None else rows, None, Want()).total
+
+        changed = beta0 * beta1 < 0
+        with np.errstate(all="ignore"):
+            return any(is_pole(total, share) for share in beta0[changed] / (beta0 - beta1)[changed])
 
     def at(self, beta: Array) -> _Point:
         return _Point(self, beta)
@@ -171,6 +201,7 @@ class _Point:
         total = weights @ scores
         if not want.jacobian:
             return Partial(total, scores=scores)
+        self._route.note_variation(scores)
         scale = _spread(scores) * weights.sum()
         directions = np.eye(len(self._beta)) if want.directions is None else want.directions.T
         slopes, errors = self._slopes(

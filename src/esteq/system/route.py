@@ -1,47 +1,19 @@
-"""What a route must supply for a `System` to be built on it."""
+"""`Equations`: ψ on a block of rows, with its traits. A `System` is built on one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from esteq._types import Array
+from esteq.compiler.passes import Change, Factors, Partial, Selection, Want
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 
-Selection = slice | Array
-Change = Callable[[Array], Array]
+__all__ = ["Change", "Equations", "Factors", "Partial", "Point", "Route", "Selection", "Want"]
 
-
-class Factors(NamedTuple):
-    """The Jacobian of each row in low rank: ∂ψᵢ/∂β = Σₖ outer(left[k, i], right[k, i]).
-
-    Term k is the effect through one linear predictor η: `left` is ∂ψ/∂η, `right` is ∂η/∂β, and
-    `predictors` is η itself. Where the structure is unknown, the predictors are the parameters.
-    The arrays may be broadcast views.
-    """
-
-    left: Array  # (rank, rows, equations)
-    right: Array  # (rank, rows, parameters)
-    predictors: Array  # (rank, rows)
-
-
-class Want(NamedTuple):
-    """What a pass is to compute besides Σψ."""
-
-    jacobian: bool = False
-    scores: bool = False
-    rough: bool = False  # a cheaper Jacobian will do, if the route has one
-    directions: Array | None = None  # differentiate along these columns, not along the axes
-
-
-class Partial(NamedTuple):
-    """The weighted sums over some rows, and those rows of ψ without weights."""
-
-    total: Array
-    jacobian: Array | None = None
-    scores: Any = None  # dense or sparse
-    error: Array | None = None  # an estimate of the error of an inexact Jacobian
+_ERROR_OF_DIFFERENCES = 1e-8  # relative; what central differences reach at their best step
 
 
 class Point(Protocol):
@@ -54,15 +26,15 @@ class Point(Protocol):
     def factors(self, rows: Selection) -> Factors: ...
 
 
-class Route(Protocol):
-    """One way to evaluate and differentiate ψ."""
+class Equations(Protocol):
+    """One way to evaluate and differentiate ψ. The defaults suit a smooth ψ with exact derivatives."""
 
     psi: Psi
     arrangement: Arrangement
 
     @property
     def name(self) -> str:
-        """One of "factored", "general" and "numeric"."""
+        """One of "factored", "general", "autograd" and "numeric"."""
 
     @property
     def reason(self) -> str | None:
@@ -81,6 +53,25 @@ class Route(Protocol):
         """False where each row of ψ is known to depend on its own data alone."""
 
     @property
+    def exact(self) -> bool:
+        """Whether the Jacobian is right but for rounding."""
+        return True
+
+    @property
+    def jacobian_error(self) -> float:
+        """The relative error to expect in the Jacobian's terms."""
+        return float(np.finfo(float).eps) if self.exact else _ERROR_OF_DIFFERENCES
+
+    @property
+    def deterministic(self) -> Array:
+        """Which equations have no data: those that are the same in every row, whatever the parameters."""
+        return np.zeros(self.arrangement.q, bool)
+
+    def crosses_pole(self, beta0: Array, beta1: Array, rows: Array | None = None) -> bool:
+        """Whether one of `rows` of ψ is infinite somewhere on the segment between two points."""
+        return False
+
+    @property
     def block_rows(self) -> int:
         """How many rows to evaluate at a time."""
 
@@ -92,5 +83,8 @@ class Route(Protocol):
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         """One of `rows` in which a NaN in the data affects ψ without making it NaN."""
 
-    def subsample(self, rows: Array) -> tuple[Route, Array | None] | None:
+    def subsample(self, rows: Array) -> tuple[Equations, Array | None] | None:
         """A cheap stand-in for these rows, and the rows of it to use; None if there is none."""
+
+
+Route = Equations

@@ -54,6 +54,8 @@ _OURS: Rules = {
     np.cbrt: (lambda ans, x: 1 / (3 * ans**2),),
     np.hypot: (lambda ans, x, y: x / ans, lambda ans, x, y: y / ans),
     np.copysign: (lambda ans, x, y: np.sign(x) * np.sign(ans), None),
+    np.remainder: (lambda ans, x, y: 1.0, lambda ans, x, y: -np.floor(x / y)),
+    np.fmod: (lambda ans, x, y: 1.0, lambda ans, x, y: -np.trunc(x / y)),
     np.expm1: (lambda ans, x: np.exp(x),),
     np.logaddexp: (
         lambda ans, x, y: _apply(elementwise.logistic, x - y),

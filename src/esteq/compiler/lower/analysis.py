@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Container
+from typing import Any
+
 import numpy as np
 
-from esteq.compiler import ops
-from esteq.compiler.differentiate.rules import STEPS
+from esteq._types import Array
+from esteq.compiler import ops, poles
 from esteq.compiler.elementwise import as_dense
-from esteq.compiler.graph import BETA, BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.compiler.lower import continuity
 from esteq.compiler.lower.affine import affine
 from esteq.compiler.lower.factoring import Factoring
 from esteq.compiler.lower.lowering import Lowering
@@ -16,8 +21,6 @@ from esteq.compiler.returns import Arrangement
 from esteq.compiler.trace.recording import Record
 from esteq.limits import MAX_BYTES, require_memory
 
-_JUMPING = STEPS | {np.remainder, np.fmod, np.copysign, np.arctan2}
-_LENGTHS = (np.absolute, np.fabs, np.square, np.hypot)
 _BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache
 _BLOCK_ROWS = 2048, 32_768
 _BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
@@ -83,9 +86,11 @@ class Analysis:
     def outputs(
         self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False
     ) -> list[Node]:
-        """The nodes for "scores", for "factors", or for "sums" with weights, a Jacobian and scores."""
+        """The nodes for "scores", "denominators" or "factors", or for "sums" with weights, a Jacobian and scores."""
         if what == "scores":
             return [self._compact]
+        if what == "denominators":
+            return poles.denominators(self.nodes)
         with self._tape:
             if what == "factors":
                 return [part for term in self._factoring.factors(self.scores) for part in term]
@@ -107,31 +112,29 @@ class Analysis:
         return self.scores in affine(self.scores, self.rows)
 
     def may_jump(self) -> bool:
-        lengths: set[Node] = set()  # nodes made from something like |r|, which can be zero where r is
-        for node in self.nodes:
-            function = node.static if node.kind == "each" else None
-            if not node.deps & BETA:
-                continue
-            if node.kind == "discrete" or function in _JUMPING or (function and node.dtype.kind == "i"):
-                return True
-            if (
-                function is np.arctan
-                and node.args[0].static is np.divide
-                and node.args[0].args[1].deps & BETA
-            ):
-                return True
-            if (function is np.divide and node.args[1] in lengths) or (
-                function is np.power and node.args[0] in lengths
-            ):
-                return True
-            known = [arg in lengths for arg in node.args]
-            squared = function is np.multiply and node.args[0] is node.args[1]
-            kept = (
-                all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
-            )
-            if (node.deps & BLOCK or self.rows.mixing) and (function in _LENGTHS or squared or kept):
-                lengths.add(node)
-        return False
+        return continuity.may_jump(self.nodes, by_row=self.mixes())
+
+    def denominators_by_row(self) -> tuple[bool, ...]:
+        """For each denominator that can change sign, whether each row has its own."""
+        return tuple(bool(node.deps & BLOCK) for node in poles.denominators(self.nodes))
+
+    def deterministic(self, uniform: Container[Node]) -> Array:
+        """Which equations read no rows but those of the `uniform` arrays, whose entries are all equal."""
+        varies: dict[Node, Array] = {}  # for each node of a block, a mask with the shape of one row
+
+        for node in (node for node in self.nodes if node.deps & BLOCK):
+            if node.kind == "rows":
+                found: Any = any(not x.args and x.size > 1 and x not in uniform for x in ancestors([node]))
+            elif node.function in ops.PRODUCTS and any(ops.equals(arg, 0) for arg in node.args):
+                found = False
+            elif node.kind in ("each", "broadcast"):
+                found = functools.reduce(np.logical_or, [varies.get(arg, False) for arg in node.args])
+            elif node.kind in ("slice", "reshape", "transpose", "concatenate"):
+                found = node.runner()(*(varies[arg] for arg in node.args))
+            else:
+                found = any(varies[arg].any() for arg in node.args if arg in varies)
+            varies[node] = np.broadcast_to(found, [1 if size == ROWS else size for size in node.shape])
+        return ~varies[self.scores][0]
 
     def block_rows(self) -> int:
         q = self._arrangement.q

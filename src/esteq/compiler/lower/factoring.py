@@ -76,7 +76,8 @@ class Factoring:
     def sum(self, x: Node, weight: Node = ONE) -> Node:
         """Σᵢ weightᵢ xᵢ, with an axis of length one in place of the rows."""
         if (x, weight) not in self._sums:
-            self._sums[x, weight] = self._distributed(x, weight) or self._direct(x, weight)
+            total = self._distributed(x, weight) or self._direct(x, weight)
+            self._sums[x, weight] = ops.broadcast(total, (1, *x.shape[1:]))
         return self._sums[x, weight]
 
     def _direct(self, x: Node, weight: Node) -> Node:

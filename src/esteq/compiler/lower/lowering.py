@@ -68,6 +68,9 @@ class Lowering:
         self.sources: dict[object, Source] = {}
         self.mixing: list[Node] = []  # where rows may depend on other rows
         self._moves: dict[Node | None, bool] = {variable: True}
+        self._bases: dict[Node | None, Node | None] = {
+            variable: variable if variable is not None and variable.size == 1 else None
+        }
         self._done: dict[tuple[Node, int], Node] = {}
 
     def moves(self, node: Node) -> bool:
@@ -107,15 +110,19 @@ class Lowering:
     def _source(self, key: object, coefficient: Node, batch: Shape) -> Source:
         return self.sources.setdefault(key, Source(None, coefficient, batch))
 
-    def spans_rows(self, node: Node) -> bool:
-        """Whether a value without rows is computed from the rows."""
+    def spans_rows(self, node: Node, grid: Shape = ()) -> bool:
+        """Whether a value without rows is computed from the rows.
+
+        Data that ψ closes over are known only by their length, which is at least n. An axis of another
+        length that is in `grid` holds something else, such as the times of a survival curve.
+        """
         if node.deps & DATA or not node.deps:
             return bool(node.deps)
-        used = ancestors([node], lambda node: not node.deps)
-        return any(size >= self.n for other in used for size in other.shape)
+        sizes = {size for other in ancestors([node], lambda node: not node.deps) for size in other.shape}
+        return any(size == self.n or (size > self.n and size not in grid) for size in sizes)
 
     def watched(self, node: Node) -> Node:
-        if self.spans_rows(node):
+        if self.spans_rows(node, grid=node.shape):  # every row gets the whole of such an axis
             self.mixing.append(node)
         return node
 
@@ -139,9 +146,13 @@ class Lowering:
 
     def _scalar_base(self, node: Node) -> Node | None:
         """The earliest single number through which the variable reaches `node`, if there is one."""
-        bases = {self._scalar_base(arg) for arg in node.args if self.moves(arg) and node is not self.variable}
-        base = bases.pop() if len(bases) == 1 else None
-        return base or (node if node.size == 1 else None)
+        known = self._bases
+        for part in ancestors([node], lambda part: part in known or not self.moves(part)):
+            if part not in known and self.moves(part):
+                bases = {known[arg] for arg in part.args if self.moves(arg)}
+                base = bases.pop() if len(bases) == 1 else None
+                known[part] = base or (part if part.size == 1 else None)
+        return known[node]
 
     def predictor(self, node: Node, design: Node, coefficient: Node) -> Node:
         """Note that `node` is `design @ coefficient`."""

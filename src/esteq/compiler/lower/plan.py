@@ -21,9 +21,9 @@ from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.lower.lowering import is_plain_index
 from esteq.compiler.lower.program import Program
 from esteq.compiler.lower.reuse import Reuse
+from esteq.compiler.passes import Factors, Partial, Selection, Want
 from esteq.compiler.psi import Psi
 from esteq.compiler.trace.recording import Record, record
-from esteq.system.route import Factors, Partial, Selection, Want
 
 T = TypeVar("T")
 
@@ -52,6 +52,12 @@ def _form(nodes: list[Node], places: dict[Node, int], p: int) -> Hashable:
 def _any_nan(nodes: list[Node]) -> bool:
     arrays = (node for node in nodes if not node.args and node.dtype.kind == "f" and node.shape and node.size)
     return any(np.isnan(node.known.min()) for node in arrays)
+
+
+def _is_uniform(values: Any) -> bool:
+    if not isinstance(values, np.ndarray) or not values.size:
+        return False
+    return values.item(0) == values.item(-1) and bool((values == values.item(0)).all())
 
 
 class Plan:
@@ -92,6 +98,15 @@ class Plan:
     @property
     def block_rows(self) -> int:
         return self.fact(Analysis.block_rows)
+
+    @cached_property
+    def deterministic(self) -> Array:
+        uniform = [node for node in self._nodes if not node.args and node.shape and _is_uniform(node.known)]
+        key = "deterministic", *(self._places[node] for node in uniform)
+        if key not in self._facts:
+            self._facts[key] = self.analysis.deterministic(uniform)
+            self._facts[key].flags.writeable = False
+        return self._facts[key]
 
     def holds_at(self, beta: Array) -> bool:
         """Whether ψ takes the same branches at `beta` as it did when recorded."""
@@ -161,6 +176,9 @@ class PlanPoint:
 
     def scores(self, rows: Selection) -> Any:
         return self._run(("scores",), rows)[0]
+
+    def denominators(self, rows: Selection) -> list[Array]:
+        return self._run(("denominators",), rows)
 
     def factors(self, rows: Selection) -> Factors:
         parts = self._run(("factors",), rows)

@@ -11,8 +11,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.graph import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
 from esteq.compiler.lower.reuse import Reuse
+from esteq.compiler.passes import Selection
 from esteq.compiler.products import Kernel
-from esteq.system.route import Selection
 
 Step = tuple[Kernel, list[int], int]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
-from esteq.system.route import Selection
+from esteq.compiler.passes import Selection
 
 _BUDGET = 2**22  # bytes; more would not stay in the processor's cache
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from esteq._types import Array
+from esteq._types import Array, Shape
 from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
 from esteq.compiler.lower.lowering import Lowering, raised
@@ -200,7 +200,7 @@ def _set_masked(x: Node, mask: Node, axis: int, value: Node) -> Node:
 class _Unmasking(Lowering):
     """Follows the picked rows back to where the mask picked them."""
 
-    def spans_rows(self, node: Node) -> bool:
+    def spans_rows(self, node: Node, grid: Shape = ()) -> bool:
         return False
 
     def lower(self, node: Node, axis: int) -> Node:

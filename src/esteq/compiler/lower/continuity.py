@@ -1,0 +1,165 @@
+"""Prove from a record that ψ is continuous in the parameters.
+
+A discrete result, such as a comparison or a sign, may be a jump. It is none if a later operation cancels
+it, as in `where(r > 0, a, b) * r`. That is an identity among a few elementwise operations, so it is tested
+as identities are (Schwartz 1980): on random numbers in place of their inputs, on both sides of the switch.
+The data play no part, so the answer holds for every row and every value of the parameters.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler import elementwise
+from esteq.compiler.differentiate.rules import STEPS
+from esteq.compiler.graph import BETA, BLOCK, FLOAT, ROWS, ZERO, Node, ancestors
+
+_JUMPING = STEPS | {np.remainder, np.fmod, np.copysign, np.arctan2}
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
+_ABSOLUTE = (np.absolute, np.fabs)
+_LENGTHS = (*_ABSOLUTE, np.square, np.hypot)
+_ALGEBRAIC = (np.add, np.subtract, np.multiply, np.divide, np.negative, np.square, elementwise.as_float)
+_INVERSES: dict[Any, Any] = {  # for each argument, its value given the result and the other argument
+    np.positive: (np.positive,),
+    np.negative: (np.negative,),
+    np.add: (np.subtract, np.subtract),
+    np.subtract: (np.add, lambda result, first: first - result),
+    np.multiply: (np.divide, np.divide),
+    np.divide: (np.multiply, lambda result, first: first / result),
+}
+
+_DRAWS = 256  # they span both signs and many sizes, to reach each piece of a piecewise function
+_MOST_SWITCHES = 32  # each costs a walk over the record; a ψ with more is left to be measured
+_OFFSETS = np.array([[-1e-7], [1e-7], [-1e-10], [1e-10]])  # from the switch: a wide pair and a narrow one
+_SHRINKS = 0.1  # the narrow gap over the wide one: 1 at a jump, and at most 0.001 at a kink
+_ROUNDING = 1e-13  # relative, in a value that took a few dozen operations
+
+
+def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
+    """The operations whose result can jump as the parameters move. With `by_row`, any value may hold rows."""
+    lengths: set[Node] = set()  # nodes made from something like |r|, which can be zero where r is
+    for node in nodes:
+        if not node.deps & BETA:
+            continue
+        function, args = node.function, node.args
+        made_discrete = node.dtype != FLOAT and any(arg.dtype == FLOAT and arg.deps & BETA for arg in args)
+        if (
+            node.kind == "discrete"
+            or function in _JUMPING
+            or (made_discrete and function not in elementwise.NAN_TESTS)
+            or (function is np.arctan and args[0].function is np.divide and args[0].args[1].deps & BETA)
+            or (function is np.divide and args[1] in lengths)
+            or (function is np.power and args[0] in lengths)
+        ):
+            yield node
+        known = [arg in lengths for arg in args]
+        squared = function is np.multiply and args[0] is args[1]
+        kept = all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
+        if (by_row or node.deps & BLOCK) and (function in _LENGTHS or squared or kept):
+            lengths.add(node)
+
+
+def may_jump(nodes: list[Node], *, by_row: bool = False) -> bool:
+    """False if the last of `nodes`, which are in the order of their making, is proved continuous."""
+    found = list(switches(nodes, by_row=by_row))
+    with np.errstate(all="ignore"):
+        return len(found) > _MOST_SWITCHES or not all(_is_cancelled(switch, nodes) for switch in found)
+
+
+def _is_elementwise(node: Node) -> bool:
+    """Whether each entry comes from the entries at the same place, so that one number can stand for all."""
+    if node.kind in ("reshape", "broadcast"):
+        return node.args[0].size in (1, ROWS)
+    return node.kind == "source" or (node.kind == "each" and not node.sparse and not node.args[0].sparse)
+
+
+def _apply(node: Node, operands: list[Any]) -> Any:
+    return operands[0] if node.function is None else node.function(*operands)
+
+
+class _Inputs:
+    """Random values for nodes, which keep the algebraic relations among them."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._values: dict[Node, Any] = {}
+
+    def __getitem__(self, node: Node) -> Any:
+        def is_free(part: Node) -> bool:
+            return not _is_elementwise(part) or part.function not in (None, *_ALGEBRAIC)
+
+        for part in ancestors([node], lambda part: part in self._values or is_free(part)):
+            if part not in self._values:
+                self._values[part] = (
+                    self._draw(part) if is_free(part) else _apply(part, [self._values[x] for x in part.args])
+                )
+        return self._values[node]
+
+    def _draw(self, node: Node) -> Any:
+        if node.kind == "constant" and not node.shape and not node.deps:
+            return node.known
+        values = self._random.normal(size=_DRAWS) * np.exp(self._random.uniform(-7, 7, _DRAWS))
+        if node.function in (*_ABSOLUTE, np.exp, np.sqrt):
+            return abs(values)
+        return values > 0 if node.dtype.kind == "b" else values.astype(node.dtype)
+
+
+def _level(switch: Node) -> tuple[Node, Node] | None:
+    """A value that moves, and the level at which it throws the switch."""
+    if switch.function in _ORDERINGS:
+        moving, level = sorted(switch.args, key=lambda arg: (arg.deps & BETA, arg.size), reverse=True)
+        return moving, level
+    if switch.function in (np.sign, np.heaviside):
+        return switch.args[0], ZERO
+    if switch.function is np.divide and switch.args[1].function in _ABSOLUTE:
+        return switch.args[1].args[0], ZERO
+    return None
+
+
+def _solved(node: Node, levels: Array, inputs: _Inputs) -> tuple[Node, Array]:
+    """The earliest node that can be set so as to bring `node` to `levels`, and its values then."""
+    while _is_elementwise(node):
+        place = max(range(len(node.args)), key=lambda i: (node.args[i].deps & BETA, node.args[i].size))
+        others = node.args[:place] + node.args[place + 1 :]
+        if node.function in _ABSOLUTE:
+            levels = np.where(levels < 0, np.nan, levels) * np.resize([1, -1], _DRAWS)
+        elif node.function in _INVERSES and node.args[place] not in ancestors(others):
+            levels = _INVERSES[node.function][place](levels, *(inputs[other] for other in others))
+        elif node.function is not None:
+            break
+        node = node.args[place]
+    return node, levels
+
+
+def _is_cancelled(switch: Node, nodes: list[Node]) -> bool:
+    """Whether the jump in `switch` is gone before it meets anything but elementwise operations."""
+    if (pair := _level(switch)) is None:
+        return False
+    inputs = _Inputs()
+    free, levels = _solved(pair[0], inputs[pair[1]] + np.zeros(_DRAWS), inputs)
+    values = {free: levels + _OFFSETS * np.where(levels == 0, 1, abs(levels))}
+    jumps: dict[Node, bool] = defaultdict(bool)
+    for node in nodes:
+        inherits = any(jumps[arg] for arg in node.args)
+        if node is not free and _is_elementwise(node) and any(arg in values for arg in node.args):
+            values[node] = _apply(node, [values[arg] if arg in values else inputs[arg] for arg in node.args])
+            jumps[node] = (inherits or node is switch) and _has_gap(values[node], np.isfinite(levels))
+        elif inherits:
+            return False
+        if node is switch and not jumps[node]:  # it was not thrown, so nothing has been shown
+            return False
+    return not jumps[nodes[-1]]
+
+
+def _has_gap(values: Array, reached: Array) -> bool:
+    """Whether values at `_OFFSETS` differ across the switch however near they are, or have no limit there."""
+    values = np.asarray(values, float)[:, reached]
+    wide, narrow = abs(values[1] - values[0]), abs(values[3] - values[2])
+    closes = narrow <= _SHRINKS * wide + _ROUNDING * abs(values[2])
+    bounded = _SHRINKS * abs(values[2]) <= abs(values[0])
+    return not (reached.any() and (closes & bounded).all())
