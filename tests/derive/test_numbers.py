@@ -117,7 +117,7 @@ def test_constants_reach_the_numeric_psi(sample):
         (lambda: derive(y - k * mu, y, mu), "'k'"),
         (lambda: derive(y - mu, "y", mu), "takes symbols"),
         (lambda: derive(lambda y, mu: y - mu, y, mu), "SymPy expression"),
-        (lambda: derive([y - mu, x - mu], [y, x], mu), "2 equations for 1"),
+        (lambda: derive(y - mu - k, y, [mu, k]), "1 equations for 2"),
         (lambda: derive([y - mu, x - mu], [y, x], [mu, v]), "does not depend on 'v'"),
         (lambda: derive([y - mu - v, x - mu - v], [y, x], [mu, v]).V, "singular"),
         (lambda: derive([r - mu, X * r], [y, X], [beta, mu]), "order of the parameters"),

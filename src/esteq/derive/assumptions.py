@@ -85,6 +85,11 @@ class Population:
         self._facts = [
             both for fact in stated + roots for both in dict.fromkeys([fact, fact.mapped(flipped)])
         ]
+        self.know_nonzero(frozenset())
+
+    def know_nonzero(self, constants: frozenset[sp.Expr]) -> None:
+        """Let the facts be divided by these constants from now on."""
+        self._nonzero = constants
         while self._settle():
             pass
 
@@ -111,7 +116,7 @@ class Population:
         facts = [
             fact.mapped(lambda value: self.calculus.stepped(self._modelled(value))) for fact in self._facts
         ]
-        return Moments(facts, self.random, like, plain)
+        return Moments(facts, self.random, like, plain, self._nonzero)
 
     def _define(self, symbol: sp.Expr, value: sp.Expr) -> None:
         value = sp.ZeroMatrix(*symbol.shape) if value == 0 and symbol.is_Matrix else value

@@ -37,13 +37,44 @@ def sandwich(bread: Blocks, meat: Blocks, most: int | None = 6) -> Blocks | None
 
     The inverse of a bread of scalars runs to pages if it holds more than the `most` moments.
     """
-    if most and _scalars(bread) and len(sp.Matrix(bread).atoms(Expectation)) > most:
-        return None
-    left = _scalar_inverse(bread) if _scalars(bread) else _block_inverse(bread)
-    if left is None:
-        return None
-    right = [list(map(transposed, column)) for column in zip(*left, strict=True)]
-    return _product(_product(left, meat), right)
+    left = _inverse(bread, most)
+    return left and _product(_product(left, meat), _transposed(left))
+
+
+def weighted_sandwich(
+    bread: Blocks, meat: Blocks, weight: Blocks | None, most: int | None = 6
+) -> Blocks | None:
+    """Hansen's (1982) covariance of GMM, (AᵀWA)⁻¹AᵀWBWA(AᵀWA)⁻¹; without W, the efficient (AᵀB⁻¹A)⁻¹."""
+    if weight is None:
+        try:
+            efficient = _inverse(meat, most)
+        except IdentificationError:
+            raise IdentificationError(
+                "B is singular, so there is no efficient weight. Leave out an equation that has no data or "
+                "repeats the others, or give weight=."
+            ) from None
+        return efficient and _inverse(_product(_product(_transposed(bread), efficient), bread), most)
+    left, right = _product(_transposed(bread), weight), _product(weight, bread)
+    outer = _inverse(_product(left, bread), most)
+    return outer and _product(_product(outer, _product(_product(left, meat), right)), outer)
+
+
+def nonzero_factors(bread: Blocks) -> frozenset[sp.Expr]:
+    """The constants that cannot be zero if a square bread of scalars is invertible: its determinant's factors."""
+    if not _scalars(bread) or len(bread) != len(bread[0]) or sp.Matrix(bread).has(Expectation):
+        return frozenset()
+    factors = sp.Mul.make_args(sp.numer(_determinant(bread)))
+    return frozenset(factor.as_base_exp()[0] for factor in factors if factor != 0)
+
+
+def _inverse(blocks: Blocks, most: int | None) -> Blocks | None:
+    if not _scalars(blocks):
+        return _block_inverse(blocks)
+    return None if most and len(sp.Matrix(blocks).atoms(Expectation)) > most else _scalar_inverse(blocks)
+
+
+def _transposed(blocks: Blocks) -> Blocks:
+    return [list(map(transposed, column)) for column in zip(*blocks, strict=True)]
 
 
 def _scalars(blocks: Blocks) -> bool:
@@ -61,12 +92,16 @@ def _singular() -> IdentificationError:
     )
 
 
+def _determinant(blocks: Blocks) -> sp.Expr:
+    ring = Ring()
+    return factored(ring.unmasked(sp.Matrix(blocks).applyfunc(ring.masked).det(method="berkowitz")))
+
+
 def _scalar_inverse(bread: Blocks) -> Blocks:
-    matrix, ring = sp.Matrix(bread), Ring()
-    matrix = matrix.applyfunc(ring.masked)
-    determinant = factored(ring.unmasked(matrix.det(method="berkowitz")))
-    if determinant == 0:
+    if (determinant := _determinant(bread)) == 0:
         raise _singular()
+    ring = Ring()
+    matrix = sp.Matrix(bread).applyfunc(ring.masked)
     return mapped(
         lambda cofactor: factored(ring.unmasked(cofactor) / determinant), matrix.adjugate().tolist()
     )

@@ -51,6 +51,26 @@ def check_symbols(equations: Sequence[sp.Expr], *declared: tuple[sp.Expr, ...]) 
         )
 
 
+def weight_in(weight: Any, equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> sp.Expr | None:
+    """The weight matrix, with a row for each equation, or None for the efficient one."""
+    if weight is None:
+        return None
+    if not has_surplus(equations, params):
+        raise InputError("weight= changes nothing unless there are more equations than parameters.")
+    rows = sum(size(equation)[0] for equation in equations)
+    written_out = isinstance(weight, sp.MatrixBase)
+    if not (written_out or (isinstance(weight, sp.MatrixExpr) and len(equations) == 1)):
+        raise InputError(
+            "weight= is a sympy.Matrix for scalar equations, or a matrix expression such as E(Z @ Z.T)**-1 "
+            f"for one vector equation; got {weight!r}."
+        )
+    if weight.shape != (rows, rows):
+        raise InputError(f"weight= has shape {weight.shape}, but there are {rows} equations.")
+    if written_out and sp.simplify(weight - weight.T) != sp.zeros(rows):
+        raise InputError("weight= must be symmetric.")
+    return exact(sp.ImmutableMatrix(weight)) if written_out else weight
+
+
 def check_distinct(symbols: set[sp.Expr]) -> None:
     if twins := [name for name, count in Counter(map(str, symbols)).items() if count > 1]:
         raise InputError(
@@ -59,7 +79,15 @@ def check_distinct(symbols: set[sp.Expr]) -> None:
         )
 
 
+def has_surplus(equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> bool:
+    """Whether there may be more equations than parameters, as with q instruments for p coefficients."""
+    surplus = sum(size(equation)[0] for equation in equations) - sum(size(param)[0] for param in params)
+    return not surplus.is_nonpositive
+
+
 def check_shapes(equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> None:
+    if has_surplus(equations, params) and all(size(equation)[1] == 1 for equation in equations):
+        return
     if len(equations) != len(params):
         raise PsiError(f"psi has {len(equations)} equations for {len(params)} parameters. Give one for each.")
     for equation, param in zip(equations, params, strict=True):

@@ -47,7 +47,8 @@ class Rule:
 class Moments:
     """The rules that some facts imply, in variables centred as they are in `like`, all but `plain`.
 
-    `identities` holds the facts that came down to a relation between constants.
+    `identities` holds the facts that came down to a relation between constants. The constants in `nonzero`
+    may be divided by.
     """
 
     def __init__(
@@ -56,8 +57,9 @@ class Moments:
         random: Sequence[sp.Expr],
         like: sp.Expr = sp.S.Zero,
         plain: sp.Expr | None = None,
+        nonzero: frozenset[sp.Expr] = frozenset(),
     ) -> None:
-        self.random = frozenset(random)
+        self.random, self._nonzero = frozenset(random), nonzero
         self.ring = Ring(self.random)
         self.rules: list[Rule] = []
         self.identities: list[tuple[sp.Expr, Fact]] = []
@@ -111,7 +113,7 @@ class Moments:
             self.identities.append((zero[sp.S.One], fact))
             return
         # A coefficient that might be zero is no divisor: (γ − β) E[x²] = 0 says nothing of E[x²].
-        leads = [m for m, constant in zero.items() if m != 1 and sp.numer(constant).is_nonzero]
+        leads = [m for m, constant in zero.items() if m != 1 and self._is_nonzero(constant)]
         if leads:
             lead = max(leads, key=lambda monomial: self._rank(monomial, fact.given))
             rest = sp.Add(*(-m * ring.masked(c / zero[lead]) for m, c in zero.items() if m != lead))
@@ -121,6 +123,10 @@ class Moments:
                 f"The assumption on {fact.stated.lhs} cannot be used without dividing by something that "
                 "may be zero. Declare that symbol with nonzero=True or positive=True."
             )
+
+    def _is_nonzero(self, constant: sp.Expr) -> bool:
+        factors = sp.Mul.make_args(sp.numer(constant))
+        return all(factor.is_nonzero or factor.as_base_exp()[0] in self._nonzero for factor in factors)
 
     def _conditional(self, value: sp.Expr, fact: Fact) -> sp.Expr:
         """E[value | given], masked."""

@@ -11,6 +11,7 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 from sympy.printing.numpy import SciPyPrinter
 
+from esteq.derive.checks import has_surplus
 from esteq.derive.functions import Indicator
 from esteq.derive.vectors import Inner, terms
 from esteq.errors import InputError, listing
@@ -110,7 +111,7 @@ def numeric_psi(
                     scalar if vector is None else values[vector] * (scalar[:, None] if has_rows else scalar)
                 )
             results.append(sum(parts[1:], parts[0]))
-        if isinstance(theta, Mapping):
+        if isinstance(theta, Mapping) and not has_surplus(equations, params):
             return dict(zip(names, results, strict=True))
         return results if len(results) > 1 else results[0]
 

@@ -154,8 +154,10 @@ def inverse(value: sp.Expr) -> sp.Expr:
     if not value.is_Matrix:
         return 1 / value
     (word, scalar), *others = terms(value).items()
-    if others or not all(factor.is_square for factor in word):
+    if others:
         return sp.Inverse(value)
+    if not all(factor.is_square for factor in word):
+        return from_terms({(sp.Inverse(sp.MatMul(*word)),): 1 / scalar}, value.shape)
     return from_terms({tuple(factor.inverse() for factor in reversed(word)): 1 / scalar}, value.shape)
 
 
@@ -221,10 +223,10 @@ def _contract(word: Word, scalar: sp.Expr) -> Terms:
     """Cancel inverses, and move each stretch of shape 1 × 1 into the scalar."""
     kept: list[sp.MatrixExpr] = []
     for factor in word:
-        if kept and (kept[-1], factor) in _cancelling(kept[-1], factor):
-            kept.pop()
-            continue
         kept.append(factor)
+        if length := _identity_at_the_end(tuple(kept)):
+            del kept[-length:]
+            continue
         rows = [place for place, matrix in enumerate(kept) if matrix.rows == 1]
         if rows and factor.cols == 1:
             inner = tuple(kept[rows[-1] :])
@@ -233,9 +235,14 @@ def _contract(word: Word, scalar: sp.Expr) -> Terms:
     return {tuple(kept): scalar}
 
 
-def _cancelling(*factors: sp.MatrixExpr) -> list[Word]:
-    inverses = [factor for factor in factors if isinstance(factor, sp.Inverse)]
-    return [pair for matrix in inverses for pair in [(matrix, matrix.arg), (matrix.arg, matrix)]]
+def _identity_at_the_end(word: Word) -> int:
+    """How many of the last factors are an inverse beside what it inverts; zero if none are."""
+    for factor in word:
+        if isinstance(factor, sp.Inverse):
+            inverted = factor.arg.args if isinstance(factor.arg, sp.MatMul) else (factor.arg,)
+            if word[-len(inverted) - 1 :] in ((factor, *inverted), (*inverted, factor)):
+                return len(inverted) + 1
+    return 0
 
 
 def entry(value: sp.Expr) -> sp.Expr:
