@@ -4,7 +4,7 @@ Pass one to `esteq.fit`, bind its options with `functools.partial`, or call it i
 """
 
 from esteq.equations.causal import aipw, balance, gformula, ipw, msm, snmm
-from esteq.equations.censored import aft, pooled_logistic, tobit
+from esteq.equations.censored import aft, gompertz, pooled_logistic, tobit
 from esteq.equations.dose import dose_response, effective_dose
 from esteq.equations.incomplete import calibrated, misclassified, missing_mean
 from esteq.equations.linear import glm, iv, negative_binomial, ols, quantile, robust
@@ -32,6 +32,7 @@ __all__ = [
     "expectile",
     "gformula",
     "glm",
+    "gompertz",
     "ipw",
     "iv",
     "lasso",

@@ -9,6 +9,9 @@ from esteq._types import Array
 from esteq.equations._domain import require_size, zero_or_one
 from esteq.errors import InputError, unknown
 
+# These keep twelve digits where the hazard grows by a factor of up to exp(50) over the follow-up.
+_DOUBLINGS, _TAYLOR_TERMS = 6, 12
+
 
 def _normal_hazard(z: Array) -> Array:
     return np.exp(-0.5 * z**2 - log_ndtr(-z)) / np.sqrt(2 * np.pi)
@@ -70,6 +73,42 @@ def aft(
     slope = _SLOPES[distribution](z, event)
     location = X * (slope / sigma)[:, None]
     return (location, z * slope - event) if scaled else location
+
+
+def gompertz(time: Array, event: Array, X: Array, theta: Array) -> tuple[Array, Array]:
+    """The score of Gompertz's model, whose hazard is exp(Xβ + γt), with right censoring.
+
+    `theta` is β, then γ. With γ = 0 the hazard is constant.
+
+    Examples
+    --------
+    >>> import esteq
+    >>> esteq.fit(gompertz, [1, 4, 5, 7], [1, 1, 1, 0], np.ones((4, 1)), init=[0, 0]).params.round(3)
+    array([-2.299,  0.188])
+    """
+    require_size(
+        theta, X.shape[1] + 1, "a coefficient for each column of X, then the growth of the log hazard"
+    )
+    time, event = np.where(time >= 0, time, np.nan), zero_or_one(event)
+    rate, (area, moment) = np.exp(X @ theta[:-1]), _exponential_integrals(theta[-1] * time)
+    return X * (event - rate * time * area)[:, None], event * time - rate * time**2 * moment
+
+
+def _exponential_integrals(x: Array) -> tuple[Array, Array]:
+    """The integrals of exp(xs) and of s·exp(xs) over s from 0 to 1, without a division by x = 0.
+
+    They are Taylor series at x / 64, and then doubled: the integral over (0, 2) is that over (0, 1) plus
+    exp(x) times the same again. This is the scaling and squaring that computes a matrix exponential.
+    """
+    x = x / 2**_DOUBLINGS
+    area = moment = 0 * x
+    for power in reversed(range(_TAYLOR_TERMS)):
+        area = area * x / (power + 1) + 1 / (power + 1)
+        moment = moment * x / (power + 1) + 1 / (power + 2)
+    for _ in range(_DOUBLINGS):
+        grown = 1 + x * area
+        area, moment, x = area * (1 + grown) / 2, (moment + grown * (area + moment)) / 4, 2 * x
+    return area, moment
 
 
 def pooled_logistic(

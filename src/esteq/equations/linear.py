@@ -9,10 +9,11 @@ import numpy as np
 from scipy.special import digamma, ndtr
 
 from esteq.equations.families import Family, NegativeBinomial, family_of
-from esteq.errors import InputError, unknown
+from esteq.equations.losses import LOSSES, bounded
+from esteq.errors import InputError
 
-HUBER = 1.345
-TUNING = {"huber": HUBER, "bisquare": 4.685}  # each is 95% efficient on normal errors
+TUNING = {name: loss.k for name, loss in LOSSES.items()}
+HUBER = TUNING["huber"]
 
 
 def ols(y: Any, X: Any, beta: Any) -> Any:
@@ -72,15 +73,6 @@ def negative_binomial(y: Any, X: Any, params: Any, *, link: str | None = None, o
     return X * kind.score(y, eta)[:, None], spread
 
 
-def bounded(u: Any, loss: str = "huber", k: float | None = None) -> Any:
-    """The derivative of a robust loss at standardised residuals."""
-    if loss not in TUNING:
-        raise unknown("loss", loss, TUNING)
-    k = TUNING[loss] if k is None else k
-    inside = np.clip(u, -k, k)
-    return inside if loss == "huber" else inside * (1 - (inside / k) ** 2) ** 2
-
-
 def huber_variance(k: float = HUBER) -> float:
     """The mean of min(u², k²) for a standard normal u."""
     return float(1 - 2 * k * np.exp(-k * k / 2) / np.sqrt(2 * np.pi) + 2 * (k * k - 1) * ndtr(-k))
@@ -98,6 +90,7 @@ def robust(
 ) -> Any:
     r"""Robust regression: $x\,\rho'(u)$, with $u = (y - x^\top\beta) / s$.
 
+    `loss` and `k` are those of `esteq.robust`.
     Without a known `scale`, `params` holds the coefficients and then s, whose equation is Huber's
     proposal 2: $\min(u^2, 1.345^2)$ less `shrink` times its mean for normal errors.
     `esteq.robust` takes (n − p)/n for `shrink`.
