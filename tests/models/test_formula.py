@@ -2,7 +2,6 @@
 
 import datetime
 import decimal
-import pickle
 import subprocess
 import sys
 
@@ -58,7 +57,8 @@ def assert_same(fit, other):
         "C(k, contr.sum) * x + np.log(w)",
         "C(dose, contr.poly) + C(g, Treatment('b')) + I(k**2)",
         "C(g, levels=['c', 'a', 'b']) + C(dose, contr.helmert):g",
-        "bs(x, df=4):dose + center(w) + poly(w, 2) + cr(x, df=3)",
+        "bs(x, df=4):dose + center(w) + poly(w, 2) + cr(x, df=3, constraints='center')",
+        "bs(x, df=4, include_intercept=True) + poly(w, 2, raw=True)",
     ],
 )
 def test_the_matrix_is_formulaics_and_replays(frame, right):
@@ -171,10 +171,7 @@ def test_two_way_clusters_by_column_names_match_r():
 
 def test_a_later_covariance_takes_a_name_or_a_column_of_either_length(frame):
     frame.loc[[3, 8], "x"] = np.nan
-    fit, oracle = (
-        pickle.loads(pickle.dumps(esteq.ols("y ~ x", frame))),
-        esteq.ols("y ~ x", frame, cluster="site"),
-    )
+    fit, oracle = esteq.ols("y ~ x", frame), esteq.ols("y ~ x", frame, cluster="site")
     for cluster in "site", frame.site, frame.dropna().site, frame.site.to_numpy():
         assert_same(fit.with_cov(cluster=cluster), oracle)
     assert_allclose(fit.with_cov(Cluster("site")).se, oracle.se)
@@ -291,7 +288,7 @@ def test_an_error_names_the_row_by_its_label_in_the_frame(frame):
         ("y ~ x", {"x": [1, None]}, "missing values in 'x'"),
         ("y ~ x", {"x": ["a"]}, "held numbers in the fit"),
         ("y ~ x + w", {"x": [1]}, "Unknown column 'w'"),
-        ("y ~ I(x - x.mean())", {"x": [1, 2]}, "statistic of all rows"),
+        ("y ~ x.rank()", {"x": [1, 2]}, "all the rows together"),
     ],
 )
 def test_new_data_that_cannot_be_encoded_are_refused(frame, formula, new, words):

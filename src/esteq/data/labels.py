@@ -2,44 +2,99 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.data.arrays import as_vector, library
 from esteq.errors import InputError
 
+_BETWEEN = "\0"  # parts the labels, so that all are folded in a few calls
+_INVISIBLE = "\u00ad\u200b\u2060\ufeff"  # a soft hyphen and the spaces of no width
+_LOOSE_SPACE = re.compile(r" (?:(?<!\d )|(?!\d))")  # any but that in "1 23", which is not "12 3"
 
-def encode(values: Any, what: str) -> Array:
+
+def require_distinct(labels: Sequence[Any], what: str) -> None:
+    """Refuse distinct labels that differ only in spaces, a final stop, letter case or Unicode form."""
+    spellings = [str(label) for label in labels]
+    text = unicodedata.normalize("NFKC", _BETWEEN.join([*spellings, ""])).casefold()
+    for character in _INVISIBLE:
+        text = text.replace(character, "")
+    text = _LOOSE_SPACE.sub("", " ".join(text.split())).replace("." + _BETWEEN, _BETWEEN)
+    folded = text.split(_BETWEEN)[:-1]
+    if len(folded) != len(labels):  # some label holds the separator
+        return require_distinct([*{spelling.replace(_BETWEEN, r"\0") for spelling in spellings}], what)
+    if len(set(folded)) == len(folded) or is_reviving():
+        return None
+    places: dict[str, int] = {}
+    later = next(place for place, key in enumerate(folded) if places.setdefault(key, place) != place)
+    pair = labels[places[folded[later]]], labels[later]
+    look_alike = len({unicodedata.normalize("NFC", str(label)) for label in pair}) == 1
+    first, second = map(ascii if look_alike else repr, pair)
+    raise InputError(
+        f"{what} has the labels {first} and {second}, which may be two spellings of one. Make them the same; "
+        "or, if they are meant to differ, give the column a categorical type, as with .astype('category')."
+    )
+
+
+def is_categorical(values: Any) -> bool:
+    """Whether a column's type says that its labels are meant as they are spelt."""
+    if library(values) == "pyarrow":
+        return hasattr(getattr(values, "type", None), "index_type")
+    return str(getattr(values, "dtype", "")).startswith(("category", "dictionary", "Categorical", "Enum"))
+
+
+def encode(values: Any, what: str, *, meant: bool = False) -> Array:
     """The same whole number for the same label, and -1 for a missing one.
+
+    Text with two spellings of a label is refused, unless those are `meant` or the column is categorical.
+    """
+    codes, labels = _factorise(values, what)
+    if len(labels) and not (meant or is_categorical(values)):
+        require_distinct(labels, what)
+    return codes
+
+
+def _factorise(values: Any, what: str) -> tuple[Array, Sequence[Any]]:
+    """The codes, and the distinct labels if they may be text.
 
     Each library hashes its own labels, which is fast and loses no digit of a long integer.
     """
     source = library(values) if len(getattr(values, "shape", ())) < 2 else None
     if isinstance(values, list):
-        return _encode_objects(values, what)
+        return _factorise_objects(np.fromiter(values, object, len(values)), what)
     if source == "pandas" and not _is_plain_number(values.dtype):
-        return values.factorize()[0].astype(np.intp, copy=False)
+        codes, labels = values.factorize()
+        return codes.astype(np.intp, copy=False), labels.tolist() if labels.dtype.kind in "OU" else ()
     if source == "polars" and not values.dtype.is_float():
         polars = sys.modules["polars"]
-        codes = (values.cast(polars.Categorical) if values.dtype == polars.String else values).to_physical()
+        is_text = values.dtype == polars.String
+        codes = (values.cast(polars.Categorical) if is_text else values).to_physical()
         if codes.dtype.is_integer() and "128" not in str(codes.dtype) and not codes.null_count():
-            return _encode_array(codes.to_numpy(), what)
-        return _encode_objects(values.to_list(), what)
+            return _encode_numbers(codes.to_numpy()), values.unique().to_list() if is_text else ()
+        return _factorise(values.to_list(), what)
     if source == "pyarrow":
-        if hasattr(values.type, "index_type"):  # a dictionary may repeat a label, or hold a null
+        if is_categorical(values):  # a dictionary may repeat a label, or hold a null
             values = values.cast(values.type.value_type)
         if values.type.num_fields:
-            return _encode_objects(values.to_pylist(), what)
+            return _factorise(values.to_pylist(), what)
         if str(values.type) not in ("halffloat", "float", "double"):
-            values = values.combine_chunks() if hasattr(values, "chunks") else values
-            return values.dictionary_encode().indices.cast("int64").fill_null(-1).to_numpy()
+            coded = (values.combine_chunks() if hasattr(values, "chunks") else values).dictionary_encode()
+            labels = coded.dictionary.to_pylist() if "string" in str(values.type) else ()
+            return coded.indices.cast("int64").fill_null(-1).to_numpy(), labels
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(values).ravel(), -1, encode(values.data, what))
-    plain = isinstance(values, np.ndarray) and values.ndim == 1
-    return _encode_array(values if plain else as_vector(values, what), what)
+        codes, labels = _factorise(values.data, what)
+        return np.where(np.ma.getmaskarray(values).ravel(), -1, codes), labels
+    array = values if isinstance(values, np.ndarray) and values.ndim == 1 else as_vector(values, what)
+    if array.dtype.kind in "biufmM":
+        return _encode_numbers(array), ()
+    return _factorise_objects(array.astype(object, copy=False), what)
 
 
 def _is_plain_number(dtype: Any) -> bool:
@@ -47,46 +102,28 @@ def _is_plain_number(dtype: Any) -> bool:
     return dtype.kind == "f" or (isinstance(dtype, np.dtype) and dtype.kind in "biu")
 
 
-def _encode_array(values: Array, what: str) -> Array:
-    kind = values.dtype.kind
-    if kind in "US" and len(values) > 1000 and (codes := _encode_text(values)) is not None:
-        return codes
-    if kind == "O" and "pandas" in sys.modules and type(next(iter(values), None)) is str:
-        return sys.modules["pandas"].factorize(values)[0]
-    if kind not in "biufmM" or not len(values):
-        return _encode_objects(values.tolist(), what)
-    if kind in "biuf":
+def _encode_numbers(values: Array) -> Array:
+    if values.dtype.kind in "biuf" and len(values):
         low, high = values.min().item(), values.max().item()
-        if abs(low) < 2**52 and high - low <= 4 * len(values):
+        if abs(low) < 2**52 and high - low <= 4 * len(
+            values
+        ):  # whole numbers close together are codes already
             whole = values.astype(np.intp, copy=False)
-            if kind != "f" or np.array_equal(whole, values):
+            if values.dtype.kind != "f" or np.array_equal(whole, values):
                 return whole - int(low)
     return np.where(values != values, -1, np.unique(values, return_inverse=True)[1])
 
 
-def _encode_text(values: Array) -> Array | None:
-    """Fixed-width text by way of a hash of its characters, unless two labels share one."""
-    characters = np.ascontiguousarray(values).view("u4" if values.dtype.kind == "U" else "u1")
-    characters = characters.reshape(len(values), -1)
-    multipliers = np.random.default_rng(0).integers(2**63, size=characters.shape[1], dtype=np.uint64)
-    codes = np.unique(np.einsum("ij,j->i", characters, multipliers), return_inverse=True)[1]
-    examples = np.empty(codes.max() + 1, np.intp)
-    examples[codes] = np.arange(len(codes))
-    return codes if np.array_equal(characters, characters[examples[codes]]) else None
+def _factorise_objects(values: Array, what: str) -> tuple[Array, list[Any]]:
+    import pandas as pd
 
-
-def _encode_objects(values: list[Any], what: str) -> Array:
     try:
-        codes = dict.fromkeys(values, -1)
+        codes, distinct = pd.factorize(values)
     except TypeError:
         raise InputError(f"{what} must hold one label for each row, such as a number or a string.") from None
-    for code, label in enumerate(codes):
-        if type(label) in (str, int) or not _is_missing(label):
-            codes[label] = code
-    return np.fromiter(map(codes.__getitem__, values), np.intp, len(values))
-
-
-def _is_missing(label: Any) -> bool:
-    if isinstance(label, tuple):
-        return any(map(_is_missing, label))
-    return label is None or type(label).__name__ == "NAType" or bool(label != label)
+    labels = distinct.tolist()
+    if tuple in set(map(type, labels)):  # a label made of several is missing if any of them is
+        partial = np.array([isinstance(label, tuple) and any(map(pd.isna, label)) for label in labels])
+        codes = np.where(partial[codes], -1, codes)
+        labels = distinct[~partial].tolist()
+    return codes, labels

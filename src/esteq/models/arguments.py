@@ -12,13 +12,17 @@ from typing import Any, TypedDict
 import numpy as np
 
 from esteq._keywords import P, R
+from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.cov.choose import choose
 from esteq.data.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
+from esteq.data.labels import is_categorical
 from esteq.data.lazy import by_partition_refusal, holds_lazy
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.errors import InputError, listing
-from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample
+from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample, rows_among
+
+LABELS = frozenset({"cluster", "strata"})  # the roles whose columns stay categorical, if they are
 
 
 class Shared(TypedDict, total=False):
@@ -77,6 +81,8 @@ def read(
 
     Parameters
     ----------
+    subset, nuisance, withhold
+        The `Shared` keywords, as the user gave them.
     columns
         Further columns by role, each a name, values or None.
     designs
@@ -98,14 +104,17 @@ def read(
     learnt
         Given when the data are one partition of many.
     """
-    if subset is not None:
-        raise InputError("subset= is not supported. Select the rows first.")
     given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {})}
     given = {role: value for role, value in given.items() if value is not None}
     covariance = None if cluster is None and isinstance(cov, str) and cov == "model" else choose(cov, cluster)
     if holds_lazy(y, X, designs):
         if why_not_dask is not None:
             raise InputError(by_partition_refusal("This model", why_not_dask))
+        if subset is not None:
+            raise InputError(
+                "subset= needs data in memory. Filter the Dask frame first; or, for a survey's domain, give "
+                "the other rows a weight of zero."
+            )
         from esteq.dask.models.reading import read_partitions
 
         options = {
@@ -116,7 +125,7 @@ def read(
         }
         sample = read_partitions(y, X, given, designs or {}, covariance, **options)
         return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
-    source, notes = None, list[str]()
+    source, chosen, notes = None, None, list[str]()
     if isinstance(y, str):
         from esteq.models.from_formula import from_formula
 
@@ -127,11 +136,19 @@ def read(
             covariance,
             intercept=intercept,
             binary=binary,
+            subset=subset,
             learnt=learnt,
         )
-        rows, covariance = source.rows, covariance and source.resolve(covariance)
+        rows = source.rows
     else:
         found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given, on_disk)
+        if subset is not None:
+            chosen = rows, (kept := chosen_rows(subset, rows))
+            found = {
+                role: replace(d, X=d.X[kept], y=None if d.y is None else d.y[kept])
+                for role, d in found.items()
+            }
+            rows, given = rows_among(rows, kept), {role: column[kept] for role, column in given.items()}
     rows = rows if learnt is None else replace(rows, partial=True)
     if "offset" in given and offset is None and not takes_offset:
         raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
@@ -146,14 +163,31 @@ def read(
         raise InputError("The model has no regressors. Give at least one, or an intercept.")
     weights, freq = as_weights(given.pop("weights", None), rows), as_freq(given.pop("freq", None), rows)
     offset = as_numbers(given.pop("offset"), "offset") if "offset" in given else None
-    sample = Sample(found, rows, weights, freq, offset, given, covariance, source, notes)
-    sample = replace(sample, declared_nuisance=_declared(nuisance, own), withhold=withhold)
+    sample = Sample(
+        found, rows, weights, freq, offset, given, covariance, source, notes,
+        declared_nuisance=_declared(nuisance, own), withhold=withhold, subset=chosen,
+    )  # fmt: skip
+    if covariance is not None and covariance.columns:
+        sample = replace(sample, covariance=sample.resolve(covariance))
     if source is None:
         for column in own.y.reshape(rows.n, -1).T:
             sample.require(np.isfinite(column), column, own.outcome, "must be finite", USE_A_FORMULA)
     if offset is not None:
         sample.require(np.isfinite(offset), offset, "offset", "must be finite")
     return sample
+
+
+def chosen_rows(subset: Any, rows: Rows, gaps: Any = False) -> Array:
+    """The positions where `subset` is true. Where it is missing, or has `gaps`, it is not."""
+    if isinstance(subset, str):
+        raise InputError("subset is given as text, which needs the form (formula, frame). Pass its values.")
+    flags = as_vector(subset, "subset")
+    rows.check(subset, len(flags), "subset")
+    if flags.dtype.kind not in NUMERIC or not (np.isin(flags, (0, 1)) | np.isnan(flags)).all():
+        raise InputError("subset must be true or false in each row, as in frame['age'] >= 18.")
+    if not len(kept := np.flatnonzero((flags == 1) & np.logical_not(gaps))):
+        raise InputError("subset is false in every row, so no data are left.")
+    return kept
 
 
 def _declared(nuisance: Any, design: Design) -> tuple[Any, ...]:
@@ -210,6 +244,11 @@ def _from_arrays(
     outcome = as_matrix(y, _name(y) or "y")
     rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
     columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}
+    for role in LABELS & given.keys():
+        if is_categorical(given[role]):
+            import pandas as pd
+
+            columns[role] = pd.Categorical(columns[role])
     for role, array in {"y": outcome.X, **{key: d.X for key, d in found.items()}, **columns}.items():
         if array.shape[0] != rows.n:
             raise InputError(

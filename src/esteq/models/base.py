@@ -13,6 +13,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.data.arrays import as_data, as_vector, read_only
 from esteq.data.params import Layout
+from esteq.models.over_rows import summed
 from esteq.models.sample import Sample
 from esteq.results.calls import Call
 from esteq.results.fit import Fit
@@ -45,7 +46,7 @@ class ModelFit(Fit):
         notes = (*sample.notes, *notes)
         covariance = sample.covariance or choose("model", None, model)
         super().__init__(root, layout, covariance, model, title=title, notes=notes, **options)
-        self.psi, self._data, self._sample = psi, tuple(data), sample
+        self.psi, (self._sample, self._data) = psi, sample.for_result(data)
 
     @cached_property
     def data(self) -> tuple[Any, ...]:
@@ -70,13 +71,9 @@ class ModelFit(Fit):
 
     @property
     def rows(self) -> Array:
-        """The positions, in the data as given, of the rows used: all but those with missing values."""
-        source = self._sample.source
-        return (
-            np.arange(self._sample.rows.n)
-            if source is None or source.kept is None
-            else read_only(source.kept)
-        )
+        """The positions, in the data as given, of the rows used: the complete ones in any subset."""
+        kept = self._sample.kept
+        return np.arange(self._sample.rows.n) if kept is None else read_only(kept)
 
     def column(self, column: Any) -> Array:
         """A column on the rows used, from its name in the frame or from a value for each row of the frame."""
@@ -88,28 +85,20 @@ class ModelFit(Fit):
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         """A covariance whose columns may be names in the frame."""
-        covariance, source = super()._chosen(cov, cluster), self._sample.source
-        return covariance if source is None else source.resolve(covariance)
+        return self._sample.resolve(super()._chosen(cov, cluster))
 
     def _as_read(self, call: Call) -> Call:
-        source = self._sample.source
-        if source is None or self._sample.whole is not None:
-            return call
-        frame = source.frame.as_read()
-        if "X" in call.keywords:
-            return call._replace(keywords=call.keywords | {"X": frame})
-        return call._replace(arguments=[call.arguments[0], frame, *call.arguments[2:]])
+        return self._sample.as_read(call)
 
+    @summed
     def _explains(self) -> Any:
         sample = self._sample
-        if sample.whole is not None:
-            return None
         columns = sample.y.reshape(sample.rows.n, -1).T
         return np.array([sample.total(y**power) for y in columns for power in (1, 2)])
 
     def _details(self) -> list[tuple[str, str]]:
-        dropped = self._sample.source and self._sample.source.missing()
-        return [*([("Missing", dropped)] if dropped else []), *super()._details()]
+        lines = {"Subset": self._sample.selected(), "Missing": self._sample.missing()}
+        return [*((label, line) for label, line in lines.items() if line), *super()._details()]
 
 
 def _labelled(value: Any, labels: Sequence[str] | None) -> Any:

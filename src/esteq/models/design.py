@@ -74,7 +74,8 @@ def design(
 
     index, designs = sample.rows.index, sample.designs.values()
     if at is not None:
-        new = sample.source.changed(at) if isinstance(at, Mapping) else sample.source.other(at)
+        factors = [factor for d in designs for factor in d.encoding.factors]
+        new = sample.source.changed(at) if isinstance(at, Mapping) else sample.source.other(at, factors)
         found = [labelled(new.matrix(d), d.labels, new.rows.index) for d in designs]
     else:
         found = [labelled(d.X, d.labels, index) for d in designs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from esteq.errors import InputError, listing, unknown
 from esteq.linalg.matrices import dense
 from esteq.models.arguments import as_matrix
 from esteq.models.sample import Sample
+
+if TYPE_CHECKING:
+    from esteq.models.source import Scenario
 
 Setting = tuple[Any, Any]  # a design matrix and its offset
 STEP = 1e-5  # of a central difference, in standard deviations
@@ -32,7 +35,7 @@ def new_rows(sample: Sample, new: Any, offset: Any) -> tuple[Any, Any, Any]:
         X = _new_matrix(sample, new)
         rows, own = Rows(X.shape[0], pandas_index(new) if np.ndim(new) == 2 else None), None
     else:
-        scenario = source.other(new)
+        scenario = _other(sample, new)
         X, rows = scenario.matrix(sample.designs["X"]), scenario.rows
         own = scenario.offset() if offset is None else None
     if offset is not None:
@@ -42,10 +45,20 @@ def new_rows(sample: Sample, new: Any, offset: Any) -> tuple[Any, Any, Any]:
     return X, own, range(rows.n) if rows.index is None else rows.index
 
 
+def _other(sample: Sample, new: Any) -> Scenario:
+    assert sample.source is not None
+    return sample.source.other(new, [*sample.designs["X"].encoding.factors, *sample.source.offsets])
+
+
 def new_column(sample: Sample, new: Any, value: Any, rows: Rows, what: str) -> Array:
     """A finite number for each of the rows to predict, from one number, a column or a column's name."""
-    if isinstance(value, str) and sample.source is not None:
-        value = sample.source.align(value, what) if new is None else sample.source.other(new).frame[value]
+    if sample.source is not None and new is None and isinstance(value, str):
+        value = sample.source.align(value, what)
+    elif sample.source is not None and new is not None and (isinstance(value, str) or np.ndim(value)):
+        scenario = _other(sample, new)
+        if isinstance(value, str) or len(value) == scenario.frame.rows.n:
+            value = scenario.frame.column(value, what)
+            value = value if scenario.kept is None else value[scenario.kept]
     values = as_numbers(np.full(rows.n, value) if np.ndim(value) == 0 else value, what)
     if len(values) != rows.n or not np.isfinite(values).all():
         raise InputError(f"{what} must be one number, or a finite number for each of the {rows.n} rows.")
@@ -105,7 +118,8 @@ def contrasts(
     """For each effect: its name, the two settings that it compares, and the distance between them."""
     if any(map(np.ndim, at.values())):
         raise InputError("For marginal effects, at takes one value for each column.")
-    known = _variables(sample)
+    encoding = sample.designs["X"].encoding
+    known = _variables(sample) if encoding is None else encoding.regressors
     chosen = [variables] if isinstance(variables, str) else known if variables is None else list(variables)
     found = False
     for name in chosen:
@@ -149,11 +163,19 @@ def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
 
 def _neighbours(sample: Sample, name: str, values: Array, at: float | None = None) -> tuple[Array, Array]:
     """Points just above and below each value: never across zero, nor outside the range of a spline."""
-    used = (values if sample.source is None else sample.source.take(values)).astype(float)
+    encoding = sample.designs["X"].encoding
+    factors = [f for f in (encoding.factors if encoding else ()) if name in f.variables]
+    lagged = any(factor.looks_along_rows for factor in factors)
+    used = (values if sample.source is None or lagged else sample.source.take(values)).astype(float)
     least, most = np.nanmin(used), np.nanmax(used)
     centre = values.astype(float) if at is None else np.full(len(values), float(at))
     step = STEP * (np.minimum(np.nanstd(used), abs(centre)) if least > 0 else np.nanstd(used))
-    encoding = sample.designs["X"].encoding
-    if least != 0 and not (encoding and any(f.learns and name in f.variables for f in encoding.factors)):
+    if lagged:  # a row's prediction moves with other rows, so all must take one step
+        step = np.nanmin(step)
+    if least != 0 and not any(factor.learns for factor in factors):
         return centre + step, centre - step
-    return centre + step * (centre != most), centre - step * (centre != least)
+    bounds = [learnt for learnt in encoding.state.values() if "upper_bound" in learnt] if lagged else []
+    at_top = np.isin(centre, [most, *(learnt["upper_bound"] for learnt in bounds)])
+    at_foot = np.isin(centre, [least, *(learnt["lower_bound"] for learnt in bounds)])
+    inwards = 1.0 * at_foot - at_top  # at an end, a difference of the same width lies all on one side
+    return centre + step * (1 + inwards), centre - step * (1 - inwards)

@@ -11,14 +11,16 @@ import pandas as pd
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.arrays import as_numbers, read_only
+from esteq.data.formula.coding import evaluate
 from esteq.data.formula.encoding import Evaluated, factors_of
-from esteq.data.formula.frame import Frame
-from esteq.data.formula.terms import Factor, Formula, parse, take
+from esteq.data.formula.frame import Frame, missing, plain, take
+from esteq.data.formula.terms import Factor, Formula, expression, parse
+from esteq.data.labels import require_distinct
 from esteq.errors import InputError
-from esteq.models.arguments import repeated
+from esteq.models.arguments import LABELS, chosen_rows, repeated
 from esteq.models.nuisance import nuisance_columns
-from esteq.models.sample import Design, Learnt
-from esteq.models.source import Source, build, plain
+from esteq.models.sample import Design, Learnt, column_names
+from esteq.models.source import Source, build
 
 
 def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, Formula]:
@@ -46,6 +48,8 @@ def _two_levels(evaluated: Evaluated, formula: Formula) -> tuple[Any, Any] | Non
     """The categories of an outcome that has just two."""
     column = evaluated.values[formula.outcomes[0].text].column if len(formula.outcomes) == 1 else None
     levels: Any = column.remove_unused_categories().categories if isinstance(column, pd.Categorical) else ()
+    if len(levels) and evaluated.values[formula.outcomes[0].text].is_text:
+        require_distinct(levels.tolist(), repr(formula.outcomes[0].text))
     return (levels[0], levels[1]) if len(levels) == 2 else None
 
 
@@ -69,25 +73,50 @@ def _counted(given: Mapping[str, Any], partial: bool) -> Array | None:
     return None if counted is None or counted.all() or not (partial or counted.any()) else counted
 
 
+def _subset(frame: Frame, subset: Any) -> tuple[Array | None, tuple[str, ...]]:
+    """The positions of the rows in the subset, and the columns that say so. One that cannot tell is out."""
+    if not isinstance(subset, str):
+        return None if subset is None else chosen_rows(subset, frame.rows), ()
+    try:
+        factor = Factor(subset, (subset,)) if subset in frame.names else expression(subset.strip())
+    except SyntaxError as error:
+        raise InputError(
+            f'subset={subset!r} cannot be read: {error.msg}. Write it as in "age >= 18".'
+        ) from None
+    values = evaluate(factor, frame, {})
+    gaps = (
+        values.gaps
+        if factor.looks_along_rows
+        else np.any([missing(frame[x]) for x in factor.variables], axis=0)
+    )
+    return chosen_rows(
+        plain(values.column), frame.rows, False if factor.fills_gaps else gaps
+    ), factor.variables
+
+
 def complete_rows(
     formulas: Mapping[str, Any],
     data: Any,
     given: Mapping[str, Any],
     covariance: Covariance | None,
     state: dict[str, Any] | None = None,
+    only: Array | None = None,
 ) -> tuple[dict[str, Formula], Evaluated, dict[str, Any]]:
     """The parsed formulas, and their factors and the `given` columns on the rows that have them all."""
-    frame = Frame(data)
+    frame = data if isinstance(data, Frame) else Frame(data)
     given = {role: repeated(value, frame.rows.n) for role, value in given.items()}
     beside = {
         value if isinstance(value, str) else role: frame.column(value, role)
         for role, value in {**(covariance.columns if covariance else {}), **given}.items()
     }
     columns = {role: frame.column(value, role) for role, value in given.items()}
+    for role in LABELS & given.keys():
+        columns[role] = frame.labels(given[role]) if isinstance(given[role], str) else columns[role]
     parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
     terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
-    evaluated = Evaluated(frame, factors_of(terms), beside, state)
-    return parsed, evaluated, {role: plain(take(column, evaluated.kept)) for role, column in columns.items()}
+    evaluated = Evaluated(frame, factors_of(terms), beside, state, only)
+    columns = {role: take(column, evaluated.kept) for role, column in columns.items()}
+    return parsed, evaluated, {role: x if role in LABELS else plain(x) for role, x in columns.items()}
 
 
 def from_formula(
@@ -98,13 +127,16 @@ def from_formula(
     *,
     intercept: bool,
     binary: bool,
+    subset: Any = None,
     learnt: Learnt | None = None,
 ) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
     """The source, designs, columns and notes of a sample."""
+    frame = Frame(data)
+    only, deciding = _subset(frame, subset)
     parsed, evaluated, columns = complete_rows(
-        formulas, data, given, covariance, learnt.state if learnt else None
+        formulas, frame, given, covariance, learnt.state if learnt else None, only
     )
-    frame, counted = evaluated.frame, _counted(columns, partial=learnt is not None)
+    counted = _counted(columns, partial=learnt is not None)
     evaluated.require_finite(counted)
     designs: dict[str, Design] = {}
     notes: list[str] = []
@@ -128,5 +160,21 @@ def from_formula(
     named = {role: value for role, value in given.items() if isinstance(value, str)}
     offsets += (Factor(named["offset"], (named["offset"],)),) if "offset" in named else ()
     in_frame = "offset" in named or "offset" not in given
-    source = Source(formulas["X"], frame, evaluated.kept, evaluated.gaps, named, offsets, in_frame, counted)
+    used = {*deciding, *named.values(), *(name for factor in evaluated.factors for name in factor.variables)}
+    source = Source(
+        formula=formulas["X"],
+        frame=frame,
+        kept=evaluated.kept,
+        gaps=evaluated.gaps,
+        named=named,
+        offsets=offsets,
+        offset_is_in_frame=in_frame,
+        counted=counted,
+        state=evaluated.state,
+        lags=[lag for values in evaluated.values.values() for lag in values.reads.lags],
+        columns=frozenset(used | column_names(covariance)),
+        selected=frame.rows.n if only is None else len(only),
+    )
+    if "cluster" in given:
+        source.require_lags_within(frame.column(given["cluster"], "cluster"))
     return source, designs, columns, notes

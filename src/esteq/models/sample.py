@@ -12,10 +12,13 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
+from esteq.cov.columns import are_names
 from esteq.data.arrays import as_numbers
 from esteq.data.rows import Rows
 from esteq.errors import InputError
 from esteq.linalg.matrices import dense
+from esteq.models.over_rows import RowAccess
+from esteq.results.calls import Call
 
 if TYPE_CHECKING:
     from esteq.dask.models.reading import Whole
@@ -55,7 +58,7 @@ class Learnt:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Sample(RowAccess):
     """All that a model is fitted to, on the same rows."""
 
     designs: dict[str, Design]  # the model's own is "X"
@@ -70,6 +73,7 @@ class Sample:
     whole: Whole | None = None  # the Dask data, if these are only a few rows drawn from them
     declared_nuisance: tuple[Any, ...] = ()  # the user's nuisance=, as names or positions
     withhold: bool = True
+    subset: tuple[Rows, Array] | None = None  # without a formula: the rows given, and the positions chosen
 
     @property
     def y(self) -> Array:
@@ -82,6 +86,49 @@ class Sample:
     @property
     def names(self) -> tuple[str, ...]:
         return self.designs["X"].names
+
+    @property
+    def kept(self) -> Array | None:
+        """The positions of the rows in the data as given, or None if they are all of those."""
+        return self.source.kept if self.source else self.subset and self.subset[1]
+
+    def resolve(self, covariance: Covariance) -> Covariance:
+        """A covariance whose columns, which may be as long as the data given, line up with the rows."""
+        if self.source is not None:
+            return self.source.resolve(covariance)
+        if self.subset is None or all(len(x) == self.rows.n for x in covariance.columns.values()):
+            return covariance
+        given, kept = self.subset
+        for role, values in covariance.columns.items():
+            if not isinstance(values, str):
+                given.check(values, len(values), role)
+        return covariance.with_columns({}, kept)
+
+    def selected(self) -> str | None:
+        """The size of the subset, in words, if there is one."""
+        if self.source is not None:
+            chosen, given = self.source.selected, self.source.frame.rows.n
+        elif self.subset is not None:
+            chosen, given = self.rows.n, self.subset[0].n
+        else:
+            return None
+        return f"{chosen:,} of {given:,} rows" if chosen < given else None
+
+    def missing(self) -> str | None:
+        """The incomplete rows that a formula dropped, in words."""
+        return None if self.source is None else self.source.missing()
+
+    def as_read(self, call: Call) -> Call:
+        """The call to store, with only those columns of its frame that it uses, as they were when read."""
+        if self.source is None or self.whole is not None:
+            return call
+        used = set(self.source.columns)
+        for cov, cluster, *_ in call.changes:
+            used |= column_names(cluster) | column_names(None if isinstance(cov, str) else cov)
+        frame = self.source.frame.as_read(used)
+        if "X" in call.keywords:
+            return call._replace(keywords=call.keywords | {"X": frame})
+        return call._replace(arguments=[call.arguments[0], frame, *call.arguments[2:]])
 
     @property
     def nuisance(self) -> tuple[Any, ...]:
@@ -165,7 +212,13 @@ class Sample:
         names: Sequence[str] | None = None,
         **options: Any,
     ) -> Problem:
-        """`api.problem.pose` with this sample's weights, and its labels for the rows."""
+        """`api.problem.pose` with this sample's weights, its nuisances, and its labels for the rows.
+
+        Without `names`, the equations are an auxiliary model's, and have only the nuisances in `options`.
+        """
+        if names is not None:
+            levels = set(names).intersection(self.designs["X"].nuisance)
+            options["nuisance"] = [*levels, *self.declared_nuisance, *options.get("nuisance", ())]
         options = {"weights": self.weights, "freq": self.freq, **options}
         problem = pose(psi, data, init, names=names, **options)
         problem.system.route.psi.index = self.rows.index
@@ -185,6 +238,20 @@ class Sample:
         if self.whole is None:
             return self.pose(psi, data, init, names)
         return self.whole.pose(psi, self.whole.dataset(arguments, recount=recount), init, names)
+
+
+def column_names(value: Any) -> set[str]:
+    """The columns that a covariance, or a value of `cluster=`, refers to by name."""
+    if isinstance(value, Covariance):
+        return {name for name in value.columns.values() if isinstance(name, str)}
+    return {value} if isinstance(value, str) else set(value) if are_names(value) else set()
+
+
+def rows_among(rows: Rows, kept: Array) -> Rows:
+    """Some of the rows, under the labels that they had."""
+    import pandas as pd
+
+    return Rows(len(kept), pd.Index(kept) if rows.index is None else rows.index[kept])
 
 
 # Takes a sample to the same with the weights that ψ has, and ψ's data.

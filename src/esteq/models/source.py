@@ -10,16 +10,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.arrays import as_vector, read_only
-from esteq.data.formula.encoding import Encoding, Evaluated, require_own_row
-from esteq.data.formula.frame import Column, Frame
-from esteq.data.formula.terms import Factor, take
+from esteq.data.formula.encoding import Encoding, Evaluated, NoRows
+from esteq.data.formula.expression import State
+from esteq.data.formula.frame import Frame, plain, take
+from esteq.data.formula.terms import Factor
+from esteq.data.labels import encode
 from esteq.data.rows import Rows
 from esteq.errors import InputError, listing
 from esteq.limits import require_memory, require_parameters
-from esteq.models.sample import Design
+from esteq.models.sample import Design, rows_among
+
+# A term that moves by more than this share of its range, in a step of a central difference, has jumped.
+_JUMP = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +40,15 @@ class Source:
     offsets: tuple[Factor, ...]  # the formula's, and a column named as offset=
     offset_is_in_frame: bool
     counted: Array | None  # which kept rows have a weight other than zero
+    state: State
+    lags: list[tuple[str, Array]]  # as in `Reads`
+    columns: frozenset[str]  # the names of all that the call used
+    selected: int  # the number of rows in the subset, complete or not
 
     @cached_property
     def rows(self) -> Rows:
         """The rows that were kept, under their labels in the frame."""
-        if self.kept is None:
-            return self.frame.rows
-        index = self.frame.rows.index
-        return Rows(len(self.kept), pd.Index(self.kept) if index is None else index[self.kept])
+        return self.frame.rows if self.kept is None else rows_among(self.frame.rows, self.kept)
 
     @property
     def offset_variables(self) -> list[str]:
@@ -61,47 +68,76 @@ class Source:
     def resolve(self, covariance: Covariance) -> Covariance:
         """A covariance whose columns, names in the frame or as long as it, line up with the kept rows."""
         given = covariance.columns
-        if all(not isinstance(value, str) and len(value) == self.rows.n for value in given.values()):
-            return covariance
-        return covariance.with_columns(_whole_columns(self.frame, covariance), self.kept)
+        if any(isinstance(value, str) or len(value) != self.rows.n for value in given.values()):
+            given = _whole_columns(self.frame, covariance)
+            covariance = covariance.with_columns(given, self.kept)
+        for role, labels in given.items():
+            if role.split()[0] in ("cluster", "psu"):
+                self.require_lags_within(labels)
+        return covariance
+
+    def require_lags_within(self, clusters: Any) -> None:
+        """Refuse a lag that does not say what it stays within, and takes a row's value from another cluster."""
+        if not self.lags or is_reviving():
+            return
+        n, codes = self.frame.rows.n, encode(clusters, "cluster")
+        rows = np.arange(n) if self.kept is None else self.kept
+        labels = pd.Series(np.where(codes < 0, np.nan, codes), None if len(codes) == n else rows)
+        labels = labels.reindex(range(n))
+        before, after = labels.ffill().bfill().to_numpy(), labels.bfill().ffill().to_numpy()
+        rows = take(rows, self.counted)
+        for step, others in self.lags:
+            # A row with no label may belong to the cluster on its far side.
+            theirs = np.where(others[rows] < rows, before[others[rows]], after[others[rows]])
+            if (crosses := (others[rows] >= 0) & (theirs != before[rows])).any():
+                raise InputError(
+                    f"{step} runs from one cluster into another, first in "
+                    f"{self.frame.rows.label(int(rows[crosses.argmax()]))}. To stay within units, write "
+                    "lag(x, by=unit) or I(x.groupby(unit).diff()) and the like. If the rows are one series, "
+                    "write lag(x, by=None), or compute the term beforehand."
+                )
 
     def missing(self) -> str | None:
-        """The dropped rows, in words."""
-        if self.kept is None:
-            return None
-        return dropped_rows(self.rows.n, self.frame.rows.n, self.gaps)
+        """The incomplete rows, in words."""
+        return dropped_rows(self.rows.n, self.selected, self.gaps) if self.gaps else None
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""
         for name in values:
             self.frame[name]
-        return Scenario(self, self.frame.assign(values), self.kept, self.rows)
+        return Scenario(self, self.frame.assign(values), self.kept, self.rows, frozenset(values))
 
     def require_slope(self, design: Design, name: str, high: Array, low: Array) -> None:
         """Refuse a term such as I(x > 3), which moves only in steps between values `high` and `low` of x."""
+        values = self.frame[name].astype(float)
+        share = np.random.default_rng(0).uniform(0.5, 1, len(values))  # or x.diff() would not move at all
+        ends = [self.changed({name: values + share * (end - values)}) for end in (high, low)]
         for factor in design.encoding.factors:
             if factor.calls is None or name not in factor.variables:
                 continue
-            above, below = (
-                self.changed({name: values})
-                .evaluated([factor], design.encoding.state)
-                .values[factor.text]
-                .column
-                for values in (high, low)
-            )
+            above, below = (end.evaluated([factor]).values[factor.text].column for end in ends)
             if not isinstance(above, pd.Categorical):
                 above = above.astype(float)
-                if 0 < np.nanmax(abs(above - below)) < 1e-3 * (np.nanmax(above) - np.nanmin(above)):
+                if 0 < np.nanmax(abs(above - below)) < _JUMP * (np.nanmax(above) - np.nanmin(above)):
                     continue
             raise InputError(
                 f"The term {factor.text} jumps as {name!r} changes, so there is no derivative. "
                 "Compare values of it with average_prediction, or name the other variables."
             )
 
-    def other(self, data: Any) -> Scenario:
-        """The rows of another frame."""
+    def other(self, data: Any, factors: Sequence[Factor]) -> Scenario:
+        """The rows of another frame, but for those in which a lag among `factors` has no value."""
         frame = Frame(data)
-        return Scenario(self, frame, None, frame.rows)
+        if not (lagged := [factor for factor in factors if factor.looks_along_rows]):
+            return Scenario(self, frame, None, frame.rows)
+        try:
+            kept = Evaluated(frame, lagged, state=self.state).kept
+        except NoRows as error:
+            raise InputError(
+                f"No row of the new data has a value for {listing(error.gaps or [lagged[0].text])}. "
+                "Include the earlier rows that it looks back to."
+            ) from None
+        return Scenario(self, frame, kept, frame.rows if kept is None else rows_among(frame.rows, kept))
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,11 +148,15 @@ class Scenario:
     frame: Frame
     kept: Array | None
     rows: Rows
+    changes: frozenset[str] | None = (
+        None  # the columns that differ from the source's, if the rows are its own
+    )
 
-    def evaluated(self, factors: Sequence[Factor], state: dict[str, Any]) -> Evaluated:
-        for factor in factors:
-            require_own_row(factor, self.source.frame, state, self.source.kept)
-        evaluated = Evaluated(self.frame, factors, state=state, only=self.kept)
+    def evaluated(self, factors: Sequence[Factor]) -> Evaluated:
+        evaluated = Evaluated(self.frame, factors, state=self.source.state, only=self.kept)
+        evaluated.require_replayed(
+            [f for f in factors if self.changes is None or not self.changes.isdisjoint(f.variables)]
+        )
         if evaluated.n < self.rows.n:
             raise InputError(
                 f"The new data have missing values in {listing(evaluated.gaps)}. Drop or fill them."
@@ -124,7 +164,7 @@ class Scenario:
         return evaluated
 
     def matrix(self, design: Design) -> Any:
-        evaluated = self.evaluated(design.encoding.factors, design.encoding.state)
+        evaluated = self.evaluated(design.encoding.factors)
         evaluated.require_finite(self._counted)
         return build(design.encoding, evaluated, self._counted)
 
@@ -136,13 +176,13 @@ class Scenario:
         return self._formula_offset() if source.offsets and source.offset_is_in_frame else None
 
     def _formula_offset(self) -> Any:
-        evaluated = self.evaluated(self.source.offsets, {})
+        evaluated = self.evaluated(self.source.offsets)
         evaluated.require_finite(self._counted)
         return sum(map(evaluated.numbers, self.source.offsets), 0.0)
 
     @property
     def _counted(self) -> Array | None:
-        return self.source.counted if self.rows is self.source.rows else None
+        return self.source.counted if self.changes is not None else None
 
 
 def dropped_rows(kept: int, given: int, gaps: Mapping[str, int]) -> str:
@@ -150,16 +190,12 @@ def dropped_rows(kept: int, given: int, gaps: Mapping[str, int]) -> str:
     return f"{given - kept:,} of {given:,} rows dropped: {counts}"
 
 
-def plain(column: Column) -> Any:
-    return np.asarray(column) if isinstance(column, pd.Categorical) else column
-
-
 def _whole_columns(frame: Frame, covariance: Covariance) -> dict[str, Any]:
     """A covariance's columns on all rows of the frame."""
     columns = {}
     for role, value in covariance.columns.items():
         if isinstance(value, str):
-            value = pd.Series(frame[value], frame.rows.index, copy=False)
+            value = pd.Series(frame.labels(value), frame.rows.index, copy=False)
         frame.require_rows(value, role)
         columns[role] = value
     return columns

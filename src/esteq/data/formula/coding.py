@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import product
 from math import prod
@@ -12,51 +12,104 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from formulaic import FactorValues
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, as_data
-from esteq.data.formula.frame import Column, Frame, categorise
-from esteq.data.formula.terms import Factor, Marked, Term, take
-from esteq.errors import InputError, listing
+from esteq.data.formula.expression import Basis, Evaluation, Operand, Reads, State
+from esteq.data.formula.frame import Column, Frame, categorise, take
+from esteq.data.formula.functions import Marked
+from esteq.data.formula.terms import Factor, Term
+from esteq.data.labels import require_distinct
+from esteq.errors import EsteqError, InputError, listing
 
 _NUMBER = re.compile(r"\s*[-+−]?[$€£]?\s*([.,]?\d[\d.,' ]*([eE][-+]?\d+)?\s*[%€]?|\d{4}-\d\d-\d\d([ T].*)?)")
 
 
-class Values(NamedTuple):
+# A spline's columns sum to 1 in every row, but for rounding, or else miss it by far in some.
+_UNIT_SUM = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
     """A factor on some rows: a categorical, a vector, or a matrix whose columns are `fields`."""
 
     column: Column
     fields: tuple[Any, ...] | None = None
     marked: Marked | None = None
+    is_text: bool = False  # whether it is a categorical only because it holds text
+    is_basis: bool = False  # whether it is a spline's columns
+    reads: Reads = field(default_factory=Reads)
+    gaps: Any = False  # the rows that a lag in it leaves without a value
 
     def take(self, rows: Array | None) -> Values:
-        return self._replace(column=take(self.column, rows))
+        return replace(self, column=take(self.column, rows))
+
+    def __iter__(self) -> Any:
+        return iter((self.column, self.fields, self.marked))
 
 
-def evaluate(factor: Factor, frame: Frame, state: dict[str, Any], rows: Array | None = None) -> Values:
+def evaluate(factor: Factor, frame: Frame, state: State, rows: Array | None = None) -> Values:
     """A factor's values on these rows of the frame."""
-    value, fields = factor.evaluate(frame, state, rows), None
-    if isinstance(value, Marked):
-        return Values(value.values, marked=value)
-    if hasattr(value, "__formulaic_metadata__"):
-        value, fields = value.__wrapped__, value.__formulaic_metadata__.column_names
-    if isinstance(value, Mapping):
-        fields = tuple(key for key in value if not str(key).startswith("__"))
-        value = np.array([value[key] for key in fields]).T
-    if np.shape(value)[:1] != (frame.rows.n if rows is None else len(rows),):
-        raise InputError(f"The term {factor.text} does not give one value for each row.")
-    if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
-        return Values(categorise(value))
-    array = as_data(np.asarray(value))
-    if array.dtype.kind in "mM":
-        raise InputError(
-            f"{factor.text!r} holds dates or durations, which have no one unit. Turn it into numbers, such "
-            f"as days since the start, or write C({factor.text}) for one category each."
+    if factor.calls is None:
+        return replace(
+            _values(take(frame[factor.text], rows), factor.text), is_text=frame.is_text(factor.text)
         )
+    evaluation = Evaluation(factor.text, frame, state, rows)
+    result = _result(evaluation, factor)
+    values = _values(result.value, factor.text)
+    if values.column.shape[:1] != (evaluation.n,):
+        raise InputError(f"The term {factor.text} does not give one value for each row.")
+    from_text = "astype" not in factor.calls and all(
+        map(frame.is_text, set(factor.variables) - factor.grouping)
+    )
+    return replace(values, is_text=values.is_text or from_text, reads=evaluation.reads, gaps=result.gaps)
+
+
+def _result(evaluation: Evaluation, factor: Factor) -> Operand:
+    try:
+        with np.errstate(all="ignore"):
+            return evaluation.result()
+    except EsteqError:
+        raise
+    except Exception as error:
+        text = [
+            name
+            for name in factor.variables
+            if name not in factor.grouping and evaluation.frame.is_text(name)
+        ]
+        hint = f" Column {text[0]!r} holds text; convert it if it is meant as numbers." if text else ""
+        if "^" in factor.text:
+            hint += " A power is written **, not ^."
+        raise InputError(f"The term {factor.text} could not be computed: {error}.{hint}") from error
+
+
+def _values(value: Any, text: str) -> Values:
+    if isinstance(value, Marked):
+        labels = pd.Series(value.values, copy=False)
+        return Values(
+            categorise(labels), marked=value, is_text=not isinstance(labels.dtype, pd.CategoricalDtype)
+        )
+    if isinstance(value, Mapping):
+        return Values(np.array(list(value.values())).T, tuple(value), is_basis=isinstance(value, Basis))
+    if isinstance(value, FactorValues):
+        return Values(np.asarray(value), tuple(value.__formulaic_metadata__.column_names))
+    if isinstance(dtype := getattr(value, "dtype", None), pd.CategoricalDtype):
+        return Values(categorise(value))
+    if getattr(dtype, "kind", None) in ("m", "M"):
+        raise InputError(
+            f"{text!r} holds dates or durations, which have no one unit. Turn it into numbers, such "
+            f"as days since the start, or write C({text}) for one category each."
+        )
+    array = as_data(np.asarray(value))
     if array.ndim == 2:
-        return Values(array, tuple(fields or range(array.shape[1])))
-    return Values(array if array.dtype.kind in NUMERIC else categorise(array))
+        return Values(array, tuple(range(array.shape[1])))
+    return (
+        Values(array)
+        if array.dtype.kind in NUMERIC or not array.ndim
+        else Values(categorise(array), is_text=True)
+    )
 
 
 class Rectangle(NamedTuple):
@@ -87,9 +140,11 @@ class Numeric:
 
     text: str
     fields: tuple[Any, ...] | None
+    spans_constant: bool = False  # then its reduced form leaves out the first column, as dummies do
 
     def names(self, reduced: bool) -> list[str]:
-        return [self.text] if self.fields is None else [f"{self.text}[{field}]" for field in self.fields]
+        fields = self.fields
+        return [self.text] if fields is None else [f"{self.text}[{name}]" for name in fields[reduced:]]
 
     def stored(self, reduced: bool) -> int:
         return len(self.names(reduced))
@@ -97,7 +152,7 @@ class Numeric:
     def encode(self, column: Column, reduced: bool, counted: Array | None) -> Rectangle:
         if isinstance(column, pd.Categorical):
             raise InputError(f"{self.text!r} held numbers in the fit, but holds text or categories here.")
-        return Rectangle(column if column.ndim == 2 else column[:, None], self.stored(reduced))
+        return Rectangle(column[:, reduced:] if column.ndim == 2 else column[:, None], self.stored(reduced))
 
 
 @dataclass(frozen=True)
@@ -107,11 +162,12 @@ class Categorical:
     text: str
     levels: list[Any]
     contrasts: Any
+    spans_constant = True
 
     def names(self, reduced: bool) -> list[str]:
         fields = self.contrasts.get_coding_column_names(self.levels, reduced)
         form = self.contrasts.get_factor_format(self.levels, reduced)
-        return [form.format(name=self.text, field=field) for field in fields]
+        return [form.format(name=self.text, field=name) for name in fields]
 
     def _dummies(self, reduced: bool) -> bool:
         kind = type(self.contrasts)
@@ -147,15 +203,18 @@ class Categorical:
 
 def learn(text: str, values: Values, counted: Array | None, *, free_text: bool) -> Numeric | Categorical:
     """How to code a factor. Its levels are those met in the rows that count."""
-    column, fields, marked = values
+    column, marked = values.column, values.marked
     if not isinstance(column, pd.Categorical):
-        return Numeric(text, fields)
+        spans = values.is_basis and np.abs(take(column, counted).sum(axis=1) - 1).max(initial=0) < _UNIT_SUM
+        return Numeric(text, values.fields, bool(spans))
     met = np.bincount(take(column.codes, counted), minlength=len(column.categories)) > 0
     levels = column.categories[met].tolist()
     if all(isinstance(level, float) and level.is_integer() for level in levels):
         levels = [int(level) for level in levels]  # integers with gaps are stored as floats
     if free_text:
         _refuse_numbers_as_text(text, levels)
+    if values.is_text and (marked is None or marked.levels is None):
+        require_distinct(levels, repr(text))
     contrasts = TreatmentContrasts() if marked is None or marked.contrasts is None else marked.contrasts
     contrasts = contrasts() if isinstance(contrasts, type) else contrasts
     levels = levels if marked is None or marked.levels is None else list(marked.levels)

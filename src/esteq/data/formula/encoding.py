@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +12,10 @@ import pandas as pd
 
 from esteq._types import Array
 from esteq.data.formula.coding import Categorical, Coding, Numeric, Product, evaluate, learn
-from esteq.data.formula.frame import Column, Frame, missing
+from esteq.data.formula.expression import State
+from esteq.data.formula.frame import Column, Frame, missing, take
 from esteq.data.formula.terms import Factor, Term, full_rank
+from esteq.data.lazy import by_partition_refusal
 from esteq.errors import InputError, listing
 
 
@@ -28,29 +29,8 @@ class NoRows(InputError):
     gaps: dict[str, int]
 
 
-def require_own_row(
-    factor: Factor, frame: Frame, state: dict[str, Any], rows: Array | None, parts: Sequence[Array] = ()
-) -> None:
-    """Refuse to replay a term such as `I(x - x.mean())`, which other data would give another meaning.
-
-    It must have the same values on each of `parts` of the rows, by default their halves, as on them all.
-    """
-    if factor.calls is None or factor.looks_along_rows or factor.text == f"C({''.join(factor.variables)})":
-        return
-    rows = np.arange(frame.rows.n) if rows is None else rows
-    whole = evaluate(factor, frame, copy.deepcopy(state), rows).column
-    for part in parts or np.array_split(np.arange(len(rows)), min(len(rows), 2)):
-        alone, among = (
-            np.asarray(evaluate(factor, frame, copy.deepcopy(state), rows[part]).column),
-            whole[part],
-        )
-        if not (
-            np.allclose(alone, among, 1e-12, 0, True) if alone.dtype.kind == "f" else (alone == among).all()
-        ):
-            raise InputError(
-                f"The term {factor.text} uses a statistic of all rows, so it would mean something else on "
-                "other data. Use center(...) or scale(...), which remember theirs, or compute it beforehand."
-            )
+def require_own_row(factor: Factor, frame: Frame, state: State, rows: Array | None, parts: Any = ()) -> None:
+    Evaluated(frame, [factor]).require_row_wise()
 
 
 class Evaluated:
@@ -71,26 +51,28 @@ class Evaluated:
         frame: Frame,
         factors: Sequence[Factor],
         beside: Mapping[str, Column] | None = None,
-        state: dict[str, Any] | None = None,
+        state: State | None = None,
         only: Array | None = None,
     ) -> None:
-        self.frame, self.factors, self.state = frame, factors, copy.deepcopy(state) if state else {}
+        self.frame, self.factors, self.state = frame, factors, {k: dict(v) for k, v in (state or {}).items()}
         self._codes: dict[str, Numeric | Categorical] = {}
         # A lag must see the rows that are to be dropped, and a spline's knots must not.
         early = [f for f in factors if f.looks_along_rows or f.fills_gaps or not f.learns]
         whole = {factor: evaluate(factor, frame, self.state) for factor in early}
-        watched = dict(beside or {})
+        absent = {name: missing(column) for name, column in (beside or {}).items()}
         for factor in factors:
-            if factor.looks_along_rows or factor.fills_gaps:
-                watched[factor.text] = whole[factor].column
+            if factor.fills_gaps:
+                absent[factor.text] = missing(whole[factor].column)
+            elif factor.looks_along_rows:
+                absent[factor.text] = np.broadcast_to(whole[factor].gaps, frame.rows.n)
             else:
-                watched.update({name: frame[name] for name in factor.variables})
-        absent = {name: gaps for name, column in watched.items() if (gaps := missing(column)).any()}
+                absent.update({name: missing(frame[name]) for name in factor.variables})
+        absent = {name: among for name, gaps in absent.items() if (among := take(gaps, only)).any()}
         self.gaps = {name: int(gaps.sum()) for name, gaps in absent.items()}
         self.kept = only
         if absent:
             complete = ~np.any(list(absent.values()), axis=0)
-            self.kept = np.flatnonzero(complete) if only is None else only[complete[only]]
+            self.kept = np.flatnonzero(complete) if only is None else only[complete]
         self.n = frame.rows.n if self.kept is None else len(self.kept)
         if not self.n:
             why = f"Every row has a missing value in {listing(absent)}" if absent else "The frame has no rows"
@@ -104,7 +86,8 @@ class Evaluated:
 
     def require_finite(self, counted: Array | None = None) -> None:
         """Refuse infinities, and gaps that a term made of its own: dropping those would select the sample."""
-        for text, (column, _, _) in self.values.items():
+        for text, values in self.values.items():
+            column = values.column
             if isinstance(column, pd.Categorical):
                 bad = column.codes < 0
             else:
@@ -116,6 +99,38 @@ class Evaluated:
                     f"{text!r} is infinite or undefined in {bad.sum()} of the rows, first in {where}, where "
                     f"it is {column[row]}. Correct those rows, leave them out, or change the term."
                 )
+
+    def require_replayed(self, factors: Iterable[Factor]) -> None:
+        """Refuse a factor that does not mean on these rows what it meant at the fit."""
+        for factor in factors:
+            reads = self.values[factor.text].reads
+            if steps := reads.mixing + reads.statistics:
+                raise InputError(
+                    f"In the term {factor.text}, {steps[0]} may depend on all the rows together, so it would mean "
+                    "something else on other data. Compute it beforehand, as a column of the frame."
+                )
+
+    def require_row_wise(self) -> None:
+        """Refuse a term that one partition cannot compute as all the rows would."""
+        for factor in self.factors:
+            reads, instead = self.values[factor.text].reads, "Compute it with Dask beforehand."
+            if factor.looks_along_rows:
+                why = "it looks at other rows"
+            elif reads.statistics:
+                why = f"{reads.statistics[0]} is a statistic of all rows"
+            elif reads.mixing:
+                why = f"{reads.mixing[0]} may depend on other rows"
+            elif factor.learns and factor.fills_gaps and self.kept is not None:
+                why = "it learns from incomplete rows too"
+            elif reads.bases:
+                why = "it learns knots or a basis from all the rows"
+                instead = (
+                    "Give a spline its knots=, lower_bound= and upper_bound=, write powers as I(x**2), and "
+                    "use center(x) or scale(x) with no options."
+                )
+            else:
+                continue
+            raise InputError(by_partition_refusal(f"The term {factor.text}", why, instead))
 
     def code(self, factor: Factor, counted: Array | None = None) -> Numeric | Categorical:
         if factor.text not in self._codes:
@@ -129,10 +144,10 @@ class Evaluated:
         """Learn how to code `terms`. Without `intercept`, they are coded as if beside one."""
         terms = terms if intercept else ((), *filter(None, terms))
         codes = {factor.text: self.code(factor, counted) for factor in factors_of(terms)}
-        categorical = frozenset(text for text, code in codes.items() if isinstance(code, Categorical))
+        spanning = frozenset(text for text, code in codes.items() if code.spans_constant)
         products = tuple(
             Product(term, tuple((codes[text], reduced) for text, reduced in factors))
-            for term, own in zip(terms, full_rank(terms, categorical) if terms else (), strict=True)
+            for term, own in zip(terms, full_rank(terms, spanning) if terms else (), strict=True)
             for factors in own
             if factors or intercept
         )
@@ -153,7 +168,7 @@ class Encoding:
     """The levels, contrasts, knots and centres with which one part of a formula becomes a matrix."""
 
     coding: Coding
-    state: dict[str, Any]
+    state: State
 
     @property
     def factors(self) -> list[Factor]:
@@ -162,6 +177,13 @@ class Encoding:
     @property
     def variables(self) -> list[str]:
         return list(dict.fromkeys(name for factor in self.factors for name in factor.variables))
+
+    @property
+    def regressors(self) -> list[str]:
+        """The variables, but for those that only say which rows a lag stays within."""
+        return list(
+            dict.fromkeys(name for f in self.factors for name in f.variables if name not in f.grouping)
+        )
 
     def levels(self, name: str, values: Column) -> list[Any] | None:
         """The levels of a variable with these values, if it enters as a category."""

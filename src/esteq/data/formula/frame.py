@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.data.arrays import as_data, as_vector, from_library, library
+from esteq.data.labels import is_categorical, require_distinct
 from esteq.data.rows import Rows, pandas_index
-from esteq.errors import InputError, unknown
+from esteq.errors import InputError, listing, unknown
 
-Column: TypeAlias = Array | pd.Categorical
+Column: TypeAlias = Array | pd.Categorical | pd.arrays.DatetimeArray  # the last for times in a zone
 _SHARES_MEMORY = pd.__version__.startswith("2.")  # no copy on write, so the user's edits would reach the fit
 _EXACT = 2**53  # as floats, longer integers such as identifiers would run together
 
@@ -24,6 +26,15 @@ def categorise(values: Any) -> pd.Categorical:
         return pd.Categorical(values)
     codes, levels = pd.factorize(values, sort=True)
     return pd.Categorical.from_codes(codes, pd.Index(levels), validate=False)
+
+
+def take(column: Column, rows: Array | None) -> Any:
+    return column if rows is None else column[rows]
+
+
+def plain(column: Column) -> Array:
+    """As a NumPy array, in which times are in UTC."""
+    return np.asarray(column.tz_convert(None) if isinstance(column, pd.arrays.DatetimeArray) else column)
 
 
 def missing(column: Column) -> Array:
@@ -39,10 +50,8 @@ def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
     dtype = series.dtype
     if isinstance(dtype, pd.ArrowDtype):
         return _from_arrow(series.array.__arrow_array__())
-    if isinstance(dtype, pd.CategoricalDtype):
+    if isinstance(dtype, pd.CategoricalDtype | pd.DatetimeTZDtype):
         return series.array, False
-    if isinstance(dtype, pd.DatetimeTZDtype):
-        return series.dt.tz_localize(None).to_numpy(), False
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return as_data(series.to_numpy()), False
     if dtype.kind in "biuf" and not series.hasnans:
@@ -57,7 +66,8 @@ def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
     ):
         return text, True
     if text.categories.inferred_type in ("date", "datetime"):
-        return _from_pandas(pd.to_datetime(series, utc=True))
+        zones = {str(getattr(time, "tzinfo", None)) for time in text.categories}
+        return _from_pandas(pd.to_datetime(series, utc=len(zones) > 1))
     if text.categories.inferred_type != "string":
         values = as_data(series.to_numpy(object))
         if values.dtype != object:
@@ -75,7 +85,9 @@ def _from_arrow(column: Any) -> tuple[Column, bool]:
 def _from_polars(series: Any) -> tuple[Column, bool]:
     import polars as pl
 
-    text = series.dtype == pl.String
+    if zone := getattr(series.dtype, "time_zone", None):
+        return pd.DatetimeIndex(series.to_numpy(), tz="UTC").tz_convert(zone).array, False
+    text, ordered = series.dtype == pl.String, series.dtype == pl.Enum
     if text or series.dtype == pl.Categorical:  # whose own order is an accident of the session
         series = series.cast(pl.String)
         series = series.cast(pl.Enum(series.drop_nulls().unique().sort()))
@@ -84,7 +96,7 @@ def _from_polars(series: Any) -> tuple[Column, bool]:
     if series.dtype != pl.Enum:
         return _from_pandas(pd.Series(series.to_numpy(), copy=False))
     codes = series.to_physical().cast(pl.Int32).fill_null(-1).to_numpy()
-    return pd.Categorical.from_codes(codes, series.dtype.categories.to_list(), validate=False), text
+    return pd.Categorical.from_codes(codes, series.dtype.categories.to_list(), ordered, validate=False), text
 
 
 def _from_columns(columns: Any) -> pd.DataFrame:
@@ -98,6 +110,16 @@ def _from_columns(columns: Any) -> pd.DataFrame:
         if listed and frame[name].dtype == float and (frame[name].abs() > _EXACT).any():
             frame[name] = np.array(columns[name], object)
     return frame
+
+
+def _in_zone(column: Column, name: str, zone: Any) -> Column:
+    """Times, or text that spells them, in this zone. A time with no zone is read on that zone's clock."""
+    if column.dtype.kind in "biuf":
+        raise InputError(f"{name!r} held dates in the fit, but holds numbers here.")
+    times = pd.DatetimeIndex(np.asarray(column) if isinstance(column, pd.Categorical) else column)
+    if zone is None and times.tz is not None:
+        raise InputError(f"{name!r} had no time zone in the fit, but has one here. Remove it first.")
+    return (times.tz_localize(zone) if times.tz is None else times.tz_convert(zone)).array
 
 
 _READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
@@ -122,9 +144,15 @@ class Frame:
         self.rows = Rows(len(wrapped), pandas_index(self._native))
         self._read: dict[str, tuple[Column, bool]] = {}
         self._copies: dict[str, pd.Series] = {}
+        self._from_pickle = is_reviving()
 
     def _column(self, name: str) -> tuple[Column, bool]:
         if name not in self._read:
+            if name not in self.names and self._from_pickle:
+                raise InputError(
+                    f"This fit was loaded from a pickle, which holds only the columns that it used: "
+                    f"{listing(self.names)}. Pass the column itself, as in frame[{name!r}]."
+                )
             if name not in self.names:
                 raise unknown("column", name, self.names)
             column = self._native[name]
@@ -133,12 +161,13 @@ class Frame:
             self._read[name] = _READERS[library(self._native)](column)
         return self._read[name]
 
-    def as_read(self) -> Any:
-        """The frame, with each column as it was when first used."""
-        native = self._native.copy(deep=False) if self._copies else self._native
-        for name, column in self._copies.items():
-            native[name] = column
-        return native
+    def as_read(self, wanted: Collection[str]) -> Any:
+        """The `wanted` columns alone, each as it was when first used."""
+        names = [name for name in self.names if name in wanted]
+        if library(self._native) != "pandas":
+            return self._native.select(names)
+        columns = {name: self._copies.get(name, self._native[name]).array for name in names}
+        return pd.DataFrame(columns, self._native.index, copy=False)
 
     def __getitem__(self, name: str) -> Column:
         return self._column(name)[0]
@@ -146,6 +175,39 @@ class Frame:
     def is_text(self, name: str) -> bool:
         """Whether a column is a categorical only because it holds text."""
         return self._column(name)[1]
+
+    def like(self, name: str, learnt: dict[str, Any]) -> Column:
+        """A column with the categories or time zone that it had at the fit, which are kept in `learnt`.
+
+        Otherwise `grade >= "mid"` or `time.dt.hour` would mean something else on new data.
+        """
+        column = self[name]
+        if "seen" not in learnt:
+            learnt["seen"] = True
+            if not self.is_text(name) and (isinstance(column, pd.Categorical) or column.dtype.kind == "M"):
+                learnt["dtype"] = column.dtype
+        dtype = learnt.get("dtype")
+        if isinstance(dtype, pd.CategoricalDtype):
+            column = categorise(column)
+            new = column.remove_unused_categories().categories.difference(dtype.categories, sort=False)
+            if len(new) and (dtype.ordered or learnt.get("closed")):
+                raise InputError(
+                    f"{name!r} has the level {listing(new)}, which has no place among the model's: "
+                    f"{listing(dtype.categories)}. Recode those rows, or leave them out."
+                )
+            categories = dtype.categories.append(new) if len(new) else dtype.categories
+            return column.set_categories(categories, ordered=dtype.ordered)
+        return (
+            column
+            if dtype is None or dtype == column.dtype
+            else _in_zone(column, name, getattr(dtype, "tz", None))
+        )
+
+    def labels(self, name: str) -> Column:
+        """A column of labels, unless it is text with two spellings of one."""
+        if self.is_text(name):
+            require_distinct(self[name].categories.tolist(), f"Column {name!r}")
+        return self[name]
 
     def column(self, value: Any, what: str) -> Column:
         """The column that `value` names, or `value` itself if it lines up with the rows."""
@@ -155,7 +217,7 @@ class Frame:
             value = pd.Series(value, self.rows.index if len(value) == self.rows.n else None, object)
         values = as_vector(value, what)
         self.require_rows(value, what)
-        return values
+        return categorise(values) if is_categorical(value) else values
 
     def require_rows(self, column: Any, what: str) -> None:
         if len(column) != self.rows.n:
@@ -171,6 +233,10 @@ class Frame:
         twin.__dict__.update(self.__dict__, _read=dict(self._read))
         twin.names = tuple(dict.fromkeys([*self.names, *values]))
         for name, value in values.items():
-            value = np.full(self.rows.n, value) if np.ndim(value) == 0 else self.column(value, repr(name))
+            value = (
+                pd.Series([value]).repeat(self.rows.n).array
+                if np.ndim(value) == 0
+                else self.column(value, repr(name))
+            )
             twin._read[name] = _from_pandas(pd.Series(value, copy=False))
         return twin
