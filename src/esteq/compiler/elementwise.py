@@ -49,10 +49,15 @@ def trigamma(x: Array) -> Array:
     return total + inverse / 2 + series / x
 
 
+def zeta(s: Array, x: Array) -> Array:
+    """Hurwitz's zeta function, which SciPy does not offer as a ufunc."""
+    from scipy import special
+
+    return special.zeta(s, x)
+
+
 def tetragamma(x: Array) -> Array:
     """The derivative of `trigamma`, likewise by reflection."""
-    from scipy.special import zeta
-
     mirrored, angle = -2 * zeta(3.0, np.where(x > 0, x, 1 - x)), np.pi * (x - np.rint(x))
     with np.errstate(all="ignore"):
         return np.where(x > 0, mirrored, mirrored - 2 * np.pi**3 * np.cos(angle) / np.sin(angle) ** 3)

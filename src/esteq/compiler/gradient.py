@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import differences, ops
-from esteq.compiler.agreement import agree, nudged
+from esteq.compiler import by_autograd, differences, ops, secants
+from esteq.compiler.agreement import nudged
 from esteq.compiler.graph import FLOAT, Node, Tape, TooLong, current, refuse
 from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.returns import as_block
-from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins
+from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins, unless_unrecordable
 from esteq.compiler.trace.standins import StandIns
 from esteq.compiler.trace.tracer import Traced, as_node
 from esteq.data.params import Layout, leaves
 from esteq.errors import PsiError
 
+_CHECK_STEP = 1e-5  # relative, for the secant that confirms a gradient
+_SAME_VALUE = 1e-9  # relative; a record may compute a density by another formula
 _LONGEST = 1000  # operations in the function; its second derivatives take some twenty times as many
 
 
@@ -38,6 +40,21 @@ def _require_rows(shape: tuple[int, ...]) -> None:
 def _recording() -> Tape | None:
     tape = current.get()
     return tape if tape is not None and tape.recording else None
+
+
+def _is_confirmed(
+    plain: Callable[[Array], Array], at: Array, move: Array, actual: Array, values: Array, gradient: Array
+) -> bool:
+    """Whether exact `values` and their `gradient` are those of the plain function, which gave `actual`."""
+    with np.errstate(all="ignore"):
+        size = abs(actual) + abs(gradient) @ (abs(move) / _CHECK_STEP)
+        size += np.mean(size, where=np.isfinite(size))
+        if values.shape != actual.shape or (abs(values - actual) > _SAME_VALUE * size).any():
+            return False
+    try:
+        return secants.confirms(plain, at, move, actual, gradient @ move, size)
+    except (ValueError, ArithmeticError):  # at the edge of its domain, where differences fail too
+        return True
 
 
 class Values:
@@ -65,35 +82,45 @@ class Gradient:
     def __init__(self, function: Callable[..., Any], sign: int = 1) -> None:
         functools.update_wrapper(self, function, updated=())
         self.values, self.sign = Values(function), sign
-        self._unrecordable: set[Any] = set()  # the shapes of arguments for which recording is a waste
+        self._failed: set[Any] = set()  # each method that cannot run, with the shapes of the arguments
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if tape := _recording():
             return Traced(self._record(tape, arguments, options)[1])
         *data, beta = arguments
         layout = Layout.of(beta)
+        if by_autograd.is_boxed(beta):
+            return self._by_autograd(data, layout, by_autograd.flattened(beta), options)[1]
         at = np.concatenate([np.ravel(value) for _, value in leaves(beta)], dtype=float)
 
         def plain(beta: Array) -> Array:
             with np.errstate(all="ignore"):
                 return self.values(*data, layout.unpack(beta.copy()), **options)
 
-        actual = plain(at)
+        actual, move = plain(at), nudged(at, _CHECK_STEP) - at
         shapes = tuple(getattr(value, "shape", None) for value in data)
-        # At a perfect fit, rounding alone decides the values, so a second point may settle it.
-        for point in () if shapes in self._unrecordable else (at, nudged(at)):
-            try:
-                values, gradient = self._evaluate(data, layout.unpack(point), options)
-            except Exception:
-                self._unrecordable.add(shapes)
-                break
-            if agree((actual if point is at else plain(point))[:, None], values.reshape(-1, 1)):
-                return gradient if point is at else self._evaluate(data, beta, options)[1]
+        for method in (self._by_record, self._by_autograd):
+            if (method.__name__, shapes) in self._failed:
+                continue
+            found = unless_unrecordable(method, data, layout, at, options)
+            if found is None:
+                self._failed.add((method.__name__, shapes))
+            elif _is_confirmed(plain, at, move, actual, found[0], self.sign * found[1]):
+                return found[1]
         return self.sign * differences.jacobian(plain, at)
 
-    def _evaluate(self, data: Sequence[Any], beta: Any, options: dict[str, Any]) -> tuple[Array, Array]:
+    def _by_autograd(self, data: Sequence[Any], layout: Layout, at: Any, options: dict[str, Any]) -> Any:
+        def values(beta: Any) -> Any:
+            parameters = by_autograd.unpacked(layout, beta)
+            return by_autograd.flattened(self.values.function(*data, parameters, **options))
+
+        if not by_autograd.is_boxed(at) and not by_autograd.uses_autograd(self.values.function):
+            return None
+        return by_autograd.pushed(values, at, self.sign * np.eye(layout.size))
+
+    def _by_record(self, data: Sequence[Any], layout: Layout, at: Array, options: dict[str, Any]) -> Any:
         def run(tape: Tape, stand_in: StandIns) -> tuple[Node, Node]:
-            return self._record(tape, [*map(recorded_argument, data), beta], options)
+            return self._record(tape, [*map(recorded_argument, data), layout.unpack(at)], options)
 
         values, gradient = attempt(run)
         return values.value(), gradient.value()

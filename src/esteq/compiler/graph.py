@@ -155,6 +155,7 @@ class Tape:
         self.escaped = False  # the data reached code that the record cannot see into
         self.counts: set[int] = set()  # lengths that masks of the data gave: statistics, if ψ reads them
         self.doubtful = False  # ψ did something after which its record must be checked on every row
+        self.printed = False  # a value that depends on β became text, from which ψ might read it back
         self.refusal: Unrecordable | None = None
         self.variables = BETA
         self._spent = 0

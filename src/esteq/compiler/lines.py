@@ -12,7 +12,7 @@ import numpy as np
 
 _PACKAGE = Path(__file__).parents[1]
 _NOT_THE_USERS = (
-    *(str(_PACKAGE / name) for name in ("compiler", "system", "api", "gmm", "dask", "_keywords.py")),
+    *(str(_PACKAGE / name) for name in ("data", "compiler", "system", "api", "gmm", "dask", "_keywords.py")),
     str(Path(np.__file__).parent),
 )
 
@@ -21,6 +21,11 @@ _NOT_THE_USERS = (
 def is_users(filename: str) -> bool:
     """Whether a line in this file is one that the user would recognise as part of ψ."""
     return not filename.startswith(_NOT_THE_USERS) and f"-packages{os.sep}scipy" not in filename
+
+
+def is_installed(filename: str) -> bool:
+    """Whether a file belongs to Python or to an installed library. A built-in module has no file."""
+    return not filename or "-packages" in filename or filename.startswith(os.path.dirname(os.__file__))
 
 
 def quote_line(filename: str, number: int) -> str:

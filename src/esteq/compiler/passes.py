@@ -40,3 +40,8 @@ class Partial(NamedTuple):
     jacobian: Array | None = None
     scores: Any = None  # dense or sparse
     error: Array | None = None  # an estimate of the error of an inexact Jacobian
+
+
+def blocks(n: int, size: int) -> list[slice]:
+    """`n` rows in consecutive blocks of at most `size`."""
+    return [slice(start, min(start + size, n)) for start in range(0, n, size)]

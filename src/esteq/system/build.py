@@ -8,22 +8,27 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import agree, nudged, spread_rows
+from esteq.compiler.agreement import agree, nudged
 from esteq.compiler.arguments import has_rows
+from esteq.compiler.by_autograd import uses_autograd
 from esteq.compiler.graph import Unrecordable
 from esteq.compiler.lines import line_of
+from esteq.compiler.passes import Want, blocks
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
+from esteq.compiler.secants import mixture
 from esteq.compiler.trace.tracer import Traced
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
 from esteq.linalg.matrices import dense
+from esteq.system.autograd_route import Autograd
 from esteq.system.changes import Inputs, closed_over
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
-_SAMPLE = 512  # rows on which a record is checked, where the data are arguments and much longer
+_CHECKED_ENTRIES = 2**18  # of ψ in a block that is checked, which then stays in cache
+_SAME_SUM = 1e-11  # relative; a row that is off by a billionth of its size moves a block's sum by more
 
 
 def choose_route(psi: Psi, beta: Array) -> Equations:
@@ -47,12 +52,12 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
     reason = ""
     try:
         route: Equations = Recorded(psi, beta)
-    except EsteqError:
+    except (EsteqError, ImportError):
         raise
     except Exception as error:
         reason = _reason(error)
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
-        route = numeric_route(psi, beta, reason)
+        route = _by_autograd(numeric_route(psi, beta, reason), beta)
     n = route.arrangement.n
     if psi.n_data not in (None, n) and any(has_rows(x, n) for x in psi.data):  # the longest is not the rows
         psi.n_data = n
@@ -60,12 +65,21 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
     return route
 
 
+def _by_autograd(route: Numeric, beta: Array) -> Numeric:
+    """The autograd route if ψ uses autograd and confirms its derivatives, and otherwise `route`."""
+    if not uses_autograd(route.psi.function):
+        return route
+    exact = Autograd(route.psi, route.arrangement, route.reason, route.closure)
+    exact.varied = route.varied
+    return exact if exact.is_confirmed(nudged(beta)) else route
+
+
 def companion(route: Equations, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
     """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
     if isinstance(route, Recorded) and route.values and route.values.psi.function is function:
         return route.values
     psi = route.psi.with_function(function, equations)
-    if route.name != "numeric":
+    if isinstance(route, Recorded):
         return Recorded(psi, beta)
     return Numeric(psi, psi.arrange(psi.blocks(beta)))
 
@@ -98,47 +112,61 @@ def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
     return psi
 
 
-def _matches_on_sample(route: Recorded, beta: Array) -> bool:
-    n = route.arrangement.n
-    size = max(_SAMPLE, 2 * route.arrangement.q)
-    if route.psi.n_data != n or n < 8 * size or route.name != "factored" or route.plan.tape.doubtful:
+def _matches_by_blocks(route: Recorded, beta: Array) -> bool:
+    """Compare every row, with ψ called on one block at a time, so that the (n, q) array is never built.
+
+    The rows are compared through a sum with irregular weights (Freivalds 1977), which the record gives cheaply.
+    False means only that this did not show it: a ψ that uses len(y) is another function on a block.
+    """
+    n, q = route.arrangement.n, route.arrangement.q
+    count = n // max(min(route.block_rows, _CHECKED_ENTRIES // q), 4 * q)
+    if route.psi.n_data != n or count < 2 or route.name != "factored":
         return False
-    rows = spread_rows(n, size)
-    try:
-        few = route.psi.on_rows(rows)
-        _, plain = few.arranged(beta)
-        # A ψ that uses len(y) is another function on a sample, so it is recorded again there.
-        return agree(plain, route.at(beta).scores(rows)) or agree(
-            plain, Recorded(few, beta).at(beta).scores(slice(0, size))
-        )
-    except Exception:  # ψ needs all the rows
-        return False
+    point, weights = route.at(beta), mixture(n // count + 1)
+    for rows in (slice(n * i // count, n * (i + 1) // count) for i in range(count)):
+        try:
+            plain = route.psi.on_rows(rows).arranged(beta)[1]
+        except Exception:  # ψ needs all the rows
+            return False
+        some = weights[: rows.stop - rows.start]
+        if plain.shape != (len(some), q):
+            return False
+        total = some @ plain
+        close = abs(point.sums(rows, some, Want()).total - total) <= _SAME_SUM * abs(total)
+        if not ((close & np.isfinite(total)).all() or agree(plain, point.scores(rows))):
+            return False
+    return True
 
 
 def _matches(route: Recorded, beta: Array) -> bool:
-    if _matches_on_sample(route, beta):
+    """Whether the record gives what the user's function gives, in every row."""
+    if _matches_by_blocks(route, beta):
         return True
-    blocks = route.psi.blocks(beta)
-    if tuple(value.shape for _, value in blocks) != route.arrangement.shapes:
+    returned = [value for _, value in route.psi.blocks(beta)]
+    if tuple(value.shape for value in returned) != route.arrangement.shapes:
         return False
-    plain, point = route.arrangement.matrix([value for _, value in blocks]), route.at(beta)
-    n, step = route.arrangement.n, route.block_rows
-    spans = (slice(start, min(start + step, n)) for start in range(0, n, step))
-    return all(agree(plain[rows], point.scores(rows)) for rows in spans)
+    plain, point = route.arrangement.matrix(returned), route.at(beta)
+    return all(
+        agree(plain[rows], point.scores(rows)) for rows in blocks(route.arrangement.n, route.block_rows)
+    )
 
 
+@np.errstate(all="ignore")
 def fallback(route: Equations, beta: Array) -> Numeric | None:
-    """The numeric route, if `route` is a record that differs from the plain ψ at `beta`."""
+    """The numeric route, if `route` has exact derivatives of something that is not the plain ψ at `beta`."""
+    if isinstance(route, Autograd):
+        if route.is_confirmed(beta) or route.is_confirmed(nudged(beta)):
+            return None
+        return numeric_route(route.psi, beta, "autograd's derivative does not agree with the values of psi")
     if not isinstance(route, Recorded):
         return None
-    with np.errstate(all="ignore"):
-        # At a perfect fit, or exactly on a jump, rounding alone decides the values.
-        # And at the point of the recording, even a record that has lost β agrees.
-        record = route.values or route
-        if ((beta != route.start).any() and _matches(record, beta)) or _matches(record, nudged(beta)):
-            return None
-    return numeric_route(
-        route.psi,
-        beta,
-        "psi computes something else when it is recorded, as it may with isinstance, a cache or a write through a view",
+    # At a perfect fit, or exactly on a jump, rounding alone decides the values.
+    # And at the point of the recording, even a record that has lost β agrees.
+    record = route.values or route
+    if ((beta != route.start).any() and _matches(record, beta)) or _matches(record, nudged(beta)):
+        return None
+    reason = (
+        "psi computes something else when it is recorded, "
+        "as it may with isinstance, a cache or a write through a view"
     )
+    return _by_autograd(numeric_route(route.psi, beta, reason), beta)

@@ -37,6 +37,7 @@ class Numeric(Equations):
     exact = False
     linear = False
     may_jump = True
+    may_kink = True
     may_mix = True
 
     @property
@@ -62,19 +63,22 @@ class Numeric(Equations):
             same = scores[:, ~self.varied]
             self.varied[~self.varied] = (abs(same - same[0]) > _SAME * abs(same[0])).any(axis=0)
 
-    def crosses_pole(self, beta0: Array, beta1: Array, rows: Array | None = None) -> bool:
+    def crosses_pole(
+        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None
+    ) -> bool:
         """Without a record, the only denominators that can be named are the parameters themselves."""
+        wanted = slice(None) if equations is None else equations
 
         def total(share: float) -> Array:
             point = self.at(beta0 + share * (beta1 - beta0))
-            return point.sums(slice(None) if rows is None else rows, None, Want()).total
+            return point.sums(slice(None) if rows is None else rows, None, Want()).total[wanted]
 
         changed = beta0 * beta1 < 0
         with np.errstate(all="ignore"):
             return any(is_pole(total, share) for share in beta0[changed] / (beta0 - beta1)[changed])
 
-    def at(self, beta: Array) -> _Point:
-        return _Point(self, beta)
+    def at(self, beta: Array) -> NumericPoint:
+        return NumericPoint(self, beta)
 
     def labels(self) -> dict[int, str]:
         frames = [x for x in self.psi.data if isinstance(x, Table) and x.shape[1] == self.psi.layout.size]
@@ -129,7 +133,7 @@ class Numeric(Equations):
         return (replace(self, psi=psi, arrangement=arrangement), None) if same else None
 
 
-class _Point:
+class NumericPoint:
     def __init__(self, route: Numeric, beta: Array) -> None:
         self._route, self._beta = route, beta
 
@@ -216,6 +220,11 @@ class _Point:
         left, _ = self._slopes(
             lambda beta: self._matrix(beta, rows).copy(), scores, _spread(scores), np.eye(p)
         )
+        return self._by_parameter(left)
+
+    def _by_parameter(self, left: Array) -> Factors:
+        """The factors in which each parameter is a predictor, given the slopes of the rows in each."""
+        p, n, _ = left.shape
         right = np.broadcast_to(np.eye(p)[:, None], (p, n, p))
         return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
 

@@ -13,6 +13,7 @@ from esteq.compiler.inspection import hidden_nan, labels
 from esteq.compiler.lower import reuse
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.plan import GradientPlan, Plan, PlanPoint
+from esteq.compiler.passes import blocks
 from esteq.compiler.psi import Psi
 from esteq.linalg.matrices import dense
 from esteq.system.numeric import Numeric
@@ -34,7 +35,7 @@ class Recorded(Equations):
         self.plan = self._record(beta)
         self.arrangement = self.plan.arrangement
         self._plans = [self.plan]
-        self._removable: set[tuple[Plan, int]] = set()  # denominators whose zeros are no poles
+        self._removable: dict[Any, set[int]] = {}  # denominators whose zeros are no poles
 
     def _record(self, beta: Array) -> Plan:
         if self.values is None:
@@ -63,6 +64,10 @@ class Recorded(Equations):
         return self.plan.may_jump
 
     @property
+    def may_kink(self) -> bool:
+        return self.may_jump or self.plan.fact(Analysis.may_kink)
+
+    @property
     def may_mix(self) -> bool:
         return any(plan.mixes or plan.tape.escaped for plan in self._plans)
 
@@ -74,48 +79,17 @@ class Recorded(Equations):
     def deterministic(self) -> Array:
         return self.plan.deterministic
 
-    def crosses_pole(self, beta0: Array, beta1: Array, rows: Array | None = None) -> bool:
+    def crosses_pole(
+        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None
+    ) -> bool:
         plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)
-        by_row = plan.fact(Analysis.denominators_by_row)
-        suspects = [place for place in range(len(by_row)) if (plan, place) not in self._removable]
-        if not suspects:
+        if not plan.fact(Analysis.denominators_by_row):
             return False
-        n, step = self.arrangement.n if rows is None else len(rows), plan.block_rows
-        spans = [slice(start, min(start + step, n)) for start in range(0, n, step)]
-        blocks: list[Any] = spans if rows is None else [rows[span] for span in spans]
-
-        def point(share: float) -> PlanPoint:
-            return PlanPoint(plan, beta0 + share * (beta1 - beta0))
-
-        def is_pole(place: int, entry: int, among: list[Selection]) -> bool:
-            def total(share: float) -> Array:
-                at = point(share)
-                return sum(at.sums(block, None, Want()).total for block in among)
-
-            zero = poles.zero_of(lambda share: point(share).denominators(among[0])[place].flat[entry])
-            return poles.is_pole(total, zero)
-
+        removable = self._removable.setdefault(
+            (plan, None if equations is None else equations.tobytes()), set()
+        )
         with np.errstate(all="ignore"):
-            ends = point(0.0), point(1.0)
-            for block in blocks if any(by_row) else blocks[:1]:
-                before, after = (end.denominators(block) for end in ends)
-                for place in suspects:
-                    changed = np.flatnonzero(before[place] * after[place] < 0)
-                    if not len(changed) or (plan, place) in self._removable:
-                        continue
-                    if not by_row[place]:
-                        if block is blocks[0] and any(is_pole(place, entry, blocks) for entry in changed):
-                            return True
-                        continue
-                    numbers = np.arange(block.start, block.stop) if rows is None else block
-                    row, entry = np.divmod(changed, before[place].size // len(numbers))
-                    # A row that is masked, or whose numerator is zero, shows nothing.
-                    telling = np.flatnonzero(dense(ends[0].scores(numbers[row])).any(axis=1))
-                    if any(is_pole(place, entry[i], [numbers[row[[i]]]]) for i in telling[:_ROWS_TRIED]):
-                        return True
-                    if len(telling) >= _ROWS_TRIED:
-                        self._removable.add((plan, place))
-        return False
+            return _Segment(plan, beta0, beta1, rows, equations).has_pole(removable)
 
     def plan_at(self, beta: Array) -> Plan:
         for plan in self._plans:
@@ -140,3 +114,54 @@ class Recorded(Equations):
 
     def subsample(self, rows: Array) -> tuple[Recorded, Array] | None:
         return None if self.plan.mixes else (self, rows)
+
+
+class _Segment:
+    """A plan between two values of the parameters. A place on it is the share of the way from the first."""
+
+    def __init__(
+        self, plan: Plan, beta0: Array, beta1: Array, rows: Array | None, equations: Array | None
+    ) -> None:
+        self._plan, self._start, self._step = plan, beta0, beta1 - beta0
+        self._equations = slice(None) if equations is None else equations
+        spans = blocks(plan.arrangement.n if rows is None else len(rows), plan.block_rows)
+        self._blocks: list[Any] = spans if rows is None else [rows[span] for span in spans]
+
+    def _at(self, share: float) -> PlanPoint:
+        return PlanPoint(self._plan, self._start + share * self._step)
+
+    def _is_pole(self, place: int, entry: int, among: list[Selection]) -> bool:
+        """Whether ψ, summed over some blocks, is infinite at the zero of one entry of a denominator."""
+
+        def total(share: float) -> Array:
+            point = self._at(share)
+            return np.sum([point.sums(block, None, Want()).total for block in among], 0)[self._equations]
+
+        zero = poles.zero_of(lambda share: self._at(share).denominators(among[0])[place].flat[entry])
+        return poles.is_pole(total, zero)
+
+    def has_pole(self, removable: set[int]) -> bool:
+        """`removable` lists the denominators whose zeros are no poles, and gains those that are found."""
+        by_row = self._plan.fact(Analysis.denominators_by_row)
+        if len(removable) == len(by_row):
+            return False
+        first, last = self._at(0.0), self._at(1.0)
+        for block in self._blocks if any(by_row) else self._blocks[:1]:
+            for place, (before, after) in enumerate(
+                zip(first.denominators(block), last.denominators(block), strict=True)
+            ):
+                changed = np.flatnonzero(before * after < 0)
+                if place in removable or not len(changed):
+                    continue
+                if by_row[place]:
+                    numbers = np.arange(block.start, block.stop) if isinstance(block, slice) else block
+                    row, entry = np.divmod(changed, before.size // len(numbers))
+                    # A row that is masked, or whose numerator is zero, shows nothing.
+                    tried = np.flatnonzero(dense(first.scores(numbers[row])).any(axis=1))[:_ROWS_TRIED]
+                    if any(self._is_pole(place, entry[i], [numbers[row[[i]]]]) for i in tried):
+                        return True
+                    if len(tried) == _ROWS_TRIED:
+                        removable.add(place)
+                elif block is self._blocks[0] and any(self._is_pole(place, i, self._blocks) for i in changed):
+                    return True
+        return False

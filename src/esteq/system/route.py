@@ -49,6 +49,16 @@ class Equations(Protocol):
         """False where ψ is known to be continuous in the parameters."""
 
     @property
+    def may_kink(self) -> bool:
+        """False where ψ is known to be differentiable in the parameters."""
+        return self.may_jump
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether the Jacobian is a sum of the rows' own, which `Point.factors` gives."""
+        return True
+
+    @property
     def may_mix(self) -> bool:
         """False where each row of ψ is known to depend on its own data alone."""
 
@@ -67,8 +77,10 @@ class Equations(Protocol):
         """Which equations have no data: those that are the same in every row, whatever the parameters."""
         return np.zeros(self.arrangement.q, bool)
 
-    def crosses_pole(self, beta0: Array, beta1: Array, rows: Array | None = None) -> bool:
-        """Whether one of `rows` of ψ is infinite somewhere on the segment between two points."""
+    def crosses_pole(
+        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None
+    ) -> bool:
+        """Whether ψ has a pole on the segment between two points: in one of `rows`, and in a marked equation."""
         return False
 
     @property

@@ -1,7 +1,7 @@
 """The derivatives of elementwise functions: autograd's rules, and ours where it has none or they lose digits.
 
-This is the only module that reaches into autograd. It reads the table of forward rules and calls them
-on recorded values, so no box or trace of autograd's is ever made, and threads are safe.
+autograd's table of forward rules, `autograd.core.primitive_jvps`, is the one private name that is used. Its rules
+are called on recorded values, so no box or trace of autograd's is made, and threads are safe.
 """
 
 from __future__ import annotations
@@ -20,15 +20,19 @@ from esteq.compiler.trace.tracer import Traced, as_node
 Rule = Callable[..., Any]  # (result, *arguments) -> the derivative in one argument; None is zero
 Rules = dict[Callable[..., Any], tuple[Rule | None, ...]]
 
-# Flat between jumps.
-STEPS = frozenset(
+_STEPS = frozenset(
     [
         *(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal),
-        *(np.sign, np.floor, np.ceil, np.rint, np.trunc, np.floor_divide, np.heaviside, np.signbit),
+        *(np.sign, np.floor, np.ceil, np.rint, np.round, np.trunc, np.floor_divide, np.heaviside, np.signbit),
     ]
 )
 
 _LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
+
+
+def is_step(function: Any) -> bool:
+    """Whether an elementwise function is flat between jumps."""
+    return getattr(function, "func", function) in _STEPS
 
 
 def _apply(function: Callable[..., Any], *args: Any) -> Traced:
@@ -93,7 +97,9 @@ def _special() -> Rules:
         z = np.where(near, 1.0, z)
         return log**2 * np.where(near, series, (np.exp(z) * (z - 1) + 1) / z**2)
 
-    zeta = sp._ufuncs._zeta
+    def zeta(s: Any, x: Any) -> Any:
+        return _apply(elementwise.zeta, s, x)
+
     return {
         sp.expit: _OURS[elementwise.logistic],
         sp.log_expit: (lambda ans, x: _apply(elementwise.logistic, -x),),
@@ -114,7 +120,7 @@ def _special() -> Rules:
         sp.digamma: (lambda ans, x: _apply(elementwise.trigamma, x),),
         elementwise.trigamma: (lambda ans, x: _apply(elementwise.tetragamma, x),),
         elementwise.tetragamma: (lambda ans, x: 6 * zeta(4.0, x),),
-        zeta: (_missing, lambda ans, s, x: -s * zeta(s + 1.0, x)),
+        elementwise.zeta: (_missing, lambda ans, s, x: -s * zeta(s + 1.0, x)),
         sp.betaln: (lambda ans, a, b: beta_slope(a, b), lambda ans, a, b: beta_slope(b, a)),
         sp.beta: (lambda ans, a, b: ans * beta_slope(a, b), lambda ans, a, b: ans * beta_slope(b, a)),
         sp.binom: (
@@ -154,8 +160,11 @@ def _from_autograd(function: Callable[..., Any], place: int) -> Rule | None:
     import autograd.numpy
     from autograd.core import primitive_jvps
 
-    primitive = getattr(autograd.numpy, function.__name__, None)
-    if getattr(primitive, "fun", None) is not function or primitive not in primitive_jvps:
+    name = getattr(function, "__name__", "")
+    primitive = getattr(autograd.numpy, name, None)
+    if autograd.numpy.exp not in primitive_jvps:
+        raise ImportError("esteq cannot read the derivative rules of this version of autograd.")
+    if getattr(np, name, None) is not function or primitive not in primitive_jvps:
         return None
     return lambda ans, *args: primitive_jvps[primitive]((place,), (1.0,), ans, args, {})
 
@@ -163,7 +172,7 @@ def _from_autograd(function: Callable[..., Any], place: int) -> Rule | None:
 def slope(node: Node, place: int) -> Node | None:
     """The derivative of an elementwise node in one of its arguments, or None if that is zero."""
     function = node.static
-    if function in STEPS:
+    if is_step(function):
         return None
     rules = _OURS.get(function)
     if rules is None and "scipy.special" in sys.modules:

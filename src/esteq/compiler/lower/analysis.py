@@ -114,6 +114,9 @@ class Analysis:
     def may_jump(self) -> bool:
         return continuity.may_jump(self.nodes, by_row=self.mixes())
 
+    def may_kink(self) -> bool:
+        return continuity.may_kink(self.nodes)
+
     def denominators_by_row(self) -> tuple[bool, ...]:
         """For each denominator that can change sign, whether each row has its own."""
         return tuple(bool(node.deps & BLOCK) for node in poles.denominators(self.nodes))

@@ -16,13 +16,14 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler import elementwise
-from esteq.compiler.differentiate.rules import STEPS
+from esteq.compiler.differentiate.rules import is_step
 from esteq.compiler.graph import BETA, BLOCK, FLOAT, ROWS, ZERO, Node, ancestors
 
-_JUMPING = STEPS | {np.remainder, np.fmod, np.copysign, np.arctan2}
+_JUMPING = (np.remainder, np.fmod, np.copysign, np.arctan2)  # besides the steps
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 _ABSOLUTE = (np.absolute, np.fabs)
 _LENGTHS = (*_ABSOLUTE, np.square, np.hypot)
+_PIECEWISE = ("absolute", "fabs", "maximum", "minimum", "fmax", "fmin", "sign", "heaviside", "hypot", "huber")
 _ALGEBRAIC = (np.add, np.subtract, np.multiply, np.divide, np.negative, np.square, elementwise.as_float)
 _INVERSES: dict[Any, Any] = {  # for each argument, its value given the result and the other argument
     np.positive: (np.positive,),
@@ -50,6 +51,7 @@ def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
         made_discrete = node.dtype != FLOAT and any(arg.dtype == FLOAT and arg.deps & BETA for arg in args)
         if (
             node.kind == "discrete"
+            or is_step(function)
             or function in _JUMPING
             or (made_discrete and function not in elementwise.NAN_TESTS)
             or (function is np.arctan and args[0].function is np.divide and args[0].args[1].deps & BETA)
@@ -69,6 +71,17 @@ def may_jump(nodes: list[Node], *, by_row: bool = False) -> bool:
     found = list(switches(nodes, by_row=by_row))
     with np.errstate(all="ignore"):
         return len(found) > _MOST_SWITCHES or not all(_is_cancelled(switch, nodes) for switch in found)
+
+
+def may_kink(nodes: list[Node]) -> bool:
+    """Whether any operation on the parameters is made of pieces."""
+    return any(
+        getattr(node.function, "__name__", None) in _PIECEWISE
+        or (node.kind == "reduce" and node.static[0] is not np.add)
+        or node.dtype != FLOAT
+        for node in nodes
+        if node.deps & BETA
+    )
 
 
 def _is_elementwise(node: Node) -> bool:

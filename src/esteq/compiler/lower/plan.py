@@ -81,7 +81,7 @@ class Plan:
         self._programs: dict[Any, Program] = {}
         self.mixes = self.fact(Analysis.mixes)
         self.linear = self._guards is None and self.fact(Analysis.is_linear)
-        self.may_jump = self._guards is not None or self.fact(Analysis.may_jump)
+        self.may_jump = self._guards is not None or self.tape.printed or self.fact(Analysis.may_jump)
 
     @property
     def analysis(self) -> Analysis:

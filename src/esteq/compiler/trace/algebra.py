@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler import ops
+from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import BETA, Node
 from esteq.compiler.trace.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
 
@@ -100,6 +100,8 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Node:
     if not isinstance(subscripts, str):
         raise NotImplementedError
     terms, output = _letters(subscripts, nodes)
+    if np.result_type(*(node.dtype for node in nodes)).kind != "b":  # booleans count, unless all are boolean
+        nodes = [ops.each(elementwise.as_int, node) if node.dtype == bool else node for node in nodes]
     for place, term in enumerate(terms):
         for letter in {letter for letter in term if term.count(letter) > 1}:
             nodes[place] = as_node(
@@ -112,7 +114,7 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Node:
         if place:
             result, letters = _pair(result, letters, nodes[place], terms[place], needed)
         if summed := [axis for axis, letter in enumerate(letters) if letter not in needed]:
-            result = ops.reduce(np.add, result, summed)
+            result = ops.reduce(np.logical_or if result.dtype == bool else np.add, result, summed)
             letters = "".join(letter for letter in letters if letter in needed)
     return _aligned(result, letters, output)
 

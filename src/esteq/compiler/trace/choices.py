@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -81,7 +82,12 @@ def _cleaner(nan: float, posinf: float | None, neginf: float | None) -> Callable
 
 @stands_for(np.round, np.around)
 def _round(x: Any, decimals: int = 0) -> Any:
-    return np.rint(x * 10.0**decimals) / 10.0**decimals if x.dtype.kind == "f" else x
+    return ops.each(_rounder(operator.index(decimals)), as_node(x))
+
+
+@functools.cache
+def _rounder(decimals: int) -> Callable[..., Any]:
+    return partial(np.round, decimals=decimals)
 
 
 @stands_for(np.isclose)

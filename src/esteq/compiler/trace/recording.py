@@ -58,6 +58,19 @@ def attempt(run: Callable[[Tape, StandIns], T]) -> T:
             raise first from None
 
 
+def unless_unrecordable(run: Callable[..., T], *arguments: Any) -> T | None:
+    """`run(*arguments)`, or None if the user's code cannot run on stand-ins, which may raise anything.
+
+    A name that is missing from a library is no such case, and must not be hidden by a slower route.
+    """
+    try:
+        return run(*arguments)
+    except ImportError:
+        raise
+    except Exception:
+        return None
+
+
 def recorded_argument(value: Any) -> Any:
     """An argument of a plain call, as a constant in a record."""
     return traced(as_data(value), 0)

@@ -16,10 +16,21 @@ from esteq.compiler.trace.tracer import Traced, as_node, as_traced, concrete
 _MOST_NODES = 2000
 
 
+def _zeta(x: Any, q: Any = 1.0) -> Any:
+    return Traced(ops.each(elementwise.zeta, as_node(x), as_node(q)))
+
+
 def _polygamma(n: int, x: Any) -> Any:
     if n <= 1:
         return Traced(ops.each(elementwise.trigamma if n else sp.digamma, ops.floats(as_node(x))))
-    return (-1.0) ** (n + 1) * sp.gamma(n + 1.0) * sp._ufuncs._zeta(n + 1.0, x)
+    return (-1.0) ** (n + 1) * sp.gamma(n + 1.0) * _zeta(n + 1.0, x)
+
+
+def _unless_negative(value: Any, *counts: Any) -> Any:
+    """SciPy's counting functions are zero where a count is negative."""
+    for count in counts:
+        value = np.where(count < 0, 0.0, value)
+    return value
 
 
 def _log_softmax(x: Any, axis: Any = None) -> Any:
@@ -58,10 +69,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scipy.special.log_softmax": _log_softmax,
     "scipy.special.softmax": lambda x, axis=None: np.exp(_log_softmax(x, axis)),
     "scipy.special.polygamma": _polygamma,
-    "scipy.special.zeta": lambda x, q=1.0: sp._ufuncs._zeta(x, q),
+    "scipy.special.zeta": _zeta,
     "scipy.special.softplus": lambda x: np.logaddexp(0.0, x),
-    "scipy.special.factorial": lambda n: sp.gamma(n + 1.0),
-    "scipy.special.comb": lambda N, k: sp.binom(N, k),
+    "scipy.special.factorial": lambda n: _unless_negative(sp.gamma(n + 1.0), n),
+    "scipy.special.comb": lambda N, k: _unless_negative(sp.binom(N, k), N, k, N - k),
     "scipy.linalg.toeplitz": lambda c: as_traced(c)[abs(np.subtract.outer(*[np.arange(len(c))] * 2))],
     "scipy.linalg.inv": algebra.inverse,
     "scipy.linalg.det": algebra.determinant,

@@ -261,11 +261,16 @@ class Traced:
             self.tape.escaped = True  # Python code may be counting or comparing rows
         return outcome
 
+    def _printed(self) -> Any:
+        if self.live and self.node.deps >= BETA:
+            self.tape.printed = True
+        return self.node.value()
+
     def __repr__(self) -> str:
-        return repr(self.node.value())
+        return repr(self._printed())
 
     def __format__(self, specification: str) -> str:
-        return format(self.node.value(), specification)
+        return format(self._printed(), specification)
 
     def __copy__(self) -> Traced:
         return Traced(as_node(self))
