@@ -33,7 +33,7 @@ class Derivative(NamedTuple):
     value: Array  # (m,)
     layout: Layout  # of what the function returns
     derivative: Array  # (m, k)
-    record: Node | None  # the flat value, if the derivative is that of the record
+    record: Node | None  # the flat value, if the function was recorded; its slope may be a secant's
 
 
 class _Exact(NamedTuple):
@@ -86,15 +86,21 @@ def differentiate(
     lengths[lengths == 0] = 1
     weights = _CHECK_STEP * secants.mixture(len(lengths)) / lengths
 
-    def is_confirmed(exact: _Exact) -> bool:
-        size = abs(value) + np.nan_to_num(abs(exact.derivative)) @ (1 / lengths) * (abs(at) / se).max()
-        return (
-            exact.value.shape == value.shape
-            and bool((abs(exact.value - value) <= _SAME_VALUE * size).all())
-            and secants.confirms(plain, at, directions @ weights, value, exact.derivative @ weights, size)
+    def size(exact: _Exact) -> Array:
+        """That of the terms in each value, to which its rounding is proportional."""
+        return abs(value) + np.nan_to_num(abs(exact.derivative)) @ (1 / lengths) * (abs(at) / se).max()
+
+    def has_the_value(exact: _Exact) -> Any:
+        return exact.value.shape == value.shape and np.all(
+            abs(exact.value - value) <= _SAME_VALUE * size(exact)
         )
 
+    def is_confirmed(exact: _Exact) -> bool:
+        move, change = directions @ weights, exact.derivative @ weights
+        return has_the_value(exact) and secants.confirms(plain, at, move, value, change, size(exact))
+
     exact = unless_unrecordable(_recorded, f, layout, at, directions)
+    record = exact.record if exact is not None and has_the_value(exact) else None
     if exact is None or not is_confirmed(exact):
         if not np.allclose(plain(at), value, rtol=_SAME_VALUE, atol=0):
             if exact is not None and exact.continuous:  # a record holds one set of draws fixed
@@ -114,7 +120,7 @@ def differentiate(
     else:
         local = exact.derivative / lengths
     slopes = secants.across_steps(plain, at, moves, local)
-    return Derivative(value, returned, slopes * lengths, exact.record if exact and slopes is local else None)
+    return Derivative(value, returned, slopes * lengths, record)
 
 
 def linearise(f: Callable[[Any], Any], layout: Layout, at: Array, se: Array) -> tuple[Array, Array, Layout]:
