@@ -12,6 +12,8 @@ from esteq.errors import unknown
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MISSPELT = 0.75  # "weight" and "famly" are this much like a keyword; "subset" is not so like "offset"
+
 
 def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
     parameters = inspect.signature(function).parameters.values()
@@ -22,7 +24,7 @@ def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
         for name in keywords:
             if name not in known:
-                raise unknown("keyword", name, known)
+                raise unknown("keyword", name, known, _MISSPELT)
         return function(*args, **keywords)
 
     return checked

@@ -57,9 +57,9 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not one of `known`, with the nearest that is."""
+def unknown(kind: str, name: object, known: Iterable[str], likeness: float = 0.5) -> InputError:
+    """The error for a name that is not one of `known`, with the nearest that has this `likeness` to it."""
     folded = {option.casefold(): option for option in known}
-    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=likeness)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} The choices are {listing(folded.values(), 20)}.")
