@@ -18,6 +18,7 @@ from esteq.limits import require_memory
 from esteq.linalg.matrices import across, dense, scale_rows, times
 from esteq.models import effects
 from esteq.models.base import ModelFit
+from esteq.models.over_rows import averaged, by_row, predicts
 from esteq.results.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -44,17 +45,20 @@ class Regression(ModelFit):
         return self._sample.y
 
     @cached_property
+    @by_row
     def fitted(self) -> Array:
         """The prediction for each row used, on the scale of the outcome."""
         require_unchanged(self._root)
         return read_only(self._link.inverse(self._predictor(self._sample.X, self._sample.offset)))
 
     @cached_property
+    @by_row
     def residuals(self) -> Array:
         """The outcome less `fitted`, for each row used."""
         return read_only(self._outcome - self.fitted)
 
     @checks_keywords
+    @predicts
     def predict(self, new: Any = None, *, offset: Any = None, linear: bool = False) -> Estimate:
         """A prediction for each row, with `.se` and `.conf_int()` by the delta method.
 
@@ -83,8 +87,12 @@ class Regression(ModelFit):
         >>> fit.average_prediction({"g": ["a", "b"]}).params
         array([1.5, 5.5])
         """
-        names, scenarios = effects.grid(self._sample, at or {})
-        return self._averages(names, (self._average(*rows) for rows in scenarios), "Average predictions")
+        names, _ = effects.grid(self._sample.pilot, at or {})
+        return self._averages(names, self._average_at(at or {}), "Average predictions")
+
+    @averaged
+    def _average_at(self, at: Mapping[str, Any]) -> Array:
+        return np.array([self._average(*rows) for rows in effects.grid(self._sample, at)[1]])
 
     @checks_keywords
     def marginal_effects(
@@ -102,6 +110,7 @@ class Regression(ModelFit):
         >>> fit.marginal_effects().params.round(4)
         array([2.7])
         """
+        self._sample.require_all_rows("marginal_effects")
         names, rows = [], []
         for name, high, low, span in effects.contrasts(self._sample, variables, at or {}):
             names.append(name)
