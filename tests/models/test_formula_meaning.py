@@ -49,7 +49,7 @@ ROW_WISE = [
     "g.map({'ab': 1, 'cd': 5, 'ef': 7}) + g.isin(['ab']) + g.str.startswith('c') * (g.str[1] == 'd')",
     "x.apply(lambda value: value**2) + np.select([x > 1, x > 0], [2, w], 0)",
     "np.mean([x, w], axis=0) + np.c_[x, w].max(axis=1) + np.c_[x, w][:, 1]",
-    "np.array([3, 1, 4, 1, 5])[k.astype(int)] + np.digitize(x, [0, 1])",
+    "np.array([3, 1, 4, 1, 5])[k.astype(int)] + np.digitize(x, [0, 1]) + np.polyval([2, 1], x)",
     "(v <= 0.3) * 1 + (v == 0.1) * 2 + v.between(0.1, 0.3) * 4 + (abs(v) > 0.2) * 8",
     "(grade >= 'mid') * 1 + 2 * grade.cat.codes",
     "t.dt.hour + (t > '2021-11-08') + (t - t.dt.normalize()).dt.total_seconds()",
@@ -179,6 +179,8 @@ def test_a_lag_stays_within_units_in_any_order_of_the_units(frame):
         assert fit.marginal_effects().names == ("x",)
     rolled = frame.groupby("firm").x.transform(lambda x: x.rolling(3).mean())
     assert_allclose(column("x.groupby(firm).rolling(3).mean()", frame), rolled.dropna())
+    hidden = "x.groupby(firm).transform(lambda x: x.shift(2))"
+    assert_allclose(column(hidden, frame), frame.before.dropna())
     assert esteq.ols("y ~ lag(x, 12)", frame, cluster="firm").nobs == N - 12  # which never leaves its firm
 
 
@@ -201,6 +203,7 @@ def test_a_bare_lag_may_not_cross_clusters(frame, term):
         lambda: esteq.ols(formula, frame, cluster="firm"),
         lambda: esteq.gee(formula, frame, cluster="firm", cov="model"),
         lambda: fit.with_cov(cluster=frame.firm),
+        lambda: pickle.loads(pickle.dumps(fit)).with_cov(cluster=frame.firm),
         lambda: fit.with_cov(cluster=fit.column("firm")),
         lambda: fit.with_cov(Bootstrap(9, cluster="firm")),
         lambda: fit.with_cov(Survey(psu="firm")),

@@ -22,20 +22,20 @@ _LOOSE_SPACE = re.compile(r" (?:(?<!\d )|(?!\d))")  # any but that in "1 23", wh
 
 def require_distinct(labels: Sequence[Any], what: str) -> None:
     """Refuse distinct labels that differ only in spaces, a final stop, letter case or Unicode form."""
-    spellings = [str(label) for label in labels]
+    spellings = [str(label) for label in labels if isinstance(label, str)]
     text = unicodedata.normalize("NFKC", _BETWEEN.join([*spellings, ""])).casefold()
     for character in _INVISIBLE:
         text = text.replace(character, "")
     text = _LOOSE_SPACE.sub("", " ".join(text.split())).replace("." + _BETWEEN, _BETWEEN)
     folded = text.split(_BETWEEN)[:-1]
-    if len(folded) != len(labels):  # some label holds the separator
+    if len(folded) != len(spellings):  # some label holds the separator
         return require_distinct([*{spelling.replace(_BETWEEN, r"\0") for spelling in spellings}], what)
     if len(set(folded)) == len(folded) or is_reviving():
         return None
     places: dict[str, int] = {}
     later = next(place for place, key in enumerate(folded) if places.setdefault(key, place) != place)
-    pair = labels[places[folded[later]]], labels[later]
-    look_alike = len({unicodedata.normalize("NFC", str(label)) for label in pair}) == 1
+    pair = spellings[places[folded[later]]], spellings[later]
+    look_alike = len({unicodedata.normalize("NFC", label) for label in pair}) == 1
     first, second = map(ascii if look_alike else repr, pair)
     raise InputError(
         f"{what} has the labels {first} and {second}, which may be two spellings of one. Make them the same; "
@@ -125,5 +125,4 @@ def _factorise_objects(values: Array, what: str) -> tuple[Array, list[Any]]:
     if tuple in set(map(type, labels)):  # a label made of several is missing if any of them is
         partial = np.array([isinstance(label, tuple) and any(map(pd.isna, label)) for label in labels])
         codes = np.where(partial[codes], -1, codes)
-        labels = distinct[~partial].tolist()
     return codes, labels

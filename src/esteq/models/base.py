@@ -55,11 +55,6 @@ class ModelFit(Fit):
         return tuple(_labelled(value, labels.get(id(value))) for value in self._data)
 
     @property
-    def _terms(self) -> dict[str, tuple[str, ...]]:
-        """The names of the coefficients of each term of the formula, if there is one."""
-        return self._sample.designs["X"].terms
-
-    @property
     def weights(self) -> Array | None:
         """The weights of the rows used, if any."""
         return None if self._sample.weights is None else read_only(self._sample.weights)

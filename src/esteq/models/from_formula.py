@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.arrays import as_numbers, read_only
@@ -20,7 +21,7 @@ from esteq.errors import InputError
 from esteq.models.arguments import LABELS, chosen_rows, repeated
 from esteq.models.nuisance import nuisance_columns
 from esteq.models.sample import Design, Learnt, column_names
-from esteq.models.source import Source, build
+from esteq.models.source import Source, build, clusters_of
 
 
 def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, Formula]:
@@ -161,6 +162,9 @@ def from_formula(
     offsets += (Factor(named["offset"], (named["offset"],)),) if "offset" in named else ()
     in_frame = "offset" in named or "offset" not in given
     used = {*deciding, *named.values(), *(name for factor in evaluated.factors for name in factor.variables)}
+    lags = [lag for values in evaluated.values.values() for lag in values.reads.lags]
+    if is_reviving() and ("cluster" in given or (covariance and clusters_of(covariance))):
+        lags = []  # they were accepted beside these clusters when the fit was made
     source = Source(
         formula=formulas["X"],
         frame=frame,
@@ -171,7 +175,7 @@ def from_formula(
         offset_is_in_frame=in_frame,
         counted=counted,
         state=evaluated.state,
-        lags=[lag for values in evaluated.values.values() for lag in values.reads.lags],
+        lags=lags,
         columns=frozenset(used | column_names(covariance)),
         selected=frame.rows.n if only is None else len(only),
     )

@@ -67,13 +67,10 @@ class Source:
 
     def resolve(self, covariance: Covariance) -> Covariance:
         """A covariance whose columns, names in the frame or as long as it, line up with the kept rows."""
-        given = covariance.columns
-        if any(isinstance(value, str) or len(value) != self.rows.n for value in given.values()):
-            given = _whole_columns(self.frame, covariance)
-            covariance = covariance.with_columns(given, self.kept)
-        for role, labels in given.items():
-            if role.split()[0] in ("cluster", "psu"):
-                self.require_lags_within(labels)
+        if any(isinstance(value, str) or len(value) != self.rows.n for value in covariance.columns.values()):
+            covariance = covariance.with_columns(_whole_columns(self.frame, covariance), self.kept)
+        for labels in clusters_of(covariance):
+            self.require_lags_within(labels)
         return covariance
 
     def require_lags_within(self, clusters: Any) -> None:
@@ -188,6 +185,11 @@ class Scenario:
 def dropped_rows(kept: int, given: int, gaps: Mapping[str, int]) -> str:
     counts = ", ".join(f"{name} ({count:,})" for name, count in gaps.items())
     return f"{given - kept:,} of {given:,} rows dropped: {counts}"
+
+
+def clusters_of(covariance: Covariance) -> list[Any]:
+    """The columns of labels within which a covariance lets rows depend on one another."""
+    return [labels for role, labels in covariance.columns.items() if role.split()[0] in ("cluster", "psu")]
 
 
 def _whole_columns(frame: Frame, covariance: Covariance) -> dict[str, Any]:

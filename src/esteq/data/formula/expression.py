@@ -171,6 +171,7 @@ class Evaluation:
     def __init__(self, text: str, frame: Frame, state: State, rows: Array | None) -> None:
         self.text, self.frame, self.state, self.rows = text, frame, state, rows
         self.syntax, self.reads = syntax(text), Reads()
+        self.tracks_gaps = not self.syntax.calls.isdisjoint(known.NEIGHBOURS)
         self.n = frame.rows.n if rows is None else len(rows)
 
     def result(self) -> Operand:
@@ -213,8 +214,8 @@ class Evaluation:
     def _column(self, name: str, widen: bool) -> Operand:
         """A column in the type that it had at the fit, and in which arithmetic cannot wrap around."""
         column = take(self.frame.like(name, self.state.setdefault(f"column {name}", {})), self.rows)
-        gaps = not self.syntax.calls.isdisjoint(known.NEIGHBOURS) and missing(column)
-        if self.frame.is_text(name) and "dtype" not in self.state[f"column {name}"]:
+        gaps = self.tracks_gaps and missing(column)
+        if isinstance(column, pd.Categorical) and "dtype" not in self.state[f"column {name}"]:
             column = np.asarray(column, object)
         elif column.dtype.kind in "iu":
             column = column.astype(np.int64 if self.text.startswith("C(") else float, copy=False)
@@ -228,7 +229,7 @@ class Evaluation:
             return self._operand(node, widen=True)
         name = self.syntax.columns[node]
         column = take(self.frame.labels(name) if as_units else self.frame[name], self.rows)
-        return Operand(pd.Series(column, copy=False), True, missing(column))
+        return Operand(pd.Series(column, copy=False), True, self.tracks_gaps and missing(column))
 
     def _step(self, node: ast.AST, widen: bool) -> Operand:
         match node:
@@ -256,6 +257,8 @@ class Evaluation:
     def _noting(self, node: ast.AST, result: Operand, *, row_wise: bool) -> Operand:
         if result.per_row and not row_wise:
             self.reads.mixing.append(_text(node))
+            if self.tracks_gaps and getattr(result.value, "shape", None) == (self.n,):
+                return result._replace(gaps=_absent(result.value))  # a lag may be hidden in the step
         return result
 
     def _operation(self, node: ast.AST, op: type, nodes: list[ast.expr], widen: bool) -> Operand:
@@ -298,65 +301,49 @@ class Evaluation:
     def _call(self, node: ast.Call, widen: bool) -> Operand:
         name = _called(node)
         widen = name in known.LEARNERS or (widen and name not in known.DISCRETE)
-        owner = (
-            self._operand(node.func.value, widen) if isinstance(node.func, ast.Attribute) else Operand(None)
-        )
-        if name in known.NEIGHBOURS or name == "groupby":
-            owner = _blanked(owner)
-        function = _function(name) if isinstance(node.func, ast.Name) else getattr(owner.value, name)
-        is_lookup = name in known.LOOKUPS and not isinstance(owner.value, SeriesGroupBy | Rolling)
-        groupers = _groupers(node)
-
-        def argument(child: ast.expr, is_subject: bool) -> Operand:
-            if groupers and (child in groupers or getattr(child, "elts", None) == groupers):
-                labels = [self._labels(grouper, as_units=True) for grouper in groupers]
-                return Operand(
-                    None if labels[0].value is None else [x.value for x in labels], labels[0].per_row
-                )
-            if is_lookup and not is_subject:
-                return self._remembered(child, widen, whatever_its_shape=True)
-            operand = self._labels(child) if name == "C" else self._operand(child, widen)
-            return _blanked(operand) if name == "lag" else operand
-
-        given = [argument(child, place == 0 and not owner.per_row) for place, child in enumerate(node.args)]
-        named = {str(k.arg): argument(k.value, k.arg in ("x", "data") and not given) for k in node.keywords}
-        operands = [owner] * owner.per_row + [*given, *named.values()]
-        values, options = [x.value for x in given], {key: x.value for key, x in named.items()}
-        if name in known.COUNTING:
-            values = list(map(_as_count, values))
-        if name in known.LEARNERS and isinstance(node.func, ast.Name):
-            result = _joined(self._learn(node, function, values, options), operands)
+        if isinstance(node.func, ast.Attribute):
+            owner = self._operand(node.func.value, widen)
+            owner = _blanked(owner) if name in known.NEIGHBOURS or name == "groupby" else owner
+            function, operands = getattr(owner.value, name), [owner] if owner.per_row else []
         else:
-            result = _joined(function(*values, **options), operands)
+            function, operands = self._operand(node.func, widen).value, []
+        first = len(operands)
+        keywords = [str(keyword.arg) for keyword in node.keywords]
+        for key, child in [*((None, x) for x in node.args), *((k.arg, k.value) for k in node.keywords)]:
+            is_subject = not operands if key is None else key in ("x", "data")
+            operands.append(self._argument(node, child, widen, is_subject=is_subject))
+        values = [_as_count(x.value) if name in known.COUNTING else x.value for x in operands[first:]]
+        values, options = values[: len(node.args)], dict(zip(keywords, values[len(node.args) :], strict=True))
+        if name in known.LEARNERS and isinstance(node.func, ast.Name):
+            return _joined(self._learn(node, function, values, options), operands)
+        result = _joined(function(*values, **options), operands)
         if not result.per_row or name == "groupby":
             return result
 
         subject = operands[0].value
-        if (
-            name in known.NEIGHBOURS | known.RUNNING
-            and "by" not in options
-            and not isinstance(subject, SeriesGroupBy)
-        ):
-            others = _rows_read(name, subject, values[not owner.per_row :], options, self.n)
+        within_units = "by" in options or isinstance(subject, SeriesGroupBy)
+        if name in known.NEIGHBOURS | known.RUNNING and not within_units:
+            others = _rows_read(name, subject, values[1 - first :], options, self.n)
             self.reads.lags += [(_text(node), rows) for rows in others]
-        if name == "rolling":
+        if name == "rolling":  # whose values come from the next call
             return result
         if name in known.NEIGHBOURS or isinstance(subject, Rolling):
             value = result.value
-            if (
-                isinstance(subject, Rolling) and value.index.nlevels > 1
-            ):  # after groupby, rows come unit by unit
+            if isinstance(subject, Rolling) and value.index.nlevels > 1:  # after groupby, unit by unit
                 value = value.set_axis(value.index.get_level_values(-1)).reindex(range(self.n))
             return Operand(value, True, _absent(value))
-        if is_lookup:
-            row_wise = operands[0].per_row
-        elif _accessor(getattr(node.func, "value", node)):
-            row_wise = name != "get_dummies"
-        elif name in known.ELEMENTWISE or (isinstance(function, np.ufunc) and function.signature is None):
-            row_wise = _aligned(operands) and not isinstance(subject, SeriesGroupBy)
-        else:
-            row_wise = _across_columns(name, subject, options.get("axis"))
-        return self._noting(node, result, row_wise=row_wise)
+        return self._noting(node, result, row_wise=_is_row_wise(node, function, operands, options))
+
+    def _argument(self, call: ast.Call, node: ast.expr, widen: bool, *, is_subject: bool) -> Operand:
+        """An argument: the units of a lag, the table of a lookup, or a plain operand."""
+        name, groupers = _called(call), _groupers(call)
+        if groupers and (node in groupers or getattr(node, "elts", None) == groupers):
+            units = [self._labels(grouper, as_units=True) for grouper in groupers]
+            return Operand([unit.value for unit in units], True) if units[0].per_row else units[0]
+        if name in known.LOOKUPS and not is_subject:
+            return self._remembered(node, widen, whatever_its_shape=True)
+        operand = self._labels(node) if name == "C" else self._operand(node, widen)
+        return _blanked(operand) if name == "lag" else operand
 
     def _learn(self, node: ast.Call, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
         """Call one of formulaic's stateful transforms, on the rows in which its argument is not missing."""
@@ -411,8 +398,20 @@ def _aligned(operands: Iterable[Operand]) -> bool:
     )
 
 
-def _across_columns(name: str, subject: Any, axis: Any) -> bool:
-    """Whether a reduction runs over several columns, as in np.mean([a, b], axis=0), and not over the rows."""
+def _is_row_wise(call: ast.Call, function: Any, operands: list[Operand], options: Mapping[str, Any]) -> bool:
+    """Whether each row of a call's result is known to come from that row of its `operands` alone."""
+    name, subject, axis = _called(call), operands[0].value, options.get("axis")
+    if isinstance(subject, SeriesGroupBy) or not options.keys().isdisjoint(("method", "limit")):
+        return False  # pandas' options for filling a gap from other rows
+    if name in known.LOOKUPS:
+        return name != "apply" or callable(operands[-1].value)  # text would name any method at all
+    if name in known.TABLE_FIRST:
+        return not operands[0].per_row
+    if _accessor(getattr(call.func, "value", call)):
+        return name != "get_dummies"
+    if name in known.ELEMENTWISE or (isinstance(function, np.ufunc) and function.signature is None):
+        return _aligned(operands)
+    # A reduction may run over several columns and not over the rows, as in np.mean([a, b], axis=0).
     if isinstance(subject, list | tuple):
         return axis == 0 or (name == "reduce" and axis is None)
     return axis in (1, -1) and np.ndim(subject) == 2

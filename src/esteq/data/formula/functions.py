@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from esteq._types import Array
+from esteq.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ def _side_by_side(*columns: Any) -> Array:
 
 def lag(values: Any, k: int = 1, *, by: Any = None, offset: int | None = None) -> Any:
     """The value k rows before, among the rows that agree in the columns `by`. formulaic calls k `offset`."""
+    if not isinstance(k, Integral):
+        raise InputError("lag takes a whole number of rows, and its units by keyword: lag(x, 2, by=firm).")
     if isinstance(values, Mapping):  # a spline's columns
         return {name: lag(column, k, by=by, offset=offset) for name, column in values.items()}
     values = pd.DataFrame(values) if np.ndim(values) == 2 else pd.Series(values)
@@ -94,6 +98,9 @@ ELEMENTWISE = FILL_GAPS | COUNTING | _words("""
 
 # They look each row of their first argument up in the others, which are tables.
 LOOKUPS = LEARNERS | _words("C isin map apply replace digitize interp")
+
+# The same, with the table first.
+TABLE_FIRST = _words("polyval searchsorted take")
 
 # A row's result comes from the rows near it, and is missing where there are none.
 SHIFTS = _words("lag shift diff pct_change")
