@@ -1,4 +1,4 @@
-"""One partition of a column, standing for the whole column."""
+"""Stand-ins for a column whose rows are not all in memory."""
 
 from __future__ import annotations
 
@@ -7,16 +7,36 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from esteq._types import Array
 from esteq.errors import InputError
 
 
+class NeedsAllRows(InputError, AttributeError):
+    """It is an AttributeError so that `hasattr` answers."""
+
+
+_NEEDS_ALL_ROWS = (
+    "This needs all the rows at once, and the data are in Dask partitions. If they fit in memory, "
+    "call .compute() on them and fit again."
+)
+
+
 def needs_all_rows(*_: Any, **__: Any) -> NoReturn:
-    raise InputError(
-        "This needs all the rows at once, and the data are in Dask partitions. If they fit in memory, "
-        "call .compute() on them and fit again."
-    )
+    raise InputError(_NEEDS_ALL_ROWS)
+
+
+class Absent(NDArrayOperatorsMixin):
+    """An array of which only the shape is known. Any use of its values is refused."""
+
+    __array__ = __array_ufunc__ = __getitem__ = __iter__ = needs_all_rows
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NeedsAllRows(_NEEDS_ALL_ROWS)
 
 
 class Window:

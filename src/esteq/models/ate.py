@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from esteq._types import Array
 from esteq.cov.options import one_of
 from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.ate_fit import Arms, AteFit
 from esteq.models.direct import dense_design, positive, take
 from esteq.models.glm_start import starting_values
@@ -63,6 +63,7 @@ def ate(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> AteFit:
     """The average effect of a binary treatment, with errors that allow for the fitted nuisance models.
 
@@ -86,7 +87,7 @@ def ate(
         For "ipw": Hájek's weighted means, or with False Horvitz and Thompson's.
     clip : (float, float), optional
         Bounds for the propensity in the weights.
-    weights, freq, cluster, cov
+    weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`.
 
     Examples
@@ -100,7 +101,7 @@ def ate(
     method, contrast = one_of(method, "method", _METHODS), one_of(contrast, "contrast", _CONTRASTS)
     _check_options(treatment, method, family or link, normalize, clip)
     options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _OVERLAP}
-    reader = partial(read, y, X, columns={"treatment": treatment}, binary=True, **options)
+    reader = partial(read, y, X, columns={"treatment": treatment}, binary=True, **options, **shared)
     sample = reader(designs={"propensity": propensity})
     if "propensity" not in sample.designs:
         if _names_treatment(sample):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from esteq.cov.model import Information, dispersed
 from esteq.cov.scores import require_unchanged
 from esteq.errors import ConvergenceError, InputError
 from esteq.linalg.matrices import times
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.glm_start import starting_theta, starting_values
-from esteq.models.regression import Regression, by_partition
+from esteq.models.over_rows import summed
+from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
@@ -51,6 +52,7 @@ class GLMFit(Regression):
         return _proportions(self._sample, self._trials).y
 
     @cached_property
+    @summed
     def deviance(self) -> float:
         """The residual deviance, weighted, and not divided by the dispersion."""
         with np.errstate(all="ignore"):
@@ -60,33 +62,41 @@ class GLMFit(Regression):
     @cached_property
     def dispersion(self) -> float:
         """Pearson's χ²/(n − p). "model" assumes it is 1 for binomial, Poisson and negative binomial data."""
-        return _pearson(self._root, _proportions(self._sample, self._trials), self._family)
+        return _dispersion(self._root, self._sample, self._family)
 
     @property
     def loglik(self) -> float:
         """The log-likelihood of a binomial, Poisson or negative binomial fit without sampling weights."""
-        if self._family.has_dispersion or self.weights is not None:
+        if self._family.has_dispersion or self._sample.weights is not None:
             return super().loglik
+        return self._loglik
+
+    @cached_property
+    @summed
+    def _loglik(self) -> float:
         with np.errstate(all="ignore"):
             trials = 1 if self._trials is None else self._trials
             return self._sample.total(self._family.loglik(self._sample.y, self.fitted, trials))
 
     def _statistics(self) -> list[tuple[str, str]]:
-        return [("Deviance", f"{self.deviance:,.6g}; Pearson dispersion {self.dispersion:.4g}")]
+        dispersion = "" if np.isnan(self.dispersion) else f"; Pearson dispersion {self.dispersion:.4g}"
+        return [("Deviance", f"{self.deviance:,.6g}{dispersion}")]
 
 
-def _pearson(root: Root, sample: Sample, family: Family) -> float:
-    if sample.whole is not None:
-        from esteq.dask.models.results import over_parts
-
-        return over_parts(root, lambda root, sample, *_: _pearson(root, sample, family))
+def _pearson(family: Family, root: Root, sample: Sample, *_: Any) -> float:
+    """Pearson's χ²."""
     require_unchanged(root)
-    width = sample.X.shape[1]
+    sample = _proportions(sample, sample.columns.get("trials"))
     with np.errstate(all="ignore"):
-        mu = family.link.inverse(times(sample.X, root.params[:width]) + sample.shift)
-        squares = np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu))
-    spare = root.nobs - width
-    return sample.total(squares) / spare if spare > 0 else np.nan
+        mu = family.link.inverse(times(sample.X, root.params[: sample.X.shape[1]]) + sample.shift)
+        return sample.total(np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu)))
+
+
+def _dispersion(root: Root, sample: Sample, family: Family) -> float:
+    others = len(root.params) - sample.X.shape[1]  # the negative binomial's θ
+    infinite = sum(len(found.directions) for found in root.undetermined if found.infinite)
+    spare = root.nobs - (root.k + infinite - others)
+    return sample.sum_at(root, partial(_pearson, family)) / spare if spare > 0 else np.nan
 
 
 def _with_outcome(sample: Sample, y: Array, **changes: Any) -> Sample:
@@ -155,7 +165,7 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
         return Information("model", "inverse observed information")
     description = "inverse observed information, times Pearson's dispersion"
     notes = () if sample.weights is None else (_PRECISIONS,)
-    return dispersed(partial(_pearson, sample=sample, family=family), description, df, notes)
+    return dispersed(partial(_dispersion, sample=sample, family=family), description, df, notes)
 
 
 def _is_small_table(sample: Sample, family: Family, root: Root) -> bool:
@@ -182,6 +192,7 @@ def glm(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> GLMFit:
     r"""A generalised linear model: $\psi = x\,(y - \mu)\,\mu'(\eta)/V(\mu)$, with η = Xβ + offset.
 
@@ -203,7 +214,7 @@ def glm(
     theta : float, optional
         For negative binomial models, the θ in the variance μ + μ²/θ. By default it is estimated jointly,
         as the last parameter.
-    weights, freq, cluster, cov
+    weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` is the inverse observed
         information, times Pearson's dispersion if the family has one. It is the default for binomial or
         Poisson counts with fewer than ten more rows than parameters.
@@ -219,18 +230,18 @@ def glm(
     kind = families.family_of(family, link, power=power, theta=theta)
     sample = read(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
-        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True,
+        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True, **shared,
     )  # fmt: skip
     arguments = partial(_arguments, kind)
     (sample, data), names = arguments(sample), sample.names
     columns, trials = _extras(sample), sample.columns.get("trials")
-    if isinstance(kind, families.Binomial) and trials is None and sample.whole is None:
-        kind = replace(kind, binary=bool(((sample.y == 0) | (sample.y == 1)).all()))
+    if isinstance(kind, families.Binomial) and trials is None:
+        kind = replace(kind, binary=sample.known_for_all((sample.y == 0) | (sample.y == 1)))
     joint = kind.name == "negative_binomial" and theta is None
     first = families.family_of("poisson", link) if joint else kind
     psi = _binding(partial(linear.glm, family=replace(first, vetted=True)), list(columns))
     start = starting_values(_proportions(sample, trials), first)
-    problem = sample.pose_all(psi, data, arguments, start, names, recount=trials is not None)
+    problem = sample.pose_by_part(psi, arguments, start, names, made=data, recount=trials is not None)
     try:
         root = problem.solve()
     except ConvergenceError as error:
@@ -246,12 +257,11 @@ def glm(
         mu = kind.link.inverse(times(sample.X, root.params) + sample.shift)
         psi = _binding(partial(linear.negative_binomial, link=link), list(columns))
         start = np.append(root.params, starting_theta(sample, mu))
-        problem = sample.pose_all(psi, data, arguments, start, sample.names_with("theta"))
+        problem = sample.pose_by_part(psi, arguments, start, sample.names_with("theta"), made=data)
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))
     title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
     model = _model(sample, kind, root.nobs - root.k)
     if cov is None and cluster is None and _is_small_table(sample, kind, root):
         sample = replace(sample, covariance=Information("model", _SMALL_TABLE))
-    fit = GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind)
-    return fit if sample.whole is None else by_partition(fit)
+    return GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind)

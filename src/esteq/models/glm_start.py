@@ -93,12 +93,14 @@ def starting_theta(sample: Sample, mu: Array) -> float:
     while high < np.log(1e6 * mu.mean()) and score(high) > 0:
         low, high = high, high + 1
     if not high < np.log(1e6 * mu.mean()):
-        if sample.whole is not None:  # all the rows may show what these few do not
-            return float(np.sqrt(len(mu)) * mu.mean())
-        raise IdentificationError(
+        no_excess = IdentificationError(
             f"{sample.outcome!r} varies no more than Poisson counts would, so the estimate of theta is "
             "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."
         )
+        sample.raise_if_conclusive(no_excess)
+        return float(
+            np.sqrt(len(mu)) * mu.mean()
+        )  # about the largest that these rows could tell from infinity
     while score(low) <= 0:
         low, high = low - 1, low
     return float(np.exp(brentq(score, low, high, xtol=0.01)))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -15,11 +16,11 @@ from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import is_sparse
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
-from esteq.linalg.matrices import dense
-from esteq.models.arguments import model_entry, read
-from esteq.models.least_squares import conditioned, regress
+from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
+from esteq.models.arguments import Shared, model_entry, read
+from esteq.models.least_squares import conditioned, regress, regression_on
 from esteq.models.regression import Regression
-from esteq.models.sample import Sample
+from esteq.models.sample import Arguments, Sample
 from esteq.results.fit import Fit
 from esteq.results.test import Test
 
@@ -28,26 +29,56 @@ _BRACKETS = re.compile(
 )
 WEAK = 10  # Staiger and Stock's rule of thumb for the first-stage F
 _ROUNDED_RESIDUAL = 1e-9  # beside its regressor, a residual this small is the first stage's rounding
+_SAME_SUM = 1e-9  # relative; random sums of two columns that are this close mark them for comparison
+_SAME_VALUE = 1e-14  # relative; the rounding in two ways of computing one column
+
+
+class _FirstStage(NamedTuple):
+    """The regression of X on Z."""
+
+    endogenous: list[int]  # the columns of X that are not in Z
+    excluded: list[int]  # the columns of Z that are not in X
+    slopes: Array  # of the endogenous columns
+    squares: Array  # X̂ᵀWX̂
+
+    def arguments(self, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
+        """y, X and X̂: X with each endogenous column replaced by its fitted values."""
+        X, fitted = sample.X, sample.designs["Z"].X @ self.slopes
+        if is_sparse(X):
+            order = np.arange(X.shape[1])
+            order[self.endogenous] = X.shape[1] + np.arange(len(self.endogenous))
+            projected = _side_by_side(X, fitted)[:, order]
+        else:
+            projected = X.copy(order="K")
+            projected[:, self.endogenous] = fitted
+        return sample, (sample.y, X, projected)
 
 
 class IVFit(Regression):
     """The result of `iv`. Its tests use the fit's covariance; with "model" they are the classical ones."""
 
-    def __init__(self, *arguments: Any, endogenous: list[int], excluded: list[int], **options: Any) -> None:
+    def __init__(self, *arguments: Any, first: _FirstStage, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._endogenous, self._excluded = endogenous, excluded
+        self._first, self._endogenous, self._excluded = first, first.endogenous, first.excluded
 
     @cached_property
     def sigma2(self) -> float:
         """The error variance: the weighted sum of squared residuals over n − p."""
-        return self._sample.total(self.residuals**2) / (self.nobs - len(self.params))
+        squares = self._sample.sum_of(self, lambda fit: fit._sample.total(fit.residuals**2))
+        return squares / (self.nobs - self._root.k)
 
-    def _f_test(self, title: str, y: Array, X: Any, tested: list[int], df: int) -> Test:
+    def _f_test(
+        self, title: str, arguments: Arguments, names: Sequence[str], tested: list[int], df: int
+    ) -> Test:
         """The F test that some coefficients are zero in an auxiliary regression."""
         from esteq.equations.linear import ols
 
-        problem = self._sample.pose(ols, (y, X), np.zeros(X.shape[1]))
-        return f_test(title, Fit(problem.solve(), problem.layout, self._covariance), tested, df)
+        problem = self._sample.pose_by_part(ols, arguments, np.zeros(len(names)), names)
+        fit = Fit(problem.solve(), problem.layout, self._covariance)
+        test = fit[tested].wald()
+        if np.isinf(test.denominator):
+            return Test(title, test.statistic / df, df, fit.nobs - fit._root.k)
+        return Test(title, test.statistic * test.df / df, df, test.denominator)
 
     @cached_property
     def first_stage(self) -> dict[str, Test]:
@@ -57,20 +88,15 @@ class IVFit(Regression):
         move the regressors but cannot move them apart.
         """
         require_unchanged(self._root)
-        (_, X, projected), Z, counts = self._data, self._sample.designs["Z"].X, self._sample.counts
-        rows = slice(None) if counts is None else counts > 0
+        squares, names = self._first.squares, self._sample.designs["Z"].names
         df, tests = len(self._excluded) - len(self._endogenous) + 1, {}
         for place in self._endogenous:
-            x = dense(X[:, [place]])[:, 0]
+            name, mix = self.names[place], np.eye(len(squares))[place]
             if len(self._endogenous) > 1:
-                others = np.delete(np.arange(X.shape[1]), place)
-                slopes = regress(
-                    x[rows], projected[rows][:, others], None if counts is None else counts[rows]
-                )
-                x = x - X[:, others] @ slopes
-            tests[self.names[place]] = self._f_test(
-                f"First stage of {self.names[place]}", x, Z, self._excluded, df
-            )
+                others = mix == 0
+                mix[others] = -_solve_normal(squares[others][:, others], squares[others, place])
+            arguments = partial(_on_instruments, mix)
+            tests[name] = self._f_test(f"First stage of {name}", arguments, names, self._excluded, df)
         return tests
 
     def wu_hausman(self) -> Test:
@@ -78,6 +104,7 @@ class IVFit(Regression):
 
         It has a degree of freedom for each first-stage residual that is no combination of the others.
         """
+        self._sample.require_all_rows("The Wu–Hausman test")
         y, X, projected = self._data
         regressors = dense(X[:, self._endogenous])
         errors = regressors - dense(projected[:, self._endogenous])
@@ -85,13 +112,16 @@ class IVFit(Regression):
         if not errors.shape[1]:
             raise InputError("The instruments predict the regressors exactly, so there is nothing to test.")
         tested = list(range(X.shape[1], X.shape[1] + errors.shape[1]))
-        return self._f_test("Wu–Hausman test of exogeneity", y, _side_by_side(X, errors), tested, len(tested))
+        data, names = (y, _side_by_side(X, errors)), [*self.names, *(f"residual {place}" for place in tested)]
+        title = "Wu–Hausman test of exogeneity"
+        return self._f_test(title, lambda sample: (sample, data), names, tested, len(tested))
 
     def sargan(self) -> Test:
         """Sargan's test of the surplus instruments. It assumes constant variance; `gmm` has a robust one."""
         df = len(self._excluded) - len(self._endogenous)
         if not df:
             raise InputError("The model has no more instruments than it needs, so there is nothing to test.")
+        self._sample.require_all_rows("Sargan's test")
         rows = conditioned(self._sample, "Z")
         residuals = rows.take(self.residuals)
         explained = rows.X @ regress(residuals, rows.X, rows.counts)
@@ -99,25 +129,24 @@ class IVFit(Regression):
         return Test("Sargan test of the surplus instruments", float(self.nobs * share), df)
 
     def _statistics(self) -> list[tuple[str, str]]:
-        return weakness(self)
+        with suppress(EsteqError):  # as with fewer clusters than instruments
+            lines = []
+            for name, test in self.first_stage.items():
+                weak = ", so the instruments are weak and these intervals unreliable"
+                lines.append(f"F = {test.statistic:,.1f} for {name}{weak if test.statistic < WEAK else ''}")
+            return [("First stage", line) for line in lines]
+        return [("First stage", "no F under this covariance; .first_stage says why")]
 
 
-def f_test(title: str, fit: Fit, tested: list[int], df: int) -> Test:
-    test = fit[tested].wald()
-    mean_square = test.statistic / (test.df if np.isinf(test.denominator) else 1) * test.df / df
-    denominator = fit.nobs - len(fit.params) if np.isinf(test.denominator) else test.denominator
-    return Test(title, mean_square, df, denominator)
+def _on_instruments(mix: Array, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
+    return regression_on(sample, "Z"), (sample.X @ mix, sample.designs["Z"].X)
 
 
-def weakness(fit: Any) -> list[tuple[str, str]]:
-    """The first-stage F statistics, for the display."""
-    with suppress(EsteqError):  # as with fewer clusters than instruments
-        weak = ", so the instruments are weak and these intervals unreliable"
-        return [
-            ("First stage", f"F = {test.statistic:,.1f} for {name}" + weak * (test.statistic < WEAK))
-            for name, test in fit.first_stage.items()
-        ]
-    return [("First stage", "no F under this covariance; .first_stage says why")]
+def _solve_normal(squares: Array, products: Array) -> Array:
+    """Any one solution of normal equations, which redundant columns leave singular."""
+    size = np.sqrt(squares.diagonal())
+    size[size == 0] = 1
+    return np.linalg.lstsq(squares / np.outer(size, size), products / size)[0] / size
 
 
 def _independent(errors: Array, regressors: Array, counts: Array) -> Array:
@@ -146,20 +175,41 @@ def _with_bar(formula: str) -> str:
     return f"{y}~{before}{endogenous.strip()}{after} |{before}{excluded.strip()}{after}"
 
 
-def _roles(sample: Sample) -> tuple[list[int], list[int]]:
-    """The columns of X that are not in Z, and the columns of Z that are not in X."""
+def _alike(sample: Sample) -> Array:
+    """The pairs of a column of X and one of Z that may be equal, as they are in a random sum of the rows."""
     X, Z, counts = sample.X, sample.designs["Z"].X, sample.counts
     X, Z = (X, Z) if counts is None or counts.all() else (X[counts > 0], Z[counts > 0])
-    probe = np.random.default_rng(0).random(X.shape[0])  # equal columns have equal weighted sums
-    sums = X.T @ probe, Z.T @ probe
-    alike = np.argwhere(abs(sums[0][:, None] - sums[1]) <= 1e-9 * abs(sums[1]))
-    same = [
-        (i, j) for i, j in alike if is_sparse(X) or is_sparse(Z) or np.allclose(X[:, i], Z[:, j], 1e-14, 0)
-    ]
-    shared = [{pair[side] for pair in same} for side in (0, 1)]
-    endogenous, excluded = (
-        [i for i in range(M.shape[1]) if i not in s] for M, s in zip((X, Z), shared, strict=True)
-    )
+    probe = np.random.default_rng(0).random(X.shape[0])
+    of_X, of_Z = X.T @ probe, Z.T @ probe
+    return np.argwhere(abs(of_X[:, None] - of_Z) <= _SAME_SUM * abs(of_Z))
+
+
+def _products(back: Array, pairs: Array, sample: Sample) -> tuple[Array, Array, Array]:
+    """ZᵀWZ and ZᵀWX with Z in the columns `back`, and for each of the `pairs` 1 if its columns differ."""
+    sample.require_finite()
+    X, Z, counts = sample.X, sample.designs["Z"].X, sample.counts
+    if counts is not None and not counts.all():
+        X, Z, counts = X[counts > 0], Z[counts > 0], counts[counts > 0]
+    columns = ((dense(X[:, i : i + 1]), dense(Z[:, j : j + 1])) for i, j in pairs)
+    differ = [not ((x == z).all() or np.allclose(x, z, _SAME_VALUE, 0)) for x, z in columns]
+    if not np.array_equal(back, np.eye(len(back))):
+        Z = Z @ back
+    return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), np.array(differ, int)
+
+
+def _first_stage(sample: Sample) -> _FirstStage:
+    back, pairs = conditioned(sample, "Z").back, _alike(sample)
+    squares, products, differ = sample.map_reduce(partial(_products, back, pairs))
+    endogenous, excluded = _roles(sample, pairs[differ == 0])
+    half = inverse_root(squares)
+    whitened = half.T @ products
+    return _FirstStage(endogenous, excluded, back @ half @ whitened[:, endogenous], whitened.T @ whitened)
+
+
+def _roles(sample: Sample, same: Array) -> tuple[list[int], list[int]]:
+    """The columns of X that are not in Z, and the columns of Z that are not in X."""
+    endogenous = np.setdiff1d(range(sample.X.shape[1]), same[:, 0]).tolist()
+    excluded = np.setdiff1d(range(sample.designs["Z"].X.shape[1]), same[:, 1]).tolist()
     names = listing(sample.names[place] for place in endogenous)
     if len(excluded) < len(endogenous):
         raise IdentificationError(
@@ -171,26 +221,15 @@ def _roles(sample: Sample) -> tuple[list[int], list[int]]:
     return endogenous, excluded
 
 
-def _projection(sample: Sample, endogenous: list[int]) -> Any:
-    """X, with each endogenous column replaced by its fitted values from the instruments."""
-    X, rows = sample.X, conditioned(sample, "Z")
-    columns = dense(X[:, endogenous])
-    fitted = sample.designs["Z"].X @ (rows.back @ regress(rows.take(columns), rows.X, rows.counts))
-    if is_sparse(X):
-        order = np.arange(X.shape[1])
-        order[endogenous] = X.shape[1] + np.arange(len(endogenous))
-        return _side_by_side(X, fitted)[:, order]
-    projected = X.copy(order="K")
-    projected[:, endogenous] = fitted
-    return projected
-
-
-def _both_stages(sample: Sample, endogenous: list[int], times: Array) -> Array:
+def _both_stages(sample: Sample, first: _FirstStage, times: Array) -> Array:
     """The estimates when each row counts so many `times` more."""
     sample = replace(sample, weights=times if sample.weights is None else times * sample.weights)
-    projected = replace(sample.designs["X"], X=_projection(sample, endogenous))
-    rows = conditioned(replace(sample, designs={"X": projected}))
-    return rows.back @ regress(rows.take(sample.y), rows.X, rows.counts)
+    rows = conditioned(sample, "Z")
+    slopes = rows.back @ regress(rows.take(dense(sample.X[:, first.endogenous])), rows.X, rows.counts)
+    _, (y, _, projected) = first._replace(slopes=slopes).arguments(sample)
+    rows = conditioned(replace(sample, designs={"X": replace(sample.designs["X"], X=projected)}))
+    estimates = rows.back @ regress(rows.take(y), rows.X, rows.counts)
+    return np.where(rows.undetermined, np.nan, estimates)
 
 
 @model_entry
@@ -203,6 +242,7 @@ def iv(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> IVFit:
     r"""Two-stage least squares: $\psi = \hat x\,(y - x^\top\beta)$, with X̂ the projection of X on Z.
 
@@ -211,7 +251,7 @@ def iv(
     y, X, Z
         A formula and a frame, as in `"y ~ x + d | x + z"` or `"y ~ x + [d ~ z]"`, where z is an instrument
         for d; or the outcome, the regressors and the instruments, exogenous regressors included.
-    weights, freq, cluster, cov
+    weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` is σ̂²(X̂ᵀX̂)⁻¹.
 
     Examples
@@ -223,19 +263,15 @@ def iv(
     from esteq.equations import linear
 
     y = _with_bar(y) if isinstance(y, str) else y
-    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, designs={"Z": Z})
+    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, designs={"Z": Z}, **shared)
     if "Z" not in sample.designs:
         raise InputError("iv needs instruments: write 'y ~ x + d | x + z', or pass the matrix Z after X.")
     sample.require_finite()
-    endogenous, excluded = _roles(sample)
-    if sample.whole is not None:
-        from esteq.dask.models.iv import two_stages
-
-        return two_stages(sample, endogenous=endogenous, excluded=excluded)  # type: ignore[return-value]
-    data = sample.y, sample.X, _projection(sample, endogenous)
-    problem = sample.pose(linear.iv, data, np.zeros(sample.X.shape[1]), sample.names)
-    root = replace(problem.solve(), refit=partial(_both_stages, sample, endogenous))
-    return IVFit(
-        root, problem.layout, sample, linear.iv, data, Homoskedastic(),
-        title="Two-stage least squares", endogenous=endogenous, excluded=excluded,
-    )  # fmt: skip
+    first = _first_stage(sample)
+    _, data = first.arguments(sample)
+    problem = sample.pose_by_part(
+        linear.iv, first.arguments, np.zeros(sample.X.shape[1]), sample.names, made=data
+    )
+    root = replace(problem.solve(), refit=partial(_both_stages, sample, first))
+    title = "Two-stage least squares"
+    return IVFit(root, problem.layout, sample, linear.iv, data, Homoskedastic(), title=title, first=first)

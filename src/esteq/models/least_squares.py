@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,7 @@ class Conditioned:
     back: Array  # takes coefficients of these columns to the user's
     counts: Array | None
     kept: Array | None
+    undetermined: Array  # marks the user's coefficients for which `back` gives just one of many solutions
 
     def take(self, column: Any) -> Any:
         """A column of the sample, on these rows."""
@@ -53,20 +54,43 @@ class Conditioned:
 
 
 def conditioned(sample: Sample, role: str = "X") -> Conditioned:
-    """Prepare a design for `regress`, refusing one that is not finite or not of full rank."""
+    """Prepare a design for `regress`, refusing gaps, and redundant columns that are not nuisances."""
     sample.require_finite()
     design, counts = sample.designs[role], sample.counts
     kept = None if counts is None or counts.all() else np.flatnonzero(counts)
     X, counts = (design.X, counts) if kept is None or counts is None else (design.X[kept], counts[kept])
-    back = np.eye(X.shape[1])
-    if stable_inverse_root(gram(X, counts)) is None or X.shape[0] <= X.shape[1]:
-        from esteq.equations.linear import ols
+    if stable_inverse_root(gram(X, counts)) is not None and X.shape[0] > X.shape[1]:
+        return Conditioned(X, np.eye(X.shape[1]), counts, kept, np.zeros(X.shape[1], bool))
+    back, undetermined = _determined(sample, role)
+    if back.shape[1] < X.shape[1]:
+        X = X[:, np.flatnonzero(back.any(axis=1))]
+    if not is_sparse(X):
+        X = X.astype(float, copy=False)
+        whiten = np.linalg.inv(np.linalg.qr(scale_rows(X, None if counts is None else np.sqrt(counts)), "r"))
+        X, back = X @ whiten, back @ whiten
+    return Conditioned(X, back, counts, kept, undetermined)
 
-        sample.pose(ols, (sample.y, design.X), np.zeros(len(back)), design.names).solve()  # names any fault
-        if not is_sparse(X):
-            X = X.astype(float, copy=False)
-            back = np.linalg.inv(
-                np.linalg.qr(scale_rows(X, None if counts is None else np.sqrt(counts)), "r")
-            )
-            X = X @ back
-    return Conditioned(X, back, counts, kept)
+
+def regression_on(sample: Sample, role: str) -> Sample:
+    """The sample with one of its other designs as the regressors."""
+    if role == "X":
+        return sample
+    own = replace(sample.designs[role], y=sample.y)
+    declared = tuple(name for name in sample.declared_nuisance if own.labels and name in own.labels)
+    return replace(sample, designs={**sample.designs, "X": own}, declared_nuisance=declared)
+
+
+def _determined(sample: Sample, role: str) -> tuple[Array, Array]:
+    """The columns of the identity that pick regressors which span the design, and the undetermined nuisances."""
+    from scipy.linalg import qr
+
+    from esteq.equations.linear import ols
+
+    sample = regression_on(sample, role)
+    identity = np.eye(sample.X.shape[1])
+    root = sample.pose(ols, (sample.y, sample.X), np.zeros(len(identity)), sample.names).solve()
+    if not root.undetermined:
+        return identity, np.zeros(len(identity), bool)
+    redundant = np.vstack([found.directions for found in root.undetermined])
+    dropped = qr(redundant, mode="r", pivoting=True)[1][: len(redundant)]
+    return np.delete(identity, dropped, axis=1), np.isnan(root.estimates)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from esteq.cov.homoskedastic import PRECISIONS, Homoskedastic
 from esteq.cov.model import dispersed
 from esteq.errors import InputError
 from esteq.models import gls
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.least_squares import constant_column
 from esteq.models.ols_fit import OLSFit, residual_squares
-from esteq.models.regression import by_partition
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
@@ -32,7 +31,7 @@ def _classical(root: Root, sample: Sample, y: Array, X: Any) -> Covariance:
     df = root.nobs - root.k
     notes = () if sample.weights is None else (PRECISIONS,)
     description = "constant error variance, σ̂²(XᵀX)⁻¹ with σ̂² = RSS/(n−k)"
-    return dispersed(lambda root: residual_squares(root, sample, y, X) / df, description, df, notes)
+    return dispersed(lambda root: sample.sum_at(root, residual_squares, y, X) / df, description, df, notes)
 
 
 def _ridge(sample: Sample, penalty: Any) -> Callable[..., Any]:
@@ -42,8 +41,7 @@ def _ridge(sample: Sample, penalty: Any) -> Callable[..., Any]:
         np.isfinite(penalty) & (np.asarray(penalty) >= 0)
     ):
         raise InputError(f"ridge must be a number of zero or more, or {width} of them; got {penalty!r}.")
-    mass = sample.mass.sum() if sample.whole is None else sample.whole.census.mass
-    share = np.full(width, penalty, float) / mass
+    share = np.full(width, penalty, float) / sample.total_mass
     if isinstance(penalty, Real) and (constant := constant_column(sample.X)):
         share[constant[0]] = 0
 
@@ -82,6 +80,7 @@ def ols(
     sigma: Any = None,
     ar1: float | str | None = None,
     ridge: Any = None,
+    **shared: Unpack[Shared],
 ) -> OLSFit:
     r"""Least squares: $\psi = x\,(y - x^\top\beta)$.
 
@@ -89,7 +88,7 @@ def ols(
     ----------
     y, X
         A formula and a frame; or the outcome and a design matrix, which is used as given.
-    weights, freq, cluster, cov
+    weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` is σ̂²(XᵀWX)⁻¹.
     offset : column, optional
         A term whose coefficient is 1.
@@ -111,7 +110,7 @@ def ols(
     row_wise = sigma is None and ar1 is None
     sample = read(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, takes_offset=True,
-        on_disk=row_wise, why_not_dask=None if row_wise else "sigma and ar1 mix each row with others",
+        on_disk=row_wise, why_not_dask=None if row_wise else "sigma and ar1 mix each row with others", **shared,
     )  # fmt: skip
     _, (y, X) = _arguments(sample)
     psi, title, notes, ones, rho = linear.ols, "Least squares", [], None, None
@@ -122,11 +121,10 @@ def ols(
     if penalised := ridge is not None and bool(np.any(ridge)):
         psi, title = _ridge(sample, ridge), "Ridge regression"
         notes.append("The intervals cover the penalised coefficients, which are shrunk towards zero.")
-    problem = sample.pose_all(psi, (y, X), _arguments, np.zeros(X.shape[1]), sample.names)
+    problem = sample.pose_by_part(psi, _arguments, np.zeros(X.shape[1]), sample.names, made=(y, X))
     root = problem.solve()
     model = None if penalised else _classical(root, sample, y, X)
-    fit = OLSFit(
+    return OLSFit(
         root, problem.layout, sample, psi, (y, X), model,
         title=title, notes=notes, ones=ones, rho=rho, ridge=penalised,
     )  # fmt: skip
-    return fit if sample.whole is None else by_partition(fit)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,21 @@ from esteq.errors import InputError
 from esteq.linalg.matrices import across, dense, times
 from esteq.models import effects
 from esteq.models.least_squares import constant_column
+from esteq.models.over_rows import by_row, predicts, summed
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
+
+_MISSES_CONSTANT = 1e-7  # relative; a fit of the constant that is off by more is no matter of rounding
+_LEVERAGE_ENTRIES = 2**20  # of the design, that are held as floats at one time
+
+
+class _Squares(NamedTuple):
+    residual: float
+    total: float  # about the mean if `centred`, and else about zero
+    centred: bool  # whether the regressors span a constant
+    log_weights: float
 
 
 class OLSFit(Regression):
@@ -37,16 +48,18 @@ class OLSFit(Regression):
         super().__init__(*arguments, **options)
         self.rho, self._ones, self._ridge = rho, ones, ridge
 
-    @cached_property
+    @property
     def rss(self) -> float:
         """The weighted residual sum of squares."""
-        return residual_squares(self._root, self._sample, *self._data)
+        return self._squares.residual
 
     @cached_property
     def df_resid(self) -> float:
         """n − p; for ridge, n less the total leverage."""
-        return self.nobs - (
-            self._sample.total(self.leverage, weighted=False) if self._ridge else len(self.params)
+        if not self._ridge:
+            return self.nobs - self._root.k
+        return self.nobs - self._sample.sum_of(
+            self, lambda fit: fit._sample.total(fit.leverage, weighted=False)
         )
 
     @property
@@ -60,59 +73,78 @@ class OLSFit(Regression):
         return X @ root.basis @ root.inverse, X if left is None else X @ left.T
 
     @cached_property
-    def _null(self) -> tuple[float, bool]:
-        """The total sum of squares, and whether the regressors span a constant, about which it is taken."""
-        (y, X), counts = self._data, self._sample.counts
-        ones = np.ones(len(y)) if self._ones is None else self._ones
-        if counts is not None:
-            y, X, ones, counts = (column[counts > 0] for column in (y, X, ones, counts))
-        weighted = ones if counts is None else counts * ones
-        if not (centred := constant_column(self._sample.X) is not None):
-            first, second = self._solved(np.eye(X.shape[1]))
-            centred = bool(
-                abs(ones - times(X, first @ (second.T @ across(X, weighted)))).max() < 1e-7 * abs(ones).max()
-            )
-        squares = (y - centred * ones * (weighted @ y) / (weighted @ ones)) ** 2
-        return float(squares.sum() if counts is None else counts @ squares), centred
+    def _squares(self) -> _Squares:
+        pilot = self._sample.pilot
+        middle = float(np.median((pilot.y - pilot.shift)[pilot.mass > 0][:101]))  # any typical value will do
+        residual, log_weights, about_zero, about_middle, first, mass, misses = self._sums(
+            self._nearest_constant(), middle
+        )
+        total = about_zero if misses else max(about_middle - first**2 / mass, 0.0)
+        return _Squares(residual, total, not misses, log_weights)
+
+    @property
+    def _constant(self) -> Array:
+        """What a column of ones has become in the rows of ψ."""
+        return np.ones(self._sample.rows.n) if self._ones is None else self._ones
+
+    def _nearest_constant(self) -> Array:
+        """The coefficients whose fitted values come closest to `_constant`."""
+        identity = np.eye(self._sample.X.shape[1])
+        if (found := constant_column(self._sample.pilot.X)) is not None:
+            return identity[found[0]] / found[1]
+        first, second = self._solved(identity)
+        return first @ (second.T @ self._column_totals())
+
+    @summed
+    def _column_totals(self) -> Array:
+        X, counts = self._data[1], self._sample.mass
+        used = slice(None) if counts.all() else counts > 0
+        return across(X[used], (counts * self._constant)[used])
+
+    @summed
+    def _sums(self, constant: Array, middle: float) -> tuple[float, ...]:
+        """All that `_squares` needs, in one pass. Squares about `middle` lose no digits to a large mean."""
+        (y, X), sample, ones = self._data, self._sample, self._constant
+        logs = 0.0
+        if sample.weights is not None:
+            logs = sample.total(np.log(np.where(sample.weights > 0, sample.weights, 1)), weighted=False)
+        misses = abs(times(X, constant) - ones) > _MISSES_CONSTANT * abs(ones).max()
+        shifted = y - middle * ones
+        terms = y**2, shifted**2, shifted * ones, ones**2, misses
+        return residual_squares(self._root, sample, y, X), logs, *map(sample.total, terms)
 
     @property
     def r2(self) -> float:
         """1 − RSS/TSS, with TSS about the mean if the regressors span a constant, and else about zero."""
-        return 1 - self.rss / self._null[0] if self._null[0] else np.nan
+        return 1 - self.rss / self._squares.total if self._squares.total else np.nan
 
     @property
     def r2_adj(self) -> float:
         """R² with each sum of squares divided by its degrees of freedom."""
-        return 1 - (1 - self.r2) * (self.nobs - self._null[1]) / self.df_resid
+        return 1 - (1 - self.r2) * (self.nobs - self._squares.centred) / self.df_resid
 
     @property
     def loglik(self) -> float:
         """The normal log-likelihood of an ordinary fit, or a weighted one whose weights are precisions."""
         if self._ones is not None or self._ridge:
             return super().loglik
-        weights, n = self.weights, self.nobs
-        logs = (
-            0
-            if weights is None
-            else self._sample.total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
-        )
-        return normal_loglik(self.rss, n, logs)
+        n = self.nobs
+        return float(self._squares.log_weights - n * (np.log(2 * np.pi * self.rss / n) + 1)) / 2
 
     @cached_property
+    @by_row
     def leverage(self) -> Array:
         """The diagonal of the hat matrix, w xᵀ(XᵀWX)⁻¹x; with `freq`, that of one copy of each row."""
-        X, leverage = self._data[1], np.zeros(self._sample.rows.n)
-
-        def block_leverage(block: Any) -> list[tuple[Array, Array]]:
-            first, second = self._solved(X[block.rows])
-            hat = np.einsum("ij,ij->i", first, dense(second))
-            return [(block.rows, hat if block.weights is None else hat * block.weights)]
-
-        for rows, values in self._root.reduce(block_leverage):
-            leverage[rows] = values
-        return read_only(leverage)
+        require_unchanged(self._root)
+        X, sample = self._data[1], self._sample
+        leverage, counted = np.zeros(sample.rows.n), np.flatnonzero(sample.mass)
+        for rows in np.array_split(counted, 1 + len(counted) * X.shape[1] // _LEVERAGE_ENTRIES):
+            first, second = self._solved(X[rows])
+            leverage[rows] = np.einsum("ij,ij->i", first, dense(second))
+        return read_only(leverage if sample.weights is None else leverage * sample.weights)
 
     @checks_keywords
+    @predicts
     def predict(  # type: ignore[override]
         self, new: Any = None, *, interval: str = "mean", weights: Any = None, offset: Any = None
     ) -> Estimate:
@@ -167,18 +199,10 @@ class OLSFit(Regression):
         return precisions
 
     def _statistics(self) -> list[tuple[str, str]]:
-        kind = "" if self._null[1] else ", about zero"
+        kind = "" if self._squares.centred else ", about zero"
         return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {np.sqrt(self.sigma2):.4g}")]
 
 
-def normal_loglik(rss: float, n: int, log_weights: float) -> float:
-    return float(log_weights - n * (np.log(2 * np.pi * rss / n) + 1)) / 2
-
-
 def residual_squares(root: Root, sample: Sample, y: Array, X: Any) -> float:
-    if sample.whole is not None:
-        from esteq.dask.models.results import over_parts
-
-        return over_parts(root, residual_squares)
     require_unchanged(root)
     return sample.total((y - times(X, root.params)) ** 2)

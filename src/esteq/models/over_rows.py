@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from esteq._types import Array
+from esteq.api.problem import Problem
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,6 +54,24 @@ class RowAccess:
     def for_result(self, data: Sequence[Any]) -> tuple[Self, tuple[Any, ...]]:
         """The sample and ψ's data as a result keeps them, so that a few rows never pass for all."""
         return self, tuple(data)
+
+    def pose_by_part(
+        self,
+        psi: Callable[..., Any],
+        arguments: Callable[[Any], tuple[Any, tuple[Any, ...]]],
+        init: Any,
+        names: Sequence[str] | None = None,
+        *,
+        made: Sequence[Any] | None = None,
+        recount: bool = False,
+    ) -> Problem:
+        """`pose` on all the rows, where `arguments` takes a part to the same with ψ's weights, and ψ's data.
+
+        `made` is ψ's data for this sample, if the caller has them. `recount` says that `arguments` may change
+        which rows count.
+        """
+        sample, data = arguments(self) if made is None else (self, made)
+        return cast(Any, sample).pose(psi, data, init, names)
 
     def map_reduce(self, f: Callable[[Any], Any]) -> Any:
         """The sum of `f(sample)` over the parts of the data, before there is a fit."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from esteq.api.problem import Problem
 from esteq.cov.model import ModelBased
 from esteq.errors import InputError
 from esteq.linalg.matrices import gram
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
 from esteq.models.regression import Regression
@@ -146,6 +146,7 @@ def quantile(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> QuantileFit:
     r"""Quantile regression: $\psi = x\,(\tau - [y < x^\top\beta])$.
 
@@ -159,7 +160,7 @@ def quantile(
         A formula and a frame; or the outcome and a design matrix, which is used as given.
     tau : float
         The quantile, between 0 and 1.
-    weights, freq, cluster, cov
+    weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` takes the meat
         τ(1 − τ)XᵀX, which holds if the quantile is linear in X.
 
@@ -170,7 +171,7 @@ def quantile(
     """
     if not (isinstance(tau, Real) and 0 < tau < 1):
         raise InputError(f"tau must be one number between 0 and 1, such as 0.9; got {tau!r}.")
-    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=_EXACT)
+    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=_EXACT, **shared)
     refit = partial(_estimates, sample.y, conditioned(sample), tau)
     beta, data = refit(), (sample.y, sample.X)
     psi = partial(_psi, tau=tau, tie=_tie(sample, beta))

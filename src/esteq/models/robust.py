@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from esteq.cov.options import one_of, positive
 from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError
 from esteq.linalg.matrices import gram, inverse_root
-from esteq.models.arguments import model_entry, read
+from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned, regress
-from esteq.models.regression import Regression, by_partition
+from esteq.models.over_rows import by_row
+from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
@@ -37,6 +38,7 @@ class RobustFit(Regression):
         self.scale, self._loss, self._k = scale, loss, k
 
     @cached_property
+    @by_row
     def robust_weights(self) -> Array:
         """How much each row counts beside one with no residual, from 0 to 1."""
         return read_only(_downweight(self.residuals / self.scale, self._loss, self._k))
@@ -100,15 +102,17 @@ def _huber_covariance(root: Root, sample: Sample, scale: float, loss: str, k: fl
     """Huber's formula for errors that are symmetric and alike, with his small-sample factor."""
     from esteq.equations.linear import bounded
 
-    rows, n, p = conditioned(sample), root.nobs, sample.X.shape[1]
-    u = rows.take(sample.y - sample.X @ root.params[:p]) / scale
+    sample.require_all_rows("Huber's covariance", "it works on all the residuals together")
+    rows, n, width = conditioned(sample), root.nobs, sample.X.shape[1]
+    p = rows.X.shape[1]
+    u = rows.take(sample.y - sample.X @ root.params[:width]) / scale
     slopes = (abs(u) < k) * (1 if loss == "huber" else (1 - (u / k) ** 2) * (1 - 5 * (u / k) ** 2))
     mean = partial(np.average, weights=rows.counts)
     factor = 1 + p * mean((slopes / mean(slopes) - 1) ** 2) / (n - 1)
     variance = (scale * factor / mean(slopes)) ** 2 * mean(bounded(u, loss, k) ** 2) * n / (n - p)
     half = rows.back @ inverse_root(gram(rows.X, rows.counts))
     matrix = np.diag(np.diag(root.basis @ root.sandwich(root.meat) @ root.basis.T))  # for the scale
-    matrix[:p, :p] = variance * half @ half.T
+    matrix[:width, :width] = variance * half @ half.T
     back = from_parameters(root)
     return back @ matrix @ back.T
 
@@ -125,6 +129,7 @@ def robust(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    **shared: Unpack[Shared],
 ) -> RobustFit:
     r"""Robust regression: $\psi = x\,\rho'\{(y - x^\top\beta)/s\}$.
 
@@ -141,7 +146,7 @@ def robust(
     scale : "joint", "mad" or float
         "joint" adds s as the last parameter, by Huber's proposal 2, so the errors allow for it. "mad"
         takes the median absolute residual over 0.6745, as R's `rlm` does, and then treats it as known.
-    weights, freq, cluster, cov
+    weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` is Huber's formula.
 
     Examples
@@ -155,11 +160,10 @@ def robust(
     k = linear.TUNING[loss] if k is None else positive(k, "k")
     scale = one_of(scale, "scale", ("joint", "mad")) if isinstance(scale, str) else positive(scale, "scale")
     why = "a median needs all the residuals, which scale='joint' does not" if scale == "mad" else None
-    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=why)
+    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=why, **shared)
     rows, joint = conditioned(sample), scale == "joint"
     y, p = rows.take(sample.y), rows.X.shape[1]
-    nobs = len(y) if sample.freq is None else rows.take(sample.freq).sum()
-    shrink = 1 - p / (nobs if sample.whole is None else sample.whole.census.nobs)
+    shrink = 1 - p / sample.nobs
     search = partial(_reweighted, y, rows, rule=scale, target=shrink * linear.huber_variance())
     beta = regress(y, rows.X, rows.counts)
     if loss != "huber":
@@ -168,15 +172,14 @@ def robust(
     start, data = rows.back @ beta, (sample.y, sample.X)
     psi = partial(linear.robust, loss=loss, k=k, scale=None if joint else size, shrink=shrink)
     start, names = (np.append(start, size), sample.names_with("scale")) if joint else (start, sample.names)
-    problem = sample.pose_all(psi, data, lambda rows: (rows, (rows.y, rows.X)), start, names)
+    problem = sample.pose_by_part(psi, lambda rows: (rows, (rows.y, rows.X)), start, names)
     root = problem.solve()
     size = float(root.params[-1]) if joint else size
     formula = partial(_huber_covariance, sample=sample, scale=size, loss=loss, k=k)
     model = ModelBased(formula, "Huber's formula, for symmetric errors that are alike", root.nobs - p)
-    applies = sample.weights is None and sample.whole is None
-    fit = RobustFit(
+    applies = sample.weights is None
+    return RobustFit(
         root, problem.layout, sample, psi, data, model if applies else None,
         title=f"Robust regression, {loss} loss with k = {k:g}", scale=size, loss=loss, k=k,
         notes=[] if joint else [f"The errors treat the scale, {size:.4g}, as known."],
     )  # fmt: skip
-    return fit if sample.whole is None else by_partition(fit)

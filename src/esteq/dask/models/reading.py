@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from esteq.api.problem import Problem, require_rows
-from esteq.compiler.psi import Psi
 from esteq.cov.base import Covariance
-from esteq.dask.data import DaskData
-from esteq.dask.first_pass import Part, Summary, summarise
-from esteq.dask.jobs import StaysHome
+from esteq.dask.first_pass import Part, summarise
+from esteq.dask.models.sample import DaskSample, narrowed
 from esteq.dask.models.terms import one_of_each_level, pooled_moments, require_row_wise
 from esteq.dask.partitions import Partitions, Piece
-from esteq.dask.pieces import take
 from esteq.data.arrays import as_data
 from esteq.data.formula.encoding import NoRows, factors_of, require_own_row
 from esteq.data.formula.terms import Factor, parse
 from esteq.data.lazy import is_lazy_frame
-from esteq.data.params import flatten
 from esteq.data.rows import Rows, as_freq, as_weights
-from esteq.errors import InputError, unknown
+from esteq.errors import InputError
 from esteq.models.arguments import read
 from esteq.models.from_formula import complete_rows
 from esteq.models.sample import Arguments, Design, Learnt, Sample
-from esteq.system.system import System
 
 _KEYWORDS = ("weights", "freq", "offset")
 
@@ -101,53 +95,6 @@ def _empty(error: NoRows, piece: Piece) -> Part:
     return Part(Rows(0), complete=np.arange(0), gaps=error.gaps, dropped=len(piece["X"]))
 
 
-@dataclass(frozen=True, eq=False)
-class Whole(StaysHome):
-    """All the rows, of which a `Sample` holds a few."""
-
-    partitions: Partitions
-    census: Summary
-    reader: Reader
-    frame: Any  # if there was a formula
-
-    def dataset(self, arguments: Arguments, *, recount: bool = False) -> DaskData:
-        """With `recount`, `arguments` may change which rows count, which takes a pass to find out."""
-        read = partial(self.reader.part, arguments)
-        census = replace(summarise(self.partitions, read), gaps=self.census.gaps) if recount else self.census
-        return DaskData.of(self.partitions, census, read)
-
-    def pose(
-        self, psi: Callable[..., Any], dataset: DaskData, init: Any, names: Sequence[str] | None
-    ) -> Problem:
-        start, layout = flatten(init)
-        system = System(dataset.equations(Psi(psi, list(dataset.few(2)[0].values()), layout), start), dataset)
-        require_rows(system)
-        return Problem(system, start, layout, layout.names(names, None))
-
-    def resolve(self, covariance: Covariance) -> Covariance:
-        """A covariance with the frame's columns for their names."""
-        names = {role: name for role, name in covariance.columns.items() if isinstance(name, str)}
-        if self.frame is None or not names:
-            return covariance
-        frame = narrowed(self.frame, names.values())
-        return covariance.with_columns({role: frame[name] for role, name in names.items()})
-
-    def tiny(self) -> Sample:
-        """Two rows, which carry the encoding to the workers."""
-        return self.reader.sample(
-            {role: take(x, slice(0, 2)) for role, x in self.census.sample.piece.items()}
-        )
-
-
-def narrowed(frame: Any, names: Any) -> Any:
-    """Only these columns, so that no others are read from disk."""
-    known = {str(name): name for name in frame.columns}
-    for name in names:
-        if name not in known:
-            raise unknown("column", name, known)
-    return frame if known.keys() <= set(names) else frame[[known[name] for name in known if name in names]]
-
-
 def _factors(formulas: Mapping[str, Any], frame: Any, beside: Sequence[str]) -> list[Factor]:
     others = tuple(str(name) for name in frame.columns if name not in beside)
     parsed = [parse(text, others) for text in formulas.values() if isinstance(text, str)]
@@ -164,7 +111,7 @@ def read_partitions(
     covariance: Covariance | None,
     **options: Any,
 ) -> Sample:
-    """`arguments.read` for Dask data, in one pass: a sample in memory, with the `Whole` that it came from."""
+    """`arguments.read` for Dask data, in one pass."""
     values, frame, dropping = {"y": y, "X": X, **designs, **given}, None, None
     if formula := isinstance(y, str):
         if not is_lazy_frame(X):
@@ -183,11 +130,11 @@ def read_partitions(
     reader = Reader(alike, tuple(designs), columns, dropping, options, Learnt())
     partitions = Partitions({role: value for role, value in values.items() if role not in alike})
     look = partial(reader.glance, len(partitions)) if formula else partial(reader.part, None)
-    census = summarise(partitions, look)
-    state = pooled_moments(census.learnt) if formula else {}
-    sample = replace(reader, learnt=Learnt(state)).sample(census.sample.piece)
+    summary = summarise(partitions, look)
+    state = pooled_moments(summary.learnt) if formula else {}
+    sample = replace(reader, learnt=Learnt(state)).sample(summary.sample.piece)
     if sample.source is not None:
-        origins = census.sample.origins
+        origins = summary.sample.origins
         parts = np.split(np.arange(len(origins)), np.flatnonzero(np.diff(origins)) + 1)
         for factor in factors:  # a statistic that is the same in both halves of each partition
             require_own_row(factor, sample.source.frame, sample.designs["X"].encoding.state, None, parts)
@@ -195,5 +142,6 @@ def read_partitions(
             role: Design(None, encoding=d.encoding, levels=d.levels) for role, d in sample.designs.items()
         }
         reader = replace(reader, learnt=Learnt(sample.designs["X"].encoding.state, coded))
-    whole = Whole(partitions, census, reader, frame)
-    return replace(sample, covariance=covariance and whole.resolve(covariance), whole=whole)
+    own = {field.name: getattr(sample, field.name) for field in fields(Sample)}
+    whole = DaskSample(**own, partitions=partitions, summary=summary, reader=reader, frame=frame)
+    return replace(whole, covariance=covariance and whole.resolve(covariance))
