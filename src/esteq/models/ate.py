@@ -134,12 +134,17 @@ def ate(
 
     means = partial(getattr(equations, method), **keywords)
     psi = partial(_psi, means=means)
-    problem = sample.pose(psi, data, init, names)
+    # Every coefficient of the working models is a nuisance, and so whatever the formula or the user marked.
+    pose = partial(
+        replace(sample, designs={"X": replace(sample.designs["X"], nuisance=())}, declared_nuisance=()).pose,
+        nuisance=[key for key in ("propensity", "outcome") if key in init],
+    )
+    problem = pose(psi, data, init, names)
     try:
         root = problem.solve()
     except (ConvergenceError, IdentificationError):
         if init.pop("log_ratio", None) is not None:
-            first, second = sample.pose(means, data, init, names[1:]).solve().params[:2]
+            first, second = pose(means, data, init, names[1:]).solve().params[:2]
             if not first * second > 0:
                 raise InputError(
                     f"The means are {first:.4g} and {second:.4g}, so their ratio has no logarithm. "

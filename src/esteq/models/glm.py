@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.model import Information, dispersed
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from esteq.equations.families import Family
 
 _EDGED = {"binomial": ("log", "identity"), "gaussian": ()}  # links that can reach the end of the range
+_ON_BOUND = 1e-7  # beside the largest predictor, one this small is zero within the solver's tolerance
 _PRECISIONS = "Weights are read as precisions: the variance of a row is divided by its weight."
 
 # With fewer rows than this beyond the parameters, the sandwich of a table of counts is often far too small.
@@ -168,6 +170,15 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
     return dispersed(partial(_dispersion, sample=sample, family=family), description, df, notes)
 
 
+def _require_inside(sample: Sample, family: Family, root: Root) -> None:
+    """Refuse a fitted mean of zero. Under the square root alone, ψ vanishes there as it does at a root."""
+    if family.link.name != "sqrt" or not family.power or is_reviving():
+        return
+    eta = abs(times(sample.X, root.params) + sample.shift)[sample.mass > 0]
+    if eta.min() <= _ON_BOUND * eta.max():
+        raise ConvergenceError("Some fitted means are zero, where no standard error is valid.", [root.params])
+
+
 def _is_small_table(sample: Sample, family: Family, root: Root) -> bool:
     """Whether the data are counts in so few rows that their residuals cannot estimate a variance."""
     if family.name not in ("binomial", "poisson") or root.nobs - root.k >= _SPARE_ROWS:
@@ -244,6 +255,7 @@ def glm(
     problem = sample.pose_by_part(psi, arguments, start, names, made=data, recount=trials is not None)
     try:
         root = problem.solve()
+        _require_inside(sample, first, root)
     except ConvergenceError as error:
         if kind.link.name not in _EDGED.get(kind.name, ("identity", "sqrt")):
             raise

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.errors import IdentificationError
 from esteq.linalg.matrices import times
-from esteq.models.ascent import Level, ascend
 from esteq.models.least_squares import conditioned, constant_column, regress
 from esteq.models.sample import Sample
+from esteq.solve.loop import Search, SolverFailure, Step, armijo, iterate
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
+
+_NEAR = 1e-3  # its square is about the share of the deviance that a further step would remove
+_MAX_STEPS = 50
+_POISSON_THETA = 1e6  # times the mean; from here on, the excess variance is below a millionth
+
+
+class _Point(NamedTuple):
+    beta: Array
+    objective: float  # minus half the deviance
 
 
 def starting_values(sample: Sample, family: Family) -> Array:
@@ -52,26 +61,26 @@ def _scoring(sample: Sample, family: Family, level: float) -> Array:
     X, y, offset = rows.X, rows.take(sample.y), 0.0 if sample.offset is None else rows.take(sample.offset)
     counts, link = rows.take(sample.mass), family.link
 
-    def at(beta: Array) -> Level:
+    def evaluate(beta: Array) -> _Point:
         mu = link.inverse(times(X, beta) + offset)
         deviance = counts @ (family.deviance(y, mu) + 0 * family.precision(mu))
-        return Level(beta, -deviance / 2 if np.isfinite(deviance) else -np.inf)
+        return _Point(beta, -deviance / 2 if np.isfinite(deviance) else -np.inf)
 
-    def step_from(point: Level) -> Array:
+    def propose(point: _Point) -> Step:
         eta = times(X, point.beta) + offset
         weights = link.derivative(eta) ** 2 * family.precision(link.inverse(eta))
-        return regress(family.score(y, eta) / weights, X, counts * weights)
+        scores = family.score(y, eta)
+        move = regress(scores / weights, X, counts * weights)
+        slope = (counts * scores) @ times(X, move)
+        return Step(move, np.sqrt(abs(slope / point.objective)), slope)
 
-    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+    search = Search()
+    with np.errstate(all="ignore"), suppress(SolverFailure):  # wherever it stops is a start
         shifts = (offset, np.max(offset), np.min(offset))
-        starts = (at(regress(np.full(len(y), level) - shift, X, counts)) for shift in shifts)
-        best, last = max(starts, key=lambda start: start.loglik), np.nan
-        for point, _ in ascend(at, step_from, best.beta):
-            best = point
-            if point.loglik - last <= 1e-6 * abs(point.loglik):
-                break
-            last = point.loglik
-    return rows.back @ best.beta
+        starts = (evaluate(regress(np.full(len(y), level) - shift, X, counts)) for shift in shifts)
+        start = max(starts, key=lambda point: point.objective).beta
+        iterate(evaluate, propose, armijo, start, search, tolerance=_NEAR, max_steps=_MAX_STEPS)
+    return rows.back @ search.history[-1]
 
 
 def starting_theta(sample: Sample, mu: Array) -> float:
@@ -90,9 +99,9 @@ def starting_theta(sample: Sample, mu: Array) -> float:
 
     excess = counts @ ((y - mu) ** 2 - y)
     low = high = float(np.log(counts @ mu**2 / excess)) if excess > 0 else np.inf
-    while high < np.log(1e6 * mu.mean()) and score(high) > 0:
+    while high < np.log(_POISSON_THETA * mu.mean()) and score(high) > 0:
         low, high = high, high + 1
-    if not high < np.log(1e6 * mu.mean()):
+    if not high < np.log(_POISSON_THETA * mu.mean()):
         no_excess = IdentificationError(
             f"{sample.outcome!r} varies no more than Poisson counts would, so the estimate of theta is "
             "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from esteq._revival import recalling
 from esteq._types import Array
 from esteq.data.arrays import is_sparse
 from esteq.linalg.matrices import across, dense, gram, inverse_root, scale_rows
 from esteq.models.sample import Sample
+
+_MAX_INFLATION = 1e5  # the variance inflation factor at which normal equations have lost five digits
 
 
 def regress(y: Array, X: Any, weights: Array | None = None) -> Array:
@@ -25,7 +28,7 @@ def stable_inverse_root(squares: Array) -> Array | None:
         root = inverse_root(squares)
     except np.linalg.LinAlgError:
         return None
-    return root if (np.diag(squares) * (root**2).sum(axis=1)).max() < 1e5 else None
+    return root if (np.diag(squares) * (root**2).sum(axis=1)).max() < _MAX_INFLATION else None
 
 
 def constant_column(X: Any) -> tuple[int, float] | None:
@@ -88,7 +91,9 @@ def _determined(sample: Sample, role: str) -> tuple[Array, Array]:
 
     sample = regression_on(sample, role)
     identity = np.eye(sample.X.shape[1])
-    root = sample.pose(ols, (sample.y, sample.X), np.zeros(len(identity)), sample.names).solve()
+    problem = sample.pose(ols, (sample.y, sample.X), np.zeros(len(identity)), sample.names)
+    with recalling((), problem.start):  # any stored estimates of these names are the model's, and not these
+        root = problem.solve()
     if not root.undetermined:
         return identity, np.zeros(len(identity), bool)
     redundant = np.vstack([found.directions for found in root.undetermined])
