@@ -4,13 +4,13 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from esteq.dask import first_pass as census
+from esteq.dask import first_pass
 
 
 @pytest.fixture(autouse=True)
 def small_sample(monkeypatch):
     """So that an answer taken from the sample cannot pass for that of all the rows."""
-    monkeypatch.setattr(census, "SAMPLE_ROWS", 600)
+    monkeypatch.setattr(first_pass, "SAMPLE_ROWS", 600)
 
 
 @pytest.fixture

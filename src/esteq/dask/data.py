@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from esteq._packing import AtHome
 from esteq._types import Array
 from esteq.compiler.agreement import spread_rows
 from esteq.compiler.psi import Psi
 from esteq.dask.cells import collapse
 from esteq.dask.first_pass import Part, Summary
-from esteq.dask.jobs import AtHome, Job
+from esteq.dask.jobs import Job
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.route import Arguments, Windowed, bound, require_faithful
 from esteq.data.arrays import Table

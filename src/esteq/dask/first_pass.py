@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from esteq._packing import StaysHome
 from esteq._types import Array
 from esteq.compiler.agreement import spread_rows
-from esteq.dask.jobs import StaysHome
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import join, take
 from esteq.data.arrays import NUMERIC

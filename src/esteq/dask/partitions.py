@@ -11,7 +11,8 @@ from typing import Any
 import dask
 import numpy as np
 
-from esteq.dask.jobs import Job, StaysHome
+from esteq._packing import StaysHome
+from esteq.dask.jobs import Job
 from esteq.dask.pieces import SHUFFLED, Column, pieces_of, shuffles
 from esteq.dask.tasks import Failure, add_up
 from esteq.data.lazy import is_lazy

@@ -17,6 +17,9 @@ from esteq.data.lazy import is_lazy, is_lazy_array
 from esteq.errors import InputError, listing
 
 SHUFFLED = "Dask's merge, set_index, sort_values and shuffle leave rows in another order each time they run"
+# Dask tells of these only through the names of its tasks. A shuffle on disk and one between workers deliver rows
+# as they come. And however a sort is done, tied rows fall in another order when the frame is computed whole.
+_REORDERING = ("zpartd-", "shuffle-barrier-", "set_partitions_pre-")
 
 
 def take(value: Any, rows: Any) -> Any:
@@ -150,9 +153,9 @@ def _bundle(*pieces: Any) -> tuple[Any, ...]:
 
 
 def shuffles(collections: Iterable[Any]) -> set[str]:
-    """The shuffles on disk behind these collections. Each leaves a partition's rows in a chance order."""
+    """The steps behind these collections that leave the order of a partition's rows open."""
     graphs = (
         collection.__dask_graph__() for collection in collections if dask.is_dask_collection(collection)
     )
-    names = (key[0] for graph in graphs for key in graph if isinstance(key, tuple))
-    return {name for name in names if str(name).startswith("zpartd-")}
+    names = {str(key[0] if isinstance(key, tuple) else key) for graph in graphs for key in graph}
+    return {name for name in names if name.startswith(_REORDERING)}

@@ -19,7 +19,7 @@ from esteq.linalg.matrices import dense, gram, scale_rows
 from esteq.system.build import companion
 from esteq.system.dependence.check import require_independent
 from esteq.system.pool import map_sum, single_threaded_blas
-from esteq.system.route import Factors, Point, Route, Want
+from esteq.system.route import Equations, Factors, Point, Want
 
 EPS = float(np.finfo(float).eps)
 
@@ -97,7 +97,7 @@ class Block:
         meat = gram(self.scores, self.freq) if want.scores else None
         if not want.jacobian:
             return total, None, meat, None
-        if self._system.route.name == "numeric":
+        if self._system.route.name not in ("factored", "general"):
             _, jacobian, _, error = self._system._project(*_span_sums(self._point, want, self._span))
             return total, jacobian, meat, error
         raw = self._point.factors(self._rows)
@@ -122,7 +122,7 @@ class System:
     well-conditioned basis of a nearly collinear design. `beta` is always the user's full vector.
     """
 
-    route: Route
+    route: Equations
     data: Data
     left: Array | None = None
     right: Array | None = None
@@ -130,7 +130,7 @@ class System:
     influence_rows: bool = False  # the user's word that each row is its unit's whole influence
 
     # OLD-BEGIN: names that are going
-    def __init__(self, route: Route, data: Any = None, *more: Any, **named: Any) -> None:
+    def __init__(self, route: Equations, data: Any = None, *more: Any, **named: Any) -> None:
         is_new = isinstance(data, Data)
         order = ("left", "right", "precise") if is_new else ("freq", "left", "right", "precise")
         named.update(zip(order, more, strict=False))
@@ -364,7 +364,7 @@ class System:
             jacobian, error = (None if x is None else _combined(x.T, left).T for x in (jacobian, error))
         return Sums(total, jacobian, meat, None if error is None else abs(error))
 
-    def companion_at_hand(self, function: Callable[..., Any], beta: Array, equations: int) -> Route:
+    def companion_at_hand(self, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
         return companion(self.route, function, beta, equations)
 
     def on_sample(self, size: int) -> System | None:

@@ -9,12 +9,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from esteq._packing import StaysHome
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.cov.base import Covariance
 from esteq.dask.data import DaskData
 from esteq.dask.first_pass import Part, Summary, summarise
-from esteq.dask.jobs import StaysHome
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import take
 from esteq.data.lazy import is_lazy, is_lazy_frame, refuse_all_rows
