@@ -1,10 +1,12 @@
 """Built-in models on Dask data give the results of the same call in memory."""
 
 import pickle
+from contextlib import suppress
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from by_partition import COLUMNS, cut, same
 from numpy.testing import assert_allclose
@@ -186,6 +188,34 @@ def test_a_statistic_that_is_constant_within_each_partition(frame):
     data = cut(frame.assign(wave=frame.index // 1000), (0, 1000, 2000, 3000, 4000))
     with pytest.raises(InputError, match="statistic of all rows"):
         esteq.ols("wage ~ I(wave - wave.min())", data)
+
+
+@pytest.mark.parametrize(("formula", "cluster"), [("wage ~ g", None), ("wage ~ x", "g")])
+def test_two_spellings_in_different_partitions(frame, formula, cluster):
+    spelt = frame.assign(g=frame["g"].mask((frame.index >= 3900) & (frame["g"] == "b"), "B "))
+    with pytest.raises(InputError, match="two spellings"):
+        esteq.ols(formula, cut(spelt), cluster=cluster)
+    both(spelt, lambda d: esteq.ols(formula, d.astype({"g": "category"}), cluster=cluster))
+
+
+def test_ordered_categories(frame):
+    graded = frame.astype({"g": pd.CategoricalDtype(["d", "a", "c", "b"], ordered=True)})
+    both(graded, lambda d: esteq.ols("wage ~ I(g >= 'c') + x", d))
+    both(graded, lambda d: esteq.ols("wage ~ g", d))
+
+
+@pytest.mark.parametrize("model", [esteq.ols, esteq.glm, esteq.robust])
+def test_results_are_of_the_same_class_and_never_come_from_the_sample(frame, model):
+    ours, memory = both(frame, lambda d: model("wage ~ x + g", d, weights="w"))
+    assert type(ours) is type(memory) and str(ours)
+    for name in (name for name in dir(memory) if not name.startswith("_") and name != "passes"):
+        if isinstance(expected := getattr(memory, name, None), np.ndarray | float):
+            with suppress(InputError):
+                assert_allclose(getattr(ours, name), expected, 1e-6, 1e-8, err_msg=name)
+
+
+def test_an_instrument_that_equals_its_regressor_in_all_but_one_row(frame):
+    both(frame.assign(z=frame["x"] + (frame.index == 2001)), lambda d: esteq.iv("wage ~ x + u | z + z1", d))
 
 
 def test_collinear_columns_are_named(frame):

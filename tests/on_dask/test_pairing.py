@@ -77,25 +77,22 @@ def test_files_rewritten_since_the_fit(frame, tmp_path):
         poisson.average_prediction,
         linear.residuals.compute,
         poisson.predict().se.compute,
-        curve.fitted.compute,
+        lambda: curve.fitted.compute(),
     ):
         with pytest.raises(InputError, match="changed since the fit"):
             call()
 
 
-@pytest.mark.parametrize("method", ["disk", "tasks", "p2p"])
-@pytest.mark.parametrize("how", ["sort_values", "set_index"])
-def test_tied_rows_of_a_sorted_frame_are_not_paired_by_position(frame, how, method):
+@pytest.mark.parametrize(
+    ("how", "method"), [("sort_values", "tasks"), ("sort_values", "p2p"), ("shuffle", "p2p")]
+)
+def test_tied_rows_on_a_cluster_are_not_paired_by_position(frame, how, method):
     from distributed import Client
 
-    with Client(processes=False, n_workers=1, threads_per_worker=2, dashboard_address=None):
-        ordered = getattr(dd.from_pandas(frame, npartitions=4), how)("year", shuffle_method=method)
+    with Client(processes=False, n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None):
+        ordered = getattr(dd.from_pandas(frame, npartitions=3), how)("year", shuffle_method=method)
         with pytest.raises(InputError, match="cannot be paired"):
             esteq.ols(ordered["wage"], ordered.compute()[COLUMNS].to_numpy())
         same(on_columns(ordered), on_columns(frame))
         held = ordered.persist()
-        same(esteq.ols(held["wage"], held.compute()[COLUMNS].to_numpy()), esteq.ols(*arrays(frame)))
-
-
-def arrays(frame):
-    return frame["wage"], frame[COLUMNS].to_numpy()
+        same(esteq.ols(held["wage"], held.compute()[COLUMNS]), esteq.ols(frame["wage"], frame[COLUMNS]))

@@ -12,6 +12,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from esteq._types import Array
 from esteq.cov.base import Sandwich
@@ -22,7 +23,7 @@ from esteq.dask.first_pass import Part
 from esteq.dask.pieces import take
 from esteq.data.arrays import as_vector
 from esteq.data.groups import Groups, compact, cross, sum_by
-from esteq.data.labels import encode
+from esteq.data.labels import encode, is_categorical
 from esteq.data.rows import Rows
 from esteq.limits import require_memory
 from esteq.linalg.matrices import scale_rows
@@ -41,7 +42,7 @@ def _join(first: list[Array], second: list[Array], n: int) -> tuple[list[Array],
         np.concatenate([a, b], dtype=None if a.dtype.kind == b.dtype.kind else object)
         for a, b in zip(first, second, strict=True)
     ]
-    return labels, _grouped([encode(column, "labels") for column in labels], n)
+    return labels, _grouped([encode(column, "labels", meant=True) for column in labels], n)
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,4 +200,7 @@ def collapse(scores: Scores, columns: Any) -> tuple[Scores, dict[str, Array]]:
     collapsed = _CellScores(
         rows, scores.reduce, scores.k, scores.beta, root, cells=cells, whole=scores, columns=columns
     )
-    return collapsed, dict(zip(columns, cells.labels, strict=True))
+    return collapsed, {
+        role: pd.Categorical(labels) if is_categorical(column) else labels  # which says that they are meant
+        for (role, column), labels in zip(columns.items(), cells.labels, strict=True)
+    }

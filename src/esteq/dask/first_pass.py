@@ -62,7 +62,6 @@ class Drawn(StaysHome):
 
     piece: Piece
     weights: Array  # of mean 1, which undo the unequal chances of its rows
-    origins: Array  # the partition of each row
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +164,5 @@ def summarise(partitions: Partitions, read: Callable[[Piece], Part]) -> Summary:
 
 def _pooled(entries: list[_Entry]) -> Drawn:
     weights = np.concatenate([entry.stands_for for entry in entries])
-    origins = np.repeat([entry.number for entry in entries], [len(entry.stands_for) for entry in entries])
     piece = {key: join(*(entry.sample[key] for entry in entries)) for key in entries[0].sample}
-    return Drawn(piece, weights / weights.mean(), origins)
+    return Drawn(piece, weights / weights.mean())

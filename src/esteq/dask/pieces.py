@@ -19,7 +19,7 @@ from esteq.errors import InputError, listing
 SHUFFLED = "Dask's merge, set_index, sort_values and shuffle leave rows in another order each time they run"
 # Dask tells of these only through the names of its tasks. A shuffle on disk and one between workers deliver rows
 # as they come. And however a sort is done, tied rows fall in another order when the frame is computed whole.
-_REORDERING = ("zpartd-", "shuffle-barrier-", "set_partitions_pre-")
+_SHUFFLES, _SORT = ("zpartd-", "shuffle-barrier-"), "set_partitions_pre-"
 
 
 def take(value: Any, rows: Any) -> Any:
@@ -46,16 +46,25 @@ def join(*values: Any) -> Any:
         from dask.dataframe.dispatch import concat
 
         joined = concat(list(values), uniform=True, ignore_order=True)
-        for name in joined.select_dtypes("category") if joined.ndim == 2 else ():
-            levels = joined[name].cat.categories
-            if not all(levels.equals(value[name].cat.categories) for value in values):
-                joined[name] = joined[name].cat.reorder_categories(levels.sort_values())
+        if joined.ndim == 1:
+            return _with_categories(joined, values)
+        for name in joined.select_dtypes("category"):
+            joined[name] = _with_categories(joined[name], [value[name] for value in values])
         return joined
     if is_sparse(values[0]):
         from scipy.sparse import vstack
 
         return vstack(values, format="csr")
     return (np.ma if any(map(np.ma.isMaskedArray, values)) else np).concatenate(values)
+
+
+def _with_categories(joined: Any, pieces: Sequence[Any]) -> Any:
+    if joined.dtype != "category":
+        return joined
+    first = pieces[0].cat
+    if all(first.categories.equals(piece.cat.categories) for piece in pieces):
+        return joined.cat.reorder_categories(first.categories, ordered=first.ordered)
+    return joined.cat.reorder_categories(joined.cat.categories.sort_values(), ordered=first.ordered)
 
 
 class Column:
@@ -158,4 +167,4 @@ def shuffles(collections: Iterable[Any]) -> set[str]:
         collection.__dask_graph__() for collection in collections if dask.is_dask_collection(collection)
     )
     names = {str(key[0] if isinstance(key, tuple) else key) for graph in graphs for key in graph}
-    return {name for name in names if name.startswith(_REORDERING)}
+    return {name for name in names if name.startswith(_SHUFFLES)} | {_SORT for name in names if _SORT in name}

@@ -134,11 +134,9 @@ def ate(
 
     means = partial(getattr(equations, method), **keywords)
     psi = partial(_psi, means=means)
-    # Every coefficient of the working models is a nuisance, and so whatever the formula or the user marked.
-    pose = partial(
-        replace(sample, designs={"X": replace(sample.designs["X"], nuisance=())}, declared_nuisance=()).pose,
-        nuisance=[key for key in ("propensity", "outcome") if key in init],
-    )
+    working = [key for key in ("propensity", "outcome") if key in init]
+    declared = tuple(key for key in sample.declared_nuisance if key not in sample.names)  # those are covered
+    pose = partial(replace(sample, declared_nuisance=declared).pose, nuisance=working)
     problem = pose(psi, data, init, names)
     try:
         root = problem.solve()

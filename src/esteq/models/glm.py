@@ -252,7 +252,10 @@ def glm(
     first = families.family_of("poisson", link) if joint else kind
     psi = _binding(partial(linear.glm, family=replace(first, vetted=True)), list(columns))
     start = starting_values(_proportions(sample, trials), first)
-    problem = sample.pose_by_part(psi, arguments, start, names, made=data, recount=trials is not None)
+    known = tuple(key for key in sample.declared_nuisance if not joint or key not in ("theta", len(names)))
+    problem = replace(sample, declared_nuisance=known).pose_by_part(
+        psi, arguments, start, names, made=data, recount=trials is not None
+    )
     try:
         root = problem.solve()
         _require_inside(sample, first, root)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from esteq._types import Array
 from esteq.data.arrays import as_data, is_sparse
 from esteq.errors import ConvergenceError, InputError
 from esteq.linalg.matrices import dense, scale_rows
@@ -19,16 +18,13 @@ from esteq.models.sample import Sample
 Whiten = Callable[[Any], Any]  # takes a matrix with the sample's rows to one with uncorrelated errors
 
 
-def _positions(sample: Sample) -> Array | None:
-    return None if sample.source is None else sample.source.kept
-
-
 def known(sample: Sample, sigma: Any) -> Whiten:
     """The whitening for errors whose covariance is a multiple of `sigma`: a matrix, or its diagonal."""
     from scipy.linalg import solve_triangular
 
-    sigma, kept = np.asarray(dense(as_data(sigma))), _positions(sample)
-    n = sample.rows.n if sample.source is None else sample.source.frame.rows.n
+    sigma, kept = np.asarray(dense(as_data(sigma))), sample.kept
+    n = sample.rows.n if sample.subset is None else sample.subset[0].n
+    n = n if sample.source is None else sample.source.frame.rows.n
     if sigma.shape not in ((n,), (n, n)) or sigma.dtype.kind not in "iuf":
         raise InputError(
             f"sigma must be an ({n}, {n}) matrix of numbers, or its diagonal; got {sigma.shape}."
@@ -55,7 +51,7 @@ def autoregressive(sample: Sample, rho: Any) -> Whiten:
     """The whitening for errors with correlation `rho` to the power of the distance between rows."""
     if not (isinstance(rho, Real) and -1 < float(rho) < 1):
         raise InputError(f"ar1 must be a correlation between -1 and 1, or 'estimate'; got {rho!r}.")
-    kept, n = _positions(sample), sample.rows.n
+    kept, n = sample.kept, sample.rows.n
     carried = np.append(0.0, float(rho) ** (np.ones(n - 1, int) if kept is None else np.diff(kept)))
     scale, previous = 1 / np.sqrt(1 - carried**2), np.maximum(np.arange(n) - 1, 0)
 
@@ -68,7 +64,7 @@ def autoregressive(sample: Sample, rho: Any) -> Whiten:
 
 def autocorrelation(sample: Sample) -> float:
     """The iterated Prais–Winsten estimate: the slope of each residual on the one before."""
-    X, kept = conditioned(sample).X, _positions(sample)
+    X, kept = conditioned(sample).X, sample.kept
     y = sample.y if sample.offset is None else sample.y - sample.offset
     pairs = np.arange(1, len(y)) if kept is None else 1 + np.flatnonzero(np.diff(kept) == 1)
     rho = 0.0

@@ -13,10 +13,10 @@ import numpy as np
 from esteq.cov.base import Covariance
 from esteq.dask.first_pass import Part, summarise
 from esteq.dask.models.sample import DaskSample, narrowed
-from esteq.dask.models.terms import one_of_each_level, pooled_moments, require_row_wise
+from esteq.dask.models.terms import one_of_each_level, pooled_moments
 from esteq.dask.partitions import Partitions, Piece
 from esteq.data.arrays import as_data
-from esteq.data.formula.encoding import NoRows, factors_of, require_own_row
+from esteq.data.formula.encoding import NoRows, factors_of
 from esteq.data.formula.terms import Factor, parse
 from esteq.data.lazy import is_lazy_frame
 from esteq.data.rows import Rows, as_freq, as_weights
@@ -82,8 +82,7 @@ class Reader:
             _, evaluated, columns = complete_rows(formulas, values["X"], given, self._covariance(values))
         except NoRows as error:
             return _empty(error, piece)
-        for factor in evaluated.factors if evaluated.n > 1 else ():
-            require_own_row(factor, evaluated.frame, evaluated.state, evaluated.kept)
+        evaluated.require_row_wise()
         index = evaluated.frame.rows.index
         rows = Rows(evaluated.n, index if evaluated.kept is None else index[evaluated.kept], partial=True)
         weights, freq = as_weights(columns.get("weights"), rows), as_freq(columns.get("freq"), rows)
@@ -121,7 +120,6 @@ def read_partitions(
         labels = covariance.columns if covariance else {}
         beside = [name for name in (*given.values(), *labels.values()) if isinstance(name, str)]
         factors = _factors({"y": y, **designs}, X, beside)
-        require_row_wise(factors)
         needed = [*(name for factor in factors for name in factor.variables), *beside]
         frame, values = X, values | labels | {"X": narrowed(X, needed)}
         dropping = covariance.with_columns(dict.fromkeys(labels, "")) if covariance and labels else None
@@ -134,10 +132,6 @@ def read_partitions(
     state = pooled_moments(summary.learnt) if formula else {}
     sample = replace(reader, learnt=Learnt(state)).sample(summary.sample.piece)
     if sample.source is not None:
-        origins = summary.sample.origins
-        parts = np.split(np.arange(len(origins)), np.flatnonzero(np.diff(origins)) + 1)
-        for factor in factors:  # a statistic that is the same in both halves of each partition
-            require_own_row(factor, sample.source.frame, sample.designs["X"].encoding.state, None, parts)
         coded = {
             role: Design(None, encoding=d.encoding, levels=d.levels) for role, d in sample.designs.items()
         }

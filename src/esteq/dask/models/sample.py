@@ -125,6 +125,9 @@ class DaskSample(Sample, StaysHome):
         summary = self.summary
         return dropped_rows(summary.n, summary.stored, summary.gaps) if summary.n < summary.stored else None
 
+    def selected(self) -> None:
+        return None
+
     def as_read(self, call: Any) -> Any:
         return call
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,48 +10,20 @@ import pandas as pd
 
 from esteq._types import Array
 from esteq.data.formula.encoding import Evaluated
-from esteq.data.formula.terms import STATEFUL, Factor
-from esteq.data.lazy import by_partition_refusal
-from esteq.errors import InputError
 
-_LEARNER = re.compile(rf"\b({'|'.join(sorted(STATEFUL))})\(")
-_MOMENTS = ("center", "scale", "standardize")
-_GIVEN = ("knots", "lower_bound", "upper_bound")
 _PER_LEVEL = 400  # rows over all partitions, so that a rare level seldom separates the sample's outcomes
+_MOST_REQUIRED = 50_000  # rows for all the levels of a factor, unless that leaves less than one for each
 
 State = dict[str, dict[str, Any]]
-
-
-def require_row_wise(factors: Iterable[Factor]) -> None:
-    for factor in factors:
-        learners, what = _LEARNER.findall(factor.text), f"The term {factor.text}"
-        if factor.looks_along_rows:
-            why, instead = "it looks at other rows", "Compute it with Dask beforehand."
-        elif not factor.learns or (len(learners) == 1 and _is_settled(learners[0], factor.text)):
-            continue
-        else:
-            why = "it learns knots or a basis from all the rows"
-            instead = (
-                "Give a spline its knots=, lower_bound= and upper_bound=, write powers as I(x**2), and "
-                "use center(x) or scale(x) with no options."
-            )
-        raise InputError(by_partition_refusal(what, why, instead))
-
-
-def _is_settled(learner: str, text: str) -> bool:
-    """Whether it learns nothing, or only moments, which partitions can pool."""
-    if learner in _MOMENTS:
-        return not re.search(r",|=", text)
-    return "constraints" not in text and all(re.search(rf"\b{option}\s*=", text) for option in _GIVEN)
 
 
 def one_of_each_level(evaluated: Evaluated, counted: Array, partitions: int) -> Array:
     """Among the rows `counted`, the first few that have each level of each categorical factor."""
     found = [counted[:0]]
-    for column, _, _ in evaluated.values.values():
-        if isinstance(column, pd.Categorical):
+    for values in evaluated.values.values():
+        if isinstance(column := values.column, pd.Categorical):
             codes = pd.Series(column.codes[counted], copy=False)
-            few = max(1, min(_PER_LEVEL, 50_000 // max(len(column.categories), 1)) // partitions)
+            few = max(1, min(_PER_LEVEL, _MOST_REQUIRED // max(len(column.categories), 1)) // partitions)
             found.append(counted[codes.groupby(codes, sort=False).head(few).index])
     return np.unique(np.concatenate(found))
 
