@@ -89,7 +89,8 @@ def test_files_rewritten_since_the_fit(frame, tmp_path):
 def test_tied_rows_on_a_cluster_are_not_paired_by_position(frame, how, method):
     from distributed import Client
 
-    with Client(processes=False, n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None):
+    local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
+    with Client(processes=False, n_workers=1, threads_per_worker=2, **local):
         ordered = getattr(dd.from_pandas(frame, npartitions=3), how)("year", shuffle_method=method)
         with pytest.raises(InputError, match="cannot be paired"):
             esteq.ols(ordered["wage"], ordered.compute()[COLUMNS].to_numpy())
