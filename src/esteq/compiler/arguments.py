@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from esteq.data.arrays import Table, is_sparse, wide_dtype
+from esteq.data.arrays import Table, is_sparse
+from esteq.data.native import origin_of, stand_in
 from esteq.data.window import FrameWindow, Window
 
 _WITH_ROWS = np.ndarray, Table, Window, FrameWindow
@@ -62,23 +63,4 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 def plain(value: Any, *, writable: bool = False) -> Any:
     """One argument as a plain call receives it."""
-    if isinstance(value, np.ndarray) or is_sparse(value):
-        return value.astype(float if value.dtype == float else wide_dtype(value.dtype), copy=writable)
-    if isinstance(value, dict):
-        return {key: plain(item, writable=writable) for key, item in value.items()}
-    if not isinstance(value, Table):
-        return value
-    if writable:
-        value = value.replacing({name: value.column(name).copy() for name in value.columns})
-        if not value.text_columns:
-            value.matrix = value.matrix.copy()
-    return value.plain()
-
-
-def as_pandas(value: Any) -> Any:
-    """An argument that came from pandas, as pandas again."""
-    import pandas as pd
-
-    if isinstance(value, Table):
-        return pd.DataFrame({name: value[name] for name in value.columns}, copy=True)
-    return pd.Series(plain(value), copy=True)
+    return stand_in(value, origin_of(value), writable=writable)

@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler import ops
 from esteq.compiler.agreement import agree, spread_rows
-from esteq.compiler.arguments import length
+from esteq.compiler.arguments import length, plain
 from esteq.compiler.differentiate import forward
 from esteq.compiler.gradient import Gradient
 from esteq.compiler.graph import DATA, Node, Tape, ancestors, current, refuse
@@ -129,7 +129,7 @@ def _plain_part(value: Any, rows: int | Array) -> Any:
     if not isinstance(value, Table):
         return value[rows] if isinstance(value, list) or np.ndim(value) else value
     if isinstance(rows, np.ndarray):
-        return value.take(rows).plain()
+        return plain(value.take(rows))
     if value.text_columns:
         return _Row({name: value[name][rows] for name in value.columns})
     row = with_labels(value.matrix[rows], value.columns)

@@ -11,12 +11,16 @@ import numpy as np
 
 from esteq._pickling import Portable
 from esteq._types import Array
-from esteq.compiler.arguments import as_pandas, length, mapped, plain
-from esteq.compiler.returns import Arrangement, Blocks, arrange, as_block, blocks_of
-from esteq.data.arrays import Table, as_data, library
+from esteq.compiler.agreement import agree
+from esteq.compiler.arguments import length, mapped
+from esteq.compiler.lines import line_of
+from esteq.compiler.returns import TWO_SAMPLES, Arrangement, Blocks, arrange, as_block, blocks_of
+from esteq.data.arrays import Table, as_data
+from esteq.data.native import Ambiguous, Origin, origin_of, own, stand_in
 from esteq.data.params import Layout
 from esteq.data.rows import shared_index
 from esteq.errors import EsteqError, InputError, PsiError
+from esteq.linalg.matrices import dense
 
 _PARAMETERS, _DATA = ("beta", "theta", "params"), ("y", "x", "data", "df")
 
@@ -64,10 +68,9 @@ class Psi:
         if data and self.arguments[0] in _PARAMETERS and last.lower() in _DATA:  # it might run, and be wrong
             raise _wrong_order([*self.arguments, last])
         self.index = shared_index(dict(self.named(data), **getattr(function, "aligned", {})))
-        self.series_names = [*map(_series_name, data)]
+        self.origins = self.series_names = [*map(origin_of, data)]
         self.data = tuple(map(as_data, data))
-        self._from_pandas = [library(value) == "pandas" for value in data]
-        self._writes = self._wants_pandas = self._ran = False
+        self._writes = self._wants_own = self._ran = False
         self.repeats: int | None = None  # the length of freq, whose rows need not outnumber the equations
         self.raised: list[Exception] = []  # the last error that ψ raised at a point that a solver tried
         self._plain: list[Any] | None = None
@@ -113,42 +116,84 @@ class Psi:
         twin.n_data = max(filter(None, map(length, data)), default=None)
         return twin
 
-    def on_rows(self, rows: Array) -> Psi:
+    def on_rows(self, rows: Array | slice) -> Psi:
         def take(value: Any) -> Any:
             if length(value) != self.n_data:
                 return value
             return value.take(rows) if isinstance(value, Table) else value[rows]
 
-        return self.with_data([mapped(take, value) for value in self.data])
+        def relabel(origin: Origin | None) -> Origin | None:
+            index = origin.axes[0] if origin and origin.axes else None
+            return (
+                origin.with_rows(index[rows]) if index is not None and len(index) == self.n_data else origin
+            )
+
+        twin = self.with_data([mapped(take, value) for value in self.data])
+        twin.origins = [mapped(relabel, origin) for origin in self.origins]
+        return twin
+
+    def given(self, *, writable: bool = False) -> list[Any]:
+        """The data as ψ receives them."""
+        pairs = zip(self.data, self.origins, strict=True)
+        standing = [stand_in(value, origin, writable=writable) for value, origin in pairs]
+        return [*map(own, standing)] if self._wants_own else standing
 
     def _call(self, beta: Array) -> Any:
-        if self._wants_pandas:
-            pairs = zip(self.data, self._from_pandas, strict=True)
-            self._plain = [as_pandas(value) if was else plain(value) for value, was in pairs]
-        elif self._plain is None or self._writes:
-            self._plain = [plain(value, writable=self._writes) for value in self.data]
+        return self.call(self.layout.unpack(beta.copy()))
+
+    def call(self, params: Any) -> Any:
+        """What ψ returns, as it is, for parameters in the user's structure."""
+        if self._plain is None or self._writes or self._wants_own:
+            self._plain = self.given(writable=self._writes)
         with np.errstate(all="ignore"):
-            return self.function(*self._plain, self.layout.unpack(beta.copy()))
+            return self.function(*self._plain, params)
 
     def _returned(self, beta: Array) -> Any:
-        """Call ψ. One that writes to its arguments gets copies, and one that needs pandas gets pandas."""
+        """Call ψ. One that writes to its arguments gets copies, and one that no stand-in serves, the real thing."""
         try:
             returned = self._call(beta)
-        except (ValueError, IndexError, AttributeError) as error:
+        except Ambiguous as error:
+            raise InputError(f"At {line_of(error)}: {error}") from None
+        except Exception as error:
             if "read-only" in str(error) and not self._writes:
                 self._writes = True
                 return self._returned(beta)
             self._blame_lengths(error)
-            if self._wants_pandas or self._ran or not any(self._from_pandas):
+            if (returned := self._on_own_objects(beta)) is None:
                 raise
-            self._wants_pandas = True
-            try:
-                returned = self._call(beta)
-            except Exception:
-                self._wants_pandas, self._plain = False, None
-                raise error from None
+            self._wants_own = True
+        else:
+            # pandas' functions, such as get_dummies, see a stand-in as an array, without its categories.
+            if (
+                not self._ran
+                and self._has_categories()
+                and (theirs := self._on_own_objects(beta)) is not None
+            ):
+                self._wants_own = _contradicts(self._blocks(theirs), self._blocks(returned))
+                returned = theirs if self._wants_own else returned
         self._ran = True
         return returned
+
+    def _has_categories(self) -> bool:
+        def found(value: Any, origin: Any) -> bool:
+            if isinstance(origin, dict):
+                return any(map(found, value.values(), origin.values()))
+            if origin is None or origin.library != "pandas":
+                return False
+            return value.has_categories if isinstance(value, Table) else origin.is_categorical
+
+        return any(map(found, self.data, self.origins))
+
+    def _on_own_objects(self, beta: Array) -> Any:
+        """What ψ returns on real columns and frames, the first time that it is called; None if it fails."""
+        if self._ran or self._wants_own or not any(self.origins):
+            return None
+        twin = self._twin()
+        twin._wants_own = True
+        try:
+            return twin._call(beta)
+        except Exception:
+            return None
 
     def _blocks(self, returned: Any) -> Blocks:
         return [(key, as_block(value)) for key, value in blocks_of(returned, self.layout)]
@@ -162,7 +207,7 @@ class Psi:
         if len(mentioned) > 1 and not isinstance(error, EsteqError):
             shown = ", ".join(f"{name} has {size}" for name, size in lengths.items())
             raise InputError(
-                f"The data have unequal lengths: {shown} rows. Pass the same rows of each."
+                f"The data have unequal lengths: {shown} rows. Pass the same rows of each. {TWO_SAMPLES}"
             ) from error
 
     def require_data_first(self, beta: Array) -> None:
@@ -203,6 +248,9 @@ class Psi:
         return arrangement.matrix(values)
 
 
-def _series_name(value: Any) -> str | None:
-    name = getattr(value, "name", None) if library(value) in ("pandas", "polars") else None
-    return name if isinstance(name, str) and name else None
+def _contradicts(theirs: Blocks, ours: Blocks) -> bool:
+    """Whether ψ on the user's own objects has the shape that it has on the stand-ins, and other numbers."""
+    if [block.shape for _, block in theirs] != [block.shape for _, block in ours]:
+        return False
+    first, second = (np.concatenate([dense(x).ravel() for _, x in side])[:, None] for side in (theirs, ours))
+    return bool(np.isfinite(first).all()) and not agree(first, second)

@@ -23,6 +23,10 @@ _SUMMED = (
     "psi returned shape {shape}, which looks already summed over the rows. The sandwich needs one row for "
     "each observation: return X * r[:, None] rather than X.T @ r, and y - mu rather than np.sum(y - mu)."
 )
+TWO_SAMPLES = (
+    "If they are two samples, join them into one set of rows with an indicator, and give each its equation, "
+    "as in first * (y - t[0]), (1 - first) * (y - t[1])."
+)
 
 
 def blocks_of(returned: Any, layout: Layout) -> Blocks:
@@ -147,6 +151,8 @@ def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_dat
                 f"psi returned shape {shape}: an (n, 1) column met an (n,) vector, and NumPy broadcast them "
                 "to n by n. Flatten the column with .ravel(), or give the vector a second axis with [:, None]."
             )
+    if len(lengths := sorted({max(shape) for shape in shapes if max(shape, default=0) > p})) > 1:
+        return f"The blocks that psi returned have unequal numbers of rows, {listing(lengths)}. {TWO_SAMPLES}"
     reading = next((r for r in readings if r.q == p and r.n != n_data), readings[0])
     if reading.q == p or (reading.n == n_data and reading.q >= reading.n):
         return (
@@ -154,8 +160,6 @@ def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_dat
             "Standard errors need more rows; use more data or a smaller model."
         )
     remedy = "With more equations than parameters, use esteq.gmm." if reading.q > p else ""
-    if len({shape[0] for shape in shapes if shape and shape[0] > p}) > 1:
-        remedy = "Its blocks have unequal numbers of rows; give them all the same."
     return (
         f"psi returned shape {shown}, which is {reading.n} rows of {reading.q} equations, but init has "
         f"{p} parameters. {remedy or 'Return one equation for each parameter.'}"

@@ -37,8 +37,10 @@ def read_only(array: Array) -> Array:
     return view
 
 
-def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def wide_dtype(dtype: np.dtype[Any], values: Any = None) -> np.dtype[Any]:
     """The type in which arithmetic on such data neither wraps around early nor loses digits."""
+    if dtype == np.uint64 and isinstance(values, np.ndarray) and values.max(initial=0) >= 2**63:
+        return dtype
     return np.dtype({"f": np.float64, "i": np.int64, "u": np.int64}.get(dtype.kind, dtype))
 
 
@@ -119,14 +121,26 @@ class Table(NDArrayOperatorsMixin):
 
     ndim = 2
 
-    def __init__(self, frame: Any) -> None:
-        self._frame = frame
+    def __init__(self, frame: Any, labels: Any = None) -> None:
+        self._frame, self._labels = frame, labels  # pandas' labels of the columns, if they are not text
         self._converted: dict[str, Array] = {}
+        self._replaced: dict[str, Array] = {}
         self.columns: tuple[str, ...] = tuple(frame.columns)
         self.shape: tuple[int, int] = frame.shape
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_data, (self._frame.to_native(),)
+        return as_data, (self.native,)
+
+    @property
+    def native(self) -> Any:
+        """The frame as the user gave it."""
+        native = self._frame.to_native()
+        return native if self._labels is None else native.set_axis(self._labels, axis=1)
+
+    def series(self, name: str) -> Any:
+        """One column as the user gave it."""
+        position(self.columns, name)
+        return self._frame.get_column(name).to_native()
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -139,25 +153,38 @@ class Table(NDArrayOperatorsMixin):
 
     def select(self, names: Sequence[str]) -> Table:
         position(self.columns, list(names))
-        return Table(self._frame[:, list(names)])
+        table = Table(self._frame[:, list(names)])
+        return table._with({name: self._replaced[name] for name in names if name in self._replaced})
 
-    def take(self, rows: Array) -> Table:
-        return Table(self._frame[rows])
+    def take(self, rows: Array | slice) -> Table:
+        return Table(self._frame[rows], self._labels)._with({k: x[rows] for k, x in self._replaced.items()})
 
     def replacing(self, columns: Mapping[str, Array]) -> Table:
         """A copy with other values in some columns."""
-        table = Table(self._frame)
-        table._converted = {**self._converted, **columns}
-        table.__dict__["_block"] = None
-        return table
+        table = Table(self._frame, self._labels)
+        table._converted.update(self._converted)
+        return table._with({**self._replaced, **columns})
+
+    def _with(self, replaced: dict[str, Array]) -> Table:
+        self._replaced = replaced
+        self._converted.update(replaced)
+        return self
 
     @cached_property
     def _block(self) -> Array | None:
         """The values, where pandas can hand them over as one array of numbers."""
         native = self._frame.to_native()
-        if library(native) == "pandas" and all(dtype == np.float64 for dtype in set(native.dtypes)):
-            return native.to_numpy()
-        return None
+        if self._replaced or library(native) != "pandas":
+            return None
+        return native.to_numpy() if all(dtype == np.float64 for dtype in set(native.dtypes)) else None
+
+    @cached_property
+    def has_categories(self) -> bool:
+        return self._block is None and any(dtype.name == "category" for dtype in self.native.dtypes)
+
+    @property
+    def is_single_precision(self) -> bool:
+        return self._block is None and all(self.column(name).dtype == np.float32 for name in self.columns)
 
     @cached_property
     def text_columns(self) -> list[str]:
@@ -177,14 +204,6 @@ class Table(NDArrayOperatorsMixin):
             return read_only(self._block)
         return read_only(np.array([self.column(name) for name in self.columns], dtype=float).T)
 
-    def plain(self) -> Any:
-        """What a plain call of ψ receives."""
-        if self.text_columns:
-            return self
-        labelled = with_labels(self.matrix, self.columns)
-        labelled.lookup = self.__getitem__
-        return labelled
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.matrix, dtype=dtype, copy=copy)
 
@@ -195,8 +214,8 @@ class Table(NDArrayOperatorsMixin):
         if not is_label(key):
             return self.matrix[key]
         if isinstance(key, str):
-            return self.column(key).astype(wide_dtype(self.column(key).dtype), copy=False)
-        return self.select(key).replacing({name: self.column(name) for name in key}).plain()
+            return self.column(key).astype(wide_dtype(self.column(key).dtype, self.column(key)), copy=False)
+        return with_labels(self.select(key).matrix, key)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -208,8 +227,8 @@ def as_data(value: Any) -> Any:
     """One argument of ψ: an array, a `Table`, a sparse array, a dict of those, or else as it came."""
     if type(value) is np.ndarray and value.dtype.kind in NUMERIC:
         return read_only(value)
-    if isinstance(value, Labelled) and isinstance(table := getattr(value.lookup, "__self__", None), Table):
-        return table
+    if isinstance(value, Labelled) and value.table is not None:
+        return value.table
     if _holds_plain_numbers(value):
         return read_only(value.to_numpy())
     if isinstance(value, np.ndarray):
@@ -230,7 +249,10 @@ def as_data(value: Any) -> Any:
     wrapped = from_library(value)
     if wrapped is None:
         return value
-    return Table(wrapped) if len(wrapped.shape) == 2 else as_data(_from_series(wrapped))
+    if len(wrapped.shape) == 1:
+        return as_data(_from_series(wrapped))
+    renamed = library(value) == "pandas" and wrapped.to_native() is not value
+    return Table(wrapped, value.columns if renamed else None)
 
 
 def _from_sequence(items: Sequence[Any]) -> Any:

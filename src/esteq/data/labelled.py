@@ -31,6 +31,7 @@ class Labelled(np.ndarray):
 
     columns: tuple[str, ...] = ()
     lookup: Callable[[Any], Any] | None = None
+    table: Any = None  # the frame that it was made from, until it is written to
 
     def __getitem__(self, key: Any) -> Any:
         if not is_label(key):

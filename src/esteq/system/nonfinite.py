@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.arguments import plain
 from esteq.compiler.lines import line_of
 from esteq.compiler.psi import Psi
 from esteq.data.rows import Rows
@@ -37,9 +36,7 @@ def _bad_operation(psi: Psi, beta: Array) -> str | None:
     for raising in ({"invalid": "raise", "divide": "raise"}, {"over": "raise"}):
         try:
             with np.errstate(all="ignore", **raising):  # type: ignore[arg-type]
-                psi.function(
-                    *(plain(value, writable=True) for value in psi.data), psi.layout.unpack(beta.copy())
-                )
+                psi.function(*psi.given(writable=True), psi.layout.unpack(beta.copy()))
         except FloatingPointError as error:
             return f"{error} at {line_of(error)}"
     return None

@@ -2,26 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Shape
+from esteq.compiler import ops
 from esteq.compiler.graph import current, leaf, refuse
-from esteq.compiler.trace.tracer import Traced, widened
+from esteq.compiler.trace.tracer import Traced, as_node, widened
+from esteq.data import native
 from esteq.data.arrays import Table, as_data, is_sparse, library
-from esteq.data.labelled import is_label
+from esteq.data.labelled import position
+from esteq.data.native import Origin
 from esteq.data.window import FrameWindow, Window
 from esteq.errors import InputError
+
+
+class TracedColumn(Traced):
+    """A column of categories, dates or single-precision numbers, which compares as the user's own does."""
+
+    def __init__(self, values: Any, deps: int, origin: Origin | None, labels: Any) -> None:
+        super().__init__(widened(leaf(values, deps, labels)))
+        self._values, self._origin, self._unchanged = values, origin, self.node
+
+    def _compare(self, ufunc: np.ufunc, other: Any) -> Traced:
+        if self.node is self._unchanged:
+            if type(other) is float and self._values.dtype.kind == "f":
+                other = float(self._values.dtype.type(other))
+            is_number = not hasattr(other, "__len__") or isinstance(other, str)
+            if is_number and native.needs_own_type(ufunc, self._values, self._origin):
+                outcome = ufunc(native.stand_in(self._values, self._origin), other)
+                return Traced(leaf(np.asarray(outcome), self.node.deps))
+        return Traced(ops.each(ufunc, as_node(self), as_node(other)))
+
+
+for _ufunc, _operator in native.COMPARISONS.items():
+    setattr(TracedColumn, f"__{_operator.__name__}__", partialmethod(TracedColumn._compare, _ufunc))
+
+
+class TracedSparseMatrix(Traced):
+    """One of SciPy's sparse matrices, whose `*` is the product of matrices."""
+
+    def __mul__(self, other: Any) -> Any:
+        return self @ other if native.is_matrix_product(self.shape, other) else super().__mul__(other)
 
 
 class TracedTable(Traced):
     """A frame. Its matrix is built only if ψ uses it as one."""
 
-    def __init__(self, table: Table | FrameWindow, deps: int) -> None:
+    def __init__(self, table: Table | FrameWindow, deps: int, origin: Origin | None = None) -> None:
         self.tape, self.columns = current.get(), table.columns
-        self._table, self._deps = table, deps
+        self._table, self._deps, self._origin = table, deps, origin
         self._parts: dict[Any, Any] = {}
+        self._written = False
 
     @property
     def ndim(self) -> int:
@@ -40,28 +75,61 @@ class TracedTable(Traced):
             raise refuse("it uses a frame with text in it as a whole") from None
         return self.node
 
+    def __iter__(self) -> Iterator[Traced]:
+        return iter(Traced(self.node))
+
     def __getitem__(self, key: Any) -> Any:
-        if not is_label(key):
-            return super().__getitem__(key)
-        name = key if isinstance(key, str) else tuple(key)
-        if name not in self._parts:
-            part = self._table.column(key) if isinstance(key, str) else self._table.select(key)
-            self._parts[name] = traced(part, self._deps, key if isinstance(key, str) else None)
-        return self._parts[name]
+        name = native.column_name(self._origin, self.columns, key)
+        if name is None or self._written:
+            return super().__getitem__(key if name is None else name)
+        if (known := name if isinstance(name, str) else tuple(name)) not in self._parts:
+            self._parts[known] = self._part(name)
+        return self._parts[known]
+
+    def _part(self, name: str | list[str]) -> Any:
+        table, origin = self._table, self._origin
+        if not isinstance(name, str):
+            return traced(table.select(name), self._deps, native.selected(origin, self.columns, name))
+        origin = native.column_origin(table, name, origin) if isinstance(table, Table) else None
+        return traced(table.column(name), self._deps, origin, name)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(name := native.column_name(self._origin, self.columns, key), str):
+            if name not in self.columns:
+                raise refuse("a column is added to a frame")
+            key = slice(None), position(self.columns, name)
+        super().__setitem__(key, value)
+
+    def copy(self, order: Any = None) -> TracedTable:
+        copy = TracedTable(self._table, self._deps, self._origin)
+        copy.node, copy._written = self.node, self._written
+        return copy
+
+    def assign(self, node: Any = None, /, **columns: Any) -> Any:
+        """pandas' copy with other columns; or, given a node, the write that every recorded array has."""
+        if node is not None:
+            self._written = True
+            return super().assign(node)
+        copy = self.copy()
+        for name, value in columns.items():
+            copy[name] = value(copy) if callable(value) else value
+        return copy
 
 
-def traced(value: Any, deps: int, label: str | None = None) -> Any:
+def traced(value: Any, deps: int, origin: Any = None, label: str | None = None) -> Any:
     """What ψ is given in place of an array, a frame or a dict of them."""
-    if isinstance(value, np.ndarray | Window) or is_sparse(value):
-        return (
-            Traced(widened(leaf(value, deps, None if label is None else (label,)))) if value.shape else value
-        )
     if isinstance(value, dict):
-        return {key: traced(item, deps, str(key)) for key, item in value.items()}
+        return {key: traced(item, deps, (origin or {}).get(key), str(key)) for key, item in value.items()}
     if isinstance(value, Table | FrameWindow):
-        return TracedTable(value, deps)
-    return (
-        traced(as_data(value), deps, label)
-        if library(value) == "pandas" and hasattr(value, "iloc")
-        else value
-    )
+        return TracedTable(value, deps, origin)
+    if library(value) == "pandas" and hasattr(value, "iloc"):
+        return traced(as_data(value), deps, native.origin_of(value), label)
+    if not (isinstance(value, np.ndarray | Window) or is_sparse(value)) or not value.shape:
+        return value
+    label = label or (origin.name if origin and isinstance(origin.name, str) else None)
+    labels = (label,) if label else None
+    typed = origin is not None and origin.dtype is not None and not isinstance(value, Window)
+    if typed or (value.dtype.kind == "f" and value.dtype.itemsize < 8 and not is_sparse(value)):
+        return TracedColumn(value, deps, origin if typed else None, labels)
+    is_matrix = origin is not None and origin.library == "sparse matrix"
+    return (TracedSparseMatrix if is_matrix else Traced)(widened(leaf(value, deps, labels)))

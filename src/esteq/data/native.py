@@ -1,0 +1,452 @@
+"""Arrays that stand in for the user's columns and frames, and keep their meaning.
+
+ψ is written in NumPy, so a Series must answer `y[:, None]`. But an array forgets three things: labels, types
+such as ordered categories, and the library whose methods were meant. A stand-in remembers them. NumPy does
+what is positional: arithmetic on operands whose labels agree, its own functions, masks and slices. Every
+other operation is put to the user's own kind of object, and goes to NumPy only if that object rejects it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial, partialmethod
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
+from esteq.data.labelled import Labelled, position
+from esteq.errors import InputError
+
+WITH_METHODS = "pandas", "polars"
+ORDERINGS = {
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
+COMPARISONS = {**ORDERINGS, np.equal: operator.eq, np.not_equal: operator.ne}
+_OPERATORS = {
+    **COMPARISONS,
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.matmul: operator.matmul,
+}
+# The methods that both an array and a Series have, with other defaults or another treatment of gaps.
+_BY_AXIS = "sum", "prod", "mean", "var", "std", "min", "max", "all", "any", "cumsum", "cumprod"
+_SHARED_METHODS = (*_BY_AXIS, "argmin", "argmax", "argsort", "clip", "round", "searchsorted")
+
+
+class Ambiguous(InputError):
+    """An operation has one meaning on the user's object and another on an array, and either may be meant."""
+
+
+class Origin(NamedTuple):
+    """What a column or a frame knew that its array does not."""
+
+    library: str
+    axes: tuple[Any, ...]  # the labels along each axis, or None where there are none
+    name: Any = None
+    dtype: Any = None  # a column's own type, if it holds categories, dates, or polars' nulls
+
+    @property
+    def is_categorical(self) -> bool:
+        return "Categorical" in (name := type(self.dtype).__name__) or name == "Enum"
+
+    def with_rows(self, labels: Any) -> Origin:
+        return self._replace(axes=(labels, *self.axes[1:]))
+
+
+def origin_of(value: Any) -> Any:
+    """The origin of one argument, or a dict of those; None for an array, which forgets nothing."""
+    if type(value) is np.ndarray:
+        return None
+    if isinstance(value, Mapping):
+        return {key: origin_of(item) for key, item in value.items()}
+    if isinstance(value, Table):
+        value = value.native
+    if is_sparse(value):
+        return Origin("sparse matrix", ()) if type(value).__name__.endswith("_matrix") else None
+    if (source := library(value)) not in WITH_METHODS:
+        return None
+    index = getattr(value, "index", None) if source == "pandas" else None
+    if hasattr(type(value), "columns"):
+        return Origin(source, (index, value.columns))
+    if not hasattr(value, "dtype"):
+        return None
+    if source == "pandas":
+        special = value.dtype.kind in "mM" or value.dtype.name == "category"
+    else:
+        special = not value.dtype.is_numeric() or value.has_nulls()
+    return Origin(source, (index,), getattr(value, "name", None), value.dtype if special else None)
+
+
+def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | None:
+    """The origin of one column of a frame."""
+    origin = frame and origin_of(table.series(name))
+    return origin and origin.with_rows(frame.axes[0])  # type: ignore[union-attr]
+
+
+def _rebuilt(values: Array, origin: Origin) -> Any:
+    """The user's own kind of object, with these values."""
+    index, dtype = origin.axes[0], origin.dtype
+    if origin.library == "polars":
+        import polars as pl
+
+        if values.ndim == 2:
+            return pl.DataFrame(values, schema=origin.axes[1] and list(origin.axes[1]), orient="row")
+        listed = values.tolist() if values.dtype == object else values
+        series = pl.Series(origin.name or "", listed, nan_to_null=dtype is not None)
+        return series if dtype is None or dtype.is_numeric() else series.cast(dtype)
+    import pandas as pd
+
+    if values.ndim == 2:
+        return pd.DataFrame(values, index, origin.axes[1], copy=True)
+    series = pd.Series(values, index, name=origin.name, copy=True)
+    if getattr(dtype, "tz", None) is not None:  # the array holds universal time
+        return series.dt.tz_localize("UTC").dt.tz_convert(dtype.tz)
+    return series if dtype is None else series.astype(dtype)
+
+
+def own(value: Any) -> Any:
+    """The user's own kind of object for a stand-in. Anything else stays as it is."""
+    if isinstance(value, dict):
+        return {key: own(item) for key, item in value.items()}
+    if not isinstance(value, StandIn | MixedFrame):
+        return value
+    origin, table = value.origin, value.table
+    if origin is None:
+        return _array(value)
+    if table is None:
+        return _rebuilt(_array(value) if value.narrow is None else value.narrow, origin)
+    columns = {name: own(_column(table, name, origin.with_rows(None))) for name in table.columns}
+    if origin.library == "polars":
+        return type(table.native)(columns)
+    frame = type(table.native)(columns).set_axis(origin.axes[1], axis=1)
+    return frame if origin.axes[0] is None else frame.set_axis(origin.axes[0])
+
+
+def _array(value: Any) -> Any:
+    """NumPy's own array for a stand-in, also inside a list."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_array, value))
+    return value.view(np.ndarray) if isinstance(value, StandIn) else value
+
+
+def _adopted(result: Any) -> Any:
+    """A stand-in for what a method of the user's object returned, if that is a column or a frame."""
+    origin = origin_of(result) if library(result) in WITH_METHODS else None
+    return result if origin is None else stand_in(as_data(result), origin, writable=True)
+
+
+def _call_own(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    return _adopted(function(*map(own, args), **own(options)))
+
+
+def _own_attribute(value: Any, name: str) -> Any:
+    if name.startswith("_") or value.origin is None:
+        raise AttributeError(f"This array has no attribute or column {name!r}.")
+    found = getattr(own(value), name)
+    return partial(_call_own, found) if hasattr(found, "__func__") else _adopted(found)
+
+
+def _labels_conflict(operands: tuple[Any, ...]) -> bool:
+    """Whether two operands have the same pandas labels in another order, so that pandas would realign them."""
+    origins = (x.origin if isinstance(x, StandIn) else origin_of(x) for x in operands)
+    labelled = [origin for origin in origins if origin is not None and origin.library == "pandas"]
+    return any(
+        a is not None and b is not None and len(a) == len(b) and not a.equals(b) and a.isin(b).all()
+        for first, second in combinations(labelled, 2)
+        for a in first.axes
+        for b in second.axes
+    )
+
+
+def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:
+    """Whether an operation depends on the order of a column's categories, or on its calendar."""
+    if origin is None or origin.dtype is None:
+        return False
+    return ufunc in ORDERINGS if origin.is_categorical else values.dtype.kind in "mM"
+
+
+class StandIn(Labelled):
+    """A column, or a frame of numbers. A view that NumPy makes of it has no origin, and is a plain array."""
+
+    origin: Origin | None = None
+    narrow: Array | None = None  # the values in single precision, in which the user's object compares them
+
+    __pandas_priority__ = 5000  # so that `series * stand_in` is decided here too
+
+    def _derived(self, values: Any, origin: Origin | None, narrow: Any = None) -> Any:
+        if type(values) is not np.ndarray or (origin is None and narrow is None):
+            return values
+        derived = values.view(StandIn)
+        derived.origin, derived.narrow = origin, narrow
+        if origin is not None and values.ndim == 2 and origin.axes[1] is self._column_labels:
+            derived.columns = self.columns
+        return derived
+
+    @property
+    def _column_labels(self) -> Any:
+        return self.origin.axes[-1] if self.origin else None
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        standing = [x for x in inputs if isinstance(x, StandIn)]
+        if method != "__call__" or options:
+            if "out" in options and _labels_conflict(inputs):
+                raise Ambiguous("The operands have their labels in different orders. Align them first.")
+            out = options.get("out", ())
+            plain = {key: _array(value) for key, value in options.items()}
+            result = getattr(ufunc, method)(*_array(inputs), **plain)
+            if len(out) == 1 and isinstance(out[0], StandIn):
+                out[0].table = out[0].narrow = None
+            return out[0] if len(out) == 1 else result
+        if _labels_conflict(inputs) or any(needs_own_type(ufunc, x, x.origin) for x in standing):
+            try:
+                result = _call_own(_OPERATORS.get(ufunc, ufunc), *inputs)
+                return result == 1 if ufunc in COMPARISONS and result.dtype != bool else result
+            except Exception:
+                if any(x.dtype == object for x in standing):  # alphabetical order is no substitute
+                    raise
+        narrow = [x.narrow if isinstance(x, StandIn) and x.narrow is not None else x for x in inputs]
+        single = any(x.narrow is not None for x in standing)
+        result = ufunc(*_array(narrow if single and ufunc in COMPARISONS else inputs))
+        stays_single = single and all(type(x) in (int, float) or _is_single(x) for x in narrow)
+        kept = ufunc(*narrow) if stays_single and getattr(result, "dtype", None) == float else None
+        return self._derived(result, self._origin_of(ufunc, inputs, np.shape(result)), kept)
+
+    def _origin_of(self, ufunc: np.ufunc, inputs: tuple[Any, ...], shape: tuple[int, ...]) -> Origin | None:
+        if self.origin is None or len(shape) not in (1, 2):
+            return None
+        if ufunc is np.matmul:
+            rows = self.origin.axes[0] if self is inputs[0] and self.ndim == 2 else None
+            return Origin(self.origin.library, (rows, None)[: len(shape)])
+        alike = (x.origin for x in inputs if isinstance(x, StandIn) and x.origin and x.shape == shape)
+        return next((Origin(*origin[:3]) for origin in alike), None)
+
+    def _reflected(self, ufunc: np.ufunc, other: Any) -> Any:
+        """`other * self`, which pandas would go on to compute as if this had no labels."""
+        return (
+            self.__array_ufunc__(ufunc, "__call__", other, self)
+            if library(other) == "pandas"
+            else ufunc(other, self)
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
+        return function(*_array(args), **{key: _array(value) for key, value in options.items()})
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(_array(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        origin = self.origin
+        if self.columns and (name := column_name(origin, self.columns, key)) is not None:
+            return self._named(name)
+        if origin is not None and self.ndim == 1 and origin.axes[0] is not None:
+            if (found := self._looked_up(key, origin.axes[0])) is not None:
+                return found
+        picked = _array(self)[_array(key)]
+        same_axes = origin is not None and np.ndim(picked) == self.ndim and not isinstance(key, tuple)
+        narrow = None if self.narrow is None else self.narrow[_array(key)]
+        return self._derived(picked, origin.with_rows(None) if origin and same_axes else None, narrow)
+
+    def _named(self, name: str | list[str]) -> Any:
+        if self.table is not None:
+            return _columns(self.table, name, self.origin)
+        origin, part = self.origin, _array(self)[:, position(self.columns, name)].view(StandIn)
+        if isinstance(name, str):
+            part.origin = origin and Origin(origin.library, origin.axes[:1], name)
+        else:
+            part.origin, part.columns = selected(origin, self.columns, name), tuple(name)
+        return part
+
+    def _looked_up(self, key: Any, index: Any) -> Any:
+        """The values with these labels, where pandas would look them up and not count positions."""
+        if key is None or key is ... or isinstance(key, slice | tuple):
+            return None
+        keys = np.asarray(key)
+        if keys.dtype.kind == "b" or keys.ndim > 1 or _counts_rows(index):
+            return None
+        try:
+            found = own(self)[keys[()]]
+        except KeyError:
+            if keys.dtype.kind in "iu":
+                return None
+            raise
+        if index.is_unique and index.isin(range(len(index))).all() and not index.is_monotonic_increasing:
+            raise Ambiguous(
+                "A Series whose index is a shuffle of 0, 1, 2, ... is indexed by numbers, which may be labels "
+                "or positions. Write .loc[...] for labels, or .to_numpy()[...] for positions."
+            )
+        return _adopted(found.reset_index(drop=True)) if hasattr(found, "iloc") else found
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.columns and (name := column_name(self.origin, self.columns, key)) is not None:
+            key = slice(None), position(self.columns, name)
+        _array(self)[_array(key)] = _array(value)
+        self.table = self.narrow = None
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self.columns else _own_attribute(self, name)
+
+    def _shared_method(self, name: str, /, *args: Any, **options: Any) -> Any:
+        if self.origin is not None:
+            by_axis = {"axis": args[0]} if name in _BY_AXIS and len(args) == 1 else {}
+            try:
+                return _own_attribute(self, name)(*args[len(by_axis) :], **by_axis, **options)
+            except (TypeError, ValueError, AttributeError):  # it was written for an array
+                if self.dtype.kind not in NUMERIC:
+                    raise
+        return getattr(_array(self), name)(*_array(args), **options)
+
+    def copy(self, order: Any = "C") -> Any:
+        copy = _array(self).copy(order).view(StandIn)
+        copy.origin, copy.columns, copy.narrow = self.origin, self.columns, self.narrow
+        return copy
+
+    def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
+        if self.origin is not None and (self.dtype.kind not in NUMERIC or str(dtype) == "category"):
+            return self._shared_method("astype", dtype, *args, **options)
+        origin = self.origin and Origin(*self.origin[:3])
+        return self._derived(_array(self).astype(dtype, *args, **options), origin)
+
+    def dot(self, other: Any, out: Any = None) -> Any:
+        return self @ other if np.ndim(other) in (1, 2) and out is None else np.dot(self, other, out)
+
+    @property
+    def T(self) -> Any:
+        if self.ndim < 2:
+            return self
+        origin = self.origin and self.origin._replace(axes=self.origin.axes[::-1])
+        return self._derived(_array(self).T, origin, None if self.narrow is None else self.narrow.T)
+
+
+for _name in _SHARED_METHODS:
+    setattr(StandIn, _name, partialmethod(StandIn._shared_method, _name))
+for _ufunc in (np.add, np.subtract, np.multiply, np.divide):
+    setattr(StandIn, f"__r{_OPERATORS[_ufunc].__name__}__", partialmethod(StandIn._reflected, _ufunc))
+
+
+class MixedFrame(Table):
+    """A frame with text or dates in it, which no array can stand for."""
+
+    def __init__(self, table: Table, origin: Origin | None, writable: bool) -> None:
+        self.__dict__.update(table.__dict__, table=table, origin=origin, _writable=writable)
+
+    def __getitem__(self, key: Any) -> Any:
+        if (name := column_name(self.origin, self.columns, key)) is not None:
+            return _columns(self.table, name, self.origin)
+        if self.origin is None or isinstance(key, tuple):
+            return self.matrix[key]
+        return _adopted(own(self)[_array(key)])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self._writable:
+            raise ValueError("The frame is read-only.")
+        frame = own(self)
+        frame[key] = _array(value)
+        self.__dict__.clear()
+        MixedFrame.__init__(self, as_data(frame), origin_of(frame), writable=True)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name] if name in self.columns else _own_attribute(self, name)
+
+
+def column_name(origin: Origin | None, columns: tuple[str, ...], key: Any) -> Any:
+    """The name, or the list of names, of the columns that `frame[key]` means; None if it means rows."""
+    if isinstance(key, list):
+        names = [column_name(origin, columns, item) for item in key]
+        return names if names and None not in names else None
+    if isinstance(key, str):
+        return key
+    if origin is None or origin.library != "pandas" or isinstance(key, bool) or not np.isscalar(key):
+        return None
+    labels = origin.axes[1]
+    return columns[labels.get_loc(key)] if labels is not None and key in labels else None
+
+
+def selected(origin: Origin | None, columns: tuple[str, ...], names: list[str]) -> Origin | None:
+    """The origin of some of a frame's columns."""
+    return origin and origin._replace(
+        axes=(origin.axes[0], _picked(origin.axes[1], position(columns, names)))
+    )
+
+
+def _counts_rows(index: Any) -> bool:
+    """Whether each label is its own position, as in pandas' default index."""
+    return type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
+
+
+def _picked(labels: Any, places: list[int]) -> Any:
+    return [labels[place] for place in places] if isinstance(labels, list) else labels.take(places)
+
+
+def _column(table: Table, name: str, frame: Origin | None) -> Any:
+    return stand_in(table.column(name), column_origin(table, name, frame))
+
+
+def _columns(table: Table, name: str | list[str], frame: Origin | None) -> Any:
+    if isinstance(name, str):
+        return _column(table, name, frame)
+    return stand_in(table.select(name), selected(frame, table.columns, name))
+
+
+def _is_single(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind == "f" and dtype.itemsize < 8
+
+
+def is_matrix_product(shape: tuple[int, ...], other: Any) -> bool:
+    """Whether `matrix * other` is valid as a product of matrices, which it is for SciPy's sparse matrices."""
+    return np.shape(other)[:1] == shape[1:]
+
+
+@cache
+def _sparse_matrix_type() -> type:
+    from scipy import sparse
+
+    class SparseMatrix(sparse.csr_array):  # type: ignore[misc]
+        def __mul__(self, other: Any) -> Any:
+            return self @ other if is_matrix_product(self.shape, other) else super().__mul__(other)
+
+    return SparseMatrix
+
+
+def stand_in(value: Any, origin: Any = None, *, writable: bool = False) -> Any:
+    """What a plain call of ψ receives for the result of `as_data`. Numbers are widened to 64 bits."""
+    if isinstance(value, dict):
+        return {key: stand_in(x, (origin or {}).get(key), writable=writable) for key, x in value.items()}
+    if is_sparse(value):
+        wide = value.astype(wide_dtype(value.dtype), copy=writable)
+        return wide if origin is None else _sparse_matrix_type()(wide)
+    if not isinstance(value, np.ndarray | Table):
+        return value
+    if origin is not None and origin.axes[0] is not None and len(origin.axes[0]) != len(value):
+        origin = origin.with_rows(None)  # these are other rows than the user's
+    if isinstance(value, Table):
+        return _frame_stand_in(value, origin, writable)
+    wide = value.astype(float if value.dtype == float else wide_dtype(value.dtype, value), copy=writable)
+    if origin is None and not _is_single(value):
+        return wide
+    column = wide.view(StandIn)
+    column.origin, column.narrow = origin, value if _is_single(value) else None
+    return column
+
+
+def _frame_stand_in(table: Table, origin: Origin | None, writable: bool) -> Any:
+    if writable:
+        table = table.replacing({name: table.column(name).copy() for name in table.columns})
+    if table.text_columns:
+        return MixedFrame(table, origin, writable)
+    frame = (table.matrix.copy() if writable else table.matrix).view(StandIn)
+    frame.origin, frame.columns, frame.table = origin, table.columns, table
+    if table.is_single_precision:
+        frame.narrow = table.matrix.astype(np.float32)
+    return frame
