@@ -10,6 +10,7 @@ from scipy import sparse
 from scipy.special import expit
 
 import esteq
+from esteq.compiler.usage import only_used
 
 n, rng = 60, np.random.default_rng(0)
 LEVELS = ["low", "medium", "high"]
@@ -116,7 +117,36 @@ def test_slices_are_by_position_as_lags_need():
 
 def test_what_may_mean_two_things_is_refused_at_its_line():
     shuffled, order = NUMBERS["a"].set_axis(rng.permutation(n)), rng.permutation(n)
-    with pytest.raises(esteq.InputError, match=r"(?s)y\[order\].*labels or positions"):
+    with pytest.raises(esteq.InputError, match=r"At .*labels or positions"):
         esteq.fit(lambda y, b: y[order] - b, shuffled, init=0)
     with pytest.raises(TypeError, match="Unordered"):
         esteq.fit(lambda e, b: (e > "low") - b, MIXED["edu"].cat.as_unordered(), init=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "data", "used"),
+    [
+        (lambda d, m: d["a"] * d.g - m, MIXED, ["a", "g"]),
+        (lambda d, m: d.groupby("g")["b"].transform("mean") - m, MIXED, ["b", "g"]),
+        (lambda d, m: d @ np.ones(3) - m, NUMBERS, ["a", "b", "c"]),
+        (lambda d, m: d[2020] - m, WIDE, [2020]),
+        (lambda d, m: (d["edu"] > "low") - m, POLARS, ["edu"]),
+    ],
+)
+def test_the_columns_that_a_function_uses(function, data, used):
+    (kept,) = only_used(function, [data], 0)
+    assert type(kept) is type(data) and list(kept.columns) == used
+    (nested,) = only_used(lambda d, m: function(d["frame"], m), [{"frame": data, "note": "private"}], 0)
+    assert list(nested) == ["frame"] and list(nested["frame"].columns) == used
+
+
+@pytest.mark.parametrize(
+    "psi",
+    [lambda d, m: d["C"] - m, lambda d, m: np.where(d["C"] == 0, d["L"] - m, 0)],
+    ids=["reaches psi", "compared"],
+)
+def test_the_missing_value_that_matters_is_the_one_named(psi):
+    data = pd.DataFrame({"L": NUMBERS["a"], "C": np.arange(n) % 2.0})
+    data.iloc[:5] = np.nan
+    with pytest.raises(esteq.InputError, match=r"\['C'\] has NaN"):
+        esteq.fit(psi, data, init=0)

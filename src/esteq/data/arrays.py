@@ -152,8 +152,8 @@ class Table(NDArrayOperatorsMixin):
         return self._converted[name]
 
     def select(self, names: Sequence[str]) -> Table:
-        position(self.columns, list(names))
-        table = Table(self._frame[:, list(names)])
+        places = position(self.columns, list(names))
+        table = Table(self._frame[:, list(names)], None if self._labels is None else self._labels[places])
         return table._with({name: self._replaced[name] for name in names if name in self._replaced})
 
     def take(self, rows: Array | slice) -> Table:

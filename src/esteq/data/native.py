@@ -217,7 +217,7 @@ class StandIn(Labelled):
         single = any(x.narrow is not None for x in standing)
         result = ufunc(*_array(narrow if single and ufunc in COMPARISONS else inputs))
         stays_single = single and all(type(x) in (int, float) or _is_single(x) for x in narrow)
-        kept = ufunc(*narrow) if stays_single and getattr(result, "dtype", None) == float else None
+        kept = ufunc(*narrow) if stays_single and np.result_type(result).kind == "f" else None
         return self._derived(result, self._origin_of(ufunc, inputs, np.shape(result)), kept)
 
     def _origin_of(self, ufunc: np.ufunc, inputs: tuple[Any, ...], shape: tuple[int, ...]) -> Origin | None:
@@ -247,9 +247,9 @@ class StandIn(Labelled):
         origin = self.origin
         if self.columns and (name := column_name(origin, self.columns, key)) is not None:
             return self._named(name)
-        if origin is not None and self.ndim == 1 and origin.axes[0] is not None:
-            if (found := self._looked_up(key, origin.axes[0])) is not None:
-                return found
+        index = origin.axes[0] if origin and self.ndim == 1 else None
+        if index is not None and (found := self._looked_up(key, index)) is not None:
+            return found
         picked = _array(self)[_array(key)]
         same_axes = origin is not None and np.ndim(picked) == self.ndim and not isinstance(key, tuple)
         narrow = None if self.narrow is None else self.narrow[_array(key)]
