@@ -16,6 +16,14 @@ class InputError(EsteqError, ValueError):
     """The data, the start or an option cannot be used as given."""
 
 
+class NotARootError(InputError):
+    """Estimates from elsewhere do not solve the equations. `finding` says how far they are from doing so."""
+
+    def __init__(self, message: str, finding: str = "") -> None:
+        super().__init__(message)
+        self.finding = finding
+
+
 class PsiError(EsteqError, ValueError):
     """ψ does not return one valid row of equations for each independent unit."""
 
