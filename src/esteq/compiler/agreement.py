@@ -9,6 +9,11 @@ import numpy as np
 from esteq._types import Array
 from esteq.linalg.matrices import dense
 
+AGREEMENT = 1e-9  # relative; another order of operations, or another formula for a density, differs by less
+_HUGE = 1e150  # stands for infinity, and can still be squared
+_FEW = 10_000  # entries, up to which a test for equality is worth trying first
+_GOLDEN = 0.6180339887  # the golden ratio, whose multiples repeat least
+
 
 def departure(actual: Any, other: Any) -> Array:
     """How far each row of `other` is from that of `actual`, in units of each equation's typical size."""
@@ -18,26 +23,29 @@ def departure(actual: Any, other: Any) -> Array:
         typical = np.ones(len(size)) @ size / len(size)
         if not np.isfinite(typical.sum() + gap.sum()):
             alike = (actual == other) | (np.isnan(actual) & np.isnan(other))
-            gap = np.where(alike, 0, np.nan_to_num(gap, nan=1e150, posinf=1e150))
+            gap = np.where(alike, 0, np.nan_to_num(gap, nan=_HUGE, posinf=_HUGE))
             size = np.where(np.isfinite(size), size, 0)
             typical = size.mean(axis=0)
-        size += typical + 1e-150
+        size += typical + 1 / _HUGE
         gap /= size
         return gap @ np.ones(gap.shape[1])
 
 
 def agree(actual: Any, other: Any) -> bool:
+    """Whether two (n, q) arrays are the same in every row, but for rounding."""
     if actual.shape != other.shape:
         return False
     if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
-        return bool(abs(actual - other).max() <= 1e-9 * abs(actual).max())
+        return bool(abs(actual - other).max() <= AGREEMENT * abs(actual).max())
     actual, other = dense(actual), dense(other)
-    if actual.size < 10_000 and (actual == other).all():
+    if actual.size < _FEW and (actual == other).all():
         return True
     with np.errstate(all="ignore"):
         gap = actual - other
-        close = np.einsum("ij,ij->j", gap, gap) * len(gap) <= 1e-19 * np.einsum("ij,ij->j", actual, actual)
-    return bool((close.all() and np.isfinite(gap.sum())) or departure(actual, other).max() <= 1e-9)
+        # A quick sufficient test: all the gaps together are small beside one typical row.
+        gaps, sizes = (np.einsum("ij,ij->j", x, x) for x in (gap, actual))
+        close = gaps * len(gap) <= (AGREEMENT / 3) ** 2 * sizes
+    return bool((close.all() and np.isfinite(gap.sum())) or departure(actual, other).max() <= AGREEMENT)
 
 
 def nudged(beta: Array, by: float = 1e-3) -> Array:
@@ -47,4 +55,4 @@ def nudged(beta: Array, by: float = 1e-3) -> Array:
 
 def spread_rows(n: int, size: int) -> Array:
     """`size` rows from all through the data, at uneven steps so that no period in the data is followed."""
-    return ((np.arange(size) + np.arange(size) ** 2 * 0.6180339887 % 1) * (n / size)).astype(np.intp)
+    return ((np.arange(size) + np.arange(size) ** 2 * _GOLDEN % 1) * (n / size)).astype(np.intp)

@@ -18,7 +18,7 @@ from esteq.compiler.graph import BETA, Node, Tape, ancestors, leaf
 from esteq.compiler.lower.continuity import may_jump
 from esteq.compiler.trace.recording import attempt, unless_unrecordable
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.trace.tracer import Traced, as_node
+from esteq.compiler.tracer import Traced, as_node
 from esteq.data.params import Layout, flatten, leaves
 from esteq.errors import InputError
 
@@ -48,7 +48,7 @@ def _recorded(f: Callable[[Any], Any], layout: Layout, at: Array, directions: Ar
         variable, batch = leaf(at.copy(), BETA, kind="variable"), directions.shape[1:]
         parts = [as_node(part) for _, part in leaves(stand_in(f)(layout.unpack(Traced(variable))))]
         flat = ops.floats(ops.concatenate([ops.reshape(part, (part.size,)) for part in parts], 0))
-        (tangent,) = forward.push([flat], {variable: leaf(directions)}, batch)
+        (tangent,) = forward.jvp([flat], {variable: leaf(directions)}, batch)
         return flat, forward.spread(tangent, flat, batch), bool(tape.guards) or tape.printed
 
     flat, tangent, branches = attempt(run)

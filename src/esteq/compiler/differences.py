@@ -13,7 +13,15 @@ Along = Callable[[float], Array]  # a function of the distance moved in one dire
 
 _CHANGE = 1e-5  # the relative change in a function at which truncation and rounding are both small
 _LEEWAY = 20  # the factor by which a step may miss that
-_ENOUGH = 3e-8
+_ENOUGH = 3e-8  # the relative error of a central difference at which the search for a better step ends
+_FIRST_STEP = 1e-4  # relative to the parameter, where nothing else gives a scale
+LEAST_STEP = 1e-7  # likewise; a shorter step loses more than half its digits when it is added
+_LONGEST_STEP = 1e12  # a function that has not changed by then does not depend on the parameter
+_RETREAT = 1e3  # the factor by which a step that left the function's domain is cut
+_RESCALING = 1e-4, 1e6  # the limits on the factor by which one trial divides the step
+_TRIALS = 12  # enough, within those limits, to span any scale
+_DECADES = 6  # by which extrapolation may move its step
+_RICHARDSON = 100  # extrapolation cancels the leading error, so its best step is longer by this factor
 _RATIO = 1.9  # not 2, at which both steps could round alike and hide the error
 
 
@@ -44,17 +52,17 @@ def find_step(
 
     `first` is the value at the first `step`, if that is known.
     """
-    for turn in range(12):
+    for turn in range(_TRIALS):
         value = along(step) if turn or first is None else first
         if not np.isfinite(value).all() and (np.isfinite(centre) & ~np.isfinite(value)).any():
-            step, least = step / 1e3, least / 1e3
+            step, least = step / _RETREAT, least / _RETREAT
             continue
         change = _relative(value - centre, scale) / _CHANGE
         if 1 / _LEEWAY < change < _LEEWAY or (change >= _LEEWAY and step <= least):
             return step, value
-        if not change and ((value != centre).any() or step > 1e12):
+        if not change and ((value != centre).any() or step > _LONGEST_STEP):
             return step, value
-        step = max(least, step / float(np.clip(change, 1e-4, 1e6)))
+        step = max(least, step / float(np.clip(change, *_RESCALING)))
     return step, along(step)
 
 
@@ -73,7 +81,7 @@ def extrapolate(along: Along, step: float, scale: Array) -> Slope:
     worst, best = attempt(step)
     for factor in (1 / 10, 10):
         moved = False
-        for _ in range(6):
+        for _ in range(_DECADES):
             if worst <= _ENOUGH:
                 return best
             error, slope = attempt(best.step * factor)
@@ -98,7 +106,8 @@ def jacobian(function: Callable[[Array], Array], at: Array, steps: Array | None 
 
             if steps is None or not steps[place]:
                 size = abs(float(at[place]))
-                step = 100 * find_step(along, centre, scale, 1e-4 * (size or 1), 1e-7 * size)[0]
+                step, _ = find_step(along, centre, scale, _FIRST_STEP * (size or 1), LEAST_STEP * size)
+                step *= _RICHARDSON
             else:
                 step = steps[place]
             slopes.append(extrapolate(along, step, scale).value)

@@ -16,7 +16,7 @@ from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.returns import as_block
 from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins, unless_unrecordable
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.trace.tracer import Traced, as_node
+from esteq.compiler.tracer import Traced, as_node
 from esteq.data.params import Layout, leaves
 from esteq.errors import PsiError
 

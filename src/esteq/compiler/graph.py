@@ -7,7 +7,9 @@ import math
 import sys
 from collections.abc import Callable, Container, Iterable
 from contextvars import ContextVar
-from typing import Any
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +31,7 @@ _SMALL = 50_000  # entries; an array up to this size is cheap to copy or to keep
 _BUDGET = 40_000  # operands; past this many, ψ is a Python loop and gains nothing from a record
 _NEVER_AT_FAULT = frozenset([np.add, np.subtract, np.multiply, np.divide, np.negative, np.exp, np.log])
 _serial = itertools.count()
+_by_serial = attrgetter("serial")
 
 
 class Unrecordable(Exception):
@@ -79,7 +82,7 @@ class Node:
         """The function from the arguments' values to this node's."""
         if self.kind == "unit":
             raise refuse("it needs one row's own values, as `if y > 0` does; np.where would not")
-        return kernel(self.kind, self.static, tuple(-1 if size == ROWS else size for size in self.shape))
+        return kernel(self.kind, self.static, _with_free_rows(self.shape))
 
     def where(self) -> str:
         return quote_line(*self.line) if self.line else "psi"
@@ -106,6 +109,11 @@ class Node:
         return self.known
 
 
+@lru_cache(maxsize=1024)
+def _with_free_rows(shape: Shape) -> Shape:
+    return tuple(-1 if size == ROWS else size for size in shape)
+
+
 def require_at_hand(nodes: Iterable[Node]) -> None:
     """Refuse to compute whole values from data of which only one partition is here."""
     for node in nodes:
@@ -123,10 +131,6 @@ def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] | None = None)
             if stop is None or not stop(node):
                 waiting += node.args
     return sorted(seen, key=_by_serial)
-
-
-def _by_serial(node: Node) -> int:
-    return node.serial
 
 
 def leaf(value: Any, deps: int = 0, labels: Any = None, kind: str = "constant") -> Node:
@@ -190,6 +194,14 @@ class Tape:
         for key, (array, fingerprint, _) in self._borrowed.items():
             if (which is None or key in which) and _fingerprint(array) != fingerprint:
                 raise refuse("it writes to a large array that it has already used")
+
+
+class Record(NamedTuple):
+    """What one run of ψ on stand-ins leaves: the parameters, and each block that it returned with its key."""
+
+    tape: Tape
+    beta: Node
+    blocks: list[tuple[str, Node]]
 
 
 current: ContextVar[Tape | None] = ContextVar("tape", default=None)

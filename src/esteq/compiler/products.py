@@ -18,6 +18,8 @@ from esteq.linalg.matrices import dense, gram, product, scale_rows
 
 Kernel = Callable[..., Any]
 
+_WIDE = 8  # columns, beyond which a symmetric product repays the square roots that it needs
+
 
 def with_careful(careful: Kernel) -> Callable[[Kernel], Kernel]:
     def attach(fast: Kernel) -> Kernel:
@@ -75,7 +77,7 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
         left, design = _masked(left, slope), _masked(design, slope)
     if not isinstance(design, np.ndarray):
         return dense(left.T @ scale_sparse(design, slope[:, None]))
-    if left is design and design.shape[1] > 8:  # a symmetric product is half the work
+    if left is design and design.shape[1] > _WIDE:  # a symmetric product is half the work
         sign = 1 if slope.min() >= 0 else -1 if slope.max() <= 0 else 0
         if sign:
             return sign * gram(scale_rows(design, np.sqrt(abs(slope))))

@@ -14,7 +14,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph import BETA, DATA, Node, ancestors
-from esteq.compiler.lower.plan import Plan
+from esteq.compiler.plan import Plan
 
 Marks = Sequence[Array | None]  # each has its node's axes, with length one where it does not vary
 

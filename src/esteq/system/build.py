@@ -17,7 +17,7 @@ from esteq.compiler.passes import Want, blocks
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 from esteq.compiler.secants import mixture
-from esteq.compiler.trace.tracer import Traced
+from esteq.compiler.tracer import Traced
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
 from esteq.linalg.matrices import dense

@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.differences import are_slight, extrapolate, find_step
+from esteq.compiler.agreement import AGREEMENT
+from esteq.compiler.differences import LEAST_STEP, are_slight, extrapolate, find_step
 from esteq.compiler.poles import is_pole
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
@@ -21,6 +22,9 @@ from esteq.system.changes import Closure, Inputs, arguments_of, has_nan
 from esteq.system.route import Equations, Factors, Partial, Selection, Want
 
 _SAME = 1e-12  # relative; BLAS may round the same sum differently in different rows
+_FIRST_STEP = 1e-5  # relative; about the cube root of the rounding error, which suits a central difference
+_LONGEST_STEP = 1e-2, 1e-3  # relative and absolute; a step kept from an earlier point is cut to the larger
+_CONSISTENT = 3e-9  # relative; differences that add up as well as this need no extrapolation
 
 
 @dataclass(eq=False)
@@ -57,6 +61,7 @@ class Numeric(Equations):
     def deterministic(self) -> Array:
         return ~self.varied
 
+    @np.errstate(all="ignore")
     def note_variation(self, scores: Array) -> None:
         if not self.varied.all():
             self.varied[abs(scores[-1] - scores[0]) > _SAME * abs(scores[0])] = True
@@ -97,7 +102,7 @@ class Numeric(Equations):
         beta, move = unit * np.cos(np.arange(len(x))), unit * np.arange(len(x))
         move -= unit * (x @ move) / (x @ unit or 1)
         before, after = (self.psi.matrix(at, self.arrangement)[row].copy() for at in (beta, beta + move))
-        return bool(np.allclose(before, after, rtol=1e-9, atol=0))
+        return bool(np.allclose(before, after, rtol=AGREEMENT, atol=0))
 
     def inputs(self) -> Inputs | None:
         """The rows of data that can be changed to see what ψ does, if there are any."""
@@ -150,6 +155,13 @@ class NumericPoint:
     def scores(self, rows: Selection) -> Array:
         return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again
 
+    def _scale(self, scores: Array) -> Array:
+        """The root mean square of each equation; NaN for one without data, which sets no scale."""
+        self._route.note_variation(scores)
+        size = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
+        telling = self._route.varied & (size > 0)
+        return np.where(telling, size, np.nan) if telling.any() else np.where(size > 0, size, 1.0)
+
     def _along(self, function: Callable[[Array], Array], direction: Array) -> Callable[[float], Array]:
         return lambda h: function(self._beta + h * direction)
 
@@ -159,13 +171,15 @@ class NumericPoint:
         """A good step in each direction, and the function's values there. The last ones usually serve."""
         size = np.where(directions != 0, abs(self._beta / directions), np.inf).min(axis=1)
         key, known = hash(directions.tobytes()), self._route.steps
-        steps = known[key] if key in known else 1e-5 * (size + (size == 0))
-        steps = np.where(size > 0, np.minimum(steps, np.maximum(1e-2 * size, 1e-3)), steps)
+        steps = known[key] if key in known else _FIRST_STEP * (size + (size == 0))
+        steps = np.where(
+            size > 0, np.minimum(steps, np.maximum(_LONGEST_STEP[0] * size, _LONGEST_STEP[1])), steps
+        )
         ahead = np.array([function(point) for point in self._beta + steps[:, None] * directions])
         for place in np.flatnonzero(~are_slight(ahead, centre, scale)):
             along = self._along(function, directions[place])
             steps[place], ahead[place] = find_step(
-                along, centre, scale, steps[place], 1e-7 * size[place], ahead[place]
+                along, centre, scale, steps[place], LEAST_STEP * size[place], ahead[place]
             )
         known[key] = steps
         return steps, ahead
@@ -191,7 +205,7 @@ class NumericPoint:
         changes = (ahead - np.array([function(point) for point in self._beta - moves])) / 2
         longer = mixture @ moves
         gap = (function(self._beta + longer) - function(self._beta - longer)) / 2 - (changes.T @ mixture).T
-        if (abs(gap) <= 3e-9 * abs(changes).sum(axis=0)).all():
+        if (abs(gap) <= _CONSISTENT * abs(changes).sum(axis=0)).all():
             return changes / lengths, gap / lengths / len(steps)
         slopes = [
             extrapolate(self._along(function, direction), 10 * step, scale)
@@ -205,8 +219,7 @@ class NumericPoint:
         total = weights @ scores
         if not want.jacobian:
             return Partial(total, scores=scores)
-        self._route.note_variation(scores)
-        scale = _spread(scores) * weights.sum()
+        scale = self._scale(scores) * weights.sum()
         directions = np.eye(len(self._beta)) if want.directions is None else want.directions.T
         slopes, errors = self._slopes(
             lambda b: weights @ self._matrix(b, rows), total, scale, directions, want.rough
@@ -218,7 +231,7 @@ class NumericPoint:
         (n, q), p = scores.shape, len(self._beta)
         require_memory(3 * n * q * p, "The Jacobian of every row, on the numeric route,")
         left, _ = self._slopes(
-            lambda beta: self._matrix(beta, rows).copy(), scores, _spread(scores), np.eye(p)
+            lambda beta: self._matrix(beta, rows).copy(), scores, self._scale(scores), np.eye(p)
         )
         return self._by_parameter(left)
 
@@ -227,12 +240,3 @@ class NumericPoint:
         p, n, _ = left.shape
         right = np.broadcast_to(np.eye(p)[:, None], (p, n, p))
         return Factors(left, right, np.broadcast_to(self._beta[:, None], (p, n)))
-
-
-def _spread(scores: Array) -> Array:
-    """The root mean square of each equation; NaN for one without data, which sets no scale."""
-    spread = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
-    if not (constant := scores[0] == scores[-1]).any():
-        return spread
-    constant &= abs(spread - abs(scores[0])) <= 1e-12 * spread
-    return np.where(spread > 0, spread, 1.0) if constant.all() else np.where(constant, np.nan, spread)

@@ -12,13 +12,14 @@ from esteq.compiler.gradient import Gradient
 from esteq.compiler.inspection import hidden_nan, labels
 from esteq.compiler.lower import reuse
 from esteq.compiler.lower.analysis import Analysis
-from esteq.compiler.lower.plan import GradientPlan, Plan, PlanPoint
 from esteq.compiler.passes import blocks
+from esteq.compiler.plan import GradientPlan, Plan, PlanPoint
 from esteq.compiler.psi import Psi
 from esteq.linalg.matrices import dense
 from esteq.system.numeric import Numeric
 from esteq.system.route import Equations, Point, Selection, Want
 
+_PLANS_KEPT = 8  # a solver moves among few branches, and each plan holds its constants
 _ROWS_TRIED = 4  # of those in which a denominator changes sign, before its zero is taken to be removable
 
 
@@ -96,7 +97,7 @@ class Recorded(Equations):
             if plan.holds_at(beta):
                 return plan
         plan = self._record(beta)
-        self._plans = [plan, *self._plans[:7]]
+        self._plans = [plan, *self._plans[: _PLANS_KEPT - 1]]
         return plan
 
     def at(self, beta: Array) -> Point:

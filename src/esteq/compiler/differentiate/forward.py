@@ -145,10 +145,10 @@ _RULES: dict[str, Callable[[Node, Tangents, Shape], Node | None]] = {
 }
 
 
-def push(
+def jvp(
     outputs: Sequence[Node], seeds: Mapping[Node, Node | None], batch: Shape = (), held: Collection[Node] = ()
 ) -> list[Node | None]:
-    """The tangents of `outputs` given those of `seeds`, with the nodes in `held` kept fixed."""
+    """Jacobian-vector products: the tangents of `outputs` from those of `seeds`, with `held` kept fixed."""
     tangents = dict(seeds)
     first = min(node.serial for node in seeds)
     for node in ancestors(outputs, lambda node: node.serial <= first or node in seeds or node in held):
@@ -164,5 +164,5 @@ def push(
 
 def jacobian(output: Node, variable: Node) -> Node:
     """The derivative of `output` in the vector `variable`, along a new last axis."""
-    (tangent,) = push([output], {variable: ops.identity(variable.size)}, variable.shape)
+    (tangent,) = jvp([output], {variable: ops.identity(variable.size)}, variable.shape)
     return spread(tangent, output, variable.shape)

@@ -15,7 +15,7 @@ import numpy as np
 
 from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import Node, Unrecordable
-from esteq.compiler.trace.tracer import Traced, as_node
+from esteq.compiler.tracer import Traced, as_node
 
 Rule = Callable[..., Any]  # (result, *arguments) -> the derivative in one argument; None is zero
 Rules = dict[Callable[..., Any], tuple[Rule | None, ...]]

@@ -11,18 +11,19 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler import ops, poles
 from esteq.compiler.elementwise import as_dense
-from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, Unrecordable, ancestors
+from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, Record, Unrecordable, ancestors
 from esteq.compiler.lower import continuity
 from esteq.compiler.lower.affine import affine
 from esteq.compiler.lower.factoring import Factoring
 from esteq.compiler.lower.lowering import Lowering
 from esteq.compiler.lower.program import WEIGHTS
 from esteq.compiler.returns import Arrangement
-from esteq.compiler.trace.recording import Record
 from esteq.limits import MAX_BYTES, require_memory
 
 _BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache
-_BLOCK_ROWS = 2048, 32_768
+_BLOCK_ROWS = 2048, 32_768  # with fewer, the time goes to Python; with more, a column leaves the cache
+_MOST_ENTRIES = 2**24  # of that array, which limits the memory of a very wide ψ
+_FEWEST_ROWS = 16
 _BROADCAST_REMEDY = "If an (n, 1) column meets an (n,) vector, NumPy broadcasts them to n by n: use .ravel()."
 
 
@@ -142,8 +143,8 @@ class Analysis:
     def block_rows(self) -> int:
         q = self._arrangement.q
         if self._compact.sparse:  # each block yields dense q × q sums, so they must be few
-            return int(np.clip(64 * _BLOCK_ENTRIES // q, *_BLOCK_ROWS))
+            return int(np.clip(_MOST_ENTRIES // q, *_BLOCK_ROWS))
         nodes = ancestors([self.scores, *self._sums[False]], lambda node: not node.deps & BLOCK)
         widest = max(node.size // ROWS for node in nodes if ROWS in node.shape and not node.sparse)
         rows = min(max(_BLOCK_ENTRIES // widest, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
-        return max(16, min(rows, 64 * _BLOCK_ENTRIES // widest))
+        return max(_FEWEST_ROWS, min(rows, _MOST_ENTRIES // widest))

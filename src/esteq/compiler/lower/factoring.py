@@ -16,7 +16,7 @@ from esteq.compiler import elementwise, ops
 from esteq.compiler.differentiate import forward
 from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
 from esteq.compiler.lower.affine import affine
-from esteq.compiler.lower.lowering import Lowering, Source, raised
+from esteq.compiler.lower.lowering import LinearPredictor, Lowering, raised
 from esteq.compiler.lower.terms import joined
 from esteq.compiler.ops import PRODUCTS, SUMS
 
@@ -130,7 +130,7 @@ class Factoring:
                 return ops.reshape(summed if a.shape[2] == 1 else ops.move(summed, 0, 1), (1, *x.shape[1:]))
         return None
 
-    def _target(self, source: Source) -> Array | Node:
+    def _target(self, source: LinearPredictor) -> Array | Node:
         """The parameters that a source's coefficients are, or else the coefficients' Jacobian."""
         places = self.rows.positions(source.coefficient)
         if places is not None:
@@ -147,7 +147,7 @@ class Factoring:
         everything = np.arange(self.p)
         for source in self.rows.sources.values():
             target = self._target(source)
-            slopes = forward.push([node.args[0] for node in sums], source.seeds, source.batch)
+            slopes = forward.jvp([node.args[0] for node in sums], source.seeds, source.batch)
             for node, slope in zip(sums, slopes, strict=True):
                 if slope is not None:
                     gram = self._gram(node, slope, source)
@@ -158,7 +158,7 @@ class Factoring:
                     )
                     pieces[node].append(piece)
         seeds = {node: self._placed(node, found) for node, found in pieces.items()}
-        (tangent,) = forward.push([total], {**seeds, self.variable: ops.identity(self.p)}, (self.p,))
+        (tangent,) = forward.jvp([total], {**seeds, self.variable: ops.identity(self.p)}, (self.p,))
         return forward.spread(tangent, total, (self.p,))
 
     def fused(self, total: Node) -> Node:
@@ -171,7 +171,7 @@ class Factoring:
                 twins[node] = ops.rebuilt(node, [twins.get(arg, arg) for arg in node.args], node.shape)
         return twins.get(total, total)
 
-    def _gram(self, contraction: Node, slope: Node, source: Source) -> Node:
+    def _gram(self, contraction: Node, slope: Node, source: LinearPredictor) -> Node:
         right, *matrices = contraction.args
         matrices += [] if source.design is None else [source.design]
         columns, directions = right.size // ROWS, math.prod(source.batch)
@@ -194,7 +194,7 @@ class Factoring:
         """The derivative of one number in each row: (rows, p)."""
         terms = []
         for source in self.rows.sources.values():
-            (slope,) = forward.push([x], source.seeds, source.batch)
+            (slope,) = forward.jvp([x], source.seeds, source.batch)
             if slope is not None:
                 slope = _matrix(forward.spread(slope, x, source.batch))
                 terms.append((self._target(source), self._outer(source.design, slope)))
@@ -243,17 +243,17 @@ class Factoring:
         predictors = [node for node in ancestors([scores], is_predictor) if is_predictor(node)]
         terms = []
         for node in predictors:
-            (slope,) = forward.push([scores], {node: ONE}, held=predictors)
+            (slope,) = forward.jvp([scores], {node: ONE}, held=predictors)
             if slope is not None:
                 parts = forward.spread(slope, scores, ()), self.gradient(node), _flat(node)
                 terms.append(Term(*(ops.reshape(part, (1, *part.shape)) for part in parts)))
         for source in self.rows.sources.values():
             seeds = {node: seed for node, seed in source.seeds.items() if node not in predictors}
-            if seeds and (slope := forward.push([scores], seeds, source.batch, predictors)[0]) is not None:
+            if seeds and (slope := forward.jvp([scores], seeds, source.batch, predictors)[0]) is not None:
                 terms.append(self._term(source, forward.spread(slope, scores, source.batch)))
         return terms or [Term(*(ops.zeros((1, *shape)) for shape in (scores.shape, (ROWS, self.p), (ROWS,))))]
 
-    def _term(self, source: Source, slope: Node) -> Term:
+    def _term(self, source: LinearPredictor, slope: Node) -> Term:
         rank, design = math.prod(source.batch), source.design
         slopes = forward.jacobian(source.coefficient, self.variable)
         if design is None:

@@ -5,7 +5,7 @@ rows, so an axis is never taken for the rows because of its length. The rewritte
 first, with length `ROWS`. An argument without rows is *shared*. A node that cannot be computed row by
 row is computed whole and then sliced: that is the general route.
 
-β reaches the rows only through a few *sources*, most of them linear predictors X @ β.
+β reaches the rows only through a few *sources*: linear predictors X @ β, and values that all rows share.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
 
 
 @dataclass(eq=False)
-class Source:
+class LinearPredictor:
     """Values `design @ coefficient` in each row, or the coefficient itself where there is no design.
 
     `seeds` are the tangents that a unit change in those values gives, in each of `batch` directions.
@@ -65,7 +65,7 @@ class Lowering:
     def __init__(self, n: int, variable: Node | None = None) -> None:
         self.n, self.variable = n, variable
         self.bit = 0 if variable is None else 1 << variable.deps.bit_length() - 1
-        self.sources: dict[object, Source] = {}
+        self.sources: dict[object, LinearPredictor] = {}
         self.mixing: list[Node] = []  # where rows may depend on other rows
         self._moves: dict[Node | None, bool] = {variable: True}
         self._bases: dict[Node | None, Node | None] = {
@@ -102,13 +102,13 @@ class Lowering:
             slopes = make("rows", (slopes,), None, (ROWS, *slopes.shape[1:]), FLOAT)
             if rows.size == ROWS:
                 design = ops.reshape(slopes, (ROWS, self.variable.size))
-                self.sources[rows] = Source(design, self.variable, (), {rows: ONE})
+                self.sources[rows] = LinearPredictor(design, self.variable, (), {rows: ONE})
             else:
                 self._source(self.variable, self.variable, self.variable.shape).seeds[rows] = slopes
         return rows
 
-    def _source(self, key: object, coefficient: Node, batch: Shape) -> Source:
-        return self.sources.setdefault(key, Source(None, coefficient, batch))
+    def _source(self, key: object, coefficient: Node, batch: Shape) -> LinearPredictor:
+        return self.sources.setdefault(key, LinearPredictor(None, coefficient, batch))
 
     def spans_rows(self, node: Node, grid: Shape = ()) -> bool:
         """Whether a value without rows is computed from the rows.
@@ -135,7 +135,7 @@ class Lowering:
         if (base := self._scalar_base(node)) is not None:
             places = self.positions(base)
             source = self._source(base if places is None else int(places[0]), base, ())
-            source.seeds[marker] = forward.push([node], {base: ONE})[0]
+            source.seeds[marker] = forward.jvp([node], {base: ONE})[0]
         elif node.size > self.variable.size:
             source = self._source(self.variable, self.variable, self.variable.shape)
             source.seeds[marker] = forward.jacobian(node, self.variable)
@@ -157,7 +157,7 @@ class Lowering:
     def predictor(self, node: Node, design: Node, coefficient: Node) -> Node:
         """Note that `node` is `design @ coefficient`."""
         batch, unit = _unit(coefficient.shape[1:])
-        self.sources[node] = Source(ops.floats(design), coefficient, batch, {node: unit})
+        self.sources[node] = LinearPredictor(ops.floats(design), coefficient, batch, {node: unit})
         return node
 
     def positions(self, node: Node) -> Array | None:

@@ -92,9 +92,10 @@ class Program:
                 return inputs is None or node in inputs or not node.args
             return not node.args
 
-        order = ancestors(outputs, is_given)
-        fixed = _of_data_alone(order)
-        order.sort(key=lambda node: (bool(node.deps & BLOCK), node not in fixed))
+        nodes = ancestors(outputs, is_given)
+        fixed = _of_data_alone(nodes)
+        moving = [node for node in nodes if node.deps & BLOCK and node not in fixed]
+        order = [*(node for node in nodes if not node.deps & BLOCK), *fixed, *moving]
         last_use = {arg: node for node in order for arg in node.args} | dict.fromkeys(outputs)
         self._start: list[Any] = [None] * 4
         self._inputs: list[tuple[int, int]] = []
@@ -104,20 +105,21 @@ class Program:
         slot = {WEIGHTS: _WEIGHTS}
         free: list[int] = []  # reusing a block's slots frees its memory while it is still in cache
         for node in order:
-            if node.kind in ("variable", "source") and not (node.args and is_given(node)):
+            if node is WEIGHTS:
+                continue
+            given = is_given(node)
+            if node.kind in ("variable", "source") and not (node.args and given):
                 slot[node] = slot[node.args[0]] if node.args else _BETA
-            elif is_given(node) and node is not WEIGHTS:
+            elif given:
                 slot[node] = self._new_slot()
                 if inputs and node in inputs:
                     self._inputs.append((slot[node], inputs[node]))
                 else:
                     self._start[slot[node]] = replace[node] if node in replace else node.value()
-            elif node is not WEIGHTS:
-                free += sorted(
-                    slot[arg]
-                    for arg in set(node.args)
-                    if last_use[arg] is node and arg.deps & BLOCK and arg.args
-                )
+            else:
+                for arg in node.args:
+                    if last_use[arg] is node and arg.deps & BLOCK and arg.args and slot[arg] not in free:
+                        free.append(slot[arg])
                 slot[node] = free.pop() if free else self._new_slot()
                 steps = self._fixed if node in fixed else self._moving if node.deps & BLOCK else self._shared
                 steps.append(self._step(node, replace.get(node), slot))

@@ -11,9 +11,9 @@ import numpy as np
 
 from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import BETA, Node
-from esteq.compiler.trace.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
+from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
 
-_SMALL_MATRIX = 64
+_SMALL_MATRIX = 64  # rows, up to which an inverse costs nothing beside a pass over the data
 
 
 @stands_for(np.matmul, np.linalg.matmul)

@@ -11,7 +11,7 @@ from scipy import special as sp
 
 from esteq.compiler import ops
 from esteq.compiler.trace import algebra
-from esteq.compiler.trace.tracer import Traced, as_node, holds_traced
+from esteq.compiler.tracer import Traced, as_node, holds_traced
 
 Formulas = dict[str, Callable[..., Any]]
 

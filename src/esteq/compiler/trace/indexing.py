@@ -13,7 +13,7 @@ from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
 from esteq.compiler.lower.lowering import Lowering, raised
 from esteq.compiler.ops import ALL
-from esteq.compiler.trace.tracer import Traced, as_node, concrete, stands_for
+from esteq.compiler.tracer import Traced, as_node, concrete, stands_for
 
 
 def _entry(part: Any) -> Any:
@@ -120,7 +120,7 @@ def rearranged(x: Node, function: Callable[[Array], Array], axis: int | None = N
 
 def _spend(entries: int) -> None:
     if (tape := current.get()) is not None:
-        tape.spend(entries // 2000)
+        tape.spend(entries // 2000)  # numbering so many entries takes about as long as recording one operand
 
 
 @stands_for(operator.setitem)

@@ -4,30 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.arguments import has_rows, held, length
-from esteq.compiler.graph import BETA, DATA, Node, Tape, TooLong, ancestors, leaf, refuse
+from esteq.compiler.graph import BETA, DATA, Node, Record, Tape, TooLong, ancestors, leaf, refuse
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import blocks_of
 from esteq.compiler.trace.frames import traced
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.trace.tracer import Traced, as_node
+from esteq.compiler.tracer import Traced, as_node
 from esteq.data.arrays import as_data
 from esteq.errors import PsiError
 
 T = TypeVar("T")
 
 stand_ins: ContextVar[StandIns] = ContextVar("stand_ins")
-
-
-class Record(NamedTuple):
-    tape: Tape
-    beta: Node
-    blocks: list[tuple[str, Node]]
 
 
 def attempt(run: Callable[[Tape, StandIns], T]) -> T:

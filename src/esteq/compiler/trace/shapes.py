@@ -12,7 +12,7 @@ from esteq._types import Shape
 from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import BOOL, FLOAT, INT, Node, scalar
 from esteq.compiler.trace.indexing import getitem, pick, rearranged
-from esteq.compiler.trace.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
+from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
 
 
 def _shape(shape: Any) -> Shape:

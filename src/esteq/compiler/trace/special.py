@@ -11,9 +11,9 @@ from scipy import special as sp
 from esteq.compiler import elementwise, ops
 from esteq.compiler.trace import algebra
 from esteq.compiler.trace.sums import logsumexp
-from esteq.compiler.trace.tracer import Traced, as_node, as_traced, concrete
+from esteq.compiler.tracer import Traced, as_node, as_traced, concrete
 
-_MOST_NODES = 2000
+_MOST_NODES = 2000  # of an integral, whose weights come from an identity matrix of that size
 
 
 def _zeta(x: Any, q: Any = 1.0) -> Any:

@@ -22,7 +22,7 @@ from esteq.compiler.trace import (
 )
 from esteq.compiler.trace.copying import Copier, Proxy, module_of
 from esteq.compiler.trace.frames import traced
-from esteq.compiler.trace.tracer import Traced, as_node, holds_traced, wrap
+from esteq.compiler.tracer import Traced, as_node, holds_traced, wrap
 from esteq.data.arrays import is_sparse
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import BETA, Node, leaf
 from esteq.compiler.trace.shapes import cast
-from esteq.compiler.trace.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
+from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
 
 
 def _axes(x: Any, axis: Any) -> list[int]:
