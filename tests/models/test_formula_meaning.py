@@ -285,6 +285,7 @@ def test_two_spellings_are_meant_only_in_a_categorical(frame, library):
         lambda d: esteq.ols("y ~ x", d, cluster=d["type"]),
         lambda d: esteq.ols("y ~ x", d, cov=Survey(strata="type")),
         lambda d: esteq.gee("y ~ x", d, cluster="type"),
+        lambda d: esteq.ols("y ~ x", d, cluster=esteq.design("y ~ x", d, columns=["type"])[2]),
         lambda d: esteq.cox("Surv(w, died) ~ x", d, strata="type"),
         lambda d: esteq.cox("Surv(w, died) ~ x", d, strata=d["type"]),
         lambda d: esteq.cox(d["w"], d["x"], event=d["died"], strata=d["type"]),
@@ -331,6 +332,7 @@ def test_a_subset_is_the_fit_to_its_rows(frame, model):
     assert f"{chosen.sum()} of {N} rows" in str(fit)
     fit = model(frame.y, frame[["w"]], cluster=frame.firm, subset=chosen)
     assert_array_equal(fit.rows, np.flatnonzero(chosen))
+    assert_array_equal(fit.column(frame.firm), frame.firm[chosen])
     assert_allclose(fit.se, model("y ~ 0 + w", frame[chosen], cluster="firm").se)
 
 

@@ -17,24 +17,25 @@ from esteq.errors import InputError
 
 _BETWEEN = "\0"  # parts the labels, so that all are folded in a few calls
 _INVISIBLE = "\u00ad\u200b\u2060\ufeff"  # a soft hyphen and the spaces of no width
-_LOOSE_SPACE = re.compile(r" (?:(?<!\d )|(?!\d))")  # any but that in "1 23", which is not "12 3"
+_SPACE_IN_NUMBER = re.compile(r" (?<=\d )(?=\d)")  # which counts: "1 23" is not "12 3"
 
 
 def require_distinct(labels: Sequence[Any], what: str) -> None:
     """Refuse distinct labels that differ only in spaces, a final stop, letter case or Unicode form."""
-    spellings = [str(label) for label in labels if isinstance(label, str)]
-    text = unicodedata.normalize("NFKC", _BETWEEN.join([*spellings, ""])).casefold()
+    spellings = [label for label in labels if isinstance(label, str)]
+    text = _BETWEEN.join([*spellings, ""])
+    if text.count(_BETWEEN) > len(spellings):
+        text = _BETWEEN.join([*(label.replace(_BETWEEN, r"\0") for label in spellings), ""])
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     for character in _INVISIBLE:
         text = text.replace(character, "")
-    text = _LOOSE_SPACE.sub("", " ".join(text.split())).replace("." + _BETWEEN, _BETWEEN)
+    text = _SPACE_IN_NUMBER.sub("\t", text).replace(" ", "").replace("." + _BETWEEN, _BETWEEN)
     folded = text.split(_BETWEEN)[:-1]
-    if len(folded) != len(spellings):  # some label holds the separator
-        return require_distinct([*{spelling.replace(_BETWEEN, r"\0") for spelling in spellings}], what)
     if len(set(folded)) == len(folded) or is_reviving():
-        return None
+        return
     places: dict[str, int] = {}
     later = next(place for place, key in enumerate(folded) if places.setdefault(key, place) != place)
-    pair = spellings[places[folded[later]]], spellings[later]
+    pair = str(spellings[places[folded[later]]]), str(spellings[later])
     look_alike = len({unicodedata.normalize("NFC", label) for label in pair}) == 1
     first, second = map(ascii if look_alike else repr, pair)
     raise InputError(
@@ -71,7 +72,9 @@ def _factorise(values: Any, what: str) -> tuple[Array, Sequence[Any]]:
         return _factorise_objects(np.fromiter(values, object, len(values)), what)
     if source == "pandas" and not _is_plain_number(values.dtype):
         codes, labels = values.factorize()
-        return codes.astype(np.intp, copy=False), labels.tolist() if labels.dtype.kind in "OU" else ()
+        return codes.astype(np.intp, copy=False), np.asarray(
+            labels, object
+        ).tolist() if labels.dtype.kind in "OU" else ()
     if source == "polars" and not values.dtype.is_float():
         polars = sys.modules["polars"]
         is_text = values.dtype == polars.String

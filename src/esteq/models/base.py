@@ -75,6 +75,9 @@ class ModelFit(Fit):
         source = self._sample.source
         column = column if source is None else source.align(column, "the column")
         values = as_vector(column, "the column")
+        if (subset := self._sample.subset) and len(values) == subset[0].n:
+            subset[0].check(column, len(values), "the column")
+            return values[subset[1]]
         self._sample.rows.check(column, len(values), "the column")
         return values
 

@@ -83,5 +83,9 @@ def design(
             found.insert(
                 0, pd.Series(y, index, name=sample.outcome) if y.ndim == 1 else pd.DataFrame(y, index)
             )
-        found += [pd.Series(sample.columns[role], index, name=name) for role, name in roles.items()]
+        for role, name in roles.items():
+            own = sample.source.frame[name]
+            is_categorical = isinstance(own, pd.Categorical) and not sample.source.frame.is_text(name)
+            values = sample.source.take(own) if is_categorical else sample.columns[role]
+            found.append(pd.Series(values, index, name=name))
     return found[0] if len(found) == 1 else tuple(found)

@@ -206,7 +206,7 @@ class Frame:
     def labels(self, name: str) -> Column:
         """A column of labels, unless it is text with two spellings of one."""
         if self.is_text(name):
-            require_distinct(self[name].categories.tolist(), f"Column {name!r}")
+            require_distinct(np.asarray(self[name].categories, object).tolist(), f"Column {name!r}")
         return self[name]
 
     def column(self, value: Any, what: str) -> Column:
