@@ -24,7 +24,7 @@ def nuisance_columns(coding: Coding, evaluated: Evaluated, X: Any, counted: Arra
     These are the reference level's own (the intercept beside C(g), and x beside x:C(g)), and any column that
     is constant within the cells of a term. So the choice does not depend on how the factors are coded.
     """
-    values = {text: value.column for text, value in evaluated.values.items()}
+    values: dict[str, Any] = {text: value.column for text, value in evaluated.values.items()}
 
     def numeric_part(term: Term) -> frozenset[str]:
         return frozenset(f.text for f in term if not isinstance(values[f.text], pd.Categorical))

@@ -205,9 +205,10 @@ class Frame:
 
     def labels(self, name: str) -> Column:
         """A column of labels, unless it is text with two spellings of one."""
+        column: Any = self[name]
         if self.is_text(name):
-            require_distinct(np.asarray(self[name].categories, object).tolist(), f"Column {name!r}")
-        return self[name]
+            require_distinct(column.categories.to_numpy(object).tolist(), f"Column {name!r}")
+        return column
 
     def column(self, value: Any, what: str) -> Column:
         """The column that `value` names, or `value` itself if it lines up with the rows."""
