@@ -48,7 +48,7 @@ def test_matches_r(steps, center, form):
         "closure": (lambda beta: iv(y, X, Z, beta),),
         "transposed": (lambda y, X, beta: Z.T * (y - X @ beta), y, X),
     }
-    fit = esteq.gmm(*psi[form], init=np.zeros(4), steps=steps, center=center)
+    fit = esteq.gmm(*psi[form], init=np.zeros(4), steps=steps, center=center, windmeijer=False)
     assert_allclose(fit.params, values["coef"], rtol=1e-7)
     assert_allclose(fit.se, values["se_sandwich"], rtol=1e-7)
     assert_allclose(fit.with_cov("model").se, values["se_efficient"], rtol=1e-7)
@@ -66,7 +66,10 @@ def test_matches_r(steps, center, form):
     ],
 )
 def test_weight_matrices_match_linearmodels(ours, kind, theirs):
-    fit, other = fitted(**ours), peer(IVGMM, weight_type=kind, **theirs).fit(cov_type=kind, **theirs)
+    fit, other = (
+        fitted(**ours, windmeijer=False),
+        peer(IVGMM, weight_type=kind, **theirs).fit(cov_type=kind, **theirs),
+    )
     assert_allclose([fit.params, fit.se], [other.params, other.std_errors], rtol=1e-7)
     assert_allclose(fit.j_test().pvalue, other.j_stat.pval, rtol=1e-7)
 
@@ -265,3 +268,20 @@ def test_a_step_outside_the_domain_is_taken_back():
 def test_one_iteration_is_an_error():
     with pytest.raises(esteq.ConvergenceError, match="max_iter"):
         esteq.gmm(poisson, COUNTS, init=20, max_iter=1)
+
+
+def test_the_moments_of_a_quantile_are_told_that_they_jump():
+    with pytest.raises(esteq.PsiError, match="psi jumps"):
+        esteq.gmm(lambda y, X, Z, b: Z * (0.5 - (y <= X @ b))[:, None], Y, X, Z, init=[1, 2])
+
+
+@pytest.mark.parametrize("init", [[0], [0, 0]])
+def test_minimum_distance_is_told_that_it_needs_rows(init):
+    with pytest.raises(esteq.EsteqError, match="minimum distance"):
+        esteq.gmm(lambda t: np.array([1, 2.1, 2.9]) - t[-1] * np.arange(3), init=init, first_weight=np.eye(3))
+
+
+def test_a_start_at_which_the_jacobian_is_singular():
+    fit = esteq.gmm(lambda y, X, Z, b: Z * (y - b[0] * (1 + b[1] * X[:, 1]))[:, None], Y, X, Z, init=[0, 0])
+    plain = fitted().transform(lambda b: (b[0], b[1] / b[0]))
+    assert_allclose(fit.params, plain.params, rtol=1e-7)

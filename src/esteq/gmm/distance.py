@@ -1,118 +1,189 @@
-"""One step of GMM: the least distance of the moments from zero, under given weights."""
+"""One step of GMM: the least distance ‖L Σψ‖ of the moments from zero, under given weights W = LᵀL.
+
+The steps are Gauss and Newton's, −(LJ)⁺ L Σψ with J = Σ∂ψ/∂β, so linear moments take just one. A step that
+is too long is shortened as Levenberg and Marquardt do (Moré, 1978), and none squares the Jacobian.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.errors import ConvergenceError, IdentificationError, PsiError, listing
-from esteq.gmm.result import Minimum
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, PsiError, listing
+from esteq.gmm.moments import require_continuous
+from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING, SINGULAR_CONDITION
+from esteq.solve.loop import TOLERANCE, Search, SolverFailure, Step, armijo, iterate
 from esteq.system.nonfinite import not_finite
-from esteq.system.system import System
+from esteq.system.system import Sums, System
+
+# Where the moments cannot all be met, Gauss and Newton's steps converge only linearly.
+MAX_STEPS = 2000
+
+
+class Decomposition:
+    """LJ = U diag(s) Vᵀ diag(scale), less any singular values that the Jacobian's error could explain."""
+
+    def __init__(self, whitened: Array, error: float, scale: Array | None = None) -> None:
+        scale = np.linalg.norm(whitened, axis=0) if scale is None else scale
+        self.scale = np.where(scale > 0, scale, 1.0)
+        U, s, Vt = np.linalg.svd(whitened / self.scale, full_matrices=False)
+        self.rank = int(np.count_nonzero(s > max(error, 1 / SINGULAR_CONDITION) * s[0]))
+        self.U, self.s, self.V = U[:, : self.rank], s[: self.rank], Vt[: self.rank].T
+        self.undetermined = (abs(Vt[self.rank :]) > NEGLIGIBLE_PART).any(axis=0)
+
+    @property
+    def axes(self) -> Array:
+        """The directions that LJ takes to the columns of U: one standard error long, if W is efficient."""
+        return self.V / self.s / self.scale[:, None]
+
+    def step(self, misfit: Array) -> Array:
+        """The shortest step that would minimise the distance, were the moments linear."""
+        return -self.axes @ (self.U.T @ misfit)
+
+    def damped_step(self, misfit: Array, fraction: float) -> Array:
+        """Levenberg and Marquardt's step, about this fraction of the length of `step`."""
+        gradient = self.s * (self.U.T @ misfit)
+        dampings = np.geomspace(self.s[-1] ** 2 / 2, self.s[0] ** 2 / fraction, 200)
+        steps = gradient / (self.s**2 + dampings[:, None])
+        lengths = np.linalg.norm(steps, axis=1) / np.linalg.norm(gradient / self.s**2)
+        return -self.V @ steps[abs(np.log(lengths / fraction)).argmin()] / self.scale
+
+
+@dataclass(frozen=True, eq=False)
+class Minimum:
+    """Where ‖L Σψ‖ is least."""
+
+    beta: Array
+    whiten: Array  # L
+    total: Array  # Σψ
+    jacobian: Array  # J
+    parts: Decomposition  # of LJ
+
+
+@dataclass(frozen=True, eq=False)
+class _Point:
+    beta: Array
+    sums: Sums
+    objective: float
 
 
 @dataclass(frozen=True, eq=False)
 class Distance:
-    """‖L Σψ‖² as a function of the parameters, for any L."""
+    """‖L Σψ‖ as a function of the parameters, for any L."""
 
     system: System
     start: Array
     names: tuple[str, ...]
     bounds: tuple[Array, Array] | None = None
     max_iter: int | None = None
-
-    def inside(self, beta: Array) -> bool:
-        return self.bounds is None or bool(((self.bounds[0] <= beta) & (beta <= self.bounds[1])).all())
+    nuisance: Array | None = None
 
     @cached_property
-    def _origin(self) -> tuple[Array, Array]:
-        total, jacobian, _, _ = self.system.sums(self.start, jacobian=True)
-        if not (np.isfinite(total).all() and np.isfinite(jacobian).all()):
+    def origin(self) -> Sums:
+        """The sums at the start, which must be finite."""
+        sums = self.system.sums(self.start, jacobian=True)
+        if not (np.isfinite(sums.total).all() and np.isfinite(sums.jacobian).all()):
             raise not_finite(self.system, self.start) or PsiError(
                 "At init, the derivative of psi is NaN or infinite. Start elsewhere."
             )
-        return total, jacobian
+        return sums
 
-    def moved(self, beta: Array, step: Array) -> Array:
-        """`beta` after a step in the free directions."""
-        return beta + (step if self.system.right is None else self.system.right @ step)
+    def search(self) -> Search:
+        return Search(self.names, self.bounds, self.max_iter)
 
-    def total(self, beta: Array) -> Array:
-        return self._origin[0] if beta is self.start else self.system.total(beta)
+    def decompose(self, whitened: Array, scale: Array | None = None) -> Decomposition:
+        return Decomposition(whitened, self.system.route.jacobian_error, scale)
 
-    def jacobian(self, beta: Array) -> Array:
-        unchanged = beta is self.start or self.system.route.linear
-        return self._origin[1] if unchanged else self.system.jacobian(beta)
-
-    def factorised(self, whitened: Array) -> tuple[Array, Array]:
-        """Q and R⁻¹ of the weighted Jacobian, which must have full rank."""
-        lengths = np.linalg.norm(whitened, axis=0)
-        axes, values, turn = np.linalg.svd(whitened / np.where(lengths > 0, lengths, 1), full_matrices=False)
-        if not values[-1] > (1e-9 if self.system.route.name == "numeric" else 1e-13) * values[0]:
-            loose = abs(self.moved(np.zeros(len(self.names)), turn[-1])) > 1e-3
-            raise IdentificationError(
-                f"The moments do not determine {listing(np.array(self.names)[loose])}: their "
-                "Jacobian is singular. Remove collinear regressors or parameters that psi ignores, or add "
-                "instruments that are related to them. A nonlinear psi may need another init, "
-                "and must not jump."
+    def at(self, beta: Array, whiten: Array) -> Minimum:
+        """A minimum that is known to be at `beta`."""
+        system = self.system
+        if not system.route.linear:
+            total, jacobian = system.sums(beta, jacobian=True)[:2]
+        else:
+            total, jacobian = (
+                self.origin.total if beta is self.start else system.total(beta),
+                self.origin.jacobian,
             )
-        return axes, turn.T / values / lengths[:, None]
+        return self._identified(Minimum(beta, whiten, total, jacobian, self.decompose(whiten @ jacobian)))
 
     def minimise(self, whiten: Array, beta: Array) -> Minimum:
-        """The least ‖whiten @ Σψ‖², from `beta`."""
-        total, jacobian = self.total(beta), self.jacobian(beta)
-        if search := self.bounds is not None or not self.system.route.linear:
-            beta = self._descend(whiten, beta, total, jacobian)
-            total, jacobian = self.total(beta), self.jacobian(beta)
-        axes, inverse = self.factorised(whiten @ jacobian)
-        step = -inverse @ (axes.T @ (whiten @ total))
-        if not self.inside(beyond := self.moved(beta, step)):
-            assert self.bounds is not None
-            edge = np.clip(beyond, *self.bounds)
-            beta = np.where(abs(edge - beta) <= 1e-6 * abs(beyond - beta), edge, beta)
-            return Minimum(beta, whiten, total, jacobian)
-        if search and np.linalg.norm(whiten @ jacobian @ step) > 1e-5:
-            return Minimum(beta, whiten, total, jacobian)  # too far for a step that is not checked
-        return Minimum(beyond, whiten, total + jacobian @ step, jacobian)
+        """The minimum that is reached from `beta`."""
+        if not self.system.route.linear or self.bounds is not None:
+            return self._descend(whiten, beta)
+        here = self.at(beta, whiten)
+        step = here.parts.step(whiten @ here.total)
+        return replace(
+            here, beta=beta + self.system.directions @ step, total=here.total + here.jacobian @ step
+        )
 
-    def _descend(self, whiten: Array, beta: Array, total: Array, jacobian: Array) -> Array:
-        from scipy.optimize import least_squares
+    def _descend(self, whiten: Array, beta: Array) -> Minimum:
+        system, search = self.system, self.search()
+        scale = np.zeros(system.k)  # the largest so far, so that a column that fades does not run away
 
-        # In units of the first misfit, so that the first step may be a whole one.
-        size = np.linalg.norm(whiten @ total) or 1.0
-        lengths = np.linalg.norm(whiten @ jacobian, axis=0)
-        scale = np.divide(size, lengths, out=np.ones(len(lengths)), where=lengths > 0)
+        def evaluate(beta: Array) -> _Point:
+            sums = system.sums(beta, jacobian=True, meat=True)
+            usable = np.isfinite(sums.jacobian).all() and np.isfinite(sums.meat).all()
+            return _Point(beta, sums, -np.sum((whiten @ sums.total) ** 2) / 2 if usable else -np.inf)
 
-        def misfit(x: Array) -> Array:
-            return whiten @ (self.system.total(self.moved(beta, scale * x)) if x.any() else total) / size
-
-        def slope(x: Array) -> Array:
-            here = self.system.jacobian(self.moved(beta, scale * x)) if x.any() else jacobian
-            return whiten @ here * scale / size
-
-        free = self.system.directions.any(axis=1)
-        room = [(limit - beta)[free] / scale for limit in self.bounds or (-np.inf, np.inf)]
-        # From a bound, the first trust region would have no size.
-        margin = np.minimum(1e-2, (room[1] - room[0]) / 4)
-        with np.errstate(all="ignore"):
-            found = least_squares(
-                misfit,
-                np.clip(0, room[0] + margin, room[1] - margin),
-                slope,
-                room,
-                x_scale="jac",
-                ftol=1e-15,
-                xtol=1e-14,
-                gtol=1e-13,
-                max_nfev=2_000 if self.max_iter is None else self.max_iter + 1,
+        def propose(point: _Point) -> Step:
+            misfit, whitened = whiten @ point.sums.total, whiten @ point.sums.jacobian
+            np.maximum(scale / 2, np.linalg.norm(whitened, axis=0), out=scale)
+            free = self._free(point.beta, -misfit @ whitened)
+            parts = self.decompose(whitened * free, scale)
+            equations, move = parts.U.T @ whiten, system.directions * free
+            spread = np.sqrt(abs(np.vecdot(equations @ point.sums.meat, equations)))
+            rounding = abs(equations) @ abs(point.sums.jacobian) @ system.magnitude(point.beta)
+            unmet = parts.U.T @ misfit
+            length = np.linalg.norm(unmet / (spread + ROUNDING / TOLERANCE * rounding + np.finfo(float).tiny))
+            shortened = partial(parts.damped_step, misfit)
+            return Step(
+                move @ parts.step(misfit), float(length), unmet @ unmet, lambda f: move @ shortened(f)
             )
-        if not found.success:
-            raise ConvergenceError(
-                f"The GMM objective did not reach a minimum in {found.nfev - 1} steps. Give a better init "
-                "or a larger max_iter, and check that the moments determine every parameter.",
-                [beta, self.moved(beta, scale * found.x)],
-            )
-        return self.moved(beta, scale * found.x)
+
+        try:
+            point, _ = iterate(evaluate, propose, armijo, beta, search, max_steps=MAX_STEPS)
+        except SolverFailure as failure:
+            raise self._failed(search, failure) from None
+        total, jacobian = point.sums[:2]
+        return self._identified(
+            Minimum(point.beta, whiten, total, jacobian, self.decompose(whiten @ jacobian))
+        )
+
+    def _free(self, beta: Array, descent: Array) -> Array:
+        """Marks the directions in which no bound stops a descent."""
+        if self.bounds is None:
+            return np.ones(len(descent), bool)
+        push = self.system.directions @ descent
+        stopped = np.where(push < 0, beta <= self.bounds[0], beta >= self.bounds[1])
+        return stopped @ abs(self.system.directions) == 0
+
+    def undetermined(self, minimum: Minimum) -> Array:
+        """Marks the parameters in which a minimum is not unique."""
+        return abs(self.system.directions) @ minimum.parts.undetermined > 0
+
+    def _identified(self, minimum: Minimum) -> Minimum:
+        """Refuse a minimum that leaves any parameter undetermined, unless it is a nuisance."""
+        loose = self.undetermined(minimum)
+        if not (loose if self.nuisance is None else loose & ~self.nuisance).any():
+            return minimum
+        require_continuous(self.system, minimum.beta)
+        raise IdentificationError(
+            f"The moments do not determine {listing(np.array(self.names)[loose])}: their Jacobian is singular. "
+            "Remove collinear regressors or parameters that psi ignores, name them in nuisance=, or add "
+            "instruments that are related to them."
+            + ("" if self.system.route.linear else " Or try another init.")
+        )
+
+    def _failed(self, search: Search, failure: SolverFailure) -> EsteqError:
+        require_continuous(self.system, failure.at)
+        if failure.reason == "out of steps":
+            cause = f"did not reach a minimum in {len(search.history) - 1} steps. Give a larger max_iter or"
+        else:
+            cause = "stopped falling before it reached a smooth minimum. Give"
+        return ConvergenceError(
+            f"The GMM objective {cause} a better init, and check that the moments determine every parameter.",
+            search.history,
+        )

@@ -10,20 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api.keywords import entry_point
-from esteq.api.problem import Bounds, Fixed, Problem, pose
+from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
+from esteq.compiler.psi import Psi
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS
 from esteq.cov.independent import HC0
-from esteq.cov.weighting import Weighting, plain_meat
+from esteq.cov.weighting import plain_meat
 from esteq.data.arrays import NUMERIC, as_data
-from esteq.errors import CovarianceError, InputError, unknown
-from esteq.gmm.result import GMMFit, Minimum
+from esteq.data.lazy import holds_lazy
+from esteq.data.params import flatten
+from esteq.errors import InputError, PsiError, unknown
+from esteq.gmm.distance import Minimum
+from esteq.gmm.moments import jump_refusal
+from esteq.gmm.result import GMMFit, Outcome
 from esteq.gmm.steps import Steps
+from esteq.gmm.windmeijer import corrected
+from esteq.linalg.bread import Bread
 from esteq.solve.root import Root
-from esteq.solve.search import accept
+from esteq.solve.search import solve
 
 _TITLES = {
     1: "One-step GMM",
@@ -31,6 +39,11 @@ _TITLES = {
     "iterated": "Iterated GMM",
     "cue": "Continuously updated GMM",
 }
+_NO_ROWS = (
+    "Moments that are already summed or estimated, as in minimum distance, have no rows to give their "
+    "covariance. Return each observation's own terms instead, such as Y - h(theta) for a matrix Y whose column "
+    "means are the statistics."
+)
 
 
 def _checked_steps(steps: Any) -> int | str:
@@ -49,27 +62,60 @@ def _factor(weight: Any, q: int, nobs: int) -> Array | None:
         return None
     matrix = np.asarray(as_data(weight))
     if matrix.shape == (q, q) and matrix.dtype.kind in NUMERIC and (np.diag(matrix) > 0).all():
-        size = np.sqrt(np.diag(matrix))
-        scaled = matrix / size / size[:, None]
-        if np.allclose(scaled, scaled.T, atol=1e-6) and np.linalg.eigvalsh(scaled + scaled.T)[0] > 1e-14:
-            return np.linalg.cholesky((scaled + scaled.T) / (2 * nobs)).T * size
+        weight = Bread(matrix.astype(float))
+        if weight.is_symmetric and weight.is_definite and not weight.is_singular:
+            return np.linalg.cholesky((weight.matrix + weight.matrix.T) / (2 * nobs)).T
+    remedy = f" {_NO_ROWS}" if q == 1 and matrix.shape == (nobs, nobs) else ""
     raise InputError(
-        f"first_weight must be a symmetric, positive definite {q} × {q} matrix: psi has {q} moments."
+        f"first_weight must be a symmetric, positive definite {q} × {q} matrix, since psi has {q} "
+        f"moment{'s' * (q > 1)} in each of {nobs} rows.{remedy}"
     )
 
 
-def _root(run: Steps, minimum: Minimum, steps: int | str) -> Root:
-    """The root of the weighted equations. Continuous updating solves others, with the same limit."""
-    system = run.equations(minimum)
-    if steps == "cue":
-        total, jacobian, meat, _ = system.sums(minimum.beta, jacobian=True, meat=True)
-        return Root(system, minimum.beta, run.names, total, -jacobian, np.linalg.inv(-jacobian), meat)
-    root = accept(system, minimum.beta, run.names)
-    if root.smoothed or root.withheld:
-        raise CovarianceError(
-            "psi jumps in the parameters, and gmm needs its derivative. Smooth the jump, or use esteq.fit "
-            "with as many equations as parameters."
+def _is_corrected(windmeijer: Any, steps: int | str) -> bool:
+    if windmeijer is None:
+        return isinstance(steps, int) and steps > 1
+    if not isinstance(windmeijer, bool | np.bool_):
+        raise InputError(f"windmeijer must be True or False; got {windmeijer!r}.")
+    if windmeijer and steps in (1, "cue"):
+        raise InputError(
+            f"Windmeijer's correction is for weights that come from an earlier step, and steps={steps!r} has "
+            "none. Leave windmeijer= out, or use steps=2 or 'iterated'."
         )
+    return bool(windmeijer)
+
+
+def _require_rows_of_moments(psi: Callable[..., Any], data: Sequence[Any], init: Any) -> None:
+    """Refuse a ψ that returns one vector, which is one moment or the sums of several."""
+    start, layout = flatten(init)
+    try:
+        blocks = [] if holds_lazy(*data) else Psi(psi, data, layout, extra=True).blocks(start)
+    except Exception:  # so the cause is another
+        return
+    if len(blocks) == 1 and blocks[0][1].ndim == 1 and len(start) > 1:
+        raise PsiError(
+            f"psi returned a single vector of {len(blocks[0][1])} values, but gmm needs a row for each "
+            f"observation and a column for each of {len(start)} moments or more. {_NO_ROWS}"
+        ) from None
+
+
+def _verified(problem: Problem, minimum: Minimum, *, solves: bool = True) -> Root:
+    """The root of the p equations UᵀLψ, which are JᵀWψ in a form that does not square the Jacobian.
+
+    Continuous updating `solves` other equations with the same limit, so those are verified at their own root.
+    """
+    parts = minimum.parts
+    left = parts.U.T @ minimum.whiten
+    system = problem.system.restricted(left if parts.rank == problem.system.k else parts.V @ left, None)
+    if solves:
+        root = replace(problem, system=system).accept(minimum.beta)
+    else:
+        root = solve(system, minimum.beta, problem.names, nuisance=problem.nuisance)
+        total, jacobian, meat, _ = root.system.sums(minimum.beta, jacobian=True, meat=True)
+        inverse = Bread(-jacobian).inverse
+        root = replace(root, params=minimum.beta, total=total, bread=-jacobian, inverse=inverse, meat=meat)
+    if root.smoothed or root.withheld:
+        raise jump_refusal()
     return root
 
 
@@ -90,15 +136,17 @@ def gmm(
     weighting: str | Covariance | None = None,
     first_weight: Any = None,
     center: bool = False,
+    windmeijer: bool | None = None,
+    nuisance: Keys | None = None,
     influence_rows: bool = False,
 ) -> GMMFit:
     r"""The generalised method of moments: minimise $\bar g^\top W \bar g$, where ḡ is the mean of ψ.
 
     Parameters
     ----------
-    psi, *data, init, names, weights, freq, fixed, bounds, max_iter, cluster, cov, influence_rows
+    psi, *data, init, names, weights, freq, fixed, bounds, max_iter, cluster, cov, nuisance, influence_rows
         As for `fit`, but ψ may have more equations than there are parameters. The covariance is the
-        sandwich of the equations GᵀWψ; `cov="model"` gives (GᵀS⁻¹G)⁻¹/n.
+        sandwich of the equations GᵀWψ; `cov="model"` gives (GᵀS⁻¹G)⁻¹/n, which is never corrected.
     steps : int, "iterated" or "cue"
         Each step after the first takes W = S⁻¹, where S is the covariance of the moments at the last
         estimates. "iterated" repeats until they settle, and "cue" updates S continuously.
@@ -109,6 +157,9 @@ def gmm(
         two-stage least squares. Otherwise each moment is divided by its own spread.
     center : bool
         Whether S is taken about the moments' mean rather than about zero.
+    windmeijer : bool, optional
+        Whether the influence values, and so every sandwich, allow for the estimation of W (Windmeijer, 2005).
+        By default they do with two steps or any greater number. "iterated" takes True as well.
 
     Returns
     -------
@@ -126,41 +177,44 @@ def gmm(
     1
     """
     steps = _checked_steps(steps)
-    efficient = isinstance(cov, str) and cov == "model" and cluster is None and steps != 1
-    covariance = HC0() if efficient else choose(cov, cluster)
+    is_corrected = _is_corrected(windmeijer, steps)
+    model_based = isinstance(cov, str) and cov == "model" and cluster is None and steps != 1
+    covariance = HC0() if model_based else choose(cov, cluster)
     clusters = cluster if isinstance(weighting, str) and weighting in KINDS else None
-    rule = Weighting(
-        plain_meat(covariance) if weighting is None else choose(weighting, clusters), bool(center)
-    )
-    found: list[tuple[Minimum, Weighting, str | None]] = []
+    weigher = plain_meat(covariance) if weighting is None else choose(weighting, clusters)
+    found: list[tuple[Steps, list[Minimum], str]] = []
 
     def search(problem: Problem) -> Root:
         system = problem.system
         run = Steps(
-            system,
-            problem.start,
-            problem.names,
-            problem.bounds,
-            problem.max_iter,
-            weighting=rule,
-            spread=system,
-        )
+            system, problem.start, problem.names, problem.bounds, problem.max_iter, problem.nuisance,
+            covariance=weigher, centred=bool(center), weighed=system,
+        )  # fmt: skip
         weight = _factor(first_weight, system.route.arrangement.q, system.nobs)
-        first, words = run.first(weight)
-        minimum = run.later(first, steps)
-        if steps == "cue":  # the checks of an ordinary root, jumps among them
-            _root(run, first, 1)
-        root = _root(run, minimum, steps)
-        found.append((minimum, run.rule, words if isinstance(steps, int) else None))
+        minima, words = run.run(weight, steps, recalled(problem.names))
+        found.append((run, minima, words))
+        root = _verified(problem, minima[-1], solves=steps != "cue")
         return replace(root, refit=partial(replace(run, start=root.params).refit, weight, steps))
 
-    problem = pose(
-        psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
-        max_iter=max_iter, influence_rows=influence_rows, extra=True,
-    )  # fmt: skip
-    root = problem.solve(search)
-    minimum, rule, words = found[-1]
-    title = _TITLES.get(steps, f"{steps}-step GMM")
-    matched = weighting is None or efficient
-    fit = GMMFit(root, problem.layout, covariance, minimum, rule, title=title, first=words, matched=matched)
-    return fit.with_cov("model") if efficient else fit
+    try:
+        problem = pose(
+            psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
+            max_iter=max_iter, nuisance=() if nuisance is None else nuisance, influence_rows=influence_rows,
+            extra=True,
+        )  # fmt: skip
+    except PsiError:
+        _require_rows_of_moments(psi, data, init)
+        raise
+    with np.errstate(all="ignore"):
+        root = problem.solve(search)
+        run, minima, words = found[-1]
+        # With as many moments as parameters, the weights have no effect to correct for.
+        is_corrected &= bool(np.count_nonzero(run.weighting.used) > root.k)
+        outcome = Outcome(
+            root, run, minima[-1], steps != 1, is_corrected, words if isinstance(steps, int) else None
+        )
+        if is_corrected:
+            root = corrected(root, run, minima, iterated=steps == "iterated")
+    title, matched = _TITLES.get(steps, f"{steps}-step GMM"), weighting is None or model_based
+    fit = GMMFit(root, problem.layout, covariance, outcome, matched=matched, title=title)
+    return fit.with_cov("model") if model_based else fit

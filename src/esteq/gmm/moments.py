@@ -8,13 +8,23 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import nudged
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.data.arrays import NUMERIC, Table
 from esteq.data.window import FrameWindow, Window
 from esteq.errors import CovarianceError, PsiError, listing
+from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
+from esteq.linalg.tolerances import ROUNDING
+from esteq.solve.jumps import find_jump
 from esteq.system.system import Block, System
+
+GENERIC = 0.1  # how far from the start to look, as a share of it, so that nothing is zero by accident
+INSTRUMENT_ROWS = 200  # of each block, on which Z is recognised: any first weight matrix is valid
+
+
+def selected(system: System, equations: Array) -> System:
+    """The equations that are marked."""
+    return system if equations.all() else system.restricted(np.eye(len(equations))[equations], None)
 
 
 def instrument_products(system: System, beta: Array) -> Array | None:
@@ -22,10 +32,10 @@ def instrument_products(system: System, beta: Array) -> Array | None:
 
     def sums(block: Block, Z: Array) -> tuple[Array, Array]:
         Z, scores = Z.astype(float, copy=False), block.scores
-        rows = slice(None, None, 1 + len(Z) // 200)  # any weight matrix is valid, so a sample will do
+        rows = slice(None, None, 1 + len(Z) // INSTRUMENT_ROWS)
         crossed = scores[rows] * np.roll(Z[rows], 1, axis=1), np.roll(scores[rows], 1, axis=1) * Z[rows]
         counts = [column for column in (block.weights, block.freq) if column is not None]
-        verdict = [not np.allclose(*crossed, rtol=1e-9, atol=0), crossed[0].any()]
+        verdict = [not np.allclose(*crossed, rtol=ROUNDING, atol=0), crossed[0].any()]
         return gram(Z, np.prod(counts, axis=0) if counts else None), np.array(verdict, int)
 
     def matrix(place: int, rows: System) -> Any:
@@ -42,7 +52,7 @@ def instrument_products(system: System, beta: Array) -> Array | None:
             and Z.dtype.kind in NUMERIC
             and Z.shape == (system.n, system.route.arrangement.q if system.left is None else len(system.left))
         ):
-            products, (differ, told) = system.each(partial(summed, place))
+            products, (differ, told) = system.map_reduce(partial(summed, place))
             if told and not differ and np.isfinite(products).all():
                 return products
     try:
@@ -51,32 +61,16 @@ def instrument_products(system: System, beta: Array) -> Array | None:
         return None
 
 
-def _without_data(system: System, start: Array) -> Array:
-    """Which equations are the same in every row."""
-
-    def limits(block: Block) -> list[Array]:
-        scores = block.scores if block.weights is None else block.scores / block.weights[:, None]
-        return [scores.min(axis=0), scores.max(axis=0)]
-
-    def constant(beta: Array) -> Array:
-        ends = np.array(system.reduce(beta, limits))
-        return np.ptp(ends, axis=0) <= 1e-14 * abs(ends).max(axis=0)
-
-    found = constant(start)
-    return found & constant(nudged(start, 0.1)) if found.any() else found
-
-
-def exact_weights(system: System, start: Array) -> Array | None:
-    """A weight for each equation without data, and zero for the others; None if all have data.
+def deterministic_weights(system: System, start: Array) -> Array:
+    """A weight for each equation without data, and zero for the others.
 
     Each of those must define a parameter that the others do not use. It is then solved exactly under any
     weight, and gets one that suits its units.
     """
-    if not (exact := _without_data(system, start)).any():
-        return None
-    with np.errstate(all="ignore"):
-        generic = system.nudged(start, 0.1)
-    _, jacobian, meat, _ = system.sums(generic, jacobian=True, meat=True)
+    if not system.route.deterministic.any():
+        return np.zeros(system.route.arrangement.q)
+    _, jacobian, meat, _ = system.sums(system.nudged(start, GENERIC), jacobian=True, meat=True)
+    exact = system.route.deterministic  # the numeric route has now seen a second point
     spread = np.sqrt(np.diag(meat))[~exact, None]
     lengths = np.linalg.norm(jacobian[~exact] / np.where(spread > 0, spread, 1), axis=0)
     if exact.all() or np.count_nonzero(lengths == 0) < exact.sum():
@@ -87,3 +81,30 @@ def exact_weights(system: System, start: Array) -> Array | None:
         )
     reach = abs(jacobian) @ (1 / np.where(lengths > 0, lengths, np.inf))
     return exact / np.where(reach > 0, reach, 1)
+
+
+def redundant_moments(system: System, start: Array, among: Array) -> Array:
+    """Marks moments that are combinations of the unmarked ones in every row, as with a full set of dummies."""
+    from scipy.linalg import qr
+
+    meat = selected(system, among).sums(system.nudged(start, GENERIC), meat=True).meat
+    redundant = np.zeros(len(among), bool)
+    if np.isfinite(meat).all() and (null := Bread(meat).null_space()).size:
+        size = np.sqrt(meat.diagonal())
+        pivots = qr(null.T * np.where(size > 0, size, 1), mode="r", pivoting=True)[1]
+        redundant[np.flatnonzero(among)[pivots[: null.shape[1]]]] = True
+    return redundant
+
+
+def jump_refusal() -> PsiError:
+    return PsiError(
+        "psi jumps in the parameters, as the moments of a quantile do, and gmm needs their derivative. Smooth "
+        "the step, as with scipy.special.expit((X @ b - y) / width) for y <= X @ b, or use esteq.fit with as "
+        "many equations as parameters."
+    )
+
+
+def require_continuous(system: System, beta: Array) -> None:
+    """Refuse moments that are shown to jump near `beta`."""
+    if system.route.may_jump and find_jump(system, beta, system.nudged(beta, 0.5) - beta, fine=False):
+        raise jump_refusal()

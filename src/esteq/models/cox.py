@@ -8,20 +8,22 @@ from typing import Any, Unpack
 import numpy as np
 
 from esteq._types import Array
+from esteq.api.problem import Problem
 from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.data.arrays import read_only
+from esteq.data.base import Data
 from esteq.data.params import flatten
 from esteq.errors import InputError
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.base import ModelFit
-from esteq.models.cox_system import Cohort, CoxRoute, CoxSystem
-from esteq.models.direct import dense_design, group_codes
+from esteq.models.columns import dense_design, group_codes
+from esteq.models.cox_search import cox_root
+from esteq.models.cox_system import Cohort, CoxEquations
 from esteq.models.risk_sets import resolution
 from esteq.models.sample import Sample
-from esteq.solve.root import Root
+from esteq.system.system import System
 
 _TIES = ("efron", "breslow")
 _MODEL = Information("model", "inverse information of the partial likelihood")
@@ -54,7 +56,7 @@ class CoxFit(ModelFit):
     @cached_property
     def residuals(self) -> Array:
         """The martingale residuals: each row's events less its expected number."""
-        return read_only(self._cohort.spread(self._cohort.at(self.params).martingale))
+        return read_only(self._cohort.spread(self._cohort.at(self._root.params).martingale))
 
     def _details(self) -> list[tuple[str, str]]:
         strata = self._cohort.strata
@@ -126,23 +128,16 @@ def cox(
     )
     sample.require_finite()
     cohort = _cohort(sample, ties == "efron")
-    beta, likelihood, iterations = cohort.maximise()
-
-    data, layout, (n, p) = (cohort.time, cohort.event, cohort.X), flatten(beta)[1], cohort.X.shape
+    data, (start, layout) = (cohort.time, cohort.event, cohort.X), flatten(np.zeros(cohort.X.shape[1]))
     psi = Psi(cohort.psi, data, layout)
     psi.index = sample.rows.index
-    route = CoxRoute(cohort, psi, Arrangement(n, ((n, p),), (0,), ("",)))
-    basis = np.linalg.inv(cohort.basis[1])
-    system = CoxSystem(route, sample.weights, sample.freq, basis.T, basis, influence_rows=True)
-    if system.nobs <= p:
-        raise InputError(
-            f"There are {system.nobs} rows and {p} coefficients. Standard errors need more rows."
-        )
-    scores = cohort.spread(likelihood.residuals) * (cohort.weights * np.sqrt(cohort.freq))[:, None]
-    bread = likelihood.information
-    sums = likelihood.score, bread, np.linalg.inv(bread), scores.T @ scores
-    root = Root(system, beta, sample.names, *sums, iterations, refit=cohort.refit)
-    extras: dict[str, Any] = {"cohort": cohort, "partial_loglik": likelihood.loglik}
+    equations = CoxEquations(cohort, psi)
+    system = System(equations, Data(sample.rows, sample.weights, sample.freq))
+    nuisance = np.zeros(len(start), bool)
+    for key in sample.nuisance:
+        nuisance[layout.locate(key, sample.names)] = True
+    root = cox_root(Problem(system, start, layout, sample.names, nuisance=nuisance))
+    extras: dict[str, Any] = {"cohort": cohort, "partial_loglik": equations.at(root.params).objective}
     return CoxFit(root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", **extras)
 
 

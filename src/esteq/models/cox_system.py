@@ -1,4 +1,4 @@
-"""Cox's estimating equations as a system whose rows are score residuals."""
+"""Cox's estimating equations whose rows are score residuals."""
 
 from __future__ import annotations
 
@@ -12,18 +12,15 @@ from esteq._types import Array
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 from esteq.data.groups import sum_by
-from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, InputError
-from esteq.models.ascent import ascend
-from esteq.models.direct import involved, orthonormal, positive, take
+from esteq.errors import CovarianceError, InputError
+from esteq.linalg.tolerances import EPS
+from esteq.models.columns import orthonormal, positive, take
 from esteq.models.risk_sets import PartialLikelihood, RiskSets
 from esteq.system.own_weights import OwnWeights
-from esteq.system.route import Factors, Partial, Selection, Want
-from esteq.system.system import System
+from esteq.system.route import Equations, Factors, Partial, Selection, Want
 
-_REDUNDANT = (
-    "is constant, within strata if there are any, or a combination of the columns before it. Leave it out: "
-    "the baseline hazard takes the place of an intercept and of the strata's own effects."
-)
+CONSTANT = 500 * EPS  # what is left of a constant column, once a rounded mean has been taken off
+
 _RISK_SET_WEIGHTS = OwnWeights(
     in_fit="The rows of a Cox model's psi are weighted otherwise here than in its risk sets, so the estimates "
     "would be wrong. For known weights, fit model = esteq.cox(..., weights=w), and give a stack of its psi "
@@ -61,7 +58,7 @@ class Cohort:
         return RiskSets(*columns, efron=self.efron)  # type: ignore[misc]
 
     @cached_property
-    def basis(self) -> tuple[Array, Array]:
+    def basis(self) -> tuple[Array, Array, Array]:
         """`orthonormal` for the design, centred in each stratum, which changes no risk ratio."""
         X, strata = take(self.kept, self.X, self.strata)
         if strata is None:
@@ -70,18 +67,13 @@ class Cohort:
             sizes = np.maximum(np.bincount(strata), 1)
             centred = X - (sum_by(strata, X, len(sizes)) / sizes[:, None])[strata]
         squares, before = (np.einsum("ij,ij->j", matrix, matrix) for matrix in (centred, X))
-        centred[:, squares <= 1e-26 * before] = 0
-        return orthonormal(centred, self.names, _REDUNDANT)
-
-    def _at(self, gamma: Array) -> PartialLikelihood:
-        (offset,) = take(self.kept, self.offset)
-        point = PartialLikelihood(self.sets, self.basis[0], self.basis[0] @ gamma + offset)
-        point.beta = gamma
-        return point
+        centred[:, squares <= CONSTANT**2 * before] = 0
+        return orthonormal(centred)
 
     def at(self, beta: Array) -> PartialLikelihood:
         """The partial likelihood, with derivatives in Rβ."""
-        return self._at(self.basis[1] @ beta)
+        (Z, upper, _), (offset,) = self.basis, take(self.kept, self.offset)
+        return PartialLikelihood(self.sets, Z, Z @ (upper @ beta) + offset)
 
     def spread(self, values: Array) -> Array:
         """Values of the rows that count, with zeros for the others."""
@@ -90,54 +82,6 @@ class Cohort:
         rows = np.zeros((len(self.time), *values.shape[1:]))
         rows[self.kept] = values
         return rows
-
-    def maximise(self) -> tuple[Array, PartialLikelihood, int]:
-        """The estimates, the likelihood there and the number of steps, by Newton's method with halving."""
-        upper, slack = self.basis[1], 1e-11 * self.sets.failures.sum()
-        with np.errstate(all="ignore"):
-            way = ascend(self._at, self._step, np.zeros(len(upper)), least=lambda *_: -slack)
-            for iteration, (point, step) in enumerate(way):
-                if abs(step).max() <= 1e-10 * (1 + abs(point.beta).max()):
-                    return np.linalg.solve(upper, point.beta), point, iteration
-        raise self._diverging(step)
-
-    def _step(self, point: PartialLikelihood) -> Array:
-        self._require_curved(point)
-        step = np.linalg.solve(point.information, point.score)
-        return step * min(1, (3 + abs(point.beta).max()) / abs(step).max())
-
-    def _require_curved(self, point: PartialLikelihood) -> None:
-        """Refuse a direction in which the variance within risk sets is lost in rounding."""
-        if not np.isfinite(point.information).all():
-            if point.beta.any():
-                raise self._diverging(point.beta)
-            raise InputError("The offset spans too many orders of magnitude. It must be on the log scale.")
-        values, vectors = np.linalg.eigh(point.information)
-        if values[0] > 1e-12 * max(np.trace(point.second_moment), 1e-9 * self.sets.failures.sum()):
-            return
-        if point.beta.any():
-            raise self._diverging(vectors[:, 0])
-        raise IdentificationError(
-            f"The effect of {involved(vectors[:, 0], self.basis[1], self.names)} cannot be estimated: it is "
-            "the same for all the rows at risk at each event. Leave it out."
-        )
-
-    def _diverging(self, direction: Array) -> ConvergenceError:
-        return ConvergenceError(
-            f"The estimate for {involved(direction, self.basis[1], self.names)} runs off to infinity: the "
-            "partial likelihood has no maximum, as when a group has no events, or a regressor orders the "
-            "events perfectly (separation). Merge such groups, or leave the regressor out."
-        )
-
-    def reweighted(self, multipliers: Array) -> Cohort:
-        return replace(self, weights=self.weights * multipliers)
-
-    def refit(self, multipliers: Array) -> Array:
-        """The estimates on a resample. Whole multipliers are copies of rows, whose events are tied."""
-        whole = (multipliers == np.round(multipliers)).all()
-        return (
-            replace(self, freq=self.freq * multipliers) if whole else self.reweighted(multipliers)
-        ).maximise()[0]
 
     def psi(self, time: Array, event: Array, X: Array, beta: Array, *, weights: Any = None) -> Array:
         """Each row's score residual, with this cohort's entry times, strata and weights in the risk sets.
@@ -158,19 +102,27 @@ class Cohort:
         return _RISK_SET_WEIGHTS.declare(rows, self.weights * self.freq)
 
 
-@dataclass(frozen=True, eq=False)
-class _Point:
-    cohort: Cohort
-    likelihood: PartialLikelihood
+class CoxPoint:
+    """The equations at one value of the coefficients. Their weights are the cohort's."""
+
+    def __init__(self, cohort: Cohort, beta: Array) -> None:
+        self._cohort, self.beta, self.likelihood = cohort, beta.copy(), cohort.at(beta)
+        self.objective = self.likelihood.loglik
+
+    @cached_property
+    def _scores(self) -> Array:
+        return self._cohort.spread(self.likelihood.residuals @ self._cohort.basis[1])
 
     def scores(self, rows: Selection) -> Array:
-        return self.cohort.spread(self.likelihood.residuals @ self.cohort.basis[1])[rows]
+        return self._scores[rows]
 
     def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
-        upper = self.cohort.basis[1]
+        upper, likelihood = self._cohort.basis[1], self.likelihood
+        total, scores = likelihood.score @ upper, self.scores(rows) if want.scores else None
+        if not want.jacobian:
+            return Partial(total, None, scores)
         along = upper if want.directions is None else upper @ want.directions
-        jacobian = -upper.T @ self.likelihood.information @ along if want.jacobian else None
-        return Partial(self.likelihood.score @ upper, jacobian, self.scores(rows) if want.scores else None)
+        return Partial(total, -upper.T @ (likelihood.information @ along), scores)
 
     def factors(self, rows: Selection) -> Factors:
         raise CovarianceError(
@@ -179,26 +131,37 @@ class _Point:
         )
 
 
-@dataclass(eq=False)
-class CoxRoute:
+class CoxEquations(Equations):
     """Exact derivatives in closed form. All rows are one block."""
-
-    cohort: Cohort
-    psi: Psi
-    arrangement: Arrangement
 
     name = "general"
     reason = "Rows share their risk sets; the scores are score residuals."
     linear = False
     may_jump = False
     may_mix = False  # a score residual is its row's whole influence
+    has_factors = False
+
+    def __init__(self, cohort: Cohort, psi: Psi) -> None:
+        n, p = cohort.X.shape
+        self.cohort, self.psi, self.arrangement = cohort, psi, Arrangement(n, ((n, p),), (0,), ("",))
+        self._last: CoxPoint | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CoxEquations, (self.cohort, self.psi)
 
     @property
     def block_rows(self) -> int:
         return self.arrangement.n
 
-    def at(self, beta: Array) -> _Point:
-        return _Point(self.cohort, self.cohort.at(beta))
+    def at(self, beta: Array) -> CoxPoint:
+        """The last point is kept, since the search, its verification and the covariance all end there."""
+        last = self._last
+        if last is None or (last.beta != beta).any():
+            last = self._last = CoxPoint(self.cohort, beta)
+        return last
+
+    def reweighted(self, weights: Array) -> CoxEquations:
+        return CoxEquations(replace(self.cohort, weights=self.cohort.weights * weights), self.psi)
 
     def subsample(self, rows: Array) -> None:
         return None
@@ -208,17 +171,3 @@ class CoxRoute:
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> None:
         return None
-
-
-@dataclass(frozen=True, eq=False)
-class CoxSystem(System):
-    """A system whose weights also act inside the risk sets."""
-
-    route: CoxRoute
-
-    def reweighted(self, weights: Array) -> System:
-        route = replace(self.route, cohort=self.route.cohort.reweighted(weights))
-        return replace(super().reweighted(weights), route=route)
-
-    def projected(self, left: Array | None, right: Array | None, *, precise: bool = False) -> System:
-        return super().projected(left, right)  # precise sums need the Jacobian of each row

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from esteq._revival import recalled
 from esteq._types import Array
+from esteq.api.problem import Problem
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS
 from esteq.cov.columns import are_names, several
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.data.arrays import as_numbers
-from esteq.errors import CovarianceError, InputError
+from esteq.errors import InputError
 from esteq.models.arguments import Shared, model_entry, read
-from esteq.models.direct import dense_design, group_codes, take
-from esteq.models.gee_panel import Panel, Solution, splits
+from esteq.models.columns import dense_design, group_codes
+from esteq.models.gee_panel import Panel, Solution
 from esteq.models.glm_start import starting_values
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
-from esteq.system.system import System
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -40,31 +41,14 @@ def _psi(
     return D * (y - mean(X @ beta + offset))[:, None]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Clustered(System):
-    """A system whose rows are known to be dependent within clusters."""
-
-    clusters: Array
-
-    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
-        codes = units()
-        if codes is None or splits(*take(self.kept, codes, self.clusters)).any():
-            raise CovarianceError(
-                "The rows of a GEE are dependent within its clusters, which this covariance would treat as "
-                "independent. Use 'model', 'CR0' to 'CR3', or a covariance that is given these clusters or "
-                "larger ones."
-            )
-
-
 @dataclass(frozen=True)
 class _Working(Covariance):
     """(DᵀV⁻¹D)⁻¹, which is right if the working covariance is."""
 
     scale: float
 
-    def units(self, root: Root) -> Array:
-        assert isinstance(root.system, _Clustered)
-        return root.system.clusters
+    def units(self, root: Root) -> Array | None:
+        return root.system.data.units
 
     def estimate(self, root: Root) -> Variance:
         variance = Information("model", "the working covariance, taken as true").estimate(root)
@@ -96,7 +80,7 @@ class GeeFit(Regression):
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         """The kinds "CR0" to "CR3" use the model's clusters."""
         if cluster is None and _is_kind(cov):
-            cluster = self._root.system.clusters  # type: ignore[attr-defined]
+            cluster = self._root.system.data.units
         return super()._chosen(cov, cluster)
 
     def _details(self) -> list[tuple[str, str]]:
@@ -145,7 +129,7 @@ def gee(
     time : column
         For "ar1", when each row was observed. Gaps may be uneven.
     alpha : float, optional
-        A known working correlation. By default it is estimated as in R's geepack.
+        A known working correlation. By default it is estimated as in R's geepack without weights.
     family, link, power, theta, offset, subset, nuisance, withhold
         As in `glm`, but a negative binomial's `theta` must be given.
     weights, freq : column, optional
@@ -185,23 +169,32 @@ def gee(
     y, X, clusters = sample.y, dense_design(sample.X), group_codes(sample, "cluster")
     assert clusters is not None
     offset = np.zeros(len(y)) if sample.offset is None else sample.offset
-    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)
 
-    def independent(y: Array, X: Array, offset: Array, beta: Array) -> Array:
+    def under_independence(y: Array, X: Array, offset: Array, beta: Array) -> Array:
         return X * kind.score(y, X @ beta + offset)[:, None]
 
-    start = sample.pose(independent, (y, X, offset), starting_values(sample, kind), sample.names).solve()
-    with np.errstate(all="ignore"):
-        solution = panel.solve(start.params)
+    first = sample.pose(under_independence, (y, X, offset), starting_values(sample, kind), sample.names)
+    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha, first.nuisance)
+    independent = panel.fit_independent(first.system, first.start)
+    solution = panel.solve(independent, known=recalled(sample.names))
     psi, data = partial(_psi, mean=kind.link.inverse), (y, X, solution.instruments, offset)
     problem = sample.pose(psi, data, solution.beta, sample.names)
-    root = problem.solve()
-    system = _Clustered(**{f.name: getattr(root.system, f.name) for f in fields(System)}, clusters=clusters)
-    root = replace(root, system=system, refit=partial(panel.refit, root.params))
+    root = _verified(problem, independent, clusters)
+    root = replace(root, refit=partial(panel.refit, first.system, first.start))
     title, model = f"GEE ({kind.name}, {kind.link.name} link)", _Working(solution.scale)
     return GeeFit(
         root, problem.layout, sample, psi, data, model, title=title, link=kind.link, solution=solution
     )
+
+
+def _verified(problem: Problem, independent: Root, clusters: Array) -> Root:
+    """The root at the problem's start, in the directions that are determined under independence."""
+    whole = replace(problem.system, data=replace(problem.system.data, units=clusters))
+    if not independent.undetermined:
+        return replace(problem, system=whole).solve(Problem.accept)
+    system = whole.restricted(independent.basis.T, independent.basis)
+    root = replace(problem, system=system).solve(Problem.accept)
+    return replace(root, undetermined=independent.undetermined, unrestricted=whole)
 
 
 def _check_options(

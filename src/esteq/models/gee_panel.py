@@ -9,15 +9,27 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import ConvergenceError, InputError
-from esteq.models.direct import orthonormal, positive, take
+from esteq.linalg.bread import Bread
+from esteq.linalg.tolerances import ROUNDING
+from esteq.models.columns import orthonormal, positive, take
 from esteq.models.sample import Sample
 from esteq.models.working_correlation import Autoregressive, Exchangeable, Independent
+from esteq.solve.loop import TOLERANCE, Search, SolverFailure, Step, iterate
+from esteq.solve.root import Root
+from esteq.solve.search import solve
+from esteq.system.system import System
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
 
 
-def splits(units: Array, clusters: Array) -> Array:
+MAX_STEPS = 500  # α moves with the estimates, so convergence is only linear
+SETTLED = TOLERANCE / 10  # in standard errors; the steps that are not taken add up to several times the last
+OVERSHOOT = 0.7  # a step that reverses more than this share of the score would oscillate, and is halved
+INSIDE = 0.99  # of its limit, where α is held while its estimate is out of range
+
+
+def _splits(units: Array, clusters: Array) -> Array:
     """Which rows differ in `units` from another row of their cluster."""
     last = np.empty(clusters.max() + 1, units.dtype)
     last[clusters] = units
@@ -32,6 +44,62 @@ class Solution(NamedTuple):
     working: Independent
 
 
+class _Point(NamedTuple):
+    """The equations at one value of the coefficients, with the scale and α estimated there."""
+
+    beta: Array
+    score: Array  # DᵀV⁻¹(y − μ)
+    bread: Array  # DᵀV⁻¹D
+    solved: Array  # R⁻¹ times the standardised D
+    root_precision: Array
+    scale: float
+    alpha: float
+    estimated_alpha: float  # differs from `alpha` where it is out of range
+
+
+@dataclass(frozen=True, eq=False)
+class _Scoring:
+    """Liang and Zeger's (1986) iteration, on the rows that count."""
+
+    y: Array
+    X: Array
+    offset: Array
+    weights: Array
+    mass: Array
+    family: Family
+    working: Independent
+    alpha: float | None
+
+    def at(self, beta: Array) -> _Point:
+        link, working, mass = self.family.link, self.working, self.mass
+        eta = self.X @ beta + self.offset
+        mu = link.inverse(eta)
+        root_precision = np.broadcast_to(np.sqrt(self.family.precision(mu)), len(mu))
+        residuals = (self.y - mu) * root_precision
+        scale, wanted = float(mass @ residuals**2 / mass.sum()), self.alpha
+        if wanted is None:
+            wanted = (
+                working.estimate(residuals / np.sqrt(scale or 1), self.weights) if scale < np.inf else 0.0
+            )
+        alpha = wanted if working.lowest < wanted < 1 else INSIDE * (1 if wanted > 0 else working.lowest)
+        gradient = self.X * (link.derivative(eta) * root_precision)[:, None]
+        solved = working.solve(alpha, gradient)
+        score, bread = (mass * residuals) @ solved, (solved * mass[:, None]).T @ gradient
+        return _Point(beta, score, bread, solved, root_precision, scale, alpha, wanted)
+
+    def step(self, point: _Point) -> Step:
+        move = Bread(point.bread).solve(point.score)
+        rounding = (ROUNDING / TOLERANCE) ** 2 * (point.beta @ point.bread @ point.beta)  # for a perfect fit
+        variance = point.scale * self.mass.mean() + rounding + np.finfo(float).tiny
+        slope = float(move @ point.score)
+        return Step(move, np.sqrt(abs(slope) / variance), slope)
+
+
+def _does_not_overshoot(point: _Point, step: Step, trial: _Point, fraction: float) -> bool:
+    """There is no objective, so a step is judged by the score along it. A mean out of range gives NaN."""
+    return bool(-OVERSHOOT * step.slope <= step.move @ trial.score < np.inf)
+
+
 @dataclass(frozen=True, eq=False)
 class Panel:
     """Clustered data, and the model to fit to them."""
@@ -44,6 +112,7 @@ class Panel:
     family: Family
     correlation: str
     alpha: float | None
+    nuisance: Array | None
 
     def _working(self, kept: Array | None, weights: Array, freq: Array) -> Independent:
         if self.correlation == "independence":
@@ -56,7 +125,7 @@ class Panel:
                 raise InputError(f"With correlation={self.correlation!r}, {fault.format(row)}")
 
         refuse(
-            np.flatnonzero(splits(weights, clusters)),
+            np.flatnonzero(_splits(weights, clusters)),
             "weights must be constant within a cluster, but that of {} differs from its cluster's. Weights "
             "that vary would bias the estimates; use correlation='independence' for them.",
         )
@@ -69,62 +138,55 @@ class Panel:
         )
         return working
 
-    def solve(self, start: Array, multipliers: Array | float = 1.0) -> Solution:
-        """Alternate a step of Fisher's scoring with the moment estimates of the scale and of α."""
-        (weights, freq), link = self.sample.weights_and_freq, self.family.link
-        kept = positive(weights * freq * multipliers)
-        y, X, offset, weights, freq = take(
-            kept, self.sample.y, self.X, self.offset, weights * multipliers, freq
-        )
-        working, mass = self._working(kept, weights, freq), weights * freq
+    def fit_independent(self, system: System, start: Array) -> Root:
+        """The root under independence, which also shows what the data leave undetermined."""
+        return solve(system, start, self.sample.names, nuisance=self.nuisance)
+
+    def solve(
+        self, independent: Root, multipliers: Array | float = 1.0, known: Array | None = None
+    ) -> Solution:
+        """Fisher's scoring from the root under independence, or just the solution at estimates that are `known`.
+
+        The scale and α are estimated by moments at every step.
+        """
+        weights, freq = self.sample.weights_and_freq
+        weights = weights * multipliers
+        for part in independent.undetermined:
+            if part.infinite:  # these rows are fitted exactly in the limit, and say nothing of the rest
+                weights = np.where(part.affects(self.X), 0, weights)
+        kept = positive(weights * freq)
+        y, X, offset, weights, freq = take(kept, self.sample.y, self.X, self.offset, weights, freq)
+        working = self._working(kept, weights, freq)
         if self.alpha is not None and not working.lowest < self.alpha < 1:
             raise InputError(f"With these clusters, alpha must lie between {working.lowest:.3g} and 1.")
-        Z, upper = orthonormal(
-            X, self.sample.names, "is a combination of the columns before it. Leave it out."
-        )
-        gamma, step, pace, last = upper @ start, np.zeros(len(start)), 1.0, np.zeros(len(start))
-        for _ in range(500):
-            eta = Z @ gamma + offset
-            mu = link.inverse(eta)
-            root_precision = np.broadcast_to(np.sqrt(self.family.precision(mu)), len(y))
-            residuals, slope = (y - mu) * root_precision, link.derivative(eta) * root_precision
-            if not np.isfinite(scale := float(mass @ residuals**2 / mass.sum())):
-                step /= 2  # a mean is out of range
-                gamma = gamma - step
-                continue
-            wanted = (
-                working.estimate(residuals / np.sqrt(scale or 1), weights)
-                if self.alpha is None
-                else self.alpha
+        Z, upper, back = orthonormal(X)
+        start = independent.params if known is None else known
+        scoring = _Scoring(y, Z, offset, weights, weights * freq, self.family, working, self.alpha)
+        search, origin = Search(), upper @ start
+        try:
+            with np.errstate(all="ignore"):
+                point, _ = iterate(
+                    scoring.at, scoring.step, _does_not_overshoot, origin, search,
+                    tolerance=SETTLED if known is None else np.inf, max_steps=MAX_STEPS,
+                )  # fmt: skip
+        except SolverFailure:
+            raise ConvergenceError(
+                "The estimates and the working correlation did not settle. Fix it with alpha=, or use "
+                "correlation='independence'.",
+                [start + back @ (gamma - origin) for gamma in search.history],
+            ) from None
+        if point.alpha != point.estimated_alpha:
+            raise ConvergenceError(
+                f"The working correlation is estimated as {point.estimated_alpha:.3g}, which is not possible "
+                "for these clusters. Fix it with alpha=, or use correlation='independence'."
             )
-            alpha = wanted if working.lowest < wanted < 1 else 0.99 * (1 if wanted > 0 else working.lowest)
-            gradient = Z * slope[:, None]
-            solved = working.solve(alpha, gradient)
-            score, bread = (mass * residuals) @ solved, (solved * mass[:, None]).T @ gradient
-            try:
-                step = np.linalg.solve(bread, score)
-            except np.linalg.LinAlgError:
-                break
-            if abs(step @ score) <= 1e-20 * scale * mass.mean() + 1e-27 * (gamma @ bread @ gamma):
-                if alpha != wanted:
-                    raise ConvergenceError(
-                        f"The working correlation is estimated as {wanted:.3g}, which is not possible for "
-                        "these clusters. Fix it with alpha=, or use correlation='independence'."
-                    )
-                instruments = np.zeros(self.X.shape)
-                instruments[slice(None) if kept is None else kept] = (
-                    solved * root_precision[:, None]
-                ) @ upper
-                return Solution(np.linalg.solve(upper, gamma), instruments, alpha, scale, working)
-            pace = pace / 2 if last @ score < -0.7 * abs(last @ bread @ last) else pace  # it is oscillating
-            last, step = step, pace * step
-            gamma = gamma + step
-        raise ConvergenceError(
-            "The estimates and the working correlation did not settle. Fix it with alpha=, or use "
-            "correlation='independence'.",
-            [np.linalg.solve(upper, gamma)],
-        )
+        instruments = np.zeros(self.X.shape)
+        instruments[slice(None) if kept is None else kept] = (
+            point.solved * point.root_precision[:, None]
+        ) @ upper
+        return Solution(start + back @ (point.beta - origin), instruments, point.alpha, point.scale, working)
 
-    def refit(self, start: Array, multipliers: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return self.solve(start, multipliers).beta
+    def refit(self, system: System, start: Array, multipliers: Array) -> Array:
+        """The estimates on a resample, given the `system` under independence. Undetermined ones are NaN."""
+        independent = self.fit_independent(system.reweighted(multipliers), start)
+        return np.where(np.isnan(independent.estimates), np.nan, self.solve(independent, multipliers).beta)

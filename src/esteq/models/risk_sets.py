@@ -144,6 +144,7 @@ class RiskSets:
         efron: bool,
     ) -> None:
         self.mass, self.failed = weights * freq, np.flatnonzero(event)
+        self.mean_weight = float(self.mass.sum() / freq.sum())
         self.weighted = bool((self.mass != 1).any())
         clock, rank = np.unique(time if entry is None else np.concatenate([time, entry]), return_inverse=True)
         if (same := np.diff(clock) <= resolution(clock)[1:]).any():

@@ -32,4 +32,6 @@ def format_1_keywords(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(keywords)
     if name == "glm" and keywords.get("cov") is None and keywords.get("cluster") is None:
         keywords["cov"] = "HC0"
+    if name == "gmm":
+        keywords["windmeijer"] = False
     return keywords

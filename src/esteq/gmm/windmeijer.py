@@ -1,0 +1,134 @@
+"""The correction for a weight matrix that is estimated (Windmeijer, 2005, J. Econometrics 126, 25–51).
+
+A step with fixed weights has the influence values Mψᵢ, where M = −(JᵀWJ)⁻¹JᵀW. But the second step's weights
+are S⁻¹ at the first estimates β₁, so its own estimates also move with those, by D = ∂β₂/∂β₁. Its influence
+values are therefore (M₂ + DM₁)ψᵢ. With ψ taken at β₁, as it is in S, their sum of squares for linear moments is
+
+    V₂ + DV₂ + V₂Dᵀ + DV₁Dᵀ,
+
+which is Windmeijer's formula. Further steps repeat the recursion, and its limit is (I − D)⁻¹Mψᵢ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, cast
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.gmm.distance import Minimum
+from esteq.gmm.steps import Steps
+from esteq.linalg.matrices import dense, gram, scale_rows
+from esteq.solve.root import Root
+from esteq.system.route import Factors, Partial, Point, Selection, Want
+from esteq.system.system import Block, System
+
+# In standard errors. The error of a central difference is then under a millionth of D, and far above rounding.
+DIFFERENCE = 1e-3
+
+
+def corrected(root: Root, run: Steps, minima: Sequence[Minimum], *, iterated: bool) -> Root:
+    """The root with scores that its own inverse bread takes to the corrected influence values."""
+    matrix, beta = _influence_map(run, minima, iterated)
+    minimum, system = minima[-1], root.system
+    # This takes a move in the run's directions to the fall in the root's equations that it would cause.
+    response = -system.left @ minimum.jacobian
+    centre = np.divide(*run.system.reduce(beta, _total_and_count)) if run.centred else None
+    route: Any = _Displaced(system.route, beta - root.params, centre)
+    system = _DisplacedSystem(
+        route, system.data, response @ matrix, system.right, False, system.influence_rows
+    )
+    total, meat = system.reduce(root.params, _total_and_meat)
+    return replace(root, system=system, total=total, meat=meat)
+
+
+def _total_and_count(block: Block) -> tuple[Array, float]:
+    copies = np.ones(len(block.scores)) if block.freq is None else block.freq
+    return copies @ block.scores, copies.sum() if block.weights is None else copies @ block.weights
+
+
+def _total_and_meat(block: Block) -> tuple[Array, Array]:
+    return scale_rows(block.scores, block.freq).sum(axis=0), gram(block.scores, block.freq)
+
+
+def _influence_map(run: Steps, minima: Sequence[Minimum], iterated: bool) -> tuple[Array, Array]:
+    """The matrix from the moments to the influence values, in the run's directions, and where to take them."""
+    if iterated:
+        last = minima[-1]
+        feedback = _sensitivity(run, last.beta, last)
+        return np.linalg.solve(np.eye(len(feedback)) - feedback, _fixed_weights_map(last)), last.beta
+    matrix = _fixed_weights_map(minima[0])
+    for before, after in pairwise(minima):
+        matrix = _fixed_weights_map(after) + _sensitivity(run, before.beta, after) @ matrix
+    return matrix, minima[-2].beta
+
+
+def _fixed_weights_map(minimum: Minimum) -> Array:
+    return minimum.parts.step(minimum.whiten)
+
+
+def _sensitivity(run: Steps, beta: Array, minimum: Minimum) -> Array:
+    """D, the derivative of `minimum` in the estimates `beta` at which its weights were computed.
+
+    Differences serve every way to estimate S, even one that chooses a bandwidth or prewhitens.
+    """
+
+    def shift(beta: Array) -> Array:
+        whiten = run.efficient(beta)
+        return run.decompose(whiten @ minimum.jacobian).step(whiten @ minimum.total)
+
+    moves = DIFFERENCE * (run.system.directions @ minimum.parts.axes).T
+    along_axes = np.column_stack([shift(beta + move) - shift(beta - move) for move in moves]) / (
+        2 * DIFFERENCE
+    )
+    return along_axes @ (minimum.parts.U.T @ minimum.whiten @ minimum.jacobian)
+
+
+class _DisplacedSystem(System):
+    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
+        """That is a question about the user's own ψ."""
+        System.require_independent(replace(self, route=cast(_Displaced, self.route).equations), beta, units)
+
+
+class _Displaced:
+    """The moments as S saw them: ψ(β + shift), less any `centre`. Every trait is that of the `equations`."""
+
+    def __init__(self, equations: Any, shift: Array, centre: Array | None) -> None:
+        self.equations, self._shift, self._centre = equations, shift, centre
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "equations":  # unset while unpickling
+            raise AttributeError(name)
+        return getattr(self.equations, name)
+
+    def at(self, beta: Array) -> Point:
+        point = self.equations.at(beta + self._shift)
+        return point if self._centre is None else _Centred(point, self._centre)
+
+    def on(self, *partition: Any) -> _Displaced:
+        """The same on one partition of Dask data."""
+        return _Displaced(self.equations.on(*partition), self._shift, self._centre)
+
+    def subsample(self, rows: Array) -> tuple[_Displaced, Array | None] | None:
+        cheaper = self.equations.subsample(rows)
+        return cheaper and (_Displaced(cheaper[0], self._shift, self._centre), cheaper[1])
+
+
+@dataclass(frozen=True, eq=False)
+class _Centred:
+    point: Point
+    centre: Array
+
+    def scores(self, rows: Selection) -> Array:
+        return dense(self.point.scores(rows)) - self.centre
+
+    def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
+        sums = self.point.sums(rows, weights, want._replace(scores=True))
+        scores = dense(sums.scores) - self.centre
+        return sums._replace(total=scale_rows(scores, weights).sum(axis=0), scores=scores)
+
+    def factors(self, rows: Selection) -> Factors:
+        return self.point.factors(rows)

@@ -1,0 +1,90 @@
+"""Maximise Cox's partial likelihood."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from esteq._revival import recalled
+from esteq._types import Array
+from esteq.api.problem import Problem
+from esteq.errors import ConvergenceError, IdentificationError, listing
+from esteq.linalg.bread import Bread
+from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
+from esteq.models.cox_system import CoxEquations, CoxPoint
+from esteq.solve.loop import SolverFailure, Step, armijo, iterate
+from esteq.solve.root import Root
+
+# Newton's method needs about five steps. One that needs more than this may be diverging, at a unit a step.
+QUICK_STEPS = 12
+# The information is a second moment less squared means. This much of it may be lost in that difference.
+MAX_CANCELLATION = 1e-4
+
+
+def cox_root(problem: Problem) -> Root:
+    """The verified maximum, for a problem whose equations are `CoxEquations`."""
+    equations = cast(CoxEquations, problem.system.route)
+    with np.errstate(all="ignore"):
+        _require_varying(equations, problem)
+        root = replace(problem, start=_near_maximum(equations, problem)).search()
+        _require_accurate(equations, root)
+    return replace(
+        root, refit=partial(_refit, problem, root.params if not root.undetermined else problem.start)
+    )
+
+
+def _near_maximum(equations: CoxEquations, problem: Problem) -> Array:
+    """Newton's steps without the score residuals, which cost the most. The start, unless they converge."""
+    back, mean_weight = equations.cohort.basis[2], equations.cohort.sets.mean_weight
+
+    def newton(point: CoxPoint) -> Step:
+        move = Bread(point.likelihood.information).solve(point.likelihood.score)
+        slope = float(move @ point.likelihood.score)
+        return Step(back @ move, np.sqrt(slope / mean_weight), slope)
+
+    if recalled(problem.names) is None and back.size:
+        with suppress(SolverFailure):
+            return iterate(equations.at, newton, armijo, problem.start, max_steps=QUICK_STEPS)[0].beta
+    return problem.start
+
+
+def _require_varying(equations: CoxEquations, problem: Problem) -> None:
+    """Refuse columns that the baseline hazards make redundant, unless they are nuisances."""
+    _, upper, back = equations.cohort.basis
+    redundant = abs(1 - np.vecdot(back, upper.T)) > NEGLIGIBLE_PART  # the diagonal of a projection
+    if (redundant := redundant if problem.nuisance is None else redundant & ~problem.nuisance).any():
+        raise IdentificationError(
+            f"{listing([np.array(problem.names)[redundant][-1]])} is constant, within strata if there are any, or "
+            "a combination of other columns. Leave it out: the baseline hazard takes the place of an "
+            "intercept and of the strata's own effects."
+        )
+
+
+def _require_accurate(equations: CoxEquations, root: Root) -> None:
+    likelihood, along = equations.at(root.params).likelihood, equations.cohort.basis[1] @ root.basis
+    information, second_moment = (
+        along.T @ matrix @ along for matrix in (likelihood.information, likelihood.second_moment)
+    )
+    if not EPS * abs(np.trace(Bread(information).solve(second_moment))) < MAX_CANCELLATION:
+        raise ConvergenceError(
+            "A regressor varies about a million times more over all the rows than among those that carry each "
+            "risk set, so its information is lost in rounding. Correct any wild values, such as codes for "
+            "missing data, or take any common trend in time off the regressors."
+        )
+
+
+def _refit(problem: Problem, start: Array, multipliers: Array) -> Array:
+    """The estimates on a resample. Whole multipliers are copies of rows, whose events are tied."""
+    system, equations = problem.system, cast(CoxEquations, problem.system.route)
+    if (multipliers == np.round(multipliers)).all():
+        cohort = replace(equations.cohort, freq=equations.cohort.freq * multipliers)
+        system = replace(
+            system, route=CoxEquations(cohort, equations.psi), data=replace(system.data, freq=cohort.freq)
+        )
+    else:
+        system = system.reweighted(multipliers)
+    return cox_root(replace(problem, system=system, start=start)).estimates
