@@ -30,6 +30,19 @@ def exponential(slope=1.0):
 opaque = exponential()
 
 
+@primitive
+def searched(x):
+    """exp by bisection, which can be recorded, but with a slope of zero."""
+    low, high = 0 * x, 0 * x + 100
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = np.where(np.log(middle) > x, low, middle), np.where(np.log(middle) > x, middle, high)
+    return middle
+
+
+defvjp(searched, lambda ans, x: lambda g: g * ans)
+
+
 class Model:
     def mean(self, X, b):
         return opaque(X @ b)
@@ -48,6 +61,7 @@ def poisson(**options):
         lambda y, X, b: X * autograd.elementwise_grad(lambda e: y * e - anp.exp(e))(anp.dot(X, b))[:, None],
         lambda y, X, b: X * (y - opaque(anp.dot(X, b)))[:, None],
         lambda y, X, b: [y - opaque(X @ b), X[:, 1] * (y - opaque(X @ b))],
+        lambda y, X, b: X * (y - searched(X @ b))[:, None],
         Model().psi,
         esteq.score(lambda y, X, b: y * (X @ b) - opaque(X @ b)),
     ],

@@ -250,7 +250,7 @@ def scalar(value: Any) -> Node:
     node = None if tape is None else tape.nodes.get(identity)
     if node is None:
         array = np.asarray(value)
-        node = leaf(array.astype(wide_dtype(array.dtype), copy=False))
+        node = leaf(array.astype(wide_dtype(array.dtype, array), copy=False))
         if tape is not None:
             tape.nodes[identity] = node
     return node

@@ -41,7 +41,7 @@ def stands_for(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., 
 
 def widened(node: Node) -> Node:
     """`node` in double precision, or in 64-bit integers."""
-    if node.dtype == FLOAT or node.dtype == wide_dtype(node.dtype):
+    if node.dtype == FLOAT or node.dtype == wide_dtype(node.dtype, node.known):
         return node
     return ops.floats(node) if node.dtype.kind == "f" or node.sparse else ops.each(elementwise.as_int, node)
 

@@ -38,7 +38,7 @@ class Autograd(Numeric):
         rows = np.flatnonzero(np.isfinite(plain).all(axis=1))
         weights = secants.mixture(len(rows))  # of both signs, so that no error cancels over rows
         found = unless_unrecordable(by_autograd.jacobian, lambda b: weights @ self.boxed(b)[rows], beta)
-        if found is None or not len(rows):
+        if found is None or not len(rows) or not np.isfinite(found[1]).all():
             return False
         value, jacobian = found
         size = abs(plain[rows]).sum(axis=0) + abs(jacobian) @ abs(move) / _CHECK_STEP

@@ -77,14 +77,14 @@ def _counts_by_the_parameters(tape: Tape, outputs: list[Node]) -> bool:
 
 def record(psi: Psi, beta: Array) -> Record:
     def run(tape: Tape, stand_in: StandIns) -> Record:
-        def given(value: Any, label: str | None) -> Any:
+        def given(value: Any, origin: Any) -> Any:
             if length(value):
-                return traced(value, DATA if has_rows(value, psi.n_data) else 0, label)
+                return traced(value, DATA if has_rows(value, psi.n_data) else 0, origin)
             tape.escaped |= any(map(len, held(value)))
             return stand_in(value)
 
         variable = leaf(beta.copy(), BETA, kind="variable")
-        data = map(given, psi.data, psi.series_names)
+        data = map(given, psi.data, psi.origins)
         returned: Any = stand_in(psi.function)(*data, psi.layout.unpack(Traced(variable)))
         blocks = [(key, as_node(value)) for key, value in blocks_of(returned, psi.layout)]
         if _counts_by_the_parameters(tape, [node for _, node in blocks]):

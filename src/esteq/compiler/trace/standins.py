@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from esteq.compiler.graph import current, refuse
+from esteq.compiler.lower.continuity import switches
 from esteq.compiler.trace import (
     algebra,
     choices,  # noqa: F401  (they fill the tracer's tables)
@@ -24,6 +26,8 @@ from esteq.compiler.trace.copying import Copier, Proxy, module_of
 from esteq.compiler.trace.frames import traced
 from esteq.compiler.tracer import Traced, as_node, holds_traced, wrap
 from esteq.data.arrays import is_sparse
+
+_WRAPPED = ("numpy", "scipy", "autograd")  # the libraries whose functions may have stand-ins
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -137,6 +141,20 @@ def _unwrapped(module: ModuleType) -> Any:
     return sys.modules.get(name, module)
 
 
+def _without_steps(body: Callable[..., Any]) -> Callable[..., Any]:
+    """The body of a user's primitive. If it searches or branches, only the user's rule knows its derivative."""
+
+    def record(*args: Any, **options: Any) -> Any:
+        tape: Any = current.get()
+        nodes, guards = len(tape.nodes), len(tape.guards)
+        result = body(*args, **options)
+        if len(tape.guards) > guards or any(switches([*tape.nodes.values()][nodes:])):
+            raise refuse("it calls a primitive of autograd's, whose derivative is given by its own rule")
+        return result
+
+    return record
+
+
 class StandIns(Copier):
     """Makes the copies for one recording.
 
@@ -157,7 +175,7 @@ class StandIns(Copier):
             return _BY_IDENTITY.get(id(value), value)
         module = module_of(value)
         package = module.partition(".")[0]
-        if isinstance(value, ModuleType) and package in ("numpy", "scipy", "autograd"):
+        if isinstance(value, ModuleType) and package in _WRAPPED:
             return Proxy(_unwrapped(value), self)
         if not callable(value) and (
             isinstance(value, np.ndarray) or hasattr(type(value), "iloc") or is_sparse(value)
@@ -169,7 +187,9 @@ class StandIns(Copier):
         if module == "numpy.polynomial.polynomial" and getattr(value, "__name__", "") == "polyval":
             return _either(lambda x, c: algebra.polyval(c[::-1], x), value)
         if package == "autograd":
-            return self(getattr(value, "fun", None) or getattr(np, getattr(value, "__name__", ""), value))
+            body = getattr(value, "fun", None) or getattr(np, getattr(value, "__name__", ""), value)
+            of_a_library = isinstance(body, np.ufunc) or module_of(body).startswith(_WRAPPED)
+            return self(body) if of_a_library else _without_steps(self(body))
         return super().copy(value)
 
     def copy_object(self, value: Any) -> Any:
