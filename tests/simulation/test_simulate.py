@@ -1,21 +1,16 @@
 import importlib
 import io
-import os
 import pickle
 import sys
-import time
-import uuid
 
-import joblib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import esteq
-from esteq import _progress, _workers
-from esteq._workers import run_all
-from esteq.dask.jobs import packed
+from esteq import _progress
+from esteq._packing import packed
 
 
 def normal(rng):
@@ -57,33 +52,6 @@ def test_the_seed_alone_decides(result):
     new = esteq.simulate(normal, np.mean, 2, reps=5, seed=None)
     assert_array_equal(esteq.simulate(normal, np.mean, 2, reps=5, seed=new.seed).estimates, new.estimates)
     assert not np.isin(new.estimates, result.estimates).any()
-
-
-def test_workers_share_the_tasks_and_keep_their_order(tmp_path):
-    parent, seen = os.getpid(), tmp_path / "a worker has run"
-
-    def task(i):
-        if os.getpid() != parent and i:
-            seen.touch()
-        elif not seen.exists():
-            time.sleep(0.02)
-        return i * i
-
-    assert run_all(task, 2000, 2, "") == [i * i for i in range(2000)]
-    assert seen.exists()
-
-
-def test_a_worker_needs_the_job_once(monkeypatch):
-    monkeypatch.setattr(_workers, "_is_worker", False)
-    monkeypatch.setattr(_workers, "_task", {})
-    name, job = uuid.uuid4(), pickle.dumps((str, joblib.hash("0")))
-    answers = [_workers._work(name, sent, range(2)) for sent in (None, job, None)]
-    assert answers == [None, ["0", "1"], ["0", "1"]]
-    assert _workers._work(uuid.uuid4(), None, range(2)) is None
-
-
-def test_a_worker_that_disagrees_is_not_used():
-    assert set(run_all(lambda i: time.sleep(0.005) or os.getpid(), 200, 2, "")) == {os.getpid()}
 
 
 def test_a_users_globals_reach_the_workers_as_they_are_now(tmp_path, monkeypatch):

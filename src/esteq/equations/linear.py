@@ -12,8 +12,7 @@ from esteq.equations.families import Family, NegativeBinomial, family_of
 from esteq.equations.losses import LOSSES, bounded
 from esteq.errors import InputError
 
-TUNING = {name: loss.k for name, loss in LOSSES.items()}
-HUBER = TUNING["huber"]
+HUBER = LOSSES["huber"].k
 
 
 def ols(y: Any, X: Any, beta: Any) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 
 from esteq.compiler.batching import Batched
 from esteq.compiler.gradient import Gradient
+from esteq.compiler.usage import only_used
 from esteq.cov.base import Covariance
 from esteq.data.arrays import Table, library
 from esteq.results import bytecode
@@ -42,10 +43,20 @@ class Call(NamedTuple):
         before = self.changes if isinstance(cov, str) and cluster is None else ()
         return self._replace(changes=(*before, (cov, _private(cluster))))
 
+    def without_unused(self, params: Any) -> Call:
+        """The call without the columns of a frame that its function of the data and `params` does not read."""
+        if not self.arguments or not callable(self.arguments[0]):
+            return self
+        function, *data = self.arguments
+        outcome = data[:1] if self.name == "nls" else []  # a curve is a function of the regressors alone
+        try:
+            used = only_used(function, data[len(outcome) :], params)
+        except Exception:  # the function no longer runs, which reviving will report
+            return self
+        return self._replace(arguments=[function, *outcome, *used])
+
     def dumps(self) -> bytes:
-        arguments = [
-            value._frame.to_native() if isinstance(value, Table) else value for value in self.arguments
-        ]
+        arguments = [value.native if isinstance(value, Table) else value for value in self.arguments]
         with io.BytesIO() as file:
             _Pickler(file).dump(tuple(self._replace(arguments=arguments)))
             return file.getvalue()
