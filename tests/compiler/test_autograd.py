@@ -4,7 +4,7 @@ import autograd
 import autograd.numpy as anp
 import numpy as np
 import pytest
-from autograd.extend import defvjp, primitive
+from autograd.extend import defjvp, defvjp, primitive
 from autograd.scipy import special as asp
 from numpy.testing import assert_allclose
 from scipy import special
@@ -28,6 +28,8 @@ def exponential(slope=1.0):
 
 
 opaque = exponential()
+forward_only = primitive(lambda x: np.exp(np.asarray(x, complex)).real)
+defjvp(forward_only, lambda g, ans, x: g * ans)
 
 
 @primitive
@@ -62,6 +64,8 @@ def poisson(**options):
         lambda y, X, b: X * (y - opaque(anp.dot(X, b)))[:, None],
         lambda y, X, b: [y - opaque(X @ b), X[:, 1] * (y - opaque(X @ b))],
         lambda y, X, b: X * (y - searched(X @ b))[:, None],
+        lambda y, X, b: np.vstack([np.where(y >= 0, y - opaque(X @ b), 0) * x for x in X.T]),
+        lambda y, X, b: X * (y - forward_only(X @ b))[:, None],
         Model().psi,
         esteq.score(lambda y, X, b: y * (X @ b) - opaque(X @ b)),
     ],

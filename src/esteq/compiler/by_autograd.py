@@ -1,6 +1,6 @@
 """Derivatives by autograd's public interface, for code that calls autograd and cannot be recorded.
 
-Only reverse mode is used, since a user's `primitive` usually has no other rule.
+Reverse mode comes first, since a user's `primitive` usually has no other rule.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.lines import is_installed
 from esteq.compiler.returns import Arrangement
+from esteq.compiler.trace.copying import Copier
 from esteq.data.params import Layout, leaves
 
 
@@ -71,6 +72,20 @@ def uses_autograd(function: Callable[..., Any]) -> bool:
     return "autograd" in names
 
 
+class _WithAutogradsNumpy(Copier):
+    def copy(self, value: Any) -> Any:
+        import autograd.numpy as anp
+
+        if value is np or (callable(value) and getattr(np, getattr(value, "__name__", ""), None) is value):
+            return anp if value is np else getattr(anp, value.__name__, value)
+        return super().copy(value)
+
+
+def followed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `function` that sees autograd.numpy for NumPy, whose np.vstack or np.where autograd cannot follow."""
+    return _WithAutogradsNumpy()(function)
+
+
 def is_boxed(tree: Any) -> bool:
     """Whether autograd is differentiating with respect to these parameters."""
     return any(_is_autograds(value) for _, value in leaves(tree))
@@ -90,9 +105,10 @@ def flattened(tree: Any) -> Any:
 def _array(value: Any) -> Any:
     import autograd.numpy as anp
 
-    if isinstance(value, list | tuple):
-        return anp.array(value)
-    return anp.array(value.tolist()) if isinstance(value, np.ndarray) and value.dtype == object else value
+    array = anp.array(value) if isinstance(value, list | tuple) else value
+    if getattr(array, "dtype", None) == np.dtype(object):
+        raise TypeError("NumPy took autograd's value apart, and each number would be differentiated alone.")
+    return array
 
 
 def matrix(blocks: list[Any], arrangement: Arrangement) -> Any:
@@ -123,7 +139,10 @@ def jacobian(function: Callable[[Any], Any], at: Array) -> tuple[Array, Array]:
     from autograd import make_vjp
 
     with _quietly():
-        pull_back, value = make_vjp(function)(at)
+        try:
+            pull_back, value = make_vjp(function)(at)
+        except NotImplementedError:
+            return pushed(function, at, np.eye(len(at)))
         return value, np.array([pull_back(unit) for unit in np.eye(len(value))])
 
 
@@ -133,9 +152,13 @@ def pushed(function: Callable[[Any], Any], at: Any, directions: Array) -> tuple[
     The reverse pass u ↦ Jᵀu is linear, so its own reverse pass is v ↦ Jv.
     """
     import autograd.numpy as anp
-    from autograd import make_vjp
+    from autograd import make_jvp, make_vjp
 
     with _quietly():
-        pull_back, value = make_vjp(function)(at)
+        try:
+            pull_back, value = make_vjp(function)(at)
+        except NotImplementedError:  # a primitive has only a forward rule
+            values, slopes = zip(*map(make_jvp(function)(at), directions.T), strict=True)
+            return values[0], anp.stack(slopes, axis=-1)
         push_forward, _ = make_vjp(pull_back)(np.zeros(value.shape))
         return value, anp.stack([push_forward(direction) for direction in directions.T], axis=-1)

@@ -58,7 +58,7 @@ def _recorded(f: Callable[[Any], Any], layout: Layout, at: Array, directions: Ar
 
 def _by_autograd(f: Callable[[Any], Any], layout: Layout, at: Array, directions: Array) -> _Exact | None:
     def flat(beta: Any) -> Any:
-        return by_autograd.flattened(f(by_autograd.unpacked(layout, beta)))
+        return by_autograd.flattened(by_autograd.followed(f)(by_autograd.unpacked(layout, beta)))
 
     return _Exact(*by_autograd.pushed(flat, at, directions)) if by_autograd.uses_autograd(f) else None
 

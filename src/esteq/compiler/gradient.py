@@ -112,7 +112,8 @@ class Gradient:
     def _by_autograd(self, data: Sequence[Any], layout: Layout, at: Any, options: dict[str, Any]) -> Any:
         def values(beta: Any) -> Any:
             parameters = by_autograd.unpacked(layout, beta)
-            return by_autograd.flattened(self.values.function(*data, parameters, **options))
+            function = by_autograd.followed(self.values.function)
+            return by_autograd.flattened(function(*data, parameters, **options))
 
         if not by_autograd.is_boxed(at) and not by_autograd.uses_autograd(self.values.function):
             return None

@@ -29,7 +29,8 @@ class Autograd(Numeric):
 
     def boxed(self, beta: Any) -> Any:
         """The (n, q) array of ψ, at parameters that autograd follows."""
-        returned = self.psi.call(by_autograd.unpacked(self.psi.layout, beta))
+        psi = self.psi.with_function(by_autograd.followed(self.psi.function), self.psi.equations)
+        returned = psi.call(by_autograd.unpacked(self.psi.layout, beta))
         return by_autograd.matrix([x for _, x in blocks_of(returned, self.psi.layout)], self.arrangement)
 
     def is_confirmed(self, beta: Array) -> bool:
