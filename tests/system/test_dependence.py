@@ -5,13 +5,17 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import polars as pl
 import pytest
 from checks import assert_is_sandwich, unrecordable
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.signal import lfilter
 from scipy.stats import rankdata
 
 import esteq
+from esteq.api.problem import pose
+from esteq.system.dependence.record import sums_over_rows
 
 n, rng = 240, np.random.default_rng(0)
 pair = rng.permutation(n) // 2
@@ -324,3 +328,134 @@ def test_a_total_at_the_end_of_the_rows_is_no_lag():
 def test_rows_may_be_regrouped_by_a_mask():
     fit = esteq.fit(lambda y, x, b: np.concatenate([y[x > 0] - b, y[x <= 0] - b]), y, x, init=0)
     assert_allclose(fit.se, np.std(y) / n**0.5)
+
+
+level, noise = y + 5, rng.normal(size=(n, 5))
+EXTRA_ROWS = {
+    "repeat": lambda y, b: np.repeat(y - b, 3),
+    "tile": lambda y, b: np.tile(y - b, 3),
+    "two outcomes": lambda y, b: np.concatenate([y - b, y + noise[:, 0] / 10 - b]),
+    "imputations": lambda y, b: (y[:, None] + noise / 10 - b).ravel(),
+    "pairs": lambda y, b: (0.5 * (y[:, None] - y) ** 2 - b)[np.triu_indices(n, 1)],
+    "total appended": lambda y, b: np.append(y - b, np.sum(y - b)),
+    "total in the last row": lambda y, b: np.r_[np.zeros(n - 1), np.sum(y - b)],
+    "total in the first row": lambda y, b: np.r_[np.sum(y - b), np.zeros(n - 1)],
+    "total added to a row": lambda y, b: y - b + (rows == n - 1) * 5 * np.sum(y - b),
+    "penalty": lambda y, b: np.append(y - b, -20 * b),
+}
+
+
+@pytest.mark.parametrize("name", EXTRA_ROWS)
+def test_copies_totals_and_penalties_are_no_observations(name):
+    for fit in in_every_form(EXTRA_ROWS[name], level):
+        with pytest.raises(esteq.PsiError, match=r"other rows|have no data"):
+            fit()
+
+
+def test_copies_may_be_clustered():
+    for fit in in_every_form(EXTRA_ROWS["repeat"], level, cluster=rows.repeat(3), cov="CR0"):
+        assert_allclose(fit().se, level.std() / n**0.5)
+
+
+order = rng.permutation(n)
+REORDERED = {
+    "by position": lambda y, x, b: (y - b)[order],
+    "by a column": lambda y, x, b: (y - b)[np.argsort(x)],
+    "by a mask": lambda y, x, b: np.concatenate([y[x > 0] - b, y[x <= 0] - b]),
+    "two arms, padded": lambda y, x, b: np.concatenate([(x > 0) * (y - b), (x <= 0) * (y - b)]),
+}
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_rows_may_come_in_another_order(name):
+    for fit in in_every_form(REORDERED[name], level, x):
+        assert_allclose(fit().se, level.std() / n**0.5)
+
+
+@pytest.mark.parametrize("cut", [n // 2, n // 3, n - 3])
+def test_two_samples_may_come_end_to_end(cut):
+    for fit in in_every_form(lambda u, v, b: np.concatenate([u - b, v - b]), level[:cut], level[cut:]):
+        assert_allclose(fit().se, level.std() / n**0.5)
+
+
+def guarded(psi):
+    def checked(t, y, b):
+        if (np.diff(t) <= 0).any():
+            raise ValueError("t must be sorted")
+        return psi(t, y, b)
+
+    return checked
+
+
+@both_routes
+@pytest.mark.parametrize("t", [np.sort(x), np.cumsum(counts + 1) // 1], ids=["fractions", "whole numbers"])
+def test_a_guard_neither_hides_dependence_nor_is_refused(t, disguise):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(guarded(lambda t, y, b: y - b - (t - t.mean()) ** 2)), t, y, init=0)
+    for psi in (lambda t, y, b: y - b - np.sin(t), lambda t, y, b: y[1:] - b - np.sin(t[1:]) * y[:-1] / 2):
+        fit = esteq.fit(disguise(guarded(psi)), t, y, init=0)
+        assert_is_sandwich(fit, lambda b, psi=psi: psi(t, y, b[0])[:, None])
+
+
+def test_data_that_are_out_of_reach_are_not_taken_to_be_independent():
+    hidden = y.tobytes()
+
+    def psi(b):
+        return np.frombuffer(hidden) - float(b)
+
+    with pytest.raises(esteq.PsiError, match="cannot tell"):
+        esteq.fit(psi, init=0)
+    assert_allclose(esteq.fit(psi, init=0, influence_rows=True).se, y.std() / n**0.5)
+
+
+def test_columns_of_every_kind_are_changed():
+    frame, matrix = pl.DataFrame({"y": y}), sparse.csr_array(abs(x)[:, None])
+    assert esteq.fit(lambda b: frame["y"].to_numpy() - float(b), init=0).se > 0
+    for psi, data in [
+        (lambda b: (r := frame["y"].to_numpy() - float(b)) / r.std(), ()),
+        (lambda y, X, b: y - float(b) - X.sum() / n, (y, matrix)),
+        (
+            lambda parts, b: np.array([p.sum() - b - np.mean(parts[0]) for p in parts]),
+            ([y[:3], *y[3:, None]],),
+        ),
+    ]:
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(psi, *data, init=0)
+
+
+@both_routes
+def test_the_number_of_rows_is_a_statistic_of_unequal_clusters(disguise):
+    groups = np.repeat(np.arange(15), 2 * np.arange(15) + 2)
+    size, design = np.bincount(groups)[groups], esteq.cov.Survey(psu=groups)
+    with pytest.raises(esteq.PsiError, match=r"T / \(G \* size\)"):
+        esteq.fit(disguise(lambda y, total: y - total / len(y)), level, init=0, cov=design)
+    fit = esteq.fit(disguise(lambda y, size, total: y - total / (15 * size)), level, size, init=0, cov=design)
+    assert_allclose(fit.se, np.bincount(groups, level).std(ddof=1) * 15**0.5)
+    for harmless in (lambda y, b: (y - b) / len(y), lambda y, b: y - b - b / len(y)):
+        assert esteq.fit(disguise(harmless), level, init=0, cov=design).se > 0
+
+
+def test_influence_rows_that_are_half_of_the_influence_are_refused():
+    def placements(case, x, auc):
+        wins, share = x[:, None] > x, case.mean()
+        return case / share * (wins[:, case == 0].mean(1) - auc) + (1 - case) / (1 - share) * (
+            wins[case == 1].mean(0) - auc
+        )
+
+    case = (x > 0) * 1
+    with pytest.raises(esteq.PsiError, match=r"by (2|1.9|2.1) times its row"):
+        esteq.fit(placements, case, y, init=0.5, influence_rows=True)
+
+
+def test_conditional_logit_is_told_to_cluster():
+    def loglik(case, x, g, b):
+        return case * (x * b - np.log(np.bincount(g, np.exp(x * b)))[g])
+
+    chosen = rows % 4 == rng.integers(4, size=n // 4).repeat(4)
+    with pytest.raises(esteq.PsiError, match="cluster=groups"):
+        esteq.mle(loglik, chosen * 1.0, x, rows // 4, init=0)
+
+
+def test_the_record_shows_the_sums_over_all_rows():
+    plan = pose(lambda y, x, b: (y - x.mean()) / (x @ x) - b * np.ones(n).sum(), (y, x), 0).system.route.plan
+    assert [node.kind for node in sums_over_rows(plan, n)] == ["reduce", "dot"]

@@ -20,7 +20,7 @@ from esteq.compiler.trace.frames import TracedTable
 from esteq.compiler.trace.indexing import pick
 from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.trace.tracer import Traced, as_node, as_traced
+from esteq.compiler.tracer import Traced, as_node, as_traced
 from esteq.data.arrays import Table, as_data
 from esteq.data.labelled import is_label, with_labels
 from esteq.data.params import Layout
@@ -165,7 +165,10 @@ class Batched:
             return np.array(rows)
 
         def run(tape: Tape, stand_in: StandIns) -> Node:
-            return self._record(stand_in, [recorded_argument(value) for value in data], beta, options)
+            node = self._record(stand_in, [recorded_argument(value) for value in data], beta, options)
+            if tape.doubtful:  # it might differ from the function in units that are not checked
+                raise refuse("it asks for a value's type, or writes through a view")
+            return node
 
         checked = spread_rows(len(units), min(_CHECKED, len(units)))
         expected = loop([units[place] for place in checked])

@@ -14,7 +14,7 @@ from esteq._types import Array
 from esteq.compiler.agreement import agree
 from esteq.compiler.arguments import length, mapped
 from esteq.compiler.lines import line_of
-from esteq.compiler.returns import TWO_SAMPLES, Arrangement, Blocks, arrange, as_block, blocks_of
+from esteq.compiler.returns import TWO_SAMPLES, Arrangement, Blocks, arrange, as_block, blocks_of, readings
 from esteq.data.arrays import Table, as_data
 from esteq.data.native import Ambiguous, Origin, origin_of, own, stand_in
 from esteq.data.params import Layout
@@ -233,6 +233,13 @@ class Psi:
         blocks = self.blocks(beta)
         arrangement = self.arrange(blocks)
         return arrangement, arrangement.matrix([value for _, value in blocks])
+
+    def rows_at(self, beta: Array, equations: int) -> Array:
+        """ψ as a dense array of so many equations, however few rows it has."""
+        blocks = self.blocks(beta)
+        keys, shapes = zip(*[(key, value.shape) for key, value in blocks], strict=True)
+        found = (reading for reading in readings(keys, shapes, self.n_data) if reading.q == equations)
+        return dense(next(found).matrix([value for _, value in blocks])).copy()
 
     def matrix(self, beta: Array, arrangement: Arrangement) -> Any:
         """The (n, q) array of ψ."""

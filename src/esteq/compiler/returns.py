@@ -107,6 +107,19 @@ def _width(shape: Shape, axis: int | None) -> int:
     return math.prod(size for place, size in enumerate(shape) if place != axis)
 
 
+def readings(keys: tuple[str, ...], shapes: tuple[Shape, ...], n_data: int | None) -> list[Arrangement]:
+    """The ways to read blocks of these shapes as rows, the likeliest first."""
+    sizes = [n_data, *(shape[0] for shape in shapes if shape), *(shape[-1] for shape in shapes if shape)]
+    found = [
+        Arrangement(n, shapes, tuple(shape.index(n) if n in shape else None for shape in shapes), keys)
+        for n in dict.fromkeys(sizes)
+        if n is not None and any(n in shape for shape in shapes)
+    ]
+    if len(shapes) > 1 and len(set(shapes)) == 1 and len(shapes[0]) <= 1 and not any(keys):
+        found.append(Arrangement(len(shapes), shapes, (None,) * len(shapes), keys, listed_rows=True))
+    return found
+
+
 @lru_cache(maxsize=256)
 def arrange(
     keys: tuple[str, ...],
@@ -118,22 +131,16 @@ def arrange(
 ) -> Arrangement:
     """Find the rows, given how many `equations` are needed; with `extra` there may be more.
 
-    Rows must outnumber the equations, unless there are `repeats` of them and each stands for several.
+    Rows usually outnumber the equations. They need not where there are `repeats` of them and each stands for
+    several, or where they are the data's own, as in a stack with a parameter for each of many times.
     """
-    sizes = [n_data, *(shape[0] for shape in shapes if shape), *(shape[-1] for shape in shapes if shape)]
-    readings = [
-        Arrangement(n, shapes, tuple(shape.index(n) if n in shape else None for shape in shapes), keys)
-        for n in dict.fromkeys(sizes)
-        if n is not None and any(n in shape for shape in shapes)
-    ]
-    if len(shapes) > 1 and len(set(shapes)) == 1 and len(shapes[0]) <= 1 and not any(keys):
-        readings.append(Arrangement(len(shapes), shapes, (None,) * len(shapes), keys, listed_rows=True))
-    for reading in readings:
-        if (equations <= reading.q if extra else reading.q == equations) and (
-            reading.n > reading.q or reading.n == repeats
-        ):
-            return reading
-    raise PsiError(_fault(readings, shapes, equations, n_data))
+    found = readings(keys, shapes, n_data)
+    fitting = [reading for reading in found if (equations <= reading.q if extra else reading.q == equations)]
+    usual = (reading for reading in fitting if reading.n > reading.q or reading.n == repeats)
+    wide = (reading for reading in fitting if not extra and reading.n > 1 and n_data in (None, reading.n))
+    if (reading := next(usual, None) or next(wide, None)) is None:
+        raise PsiError(_fault(found, shapes, equations, n_data))
+    return reading
 
 
 def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_data: int | None) -> str:

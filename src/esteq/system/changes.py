@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from esteq._types import Array
+from esteq._types import Array, Shape
 from esteq.compiler.agreement import agree
 from esteq.compiler.arguments import held, is_by_unit, length, mapped
+from esteq.compiler.passes import Change
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 from esteq.compiler.trace.copying import Copier
-from esteq.data.arrays import Table
-from esteq.system.route import Change
+from esteq.data.arrays import Table, as_data, is_sparse, library
+from esteq.data.native import origin_of, own, stand_in
+
+_DEEPEST_CALL = 2  # functions inside functions
+_SHORTEST_LIST = 8  # of data; a shorter one holds options or arrays
+_GLIMPSE = 2000  # rows
+_EVEN = 1e-6  # relative; gaps that differ by less are equal, even in single precision
 
 
 def glimpse(column: Array) -> Array:
     """Enough rows to tell what kind of values a column has."""
-    return column[:: 1 + len(column) // 2000]
+    return column[:: 1 + len(column) // _GLIMPSE]
 
 
 def is_continuous(column: Array, axis: int | None = 0) -> Any:
@@ -38,7 +47,7 @@ def is_grid(column: Array) -> bool:
     if len(values) < 3 or np.ptp(counts) or not in_order:
         return False
     growth = np.diff(values, 2)
-    turns = np.diff(growth[abs(growth) > 1e-6 * np.diff(values)[1:]] > 0)
+    turns = np.diff(growth[abs(growth) > _EVEN * np.diff(values)[1:]] > 0)
     return bool(turns.sum() <= 1)
 
 
@@ -49,9 +58,11 @@ def has_nan(column: Array) -> bool:
 class _Changer(Copier):
     """Copies a function or an object, with `change` applied to each column that it reaches."""
 
-    def __init__(self, change: Change, n: int, *, any_length: bool = False) -> None:
+    def __init__(
+        self, change: Change, n: int, rows: Array | None = None, *, any_length: bool = False
+    ) -> None:
         super().__init__()
-        self._change, self._n, self._any_length = change, n, any_length
+        self._change, self._n, self._rows, self._any_length = change, n, rows, any_length
 
     def _has_rows(self, value: Any) -> bool:
         return getattr(value, "ndim", 1) > 0 and (self._any_length or len(value) == self._n)
@@ -61,17 +72,46 @@ class _Changer(Copier):
             return self._change(value) if self._has_rows(value) else value
         if hasattr(type(value), "iloc"):
             return self._pandas(value) if self._has_rows(value) else value
+        if library(value) == "polars" and hasattr(value, "shape"):
+            return self._polars(value) if self._has_rows(value) else value
+        if is_sparse(value):
+            return _sparse(value, self._change, self._rows) if value.shape[0] == self._n else value
         if type(value) is list and self._has_rows(value) and all(isinstance(x, float | int) for x in value):
             column = np.array(value)
             return value if (changed := self._change(column)) is column else changed.tolist()
-        return value if is_by_unit(value, self._n) else super().copy(value)
+        if not is_by_unit(value, self._n):
+            return super().copy(value)
+        if self._rows is None:
+            return value
+        items = list(value.values() if isinstance(value, dict) else value)
+        picked = [items[row] for row in self._rows]
+        return dict(zip(value, picked, strict=False)) if isinstance(value, dict) else picked
 
     def _pandas(self, value: Any) -> Any:
         if value.ndim == 2:
             return value.apply(self._pandas)
-        if not isinstance(value.dtype, np.dtype) or value.dtype.kind not in "biuf":
+        values = as_data(value)
+        if (changed := self._change(values)) is values:
             return value
-        return type(value)(self._change(value.to_numpy()), value.index, name=value.name)
+        index = value.index if len(changed) == len(value) else value.index[self._rows]
+        return own(stand_in(changed, origin_of(value).with_rows(index)))
+
+    def _polars(self, value: Any) -> Any:
+        if len(value.shape) == 2:
+            return type(value)([self._polars(column) for column in value])
+        values = as_data(value)
+        return (
+            value if (changed := self._change(values)) is values else own(stand_in(changed, origin_of(value)))
+        )
+
+
+def _sparse(matrix: Any, change: Change, rows: Array | None) -> Any:
+    """A sparse matrix with other rows, or with its rows rescaled as `change` does a column of measurements."""
+    if rows is not None:
+        return matrix.tocsr()[rows]
+    column = 1.5 + np.cos(np.arange(matrix.shape[0]) ** 2) / 2
+    changed = np.asarray(change(column))
+    return matrix if changed is column else matrix.multiply((changed / column)[:, None]).tocsr()
 
 
 class Inputs(NamedTuple):
@@ -81,24 +121,33 @@ class Inputs(NamedTuple):
     rows: int
     closure: bool = False
 
-    def changed(self, change: Change, sparse: Callable[[Any], Any] = lambda matrix: matrix) -> Psi:
-        """ψ with `change` applied to each of those arrays and to each column of those frames."""
+    def changed(self, change: Change, rows: Array | None = None) -> Psi:
+        """ψ with `change` applied to each of those arrays and to each column of those frames.
+
+        Where the change picks `rows`, they are picked from sparse matrices and lists of units too.
+        """
         psi = self.psi
         if self.closure:
-            return psi.with_function(_Changer(change, self.rows)(psi.function), psi.equations)
+            return psi.with_function(_Changer(change, self.rows, rows)(psi.function), psi.equations)
 
         def apply(value: Any) -> Any:
             if length(value) is None:
-                return _Changer(change, self.rows)(value) if any(map(len, held(value))) else value
+                return _Changer(change, self.rows, rows)(value) if any(map(len, held(value))) else value
             if length(value) != self.rows:
                 return value
+            if isinstance(value, Table) and rows is not None and len(rows) != self.rows:
+                return value.take(rows)
             if isinstance(value, Table):
                 return value.replacing({name: change(value.column(name)) for name in value.columns})
-            return change(value) if isinstance(value, np.ndarray) else sparse(value)
+            return change(value) if isinstance(value, np.ndarray) else _sparse(value, change, rows)
 
         changed = psi.with_data([mapped(apply, value) for value in psi.data])
-        changed.n_data = psi.n_data
+        changed.n_data = len(rows) if rows is not None and psi.n_data == self.rows else psi.n_data
         return changed
+
+    def only(self, rows: Array) -> Psi:
+        """ψ on some of the rows."""
+        return self.changed(lambda column: column[rows], rows)
 
 
 def _likeliest(lengths: list[int], n: int) -> int | None:
@@ -138,3 +187,29 @@ def closed_over(psi: Psi, beta: Array, arrangement: Arrangement, expected: Any) 
         return None
     rows = _likeliest([len(column) for column in reached], arrangement.n)
     return Closure(rows, any(has_nan(column) for column in reached if len(column) == rows))
+
+
+def closed_over_shapes(function: Any, depth: int = _DEEPEST_CALL) -> Iterator[Shape]:
+    """The shapes of what a function names in its closure, defaults and globals, without calling it."""
+    function = getattr(function, "__wrapped__", function)
+    if isinstance(function, partial):
+        named = [function.func, *function.args, *function.keywords.values()]
+    elif isinstance(function, MethodType):
+        named = [function.__func__, function.__self__]
+    elif isinstance(function, FunctionType):
+        named = [function.__globals__.get(name) for name in function.__code__.co_names]
+        named += function.__defaults__ or ()
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                named.append(cell.cell_contents)
+    else:
+        named = [function]
+    for value in named:
+        if isinstance(value, FunctionType | partial):
+            yield from closed_over_shapes(value, depth - 1) if depth else ()
+        elif isinstance(shape := getattr(value, "shape", None), tuple):
+            yield shape
+        else:
+            if isinstance(value, list | tuple | dict) and len(value) >= _SHORTEST_LIST:
+                yield (len(value),)
+            yield from (array.shape for array in held(value))

@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Shape
 from esteq.compiler import ops
 from esteq.compiler.graph import current, leaf, refuse
-from esteq.compiler.trace.tracer import Traced, as_node, widened
+from esteq.compiler.tracer import Traced, as_node, widened
 from esteq.data import native
 from esteq.data.arrays import Table, as_data, is_sparse, library
 from esteq.data.labelled import position

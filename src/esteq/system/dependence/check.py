@@ -1,169 +1,230 @@
-"""Refuse rows of ψ that depend on other rows in a way that the sandwich would ignore.
-
-B = mean ψψᵀ is right only if each row is its unit's whole influence. Lags keep that, and so does
-any dependence inside the covariance's own clusters. A record can prove that rows are valid. It cannot
-prove that they are not, since terms may cancel, so a refusal always rests on a probe.
-"""
+"""Run the checks on the rows of ψ, cheapest first, and say why a fit is refused."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
+from esteq._revival import is_reviving
 from esteq._types import Array
-from esteq.compiler.agreement import agree
+from esteq.compiler.agreement import nudged
+from esteq.compiler.arguments import is_by_unit
 from esteq.compiler.batching import Batched
 from esteq.compiler.gradient import Gradient
-from esteq.compiler.graph import Node
-from esteq.compiler.inspection import constants
-from esteq.compiler.lower.plan import Plan
-from esteq.compiler.provenance import data_of, span
+from esteq.compiler.inspection import Constants, constants
+from esteq.compiler.passes import Change
+from esteq.compiler.provenance import data_of
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense
-from esteq.system.changes import Inputs, arguments_of, is_continuous
-from esteq.system.dependence.lags import fault
+from esteq.system.changes import Inputs, arguments_of, is_continuous, is_grid
+from esteq.system.dependence import counts as size_checks
+from esteq.system.dependence.closures import may_mix_columns, may_sum_with_the_parameters
+from esteq.system.dependence.lags import classify
 from esteq.system.dependence.probe import Probe
+from esteq.system.dependence.record import proves_valid, sums_over_rows
 from esteq.system.dependence.samples import require_one_sample
-from esteq.system.dependence.watch import sums_with_the_parameters
+from esteq.system.dependence.subsets import ends_stand_alone, rows_stand_alone, units_stand_alone
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
-from esteq.system.route import Change, Route
+from esteq.system.route import Equations
 
-_EVERY_ROW = """\
-Each row of psi depends on the other rows{where}, as it does with x.mean(), w / w.sum(), a risk set, or an \
+_DECLARE = "If each row already is all that its unit adds to the sum of psi, say so with influence_rows=True."
+
+_EVERY_ROW = f"""\
+Each row of psi depends on the other rows{{where}}, as it does with x.mean(), w / w.sum(), a risk set, or an \
 equation that sums over rows. The sandwich would ignore that, and its errors would be wrong.
 If the statistic is an estimate, stack its equation:
     def psi(x, y, t):
-        return {{"mean": x - t["mean"], "ratio": y / t["mean"] - t["ratio"]}}
+        return {{{{"mean": x - t["mean"], "ratio": y / t["mean"] - t["ratio"]}}}}
 If it is a known constant, compute it outside psi (or pass weights=):
     centre = x.mean()
     def psi(x, y, ratio):
         return y / centre - ratio
 An equation such as np.mean(y1 - y0) - t must be given by row: y1 - y0 - t.
-If each row already is its unit's whole influence, say so with influence_rows=True."""
+{_DECLARE}"""
 
-_IN_GROUPS = """\
-Rows of psi depend on other rows{where}: changing row {changed} changes row {other}{clusters}. The sandwich \
+_IN_GROUPS = f"""\
+Rows of psi depend on other rows{{where}}: changing row {{0}} changes row {{1}}{{clusters}}. The sandwich \
 would ignore that, and its errors would be wrong.
 Cluster on the groups inside which rows are combined:
     esteq.fit(psi, ..., cluster=groups)
-or have psi return one row for each group. If each row already is its unit's whole influence, say so with \
-influence_rows=True."""
+or have psi return one row for each group. {_DECLARE}"""
 
-_SCRAMBLE = 0x61C8864680B583EB  # 2⁶⁴ over the square of the golden ratio
-
-
-def _are_apart(first: Array, last: Array) -> bool:
-    """Whether each row has a run of numbers to itself."""
-    some = np.flatnonzero(first <= last)
-    some = some[first[some].argsort(kind="stable")]
-    return bool((last[some[:-1]] < first[some[1:]]).all())
+_CANNOT_TELL = f"""\
+esteq cannot tell whether rows of psi depend on other rows, which would make the errors wrong: {{why}}. Pass the \
+data as arguments, check them before the fit and not inside psi, and stack the equation of any statistic such as \
+x.mean(). {_DECLARE}"""
 
 
-def _slides(first: Array, last: Array, turned: Callable[[], tuple[Array, Array] | None]) -> bool:
-    """Whether the rows have one short window, which moves along with them.
+def require_independent(
+    route: Equations,
+    beta: Array,
+    units: Callable[[], Array | None],
+    counts: Array | None = None,
+    *,
+    influence_rows: bool = False,
+) -> None:
+    """Refuse rows that depend on others, unless through lags or inside the groups that `units` gives.
 
-    `turned` gives the windows with the data numbered from the middle, where one that wraps round is short.
+    `counts` are the rows' weights. With `influence_rows`, the user has said that the rows allow for it.
     """
-    n = len(first)
-    width = int(last[n // 2]) - int(first[n // 2])
-    inner = slice(width, n - width)  # at the ends, a lag wraps round or is filled in
-    if not (0 <= width < n // 3 and all((np.diff(end[inner]) == 1).all() for end in (first, last))):
-        return False
-    if not (wide := last > first.astype(int) + width).any():
-        return True
-    return (ends := turned()) is not None and bool((ends[1][wide] - ends[0][wide] <= width).all())
+    if not isinstance(route, Recorded | Numeric) or is_reviving():
+        return  # esteq's own equations, and fits that were accepted when they were stored
+    with np.errstate(all="ignore"):
+        if influence_rows:
+            return (
+                size_checks.require_whole_influence(route, beta) if counts is None and route.may_mix else None
+            )
+        require_one_sample(route.psi, beta, route.arrangement)
+        if isinstance(route.psi.function, Batched):  # it sees one unit at a time
+            return
+        groups = units()
+        size_checks.require_no_extra_rows(route, beta, groups)
+        check = _check_recorded if isinstance(route, Recorded) else _check_numeric
+        alone = not route.may_mix or check(route, beta, groups)  # type: ignore[arg-type]
+        if alone and groups is not None:
+            size_checks.require_fixed_size(route, beta, groups, counts)
 
 
-def _proves_valid(plan: Plan, inputs: Mapping[Node, range], rows: int, units: Array | None) -> bool:
-    """Whether by the record each row depends on its own unit, on lags, or on rows or arrays of its own."""
-    reached = span(plan, inputs, units) if units is not None and rows == plan.arrangement.n else None
-    if reached and (reached[0] >= units).all() and (reached[1] <= units).all():
-        return True
-    turned = partial(span, plan, inputs, np.roll(numbers := np.arange(rows), rows // 2))
-    if (reached := span(plan, inputs, numbers)) and (_are_apart(*reached) or _slides(*reached, turned)):
-        return True
-    return (reached := span(plan, inputs, None)) is not None and _are_apart(*reached)
-
-
-def _stands_alone(inputs: Inputs, route: Route, beta: Array) -> bool:
-    """Whether each half of the rows keeps its ψ when the other is gone, which settles the matter in two calls.
-
-    The places left are filled with twins, which have a row's labels and the next one's measurements.
-    """
-    n = route.arrangement.n
-    if inputs.rows != n or n < 8:
-        return False
-    actual = dense(route.at(beta).scores(slice(0, n)))
-    turns = np.arange(n)
-    chosen = turns * turns * _SCRAMBLE < 0  # the product wraps round
-
-    def keeps(half: Array) -> bool:
-        labels, measures = half.take((turns, turns + (turns >= len(half))), mode="wrap")
-        psi = inputs.changed(
-            lambda x: x.take(measures if is_continuous(x, None) else labels, 0), lambda sparse: sparse[labels]
-        )
-        return agree(actual.take(half, 0), dense(psi.matrix(beta, route.arrangement)[: len(half)]))
-
-    try:
-        return keeps(turns[chosen][::-1]) and keeps(turns[~chosen][::-1])
-    except Exception:  # ψ needs all the rows
-        return False
-
-
-def _probe(scores: Callable[[Change], Array], rows: int, route: Route, units: Array | None) -> None:
-    if (found := fault(Probe(scores, rows, units))) is not None:
-        where = f" ({route.reason})" if route.name == "general" else ""
-        clusters = ", which is in another cluster" * (units is not None)
-        raise PsiError((_IN_GROUPS if found else _EVERY_ROW).format(where=where, clusters=clusters, **found))
-
-
-def _scores(inputs: Inputs, route: Route, beta: Array) -> Callable[[Change], Array]:
-    return lambda change: dense(inputs.changed(change).matrix(beta, route.arrangement))
-
-
-def _check_record(route: Recorded, beta: Array, units: Array | None) -> None:
-    plan, inputs = route.plan_at(beta), arguments_of(route.psi, route.arrangement.n)
-    if inputs is not None:
-        proved = not plan.tape.escaped and _proves_valid(plan, data_of(plan), inputs.rows, units)
-        if not proved and (plan.mixes or not _stands_alone(inputs, route, beta)):
-            _probe(_scores(inputs, route, beta), inputs.rows, route, units)
+def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> bool:
+    """Raise unless the rows are valid. Returns whether each was shown to depend on its own data alone."""
+    plan = route.plan_at(beta)
+    if plan.mixes:
+        _require_unsummed(route, beta)
+    if plan.tape.escaped:  # some of what ψ does with the data is missing from the record
+        inputs = arguments_of(route.psi, route.arrangement.n) or Inputs(route.psi, route.arrangement.n)
+        if not (alone := _stands_alone(inputs, route, beta)):
+            listed = any(is_by_unit(value, inputs.rows) for value in route.psi.data)
+            _require_valid(route, beta, units, inputs, _calls(inputs, route, beta), optional=not listed)
+    elif (inputs := arguments_of(route.psi, route.arrangement.n)) is not None:  # type: ignore[assignment]
+        alone, data = False, data_of(plan)
+        if not proves_valid(plan, data, inputs.rows, units):
+            sums = sums_over_rows(plan, inputs.rows)
+            replay = Constants(plan, inputs.rows, [node for node in data if node.shape[0] == inputs.rows])
+            sparse = any(node.sparse for node in data)
+            scores = _calls(inputs, route, beta) if sparse else partial(replay.scores, beta)
+            _require_valid(
+                route, beta, units, inputs, scores, sums and f"a sum over all rows at {sums[0].where()}"
+            )
+    else:
+        alone = False
     for found in constants(plan, closure=route.psi.n_data is None) if plan.mixes else ():
-        if not _proves_valid(plan, found.axes, found.rows, units):
-            _probe(partial(found.scores, beta), found.rows, route, units)
+        if not proves_valid(plan, found.axes, found.rows, units):
+            _require_valid(
+                route, beta, units, Inputs(route.psi, found.rows, True), partial(found.scores, beta)
+            )
+    return alone and not plan.mixes
 
 
-def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
+def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> bool:
+    """The same, without a record."""
     if isinstance(route.psi.function, Gradient):
         # If the function's own rows are valid, so are their differences, which are dear and noisy to probe.
         psi = route.psi.with_function(route.psi.function.values, 1)
         with suppress(PsiError):
             return _check_numeric(Numeric(psi, psi.arranged(beta)[0], closure=route.closure), beta, units)
-    if (inputs := route.inputs()) is None or _stands_alone(inputs, route, beta):
-        return
+    if (inputs := route.inputs()) is None:
+        return _check_unaligned(route, beta, units)
+    if _stands_alone(inputs, route, beta):
+        return True
     closure = inputs._replace(closure=True)
-    scores = _scores(closure, route, beta)
+    scores = _calls(closure, route, beta)
     if not inputs.closure:
-        _probe(_scores(inputs, route, beta), inputs.rows, route, units)
-    # A statistic of closed-over data alone is a known constant.
-    alone = inputs.closure and inputs.rows == route.arrangement.n
-    if sums_with_the_parameters(closure, beta) or (
-        alone and Probe(scores, inputs.rows, units).mixes_columns()
+        _require_valid(route, beta, units, inputs, _calls(inputs, route, beta))
+    by_row = inputs.closure and inputs.rows == route.arrangement.n
+    if may_sum_with_the_parameters(closure, beta, only_data=inputs.closure) or (
+        by_row and may_mix_columns(Probe(scores, inputs.rows, units))
     ):
-        _probe(scores, inputs.rows, route, units)
+        _require_valid(route, beta, units, closure, scores, optional=not inputs.closure)
+    return False
 
 
-def require_independent(route: Route, beta: Array, units: Callable[[], Array | None]) -> None:
-    """Refuse rows that depend on others, unless through lags or inside the groups that `units` gives."""
-    if isinstance(route, Recorded | Numeric):
-        require_one_sample(route.psi, beta, route.arrangement)
-    if not route.may_mix or isinstance(route.psi.function, Batched):
+def _check_unaligned(route: Numeric, beta: Array, units: Array | None) -> bool:
+    """No array has as many rows as ψ: its data are lists of units, samples end to end, or out of reach."""
+    psi, n = route.psi, route.arrangement.n
+    for closure in (False, True):
+        if _stands_alone(Inputs(psi, n, closure), route, beta):
+            return True
+    samples = size_checks.shorter_inputs(psi)
+    if not samples:
+        raise PsiError(_CANNOT_TELL.format(why="it has no record, and its data are out of reach"))
+    for inputs in samples:
+        _require_valid(route, beta, units, inputs, _calls(inputs, route, beta))
+    return False
+
+
+def _require_unsummed(route: Equations, beta: Array) -> None:
+    """A total in one row, with zeros in the rest, is in form a sample of one."""
+    n = route.arrangement.n
+    if n > 2 and np.count_nonzero(_near(route, beta)[1].any(axis=1)) == 1:
+        raise PsiError(
+            _EVERY_ROW.format(where=f" (one of its {n} rows holds a total, and the rest are zero)")
+        )
+
+
+def _near(route: Equations, beta: Array) -> tuple[Array, Array]:
+    """A point near the root, and ψ there. At the root itself, a total of the rows is zero and would not show."""
+    near = nudged(beta)
+    return near, dense(route.at(near).scores(slice(0, route.arrangement.n)))
+
+
+def _calls(inputs: Inputs, route: Equations, beta: Array) -> Callable[[Change], Array]:
+    return lambda change: dense(inputs.changed(change).matrix(beta, route.arrangement))
+
+
+def _stands_alone(inputs: Inputs, route: Equations, beta: Array) -> bool:
+    return bool(rows_stand_alone(inputs, route.arrangement, *_near(route, beta)))
+
+
+def _require_valid(
+    route: Equations,
+    beta: Array,
+    units: Array | None,
+    inputs: Inputs,
+    scores: Callable[[Change], Array],
+    cause: object = None,
+    *,
+    optional: bool = False,
+) -> None:
+    """Decide by subsets of the data or by probes. With `optional`, ψ need not have any such `inputs`."""
+    near, actual = _near(route, beta)
+    if apart := units_stand_alone(inputs, near, actual, units):
         return
-    with np.errstate(all="ignore"):
-        if isinstance(route, Recorded):
-            _check_record(route, beta, units())
-        elif isinstance(route, Numeric):
-            _check_numeric(route, beta, units())
+    try:
+        probe = Probe(scores, inputs.rows, units)
+    except Exception:
+        raise PsiError(_CANNOT_TELL.format(why="it has no record, and a copy of it does not run")) from None
+    if optional and not probe.columns:
+        return
+    finding = classify(probe)
+    if not finding.valid:
+        cause = cause or (route.name == "general" and route.reason)
+        where, clusters = (
+            f" ({cause})" if cause else "",
+            ", which is in another cluster" * (units is not None),
+        )
+        raise PsiError(
+            (_IN_GROUPS if finding.pair else _EVERY_ROW).format(
+                *finding.pair or (), where=where, clusters=clusters
+            )
+        )
+    unseen = [probe.columns[place] for place in probe.unseen]
+    if probe.columns and not unseen:
+        return
+    # Rows that are no lags must stand alone, and they were not seen to.
+    ends = ends_stand_alone(inputs, near, actual) if finding.lags or not probe.aligned else apart
+    # Labels or a grid without which ψ cannot run at all are its design, and have no sampling error.
+    design = len(unseen) < len(probe.columns) and not any(map(_is_measured, unseen))
+    if not (ends or (design and (ends is None or not probe.aligned))):
+        raise PsiError(
+            _CANNOT_TELL.format(
+                why="it fails on changed data, and on a part of the data it does not give the same rows"
+            )
+        )
+
+
+def _is_measured(column: Array) -> bool:
+    return bool(is_continuous(column).any()) and not (column.ndim == 1 and is_grid(column))

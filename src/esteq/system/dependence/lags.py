@@ -7,52 +7,75 @@ fades. A total within groups, running or not, does not: what one member reaches 
 from __future__ import annotations
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.agreement import spread_rows
 from esteq.system.dependence.probe import Probe, Reach
+from esteq.system.dependence.record import LONGEST_LAG
 
-_WINDOW = 5  # neighbouring rows that are changed in turn
+_WINDOW = 5  # neighbouring rows that are changed in turn, enough to cross the edge of a short group
 _TRACE = 0.01  # of the largest response, below which a distance is not counted as a lag
-_FADED = 1e-3  # a running total's response falls only as one over the distance
+_FADED = 1e-3  # a running total's response falls only as one over the distance, and stays above this
+_NEAR = 3  # rows; a distance up to this is a lag even if it is seen once
+_LARGEST_GROUP = 0.1  # as a share of the rows; a message offers clusters for a reach up to this
+_RUN = 1 / 8  # of the rows: enough to move a median, and few enough to leave most rows far away
 
 
-def fault(probe: Probe) -> dict[str, int] | None:
-    """None if the rows are valid; else two rows of one group, or nothing if they form no groups."""
+class Finding(NamedTuple):
+    """What the probes showed. With invalid rows that form groups, `pair` is two rows of one group."""
+
+    valid: bool
+    lags: bool = False
+    pair: tuple[int, int] | None = None
+
+
+def classify(probe: Probe) -> Finding:
     if probe.aligned and not len(spilt := probe.spill()):
-        return None
+        return Finding(valid=True)
     if probe.aligned:
-        start = int(spilt[len(spilt) // 2]) - 3
-    elif found := _reaches(probe, spread_rows(probe.inputs, min(6, probe.inputs)).tolist()):
+        start = int(spilt[len(spilt) // 2]) - _NEAR
+    elif found := _reaches(probe, spread_rows(probe.inputs, min(_WINDOW + 1, probe.inputs)).tolist()):
         start = max(found, key=lambda row: len(_outside(probe, found[row]).rows))
     else:
-        return None if _run_stays_near(probe, 0, 0) else {}
+        return Finding(valid=_run_stays_near(probe, 0, 0))
+    # The first rows, those where dependence was seen, and some at no round number.
     sites = (0, min(start, probe.inputs - _WINDOW), int(0.618 * probe.inputs))
     rows = sorted({row for site in sites for row in range(site, site + _WINDOW) if 0 <= row < probe.inputs})
-    reaches = _reaches(probe, rows)
+    if not (reaches := _reaches(probe, rows)):
+        return Finding(valid=False)
+    widest = max(len(reach.rows) for reach in reaches.values())
+    if widest == 1 and probe.only_reorders():
+        return Finding(valid=True)
     fades = any(_fades([reaches[row] for row in reaches if 0 <= row - site < _WINDOW]) for site in sites)
     offsets = {row: _offsets(probe, reach, fades) for row, reach in reaches.items()}
-    farthest = max(probe.n // (2 if fades else 3), 1)
-    if not offsets or max(map(len, offsets.values())) > farthest:
-        return {}
+    farthest = max(int(probe.n * (0.5 if fades else LONGEST_LAG)), 1)
     row = max(offsets, key=lambda row: len(offsets[row]))
-    pair = {"changed": row, "other": int(reaches[row].own + offsets[row][:1].sum()) % probe.n}
-    if probe.aligned and pair["other"] not in reaches:
-        reaches |= _reaches(probe, [pair["other"]])
-    overlap, slides = _overlaps(probe, list(reaches.values()))
-    if overlap and not slides and not fades:
-        return pair
+    if len(offsets[row]) > farthest:
+        return Finding(valid=False)
+    other = int(reaches[row].own + offsets[row][:1].sum()) % probe.n
+    if probe.aligned and other not in reaches:
+        reaches |= _reaches(probe, [other])
+    if not fades and _are_nested(probe, list(reaches.values())):
+        return Finding(valid=False, pair=(row, other))
+    if _are_lags(probe, offsets, farthest):
+        return Finding(valid=True, lags=True)
+    return Finding(valid=False, pair=(row, other) if widest <= _LARGEST_GROUP * probe.n else None)
+
+
+def _are_lags(probe: Probe, offsets: dict[int, Array], farthest: int) -> bool:
+    """Whether the rows reach others at the same short distances, and a run of rows reaches no farther."""
     if probe.aligned and not _is_steady(offsets):
-        return {}
+        return False
     every = np.concatenate(list(offsets.values()))
     # Unless the rows are the data's, which is a row's own is a guess, and so is the direction of the others.
     seen, counts = np.unique(every if probe.aligned else abs(every), return_counts=True)
-    lags = np.append(seen[(counts > 1) | (abs(seen) <= 3)], 0)
-    low, high = 2 * lags.min() - 2, 2 * lags.max() + 2
+    lags = np.append(seen[(counts > 1) | (abs(seen) <= _NEAR)], 0)
+    low, high = 2 * lags.min() - 2, 2 * lags.max() + 2  # a response that fades ends at no fixed distance
     few = np.ptp(lags) <= farthest and ((low <= seen) & (seen <= high)).all()
-    return None if few and _run_stays_near(probe, low, high) else {}
+    return bool(few) and _run_stays_near(probe, low, high)
 
 
 def _outside(probe: Probe, reach: Reach) -> Reach:
@@ -95,12 +118,14 @@ def _fades(reaches: list[Reach]) -> bool:
     return bool(ratios) and bool(np.median(ratios) < _FADED)
 
 
-def _overlaps(probe: Probe, reaches: list[Reach]) -> tuple[bool, bool]:
-    """Whether two rows reach the same two units, and whether reaches that overlap are ever not nested."""
+def _are_nested(probe: Probe, reaches: list[Reach]) -> bool:
+    """Whether two rows reach the same two units, and of any two reaches that meet, one holds the other."""
     sets = [set(reach.rows.tolist()) for reach in reaches]
     pairs = list(itertools.combinations(sets, 2))
     overlap = any(len(set(probe.units[list(a & b)])) > 1 for a, b in pairs)
-    return overlap, any(not (a <= b or b <= a) and any(a & c and b & c for c in sets) for a, b in pairs)
+    return overlap and not any(
+        not (a <= b or b <= a) and any(a & c and b & c for c in sets) for a, b in pairs
+    )
 
 
 def _is_steady(offsets: dict[int, Array]) -> bool:
@@ -119,7 +144,7 @@ def _run_stays_near(probe: Probe, low: int, high: int) -> bool:
     """Whether lags from `low` to `high` explain all that a run of rows reaches, as a mean's effect is not."""
     n = probe.n
     for start in (probe.inputs * 3 // 8, probe.inputs * 5 // 8):
-        run = start + np.arange(n // 8 + 1)
+        run = start + np.arange(int(_RUN * n) + 1)
         sizes = probe.moved(run[run < probe.inputs])
         if not probe.aligned:
             return int(np.sum(sizes > _TRACE / n)) <= len(run) + 2 * (high - low + 1)

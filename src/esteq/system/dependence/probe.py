@@ -1,10 +1,13 @@
-"""Find out how rows of ψ depend on other rows, by changing some rows of the data and watching the rest."""
+"""Change some rows of the data, and measure the response of each row of ψ.
+
+Measurements are moved toward an end of their range, and labels are replaced by other labels, so that ψ is
+likely to accept the data. A column with which it does not is noted as unseen, never as harmless.
+"""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,12 +15,14 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.agreement import departure
+from esteq.compiler.passes import Change
 from esteq.system.changes import glimpse, is_continuous
-from esteq.system.route import Change
+from esteq.system.dependence.subsets import halves
 
 _ROUNDING = 1e-10  # in units of an equation's typical size
-_HARMLESS = 1e-5  # a response to half of all rows, such as an iteration inside ψ leaves by stopping
-_MOST_HALVES = 16  # which tell 12,870 units apart
+HARMLESS = 1e-5  # a response to half of all rows, such as an iteration inside ψ leaves by stopping
+_MOVE = 0.37  # of the way to the end of the range: large, and unlikely to land on another value
+_ROWS_PER_CATEGORY = 4  # with fewer, a column is an identifier or a count
 
 
 class Reach(NamedTuple):
@@ -28,40 +33,46 @@ class Reach(NamedTuple):
     sizes: Array
 
 
+def _is_ordering(column: Array) -> bool:
+    """Whether a column lists the positions of the rows in another order."""
+    if column.ndim != 1 or column.dtype.kind not in "iu" or column.max() != len(column) - 1:
+        return False
+    return np.array_equal(np.sort(column), np.arange(len(column))) and bool((np.diff(column) < 0).any())
+
+
 class Probe:
     """`scores(change)` is ψ after a change to each of its columns of data, which have `inputs` rows."""
 
     def __init__(self, scores: Callable[[Change], Array], inputs: int, units: Array | None) -> None:
         self.scores, self.inputs = scores, inputs
-        self._columns = 0
-        self.actual = scores(self._counted).copy()
+        self.columns: list[Array] = []
+        self.unseen: set[int] = set()  # the columns that ψ has not let be changed
+        self.actual = scores(self._noted).copy()
         self.n = len(self.actual)
         self.aligned = inputs == self.n
         self._heads = self.units = np.arange(self.n)  # the first row of each row's unit, and its number
         if units is not None:
             _, first, self.units = np.unique(units, return_index=True, return_inverse=True)
             self._heads = first[self.units]
-        self._count = self.units.max() + 1
-        self._seen: dict[int, tuple[Array, Array]] = {}
+        self._levels: dict[int, Array] = {}
 
-    def _counted(self, column: Array) -> Array:
-        self._columns += 1
+    def _noted(self, column: Array) -> Array:
+        self.columns.append(column)
         return column
 
-    def _levels(self, column: Array) -> Array:
-        """The first row with each value."""
-        if id(column) not in self._seen:
-            comparable = column.astype(str) if column.dtype == object else column
-            self._seen[id(column)] = column, np.unique(comparable, return_index=True)[1]
-        return self._seen[id(column)][1]
-
-    def _relabelled(self, column: Array, rows: Array, upward: bool) -> Array:
+    def _relabelled(self, place: int, column: Array, rows: Array, upward: bool) -> Array:
         """Other values in some rows of a column that may hold labels, such as no other row should notice."""
-        changed, levels = column.copy(), self._levels(column) if column.ndim == 1 else rows[:0]
-        if len(levels) == self._count < self.inputs and (
-            not self.aligned or (column[self._heads] == column).all()
-        ):
-            return changed  # it names the units
+        if place not in self._levels:  # the first row with each value
+            comparable = column.astype(str) if column.dtype == object else column
+            self._levels[place] = (
+                np.unique(comparable, return_index=True)[1] if column.ndim == 1 else rows[:0]
+            )
+        changed, levels = column.copy(), self._levels[place]
+        one_for_each_unit = len(levels) == self.units.max() + 1 < self.inputs
+        if one_for_each_unit and (not self.aligned or (column[self._heads] == column).all()):
+            return changed
+        if _is_ordering(column):
+            return changed
         if len(rows) == 1:
             unlike = (column != column[rows[0]]).reshape(len(column), -1).any(axis=1)
             in_runs = np.count_nonzero(column[1:] != column[:-1]) < len(levels)  # as a panel's labels are
@@ -72,19 +83,21 @@ class Probe:
         if self.aligned:  # a label of groups inside the units must stay in its own
             heads = column[self._heads]
             changed[rows] = np.where((heads == column).all(axis=0), changed[rows], heads[rows])
-        if 4 * len(levels) <= len(column):  # were a category to vanish, the rest might be renumbered
+        if _ROWS_PER_CATEGORY * len(levels) <= len(
+            column
+        ):  # were one to vanish, the rest might be renumbered
             changed[levels] = column[levels]
         return changed
 
-    def _changed(self, column: Array, rows: Array, upward: bool, labels_too: bool) -> Array:
+    def _changed(self, place: int, column: Array, rows: Array, upward: bool, labels_too: bool) -> Array:
         continuous = is_continuous(column)
         labels_too = labels_too and not continuous.all()
-        changed = self._relabelled(column, rows, upward) if labels_too else column.copy()
+        changed = self._relabelled(place, column, rows, upward) if labels_too else column.copy()
         if continuous.any():
             some = glimpse(column)
             low, high = (f.reduce(np.where(np.isfinite(some), some, np.nan)) for f in (np.fmin, np.fmax))
             edge = np.where(upward if len(rows) > 1 else 2 * column[rows] < low + high, high, low)
-            changed[rows] = np.where(continuous, 0.63 * column[rows] + 0.37 * edge, changed[rows])
+            changed[rows] = np.where(continuous, column[rows] + _MOVE * (edge - column[rows]), changed[rows])
         return changed
 
     def response(self, change: Change) -> Array | None:
@@ -99,63 +112,40 @@ class Probe:
         return np.where(sizes > _ROUNDING, sizes, 0)
 
     def moved(self, rows: Array, *, upward: bool = True, labels_too: bool = True) -> Array:
-        """The response to a change in some rows. Labels without which ψ cannot run are left as they are."""
+        """The response to a change in some rows of all the columns that ψ lets be changed."""
+        change = partial(self._changed, rows=rows, upward=upward, labels_too=labels_too)
 
-        def relabelling(columns: range) -> Array:
+        def among(chosen: list[int]) -> Array:
             places = itertools.count()
-            sizes = self.response(lambda x: self._changed(x, rows, upward, next(places) in columns))
-            if sizes is not None or not columns:
-                return np.zeros(self.n) if sizes is None else sizes
-            if len(columns) == 1:
-                return relabelling(range(0))
-            return np.maximum(relabelling(columns[::2]), relabelling(columns[1::2]))
+            sizes = self.response(lambda x: change(place, x) if (place := next(places)) in chosen else x)
+            if sizes is None and len(chosen) > 1:
+                return np.maximum(among(chosen[::2]), among(chosen[1::2]))
+            if sizes is None:
+                self.unseen.update(chosen)
+            return np.zeros(self.n) if sizes is None else sizes
 
-        return relabelling(range(self._columns * labels_too))
+        return among([place for place in range(len(self.columns)) if place not in self.unseen])
 
     def reach(self, row: int, *, labels_too: bool) -> Reach:
         sizes = self.moved(np.array([row]), labels_too=labels_too)
         rows = np.flatnonzero(sizes)
-        if labels_too and len(set(self.units[rows])) == 2 and self.inputs >= 1.5 * self.n:
+        adds_up_groups = 2 * self.inputs >= 3 * self.n
+        if labels_too and adds_up_groups and len(set(self.units[rows])) == 2:
             rows = rows[:0]  # its label was changed, so it moved to another group
         return Reach(row if self.aligned else int(sizes.argmax()), rows, sizes[rows])
 
-    def _halves(self) -> Iterator[Array]:
-        """Choices of half of the units, such that for any two, some choice has the first and not the second."""
-        units = self._count
-        count = next((k for k in range(2, _MOST_HALVES) if math.comb(k, k // 2) >= units), _MOST_HALVES)
-        words = np.flatnonzero(np.bitwise_count(np.arange(2**count)) == count // 2)
-        words = np.resize(np.random.default_rng(0).permutation(words), units)[self.units]
-        return filter(np.any, (words >> bit & 1 == 1 for bit in range(count)))
-
     def spill(self) -> Array:
         """Some rows that change when only other units do, if any row does."""
-        for turn, chosen in enumerate(self._halves()):
+        for turn, chosen in enumerate(halves(self.units)):
             sizes = self.moved(np.flatnonzero(chosen), upward=turn % 2 == 0)
-            if len(spilt := np.flatnonzero((sizes > _HARMLESS) & ~chosen)):
+            if len(spilt := np.flatnonzero((sizes > HARMLESS) & ~chosen)):
                 return spilt
         return np.empty(0, int)
 
-    def mixes_columns(self) -> bool:
-        """Whether rows mix in more than statistics of single columns, which shuffling each leaves alone.
-
-        An equation that is the same in every row must not see the data at all.
-        """
-        turns = itertools.count(1)
-
-        def shuffled(column: Array, rows: Array, labels_too: bool) -> Array:
-            changed = column.copy()
-            if labels_too or is_continuous(column).any():
-                changed[rows] = column[np.roll(rows, next(turns))]
-            return changed
-
-        for chosen in self._halves():
-            change = partial(shuffled, rows=np.flatnonzero(chosen))
-            if (sizes := self.response(partial(change, labels_too=True))) is None:
-                sizes = self.response(partial(change, labels_too=False))
-            if sizes is not None and (sizes[~chosen] > _HARMLESS).any():
-                return True
-        constant = np.ptp(self.actual, axis=0) == 0
-        if not constant.any():
-            return False
-        equations = Probe(lambda change: self.scores(change)[:, constant], self.inputs, None)
-        return bool(equations.moved(np.arange(0, self.inputs, 2)).any())
+    def only_reorders(self) -> bool:
+        """Whether no row of ψ responds to two rows of the data, and no more rows respond than are changed."""
+        for chosen in halves(np.arange(self.inputs)):
+            first, second = (self.moved(np.flatnonzero(mask)) > HARMLESS for mask in (chosen, ~chosen))
+            if (first & second).any() or first.sum() > chosen.sum() or second.sum() > (~chosen).sum():
+                return False
+        return True

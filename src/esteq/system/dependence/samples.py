@@ -23,6 +23,7 @@ from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, is_continuous, is_grid
 
 _FEWEST = 5  # rows in a sample
+_MOVED = 1e-9  # of an equation's typical size, which is far above rounding
 
 
 def _columns(value: Any) -> Iterator[Array]:
@@ -46,8 +47,8 @@ def _is_sample(inputs: Inputs, columns: list[Array], beta: Array, arrangement: A
         if not agree(actual, on(np.roll(every[::-1], inputs.rows // 3))):
             return False
         repeated = (np.r_[every, [row] * inputs.rows] for row in (varied.argmax(), varied.argmin()))
-        return any(np.count_nonzero(departure(actual, on(rows)) > 1e-9) > 1 for rows in repeated)
-    except Exception:  # ψ needs just so many of them
+        return any(np.count_nonzero(departure(actual, on(rows)) > _MOVED) > 1 for rows in repeated)
+    except Exception:  # ψ insists on their order or their number, as it does not with a sample
         return False
 
 
@@ -64,5 +65,6 @@ def require_one_sample(psi: Psi, beta: Array, arrangement: Arrangement) -> None:
                 f"The {arrangement.n} rows of psi depend on other rows: a statistic of the {rows} in "
                 f"{listing(arguments)}. If those are a second sample, its error would be ignored: join the samples, "
                 "with an indicator, and give each its equation, as in first * (y - t[0]), (1 - first) * (y - t[1]). "
-                "If they are known constants, such as simulated draws, let psi close over them."
+                "If they are simulated draws, which have an error too, give each row draws of its own, in an array "
+                "of shape (rows, draws). Only if they are known exactly, let psi close over them."
             )

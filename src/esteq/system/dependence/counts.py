@@ -1,0 +1,142 @@
+"""Refuse rows that misstate how much the data tell, although none depends on another's values."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.agreement import agree, spread_rows
+from esteq.compiler.arguments import held
+from esteq.compiler.psi import Psi
+from esteq.errors import PsiError
+from esteq.linalg.matrices import dense
+from esteq.system.changes import Inputs, closed_over_shapes
+from esteq.system.dependence.probe import Probe
+from esteq.system.route import Equations
+
+_ROWS_TRIED = 8
+_SHARED = 1 / 4  # an array of which one row reaches more of ψ's rows than this is a constant, and no sample
+_FEWEST = 32  # rows, on which to see whether ψ reads their number
+_DROPPED = 0.05  # the share of rows that is left out, for the slope in their number
+_WRONG_ERROR = 1.1  # the factor by which a standard error must be wrong to be refused
+_PROPORTIONAL = 0.9  # the squared correlation at which two sets of numbers differ by a factor alone
+
+
+def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) -> None:
+    """ψ cannot have more independent rows than its data: the others are copies, pairs, totals or penalties."""
+    psi, n, longest = route.psi, route.arrangement.n, 0
+    if psi.n_data is not None and psi.n_data >= n:
+        return
+    given = [array.shape for value in psi.data for array in held(value)]
+    for shape in given or closed_over_shapes(psi.function):
+        if max(shape, default=0) >= n or (units is not None and np.prod(shape) == n):
+            return
+        longest = max((longest, *shape[:1]))
+    if longest < _ROWS_TRIED:
+        return
+    inputs = Inputs(psi, longest, closure=not given)
+    try:
+        probe = Probe(
+            lambda change: dense(inputs.changed(change).matrix(beta, route.arrangement)), longest, units
+        )
+    except Exception:  # a copy of ψ does not run, which the checks for dependence go on to refuse
+        return
+    used = probe.actual.any(axis=1)
+
+    def reached(columns: list[Array]) -> Array:
+        """The rows that respond when those columns are made constant, at either end of their range."""
+
+        def response(place: int) -> Array | None:
+            def flat(x: Array) -> Array:
+                chosen = any(x is column for column in columns) and x.dtype != object
+                return np.repeat(np.sort(x, axis=0)[[place]], len(x), axis=0) if chosen else x
+
+            return probe.response(flat)
+
+        return used & np.any([np.zeros(n) if (x := response(end)) is None else x for end in (0, -1)], axis=0)
+
+    counts = [reached([column]).sum() for column in probe.columns]
+    for column in (column for column, count in zip(probe.columns, counts, strict=True) if count > longest):
+        alone = Probe(lambda f, x=column: probe.scores(lambda y: f(y) if y is x else y), longest, units)  # type: ignore[misc]
+        for row in spread_rows(longest, _ROWS_TRIED):
+            rows = np.flatnonzero(alone.moved(np.array([row])) * used)
+            if len(set(probe.units[rows])) > 1 and len(rows) <= _SHARED * n:
+                raise PsiError(
+                    f"psi returned {n} rows from {longest} rows of data, so rows depend on other rows: {rows[0]} and "
+                    f"{rows[-1]} both come from row {row} of the data. The sandwich would take them for independent "
+                    "units. Add up each unit's terms in one row, or pass cluster= with the unit of each row of psi. "
+                    "Return the rows alone, without their total."
+                )
+    # An array no longer than the rows that are left may be another sample, and their data.
+    others = [
+        shape for shape in given or closed_over_shapes(psi.function) if shape and shape[0] <= n - longest
+    ]
+    if longest in counts and not others and used.sum() > longest == reached(probe.columns).sum():
+        raise PsiError(
+            f"psi returned {n} rows from {longest} rows of data, and the others have no data. The sandwich would take "
+            "them for observations. Share a penalty among the rows, as in y - b - penalty * b / len(y)."
+        )
+
+
+def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None) -> None:
+    """Refuse `len(y)` where clusters of unequal size make it a statistic whose error matters.
+
+    The number of rows is a total over clusters. Stacking its equation would add (size - mean size) · Σ∂ψ/∂n to
+    each cluster's score.
+    """
+    psi, n, q = route.psi, route.arrangement.n, route.arrangement.q
+    if psi.n_data != n:
+        return
+    few, most = slice(0, min(_FEWEST + q, n - 1)), slice(0, int((1 - _DROPPED) * n))
+    point = route.at(beta)
+    try:
+        if agree(dense(point.scores(few)), psi.on_rows(few).rows_at(beta, q)):
+            return
+        fewer = psi.on_rows(most).rows_at(beta, q)
+    except Exception:  # it closes over the number of rows, which makes that a known constant
+        return
+    weights = np.ones(n) if counts is None else counts
+    scores, groups = dense(point.scores(slice(0, n))), np.unique(units, return_inverse=True)[1]
+    slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - most.stop)
+    totals = np.stack([np.bincount(groups, weights * np.nan_to_num(column)) for column in scores.T], axis=1)
+    sizes = np.bincount(groups)
+    ratio = np.sqrt((totals + np.outer(sizes - sizes.mean(), slope)).var(axis=0) / totals.var(axis=0))
+    if (wrong := (np.maximum(ratio, 1 / ratio) > _WRONG_ERROR) & ~route.deterministic).any():
+        name = route.arrangement.equation(int(wrong.argmax()))
+        raise PsiError(
+            f"psi uses the number of rows, as in T / len(y), in {name}. With "
+            "clusters of unequal size that number is itself a statistic, and the sandwich would ignore its error. "
+            "Share such a term equally among the G clusters: T / (G * size), where size is a column with the number "
+            "of rows in each row's cluster."
+        )
+
+
+def require_whole_influence(route: Equations, beta: Array) -> None:
+    """Refuse rows that are declared to be influence, if leaving one out changes Σψ by a multiple of that row."""
+    psi, n, q = route.psi, route.arrangement.n, route.arrangement.q
+    if psi.n_data != n or n < _FEWEST:
+        return
+    scores, rows = dense(route.at(beta).scores(slice(0, n))), spread_rows(n, _ROWS_TRIED)
+    try:
+        totals = [psi.on_rows(np.delete(np.arange(n), row)).rows_at(beta, q).sum(axis=0) for row in rows]
+    except Exception:  # the user's word stands
+        return
+    change, declared = scores.sum(axis=0) - np.array(totals), scores[rows]
+    products, squares = (change * declared).sum(axis=0), (declared**2).sum(axis=0)
+    factor, proportional = products / squares, products**2 > _PROPORTIONAL * squares * (change**2).sum(axis=0)
+    off = np.maximum(factor, 1 / factor) > _WRONG_ERROR + 2 / np.sqrt(n)  # deleting a row has its own error
+    if (wrong := proportional & off & ~route.deterministic & (np.ptp(declared, axis=0) > 0)).any():
+        place = int(wrong.argmax())
+        raise PsiError(
+            f"influence_rows=True says that each row of psi is what its unit adds to the sum of psi. But leaving a "
+            f"unit out changes the sum in {route.arrangement.equation(place)} by {factor[place]:.2g} times its row, so "
+            "the errors would be wrong by that factor. If phi holds the influence values of an estimate, return "
+            "phi + estimate - beta, where phi is centred and does not depend on beta."
+        )
+
+
+def shorter_inputs(psi: Psi) -> list[Inputs]:
+    """The arrays among the arguments, or else in the closure, that are long enough to be samples, by length."""
+    given = [array.shape for value in psi.data for array in held(value)]
+    lengths = {shape[0] for shape in given or closed_over_shapes(psi.function) if shape}
+    return [Inputs(psi, rows, closure=not given) for rows in sorted(lengths) if rows >= _ROWS_TRIED]

@@ -1,0 +1,69 @@
+"""What the record of ψ shows about dependence between rows.
+
+Provenance gives the first and the last row of the data that each row of ψ can depend on. Those bounds can prove
+that rows are valid. They cannot prove the opposite, since terms may cancel, as in a difference of running totals.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.graph import DATA, Node, ancestors
+from esteq.compiler.plan import Plan
+from esteq.compiler.provenance import span
+
+LONGEST_LAG = 1 / 3  # as a share of the rows; beyond it, a window is a statistic of the sample
+
+
+def proves_valid(plan: Plan, inputs: Mapping[Node, range], rows: int, units: Array | None) -> bool:
+    """Whether each row depends only on its own unit, on lags, or on rows or arrays that no other row uses."""
+    reached = span(plan, inputs, units) if units is not None and rows == plan.arrangement.n else None
+    if reached and (reached[0] >= units).all() and (reached[1] <= units).all():
+        return True
+    numbers = np.arange(rows)
+    from_the_middle = partial(span, plan, inputs, np.roll(numbers, rows // 2))
+    reached = span(plan, inputs, numbers)
+    if reached and (_are_apart(*reached) or _slides(*reached, from_the_middle)):
+        return True
+    return (reached := span(plan, inputs, None)) is not None and _are_apart(*reached)
+
+
+def _are_apart(first: Array, last: Array) -> bool:
+    """Whether each row has a run of numbers to itself."""
+    some = np.flatnonzero(first <= last)
+    some = some[first[some].argsort(kind="stable")]
+    return bool((last[some[:-1]] < first[some[1:]]).all())
+
+
+def _slides(first: Array, last: Array, from_the_middle: Callable[[], tuple[Array, Array] | None]) -> bool:
+    """Whether the rows have one short window, which moves along with them.
+
+    A window that wraps round the ends, as with np.roll, is short when the rows are numbered from the middle.
+    """
+    n = len(first)
+    width = int(last[n // 2]) - int(first[n // 2])
+    inner = slice(width, n - width)  # at the ends, a lag wraps round or is filled in
+    if not (0 <= width < LONGEST_LAG * n and all((np.diff(end[inner]) == 1).all() for end in (first, last))):
+        return False
+    if not (wide := last > first.astype(int) + width).any():
+        return True
+    return (ends := from_the_middle()) is not None and bool((ends[1][wide] - ends[0][wide] <= width).all())
+
+
+def sums_over_rows(plan: Plan, rows: int) -> list[Node]:
+    """The sums over all `rows` of the data arguments, innermost first: x.mean(), w.sum(), X.T @ r.
+
+    Each is an estimate with an equation of its own, whose terms are the rows of the node's arguments.
+    """
+
+    def is_sum(node: Node) -> bool:
+        if node.kind == "reduce" and node.static[0] is np.add:
+            return any(node.args[0].shape[axis] == rows for axis in node.static[1])
+        return node.kind == "dot" and node.args[0].shape[-1] == rows
+
+    nodes = ancestors(plan.analysis.rows.mixing, lambda node: not node.deps & DATA)
+    return [node for node in nodes if node.deps & DATA and rows not in node.shape and is_sum(node)]
