@@ -40,13 +40,12 @@ class AteFit(ModelFit):
 
         from esteq import equations
 
-        design, theta = self._sample.designs["propensity"], self._layout.unpack(self.params)
+        design, theta = self._sample.designs["propensity"], self._layout.unpack(self._point)
         alpha = theta.get("propensity")
         if alpha is None:
             logistic, start = partial(equations.glm, family="binomial"), np.zeros(len(design.names))
-            alpha = (
-                self._sample.pose(logistic, (self._treatment, design.X), start, design.names).solve().params
-            )
+            problem = self._sample.pose(logistic, (self._treatment, design.X), start, design.names)
+            alpha = problem.solve().params
         return read_only(expit(design.X @ alpha))
 
     def _by_arm(self, summary: Callable[[Array, Array, Array], Any]) -> Arms:
@@ -68,10 +67,18 @@ class AteFit(ModelFit):
         """Kish's (Σw)²/Σw² in each arm, where w is the inverse probability weight times `weights`."""
         return self._by_arm(lambda pi, w, freq: float((freq @ w) ** 2 / (freq @ w**2)))
 
+    def _ratio_interval(self) -> str:
+        if isinstance(self._errors, str) or self._unknown[0]:
+            return ""
+        lower, upper = self[0].exp().conf_int()[0]
+        return f", with a 95% interval from {lower:.4g} to {upper:.4g}"
+
     def _details(self) -> list[tuple[str, str]]:
         lines = [*super()._details()]
         if self.names[0] == "log_ratio":
-            lines.append(("Ratio", f"{self.effect:.4g}, the exponential of log_ratio"))
+            lines.append(
+                ("Ratio", f"{self.effect:.4g}{self._ratio_interval()}: the exponential of log_ratio")
+            )
         try:
             ranges, sizes = self.overlap, self.effective_size
         except EsteqError as error:

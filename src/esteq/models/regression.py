@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,13 @@ from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import read_only
 from esteq.errors import InputError
 from esteq.limits import require_memory
-from esteq.linalg.matrices import across, dense, scale_rows, times
+from esteq.linalg.matrices import across, dense, times
+from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models import effects
 from esteq.models.base import ModelFit
 from esteq.models.over_rows import averaged, by_row, predicts
 from esteq.results.estimate import Estimate
+from esteq.results.scale import Scale
 
 if TYPE_CHECKING:
     from esteq.equations.families import Link
@@ -38,7 +41,7 @@ class Regression(ModelFit):
 
     @property
     def _beta(self) -> Array:
-        return self.params[: self._sample.X.shape[1]]
+        return self._point[: self._sample.X.shape[1]]
 
     @property
     def _outcome(self) -> Array:
@@ -60,7 +63,7 @@ class Regression(ModelFit):
     @checks_keywords
     @predicts
     def predict(self, new: Any = None, *, offset: Any = None, linear: bool = False) -> Estimate:
-        """A prediction for each row, with `.se` and `.conf_int()` by the delta method.
+        """A prediction for each row, with the delta method's `.se`, and limits found on the scale of the link.
 
         Parameters
         ----------
@@ -69,8 +72,7 @@ class Regression(ModelFit):
         offset : column or number, optional
             That of the new rows, where the model's was not taken from the frame.
         linear : bool
-            Predict Xβ plus the offset, not the outcome. Its limits, put through the inverse link, give
-            an interval that stays in the outcome's range.
+            Predict Xβ plus the offset, not the outcome.
         """
         return self._predictions(*effects.new_rows(self._sample, new, offset), linear=linear)
 
@@ -78,7 +80,8 @@ class Regression(ModelFit):
     def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`.
 
-        A list of values gives an estimate for each; several lists, one for each combination.
+        A list of values gives an estimate for each; several lists, one for each combination. The limits are
+        found on the scale of the link.
 
         Examples
         --------
@@ -88,7 +91,12 @@ class Regression(ModelFit):
         array([1.5, 5.5])
         """
         names, _ = effects.grid(self._sample.pilot, at or {})
-        return self._averages(names, self._average_at(at or {}), "Average predictions")
+        means = self._averages(names, self._average_at(at or {}), "Average predictions")
+        if self._link.name == "identity":
+            return means
+        # A probability that has been rounded to 1 is just short of it.
+        scale = Scale.around(self._link.name, np.where(means._point == 1, 1 - EPS, means._point))
+        return self._in_the_limit(means._on_scale(scale.where(np.isfinite(scale.inner), means._working)))
 
     @averaged
     def _average_at(self, at: Mapping[str, Any]) -> Array:
@@ -135,10 +143,20 @@ class Regression(ModelFit):
         require_memory(
             X.shape[0] * X.shape[1], "The errors of these predictions", "Use .fitted, or fewer rows."
         )
-        value = self._predictor(X, offset)
-        value, slope = (value, None) if linear else self._mean(value)
-        jacobian = self._padded(dense(scale_rows(X, slope)))
-        return self._derived(value, jacobian, labels, title="Predictions", **options)
+        eta = self._predictor(X, offset)
+        predictors = self._derived(eta, self._padded(dense(X)), labels, title="Predictions", **options)
+        if linear or self._link.name == "identity":
+            return predictors
+        return self._in_the_limit(predictors._with(self._mean(eta)[0], _scale=Scale.of(self._link.name, eta)))
+
+    def _in_the_limit(self, predictions: Estimate) -> Estimate:
+        """A prediction whose η runs off to infinity has no error, but it has a value: the bound that it nears."""
+        if predictions._drift is None:
+            return predictions
+        scale = predictions._working
+        settled = abs(scale.slope * scale.inner) < NEGLIGIBLE_PART  # doubling η would change it no more
+        drift = replace(predictions._drift, settled=settled & (abs(scale.inner) > 1))
+        return predictions._with(predictions._point, _drift=drift)
 
     def _average(self, X: Any, offset: Any, span: Any = 1.0) -> Array:
         """The mean of the predictions, each divided by its `span`, and then the gradient of that."""

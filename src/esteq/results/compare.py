@@ -14,7 +14,8 @@ from esteq.cov.choose import NAMED, estimate
 from esteq.cov.model import Information, inverse_information
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
-from esteq.results import numbers
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.results import numbers, plots
 from esteq.results.frozen import Frozen
 from esteq.results.information_checks import information_checks
 from esteq.results.linear_checks import Checks, linear_checks
@@ -115,9 +116,7 @@ class Comparison(Frozen, Displayed, kind="Comparison"):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Plot each column's errors over the first's, on `ax` or new axes, and return the axes."""
-        from esteq.results.plots import comparison
-
-        return comparison(self, ax)
+        return plots.comparison(self, ax)
 
     def summary(self) -> Sheet:
         """The display, with every row however many there are."""
@@ -179,7 +178,8 @@ def _is_symmetric(root: Root) -> bool:
 
 def _where_known(check: Callable[[Root], Checks], root: Root) -> Checks:
     """The checks, with no RAV for an estimate that has no HC0 error."""
-    checks, known = check(root), np.where(estimate(NAMED["HC0"], root).withheld(root.basis), np.nan, 1)
+    unknown = estimate(NAMED["HC0"], root).withheld(root.basis) | np.isnan(root.estimates)
+    checks, known = check(root), np.where(unknown, np.nan, 1)
     return checks._replace(rav=known * checks.rav, pvalues=known * checks.pvalues)
 
 
@@ -191,10 +191,14 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     root, covariance = fit._root, model._covariance
     if any(column._dependent for column in (fit, *columns)) or root.system.influence_rows:
         return "The RAV test and White's test need independent rows that psi does not mix."
-    if root.system.partitioned:
-        return "The RAV test and White's test need the data in memory."
+    try:
+        root.system.data.require_all_rows(
+            "Each of the RAV test and White's test", "it pairs rows with others"
+        )
+    except InputError as error:
+        return str(error)
     linear = [] if isinstance(covariance, Information) else _applicable(fit, "homoskedastic")
-    if linear and np.allclose(linear[0].se, model.se, rtol=1e-6, atol=0):
+    if linear and np.allclose(linear[0].se, model.se, NEGLIGIBLE_PART, 0, equal_nan=True):
         return partial(_where_known, linear_checks, root)
     if isinstance(covariance, Information) or (not root.smoothed and _is_symmetric(root)):
         check = partial(information_checks, dispersion=not isinstance(covariance, Information))

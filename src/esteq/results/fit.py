@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -14,15 +14,15 @@ from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
 from esteq.cov.cluster import KINDS, Cluster
-from esteq.cov.coordinates import own_equations
 from esteq.cov.hac import HAC
 from esteq.cov.survey import Survey
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
 from esteq.errors import InputError
-from esteq.limits import require_memory
+from esteq.results import plots, sandwich_parts
 from esteq.results.calls import Call
 from esteq.results.compare import Comparison, compare
+from esteq.results.drift import Drift
 from esteq.results.estimate import Estimate
 from esteq.results.nested import likelihood_ratio, score_test
 from esteq.results.test import Test
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-_DERIVATIVES = {"factored": "exact", "general": "exact", "numeric": "finite-difference"}
 _SMOOTHED = "psi jumps in the parameters, so the bread was smoothed: it is a secant, not a derivative."
 
 
@@ -81,7 +80,7 @@ class Fit(Estimate, kind="Fit"):
         objective: Likelihood | None = None,
     ) -> None:
         self.__dict__.update(
-            params=read_only(root.params),
+            _point=read_only(root.params),
             _errors=errors_of(covariance, root),
             _contrast=root.basis,
             _root=replace(root, sealed=True),
@@ -93,6 +92,13 @@ class Fit(Estimate, kind="Fit"):
             _title=title,
             _notes=tuple(notes),
         )
+        if root.undetermined:
+            self._drift = Drift.of(root.undetermined, root.params, root.basis, root.direction_errors())
+        self.params = read_only(root.estimates) if root.undetermined else self._point
+
+    @property
+    def _origin(self) -> Self:
+        return self
 
     @property
     def nobs(self) -> int:
@@ -101,7 +107,7 @@ class Fit(Estimate, kind="Fit"):
 
     @property
     def route(self) -> str:
-        """How ψ was differentiated: "factored", "general" or "numeric"."""
+        """How ψ was differentiated: "factored", "general", "autograd" or "numeric"."""
         return self._root.system.route.name
 
     @property
@@ -112,7 +118,7 @@ class Fit(Estimate, kind="Fit"):
     @property
     def passes(self) -> int | None:
         """How often Dask data have been read so far, by the fit and by later requests; None in memory."""
-        return getattr(self._root.system, "passes", None)
+        return self._root.system.data.passes
 
     @property
     def loglik(self) -> float:
@@ -122,13 +128,32 @@ class Fit(Estimate, kind="Fit"):
         return self._objective.loglik
 
     @checks_keywords
-    def with_cov(self, cov: str | Covariance | None = None, *, cluster: Any = None) -> Self:
+    def with_cov(
+        self, cov: str | Covariance | None = None, *, cluster: Any = None, withhold: bool = True
+    ) -> Self:
         """The same estimates with another covariance, chosen as in `fit`. Nothing is fitted again.
 
-        A kind such as "CR2" without `cluster` keeps the clusters that this fit has.
+        Parameters
+        ----------
+        cov, cluster
+            A kind such as "CR2", a bootstrap or a jackknife that names no clusters keeps this fit's.
+        withhold : bool
+            False gives the textbook number even where an error is not valid, as for a parameter that rests
+            on one cluster, and marks it in the display. Given alone, it keeps this fit's covariance.
         """
-        covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
-        return self._replace(_covariance=covariance, _errors=errors_of(covariance, self._root), _call=call)
+        if cov is None and cluster is None and not withhold:
+            covariance, call = self._covariance, self._call
+        else:
+            covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
+        root, drift = self._root, self._drift
+        return self._replace(
+            _covariance=covariance,
+            _errors=errors_of(covariance, root),
+            _call=call,
+            # A stored fit's errors were in the directions that it was stored with.
+            _contrast=root.basis,
+            _drift=drift and replace(drift, spread=root.direction_errors()),
+        )
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         if (
@@ -189,15 +214,11 @@ class Fit(Estimate, kind="Fit"):
 
     def plot_residuals(self, ax: Axes | None = None) -> Axes:
         """Plot a regression's residuals against its fitted values, and return the axes."""
-        from esteq.results.plots import residuals
-
-        return residuals(self, ax)
+        return plots.residuals(self, ax)
 
     def plot_influence(self, name: Any = None, *, ax: Axes | None = None) -> Axes:
         """Plot how far each row moves one estimate, or the most that it moves any, and return the axes."""
-        from esteq.results.plots import influence
-
-        return influence(self, name, ax)
+        return plots.influence(self, name, ax)
 
     @property
     def replicates(self) -> Array | None:
@@ -221,57 +242,29 @@ class Fit(Estimate, kind="Fit"):
     @cached_property
     def _equations(self) -> Array:
         """The (p, k) matrix that takes the root's working equations back to the user's."""
-        left, free = self._root.system.left, ~self._fixed
-        back = np.zeros(self._contrast.shape)
-        if left is None or left.any(axis=0).sum() == self._root.k:
-            back[free] = own_equations(self._root.system, self._root.k)
-        else:  # they combine more equations than there are parameters, and each belongs to a direction
-            back[free] = np.linalg.inv(self._contrast[free]).T
-        return back
+        return sandwich_parts.own_equations(self._root)
 
     @cached_property
     def bread(self) -> Array:
         """A, minus the mean Jacobian of ψ. A fixed parameter has the equation `value - beta`."""
         self._require_errors()
-        free, bread = ~self._fixed, np.diag(self._fixed.astype(float))
-        bread[:, free] = (
-            self._equations @ np.linalg.solve(self._contrast[free].T, self._root.bread.T).T / self.nobs
-        )
-        return read_only(bread)
+        return read_only(sandwich_parts.bread(self))
 
     @cached_property
     def meat(self) -> Array:
         """B, the variance of ψ under this fit's covariance, factors included: cov = A⁻¹BA⁻ᵀ/n."""
-        outer = self._equations @ self._root.bread
-        meat = outer @ self._variance.matrix @ outer.T / self.nobs
-        return read_only((meat + meat.T) / 2)
-
-    def _rows(self, matrix: Array, what: str) -> Array:
-        """`matrix @ ψᵢ` for each stored row; zero for one that is left out."""
-        system: Any = self._root.system
-        beta = self.params
-
-        def gather(n: int, reduce: Callable[..., Any]) -> Array:
-            require_memory(n * len(matrix), what)
-            rows = np.zeros((n, len(matrix)))
-            for places, values in reduce(lambda block: [(block.rows, block.scores @ matrix.T)]):
-                rows[places] = values
-            return rows
-
-        if system.partitioned:
-            return system.stack(lambda local: gather(local.n, partial(local.reduce, beta)), len(matrix))
-        return read_only(gather(system.n, self._root.reduce))
+        return read_only(sandwich_parts.meat(self))
 
     @cached_property
     def scores(self) -> Array:
         """ψ at the estimates, (rows, p): multiplied by `weights`, and for one copy of a row with `freq`."""
-        return self._rows(self._equations, "The array of scores")
+        return sandwich_parts.scores(self)
 
     @cached_property
     def influence(self) -> Array:
         """The influence function A⁻¹ψᵢ, (rows, p). A row moves the estimates by about 1/n of its own."""
         self._require_errors()
-        return self._rows(self.nobs * self._contrast @ self._root.inverse, "The influence function")
+        return sandwich_parts.influence(self)
 
     def _caveats(self) -> tuple[str, ...]:
         return ()
@@ -280,20 +273,22 @@ class Fit(Estimate, kind="Fit"):
         """Labelled lines that a model adds to the display, computed when it is shown."""
         return [] if self._objective is None else [("Log-likelihood", f"{self._objective.loglik:,.3f}")]
 
-    def _facts(self) -> list[tuple[str, str]]:
+    def _count(self) -> str:
         system, count = self._root.system, f"{self.nobs:,}"
-        rows = system.size
-        count += f" in {rows:,} rows" * (system.freq is not None) + ", weighted" * (
-            system.weights is not None
-        )
-        count += f"; {system.n - rows:,} more of weight zero" * (rows < system.n)
-        route = (
-            self.route
-            if self._root.smoothed
-            else f"{self.route}, with {_DERIVATIVES[self.route]} derivatives"
-        )
-        facts = [("Observations", count), *self._details(), *super()._facts()]
-        facts += [("Bread", _SMOOTHED)] * self._root.smoothed
+        if system.freq is not None:
+            count += f" in {system.size:,} rows"
+        if system.weights is not None:
+            count += ", weighted"
+        if system.size < system.n:
+            count += f"; {system.n - system.size:,} more of weight zero"
+        return count
+
+    def _facts(self) -> list[tuple[str, str]]:
+        facts, route = [("Observations", self._count()), *self._details(), *super()._facts()], self.route
+        if self._root.smoothed:
+            facts.append(("Bread", _SMOOTHED))
+        else:
+            route += f", with {'finite-difference' if route == 'numeric' else 'exact'} derivatives"
         if self.passes is not None:
             facts.append(("Dask", f"{self.passes} passes over the data so far"))
         return [*facts, ("Route", f"{route}: {self.route_reason}" if self.route_reason else route)]
@@ -304,16 +299,11 @@ class Fit(Estimate, kind="Fit"):
 
     def _plain(self) -> dict[str, Any]:
         known = {"nobs": self.nobs, "route": self.route, "route_reason": self.route_reason}
-        matrices = {} if isinstance(self._errors, str) else {"bread": self.bread, "meat": self.meat}
+        at_hand = not (isinstance(self._errors, str) or self._drift)  # or they are lacking, or need a pass
+        matrices = {"bread": self.bread, "meat": self.meat} if at_hand else {}
         call = self._call and self._as_read(self._call).dumps()
         facts = self._of(**vars(self))._facts()  # of a twin, so that pickling leaves no trace
         return super()._plain() | known | matrices | {"facts": facts, "call": call}
-
-    @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Any:
-        from esteq.results.loaded import Loaded
-
-        return Loaded(plain)
 
 
 def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> R:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+_FAR = 1e4  # no symmetric interval reaches this many standard errors
 
 
 def _exponent(value: float) -> int:
@@ -36,6 +38,20 @@ def measured(estimate: float, se: float, *others: float, digits: int = 3, places
         return f"{value:.{max(digits - 1, _exponent(value) - last)}e}"
 
     return [scientific(value) for value in values]
+
+
+def with_limits(estimate: float, se: float, limits: Iterable[float], **options: int) -> list[str]:
+    """As `measured`, but a limit that a working scale has taken far off, or very near zero, has its own digits.
+
+    >>> with_limits(2.0, 30.0, [3.4e-13, 1.2e13])
+    ['2.0000', '30.0000', '3.4e-13', '1.2e+13']
+    """
+    limits = list(limits)
+    value, error, *texts = measured(estimate, se, *limits, **options)
+    for place, limit in enumerate(limits):
+        if abs(limit) > _FAR * max(abs(estimate), se) or (limit and not float(texts[place])):
+            texts[place] = plain(limit, 3)
+    return [value, error, *texts]
 
 
 def plain(value: float, digits: int = 4) -> str:

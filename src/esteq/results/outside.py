@@ -11,11 +11,13 @@ from esteq._types import Array
 from esteq.data.arrays import NUMERIC, as_data, library
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results.estimate import Estimate
 
 # Where statsmodels, linearmodels, lifelines, esteq and pyfixest, and delicatessen keep them.
 _ERRORS = ("bse", "std_errors", "standard_errors_", "se", "variance")
 _ESTIMATES = ("params", "params_", "coef", "theta")
+OTHER_ESTIMATE = 0.05  # in standard errors; a looser solver of the same equations comes closer than this
 
 
 def _first(source: Any, attributes: tuple[str, ...]) -> Any:
@@ -57,9 +59,8 @@ def outside_errors(fit: Estimate, source: Any, label: str | None) -> tuple[str, 
     order = list(range(p)) if index is None else _order([str(name) for name in index], fit.names)
     notes = []
     if np.shape(estimates) == (p,):
-        apart = abs(np.asarray(estimates, float)[order] - fit.params) > 0.05 * se[order] + 1e-9 * abs(
-            fit.params
-        )
+        gaps = abs(np.asarray(estimates, float)[order] - fit.params)
+        apart = gaps > OTHER_ESTIMATE * se[order] + NEGLIGIBLE_PART * abs(fit.params)
         if apart.any():
             notes.append(
                 f"{label} has other estimates of {listing(np.array(fit.names)[apart])}: it is another "

@@ -12,6 +12,7 @@ from esteq._extras import require
 from esteq._types import Array
 from esteq.data.arrays import as_vector
 from esteq.errors import InputError
+from esteq.results.scale import LOG
 from esteq.results.sheet import shortened
 
 if TYPE_CHECKING:
@@ -65,9 +66,16 @@ def coefficients(estimate: Estimate, ax: Axes | None, level: float, simultaneous
     ax.plot(estimate.params, rows, "o", color=BLUE, markerfacecolor="white", markersize=6 * thin, zorder=3)
     for (label, limits), width in zip(intervals, (3.5, 1.2), strict=False):
         ax.hlines(rows, *limits.T, color=BLUE, linewidth=width * thin, label=label)
-    low, high = ax.get_xlim()
-    if abs(low + high) < 5 * (high - low):  # a far zero would squeeze the intervals to nothing
-        ax.axvline(0, color="grey", linewidth=0.8, zorder=0)
+    scale, nulls = estimate._working, np.unique(estimate.null)
+    if ratios := bool(((scale.link == LOG) & (scale.low == 0) & (scale.high > 0)).all()):
+        ax.set_xscale("log")
+    low, high, *places = (np.log if ratios else np.array)([*ax.get_xlim(), *nulls])
+    if len(nulls) > 1:
+        ax.vlines(estimate.null, rows - 0.5, rows + 0.5, color="grey", linewidth=0.8, zorder=0)
+    elif abs(low + high - 2 * places[0]) < 5 * (
+        high - low
+    ):  # a far null would squeeze the intervals to nothing
+        ax.axvline(nulls[0], color="grey", linewidth=0.8, zorder=0)
     ax.set_xlabel(f"Estimate, with {_literal(estimate._variance.label)} intervals")
     return _legend(ax)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from esteq.data.params import Layout
 from esteq.errors import InputError
+from esteq.results.selection import places, term_of
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -30,19 +31,19 @@ _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 class Restrictions:
     """Equations between parameters. Called with the flat parameters, it gives each one's left minus right.
 
-    A side may use names, keys of `init`, numbers, + - * / ^, exp, log and sqrt. A side alone equals zero.
-    The text is parsed and never executed.
+    A side may use names, keys of `init`, a formula's terms, numbers, + - * / ^, exp, log and sqrt. A side
+    alone is given as it is. The text is parsed and never executed.
     """
 
     def __init__(self, texts: Sequence[str], layout: Layout, names: Sequence[str]) -> None:
         self._layout, self._names = layout, names
         keys = (".".join(map(str, p.path[: i + 1])) for p in layout.parts for i in range(len(p.path)))
-        self._known = {*names, *keys}
+        self._known = {*names, *keys, *map(term_of, names)}
         self._places: list[list[int]] = []
         self._equations = [(text, sides) for text in texts for sides in self._parse(text)]
 
     def _symbol(self, name: str) -> str:
-        self._places.append(self._layout.locate(name, self._names))
+        self._places.append(places(name, self._layout, self._names))
         return f"_{len(self._places) - 1}"
 
     def _parse(self, text: str) -> list[list[ast.expr]]:
@@ -60,10 +61,21 @@ class Restrictions:
             return self._symbol(name) if name else match[0]
 
         code = self._symbol(text) if text in self._known else re.sub(token, replaced, text)
+        if re.search(rf"(?<![\w.]){_NUMBER},\d", code):
+            raise InputError(
+                f"The restriction {text!r} has a comma between digits. Write numbers as in 1000 or 1.5, and "
+                "separate restrictions with a semicolon."
+            )
+        pieces = re.split("[,;\n]", code.strip().replace("^", "**"))
+        if any(piece.strip() and "_" not in piece for piece in pieces):
+            raise InputError(
+                f"The restriction {text!r} has a part without any parameter, so there is nothing to test. "
+                "A comma separates restrictions; write numbers as in 1000 or 1.5."
+            )
         try:
             return [
                 [ast.parse(side.strip(), mode="eval").body for side in re.split("==?", equation)]
-                for equation in re.split("[,;\n]", code.strip().replace("^", "**"))
+                for equation in pieces
             ]
         except SyntaxError:
             raise _unreadable(text) from None
@@ -84,12 +96,20 @@ class Restrictions:
                 return _FUNCTIONS[name](self._value(inner, beta, text))
         raise _unreadable(text)
 
-    def __call__(self, beta: Any) -> dict[int, Any]:
-        gaps = []
+    def _gaps(self, beta: Any) -> Iterator[tuple[Any, bool]]:
+        """Each gap or lone side, and whether it is a gap."""
         for text, sides in self._equations:
             values = _matched([self._value(side, beta, text) for side in sides], text)
-            gaps += [left - right for left, right in pairwise(values)] or values
-        return dict(enumerate(gaps))
+            for gap in [left - right for left, right in pairwise(values)] or values:
+                yield gap, len(sides) > 1
+
+    def __call__(self, beta: Any) -> dict[int, Any]:
+        return dict(enumerate(gap for gap, _ in self._gaps(beta)))
+
+    def equated(self) -> list[bool]:
+        """Whether each value is the gap between two sides."""
+        with np.errstate(all="ignore"):
+            return [is_gap for gap, is_gap in self._gaps(np.ones(self._layout.size)) for _ in range(gap.size)]
 
 
 def _matched(values: list[Any], text: str) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results.distributions import critical, two_sided
 
 _DRAWS = 100_000
@@ -48,7 +49,7 @@ def pointwise_alpha(contrast: Array, matrix: Array, noise: Array | None, df: flo
     # Principal axes depend on the correlations alone, so neither units nor the route move the draws.
     axes, lengths, _ = np.linalg.svd(loadings[se > 0] / se[se > 0, None], full_matrices=False)
     axes *= np.where(np.sqrt(np.arange(2, m + 2)) @ axes < 0, -1, 1)
-    largest, dimension = _largest((axes * lengths)[:, lengths > 1e-6], own)
+    largest, dimension = _largest((axes * lengths)[:, lengths > NEGLIGIBLE_PART], own)
     largest = np.sort(largest)[len(largest) % 1000 :].reshape(1000, -1).mean(axis=1)
 
     def excess(c: float) -> float:

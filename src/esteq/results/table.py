@@ -13,9 +13,11 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq.errors import InputError, unknown
 from esteq.results import numbers
+from esteq.results.coefficients import status
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.results.frozen import Stored
+from esteq.results.scale import IDENTITY
 from esteq.results.sheet import Displayed, Sheet, printable
 
 _LATEX = {
@@ -89,14 +91,16 @@ class Table(Stored, Displayed, kind="Table"):
 
 
 def _cells(fit: Estimate, digits: int) -> dict[str, Sequence[str]]:
-    """Each estimate, and the line under it."""
+    """Each estimate, its error and, if it has a working scale, the interval that those two do not imply."""
     cells: dict[str, Sequence[str]] = {}
+    limits = None if fit._scale is None or isinstance(fit._errors, str) else fit.conf_int()
     for i, name in enumerate(fit.names):
         if fit._fixed[i] or isinstance(fit._errors, str) or np.isnan(fit.se[i]):
-            cells[name] = numbers.plain(fit.params[i], digits + 1), "fixed" if fit._fixed[i] else "withheld"
-        else:
-            value, se = numbers.measured(fit.params[i], fit.se[i], digits=digits, places=0)
-            cells[name] = value, f"({se})"
+            cells[name] = numbers.plain(fit.params[i], digits + 1), status(fit, i), ""
+            continue
+        pair = () if limits is None or fit._working.link[i] == IDENTITY else limits[i]
+        value, se, *ends = numbers.with_limits(fit.params[i], fit.se[i], pair, digits=digits, places=0)
+        cells[name] = value, f"({se})", f"[{', '.join(ends)}]" if ends else ""
     return cells
 
 
@@ -122,7 +126,7 @@ def table(
     *fits
         Results, a list of them, or a dict whose keys head the columns.
     keep : sequence of str, optional
-        The parameters or keys of `init` to show, in order.
+        The parameters, keys of `init` or terms to show, in order.
     labels : dict, optional
         Text to show in place of a parameter's name.
     digits : int
@@ -163,11 +167,15 @@ def table(
         )
     cells, rows = [_cells(fit, digits) for fit in results], []
     for name in names:
-        values, errors = zip(*(column.get(name, ("", "")) for column in cells), strict=True)
+        values, errors, intervals = zip(*(column.get(name, ("", "", "")) for column in cells), strict=True)
         rows += [[str(labels.get(name, name)), *values], ["", *errors]]
+        if any(intervals):
+            rows.append(["", *intervals])
+    rule = len(rows)
+    note = "Standard errors in parentheses" + (
+        "; 95% intervals in brackets." if rule > 2 * len(names) else "."
+    )
     if any(isinstance(fit, Fit) for fit in results):
         rows.append(["Observations", *(f"{fit.nobs:,}" if isinstance(fit, Fit) else "" for fit in results)])
     rows.append(["Covariance", *("" if isinstance(f._errors, str) else f._errors.label for f in results)])
-    return Table(
-        Sheet("", ["", *columns], rows, notes=["Standard errors in parentheses."], rule=2 * len(names))
-    )
+    return Table(Sheet("", ["", *columns], rows, notes=[note], rule=rule))

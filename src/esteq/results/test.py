@@ -11,6 +11,11 @@ from esteq.results.frozen import Stored
 from esteq.results.sheet import Displayed, Sheet
 
 
+def _p(pvalue: float) -> str:
+    text = numbers.probability(pvalue)
+    return f"p < {text[1:]}" if text.startswith("<") else f"p = {text}"
+
+
 @dataclass(frozen=True, repr=False)
 class Test(Stored, Displayed, kind="Test"):
     """A statistic that is χ² under the null hypothesis, or F where `denominator` is finite.
@@ -52,15 +57,11 @@ class Test(Stored, Displayed, kind="Test"):
 
     def _outcome(self) -> str:
         df = ", ".join(numbers.degrees(df) for df in (self.df, self.denominator) if math.isfinite(df))
-        p = numbers.probability(self.pvalue)
-        name, p = (
-            "chi2" if math.isinf(self.denominator) else "F",
-            p.replace("<", "< ") if "<" in p else f"= {p}",
-        )
-        outcome = f"{name}({df}) = {numbers.statistic(self.statistic)}, p {p}"
+        name = "chi2" if math.isinf(self.denominator) else "F"
+        statistic = f"{name}({df}) = {numbers.statistic(self.statistic)}"
         if self.permutation_pvalue is None:
-            return outcome
-        return f"{outcome}; by permutation, p = {self.permutation_pvalue:.4f}"
+            return f"{statistic}, {_p(self.pvalue)}"
+        return f"{_p(self.permutation_pvalue)} by permutation; {statistic}, asymptotic {_p(self.pvalue)}"
 
     def _sheet(self) -> Sheet:
         return Sheet(f"{self.title}: {self._outcome()}", facts=self.facts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,30 @@ from esteq.cov.variance import Joint, Variance
 from esteq.data.arrays import NUMERIC, Table, as_data
 from esteq.data.rows import pandas_index
 from esteq.errors import CovarianceError, InputError, listing
+from esteq.limits import require_memory
+from esteq.linalg.bread import equilibrate
+from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
+from esteq.results.delta import linearised
 from esteq.results.restrictions import Restrictions
+from esteq.results.scale import Scale
 from esteq.results.test import Test
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
+
+# A restriction this near to a combination of the others is one: finite differences cannot tell them apart.
+REDUNDANT = 1e-9
+# A variance that is this share of the typical one is zero but for rounding.
+NO_VARIANCE = 50 * EPS
+
+
+class Hypothesis(NamedTuple):
+    """q functions of the estimates, each on its working scale."""
+
+    scale: Scale
+    jacobian: Array  # (q, m), of the functions themselves
+    words: str
+    equated: Any = False  # whether each is the gap between two sides, and so is zero under the null
 
 
 def null_values(value: Any, count: int) -> Array:
@@ -40,7 +59,9 @@ def _matrix(given: Any, estimate: Estimate) -> Array:
     matrix = np.atleast_2d(np.asarray(data, object if isinstance(data, list) and not labels else None))
     numeric = matrix.ndim == 2 and matrix.dtype.kind in NUMERIC and np.isfinite(matrix).all()
     if numeric and labels and len(places := estimate._places(labels)) == len(labels):
-        return matrix @ np.eye(p)[places]
+        weights = np.zeros((len(matrix), p))
+        weights[:, places] = matrix
+        return weights
     if not numeric or labels or matrix.shape[1] != p or not len(matrix):
         raise InputError(
             "Restrictions are names, equations such as 'a = b', a function of the parameters, or a matrix "
@@ -49,39 +70,68 @@ def _matrix(given: Any, estimate: Estimate) -> Array:
     return matrix.astype(float)
 
 
-def _linearised(estimate: Estimate, restrictions: Any) -> tuple[Array, Array, str]:
-    """The value of each restriction, its Jacobian, and words for them all."""
+def _linear(estimate: Estimate, matrix: Array, words: str) -> Hypothesis:
+    """A row that has one estimate alone keeps that one's scale."""
+    place = abs(matrix).argmax(axis=1)
+    multiples = estimate._working[place].times(matrix[np.arange(len(matrix)), place])
+    sums = Scale.of("identity", matrix @ estimate._point)
+    return Hypothesis(multiples.where(np.count_nonzero(matrix, axis=1) == 1, sums), matrix, words)
+
+
+def _each_free(estimate: Estimate) -> Array:
+    """The identity matrix, with zeros for the estimates that are fixed."""
+    m, remedy = len(estimate.params), "Select some with [...], or transform them, and test the result."
+    require_memory(4 * m * m, f"A test among {m:,} estimates", remedy)
+    return np.diag(~estimate._fixed).astype(float)
+
+
+def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
     if restrictions is None:
-        free = ~estimate._fixed
-        return estimate.params[free], np.eye(len(free))[free], "every estimate"
+        return _linear(estimate, _each_free(estimate)[~estimate._fixed], "every estimate")
     if callable(restrictions):
-        return *estimate._linearised(restrictions)[:2], "the function given"
+        found = linearised(estimate, restrictions, None, _each_free(estimate))
+        return Hypothesis(found.scale, found.derivative, "the function given")
     texts = [restrictions] if isinstance(restrictions, str) else restrictions
     listed = np.iterable(texts) and not isinstance(texts, dict) and not hasattr(texts, "columns")
     if listed and len(texts := list(texts)) and all(isinstance(text, str) for text in texts):
-        f = Restrictions(texts, estimate._layout, estimate.names)
-        return *estimate._linearised(f, estimate._flat)[:2], "; ".join(texts)
-    matrix = _matrix(restrictions, estimate)
-    return matrix @ estimate.params, matrix, "R @ params"
+        gaps = Restrictions(texts, estimate._layout, estimate.names)
+        found = linearised(estimate, gaps, estimate._flat, _each_free(estimate))
+        return Hypothesis(found.scale, found.derivative, "; ".join(texts), gaps.equated())
+    return _linear(estimate, _matrix(restrictions, estimate), "R @ params")
+
+
+def _gaps(estimate: Estimate, hypothesis: Hypothesis, null: Array) -> tuple[Array, Array]:
+    """How far each function is from its null value on its working scale, and the Jacobian of that."""
+    scale, own = hypothesis.scale, estimate._working
+    gaps = np.where(null == scale.null, scale.direction * scale.from_null, scale.inner - scale.working(null))
+    if not np.isfinite(gaps).all():
+        raise InputError(
+            f"The null hypothesis ({hypothesis.words}) asks for a value that the estimate cannot take, as a "
+            "ratio cannot be 0. Test a ratio against 1, or give no value to test for no effect."
+        )
+    jacobian = np.where(estimate._fixed, 0, hypothesis.jacobian) / scale.slope[:, None]
+    # Two estimates on one scale are equal just where their working values are.
+    for row in np.flatnonzero(scale.is_identity & (np.count_nonzero(jacobian, axis=1) == 2)):
+        pair = np.flatnonzero(jacobian[row])
+        two, terms = own[pair], jacobian[row, pair] * estimate._point[pair]
+        alike = not (np.ptp(two.link) or np.ptp(two.low) or np.ptp(two.high) or two.is_identity.any())
+        if alike and not jacobian[row].sum() and abs(terms.sum() - gaps[row]) <= ROUNDING * abs(terms).sum():
+            gaps[row], jacobian[row, pair] = two.inner @ [1, -1], [1, -1] / two.slope
+    return gaps, jacobian
 
 
 def _independent(gaps: Array, jacobian: Array, se: Array) -> Array:
     """The restrictions that the others follow from."""
     from scipy.linalg import qr
 
-    rows = np.ones(len(gaps))
-    for _ in range(3):  # equilibrate, so that neither parameters' nor restrictions' units decide
-        columns = abs(jacobian / rows[:, None]).max(axis=0)
-        columns[columns == 0] = 1
-        rows = abs(jacobian / columns).max(axis=1)
-        rows[rows == 0] = 1
-    _, triangle, order = qr((jacobian / columns / rows[:, None]).T, mode="economic", pivoting=True)
-    rank = np.count_nonzero(abs(np.diag(triangle)) > 1e-9)
-    if not rank:
+    if not jacobian.any():
         raise InputError("The restrictions do not depend on any free parameter, so there is nothing to test.")
+    rows, columns = equilibrate(jacobian)  # so that neither parameters' nor restrictions' units decide
+    _, triangle, order = qr((jacobian * columns * rows[:, None]).T, mode="economic", pivoting=True)
+    rank = np.count_nonzero(abs(np.diag(triangle)) > REDUNDANT)
     kept, rest = order[:rank], order[rank:]
-    mix = np.linalg.solve(triangle[:rank, :rank], triangle[:rank, rank:]).T * rows[rest, None] / rows[kept]
-    if (abs(mix @ gaps[kept] - gaps[rest]) > 1e-6 * (abs(mix) @ abs(gaps[kept]) + se[rest])).any():
+    mix = np.linalg.solve(triangle[:rank, :rank], triangle[:rank, rank:]).T / rows[rest, None] * rows[kept]
+    if (abs(mix @ gaps[kept] - gaps[rest]) > NEGLIGIBLE_PART * (abs(mix) @ abs(gaps[kept]) + se[rest])).any():
         raise InputError(
             "The restrictions contradict one another or a fixed parameter, or repeat one another in "
             "different nonlinear forms. Give each one once."
@@ -95,10 +145,10 @@ def quadratic_form(gaps: Array, contrasts: Array, variance: Variance) -> tuple[f
     size[size == 0] = 1
     lengths = np.linalg.norm(contrasts * size, axis=1)
     axes, triangle = np.linalg.qr((contrasts * size / lengths[:, None]).T)
-    if len(gaps) <= len(size) and abs(np.diag(triangle)).min() > 1e-14:
+    if len(gaps) <= len(size) and abs(np.diag(triangle)).min() > NO_VARIANCE:
         joint = variance.joint(axes.T / size)
         values, vectors = np.linalg.eigh(axes.T @ (variance.matrix / size / size[:, None]) @ axes)
-        if values[0] > 1e-14 * len(size):
+        if values[0] > NO_VARIANCE * len(size):
             return float((vectors.T @ np.linalg.solve(triangle.T, gaps / lengths)) ** 2 @ (1 / values)), joint
     raise CovarianceError(
         f"The {variance.label} covariance of these restrictions is singular: some combination of them has "
@@ -115,15 +165,20 @@ def referred(title: str, statistic: float, count: int, joint: Joint, facts: list
 
 
 def wald(estimate: Estimate, restrictions: Any, value: Any) -> Test:
-    values, jacobian, words = _linearised(estimate, restrictions)
-    null = null_values(value, len(values))
-    jacobian = np.where(estimate._fixed, 0, jacobian)
-    tested = estimate._derived(values - null, jacobian)
+    hypothesis = _hypothesis(estimate, restrictions)
+    scale, words = hypothesis.scale, hypothesis.words
+    null = (
+        np.where(hypothesis.equated, 0.0, scale.null)
+        if value is None
+        else null_values(value, len(scale.inner))
+    )
+    gaps, jacobian = _gaps(estimate, hypothesis, null)
+    tested = estimate._derived(gaps, jacobian)
     if tested._unknown.any():
         raise CovarianceError(f"These restrictions cannot be tested. {tested._why_unknown}")
-    kept = _independent(tested.params, jacobian, tested.se)
-    statistic, joint = quadratic_form(tested.params[kept], tested._contrast[kept], tested._variance)
-    if null.any() or "=" not in words:
+    kept = _independent(gaps, jacobian, tested.se)
+    statistic, joint = quadratic_form(gaps[kept], tested._contrast[kept], tested._variance)
+    if null.any() or not np.any(hypothesis.equated):
         words += f" = {null[0]:g}" if np.ptp(null) == 0 else f" = {listing(null.tolist())}"
     facts = [("Null", words), estimate._covariance_fact()]
     return referred("Wald test", statistic, len(kept), joint, facts)
