@@ -184,10 +184,3 @@ class Regression(ModelFit):
         with suppress(InputError):  # the estimates can be shown even if the data have since changed
             details += self._statistics()
         return details
-
-
-def by_partition(fit: Regression) -> Any:
-    """The result for Dask data, from one whose own rows are only a sample of them."""
-    from esteq.dask.models.results import partitioned
-
-    return partitioned(fit)

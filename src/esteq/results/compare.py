@@ -222,6 +222,8 @@ def compare(fit: Fit, unnamed: Sequence[Any], named: Mapping[str, Any]) -> Compa
         found += [fit] * all(other._variance.label != fit._variance.label for other in found)
         fits = sorted(found, key=lambda column: not _is_model_based(column))
     columns, notes = {column._variance.label: column.se for column in fits}, []
+    if not given and fit._foreign is not None and fit._foreign.se is not None:
+        columns[fit._foreign.library] = fit._foreign.se
     for label, column in given:
         if isinstance(column, str | Covariance):
             own = isinstance(column, str) and column == fit._variance.label

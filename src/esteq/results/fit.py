@@ -67,6 +67,7 @@ class Fit(Estimate, kind="Fit"):
     _model: Covariance | None  # the one that "model" stands for
     _objective: Likelihood | None
     _call: Call | None = None
+    _foreign: Any = None  # another library's model, if the estimates are that one's
 
     def __init__(
         self,
@@ -163,7 +164,8 @@ class Fit(Estimate, kind="Fit"):
             and isinstance(self._covariance, Cluster)
         ):
             return self._covariance.of_kind(cov)
-        return choose(cov, cluster, self._model)
+        covariance = choose(cov, cluster, self._model)
+        return covariance if self._foreign is None else self._foreign.resolve(covariance)
 
     def compare(self, /, *columns: Any, **named: Any) -> Comparison:
         """Standard errors side by side, with their ratios and tests of the model-based ones.
@@ -301,7 +303,10 @@ class Fit(Estimate, kind="Fit"):
         known = {"nobs": self.nobs, "route": self.route, "route_reason": self.route_reason}
         at_hand = not (isinstance(self._errors, str) or self._drift)  # or they are lacking, or need a pass
         matrices = {"bread": self.bread, "meat": self.meat} if at_hand else {}
-        call = self._call and self._as_read(self._call).dumps()
+        call = (
+            self._call
+            and self._as_read(self._call).without_unused(self._layout.unpack(self._point.copy())).dumps()
+        )
         facts = self._of(**vars(self))._facts()  # of a twin, so that pickling leaves no trace
         return super()._plain() | known | matrices | {"facts": facts, "call": call}
 

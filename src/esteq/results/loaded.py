@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from esteq._revival import recalling
-from esteq.errors import ConvergenceError
+from esteq.errors import EsteqError
 from esteq.results.calls import Call, made
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
@@ -69,8 +69,8 @@ def _fitted_again(loaded: Loaded, plain: dict[str, Any]) -> Fit:
     try:
         with recalling(loaded.names, loaded._point):
             fit: Fit = made(call.name, call.arguments, call.keywords)
-    except ConvergenceError as error:
-        raise ValueError("its estimates are no root now, so psi or the data have changed since the fit.") from error
+    except EsteqError as error:
+        raise ValueError(f"psi or the data may have changed since the fit. {error}") from error
     if fit.nobs != loaded.nobs or fit.names != loaded.names or not _agree(fit, plain):
         raise ValueError("it came out otherwise, so psi or the data have changed since the fit.")
     for cov, cluster in call.changes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from esteq.results.estimate import Estimate
 # Where statsmodels, linearmodels, lifelines, esteq and pyfixest, and delicatessen keep them.
 _ERRORS = ("bse", "std_errors", "standard_errors_", "se", "variance")
 _ESTIMATES = ("params", "params_", "coef", "theta")
+_INTERCEPTS = ("Intercept", "const", "(Intercept)")
 OTHER_ESTIMATE = 0.05  # in standard errors; a looser solver of the same equations comes closer than this
 
 
@@ -29,12 +30,14 @@ def _first(source: Any, attributes: tuple[str, ...]) -> Any:
     return value() if callable(value) else value
 
 
-def _order(theirs: list[str], ours: tuple[str, ...]) -> list[int]:
-    """Their position for each of our names: by name where both have it, and the rest in order."""
-    places = {name: place for place, name in enumerate(theirs)}
+def _order(theirs: Sequence[Any], ours: Sequence[str]) -> list[int]:
+    """Their position for each of our names, or -1. Where both have equally many, the unmatched go in order."""
+    places = {str(name): place for place, name in enumerate(theirs)}
+    if intercept := next((name for name in _INTERCEPTS if name in places and name not in ours), None):
+        places = dict.fromkeys(_INTERCEPTS, places[intercept]) | places
     shared = {places[name] for name in ours if name in places}
-    rest = (place for place in range(len(theirs)) if place not in shared)
-    return [places[name] if name in places else next(rest) for name in ours]
+    rest = (place for place in range(len(theirs)) if place not in shared and len(theirs) == len(ours))
+    return [places[name] if name in places else next(rest, -1) for name in ours]
 
 
 def outside_errors(fit: Estimate, source: Any, label: str | None) -> tuple[str, Array, list[str]]:
@@ -48,22 +51,23 @@ def outside_errors(fit: Estimate, source: Any, label: str | None) -> tuple[str, 
         errors = source if errors is None else errors
         index = list(errors) if isinstance(errors, Mapping) else pandas_index(errors)
     se = np.asarray(as_data(list(errors.values()) if isinstance(errors, Mapping) else errors))
-    if se.dtype.kind not in NUMERIC or se.shape not in ((p,), (p, p), () if p == 1 else (p,)):
+    order = np.arange(p) if index is None else np.array(_order(list(index), fit.names))
+    size = len(index) if index is not None and order.max() >= 0 else p
+    if se.dtype.kind not in NUMERIC or se.shape not in ((size,), (size, size), () if size == 1 else (size,)):
         raise InputError(
             f"The column {label!r} must be a covariance's name, a fitted result, {p} standard errors or a "
-            f"{p} × {p} covariance matrix; got {type(source).__name__} of shape {se.shape}."
+            f"{p} × {p} covariance matrix, or else share some names with this fit; got {type(source).__name__} of shape {se.shape}."
         )
     if ((np.diag(se) if se.ndim == 2 else se) < 0).any():
         raise InputError(f"The column {label!r} has a negative error or variance.")
-    se = np.sqrt(np.diag(se)) if se.ndim == 2 else se.reshape(p)
-    order = list(range(p)) if index is None else _order([str(name) for name in index], fit.names)
+    se = np.append(np.sqrt(np.diag(se)) if se.ndim == 2 else se, np.nan)[order]
     notes = []
-    if np.shape(estimates) == (p,):
+    if np.shape(estimates) == (size,):
         gaps = abs(np.asarray(estimates, float)[order] - fit.params)
-        apart = gaps > OTHER_ESTIMATE * se[order] + NEGLIGIBLE_PART * abs(fit.params)
+        apart = gaps > OTHER_ESTIMATE * se + NEGLIGIBLE_PART * abs(fit.params)
         if apart.any():
             notes.append(
                 f"{label} has other estimates of {listing(np.array(fit.names)[apart])}: it is another "
                 "estimator, or its parameters are in another order."
             )
-    return label, se[order].astype(float), notes
+    return label, se, notes
