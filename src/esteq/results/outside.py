@@ -56,7 +56,8 @@ def outside_errors(fit: Estimate, source: Any, label: str | None) -> tuple[str, 
     if se.dtype.kind not in NUMERIC or se.shape not in ((size,), (size, size), () if size == 1 else (size,)):
         raise InputError(
             f"The column {label!r} must be a covariance's name, a fitted result, {p} standard errors or a "
-            f"{p} × {p} covariance matrix, or else share some names with this fit; got {type(source).__name__} of shape {se.shape}."
+            f"{p} × {p} covariance matrix, or else share some names with this fit; got "
+            f"{type(source).__name__} of shape {se.shape}."
         )
     if ((np.diag(se) if se.ndim == 2 else se) < 0).any():
         raise InputError(f"The column {label!r} has a negative error or variance.")
