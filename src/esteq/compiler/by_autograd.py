@@ -76,9 +76,10 @@ class _WithAutogradsNumpy(Copier):
     def copy(self, value: Any) -> Any:
         import autograd.numpy as anp
 
-        if value is np or (callable(value) and getattr(np, getattr(value, "__name__", ""), None) is value):
-            return anp if value is np else getattr(anp, value.__name__, value)
-        return super().copy(value)
+        if value is np:
+            return anp
+        name = getattr(value, "__name__", "") if callable(value) else ""
+        return getattr(anp, name, value) if name and vars(np).get(name) is value else super().copy(value)
 
 
 def followed(function: Callable[..., Any]) -> Callable[..., Any]:

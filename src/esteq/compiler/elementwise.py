@@ -49,7 +49,7 @@ def trigamma(x: Array) -> Array:
     return total + inverse / 2 + series / x
 
 
-def zeta(s: Array, x: Array) -> Array:
+def zeta(s: Array | float, x: Array) -> Array:
     """Hurwitz's zeta function, which SciPy does not offer as a ufunc."""
     from scipy import special
 

@@ -131,7 +131,7 @@ class _Segment:
     def _at(self, share: float) -> PlanPoint:
         return PlanPoint(self._plan, self._start + share * self._step)
 
-    def _is_pole(self, place: int, entry: int, among: list[Selection]) -> bool:
+    def _is_pole(self, place: int, entry: int | np.integer, among: list[Selection]) -> bool:
         """Whether ψ, summed over some blocks, is infinite at the zero of one entry of a denominator."""
 
         def total(share: float) -> Array:
