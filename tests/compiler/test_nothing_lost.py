@@ -119,6 +119,16 @@ def test_a_record_that_differs_in_one_row_is_not_used(row, counts):
     assert_allclose(esteq.fit(psi, x, init=0).params, np.minimum(x, 49.9).mean(), 1e-8)
 
 
+@pytest.mark.parametrize("others", [0.0, 1e-13])
+def test_a_parameter_that_the_record_lost_is_noticed_when_it_starts_at_its_root(others):
+    def psi(y, t):
+        mean = float(f"{t[0]:.17g}")
+        return y - t[0], y - mean + 1 - t[1]
+
+    fit = esteq.fit(psi, y, init=[y.mean() + others, 0])
+    assert fit.se[1] < 1e-6
+
+
 def test_every_row_is_checked_without_the_whole_array():
     wide = np.random.default_rng(2).normal(size=(200_000, 20))
     tracemalloc.start()

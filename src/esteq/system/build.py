@@ -28,6 +28,7 @@ from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
 _CHECKED_ENTRIES = 2**18  # of ψ in a block that is checked, which then stays in cache
+_MOVED = 1e-5  # relative; a move whose effect on ψ is far above the tolerance of the comparison
 _SAME_SUM = 1e-11  # relative; a row that is off by a billionth of its size moves a block's sum by more
 
 
@@ -151,6 +152,20 @@ def _matches(route: Recorded, beta: Array) -> bool:
     )
 
 
+def _is_faithful(route: Recorded, beta: Array) -> bool:
+    """Whether the record matches at `beta`, or else beside it, since at a perfect fit or on a jump rounding decides.
+
+    A record that took a parameter for a constant still matches where it was made, so each must have moved.
+    """
+    moved = abs(beta - route.start) > _MOVED * abs(beta)
+    if not (moved.any() and _matches(route, beta)):
+        return _matches(route, nudged(beta))
+    try:
+        return bool(moved.all()) or _matches(route, nudged(beta))
+    except Exception:  # ψ allows no other value of a parameter that is held fixed
+        return True
+
+
 @np.errstate(all="ignore")
 def fallback(route: Equations, beta: Array) -> Numeric | None:
     """The numeric route, if `route` has exact derivatives of something that is not the plain ψ at `beta`."""
@@ -160,10 +175,7 @@ def fallback(route: Equations, beta: Array) -> Numeric | None:
         return numeric_route(route.psi, beta, "autograd's derivative does not agree with the values of psi")
     if not isinstance(route, Recorded):
         return None
-    # At a perfect fit, or exactly on a jump, rounding alone decides the values.
-    # And at the point of the recording, even a record that has lost β agrees.
-    record = route.values or route
-    if ((beta != route.start).any() and _matches(record, beta)) or _matches(record, nudged(beta)):
+    if _is_faithful(route.values or route, beta):
         return None
     reason = (
         "psi computes something else when it is recorded, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, cast
 
 import numpy as np
@@ -78,7 +79,7 @@ class Recorded(Equations):
 
     @property
     def deterministic(self) -> Array:
-        return self.plan.deterministic
+        return functools.reduce(np.logical_and, [plan.deterministic for plan in self._plans])
 
     def crosses_pole(
         self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None

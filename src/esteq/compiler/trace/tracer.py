@@ -1,3 +1,0 @@
-"""Moved to `esteq.compiler.tracer`."""
-
-from esteq.compiler.tracer import *  # noqa: F403
