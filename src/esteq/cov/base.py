@@ -1,45 +1,76 @@
-"""What a covariance is: a rule from a root to a `Variance`."""
+"""What a covariance is: a rule from an `Influence` to a `Variance`."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from esteq._types import Array
+from esteq.cov.clipping import clip_negative
 from esteq.cov.columns import Column, are_names
-from esteq.cov.scores import Scores
+from esteq.cov.estimability import Units, in_groups, vanishing
+from esteq.cov.self_fitted import HIDDEN, self_fitted_groups
 from esteq.cov.variance import Variance
-from esteq.data.lazy import by_partition_refusal
+from esteq.data.base import Data
+from esteq.data.lazy import refuse_all_rows
 from esteq.errors import CovarianceError
-from esteq.solve.root import Root
-from esteq.system.system import System
+from esteq.influence.base import Influence, Need
+from esteq.influence.scores import Scores
 
-__all__ = ["Covariance", "Sandwich", "Variance"]
+__all__ = ["Covariance", "Meat", "Sandwich", "Variance"]
 
 
 class Covariance(ABC):
-    """A way to estimate the covariance of any root."""
+    """A way to estimate the covariance of any estimate."""
 
+    needs: tuple[Need, ...] = ()  # of the influence, beyond its scores
     model_based = False  # whether a model says what the meat is, so that the scores need not
+    gap = (
+        HIDDEN  # a unit fits itself if its leverage is this near one; a correction for leverage sees further
+    )
+    _needs_all_rows = ""  # why it needs the rows together and in order, if it does
     _columns: Mapping[str, Column] = {}
-    _needs_all_rows = ""  # why it cannot be computed by partition
 
     @abstractmethod
-    def estimate(self, root: Root) -> Variance: ...
+    def estimate(self, influence: Influence) -> Variance: ...
 
-    def units(self, root: Root) -> Array | None:
+    def require(self, influence: Influence) -> None:
+        """Refuse an influence that lacks what this covariance needs."""
+        self.require_rows(influence.data.require_all_rows)
+        for need in self.needs:
+            if why := influence.lacks.get(need):
+                raise CovarianceError(f"{self!r} needs {need.value}, but {why}")
+
+    def require_rows(self, require_all_rows: Callable[..., None]) -> None:
+        """The part of `require` that can be asked of the data before a fit."""
+        if self._needs_all_rows:
+            instead = "Use HC0 to HC5, Cluster of kind CR0, CR1 or CR1S, or Survey."
+            require_all_rows(repr(self), self._needs_all_rows, instead, CovarianceError)
+
+    def require_possible(self, *, partitioned: bool) -> None:  # OLD
+        if partitioned:
+            self.require_rows(refuse_all_rows)
+
+    def units(self, influence: Influence) -> Array | None:
         """Codes of the groups inside which rows of ψ may depend on one another, if there are any."""
         return None
 
-    def require_independent(self, root: Root) -> None:
+    def require_independent(self, influence: Influence) -> None:
         """Refuse rows of ψ that depend on one another in a way that this covariance does not allow for."""
-        root.system.require_independent(root.params, lambda: self.units(root))
+        influence.require_independent(lambda: self.units(influence))
 
-    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
+    @property
+    def declares_dependence(self) -> bool:
+        """Whether this covariance says that the rows are not a simple random sample."""
+        return bool(self._columns)
+
+    def variance_of_sum(self, scores: Scores) -> Array:
         """The variance of Σψ at any parameters, however many equations there are."""
         raise CovarianceError(
             f"{self!r} needs a fitted model, so it gives no covariance of the moments themselves. Use 'HC0', "
@@ -53,25 +84,23 @@ class Covariance(ABC):
 
     def with_columns(self, columns: Mapping[str, Any], rows: Array | None = None) -> Self:
         """A copy with other values for `columns`, of which the fit has kept the positions `rows`."""
-        other = copy.copy(self)
-        other._columns = {
-            what: Column(values, what, rows) for what, values in (self.columns | {**columns}).items()
-        }
-        return other
+        return self._holding(
+            {what: Column(values, what, rows) for what, values in (self.columns | {**columns}).items()}
+        )
 
-    def require_possible(self, *, partitioned: bool) -> None:
-        if partitioned and self._needs_all_rows:
-            instead = "Use HC0 to HC5, Cluster of kind CR0, CR1 or CR1S, or Survey."
-            raise CovarianceError(by_partition_refusal(repr(self), self._needs_all_rows, instead))
+    def _holding(self, columns: Mapping[str, Column]) -> Self:
+        other = copy.copy(self)
+        other._columns = columns
+        return other
 
     def _hold(self, columns: Mapping[str, Any]) -> None:
         self._columns = {what: Column(values, what) for what, values in columns.items() if values is not None}
 
-    def _role(self, role: str, system: System) -> list[Column]:
+    def _role(self, role: str, data: Data) -> list[Column]:
         """The columns that `several` found for one role."""
         columns = [column for what, column in self._columns.items() if what.split()[0] == role]
         given = [column.values for column in columns]
-        if len(given) == system.n and are_names(given):  # so few rows that their labels looked like names
+        if len(given) == data.rows.n and are_names(given):  # so few rows that their labels looked like names
             return [Column(given, role)]
         return columns
 
@@ -89,27 +118,62 @@ class Covariance(ABC):
         return f"{type(self).__name__}(...)"
 
 
+class Meat(NamedTuple):
+    """The variance of Σψ, and what it was made of."""
+
+    variance: Variance  # whose matrix is the meat
+    units: tuple[Units, ...] = ()  # the groups whose totals it uses, if not the rows themselves
+    cancels: str = ""  # why a variance may come out as zero, if it can
+    clip: bool = False  # whether it may have negative eigenvalues, which are to be set to zero
+    unshrunk: Array | None = None  # the meat without factors that can rightly be zero, as in a census
+
+
 class Sandwich(Covariance):
     """A covariance whose meat is made of the scores alone."""
 
-    _sums_by_label = False  # whether `_spread` needs only `Scores.totals`, and not the rows in their order
+    _sums_by_label = False  # whether `meat` needs only `Scores.totals`, and not the rows in their order
 
     @abstractmethod
-    def _spread(self, scores: Scores) -> Variance:
-        """The variance of Σψ: its `matrix` is the meat."""
+    def meat(self, scores: Scores) -> Meat: ...
 
-    def _spread_anywhere(self, scores: Scores) -> Variance:
-        """Where the rows are on Dask's workers, they are first collapsed to their labels."""
-        self.require_possible(partitioned=scores.system.partitioned)
-        if scores.system.partitioned and self._sums_by_label:
-            from esteq.dask.cells import by_cells
+    def _at_hand(self, scores: Scores) -> tuple[Scores, Meat]:
+        """The meat, and the scores that it was made from: rows that are elsewhere come as sums by label."""
+        if self._sums_by_label:
+            given = {role: column.given() for role, column in self._columns.items()}
+            scores, columns = scores.data.collapse(scores, given)
+            if columns is not given:
+                return scores, self.with_columns(columns).meat(scores)
+        return scores, self.meat(scores)
 
-            return by_cells(self, scores)
-        return self._spread(scores)
+    def variance_of_sum(self, scores: Scores) -> Array:
+        self.require_rows(scores.data.require_all_rows)
+        meat = self._at_hand(scores)[1]
+        return clip_negative(scores, meat.variance.matrix)[0] if meat.clip else meat.variance.matrix
 
-    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
-        return self._spread_anywhere(Scores.at(system, beta, centred)).matrix
+    def estimate(self, influence: Influence) -> Variance:
+        scores, meat = self._at_hand(influence.scores)
+        fitted = [self_fitted_groups(influence, scores, u.groups, u.totals, self.gap) for u in meat.units]
+        middle, notes = meat.variance.matrix, meat.variance.notes
+        if meat.clip:
+            directions = [found.right[: influence.k] for found in fitted if found is not None]
+            apart = (influence, np.hstack(directions)) if directions else None
+            middle, notes = clip_negative(influence.scores, middle, apart)
+        matrix = influence.sandwich(middle)
+        hidden = [
+            part
+            for pair in zip(meat.units, fitted, strict=True)
+            for part in in_groups(influence, scores, *pair)
+        ]
+        if meat.cancels:
+            whole = matrix if meat.unshrunk is None else influence.sandwich(meat.unshrunk)
+            hidden += vanishing(influence, whole, meat.cancels)
+        return replace(meat.variance, matrix=matrix, notes=notes, not_estimable=tuple(hidden))
 
-    def estimate(self, root: Root) -> Variance:
-        spread = self._spread_anywhere(Scores.of(root))
-        return replace(spread, matrix=root.sandwich(spread.matrix))
+
+def residual_df(nobs: int, k: int, label: str) -> int:
+    if nobs <= k:
+        raise CovarianceError(
+            f"{label} needs more observations than parameters, but there are {nobs} and {k}. "
+            "Use 'HC0', or a smaller model."
+        )
+    return nobs - k

@@ -13,15 +13,13 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.coordinates import from_parameters
 from esteq.cov.options import one_of, whole
-from esteq.cov.resampling import Resampling, Units
-from esteq.cov.scores import Scores
+from esteq.cov.resampling import Resampling, shifts_of
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError, InputError
+from esteq.influence.base import Influence, Need
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
-from esteq.solve.root import Root
 
 KINDS = {"pairs": "pairs", "bayesian": "Bayesian", "wild": "wild score"}
 
@@ -37,11 +35,13 @@ class Bootstrap(Resampling):
         solve again, starting from the estimates. "wild" gives each score a random sign and takes one
         Newton step, so it needs no refits.
     cluster : column, optional
-        Labels of the clusters to draw whole. Tests then use t(G−1).
+        Labels of the clusters to draw whole. Tests then use t(G−1). By default, those that the fit has, or
+        else rows. `False` asks for rows in any case.
     seed : int or numpy.random.Generator, optional
         By default one is drawn, and shown in the display. Results do not depend on `workers`.
     max_failed : float
         The share of replicates that may have no root. They are left out, with a warning; more are an error.
+        A parameter that is undetermined in more than this share has its error withheld.
     workers : int, optional
         The number of processes. By default, all cores are used if the refits are slow enough to gain.
 
@@ -76,36 +76,47 @@ class Bootstrap(Resampling):
             )
         self.max_failed: float = float(max_failed)
 
-    def estimate(self, root: Root) -> Variance:
-        require_memory(self.replicates * len(root.params), "Keeping the replicates", "Ask for fewer.")
-        units, scores = self._units(root), Scores.of(root)
-        notes: tuple[str, ...] = ()
+    @property
+    def needs(self) -> tuple[Need, ...]:  # type: ignore[override]
+        return () if self.kind == "wild" else (Need.REFITS,)
+
+    def estimate(self, influence: Influence) -> Variance:
+        require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")
+        units, notes, lost = (
+            self._population(influence.data),
+            self._notes,
+            np.zeros(len(influence.params), bool),
+        )
         if self.kind == "wild":
-            influence = scores.totals(units.groups)[0] @ root.inverse.T
+            effects = influence.scores.totals(units.groups)[0] @ influence.inverse.T
             shifts = np.vstack(
-                [signs @ influence for signs in _signs(self.seed, units.copies, self.replicates)]
+                [signs @ effects for signs in _signs(self.seed, units.copies, self.replicates)]
             )
-            estimates = root.params + shifts @ root.basis.T
+            estimates = influence.params + shifts @ influence.basis.T
         else:
             draw = partial(_draw, self.kind, self.seed, units.copies)
-            estimates, failures = self._refit(root, units, draw, self.replicates, "bootstrap")
+            estimates, failures = self._refit(influence, units, draw, self.replicates)
+            # A parameter that is often undetermined loses its own error. One that seldom is costs those replicates.
+            missing = np.isnan(estimates)
+            lost = missing.sum(axis=0) - len(failures) > self.max_failed * self.replicates
+            if missing[:, ~lost].any(axis=1).mean() > self.max_failed:  # as with many rare categories
+                lost = missing.sum(axis=0) > len(failures)
+            for number in np.flatnonzero(missing[:, ~lost].any(axis=1)).tolist():
+                failures.setdefault(number, "It leaves a parameter undetermined.")
             notes += self._report(failures)
-            shifts = (np.delete(estimates, list(failures), axis=0) - root.params) @ from_parameters(root).T
+            shifts = shifts_of(np.delete(estimates, list(failures), axis=0), influence)
         matrix = gram(shifts - shifts.mean(axis=0)) / (len(shifts) - 1)
         return Variance(
             matrix,
             "bootstrap",
-            f"{KINDS[self.kind]}, {self._drawn(units)}, {len(shifts):,} replicates, seed {self.seed}, "
+            f"{KINDS[self.kind]}, {units.count:,} {self._noun}s, {len(shifts):,} replicates, seed {self.seed}, "
             "no small-sample factor",
             df=units.count - 1 if self._columns else np.inf,
             notes=notes,
             rank=min(units.count, len(shifts)) - 1,
-            blind=self._blind(root, units, matrix),
+            not_estimable=self._not_estimable(influence, units, matrix, lost),
             replicates=estimates,
         )
-
-    def _drawn(self, units: Units) -> str:
-        return f"{units.count:,} {'clusters' if self._columns else 'rows'}"
 
     def _report(self, failures: dict[int, str]) -> tuple[str, ...]:
         if not failures:

@@ -9,13 +9,17 @@ import numpy as np
 
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS, Cluster
+from esteq.cov.columns import several
+from esteq.cov.estimability import in_rows
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.independent import HC0, HC1, POWERS, Leveraged
-from esteq.cov.lone_rows import lone_rows
 from esteq.cov.model import Information
-from esteq.cov.variance import Blind
+from esteq.cov.options import flag, folded
+from esteq.cov.resampling import Resampling
+from esteq.cov.variance import NotEstimable
 from esteq.errors import CovarianceError, InputError, listing, unknown
-from esteq.solve.root import Root
+from esteq.influence.base import Influence
+from esteq.influence.root import influence_of  # OLD
 
 NAMED: dict[str, Covariance] = {
     "HC0": HC0(),
@@ -25,31 +29,55 @@ NAMED: dict[str, Covariance] = {
     "information": Information(),
 }
 
+# What to write instead of the names that other tools use.
+_SPELLINGS = {
+    "cov=esteq.cov.HAC(lags=...), or HAC() to choose the lags from the data": "hac neweywest nw andrews kernel",
+    "cov=esteq.cov.DriscollKraay(time)": "driscollkraay dk hacgroupsum",
+    "cov=esteq.cov.Conley(lat, lon, cutoff)": "conley spatial",
+    "cov=esteq.cov.Survey(strata, psu)": "survey svy",
+    "cov=esteq.cov.Bootstrap()": "bootstrap boot bs pairs",
+    "cov=esteq.cov.Bootstrap(kind='wild')": "wild wildbootstrap",
+    "cov=esteq.cov.Jackknife()": "jackknife jack jk",
+    "cluster=labels": "cluster clustered cr",
+    "cluster=labels, cov='CR1S'": "crv1",
+    "cluster=[first, second]": "twoway",
+    "cov='HC0', the default, or 'HC1' for Stata's robust errors": "robust sandwich white hc hetero heteroskedastic",
+    "cov='model'": "nonrobust iid classical unadjusted naive const",
+}
 
-def choose(cov: str | Covariance | None, cluster: Any = None, model: Covariance | None = None) -> Covariance:
-    """The covariance that the keywords ask for. `model` is the one that "model" stands for."""
+
+def choose(
+    cov: str | Covariance | None,
+    cluster: Any = None,
+    model: Covariance | None = None,
+    current: Covariance | None = None,
+) -> Covariance:
+    """The covariance that the keywords ask for.
+
+    `model` is the one that "model" stands for. `current` is the last that declared dependence between the
+    rows: a kind such as "CR2", a bootstrap or a jackknife keeps its clusters unless it is given others.
+    """
     if cov is None and cluster is None:
         return NAMED["HC0"]
-    if not isinstance(cov, str | Covariance | None):
-        if isinstance(cov, type) and issubclass(cov, Covariance):
-            raise InputError(f"cov= is the class {cov.__name__}. Call it, as in {cov.__name__}(...).")
-        raise InputError(
-            f"cov= takes a name, such as 'HC3', or an object from esteq.cov; got a {type(cov).__name__}."
-        )
-    if isinstance(cov, str) and cov not in (known := (*NAMED, "model", *KINDS)):
-        raise unknown("covariance", cov, known)
-    if isinstance(cluster, Covariance):
-        raise InputError(f"cluster= takes labels. Pass {cluster!r} as cov= instead.")
+    _require_known(cov, cluster)
+    if isinstance(cov, Resampling) and not cov.declares_dependence:
+        if cluster is not None and cov.cluster is not False:
+            return cov.with_columns(several("cluster", cluster))
+        return cov if current is None else cov.after(current)
     if cluster is not None:
         if cov is None or cov in KINDS:
             return Cluster(cluster, kind=str(cov or "CR1"))
         raise InputError(
-            f"cluster= cannot be combined with cov={cov!r}. With cluster=, cov= is one of {listing(KINDS)}; "
-            "a bootstrap, a jackknife and a survey take their clusters as their own argument."
+            f"cluster= cannot be combined with cov={cov!r}. With cluster=, cov= is one of {listing(KINDS)}, "
+            "or a Bootstrap or Jackknife that names no clusters of its own."
         )
     if isinstance(cov, Covariance):
         return cov
     if cov in KINDS:
+        if isinstance(current, Cluster):
+            return current.of_kind(str(cov))
+        if isinstance(current, Resampling) and current.columns and "strata" not in current.columns:
+            return Cluster((), kind=str(cov))._holding(current._columns)
         raise InputError(f"cov={cov!r} needs clusters. Pass their labels as cluster=.")
     if cov != "model":
         return NAMED[str(cov)]
@@ -61,20 +89,43 @@ def choose(cov: str | Covariance | None, cluster: Any = None, model: Covariance 
     return model
 
 
-def estimate(covariance: Covariance, root: Root) -> Variance:
-    """The variance of a root, after the checks that every covariance shares."""
-    if root.withheld is not None:
-        raise CovarianceError(root.withheld)
-    covariance.require_possible(partitioned=root.system.partitioned)
-    covariance.require_independent(root)
-    variance = covariance.estimate(root)
+def _require_known(cov: Any, cluster: Any) -> None:
+    if not isinstance(cov, str | Covariance | None):
+        if isinstance(cov, type) and issubclass(cov, Covariance):
+            raise InputError(f"cov= is the class {cov.__name__}. Call it, as in {cov.__name__}(...).")
+        raise InputError(
+            f"cov= takes a name, such as 'HC3', or an object from esteq.cov; got a {type(cov).__name__}."
+        )
+    if isinstance(cov, str) and cov not in (known := (*NAMED, "model", *KINDS)):
+        for spelling, names in _SPELLINGS.items():
+            if folded(cov) in names.split():
+                raise InputError(f"Unknown covariance {cov!r}. Write {spelling}.")
+        raise unknown("covariance", cov, known)
+    if isinstance(cluster, Covariance):
+        raise InputError(f"cluster= takes labels. Pass {cluster!r} as cov= instead.")
+
+
+def estimate(covariance: Covariance, influence: Influence, withhold: bool = True) -> Variance:
+    """The variance of an estimate, after the checks that every covariance shares.
+
+    Without `withhold`, contrasts that are not estimable get the formula's number, and are marked.
+    """
+    if not isinstance(influence, Influence):  # OLD
+        influence = influence_of(influence)
+    if influence.withheld is not None:
+        raise CovarianceError(influence.withheld)
+    covariance.require(influence)
+    covariance.require_independent(influence)
+    variance = covariance.estimate(influence)
     if not np.isfinite(variance.matrix).all():
         raise CovarianceError(
             f"The {variance.label} covariance overflows. Rescale the data or the parameters."
         )
-    if root.thin is not None:
-        variance = replace(variance, blind=(*variance.blind, Blind(*root.thin)))
-    if variance.blind and variance.withheld(free := root.basis[root.basis.any(axis=1)]).all():
+    if influence.not_estimable:
+        variance = variance.without(*(NotEstimable(*part) for part in influence.not_estimable))
+    if withhold is not True and not flag(withhold, "withhold"):
+        variance = replace(variance, withhold=False, description=f"{variance.description}; withhold=False")
+    free = influence.basis[influence.basis.any(axis=1)] if variance.not_estimable else None
+    if covariance.declares_dependence and free is not None and variance.withheld(free).all():
         raise CovarianceError(f"No parameter has a {variance.label} error. {variance.why(free)}")
-    lone = () if covariance.model_based else lone_rows(root)
-    return replace(variance, blind=(*variance.blind, *lone)) if lone else variance
+    return variance if covariance.model_based else variance.without(*in_rows(influence, covariance.gap))

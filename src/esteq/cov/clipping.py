@@ -5,8 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.scores import Scores
-from esteq.linalg.matrices import is_definite, unit_rows
+from esteq.influence.base import Influence
+from esteq.influence.scores import Scores
+from esteq.linalg.bread import Bread, equilibrate
+from esteq.linalg.matrices import unit_rows
+from esteq.linalg.tolerances import NEGLIGIBLE_PART, SINGULAR_CONDITION
+
+_NEGATIVE = -1e-9  # of the plain meat; anything nearer zero is rounding
 
 
 def _relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:
@@ -14,33 +19,37 @@ def _relative_spectrum(meat: Array, plain: Array) -> tuple[Array, Array]:
     size = np.sqrt(np.diag(plain))
     size = np.where(size > 0, size, 1)
     values, vectors = np.linalg.eigh(plain / np.outer(size, size))
-    used = values > 1e-13 * values[-1]
+    used = values > values[-1] / SINGULAR_CONDITION
     vectors, lengths = vectors[:, used], np.sqrt(values[used])
     whiten = vectors / lengths / size[:, None]
     ratios, turn = np.linalg.eigh(whiten.T @ meat @ whiten)
     return ratios, (vectors * lengths * size[:, None]) @ turn
 
 
-def clip_negative(scores: Scores, meat: Array, lone: Array) -> tuple[Array, tuple[str, ...]]:
+def clip_negative(
+    scores: Scores, meat: Array, apart: tuple[Influence, Array] | None = None
+) -> tuple[Array, tuple[str, ...]]:
     """The clipped meat, and a note if anything was clipped.
 
-    Contrasts that move along the `lone` directions are left out. Their variances are withheld, and are so
-    often negative that clipping them would inflate the others.
+    `apart` has, as columns, the directions that single units fit. Contrasts that move along them are left
+    out: their variances are so often negative that clipping them would inflate the others.
     """
-    if is_definite(meat):
+    if Bread(meat).is_definite:
         return meat, ()
-    live, root = ~scores.idle(np.eye(len(meat))), scores.root
     there = back = np.eye(len(meat))
-    if root is not None and len(lone):
+    live = ~scores.deterministic(there)
+    if apart is not None:
         from scipy.linalg import null_space
 
-        axes = null_space(unit_rows(lone / scores.scale), 1e-6)
-        there, back = (axes.T / scores.scale) @ root.inverse, (root.bread * scores.scale) @ axes
+        influence, directions = apart
+        scale = equilibrate(influence.bread)[1]
+        axes = null_space(unit_rows(directions.T / scale), NEGLIGIBLE_PART)
+        there, back = (axes.T / scale) @ influence.inverse, (influence.bread * scale) @ axes
     if not len(there):
         return meat, ()
     plain = scores.outer() * np.outer(live, live)
     ratios, factor = _relative_spectrum(there @ meat @ there.T, there @ plain @ there.T)
-    if not (count := np.count_nonzero(ratios < -1e-9)):
+    if not (count := np.count_nonzero(ratios < _NEGATIVE)):
         return meat, ()
     note = f"The covariance had negative eigenvalues ({count} of {len(there)}), which were clipped at 0."
     factor = back @ factor

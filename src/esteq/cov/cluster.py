@@ -13,27 +13,24 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.base import Covariance, Sandwich
-from esteq.cov.clipping import clip_negative
+from esteq.cov.base import Covariance, Meat, Sandwich, residual_df
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import fay_graubard, leverage_corrected
-from esteq.cov.leverage import require_smooth
-from esteq.cov.lone import alone, cancelling, lone_directions
+from esteq.cov.estimability import Units, alone
 from esteq.cov.options import flag, one_of
-from esteq.cov.scores import Scores, residual_df
+from esteq.cov.self_fitted import HIDDEN
 from esteq.cov.variance import Variance
+from esteq.data.base import Data
 from esteq.data.groups import Groups, cross
 from esteq.errors import CovarianceError, InputError, PsiError
+from esteq.influence.base import Influence, Need
+from esteq.influence.scores import Scores
 from esteq.linalg.matrices import gram
-from esteq.solve.root import Root
-from esteq.system.system import System
+from esteq.linalg.power import NEAR_ONE
 
 FACTORS = {"CR0": "no small-sample factor", "CR1": "factor G/(G−1)", "CR1S": "factor G/(G−1)·(n−1)/(n−k)"}
 KINDS = (*FACTORS, "CR2", "CR3", "FG")
-NEGATIVE = (
-    "The multiway variance is zero or negative, as it can be with few clusters, or it is that of what one "
-    "cluster alone determines, such as its own dummy."
-)
+NEGATIVE = "The multiway variance is zero or negative, as it can be with few clusters."
 
 
 class Cluster(Sandwich):
@@ -90,53 +87,61 @@ class Cluster(Sandwich):
             else "it corrects for each cluster's leverage, which takes its rows together"
         )
 
-    def require_independent(self, root: Root) -> None:
+    @property
+    def needs(self) -> tuple[Need, ...]:  # type: ignore[override]
+        return () if self.kind in FACTORS else (Need.DERIVATIVES, Need.LEVERAGE)
+
+    @property
+    def gap(self) -> float:  # type: ignore[override]
+        return NEAR_ONE if self.kind in ("CR2", "CR3") else HIDDEN
+
+    def require_independent(self, influence: Influence) -> None:
         """Rows that share a cluster in any one dimension are allowed to be dependent."""
-        *others, last = self._role("cluster", root.system)
+        *others, last = self._role("cluster", influence.data)
         for column in others:
             with suppress(PsiError, CovarianceError):
-                return root.system.require_independent(root.params, partial(_codes, column, root.system))
-        return root.system.require_independent(root.params, partial(_codes, last, root.system))
+                return influence.require_independent(partial(_codes, column, influence.data))
+        return influence.require_independent(partial(_codes, last, influence.data))
 
-    def meat(self, system: System, beta: Array, *, centred: bool = False) -> Array:
-        return (Sandwich if self.kind in FACTORS else Covariance).meat(self, system, beta, centred=centred)
+    def variance_of_sum(self, scores: Scores) -> Array:
+        return (Sandwich if self.kind in FACTORS else Covariance).variance_of_sum(self, scores)
 
-    def estimate(self, root: Root) -> Variance:
+    def estimate(self, influence: Influence) -> Variance:
         if self.kind in FACTORS:
-            return super().estimate(root)
-        column, *others = self._role("cluster", root.system)
+            return super().estimate(influence)
+        column, *others = self._role("cluster", influence.data)
         if others:
             raise CovarianceError(f"{self.kind} is defined for one dimension of clusters. For more, use CR1.")
-        require_smooth(root, self.kind, "CR1")
-        groups = clusters(column, root.system)
+        groups = clusters(column, influence.data)
         if self.kind == "FG":
-            return fay_graubard(root, groups)
-        return leverage_corrected(root, column, groups, self.kind)
+            return fay_graubard(influence, groups)
+        return leverage_corrected(influence, column, groups, self.kind)
 
-    def _spread(self, scores: Scores) -> Variance:
-        system = scores.system
-        ways = [clusters(column, system) for column in self._role("cluster", system)]
+    def meat(self, scores: Scores) -> Meat:
+        data = scores.data
+        ways = [clusters(column, data) for column in self._role("cluster", data)]
         subsets = [subset for size in range(len(ways)) for subset in combinations(ways, size + 1)]
-        terms = []
-        for subset, totals in zip(subsets, scores.totals(*(_cells(s, system) for s in subsets)), strict=True):
+        terms, sums = [], scores.totals(*(_cells(subset, data) for subset in subsets))
+        for subset, totals in zip(subsets, sums, strict=True):
             factor = 1 if self.kind == "CR0" else len(totals) / (len(totals) - 1)
             terms.append((-1) ** (len(subset) + 1) * factor * gram(totals))
         meat = np.sum(terms, axis=0)
         if self.kind == "CR1S":
-            meat *= (system.nobs - 1) / residual_df(system.nobs, scores.k, "CR1S")
+            meat *= (data.nobs - 1) / residual_df(data.nobs, scores.k, "CR1S")
 
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
-        lone = np.vstack([lone_directions(scores, *pair) for pair in zip(ways, terms, strict=False)])
-        rank, reason = (sizes[0] - 1, alone("cluster")) if len(ways) == 1 else (np.inf, NEGATIVE)
-        meat, notes = clip_negative(scores, meat, lone) if len(ways) > 1 and self.clip else (meat, ())
-        blind = cancelling(scores, meat, reason, lone)
-        return Variance(meat, self.kind, description, min(sizes) - 1, notes, rank, blind)
+        units = tuple(Units("cluster", groups, totals) for groups, totals in zip(ways, sums, strict=False))
+        if len(ways) > 1:
+            return Meat(Variance(meat, self.kind, description, min(sizes) - 1), units, NEGATIVE, self.clip)
+        return Meat(
+            Variance(meat, self.kind, description, sizes[0] - 1, rank=sizes[0] - 1), units, alone("cluster")
+        )
 
 
-def clusters(column: Column, system: System) -> Groups:
+def clusters(column: Column, data: Data) -> Groups:
     """The groups of a column of labels, of which there must be two or more."""
-    groups = column.groups(system)
+    groups = column.groups(data)
     if groups.size < 2:
         raise CovarianceError(
             f"{column.what} puts all rows in only one cluster, whose scores sum to zero by construction. "
@@ -145,9 +150,9 @@ def clusters(column: Column, system: System) -> Groups:
     return groups
 
 
-def _codes(column: Column, system: System) -> Array:
-    return clusters(column, system).codes
+def _codes(column: Column, data: Data) -> Array:
+    return clusters(column, data).codes
 
 
-def _cells(ways: Sequence[Groups], system: System) -> Groups:
-    return reduce(lambda first, second: cross(first, second, system.kept), ways)
+def _cells(ways: Sequence[Groups], data: Data) -> Groups:
+    return reduce(lambda first, second: cross(first, second, data.kept), ways)

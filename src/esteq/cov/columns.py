@@ -10,12 +10,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import as_numbers, as_vector, from_library, library
+from esteq.data.base import Data
 from esteq.data.groups import Groups, compact
 from esteq.data.labels import encode
 from esteq.data.lazy import holds_lazy, is_lazy
 from esteq.data.rows import Rows
 from esteq.errors import InputError
-from esteq.system.system import System
 
 MAX_COLUMNS = 8
 
@@ -61,30 +61,30 @@ class Column:
         value = values[position]
         return repr(value.item() if isinstance(value, np.number | np.str_ | np.bool_) else value)
 
-    def align(self, values: Array, missing: Array, system: System) -> Array:
+    def align(self, values: Array, missing: Array, data: Data) -> Array:
         """`values`, which came from this column, for the rows of ψ. Those that count must have one."""
         if self.rows is None:
-            system.rows.check(self.values, len(values), self.what)
+            data.rows.check(self.values, len(values), self.what)
         else:
             values, missing = values[self.rows], missing[self.rows]
-            Rows(system.n).check(None, len(values), self.what)
+            Rows(data.rows.n).check(None, len(values), self.what)
         if missing.any():
             rows = np.flatnonzero(missing)
-            rows = rows if system.kept is None else np.intersect1d(rows, system.kept)
+            rows = rows if data.kept is None else np.intersect1d(rows, data.kept)
             if len(rows):
                 others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
                 raise InputError(
-                    f"{self.what} has a missing value in {system.rows.label(int(rows[0]))}{others}. "
+                    f"{self.what} has a missing value in {data.rows.label(int(rows[0]))}{others}. "
                     "Fill it in, or drop such rows from all the data."
                 )
         return values
 
-    def groups(self, system: System) -> Groups:
+    def groups(self, data: Data) -> Groups:
         """The labels as groups, of which those with no row that counts are left out."""
-        return compact(self.align(self.codes, self.codes < 0, system), system.kept)
+        return compact(self.align(self.codes, self.codes < 0, data), data.kept)
 
-    def floats(self, system: System) -> Array:
-        return self.align(self.numbers, ~np.isfinite(self.numbers), system)
+    def floats(self, data: Data) -> Array:
+        return self.align(self.numbers, ~np.isfinite(self.numbers), data)
 
 
 def several(role: str, *values: Any) -> dict[str, Any]:

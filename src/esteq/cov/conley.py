@@ -9,23 +9,22 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.base import Sandwich
-from esteq.cov.clipping import clip_negative
+from esteq.cov.base import Meat, Sandwich
+from esteq.cov.estimability import Units
 from esteq.cov.kernels import bartlett
-from esteq.cov.lone import cancelling, lone_directions
 from esteq.cov.options import flag, one_of, positive
-from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
 from esteq.data.groups import cross
 from esteq.errors import CovarianceError, InputError
-from esteq.linalg.matrices import gram
+from esteq.influence.scores import Scores
+from esteq.linalg.tolerances import ROUNDING
 
 EARTH_RADIUS = 6371.0088  # the mean, in km
-MAX_PAIRS = 2_000_000  # held at one time, roughly
-CANCELLED = (
-    "The spatial variance is zero or negative, as it can be with a wide cutoff, or it is that of what one "
-    "location alone determines, such as its own dummy."
-)
+PAIRS_AT_ONCE = 2_000_000  # roughly
+MAX_PAIRS = 1e10  # several minutes' work
+MOST_OF_THE_MAP = 0.5  # as the mean weight of a pair of places
+_PREVIEW = 1000  # places, whose pairs give that mean within about 0.01
+CANCELLED = "The spatial variance is zero or negative, as it can be with a wide cutoff."
 
 
 class Conley(Sandwich):
@@ -74,40 +73,65 @@ class Conley(Sandwich):
         self.distance = one_of(distance, "distance", ("great-circle", "euclidean"))
         self._hold({"lat": lat, "lon": lon})
 
-    def _spread(self, scores: Scores) -> Variance:
+    def meat(self, scores: Scores) -> Meat:
         from scipy.sparse import coo_array
 
-        system, (lat, lon) = scores.system, self._columns.values()
-        coordinates = lat.floats(system), lon.floats(system)
-        places = cross(lat.groups(system), lon.groups(system), system.kept)
-        points = np.column_stack(coordinates)[places.first_rows(system.kept)]
-        (totals,), sphere = scores.totals(places), self.distance == "great-circle"
-        reach = self.cutoff
+        data, (lat, lon) = scores.data, self._columns.values()
+        coordinates = lat.floats(data), lon.floats(data)
+        places = cross(lat.groups(data), lon.groups(data), data.kept)
+        points = np.column_stack(coordinates)[places.first_rows(data.kept)]
+        reach, sphere = self.cutoff, self.distance == "great-circle"
         if sphere:
             points, reach = _on_sphere(points), 2 * np.sin(min(self.cutoff / EARTH_RADIUS, np.pi) / 2)
+        if len(points) > 2 * _PREVIEW:
+            self._refuse_early(points, reach)
 
+        (totals,) = scores.totals(places)
         meat, count, mass = np.zeros((totals.shape[1],) * 2), 0, 0.0
-        for rows, pairs in _neighbours(points, reach * (1 + 1e-12)):
-            distances = 2 * EARTH_RADIUS * np.arcsin(np.minimum(pairs["v"] / 2, 1)) if sphere else pairs["v"]
-            weights = bartlett(distances / self.cutoff) if self.kernel == "bartlett" else np.ones(len(pairs))
+        for rows, pairs in _neighbours(points, reach * (1 + ROUNDING)):
+            weights = self._weights(pairs["v"])
             meat += totals[rows].T @ (
                 coo_array((weights, (pairs["i"], pairs["j"])), (len(rows), len(points))) @ totals
             )
             count, mass = count + len(pairs), mass + weights.sum()
-        if mass > len(points) ** 2 / 2:
-            raise CovarianceError(
-                f"A cutoff of {self.cutoff:g} covers most of the map, over which the scores sum to zero, so "
-                "the errors would be far too small. Use a smaller cutoff."
-            )
-        meat, lone = (meat + meat.T) / 2, lone_directions(scores, places, gram(totals))
-        meat, notes = clip_negative(scores, meat, lone) if self.clip else (meat, ())
+        self._require_local(mass / len(points) ** 2)
         description = (
             f"{'Bartlett' if self.kernel == 'bartlett' else 'uniform'} kernel, "
             f"cutoff {self.cutoff:g}{' km' * sphere}, {count / len(points) - 1:.3g} neighbours on average, "
             "no small-sample factor"
         )
-        blind = cancelling(scores, meat, CANCELLED, lone)
-        return Variance(meat, "Conley", description, notes=notes, rank=len(points) - 1, blind=blind)
+        variance = Variance((meat + meat.T) / 2, "Conley", description, rank=len(points) - 1)
+        units = (Units("location", places, totals),) if places.size < data.nobs else ()
+        return Meat(variance, units, CANCELLED, self.clip)
+
+    def _weights(self, chords: Array) -> Array:
+        """The kernel, for pairs within the cutoff that are so far apart in a straight line."""
+        if self.kernel == "uniform":
+            return np.ones(len(chords))
+        sphere = self.distance == "great-circle"
+        return bartlett(
+            (2 * EARTH_RADIUS * np.arcsin(np.minimum(chords / 2, 1)) if sphere else chords) / self.cutoff
+        )
+
+    def _require_local(self, mean_weight: float) -> None:
+        if mean_weight > MOST_OF_THE_MAP:
+            raise CovarianceError(
+                f"A cutoff of {self.cutoff:g} covers most of the map, over which the scores sum to zero, so "
+                "the errors would be far too small. Use a smaller cutoff."
+            )
+
+    def _refuse_early(self, points: Array, reach: float) -> None:
+        """Refuse a cutoff that a sample of the pairs shows to be too wide, before all are summed."""
+        from scipy.spatial.distance import cdist
+
+        chords = cdist(*points[np.random.default_rng(0).integers(len(points), size=(2, _PREVIEW))])
+        near = chords[chords <= reach]
+        self._require_local(self._weights(near).sum() / chords.size - 1 / np.sqrt(_PREVIEW))
+        if (pairs := len(near) / chords.size * len(points) ** 2) > MAX_PAIRS:
+            raise InputError(
+                f"About {pairs:.1g} pairs of places are within the cutoff, and the limit is {MAX_PAIRS:.0g}. "
+                "Round the coordinates to a grid much finer than the cutoff, or use a smaller cutoff."
+            )
 
 
 def _on_sphere(degrees: Array) -> Array:
@@ -131,7 +155,7 @@ def _neighbours(points: Array, reach: float) -> Iterator[tuple[Array, Array]]:
     while patches:
         rows = patches.pop()
         sampled = tree.query_ball_point(points[rows[::16]], reach, return_length=True)
-        if len(rows) > 1 and len(rows) * sampled.mean() > MAX_PAIRS:
+        if len(rows) > 1 and len(rows) * sampled.mean() > PAIRS_AT_ONCE:
             patches += np.array_split(rows, 2)
         else:
             yield rows, KDTree(points[rows]).sparse_distance_matrix(tree, reach, output_type="ndarray")

@@ -11,19 +11,17 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
-from esteq.cov.base import Sandwich
-from esteq.cov.coordinates import own_equations
+from esteq.cov.base import Meat, Sandwich, residual_df
+from esteq.cov.estimability import Units, alone
 from esteq.cov.kernels import KERNELS, Series, long_run
-from esteq.cov.lone import alone, cancelling, lone_directions
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import periods
-from esteq.cov.scores import Scores, residual_df
 from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
 from esteq.data.groups import Groups
 from esteq.errors import CovarianceError, InputError
-from esteq.limits import require_memory
-from esteq.linalg.matrices import gram
-from esteq.solve.root import Root
+from esteq.influence.base import Influence
+from esteq.influence.scores import Scores
+from esteq.linalg.matrices import scale_rows
 
 
 class HAC(Sandwich):
@@ -88,23 +86,24 @@ class HAC(Sandwich):
         self.importance = None if importance is None else np.array(importance, float)
         self._hold({"time": time})
 
-    def units(self, root: Root) -> Array | None:
-        return periods(self._columns["time"], root.system).groups.codes if self._columns else None
+    @property
+    def declares_dependence(self) -> bool:
+        return True
 
-    def _series(self, scores: Scores) -> tuple[Series, Groups | None, str]:
+    def units(self, influence: Influence) -> Array | None:
+        return periods(self._columns["time"], influence.data).groups.codes if self._columns else None
+
+    def _series(self, scores: Scores) -> tuple[Series, Groups, str]:
         """The scores in order of time, the rows of each period, and the length of one lag in words."""
         if self._columns:
-            groups, steps, unit = periods(self._columns["time"], scores.system)
+            groups, steps, unit = periods(self._columns["time"], scores.data)
             return Series(scores.totals(groups)[0], steps), groups, unit
-        values, freq = scores.gather(), scores.system.freq
-        if freq is not None:
-            require_memory(int(freq.sum()) * values.shape[1], "The series that freq stands for")
-            values = np.repeat(values, freq.astype(np.intp), axis=0)
-        return Series(values, np.arange(len(values))), None, ""
+        values, n = scale_rows(scores.gather(), scores.data.freq), scores.data.rows.n
+        return Series(values, np.arange(n)), Groups(np.arange(n), n), ""  # copies of a row share its time
 
-    def _spread(self, scores: Scores) -> Variance:
+    def meat(self, scores: Scores) -> Meat:
         series, groups, unit = self._series(scores)
-        count, n = len(series.steps), scores.system.nobs
+        count, n = len(series.steps), scores.data.nobs
         if count < 2:
             raise CovarianceError(
                 f"{self._label} needs two periods or more, but all rows have the same time."
@@ -114,7 +113,7 @@ class HAC(Sandwich):
                 f"A bandwidth of {self.bandwidth:g} ({self.bandwidth - 1:g} lags) reaches past the whole "
                 f"series of {series.span:g} periods, whose scores sum to zero. Use far fewer lags."
             )
-        meat, bandwidth = self._meat(series, scores)
+        meat, bandwidth = self._long_run(series, scores)
         if 1 < bandwidth <= (closest := np.diff(series.steps).min()):
             raise CovarianceError(
                 f"No two times are within the bandwidth of {bandwidth:.4g}: the closest are {closest:g} apart, so "
@@ -135,20 +134,16 @@ class HAC(Sandwich):
             self.prewhite and "VAR(1) prewhitening",
             "factor n/(n−k)" if self.adjust else "no small-sample factor",
         ]
-        lone = np.zeros((0, scores.k))
-        if count < n and groups is not None:
-            lone = lone_directions(scores, groups, gram(series.values))
-        description = ", ".join(part for part in parts if part)
-        blind = cancelling(scores, meat, alone("period"), lone)
-        return Variance(meat, self._label, description, rank=count - 1, blind=blind)
+        variance = Variance(meat, self._label, ", ".join(part for part in parts if part), rank=count - 1)
+        return Meat(variance, (Units("period", groups, series.values),) if count < n else (), alone("period"))
 
-    def _meat(self, series: Series, scores: Scores) -> tuple[Array, float]:
+    def _long_run(self, series: Series, scores: Scores) -> tuple[Array, float]:
         """The long-run variance, and its bandwidth."""
         kernel, bandwidth, count = KERNELS[self.kernel], self.bandwidth, len(series.steps)
         if not (self.prewhite or isinstance(bandwidth, str)):
             return long_run(series, kernel, bandwidth), bandwidth
-        there = own_equations(scores.system, series.values.shape[1])
-        if scores.system.left is not None:
+        there = scores.own_equations(series.values.shape[1])
+        if not np.array_equal(there, np.eye(len(there))):
             series = series._replace(values=series.values @ there.T)
         live, back = _live(series.values, scores, there), np.linalg.inv(there)
         if self.prewhite:
@@ -173,9 +168,9 @@ class HAC(Sandwich):
 
 
 def _live(values: Array, scores: Scores, there: Array) -> Array:
-    """The equations that vary: they are not idle, and do not cancel within each period."""
+    """The equations that vary: they have data, and do not cancel within each period."""
     floor = NEGLIGIBLE * quadratic(there, scores.outer())
-    return (np.einsum("ij,ij->j", values, values) > floor) & ~scores.idle(there)
+    return (np.einsum("ij,ij->j", values, values) > floor) & ~scores.deterministic(there)
 
 
 class DriscollKraay(HAC):
@@ -218,6 +213,6 @@ class DriscollKraay(HAC):
             lags, kernel, time, bandwidth=bandwidth, prewhite=prewhite, adjust=adjust, importance=importance
         )
 
-    def _spread(self, scores: Scores) -> Variance:
-        spread = super()._spread(scores)
-        return replace(spread, df=spread.rank)
+    def meat(self, scores: Scores) -> Meat:
+        meat = super().meat(scores)
+        return meat._replace(variance=replace(meat.variance, df=meat.variance.rank))

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.base import Covariance, Sandwich
-from esteq.cov.leverage import require_smooth
-from esteq.cov.scores import Scores, residual_df
-from esteq.cov.variance import Variance
+from esteq.cov.base import Covariance, Meat, Sandwich, residual_df
+from esteq.cov.variance import NotEstimable, Variance, quadratic
 from esteq.errors import CovarianceError
+from esteq.influence.base import Influence, Need
+from esteq.influence.scores import Block, Scores
 from esteq.linalg.matrices import gram
 from esteq.linalg.power import NEAR_ONE, excess
-from esteq.solve.root import Root
-from esteq.system.system import Block
+from esteq.linalg.tolerances import ROUNDING
 
+_SWAMPED = 1e6  # times the plain variance; past this, rounding can matter to a contrast
 _PLAIN = "sandwich, no small-sample factor"
 POWERS = {
     "HC2": "1/2",
@@ -31,22 +31,22 @@ class HC0(Sandwich):
     def __repr__(self) -> str:
         return "'HC0'"
 
-    def _spread(self, scores: Scores) -> Variance:
-        return Variance(scores.outer(), "HC0", _PLAIN)
+    def meat(self, scores: Scores) -> Meat:
+        return Meat(Variance(scores.outer(), "HC0", _PLAIN))
 
-    def estimate(self, root: Root) -> Variance:
+    def estimate(self, influence: Influence) -> Variance:
         """The default, so by the shortest way."""
-        return Variance(root.sandwich(root.meat), "HC0", _PLAIN)
+        return Variance(influence.sandwich(influence.meat), "HC0", _PLAIN)
 
 
 class HC1(Sandwich):
     def __repr__(self) -> str:
         return "'HC1'"
 
-    def _spread(self, scores: Scores) -> Variance:
-        n = scores.system.nobs
+    def meat(self, scores: Scores) -> Meat:
+        n = scores.data.nobs
         factor = n / residual_df(n, scores.k, "HC1")
-        return Variance(factor * scores.outer(), "HC1", f"sandwich, factor n/(n−k) = {factor:.4g}")
+        return Meat(Variance(factor * scores.outer(), "HC1", f"sandwich, factor n/(n−k) = {factor:.4g}"))
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +54,7 @@ class Leveraged(Covariance):
     """HC2 to HC5: each score times (I − AᵢA⁻¹)^(−s), where Aᵢ is the row's own part of the bread."""
 
     label: str
+    needs, gap = (Need.DERIVATIVES, Need.LEVERAGE), NEAR_ONE
 
     def __repr__(self) -> str:
         return repr(self.label)
@@ -69,9 +70,8 @@ class Leveraged(Covariance):
             return (np.minimum(relative, 1) + np.minimum(relative, 1.5)) / 2
         return np.minimum(relative, max(4, 0.7 * highest)) / 4
 
-    def estimate(self, root: Root) -> Variance:
-        require_smooth(root, self.label, "'HC0', 'HC1'")
-        mean, opposite = root.k / root.nobs, -root.inverse
+    def estimate(self, influence: Influence) -> Variance:
+        mean, opposite = influence.scores.k / influence.data.nobs, -influence.inverse
 
         def hats(block: Block) -> tuple[Array, Array, Array]:
             """L, R and RLᵀ, where AᵢA⁻¹ = LᵀR."""
@@ -82,27 +82,33 @@ class Leveraged(Covariance):
 
         highest = 0.0
         if self.label == "HC5":
-            highest = max(root.reduce(lambda block: [np.einsum("irr->i", hats(block)[2]).max()])) / mean
+            highest = (
+                max(influence.scores.reduce(lambda block: [np.einsum("irr->i", hats(block)[2]).max()])) / mean
+            )
 
-        def meat(block: Block) -> Array:
+        def squares(block: Block) -> Array:
+            """Of the rows' influence, so that one inflated row costs no digits to what it does not move."""
             left, right, K = hats(block)
-            matrices, largest, _ = excess(K, self._power(np.einsum("irr->i", K) / mean, highest))
-            if largest.max() > 1 - NEAR_ONE:
-                raise self._refusal(root.system.rows.label(block.rows[largest.argmax()]), largest.max())
+            matrices, largest = excess(K, self._power(np.einsum("irr->i", K) / mean, highest))
+            if largest.max() >= 1 + NEAR_ONE:
+                raise self._refusal(influence.data.rows.label(block.rows[largest.argmax()]), largest.max())
             shares = np.einsum("irs,si->ri", matrices, np.einsum("sij,ij->si", right, block.scores))
             adjusted = np.einsum("ri,rij->ij", shares, left)
             adjusted += block.scores
-            return gram(adjusted, block.freq)
+            return gram(adjusted @ influence.inverse.T, block.freq)
 
         description = f"sandwich, scores times (1−h)^(−s) with s = {POWERS[self.label]}"
-        return Variance(root.sandwich(root.reduce(meat)), self.label, description)
+        variance = Variance(influence.scores.reduce(squares), self.label, description)
+        variances = variance.matrix.diagonal()
+        swamped = variances > _SWAMPED * quadratic(influence.inverse, influence.meat)
+        if not swamped.any():
+            return variance
+        reason = f"{self.label} inflates one row so much that this error is lost in its rounding. Use 'HC3'."
+        return variance.without(
+            NotEstimable(variance.matrix, np.diag(ROUNDING * variances * swamped), reason)
+        )
 
     def _refusal(self, row: str, leverage: float) -> CovarianceError:
-        if leverage < 1 + NEAR_ONE:
-            return CovarianceError(
-                f"{self.label} is undefined, because {row} has leverage 1: it alone determines a parameter, "
-                "as with a category of one row. Drop that row and parameter, or merge the category."
-            )
         return CovarianceError(
             f"{self.label} needs leverages below 1, but {row} has {leverage:.3g}, as can happen with "
             "instruments or a loss that is not convex. Use 'HC1' or a Jackknife."

@@ -8,15 +8,15 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.coordinates import from_parameters
-from esteq.cov.leverage import batches, require_smooth
+from esteq.cov.leverage import batches
 from esteq.cov.options import one_of
-from esteq.cov.resampling import Resampling, Units
+from esteq.cov.resampling import Population, Resampling, shifts_of
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
+from esteq.influence.base import Influence, Need
+from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
 from esteq.linalg.power import NEAR_ONE
-from esteq.solve.root import Root
 
 
 class Jackknife(Resampling):
@@ -28,7 +28,8 @@ class Jackknife(Resampling):
     Parameters
     ----------
     cluster : column, optional
-        Labels of the clusters to leave out. By default, rows are left out.
+        Labels of the clusters to leave out. By default, those that the fit has, or else rows. `False` asks
+        for rows in any case.
     center : {"mean", "estimate"}
         Whether to centre on the mean of the replicates or on the estimate.
     workers : int, optional
@@ -41,58 +42,66 @@ class Jackknife(Resampling):
     array([1.3229])
     """
 
+    needs, gap = (Need.DERIVATIVES, Need.REFITS), NEAR_ONE
+
     @checks_keywords
     def __init__(self, cluster: Any = None, *, center: str = "mean", workers: int | None = None) -> None:
         super().__init__(cluster, workers)
         self.center = one_of(center, "center", ("mean", "estimate"))
 
-    def estimate(self, root: Root) -> Variance:
-        require_smooth(root, "The jackknife", "a sandwich")
-        units = self._units(root)
-        shifts = _without_refits(root, units)
-        if shifts is None:
-            shifts = (self._leave_out(root, units) - root.params) @ from_parameters(root).T
+    def estimate(self, influence: Influence) -> Variance:
+        units = self._population(influence.data)
+        require_memory(
+            units.groups.size * len(influence.params), "Keeping the replicates", "Use 'HC3' or 'CR3'."
+        )
+        if (shifts := _without_refits(influence, units)) is None:
+            estimates = self._leave_out(influence, units)
+            shifts = shifts_of(estimates, influence)
+        else:
+            estimates = influence.params + shifts @ influence.basis.T
         count = units.count
         centre = units.copies @ shifts / count if self.center == "mean" else 0
         matrix = (count - 1) / count * gram(shifts - centre, units.copies)
-        description = (
-            f"{count:,} {'clusters' if self._columns else 'rows'}, about the {self.center}, factor (G−1)/G"
-        )
+        description = f"{count:,} {self._noun}s, about the {self.center}, factor (G−1)/G"
         return Variance(
             matrix,
             "jackknife",
             description,
             df=count - 1,
             rank=count - 1,
-            blind=self._blind(root, units, matrix),
-            replicates=root.params + shifts @ root.basis.T,
+            notes=self._notes,
+            not_estimable=self._not_estimable(influence, units, matrix, np.isnan(estimates).any(axis=0)),
+            replicates=estimates,
         )
 
-    def _leave_out(self, root: Root, units: Units) -> Array:
+    def _leave_out(self, influence: Influence, units: Population) -> Array:
         if units.count < 2:
             raise CovarianceError("The jackknife needs two rows or more.")
         index = np.arange(units.groups.size)
         estimates, failures = self._refit(
-            root, units, lambda unit: 1 - (index == unit) / units.copies, len(index), "jackknife"
+            influence, units, lambda unit: 1 - (index == unit) / units.copies, len(index)
         )
         for unit, why in failures.items():
-            row, columns = int(units.first[unit]), self._role("cluster", root.system)
-            name = f"cluster {columns[0].label(row)}" if columns else root.system.rows.label(row)
+            row, columns = int(units.first[unit]), self._role("cluster", influence.data)
+            name = f"cluster {columns[0].label(row)}" if columns else influence.data.rows.label(row)
             raise CovarianceError(
-                f"The jackknife needs every replicate, but {len(failures)} of {len(index)} failed. Drop the "
-                f"parameters that rest on one unit, or cluster with CR2. Without {name}: {why}"
+                f"The jackknife needs every replicate, but {len(failures)} of {len(index)} failed. Use a "
+                f"sandwich, such as 'HC3' or 'CR3'. Without {name}: {why}"
             )
         return estimates
 
 
-def _without_refits(root: Root, units: Units) -> Array | None:
-    """For a linear ψ, leaving out unit g moves the estimates by exactly −(I − Hg)⁻¹A⁻¹ψg."""
-    if not root.system.route.linear or root.refit is not None or units.count > units.groups.size:
+def _without_refits(influence: Influence, units: Population) -> Array | None:
+    """For a linear ψ, leaving out unit g moves the estimates by exactly −(I − Hg)⁻¹A⁻¹ψg.
+
+    What the unit alone determines stays where it is.
+    """
+    if not influence.deletion_is_linear or units.count > units.groups.size:
         return None
-    parts, scale = batches(root, units.groups, 1.0)
-    if any(part.excess.largest.max() > 1 - NEAR_ONE for part in parts):
+    parts, scale = batches(influence, units.groups, 1.0)
+    if any(part.excess.largest.max() > 1 + NEAR_ONE for part in parts):
         return None
-    shifts = np.empty((units.groups.size, root.k))
+    shifts = np.empty((units.groups.size, influence.k))
     for part in parts:
         shifts[part.members] = -part.adjusted() * scale
     return shifts

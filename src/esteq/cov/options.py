@@ -16,12 +16,12 @@ from esteq.errors import InputError, unknown
 def one_of(value: Any, what: str, known: Collection[str]) -> str:
     """The one of `known` that `value` spells, whatever its case and separators."""
     for name in known:
-        if isinstance(value, str) and _folded(name) == _folded(value):
+        if isinstance(value, str) and folded(name) == folded(value):
             return name
     raise unknown(what, value, known)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub("[-_. ]", "", name).lower()
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from datetime import UTC
 from typing import NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.columns import Column
+from esteq.data.base import Data
 from esteq.data.groups import Groups, compact
 from esteq.errors import InputError
-from esteq.system.system import System
 
 DAYS_IN_MONTH = 30.436875
 
@@ -23,9 +24,9 @@ class Periods(NamedTuple):
     unit: str  # one step in words, or nothing where it is 1
 
 
-def periods(column: Column, system: System) -> Periods:
-    groups = column.groups(system)
-    first = groups.first_rows(system.kept)
+def periods(column: Column, data: Data) -> Periods:
+    groups = column.groups(data)
+    first = groups.first_rows(data.kept)
     times = _comparable(column.array[first if column.rows is None else column.rows[first]], column.what)
     known = times
     if times.dtype.kind not in "iu":  # dates of rows that do not count still show how far apart periods are
@@ -47,6 +48,8 @@ def _comparable(values: Array, what: str) -> Array:
         return values.astype(int)
     if hasattr(values[0], "ordinal"):
         return np.array([period.ordinal for period in values])
+    if getattr(values[0], "tzinfo", None) is not None:  # an hour that the clocks repeat is two instants
+        values = np.array([time.astimezone(UTC).replace(tzinfo=None) for time in values])
     try:
         if isinstance(values[0], str) and values[0].isdigit():
             raise ValueError

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from esteq._types import Array
-from esteq._workers import run_all
 from esteq.cov.base import Covariance
-from esteq.cov.cluster import clusters
+from esteq.cov.cluster import Cluster, clusters
 from esteq.cov.columns import several
-from esteq.cov.lone import alone, blind_spots, lone_directions
+from esteq.cov.estimability import TOLERATED, Units, alone, in_groups, vanishing
 from esteq.cov.options import whole
-from esteq.cov.scores import Scores, require_unchanged
-from esteq.cov.variance import Blind
-from esteq.data.groups import Groups, compact
-from esteq.errors import EsteqError, InputError
-from esteq.linalg.matrices import gram
-from esteq.solve.root import Root
-from esteq.solve.search import solve
+from esteq.cov.self_fitted import SelfFitted, self_fitted_groups, self_fitted_rows
+from esteq.cov.survey import Survey
+from esteq.cov.variance import NotEstimable
+from esteq.data.base import Data
+from esteq.data.groups import Groups, compact, cross
+from esteq.errors import InputError
+from esteq.influence.base import Influence, to_directions
+from esteq.linalg.power import NEAR_ONE
+
+# The weight of a unit that fits itself, in a replicate that leaves it out. It then still fits its own dummy,
+# and moves nothing else by more than this share of what it did.
+_TRACE = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
+class Population:
     """What is resampled: clusters or rows, in order of first appearance whatever their labels."""
 
     groups: Groups
@@ -39,61 +43,99 @@ class Units:
 
 class Resampling(Covariance):
     _needs_all_rows = "it draws from all the rows, for each of many fits"
+    _notes: tuple[str, ...] = ()
 
     def __init__(self, cluster: Any, workers: int | None) -> None:
         self.workers = None if workers is None else whole(workers, "workers", 1)
-        self._hold({} if cluster is None else several("cluster", cluster))
+        self.cluster = False if cluster is False else None  # False asks for rows; labels are in the columns
+        self._hold({} if cluster is None or cluster is False else several("cluster", cluster))
 
-    def units(self, root: Root) -> Array | None:
-        return self._units(root).groups.codes if self._columns else None
+    def after(self, declared: Covariance) -> Self:
+        """This resampling, of the units that an earlier covariance declared."""
+        if self.cluster is False or not declared.declares_dependence:
+            return self
+        if isinstance(declared, Cluster | Resampling):
+            return self._holding(declared._columns)
+        if isinstance(declared, Survey):
+            columns = declared._columns
+            psu = columns.get("psu") or columns.get("psu 1")
+            strata = {"strata": columns["strata"]} if "strata" in columns else {}
+            other = self._holding({} if psu is None else {"cluster": psu, **strata})
+            other._notes = ("The survey's PSUs are resampled without regard to strata or fpc.",)
+            return other
+        name = type(self).__name__
+        raise InputError(
+            f"This fit has {declared!r}, but {name} would treat its rows as independent. Resample long blocks "
+            f"of time or space with {name}(cluster=blocks), or ask for rows with {name}(cluster=False)."
+        )
 
-    def _units(self, root: Root) -> Units:
-        system, columns = root.system, self._role("cluster", root.system)
+    def units(self, influence: Influence) -> Array | None:
+        return self._population(influence.data).groups.codes if self._columns else None
+
+    @property
+    def _noun(self) -> str:
+        return "cluster" if self._columns else "row"
+
+    def _population(self, data: Data) -> Population:
+        columns = self._role("cluster", data)
         if len(columns) > 1:
+            name = type(self).__name__
             raise InputError(
-                f"{type(self).__name__} resamples one dimension of clusters. For more, use Cluster."
+                f"{name} resamples one dimension of clusters, and there are {len(columns)}. Name one, as in "
+                f"{name}(cluster=...), or use Cluster."
             )
-        groups = clusters(columns[0], system) if columns else compact(np.arange(system.n), system.kept)
-        first, codes = np.unique(groups.first_rows(system.kept), return_inverse=True)
-        copies = np.ones(groups.size) if columns or system.freq is None else system.freq[first]
-        return Units(Groups(codes[groups.codes], groups.size), first, copies)
+        groups = clusters(columns[0], data) if columns else compact(np.arange(data.rows.n), data.kept)
+        for strata in self._role("strata", data):  # the labels of a survey's PSUs may repeat between strata
+            groups = cross(strata.groups(data), groups, data.kept)
+        first, codes = np.unique(groups.first_rows(data.kept), return_inverse=True)
+        copies = np.ones(groups.size) if columns or data.freq is None else data.freq[first]
+        return Population(Groups(codes[groups.codes], groups.size), first, copies)
 
     def _refit(
-        self, root: Root, units: Units, multipliers: Callable[[int], Array], count: int, label: str
+        self, influence: Influence, population: Population, multipliers: Callable[[int], Array], count: int
     ) -> tuple[Array, dict[int, str]]:
-        """The estimates under each set of multipliers for the units; NaN, and why, where there are none."""
-        require_unchanged(root)
-        results = run_all(
-            lambda number: _replicate(root, multipliers(number)[units.groups.codes]),
-            count,
-            self.workers,
-            label,
+        """`Influence.refits`, with a multiplier for each unit."""
+        codes, least = population.groups.codes, np.zeros(population.groups.size)
+        if self._columns:
+            fitted = self._self_fitted(influence, population, NEAR_ONE)[1]
+            least[[] if fitted is None else fitted.units] = _TRACE
+        elif (fitted := self_fitted_rows(influence, NEAR_ONE)) is not None:
+            least[codes[fitted.units]] = _TRACE
+        label = type(self).__name__.lower()
+        return influence.refits(
+            lambda i: np.maximum(multipliers(i), least)[codes], count, self.workers, label
         )
-        estimates, failures = np.full((count, len(root.params)), np.nan), {}
-        for number, result in enumerate(results):
-            if isinstance(result, str):
-                failures[number] = result
-            else:
-                estimates[number] = result
-        return estimates, failures
 
-    def _blind(self, root: Root, units: Units, matrix: Array) -> tuple[Blind, ...]:
-        if not self._columns:
-            return ()
-        scores = Scores.of(root)
-        lone = lone_directions(scores, units.groups, gram(scores.totals(units.groups)[0]))
-        return blind_spots(root, matrix, alone("cluster"), lone)
+    @staticmethod
+    def _self_fitted(
+        influence: Influence, population: Population, gap: float
+    ) -> tuple[Units, SelfFitted | None]:
+        groups, scores = population.groups, influence.scores
+        (totals,) = scores.totals(groups)
+        return Units("cluster", groups, totals), self_fitted_groups(influence, scores, groups, totals, gap)
 
-
-def _replicate(root: Root, multipliers: Array) -> Array | str:
-    try:
-        if root.refit is not None:
-            return root.refit(multipliers)
-        system = root.system.reweighted(multipliers)
-        if 0 < system.nobs <= root.k:  # too few rows for errors, but a replicate needs only its root
-            system = replace(
-                system, freq=np.full(system.n, root.k + 1.0) * (1 if system.freq is None else system.freq)
+    def _not_estimable(
+        self, influence: Influence, population: Population, matrix: Array, lost: Array
+    ) -> tuple[NotEstimable, ...]:
+        """What clusters absorb, and what rests on the parameters that are `lost` in too many replicates."""
+        found: tuple[NotEstimable, ...] = ()
+        if self._columns:
+            found += in_groups(
+                influence, influence.scores, *self._self_fitted(influence, population, self.gap)
             )
-        return solve(system, root.params, root.names).params
-    except (EsteqError, np.linalg.LinAlgError) as error:
-        return str(error)
+            found += vanishing(influence, matrix, alone("cluster"))
+        if lost.any():
+            part = to_directions(influence.basis)[:, lost] @ influence.basis[lost]
+            reason = (
+                f"Some parameters rest on so few {self._noun}s that resamples leave them undetermined or "
+                "infinite. Use a sandwich, or Bootstrap(kind='bayesian'), which leaves no row out."
+            )
+            found += (
+                NotEstimable(matrix, part @ influence.sandwich(influence.meat) @ part.T / TOLERATED, reason),
+            )
+        return found
+
+
+def shifts_of(estimates: Array, influence: Influence) -> Array:
+    """How far each replicate is from the estimate, in its directions. An undetermined parameter stays put."""
+    return np.nan_to_num(estimates - influence.params) @ to_directions(influence.basis).T

@@ -10,17 +10,17 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.base import Sandwich
+from esteq.cov.base import Meat, Sandwich
 from esteq.cov.columns import Column, several
-from esteq.cov.lone import alone, cancelling, lone_directions
+from esteq.cov.estimability import Units, alone
 from esteq.cov.options import positive
-from esteq.cov.scores import Scores
 from esteq.cov.variance import Variance
+from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross, sum_by
 from esteq.errors import CovarianceError, InputError
+from esteq.influence.base import Influence
+from esteq.influence.scores import Scores
 from esteq.linalg.matrices import gram, scale_rows
-from esteq.solve.root import Root
-from esteq.system.system import System
 
 
 class Stage(NamedTuple):
@@ -41,7 +41,8 @@ class Survey(Sandwich):
 
     The meat is $\sum_h (1 - f_h) \frac{n_h}{n_h - 1} \sum_g (\psi_{hg} - \bar\psi_h)(\psi_{hg} -
     \bar\psi_h)^\top$, over the totals of the $n_h$ PSUs in each stratum. Tests use t with PSUs minus
-    strata degrees of freedom. For a domain, give the other rows weight zero: their PSUs stay in the design.
+    strata degrees of freedom. For a domain, give the other rows weight zero: their PSUs stay in the design,
+    but add no degrees of freedom.
 
     Parameters
     ----------
@@ -73,16 +74,20 @@ class Survey(Sandwich):
             raise InputError(f"fpc has {len(sizes)} columns, one for each stage, so psu needs as many.")
         self._hold({"strata": strata, **units, **sizes})
 
-    def units(self, root: Root) -> Array:
-        return next(self._stages(root.system)).units.codes
+    @property
+    def declares_dependence(self) -> bool:
+        return True
 
-    def _spread(self, scores: Scores) -> Variance:
-        system = scores.system
-        stages = list(self._stages(system))
+    def units(self, influence: Influence) -> Array:
+        return next(self._stages(influence.data)).units.codes
+
+    def meat(self, scores: Scores) -> Meat:
+        data = scores.data
+        stages = list(self._stages(data))
         totals = scores.totals(*(stage.units for stage in stages))
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)
-        df = next((df for stage in stages if (df := _df(stage, system))), np.inf)
-        sizes, corrected = stages[0].sizes, self.fpc or self._role("fpc", system)
+        rank, df = next((pair for stage in stages if (pair := _df(stage, data))[0]), (np.inf, np.inf))
+        sizes, corrected = stages[0].sizes, self.fpc or self._role("fpc", data)
         description = (
             f"{sizes.sum():,.0f} PSUs in {len(sizes):,} {'strata' if len(sizes) > 1 else 'stratum'}, "
             + (f"{len(stages)} stages, " if len(stages) > 1 else "")
@@ -91,18 +96,14 @@ class Survey(Sandwich):
         )
         # A unit that was taken with certainty owes its variance to the next stage.
         drawn = next((depth for depth, stage in enumerate(stages) if stage.factors.any()), 0)
-        psus, lone = gram(totals[drawn]), np.zeros((0, scores.k))
-        if self._role("psu", system):
-            lone = lone_directions(scores, stages[drawn].units, psus)
-        rank = df if len(stages) == 1 else np.inf
-        return Variance(
-            meat, "survey", description, df, (), rank, cancelling(scores, psus, alone("PSU"), lone)
-        )
+        units = (Units("PSU", stages[drawn].units, totals[drawn]),) if self._role("psu", data) else ()
+        variance = Variance(meat, "survey", description, df, rank=rank if len(stages) == 1 else np.inf)
+        return Meat(variance, units, alone("PSU"), unshrunk=gram(totals[drawn]))
 
-    def _stages(self, system: System) -> Iterator[Stage]:
+    def _stages(self, data: Data) -> Iterator[Stage]:
         """The stages that add variance. The design includes the rows that a formula dropped."""
-        strata, units, populations = (self._role(role, system) for role in ("strata", "psu", "fpc"))
-        rows, counts = _design_rows(strata + units + populations, system)
+        strata, units, populations = (self._role(role, data) for role in ("strata", "psu", "fpc"))
+        rows, counts = _design_rows(strata + units + populations, data)
         present = np.flatnonzero(counts)
         parents = compact(strata[0].codes if strata else np.zeros(len(counts), np.intp), present)
         reached = np.ones(parents.size)  # the chance that each parent was drawn
@@ -139,14 +140,14 @@ class Survey(Sandwich):
                 return
 
 
-def _design_rows(columns: list[Column], system: System) -> tuple[Array, Array]:
+def _design_rows(columns: list[Column], data: Data) -> tuple[Array, Array]:
     """Where ψ's rows are among the columns' rows, and how many times each of those is in the design."""
     for column in columns:
-        column.align(column.codes, column.codes < 0, system)
-    counts = np.ones(len(columns[0].codes) if columns else system.n)
-    rows = np.arange(system.n) if not columns or columns[0].rows is None else columns[0].rows
-    if system.freq is not None:
-        counts[rows] = system.freq
+        column.align(column.codes, column.codes < 0, data)
+    counts = np.ones(len(columns[0].codes) if columns else data.rows.n)
+    rows = np.arange(data.rows.n) if not columns or columns[0].rows is None else columns[0].rows
+    if data.freq is not None:
+        counts[rows] = data.freq
     for column in columns:
         counts[column.codes < 0] = 0
     return rows, counts
@@ -175,7 +176,9 @@ def _between(stage: Stage, totals: Array) -> Array:
     return gram(deviations, stage.copies * stage.factors[stage.strata])
 
 
-def _df(stage: Stage, system: System) -> float:
-    """Units minus strata, over the strata that hold a row of the domain."""
-    codes = stage.units.codes if system.kept is None else stage.units.codes[system.kept]
-    return float((stage.sizes - 1)[np.bincount(stage.strata[codes], minlength=len(stage.factors)) > 0].sum())
+def _df(stage: Stage, data: Data) -> tuple[float, float]:
+    """Units minus strata: all those in the strata that the domain reaches, and those that it reaches itself."""
+    codes = stage.units.codes if data.kept is None else stage.units.codes[data.kept]
+    reached = np.bincount(codes, minlength=stage.units.size) > 0
+    strata = np.unique(stage.strata[reached])
+    return float((stage.sizes - 1)[strata].sum()), max(float(stage.copies[reached].sum() - len(strata)), 1.0)

@@ -1,10 +1,11 @@
 """A covariance matrix, with what is needed to test and report it.
 
-A contrast is a row of k numbers in the root's directions: `C @ root.basis` for the user's C.
+A contrast is a row of k numbers in the working directions: `C @ influence.basis` for the user's C.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,10 +13,10 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.satterthwaite import Satterthwaite
-from esteq.errors import CovarianceError
+from esteq.errors import CovarianceError, listing
+from esteq.linalg.tolerances import EPS
 
 NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
-TOLERATED = 0.1  # the most variance that may go unseen, as a share of that which is seen
 
 
 def quadratic(contrasts: Array, matrix: Array) -> Array:
@@ -34,7 +35,7 @@ class Joint(NamedTuple):
     scale: float = 1.0
 
 
-class Blind(NamedTuple):
+class NotEstimable(NamedTuple):
     """A contrast c has no valid error where cᵀ(seen)c < cᵀ(floor)c."""
 
     seen: Array
@@ -48,46 +49,74 @@ class Blind(NamedTuple):
         """Whether any combination of the contrasts is hidden."""
         size = np.sqrt(abs(quadratic(contrasts, self.seen)) + abs(quadratic(contrasts, self.floor)))
         scaled = contrasts / np.where(size > 0, size, 1)[:, None]
-        return bool(np.linalg.eigvalsh(scaled @ (self.seen - self.floor) @ scaled.T)[0] < -1e-14)
+        return bool(np.linalg.eigvalsh(scaled @ (self.seen - self.floor) @ scaled.T)[0] < -50 * EPS)
 
 
 @dataclass(frozen=True, eq=False)
 class Variance:
     """A covariance of the estimates, and what is needed to use and report it."""
 
-    matrix: Array  # k × k in the root's directions; the user's is root.basis @ matrix @ root.basis.T
+    matrix: Array  # k × k in the working directions; the user's is basis @ matrix @ basis.T
     label: str  # short, to head a column: "HC3"
     description: str  # the estimator and its factor, for the display
     df: float = np.inf  # of the reference t distribution; with `satterthwaite`, see `dfs`
     notes: tuple[str, ...] = ()  # whole sentences for the display
     rank: float = np.inf  # the most restrictions that can be tested together
-    blind: tuple[Blind, ...] = ()
+    not_estimable: tuple[NotEstimable, ...] = ()
     satterthwaite: Satterthwaite | None = None
     replicates: Array | None = None  # a row of the user's parameters for each resample
+    withhold: bool = True  # or give the formula's number for what is not estimable
 
     def plain(self) -> dict[str, Any]:
         """The fields in built-in types and arrays, as pickles hold them."""
         law = self.satterthwaite
-        return vars(self) | {
-            "blind": [tuple(spot) for spot in self.blind],
-            "satterthwaite": law and (law.batches, law.scale, law.information),
-        }
+        plain = vars(self) | {"satterthwaite": law and (law.batches, law.scale, law.information)}
+        plain["blind"] = [tuple(part) for part in plain.pop("not_estimable")]
+        return plain
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Variance:
-        blind, law = tuple(Blind(*spot) for spot in plain["blind"]), plain["satterthwaite"]
-        return replace(cls(**plain), blind=blind, satterthwaite=law and Satterthwaite(*law))
+        fields, law = dict(plain), plain["satterthwaite"]
+        fields["not_estimable"] = tuple(NotEstimable(*part) for part in fields.pop("blind"))
+        return replace(cls(**fields), satterthwaite=law and Satterthwaite(*law))
 
-    def withheld(self, contrasts: Array) -> Array:
+    @property
+    def blind(self) -> tuple[NotEstimable, ...]:  # OLD
+        return self.not_estimable
+
+    def without(self, *parts: NotEstimable) -> Variance:
+        """The same, with more contrasts that are not estimable."""
+        return replace(self, not_estimable=(*self.not_estimable, *parts)) if parts else self
+
+    def doubtful(self, contrasts: Array) -> Array:
         """For each contrast, whether it has no valid error."""
         hidden = np.zeros(len(contrasts), bool)
-        for spot in self.blind:
-            hidden |= spot.hides(contrasts)
+        for part in self.not_estimable:
+            hidden |= part.hides(contrasts)
         return hidden
+
+    def withheld(self, contrasts: Array) -> Array:
+        """For each contrast, whether its error is NaN."""
+        return self.doubtful(contrasts) if self.withhold else np.zeros(len(contrasts), bool)
 
     def why(self, contrasts: Array) -> str:
         """Why some of these contrasts have no valid error."""
-        return " ".join(spot.reason for spot in self.blind if spot.hides(contrasts).any())
+        return " ".join(
+            dict.fromkeys(part.reason for part in self.not_estimable if part.hides(contrasts).any())
+        )
+
+    def remarks(self, contrasts: Array, names: Sequence[str]) -> list[str]:
+        """The notes for a display of these contrasts."""
+        if not (doubtful := self.doubtful(contrasts)).any():
+            return [*self.notes]
+        if self.withhold:
+            note = (
+                f"Some errors are withheld. {self.why(contrasts)} withhold=False gives the textbook numbers."
+            )
+        else:
+            which = listing(names[place] for place in np.flatnonzero(doubtful))
+            note = f"The textbook errors of {which} are not valid (withhold=False). {self.why(contrasts)}"
+        return [*self.notes, note]
 
     def dfs(self, contrasts: Array) -> Array:
         """The degrees of freedom of each contrast's t distribution; infinite for the normal."""
@@ -105,9 +134,9 @@ class Variance:
                 f"{count} restrictions cannot be tested together: the {self.label} covariance "
                 f"({self.description}) has rank {self.rank:.0f} at most. Test fewer at a time."
             )
-        for spot in self.blind:
-            if spot.hides_a_mix(contrasts):
-                raise CovarianceError(f"These restrictions cannot be tested. {spot.reason}")
+        for part in self.not_estimable:
+            if self.withhold and part.hides_a_mix(contrasts):
+                raise CovarianceError(f"These restrictions cannot be tested. {part.reason}")
         if self.satterthwaite is None:
             return Joint("chi-squared" if self.df == np.inf else "F", self.df)
         wishart = self.satterthwaite.df(contrasts)

@@ -10,8 +10,8 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster
 from esteq.cov.independent import HC0, HC1
-from esteq.cov.scores import require_unchanged
 from esteq.errors import CovarianceError, listing
+from esteq.influence.root import require_unchanged, scores_at
 from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
 from esteq.system.system import System
@@ -24,7 +24,7 @@ NO_VARIANCE = (
 
 def plain_meat(covariance: Covariance) -> Covariance:
     """The covariance with the same dependence and no small-sample correction, which has a meat."""
-    has_meat = type(covariance).meat is not Covariance.meat
+    has_meat = type(covariance).variance_of_sum is not Covariance.variance_of_sum
     if isinstance(covariance, Cluster) or (covariance.columns and not has_meat):
         return Cluster(*covariance.columns.values(), kind="CR0")
     return covariance if has_meat and not isinstance(covariance, HC1) else HC0()
@@ -80,13 +80,16 @@ class Weighting:
     def __call__(self, system: System, beta: Array) -> Array:
         """L with LᵀL = S⁻¹."""
         system = self.noisy(system)
-        meat = self.covariance.meat(system, beta, centred=self.centred)
+        meat = self._meat(system, beta)
         whiten = whitener(meat)
         if abs(whiten * np.sqrt(np.diag(meat))).max() < 1e2:
             return self.padded(whiten)
         # Nearly collinear moments lose digits when squared, so they are squared again once nearly white.
         whitened = system.projected(whiten, None)
-        return self.padded(whitener(self.covariance.meat(whitened, beta, centred=self.centred)) @ whiten)
+        return self.padded(whitener(self._meat(whitened, beta)) @ whiten)
+
+    def _meat(self, system: System, beta: Array) -> Array:
+        return self.covariance.variance_of_sum(scores_at(system, beta, centred=self.centred))
 
     def efficient(self, root: Root) -> Array:
         """(GᵀS⁻¹G)⁻¹, with S at the estimates."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from esteq._types import Array
 
-NEAR_ONE = 1e-7
+NEAR_ONE = 1e-7  # the error of a leverage, where the bread is ill-conditioned or comes from differences
 
 
 class Excess(NamedTuple):
@@ -20,21 +20,16 @@ class Excess(NamedTuple):
 
     matrices: Array
     largest: Array  # each K's largest eigenvalue where that is near or above one, and otherwise less
-    dropped: Array | None  # projectors on the eigenvalues of one, if there are any
 
 
 def excess(K: Array, power: float | Array) -> Excess:
     powers = np.broadcast_to(power, len(K))
     if K.shape[1] == 1:
-        values, one = _scalar(K[:, 0, 0], powers)
-        return Excess(values[:, None, None], K[:, 0, 0], one[:, None, None] * 1.0 if one.any() else None)
+        return Excess(_scalar(K[:, 0, 0], powers)[0][:, None, None], K[:, 0, 0])
     matrices, largest = np.empty_like(K), np.zeros(len(K))
-    hard = np.flatnonzero(~_by_series(K, powers, matrices))
-    if not len(hard):
-        return Excess(matrices, largest, None)
-    dropped = np.zeros_like(K)
-    matrices[hard], largest[hard], dropped[hard] = _by_eigenvectors(K[hard], powers[hard])
-    return Excess(matrices, largest, dropped if dropped.any() else None)
+    if len(hard := np.flatnonzero(~_by_series(K, powers, matrices))):
+        matrices[hard], largest[hard] = _by_eigenvectors(K[hard], powers[hard])
+    return Excess(matrices, largest)
 
 
 def _scalar(x: Array, power: Array) -> tuple[Array, Array]:
@@ -63,20 +58,20 @@ def _by_series(K: Array, powers: Array, out: Array) -> Array:
     return done
 
 
-def _by_eigenvectors(K: Array, powers: Array) -> tuple[Array, Array, Array]:
+def _by_eigenvectors(K: Array, powers: Array) -> tuple[Array, Array]:
     values, vectors = np.linalg.eig(K)
     largest = values.real.max(axis=1)
     defective = ~(np.linalg.cond(vectors) < 1e5)
     vectors[defective] = np.eye(K.shape[1])
     inverse = np.linalg.inv(vectors)
     scalars, one = _scalar(values, powers[:, None])
-    matrices, dropped = (((vectors * part[:, None]) @ inverse).real for part in (scalars, one))
+    matrices = ((vectors * scalars[:, None]) @ inverse).real
     for index in np.flatnonzero(defective & (largest < 1 + NEAR_ONE)):
-        matrices[index], dropped[index] = _by_schur(K[index], powers[index], one[index].sum())
-    return matrices, largest, dropped
+        matrices[index] = _by_schur(K[index], powers[index], one[index].sum())
+    return matrices, largest
 
 
-def _by_schur(K: Array, power: float, ones: int) -> tuple[Array, Array]:
+def _by_schur(K: Array, power: float, ones: int) -> Array:
     from scipy.linalg import fractional_matrix_power, matrix_balance
 
     size, identity = len(K), np.eye(len(K))
@@ -87,4 +82,4 @@ def _by_schur(K: Array, power: float, ones: int) -> tuple[Array, Array]:
     # The corner of a function of this block matrix is its divided difference at K and 0, which is g(K).
     bordered = np.block([[identity - K + dropped, -identity], [0 * identity, identity]])
     matrix = fractional_matrix_power(bordered, -power)[:size, size:].real - (power + 1) * dropped
-    return matrix * scale[:, None] / scale, dropped * scale[:, None] / scale
+    return matrix * scale[:, None] / scale

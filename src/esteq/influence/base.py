@@ -1,0 +1,119 @@
+"""`Influence`: all that a covariance sees of an estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.data.base import Data
+from esteq.influence.scores import Scores
+from esteq.linalg.subspace import Undetermined
+
+
+class Need(Enum):
+    """What a covariance may need beyond the scores, in the words of its refusal."""
+
+    DERIVATIVES = "the effect of each unit on the estimates to be smooth"
+    LEVERAGE = "the leverage of each row"
+    REFITS = "to fit again with other weights"
+    MODEL = "the model behind the estimates"
+
+
+class Sample(NamedTuple):
+    """The bread and the meat of some of the rows, scaled up to the whole."""
+
+    bread: Array
+    meat: Array
+
+
+class Influence:
+    """Estimates whose error is about `basis @ inverse @ Σψ`.
+
+    The matrices are sums over rows, in k working equations and directions. A contrast c of the p
+    parameters is `c @ basis` there.
+
+    This class has scores and nothing more. A subclass that can do more overrides the methods for that,
+    and leaves the ability out of `lacks`.
+    """
+
+    # Why each ability is absent, as the end of "HC3 needs the leverage of each row, but ...".
+    lacks: Mapping[Need, str] = dict.fromkeys(Need, "only influence values are known. Use a plain sandwich.")
+    withheld: str | None = None  # why no estimate has a valid error
+    undetermined: tuple[Undetermined, ...] = ()  # directions that are left out of `basis`
+    not_estimable: tuple[tuple[Array, Array, str], ...] = ()  # any known so far, as in `cov.variance`
+    source: Any = None  # what the model's own covariance is computed from
+    leverage_is_cheap = False  # whether the blocks' factors cost no more than a few Jacobians
+
+    def __init__(
+        self, scores: Scores, params: Array, basis: Array, bread: Array, inverse: Array, total: Array
+    ) -> None:
+        self.scores, self.params, self.basis = scores, params, basis
+        self.bread, self.inverse, self.total = bread, inverse, total
+        self.meat = scores.outer()
+
+    @property
+    def data(self) -> Data:
+        return self.scores.data
+
+    @property
+    def k(self) -> int:
+        return len(self.inverse)
+
+    def sandwich(self, meat: Array) -> Array:
+        """A⁻¹MA⁻ᵀ."""
+        product = self.inverse.dot(meat).dot(self.inverse.T)
+        return (product + product.T) / 2
+
+    def magnitude(self) -> Array:
+        """The size of the estimates in each direction, to which their rounding is proportional."""
+        return abs(to_directions(self.basis)) @ abs(self.params)
+
+    def require_independent(self, units: Callable[[], Array | None]) -> None:
+        """Refuse rows that depend on one another, unless inside the groups whose codes `units` gives."""
+
+    def samples(self) -> tuple[Sample, ...]:
+        """Two samples with no row in common, where they are far cheaper than a pass over all rows."""
+        return ()
+
+    def design(self) -> Any:
+        """Where rows have no Jacobians, a matrix whose leverage stands in for theirs, if there is one.
+
+        It has the rows that count, and a column for each direction, perhaps followed by others.
+        """
+        return None
+
+    # Need.REFITS
+
+    @property
+    def deletion_is_linear(self) -> bool:
+        """Whether a unit's leverage and score say exactly what deleting it does."""
+        return False
+
+    def refits(
+        self, multipliers: Callable[[int], Array], count: int, workers: int | None, label: str
+    ) -> tuple[Array, dict[int, str]]:
+        """The (count, p) estimates when the stored rows count `multipliers(replicate)` times.
+
+        A parameter that a replicate leaves undetermined is NaN. So is every parameter of a replicate that
+        has no root, and the dict then says why.
+        """
+        raise NotImplementedError
+
+    # Need.MODEL
+
+    def information(self) -> Array | str:
+        """A⁻¹ as a covariance, where ψ can be the gradient of an objective; or why it cannot."""
+        return "Only influence values are known."
+
+
+def to_directions(basis: Array) -> Array:
+    """The matrix that takes a change in the user's parameters to the directions of a basis."""
+    free, back = basis.any(axis=1), np.zeros(basis.T.shape)
+    basis = basis[free]
+    square = len(basis) == basis.shape[1]
+    back[:, free] = np.linalg.inv(basis) if square else np.linalg.solve(basis.T @ basis, basis.T)
+    return back

@@ -1,0 +1,214 @@
+"""The scores of a system, and the influence of its root."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq._workers import run_all
+from esteq.data.arrays import NUMERIC, Table, is_sparse
+from esteq.errors import CovarianceError, EsteqError
+from esteq.influence.base import Influence, Need, Sample, to_directions
+from esteq.influence.residuals import residual_sums, split
+from esteq.influence.scores import Block, Scores
+from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import inverse_root
+from esteq.solve.root import Root
+from esteq.solve.search import resolve
+from esteq.system.system import System
+
+_SAMPLE_ROWS = 1000  # in the two samples together, unless there are many parameters
+_CHEAP_FACTORS = 100  # parameters; with more, a design is often sparse, and its factors are not
+_NO_SPREAD = 1e-8  # of an equation's response to one standard error; the solver's tolerance leaves as much
+_JUMPS = "psi jumps, as it does for a quantile. Use a plain sandwich, such as 'HC0' or 'CR1', or a Bootstrap."
+_NO_FACTORS = "these rows have no Jacobians of their own. Use a plain sandwich or a Jackknife."
+
+
+class SystemScores(Scores):
+    """The rows of a system at `beta`, which is the estimate if there is a `root`."""
+
+    def __init__(
+        self, system: System, beta: Array, root: Root | None = None, centre: Array | None = None
+    ) -> None:
+        super().__init__(system.data, root.reduce if root else partial(system.reduce, beta), system.k, centre)
+        self.system, self.beta, self.root = system, beta, root
+
+    def outer(self) -> Array:
+        return super().outer() if self.root is None else self.root.meat
+
+    def bread(self, multipliers: Array) -> Array | None:
+        return -self.system.reweighted(multipliers).jacobian(self.beta)
+
+    def own_equations(self, count: int) -> Array:
+        return own_equations(self.system, count)
+
+    def deterministic(self, combinations: Array) -> Array:
+        if (root := self.root) is None:
+            return super().deterministic(combinations)
+        size, errors = (
+            np.sqrt(abs(np.vecdot(rows @ root.meat, rows))) for rows in (combinations, root.inverse)
+        )
+        return size <= _NO_SPREAD * abs(combinations @ root.bread) @ errors
+
+    def residual_sums(self) -> tuple[tuple[float, float, Array], tuple[str, ...]]:
+        if self.root is not None:
+            require_unchanged(self.root)
+        return split(self.system, self.beta, residual_sums)
+
+
+def scores_at(system: System, beta: Array, *, centred: bool = False) -> Scores:
+    """The rows of a system at any parameters, perhaps less their weighted mean."""
+
+    def sums(block: Block) -> tuple[Array, Any]:
+        counts = np.ones(len(block.scores)) if block.freq is None else block.freq
+        return counts @ block.scores, counts.sum() if block.weights is None else counts @ block.weights
+
+    return SystemScores(system, beta, centre=np.divide(*system.reduce(beta, sums)) if centred else None)
+
+
+class RootInfluence(Influence):
+    """The influence of a root. Resampling centres on `estimate`, if that is not where the scores are taken."""
+
+    def __init__(self, root: Root, estimate: Array | None = None) -> None:
+        scores, params = SystemScores(root.system, root.params, root), root.params
+        super().__init__(
+            scores, params if estimate is None else estimate, root.basis, root.bread, root.inverse, root.total
+        )
+        self.source, self.system = root, root.system
+        self.withheld, self.undetermined = root.withheld, root.undetermined
+        self.not_estimable = () if root.thin is None else (root.thin,)
+        lacks = dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS) if root.smoothed else {}
+        if not getattr(self.system.route, "has_factors", True):
+            lacks[Need.LEVERAGE] = _NO_FACTORS
+        if isinstance(root.refit, str):
+            lacks[Need.REFITS] = root.refit
+        self.lacks = lacks
+        self.leverage_is_cheap = self.system.route.name == "factored" and root.k <= _CHEAP_FACTORS
+
+    def magnitude(self) -> Array:
+        return self.system.magnitude(self.source.params)
+
+    def require_independent(self, units: Callable[[], Array | None]) -> None:
+        self.system.require_independent(self.source.params, units)
+
+    def samples(self) -> tuple[Sample, ...]:
+        return self._samples
+
+    @cached_property
+    def _samples(self) -> tuple[Sample, ...]:
+        size = max(_SAMPLE_ROWS, 40 * self.k)
+        pilot = self.system.pilot(size, above=10 * size)
+        if pilot is None or pilot.size < 2:
+            return ()
+        rows, found = np.arange(pilot.n) if pilot.kept is None else pilot.kept, []
+        for half in (pilot.only(rows[0::2]), pilot.only(rows[1::2])):
+            sums, factor = half.sums(self.source.params, jacobian=True, meat=True), self.data.nobs / half.nobs
+            found.append(Sample(-factor * sums.jacobian, factor * sums.meat))
+        return tuple(found)
+
+    def design(self) -> Any:
+        """The first argument of ψ that has a column for each parameter."""
+        system = self.system
+        if not (self.source.smoothed or system.influence_rows):
+            return None
+        for X in system.route.psi.data:
+            X = X.matrix if isinstance(X, Table) and not X.text_columns else X
+            is_matrix = (isinstance(X, np.ndarray) or is_sparse(X)) and X.dtype.kind in NUMERIC
+            if is_matrix and X.shape == (system.n, len(self.params)):
+                X = (X if system.kept is None else X[system.kept]).astype(float, copy=False)
+                lacks_intercept = system.influence_rows and not is_sparse(X) and np.ptp(X, axis=0).all()
+                X = X if system.right is None else X @ self.basis
+                if lacks_intercept:  # a baseline hazard takes its place
+                    X = np.column_stack([X - X.mean(axis=0), np.ones(len(X))])
+                return X
+        return None
+
+    @property
+    def deletion_is_linear(self) -> bool:
+        return self.system.route.linear and self.source.refit is None
+
+    def refits(
+        self, multipliers: Callable[[int], Array], count: int, workers: int | None, label: str
+    ) -> tuple[Array, dict[int, str]]:
+        require_unchanged(self.source)
+        root = replace(self.source, unrestricted=None)  # what the data do not determine, no resample does
+        results = run_all(lambda number: _refit(root, multipliers(number)), count, workers, label)
+        failures = {number: why for number, why in enumerate(results) if isinstance(why, str)}
+        missing = np.full(len(self.params), np.nan)
+        return np.array([missing if isinstance(found, str) else found for found in results]), failures
+
+    def information(self) -> Array | str:
+        try:
+            return inverse_information(self.source)
+        except CovarianceError as error:
+            return str(error)
+
+
+def influence_of(root: Root, estimate: Array | None = None) -> Influence:
+    return RootInfluence(root, estimate)
+
+
+def _refit(root: Root, multipliers: Array) -> Array | str:
+    try:
+        return root.refit(multipliers) if callable(root.refit) else resolve(root, multipliers)
+    except (EsteqError, np.linalg.LinAlgError) as error:
+        return str(error)
+
+
+def require_unchanged(root: Root) -> None:
+    """Refuse data that have changed since the fit, before they are read by way of the system itself."""
+    if root.sealed:
+        root.reduce(lambda block: None)
+
+
+def own_equations(system: System, count: int) -> Array:
+    """The matrix that takes the system's equations back to the user's, where they are a change of basis."""
+    left = system.left
+    if left is None or left.any(axis=0).sum() != count:
+        return np.eye(count)
+    return np.linalg.inv(left[:, left.any(axis=0)])
+
+
+def from_parameters(root: Root) -> Array:
+    """The matrix that takes a change in the user's parameters to the root's directions."""
+    return to_directions(root.basis)
+
+
+def inverse_information(root: Root) -> Array:
+    """A⁻¹ in the root's directions, where A is symmetric and definite as that of a likelihood is.
+
+    A negative definite A belongs to the gradient of a loss, and changes sign.
+    """
+    information, left = root.bread, root.system.left
+    if left is not None and left.shape[1] != len(root.basis):
+        raise CovarianceError("There are more equations than parameters, so psi is no likelihood score.")
+    if left is None or not np.array_equal(left, root.basis.T):
+        information = _pairing(left, root.basis) @ information
+    if not (information.diagonal().all() and Bread(information).is_symmetric):
+        raise CovarianceError(
+            "The bread is not symmetric, so psi is not the score of a likelihood and has no information "
+            "matrix. Use a sandwich, such as 'HC0'."
+        )
+    try:
+        half = inverse_root((information + information.T) * (np.sign(information[0, 0]) / 2))
+    except np.linalg.LinAlgError:
+        raise CovarianceError(
+            "The bread is not definite, so this root is no maximum of a likelihood and has no information "
+            "matrix. Use a sandwich, such as 'HC0'."
+        ) from None
+    return half @ half.T
+
+
+def _pairing(left: Array | None, basis: Array) -> Array:
+    """T with T @ left = basisᵀ, which pairs each direction with its own equation."""
+    if left is None:
+        return basis.T
+    used = left.any(axis=0)
+    if used.sum() == len(left):
+        return np.linalg.solve(left[:, used].T, basis[used]).T
+    return np.linalg.lstsq(left.T, basis)[0].T

@@ -1,0 +1,96 @@
+"""The rows of ψ as a meat sees them: at an estimate, or at any parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.data.base import Data
+from esteq.data.groups import Groups, Totals
+from esteq.errors import CovarianceError
+from esteq.limits import require_memory
+from esteq.linalg.matrices import gram, scale_rows
+
+
+class Block(Protocol):
+    """Some of the rows that count. Scores and factors are multiplied by `weights`, and not by `freq`."""
+
+    weights: Array | None
+    freq: Array | None
+
+    @property
+    def rows(self) -> Array:
+        """Their positions among the stored rows."""
+
+    @property
+    def scores(self) -> Array:
+        """(rows, equations)."""
+
+    @property
+    def factors(self) -> Any:
+        """Where there is leverage: `left`, `right` and `predictors`, with ∂ψᵢ/∂β = Σᵣ left[r, i] right[r, i]ᵀ."""
+
+
+class Scores:
+    """The weighted rows of ψ, less `centre` times each row's weight.
+
+    `reduce(f, *aligned)` adds up `f(block, *slices)` over blocks of rows, where each of `aligned` has an
+    entry for each stored row. `k` is the number of parameters that small-sample factors count.
+    """
+
+    def __init__(self, data: Data, reduce: Callable[..., Any], k: int, centre: Array | None = None) -> None:
+        self.data, self.reduce, self.k, self.centre = data, reduce, k, centre
+
+    def outer(self) -> Array:
+        """Σψψᵀ."""
+        return self.reduce(lambda block: gram(self._values(block), block.freq))
+
+    def totals(self, *groupings: Groups) -> list[Array]:
+        """The sum of ψ in each group of each grouping, in one pass."""
+
+        def sums(block: Block, *codes: Array) -> tuple[Totals, ...]:
+            values = scale_rows(self._values(block), block.freq)
+            return tuple(Totals(part, values, g.size) for part, g in zip(codes, groupings, strict=True))
+
+        self._require_room(max(groups.size for groups in groupings))
+        return [totals.result() for totals in self.reduce(sums, *(groups.codes for groups in groupings))]
+
+    def gather(self) -> Array:
+        """One copy of each stored row, with zeros for the rows of weight zero."""
+        n, kept = self.data.rows.n, self.data.kept
+        self._require_room(n)
+        values = np.concatenate(self.reduce(lambda block: [self._values(block)]))
+        if kept is None:
+            return values
+        spread = np.zeros((n, values.shape[1]))
+        spread[kept] = values
+        return spread
+
+    def _values(self, block: Block) -> Array:
+        if self.centre is None:
+            return block.scores
+        return block.scores - scale_rows(self.centre[None], block.weights)
+
+    def _require_room(self, rows: int) -> None:
+        require_memory(rows * self.k, "Holding the scores that this covariance combines")
+
+    # What only some scores know.
+
+    def bread(self, multipliers: Array) -> Array | None:
+        """ΣmᵢAᵢ, with a multiplier for each stored row, where the rows have Jacobians of their own."""
+        return None
+
+    def own_equations(self, count: int) -> Array:
+        """The matrix that takes these equations back to the user's, where they are a change of basis."""
+        return np.eye(count)
+
+    def deterministic(self, combinations: Array) -> Array:
+        """Marks the equations `combinations @ ψ` that are mere rounding, as one without data is at a root."""
+        return np.zeros(len(combinations), bool)
+
+    def residual_sums(self) -> tuple[tuple[float, float, Array], tuple[str, ...]]:
+        """For ψ = Z·r with one linear residual: n, Σwr² and ZᵀWZ, and notes on how ψ was read."""
+        raise CovarianceError("These scores are not known to be those of a linear model. Use a sandwich.")
