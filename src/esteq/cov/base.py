@@ -133,13 +133,25 @@ class Sandwich(Covariance):
 
     _sums_by_label = False  # whether `meat` needs only `Scores.totals`, and not the rows in their order
 
+    def __init_subclass__(cls) -> None:  # OLD: meat(system, beta, centred=)
+        new = cls.meat
+
+        def meat(self: Any, scores: Any, beta: Any = None, centred: bool = False) -> Any:
+            from esteq.influence.root import scores_at
+
+            if beta is None:
+                return new(self, scores)
+            return self.variance_of_sum(scores_at(scores, beta, centred=centred))
+
+        cls.meat = meat  # type: ignore[method-assign]
+
     @abstractmethod
     def meat(self, scores: Scores) -> Meat: ...
 
     def _at_hand(self, scores: Scores) -> tuple[Scores, Meat]:
         """The meat, and the scores that it was made from: rows that are elsewhere come as sums by label."""
         if self._sums_by_label:
-            given = {role: column.given() for role, column in self._columns.items()}
+            given = self.columns
             scores, columns = scores.data.collapse(scores, given)
             if columns is not given:
                 return scores, self.with_columns(columns).meat(scores)

@@ -23,7 +23,7 @@ class Homoskedastic(Covariance):
     def __repr__(self) -> str:
         return "'homoskedastic'"
 
-    def meat(self, system: Any, beta: Array) -> Array:  # OLD
+    def meat(self, system: Any, beta: Array, centred: bool = False) -> Array:  # OLD
         return self.variance_of_sum(scores_at(system, beta))
 
     def variance_of_sum(self, scores: Scores) -> Array:
