@@ -11,7 +11,7 @@ from esteq.linalg.matrices import dense
 
 AGREEMENT = 1e-9  # relative; another order of operations, or another formula for a density, differs by less
 _HUGE = 1e150  # stands for infinity, and can still be squared
-_FEW = 10_000  # entries, up to which a test for equality is worth trying first
+_FEW = 10_000  # entries, up to which a test for equal bytes is worth trying first
 _GOLDEN = 0.6180339887  # the golden ratio, whose multiples repeat least
 
 
@@ -38,7 +38,7 @@ def agree(actual: Any, other: Any) -> bool:
     if not isinstance(actual, np.ndarray) and not isinstance(other, np.ndarray):
         return bool(abs(actual - other).max() <= AGREEMENT * abs(actual).max())
     actual, other = dense(actual), dense(other)
-    if actual.size < _FEW and (actual == other).all():
+    if actual.size < _FEW and actual.dtype == other.dtype and actual.tobytes() == other.tobytes():
         return True
     with np.errstate(all="ignore"):
         gap = actual - other

@@ -27,7 +27,8 @@ from esteq.compiler.trace.recording import record
 
 T = TypeVar("T")
 
-_LONGEST_KEPT = 1000  # nodes
+_LONGEST_KEPT = 1000  # nodes; what is learnt of a longer record would take too much memory to keep
+_GLANCE = 16  # entries
 
 
 @lru_cache(maxsize=64)
@@ -55,9 +56,11 @@ def _any_nan(nodes: list[Node]) -> bool:
 
 
 def _is_uniform(values: Any) -> bool:
-    if not isinstance(values, np.ndarray) or not values.size:
+    """Whether an array has several entries, all equal. A few of them usually settle it."""
+    if not isinstance(values, np.ndarray) or values.size < 2:
         return False
-    return values.item(0) == values.item(-1) and bool((values == values.item(0)).all())
+    few = values.flat[:_GLANCE].tolist()
+    return few.count(few[0]) == len(few) and bool((values == few[0]).all())
 
 
 class Plan:
@@ -101,7 +104,7 @@ class Plan:
 
     @cached_property
     def deterministic(self) -> Array:
-        uniform = [node for node in self._nodes if not node.args and node.shape and _is_uniform(node.known)]
+        uniform = [node for node in self._nodes if node.kind == "constant" and _is_uniform(node.known)]
         key = "deterministic", *(self._places[node] for node in uniform)
         if key not in self._facts:
             self._facts[key] = self.analysis.deterministic(uniform)
@@ -160,11 +163,10 @@ class PlanPoint:
         self._ready: dict[Any, Callable[..., list[Any]]] = {}
 
     def _run(self, key: tuple[Any, ...], rows: Selection, weights: Array | None = None) -> list[Any]:
-        if key not in self._ready:
-            with self._plan.lock:
-                if key not in self._ready:
-                    self._ready[key] = self._plan.program(key).at(self._beta, self._kept)
-        return self._ready[key](rows, weights)
+        with self._plan.lock:
+            if (run := self._ready.get(key)) is None:
+                run = self._ready[key] = self._plan.program(key).at(self._beta, self._kept)
+        return run(rows, weights)
 
     def sums(self, rows: Selection, weights: Array | None, want: Want) -> Partial:
         found = self._run(("sums", weights is not None, want.jacobian, want.scores), rows, weights)

@@ -46,9 +46,12 @@ def _numbers(value: Any) -> Array:
     return value if type(value) is np.ndarray else np.asarray(value.data)
 
 
-def _is_finite(value: Any) -> bool:
-    numbers = _numbers(value).ravel("K")
-    return math.isfinite(numbers.dot(numbers)) or bool(np.isfinite(numbers).all())
+def _are_finite(slots: list[Any], places: list[int]) -> bool:
+    for place in places:
+        numbers = _numbers(slots[place]).ravel("K")
+        if not (math.isfinite(numbers.dot(numbers)) or np.isfinite(numbers).all()):  # the first is quicker
+            return False
+    return True
 
 
 def _of_data_alone(order: list[Node]) -> dict[Node, None]:
@@ -167,7 +170,7 @@ class Program:
             else:
                 self._recall(kept, rows, slots)
             _run(self._moving, slots)
-            if self._masks and not all(_is_finite(slots[place]) for place in self._telling):
+            if self._masks and not _are_finite(slots, self._telling):
                 careful[:] = careful or _run(_careful(self._shared), [beta, *self._start[1:]])
                 slots = _run(_careful(self._fixed + self._moving), block + careful[4:])
             return [slots[place] for place in self._outputs]
