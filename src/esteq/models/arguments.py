@@ -100,7 +100,7 @@ def read(
     on_disk
         Whether the model can use a memmap of any type as it is, through `matrices.times` and the like.
     why_not_dask
-        What stops the model from working by partition. Otherwise, it must heed `Sample.whole`.
+        What stops the model from working by partition. Otherwise, it must reach the rows through `RowAccess`.
     learnt
         Given when the data are one partition of many.
     """
@@ -167,7 +167,7 @@ def read(
         found, rows, weights, freq, offset, given, covariance, source, notes,
         declared_nuisance=_declared(nuisance, own), withhold=withhold, subset=chosen,
     )  # fmt: skip
-    if covariance is not None and covariance.columns:
+    if covariance is not None and (covariance.columns or subset is not None):
         sample = replace(sample, covariance=sample.resolve(covariance))
     if source is None:
         for column in own.y.reshape(rows.n, -1).T:

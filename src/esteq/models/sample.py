@@ -13,6 +13,7 @@ from esteq._types import Array
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.columns import are_names
+from esteq.cov.survey import Survey
 from esteq.data.arrays import as_numbers
 from esteq.data.rows import Rows
 from esteq.errors import InputError
@@ -21,7 +22,6 @@ from esteq.models.over_rows import RowAccess
 from esteq.results.calls import Call
 
 if TYPE_CHECKING:
-    from esteq.dask.models.reading import Whole
     from esteq.models.source import Source
 
 
@@ -70,7 +70,6 @@ class Sample(RowAccess):
     covariance: Covariance | None  # None stands for "model", which is known only after the fit
     source: Source | None = None  # the frame, if there was a formula
     notes: list[str] = field(default_factory=list)
-    whole: Whole | None = None  # the Dask data, if these are only a few rows drawn from them
     declared_nuisance: tuple[Any, ...] = ()  # the user's nuisance=, as names or positions
     withhold: bool = True
     subset: tuple[Rows, Array] | None = None  # without a formula: the rows given, and the positions chosen
@@ -88,31 +87,37 @@ class Sample(RowAccess):
         return self.designs["X"].names
 
     @property
+    def given(self) -> Rows:
+        """The rows of the data as given, before any were left out."""
+        if self.source is not None:
+            return self.source.frame.rows
+        return self.rows if self.subset is None else self.subset[0]
+
+    @property
     def kept(self) -> Array | None:
         """The positions of the rows in the data as given, or None if they are all of those."""
         return self.source.kept if self.source else self.subset and self.subset[1]
 
     def resolve(self, covariance: Covariance) -> Covariance:
         """A covariance whose columns, which may be as long as the data given, line up with the rows."""
+        if isinstance(covariance, Survey) and not covariance.columns and self.selected():
+            # One stratum of all the rows given, so that those outside the subset stay in the design.
+            covariance = covariance.with_columns({"strata": np.zeros(self.given.n, np.intp)})
         if self.source is not None:
             return self.source.resolve(covariance)
         if self.subset is None or all(len(x) == self.rows.n for x in covariance.columns.values()):
             return covariance
-        given, kept = self.subset
         for role, values in covariance.columns.items():
             if not isinstance(values, str):
-                given.check(values, len(values), role)
-        return covariance.with_columns({}, kept)
+                self.given.check(values, len(values), role)
+        return covariance.with_columns({}, self.kept)
 
     def selected(self) -> str | None:
         """The size of the subset, in words, if there is one."""
-        if self.source is not None:
-            chosen, given = self.source.selected, self.source.frame.rows.n
-        elif self.subset is not None:
-            chosen, given = self.rows.n, self.subset[0].n
-        else:
+        if self.source is None and self.subset is None:
             return None
-        return f"{chosen:,} of {given:,} rows" if chosen < given else None
+        chosen = self.rows.n if self.source is None else self.source.selected
+        return f"{chosen:,} of {self.given.n:,} rows" if chosen < self.given.n else None
 
     def missing(self) -> str | None:
         """The incomplete rows that a formula dropped, in words."""
@@ -120,7 +125,7 @@ class Sample(RowAccess):
 
     def as_read(self, call: Call) -> Call:
         """The call to store, with only those columns of its frame that it uses, as they were when read."""
-        if self.source is None or self.whole is not None:
+        if self.source is None:
             return call
         used = set(self.source.columns)
         for cov, cluster, *_ in call.changes:
@@ -223,21 +228,6 @@ class Sample(RowAccess):
         problem = pose(psi, data, init, names=names, **options)
         problem.system.route.psi.index = self.rows.index
         return problem
-
-    def pose_all(
-        self,
-        psi: Callable[..., Any],
-        data: Sequence[Any],
-        arguments: Arguments,
-        init: Any,
-        names: Sequence[str],
-        *,
-        recount: bool = False,
-    ) -> Problem:
-        """`pose`, but on the `whole` if there is one, where `arguments` makes each partition's `data`."""
-        if self.whole is None:
-            return self.pose(psi, data, init, names)
-        return self.whole.pose(psi, self.whole.dataset(arguments, recount=recount), init, names)
 
 
 def column_names(value: Any) -> set[str]:

@@ -46,9 +46,6 @@ class Values:
     def take(self, rows: Array | None) -> Values:
         return replace(self, column=take(self.column, rows))
 
-    def __iter__(self) -> Any:
-        return iter((self.column, self.fields, self.marked))
-
 
 def evaluate(factor: Factor, frame: Frame, state: State, rows: Array | None = None) -> Values:
     """A factor's values on these rows of the frame."""

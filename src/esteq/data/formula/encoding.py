@@ -29,10 +29,6 @@ class NoRows(InputError):
     gaps: dict[str, int]
 
 
-def require_own_row(factor: Factor, frame: Frame, state: State, rows: Array | None, parts: Any = ()) -> None:
-    Evaluated(frame, [factor]).require_row_wise()
-
-
 class Evaluated:
     """Some factors on the rows of a frame that are complete in them and in the columns `beside` them.
 

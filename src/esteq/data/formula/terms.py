@@ -19,7 +19,6 @@ from esteq.data.formula.functions import FILL_GAPS, LEARNERS, NEIGHBOURS
 from esteq.errors import InputError
 
 _WILDCARD = re.compile(r"(?<![\w.)\]`'\"])\.(?![\w.])")
-STATEFUL = LEARNERS
 
 
 @dataclass(frozen=True)
