@@ -49,7 +49,7 @@ def test_a_comma_in_a_number_is_no_separator(fit, text):
 
 
 @pytest.mark.parametrize(
-    "options", [{"cov": "HC3"}, {"cluster": "site", "cov": "CR2"}, {"cov": Jackknife(workers=1)}]
+    "options", [{"cov": "HC3"}, {"cluster": DATA.site, "cov": "CR2"}, {"cov": Jackknife(workers=1)}]
 )
 def test_any_estimate_takes_another_covariance(fit, options):
     other = fit.with_cov(**options)

@@ -12,9 +12,9 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import read_only
 from esteq.errors import InputError
+from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
 from esteq.linalg.matrices import across, dense, times
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART

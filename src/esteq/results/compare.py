@@ -11,9 +11,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.choose import NAMED, estimate
-from esteq.cov.model import Information, inverse_information
+from esteq.cov.model import Information
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError, EsteqError, InputError, unknown
+from esteq.influence.root import influence_of
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results import numbers, plots
 from esteq.results.frozen import Frozen
@@ -167,18 +168,9 @@ def _is_model_based(fit: Fit) -> bool:
     return fit._covariance.model_based or fit._covariance is fit._model
 
 
-def _is_symmetric(root: Root) -> bool:
-    """Whether ψ is the gradient of an objective, so that a model can say that B = φA."""
-    try:
-        inverse_information(root)
-    except CovarianceError:
-        return False
-    return True
-
-
 def _where_known(check: Callable[[Root], Checks], root: Root) -> Checks:
     """The checks, with no RAV for an estimate that has no HC0 error."""
-    unknown = estimate(NAMED["HC0"], root).withheld(root.basis) | np.isnan(root.estimates)
+    unknown = estimate(NAMED["HC0"], influence_of(root)).withheld(root.basis) | np.isnan(root.estimates)
     checks, known = check(root), np.where(unknown, np.nan, 1)
     return checks._replace(rav=known * checks.rav, pvalues=known * checks.pvalues)
 
@@ -200,7 +192,8 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     linear = [] if isinstance(covariance, Information) else _applicable(fit, "homoskedastic")
     if linear and np.allclose(linear[0].se, model.se, NEGLIGIBLE_PART, 0, equal_nan=True):
         return partial(_where_known, linear_checks, root)
-    if isinstance(covariance, Information) or (not root.smoothed and _is_symmetric(root)):
+    is_gradient = not (root.smoothed or isinstance(fit._influence.information(), str))  # so B = φA can hold
+    if isinstance(covariance, Information) or is_gradient:
         check = partial(information_checks, dispersion=not isinstance(covariance, Information))
         return partial(_where_known, check, root)
     return "The RAV test and White's test are for least squares, instruments and likelihoods."

@@ -49,6 +49,15 @@ def _argument(estimate: Estimate) -> Layout:
     return estimate._layout
 
 
+def _tags(estimate: Estimate) -> Array:
+    """An arbitrary number from ½ to 1½ for each estimate, which only its copies share; 0 if it is fixed."""
+    rng, contrast = np.random.default_rng(0), estimate._contrast
+    if estimate._noise is not None:
+        return rng.uniform(0.5, 1.5, len(contrast))
+    along, length = np.vecdot(contrast, rng.uniform(-0.5, 0.5, contrast.shape[1])), abs(contrast).sum(axis=1)
+    return np.where(estimate._fixed, 0, 1 + along / np.where(length > 0, length, 1))
+
+
 def linearised(estimate: Estimate, f: Function, layout: Layout | None, directions: Array) -> Linearisation:
     """`f` of the estimates, in `layout` or else their own, and its derivative along each of `directions`."""
     if not callable(f):
@@ -62,11 +71,9 @@ def linearised(estimate: Estimate, f: Function, layout: Layout | None, direction
             "not apply."
         )
     if delta.record is not None:
-        scale = recorded_scale(delta.record, delta.value, given, estimate._fixed)
+        scale = recorded_scale(delta.record, delta.value, given, _tags(estimate))
     else:
-        # Unequal steps, so that they cancel in no contrast.
-        step = np.divide(se, given.slope, np.zeros(len(se)), where=se > 0)
-        step *= np.random.default_rng(0).uniform(0.5, 1.5, len(se))
+        step = np.divide(se, given.slope, np.zeros(len(se)), where=se > 0) * _tags(estimate)
         scale = fitted_scale(lambda at: flatten(f(argument.unpack(at)))[0], delta.value, given, step)
     # Where a link is flat to rounding, the working value's derivative cannot be had from the function's.
     scale = scale.where(scale.slope != 0, Scale.of("identity", delta.value))

@@ -310,12 +310,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     def _variance_notes(self) -> list[str]:
         if isinstance(self._errors, str):
             return self._why_undetermined
-        withheld = self._why_withheld
-        return [
-            *self._errors.notes,
-            *self._why_undetermined,
-            *[f"Some errors are withheld. {withheld}"] * bool(withheld),
-        ]
+        contrast = np.where(self._undetermined.any(axis=1)[:, None], 0, self._contrast)
+        return [*self._errors.remarks(contrast, self.names), *self._why_undetermined]
 
     def _sheet(self) -> Sheet:
         return coefficient_sheet(self, 0.95, MOST_ROWS)

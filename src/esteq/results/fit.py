@@ -13,12 +13,11 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import choose, estimate
-from esteq.cov.cluster import KINDS, Cluster
-from esteq.cov.hac import HAC
-from esteq.cov.survey import Survey
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
 from esteq.errors import InputError
+from esteq.influence.base import Influence
+from esteq.influence.root import influence_of
 from esteq.results import plots, sandwich_parts
 from esteq.results.calls import Call
 from esteq.results.compare import Comparison, compare
@@ -43,9 +42,9 @@ class Likelihood:
     loglik: float
 
 
-def errors_of(covariance: Covariance, root: Root) -> Variance | str:
-    """The variance, or the reason why the root has none."""
-    return root.withheld or estimate(covariance, root)
+def _errors_of(covariance: Covariance, influence: Influence, withhold: bool) -> Variance | str:
+    """The variance, or the reason why there is none."""
+    return influence.withheld or estimate(covariance, influence, withhold)
 
 
 class Fit(Estimate, kind="Fit"):
@@ -64,6 +63,7 @@ class Fit(Estimate, kind="Fit"):
 
     _root: Root
     _covariance: Covariance
+    _declared: Covariance | None  # the last one that declared dependence between the rows
     _model: Covariance | None  # the one that "model" stands for
     _objective: Likelihood | None
     _call: Call | None = None
@@ -79,15 +79,17 @@ class Fit(Estimate, kind="Fit"):
         title: str = "M-estimation",
         notes: Sequence[str] = (),
         objective: Likelihood | None = None,
+        withhold: bool = True,
     ) -> None:
         self.__dict__.update(
             _point=read_only(root.params),
-            _errors=errors_of(covariance, root),
+            _errors=_errors_of(covariance, influence_of(root), withhold),
             _contrast=root.basis,
             _root=replace(root, sealed=True),
             _layout=layout,
             _labels=root.names,
             _covariance=covariance,
+            _declared=covariance if covariance.declares_dependence else None,
             _model=model,
             _objective=objective,
             _title=title,
@@ -100,6 +102,10 @@ class Fit(Estimate, kind="Fit"):
     @property
     def _origin(self) -> Self:
         return self
+
+    @cached_property
+    def _influence(self) -> Influence:
+        return influence_of(self._root)
 
     @property
     def nobs(self) -> int:
@@ -147,24 +153,21 @@ class Fit(Estimate, kind="Fit"):
         else:
             covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
         root, drift = self._root, self._drift
-        return self._replace(
-            _covariance=covariance,
-            _errors=errors_of(covariance, root),
+        return self._under(covariance)._replace(
+            _errors=_errors_of(covariance, self._influence, withhold),
             _call=call,
             # A stored fit's errors were in the directions that it was stored with.
             _contrast=root.basis,
             _drift=drift and replace(drift, spread=root.direction_errors()),
         )
 
+    def _under(self, covariance: Covariance) -> Self:
+        """This fit with another covariance, whose errors are not yet computed."""
+        declared = covariance if covariance.declares_dependence else self._declared
+        return self._replace(_covariance=covariance, _declared=declared)
+
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
-        if (
-            cluster is None
-            and isinstance(cov, str)
-            and cov in KINDS
-            and isinstance(self._covariance, Cluster)
-        ):
-            return self._covariance.of_kind(cov)
-        covariance = choose(cov, cluster, self._model)
+        covariance = choose(cov, cluster, self._model, self._declared)
         return covariance if self._foreign is None else self._foreign.resolve(covariance)
 
     def compare(self, /, *columns: Any, **named: Any) -> Comparison:
@@ -231,7 +234,7 @@ class Fit(Estimate, kind="Fit"):
     @property
     def _dependent(self) -> bool:
         """Whether the covariance allows for dependence between rows."""
-        return bool(self._covariance.columns) or isinstance(self._covariance, HAC | Survey)
+        return self._covariance.declares_dependence
 
     def _explains(self) -> Any:
         """A summary of the outcome, where that is known, for telling whether two likelihoods compare."""

@@ -102,12 +102,9 @@ class Linearised(Frozen):
         return [] if self._drift is None else self._drift.why(self._undetermined)
 
     @property
-    def _why_withheld(self) -> str:
-        return self._variance.why(self._contrast[~self._undetermined.any(axis=1)])
-
-    @property
     def _why_unknown(self) -> str:
-        return " ".join([*self._why_undetermined, self._why_withheld]).strip()
+        withheld = self._variance.why(self._contrast[~self._undetermined.any(axis=1)])
+        return " ".join([*self._why_undetermined, withheld]).strip()
 
     def _caveats(self) -> tuple[str, ...]:
         """The notes that also hold for whatever is derived from these estimates."""
@@ -206,7 +203,7 @@ class Linearised(Frozen):
         assert self._origin is not None
         contrast, drift = self._contrast, self._drift
         if not np.array_equal(origin._contrast, self._origin._contrast):  # as when a stored fit is revived
-            contrast = contrast @ origin._coordinates(self._origin._contrast)
+            contrast = contrast @ self._origin._coordinates(origin._contrast)
             drift = drift and origin._drift and replace(drift, spread=origin._drift.spread)
         changes = {"_contrast": contrast, "_drift": drift, "_errors": origin._errors, "_derived_from": origin}
         return self._with(self._point, **changes)

@@ -74,7 +74,9 @@ def _fitted_again(loaded: Loaded, plain: dict[str, Any]) -> Fit:
     if fit.nobs != loaded.nobs or fit.names != loaded.names or not _agree(fit, plain):
         raise ValueError("it came out otherwise, so psi or the data have changed since the fit.")
     for cov, cluster in call.changes:
-        fit = fit._replace(_covariance=fit._chosen(cov, cluster))
+        if plain["call format"] == 1 and not isinstance(cov, str):  # its resampling kept no clusters
+            fit = fit._replace(_declared=None)
+        fit = fit._under(fit._chosen(cov, cluster))
     return fit._replace(_call=call)
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.choose import estimate
-from esteq.cov.scores import require_unchanged
 from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
 from esteq.errors import CovarianceError, IdentificationError, InputError, listing
+from esteq.influence.root import influence_of, require_unchanged
 from esteq.results.test import Test
 from esteq.results.wald import null_values, quadratic_form, referred
 from esteq.solve.root import Root
@@ -76,7 +76,7 @@ def score_test(fit: Fit, names: Any, value: Any) -> Test:
     if nuisance.any() and (beta != fit.params).any():
         beta = solve(_freeing(fit, nuisance), beta, fit.names).params
     point = _at(root.system if (active == free).all() else _freeing(fit, active), beta, fit)
-    variance = estimate(fit._covariance, point)
+    variance = estimate(fit._covariance, influence_of(point), fit._variance.withhold)
     contrasts = point.basis[tested]
     statistic, joint = quadratic_form(contrasts @ point.inverse @ point.total, contrasts, variance)
     if not isinstance(fit._covariance, Survey):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,11 +26,14 @@ class Pooled(Variance):
         names = "matrix label description imputations between complete_df lacking reason"
         return {name: getattr(self, name) for name in names.split()}
 
-    def withheld(self, contrasts: Array) -> Array:
+    def doubtful(self, contrasts: Array) -> Array:
         return np.asarray(contrasts[:, self.lacking].any(axis=1))
 
     def why(self, contrasts: Array) -> str:
         return self.reason if self.withheld(contrasts).any() else ""
+
+    def remarks(self, contrasts: Array, names: Sequence[str]) -> list[str]:
+        return [f"Some errors are withheld. {why}"] if (why := self.why(contrasts)) else []
 
     def _df(self, missing: Any, complete: Any) -> Any:
         """From the share of the variance that is due to the missing data."""

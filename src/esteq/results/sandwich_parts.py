@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import read_only
+from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
 from esteq.solve.root import Root

@@ -191,28 +191,30 @@ def _is_opaque(node: Node) -> bool:
     return node.deps < BETA or not (node.kind in _REARRANGING or _rule(node))
 
 
-def _values(record: Node) -> dict[Node, Value]:
+def _nudged(at: Array, tags: Array) -> Array:
+    return at + NUDGE * tags * np.where(at == 0, 1, at)
+
+
+def _values(record: Node, tags: Array) -> dict[Node, Value]:
     values: dict[Node, Value] = {}
     for node in ancestors([record], lambda node: node.deps < BETA):
         if node.deps < BETA:
             values[node] = Value(node.value(), node.value())
         elif not node.args:  # the parameters
             at = node.value()
-            nudge = NUDGE * np.random.default_rng(0).uniform(1, 2, at.shape)
-            values[node] = Value(at, at + nudge * np.where(at == 0, 1, at))
+            values[node] = Value(at, _nudged(at, tags))
         else:
             points = zip(*(values[arg] for arg in node.args), strict=True)
             values[node] = Value(*(node.runner()(*arguments) for arguments in points))
     return values
 
 
-def _of_parameters(scale: Scale, fixed: Array, value: Value) -> Form:
+def _of_parameters(scale: Scale, tags: Array, value: Value) -> Form:
     logistic = Form(LOG, scale.inner, scale.inner, scale.high, scale.low, 1.0)
     form = _where(
         scale.link == LOGIT, logistic, Form(scale.link, scale.inner, 0.0, scale.high - scale.low, scale.low)
     )
-    nudged = scale.inner + NUDGE * np.random.default_rng(0).uniform(1, 2, len(fixed))
-    return _where(fixed, _constant(value.here), form._replace(nudged=nudged))
+    return _where(tags == 0, _constant(value.here), form._replace(nudged=_nudged(scale.inner, tags)))
 
 
 def _rearranged(node: Node, forms: list[Form], values: list[Value]) -> Form:
@@ -236,20 +238,23 @@ def _as_scale(form: Form, plain: Scale) -> Scale:
     return found.where((link > IDENTITY) & (logistic | (c == 0)) & finite & (found.low != found.high), plain)
 
 
-def recorded_scale(record: Node, value: Array, given: Scale, fixed: Array) -> Scale:
-    """The scale of each entry of a record, whose parameters have the `given` scales, or are `fixed`."""
+def recorded_scale(record: Node, value: Array, given: Scale, tags: Array) -> Scale:
+    """The scale of each entry of a record, whose parameters have the `given` scales.
+
+    `tags` has a number near 1 for each parameter, which only copies of it share, and 0 for a fixed one.
+    """
     plain, order = Scale.of("identity", value), ancestors([record], _is_opaque)
     starts = (_function(node) in _inverse_links() for node in order)
     if given.is_identity.all() and not any(starts):
         return plain
     forms: dict[Node, Form] = {}
     with np.errstate(all="ignore"):
-        values = _values(record)
+        values = _values(record, tags)
         for node in order:
             if node.deps < BETA:
                 forms[node] = _constant(values[node].here)
             elif not node.args:
-                forms[node] = _of_parameters(given, fixed, values[node])
+                forms[node] = _of_parameters(given, tags, values[node])
             elif _is_opaque(node):
                 forms[node] = _UNKNOWN
             else:

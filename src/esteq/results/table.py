@@ -104,6 +104,12 @@ def _cells(fit: Estimate, digits: int) -> dict[str, Sequence[str]]:
     return cells
 
 
+def _covariance(fit: Estimate) -> str:
+    if isinstance(fit._errors, str):
+        return ""
+    return fit._errors.label if fit._errors.withhold else f"{fit._errors.label}, withhold=False"
+
+
 def _columns(fits: tuple[Any, ...]) -> dict[str, Estimate]:
     given = fits[0] if len(fits) == 1 and isinstance(fits[0], Mapping | list | tuple) else fits
     columns = given if isinstance(given, Mapping) else {f"({i})": fit for i, fit in enumerate(given, 1)}
@@ -177,5 +183,5 @@ def table(
     )
     if any(isinstance(fit, Fit) for fit in results):
         rows.append(["Observations", *(f"{fit.nobs:,}" if isinstance(fit, Fit) else "" for fit in results)])
-    rows.append(["Covariance", *("" if isinstance(f._errors, str) else f._errors.label for f in results)])
+    rows.append(["Covariance", *(_covariance(f) for f in results)])
     return Table(Sheet("", ["", *columns], rows, notes=[note], rule=rule))
