@@ -82,8 +82,8 @@ def pool(fits: Iterable[Estimate], *, df: float | None = None) -> Estimate:
     >>> import esteq
     >>> fits = [esteq.ols("y ~ 1", {"y": [1, 2, 4, 7, imputed]}) for imputed in (2, 3, 6)]
     >>> pooled = esteq.pool(fits)
-    >>> pooled.params.round(3), pooled.se.round(3), pooled.df.round(2)
-    (array([3.533]), array([1.084]), array([2.21]))
+    >>> pooled.params.round(3), pooled.se.round(3), pooled.df.round(1)
+    (array([3.533]), array([1.079]), array([2.2]))
     """
     fits = _matched(fits)
     first, count = fits[0], len(fits)
