@@ -27,6 +27,7 @@ nav:
       - Covariance formulas: covariance-formulas.md
       - Results and tests: results.md
       - The cross-check: cross-check.md
+      - Models of other libraries: other-models.md
   - Built-in models:
       - Regression: models.md
       - Model formulas: formulas.md

@@ -18,7 +18,7 @@ def race(n, p, q):
     y = X.sum(axis=1) + (shared + rng.standard_normal(n)) * (1 + abs(Z[:, 1]))
 
     def ours():
-        fit = esteq.gmm(psi, y, X, Z, init=np.zeros(p))
+        fit = esteq.gmm(psi, y, X, Z, init=np.zeros(p), windmeijer=False)
         return fit.params, fit.se, fit.j_test().statistic
 
     def linearmodels():

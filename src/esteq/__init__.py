@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from esteq import cov
-from esteq.api.fit import fit, sandwich
+from esteq.api.fit import fit
 from esteq.api.optimise import minimize, mle, score
 from esteq.api.rowwise import rowwise
 from esteq.errors import (
@@ -15,6 +15,7 @@ from esteq.errors import (
     InputError,
     PsiError,
 )
+from esteq.foreign.entry import sandwich
 from esteq.gmm.entry import gmm
 from esteq.models.ate import ate
 from esteq.models.cox import cox
@@ -28,6 +29,7 @@ from esteq.models.quantile import quantile
 from esteq.models.robust import robust
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.results.pool import pool
 from esteq.results.table import table
 from esteq.results.test import Test
 from esteq.simulation.run import simulate
@@ -62,6 +64,7 @@ __all__ = [
     "mle",
     "nls",
     "ols",
+    "pool",
     "quantile",
     "robust",
     "rowwise",

@@ -37,7 +37,7 @@ def made():
         "ols": ols.with_cov(cluster="site").with_cov("CR2"),
         "withheld": esteq.glm("y ~ x + rare", DATA, family="poisson"),
         "psi": esteq.fit(partial(equations.glm, family="poisson"), y, X, init=[0, 0], cov=HAC(2)),
-        "gmm": esteq.gmm(equations.iv, y, X, np.column_stack([X, z]), init=[0, 0]),
+        "gmm": esteq.gmm(equations.iv, y, X, np.column_stack([X, z]), init=[0, 0], windmeijer=False),
         "prediction": ols.predict({"x": [0, 1]}, interval="observation"),
         "comparison": ols.compare(),
         "test": ols.wald("x"),

@@ -39,8 +39,8 @@ class Call(NamedTuple):
         return cls(name, [_snapshot(value) for value in arguments], options)
 
     def with_cov(self, cov: Any, cluster: Any) -> Call:
-        """A name alone may be a kind of the clusters before it, so that those must be kept."""
-        before = self.changes if isinstance(cov, str) and cluster is None else ()
+        """A covariance without `cluster` may take the clusters before it, so those must be kept."""
+        before = self.changes if cluster is None else ()
         return self._replace(changes=(*before, (cov, _private(cluster))))
 
     def without_unused(self, params: Any) -> Call:

@@ -14,7 +14,6 @@ from esteq.data.params import Layout
 from esteq.errors import EsteqError, InputError
 from esteq.results.distributions import critical
 from esteq.results.estimate import Estimate
-from esteq.results.fit import Fit
 
 FAILURES = (EsteqError, np.linalg.LinAlgError)  # what a bad draw can cause; anything else is a bug to show
 
@@ -73,10 +72,10 @@ class Experiment:
         }
 
     def _result(self, value: Any, cov: str | Covariance | None) -> Result:
-        if cov is not None and not isinstance(value, Fit):
+        if cov is not None and not isinstance(value, Estimate):
             raise InputError(
-                "cov= needs the estimator to return a fit. For anything else, return a dict with an entry "
-                "for each covariance: {'HC3': fit.with_cov('HC3').transform(f), ...}."
+                "cov= needs the estimator to return a fit, or an estimate made from one. For plain numbers, return "
+                "a dict with an entry for each method."
             )
         rows = np.full((4, self.truth.size), np.nan)
         if not isinstance(value, Estimate):
@@ -85,7 +84,7 @@ class Experiment:
         try:
             places = self._places(value)
             rows[0], names = value.params[places], tuple(value.names[place] for place in places)
-            value = value.with_cov(cov) if cov is not None and isinstance(value, Fit) else value
+            value = value if cov is None else value.with_cov(cov)
             rows[1], rows[2:] = value.se[places], value.conf_int(self.level)[places].T
         except FAILURES as error:
             return Result(rows, True, names, fault=Fault(type(error).__name__, str(error)))

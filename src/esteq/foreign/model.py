@@ -1,0 +1,98 @@
+"""A model from another library, in plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.data.arrays import as_vector, library
+from esteq.data.rows import pandas_index
+from esteq.errors import InputError, unknown
+from esteq.results.frozen import Stored
+
+_WRITE_IT = """Write its estimating function, and pass the estimates as `at`:
+
+    def psi(y, X, beta):
+        return X * (y - mean(X @ beta))[:, None]  # one row of scores for each observation
+
+    esteq.sandwich(psi, y, X, at=estimates)
+
+If it maximises a likelihood, psi is esteq.score(loglik), where loglik returns one value for each row."""
+
+
+def unsupported(what: str) -> InputError:
+    return InputError(f"sandwich cannot read {what}. {_WRITE_IT}")
+
+
+def not_fitted(model: Any) -> InputError:
+    return InputError(f"This {type(model).__name__} has not been fitted. Pass what its .fit() returns.")
+
+
+@dataclass(frozen=True, eq=False)
+class ForeignModel(Stored, kind="ForeignModel"):
+    """All that is needed to check the model's root and to line further columns up with its rows."""
+
+    library: str
+    title: str
+    method: str  # "ols", "glm", "iv", or the name of one of `likelihoods.SCORES`
+    y: Array
+    X: Any
+    names: tuple[str, ...]  # the columns of X come first
+    params: Array
+    se: Array | None  # the library's own
+    options: dict[str, Any] = field(default_factory=dict)  # keywords of `method`
+    labels: Any = None  # the pandas index of the rows used, if the library kept it
+    used: Array | None = None  # which rows of the user's data those are, if some were dropped
+    frame: Any = None  # the user's data, in which a column may be named
+    named: dict[str, Any] = field(default_factory=dict)  # the columns that have been, for pickles
+
+    def _plain(self) -> dict[str, Any]:
+        return {**vars(self), "frame": None}
+
+    def resolve(self, covariance: Covariance) -> Covariance:
+        """The covariance with its columns on the rows used."""
+        if not covariance.columns:
+            return covariance
+        return covariance.with_columns({role: self.column(x) for role, x in covariance.columns.items()})
+
+    def column(self, values: Any) -> Any:
+        """A column on the rows used, from its name, or from its values on those rows or on all."""
+        if isinstance(values, str):
+            values = self._by_name(values)
+        if not hasattr(values, "__len__"):
+            return values
+        indexed = pandas_index(values) is not None
+        if self.used is not None and len(values) == len(self.used):
+            rows = np.flatnonzero(self.used)
+            values = values.iloc[rows] if indexed else _subscriptable(values)[rows]
+        return values.reset_index(drop=True) if indexed and self.labels is None else values
+
+    def _by_name(self, name: str) -> Any:
+        if name not in self.named:
+            if self.frame is None:
+                raise InputError(
+                    f"This model holds no frame with a column {name!r}. Pass the column's values."
+                )
+            names = list(self.frame if isinstance(self.frame, Mapping) else self.frame.columns)
+            if name not in names:
+                raise unknown("column", name, map(str, names))
+            self.named[name] = self.frame[name]
+        return self.named[name]
+
+
+def weighting(weights: Any, *, repeats: bool = False) -> dict[str, Array]:
+    """The keyword for a library's weights, which it holds as ones if there are none."""
+    if weights is None or (np.asarray(weights) == 1).all():
+        return {}
+    weights = np.asarray(weights, float).ravel()
+    return {"freq" if repeats and (weights == np.round(weights)).all() else "weights": weights}
+
+
+def _subscriptable(column: Any) -> Any:
+    """A column that takes an array of positions. A categorical one stays so."""
+    return column if library(column) in ("pandas", "polars") else as_vector(column, "the column")

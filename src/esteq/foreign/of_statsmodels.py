@@ -1,0 +1,111 @@
+"""Read a result of statsmodels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from esteq.foreign.model import ForeignModel, not_fitted, unsupported, weighting
+
+_FAMILIES = {
+    "Gaussian": "gaussian",
+    "Binomial": "binomial",
+    "Poisson": "poisson",
+    "Gamma": "gamma",
+    "InverseGaussian": "inverse_gaussian",
+    "Tweedie": "tweedie",
+    "NegativeBinomial": "negative_binomial",
+}
+_LINKS = {"logit": "logit", "probit": "probit", "cloglog": "cloglog", "cauchy": "cauchit", "log": "log"}
+_POWER_LINKS = {1: "identity", 0.5: "sqrt", -1: "inverse", -2: "inverse_squared"}
+_DISCRETE = {"Logit": ("binomial", "logit"), "Probit": ("binomial", "probit"), "Poisson": ("poisson", "log")}
+_COUNT_DECIMALS = 6  # enough for any fractional count, and far above the rounding of a billion trials
+
+
+def read(result: Any) -> ForeignModel:
+    if not hasattr(result, "model"):
+        raise not_fitted(result)
+    model, kind = result.model, type(result.model).__name__
+    if getattr(model, "endog", None) is None:
+        raise unsupported("a result whose data have been removed")
+    method, options = _method(model, kind)
+    if not hasattr(result, "bse") or hasattr(result, "trimmed") or hasattr(result, "constraints"):
+        raise unsupported(f"a {kind} that was fitted with a penalty or under constraints")
+    y, X, names = model.endog, model.exog, list(model.exog_names)
+    if np.ndim(y) > 1:
+        raise unsupported(f"a {kind} of several outcomes")
+    if kind == "GLS":
+        y, X = model.wendog, model.wexog
+    if kind == "MNLogit":
+        categories = list(model._ynames_map.values())[1:]
+        names = [f"{category}: {name}" for category in categories for name in names]
+    dropped = getattr(model.data, "missing_row_idx", [])
+    used = np.ones(len(y) + len(dropped), bool)
+    used[dropped] = False
+    return ForeignModel(
+        library="statsmodels",
+        title=kind,
+        method=method,
+        y=y if "trials" not in options else _successes(y, options["trials"]),
+        X=X,
+        names=tuple(names),
+        params=np.ravel(result.params, order="F"),
+        se=np.ravel(result.bse, order="F"),
+        options=options,
+        labels=model.data.row_labels,
+        used=None if used.all() else used,
+        frame=getattr(model.data, "frame", None),
+    )
+
+
+def _method(model: Any, kind: str) -> tuple[str, dict[str, Any]]:
+    """By the exact class, as a subclass such as GEE solves other equations."""
+    if kind in ("OLS", "WLS", "GLS"):
+        return "ols", weighting(getattr(model, "weights", None)) | _offset(model)
+    if kind == "GLM":
+        return "glm", _family(model.family) | _glm_weights(model) | _offset(model)
+    if kind in _DISCRETE:
+        family, link = _DISCRETE[kind]
+        return "glm", {"family": family, "link": link} | _offset(model)
+    if kind == "NegativeBinomial" and model.loglike_method == "geometric":
+        return "glm", {"family": "negative_binomial", "theta": 1.0} | _offset(model)
+    if kind == "NegativeBinomial":
+        return "negative_binomial", {"power": {"nb1": 1, "nb2": 2}[model.loglike_method]} | _offset(model)
+    if kind == "NegativeBinomialP":
+        return "negative_binomial", {"power": model.parameterization} | _offset(model)
+    if kind == "MNLogit":
+        return "multinomial", {}
+    raise unsupported(f"a {kind} of statsmodels")
+
+
+def _offset(model: Any) -> dict[str, Any]:
+    """statsmodels keeps the logarithm of an exposure."""
+    parts = [part for name in ("offset", "exposure") if (part := getattr(model, name, None)) is not None]
+    return {"offset": sum(parts, np.zeros(len(model.endog)))} if parts else {}
+
+
+def _family(family: Any) -> dict[str, Any]:
+    kind, link = type(family).__name__, type(family.link).__name__
+    power = getattr(family.link, "power", None)
+    ours = _LINKS.get(link.lower()) if power is None else _POWER_LINKS.get(power)
+    if kind not in _FAMILIES or ours is None:
+        raise unsupported(f"a GLM of the {kind} family with the {link} link")
+    options: dict[str, Any] = {"family": _FAMILIES[kind], "link": ours}
+    if kind == "Tweedie":
+        options["power"] = family.var_power
+    if kind == "NegativeBinomial":
+        options["theta"] = 1 / family.alpha
+    return options
+
+
+def _glm_weights(model: Any) -> dict[str, Any]:
+    """Fractional `freq_weights` can only be sampling weights."""
+    options = weighting(model.freq_weights, repeats=True)
+    options |= weighting(model.var_weights * options.pop("weights", 1))
+    return options if (model.n_trials == 1).all() else options | {"trials": model.n_trials}
+
+
+def _successes(proportions: Any, trials: Any) -> Any:
+    """The counts that statsmodels divided by their trials, without the rounding of that division."""
+    return np.round(proportions * trials, _COUNT_DECIMALS)
