@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.homoskedastic import split
-from esteq.cov.scores import require_unchanged
 from esteq.errors import CovarianceError
+from esteq.influence.residuals import split
+from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
 from esteq.results.test import Test
