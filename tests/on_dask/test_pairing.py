@@ -51,6 +51,15 @@ def test_a_shuffled_frame_is_not_paired_by_position(frame):
     assert_allclose(esteq.ols("wage ~ x", held).residuals, esteq.ols("wage ~ x", held.compute()).residuals)
 
 
+def test_a_record_that_differs_from_psi_in_one_row(frame):
+    def psi(y, mean):
+        return (np.minimum(y, 1e3) if type(y) is np.ndarray else y) - mean
+
+    wage = cut(frame.assign(wage=frame["wage"].mask(frame.index == 2001, 1e4)))["wage"]
+    with pytest.raises(esteq.PsiError, match="computes something else"):
+        esteq.fit(psi, wage, init=0)
+
+
 def test_columns_of_one_frame_are_read_once(frame):
     reads = []
     data = cut(frame, EDGES).map_partitions(lambda part: reads.append(len(part)) or part, meta=frame.iloc[:0])

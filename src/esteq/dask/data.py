@@ -157,7 +157,11 @@ class DaskData(Data):
         return self.lazily(lambda part: f(part) if part.size else np.zeros((part.rows.n, *shape)), shape)
 
     def add_sums(self, system: System, beta: Array, want: Want) -> Sums:
-        """A pass that gives the meat may be a fit's last, so it also makes the checks that are due at a root."""
+        """A pass that gives the meat may be a fit's last, so it also makes the checks that are due at a root.
+
+        The first such pass, which is at the pilot's root, compares the record with the plain ψ in every row.
+        """
+        is_first = system.route not in self.seal.latest.value
 
         def task(part: Part) -> tuple[Any, ...]:
             local = system.on(part)
@@ -166,6 +170,8 @@ class DaskData(Data):
                 return *sums, None
             if np.isfinite(sums.total).all():
                 require_no_hidden_nan(local, beta)
+                if is_first:
+                    _require_faithful(beta, local)
             return *sums, [(part.number, Checksum(sums.total, sums.meat.diagonal().copy()))]
 
         *added, found = self.map_reduce(task)
@@ -206,7 +212,7 @@ class DaskData(Data):
         return system.on(part if np.ptp(weights) < EVEN_CHANCES else part.reweighted(weights))
 
     def verify(self, system: System, beta: Array, check: Callable[[System, Array], None]) -> None:
-        """Compare the record with the plain ψ: on the sample, and on every row if it is in doubt.
+        """Compare the record with the plain ψ again at the root: on the sample, or if in doubt on every row.
 
         The last pass has looked for hidden NaNs in every row, and its checksums become the fit's.
         """
