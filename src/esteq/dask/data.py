@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -106,6 +105,10 @@ class DaskData(Data):
         return self.summary.has_sampling_weights
 
     @property
+    def counts(self) -> Any:
+        return self.freq if self.weights is None else self.weights
+
+    @property
     def kept(self) -> NoReturn:
         needs_all_rows()
 
@@ -159,9 +162,11 @@ class DaskData(Data):
     def add_sums(self, system: System, beta: Array, want: Want) -> Sums:
         """A pass that gives the meat may be a fit's last, so it also makes the checks that are due at a root.
 
-        The first such pass, which is at the pilot's root, compares the record with the plain ψ in every row.
+        The first such pass on each branch of ψ compares the record with the plain ψ in every row.
         """
-        is_first = system.route not in self.seal.latest.value
+        route: Any = system.route
+        last = self.seal.latest.value.get(route)
+        is_first = want.scores and (last is None or not route.plan_at(last.beta).holds_at(beta))
 
         def task(part: Part) -> tuple[Any, ...]:
             local = system.on(part)
@@ -179,7 +184,7 @@ class DaskData(Data):
         if want.scores and np.isfinite(sums.total).all():
             terms = abs(sums.jacobian) @ system.magnitude(beta) if want.jacobian else 0
             rounding = PARAMETER_ROUNDING * terms + NEGLIGIBLE_CHANGE * np.sqrt(abs(sums.meat.diagonal()))
-            self.seal.latest.value[system.route] = _Checksums(system, beta.copy(), dict(found), rounding)
+            self.seal.latest.value[route] = _Checksums(system, beta.copy(), dict(found), rounding)
         return sums
 
     def collapse(self, scores: Any, columns: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
@@ -212,7 +217,7 @@ class DaskData(Data):
         return system.on(part if np.ptp(weights) < EVEN_CHANCES else part.reweighted(weights))
 
     def verify(self, system: System, beta: Array, check: Callable[[System, Array], None]) -> None:
-        """Compare the record with the plain ψ again at the root: on the sample, or if in doubt on every row.
+        """Compare the record with the plain ψ again at the root, on the sample.
 
         The last pass has looked for hidden NaNs in every row, and its checksums become the fit's.
         """
@@ -221,8 +226,6 @@ class DaskData(Data):
         few = bound(route.psi, *self.few(max(CHECKED_ROWS, 4 * q)))
         require_faithful(few, beta)
         require_one_sample(few, beta, few.arranged(beta)[0])
-        if route.plan_at(beta).tape.doubtful:
-            system.map_reduce(partial(_require_faithful, beta))
 
 
 def _require_faithful(beta: Array, local: System) -> None:

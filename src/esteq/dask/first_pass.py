@@ -122,7 +122,7 @@ class _Tally(NamedTuple):
 
     @classmethod
     def of(cls, part: Part) -> _Tally:
-        counts = product(part.weights, part.freq)
+        counts = part.counts
         mass = part.nobs if counts is None else counts.sum()
         return cls(part.size, part.nobs, float(mass), part.has_sampling_weights, Counter(part.gaps))
 

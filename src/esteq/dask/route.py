@@ -13,7 +13,7 @@ from esteq._packing import AtHome
 from esteq._types import Array
 from esteq.compiler.graph import Unrecordable
 from esteq.compiler.lines import line_of
-from esteq.compiler.lower.plan import PlanPoint
+from esteq.compiler.plan import PlanPoint
 from esteq.compiler.psi import Psi
 from esteq.data.arrays import Table
 from esteq.data.lazy import by_partition_refusal
@@ -137,9 +137,9 @@ class _Replayed:
     def _in_memory(self) -> AtHome:
         return AtHome(Recorded(self._at_hand.value, self._whole.start))
 
-    def crosses_pole(self, first: Array, second: Array, rows: Array | None = None) -> bool:
+    def crosses_pole(self, *arguments: Any, **options: Any) -> bool:
         """In the rows at hand, since a pass for each step would double the cost of a fit."""
-        return self._in_memory.value.crosses_pole(first, second, rows)
+        return self._in_memory.value.crosses_pole(*arguments, **options)
 
 
 class Windowed(_Replayed):

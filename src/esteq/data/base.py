@@ -56,10 +56,15 @@ class Data:
         """How often the rows have been read, where that is worth counting."""
         return None
 
+    @property
+    def counts(self) -> Array | None:
+        """How much each row counts: `weights` times `freq`."""
+        return product(self.weights, self.freq)
+
     @cached_property
     def kept(self) -> Array | None:
         """The positions of the rows that count, or None if all do."""
-        counts = product(self.weights, self.freq)
+        counts = self.counts
         if counts is None or counts.all():
             return self.chosen
         return np.flatnonzero(counts) if self.chosen is None else self.chosen[counts[self.chosen] != 0]

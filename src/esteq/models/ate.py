@@ -15,7 +15,7 @@ from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.ate_fit import Arms, AteFit
-from esteq.models.direct import dense_design, positive, take
+from esteq.models.columns import dense_design, positive, take
 from esteq.models.glm_start import starting_values
 from esteq.models.least_squares import constant_column
 from esteq.models.sample import Design, Sample

@@ -97,7 +97,7 @@ class Block:
         meat = gram(self.scores, self.freq) if want.scores else None
         if not want.jacobian:
             return total, None, meat, None
-        if self._system.route.name not in ("factored", "general"):
+        if not (self._system.route.exact and self._system.route.has_factors):
             _, jacobian, _, error = self._system._project(*_span_sums(self._point, want, self._span))
             return total, jacobian, meat, error
         raw = self._point.factors(self._rows)
@@ -234,8 +234,7 @@ class System:
             left = self.left if left is None else left @ self.left
         if self.right is not None:
             right = self.right if right is None else self.right @ right
-        precise = (precise or self.precise) and getattr(self.route, "has_factors", True)
-        return replace(self, left=left, right=right, precise=precise)
+        return replace(self, left=left, right=right, precise=precise or self.precise)
 
     def pilot(self, size: int, *, above: int = 0) -> System | None:
         """The same equations on a sample in memory, of about `size` rows spread through the data.
@@ -264,8 +263,8 @@ class System:
                     "as independent. Use 'model', 'CR0' to 'CR3', or a covariance that is given these clusters "
                     "or larger ones."
                 )
-        elif not self.influence_rows:
-            require_independent(self.route, beta, units)
+        else:
+            require_independent(self.route, beta, units, self.data.counts, influence_rows=self.influence_rows)
 
     # The rows, as `Data` has them.
 
