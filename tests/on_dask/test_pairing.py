@@ -92,17 +92,15 @@ def test_files_rewritten_since_the_fit(frame, tmp_path):
             call()
 
 
-@pytest.mark.parametrize(
-    ("how", "method"), [("sort_values", "tasks"), ("sort_values", "p2p"), ("shuffle", "p2p")]
-)
-def test_tied_rows_on_a_cluster_are_not_paired_by_position(frame, how, method):
+@pytest.mark.parametrize("method", ["tasks", "p2p"])
+def test_tied_rows_on_a_cluster_are_not_paired_by_position(frame, method):
     from distributed import Client
 
     local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with Client(processes=False, n_workers=1, threads_per_worker=2, **local):
-        ordered = getattr(dd.from_pandas(frame, npartitions=3), how)("year", shuffle_method=method)
+        ordered = dd.from_pandas(frame, npartitions=3).sort_values("year", shuffle_method=method)
         with pytest.raises(InputError, match="cannot be paired"):
             esteq.ols(ordered["wage"], ordered.compute()[COLUMNS].to_numpy())
-        same(on_columns(ordered), on_columns(frame))
+        same(esteq.ols(ordered["wage"], ordered[COLUMNS]), esteq.ols(frame["wage"], frame[COLUMNS]))
         held = ordered.persist()
         same(esteq.ols(held["wage"], held.compute()[COLUMNS]), esteq.ols(frame["wage"], frame[COLUMNS]))

@@ -15,16 +15,16 @@ import numpy as np
 import pandas as pd
 
 from esteq._types import Array
-from esteq.cov.base import Sandwich
 from esteq.cov.columns import Column
-from esteq.cov.scores import Scores
-from esteq.cov.variance import Variance
 from esteq.dask.first_pass import Part
 from esteq.dask.pieces import take
 from esteq.data.arrays import as_vector
+from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross, sum_by
 from esteq.data.labels import encode, is_categorical
 from esteq.data.rows import Rows
+from esteq.influence.root import SystemScores
+from esteq.influence.scores import Scores
 from esteq.limits import require_memory
 from esteq.linalg.matrices import scale_rows
 from esteq.system.system import System
@@ -91,22 +91,24 @@ def _stand_ins(groups: Groups, values: Array, copies: Array) -> tuple[Array, Arr
     return cells, values, copies
 
 
-class _Rows(NamedTuple):
-    """What a covariance asks of a system, with cells for rows."""
+@dataclass(frozen=True, eq=False)
+class _CellData(Data):
+    """Cells for rows. A cell has weight one if any of its rows counts."""
 
-    n: int
-    kept: Array | None
-    freq: Array | None
-    rows: Rows
-    nobs: int
-    left: Array | None
+    observations: int = 0
+
+    @property
+    def nobs(self) -> int:  # type: ignore[override]
+        return self.observations
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class _CellScores(Scores):
-    cells: Cells
-    whole: Scores
-    columns: dict[str, Any]
+    def __init__(self, whole: SystemScores, cells: Cells, columns: dict[str, Any]) -> None:
+        data = _CellData(
+            Rows(len(cells.values)), 1.0 * cells.counted, cells.copies, observations=whole.data.nobs
+        )
+        super().__init__(data, whole.reduce, whole.k)
+        self.whole, self.cells, self.columns = whole, cells, columns
 
     def outer(self) -> Array:
         return self.whole.outer()
@@ -115,8 +117,10 @@ class _CellScores(Scores):
         values = scale_rows(self.cells.values, self.cells.copies)
         return [sum_by(groups.codes, values, groups.size) for groups in groupings]
 
-    def jacobian(self, multipliers: Array) -> Array:
-        return _add(self.whole, self.columns, partial(_jacobian, self.beta, self.cells.labels, multipliers))
+    def bread(self, multipliers: Array) -> Array:
+        return -_add(
+            self.whole, self.columns, partial(_jacobian, self.whole.beta, self.cells.labels, multipliers)
+        )
 
 
 class _Labelled(NamedTuple):
@@ -130,7 +134,7 @@ class _Labelled(NamedTuple):
     rows: Array | slice  # those of the system among them
 
 
-def _add(scores: Scores, columns: dict[str, Any], f: Callable[[_Labelled], Any]) -> Any:
+def _add(scores: SystemScores, columns: dict[str, Any], f: Callable[[_Labelled], Any]) -> Any:
     """One pass: the sum of `f` over the partitions."""
     whole: Any = scores.system
     return whole.data.over_parts(partial(_on_partition, whole, list(columns), f), columns)
@@ -147,7 +151,7 @@ def _on_partition(
     counted[part.in_piece(part.counted)] = True
     for column in columns:
         if system is not None:
-            column.align(column.codes, column.codes < 0, system)
+            column.align(column.codes, column.codes < 0, system.data)
         copies[column.codes < 0] = 0
     if not copies.any():
         return None
@@ -162,7 +166,7 @@ def _on_partition(
 
 def _collapse(beta: Array, centre: Array | None, width: int, by_row: bool, part: _Labelled) -> Cells:
     system, groups, labels, counted, copies, rows = part
-    scores = system and Scores(system, partial(system.reduce, beta), width, beta, centre=centre)
+    scores = system and SystemScores(system, beta, centre=centre)
     if not by_row:
         own = Groups(groups.codes[rows], groups.size)
         return Cells(labels, scores.totals(own)[0] if scores else np.zeros((groups.size, width)), counted)
@@ -182,12 +186,7 @@ def _jacobian(beta: Array, labels: list[Array], multipliers: Array, part: _Label
     return part.system.reweighted(by_code[own][part.groups.codes[part.rows]]).jacobian(beta)
 
 
-def by_cells(covariance: Sandwich, scores: Scores) -> Variance:
-    scores, columns = collapse(scores, {role: column.given() for role, column in covariance._columns.items()})
-    return covariance.with_columns(columns)._spread(scores)
-
-
-def collapse(scores: Scores, columns: Any) -> tuple[Scores, dict[str, Array]]:
+def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Array]]:
     """`Data.collapse`, in one pass."""
     system, root = scores.system, scores.root
     by_row = not any(role.startswith(("cluster", "psu")) for role in columns)  # each row is a sampling unit
@@ -195,12 +194,7 @@ def collapse(scores: Scores, columns: Any) -> tuple[Scores, dict[str, Array]]:
     cells: Cells = _add(scores, columns, partial(_collapse, scores.beta, scores.centre, width, by_row))
     if root is not None and root.sealed:
         root.require_same(scale_rows(cells.values, cells.copies).sum(axis=0))
-    n, kept = len(cells.values), None if cells.counted.all() else np.flatnonzero(cells.counted)
-    rows: Any = _Rows(n, kept, cells.copies, Rows(n), system.nobs, system.left)
-    collapsed = _CellScores(
-        rows, scores.reduce, scores.k, scores.beta, root, cells=cells, whole=scores, columns=columns
-    )
-    return collapsed, {
+    return _CellScores(scores, cells, columns), {
         role: pd.Categorical(labels) if is_categorical(column) else labels  # which says that they are meant
         for (role, column), labels in zip(columns.items(), cells.labels, strict=True)
     }

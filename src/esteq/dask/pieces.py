@@ -16,10 +16,10 @@ from esteq.data.arrays import from_library, is_sparse, library
 from esteq.data.lazy import is_lazy, is_lazy_array
 from esteq.errors import InputError, listing
 
-SHUFFLED = "Dask's merge, set_index, sort_values and shuffle leave rows in another order each time they run"
-# Dask tells of these only through the names of its tasks. A shuffle on disk and one between workers deliver rows
-# as they come. And however a sort is done, tied rows fall in another order when the frame is computed whole.
-_SHUFFLES, _SORT = ("zpartd-", "shuffle-barrier-"), "set_partitions_pre-"
+SHUFFLED = "Dask's merge, set_index, sort_values and shuffle may leave rows in another order each time"
+# Dask tells of these steps only through the names of its tasks.
+_ON_DISK = "zpartd-"  # a shuffle that delivers rows as they come; the others keep them in a fixed order
+_ANY_SORT, _INDEX_SORT = "set_partitions_pre-", "sort_index-"
 
 
 def take(value: Any, rows: Any) -> Any:
@@ -167,4 +167,8 @@ def shuffles(collections: Iterable[Any]) -> set[str]:
         collection.__dask_graph__() for collection in collections if dask.is_dask_collection(collection)
     )
     names = {str(key[0] if isinstance(key, tuple) else key) for graph in graphs for key in graph}
-    return {name for name in names if name.startswith(_SHUFFLES)} | {_SORT for name in names if _SORT in name}
+    found = {name for name in names if name.startswith(_ON_DISK)}
+    # sort_values is done another way when a frame is computed whole, and then tied rows fall in another order.
+    if sum(_ANY_SORT in name for name in names) > sum(_INDEX_SORT in name for name in names):
+        found.add("sort_values")
+    return found

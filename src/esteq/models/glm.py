@@ -12,9 +12,9 @@ import numpy as np
 from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.model import Information, dispersed
-from esteq.cov.scores import require_unchanged
+from esteq.cov.model import Information, ModelBased
 from esteq.errors import ConvergenceError, InputError
+from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import times
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.glm_start import starting_theta, starting_values
@@ -167,7 +167,7 @@ def _model(sample: Sample, family: Family, df: int) -> Covariance:
         return Information("model", "inverse observed information")
     description = "inverse observed information, times Pearson's dispersion"
     notes = () if sample.weights is None else (_PRECISIONS,)
-    return dispersed(partial(_dispersion, sample=sample, family=family), description, df, notes)
+    return ModelBased(partial(_dispersion, sample=sample, family=family), description, df, notes)
 
 
 def _require_inside(sample: Sample, family: Family, root: Root) -> None:

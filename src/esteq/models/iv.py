@@ -13,9 +13,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import is_sparse
 from esteq.errors import EsteqError, IdentificationError, InputError, listing
+from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.least_squares import conditioned, regress, regression_on

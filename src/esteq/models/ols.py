@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.homoskedastic import PRECISIONS, Homoskedastic
-from esteq.cov.model import dispersed
+from esteq.cov.model import ModelBased
 from esteq.errors import InputError
 from esteq.models import gls
 from esteq.models.arguments import Shared, model_entry, read
@@ -31,7 +31,7 @@ def _classical(root: Root, sample: Sample, y: Array, X: Any) -> Covariance:
     df = root.nobs - root.k
     notes = () if sample.weights is None else (PRECISIONS,)
     description = "constant error variance, σ̂²(XᵀX)⁻¹ with σ̂² = RSS/(n−k)"
-    return dispersed(lambda root: sample.sum_at(root, residual_squares, y, X) / df, description, df, notes)
+    return ModelBased(lambda root: sample.sum_at(root, residual_squares, y, X) / df, description, df, notes)
 
 
 def _ridge(sample: Sample, penalty: Any) -> Callable[..., Any]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import read_only
 from esteq.data.rows import Rows
 from esteq.errors import InputError
+from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
 from esteq.models import effects
 from esteq.models.least_squares import constant_column

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.coordinates import from_parameters
 from esteq.cov.model import ModelBased
 from esteq.cov.options import one_of, positive
 from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError
+from esteq.influence.root import from_parameters
 from esteq.linalg.matrices import gram, inverse_root
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.least_squares import Conditioned, conditioned, regress
