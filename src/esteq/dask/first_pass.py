@@ -16,7 +16,7 @@ from esteq.compiler.agreement import spread_rows
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import join, take
 from esteq.data.arrays import NUMERIC
-from esteq.data.base import Data, product
+from esteq.data.base import Data
 from esteq.errors import InputError, listing
 
 SAMPLE_ROWS = 100_000
