@@ -276,8 +276,7 @@ def test_an_error_names_the_row_by_its_label_in_the_frame(frame):
     frame.loc["id2", "x"], frame.loc["id9", "w"] = np.nan, -1
     with pytest.raises(InputError, match="'id9'"):
         esteq.ols("y ~ x", frame, weights="w")
-    with pytest.raises(esteq.CovarianceError, match="'id9'"):
-        esteq.ols("y ~ x + I(w < 0)", frame, cov="HC3")
+    assert "'id9'" in str(esteq.ols("y ~ x + I(w < 0)", frame, cov="HC3"))
 
 
 @pytest.mark.parametrize(
