@@ -137,6 +137,7 @@ def test_comparisons_are_counted(frame):
         "(x > 0) + (w > 1)": a + b,
         "(x > 0) - (w > 1)": a - b,
         "np.add(x > 0, w > 1)": a + b,
+        "sum([x > 0, w > 1])": a + b,
         "~(x > 0) + w.gt(1)": 1 - a + b,
         "(x > 0) | (w > 1)": a | b,
     }.items():
@@ -350,7 +351,14 @@ def test_a_subset_of_a_survey_is_a_domain(frame, design):
 
 @pytest.mark.parametrize(
     ("subset", "words"),
-    [("k", "true or false"), ("k > 9", "every row"), ("k >", "cannot be read"), ([True], "length")],
+    [
+        ("k", "true or false"),
+        ("k > 9", "every row"),
+        ("k >", "cannot be read"),
+        ("k > 0 and x > 0", "Join conditions"),
+        ("k == 1 & firm == 1", "Join conditions"),
+        ([True], "length"),
+    ],
 )
 def test_a_subset_that_is_none_is_refused(frame, subset, words):
     with pytest.raises(InputError, match=words):

@@ -93,3 +93,11 @@ def test_a_ufunc_transforms_named_parameters():
 def test_partial_likelihood_ratio():
     small, large = (esteq.cox(f"Surv(t, a) ~ {terms}", FRAME) for terms in ("x", "x + z"))
     assert small.lr_test(large).statistic == pytest.approx(2 * (large.partial_loglik - small.partial_loglik))
+
+
+@pytest.mark.parametrize("model", [esteq.ols, esteq.glm])
+def test_a_model_gives_the_textbook_error_if_asked(model):
+    data = {"y": [1, 2, 4, 7, 3, 9], "alone": [1, 0, 0, 0, 0, 0]}
+    assert np.isnan(model("y ~ alone", data).se[1])
+    others = np.array(data["y"][1:])
+    assert model("y ~ alone", data, withhold=False).se[1] == pytest.approx(others.std() / np.sqrt(5))

@@ -45,7 +45,9 @@ class ModelFit(Fit):
         title = f"{title}: {sample.source.formula}" if sample.source else title
         notes = (*sample.notes, *notes)
         covariance = sample.covariance or choose("model", None, model)
-        super().__init__(root, layout, covariance, model, title=title, notes=notes, **options)
+        super().__init__(
+            root, layout, covariance, model, title=title, notes=notes, withhold=sample.withhold, **options
+        )
         self.psi, (self._sample, self._data) = psi, sample.for_result(data)
 
     @cached_property

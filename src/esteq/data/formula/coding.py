@@ -24,6 +24,7 @@ from esteq.data.formula.terms import Factor, Term
 from esteq.data.labels import require_distinct
 from esteq.errors import EsteqError, InputError, listing
 
+_JOINS_CONDITIONS = re.compile(r"\b(and|or|not|in)\b|[&|]|[<>][^()]*[<>]")
 _NUMBER = re.compile(r"\s*[-+−]?[$€£]?\s*([.,]?\d[\d.,' ]*([eE][-+]?\d+)?\s*[%€]?|\d{4}-\d\d-\d\d([ T].*)?)")
 
 
@@ -79,7 +80,12 @@ def _result(evaluation: Evaluation, factor: Factor) -> Operand:
         hint = f" Column {text[0]!r} holds text; convert it if it is meant as numbers." if text else ""
         if "^" in factor.text:
             hint += " A power is written **, not ^."
-        raise InputError(f"The term {factor.text} could not be computed: {error}.{hint}") from error
+        elif _JOINS_CONDITIONS.search(factor.text):
+            hint = (
+                " Join conditions as in (a > 0) & (b < 1), and write x.isin([...]) or x.between(low, high)."
+            )
+        cause = "it needs one truth value, and has one for each row" if "truth value" in str(error) else error
+        raise InputError(f"The term {factor.text} could not be computed: {cause}.{hint}") from error
 
 
 def _values(value: Any, text: str) -> Values:

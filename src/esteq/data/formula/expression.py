@@ -308,12 +308,13 @@ class Evaluation:
         else:
             function, operands = self._operand(node.func, widen).value, []
         first = len(operands)
-        keywords = [str(keyword.arg) for keyword in node.keywords]
+        keywords = [keyword.arg or "**" for keyword in node.keywords]
         for key, child in [*((None, x) for x in node.args), *((k.arg, k.value) for k in node.keywords)]:
             is_subject = not operands if key is None else key in ("x", "data")
             operands.append(self._argument(node, child, widen, is_subject=is_subject))
         values = [_as_count(x.value) if name in known.COUNTING else x.value for x in operands[first:]]
         values, options = values[: len(node.args)], dict(zip(keywords, values[len(node.args) :], strict=True))
+        options |= options.pop("**", {})
         if name in known.LEARNERS and isinstance(node.func, ast.Name):
             return _joined(self._learn(node, function, values, options), operands)
         result = _joined(function(*values, **options), operands)
@@ -413,7 +414,7 @@ def _is_row_wise(call: ast.Call, function: Any, operands: list[Operand], options
         return _aligned(operands)
     # A reduction may run over several columns and not over the rows, as in np.mean([a, b], axis=0).
     if isinstance(subject, list | tuple):
-        return axis == 0 or (name == "reduce" and axis is None)
+        return axis == 0 or (axis is None and (name == "reduce" or function is sum))
     return axis in (1, -1) and np.ndim(subject) == 2
 
 
