@@ -21,7 +21,7 @@ from scipy.special import expit
 
 import esteq
 from esteq.cov import Cluster, Survey
-from esteq.dask import first_pass as census
+from esteq.dask import first_pass
 from esteq.dask.jobs import Job
 from esteq.errors import InputError
 
@@ -89,7 +89,7 @@ def test_likelihoods_moments_and_models(client, frame):
 
 
 def test_clustered_logistic_from_parquet_in_five_passes(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(census, "SAMPLE_ROWS", 100_000)
+    monkeypatch.setattr(first_pass, "SAMPLE_ROWS", 100_000)
     rng, n = np.random.default_rng(0), 600_000
     frame = pd.DataFrame(rng.normal(size=(n, 3)), columns=list("abc")).assign(site=rng.integers(500, size=n))
     frame["y"] = rng.random(n) < expit(frame["a"] - 0.5 * frame["b"] + np.sin(frame["site"]))
@@ -109,7 +109,7 @@ def test_a_wide_design_that_the_workers_hold(client):
     X = da.random.default_rng(0).standard_normal((600_000, 20), chunks=(150_000, 20)).persist()
     y = (da.random.default_rng(1).random(600_000, chunks=150_000) < 1 / (1 + np.exp(X[:, 0]))).persist()
     ours = esteq.glm(y, X, family="binomial")
-    assert not ours._root.system.passes_are_dear
+    assert ours._root.system.data.pass_cost < 1
     same(ours, esteq.glm(*dask.compute(y, X), family="binomial"))
 
 
@@ -149,7 +149,7 @@ def test_tasks_carry_no_data(frame, monkeypatch):
         start(job, function)
         sizes.append(len(pickle.dumps(job)))
 
-    monkeypatch.setattr(census, "SAMPLE_ROWS", 100_000)
+    monkeypatch.setattr(first_pass, "SAMPLE_ROWS", 100_000)
     monkeypatch.setattr(Job, "__init__", measured)
     fit = esteq.glm("u ~ x + g", cut(frame), family="gamma", cluster=frame["firm"], weights=frame["w"])
     fit.with_cov("HC3").with_cov("model").predict(cut(frame)).se.compute()

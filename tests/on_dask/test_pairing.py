@@ -57,7 +57,7 @@ def test_a_record_that_differs_from_psi_in_one_row(frame):
 
     wage = cut(frame.assign(wage=frame["wage"].mask(frame.index == 2001, 1e4)))["wage"]
     with pytest.raises(esteq.PsiError, match="computes something else"):
-        esteq.fit(psi, wage, init=0)
+        esteq.fit(psi, wage.values, init=0)
 
 
 def test_columns_of_one_frame_are_read_once(frame):

@@ -66,12 +66,19 @@ class Cells:
         )
         values = np.concatenate([self.values, other.values])
         labels, groups = _join(self.labels, other.labels, len(values))
-        first = groups.first_rows()
-        counted = np.bincount(groups.codes, np.append(self.counted, other.counted)) > 0
-        if self.copies is None or other.copies is None:
-            return Cells([x[first] for x in labels], sum_by(groups.codes, values, groups.size), counted)
-        cells, values, copies = _stand_ins(groups, values, np.append(self.copies, other.copies))
-        return Cells([x[first[cells]] for x in labels], values, counted[cells], copies)
+        counted = np.append(self.counted, other.counted)
+        if self.copies is not None and other.copies is not None:
+            return _condensed(labels, groups, values, counted, np.append(self.copies, other.copies))
+        first, counted = groups.first_rows(), np.bincount(groups.codes, counted) > 0
+        return Cells([x[first] for x in labels], sum_by(groups.codes, values, groups.size), counted)
+
+
+def _condensed(labels: list[Array], groups: Groups, values: Array, counted: Array, copies: Array) -> Cells:
+    """Cells with `copies`, from rows. Those that count stay apart, for a domain's degrees of freedom."""
+    groups = compact(2 * groups.codes + counted, None)
+    cells, values, copies = _stand_ins(groups, values, copies)
+    rows = groups.first_rows()[cells]
+    return Cells([column[rows] for column in labels], values, counted[rows], copies)
 
 
 def _stand_ins(groups: Groups, values: Array, copies: Array) -> tuple[Array, Array, Array]:
@@ -129,7 +136,7 @@ class _Labelled(NamedTuple):
     system: System | None  # None if no row counts
     groups: Groups  # for all the partition's rows
     labels: list[Array]  # for each cell
-    counted: Array  # for each cell
+    counted: Array  # for all the partition's rows
     copies: Array  # for all the partition's rows
     rows: Array | slice  # those of the system among them
 
@@ -159,9 +166,7 @@ def _on_partition(
     groups = _grouped([column.codes for column in columns], part.stored, present)
     first = groups.first_rows(present)
     labels = [as_vector(take(piece, first), role) for role, piece in zip(roles, pieces, strict=True)]
-    return f(
-        _Labelled(system, groups, labels, np.bincount(groups.codes, counted, groups.size) > 0, copies, rows)
-    )
+    return f(_Labelled(system, groups, labels, counted, copies, rows))
 
 
 def _collapse(beta: Array, centre: Array | None, width: int, by_row: bool, part: _Labelled) -> Cells:
@@ -169,11 +174,12 @@ def _collapse(beta: Array, centre: Array | None, width: int, by_row: bool, part:
     scores = system and SystemScores(system, beta, centre=centre)
     if not by_row:
         own = Groups(groups.codes[rows], groups.size)
-        return Cells(labels, scores.totals(own)[0] if scores else np.zeros((groups.size, width)), counted)
+        totals = scores.totals(own)[0] if scores else np.zeros((groups.size, width))
+        return Cells(labels, totals, np.bincount(groups.codes, counted, groups.size) > 0)
     values, used = np.zeros((len(copies), width)), copies > 0
     values[rows] = scores.gather() if scores else 0
-    cells, values, copies = _stand_ins(Groups(groups.codes[used], groups.size), values[used], copies[used])
-    return Cells([column[cells] for column in labels], values, counted[cells], copies)
+    own = Groups(groups.codes[used], groups.size)
+    return _condensed([x[own.codes] for x in labels], own, values[used], counted[used], copies[used])
 
 
 def _jacobian(beta: Array, labels: list[Array], multipliers: Array, part: _Labelled) -> Array | None:

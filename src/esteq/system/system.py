@@ -264,7 +264,8 @@ class System:
                     "or larger ones."
                 )
         else:
-            require_independent(self.route, beta, units, self.data.counts, influence_rows=self.influence_rows)
+            route = getattr(self.route, "underlying", self.route)  # the user's own, if these wrap them
+            require_independent(route, beta, units, self.data.counts, influence_rows=self.influence_rows)
 
     # The rows, as `Data` has them.
 
