@@ -31,8 +31,10 @@ MODELS = {
 def test_freq_is_repeated_rows_after_pickling(model):
     counted = pickle.loads(pickle.dumps(model(FRAME, freq="f")))
     repeated = model(FRAME.loc[FRAME.index.repeat(FRAME.f)])
-    for cov in Cluster("g", kind="CR1S"), Cluster("g", "t"), Survey(psu="g"):
-        assert_allclose(counted.with_cov(cov).se, repeated.with_cov(cov).se, rtol=1e-5)
+    for cov in lambda g, t: Cluster(g, kind="CR1S"), Cluster, lambda g, t: Survey(psu=g):
+        assert_allclose(
+            counted.with_cov(cov(FRAME.g, FRAME.t)).se, repeated.with_cov(cov("g", "t")).se, rtol=1e-5
+        )
 
 
 def test_formula_and_data_by_keyword():

@@ -6,13 +6,11 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any, TypedDict
 
 import numpy as np
 
 from esteq._keywords import P, R
-from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.cov.choose import choose
 from esteq.data.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
@@ -20,9 +18,8 @@ from esteq.data.labels import is_categorical
 from esteq.data.lazy import by_partition_refusal, holds_lazy
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.errors import InputError, listing
-from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample, rows_among
-
-LABELS = frozenset({"cluster", "strata"})  # the roles whose columns stay categorical, if they are
+from esteq.models.keyword_columns import LABELS, chosen_rows, repeated, rows_among
+from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample
 
 
 class Shared(TypedDict, total=False):
@@ -177,19 +174,6 @@ def read(
     return sample
 
 
-def chosen_rows(subset: Any, rows: Rows, gaps: Any = False) -> Array:
-    """The positions where `subset` is true. Where it is missing, or has `gaps`, it is not."""
-    if isinstance(subset, str):
-        raise InputError("subset is given as text, which needs the form (formula, frame). Pass its values.")
-    flags = as_vector(subset, "subset")
-    rows.check(subset, len(flags), "subset")
-    if flags.dtype.kind not in NUMERIC or not (np.isin(flags, (0, 1)) | np.isnan(flags)).all():
-        raise InputError("subset must be true or false in each row, as in frame['age'] >= 18.")
-    if not len(kept := np.flatnonzero((flags == 1) & np.logical_not(gaps))):
-        raise InputError("subset is false in every row, so no data are left.")
-    return kept
-
-
 def _declared(nuisance: Any, design: Design) -> tuple[Any, ...]:
     """The names and positions in `nuisance=`, where a term of the formula stands for all its columns."""
     if nuisance is None:
@@ -218,11 +202,6 @@ def as_matrix(value: Any, what: str, *, on_disk: bool = False) -> Design:
     return Design(
         data if on_disk and isinstance(value, np.memmap) else data.astype(float, copy=False), labels
     )
-
-
-def repeated(value: Any, n: int) -> Any:
-    """A column, from one number for every row."""
-    return np.full(n, value) if isinstance(value, Real) else value
 
 
 def _name(column: Any) -> str | None:

@@ -18,9 +18,9 @@ from esteq.data.formula.frame import Frame, missing, plain, take
 from esteq.data.formula.terms import Factor, Formula, expression, parse
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError
-from esteq.models.arguments import LABELS, chosen_rows, repeated
+from esteq.models.keyword_columns import LABELS, chosen_rows, column_names, repeated
 from esteq.models.nuisance import nuisance_columns
-from esteq.models.sample import Design, Learnt, column_names
+from esteq.models.sample import Design, Learnt
 from esteq.models.source import Source, build, clusters_of
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,12 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
-from esteq.cov.columns import are_names
 from esteq.cov.survey import Survey
 from esteq.data.arrays import as_numbers
 from esteq.data.rows import Rows
 from esteq.errors import InputError
 from esteq.linalg.matrices import dense
+from esteq.models.keyword_columns import column_names
 from esteq.models.over_rows import RowAccess
 from esteq.results.calls import Call
 
@@ -227,21 +227,8 @@ class Sample(RowAccess):
         options = {"weights": self.weights, "freq": self.freq, **options}
         problem = pose(psi, data, init, names=names, **options)
         problem.system.route.psi.index = self.rows.index
-        return problem
-
-
-def column_names(value: Any) -> set[str]:
-    """The columns that a covariance, or a value of `cluster=`, refers to by name."""
-    if isinstance(value, Covariance):
-        return {name for name in value.columns.values() if isinstance(name, str)}
-    return {value} if isinstance(value, str) else set(value) if are_names(value) else set()
-
-
-def rows_among(rows: Rows, kept: Array) -> Rows:
-    """Some of the rows, under the labels that they had."""
-    import pandas as pd
-
-    return Rows(len(kept), pd.Index(kept) if rows.index is None else rows.index[kept])
+        labelled = replace(problem.system.data, rows=self.rows)
+        return replace(problem, system=replace(problem.system, data=labelled))
 
 
 # Takes a sample to the same with the weights that ψ has, and ψ's data.

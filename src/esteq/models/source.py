@@ -22,7 +22,8 @@ from esteq.data.labels import encode
 from esteq.data.rows import Rows
 from esteq.errors import InputError, listing
 from esteq.limits import require_memory, require_parameters
-from esteq.models.sample import Design, rows_among
+from esteq.models.keyword_columns import rows_among
+from esteq.models.sample import Design
 
 # A term that moves by more than this share of its range, in a step of a central difference, has jumped.
 _JUMP = 1e-3
