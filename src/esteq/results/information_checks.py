@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.model import inverse_information
 from esteq.errors import CovarianceError
+from esteq.influence.root import inverse_information
 from esteq.linalg.matrices import gram
 from esteq.results.distributions import two_sided
 from esteq.results.linear_checks import Checks, chunks, pairs
