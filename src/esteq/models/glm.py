@@ -81,6 +81,8 @@ class GLMFit(Regression):
             return self._sample.total(self._family.loglik(self._sample.y, self.fitted, trials))
 
     def _statistics(self) -> list[tuple[str, str]]:
+        if self._root.system.data.pass_cost:  # too much for a line in the display
+            return []
         dispersion = "" if np.isnan(self.dispersion) else f"; Pearson dispersion {self.dispersion:.4g}"
         return [("Deviance", f"{self.deviance:,.6g}{dispersion}")]
 

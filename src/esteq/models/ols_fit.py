@@ -199,6 +199,8 @@ class OLSFit(Regression):
         return precisions
 
     def _statistics(self) -> list[tuple[str, str]]:
+        if self._root.system.data.pass_cost:  # too much for a line in the display
+            return []
         kind = "" if self._squares.centred else ", about zero"
         return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {np.sqrt(self.sigma2):.4g}")]
 
