@@ -11,7 +11,7 @@ from esteq.compiler.passes import Change, Factors, Partial, Selection, Want
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 
-__all__ = ["Change", "Equations", "Factors", "Partial", "Point", "Route", "Selection", "Want"]
+__all__ = ["Change", "Equations", "Factors", "Partial", "Point", "Selection", "Want"]
 
 _ERROR_OF_DIFFERENCES = 1e-8  # relative; what central differences reach at their best step
 
@@ -97,6 +97,3 @@ class Equations(Protocol):
 
     def subsample(self, rows: Array) -> tuple[Equations, Array | None] | None:
         """A cheap stand-in for these rows, and the rows of it to use; None if there is none."""
-
-
-Route = Equations

@@ -1,3 +1,0 @@
-"""Moved to `esteq.compiler.plan`."""
-
-from esteq.compiler.plan import *  # noqa: F403
