@@ -11,22 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.optimise import maximise, score
 from esteq.api.problem import Bounds, Fixed, Problem, pose
-from esteq.compiler.arguments import plain
 from esteq.compiler.delta import linearise
 from esteq.compiler.gradient import Gradient, Values
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
+from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import as_numbers, read_only
 from esteq.errors import EsteqError, InputError
 from esteq.linalg.matrices import scale_rows
-from esteq.models.gauss_newton import warm_start
 from esteq.models.least_squares import stable_inverse_root
 from esteq.models.nls_columns import matched
+from esteq.models.nls_slopes import squares, warm_start
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.solve.root import Root
@@ -35,6 +36,7 @@ from esteq.system.system import Block, System
 # The same arithmetic is repeated, so only the order of a sum can differ. The sum of squares is flat at its
 # minimum, and would hide a change in the curve behind any looser tolerance.
 SAME_RSS = 1e-12
+STEPS_FROM_WARM_START = 10  # Newton's method needs three or four, unless that start was a poor one
 
 
 def _loglik(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
@@ -45,22 +47,29 @@ def _mean(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
     return curve(x, beta) + np.zeros_like(y)
 
 
+def _residual(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
+    return y - curve(x, beta)
+
+
 def _slopes(curve: Callable[..., Any], system: System, beta: Array) -> System:
-    """A system whose rows are √w J, so that its meat is JᵀWJ."""
-    rows: Any = system.companion(score(partial(_mean, curve)), beta, len(beta))
-    if rows.weights is not None:
-        rows = replace(rows, power=0.5) if rows.partitioned else replace(rows, weights=np.sqrt(rows.weights))
-    return rows.projected(None if system.right is None else system.right.T, None)
+    """A system whose rows are √w J, so that its meat is JᵀWJ. It records the curve again."""
+    rows = system.companion(score(partial(_mean, curve)), beta, len(beta))
+    rows = replace(rows, data=rows.data.with_root_weights())
+    return rows.restricted(None if system.right is None else system.right.T, None)
 
 
 def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) -> tuple[Root, float]:
     """The root and −RSS/2: from Gauss and Newton's start if that serves, and otherwise from the user's."""
     system, start = problem.system, problem.start
     slopes = cache(partial(_slopes, curve, system, start))
-    if not (problem.bounds or problem.max_iter or system.partitioned or system.route.linear):
+    if not (
+        problem.bounds or problem.max_iter or system.data.pass_cost or system.route.linear or is_reviving()
+    ):
         with suppress(EsteqError):
-            if (near := warm_start(system, system.companion(loglik, start, 1), slopes(), start)) is not None:
-                return maximise(replace(problem, start=near, max_iter=10), loglik, 1, slopes)
+            if (near := warm_start(system, system.companion(loglik, start, 1), start)) is not None:
+                return maximise(
+                    replace(problem, start=near, max_iter=STEPS_FROM_WARM_START), loglik, 1, slopes
+                )
     return maximise(problem, loglik, 1, slopes)
 
 
@@ -76,17 +85,21 @@ def _require_same_curve(curve: Callable[..., Any], rss: float, root: Root) -> No
 
 
 def _classical(curve: Callable[..., Any], rss: float, df: int, root: Root) -> Array:
-    """σ̂²(JᵀWJ)⁻¹; from the triangular factor of J, if its square would lose too many digits."""
+    """σ̂²(JᵀWJ)⁻¹; from the triangular factor of J, unless the record of the fit gives its square accurately."""
 
     def triangle(block: Block) -> list[Any]:
         return [np.linalg.qr(scale_rows(block.scores, None if block.freq is None else block.freq**0.5), "r")]
 
-    if root.sealed:
-        _require_same_curve(curve, rss, root)
-    rows = _slopes(curve, root.system, root.params)
-    half = stable_inverse_root(rows.sums(root.params, meat=True).meat)
+    system, beta, half = root.system, root.params, None
+    require_unchanged(root)
+    if system.route.name == "factored" and not system.data.pass_cost:
+        found = squares(system, system.companion(system.route.psi.function.values, beta, 1), beta)
+        half = stable_inverse_root(found.curvature) if found.complete else None
     if half is None:
-        half = np.linalg.inv(np.linalg.qr(np.concatenate(rows.reduce(root.params, triangle)), "r"))
+        _require_same_curve(curve, rss, root)
+        half = np.linalg.inv(
+            np.linalg.qr(np.concatenate(_slopes(curve, system, beta).reduce(beta, triangle)), "r")
+        )
     return rss / df * half @ half.T
 
 
@@ -114,23 +127,18 @@ class CurveFit(Fit):
 
     @cached_property
     def fitted(self) -> Array:
-        _require_same_curve(self._curve, self.rss, self._root)
-        if self._root.system.partitioned:
-            return self._lazy(lambda y, mean: mean)
-        y, x = self.data
-        return read_only(self._curve(plain(x), self._layout.unpack(self.params.copy())) + np.zeros(len(y)))
-
-    def _lazy(self, f: Callable[[Any, Any], Any]) -> Any:
-        """A function of the outcome and the curve in each row, as a Dask array."""
-        mean = partial(_mean, self._curve)
-        rows: Any = self._root.system.companion(lambda y, x, t: f(y, mean(y, x, t)), self.params, 1)
-        return rows.values(self.params)[:, 0]
+        return self._by_row(partial(_mean, self._curve))
 
     @cached_property
     def residuals(self) -> Array:
-        if self._root.system.partitioned:
-            return self._lazy(lambda y, mean: y - mean)
-        return read_only(self.data[0] - self.fitted)
+        return self._by_row(partial(_residual, self._curve))
+
+    def _by_row(self, function: Callable[..., Any]) -> Any:
+        """A function of the data and the estimates in every row, which stays lazy for Dask data."""
+        root = self._root
+        _require_same_curve(self._curve, self.rss, root)
+        values = root.system.companion(function, root.params, 1).values(root.params)[:, 0]
+        return read_only(values) if isinstance(values, np.ndarray) else values
 
     def predict(self, x: Any) -> Estimate:
         """The curve at new values of `x`, with errors by the delta method.

@@ -1,0 +1,94 @@
+"""The curve's Jacobian J in least squares: for Gauss–Newton steps, and for the classical covariance.
+
+The curve is recorded once, inside ℓ = −r²/2, whose gradient is ψ = rJ. So a row of J is ψ/√(−2ℓ), up to a sign
+that JᵀJ does not see.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.lower.reuse import Reuse
+from esteq.data.base import Span
+from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import gram, scale_rows
+from esteq.linalg.tolerances import ROUNDING
+from esteq.solve.loop import SolverFailure, Step, iterate
+from esteq.system.pool import map_sum
+from esteq.system.system import System
+
+HAND_OVER = 1.0  # standard errors; from here Newton's method, with the observed bread, converges faster
+MAX_STEPS = 12  # a start that needs more is left to Levenberg and Marquardt's method
+MIN_GAIN = 0.2  # of what the slope promises; a step that gains less may have left the valley of the start
+PILOT_ROWS = 2000  # enough for a start, unless there are many parameters
+PILOT_ROWS_PER_PARAMETER = 100
+
+
+class Squares(NamedTuple):
+    """The weighted sums of least squares at one point, in the system's directions."""
+
+    beta: Array
+    objective: float  # −RSS/2
+    gradient: Array  # JᵀWr
+    curvature: Array  # JᵀWJ, less the rows that are fitted exactly
+    complete: bool  # whether there are no such rows
+
+
+def squares(system: System, values: System, beta: Array) -> Squares:
+    """One pass over rows in memory. `system` has ψ, and `values` has ℓ."""
+    psi, loglik = system.route.at(beta), values.route.at(beta)
+
+    def of_block(span: Span) -> tuple[float, Array, Array, int]:
+        levels, scores = loglik.scores(span.rows)[:, 0], psi.scores(span.rows)
+        sizes = np.sqrt(-2 * levels)
+        exact = len(sizes) - np.count_nonzero(sizes)
+        slopes = scale_rows(scores, 1 / (np.where(sizes == 0, np.inf, sizes) if exact else sizes))
+        counts = np.ones(len(levels)) if span.counts is None else span.counts
+        return counts.dot(levels), counts.dot(scores), gram(slopes, span.counts), exact
+
+    objective, gradient, curvature, exact = map_sum(of_block, system.data.spans(system.route.block_rows))
+    if (right := system.right) is not None:
+        free = right.any(axis=1)  # the slope in a parameter that is held may be NaN
+        gradient, curvature = (
+            gradient[free] @ right[free],
+            right[free].T @ curvature[np.ix_(free, free)] @ right[free],
+        )
+    return Squares(beta, objective, gradient, curvature, not exact)
+
+
+def warm_start(system: System, values: System, start: Array) -> Array | None:
+    """Where a few Gauss–Newton steps lead, on a sample if there are many rows; None if they do not settle.
+
+    Far from the fit the observed bread is seldom definite, but JᵀJ always is.
+    """
+    size = max(PILOT_ROWS, PILOT_ROWS_PER_PARAMETER * system.k)
+    if (pilot := system.pilot(size, above=2 * size)) is not None and (few := values.pilot(size)) is not None:
+        system, values = pilot, few
+
+    def gauss_newton(point: Squares) -> Step:
+        step = Bread(point.curvature).solve(point.gradient)
+        slope = step.dot(point.gradient)
+        length = np.sqrt(slope * system.nobs / (-2 * point.objective)) if slope else 0.0
+        return Step(system.directions.dot(step), length, slope)
+
+    def gains(point: Squares, step: Step, trial: Squares, fraction: float) -> bool:
+        promised = MIN_GAIN * fraction * step.slope + ROUNDING * point.objective
+        return promised <= trial.objective - point.objective and not system.route.crosses_pole(
+            point.beta, trial.beta, system.kept
+        )
+
+    with np.errstate(all="ignore"), Reuse(), suppress(SolverFailure):
+        point, step = iterate(
+            lambda beta: squares(system, values, beta),
+            gauss_newton,
+            gains,
+            start,
+            tolerance=HAND_OVER,
+            max_steps=MAX_STEPS,
+        )
+        return point.beta + step.move
+    return None
