@@ -285,3 +285,23 @@ def test_a_start_at_which_the_jacobian_is_singular():
     fit = esteq.gmm(lambda y, X, Z, b: Z * (y - b[0] * (1 + b[1] * X[:, 1]))[:, None], Y, X, Z, init=[0, 0])
     plain = fitted().transform(lambda b: (b[0], b[1] / b[0]))
     assert_allclose(fit.params, plain.params, rtol=1e-7)
+
+
+@pytest.mark.parametrize("steps", [1, 2, "iterated", "cue"])
+@pytest.mark.parametrize(
+    "mean", [lambda eta: eta, lambda eta: eta + np.tanh(eta) / 5], ids=["linear", "curved"]
+)
+def test_a_full_set_of_dummies_may_be_nuisances(steps, mean):
+    def psi(y, X, Z, beta):
+        return Z * (y - mean(X @ beta))[:, None]
+
+    dummies = np.eye(3)[IDS % 3]
+    full, less = (np.c_[X, dummies], np.c_[Z, dummies]), (np.c_[X, dummies[:, 1:]], np.c_[Z, dummies[:, 1:]])
+    fit = esteq.gmm(psi, Y, *full, init=np.zeros(5), steps=steps, nuisance=[0, 2, 3, 4])
+    plain = esteq.gmm(psi, Y, *less, init=np.zeros(4), steps=steps)
+    assert_allclose([fit.params[1], fit.se[1]], [plain.params[1], plain.se[1]], rtol=1e-6)
+    assert_allclose([fit.j_test().statistic, fit.j_test().df], [plain.j_test().statistic, 2], rtol=1e-6)
+    assert np.isnan(fit.params[[0, 2, 3, 4]]).all() and "redundant" in str(fit)
+    assert_allclose(pickle.loads(pickle.dumps(fit)).with_cov("HC0").se, fit.se, rtol=1e-6)
+    with pytest.raises(esteq.IdentificationError, match="nuisance="):
+        esteq.gmm(psi, Y, *full, init=np.zeros(5), steps=steps, nuisance=[2, 3, 4])

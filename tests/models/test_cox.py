@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from oracles import CASES, reference
+from scipy.special import logsumexp, softmax
 
 import esteq
 
@@ -181,3 +182,105 @@ def test_times_that_differ_only_by_rounding_are_tied():
     start, stop = ((born + tenths) / 10 - born / 10 for tenths in (entry, entry + span))
     assert len(np.unique(stop)) > len(np.unique(entry + span))
     assert_allclose(esteq.cox(stop, x, event=event, entry=start).params, exact.params, rtol=1e-10)
+
+
+def _by_risk_sets(frame, beta):
+    """Breslow's log partial likelihood, its score and its information, one event at a time."""
+    loglik, score, information = 0, 0, 0
+    for _, row in frame[frame.event == 1].iterrows():
+        x = frame.x[(frame.entry < row.time) & (frame.time >= row.time)].to_numpy() - row.x
+        shares = softmax(beta * x)
+        loglik, score = loglik - logsumexp(beta * x), score - shares @ x
+        information += shares @ (x - shares @ x) ** 2
+    return loglik, score, information
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("wild", [999, 99_999])
+def test_a_wild_value_is_no_separation(late, wild):
+    frame = cohort(60).assign(entry=lambda d: d.entry * late)
+    frame.loc[0, ["entry", "time", "event", "x"]] = 0, 0.5, 1, wild
+    fit = esteq.cox("Surv(entry, time, event) ~ x", frame, ties="breslow", cov="model")
+    loglik, score, information = _by_risk_sets(frame, fit.params[0])
+    assert_allclose([fit.partial_loglik, fit.se[0]], [loglik, information**-0.5], rtol=1e-6)
+    assert abs(score) < 1e-6
+
+
+@pytest.mark.parametrize("ties", ["efron", "breslow"])
+@pytest.mark.parametrize("trend", [300, -300])
+def test_a_trend_in_time_cancels_from_every_risk_set(ties, trend):
+    frame = cohort(80).assign(id=np.arange(80))
+    spells = frame.loc[frame.index.repeat(frame.time)].reset_index(drop=True)
+    spells["entry"] = spells.groupby("id").cumcount()
+    spells = spells.assign(event=spells.event * (spells.entry + 1 == spells.time), time=spells.entry + 1)
+    options = {"ties": ties, "weights": "w", "strata": "site", "cluster": "id"}
+    drifting = esteq.cox(FORMULA, spells.assign(x=spells.x + trend * spells.entry), entry="entry", **options)
+    assert_same(drifting, esteq.cox(FORMULA, frame, **options), rtol=1e-6)
+
+
+def test_nearly_collinear_columns_keep_their_digits():
+    frame = cohort()
+    plain, close = esteq.cox(FORMULA, frame), esteq.cox("Surv(time, event) ~ x + I(x + 1e-7 * z)", frame)
+    assert_allclose([close.params[1] * 1e-7, close.se[1] * 1e-7], [plain.params[1], plain.se[1]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("level", ["a", "c"])
+def test_a_level_without_events_costs_only_its_own_coefficient(level):
+    frame = cohort().assign(event=lambda d: d.event * (d.site != level))
+    fit, without = (esteq.cox(FORMULA + " + site", d) for d in (frame, frame[frame.site != level]))
+    assert_same(fit[["x", "z"]], without[["x", "z"]], rtol=1e-6)
+    assert np.isnan(fit.params[-1]) and np.isnan(fit.params[-2]) == (level == "a")
+    assert_allclose(fit.partial_loglik, without.partial_loglik)
+    assert_allclose(
+        pickle.loads(pickle.dumps(fit)).with_cov("model").se[:2], without.with_cov("model").se[:2], rtol=1e-6
+    )
+
+
+def test_redundant_columns_may_be_nuisances():
+    frame = cohort()
+    plain = esteq.cox(FORMULA, frame, strata="site")
+    for fit in (
+        esteq.cox(FORMULA + " + site", frame, strata="site"),
+        esteq.cox(
+            FORMULA + " + o + k", frame.assign(o=frame.site == "a", k=1), strata="site", nuisance=["o", "k"]
+        ),
+    ):
+        assert_same(fit[["x", "z"]], plain)
+        assert np.isnan(fit.params[2:]).all()
+
+
+def test_a_resample_may_lose_a_level():
+    frame = cohort(40)
+    frame.loc[frame.index[frame.event == 1][:2], "site"] = "rare"
+    fit = esteq.cox(FORMULA + " + site", frame, cov=esteq.cov.Bootstrap(30, seed=0, workers=1))
+    assert np.isfinite(fit.replicates[:, :2]).all() and np.isnan(fit.replicates[:, -1]).any()
+
+
+def _stack(psi, fit, **options):
+    return esteq.fit(psi, *fit.data, init=fit.params, influence_rows=True, **options)
+
+
+def test_psi_is_never_weighted_outside_its_risk_sets():
+    frame = cohort()
+    plain, weighted = esteq.cox(FORMULA, frame), esteq.cox(FORMULA, frame, weights="w")
+    w, one_row = frame.w.to_numpy(), np.arange(150) > 0
+    for psi, fit, options in [
+        (plain.psi, plain, {"weights": w}),
+        (plain.psi, plain, {"freq": frame.k}),
+        (plain.psi, plain, {"weights": one_row}),
+        (weighted.psi, weighted, {}),
+        (lambda *given: np.column_stack(list(plain.psi(*given).T)) * w[:, None], plain, {}),
+        (lambda *given: plain.psi(*given, weights=w), plain, {"weights": w}),
+    ]:
+        with pytest.raises(esteq.PsiError, match=r"risk sets.*weights=w"):
+            _stack(psi, fit, **options)
+    assert_same(_stack(lambda *given: plain.psi(*given, weights=w), plain), weighted, rtol=1e-6)
+    assert_same(_stack(lambda *given: weighted.psi(*given) * w[:, None], weighted), weighted, rtol=1e-6)
+    assert_same(_stack(lambda *given: 3 * plain.psi(*given)[::-1], plain), plain, rtol=1e-6)
+
+
+@pytest.mark.parametrize("cov", [esteq.cov.Jackknife(workers=1), esteq.cov.Bootstrap(20, seed=0, workers=1)])
+def test_a_stack_is_not_resampled_outside_its_risk_sets(cov):
+    fit = esteq.cox(FORMULA, cohort())
+    with pytest.raises(esteq.CovarianceError, match="risk sets"):
+        _stack(fit.psi, fit, cov=cov)

@@ -168,3 +168,32 @@ def test_many_uneven_lags_recover_the_correlation():
     y = (np.linalg.cholesky(covariances) @ rng.normal(size=(40, 60, 1))).ravel()
     fit = esteq.gee(y, np.ones(2400), cluster=np.arange(2400) // 60, correlation="ar1", time=time.ravel())
     assert_allclose(fit.alpha, 0.6, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"correlation": "exchangeable"}, {"correlation": "ar1", "time": "t"}]
+)
+@pytest.mark.parametrize(("level", "outcome"), [(0, 0), (2, 0), (2, 1)])
+def test_a_level_without_events_costs_only_its_own_coefficient(options, level, outcome):
+    frame = panel().assign(site=lambda d: d.id % 3)
+    frame["y"] = np.where(frame.site == level, outcome, frame.y > frame.y.median())
+    fit, without = (
+        esteq.gee("y ~ x + C(site)", d, cluster="id", family="binomial", cov="CR0", **options)
+        for d in (frame, frame[frame.site != level])
+    )
+    ours, theirs = ([f["x"].params[0], f["x"].se[0], f.alpha, f.scale] for f in (fit, without))
+    assert_allclose(ours, theirs, rtol=1e-6)
+    assert np.isnan(fit.params[-1])
+
+
+def test_a_redundant_level_and_a_cluster_that_takes_its_level_with_it():
+    frame = panel(15).assign(site=lambda d: np.minimum(d.id, 2), region=lambda d: d.id > 1)
+    options = {"cluster": "id", "correlation": "exchangeable", "cov": esteq.cov.Jackknife("id", workers=1)}
+    fit, plain = (esteq.gee(f"y ~ x + C(site){more}", frame, **options) for more in (" + C(region)", ""))
+    assert_allclose([fit["x"].params, fit["x"].se], [plain["x"].params, plain["x"].se], rtol=1e-6)
+    assert np.isfinite(fit["x"].se).all() and np.isnan(fit.params[-1])
+
+
+def test_a_stored_fit_is_revived_at_its_own_estimates():
+    fit = esteq.gee("y ~ x", panel(), cluster="id", correlation="exchangeable", alpha=0.95)
+    assert_allclose(pickle.loads(pickle.dumps(fit)).with_cov("CR0").se, fit.with_cov("CR0").se)

@@ -93,8 +93,9 @@ def _classical(curve: Callable[..., Any], rss: float, df: int, root: Root) -> Ar
     system, beta, half = root.system, root.params, None
     require_unchanged(root)
     if system.route.name == "factored" and not system.data.pass_cost:
-        found = squares(system, system.companion(system.route.psi.function.values, beta, 1), beta)
-        half = stable_inverse_root(found.curvature) if found.complete else None
+        psi: Any = system.route.psi
+        found = squares(system, system.companion(psi.function.values, beta, 1), beta, psi.data[0])
+        half = None if found.unresolved else stable_inverse_root(found.curvature)
     if half is None:
         _require_same_curve(curve, rss, root)
         half = np.linalg.inv(

@@ -24,6 +24,7 @@ from esteq.system.system import System
 HAND_OVER = 1.0  # standard errors; from here Newton's method, with the observed bread, converges faster
 MAX_STEPS = 12  # a start that needs more is left to Levenberg and Marquardt's method
 MIN_GAIN = 0.2  # of what the slope promises; a step that gains less may have left the valley of the start
+RESOLVED = 1e-9  # a residual above this share of the outcome has seven digits, and so has its row of J
 PILOT_ROWS = 2000  # enough for a start, unless there are many parameters
 PILOT_ROWS_PER_PARAMETER = 100
 
@@ -35,29 +36,29 @@ class Squares(NamedTuple):
     objective: float  # −RSS/2
     gradient: Array  # JᵀWr
     curvature: Array  # JᵀWJ, less the rows that are fitted exactly
-    complete: bool  # whether there are no such rows
+    unresolved: int  # the rows whose residuals are too small to divide by, if the outcome was given
 
 
-def squares(system: System, values: System, beta: Array) -> Squares:
+def squares(system: System, values: System, beta: Array, outcome: Array | None = None) -> Squares:
     """One pass over rows in memory. `system` has ψ, and `values` has ℓ."""
     psi, loglik = system.route.at(beta), values.route.at(beta)
 
     def of_block(span: Span) -> tuple[float, Array, Array, int]:
         levels, scores = loglik.scores(span.rows)[:, 0], psi.scores(span.rows)
         sizes = np.sqrt(-2 * levels)
-        exact = len(sizes) - np.count_nonzero(sizes)
-        slopes = scale_rows(scores, 1 / (np.where(sizes == 0, np.inf, sizes) if exact else sizes))
+        unresolved = 0 if outcome is None else np.count_nonzero(sizes <= RESOLVED * abs(outcome[span.rows]))
+        slopes = scale_rows(scores, 1 / (sizes + np.finfo(float).tiny))
         counts = np.ones(len(levels)) if span.counts is None else span.counts
-        return counts.dot(levels), counts.dot(scores), gram(slopes, span.counts), exact
+        return counts.dot(levels), counts.dot(scores), gram(slopes, span.counts), int(unresolved)
 
-    objective, gradient, curvature, exact = map_sum(of_block, system.data.spans(system.route.block_rows))
+    objective, gradient, curvature, unresolved = map_sum(of_block, system.data.spans(system.route.block_rows))
     if (right := system.right) is not None:
         free = right.any(axis=1)  # the slope in a parameter that is held may be NaN
         gradient, curvature = (
             gradient[free] @ right[free],
             right[free].T @ curvature[np.ix_(free, free)] @ right[free],
         )
-    return Squares(beta, objective, gradient, curvature, not exact)
+    return Squares(beta, objective, gradient, curvature, unresolved)
 
 
 def warm_start(system: System, values: System, start: Array) -> Array | None:
