@@ -151,8 +151,8 @@ def test_invalid_covariances_are_refused(options, message):
         (FORMULA, {"ties": "efrom"}, "'efron'"),
         (FORMULA, {"strata": "z"}, "'z' is constant"),
         (FORMULA + " + I(x - z)", {}, "combination"),
-        ("Surv(time, event * z) ~ x + z", {}, "'z' diverges"),
-        ("Surv(exp(x), event) ~ x", {}, "'x' diverges"),
+        ("Surv(time, event * z) ~ x + z", {}, "'z' runs off"),
+        ("Surv(exp(x), event) ~ x", {}, "'x' runs off"),
     ],
 )
 def test_faults_are_named(formula, options, message):

@@ -137,14 +137,15 @@ def gmm(
     first_weight: Any = None,
     center: bool = False,
     windmeijer: bool | None = None,
-    nuisance: Keys | None = None,
+    nuisance: Keys = (),
+    withhold: bool = True,
     influence_rows: bool = False,
 ) -> GMMFit:
     r"""The generalised method of moments: minimise $\bar g^\top W \bar g$, where ḡ is the mean of ψ.
 
     Parameters
     ----------
-    psi, *data, init, names, weights, freq, fixed, bounds, max_iter, cluster, cov, nuisance, influence_rows
+    psi, *data, init, names, weights, freq, fixed, bounds, max_iter, cluster, cov, nuisance, withhold, influence_rows
         As for `fit`, but ψ may have more equations than there are parameters. The covariance is the
         sandwich of the equations GᵀWψ; `cov="model"` gives (GᵀS⁻¹G)⁻¹/n, which is never corrected.
     steps : int, "iterated" or "cue"
@@ -191,7 +192,8 @@ def gmm(
             covariance=weigher, centred=bool(center), weighed=system,
         )  # fmt: skip
         weight = _factor(first_weight, system.route.arrangement.q, system.nobs)
-        minima, words = run.run(weight, steps, recalled(problem.names))
+        stored = recalled(problem.names)  # with NaN in it, it is no point, and the search is repeated
+        minima, words = run.run(weight, steps, None if stored is None or np.isnan(stored).any() else stored)
         found.append((run, minima, words))
         root = _verified(problem, minima[-1], solves=steps != "cue")
         return replace(root, refit=partial(replace(run, start=root.params).refit, weight, steps))
@@ -199,7 +201,7 @@ def gmm(
     try:
         problem = pose(
             psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
-            max_iter=max_iter, nuisance=() if nuisance is None else nuisance, influence_rows=influence_rows,
+            max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
             extra=True,
         )  # fmt: skip
     except PsiError:
@@ -216,5 +218,5 @@ def gmm(
         if is_corrected:
             root = corrected(root, run, minima, iterated=steps == "iterated")
     title, matched = _TITLES.get(steps, f"{steps}-step GMM"), weighting is None or model_based
-    fit = GMMFit(root, problem.layout, covariance, outcome, matched=matched, title=title)
+    fit = GMMFit(root, problem.layout, covariance, outcome, matched=matched, title=title, withhold=withhold)
     return fit.with_cov("model") if model_based else fit

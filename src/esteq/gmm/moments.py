@@ -12,6 +12,7 @@ from esteq.cov.homoskedastic import Homoskedastic
 from esteq.data.arrays import NUMERIC, Table
 from esteq.data.window import FrameWindow, Window
 from esteq.errors import CovarianceError, PsiError, listing
+from esteq.influence.root import scores_at
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
 from esteq.linalg.tolerances import ROUNDING
@@ -56,7 +57,7 @@ def instrument_products(system: System, beta: Array) -> Array | None:
             if told and not differ and np.isfinite(products).all():
                 return products
     try:
-        return Homoskedastic().meat(system, beta)
+        return Homoskedastic().variance_of_sum(scores_at(system, beta))
     except CovarianceError:
         return None
 

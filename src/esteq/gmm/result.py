@@ -12,7 +12,6 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.model import ModelBased
-from esteq.cov.scores import require_unchanged
 from esteq.cov.weighting import plain_meat
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
@@ -20,6 +19,7 @@ from esteq.errors import CovarianceError, EsteqError
 from esteq.gmm.distance import Minimum
 from esteq.gmm.steps import Steps
 from esteq.gmm.weighting import Weighting
+from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import gram
 from esteq.results.fit import Fit
 from esteq.results.nested import score_test

@@ -10,6 +10,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.errors import CovarianceError, listing
 from esteq.gmm.moments import selected
+from esteq.influence.root import scores_at
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.system.system import System
@@ -68,12 +69,15 @@ class Weighting:
         others = np.diag(self.deterministic)[self.deterministic > 0]
         return np.vstack([whiten @ np.eye(len(self.random))[self.random], others])
 
+    def _meat(self, system: System, beta: Array) -> Array:
+        return self.covariance.variance_of_sum(scores_at(system, beta, centred=self.centred))
+
     def __call__(self, system: System, beta: Array) -> Array:
         """L with LᵀL = S⁻¹."""
         system, places = selected(system, self.random), np.flatnonzero(self.random)
-        meat = self.covariance.meat(system, beta, centred=self.centred)
+        meat = self._meat(system, beta)
         whiten = whitener(meat, places)
         if (whiten**2 * np.diag(meat)).max() > REWHITEN_CONDITION:
-            meat = self.covariance.meat(system.restricted(whiten, None), beta, centred=self.centred)
+            meat = self._meat(system.restricted(whiten, None), beta)
             whiten = whitener(meat, places) @ whiten
         return self._padded(whiten)

@@ -21,6 +21,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.gmm.distance import Minimum
 from esteq.gmm.steps import Steps
+from esteq.influence.root import scores_at
 from esteq.linalg.matrices import dense, gram, scale_rows
 from esteq.solve.root import Root
 from esteq.system.route import Factors, Partial, Point, Selection, Want
@@ -36,7 +37,7 @@ def corrected(root: Root, run: Steps, minima: Sequence[Minimum], *, iterated: bo
     minimum, system = minima[-1], root.system
     # This takes a move in the run's directions to the fall in the root's equations that it would cause.
     response = -system.left @ minimum.jacobian
-    centre = np.divide(*run.system.reduce(beta, _total_and_count)) if run.centred else None
+    centre = scores_at(run.system, beta, centred=run.centred).centre
     route: Any = _Displaced(system.route, beta - root.params, centre)
     system = _DisplacedSystem(
         route, system.data, response @ matrix, system.right, False, system.influence_rows
@@ -45,12 +46,8 @@ def corrected(root: Root, run: Steps, minima: Sequence[Minimum], *, iterated: bo
     return replace(root, system=system, total=total, meat=meat)
 
 
-def _total_and_count(block: Block) -> tuple[Array, float]:
-    copies = np.ones(len(block.scores)) if block.freq is None else block.freq
-    return copies @ block.scores, copies.sum() if block.weights is None else copies @ block.weights
-
-
 def _total_and_meat(block: Block) -> tuple[Array, Array]:
+    """From rows that are already combined, so that nearly collinear moments are never squared."""
     return scale_rows(block.scores, block.freq).sum(axis=0), gram(block.scores, block.freq)
 
 

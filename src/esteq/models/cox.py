@@ -132,7 +132,7 @@ def cox(
     psi = Psi(cohort.psi, data, layout)
     psi.index = sample.rows.index
     equations = CoxEquations(cohort, psi)
-    system = System(equations, Data(sample.rows, sample.weights, sample.freq))
+    system = System(equations, Data(sample.rows, sample.weights, sample.freq), influence_rows=True)
     nuisance = np.zeros(len(start), bool)
     for key in sample.nuisance:
         nuisance[layout.locate(key, sample.names)] = True

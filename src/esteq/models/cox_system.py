@@ -26,8 +26,8 @@ _RISK_SET_WEIGHTS = OwnWeights(
     "would be wrong. For known weights, fit model = esteq.cox(..., weights=w), and give a stack of its psi "
     "weights=model.weights and freq=model.freq. For weights that are computed inside psi, do not multiply the "
     "rows: call model.psi(time, event, X, beta, weights=w).",
-    in_refit="psi calls a Cox model's psi, whose risk sets would keep every row while the rest is resampled. "
-    "Use 'HC0' or cluster=, or resample the Cox fit itself, as in esteq.cox(..., cov=Jackknife()).",
+    in_refit="psi calls a Cox model's psi, whose risk sets would keep every row. Use 'HC0' or cluster=, or "
+    "resample the Cox fit itself, as in esteq.cox(..., cov=Jackknife()).",
 )
 
 
@@ -122,7 +122,8 @@ class CoxPoint:
         if not want.jacobian:
             return Partial(total, None, scores)
         along = upper if want.directions is None else upper @ want.directions
-        return Partial(total, -upper.T @ (likelihood.information @ along), scores)
+        rounding = EPS * abs(upper.T) @ abs(likelihood.information) @ abs(along)
+        return Partial(total, -upper.T @ (likelihood.information @ along), scores, rounding)
 
     def factors(self, rows: Selection) -> Factors:
         raise CovarianceError(

@@ -18,8 +18,10 @@ from esteq.cov.cluster import KINDS
 from esteq.cov.columns import are_names, several
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
+from esteq.cov.resampling import Resampling
 from esteq.data.arrays import as_numbers
 from esteq.errors import InputError
+from esteq.influence.base import Influence, Need
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.columns import dense_design, group_codes
 from esteq.models.gee_panel import Panel, Solution
@@ -27,6 +29,7 @@ from esteq.models.glm_start import starting_values
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
+from esteq.solve.search import solve
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -46,12 +49,16 @@ class _Working(Covariance):
     """(DᵀV⁻¹D)⁻¹, which is right if the working covariance is."""
 
     scale: float
+    needs = (Need.MODEL,)
 
-    def units(self, root: Root) -> Array | None:
-        return root.system.data.units
+    def __repr__(self) -> str:
+        return "'model'"
 
-    def estimate(self, root: Root) -> Variance:
-        variance = Information("model", "the working covariance, taken as true").estimate(root)
+    def units(self, influence: Influence) -> Array | None:
+        return influence.data.units
+
+    def estimate(self, influence: Influence) -> Variance:
+        variance = Information("model", "the working covariance, taken as true").estimate(influence)
         return replace(variance, matrix=self.scale * variance.matrix)
 
 
@@ -78,8 +85,8 @@ class GeeFit(Regression):
         self._working = solution.working.describe(solution.alpha)
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
-        """The kinds "CR0" to "CR3" use the model's clusters."""
-        if cluster is None and _is_kind(cov):
+        """The kinds "CR0" to "CR3", and resampling that names no clusters, use the model's clusters."""
+        if cluster is None and _takes_clusters(cov):
             cluster = self._root.system.data.units
         return super()._chosen(cov, cluster)
 
@@ -91,7 +98,9 @@ class GeeFit(Regression):
         ]
 
 
-def _is_kind(cov: Any) -> bool:
+def _takes_clusters(cov: Any) -> bool:
+    if isinstance(cov, Resampling):
+        return not cov.declares_dependence and cov.cluster is not False
     return cov is None or (isinstance(cov, str) and cov in KINDS)
 
 
@@ -156,7 +165,7 @@ def gee(
         why_not_dask=_WHOLE_CLUSTERS,
         weights=weights,
         freq=freq,
-        cluster=cluster if _is_kind(cov) else None,
+        cluster=cluster if _takes_clusters(cov) else None,
         cov=cov,
         offset=offset,
         columns={"cluster": cluster, "time": time},
@@ -174,8 +183,9 @@ def gee(
         return X * kind.score(y, X @ beta + offset)[:, None]
 
     first = sample.pose(under_independence, (y, X, offset), starting_values(sample, kind), sample.names)
-    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha, first.nuisance)
-    independent = panel.fit_independent(first.system, first.start)
+    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)
+    # The root under independence is the start, and shows what the data leave undetermined.
+    independent = solve(first.system, first.start, first.names, nuisance=first.nuisance)
     solution = panel.solve(independent, known=recalled(sample.names))
     psi, data = partial(_psi, mean=kind.link.inverse), (y, X, solution.instruments, offset)
     problem = sample.pose(psi, data, solution.beta, sample.names)

@@ -112,7 +112,6 @@ class Panel:
     family: Family
     correlation: str
     alpha: float | None
-    nuisance: Array | None
 
     def _working(self, kept: Array | None, weights: Array, freq: Array) -> Independent:
         if self.correlation == "independence":
@@ -138,10 +137,6 @@ class Panel:
         )
         return working
 
-    def fit_independent(self, system: System, start: Array) -> Root:
-        """The root under independence, which also shows what the data leave undetermined."""
-        return solve(system, start, self.sample.names, nuisance=self.nuisance)
-
     def solve(
         self, independent: Root, multipliers: Array | float = 1.0, known: Array | None = None
     ) -> Solution:
@@ -160,6 +155,7 @@ class Panel:
         if self.alpha is not None and not working.lowest < self.alpha < 1:
             raise InputError(f"With these clusters, alpha must lie between {working.lowest:.3g} and 1.")
         Z, upper, back = orthonormal(X)
+        known = None if independent.undetermined else known  # which then has NaN in it
         start = independent.params if known is None else known
         scoring = _Scoring(y, Z, offset, weights, weights * freq, self.family, working, self.alpha)
         search, origin = Search(), upper @ start
@@ -188,5 +184,7 @@ class Panel:
 
     def refit(self, system: System, start: Array, multipliers: Array) -> Array:
         """The estimates on a resample, given the `system` under independence. Undetermined ones are NaN."""
-        independent = self.fit_independent(system.reweighted(multipliers), start)
+        independent = solve(
+            system.reweighted(multipliers), start, self.sample.names, nuisance=np.ones(len(start), bool)
+        )
         return np.where(np.isnan(independent.estimates), np.nan, self.solve(independent, multipliers).beta)

@@ -15,15 +15,14 @@ from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.optimise import maximise, score
-from esteq.api.problem import Bounds, Fixed, Problem, pose
-from esteq.compiler.delta import linearise
+from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.compiler.gradient import Gradient, Values
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
-from esteq.cov.scores import require_unchanged
 from esteq.data.arrays import as_numbers, read_only
 from esteq.errors import EsteqError, InputError
+from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import scale_rows
 from esteq.models.least_squares import stable_inverse_root
 from esteq.models.nls_columns import matched
@@ -116,13 +115,31 @@ class CurveFit(Fit):
     """
 
     def __init__(
-        self, root: Root, layout: Any, curve: Callable[..., Any], rss: float, cov: Any, cluster: Any
+        self,
+        root: Root,
+        layout: Any,
+        curve: Callable[..., Any],
+        rss: float,
+        cov: Any,
+        cluster: Any,
+        withhold: bool,
     ) -> None:
-        df = root.nobs - root.k
+        if (df := root.nobs - root.k) < 1:
+            raise InputError(
+                f"There are {root.nobs} rows and {root.k} parameters: no more rows than parameters. Standard "
+                "errors need more rows; use more data or a smaller model."
+            )
         classical = partial(_classical, curve, rss, df)
         notes = () if root.system.weights is None else ("The weights are read as precisions.",)
         model = ModelBased(classical, "σ̂²(JᵀJ)⁻¹, which assumes constant variance", df, notes)
-        super().__init__(root, layout, choose(cov, cluster, model), model, title="Nonlinear least squares")
+        super().__init__(
+            root,
+            layout,
+            choose(cov, cluster, model),
+            model,
+            title="Nonlinear least squares",
+            withhold=withhold,
+        )
         self._curve, self.rss, self.sigma2 = curve, rss, rss / df
         self.psi, self.data = root.system.route.psi.function, root.system.route.psi.data
 
@@ -148,8 +165,7 @@ class CurveFit(Fit):
         """
         _require_same_curve(self._curve, self.rss, self._root)
         new = matched(x, getattr(self.data[1], "columns", None))
-        value, slopes, _ = linearise(partial(self._curve, new), self._layout, self.params, self.se)
-        return self._derived(value, slopes)
+        return self.transform(partial(self._curve, new))._replace(_title="Predictions")
 
     def _details(self) -> list[tuple[str, str]]:
         return [*super()._details(), ("Residual SD", f"{self.sigma2**0.5:.4g}")]
@@ -170,6 +186,8 @@ def nls(
     fixed: Fixed | None = None,
     bounds: Bounds | None = None,
     max_iter: int | None = None,
+    nuisance: Keys = (),
+    withhold: bool = True,
 ) -> CurveFit:
     r"""Fit the curve `f(x, beta)` to `y` by least squares.
 
@@ -191,10 +209,10 @@ def nls(
     psi = Gradient(partial(_loglik, f))
     problem = pose(
         psi, (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
-        freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
+        freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter, nuisance=nuisance,
     )  # fmt: skip
     root, level = _least_squares(problem, f, psi.values)
-    return CurveFit(root, problem.layout, f, -2 * level, cov, cluster)
+    return CurveFit(root, problem.layout, f, -2 * level, cov, cluster, withhold)
 
 
 def _require_curve(f: Any) -> None:
