@@ -219,4 +219,4 @@ def gmm(
             root = corrected(root, run, minima, iterated=steps == "iterated")
     title, matched = _TITLES.get(steps, f"{steps}-step GMM"), weighting is None or model_based
     fit = GMMFit(root, problem.layout, covariance, outcome, matched=matched, title=title, withhold=withhold)
-    return fit.with_cov("model") if model_based else fit
+    return fit.with_cov("model", withhold=withhold) if model_based else fit

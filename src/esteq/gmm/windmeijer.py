@@ -11,10 +11,10 @@ which is Windmeijer's formula. Further steps repeat the recursion, and its limit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from esteq.influence.root import scores_at
 from esteq.linalg.matrices import dense, gram, scale_rows
 from esteq.solve.root import Root
 from esteq.system.route import Factors, Partial, Point, Selection, Want
-from esteq.system.system import Block, System
+from esteq.system.system import Block
 
 # In standard errors. The error of a central difference is then under a millionth of D, and far above rounding.
 DIFFERENCE = 1e-3
@@ -39,9 +39,7 @@ def corrected(root: Root, run: Steps, minima: Sequence[Minimum], *, iterated: bo
     response = -system.left @ minimum.jacobian
     centre = scores_at(run.system, beta, centred=run.centred).centre
     route: Any = _Displaced(system.route, beta - root.params, centre)
-    system = _DisplacedSystem(
-        route, system.data, response @ matrix, system.right, False, system.influence_rows
-    )
+    system = replace(system, route=route, left=response @ matrix, precise=False)
     total, meat = system.reduce(root.params, _total_and_meat)
     return replace(root, system=system, total=total, meat=meat)
 
@@ -84,33 +82,27 @@ def _sensitivity(run: Steps, beta: Array, minimum: Minimum) -> Array:
     return along_axes @ (minimum.parts.U.T @ minimum.whiten @ minimum.jacobian)
 
 
-class _DisplacedSystem(System):
-    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
-        """That is a question about the user's own ψ."""
-        System.require_independent(replace(self, route=cast(_Displaced, self.route).equations), beta, units)
-
-
 class _Displaced:
-    """The moments as S saw them: ψ(β + shift), less any `centre`. Every trait is that of the `equations`."""
+    """The moments as S saw them: ψ(β + shift), less any `centre`. Every trait is that of the `underlying` ones."""
 
-    def __init__(self, equations: Any, shift: Array, centre: Array | None) -> None:
-        self.equations, self._shift, self._centre = equations, shift, centre
+    def __init__(self, underlying: Any, shift: Array, centre: Array | None) -> None:
+        self.underlying, self._shift, self._centre = underlying, shift, centre
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "equations":  # unset while unpickling
+        if name.startswith("_") or name == "underlying":  # unset while unpickling
             raise AttributeError(name)
-        return getattr(self.equations, name)
+        return getattr(self.underlying, name)
 
     def at(self, beta: Array) -> Point:
-        point = self.equations.at(beta + self._shift)
+        point = self.underlying.at(beta + self._shift)
         return point if self._centre is None else _Centred(point, self._centre)
 
     def on(self, *partition: Any) -> _Displaced:
         """The same on one partition of Dask data."""
-        return _Displaced(self.equations.on(*partition), self._shift, self._centre)
+        return _Displaced(self.underlying.on(*partition), self._shift, self._centre)
 
     def subsample(self, rows: Array) -> tuple[_Displaced, Array | None] | None:
-        cheaper = self.equations.subsample(rows)
+        cheaper = self.underlying.subsample(rows)
         return cheaper and (_Displaced(cheaper[0], self._shift, self._centre), cheaper[1])
 
 
