@@ -82,7 +82,7 @@ class GeeFit(Regression):
     def __init__(self, *args: Any, solution: Solution, **options: Any) -> None:
         super().__init__(*args, **options)
         self.alpha, self.scale = solution.alpha, solution.scale
-        self._working = solution.working.describe(solution.alpha)
+        self._correlation = solution.working.describe(solution.alpha)
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         """The kinds "CR0" to "CR3", and resampling that names no clusters, use the model's clusters."""
@@ -93,7 +93,7 @@ class GeeFit(Regression):
     def _details(self) -> list[tuple[str, str]]:
         return [
             *super()._details(),
-            ("Working correlation", f"{self._working}; scale {self.scale:.4g}"),
+            ("Working correlation", f"{self._correlation}; scale {self.scale:.4g}"),
             ("Bread", "Liang and Zeger's DᵀV⁻¹D"),
         ]
 
