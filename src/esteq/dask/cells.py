@@ -105,7 +105,7 @@ class _CellData(Data):
     observations: int = 0
 
     @property
-    def nobs(self) -> int:  # type: ignore[override]
+    def nobs(self) -> int:
         return self.observations
 
 

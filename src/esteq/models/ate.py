@@ -17,7 +17,7 @@ from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.ate_fit import Arms, AteFit
 from esteq.models.columns import dense_design, positive, take
 from esteq.models.glm_start import starting_values
-from esteq.models.least_squares import constant_column
+from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.sample import Design, Sample
 
 if TYPE_CHECKING:
@@ -171,8 +171,8 @@ def _with_intercept(design: Design, sample: Sample) -> Design:
         return design
     X = dense_design(design.X)
     (rows,) = take(None if sample.counts is None else positive(sample.counts), X)
-    rows = rows / np.maximum(abs(rows).max(axis=0), 1e-300)
-    if abs(1 - rows @ np.linalg.lstsq(rows, np.ones(len(rows)))[0]).max() < 1e-8:
+    rows = rows / np.maximum(abs(rows).max(axis=0), np.finfo(float).tiny)
+    if abs(1 - rows @ np.linalg.lstsq(rows, np.ones(len(rows)))[0]).max() < MISSES_CONSTANT:
         return design
     labels = ("Intercept", *(design.labels or map(str, range(X.shape[1]))))
     return replace(design, X=np.column_stack([np.ones(len(X)), X]), labels=labels)

@@ -11,9 +11,13 @@ import numpy as np
 
 from esteq.data.arrays import as_data, is_sparse
 from esteq.errors import ConvergenceError, InputError
+from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense, scale_rows
 from esteq.models.least_squares import conditioned, regress
 from esteq.models.sample import Sample
+
+_SETTLED = 1e-10  # a change in the autocorrelation far below any digit that is reported
+_MAX_ROUNDS = 200
 
 Whiten = Callable[[Any], Any]  # takes a matrix with the sample's rows to one with uncorrelated errors
 
@@ -37,7 +41,7 @@ def known(sample: Sample, sigma: Any) -> Whiten:
     if sigma.ndim == 1:
         return partial(scale_rows, by=variances**-0.5)
     try:
-        if not (abs(sigma - sigma.T) <= 1e-10 * np.sqrt(np.outer(variances, variances))).all():
+        if not Bread(sigma).is_symmetric:
             raise np.linalg.LinAlgError
         factor = np.linalg.cholesky(sigma)
     except np.linalg.LinAlgError:
@@ -68,7 +72,7 @@ def autocorrelation(sample: Sample) -> float:
     y = sample.y if sample.offset is None else sample.y - sample.offset
     pairs = np.arange(1, len(y)) if kept is None else 1 + np.flatnonzero(np.diff(kept) == 1)
     rho = 0.0
-    for _ in range(200):
+    for _ in range(_MAX_ROUNDS):
         whiten = autoregressive(sample, rho)
         residuals = y - X @ regress(whiten(y[:, None])[:, 0], whiten(X))
         before = residuals[pairs - 1]
@@ -76,7 +80,7 @@ def autocorrelation(sample: Sample) -> float:
             rho, last = float(residuals[pairs] @ before / (before @ before)), rho
         if not abs(rho) < 1:
             break
-        if abs(rho - last) < 1e-10:
+        if abs(rho - last) < _SETTLED:
             return rho
     raise ConvergenceError(
         f"The residuals' autocorrelation does not settle between -1 and 1: it reached {rho:.4g}. The errors "

@@ -17,6 +17,15 @@ from esteq.errors import ConvergenceError
 from esteq.linalg.matrices import gram, inverse_root, scale_rows
 from esteq.models.least_squares import regress
 
+# Duality gaps. The first two are relative to a typical residual, and the others to the sum of the residuals.
+_GAP, _ROUGH_GAP = 1e-10, 1e-3  # for the answer, and for a subsample that only screens the rows
+_ROUNDED_GAP = 1e-22  # where most residuals are zero, so that a typical one is no measure
+_STALLED_GAP = 1e-9  # accepted if rounding stops the steps sooner
+_RIDGE = 1e-14  # relative; the normal equations are singular at a minimum that is not unique
+_CANCELLED = 1e-12  # of a step, what is left of a coefficient that it takes to zero
+_SAME_LOSS = 1e-14  # relative; the rounding in a sum of residuals
+_TO_BOUNDARY = 0.995  # the share of the way to the boundary that a step may go
+
 
 def check_loss(residuals: Array, tau: float) -> Array:
     return residuals * (tau - (residuals < 0))
@@ -42,8 +51,8 @@ def _by_screening(y: Array, X: Array, tau: float, size: int) -> Array | None:
     """Merge the rows that a subsample's fit puts far above the plane, and those far below; then verify."""
     n = len(y)
     rows = np.random.default_rng(0).integers(n, size=size)
-    distance = y - X @ _solve(y[rows], X[rows], tau, tolerance=1e-3)
-    distance /= np.linalg.norm(X @ inverse_root(gram(X)), axis=1) + 1e-300
+    distance = y - X @ _solve(y[rows], X[rows], tau, tolerance=_ROUGH_GAP)
+    distance /= np.linalg.norm(X @ inverse_root(gram(X)), axis=1) + np.finfo(float).tiny
     low, high = np.quantile(distance, np.clip([tau - size / n / 2, tau + size / n / 2], 0, 1))
     sides = np.array([distance < low, distance > high])
     for _ in range(3):
@@ -61,10 +70,10 @@ def _by_screening(y: Array, X: Array, tau: float, size: int) -> Array | None:
 
 def _reach(*pairs: tuple[Array, Array]) -> float:
     """The longest step, up to 1, that keeps each value positive under its change."""
-    return 1 / max(1, *(-(change / value).min() / 0.995 for value, change in pairs))
+    return 1 / max(1, *(-(change / value).min() / _TO_BOUNDARY for value, change in pairs))
 
 
-def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
+def _solve(y: Array, X: Any, tau: float, tolerance: float = _GAP) -> Array:
     """Mehrotra's predictor and corrector on: maximise yᵀa, where Xᵀa = (1 − τ)Xᵀ1 and 0 ≤ a ≤ 1.
 
     The multipliers are β, and the residual's positive and negative parts u and v; s is 1 − a.
@@ -80,11 +89,11 @@ def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
     for _ in range(200):
         gap = a @ v + s @ u
         typical = np.partition(u + v, n // 2)[n // 2]
-        if gap <= max(tolerance * typical, 1e-22 * n * margin):
+        if gap <= max(tolerance * typical, _ROUNDED_GAP * n * margin):
             break
         q = 1 / (u / s + v / a)
         squares = gram(X, q)
-        squares[np.diag_indices(len(beta))] *= 1 + 1e-14  # it is singular at a minimum that is not unique
+        squares[np.diag_indices(len(beta))] *= 1 + _RIDGE
         try:
             root = inverse_root(squares)
         except np.linalg.LinAlgError:
@@ -102,9 +111,9 @@ def _solve(y: Array, X: Any, tau: float, tolerance: float = 1e-10) -> Array:
                 trusted = primal * dual * da  # in full, the second-order term can make short steps cycle
                 want_v, want_u = (centre - trusted * dv) / a - v, (centre + trusted * du) / s - u
         a, s, u, v, beta = a + primal * da, s - primal * da, u + dual * du, v + dual * dv, beta + dual * step
-    if not gap <= max(1e-9 * n * margin, tolerance * typical):
+    if not gap <= max(_STALLED_GAP * n * margin, tolerance * typical):
         raise ConvergenceError("The quantile's linear program did not converge. Rescale the data.", [beta])
-    return _snap(y, X, tau, beta, np.minimum(a, s) * (typical + 1e-9 * margin) > u + v)
+    return _snap(y, X, tau, beta, np.minimum(a, s) * (typical + _STALLED_GAP * margin) > u + v)
 
 
 def _snap(y: Array, X: Any, tau: float, beta: Array, on_plane: Array) -> Array:
@@ -113,6 +122,6 @@ def _snap(y: Array, X: Any, tau: float, beta: Array, on_plane: Array) -> Array:
     squares = gram(rows)
     size = np.sqrt(np.diag(squares)) + (np.diag(squares) == 0)
     step = np.linalg.lstsq(squares / np.outer(size, size), rows.T @ residuals[on_plane] / size)[0] / size
-    step = np.where(abs(beta + step) < 1e-12 * abs(step), -beta, step)  # all that is left is rounding
+    step = np.where(abs(beta + step) < _CANCELLED * abs(step), -beta, step)
     rise = (check_loss(residuals - X @ step, tau) - check_loss(residuals, tau)).sum()
-    return beta + step if rise <= 1e-14 * abs(residuals).sum() else beta
+    return beta + step if rise <= _SAME_LOSS * abs(residuals).sum() else beta

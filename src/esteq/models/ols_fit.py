@@ -15,14 +15,13 @@ from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
 from esteq.models import effects
-from esteq.models.least_squares import constant_column
+from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.over_rows import by_row, predicts, summed
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
 
-_MISSES_CONSTANT = 1e-7  # relative; a fit of the constant that is off by more is no matter of rounding
 _LEVERAGE_ENTRIES = 2**20  # of the design, that are held as floats at one time
 
 
@@ -108,7 +107,7 @@ class OLSFit(Regression):
         logs = 0.0
         if sample.weights is not None:
             logs = sample.total(np.log(np.where(sample.weights > 0, sample.weights, 1)), weighted=False)
-        misses = abs(times(X, constant) - ones) > _MISSES_CONSTANT * abs(ones).max()
+        misses = abs(times(X, constant) - ones) > MISSES_CONSTANT * abs(ones).max()
         shifted = y - middle * ones
         terms = y**2, shifted**2, shifted * ones, ones**2, misses
         return residual_squares(self._root, sample, y, X), logs, *map(sample.total, terms)

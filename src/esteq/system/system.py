@@ -332,7 +332,7 @@ class System:
     @cached_property
     def _coordinates(self) -> Array:
         assert self.right is not None
-        scale = abs(self.right).max(axis=1, initial=1e-300)
+        scale = abs(self.right).max(axis=1, initial=np.finfo(float).tiny)
         return abs(np.linalg.pinv(self.right / scale[:, None], rtol=0) / scale) * self.right.any(axis=1)
 
     def magnitude(self, beta: Array) -> Array:
