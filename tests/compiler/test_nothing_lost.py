@@ -150,6 +150,26 @@ def test_a_long_recursion_on_a_parameter():
     assert_allclose(size(fit.params[0]), y.mean() + 20)
 
 
+def test_a_long_recursion_in_each_row():
+    def grown(size, rate):
+        for _ in range(400):
+            size = size + rate / 400 * size
+        return size
+
+    fit = esteq.fit(lambda x, rate: grown(x, rate) - 3, y**2, init=1)
+    assert fit.route == "factored"
+    assert_allclose(fit.params, 400 * ((3 / np.mean(y**2)) ** (1 / 400) - 1))
+
+
+def test_parameters_that_are_shuffled_many_times(fit):
+    def psi(y, X, b):
+        for _ in range(60):
+            b = np.array([b[1], b[2], b[0]])
+        return X * (y - X @ b)[:, None]
+
+    assert_allclose(esteq.fit(psi, y, X, init=np.zeros(3)).params, fit.params)
+
+
 def test_a_wrapped_angle():
     fit = esteq.fit(lambda a, mu: (a - mu + np.pi) % (2 * np.pi) - np.pi, y / 10, init=0.5)
     assert_allclose([fit.params[0], fit.se[0]], [y.mean() / 10, y.std() / 200])

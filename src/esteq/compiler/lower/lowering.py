@@ -24,6 +24,11 @@ from esteq.compiler.lower import terms
 from esteq.compiler.ops import ALL
 
 _DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
+_DEEPEST = 60  # nested rules; each takes five of the thousand frames that Python allows
+
+
+class _TooDeep(Exception):
+    """Its arguments are a node and an axis, to be lowered before another try."""
 
 
 @dataclass(eq=False)
@@ -71,6 +76,7 @@ class Lowering:
         self._bases: dict[Node | None, Node | None] = {
             variable: variable if variable is not None and variable.size == 1 else None
         }
+        self._depth = 0
         self._done: dict[tuple[Node, int], Node] = {}
 
     def moves(self, node: Node) -> bool:
@@ -84,12 +90,30 @@ class Lowering:
 
     def lower(self, node: Node, axis: int) -> Node:
         """`node` on a block of the rows that lie along `axis`."""
-        lowered = self._done.get((node, axis))
-        if lowered is None:
+        if (node, axis) in self._done:
+            return self._done[node, axis]
+        if self._depth:
+            return self._apply_rule(node, axis)
+        waiting = [(node, axis)]  # a long recursion in ψ is lowered in stages, from its start
+        while waiting:
+            try:
+                self._apply_rule(*waiting[-1])
+                waiting.pop()
+            except _TooDeep as stop:
+                waiting.append(stop.args)
+        return self._done[node, axis]
+
+    def _apply_rule(self, node: Node, axis: int) -> Node:
+        if self._depth > _DEEPEST:
+            raise _TooDeep(node, axis)
+        self._depth += 1
+        try:
             rule = _RULES.get(node.kind)
             lowered = rule and rule(self, node, axis, (ROWS, *_without(node.shape, axis)))
-            lowered = self._done[node, axis] = lowered or self._whole(node, axis)
-        return lowered
+        finally:
+            self._depth -= 1
+        self._done[node, axis] = lowered or self._whole(node, axis)
+        return self._done[node, axis]
 
     def _whole(self, node: Node, axis: int) -> Node:
         whole = ops.move(node, axis, 0)
@@ -162,22 +186,28 @@ class Lowering:
 
     def positions(self, node: Node) -> Array | None:
         """Which entries of the variable `node` consists of, if it only rearranges distinct ones."""
-
         assert self.variable is not None
         p = self.variable.size
 
-        def trace(node: Node) -> Array | None:
-            if node is self.variable:
-                return np.arange(node.size)
-            moving = node.kind in forward.REARRANGING or (node.kind in ("variable", "source") and node.args)
-            if not moving or (node.kind == "take" and not is_plain_index(node.args[1], p)):
-                return None
-            values = [trace(arg) if arg.dtype == FLOAT else arg.value() for arg in node.args]
-            whole = node.kind != "concatenate" or all(arg.dtype == FLOAT for arg in node.args)
-            return node.runner()(*values) if whole and not any(v is None for v in values) else None
+        def rearranges(part: Node) -> bool:
+            if part.kind == "take":
+                return is_plain_index(part.args[1], p)
+            if part.kind == "concatenate":
+                return all(arg.dtype == FLOAT for arg in part.args)
+            return part.kind in (*forward.REARRANGING, "variable", "source") and bool(part.args)
 
-        places = trace(node) if node.size <= p else None
-        return None if places is None or len(set(places.flat)) < places.size else places.ravel()
+        if node.size > p:
+            return None
+        known = {self.variable: np.arange(p)}
+        for part in ancestors([node], lambda part: part in known or not rearranges(part)):
+            if part.dtype != FLOAT and is_plain_index(part, p):
+                known[part] = part.known
+            elif part not in known:
+                if not rearranges(part):
+                    return None
+                known[part] = part.runner()(*(known[arg] for arg in part.args))
+        places = known[node]
+        return None if len(set(places.flat)) < places.size else places.ravel()
 
     def operand(self, arg: Node, node: Node, axis: int) -> Node:
         """An argument that NumPy broadcasts against `node`."""

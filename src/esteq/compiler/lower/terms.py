@@ -12,7 +12,6 @@ from esteq.compiler import elementwise, ops
 from esteq.compiler.graph import ONE, ROWS, Node
 
 FEWEST = 3  # terms, for a matrix to be worth building
-_MOST = 20_000  # nodes in one sum; a sum of repeated sums can be exponentially long
 Moves = Callable[[Node], bool]
 
 
@@ -37,25 +36,24 @@ def _factors(node: Node) -> list[tuple[Node, ...]]:
 def linear_terms(total: Node, moves: Moves) -> list[Term] | None:
     """The terms that move in a vector such as `y - b0 - b1 * x1 - b2 * x2`, if it is of that form."""
     terms: list[Term] = []
-    waiting = [(False, total)]
-    for _ in range(_MOST):
-        if not waiting:
-            return terms[::-1]
+    waiting, seen = [(False, total)], set()
+    while waiting:
         negative, node = waiting.pop()
         if not moves(node):
             continue
         if not node.shape:
             terms.append(Term(negative, node, ONE))
-        elif node.shape != total.shape:
+        elif node.shape != total.shape or node in seen:  # sums of repeated sums can be exponentially long
             return None
         elif is_sum(node):
+            seen.add(node)
             waiting += [(negative, arg) for arg in node.args[:-1]]
             waiting.append((negative != (node.static is not np.add), node.args[-1]))
         elif found := [(b, x) for b, x in _factors(node) if not b.shape and not moves(x)]:
             terms.append(Term(negative, *found[0]))
         else:
             return None
-    return None
+    return terms[::-1]
 
 
 def design(columns: list[Node]) -> Node:
