@@ -58,7 +58,11 @@ def singletons(count: int) -> Design:
 
 def one_treated(size: int) -> Design:
     ids = np.append(np.zeros(size, int), np.repeat(np.arange(1, 30), 10))
-    contrasts = {"slope": np.array([0, 0, 1]), "effect": np.array([1, -1, 0]), "controls": np.array([0, 1, 0])}
+    contrasts = {
+        "slope": np.array([0, 0, 1]),
+        "effect": np.array([1, -1, 0]),
+        "controls": np.array([0, 1, 0]),
+    }
     x = np.random.default_rng(0).normal(size=(len(ids), 1))
 
     def noise(rng: np.random.Generator) -> np.ndarray:

@@ -162,7 +162,7 @@ COVARIANCES = {
         Cluster(site, year, clip=False),
         lambda d: d.clustered(d.site) + d.clustered(d.year) - d.clustered(d.site * 8 + d.year),
     ),
-    "HAC": (HAC(lags=3), lambda d: d.bartlett(d.each, 4)),
+    "HAC": (HAC(lags=3), lambda d: d.bartlett(d.rows, 4)),
     "Driscoll-Kraay": (DriscollKraay(year, lags=2), lambda d: d.bartlett(d.year, 3)),
     "Conley": (Conley(*place.T, cutoff=2, distance="euclidean"), Dense.conley),
     "survey": (Survey(strata=site % 3, psu=site, fpc=200), lambda d: d.survey(d.site)),

@@ -1,4 +1,6 @@
-"""What other rooms rely on: blocks of rows, meats away from a root, and rows of psi that mix."""
+"""What other packages rely on: blocks of rows, meats away from a root, and rows of psi that mix."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +9,12 @@ from numpy.testing import assert_allclose
 import esteq
 from esteq.api.problem import pose
 from esteq.cov import HAC, Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
-from esteq.cov.choose import choose
+from esteq.cov.choose import choose, estimate
+from esteq.data.base import Data
+from esteq.data.rows import Rows
+from esteq.influence.base import Influence
+from esteq.influence.root import scores_at
+from esteq.influence.scores import Scores
 
 
 def ols(y, X, b):
@@ -57,10 +64,38 @@ def test_meat_of_more_moments_than_parameters(cov, weights, centred):
     system = pose(lambda y, b: (y - b, y**3 - b), (y,), 0, weights=w, extra=True).system
     moments = np.column_stack([y - 2, y**3 - 2])
     moments = w[:, None] * (moments - centred * np.average(moments, 0, w))
-    meat = choose(cov).meat(system, np.array([2.0]), centred=centred)
+    meat = choose(cov).variance_of_sum(scores_at(system, np.array([2.0]), centred=centred))
     assert_allclose(meat, moments.T @ weights @ moments)
     with pytest.raises(esteq.CovarianceError, match="needs a fitted model"):
-        Cluster(ids, kind="CR2").meat(system, np.array([2.0]))
+        Cluster(ids, kind="CR2").variance_of_sum(scores_at(system, np.array([2.0])))
+
+
+def test_bare_scores_give_every_plain_sandwich_and_refuse_the_rest():
+    block = SimpleNamespace(rows=np.arange(30), scores=(y - y.mean())[:, None], weights=None, freq=None)
+    scores = Scores(Data(Rows(30)), lambda f, *aligned: f(block, *aligned), 1)
+    influence = Influence(
+        scores, y.mean(keepdims=True), np.eye(1), 30 * np.eye(1), np.eye(1) / 30, np.zeros(1)
+    )
+    fit = esteq.fit(lambda y, b: y - b, y, init=0)
+    for cov in ("HC1", Cluster(ids, lag[0] % 5), HAC(), Survey(psu=ids), Bootstrap(9, "wild", seed=0)):
+        assert_allclose(estimate(choose(cov), influence).matrix, fit.with_cov(cov).cov)
+    for cov in ("HC3", "information", "homoskedastic", Cluster(ids, kind="CR2"), Jackknife(), Bootstrap()):
+        with pytest.raises(esteq.CovarianceError, match="only influence values are known"):
+            estimate(choose(cov), influence)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("HAC", r"HAC\(lags"),
+        ("Newey-West", r"HAC\(lags"),
+        ("bootstrap", r"Bootstrap\(\)"),
+        ("cluster", "cluster=labels"),
+    ],
+)
+def test_names_from_other_tools_point_to_ours(name, words):
+    with pytest.raises(esteq.InputError, match=words):
+        choose(name)
 
 
 def test_rows_may_mix_inside_the_units_of_a_covariance_alone():

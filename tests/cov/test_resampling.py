@@ -1,6 +1,7 @@
 """The bootstraps and the jackknife."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import esteq
 from esteq import CovarianceError, InputError
-from esteq.cov import Bootstrap, Jackknife
+from esteq.cov import HAC, Bootstrap, Jackknife, Survey
 
 rng = np.random.default_rng(0)
 ids = np.arange(60) % 20
@@ -50,13 +51,41 @@ def test_failed_replicates_are_counted():
     with pytest.warns(RuntimeWarning, match=r"\d+ of 100 bootstrap replicates failed"):
         fit = rare(3).with_cov(Bootstrap(100, seed=0, workers=1))
     assert "replicates failed" in str(fit) and np.isfinite(fit.se).all()
-    with pytest.raises(CovarianceError, match=r"\d+ of 40 bootstrap replicates failed, too many"):
-        rare(1).with_cov(Bootstrap(40, seed=0, workers=1))
+
+
+def test_a_category_that_resamples_often_lose_costs_only_its_own_error():
+    fit = rare(2).with_cov(Bootstrap(200, seed=0, workers=1))
+    assert np.isnan(fit.se[1]) and "undetermined" in str(fit)
+    assert fit.se[0] == pytest.approx(rare(2).se[0], rel=0.15)
 
 
 def test_the_jackknife_names_the_unit_that_it_cannot_leave_out():
+    def psi(x, b):
+        return x - b**2
+
+    x = np.where(ids == 0, 40.0, -1.0)
     with pytest.raises(CovarianceError, match=r"1 of 20 failed.*Without cluster 'site 0'"):
-        rare(1).with_cov(Jackknife([f"site {i}" for i in ids], workers=1))
+        esteq.fit(psi, x, init=1, cov=Jackknife([f"site {i}" for i in ids], workers=1))
+
+
+@pytest.mark.parametrize("make", [partial(Jackknife, workers=1), partial(Bootstrap, 20, seed=1, workers=1)])
+def test_declared_clusters_are_resampled(make):
+    clustered, expected = mean(cluster=ids), mean(cov=make(cluster=ids)).se
+    for fit in (
+        clustered.with_cov(make()),
+        clustered.with_cov("HC0").with_cov(make()),
+        clustered.with_cov(Jackknife()).with_cov("CR2").with_cov(make()),
+        mean(cluster=ids, cov=make()),
+        mean(cov=Survey(strata=ids // 10, psu=ids % 10)).with_cov(make()),
+        esteq.ols("y ~ 1", {"y": [np.nan, *y], "g": [0, *ids]}, cluster="g").with_cov(make()),
+        esteq.ols("y ~ 1", {"y": [np.nan, *y], "g": [0, *ids]}, cluster="g", cov=make()),
+    ):
+        assert_allclose([fit.se, fit.df], [expected, [19]])
+    assert_allclose(clustered.with_cov(make(cluster=False)).se, mean(cov=make()).se)
+    with pytest.raises(InputError, match="cluster=False"):
+        mean(cov=HAC(2)).with_cov(make())
+    with pytest.raises(InputError, match="one dimension"):
+        mean(cluster=[ids, np.arange(60) % 7]).with_cov(make())
 
 
 @pytest.mark.parametrize(

@@ -63,8 +63,8 @@ def test_everything_follows_the_option():
 @pytest.mark.parametrize("psi", [ols, unrecorded(ols)])
 @pytest.mark.parametrize("cov", ["HC2", "HC3", "HC5"])
 def test_leverage_one_names_the_row(psi, cov):
-    with pytest.raises(CovarianceError, match="row 3 has leverage 1"):
-        fit(psi, Y, np.column_stack([np.ones(4), [0, 0, 0, 1]]), cov=cov)
+    result = fit(psi, Y, np.column_stack([np.ones(4), [0, 0, 0, 1]]), cov=cov)
+    assert result.se[0] > 0 and np.isnan(result.se[1]) and "exact in row 3" in " ".join(str(result).split())
 
 
 def test_leverage_above_one():

@@ -22,8 +22,8 @@ def test_a_domain_keeps_its_psus():
     indicator = esteq.fit(lambda y, d, b: d * (y - b), y, inside, init=0, weights=w, cov=design)
     zeroed = mean(weights=w * inside, cov=design)
     dropped = mean(y[inside], weights=w[inside], cov=design.with_columns({}, np.flatnonzero(inside)))
-    for fit in (zeroed, dropped):
-        assert_allclose([fit.se, fit.df], [indicator.se, [6]])
+    for fit in (zeroed, dropped):  # R's degf(subset(design, inside)) counts 7 PSUs in 2 strata
+        assert_allclose([fit.se, fit.df], [indicator.se, [5]])
     subset = mean(y[inside], weights=w[inside], cov=Survey(strata[inside], psu[inside]))
     assert abs(subset.se / zeroed.se - 1) > 1e-3
 

@@ -161,3 +161,34 @@ def test_conley_matches_haversine_across_the_date_line(kernel, monkeypatch):
     x = 2 * 6371.0088 * np.arcsin(np.sqrt(h)) / 120
     truth = dense(y, np.maximum(1 - x, 0) if kernel == "bartlett" else 1.0 * (x <= 1))
     assert_allclose(mean(y, cov=Conley(lat, lon, 120, kernel=kernel)).cov, truth, rtol=1e-7)
+
+
+def test_copies_of_a_row_share_its_time():
+    y, freq = np.sin(np.arange(20.0)), 1 + np.arange(20) % 3
+    with_time, without = (
+        esteq.fit(lambda y, b: y - b, y, init=0, freq=freq, cov=HAC(3, time=time))
+        for time in (np.arange(20), None)
+    )
+    assert_allclose(without.se, with_time.se)
+
+
+@pytest.mark.parametrize("form", [pd.Series, list, lambda times: pl.from_pandas(pd.Series(times))])
+def test_an_hour_that_the_clocks_repeat_is_two_periods(form):
+    y, times = (
+        np.sin(np.arange(30.0)),
+        pd.date_range("2021-11-06 12:00", periods=30, freq="h", tz="America/New_York"),
+    )
+    zoned, plain = (
+        esteq.fit(lambda y, b: y - b, y, init=0, cov=HAC(3, time=time)) for time in (form(times), None)
+    )
+    assert_allclose(zoned.se, plain.se)
+
+
+def test_conley_refuses_before_it_sums_the_pairs(monkeypatch):
+    monkeypatch.setattr(conley, "_neighbours", None)
+    lat, lon, y = np.random.default_rng(0).random((3, 300_000))
+    fit = esteq.fit(lambda y, b: y - b, y, init=0)
+    with pytest.raises(esteq.CovarianceError, match="most of the map"):
+        fit.with_cov(Conley(lat, lon, 500))
+    with pytest.raises(esteq.InputError, match="pairs of places"):
+        fit.with_cov(Conley(lat, lon, 40))

@@ -20,12 +20,13 @@ from esteq.cov.variance import NotEstimable
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross
 from esteq.errors import InputError
-from esteq.influence.base import Influence, to_directions
+from esteq.influence.base import Influence, Need, to_directions
 from esteq.linalg.power import NEAR_ONE
 
 # The weight of a unit that fits itself, in a replicate that leaves it out. It then still fits its own dummy,
 # and moves nothing else by more than this share of what it did.
 _TRACE = 1e-8
+_TRACE_IN_STEPS = 1e-4  # where ψ jumps, so little moves nothing at all, and less would trouble the solver
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +97,12 @@ class Resampling(Covariance):
     ) -> tuple[Array, dict[int, str]]:
         """`Influence.refits`, with a multiplier for each unit."""
         codes, least = population.groups.codes, np.zeros(population.groups.size)
+        trace = _TRACE_IN_STEPS if Need.DERIVATIVES in influence.lacks else _TRACE
         if self._columns:
             fitted = self._self_fitted(influence, population, NEAR_ONE)[1]
-            least[[] if fitted is None else fitted.units] = _TRACE
+            least[[] if fitted is None else fitted.units] = trace
         elif (fitted := self_fitted_rows(influence, NEAR_ONE)) is not None:
-            least[codes[fitted.units]] = _TRACE
+            least[codes[fitted.units]] = trace
         label = type(self).__name__.lower()
         return influence.refits(
             lambda i: np.maximum(multipliers(i), least)[codes], count, self.workers, label

@@ -114,14 +114,14 @@ class RootInfluence(Influence):
     def design(self) -> Any:
         """The first argument of ψ that has a column for each parameter."""
         system = self.system
-        if not (self.source.smoothed or system.influence_rows):
+        if not (Need.LEVERAGE in self.lacks or system.influence_rows):
             return None
         for X in system.route.psi.data:
             X = X.matrix if isinstance(X, Table) and not X.text_columns else X
             is_matrix = (isinstance(X, np.ndarray) or is_sparse(X)) and X.dtype.kind in NUMERIC
             if is_matrix and X.shape == (system.n, len(self.params)):
                 X = (X if system.kept is None else X[system.kept]).astype(float, copy=False)
-                lacks_intercept = system.influence_rows and not is_sparse(X) and np.ptp(X, axis=0).all()
+                lacks_intercept = not (self.source.smoothed or is_sparse(X)) and np.ptp(X, axis=0).all()
                 X = X if system.right is None else X @ self.basis
                 if lacks_intercept:  # a baseline hazard takes its place
                     X = np.column_stack([X - X.mean(axis=0), np.ones(len(X))])
