@@ -58,12 +58,7 @@ def singletons(count: int) -> Design:
 
 def one_treated(size: int) -> Design:
     ids = np.append(np.zeros(size, int), np.repeat(np.arange(1, 30), 10))
-    contrasts = {
-        "slope": np.array([0, 0, 1]),
-        "effect": np.array([1, -1, 0]),
-        "controls": np.array([0, 1, 0]),
-    }
-    x = np.random.default_rng(0).normal(size=(len(ids), 1))
+    contrasts, x = {"effect": np.array([1, -1]), "controls": np.array([0, 1])}, np.zeros((len(ids), 0))
 
     def noise(rng: np.random.Generator) -> np.ndarray:
         return rng.normal(size=len(ids)) + rng.normal(size=30)[ids] / 2

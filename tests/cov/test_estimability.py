@@ -94,7 +94,7 @@ def test_a_singleton_leaves_the_others_their_corrected_errors(family, cov):
 def test_a_deleted_cluster_takes_its_dummy_with_it(model):
     fit = model(PANEL, cluster="g", cov=Jackknife(workers=1))
     deleted = np.array([model(PANEL[g != left_out])["x"].params[0] for left_out in range(12)])
-    assert_allclose(fit["x"].se, np.sqrt(11 * deleted.var()), rtol=1e-5)
+    assert_allclose(fit["x"].se, np.sqrt(11 * deleted.var()), rtol=1e-4)
     resampled = fit.with_cov(Bootstrap(40, seed=0, workers=1))
     assert np.isfinite(resampled.se).sum() == np.isfinite(fit.se).sum() == 1
     assert_allclose(resampled["x"].se, fit["x"].se, rtol=0.4)

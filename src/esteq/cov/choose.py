@@ -125,7 +125,10 @@ def estimate(covariance: Covariance, influence: Influence, withhold: bool = True
         variance = variance.without(*(NotEstimable(*part) for part in influence.not_estimable))
     if withhold is not True and not flag(withhold, "withhold"):
         variance = replace(variance, withhold=False, description=f"{variance.description}; withhold=False")
-    free = influence.basis[influence.basis.any(axis=1)] if variance.not_estimable else None
-    if covariance.declares_dependence and free is not None and variance.withheld(free).all():
-        raise CovarianceError(f"No parameter has a {variance.label} error. {variance.why(free)}")
-    return variance if covariance.model_based else variance.without(*in_rows(influence, covariance.gap))
+    if withhold and covariance.declares_dependence:
+        for part in variance.not_estimable:
+            if part.hides_all:
+                raise CovarianceError(f"No parameter has a {variance.label} error. {part.reason}")
+    if covariance.model_based:
+        return variance
+    return variance.without(*in_rows(influence, covariance.gap, isinstance(covariance, HC1)))

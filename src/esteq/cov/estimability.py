@@ -46,8 +46,8 @@ def alone(noun: str) -> str:
     )
 
 
-def in_rows(influence: Influence, gap: float) -> tuple[NotEstimable, ...]:
-    """What single rows absorb."""
+def in_rows(influence: Influence, gap: float, inflated: bool) -> tuple[NotEstimable, ...]:
+    """What single rows absorb. A variance that is `inflated` by n/(n−k) makes up for some of it."""
     found = _carried_by_rows(influence)
     if (fitted := self_fitted_rows(influence, gap)) is None:
         return found
@@ -63,7 +63,11 @@ def in_rows(influence: Influence, gap: float) -> tuple[NotEstimable, ...]:
         f"The fit is exact in {rows}: such a row alone determines a parameter, as in a category of one, so the "
         "scores cannot tell its error. Merge the category, or use a model-based covariance."
     )
-    return *found, _absorbed(influence, influence.scores, fitted, None, reason)
+    absorbed = _absorbed(influence, influence.scores, fitted, None, reason)
+    if inflated:  # by this factor for the parameters of those rows
+        factor = 1 + len(fitted.units) / (data.nobs - influence.scores.k)
+        absorbed = absorbed._replace(seen=absorbed.seen * (factor * (1 + TOLERATED) - 1) / TOLERATED)
+    return *found, absorbed
 
 
 def in_groups(

@@ -26,7 +26,7 @@ from esteq.linalg.power import NEAR_ONE
 # The weight of a unit that fits itself, in a replicate that leaves it out. It then still fits its own dummy,
 # and moves nothing else by more than this share of what it did.
 _TRACE = 1e-8
-_TRACE_IN_STEPS = 1e-4  # where ψ jumps, so little moves nothing at all, and less would trouble the solver
+_ROUGH_TRACE = 1e-5  # where rows have no Jacobians, the solver cannot resolve a direction as flat as that
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ class Resampling(Covariance):
     ) -> tuple[Array, dict[int, str]]:
         """`Influence.refits`, with a multiplier for each unit."""
         codes, least = population.groups.codes, np.zeros(population.groups.size)
-        trace = _TRACE_IN_STEPS if Need.DERIVATIVES in influence.lacks else _TRACE
+        trace = _ROUGH_TRACE if Need.LEVERAGE in influence.lacks else _TRACE
         if self._columns:
             fitted = self._self_fitted(influence, population, NEAR_ONE)[1]
             least[[] if fitted is None else fitted.units] = trace

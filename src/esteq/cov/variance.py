@@ -14,6 +14,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.satterthwaite import Satterthwaite
 from esteq.errors import CovarianceError, listing
+from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS
 
 NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
@@ -44,6 +45,10 @@ class NotEstimable(NamedTuple):
 
     def hides(self, contrasts: Array) -> Array:
         return quadratic(contrasts, self.seen) < quadratic(contrasts, self.floor)
+
+    @property
+    def hides_all(self) -> bool:
+        return Bread(self.floor - self.seen).is_definite
 
     def hides_a_mix(self, contrasts: Array) -> bool:
         """Whether any combination of the contrasts is hidden."""

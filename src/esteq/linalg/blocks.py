@@ -13,7 +13,9 @@ from esteq._types import Array
 def may_be_reducible(matrix: Array) -> bool:
     """False where one equation has every parameter and one parameter is in every equation: a regression."""
     pattern = matrix != 0
-    return not (pattern.all() or (pattern.all(axis=0) & pattern.all(axis=1)).any())
+    if pattern.all():
+        return False
+    return not (pattern.diagonal().all() and (pattern.all(axis=0) & pattern.all(axis=1)).any())
 
 
 @dataclass(frozen=True, eq=False)
