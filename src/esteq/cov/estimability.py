@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.self_fitted import SelfFitted, self_fitted_rows
+from esteq.cov.self_fitted import HIDDEN, SelfFitted, self_fitted_rows
 from esteq.cov.variance import NEGLIGIBLE, NotEstimable, quadratic
 from esteq.data.groups import Groups
 from esteq.influence.base import Influence
@@ -178,6 +178,7 @@ def _without_yardstick(influence: Influence, own: Array, directions: Array) -> f
 # 1/G of it, or a few times that if they differ in size. With few units, chance could do as much.
 _BALANCE, _MOST_FOR_OTHERS = 4, 0.2
 _TAKES_PART = 0.25  # of the sum of squares in another equation
+_CORRELATED = 0.05  # two such equations are more correlated than this: √(0.8·0.25) − √(0.2·0.75)
 _CANCELLED = 0.01  # the square of a unit's net effect, over the squares of its effects through each block
 _SWAMPS = 100  # what one value may be off by, as a multiple of its square, when nothing shows its noise
 
@@ -187,10 +188,13 @@ def _carried_by_rows(influence: Influence) -> tuple[NotEstimable, ...]:
         return ()
     squares = influence.meat.diagonal()
     live = ~influence.scores.deterministic(np.eye(influence.k))
-    samples = influence.samples()
-    if samples and all((sample.meat.diagonal() >= _CANCELLED * squares)[live].all() for sample in samples):
+    sizes = np.where(live, np.sqrt(squares), np.inf)
+    if np.count_nonzero(abs(influence.meat) / sizes / sizes[:, None] > _CORRELATED) == live.sum():
         return ()
-    least = np.where(live, np.sqrt((1 - _MOST_FOR_OTHERS) * squares), np.inf)
+    samples = influence.samples()
+    if samples and all((sample.meat.diagonal() >= HIDDEN * squares)[live].all() for sample in samples):
+        return ()
+    least = np.sqrt(1 - _MOST_FOR_OTHERS) * sizes
 
     def largest(block: Block) -> list[Array]:
         return [block.scores[(abs(block.scores) > least).any(axis=1)]]
