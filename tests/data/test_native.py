@@ -150,3 +150,12 @@ def test_the_missing_value_that_matters_is_the_one_named(psi):
     data.iloc[:5] = np.nan
     with pytest.raises(esteq.InputError, match=r"\['C'\] has NaN"):
         esteq.fit(psi, data, init=0)
+
+
+def test_a_loop_over_positions_that_are_not_all_labels():
+    def psi(y, rho):
+        return np.array([y[t - 1] * (y[t] - rho * y[t - 1]) for t in range(1, len(y))])
+
+    y = NUMBERS["a"].set_axis(np.arange(n) + 1)
+    for function in (psi, unrecordable(psi)):
+        assert_allclose(esteq.fit(function, y, init=0).params, esteq.fit(psi, y.to_numpy(), init=0).params)

@@ -459,3 +459,9 @@ def test_conditional_logit_is_told_to_cluster():
 def test_the_record_shows_the_sums_over_all_rows():
     plan = pose(lambda y, x, b: (y - x.mean()) / (x @ x) - b * np.ones(n).sum(), (y, x), 0).system.route.plan
     assert [node.kind for node in sums_over_rows(plan, n)] == ["reduce", "dot"]
+
+
+def test_a_closure_may_order_some_arrays_beforehand():
+    ordered = x[order]
+    fit = esteq.fit(unrecordable(lambda b: (y - b)[order] * abs(ordered)), init=0)
+    assert_allclose(fit.se, esteq.fit(lambda b: (y - b) * abs(x), init=0).se)

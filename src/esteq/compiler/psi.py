@@ -16,7 +16,7 @@ from esteq.compiler.arguments import length, mapped
 from esteq.compiler.lines import line_of
 from esteq.compiler.returns import TWO_SAMPLES, Arrangement, Blocks, arrange, as_block, blocks_of, readings
 from esteq.data.arrays import Table, as_data
-from esteq.data.native import Ambiguous, Origin, origin_of, own, stand_in
+from esteq.data.native import LabelsOrPositions, Origin, origin_of, own, stand_in
 from esteq.data.params import Layout
 from esteq.data.rows import shared_index
 from esteq.errors import EsteqError, InputError, PsiError
@@ -71,6 +71,7 @@ class Psi:
         self.origins = self.series_names = [*map(origin_of, data)]
         self.data = tuple(map(as_data, data))
         self._writes = self._wants_own = self._ran = False
+        self._by_position: tuple[int, ...] = ()  # the lengths of the Series that ψ indexes as arrays
         self.repeats: int | None = None  # the length of freq, whose rows need not outnumber the equations
         self.raised: list[Exception] = []  # the last error that ψ raised at a point that a solver tried
         self._plain: list[Any] | None = None
@@ -134,7 +135,15 @@ class Psi:
 
     def given(self, *, writable: bool = False) -> list[Any]:
         """The data as ψ receives them."""
-        pairs = zip(self.data, self.origins, strict=True)
+
+        def placed(origin: Origin | None) -> Origin | None:
+            if origin is None or not origin.axes or (index := origin.axes[0]) is None:
+                return origin
+            if len(index) in self._by_position:
+                return origin.with_rows(None)
+            return origin._replace(is_data=len(index) == self.n_data)
+
+        pairs = zip(self.data, [mapped(placed, origin) for origin in self.origins], strict=True)
         standing = [stand_in(value, origin, writable=writable) for value, origin in pairs]
         return [*map(own, standing)] if self._wants_own else standing
 
@@ -152,8 +161,16 @@ class Psi:
         """Call ψ. One that writes to its arguments gets copies, and one that no stand-in serves, the real thing."""
         try:
             returned = self._call(beta)
-        except Ambiguous as error:
-            raise InputError(f"At {line_of(error)}: {error}") from None
+        except LabelsOrPositions as doubt:
+            if doubt.length in self._by_position or (
+                doubt.ambiguous and self._on_own_objects(beta) is not None
+            ):
+                raise InputError(
+                    f"At {line_of(doubt)}, a Series with an index of its own is indexed by numbers, which may be "
+                    "labels or positions. Write .loc[...] for labels, or .to_numpy()[...] for positions."
+                ) from None
+            self._by_position, self._plain = (*self._by_position, doubt.length), None
+            return self._returned(beta)
         except Exception as error:
             if "read-only" in str(error) and not self._writes:
                 self._writes = True
@@ -180,7 +197,7 @@ class Psi:
                 return any(map(found, value.values(), origin.values()))
             if origin is None or origin.library != "pandas":
                 return False
-            return value.has_categories if isinstance(value, Table) else origin.is_categorical
+            return value.read_categories if isinstance(value, Table) else origin.is_categorical
 
         return any(map(found, self.data, self.origins))
 

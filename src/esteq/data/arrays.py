@@ -120,6 +120,7 @@ class Table(NDArrayOperatorsMixin):
     """A frame, converted one column at a time: a matrix that also answers `table["name"]`."""
 
     ndim = 2
+    read_categories = False  # whether one of pandas' categorical columns has been asked for
 
     def __init__(self, frame: Any, labels: Any = None) -> None:
         self._frame, self._labels = frame, labels  # pandas' labels of the columns, if they are not text
@@ -140,7 +141,9 @@ class Table(NDArrayOperatorsMixin):
     def series(self, name: str) -> Any:
         """One column as the user gave it."""
         position(self.columns, name)
-        return self._frame.get_column(name).to_native()
+        series = self._frame.get_column(name).to_native()
+        self.read_categories |= getattr(getattr(series, "dtype", None), "name", None) == "category"
+        return series
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -177,10 +180,6 @@ class Table(NDArrayOperatorsMixin):
         if self._replaced or library(native) != "pandas":
             return None
         return native.to_numpy() if all(dtype == np.float64 for dtype in set(native.dtypes)) else None
-
-    @cached_property
-    def has_categories(self) -> bool:
-        return self._block is None and any(dtype.name == "category" for dtype in self.native.dtypes)
 
     @property
     def is_single_precision(self) -> bool:

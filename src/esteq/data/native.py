@@ -42,8 +42,14 @@ _BY_AXIS = "sum", "prod", "mean", "var", "std", "min", "max", "all", "any", "cum
 _SHARED_METHODS = (*_BY_AXIS, "argmin", "argmax", "argsort", "clip", "round", "searchsorted")
 
 
-class Ambiguous(InputError):
-    """An operation has one meaning on the user's object and another on an array, and either may be meant."""
+class LabelsOrPositions(Exception):
+    """A Series of `length` with an index of its own met numbers. What they are must hold for the whole of ψ.
+
+    They are positions if some are not in the index. On the data's own rows they may be either.
+    """
+
+    def __init__(self, length: int, *, ambiguous: bool) -> None:
+        self.length, self.ambiguous = length, ambiguous
 
 
 class Origin(NamedTuple):
@@ -52,6 +58,7 @@ class Origin(NamedTuple):
     library: str
     axes: tuple[Any, ...]  # the labels along each axis, or None where there are none
     name: Any = None
+    is_data: bool = False  # it has ψ's rows, and is no table to look values up in
     dtype: Any = None  # a column's own type, if it holds categories, dates, or polars' nulls
 
     @property
@@ -83,13 +90,13 @@ def origin_of(value: Any) -> Any:
         special = value.dtype.kind in "mM" or value.dtype.name == "category"
     else:
         special = not value.dtype.is_numeric() or value.has_nulls()
-    return Origin(source, (index,), getattr(value, "name", None), value.dtype if special else None)
+    return Origin(source, (index,), getattr(value, "name", None), dtype=value.dtype if special else None)
 
 
 def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | None:
     """The origin of one column of a frame."""
     origin = frame and origin_of(table.series(name))
-    return origin and origin.with_rows(frame.axes[0])  # type: ignore[union-attr]
+    return origin and origin._replace(axes=frame.axes[:1], is_data=frame.is_data)  # type: ignore[union-attr]
 
 
 def _rebuilt(values: Array, origin: Origin) -> Any:
@@ -157,13 +164,14 @@ def _own_attribute(value: Any, name: str) -> Any:
 
 def _labels_conflict(operands: tuple[Any, ...]) -> bool:
     """Whether two operands have the same pandas labels in another order, so that pandas would realign them."""
-    origins = (x.origin if isinstance(x, StandIn) else origin_of(x) for x in operands)
+    origins = (x.origin if isinstance(x, StandIn) else origin_of(x) for x in operands if hasattr(x, "ndim"))
     labelled = [origin for origin in origins if origin is not None and origin.library == "pandas"]
     return any(
         a is not None and b is not None and len(a) == len(b) and not a.equals(b) and a.isin(b).all()
         for first, second in combinations(labelled, 2)
         for a in first.axes
         for b in second.axes
+        if a is not b
     )
 
 
@@ -199,7 +207,7 @@ class StandIn(Labelled):
         standing = [x for x in inputs if isinstance(x, StandIn)]
         if method != "__call__" or options:
             if "out" in options and _labels_conflict(inputs):
-                raise Ambiguous("The operands have their labels in different orders. Align them first.")
+                raise InputError("The operands have their labels in different orders. Align them first.")
             out = options.get("out", ())
             plain = {key: _array(value) for key, value in options.items()}
             result = getattr(ufunc, method)(*_array(inputs), **plain)
@@ -225,9 +233,9 @@ class StandIn(Labelled):
             return None
         if ufunc is np.matmul:
             rows = self.origin.axes[0] if self is inputs[0] and self.ndim == 2 else None
-            return Origin(self.origin.library, (rows, None)[: len(shape)])
+            return Origin(self.origin.library, (rows, None)[: len(shape)], is_data=self.origin.is_data)
         alike = (x.origin for x in inputs if isinstance(x, StandIn) and x.origin and x.shape == shape)
-        return next((Origin(*origin[:3]) for origin in alike), None)
+        return next((origin._replace(dtype=None) for origin in alike), None)
 
     def _reflected(self, ufunc: np.ufunc, other: Any) -> Any:
         """`other * self`, which pandas would go on to compute as if this had no labels."""
@@ -260,7 +268,7 @@ class StandIn(Labelled):
             return _columns(self.table, name, self.origin)
         origin, part = self.origin, _array(self)[:, position(self.columns, name)].view(StandIn)
         if isinstance(name, str):
-            part.origin = origin and Origin(origin.library, origin.axes[:1], name)
+            part.origin = origin and origin._replace(axes=origin.axes[:1], name=name)
         else:
             part.origin, part.columns = selected(origin, self.columns, name), tuple(name)
         return part
@@ -272,17 +280,15 @@ class StandIn(Labelled):
         keys = np.asarray(key)
         if keys.dtype.kind == "b" or keys.ndim > 1 or _counts_rows(index):
             return None
+        are_numbers = keys.dtype.kind in "iu"
+        if are_numbers and self.origin is not None and self.origin.is_data:
+            raise LabelsOrPositions(len(self), ambiguous=True)
         try:
             found = own(self)[keys[()]]
         except KeyError:
-            if keys.dtype.kind in "iu":
-                return None
+            if are_numbers:
+                raise LabelsOrPositions(len(self), ambiguous=False) from None
             raise
-        if index.is_unique and index.isin(range(len(index))).all() and not index.is_monotonic_increasing:
-            raise Ambiguous(
-                "A Series whose index is a shuffle of 0, 1, 2, ... is indexed by numbers, which may be labels "
-                "or positions. Write .loc[...] for labels, or .to_numpy()[...] for positions."
-            )
         return _adopted(found.reset_index(drop=True)) if hasattr(found, "iloc") else found
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -312,7 +318,7 @@ class StandIn(Labelled):
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
         if self.origin is not None and (self.dtype.kind not in NUMERIC or str(dtype) == "category"):
             return self._shared_method("astype", dtype, *args, **options)
-        origin = self.origin and Origin(*self.origin[:3])
+        origin = self.origin and self.origin._replace(dtype=None)
         return self._derived(_array(self).astype(dtype, *args, **options), origin)
 
     def dot(self, other: Any, out: Any = None) -> Any:

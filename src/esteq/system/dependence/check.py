@@ -200,6 +200,8 @@ def _require_valid(
     if optional and not probe.columns:
         return
     finding = classify(probe)
+    if not finding.valid and inputs.closure and all(map(_only_reorders, probe.by_column())):
+        return  # some arrays were put in order beforehand, and some are inside ψ
     if not finding.valid:
         cause = cause or (route.name == "general" and route.reason)
         where, clusters = (
@@ -224,6 +226,10 @@ def _require_valid(
                 why="it fails on changed data, and on a part of the data it does not give the same rows"
             )
         )
+
+
+def _only_reorders(probe: Probe) -> bool:
+    return probe.only_reorders() and not (probe.unseen and _is_measured(probe.columns[0]))
 
 
 def _is_measured(column: Array) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from esteq._types import Array
@@ -43,21 +45,13 @@ def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) ->
         return
     used = probe.actual.any(axis=1)
 
-    def reached(columns: list[Array]) -> Array:
-        """The rows that respond when those columns are made constant, at either end of their range."""
+    def reached(probe: Probe) -> int:
+        """How many rows respond when the columns are made constant, at either end of their range."""
+        responses = (probe.response(partial(_flattened, end=end)) for end in (0, -1))
+        return int(np.sum(used & np.any([np.zeros(n) if x is None else x for x in responses], axis=0)))
 
-        def response(place: int) -> Array | None:
-            def flat(x: Array) -> Array:
-                chosen = any(x is column for column in columns) and x.dtype != object
-                return np.repeat(np.sort(x, axis=0)[[place]], len(x), axis=0) if chosen else x
-
-            return probe.response(flat)
-
-        return used & np.any([np.zeros(n) if (x := response(end)) is None else x for end in (0, -1)], axis=0)
-
-    counts = [reached([column]).sum() for column in probe.columns]
-    for column in (column for column, count in zip(probe.columns, counts, strict=True) if count > longest):
-        alone = Probe(lambda f, x=column: probe.scores(lambda y: f(y) if y is x else y), longest, units)  # type: ignore[misc]
+    singles = [(reached(single), single) for single in probe.by_column()]
+    for alone in (single for count, single in singles if count > longest):
         for row in spread_rows(longest, _ROWS_TRIED):
             rows = np.flatnonzero(alone.moved(np.array([row])) * used)
             if len(set(probe.units[rows])) > 1 and len(rows) <= _SHARED * n:
@@ -71,11 +65,19 @@ def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) ->
     others = [
         shape for shape in given or closed_over_shapes(psi.function) if shape and shape[0] <= n - longest
     ]
-    if longest in counts and not others and used.sum() > longest == reached(probe.columns).sum():
+    if (
+        any(count == longest for count, _ in singles)
+        and not others
+        and used.sum() > longest == reached(probe)
+    ):
         raise PsiError(
             f"psi returned {n} rows from {longest} rows of data, and the others have no data. The sandwich would take "
             "them for observations. Share a penalty among the rows, as in y - b - penalty * b / len(y)."
         )
+
+
+def _flattened(column: Array, end: int) -> Array:
+    return column if column.dtype == object else np.sort(column, axis=0)[[end]].repeat(len(column), axis=0)
 
 
 def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None) -> None:
@@ -88,9 +90,11 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
     if psi.n_data != n:
         return
     few, most = slice(0, min(_FEWEST + q, n - 1)), slice(0, int((1 - _DROPPED) * n))
-    point = route.at(beta)
+    point, source = route.at(beta), getattr(route, "values", None) or route  # a loss is cheaper than its ψ
     try:
-        if agree(dense(point.scores(few)), psi.on_rows(few).rows_at(beta, q)):
+        if agree(
+            dense(source.at(beta).scores(few)), source.psi.on_rows(few).rows_at(beta, source.arrangement.q)
+        ):
             return
         fewer = psi.on_rows(most).rows_at(beta, q)
     except Exception:  # it closes over the number of rows, which makes that a known constant

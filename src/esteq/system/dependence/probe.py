@@ -7,7 +7,7 @@ likely to accept the data. A column with which it does not is noted as unseen, n
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -59,6 +59,15 @@ class Probe:
     def _noted(self, column: Array) -> Array:
         self.columns.append(column)
         return column
+
+    def by_column(self) -> Iterator[Probe]:
+        """A probe of each column alone."""
+
+        def scores(wanted: int, change: Change) -> Array:
+            places = itertools.count()
+            return self.scores(lambda column: change(column) if next(places) == wanted else column)
+
+        return (Probe(partial(scores, place), self.inputs, self.units) for place in range(len(self.columns)))
 
     def _relabelled(self, place: int, column: Array, rows: Array, upward: bool) -> Array:
         """Other values in some rows of a column that may hold labels, such as no other row should notice."""
