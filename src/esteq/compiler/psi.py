@@ -68,7 +68,7 @@ class Psi:
         if data and self.arguments[0] in _PARAMETERS and last.lower() in _DATA:  # it might run, and be wrong
             raise _wrong_order([*self.arguments, last])
         self.index = shared_index(dict(self.named(data), **getattr(function, "aligned", {})))
-        self.origins = self.series_names = [*map(origin_of, data)]
+        self.origins = [*map(origin_of, data)]
         self.data = tuple(map(as_data, data))
         self._writes = self._wants_own = self._ran = False
         self._by_position: tuple[int, ...] = ()  # the lengths of the Series that ψ indexes as arrays

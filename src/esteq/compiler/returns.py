@@ -139,17 +139,14 @@ def arrange(
     usual = (reading for reading in fitting if reading.n > reading.q or reading.n == repeats)
     wide = (reading for reading in fitting if not extra and reading.n > 1 and n_data in (None, reading.n))
     if (reading := next(usual, None) or next(wide, None)) is None:
-        raise PsiError(_fault(found, shapes, equations, n_data))
+        raise PsiError(_fault(found, shapes, equations, n_data, extra))
     return reading
 
 
-def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_data: int | None) -> str:
+def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_data: int | None, extra: bool) -> str:
     shown = listing(shapes) or "()"
-    if n_data is not None and n_data <= p:
-        return (
-            f"There are {n_data} rows of data and {p} parameters: no more rows than parameters. "
-            "Standard errors need more rows; use more data or a smaller model."
-        )
+    if n_data == 1:
+        return "There is one row of data. Standard errors need more rows."
     if sum(map(math.prod, shapes)) == p or not readings:
         return _SUMMED.format(shape=shown)
     for shape in shapes:
@@ -161,7 +158,7 @@ def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_dat
     if len(lengths := sorted({max(shape) for shape in shapes if max(shape, default=0) > p})) > 1:
         return f"The blocks that psi returned have unequal numbers of rows, {listing(lengths)}. {TWO_SAMPLES}"
     reading = next((r for r in readings if r.q == p and r.n != n_data), readings[0])
-    if reading.q == p or (reading.n == n_data and reading.q >= reading.n):
+    if reading.q == p or (extra and reading.n == n_data and reading.q >= reading.n):
         return (
             f"psi returned {reading.n} rows of {reading.q} equations: no more rows than parameters. "
             "Standard errors need more rows; use more data or a smaller model."

@@ -126,6 +126,8 @@ class Table(NDArrayOperatorsMixin):
         self._frame, self._labels = frame, labels  # pandas' labels of the columns, if they are not text
         self._converted: dict[str, Array] = {}
         self._replaced: dict[str, Array] = {}
+        self._natives: dict[str, Any] = {}
+        self._selections: dict[tuple[str, ...], Table] = {}
         self.columns: tuple[str, ...] = tuple(frame.columns)
         self.shape: tuple[int, int] = frame.shape
 
@@ -140,21 +142,32 @@ class Table(NDArrayOperatorsMixin):
 
     def series(self, name: str) -> Any:
         """One column as the user gave it."""
-        position(self.columns, name)
-        series = self._frame.get_column(name).to_native()
+        series = self._series(name)
         self.read_categories |= getattr(getattr(series, "dtype", None), "name", None) == "category"
         return series
+
+    def _series(self, name: str) -> Any:
+        if name not in self._natives:
+            position(self.columns, name)
+            self._natives[name] = self._frame.to_native()[name]
+        return self._natives[name]
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def column(self, name: str) -> Array:
         if name not in self._converted:
-            position(self.columns, name)
-            self._converted[name] = read_only(_from_series(self._frame.get_column(name)))
+            plain = _holds_plain_numbers(series := self._series(name))
+            values = series.to_numpy() if plain else _from_series(self._frame.get_column(name))
+            self._converted[name] = read_only(values)
         return self._converted[name]
 
     def select(self, names: Sequence[str]) -> Table:
+        if (key := tuple(names)) not in self._selections:
+            self._selections[key] = self._selected(names)
+        return self._selections[key]
+
+    def _selected(self, names: Sequence[str]) -> Table:
         places = position(self.columns, list(names))
         table = Table(self._frame[:, list(names)], None if self._labels is None else self._labels[places])
         return table._with({name: self._replaced[name] for name in names if name in self._replaced})
@@ -165,7 +178,7 @@ class Table(NDArrayOperatorsMixin):
     def replacing(self, columns: Mapping[str, Array]) -> Table:
         """A copy with other values in some columns."""
         table = Table(self._frame, self._labels)
-        table._converted.update(self._converted)
+        table._converted, table._natives = self._converted.copy(), self._natives
         return table._with({**self._replaced, **columns})
 
     def _with(self, replaced: dict[str, Array]) -> Table:
