@@ -465,3 +465,10 @@ def test_a_closure_may_order_some_arrays_beforehand():
     ordered = x[order]
     fit = esteq.fit(unrecordable(lambda b: (y - b)[order] * abs(ordered)), init=0)
     assert_allclose(fit.se, esteq.fit(lambda b: (y - b) * abs(x), init=0).se)
+
+
+def test_units_may_lie_along_the_second_axis():
+    for psi in (lambda Y, b: (Y - b).mean(axis=0), lambda Y, b: Y.mean(axis=0) - b):
+        for fit in in_every_form(psi, noise.T):
+            assert_allclose(fit().se, noise.mean(axis=1).std() / n**0.5)
+    assert_allclose(esteq.fit(lambda b: noise.ravel() - b, init=0).se, noise.std() / noise.size**0.5)

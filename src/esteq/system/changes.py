@@ -69,7 +69,7 @@ class _Changer(Copier):
 
     def copy(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return self._change(value) if self._has_rows(value) else value
+            return self._change(value) if self._has_rows(value) else _across(value, self._n, self._rows)
         if hasattr(type(value), "iloc"):
             return self._pandas(value) if self._has_rows(value) else value
         if library(value) == "polars" and hasattr(value, "shape"):
@@ -105,6 +105,12 @@ class _Changer(Copier):
         )
 
 
+def _across(value: Any, n: int, rows: Array | None) -> Any:
+    """An array whose `n` units lie along a later axis, with these `rows` of them."""
+    picks = rows is not None and isinstance(value, np.ndarray) and n in value.shape
+    return value.take(rows, value.shape.index(n)) if picks else value
+
+
 def _sparse(matrix: Any, change: Change, rows: Array | None) -> Any:
     """A sparse matrix with other rows, or with its rows rescaled as `change` does a column of measurements."""
     if rows is not None:
@@ -134,7 +140,7 @@ class Inputs(NamedTuple):
             if length(value) is None:
                 return _Changer(change, self.rows, rows)(value) if any(map(len, held(value))) else value
             if length(value) != self.rows:
-                return value
+                return _across(value, self.rows, rows)
             if isinstance(value, Table) and rows is not None and len(rows) != self.rows:
                 return value.take(rows)
             if isinstance(value, Table):

@@ -116,7 +116,8 @@ def require_no_hidden_nan(system: System, beta: Array) -> None:
     def matters(name: str) -> bool:
         return not np.array_equal(suspects.filled([name], 0), suspects.filled([name], 1), equal_nan=True)
 
-    guilty = next(filter(matters, suspects.columns), None)
+    names = list(suspects.columns)
+    guilty = names[0] if len(names) == 1 else next(filter(matters, names), None)
     value = suspects.describe(guilty) if guilty else f"The data have a NaN in {system.rows.label(row)}"
     raise InputError(
         f"{value}, and it affects psi: a comparison such as y > 0 quietly counts a missing value as False. {_MASK}"

@@ -128,7 +128,7 @@ def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> bool:
             return _check_numeric(Numeric(psi, psi.arranged(beta)[0], closure=route.closure), beta, units)
     if (inputs := route.inputs()) is None:
         return _check_unaligned(route, beta, units)
-    if _stands_alone(inputs, route, beta):
+    if _stands_alone(inputs._replace(rows=route.arrangement.n), route, beta):
         return True
     closure = inputs._replace(closure=True)
     scores = _calls(closure, route, beta)

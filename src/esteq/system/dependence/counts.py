@@ -51,7 +51,11 @@ def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) ->
         return int(np.sum(used & np.any([np.zeros(n) if x is None else x for x in responses], axis=0)))
 
     singles = [(reached(single), single) for single in probe.by_column()]
-    for alone in (single for count, single in singles if count > longest):
+    for count, alone in singles:
+        if count <= longest or (
+            inputs.closure and alone.columns[0].size == n
+        ):  # the latter is only flattened
+            continue
         for row in spread_rows(longest, _ROWS_TRIED):
             rows = np.flatnonzero(alone.moved(np.array([row])) * used)
             if len(set(probe.units[rows])) > 1 and len(rows) <= _SHARED * n:
