@@ -124,10 +124,9 @@ class Psi:
             return value.take(rows) if isinstance(value, Table) else value[rows]
 
         def relabel(origin: Origin | None) -> Origin | None:
-            index = origin.axes[0] if origin and origin.axes else None
-            return (
-                origin.with_rows(index[rows]) if index is not None and len(index) == self.n_data else origin
-            )
+            if origin is None or not origin.axes or (index := origin.axes[0]) is None:
+                return origin
+            return origin.with_rows(index[rows]) if len(index) == self.n_data else origin
 
         twin = self.with_data([mapped(take, value) for value in self.data])
         twin.origins = [mapped(relabel, origin) for origin in self.origins]

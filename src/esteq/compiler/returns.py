@@ -143,7 +143,9 @@ def arrange(
     return reading
 
 
-def _fault(readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_data: int | None, extra: bool) -> str:
+def _fault(
+    readings: list[Arrangement], shapes: tuple[Shape, ...], p: int, n_data: int | None, extra: bool
+) -> str:
     shown = listing(shapes) or "()"
     if n_data == 1:
         return "There is one row of data. Standard errors need more rows."

@@ -22,14 +22,14 @@ from esteq.data.labelled import Labelled, position
 from esteq.errors import InputError
 
 WITH_METHODS = "pandas", "polars"
-ORDERINGS = {
+ORDERINGS: dict[Any, Callable[..., Any]] = {
     np.less: operator.lt,
     np.less_equal: operator.le,
     np.greater: operator.gt,
     np.greater_equal: operator.ge,
 }
-COMPARISONS = {**ORDERINGS, np.equal: operator.eq, np.not_equal: operator.ne}
-_OPERATORS = {
+COMPARISONS: dict[Any, Callable[..., Any]] = {**ORDERINGS, np.equal: operator.eq, np.not_equal: operator.ne}
+_OPERATORS: dict[Any, Callable[..., Any]] = {
     **COMPARISONS,
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -245,7 +245,7 @@ class StandIn(Labelled):
             else ufunc(other, self)
         )
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Mapping[str, Any]) -> Any:
         return function(*_array(args), **{key: _array(value) for key, value in options.items()})
 
     def __iter__(self) -> Iterator[Any]:
@@ -418,7 +418,7 @@ def is_matrix_product(shape: tuple[int, ...], other: Any) -> bool:
 def _sparse_matrix_type() -> type:
     from scipy import sparse
 
-    class SparseMatrix(sparse.csr_array):  # type: ignore[misc]
+    class SparseMatrix(sparse.csr_array):
         def __mul__(self, other: Any) -> Any:
             return self @ other if is_matrix_product(self.shape, other) else super().__mul__(other)
 

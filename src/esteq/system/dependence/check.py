@@ -75,9 +75,9 @@ def require_independent(
         return  # esteq's own equations, and fits that were accepted when they were stored
     with np.errstate(all="ignore"):
         if influence_rows:
-            return (
-                size_checks.require_whole_influence(route, beta) if counts is None and route.may_mix else None
-            )
+            if counts is None and route.may_mix:
+                size_checks.require_whole_influence(route, beta)
+            return
         require_one_sample(route.psi, beta, route.arrangement)
         if isinstance(route.psi.function, Batched):  # it sees one unit at a time
             return
@@ -91,31 +91,26 @@ def require_independent(
 
 def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> bool:
     """Raise unless the rows are valid. Returns whether each was shown to depend on its own data alone."""
-    plan = route.plan_at(beta)
+    psi, n, plan = route.psi, route.arrangement.n, route.plan_at(beta)
+    inputs, alone = arguments_of(psi, n), False
     if plan.mixes:
         _require_unsummed(route, beta)
     if plan.tape.escaped:  # some of what ψ does with the data is missing from the record
-        inputs = arguments_of(route.psi, route.arrangement.n) or Inputs(route.psi, route.arrangement.n)
+        inputs = inputs or Inputs(psi, n)
         if not (alone := _stands_alone(inputs, route, beta)):
-            listed = any(is_by_unit(value, inputs.rows) for value in route.psi.data)
+            listed = any(is_by_unit(value, n) for value in psi.data)
             _require_valid(route, beta, units, inputs, _calls(inputs, route, beta), optional=not listed)
-    elif (inputs := arguments_of(route.psi, route.arrangement.n)) is not None:  # type: ignore[assignment]
-        alone, data = False, data_of(plan)
-        if not proves_valid(plan, data, inputs.rows, units):
-            sums = sums_over_rows(plan, inputs.rows)
-            replay = Constants(plan, inputs.rows, [node for node in data if node.shape[0] == inputs.rows])
-            sparse = any(node.sparse for node in data)
-            scores = _calls(inputs, route, beta) if sparse else partial(replay.scores, beta)
-            _require_valid(
-                route, beta, units, inputs, scores, sums and f"a sum over all rows at {sums[0].where()}"
-            )
-    else:
-        alone = False
-    for found in constants(plan, closure=route.psi.n_data is None) if plan.mixes else ():
+    elif inputs is not None and not proves_valid(plan, data := data_of(plan), inputs.rows, units):
+        # The record is replayed on changed data, which no check inside ψ can prevent.
+        replay = Constants(plan, inputs.rows, [node for node in data if node.shape[0] == inputs.rows])
+        sparse = any(node.sparse for node in data)
+        scores = _calls(inputs, route, beta) if sparse else partial(replay.scores, beta)
+        cause = next((f"a sum over all rows at {x.where()}" for x in sums_over_rows(plan, inputs.rows)), None)
+        _require_valid(route, beta, units, inputs, scores, cause)
+    for found in constants(plan, closure=psi.n_data is None) if plan.mixes else ():
         if not proves_valid(plan, found.axes, found.rows, units):
-            _require_valid(
-                route, beta, units, Inputs(route.psi, found.rows, True), partial(found.scores, beta)
-            )
+            closure = Inputs(psi, found.rows, closure=True)
+            _require_valid(route, beta, units, closure, partial(found.scores, beta))
     return alone and not plan.mixes
 
 
@@ -185,7 +180,7 @@ def _require_valid(
     units: Array | None,
     inputs: Inputs,
     scores: Callable[[Change], Array],
-    cause: object = None,
+    cause: str | None = None,
     *,
     optional: bool = False,
 ) -> None:
@@ -203,7 +198,7 @@ def _require_valid(
     if not finding.valid and inputs.closure and all(map(_only_reorders, probe.by_column())):
         return  # some arrays were put in order beforehand, and some are inside ψ
     if not finding.valid:
-        cause = cause or (route.name == "general" and route.reason)
+        cause = cause or (route.reason if route.name == "general" else None)
         where, clusters = (
             f" ({cause})" if cause else "",
             ", which is in another cluster" * (units is not None),

@@ -75,8 +75,9 @@ def units_stand_alone(inputs: Inputs, beta: Array, actual: Array, units: Array |
 
     The rows keep their order and their values, so the data pass any check that ψ makes of those.
     """
-    by_unit = units is not None and len(units) == inputs.rows
-    for chosen in halves(np.unique(units, return_inverse=True)[1] if by_unit else np.arange(inputs.rows)):
+    if units is None or len(units) != inputs.rows:
+        units = np.arange(inputs.rows)
+    for chosen in halves(np.unique(units, return_inverse=True)[1]):
         if (found := _in_two_parts(inputs, beta, chosen, actual)) is None:
             return None
         if found[0].shape != found[1].shape or not np.allclose(*found, rtol=_SAME_ROW, atol=_SAME_ROW):
