@@ -16,9 +16,9 @@ from esteq.cov.choose import choose
 from esteq.cov.model import Information
 from esteq.errors import ConvergenceError, IdentificationError, PsiError
 from esteq.results.fit import Fit, Likelihood
-from esteq.solve.jumps import find_jump, mixture
+from esteq.solve.jumps import find_jump, generic_direction
+from esteq.solve.maximize import Objective
 from esteq.solve.root import Root
-from esteq.solve.summit import Height
 from esteq.system.system import System
 
 
@@ -53,24 +53,24 @@ def maximise(
     problem: Problem, function: Callable[..., Any], sign: int, slopes: Callable[[], System] | None = None
 ) -> tuple[Root, float]:
     """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
-    heights: list[Height] = []
+    objectives: list[Objective] = []
 
     def search(problem: Problem) -> Root:
         start, values = problem.start, problem.system.companion(function, problem.start, 1)
-        heights.append(Height(values, sign, slopes))
+        objectives.append(Objective(values, sign, slopes))
         try:
-            root = problem.search(height=heights[-1])
+            root = problem.search(objective=objectives[-1])
         except (ConvergenceError, IdentificationError):
             _require_continuous(values, start, problem.system.nudged(start, 0.5) - start)
             raise
         if values.route.may_jump and not root.withheld:
-            reach = 3 * root.basis @ (root.direction_errors() * mixture(root.k))
+            reach = 3 * root.basis @ (root.direction_errors() * generic_direction(root.k))
             if (abs(reach) > 1e-8 * abs(root.params)).any():  # at a perfect fit, only rounding is that near
                 _require_continuous(values, root.params, reach)
         return root
 
     root = problem.solve(search)
-    return root, sign * heights[-1].at(root.params)
+    return root, sign * objectives[-1].at(root.params)
 
 
 @entry_point

@@ -13,6 +13,7 @@ from esteq._revival import recalled
 from esteq._types import Array
 from esteq.compiler.psi import Psi
 from esteq.data.arrays import as_vector
+from esteq.data.base import Data
 from esteq.data.lazy import holds_lazy
 from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
@@ -21,6 +22,7 @@ from esteq.solve.root import Root
 from esteq.solve.search import accept, solve
 from esteq.system.build import choose_route, fallback
 from esteq.system.nonfinite import require_no_hidden_nan
+from esteq.system.own_weights import require_own_weights
 from esteq.system.system import System
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
@@ -48,7 +50,7 @@ class Problem:
 
     def search(self, **options: Any) -> Root:
         if (stored := recalled(self.names)) is not None:
-            return self.accept(stored)
+            return self.accept(np.where(np.isnan(stored), self.start, stored))
         return solve(
             self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter,
             nuisance=self.nuisance, **options,
@@ -60,10 +62,6 @@ class Problem:
             return self._checked(search)
 
     def _checked(self, search: Callable[[Problem], Root]) -> Root:
-        if self.system.partitioned:  # there is no other route to fall back on
-            root = search(self)
-            self.system.verify(root.params)  # type: ignore[attr-defined]
-            return root
         try:
             root = search(self)
         except EsteqError as error:
@@ -75,11 +73,20 @@ class Problem:
         else:
             route = fallback(self.system.route, root.params)
             if route is None:
-                require_no_hidden_nan(self.system, root.params)
-                return root
+                self.system.verify(root.params, require_no_hidden_nan)
+                return _with_own_weights(root)
         if route is None:
             raise next(iter(self.system.route.psi.raised), failure)
         return replace(self, system=replace(self.system, route=route)).solve(search)
+
+
+def _with_own_weights(root: Root) -> Root:
+    """Refuse rows like Cox's that ψ has weighted outside their risk sets, and mark them as beyond refitting."""
+    system = root.system
+    if system.data.pass_cost or not (system.route.name == "numeric" or system.influence_rows):
+        return root
+    why = require_own_weights(system, root.params)
+    return replace(root, refit=why) if why else root
 
 
 def pose(
@@ -114,7 +121,8 @@ def pose(
         psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
         route = choose_route(psi, start)
         rows = Rows(route.arrangement.n, psi.index)
-        system = System(route, as_weights(weights, rows), as_freq(freq, rows), influence_rows=influence_rows)
+        weighted = Data(rows, as_weights(weights, rows), as_freq(freq, rows))
+        system = System(route, weighted, influence_rows=influence_rows)
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)
@@ -122,7 +130,7 @@ def pose(
     limits = None if bounds is None else _limits(bounds, start, layout, labels)
     if fixed is not None:
         free = np.eye(len(start))[~_hold(fixed, start, layout, labels)]
-        system = system.projected(None if extra else free, free.T)
+        system = system.restricted(None if extra else free, free.T)
         limits = limits and (
             np.where(free.any(axis=0), limits[0], -np.inf),
             np.where(free.any(axis=0), limits[1], np.inf),
@@ -147,11 +155,9 @@ def _marked(keys: Keys, layout: Layout, names: tuple[str, ...]) -> Array:
 
 
 def require_rows(system: System) -> None:
-    if system.nobs <= system.k:
-        raise InputError(
-            f"There are {system.nobs} rows with weight and {system.k} parameters: no more rows than parameters. "
-            "Standard errors need more rows; use more data or a smaller model."
-        )
+    """Whether there are enough rows for the parameters is for the bread, and then the covariance, to show."""
+    if not system.nobs:
+        raise InputError("Every row has a weight of zero, so no data are left.")
 
 
 def _require_same_order(layout: Layout, multiplied: Mapping[int, str]) -> None:

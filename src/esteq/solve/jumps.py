@@ -1,20 +1,38 @@
-"""Find out which equations jump as the parameters move."""
+"""Find out which equations jump as the parameters move, as opposed to bending or having a kink.
+
+When an interval is halved, the second difference of a row of ψ falls fourfold where ψ is smooth and twofold at a
+kink, and stays where it jumps. So the interval with the largest is halved again and again.
+"""
 
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.base import Data
+from esteq.data.rows import Rows
 from esteq.system.system import System
 
-_ROWS = 5000  # looked at in all
-_TRACKED = 256  # followed closely
-_DEPTH = 14  # halvings after which a bend that has not shrunk is a jump
-_SPLITS = 36
+_PILOT_ROWS = 5000  # looked at first, since most jumps show in any few rows
+_CHUNK_ENTRIES = 2**19  # of ψ, held at one time
+_TRACKED = 256  # rows that are followed once the first differences have picked them
+_DEPTH = 14  # halvings after which a second difference that has not shrunk is a jump
+_SPLITS = 36  # halvings in all, so that a few false leads may be followed
+
+# The smallest jump that is looked for, beside the root mean square of its equation. Where the Jacobian comes
+# from finite differences, their own check shows smaller ones.
+_SMALLEST, _SMALLEST_WITH_DIFFERENCES = 1e-4, 2e-2
+_POLE = 100  # a second difference that grows so many times over is at a pole
+_ALONE = 20  # a jump is so many times the second differences beside it, unlike rounding, which is everywhere
+_UNEXPLAINED = 0.02  # the share of a short secant that the derivative may miss
+
+# Rows that jump by at least this share of the largest jump take part in it.
+_TAKES_PART = 0.01
 
 
 class Jump(NamedTuple):
@@ -25,30 +43,71 @@ class Jump(NamedTuple):
     after: Array
 
 
-def mixture(size: int, turn: int = 0) -> Array:
-    """A unit vector with no special structure."""
+def generic_direction(size: int, turn: int = 0) -> Array:
+    """A unit vector with no special structure; another for each `turn`."""
     vector = np.cos((1.0 + turn) * np.arange(1, size + 1) ** 2)
     return vector / np.linalg.norm(vector)
 
 
-def rows_at(system: System, beta: Array) -> Array:
+def _rows_at(system: System, beta: Array) -> Array:
     return np.concatenate(system.reduce(beta, lambda block: [block.scores]))
 
 
 def find_jump(
     system: System, beta: Array, reach: Array, among: Array | None = None, *, fine: bool = True
 ) -> Jump | None:
-    """Look for a jump between `beta - reach` and `beta + reach`, in the equations marked `among`.
+    """A jump in any row between `beta - reach` and `beta + reach`, in the equations marked `among`.
 
     `fine` steps show only beside a slope, so they cannot be looked for in a function at its optimum.
     """
-    if (system.size > 4 * _ROWS or system.partitioned) and (few := system.subsample(_ROWS)) is not None:
-        system, reach = few, reach * (system.size / few.size) ** 0.3
-    among = np.ones(1, bool) if among is None else among
-    jump = _by_halving(system, beta, reach, among)
-    return jump or (
-        _by_slope(system, beta, reach, among) if fine and system.route.name != "numeric" else None
-    )
+    marked = np.ones(1, bool) if among is None else among
+
+    def first_in(local: System) -> list[Jump]:
+        jumps = (_by_halving(chunk, beta, reach, marked) for chunk in _chunks(local))
+        return next(([jump] for jump in jumps if jump), [])
+
+    pilot = system.pilot(_PILOT_ROWS, above=4 * _PILOT_ROWS)
+    if found := (pilot and first_in(pilot)) or system.map_reduce(first_in):
+        return found[0]
+    return _by_slope(system, beta, reach, marked) if fine and system.route.exact else None
+
+
+def is_tied(system: System, jump: Jump) -> bool:
+    """Whether more rows take part in a jump than a plane can pass through by chance."""
+
+    def gaps(local: System) -> Array:
+        return abs(_rows_at(local, jump.after) - _rows_at(local, jump.before))[:, jump.equations]
+
+    def count(local: System) -> float:
+        together = (gaps(local) > _TAKES_PART * largest).any(axis=1)
+        counted = slice(None) if local.kept is None else local.kept
+        return together.sum() if local.freq is None else local.freq[counted][together].sum()
+
+    largest = np.max(system.map_reduce(lambda local: [gaps(local).max(axis=0)]), axis=0)
+    return bool(system.map_reduce(count) > 2 * system.k + 1)
+
+
+def _positions(system: System) -> Array:
+    return np.arange(system.n) if system.kept is None else system.kept
+
+
+def _chunks(system: System) -> Iterator[System]:
+    count = -(-system.size * system.route.arrangement.q // _CHUNK_ENTRIES)
+    if count == 1 or system.route.name != "factored":
+        yield system
+    else:
+        yield from map(system.only, np.array_split(_positions(system), count))
+
+
+def _on_rows(system: System, rows: Array) -> System:
+    """The system on these of its rows, if ψ can be evaluated on them alone."""
+    if system.route.name == "factored":
+        return system.only(rows)
+    if system.size <= 4 * _PILOT_ROWS or (cheaper := system.route.subsample(rows)) is None:
+        return system
+    weights, freq = (None if column is None else column[rows] for column in (system.weights, system.freq))
+    data = Data(Rows(len(rows)), weights, freq)
+    return replace(system, route=cheaper[0], data=data)
 
 
 def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
@@ -58,63 +117,53 @@ def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump |
     """
     total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
     step = np.linalg.lstsq(system.directions, reach)[0]
-    allowed = 0.02 * abs(jacobian) @ abs(step) + 1e-9 * (
-        np.sqrt(meat.diagonal()) + abs(jacobian) @ system.magnitude(beta)
-    )
+    rounding = 1e-9 * (np.sqrt(meat.diagonal()) + abs(jacobian) @ system.magnitude(beta))
+    allowed = _UNEXPLAINED * abs(jacobian) @ abs(step) + rounding
     for share in (1e-2, -1e-2, 1e-3, -1e-3):
-        among = among & (
-            abs((system.total(beta + share * reach) - total) / share - jacobian @ step) > allowed
-        )
-        if not among.any():
+        secant = (system.total(beta + share * reach) - total) / share
+        if not (among := among & (abs(secant - jacobian @ step) > allowed)).any():
             return None
     return Jump(among, beta, beta)
 
 
 def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
-    """Follow the sharpest bend in the rows of ψ.
-
-    When an interval is halved, the second difference of a row falls fourfold where ψ is smooth and twofold
-    at a kink, and stays where it jumps. So the interval with the largest is halved again and again.
-    """
-    numeric = system.route.name == "numeric"
-    floor = 2e-2 if numeric else 1e-4  # there, the check on finite differences shows small jumps
-    reach = reach / 2 if numeric else reach
-    values = {at: rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
+    smallest = _SMALLEST if system.route.exact else _SMALLEST_WITH_DIFFERENCES
+    reach = reach if system.route.exact else reach / 2
+    values = {at: _rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
     size = np.sqrt(np.mean(values[0.0] ** 2, axis=0))
-    watched = (np.ptp(values[0.0], axis=0) > 1e-9 * size) | (
-        size > 1e-3 * abs(values[1.0] - values[0.0]).max(axis=0)
-    )
-    scale = np.where(watched & among, size, np.inf)
+    # A solved equation without data is zero in every row, and so has no size to compare a jump with.
+    varies = np.ptp(values[0.0], axis=0) > 1e-9 * size
+    has_size = varies | (size > 1e-3 * abs(values[1.0] - values[0.0]).max(axis=0))
+    scale = np.where(has_size & among, size, np.inf)
 
-    def bends(centre: float, half: float) -> Array:
+    def second_differences(centre: float, half: float) -> Array:
         for at in {centre - half, centre, centre + half} - values.keys():
-            values[at] = rows_at(system, beta + at * reach)
+            values[at] = _rows_at(system, beta + at * reach)
         bend = abs(values[centre - half] - 2 * values[centre] + values[centre + half]) / scale
         return np.where(np.isfinite(bend), bend, 0)
 
     fourth = values[-1.0] + values[1.0] - 4 * (values[-0.5] + values[0.5]) + 6 * values[0.0]
-    if (abs(fourth) < floor * scale).all():  # which a jump anywhere between would break
+    if (abs(fourth) < smallest * scale).all():  # which a jump anywhere between would break
         return None
-    first = bends(0.0, 1.0).max(axis=1)
-    if len(first) > _TRACKED and system.route.name == "factored":
+    first = second_differences(0.0, 1.0).max(axis=1)
+    if len(first) > _TRACKED:
         tracked = np.sort(np.argpartition(first, -_TRACKED)[-_TRACKED:])
-        system = replace(system, chosen=tracked if system.kept is None else system.kept[tracked])
-        values = {at: rows[tracked] for at, rows in values.items()}
+        if (fewer := _on_rows(system, _positions(system)[tracked])) is not system:
+            system, values = fewer, {}
     queue = [(-first.max(), 0, 0.0)]
     for _ in range(_SPLITS):
-        bend, depth, centre = heapq.heappop(queue)
-        half = 0.5**depth
-        if -bend < floor:
+        priority, depth, centre = heapq.heappop(queue)
+        bend, half = -priority, 0.5**depth
+        if bend < smallest or (depth >= _DEPTH and bend > _POLE * first.max()):
             return None
         if depth >= _DEPTH:
-            if -bend > 100 * first.max():  # a pole
-                return None
-            largest = bends(centre, half).max(axis=0)
-            beside = np.minimum(*(bends(centre + side * 3 * half, half / 16).max(axis=0) for side in (-1, 1)))
-            equations = (largest > -bend / 100) & (beside < largest / 20)  # rounding errors are everywhere
+            largest = second_differences(centre, half).max(axis=0)
+            beside = [second_differences(centre + side * 3 * half, half / 16).max(axis=0) for side in (-1, 1)]
+            equations = (largest > _TAKES_PART * bend) & (_ALONE * np.minimum(*beside) < largest)
             ends = beta + (centre - half) * reach, beta + (centre + half) * reach
             return Jump(equations, *ends) if equations.any() else None
         for inner in (centre - half / 2, centre + half / 2):
             # A slight preference for depth keeps the search on one jump among many of the same size.
-            heapq.heappush(queue, (-bends(inner, half / 2).max() * 1.1 ** (depth + 1), depth + 1, inner))
+            bend = second_differences(inner, half / 2).max() * 1.1 ** (depth + 1)
+            heapq.heappush(queue, (-bend, depth + 1, inner))
     return None

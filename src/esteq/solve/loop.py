@@ -12,7 +12,8 @@ The loop proves nothing: `verify` decides whether the point where it stops is a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -20,6 +21,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.tolerances import ROUNDING
+from esteq.system.system import System
 
 TOLERANCE = 1e-8  # standard errors; far below any digit that is reported
 NEAR = 1e-5  # standard errors; if a step this short gains nothing, rounding is the reason
@@ -29,7 +31,14 @@ _SHORTEST = 1e-14  # the fraction of a step at which the line search gives up
 _ARMIJO = 0.05  # the share of the gain that the slope promises which a step must deliver
 
 Reason = Literal[
-    "not finite", "singular", "inexact", "indefinite", "degenerate", "no progress", "out of steps"
+    "not finite",
+    "singular",
+    "inexact",
+    "indefinite",
+    "degenerate",
+    "not a maximum",
+    "no progress",
+    "out of steps",
 ]
 
 
@@ -40,6 +49,15 @@ class SolverFailure(Exception):
         self.reason, self.at = reason, at
 
 
+@contextmanager
+def singular_as_failure(at: Array) -> Iterator[None]:
+    """A matrix that cannot be factorised ends the method that met it, and not the search."""
+    try:
+        yield
+    except np.linalg.LinAlgError:
+        raise SolverFailure("singular", at) from None
+
+
 @dataclass(eq=False)
 class Search:
     """The options of a search, and its history. `max_iter` limits the steps of each method that is tried."""
@@ -47,6 +65,7 @@ class Search:
     names: tuple[str, ...] = ()
     bounds: tuple[Array, Array] | None = None
     max_iter: int | None = None
+    nuisance: Array | None = None  # marks the parameters that may be undetermined, where the user can say so
     history: list[Array] = field(default_factory=list)
     advance: Callable[[int], None] = lambda steps: None  # moves the progress bar
 
@@ -72,6 +91,7 @@ class Step(NamedTuple):
     length: float  # in standard errors
     slope: float = 0.0  # of the objective along `move`, if there is one
     shortened: Callable[[float], Array] | None = None  # a fraction of the step, if not along a straight line
+    min_fraction: float = 0.0  # of a step from an approximation, below which a better one is asked for
 
 
 P = TypeVar("P", bound=Point)
@@ -108,14 +128,25 @@ def iterate(
             raise SolverFailure("out of steps", point.beta)
         fraction, move = 1.0, step.move
         while not accept(point, step, trial := evaluate(search.inside(point.beta + move)), fraction):
+            if fraction <= step.min_fraction:
+                break  # to propose a better step from the same point
             if step.length <= NEAR:
                 return point, step
             if fraction < _SHORTEST or (trial.beta == point.beta).all():
                 raise SolverFailure("no progress", point.beta)
             fraction /= 2
             move = fraction * step.move if step.shortened is None else step.shortened(fraction)
-        point, steps_left = trial, steps_left - 1
-        search.visit(point.beta)
+        else:
+            point, steps_left = trial, steps_left - 1
+            search.visit(point.beta)
+
+
+def crosses_pole(system: System, beta: Array, other: Array) -> bool:
+    """Whether a step would pass through infinite values of ψ, to a root that does not belong to the start."""
+    rows = None if system.data.pass_cost else system.kept
+    return system.route.crosses_pole(
+        beta, other, rows, None if system.left is None else system.left.any(axis=0)
+    )
 
 
 def armijo(point: Any, step: Step, trial: Any, fraction: float) -> bool:

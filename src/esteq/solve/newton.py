@@ -1,114 +1,230 @@
-"""Newton's method, damped and free of units."""
+"""Newton's method, damped by Deuflhard's (2004) natural monotonicity test, which no choice of units affects.
+
+A step s = A⁻¹Σψ(β) is accepted if the step that the same A gives from the new point is shorter than s.
+
+The system is linearized in full, with its standard errors, at the start, after any poor step, and at the end.
+While steps close in quickly, only A⁻¹ is renewed: exactly if the Jacobian is cheap, and otherwise by Broyden's
+(1965) update, which needs Σψ alone. With many rows, the start and the first A come from a pilot sample.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
 
 from esteq._types import Array
-from esteq.solve.course import Course, Stalled, stalling
-from esteq.solve.local import Local, is_definite
-from esteq.solve.strides import Strides
-from esteq.system.system import EPS, Sums, System
+from esteq.compiler.lower.reuse import Reuse
+from esteq.linalg.bread import Bread
+from esteq.linalg.tolerances import EPS
+from esteq.solve.linearization import Linearization, is_maximum, moved
+from esteq.solve.loop import MAX_STEPS, NEAR, Search, SolverFailure, Step, crosses_pole, iterate
+from esteq.system.system import Sums, System
 
-_STEPS = 200
-_WANDERING = 20  # steps, after which a search may have hit on a zero of rounding error
-CHEAP = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
-FEW = 25  # parameters, up to which one Jacobian of all rows costs less than the three passes that it saves
+# In standard deviations of one observation. The bread at the last point is then right to about nine digits.
+_TOLERANCE = 1e-9
+_TOLERANCE_FOR_DEAR_PASSES = 2e-8  # which usually saves reading the rows once more
+
+_CHEAP_ENTRIES = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
+_CLOSING_IN = 0.5  # steps close in while each is under this share of the one before
+_BEST_BROYDEN_RATE = 0.03  # no more is expected of Broyden's next step, however good the last
+_ROUGH_MIN_FRACTION = 1e-3  # a rough Jacobian is blamed for a line search that gets this short
+
+# A step that cancels all but this share of a parameter goes to zero exactly. A root at zero with an error of
+# zero, as for a proportion without events, would otherwise be approached for ever.
+_CANCELLATION = 1e-8
+
+_PILOT_TOLERANCE = 0.3  # of the pilot's standard errors; its root is further than that from the true one
+_PILOT_TOLERANCE_FOR_DEAR_PASSES = 0.03
+_PILOT_EVIDENCE = 5.0  # standard errors; a pilot's step that is shorter may be its own sampling error
 
 
-@dataclass(eq=False)
-class Newton:
-    """With `definite`, it gives up wherever the bread is not that of a maximum."""
+class Evaluation(NamedTuple):
+    beta: Array
+    sums: Sums
 
-    course: Course
-    definite: bool = False
-    tolerance: float | None = None  # in standard errors
-    patient: bool = True  # otherwise it gives up when it starts to crawl, as another method may be quicker
 
-    def run(self, system: System, beta: Array, guide: Local | None = None) -> Local:
-        """The linearisation at a root. `guide` is one at a subsample's root, which is then the start."""
-        course, route, first = self.course, system.route, len(self.course.history)
-        self._tolerance, self._damped = self.tolerance or 1e-9 * system.nobs**0.5, 0
-        self._strides = Strides(course, self._tolerance, course.max_iter or (_STEPS if self.patient else 25))
-        dear = route.name != "factored" or system.nobs * len(beta) > CHEAP
-        free = not (route.linear or system.passes_are_dear)
-        self._coasts, self._sprints = free and dear, free and not dear and course.bounds is None
-        self._closing_in = True
-        course.visit(beta := beta if guide is None else course.inside(guide.moved(guide.step)))
-        try:
-            with stalling(beta):
-                return self._iterate(self._begin(system, beta, guide))
-        except Stalled as stall:
-            stall.path = course.history[first:]
-            raise
+class Solution(NamedTuple):
+    """Where Newton's method stopped, and the point before, from which `verify` can see how ψ responds."""
 
-    def _begin(self, system: System, beta: Array, guide: Local | None) -> Local:
-        if system.route.linear and self.course.bounds is None:
-            local = Local(system, beta, system.sums(beta, jacobian=True))
-            self._strides.visit(beta := local.moved(local.step))
-            return Local(local.system, beta, self._sums(local, beta))
-        if guide is not None and not guide.system.precise:
-            if system.partitioned or (system.route.name == "factored" and system.k <= FEW):
-                local = self._strides.bend(system, guide)
-                return self._strides.leap(local, guide) if self._coasts and local.rough else local
-            if self._coasts:
-                return self._strides.borrow(system, guide)
-        return Local(system, beta, rough=True)
+    last: Linearization
+    previous: Evaluation | None = None
 
-    def _sums(self, local: Local, beta: Array) -> Sums:
-        if not local.system.route.linear:
-            return local.system.sums(beta, jacobian=True, meat=True)
-        return local.system.sums(beta, meat=True)._replace(
-            jacobian=local.sums.jacobian, error=local.sums.error
+
+def pilot_of(system: System) -> System | None:
+    """A sample of the rows that is large enough to stand for them, if searching it first would save time."""
+    n, k = system.size, system.k
+    size = max(1000, 25 * k, min(max(4000, 600 * k), n // 8), int(n**0.7))
+    return system.pilot(size, above=max(4 * size, int(_CHEAP_ENTRIES / max(k, 2.5))))
+
+
+def newton(
+    system: System, start: Array, search: Search, *, definite: bool = False, max_steps: int = MAX_STEPS
+) -> Solution:
+    """The point where Newton's steps become negligible. With `definite`, it fails unless they go uphill."""
+    tolerance = _TOLERANCE_FOR_DEAR_PASSES if system.data.pass_cost > 1 else _TOLERANCE
+    tolerance *= system.nobs**0.5
+    if system.route.linear:
+        return _Newton(system, search, tolerance, definite).run_linear(start)
+    if system.size > 4000 or system.data.pass_cost:
+        with suppress(SolverFailure):  # a pilot may lack a rare category, which costs time alone
+            if search.max_iter is None and (pilot := pilot_of(system)) is not None:
+                near, guess = _pilot_fit(system, pilot, start, search, definite, max_steps)
+                return _Newton(system, search, tolerance, definite).run_from(guess, near, max_steps)
+    return _Newton(system, search, tolerance, definite).run(start, max_steps)
+
+
+def _pilot_fit(
+    system: System, pilot: System, start: Array, search: Search, definite: bool, max_steps: int
+) -> tuple[Array, Linearization]:
+    """A start for all the rows, and the pilot's linearization there.
+
+    The user's start is kept unless the pilot shows that it is no root, lest noise lead away from the one meant.
+    """
+    tolerance = _PILOT_TOLERANCE_FOR_DEAR_PASSES if system.data.pass_cost else _PILOT_TOLERANCE
+    with Reuse():
+        first = Linearization(pilot, start, pilot.sums(start, jacobian=True, meat=True, rough=True))
+        if (abs(first.step) <= _PILOT_EVIDENCE * first.se).all():
+            return start, first
+        method = _Newton(pilot, Search(search.names, search.bounds), tolerance, definite)
+        last = method.run(start, max_steps, first.sums if first.system is pilot else None).last
+    return search.inside(last.beta + moved(last.system, last.step)), last
+
+
+class _Newton:
+    """One run of the method: the three functions that `iterate` takes, and what they share."""
+
+    def __init__(self, system: System, search: Search, tolerance: float, definite: bool) -> None:
+        self.system, self.search, self.tolerance, self.definite = system, search, tolerance, definite
+        route = system.route
+        self.passes_are_dear = system.data.pass_cost > 1  # then each pass computes all that may be needed
+        is_cheap = route.name == "factored" and system.size * system.k <= _CHEAP_ENTRIES
+        self.broyden = not (is_cheap or route.linear or self.passes_are_dear)
+        self.rough = not route.exact  # whether one-sided differences still serve
+        self.fixed: Sums | None = None  # the Jacobian of linear equations
+        self.known: Evaluation | None = None  # sums that need not be computed again
+
+        self.full: Linearization  # the latest, whose standard errors measure every step
+        self.inverse: Array  # A⁻¹ as last renewed
+        self.step: Array | None = None  # the latest, in the system's directions
+        self.length = np.inf  # of that step
+        self.rate = 1.0  # the share of its length that the next step is expected to have
+        self.closing_in = self.was_near = False
+        self.previous: Evaluation | None = None
+
+    def run(self, start: Array, max_steps: int, sums: Sums | None = None) -> Solution:
+        if sums is not None:
+            self.known = Evaluation(start, sums)
+        iterate(
+            self.evaluate, self.propose, self.accept, start, self.search, tolerance=0, max_steps=max_steps
         )
+        return Solution(self.full, self.previous)
 
-    def _iterate(self, local: Local) -> Local:
-        """Step until the step is negligible, or has twice been too small to tell from rounding."""
-        was_near = False
-        while True:
-            if self.definite and not is_definite(local.system, local.bread):
-                raise Stalled("indefinite", local.beta)
-            hurry = self._sprints and self._closing_in and local.distance > self._tolerance
-            if hurry and (ahead := self._strides.sprint(local)):
-                local = ahead
-                continue
-            arrived = local.within(self._tolerance, 8 * EPS * local.magnitude)
-            near = arrived or local.within(max(1e-5, self._tolerance), 100 * local.rounding)
-            if near and local.rough:
-                local = Local(local.system, local.beta)
-                continue
-            following = None if arrived or (near and was_near) else self._step(local, near)
-            if following is None:
-                doubtful = not arrived or len(self.course.history) > _WANDERING
-                if self.tolerance is None and (local.is_saturated() or (doubtful and local.is_noise())):
-                    raise Stalled("singular", local.beta)
-                return local
-            local, was_near = following, near
+    def run_linear(self, start: Array) -> Solution:
+        """Linear equations take one solve. The loop then only confirms it, or refines it."""
+        if self.search.bounds is not None:
+            return self.run(start, MAX_STEPS)
+        first = Linearization(self.system, start, self.system.sums(start, jacobian=True))
+        self.system, self.fixed = first.system, first.sums
+        self.search.visit(start)
+        return self.run(start + self._move(start, first.step), MAX_STEPS)
 
-    def _step(self, local: Local, near: bool) -> Local | None:
-        """The next linearisation, or None if this is as close to the root as rounding allows."""
-        system, fraction = local.system, 1.0
-        while fraction > 1e-14:
-            beta = self.course.inside(local.moved(fraction * local.step))
-            sums = system.sums(beta) if self._coasts or fraction < 1 else self._sums(local, beta)
-            step = local.inverse @ sums.total
-            left = local.length(step) / local.distance if local.distance else 1.0
-            if near and not left < 0.5:
-                return None
-            if left <= 1 - fraction / 4:
-                self._strides.visit(beta)
-                self._closing_in = left < 0.25 and not near
-                self._damped += fraction < 0.3
-                if self._damped > 5 and not self.patient and self.course.max_iter is None:
-                    raise Stalled("no progress", beta)
-                if sums.meat is not None:
-                    return Local(system, beta, sums)
-                if self._coasts and fraction == 1 and left < 0.5:
-                    return self._strides.coast(local, beta, step, local.step)
-                return Local(system, beta, rough=True)
-            if (beta == local.beta).all():
-                break
-            fraction /= 2 if left < 1e3 or fraction > 0.1 else 4
-        if local.rough:
-            return Local(system, local.beta)
-        raise Stalled("no progress", local.beta)
+    def run_from(self, pilot: Linearization, start: Array, max_steps: int) -> Solution:
+        """Take the first steps with a pilot's bread, scaled up to all the rows."""
+        if self.broyden and not pilot.system.precise:
+            share = pilot.system.size / self.system.size
+            pilot.unit = pilot.unit * share**0.5
+            self.full, self.inverse, self.closing_in = pilot, pilot.bread.inverse * share, True
+        return self.run(start, max_steps)
+
+    def evaluate(self, beta: Array) -> Evaluation:
+        """Σψ, and in the same pass whatever the next proposal is likely to need."""
+        if self.known is not None and self.known.beta is beta:
+            return self.known
+        is_first = self.step is None and not self.closing_in
+        is_last = self.length * self.rate <= self.tolerance
+        if is_first or is_last or self.passes_are_dear or self.fixed:
+            return Evaluation(beta, self._all_sums(beta, rough=self.rough and not is_last))
+        return Evaluation(beta, self.system.sums(beta, jacobian=not self.broyden))
+
+    def _all_sums(self, beta: Array, *, rough: bool) -> Sums:
+        if self.fixed is None:
+            return self.system.sums(beta, jacobian=True, meat=True, rough=rough)
+        sums = self.system.sums(beta, meat=True)
+        return Sums(sums.total, self.fixed.jacobian, sums.meat, self.fixed.error)
+
+    def propose(self, point: Evaluation) -> Step:
+        if self.closing_in and point.sums.meat is None and (step := self._quick_step(point)):
+            return step
+        return self._full_step(point)
+
+    def _quick_step(self, point: Evaluation) -> Step | None:
+        """A step from a renewed A⁻¹ alone, or None if it is time for a full linearization."""
+        if self.broyden:
+            self._update_inverse(point.sums.total)
+        else:
+            self.inverse = Bread(-point.sums.jacobian).inverse
+        step = self.inverse.dot(point.sums.total)
+        length = self.full.length(step)
+        if not self.tolerance < length < self.length:
+            self.rough &= length > self.tolerance
+            return None
+        rate = length / self.length if self.step is not None else 1.0
+        self.rate = max(rate, _BEST_BROYDEN_RATE) if self.broyden else rate * rate / 10
+        self.step, self.length, self.closing_in = step, length, False
+        return Step(moved(self.system, step), length, min_fraction=1.0)
+
+    def _update_inverse(self, total: Array) -> None:
+        """Broyden's least change to A that fits the last step, by the Sherman–Morrison formula."""
+        if self.step is not None:
+            following, weighted = self.inverse.dot(total), self.step / self.full.unit**2
+            change = np.outer(following / weighted.dot(self.step - following), weighted.dot(self.inverse))
+            self.inverse = self.inverse + change
+
+    def _full_step(self, point: Evaluation) -> Step:
+        """Newton's step, with a length of zero once it is negligible."""
+        beta, sums = point
+        is_retry = self.step is not None and self.full.beta is beta
+        self.rough &= not is_retry
+        if sums.meat is None or is_retry:
+            if sums.jacobian is None or is_retry:
+                sums = self._all_sums(beta, rough=self.rough)
+            else:
+                sums = sums._replace(meat=self.system.sums(beta, meat=True).meat)
+        full = Linearization(self.system, beta, sums)
+        if full.system is not self.system:  # it has been preconditioned
+            self.system = full.system
+            self.fixed = self.fixed and full.sums
+        if self.definite and not is_maximum(self.system, full.bread.matrix):
+            raise SolverFailure("indefinite", beta)
+        self.full, self.inverse, self.step, self.length = full, full.bread.inverse, full.step, full.distance
+        self.rate, self.closing_in = min(1.0, full.distance / self.system.nobs**0.5), False
+
+        arrived = full.is_within(self.tolerance, 8 * EPS * full.magnitude)
+        near = arrived or full.is_within(max(NEAR, self.tolerance), full.rounding[1])
+        is_rough = not self.system.route.exact and full.sums.error is None
+        if near and is_rough and not is_retry:
+            return self._full_step(point)
+        # Twice near, the steps are those of rounding. Once near, the loop stops if the step gains nothing.
+        if arrived or (near and self.was_near):
+            return Step(full.step, 0.0)
+        self.was_near = near
+        length = NEAR if near else max(full.distance, 2 * NEAR)
+        return Step(self._move(beta, full.step), length, min_fraction=_ROUGH_MIN_FRACTION if is_rough else 0)
+
+    def _move(self, beta: Array, step: Array) -> Array:
+        move = moved(self.system, step)
+        return np.where(abs(beta + move) <= _CANCELLATION * abs(beta), -beta, move)
+
+    def accept(self, point: Evaluation, step: Step, trial: Evaluation, fraction: float) -> bool:
+        """The natural monotonicity test."""
+        left = self.full.length(self.inverse.dot(trial.sums.total))
+        if not left <= (_CLOSING_IN if self.was_near else 1 - fraction / 4) * self.length:
+            self.rate = 1.0
+            return False
+        if crosses_pole(self.system, point.beta, trial.beta):
+            return False
+        self.closing_in = fraction == 1 and left < _CLOSING_IN * self.length and not self.was_near
+        self.previous = point
+        return True

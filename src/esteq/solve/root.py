@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.errors import InputError
+from esteq.data.checksum import NEGLIGIBLE_CHANGE, Checksum
 from esteq.linalg.subspace import Undetermined
+from esteq.linalg.tolerances import EPS
 from esteq.system.system import Block, System
+
+_ROUNDING_OF_PARAMETERS = 1e-13  # relative
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +43,8 @@ class Root:
     sealed: bool = False  # the user has had a chance to change the data since the fit
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
-    refit: Callable[[Array], Array] | None = None
+    # A string says why there can be no refit.
+    refit: Callable[[Array], Array] | str | None = None
     # Nuisance directions without an estimate. `params` is then any one solution, or a point where ψ has
     # reached its limit, and `system` is `unrestricted` without these directions.
     undetermined: tuple[Undetermined, ...] = ()
@@ -101,21 +105,16 @@ class Root:
 
     def require_same(self, total: Array, squares: Array | None = None) -> None:
         """Refuse data whose Σψ, or Σψ², is no longer that of the fit."""
-        size, rounding = np.sqrt(np.diag(self.meat)), self._rounding()
-        moved = np.maximum(0 if squares is None else abs(np.sqrt(squares) - size), abs(total - self.total))
-        if not (moved <= 1e-6 * size + rounding).all():
-            raise InputError(
-                "The data have changed since the fit: psi no longer has the same values at the estimates. "
-                "Fit again, or pass a copy of any array that you mean to change."
-            )
+        Checksum(self.total, self.meat.diagonal()).require_same(total, squares, self._rounding())
 
     def _rounding(self) -> Array:
-        """How far rounding in the parameters can move each equation's sum."""
-        reach = abs(self.bread) @ self.direction_errors()
-        exact = (
-            np.sqrt(self.meat.diagonal()) <= 1e-6 * reach
-        )  # solved in every row, so its size is the last step's
-        return (
-            1e-13 * abs(self.bread) @ self.system.magnitude(self.params)
-            + np.where(exact, 2e-6, 1e-13) * reach
+        """How far rounding in the parameters, and the last step to them, can move each equation's sum."""
+        size = abs(self.bread)
+        reach = size @ self.direction_errors()
+        # An equation that is solved in every row has no spread of its own, but only that of the last step.
+        is_exact = np.sqrt(self.meat.diagonal()) <= NEGLIGIBLE_CHANGE * reach
+        terms = size @ self.system.magnitude(self.params) + reach
+        terms = np.where(
+            self.meat.diagonal() <= (EPS * terms.max()) ** 2, size @ abs(self.inverse) @ terms, terms
         )
+        return _ROUNDING_OF_PARAMETERS * terms + np.where(is_exact, 2 * NEGLIGIBLE_CHANGE * reach, 0)

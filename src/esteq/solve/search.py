@@ -1,30 +1,36 @@
-"""The order in which methods are tried: the quickest first, and each root verified in the same way."""
+"""The methods, in the order in which they are tried: the quickest first, and every root verified alike."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from esteq._progress import progress
 from esteq._types import Array
 from esteq.compiler.lower.reuse import Reuse
-from esteq.errors import ConvergenceError, EsteqError, InputError
-from esteq.solve.course import Course, Stalled, stalling
-from esteq.solve.descent import crossings, flow, shrink
-from esteq.solve.diagnosis import diagnose, diverging, on_bound, ran_off
-from esteq.solve.local import Local, is_definite
-from esteq.solve.methods import by_newton, by_secants, jumps_near, sample_size, steps_from
-from esteq.solve.newton import Newton
+from esteq.errors import EsteqError, InputError, PsiError
+from esteq.solve import diagnosis
+from esteq.solve.fallbacks import PseudoTransient, sign_changes, sparsity, triangular_blocks
+from esteq.solve.linearization import Linearization, is_maximum
+from esteq.solve.loop import MAX_STEPS, Reason, Search, SolverFailure
+from esteq.solve.maximize import LevenbergMarquardt, Objective
+from esteq.solve.newton import newton, pilot_of
 from esteq.solve.root import Root
-from esteq.solve.secants import Secants, half_width, square_root
-from esteq.solve.stages import dependence, stages
-from esteq.solve.summit import Height, maximise
+from esteq.solve.secants import half_width, secant_steps, square_root
+from esteq.solve.undetermined import NullSpace, Ray, diverging_ray, flat_directions, partialled_out
+from esteq.solve.verify import require_near, root_by_secants, verify, verify_given
 from esteq.system.nonfinite import not_finite
 from esteq.system.system import System
 
-_NEAR = 0.1  # standard errors, within which a point from elsewhere counts as a root
+# Newton's method first gets this many steps. If it needs more, the estimates are probably running off.
+_FIRST_STEPS = 50
+
+Method = tuple[str, Callable[[], Root]]
 
 
 def solve(
@@ -35,176 +41,305 @@ def solve(
     bounds: tuple[Array, Array] | None = None,
     max_iter: int | None = None,
     nuisance: Array | None = None,
-    height: Height | None = None,
+    objective: Objective | None = None,
 ) -> Root:
-    """A verified root, or an error that says why there is none. With `height`, the root is a maximum of it."""
+    """A verified root, or an error that says why there is none.
+
+    The parameters marked in `nuisance` may be left undetermined. With an `objective`, the root is a maximum of it.
+    """
     with progress("Solving", None) as advance, np.errstate(all="ignore"), Reuse():
-        course = Course(names, bounds, max_iter, advance=advance)
-        root = _search(system, start, course) if height is None else maximise(system, start, course, height)
-        # Where psi has faded to rounding, that passes for jumps.
-        if error := on_bound(course, root.params) or (root.withheld and ran_off(system, course)):
+        search = Search(names, bounds, max_iter, nuisance, advance=advance)
+        root = _Solver(system, start, search, objective).solve()
+        if error := diagnosis.on_bound(search, root.params):
             raise error
         return root
 
 
 def resolve(root: Root, multipliers: Array) -> Array:
     """The estimates when each row counts so many times, with NaN for those that are then undetermined."""
-    system = (root.unrestricted or root.system).reweighted(multipliers)
-    return solve(system, root.params, root.names, nuisance=np.ones(len(root.params), bool)).estimates
+    # Other weights may settle what was not unique. What was infinite stays so, since no row speaks against it.
+    keeps_limit = root.unrestricted is None or any(subspace.infinite for subspace in root.undetermined)
+    system = root.system if keeps_limit or root.unrestricted is None else root.unrestricted
+    again = solve(
+        system.reweighted(multipliers), root.params, root.names, nuisance=np.ones(len(root.names), bool)
+    )
+    return replace(again, undetermined=root.undetermined + again.undetermined).estimates
 
 
 def accept(system: System, at: Array, names: tuple[str, ...], nuisance: Array | None = None) -> Root:
     """The root at estimates from elsewhere, which must be within a tenth of a standard error of one."""
-    course, local, failure = Course(names, history=[at]), None, Stalled("singular", at)
+    search = Search(names, nuisance=nuisance, history=[at])
     with np.errstate(all="ignore"):
-        with suppress(Stalled):
-            local = Local(system, at)
-            local = None if local.is_saturated() else local
-        if system.route.may_jump and (local is None or jumps_near(local)):
-            with suppress(Stalled), stalling(at):
-                secants = (
-                    Secants(system, at, course)
-                    if local is None
-                    else Secants(local.system, at, course, steps_from(local))
-                )
-                secants.measure()
-                if jumps := secants.jumps():
-                    root = secants.root(jumps)
-                    return root if secants.changes_sign(_NEAR) else _require_near(root, 0.0)
-        if local is None:
-            raise not_finite(system, at) or diagnose(system, at, course, failure, at)
-        return _require_near(local.root(course, at), 100 * local.rounding)
-
-
-def _require_near(root: Root, rounding: Array | float) -> Root:
-    shift = root.basis @ root.inverse @ root.total
-    se = np.sqrt(abs(root.variances(root.sandwich(root.meat))))
-    allowed = _NEAR * se + 1e-8 * abs(root.params) + (abs(root.basis) * rounding).sum(axis=1)
-    if (abs(shift) <= allowed).all():
+        try:
+            return verify_given(system, at, search)
+        except SolverFailure as failure:
+            solver = _Solver(system, at, search)
+            solver.attempts.append(Attempt("verification", failure))
+            error = not_finite(system, at) or solver.error()
+        except InputError as too_far:
+            error = too_far
+        if nuisance is None or not nuisance.any():
+            raise error
+        # Other programs stop anywhere along a direction that is undetermined, so only the rest is compared.
+        start = np.where(nuisance & system.directions.any(axis=1), 0.0, at)
+        root = solve(system, start, names, nuisance=nuisance)
+        if not root.undetermined:
+            raise error
+        require_near(root, np.where(np.isnan(root.estimates), root.params, at))
         return root
-    worst = int(np.argmax(np.nan_to_num(abs(shift) / allowed)))
-    raise InputError(
-        f"The point given is not near a root of the equations: solving them would move {root.names[worst]!r} by "
-        f"about {shift[worst]:.3g}, so a sandwich there means nothing. Check that psi, the data and the weights "
-        "are those of the other fit, or pass the point as init to esteq.fit."
-    )
+
+
+class Attempt(NamedTuple):
+    """A method that was tried and failed."""
+
+    method: str
+    failure: SolverFailure
+
+
+class _Solver:
+    """The search for a root of one system."""
+
+    def __init__(self, system: System, start: Array, search: Search, objective: Objective | None = None):
+        self.system, self.start, self.search, self.objective = system, start, search, objective
+        self.attempts: list[Attempt] = []
+        self.ray: Ray | None = None  # the first along which the estimates were shown to diverge
+
+    def solve(self) -> Root:
+        if (root := self._first_root(self._methods())) is None:
+            error = self.error()
+            tried = "; ".join(f"{method} ({failure.reason})" for method, failure in self.attempts)
+            error.add_note(f"Methods tried: {tried}.")
+            raise error
+        return root
+
+    def _first_root(self, methods: Iterator[Method]) -> Root | None:
+        history = self.search.history
+        for name, method in methods:
+            first = len(history)
+            try:
+                return method()
+            except SolverFailure as failure:
+                self.attempts.append(Attempt(name, failure))
+                if failure.reason == "out of steps" and self.search.max_iter is not None:
+                    raise diagnosis.out_of_steps(self.search) from None
+                if root := self._without_undetermined(failure, history[first:]):
+                    return root
+        return None
+
+    # The list of methods.
+
+    def _methods(self) -> Iterator[Method]:
+        system, start = self.system, self.start
+        yield "Newton", partial(self._newton, start, _FIRST_STEPS, uphill=True)
+        if (pilot := pilot_of(system)) and pilot.size < system.size / 2 and not system.route.linear:
+            objective = self.objective and self.objective.on_pilot(pilot.size)
+            if objective or not self.objective:
+                # A sample may lack a rare category, or its events, so any parameter may be undetermined there.
+                search = Search(self.search.names, self.search.bounds, nuisance=np.ones(len(start), bool))
+                on_pilot = _Solver(pilot, start, search, objective)
+                yield "every method on a pilot sample", partial(self._from_pilot, on_pilot)
+                if self.ray and on_pilot.ray:  # on all the rows, the others would take long to follow it
+                    return
+        yield from self._fallbacks() if self.objective is None else self._ascents(self.objective)
+
+    def _fallbacks(self) -> Iterator[Method]:
+        system, start, search, first = self.system, self.start, self.search, self.attempts[0].failure
+        if system.route.linear and first.reason == "singular":
+            return
+        if system.k > 1 and len(blocks := triangular_blocks(sparsity(system, start))) > 1:
+            yield "block by block", partial(self._by_blocks, blocks)
+            if system.route.may_jump and not self.ray:
+                yield "secants", partial(self._by_secants_near, self.attempts[-1].failure.at)
+            return
+        if error := not_finite(system, start):
+            raise error
+        if system.route.may_jump and not self.ray:  # where ψ has faded, its rounding would pass for jumps
+            yield "secants", partial(root_by_secants, system, start, search)
+        if bad_start := first.at is start or first.reason == "degenerate":
+            yield "Newton from nearby", partial(self._newton, search.inside(system.nudged(start, 1.0)))
+            start = search.inside(system.nudged(start, 1e-2))
+            yield "Newton from nearby", partial(self._newton, start)
+        if system.k == 1:
+            yield "a scan for changes of sign", partial(self._by_scan, start)
+        else:
+            own = np.where(system.jacobian(start).diagonal() > 0, -1.0, 1.0)
+            for signs in dict.fromkeys([tuple(own), (1.0,) * system.k, (-1.0,) * system.k]):
+                yield "pseudo-transient continuation", partial(self._by_continuation, start, np.array(signs))
+        if first.reason == "out of steps":
+            yield "Newton, for longer", partial(self._newton, first.at)
+        if bad_start or first.reason == "singular":  # ψ may have rounded to its limit at the start
+            origin = search.inside(np.where(system.directions.any(axis=1), 0.0, start))
+            if self.start[origin != start].any():
+                yield "Newton from zero", partial(self._newton, origin, _FIRST_STEPS)
+
+    def _ascents(self, objective: Objective) -> Iterator[Method]:
+        system, start, first = self.system, self.start, self.attempts[0].failure
+        values = objective.values if isinstance(objective.values, System) else system
+        if not np.isfinite(objective.at(start)) and (error := not_finite(values, start)):
+            raise error
+        if system.route.may_jump and first.reason in ("singular", "inexact") and not self.ray:
+            yield "secants", lambda: self._if_maximum(root_by_secants(system, start, self.search))
+        for relative in (True, False):
+            yield "Levenberg–Marquardt", partial(self._by_ascent, objective, start, relative)
+        if any(failure.reason == "degenerate" or failure.at is start for _, failure in self.attempts[1:]):
+            nearby = self.search.inside(system.nudged(start, 1e-2))  # the gradient may vanish by symmetry
+            yield "Levenberg–Marquardt from nearby", partial(self._by_ascent, objective, nearby, False)
+
+    # The methods. Each ends with Newton's, or with secants, and so with `verify`.
+
+    def _newton(self, start: Array, max_steps: int = MAX_STEPS, *, uphill: bool = False) -> Root:
+        definite = uphill and self.objective is not None
+        solution = newton(self.system, start, self.search, definite=definite, max_steps=max_steps)
+        return self._if_maximum(verify(solution, self.search))
+
+    def _if_maximum(self, root: Root) -> Root:
+        objective = self.objective
+        if objective and not (
+            is_maximum(root.system, root.bread) and objective.rose(self.start, root.params)
+        ):
+            raise SolverFailure("not a maximum", root.params)
+        return root
+
+    def _by_continuation(self, start: Array, signs: Array) -> Root:
+        end = PseudoTransient(self.system, signs).run(start, self.search)
+        if diagnosis.on_bound(self.search, end):
+            raise SolverFailure("no progress", end)
+        return self._newton(end, _FIRST_STEPS)
+
+    def _by_secants_near(self, beta: Array) -> Root:
+        here = Linearization(self.system, beta)
+        return root_by_secants(here.system, beta, self.search, secant_steps(here))
+
+    def _by_ascent(self, objective: Objective, start: Array, relative: bool) -> Root:
+        first = len(self.search.history)
+        top = LevenbergMarquardt(self.system, objective, self.search, relative=relative).run(start)
+        if error := diagnosis.on_bound(self.search, top):
+            raise error
+        try:
+            return self._newton(top)
+        except SolverFailure:
+            path = self.search.history[first:]
+            if not self.system.route.may_jump or diverging_ray(self.system, path, self.search):
+                raise
+        return self._if_maximum(root_by_secants(self.system, top, self.search))
+
+    def _by_scan(self, start: Array) -> Root:
+        roots, failure = [], SolverFailure("no progress", self.attempts[0].failure.at)
+        for crossing in sign_changes(self.system, start, self.search):
+            try:
+                roots.append(self._newton(crossing, _FIRST_STEPS))
+            except SolverFailure as error:
+                failure = error if error.reason == "degenerate" else failure
+        place = int(abs(self.system.directions[:, 0]).argmax())
+        # A scale keeps its sign.
+        roots = [root for root in roots if root.params[place] * start[place] > 0] or roots
+        if len(roots) > 1:
+            raise diagnosis.several_roots(self.search, place, [root.params for root in roots])
+        if not roots:
+            raise failure
+        return roots[0]
+
+    def _from_pilot(self, on_pilot: _Solver) -> Root:
+        try:
+            rough = on_pilot.solve()
+        except EsteqError:  # a sample rules nothing out
+            raise SolverFailure("no progress", self.attempts[0].failure.at) from None
+        if not any(subspace.infinite for subspace in rough.undetermined):
+            on_pilot.ray = None  # it was only a false start
+        if rough.undetermined:
+            return self._newton(np.where(np.isnan(rough.estimates), self.start, rough.params), _FIRST_STEPS)
+        axes = _error_axes(rough, self.system) * (on_pilot.system.size / self.system.size) ** 0.5
+        return self._finish(rough.params, axes if rough.smoothed else None)
+
+    def _by_blocks(self, blocks: list[tuple[Array, Array]]) -> Root:
+        """Solve a stack one block after another, so that none is evaluated before its inputs make sense."""
+        system, beta, smoothed = self.system, self.start, False
+        identity, axes = np.eye(system.k), np.zeros((system.k, system.k))
+        for equations, parameters in blocks:
+            block = system.restricted(identity[equations], identity[:, parameters])
+            solver, nuisance = _Solver(block, beta, self.search), self.search.nuisance
+            try:
+                root = solver.solve()
+            except EsteqError:
+                # Only the whole system can tell whether these roots are degenerate, or may stay undetermined.
+                if failure := solver._failed("degenerate"):
+                    beta = failure.at
+                elif nuisance is None or block.directions[~nuisance].any():
+                    raise
+                continue
+            beta, smoothed = root.params, smoothed or root.smoothed
+            axes[np.ix_(parameters, parameters[: root.k])] = _error_axes(root, block)
+        return self._finish(beta, axes if smoothed else None)
+
+    def _finish(self, beta: Array, axes: Array | None) -> Root:
+        """The root from a point near it. If ψ jumps, `axes` are a square root of the covariance there."""
+        if axes is None:
+            return self._newton(beta)
+        return self._if_maximum(
+            root_by_secants(self.system, beta, self.search, half_width(self.system) * axes)
+        )
+
+    # After a failure.
+
+    def _without_undetermined(self, failure: SolverFailure, path: list[Array]) -> Root | None:
+        """The root of the rest, if the failure was due to nuisance parameters that are infinite or not unique."""
+        ray = diverging_ray(self.system, path, self.search)
+        self.ray = self.ray or ray
+        nuisance = self.search.nuisance
+        if nuisance is None or not nuisance.any():
+            return None
+        null = ray.limit() if ray else None
+        if null is None and failure.reason in ("singular", "inexact"):
+            null = flat_directions(self.system, failure.at)
+        if null is None or len(null.left) == self.system.k or null.directions[:, ~nuisance].any():
+            return None
+        rest = _Solver(null.complement(), null.beta, self.search, self.objective)
+        # A singular bread may be an accident of this point, so it gets no more than Newton's method.
+        is_certain = null.infinite or self.system.route.may_jump
+        try:
+            root = rest._first_root(islice(rest._methods(), None if is_certain else 1))
+        except EsteqError:
+            return None
+        self.ray = rest.ray or self.ray
+        return self._with_undetermined(root, null) if root and null.is_solved_at(root.params) else None
+
+    def _with_undetermined(self, root: Root, null: NullSpace) -> Root:
+        left = None if null.infinite or root.smoothed else partialled_out(root.system, null, root.params)
+        if left is not None:
+            system = replace(root.system, left=left)
+            root = replace(root, system=system, meat=system.sums(root.params, meat=True).meat)
+        undetermined = (diagnosis.explained(null, self.search), *root.undetermined)
+        return replace(root, undetermined=undetermined, unrestricted=self.system)
+
+    def _failed(self, reason: Reason) -> SolverFailure | None:
+        """The latest failure for this reason."""
+        return next((failure for _, failure in self.attempts[::-1] if failure.reason == reason), None)
+
+    def error(self) -> EsteqError:
+        """What the attempts have shown, from the most specific cause to the least."""
+        system, start, search, objective = self.system, self.start, self.search, self.objective
+        failures = [failure for _, failure in self.attempts]
+        for failure in failures:
+            if error := diagnosis.on_bound(search, failure.at):
+                return error
+        if self.ray:
+            return diagnosis.diverges(search, self.ray.moves, self.ray.origin.beta)
+        if degenerate := self._failed("degenerate"):
+            return diagnosis.degenerate(system, search, degenerate.at)
+        if objective:
+            ends = [objective.at(failure.at) for failure in failures if failure.reason == "not a maximum"]
+            if np.isnan(ends).any():
+                return PsiError(
+                    "The function is NaN where its gradient is zero, as when a probability rounds to 0 or 1 and gives "
+                    "0 * log(0). Write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy, or set bounds."
+                )
+            level, top = objective.at(start), objective.at(failures[-1].at)
+            if ends or (failures[0].reason == "indefinite" and not top < level + 1e6 * abs(level)):
+                return diagnosis.wrong_extremum()
+        last = self._failed("singular") or failures[0]
+        return diagnosis.unidentified(system, start, search) or diagnosis.no_root(system, search, last.at)
 
 
 def _error_axes(root: Root, system: System) -> Array:
     """A square root of the root's covariance, in the directions of `system`."""
     return np.linalg.lstsq(system.directions, root.basis)[0] @ square_root(root.sandwich(root.meat))
-
-
-def _search(system: System, start: Array, course: Course) -> Root:
-    try:
-        return by_newton(system, start, course)
-    except Stalled as stall:
-        failure = stall
-    if failure.why == "out of steps" and course.max_iter is not None:
-        raise diagnose(system, start, course, failure, failure.at)
-    if (
-        (size := sample_size(system, course))
-        and (few := system.subsample(size))
-        and few.size < system.size / 2
-    ):
-        with suppress(Stalled, EsteqError):  # the slower methods cost little on a sample
-            rough = _slowly(few, start, Course(course.names, course.bounds), failure)
-            if not rough.smoothed:
-                return by_newton(system, rough.params, course)
-            steps = _error_axes(rough, system)
-            return by_secants(
-                system, rough.params, course, half_width(system) * steps * (few.size / system.size) ** 0.5
-            )
-    return _slowly(system, start, course, failure)
-
-
-def _slowly(system: System, start: Array, course: Course, failure: Stalled) -> Root:
-    whole = system.k == 1 or (system.route.linear and failure.why == "singular")
-    blocks = [] if whole else stages(dependence(system, start))
-    return (
-        _in_stages(system, start, course, blocks)
-        if len(blocks) > 1
-        else _persist(system, start, course, failure)
-    )
-
-
-def _in_stages(system: System, beta: Array, course: Course, blocks: list[tuple[Array, Array]]) -> Root:
-    identity, steps, smoothed = np.eye(system.k), np.zeros((system.k, system.k)), False
-    for equations, parameters in blocks:
-        block = system.projected(identity[equations], identity[:, parameters])
-        try:
-            root = by_newton(block, beta, course)
-        except Stalled as stall:
-            root = _persist(block, beta, course, stall)
-        beta, smoothed = root.params, smoothed or root.smoothed
-        steps[np.ix_(parameters, parameters)] = _error_axes(root, block)
-    try:
-        if smoothed:
-            return by_secants(system, beta, course, half_width(system) * steps)
-        return by_newton(system, beta, course)
-    except Stalled as stall:
-        raise diagnose(system, beta, course, stall, stall.at) from None
-
-
-def _climbs_for_ever(system: System, path: list[Array]) -> bool:
-    """Whether ψ is a concave function's gradient all along a path that runs off, as under separation.
-
-    Other methods would only follow it, which on many rows takes long.
-    """
-
-    def is_concave(beta: Array) -> bool:
-        bread = -system.jacobian(beta)
-        size = np.sqrt(abs(np.outer(bread.diagonal(), bread.diagonal())))
-        return bool((abs(bread - bread.T) <= 1e-6 * size).all()) and is_definite(system, bread)
-
-    if system.size < 50_000 or diverging(system, path) is None:
-        return False
-    return all(map(is_concave, path[: 3 * len(path) // 4 : max(1, len(path) // 6)]))
-
-
-def _persist(system: System, start: Array, course: Course, failure: Stalled) -> Root:
-    """Every other method, on equations that cannot be split further."""
-    if error := not_finite(system, start):
-        raise error
-    last = failure.at
-    if not system.route.linear and not _climbs_for_ever(system, failure.path):
-        if system.route.may_jump:
-            with suppress(Stalled):
-                return by_secants(system, start, course)
-        for beta in _fresh_starts(system, start, course, failure):
-            last = last if on_bound(course, last) else beta
-            with suppress(Stalled):
-                return by_newton(system, beta, course)
-    elif course.bounds is not None:
-        with suppress(Stalled):
-            return by_newton(system, last := shrink(system, start, course), course)
-    raise diagnose(system, start, course, failure, last)
-
-
-def _fresh_starts(system: System, start: Array, course: Course, failure: Stalled) -> Iterator[Array]:
-    if len(failure.path) < 2 and failure.why != "no progress":  # the trouble may be the start alone
-        yield course.inside(system.nudged(start, 1.0))
-        yield (start := course.inside(system.nudged(start, 1e-2)))
-    if system.k == 1:
-        found = crossings(system, start, course)
-        place = int(abs(system.directions[:, 0]).argmax())
-        found = [
-            beta for beta in found if beta[place] * start[place] > 0
-        ] or found  # as a scale keeps its sign
-        if len(found) > 1:
-            raise ConvergenceError(
-                f"There are several roots, with {course.names[place]!r} near "
-                f"{', '.join(f'{beta[place]:.4g}' for beta in found)}, and the start leads to none of them. "
-                "Set init near the one that you mean.",
-                course.history,
-            )
-        yield from found
-    else:
-        signs = np.where(system.jacobian(start).diagonal() > 0, -1.0, 1.0)
-        for tried in dict.fromkeys([tuple(signs), (1.0,) * system.k, (-1.0,) * system.k]):
-            with suppress(Stalled):
-                yield flow(system, start, course, np.array(tried))
-    with suppress(Stalled):
-        yield Newton(course).run(system, start).beta
-    with suppress(Stalled):
-        yield shrink(system, start, course)

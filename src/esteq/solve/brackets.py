@@ -60,8 +60,8 @@ def exact_crossing(value: Along, beta: Array, step: Array, slack: float) -> Arra
     return min((above, beyond), key=lambda point: (math.isnan(value(point)), len(repr(point.tolist()))))
 
 
-def by_cuts(slope: Callable[[Array], Array], axes: Array) -> Array:
-    """The ellipsoid method, which finds the very corner where the gradient of a convex loss changes sign.
+def ellipsoid_method(slope: Callable[[Array], Array], axes: Array) -> Array:
+    """The very corner where the gradient of a convex loss changes sign (Shor, 1977).
 
     It starts from zero with these half-axes. `slope` is minus the gradient.
     """

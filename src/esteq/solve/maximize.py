@@ -1,0 +1,134 @@
+"""Steps uphill, where ψ is the gradient of a known objective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.linalg.tolerances import ROUNDING
+from esteq.solve.linearization import moved
+from esteq.solve.loop import NEAR, Search, SolverFailure, Step, crosses_pole, iterate
+from esteq.system.system import System
+
+_POOR_GAIN, _GOOD_GAIN = (
+    0.05,
+    0.7,
+)  # shares of the predicted gain: to accept a step, and to damp the next less
+_UNBOUNDED = 1e12  # an objective that has grown so many times over, and still curves upward, has no maximum
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """A function to maximise, whose gradient is Σψ: `sign` times the total of `values`.
+
+    `values` is a system of one equation, or a plain function of the parameters. `slopes` makes a system whose
+    meat stands in for the bread far from the maximum, as JᵀJ does in the Gauss–Newton method.
+    """
+
+    values: System | Callable[[Array], float]
+    sign: int = 1
+    slopes: Callable[[], System] | None = None
+    _known: dict[bytes, float] = field(default_factory=dict)
+
+    def at(self, beta: Array) -> float:
+        if (key := beta.tobytes()) not in self._known:
+            value = self.values.total(beta)[0] if isinstance(self.values, System) else self.values(beta)
+            self._known[key] = self.sign * float(value)
+        return self._known[key]
+
+    def rose(self, start: Array, end: Array) -> bool:
+        """Whether `end` is no lower than `start`, but for rounding."""
+        top = self.at(end)
+        return bool(np.isfinite(top)) and not top < self.at(start) - ROUNDING * abs(top)
+
+    def on_pilot(self, size: int) -> Objective | None:
+        values, slopes = self.values.pilot(size) if isinstance(self.values, System) else None, self.slopes
+        if values is None:
+            return None
+        return Objective(values, self.sign, slopes and (lambda: slopes().pilot(size) or slopes()))
+
+
+class _Height(NamedTuple):
+    beta: Array
+    objective: float
+
+
+class LevenbergMarquardt:
+    """Steps (|H| + λD²)s = Σψ, where |H| is minus the Hessian with its eigenvalues made positive (Moré, 1978).
+
+    D holds each parameter back in proportion to its curvature or, if `relative`, to one over its size. The
+    result is a start for Newton's method.
+    """
+
+    def __init__(self, system: System, objective: Objective, search: Search, *, relative: bool) -> None:
+        self.system, self.objective, self.search, self.relative = system, objective, search, relative
+        self.slopes = objective.slopes() if objective.slopes else None
+        self.damping, self.scale = 1e-3, np.zeros(system.k)
+
+    def run(self, start: Array) -> Array:
+        level, size = self.objective.at(start), self.system.magnitude(start)
+        self.ceiling = level + _UNBOUNDED * abs(level or np.inf)
+        self.least_size = 1e-3 * np.where(size > 0, size, 1.0)
+        steps = 5000 if self.system.size < 500 else 200
+        try:
+            point, _ = iterate(
+                self.evaluate, self.propose, self.accept, start, self.search, tolerance=NEAR, max_steps=steps
+            )
+        except SolverFailure as failure:  # Newton's method may still finish from there
+            return failure.at
+        return point.beta
+
+    def evaluate(self, beta: Array) -> _Height:
+        return _Height(beta, self.objective.at(beta))
+
+    def propose(self, point: _Height) -> Step:
+        system, beta = self.system, point.beta
+        self.gradient, jacobian, meat, _ = system.sums(
+            beta, jacobian=self.slopes is None, meat=True, rough=True
+        )
+        if self.slopes is None:
+            self.curvature = -(jacobian + jacobian.T) / 2
+        else:
+            self.curvature = self.slopes.sums(beta, meat=True).meat
+        if not np.isfinite(self.curvature + meat).all():
+            raise SolverFailure("not finite", beta)
+        self.scale = np.maximum(self.scale / 2, np.sqrt(abs(self.curvature.diagonal())))
+        if self.relative:
+            size = system.magnitude(beta) + self.least_size
+            self.scale = (self.scale * size).max() / size
+        scaling = np.diag(1 / np.where(self.scale > 0, self.scale, 1.0))[:, self._free(beta)]
+        values, vectors = np.linalg.eigh(scaling.T @ self.curvature @ scaling)
+        axes, damping = scaling @ vectors, self.damping
+        slopes, spreads = self.gradient @ axes, np.sqrt(abs((meat @ axes * axes).sum(axis=0)))
+        if point.objective > self.ceiling and values.min(initial=0) < 0:
+            raise SolverFailure("indefinite", beta)
+
+        def shortened(fraction: float) -> Array:
+            self.damping = damping * 3 ** -np.log2(fraction)  # trebled at each refusal
+            return moved(system, axes @ (slopes / (abs(values) + self.damping)))
+
+        return Step(shortened(1), np.max(abs(slopes) / (spreads + 1e-150), initial=0), shortened=shortened)
+
+    def _free(self, beta: Array) -> Array:
+        """Marks the directions in which no bound stops a step uphill."""
+        system = self.system
+        tiny = moved(system, 1e-9 * np.sign(self.gradient) * (1 + system.magnitude(beta)))
+        return (self.search.inside(beta + tiny) != beta) @ abs(system.directions) > 0
+
+    def accept(self, point: _Height, step: Step, trial: _Height, fraction: float) -> bool:
+        move = (trial.beta - point.beta) @ self.system.directions
+        gain, predicted = (
+            trial.objective - point.objective,
+            move @ (self.gradient - self.curvature @ move / 2),
+        )
+        if not 0 < _POOR_GAIN * predicted < gain < np.inf or crosses_pole(
+            self.system, point.beta, trial.beta
+        ):
+            return False
+        if gain > _GOOD_GAIN * predicted:
+            self.damping = max(self.damping / 4, 1e-18)
+        return True

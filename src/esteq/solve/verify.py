@@ -1,0 +1,282 @@
+"""The checks that a point must pass to be reported as a root. They are made here and nowhere else.
+
+1. The bread is invertible and accurate, and Newton's step is negligible. A `Solution` has shown this.
+2. The root is isolated: ψ responds to a small move as the bread says. That is the Newton–Kantorovich condition
+   that the bread barely changes near the root. It fails on a ridge of roots, where ψ has rounded to its limit,
+   and where the sums are zero by an accident of rounding.
+3. The data have a say: no equation vanishes there whatever they are.
+4. If ψ jumps nearby, the bread is that of secants, since the pointwise derivative misses the jumps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.agreement import nudged
+from esteq.compiler.psi import Psi
+from esteq.compiler.secants import across_steps
+from esteq.errors import CovarianceError, NotARootError
+from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import dense
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.solve.jumps import find_jump, generic_direction
+from esteq.solve.linearization import ROUNDING_MARGIN, Linearization, moved
+from esteq.solve.loop import Search, SolverFailure, singular_as_failure
+from esteq.solve.newton import Solution, newton
+from esteq.solve.root import Root
+from esteq.solve.secants import Secants, secant_steps
+from esteq.system.changes import Inputs, arguments_of, closed_over
+from esteq.system.system import System
+
+_PROBE = (
+    1e-5  # standard errors: far above rounding, and far below any curvature that leaves errors meaningful
+)
+_LEAST_UNIT = (
+    1e-6  # of a parameter's size, in place of a smaller error, so that rounding cannot swallow the probe
+)
+_MAX_SURPRISE = 0.3  # the share of a probe by which the response may differ; Kantorovich's bound is a half
+_MAX_SURPRISE_OF_LAST_STEP = 0.1  # stricter, since the probe is the second chance
+_WELL_CONDITIONED = 1e4  # below this, one direction speaks for all
+_MAX_KINK = 1e3  # the factor by which the slope may change at a kink that passes through the root
+
+GIVEN_TOLERANCE = 0.1  # standard errors, within which a point from elsewhere counts as a root
+_OWN_TOLERANCE = 0.05  # of the secants' steps, within which Newton's root stands although ψ jumps
+_GIVEN_DIGITS = (
+    1e-8  # the relative error of estimates from elsewhere, which matters where their errors are zero
+)
+_JUMP_MARGIN = 1e5  # how far a row of ψ must be above rounding for a jump to show in it
+
+
+def verify(solution: Solution, search: Search) -> Root:
+    """The root where Newton's method stopped. Raises `SolverFailure` if it is none."""
+    last = solution.last
+    if not last.system.route.linear:
+        _require_isolated(solution)
+        _require_data(last)
+        if _jumps_near(last):
+            return root_by_secants(last.system, last.beta, search, secant_steps(last))
+    return _root(last, search, search.inside(last.refined()), np.zeros(len(last.step)))
+
+
+def root_by_secants(system: System, beta: Array, search: Search, steps: Array | None = None) -> Root:
+    """The root of equations that may jump. Given the secants' `steps`, `beta` is taken to be near it already."""
+    with singular_as_failure(beta):
+        secants = Secants(system, beta, search, steps)
+        if steps is not None:
+            secants.measure()
+        if steps is None or not secants.changes_sign(_OWN_TOLERANCE):
+            secants.solve()
+        if jumps := secants.jumps():
+            return secants.root(jumps)
+    solution = newton(system, secants.beta, search)  # ψ is continuous here after all
+    _require_isolated(solution)
+    _require_data(last := solution.last)
+    return _root(last, search, search.inside(last.refined()), np.zeros(len(last.step)))
+
+
+def verify_given(system: System, at: Array, search: Search) -> Root:
+    """The root at estimates from elsewhere, which stay as they are. Raises `NotARootError` if they are too far."""
+    here, failure = None, None
+    try:
+        here = Linearization(system, at)
+        if (
+            not system.route.linear
+            and (abs(here.step) <= GIVEN_TOLERANCE * here.unit + here.rounding[1]).all()
+        ):
+            _require_isolated(Solution(here))
+            _require_data(here)
+    except SolverFailure as error:
+        failure = error
+    if system.route.may_jump and (here is None or failure or _jumps_near(here)):
+        with suppress(SolverFailure), singular_as_failure(at):
+            steps = None if here is None else secant_steps(here)
+            secants = Secants(system if here is None else here.system, at, search, steps)
+            secants.measure()
+            if jumps := secants.jumps():
+                root = secants.root(jumps)
+                if not secants.changes_sign(GIVEN_TOLERANCE):
+                    require_near(root, at + root.basis @ root.inverse @ root.total)
+                return root
+    if here is None or failure:
+        raise failure or SolverFailure("singular", at)
+    root = _root(here, search, at, here.sums.total)
+    require_near(root, at + moved(here.system, here.step), abs(root.basis) @ here.rounding[1])
+    return root
+
+
+def require_near(root: Root, other: Array, rounding: Array | float = 0.0) -> None:
+    """Refuse estimates that are further from `other` than a small part of their standard errors."""
+    shift, se = other - root.params, np.sqrt(abs(root.variances(root.sandwich(root.meat))))
+    allowed = GIVEN_TOLERANCE * se + _GIVEN_DIGITS * abs(root.params) + rounding
+    if (abs(shift) <= allowed).all():
+        return
+    worst = int(np.argmax(np.nan_to_num(abs(shift) / allowed)))
+    finding = f"solving them would move {root.names[worst]!r} by about {abs(shift[worst]):.3g}"
+    raise NotARootError(
+        f"The point given is not near a root of the equations: {finding}, so a sandwich there means nothing. Check "
+        "that psi, the data and the weights are those of the other fit, or pass the point as init to esteq.fit.",
+        finding,
+    )
+
+
+def _root(here: Linearization, search: Search, params: Array, total: Array) -> Root:
+    bread = here.bread
+    root = Root(here.system, params, search.names, total, bread.matrix, bread.inverse, here.sums.meat)
+    route = here.system.route
+    return _across_fine_steps(root) if route.may_jump and route.deterministic.any() else root
+
+
+def _across_fine_steps(root: Root) -> Root:
+    """Mend the bread of equations without data that move in steps, as rounding and bisection do."""
+    system, se = root.system, root.direction_errors()
+    marked = system.route.deterministic
+    if system.left is not None:
+        marked = ~system.left[:, ~marked].any(axis=1)
+    if not marked.any():
+        return root
+    sample = system.pilot(100, above=1000) or system  # every row is the same
+    share = 1.0
+    if sample is not system:
+        share = abs(root.bread[marked]).sum() / abs(sample.jacobian(root.params)[marked]).sum()
+    # A parameter whose error is zero may be one whose derivative was lost, and needs a step all the same.
+    lengths = np.where(se > 0, se, _PROBE * (system.magnitude(root.params) + _PROBE))
+    local = -root.bread[marked] * lengths
+    try:
+        slopes = across_steps(
+            lambda beta: share * sample.total(beta)[marked], root.params, root.basis * lengths, local
+        )
+    except CovarianceError as error:
+        return replace(root, withheld=str(error))
+    if slopes is local:
+        return root
+    bread = root.bread.copy()
+    bread[marked] = -slopes / lengths
+    return replace(root, bread=bread, inverse=Bread(bread).inverse, smoothed=True)
+
+
+def _jumps_near(here: Linearization) -> bool:
+    system = here.system
+    if not system.route.may_jump:
+        return False
+    reach = moved(system, secant_steps(here) @ generic_direction(system.k))
+    above_rounding = here.spread * system.nobs**0.5 > _JUMP_MARGIN * here.rounding[0]
+    return find_jump(system, here.beta, reach, above_rounding) is not None
+
+
+# Is the root isolated?
+
+
+def _require_isolated(solution: Solution) -> None:
+    here = solution.last
+    # At a kink ψ may be flat on one side alone, as Huber's is where a step has just pushed a residual out.
+    sides = (1, -1) if here.system.route.may_kink else (1,)
+    if len(sides) == 1 and _last_step_responded(solution):
+        return
+    unit = np.maximum(here.se, _LEAST_UNIT * here.magnitude)
+    unit = np.where(unit > 0, unit, _PROBE)
+    probe = _PROBE * unit * (1.5 + np.cos(np.arange(len(unit))))  # uneven, so that no structure cancels it
+    for side in sides:
+        if not _responds(here, here.step + side * probe, unit):
+            raise SolverFailure("singular", here.beta + moved(here.system, here.step + side * probe))
+
+
+def _last_step_responded(solution: Solution) -> bool:
+    """Whether the last step has already shown what a probe would, which saves a pass over the rows."""
+    here, previous = solution
+    if previous is None or here.system.precise or here.condition > _WELL_CONDITIONED:
+        return False
+    if (here.spread <= ROUNDING_MARGIN * here.rounding[0]).any():  # zero in every row, perhaps by rounding
+        return False
+    step = here.bread.solve(previous.sums.total - here.sums.total)
+    taken = here.beta - previous.beta
+    if here.system.right is not None:
+        taken = np.linalg.lstsq(here.system.right, taken)[0]
+    return here.length(step - taken) < _MAX_SURPRISE_OF_LAST_STEP * here.length(taken)
+
+
+def _responds(here: Linearization, move: Array, unit: Array) -> bool:
+    """Whether a move changes Σψ as the bread says, or as a comparable bread beyond a kink does."""
+    system, beta = here.system, here.beta + moved(here.system, move)
+    response, expected = here.sums.total - system.total(beta), here.bread.matrix.dot(move)
+    rounding = ROUNDING_MARGIN * here.rounding[0]
+    # An equation that has rounded to its limit has a slope on paper only.
+    if ((here.spread <= rounding) & (abs(expected) > rounding + _MAX_KINK * abs(response))).any():
+        return False
+    change = here.bread.solve(response)
+    allowed = _MAX_SURPRISE * abs(move / unit).max() * unit + ROUNDING_MARGIN * here.rounding[1]
+    if (abs(change - move) <= allowed).all():
+        return True
+    if system.precise:
+        return False
+    ratio = -here.bread.solve(system.jacobian(beta))
+    if not (abs(change - ratio @ move) <= allowed).all():
+        return False
+    factors = np.linalg.eigvals(ratio).real
+    return bool(factors.min() > 1 / _MAX_KINK and factors.max() < _MAX_KINK)
+
+
+# Do the data have a say?
+
+
+def _require_data(here: Linearization) -> None:
+    """Refuse a root like s = 0 of s(y² − s²). A perfect fit also has errors of zero, but owes them to the data."""
+    if (here.se > ROUNDING_MARGIN * here.rounding[1]).all():
+        return
+    system = here.system
+    slopes = here.bread.solve(-system.jacobian(system.nudged(here.beta, 0.1)))
+    if np.allclose(
+        slopes, np.eye(system.k), rtol=0, atol=NEGLIGIBLE_PART
+    ):  # linear, so there is no other root
+        return
+    sample = system.pilot(0, above=system.size) or system  # rows at hand
+    route, beta, beside = sample.route, here.beta, nudged(here.beta)
+
+    def vanishing(psi: Psi) -> Array:
+        """Marks the equations that are zero in every row at the root, but not beside it."""
+        sizes = [abs(dense(psi.matrix(at, route.arrangement))) for at in (beta, beside)]
+        at_root, nearby = (np.max(size, axis=0, where=np.isfinite(size), initial=0) for size in sizes)
+        return at_root <= NEGLIGIBLE_PART * nearby
+
+    suspects = vanishing(route.psi) & ~route.deterministic
+    if system.left is not None:
+        suspects &= system.left.any(axis=0)
+    if not suspects.any():
+        return
+    for psi in _with_other_data(sample, beside):
+        with suppress(Exception):  # ψ may refuse such data
+            if not vanishing(psi)[suspects].all():
+                return
+    raise SolverFailure("degenerate", beta)
+
+
+def _with_other_data(system: System, beta: Array) -> Iterator[Psi]:
+    """ψ with each of its columns in turn reordered, or moved out of its range."""
+    psi, arrangement = system.route.psi, system.route.arrangement
+    inputs = arguments_of(psi, arrangement.n)
+    if inputs is None:
+        closure = closed_over(psi, beta, arrangement, psi.matrix(beta, arrangement))
+        if closure is None or not closure.rows:
+            return
+        inputs = Inputs(psi, closure.rows, closure=True)
+
+    def shifted(by: float) -> Callable[[Array], Array]:
+        def shift(x: Array) -> Array:
+            if x.dtype.kind not in "iuf":
+                return ~x if x.dtype.kind == "b" else x
+            return x + by * (1 + np.nanmax(abs(x)))
+
+        return shift
+
+    for change in (shifted(1), lambda x: x[::-1], shifted(1e6), shifted(-1e6)):
+        for target in count():
+            places = count()
+            changed = inputs.changed(lambda x: change(x) if next(places) == target else x)  # noqa: B023
+            if next(places) <= target:
+                break
+            yield changed
