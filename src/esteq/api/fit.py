@@ -26,6 +26,7 @@ def fit(
     bounds: Bounds | None = None,
     max_iter: int | None = None,
     nuisance: Keys = (),
+    withhold: bool = True,
     influence_rows: bool = False,
 ) -> Fit:
     r"""Solve $\sum_i \psi_i(\beta) = 0$ and report the sandwich $A^{-1} B A^{-\top} / n$.
@@ -50,8 +51,8 @@ def fit(
     cov
         The name of a covariance, or one from `esteq.cov`. The default is `"HC0"`.
     fixed
-        Parameters to hold: names, which keep their `init`, or a dict from names to values. The equation in
-        the same position as each is left out.
+        Parameters to hold: names, which keep their `init`, or a dict from names to values. The equations that
+        belong to them are left out: those under the same key of a dict, or those that the structure of `psi` implies.
     bounds
         `(low, high)` by name, with None for no limit. The search stays inside, and a solution on a bound
         is refused.
@@ -60,6 +61,8 @@ def fit(
     nuisance
         Names, keys of `init` or positions of parameters that may be redundant, not unique or infinite. Such a
         parameter is NaN, with its cause, and whatever does not depend on it is reported as in the limit.
+    withhold
+        False gives the textbook standard error even where too few units stand behind it, marked in the display.
     influence_rows
         Your word that each row of `psi` is its unit's whole influence, although it depends on other rows.
 
@@ -77,7 +80,7 @@ def fit(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
         nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
-    return Fit(problem.solve(), problem.layout, covariance)
+    return Fit(problem.solve(), problem.layout, covariance, withhold=withhold)
 
 
 @entry_point
@@ -92,6 +95,7 @@ def sandwich(
     cov: str | Covariance | None = None,
     fixed: Fixed | None = None,
     nuisance: Keys = (),
+    withhold: bool = True,
     influence_rows: bool = False,
 ) -> Fit:
     """The result of `fit` at estimates from elsewhere.
@@ -118,4 +122,4 @@ def sandwich(
         influence_rows=influence_rows,
     )
     root = problem.solve(Problem.accept)
-    return Fit(root, problem.layout, covariance)
+    return Fit(root, problem.layout, covariance, withhold=withhold)

@@ -87,6 +87,7 @@ def minimize(
     bounds: Bounds | None = None,
     max_iter: int | None = None,
     nuisance: Keys = (),
+    withhold: bool = True,
     influence_rows: bool = False,
 ) -> Fit:
     """Minimise the sum of `loss(*data, beta)`, which returns one value for each row.
@@ -106,7 +107,13 @@ def minimize(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
         max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
-    return Fit(maximise(problem, psi.values, -1)[0], problem.layout, covariance, title="Minimum loss")
+    return Fit(
+        maximise(problem, psi.values, -1)[0],
+        problem.layout,
+        covariance,
+        title="Minimum loss",
+        withhold=withhold,
+    )
 
 
 @entry_point
@@ -123,6 +130,7 @@ def mle(
     bounds: Bounds | None = None,
     max_iter: int | None = None,
     nuisance: Keys = (),
+    withhold: bool = True,
     influence_rows: bool = False,
 ) -> Fit:
     """Maximise the sum of `loglik(*data, beta)`, which returns one log-likelihood for each row.
@@ -146,5 +154,11 @@ def mle(
     )  # fmt: skip
     root, level = maximise(problem, psi.values, 1)
     return Fit(
-        root, problem.layout, covariance, model, title="Maximum likelihood", objective=Likelihood(level)
+        root,
+        problem.layout,
+        covariance,
+        model,
+        title="Maximum likelihood",
+        objective=Likelihood(level),
+        withhold=withhold,
     )

@@ -18,6 +18,7 @@ from esteq.data.lazy import holds_lazy
 from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.errors import EsteqError, InputError, listing
+from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
 from esteq.solve.search import accept, solve
 from esteq.system.build import choose_route, fallback
@@ -129,12 +130,10 @@ def pose(
     _require_same_order(layout, columns)
     limits = None if bounds is None else _limits(bounds, start, layout, labels)
     if fixed is not None:
-        free = np.eye(len(start))[~_hold(fixed, start, layout, labels)]
-        system = system.restricted(None if extra else free, free.T)
-        limits = limits and (
-            np.where(free.any(axis=0), limits[0], -np.inf),
-            np.where(free.any(axis=0), limits[1], np.inf),
-        )
+        free = ~_hold(fixed, start, layout, labels)
+        equations = None if extra else equations_for(system, start, free, labels)
+        system = system.restricted(equations, np.eye(len(start))[:, free])
+        limits = limits and (np.where(free, limits[0], -np.inf), np.where(free, limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
         raise InputError(
             f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds."
