@@ -1,5 +1,6 @@
 """Sixty-two hard problems, on an exact route and on the numeric one."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from checks import unrecordable
@@ -13,8 +14,7 @@ REFUSED = {
     "quasi_separation": r"'beta\[2\]' diverges.*separation",
     "exact_collinearity": r"'beta\[1\]', 'beta\[2\]' and 'beta\[3\]'.*collinear",
     "unused_parameter": r"does not depend on parameter 'beta\[1\]'",
-    "fewer_rows_than_parameters": "no more rows than parameters",
-    "leverage_one_hc3": "row 5 has leverage 1",
+    "fewer_rows_than_parameters": r"singular.*fewer rows \(3\) than parameters",
     "no_root": "No root was found",
     "no_root_in_stack": "No root was found for equation 1",
     "nan_at_start": "not finite at the start.*log",
@@ -46,6 +46,9 @@ def test_hard_case(case, disguise):
     if case.name in REFUSED:
         with pytest.raises(esteq.EsteqError, match=REFUSED[case.name]):
             esteq.fit(disguise(case.psi), *given, init=case.init, **options)
+    elif case.name == "leverage_one_hc3":  # only the row's own coefficient loses its error
+        fit = esteq.fit(disguise(case.psi), *given, init=case.init, **options)
+        assert np.isnan(fit.se).tolist() == [False, False, True]
     else:
         fit = esteq.fit(disguise(case.psi), *given, init=case.init, **options)
         assert case.accepts(fit.params, fit.se)
