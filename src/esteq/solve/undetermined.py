@@ -29,6 +29,7 @@ _FADED = 0.01  # the share of Newton's step that is left where ψ counts as havi
 _SLOWEST_APPROACH = 0.05
 _MAX_STEPS_TO_FADE = 256  # enough for a tail like 1/β
 _MAX_STEPS_TO_LIMIT = 2.0**20
+_AT_LIMIT = 1e-10  # the share of its slope that ψ may keep at what is taken for its limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,24 +145,33 @@ class Ray:
 
     def limit(self) -> NullSpace | None:
         """The directions that are flat at a point so far out that ψ has reached its limit."""
-        steps, left = 1.0, 1.0
-        while left > ROUNDING and steps < _MAX_STEPS_TO_LIMIT:
-            if not (further := abs(self.remaining(2 * steps)[0])) < left:  # rounding has taken over
+        origin, bread = self.origin, self.origin.bread.matrix
+        system, (equations, directions) = origin.system, preconditioners(bread)
+        # In this basis the bread is the identity at the origin, so what has faded further out stands out.
+        whitened = system.restricted(equations, directions, precise=True)
+        step = equations @ origin.sums.total
+        # The ray also moves parameters that only settle. The second round goes along the flat directions alone.
+        for _ in range(2):
+            beta = self._furthest(whitened, step)
+            if not np.isfinite(matrix := whitened.jacobian(beta)).all():
+                return None
+            U, values, V = np.linalg.svd(matrix)
+            if not (null := values <= _FADED).any():
+                return None
+            step = V[null].T @ V[null] @ step
+        slack = _FADED * (abs(origin.sums.total) + NEGLIGIBLE_PART * origin.spread) + origin.rounding[0]
+        right, left = directions @ V[null].T, U.T[null] @ equations
+        return NullSpace(system, beta, right, left, equilibrate(bread), slack, infinite=True)
+
+    def _furthest(self, whitened: System, step: Array) -> Array:
+        """Double a step until the slope along it has faded away, or rounding has taken over."""
+        beta, slope, times = self.origin.beta, 1.0, 2.0
+        while slope > _AT_LIMIT and times <= _MAX_STEPS_TO_LIMIT:
+            further = self.origin.beta + times * moved(whitened, step)
+            if not (left := abs(step @ whitened.jacobian(further) @ step) / (step @ step)) < slope:
                 break
-            steps, left = 2 * steps, further
-        origin = self.origin
-        system, beta, bread = origin.system, origin.beta + steps * self.move, origin.bread.matrix
-        # In this basis the bread was the identity at the origin. What has faded since is flat.
-        equations, directions = preconditioners(bread)
-        matrix = system.restricted(equations, directions, precise=True).jacobian(beta)
-        if not np.isfinite(matrix).all():
-            return None
-        U, values, V = np.linalg.svd(matrix)
-        if not (null := values <= _FADED).any():
-            return None
-        slack = _FADED * (abs(origin.sums.total) + origin.spread * NEGLIGIBLE_PART) + origin.rounding[0]
-        right, left_space = directions @ V[null].T, U.T[null] @ equations
-        return NullSpace(system, beta, right, left_space, equilibrate(bread), slack, infinite=True)
+            beta, slope, times = further, left, 2 * times
+        return beta
 
 
 def diverging_ray(system: System, path: list[Array], search: Search) -> Ray | None:
