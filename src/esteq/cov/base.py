@@ -133,18 +133,6 @@ class Sandwich(Covariance):
 
     _sums_by_label = False  # whether `meat` needs only `Scores.totals`, and not the rows in their order
 
-    def __init_subclass__(cls) -> None:  # OLD: meat(system, beta, centred=)
-        new = cls.meat
-
-        def meat(self: Any, scores: Any, beta: Any = None, centred: bool = False) -> Any:
-            from esteq.influence.root import scores_at
-
-            if beta is None:
-                return new(self, scores)
-            return self.variance_of_sum(scores_at(scores, beta, centred=centred))
-
-        cls.meat = meat  # type: ignore[method-assign]
-
     @abstractmethod
     def meat(self, scores: Scores) -> Meat: ...
 

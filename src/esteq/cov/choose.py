@@ -19,7 +19,6 @@ from esteq.cov.resampling import Resampling
 from esteq.cov.variance import NotEstimable
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.influence.base import Influence
-from esteq.influence.root import influence_of  # OLD
 
 NAMED: dict[str, Covariance] = {
     "HC0": HC0(),
@@ -110,8 +109,6 @@ def estimate(covariance: Covariance, influence: Influence, withhold: bool = True
 
     Without `withhold`, contrasts that are not estimable get the formula's number, and are marked.
     """
-    if not isinstance(influence, Influence):  # OLD
-        influence = influence_of(influence)
     if influence.withheld is not None:
         raise CovarianceError(influence.withheld)
     covariance.require(influence)

@@ -100,7 +100,7 @@ def _absorbed(
         working = (
             scores.bread(multipliers) if X is None else gram(X, multipliers[... if kept is None else kept])
         )
-    inside = _projector(fitted, equilibrate(bread)[1])
+    inside = _projector(fitted, bread)
     outside = np.eye(len(inside)) - inside
     information = influence.information() if X is None else inverse
     if isinstance(information, str):
@@ -132,8 +132,12 @@ def _working_multipliers(scores: Scores, groups: Groups | None) -> Array | None:
     return multipliers
 
 
-def _projector(fitted: SelfFitted, scale: Array) -> Array:
+def _projector(fitted: SelfFitted, bread: Array) -> Array:
     """Onto the directions that units fit, along those that the other units determine."""
+    if Bread(bread).is_symmetric:
+        return fitted.right @ np.linalg.solve(fitted.right.T @ bread @ fitted.right, fitted.right.T @ bread)
+    # In a stack, two eigenvectors can be all but parallel.
+    scale = equilibrate(bread)[1]
     right, left = np.linalg.qr(fitted.right / scale[:, None]).Q, np.linalg.qr(fitted.left * scale[:, None]).Q
     return right @ np.linalg.lstsq(left.T @ right, left.T)[0] * scale[:, None] / scale
 

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from esteq._types import Array
 from esteq.cov.base import Covariance, residual_df
 from esteq.cov.variance import Variance
 from esteq.influence.base import Influence, Need
-from esteq.influence.residuals import split  # noqa: F401  # OLD
-from esteq.influence.root import scores_at  # OLD
 from esteq.influence.scores import Scores
 
 PRECISIONS = "Weights are read as precisions: the error variance of a row is σ²/weight."
@@ -22,9 +18,6 @@ class Homoskedastic(Covariance):
 
     def __repr__(self) -> str:
         return "'homoskedastic'"
-
-    def meat(self, system: Any, beta: Array, centred: bool = False) -> Array:  # OLD
-        return self.variance_of_sum(scores_at(system, beta))
 
     def variance_of_sum(self, scores: Scores) -> Array:
         """With σ̂² = Σwr²/n, which makes GMM two-stage least squares and J Sargan's statistic."""

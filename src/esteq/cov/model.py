@@ -13,7 +13,6 @@ from esteq.cov.base import Covariance
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
-from esteq.influence.root import inverse_information  # noqa: F401  # OLD
 
 
 def _information(influence: Influence) -> Array:
@@ -59,6 +58,3 @@ class ModelBased(Covariance):
         found = np.asarray(self.matrix(influence.source))
         matrix = found if found.ndim else found * _information(influence)
         return Variance(matrix, "model", self.description, self.df, self.notes)
-
-
-dispersed = ModelBased  # OLD

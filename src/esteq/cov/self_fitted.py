@@ -28,6 +28,7 @@ HIDDEN = 0.01
 _SMALL_MEAT = 3 * HIDDEN
 # And the other units hold a hundredth of the bread there, which a sample of them does not overstate tenfold.
 _SAMPLE_SHARE = 10 * HIDDEN
+_COINCIDENCE = 1e-6  # a chance so small that an eigenvalue matches a weight by accident needs no second look
 _SAME_WEIGHT = 1e-6  # the error of an eigenvalue, where the Jacobian comes from finite differences
 
 
@@ -169,7 +170,7 @@ def _by_random_weights(
     if totals is not None and (near := found & ~exact).any():
         units[near] = abs(totals() @ (inverse.T @ left[:, near])).argmax(axis=0)
         found &= abs(values - weights[units]) <= reach
-    doubtful = found if count * _SAME_WEIGHT > 1e-4 else found & ~exact
+    doubtful = found & (count * distance > _COINCIDENCE)
     for draw in (1, 2):
         if not (places := np.flatnonzero(doubtful & found)).size:
             break

@@ -85,10 +85,6 @@ class Variance:
         fields["not_estimable"] = tuple(NotEstimable(*part) for part in fields.pop("blind"))
         return replace(cls(**fields), satterthwaite=law and Satterthwaite(*law))
 
-    @property
-    def blind(self) -> tuple[NotEstimable, ...]:  # OLD
-        return self.not_estimable
-
     def without(self, *parts: NotEstimable) -> Variance:
         """The same, with more contrasts that are not estimable."""
         return replace(self, not_estimable=(*self.not_estimable, *parts)) if parts else self
