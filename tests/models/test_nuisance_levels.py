@@ -49,3 +49,18 @@ def test_a_level_without_events_is_as_if_left_out(panel):
     formula = "event ~ x + C(year)"
     fit, oracle = (esteq.glm(formula, data, family="binomial") for data in (frame, frame[frame.year > 0]))
     assert_allclose([fit["x"].params, fit["x"].se], [oracle["x"].params, oracle["x"].se], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda right, d: esteq.glm(f"I(y > 0) ~ x + {right}", d, family="binomial"),
+        lambda right, d: esteq.iv(f"y ~ x + {right} | I(x**3) + {right}", d),
+        lambda right, d: esteq.robust(f"y ~ x + {right}", d),
+        lambda right, d: esteq.gee(f"y ~ x + {right}", d, cluster="state", correlation="exchangeable"),
+        lambda right, d: esteq.cox(f"Surv(exp(y), region > 0) ~ x + {right}", d),
+    ],
+)
+def test_a_coarser_factor_changes_nothing(panel, model):
+    fit, oracle = (model(right, panel)["x"] for right in ("C(year) + C(year // 2)", "C(year)"))
+    assert_allclose([fit.params, fit.se], [oracle.params, oracle.se], 1e-6)
