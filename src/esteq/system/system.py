@@ -129,41 +129,6 @@ class System:
     precise: bool = False  # change the basis in each row, before the rows are summed
     influence_rows: bool = False  # the user's word that each row is its unit's whole influence
 
-    # OLD-BEGIN: names that are going
-    def __init__(self, route: Equations, data: Any = None, *more: Any, **named: Any) -> None:
-        is_new = isinstance(data, Data)
-        order = ("left", "right", "precise") if is_new else ("freq", "left", "right", "precise")
-        named.update(zip(order, more, strict=False))
-        if not is_new:
-            data = Data(Rows(route.arrangement.n, route.psi.index), data)
-        if moved := {name: named.pop(name) for name in ("weights", "freq", "chosen") if name in named}:
-            data = replace(data, **moved)
-        if named.pop("power", None):
-            data = data.with_root_weights()
-        self.__dict__.update(named, route=route, data=data)
-
-    def __init_subclass__(cls) -> None:
-        cls.__init__ = System.__init__  # type: ignore[method-assign]
-
-    partitioned = property(lambda self: self.data.pass_cost > 0)
-    passes_are_dear = property(lambda self: self.data.pass_cost > 1)
-    passes = property(lambda self: self.data.passes)
-    chosen = property(lambda self: self.data.chosen)
-
-    def each(self, f: Callable[[System], Any]) -> Any:
-        return self.map_reduce(f)
-
-    def subsample(self, size: int) -> System | None:
-        return self.pilot(size)
-
-    def projected(self, left: Array | None, right: Array | None, *, precise: bool = False) -> System:
-        return self.restricted(left, right, precise=precise)
-
-    def stack(self, f: Any, width: int) -> Any:
-        return self.per_row(f, (width,))
-
-    # OLD-END
-
     # Passes over the rows.
 
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
@@ -249,7 +214,7 @@ class System:
 
     # Checks.
 
-    def verify(self, beta: Array, check: Any = None) -> None:
+    def verify(self, beta: Array, check: Callable[[System, Array], None]) -> None:
         """Make a `check` of the rows at a root that is about to be reported, with any that the data need."""
         self.data.verify(self, beta, check)
 
@@ -277,7 +242,7 @@ class System:
     @property
     def rows(self) -> Rows:
         """For naming a row, and for checking that a column lines up."""
-        return Rows(self.n, self.route.psi.index)
+        return self.data.rows
 
     @property
     def weights(self) -> Array | None:
