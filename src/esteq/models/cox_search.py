@@ -12,12 +12,13 @@ import numpy as np
 from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api.problem import Problem
-from esteq.errors import ConvergenceError, IdentificationError, listing
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models.cox_system import CoxEquations, CoxPoint
-from esteq.solve.loop import SolverFailure, Step, armijo, iterate
+from esteq.solve.loop import Search, SolverFailure, Step, armijo, iterate
 from esteq.solve.root import Root
+from esteq.solve.undetermined import diverging_ray, flat_directions
 
 # Newton's method needs about five steps. One that needs more than this may be diverging, at a unit a step.
 QUICK_STEPS = 12
@@ -30,7 +31,10 @@ def cox_root(problem: Problem) -> Root:
     equations = cast(CoxEquations, problem.system.route)
     with np.errstate(all="ignore"):
         _require_varying(equations, problem)
-        root = replace(problem, start=_near_maximum(equations, problem)).search()
+        try:
+            root = replace(problem, start=_near_maximum(equations, problem)).search()
+        except (ConvergenceError, IdentificationError) as error:
+            raise _explained(problem, error) from None
         _require_accurate(equations, root)
     return replace(
         root, refit=partial(_refit, problem, root.params if not root.undetermined else problem.start)
@@ -50,6 +54,26 @@ def _near_maximum(equations: CoxEquations, problem: Problem) -> Array:
         with suppress(SolverFailure):
             return iterate(equations.at, newton, armijo, problem.start, max_steps=QUICK_STEPS)[0].beta
     return problem.start
+
+
+def _explained(problem: Problem, error: EsteqError) -> EsteqError:
+    """The solver's error in the terms of survival analysis, where its cause can be shown."""
+    system, names = problem.system, np.array(problem.names)
+    if (flat := flat_directions(system, np.zeros(len(names)))) is not None:
+        moved = flat.directions.any(axis=0)
+        if problem.nuisance is None or moved.all() or (moved := moved & ~problem.nuisance).any():
+            return IdentificationError(
+                f"The effect of {listing(names[moved])} cannot be estimated: it is the same for all the rows at "
+                "risk at each event. Leave it out."
+            )
+    if ray := diverging_ray(system, list(history := getattr(error, "history", ())), Search()):
+        return ConvergenceError(
+            f"The estimate for {listing(names[ray.moves])} runs off to infinity: the partial likelihood has no "
+            "maximum, as when a group has no events, or a regressor orders the events perfectly (separation). "
+            "Merge such groups or leave the regressor out; to estimate only the others, name it in nuisance=.",
+            history,
+        )
+    return error
 
 
 def _require_varying(equations: CoxEquations, problem: Problem) -> None:
