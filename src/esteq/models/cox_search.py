@@ -32,7 +32,8 @@ def cox_root(problem: Problem) -> Root:
     with np.errstate(all="ignore"):
         _require_varying(equations, problem)
         try:
-            root = replace(problem, start=_near_maximum(equations, problem)).search()
+            near = _maximum(equations, problem)
+            root = problem.search() if near is None else problem.accept(near)
         except (ConvergenceError, IdentificationError) as error:
             raise _explained(problem, error) from None
         _require_accurate(equations, root)
@@ -41,8 +42,8 @@ def cox_root(problem: Problem) -> Root:
     )
 
 
-def _near_maximum(equations: CoxEquations, problem: Problem) -> Array:
-    """Newton's steps without the score residuals, which cost the most. The start, unless they converge."""
+def _maximum(equations: CoxEquations, problem: Problem) -> Array | None:
+    """Newton's steps without the score residuals, which cost the most. None unless they soon converge."""
     back, mean_weight = equations.cohort.basis[2], equations.cohort.sets.mean_weight
 
     def newton(point: CoxPoint) -> Step:
@@ -50,10 +51,10 @@ def _near_maximum(equations: CoxEquations, problem: Problem) -> Array:
         slope = float(move @ point.likelihood.score)
         return Step(back @ move, np.sqrt(slope / mean_weight), slope)
 
-    if recalled(problem.names) is None and back.size:
+    if recalled(problem.names) is None and back.shape[0] == back.shape[1]:
         with suppress(SolverFailure):
             return iterate(equations.at, newton, armijo, problem.start, max_steps=QUICK_STEPS)[0].beta
-    return problem.start
+    return None
 
 
 def _explained(problem: Problem, error: EsteqError) -> EsteqError:

@@ -145,7 +145,7 @@ class CoxEquations(Equations):
     def __init__(self, cohort: Cohort, psi: Psi) -> None:
         n, p = cohort.X.shape
         self.cohort, self.psi, self.arrangement = cohort, psi, Arrangement(n, ((n, p),), (0,), ("",))
-        self._last: CoxPoint | None = None
+        self._recent: list[CoxPoint] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CoxEquations, (self.cohort, self.psi)
@@ -155,11 +155,12 @@ class CoxEquations(Equations):
         return self.arrangement.n
 
     def at(self, beta: Array) -> CoxPoint:
-        """The last point is kept, since the search, its verification and the covariance all end there."""
-        last = self._last
-        if last is None or (last.beta != beta).any():
-            last = self._last = CoxPoint(self.cohort, beta)
-        return last
+        """Two points are kept: the root, for the covariance, and the one beside it that verifies it."""
+        for point in self._recent:
+            if (point.beta == beta).all():
+                return point
+        self._recent = [point := CoxPoint(self.cohort, beta), *self._recent[:1]]
+        return point
 
     def reweighted(self, weights: Array) -> CoxEquations:
         return CoxEquations(replace(self.cohort, weights=self.cohort.weights * weights), self.psi)

@@ -7,6 +7,7 @@ that JᵀJ does not see.
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ MIN_GAIN = 0.2  # of what the slope promises; a step that gains less may have le
 RESOLVED = 1e-9  # a residual above this share of the outcome has seven digits, and so has its row of J
 PILOT_ROWS = 2000  # enough for a start, unless there are many parameters
 PILOT_ROWS_PER_PARAMETER = 100
+PILOT_SHARE = 20  # or one row in so many, which leaves the start a few standard errors from the fit
 
 
 class Squares(NamedTuple):
@@ -62,15 +64,23 @@ def squares(system: System, values: System, beta: Array, outcome: Array | None =
 
 
 def warm_start(system: System, values: System, start: Array) -> Array | None:
-    """Where a few Gauss–Newton steps lead, on a sample if there are many rows; None if they do not settle.
+    """Where a few Gauss–Newton steps lead, on a sample first if there are many rows; None if they do not settle.
 
     Far from the fit the observed bread is seldom definite, but JᵀJ always is.
     """
-    size = max(PILOT_ROWS, PILOT_ROWS_PER_PARAMETER * system.k)
-    if (pilot := system.pilot(size, above=2 * size)) is not None and (few := values.pilot(size)) is not None:
-        system, values = pilot, few
+    size = max(PILOT_ROWS, PILOT_ROWS_PER_PARAMETER * system.k, system.size // PILOT_SHARE)
+    if (pilot := system.pilot(size, above=2 * size)) is not None:
+        near = (
+            _gauss_newton(pilot, replace(values, data=pilot.data), start)
+            if pilot.route is system.route
+            else None
+        )
+        start = start if near is None else near
+    return _gauss_newton(system, values, start)
 
-    def gauss_newton(point: Squares) -> Step:
+
+def _gauss_newton(system: System, values: System, start: Array) -> Array | None:
+    def propose(point: Squares) -> Step:
         step = Bread(point.curvature).solve(point.gradient)
         slope = step.dot(point.gradient)
         length = np.sqrt(slope * system.nobs / (-2 * point.objective)) if slope else 0.0
@@ -85,7 +95,7 @@ def warm_start(system: System, values: System, start: Array) -> Array | None:
     with np.errstate(all="ignore"), Reuse(), suppress(SolverFailure):
         point, step = iterate(
             lambda beta: squares(system, values, beta),
-            gauss_newton,
+            propose,
             gains,
             start,
             tolerance=HAND_OVER,

@@ -26,9 +26,10 @@ def resolution(times: Array) -> Array:
 
 def _grouping(groups: Array, rows: Array, shape: tuple[int, int]) -> Any:
     """The sparse matrix that adds each of `rows` into its group."""
-    from scipy.sparse import coo_array
+    from scipy.sparse import csc_array
 
-    return coo_array((np.ones(len(rows)), (groups, rows)), shape).tocsc()
+    ends = np.append(0, np.bincount(rows, minlength=shape[1]).cumsum())
+    return csc_array((np.ones(len(rows)), groups[np.argsort(rows, kind="stable")], ends), shape)
 
 
 class _RunningRisks:
@@ -167,9 +168,12 @@ class RiskSets:
         self.tied = np.flatnonzero(steps > 1)
         rows = self.failed[steps[self.slot] > 1]
         self._tied_rows, self._tied_slots = rows, stop[rows] - 1
-        self._ties = _grouping(
-            np.searchsorted(self.tied, self._tied_slots), rows, (len(self.tied), len(time))
-        )
+
+    @cached_property
+    def _ties(self) -> Any:
+        """Adds up the events of each time with ties."""
+        places = np.searchsorted(self.tied, self._tied_slots)
+        return _grouping(places, self._tied_rows, (len(self.tied), len(self._stop)))
 
     @cached_property
     def _leaving(self) -> Any:
@@ -193,6 +197,8 @@ class RiskSets:
 
     def tied_risks(self, eta: Array, shift: Array) -> Any:
         """The part of `risks` that is the events of the times with ties, as a sparse matrix."""
+        if not len(self.tied):
+            return np.zeros((0, len(eta)))
         return _with_entries(self._ties, np.exp(eta[self._tied_rows] - shift[self._tied_slots]))
 
 
