@@ -26,6 +26,7 @@ nav:
       - Choosing a covariance: covariances.md
       - Covariance formulas: covariance-formulas.md
       - Results and tests: results.md
+      - Terms, tables and plots: tables.md
       - The cross-check: cross-check.md
       - Models of other libraries: other-models.md
   - Built-in models:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from esteq.errors import listing
 from esteq.results import numbers
+from esteq.results.selection import term_of
 from esteq.results.sheet import Sheet, shown_rows
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
+_SHORT_DISPLAY = 20  # rows, which fit on a screen with the lines under them
+_MANY_LEVELS = 9  # a factor with more coefficients than this is seldom read level by level
+
 
 def coefficient_sheet(estimate: Estimate, level: float, most: int | None) -> Sheet:
     """The display, with at most so many rows."""
-    places = shown_rows(len(estimate.params), most)
-    shown = estimate[[place for place in places if place is not None]] if None in places else estimate
+    unfolded, folded = (range(len(estimate.params)), []) if most is None else _folded(estimate)
+    places = [None if row is None else unfolded[row] for row in shown_rows(len(unfolded), most)]
+    whole = len(places) == len(estimate.params) and None not in places
+    shown = estimate if whole else estimate[[place for place in places if place is not None]]
     facts, notes = estimate._facts(), [*estimate._notes, *estimate._variance_notes()]
     if isinstance(estimate._errors, str):
         header = ["", "Estimate"]
@@ -30,10 +37,37 @@ def coefficient_sheet(estimate: Estimate, level: float, most: int | None) -> She
         facts += _scale_facts(shown)
     if None in places:
         rows.insert(places.index(None), ["..."])
-        notes.append(
-            f"{len(estimate.params) - len(shown.params):,} rows are not shown; .summary() has them all."
-        )
+        notes.append(f"{len(unfolded) - len(shown.params):,} rows are not shown; .summary() has them all.")
+    if folded:
+        facts.insert(0, ("Not shown", f"{', '.join(folded)}; .summary() has them all"))
     return Sheet(estimate._title, header, rows, facts, notes)
+
+
+def _folded(estimate: Estimate) -> tuple[Sequence[int], list[str]]:
+    """The rows that a long display keeps, and the nuisance parameters that it folds away, in words.
+
+    Those are the ones declared so, and a fit's terms with many levels, but for the first if no other is left.
+    """
+    every = range(len(estimate.params))
+    if not (len(every) > _SHORT_DISPLAY and estimate._origin is estimate):
+        return every, []
+    terms: dict[str, list[int]] = {}
+    for place, name in enumerate(estimate.names):
+        terms.setdefault(term_of(name), []).append(place)
+
+    def is_categorical(term: str) -> bool:
+        return any("[T." in estimate.names[place] for place in terms[term]) or term.startswith("C(")
+
+    declared = set(getattr(estimate, "_nuisance", ()))
+    of_interest = [
+        term for term, rows in terms.items() if term != "Intercept" and not declared.issuperset(rows)
+    ]
+    long = [term for term in of_interest if len(terms[term]) > _MANY_LEVELS and is_categorical(term)]
+    away = [term for term, rows in terms.items() if declared.issuperset(rows) and of_interest]
+    away += long[1:] if long == of_interest else long
+    hidden = {place for term in away for place in terms[term]}
+    words = [f"{term} ({len(terms[term]):,} parameters)" if len(terms[term]) > 1 else term for term in away]
+    return [place for place in every if place not in hidden], words
 
 
 def status(estimate: Estimate, place: int) -> str:
@@ -53,7 +87,7 @@ def _scale_facts(estimate: Estimate) -> list[tuple[str, str]]:
             f"{scale}, for the limits and the test against {numbers.plain(null, 6)}", []
         ).append(name)
     if len(groups) == 1:
-        return [("Scale", *groups)]
+        return [("Scale", next(iter(groups)))]
     return [("Scale", "\n".join(f"{text}: {listing(names)}" for text, names in groups.items()))]
 
 

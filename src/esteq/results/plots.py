@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from esteq._types import Array
 from esteq.data.arrays import as_vector
 from esteq.errors import InputError
 from esteq.results.scale import LOG
+from esteq.results.selection import level_of, term_of
 from esteq.results.sheet import shortened
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, RED, *_ = COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MOST_LABELS = 60
+_DODGE = 0.15  # of the gap between levels, by which each further series on the same axes is moved aside
 
 
 def _axes(ax: Axes | None, height: float = 4.0) -> Axes:
@@ -66,8 +69,8 @@ def coefficients(estimate: Estimate, ax: Axes | None, level: float, simultaneous
     ax.plot(estimate.params, rows, "o", color=BLUE, markerfacecolor="white", markersize=6 * thin, zorder=3)
     for (label, limits), width in zip(intervals, (3.5, 1.2), strict=False):
         ax.hlines(rows, *limits.T, color=BLUE, linewidth=width * thin, label=label)
-    scale, nulls = estimate._working, np.unique(estimate.null)
-    if ratios := bool(((scale.link == LOG) & (scale.low == 0) & (scale.high > 0)).all()):
+    nulls = np.unique(estimate.null)
+    if ratios := _are_ratios(estimate):
         ax.set_xscale("log")
     low, high, *places = (np.log if ratios else np.array)([*ax.get_xlim(), *nulls])
     if len(nulls) > 1:
@@ -78,6 +81,54 @@ def coefficients(estimate: Estimate, ax: Axes | None, level: float, simultaneous
         ax.axvline(nulls[0], color="grey", linewidth=0.8, zorder=0)
     ax.set_xlabel(f"Estimate, with {_literal(estimate._variance.label)} intervals")
     return _legend(ax)
+
+
+def draw(
+    estimate: Estimate, x: Any, ax: Axes | None, level: float, simultaneous: bool, label: str | None
+) -> Axes:
+    """The plot that `Estimate.plot` describes."""
+    if type(x).__module__.startswith("matplotlib"):
+        x, ax = None, x
+    if x is None:
+        return coefficients(estimate, ax, level, simultaneous)
+    if not isinstance(x, str | re.Pattern):
+        return curve(estimate, x, ax, level, simultaneous, label)
+    chosen = estimate[x]
+    try:
+        levels = np.array([float(level_of(name) or "") for name in chosen.names])
+    except ValueError:
+        return coefficients(chosen, ax, level, simultaneous)
+    if len(set(map(term_of, chosen.names))) > 1:
+        return coefficients(chosen, ax, level, simultaneous)
+    return _by_level(chosen, levels, ax, level, simultaneous, label)
+
+
+def _by_level(
+    estimate: Estimate, levels: Array, ax: Axes | None, level: float, simultaneous: bool, name: str | None
+) -> Axes:
+    """The coefficients of one term against its numeric levels, as in an event study."""
+    intervals, ax = _intervals(estimate, level, simultaneous), _axes(ax)
+    earlier = sum(line.get_gid() == "estimates" for line in ax.lines)
+    colour, steps = COLOURS[earlier % len(COLOURS)], np.diff(np.sort(levels))
+    x = levels + _DODGE * earlier * steps.min(initial=1)
+    points: dict[str, Any] = {"color": colour, "markerfacecolor": "white", "zorder": 3, "gid": "estimates"}
+    ax.plot(x, estimate.params, "o", label=name and _literal(name), **points)
+    for (label, limits), width in zip(intervals, (3.5, 1.2), strict=False):
+        ax.vlines(x, *limits.T, color=colour, linewidth=width, label="_again" if earlier else label)
+    if not earlier:
+        ax.axhline(estimate.null[0], color="grey", linewidth=0.8, zorder=0)
+    if _are_ratios(estimate):
+        ax.set_yscale("log")
+    if (levels == np.round(levels)).all():
+        ax.locator_params(axis="x", integer=True)
+    ax.set_xlabel(ax.get_xlabel() or _literal(term_of(estimate.names[0])))
+    ax.set_ylabel(ax.get_ylabel() or f"Estimate, with {_literal(estimate._variance.label)} intervals")
+    return _legend(ax)
+
+
+def _are_ratios(estimate: Estimate) -> bool:
+    scale = estimate._working
+    return bool(((scale.link == LOG) & (scale.low == 0) & (scale.high > 0)).all())
 
 
 def curve(

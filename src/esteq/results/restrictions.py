@@ -13,7 +13,7 @@ import numpy as np
 
 from esteq.data.params import Layout
 from esteq.errors import InputError
-from esteq.results.selection import places, term_of
+from esteq.results.selection import is_known, places, term_of
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -60,7 +60,9 @@ class Restrictions:
             name = match[1] or match[2] or match[3]
             return self._symbol(name) if name else match[0]
 
-        code = self._symbol(text) if text in self._known else re.sub(token, replaced, text)
+        code = (
+            self._symbol(text) if is_known(text, self._layout, self._names) else re.sub(token, replaced, text)
+        )
         if re.search(rf"(?<![\w.]){_NUMBER},\d", code):
             raise InputError(
                 f"The restriction {text!r} has a comma between digits. Write numbers as in 1000 or 1.5, and "

@@ -1,4 +1,4 @@
-"""Which estimates a key means: a name, a key of `init`, a formula's term, a position, a slice or a mask."""
+"""Which estimates a key means: a name, a key of `init`, a formula's term, a pattern, a position, a slice or a mask."""
 
 from __future__ import annotations
 
@@ -11,13 +11,28 @@ import numpy as np
 
 from esteq._types import Shape
 from esteq.data.params import Layout, Part
-from esteq.errors import InputError
+from esteq.errors import InputError, unknown
 
 _LEVEL = re.compile(r"\[.*?\](?=:|$)")  # that of one factor in a product
+_CATEGORICAL = re.compile(r"^(?:C|i)\(([^,()]+)(?:,.*)?\)$")
+_WILDCARD = re.compile(r"(?:^|[\[:])\*|\*(?:$|[\]:])")  # a star that cannot be a multiplication
 
 
 def one_array(shape: Shape) -> Layout:
     return Layout((Part((), 0, shape),))
+
+
+def _parsed(name: str) -> tuple[str, list[str]]:
+    """A coefficient's name without its levels, and those levels."""
+    term, levels, depth, place = "", [], 0, 0
+    while place < len(name):
+        if not depth and (level := _LEVEL.match(name, place)):
+            levels.append(level[0][1:-1].removeprefix("T."))
+            place = level.end()
+            continue
+        depth += (name[place] == "(") - (name[place] == ")")
+        term, place = term + name[place], place + 1
+    return term, levels
 
 
 def term_of(name: str) -> str:
@@ -26,28 +41,52 @@ def term_of(name: str) -> str:
     >>> term_of("C(dose, levels=[1, 2])[T.2]:age[T.(20, 30]]")
     'C(dose, levels=[1, 2]):age'
     """
-    term, depth, place = "", 0, 0
-    while place < len(name):
-        if not depth and (level := _LEVEL.match(name, place)):
-            place = level.end()
-            continue
-        depth += (name[place] == "(") - (name[place] == ")")
-        term, place = term + name[place], place + 1
-    return term
+    return _parsed(name)[0]
 
 
 def _is_key(key: object, layout: Layout) -> bool:
     return any(f"{part.key}.".startswith(f"{key}.") for part in layout.parts)
 
 
+def level_of(name: str) -> str | None:
+    """The level in the name of a coefficient that has just one, as "-2" in "C(period)[T.-2]:treated"."""
+    levels = _parsed(name)[1]
+    return levels[0] if len(levels) == 1 else None
+
+
+def _factors(term: str) -> list[str]:
+    """A term, but for its spaces, its factors' order, and the `C(...)` that marks a column as categorical."""
+    return sorted(_CATEGORICAL.sub(r"\1", factor) for factor in term.replace(" ", "").split(":"))
+
+
+def _matches(key: object, names: Sequence[str]) -> list[int]:
+    """The positions of a term's coefficients, or of the names that fit a pattern."""
+    if isinstance(key, re.Pattern):
+        return [place for place, name in enumerate(names) if key.search(name)]
+    if not isinstance(key, str):
+        return []
+    terms = [term_of(name) for name in names]
+    if key not in terms:
+        alike = {term for term in set(terms) if _factors(term) == _factors(key)}
+        key = alike.pop() if len(alike) == 1 else key
+    if key in terms or not _WILDCARD.search(key):
+        return [place for place, term in enumerate(terms) if term == key]
+    pattern = re.compile(".*".join(map(re.escape, key.split("*"))), re.DOTALL)
+    return [place for place, name in enumerate(names) if pattern.fullmatch(name)]
+
+
 def is_known(key: object, layout: Layout, names: Sequence[str]) -> bool:
-    return key in names or _is_key(key, layout) or key in map(term_of, names)
+    return key in names or _is_key(key, layout) or bool(_matches(key, names))
 
 
 def places(key: Any, layout: Layout, names: Sequence[str]) -> list[int]:
-    if isinstance(key, str) and key not in names and not _is_key(key, layout):
-        found = [place for place, name in enumerate(names) if term_of(name) == key]
-        return found or layout.locate(key, list(dict.fromkeys([*names, *map(term_of, names)])))
+    if isinstance(key, re.Pattern) or (
+        isinstance(key, str) and key not in names and not _is_key(key, layout)
+    ):
+        known = dict.fromkeys([*names, *map(term_of, names)])
+        if not (found := _matches(key, names)) and isinstance(key, re.Pattern):
+            raise unknown("parameter", key.pattern, known)
+        return found or layout.locate(key, list(known))
     if isinstance(key, slice):
         found = list(range(layout.size)[key])
     elif isinstance(key, str) or not np.iterable(key):
