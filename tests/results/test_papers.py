@@ -80,7 +80,7 @@ def test_ratios_with_intervals_and_stars():
         ["Observations", "600"],
         ["Log-likelihood", f"{theirs.llf:.1f}"],
     ]
-    assert "90% intervals in brackets. * p < 0.05, ** p < 0.01" in table.sheet.notes[0]
+    assert "90% intervals in brackets. * p < 0.05, ** p < 0.01" in " ".join(table.sheet.notes)
 
 
 def test_statistics_appear_where_they_apply_and_survive_a_pickle(monkeypatch):

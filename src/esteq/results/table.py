@@ -102,9 +102,9 @@ def table(
         body += [
             ["", *line] for kind, line in zip(style.lines, lines, strict=True) if any(line) or kind == "se"
         ]
-    below = _statistics(results, _several(statistics), labels) + _own_rows(rows or {}, len(results))
+    below = _own_rows(rows or {}, len(results)) + _statistics(results, _several(statistics), labels)
     key = style.key(has_intervals=any(cell.startswith("[") for _, *row in body for cell in row))
-    remarks = [f"Exponentials of the estimates. {key}" if exp else key, *map(str, _several(notes))]
+    remarks = ["Exponentials of the estimates." if exp else "", *key, *map(str, _several(notes))]
     return Table(
         Sheet(str(title), ["", *columns], body + below, notes=list(filter(None, remarks)), rule=len(body))
     )
@@ -213,14 +213,14 @@ class _Style:
             return numbers.with_limits(value, se, limits, digits=self.digits, places=0)
         return [self._bare(number) for number in (value, se, *limits)]
 
-    def key(self, *, has_intervals: bool) -> str:
-        """The note that says what the parentheses, brackets and stars are."""
+    def key(self, *, has_intervals: bool) -> list[str]:
+        """The notes that say what the parentheses, brackets and stars are."""
         enclosed = ", then ".join(_SHOWN[kind].lower() for kind in self.lines if kind != "ci").capitalize()
         parts = [f"{enclosed} in parentheses"] if enclosed else []
         if has_intervals:
             parts.append(f"{100 * self.level:g}% intervals in brackets")
         stars = ", ".join(f"{'*' * count} p < {level:g}" for count, level in enumerate(self.stars, 1))
-        return " ".join(f"{sentence}." for sentence in ("; ".join(parts), stars) if sentence)
+        return [f"{sentence}." for sentence in ("; ".join(parts), stars) if sentence]
 
 
 def _statistics(results: list[Estimate], asked: list[str], labels: Mapping[str, str]) -> list[list[str]]:
