@@ -43,23 +43,22 @@ class SelfFitted(NamedTuple):
 
 def self_fitted_rows(influence: Influence, gap: float) -> SelfFitted | None:
     """The directions in which a row's leverage is within `gap` of one, if there are any."""
-    data = influence.data
-    if (X := influence.design()) is not None:
-        return None if _design_is_spread(X) else _in_design(X, influence, _each_row(influence), gap)
-    if Need.LEVERAGE in influence.lacks or _meat_is_full(influence) or _samples_are_full(influence):
+    data, scores, X = influence.data, influence.scores, influence.design()
+    n = data.rows.n
+    if X is not None:
+        found = None if _design_is_spread(X) else _in_design(X, influence, Groups(np.arange(n), n))
+    elif Need.LEVERAGE in influence.lacks or _meat_is_full(influence) or _samples_are_full(influence):
         return None
-    if influence.leverage_is_cheap or data.pass_cost:
+    elif influence.leverage_is_cheap or data.pass_cost:
         return _by_factors(influence, gap)
-    scores, rows = influence.scores, _each_row(influence)
-    found = _by_random_weights(influence.bread, scores.bread, rows.size, scores.gather, gap)
+    else:
+        found = _by_random_weights(influence.bread, scores.bread, n, scores.gather, gap)
     if found is None or data.freq is None:
         return found
     single = data.freq[found.units] == 1  # copies of a row are separate units, which share its leverage
-    return (
-        SelfFitted(found.right[:, single], found.left[:, single], found.units[single])
-        if single.any()
-        else None
-    )
+    if not single.any():
+        return None
+    return SelfFitted(found.right[:, single], found.left[:, single], found.units[single], X)
 
 
 def self_fitted_groups(
@@ -67,17 +66,12 @@ def self_fitted_groups(
 ) -> SelfFitted | None:
     """The same for groups of the rows of `scores`, in which ψ has these totals."""
     if (X := influence.design()) is not None:
-        return _in_design(X, influence, groups, gap)
+        return _in_design(X, influence, groups)
     if Need.LEVERAGE in influence.lacks or _exceeds(gram(totals), _SMALL_MEAT * influence.meat, influence):
         return None
     return _by_random_weights(
         influence.bread, lambda weights: scores.bread(weights[groups.codes]), groups.size, lambda: totals, gap
     )
-
-
-def _each_row(influence: Influence) -> Groups:
-    n = influence.data.rows.n
-    return Groups(np.arange(n), n)
 
 
 # Quick ways to rule it out, one of which ends the search on nearly every fit.
@@ -210,16 +204,11 @@ def _eigen(matrix: Array) -> tuple[Array, Array, Array]:
     return values, right.real + right.imag, left.real + left.imag
 
 
-def _in_design(X: Any, influence: Influence, groups: Groups, gap: float) -> SelfFitted | None:
+def _in_design(X: Any, influence: Influence, groups: Groups) -> SelfFitted | None:
     """Where rows have no Jacobians, as with quantiles and risk sets, those of least squares stand in."""
-    kept, freq, bread = influence.data.kept, influence.data.freq, gram(X)
+    kept, bread = influence.data.kept, gram(X)
     if Bread(bread).is_singular:
         return None
     codes = groups.codes if kept is None else groups.codes[kept]
-    found = _by_random_weights(
-        bread, lambda weights: gram(X, weights[codes]), groups.size, None, min(gap, NEAR_ONE)
-    )
-    if found is not None and freq is not None and groups.size == len(freq):
-        single = freq[groups.first_rows(kept).clip(max=len(freq) - 1)[found.units]] == 1
-        found = SelfFitted(*(part[..., single] for part in found[:3])) if single.any() else None
+    found = _by_random_weights(bread, lambda weights: gram(X, weights[codes]), groups.size, None, NEAR_ONE)
     return found and found._replace(design=X)
