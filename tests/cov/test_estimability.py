@@ -166,9 +166,9 @@ def test_an_equation_that_is_always_zero_is_not_blamed_on_a_singleton():
 
 def test_a_saturated_fit_has_no_sandwich():
     counts, X = np.array([12, 5, 7, 20]), np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 1, 1]])
-    fit = esteq.fit(lambda y, X, b: X * (y - np.exp(X @ b))[:, None], counts, X, init=np.ones(4))
+    fit = esteq.glm(counts, X, family="poisson", cov="HC0")
     assert np.isnan(fit.se).all()
-    assert fit.with_cov("information").se[3] == pytest.approx(np.sqrt((1 / counts).sum()))  # Woolf's
+    assert fit.with_cov("model").se[3] == pytest.approx(np.sqrt((1 / counts).sum()))  # Woolf's
 
 
 def test_a_stack_may_have_more_parameters_than_rows():

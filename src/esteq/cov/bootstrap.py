@@ -116,6 +116,7 @@ class Bootstrap(Resampling):
             rank=min(units.count, len(shifts)) - 1,
             not_estimable=self._not_estimable(influence, units, matrix, lost),
             replicates=estimates,
+            clusters=(units.count,) if self._columns else (),
         )
 
     def _report(self, failures: dict[int, str]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import combinations
 from typing import Any
@@ -132,11 +133,10 @@ class Cluster(Sandwich):
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
         units = tuple(Units("cluster", groups, totals) for groups, totals in zip(ways, sums, strict=False))
+        variance = Variance(meat, self.kind, description, min(sizes) - 1, clusters=tuple(sizes))
         if len(ways) > 1:
-            return Meat(Variance(meat, self.kind, description, min(sizes) - 1), units, NEGATIVE, self.clip)
-        return Meat(
-            Variance(meat, self.kind, description, sizes[0] - 1, rank=sizes[0] - 1), units, alone("cluster")
-        )
+            return Meat(variance, units, NEGATIVE, self.clip)
+        return Meat(replace(variance, rank=sizes[0] - 1), units, alone("cluster"))
 
 
 def clusters(column: Column, data: Data) -> Groups:

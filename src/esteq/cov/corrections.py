@@ -47,6 +47,7 @@ def leverage_corrected(influence: Influence, column: Column, groups: Groups, kin
         f"{groups.size:,} clusters, scores times (I−H)^({power}), no other factor",
         df=groups.size - 1,
         rank=groups.size - 1,
+        clusters=(groups.size,),
         not_estimable=_not_estimable(influence, Units("cluster", groups, totals), matrix, NEAR_ONE),
         satterthwaite=Satterthwaite(factors, scale, working) if kind == "CR2" else None,
     )
@@ -85,4 +86,4 @@ def fay_graubard(influence: Influence, groups: Groups) -> Variance:
     description = f"{groups.size:,} clusters, Fay–Graubard correction with bound {FAY_GRAUBARD_BOUND}"
     df = groups.size - 1
     hidden = _not_estimable(influence, Units("cluster", groups, totals), plain, HIDDEN)
-    return Variance(matrix, "FG", description, df, notes, df, hidden)
+    return Variance(matrix, "FG", description, df, notes, df, hidden, clusters=(groups.size,))

@@ -8,7 +8,7 @@ gives those two quadratic forms, for one way in which noise is absorbed.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,7 @@ def _absorbed(
     k, X = influence.k, fitted.design
     bread = influence.bread if X is None else gram(X)
     inverse, multipliers = Bread(bread).inverse, _working_multipliers(scores, groups)
-    working = bread
+    working: Any = bread
     if multipliers is not None:
         kept = scores.data.kept
         working = (

@@ -70,8 +70,9 @@ class Jackknife(Resampling):
             df=count - 1,
             rank=count - 1,
             notes=self._notes,
-            not_estimable=self._not_estimable(influence, units, matrix, np.isnan(estimates).any(axis=0)),
+            not_estimable=self._not_estimable(influence, units, matrix, np.isnan(estimates.sum(axis=0))),
             replicates=estimates,
+            clusters=(count,) if self._columns else (),
         )
 
     def _leave_out(self, influence: Influence, units: Population) -> Array:

@@ -170,7 +170,7 @@ def _by_random_weights(
             break
         weights, v, c = _random_weights(count, draw), right[:, places], left[:, places]
         with np.errstate(divide="ignore", invalid="ignore"):
-            shown = np.vecdot(c, inverse @ (weighted(weights) @ v), axis=0) / np.vecdot(c, v, axis=0)
+            shown = np.vecdot(c.T, (inverse @ (weighted(weights) @ v)).T) / np.vecdot(c.T, v.T)
         found[places] = abs(shown - weights[units[places]]) <= 2 * HIDDEN
         doubtful = doubtful & ~exact
     return SelfFitted(right[:, found], left[:, found], units[found]) if found.any() else None

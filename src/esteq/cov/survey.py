@@ -97,7 +97,8 @@ class Survey(Sandwich):
         # A unit that was taken with certainty owes its variance to the next stage.
         drawn = next((depth for depth, stage in enumerate(stages) if stage.factors.any()), 0)
         units = (Units("PSU", stages[drawn].units, totals[drawn]),) if self._role("psu", data) else ()
-        variance = Variance(meat, "survey", description, df, rank=rank if len(stages) == 1 else np.inf)
+        rank, psus = rank if len(stages) == 1 else np.inf, (stages[0].units.size,) if units else ()
+        variance = Variance(meat, "survey", description, df, rank=rank, clusters=psus)
         return Meat(variance, units, alone("PSU"), unshrunk=gram(totals[drawn]))
 
     def _stages(self, data: Data) -> Iterator[Stage]:

@@ -70,12 +70,15 @@ class Variance:
     not_estimable: tuple[NotEstimable, ...] = ()
     satterthwaite: Satterthwaite | None = None
     replicates: Array | None = None  # a row of the user's parameters for each resample
+    clusters: tuple[int, ...] = ()  # how many there are in each dimension
     withhold: bool = True  # or give the formula's number for what is not estimable
 
     def plain(self) -> dict[str, Any]:
         """The fields in built-in types and arrays, as pickles hold them."""
         law = self.satterthwaite
-        plain = vars(self) | {"satterthwaite": law and (law.batches, law.scale, law.information)}
+        plain: dict[str, Any] = vars(self) | {
+            "satterthwaite": law and (law.batches, law.scale, law.information)
+        }
         plain["blind"] = [tuple(part) for part in plain.pop("not_estimable")]
         return plain
 
@@ -115,7 +118,7 @@ class Variance:
                 f"Some errors are withheld. {self.why(contrasts)} withhold=False gives the textbook numbers."
             )
         else:
-            which = listing(names[place] for place in np.flatnonzero(doubtful))
+            which = listing(names[place] for place in np.flatnonzero(doubtful).tolist())
             note = f"The textbook errors of {which} are not valid (withhold=False). {self.why(contrasts)}"
         return [*self.notes, note]
 
