@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from esteq._keywords import checks_keywords
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
-from esteq.data.lazy import holds_lazy
+from esteq.data.lazy import holds_lazy, refuse_all_rows
 from esteq.results.fit import noting_call
 
 P = ParamSpec("P")
@@ -20,7 +20,7 @@ def _refuse_early(keywords: Mapping[str, Any]) -> None:
     """Refuse a covariance that partitions cannot give before the data are read, not after."""
     cov = keywords.get("cov")
     if isinstance(cov, Covariance) or keywords.get("cluster") is not None:
-        choose(cov, keywords.get("cluster")).require_possible(partitioned=True)
+        choose(cov, keywords.get("cluster")).require_rows(refuse_all_rows)
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:

@@ -129,7 +129,8 @@ def unidentified(system: System, start: Array, search: Search) -> EsteqError | N
             Linearization(system, point)
         except SolverFailure:
             continue
-        return None
+        if system.route.exact or flat_directions(system, point) is None:  # differences may invert mere noise
+            return None
     pattern = sparsity(system, start)
     if not pattern.any(axis=0).all():
         unused = abs(system.directions) @ ~pattern.any(axis=0) > 0
@@ -147,7 +148,7 @@ def unidentified(system: System, start: Array, search: Search) -> EsteqError | N
     if not spaces:
         return None
     null = min(spaces, key=lambda null: len(null.left))  # elsewhere, ψ may be flat as well
-    if len(null.left) == system.k:
+    if len(null.left) == system.k or not null.is_structural():
         return None
     marked = null.directions.any(axis=0)
     if system.nobs < system.k:

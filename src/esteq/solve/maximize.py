@@ -9,15 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import ROUNDING
+from esteq.solve.brackets import ellipsoid_method
 from esteq.solve.linearization import moved
 from esteq.solve.loop import NEAR, Search, SolverFailure, Step, crosses_pole, iterate
+from esteq.solve.secants import square_root
 from esteq.system.system import System
 
 _POOR_GAIN, _GOOD_GAIN = (
     0.05,
     0.7,
 )  # shares of the predicted gain: to accept a step, and to damp the next less
+_MAX_ELLIPSOID_PARAMETERS = 15  # the method takes 36k² passes over the rows
 _UNBOUNDED = 1e12  # an objective that has grown so many times over, and still curves upward, has no maximum
 
 
@@ -50,6 +54,18 @@ class Objective:
         if values is None:
             return None
         return Objective(values, self.sign, slopes and (lambda: slopes().pilot(size) or slopes()))
+
+
+def top_of_kink(system: System, objective: Objective, near: Array, search: Search) -> Array:
+    """The maximum within about a standard error of `near`, where steps uphill have stalled on a ridge."""
+    if not 1 < system.k <= _MAX_ELLIPSOID_PARAMETERS:
+        return near
+    bread = Bread(-system.jacobian(near))
+    if not bread.is_definite:
+        return near
+    axes = square_root(bread.sandwich(system.sums(near, meat=True).meat))
+    step = ellipsoid_method(lambda step: system.total(near + moved(system, step)), axes)
+    return max(near, search.inside(near + moved(system, step)), key=objective.at)
 
 
 class _Height(NamedTuple):

@@ -16,7 +16,6 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.lower.reuse import Reuse
-from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS
 from esteq.solve.linearization import Linearization, is_maximum, moved
 from esteq.solve.loop import MAX_STEPS, NEAR, Search, SolverFailure, Step, crosses_pole, iterate
@@ -164,7 +163,10 @@ class _Newton:
         if self.broyden:
             self._update_inverse(point.sums.total)
         else:
-            self.inverse = Bread(-point.sums.jacobian).inverse
+            try:
+                self.inverse = -np.linalg.inv(point.sums.jacobian)
+            except np.linalg.LinAlgError:
+                return None
         step = self.inverse.dot(point.sums.total)
         length = self.full.length(step)
         if not self.tolerance < length < self.length:

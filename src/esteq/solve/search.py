@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -18,7 +19,7 @@ from esteq.solve import diagnosis
 from esteq.solve.fallbacks import PseudoTransient, sign_changes, sparsity, triangular_blocks
 from esteq.solve.linearization import Linearization, is_maximum
 from esteq.solve.loop import MAX_STEPS, Reason, Search, SolverFailure
-from esteq.solve.maximize import LevenbergMarquardt, Objective
+from esteq.solve.maximize import LevenbergMarquardt, Objective, top_of_kink
 from esteq.solve.newton import newton, pilot_of
 from esteq.solve.root import Root
 from esteq.solve.secants import half_width, secant_steps, square_root
@@ -58,8 +59,8 @@ def solve(
 def resolve(root: Root, multipliers: Array) -> Array:
     """The estimates when each row counts so many times, with NaN for those that are then undetermined."""
     # Other weights may settle what was not unique. What was infinite stays so, since no row speaks against it.
-    keeps_limit = root.unrestricted is None or any(subspace.infinite for subspace in root.undetermined)
-    system = root.system if keeps_limit or root.unrestricted is None else root.unrestricted
+    keeps_limit = any(subspace.infinite for subspace in root.undetermined)
+    system = root.system if keeps_limit else root.unrestricted or root.system
     again = solve(
         system.reweighted(multipliers), root.params, root.names, nuisance=np.ones(len(root.names), bool)
     )
@@ -150,8 +151,8 @@ class _Solver:
             yield "block by block", partial(self._by_blocks, blocks)
             if system.route.may_jump and not self.ray:
                 yield "secants", partial(self._by_secants_near, self.attempts[-1].failure.at)
-            return
-        if error := not_finite(system, start):
+            start = self.attempts[-1].failure.at
+        elif error := not_finite(system, start):
             raise error
         if system.route.may_jump and not self.ray:  # where ψ has faded, its rounding would pass for jumps
             yield "secants", partial(root_by_secants, system, start, search)
@@ -208,7 +209,7 @@ class _Solver:
 
     def _by_secants_near(self, beta: Array) -> Root:
         here = Linearization(self.system, beta)
-        return root_by_secants(here.system, beta, self.search, secant_steps(here))
+        return self._if_maximum(root_by_secants(here.system, beta, self.search, secant_steps(here)))
 
     def _by_ascent(self, objective: Objective, start: Array, relative: bool) -> Root:
         first = len(self.search.history)
@@ -221,6 +222,8 @@ class _Solver:
             path = self.search.history[first:]
             if not self.system.route.may_jump or diverging_ray(self.system, path, self.search):
                 raise
+        with suppress(SolverFailure):
+            return self._by_secants_near(top_of_kink(self.system, objective, top, self.search))
         return self._if_maximum(root_by_secants(self.system, top, self.search))
 
     def _by_scan(self, start: Array) -> Root:
@@ -293,6 +296,8 @@ class _Solver:
             null = flat_directions(self.system, failure.at)
         if null is None or len(null.left) == self.system.k or null.directions[:, ~nuisance].any():
             return None
+        if self.system.route.may_kink and not null.infinite:
+            null = null.centred()
         rest = _Solver(null.complement(), null.beta, self.search, self.objective)
         # A singular bread may be an accident of this point, so it gets no more than Newton's method.
         is_certain = null.infinite or self.system.route.may_jump
@@ -304,11 +309,21 @@ class _Solver:
         return self._with_undetermined(root, null) if root and null.is_solved_at(root.params) else None
 
     def _with_undetermined(self, root: Root, null: NullSpace) -> Root:
-        left = None if null.infinite or root.smoothed else partialled_out(root.system, null, root.params)
-        if left is not None:
-            system = replace(root.system, left=left)
-            root = replace(root, system=system, meat=system.sums(root.params, meat=True).meat)
-        undetermined = (diagnosis.explained(null, self.search), *root.undetermined)
+        """The root of the complement of a null space, as one of the whole system."""
+        found = root.undetermined
+        if not (null.infinite or root.smoothed):
+            # What was found piece by piece on the way is one null space at the root.
+            whole = flat_directions(self.system, root.params)
+            if (
+                whole
+                and len(whole.left) == self.system.k - root.k
+                and not any(part.infinite for part in found)
+            ):
+                null, found = whole, ()
+            if (left := partialled_out(root.system, null, root.params)) is not None:
+                system = replace(root.system, left=left)
+                root = replace(root, system=system, meat=system.sums(root.params, meat=True).meat)
+        undetermined = (diagnosis.explained(null, self.search), *found)
         return replace(root, undetermined=undetermined, unrestricted=self.system)
 
     def _failed(self, reason: Reason) -> SolverFailure | None:
@@ -336,7 +351,7 @@ class _Solver:
             level, top = objective.at(start), objective.at(failures[-1].at)
             if ends or (failures[0].reason == "indefinite" and not top < level + 1e6 * abs(level)):
                 return diagnosis.wrong_extremum()
-        last = self._failed("singular") or failures[0]
+        last = next((failure for failure in failures[1:] if failure.reason == "singular"), failures[0])
         return diagnosis.unidentified(system, start, search) or diagnosis.no_root(system, search, last.at)
 
 

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.compiler.gradient import Gradient
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
 from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization
@@ -356,6 +357,8 @@ class Secants:
         jumping = np.logical_or.reduce([jump.equations for jump in jumps])
         if not (has_ties := self._has_ties(jumps, jumping)) and self.system.k > 1:
             self._leave_corner()
+        if isinstance(self.system.route.psi.function, Gradient):
+            jumping[:] = True  # a Hessian's rows mirror one another, so all are measured alike
         if not jumping.all():
             pointwise = -self.system.jacobian(self.beta)
             jumping |= ~pointwise.any(axis=1)

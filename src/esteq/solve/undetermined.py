@@ -8,8 +8,9 @@ parameters are held, as many equations are dropped, the rest is solved, and the 
 
 from __future__ import annotations
 
+from bisect import bisect
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,6 +65,35 @@ class NullSpace:
         identity = np.eye(self.system.k)
         left = np.delete(identity, held if own else _pivots(scaled), axis=0)
         return self.system.restricted(left, np.delete(identity, held, axis=1))
+
+    def is_structural(self) -> bool:
+        """Whether the equations repeat one another, or ψ ignores even a long move, as opposed to a flat stretch."""
+        system = self.system
+        total, _, meat, _ = system.sums(self.beta, meat=True)
+        spread = np.sqrt(meat.diagonal())
+        if (np.vecdot(self.left @ meat, self.left) <= NEGLIGIBLE_PART * (abs(self.left) @ spread) ** 2).any():
+            return True
+        direction = self.right[:, 0] / abs(self.right[:, 0] / self.scales[1]).max()
+        change = system.total(self.beta + moved(system, system.nobs * direction)) - total
+        return bool((abs(change) <= _FADED * spread).all())
+
+    def centred(self) -> NullSpace:
+        """At a point inside each flat stretch. From its edge, solving the rest could push a row over."""
+        system, beta = self.system, self.beta
+        total, size = system.total(beta), abs(beta).max() or 1.0
+        distances = size * np.geomspace(1e-7, 1, 16)
+
+        def extent(direction: Array) -> float:
+            def has_changed(distance: float) -> bool:
+                return not (abs(system.total(beta + distance * direction) - total) <= self.slack).all()
+
+            count = bisect(distances, False, key=has_changed)  # type: ignore[call-overload]
+            return distances[count - 1] if count else 0.0
+
+        for direction in self.directions:
+            unit = direction / abs(direction).max()
+            beta = beta + (extent(unit) - extent(-unit)) / 2 * unit
+        return replace(self, beta=beta)
 
     def is_solved_at(self, beta: Array) -> bool:
         """Whether the equations that `complement` drops hold too."""
@@ -168,7 +198,7 @@ class Ray:
         beta, slope, times = self.origin.beta, 1.0, 2.0
         while slope > _AT_LIMIT and times <= _MAX_STEPS_TO_LIMIT:
             further = self.origin.beta + times * moved(whitened, step)
-            if not (left := abs(step @ whitened.jacobian(further) @ step) / (step @ step)) < slope:
+            if not (left := abs(step @ whitened.jacobian(further) @ step) / (step @ step)) < slope / 2:
                 break
             beta, slope, times = further, left, 2 * times
         return beta

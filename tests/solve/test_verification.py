@@ -1,0 +1,108 @@
+"""A root belongs to its start, is isolated, and is owed to the data."""
+
+import numpy as np
+import pytest
+from checks import assert_is_sandwich, unrecordable
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+from scipy.special import expit
+
+import esteq
+
+both_routes = pytest.mark.parametrize("disguise", [lambda psi: psi, unrecordable], ids=["exact", "numeric"])
+
+
+@both_routes
+@pytest.mark.parametrize("init", [[0.05, 1], [1, 1]])
+def test_no_step_crosses_a_pole(init, disguise):
+    t = 100 * np.random.default_rng(0).weibull(1.2, 200)
+
+    def psi(t, b):
+        return 1 / b[0] - t ** b[1], 1 / b[1] + np.log(t) - b[0] * t ** b[1] * np.log(t)
+
+    shape = optimize.brentq(lambda k: psi(t, [1 / np.mean(t**k), k])[1].sum(), 0.05, 10)
+    assert_allclose(esteq.fit(disguise(psi), t, init=init).params[1], shape, rtol=1e-7)
+
+
+@both_routes
+def test_a_mean_may_pass_through_the_pole_of_a_later_ratio(disguise):
+    u, v = np.random.default_rng(0).normal([[2], [-3]], 1, (2, 50))
+    fit = esteq.fit(disguise(lambda u, v, t: (u - t[0], v - t[1], t[0] / t[1] - t[2])), u, v, init=[1, 1, 1])
+    assert_allclose(fit.params[2], u.mean() / v.mean())
+
+
+@both_routes
+def test_a_root_that_holds_whatever_the_data_is_no_estimate(disguise):
+    y = np.random.default_rng(2).normal(size=100)
+    psi = disguise(lambda y, t: (y - t[0], t[1] * ((y - t[0]) ** 2 - t[1] ** 2)))
+    assert_allclose(esteq.fit(psi, y, init=[0, 0.1]).params[1], y.std())
+    with pytest.raises(esteq.IdentificationError, match="whatever the data"):
+        esteq.sandwich(psi, y, at=[y.mean(), 0])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_ridge_of_maxima_has_no_errors(seed):
+    k = np.random.default_rng(seed).poisson(3, 200)
+    with pytest.raises(esteq.EsteqError, match=r"beta\[0\]"):
+        esteq.mle(lambda k, b: stats.poisson.logpmf(k, np.exp(b[0]) + np.exp(b[1])), k, init=[0, 0.5])
+    with pytest.raises(esteq.EsteqError, match=r"beta\[0\]"):
+        esteq.mle(lambda k, b: stats.bernoulli.logpmf(k > 3, expit(b[0]) * expit(b[1])), k, init=[0, 1])
+
+
+@both_routes
+@pytest.mark.parametrize("start", [0.5, 0.1, 0.01])
+def test_a_proportion_without_events(start, disguise):
+    arm, y = np.repeat([0, 1], 100), np.r_[np.zeros(100), np.arange(100) < 20]
+
+    def psi(y, a, p):
+        return (1 - a) * (y - p[0]), a * (y - p[1]), (1 - p[0]) / (1 - p[1]) - p[2]
+
+    for equations, size in ((psi, 3), (lambda y, a, p: psi(y, a, [*p, 0])[:2], 2)):
+        fit = esteq.fit(disguise(equations), y, arm, init=[start] * size).with_cov("HC0", withhold=False)
+        assert_allclose([fit.params[:2], fit.se[:2]], [[0, 0.2], [0, 0.04]], atol=1e-9)
+
+
+def test_more_parameters_than_rows():
+    rng = np.random.default_rng(0)
+    X, Y = np.column_stack([np.ones(15), rng.normal(size=15)]), rng.normal(size=(15, 10))
+
+    def psi(t):
+        return np.hstack([X * (Y[:, j] - X @ t[2 * j : 2 * j + 2])[:, None] for j in range(10)])
+
+    assert_is_sandwich(esteq.fit(psi, init=np.zeros(20)), psi)
+
+
+def test_a_jump_in_a_small_domain_is_found():
+    rng, n = np.random.default_rng(0), 200_000
+    y, domain = rng.normal(size=n), np.isin(np.arange(n), rng.choice(n, 100))
+    fit = esteq.fit(
+        lambda y, d, t: (y - t[0], d * (y - t[1]), d * ((y < t[1]) - t[2])), y, domain, init=[0, 0, 0.5]
+    )
+    assert_allclose(fit.se[2], np.sqrt((0.25 - 0.5 / np.pi) / 100), rtol=0.25)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pilot_sample_does_not_lead_away_from_a_root(seed):
+    def psi(y, x, b):
+        residual = y - b[0] * np.sin(b[1] * x)
+        return np.sin(b[1] * x) * residual, b[0] * x * np.cos(b[1] * x) * residual
+
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 100, 50_000)
+    y = 0.05 * np.sin(2 * x) + rng.normal(size=len(x))
+    root = optimize.curve_fit(lambda x, a, b: a * np.sin(b * x), x, y, [0.05, 2])[0]
+    assert_allclose(esteq.fit(psi, y, x, init=root).params, root, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_minimum_on_a_kink(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 10, 400)
+    y = np.maximum(x - 5, 0) + rng.normal(size=400)
+
+    def loss(y, x, b):
+        return (y - b[0] - b[1] * np.maximum(x - b[2], 0)) ** 2
+
+    fit = esteq.minimize(loss, y, x, init=[0, 1, 4.6])
+    nearby = fit.params + 1e-3 * fit.se * rng.normal(size=(100, 3))
+    assert loss(y, x, fit.params).sum() <= min(loss(y, x, b).sum() for b in nearby)
