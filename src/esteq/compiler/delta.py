@@ -121,9 +121,3 @@ def differentiate(
         local = exact.derivative / lengths
     slopes = secants.across_steps(plain, at, moves, local)
     return Derivative(value, returned, slopes * lengths, record)
-
-
-def linearise(f: Callable[[Any], Any], layout: Layout, at: Array, se: Array) -> tuple[Array, Array, Layout]:
-    """The flat value of `f` at `at`, its Jacobian, and the layout of what it returns."""
-    found = differentiate(f, layout, at, se)
-    return found.value, found.derivative, found.layout
