@@ -284,3 +284,11 @@ def test_a_stack_is_not_resampled_outside_its_risk_sets(cov):
     fit = esteq.cox(FORMULA, cohort())
     with pytest.raises(esteq.CovarianceError, match="risk sets"):
         _stack(fit.psi, fit, cov=cov)
+
+
+def test_periods_that_are_the_risk_sets_themselves_are_redundant():
+    frame = cohort().assign(time=lambda d: np.minimum(d.time, 4), entry=lambda d: d.time - 1)
+    fit, plain = (esteq.cox(FORMULA + more, frame, entry="entry") for more in (" + C(time)", ""))
+    assert_same(fit[["x", "z"]], plain)
+    with pytest.raises(esteq.IdentificationError, match="'entry' is constant among the rows at risk"):
+        esteq.cox(FORMULA + " + entry", frame, entry="entry")

@@ -12,13 +12,13 @@ import numpy as np
 from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api.problem import Problem
-from esteq.errors import ConvergenceError, EsteqError, IdentificationError, listing
+from esteq.errors import ConvergenceError, IdentificationError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models.cox_system import CoxEquations, CoxPoint
 from esteq.solve.loop import Search, SolverFailure, Step, armijo, iterate
 from esteq.solve.root import Root
-from esteq.solve.undetermined import diverging_ray, flat_directions
+from esteq.solve.undetermined import diverging_ray
 
 # Newton's method needs about five steps. One that needs more than this may be diverging, at a unit a step.
 QUICK_STEPS = 12
@@ -34,7 +34,7 @@ def cox_root(problem: Problem) -> Root:
         try:
             near = _maximum(equations, problem)
             root = problem.search() if near is None else problem.accept(near)
-        except (ConvergenceError, IdentificationError) as error:
+        except ConvergenceError as error:
             raise _explained(problem, error) from None
         _require_accurate(equations, root)
     return replace(
@@ -57,22 +57,15 @@ def _maximum(equations: CoxEquations, problem: Problem) -> Array | None:
     return None
 
 
-def _explained(problem: Problem, error: EsteqError) -> EsteqError:
+def _explained(problem: Problem, error: ConvergenceError) -> ConvergenceError:
     """The solver's error in the terms of survival analysis, where its cause can be shown."""
     system, names = problem.system, np.array(problem.names)
-    if (flat := flat_directions(system, np.zeros(len(names)))) is not None:
-        moved = flat.directions.any(axis=0)
-        if problem.nuisance is None or moved.all() or (moved := moved & ~problem.nuisance).any():
-            return IdentificationError(
-                f"The effect of {listing(names[moved])} cannot be estimated: it is the same for all the rows at "
-                "risk at each event. Leave it out."
-            )
-    if ray := diverging_ray(system, list(history := getattr(error, "history", ())), Search()):
+    if ray := diverging_ray(system, list(error.history), Search()):
         return ConvergenceError(
             f"The estimate for {listing(names[ray.moves])} runs off to infinity: the partial likelihood has no "
             "maximum, as when a group has no events, or a regressor orders the events perfectly (separation). "
             "Merge such groups or leave the regressor out; to estimate only the others, name it in nuisance=.",
-            history,
+            error.history,
         )
     return error
 
@@ -83,7 +76,7 @@ def _require_varying(equations: CoxEquations, problem: Problem) -> None:
     redundant = abs(1 - np.vecdot(back, upper.T)) > NEGLIGIBLE_PART  # the diagonal of a projection
     if (redundant := redundant if problem.nuisance is None else redundant & ~problem.nuisance).any():
         raise IdentificationError(
-            f"{listing([np.array(problem.names)[redundant][-1]])} is constant, within strata if there are any, or "
+            f"{listing([np.array(problem.names)[redundant][-1]])} is constant among the rows at risk at each event, or "
             "a combination of other columns. Leave it out: the baseline hazard takes the place of an "
             "intercept and of the strata's own effects."
         )

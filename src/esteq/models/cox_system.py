@@ -59,13 +59,15 @@ class Cohort:
 
     @cached_property
     def basis(self) -> tuple[Array, Array, Array]:
-        """`orthonormal` for the design, centred in each stratum, which changes no risk ratio."""
-        X, strata = take(self.kept, self.X, self.strata)
-        if strata is None:
-            centred = X - X.mean(axis=0)
-        else:
-            sizes = np.maximum(np.bincount(strata), 1)
-            centred = X - (sum_by(strata, X, len(sizes)) / sizes[:, None])[strata]
+        """`orthonormal` for the design, centred in each group of rows that are ever compared with one another.
+
+        That changes no risk ratio, and leaves zero of whatever the baseline hazards make redundant.
+        """
+        (X,), groups = take(self.kept, self.X), self.sets.components()
+        if not groups.all():
+            X = np.where(groups[:, None] > 0, X, 0.0)
+        sizes = np.maximum(np.bincount(groups), 1)
+        centred = X - (sum_by(groups, X, len(sizes)) / sizes[:, None]).take(groups, axis=0)
         squares, before = (np.einsum("ij,ij->j", matrix, matrix) for matrix in (centred, X))
         centred[:, squares <= CONSTANT**2 * before] = 0
         return orthonormal(centred)

@@ -169,6 +169,18 @@ class RiskSets:
         rows = self.failed[steps[self.slot] > 1]
         self._tied_rows, self._tied_slots = rows, stop[rows] - 1
 
+    def components(self) -> Array:
+        """A code for each row, from 1, that is shared along chains of overlapping risk sets; 0 if it is in none."""
+        start, stop, times = self._start, self._stop, len(self.failures)
+        at_risk = start < stop
+        if not start.any():
+            return at_risk.astype(np.intp)
+        # A row links each of its times, but the first, to the time before.
+        links = np.bincount(start[at_risk] + 1, minlength=times + 1) - np.bincount(
+            stop[at_risk], minlength=times + 1
+        )
+        return np.cumsum(links.cumsum() == 0)[start] * at_risk
+
     @cached_property
     def _ties(self) -> Any:
         """Adds up the events of each time with ties."""
