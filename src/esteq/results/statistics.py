@@ -32,9 +32,7 @@ def _first_stage(fit: Any) -> str:
 
 STATISTICS = {
     "nobs": Statistic("Observations", lambda fit: f"{fit.nobs:,}", True),
-    "clusters": Statistic(
-        "Clusters", lambda fit: " × ".join(f"{g:,}" for g in getattr(fit._variance, "clusters", ())), True
-    ),
+    "clusters": Statistic("Clusters", lambda fit: " × ".join(f"{g:,}" for g in fit._variance.clusters), True),
     "r2": Statistic("R²", lambda fit: f"{fit.r2:.3f}"),
     "r2_adj": Statistic("Adjusted R²", lambda fit: f"{fit.r2_adj:.3f}"),
     "r2_within": Statistic("Within R²", lambda fit: f"{fit.r2_within:.3f}"),
