@@ -176,6 +176,27 @@ def test_score_from_the_restricted_fit(swiss):
         full.score_test()
 
 
+@pytest.mark.parametrize("order", [[3, 1, 0, 2], [1, 2, 3, 0]])
+def test_the_score_test_is_the_same_for_any_order_of_the_equations(cars, order):
+    fit, values, y, X = cars
+    mixed = esteq.fit(lambda y, X, b: ols(y, X, b)[:, order], y, X, init=np.zeros(4), names=fit.names)
+    agrees(mixed.score_test(["hp", "qsec"]), values["score_generalized"], "statistic", "df", "p")
+    # One instrument for the last regressor: the test is Anderson and Rubin's, with the variance under the null.
+    z = X[:, 3] + np.sin(np.arange(32))
+    Z = np.column_stack([X[:, :3], z])[:, order]
+    iv = esteq.fit(lambda y, X, Z, b: Z * (y - X @ b)[:, None], y, X, Z, init=np.zeros(4))
+    scores = sm.OLS(y, X[:, :3]).fit().resid * sm.OLS(z, X[:, :3]).fit().resid
+    assert_allclose(iv.score_test(3).statistic, scores.sum() ** 2 / (scores @ scores), rtol=1e-7)
+
+
+def test_a_score_test_is_refused_where_the_pairing_is_unknown(cars):
+    *_, y, X = cars
+    Z = X[:, 1:3] + np.sin(np.arange(64)).reshape(32, 2)
+    iv = esteq.fit(lambda y, X, Z, b: Z * (y - X @ b)[:, None], y, X[:, 1:3], Z, init=np.zeros(2))
+    with pytest.raises(esteq.InputError, match="which are left out"):
+        iv.score_test(1)
+
+
 def test_the_score_test_follows_clusters():
     y, ids = np.array([1.0, 2, 4, 7, 3, 9]), np.arange(6) % 3
     totals = np.bincount(ids, y - 1)

@@ -43,6 +43,9 @@ class Regression(ModelFit):
     def _beta(self) -> Array:
         return self._point[: self._sample.X.shape[1]]
 
+    def _paired(self) -> Array:
+        return np.eye(len(self.params))
+
     @property
     def _outcome(self) -> Array:
         return self._sample.y

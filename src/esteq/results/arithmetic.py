@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._types import Array
 from esteq.data.arrays import NUMERIC, as_data
 from esteq.errors import InputError
 from esteq.results.scale import Scale
@@ -26,6 +27,9 @@ def _operator(ufunc: np.ufunc) -> tuple[Callable[..., Estimate], Callable[..., E
 
 
 class Arithmetic:
+    """The operators of an `Estimate`."""
+
+    params: Array
     __pandas_priority__ = 10_000  # so that a Series on the left leaves the work to the estimate
 
     __add__, __radd__ = _operator(np.add)
@@ -82,7 +86,7 @@ def _numbers(operand: Any) -> Any:
 def _names(ufunc: np.ufunc, operands: Sequence[Any], size: int) -> list[str] | None:
     """The calculation in words, for each value, unless two would have the same name."""
     words = [
-        operand.names if isinstance(operand, Arithmetic) else [f"{number:g}" for number in np.ravel(operand)]
+        [f"{number:g}" for number in operand.flat] if isinstance(operand, np.ndarray) else operand.names
         for operand in operands
     ]
     rows = zip(*(texts * (size // len(texts)) for texts in words), strict=True)

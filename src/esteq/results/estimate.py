@@ -310,7 +310,7 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     def _variance_notes(self) -> list[str]:
         if isinstance(self._errors, str):
             return self._why_undetermined
-        contrast = np.where(self._undetermined.any(axis=1)[:, None], 0, self._contrast)
+        contrast = np.where(self._undetermined.any(axis=1, keepdims=True), 0, self._contrast)
         return [*self._errors.remarks(contrast, self.names), *self._why_undetermined]
 
     def _sheet(self) -> Sheet:

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import numpy as np
-
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
@@ -193,14 +191,14 @@ class Fit(Estimate, kind="Fit"):
     def score_test(self, names: Any = None, value: Any = None) -> Test:
         r"""The generalised score test that some parameters equal `value` (zero by default).
 
-        The other parameters are estimated again under the null hypothesis, each by the equation in its
-        own position. There, with $U = \sum \psi_2 - A_{21} A_{11}^{-1} \sum \psi_1$, the statistic
-        is $U^\top \mathrm{Var}(U)^{-1} U$ under this fit's covariance; "information" gives Rao's test.
+        The other parameters are estimated again under the null hypothesis, by the equations that `fixed=`
+        would keep. There, with $U = \sum \psi_2 - A_{21} A_{11}^{-1} \sum \psi_1$, the statistic is
+        $U^\top \mathrm{Var}(U)^{-1} U$ under this fit's covariance; "information" gives Rao's test.
 
         Parameters
         ----------
         names
-            A name or key of `init`, a list of those, or a dict of null values by name. By default, the
+            A name, key of `init` or term, a list of those, or a dict of null values by name. By default, the
             parameters that this fit holds fixed, at those values.
         value : float or array, optional
 
@@ -240,9 +238,9 @@ class Fit(Estimate, kind="Fit"):
         """A summary of the outcome, where that is known, for telling whether two likelihoods compare."""
         return None
 
-    def _paired(self) -> Array:
-        """The combination of ψ's equations that belongs to each parameter, fixed or not."""
-        return np.eye(len(self.params))
+    def _paired(self) -> Array | None:
+        """The combination of ψ's equations that belongs to each parameter, if the model that wrote ψ says."""
+        return None
 
     @cached_property
     def _equations(self) -> Array:

@@ -13,8 +13,10 @@ from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
 from esteq.errors import CovarianceError, IdentificationError, InputError, listing
 from esteq.influence.root import influence_of, require_unchanged
+from esteq.linalg.bread import Bread
 from esteq.results.test import Test
 from esteq.results.wald import null_values, quadratic_form, referred
+from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
 from esteq.solve.search import solve
 from esteq.system.system import System
@@ -23,11 +25,23 @@ if TYPE_CHECKING:
     from esteq.results.fit import Fit
 
 
+# Two likelihoods, or two sums over the same outcomes, agree to this share when their rows are in another order.
+SAME_SUM = 1e-9
+
+
 def _freeing(fit: Fit, free: Array) -> System:
     """The equations of the `free` parameters, along those parameters."""
-    return replace(
-        fit._root.system, left=fit._paired()[free], right=np.eye(len(free))[:, free], precise=False
-    )
+    system, paired = fit._root.system, fit._paired()
+    left = equations_for(system, fit._point, free, fit.names) if paired is None else paired[free]
+    return replace(system, left=left, right=np.eye(len(free))[:, free], precise=False)
+
+
+def _pinned(root: Root) -> Array:
+    """One parameter for each undetermined direction, such that holding them determines the rest."""
+    from scipy.linalg import qr
+
+    directions = np.vstack([subspace.directions for subspace in root.undetermined])
+    return qr(directions, mode="r", pivoting=True)[1][: len(directions)]
 
 
 def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
@@ -40,7 +54,7 @@ def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
         names = list(names)
     if names is None and not fit._fixed.any():
         raise InputError("No parameter is fixed, so name those to test, as in score_test(['a', 'b']).")
-    tested, beta = fit._places(fit._fixed if names is None else names), fit.params.copy()
+    tested, beta = fit._places(fit._fixed if names is None else names), fit._point.copy()
     if names is not None or value is not None:
         beta[tested] = null_values(0 if value is None else value, len(tested))
     return tested, beta
@@ -51,15 +65,13 @@ def _at(system: System, beta: Array, fit: Fit) -> Root:
     total, jacobian, meat, _ = system.sums(beta, jacobian=not fit._root.smoothed, meat=True)
     if fit._root.smoothed:  # its bread is as good under the null hypothesis
         return replace(fit._root, params=beta, total=total, meat=meat, sealed=False)
-    with np.errstate(all="ignore"):
-        scaled = jacobian / abs(jacobian).max(axis=1, keepdims=True)
-        scaled /= abs(scaled).max(axis=0)
-    if not (np.isfinite(scaled).all() and np.isfinite(meat).all() and np.linalg.cond(scaled) < 1e13):
+    bread = Bread(-jacobian)
+    if bread.is_singular or not np.isfinite(meat).all():
         raise IdentificationError(
             "Under the null hypothesis psi is not finite or its bread is singular, as on a boundary or where "
             "a parameter loses its meaning, so the score test does not apply."
         )
-    return Root(system, beta, fit.names, total, -jacobian, np.linalg.inv(-jacobian), meat)
+    return Root(system, beta, fit.names, total, bread.matrix, bread.inverse, meat)
 
 
 def score_test(fit: Fit, names: Any, value: Any) -> Test:
@@ -69,13 +81,21 @@ def score_test(fit: Fit, names: Any, value: Any) -> Test:
     tested, beta = _null(fit, names, value)
     root, free = fit._root, ~fit._fixed
     require_unchanged(root)
+    if (missing := np.isnan(fit.params))[
+        tested
+    ].any():  # the null may determine them, far from the fit's point
+        missing[tested] = False
+        beta[missing] = 0
+    elif missing.any():
+        free[_pinned(root)] = False
     active, nuisance = free.copy(), free.copy()
     active[tested], nuisance[tested] = True, False
-    if root.smoothed and (active != free).any():
+    if root.smoothed and ((active != free).any() or np.isnan(fit.params[tested]).any()):
         raise CovarianceError("psi jumps, so fit it with these parameters free, and name them in score_test.")
-    if nuisance.any() and (beta != fit.params).any():
+    if nuisance.any() and (beta != fit._point).any():
         beta = solve(_freeing(fit, nuisance), beta, fit.names).params
-    point = _at(root.system if (active == free).all() else _freeing(fit, active), beta, fit)
+    as_fitted = root.smoothed or ((active == free).all() and not root.undetermined)
+    point = _at(root.system if as_fitted else _freeing(fit, active), beta, fit)
     variance = estimate(fit._covariance, influence_of(point), fit._variance.withhold)
     contrasts = point.basis[tested]
     statistic, joint = quadratic_form(contrasts @ point.inverse @ point.total, contrasts, variance)
@@ -85,6 +105,12 @@ def score_test(fit: Fit, names: Any, value: Any) -> Test:
     null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
     return referred("Generalised score test", statistic, len(tested), joint, facts)
+
+
+def _free_parameters(fit: Fit) -> int:
+    """An infinite estimate is that of a parameter like any other; a redundant one adds nothing."""
+    root = fit._root
+    return root.k + sum(len(subspace.directions) for subspace in root.undetermined if subspace.infinite)
 
 
 def likelihood_ratio(first: Fit, second: Fit) -> Test:
@@ -99,18 +125,18 @@ def likelihood_ratio(first: Fit, second: Fit) -> Test:
                 "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
                 "or score_test, which follow the covariance."
             )
-    small, large = sorted((first, second), key=lambda fit: fit._root.k)
+    small, large = sorted((first, second), key=_free_parameters)
     if small.nobs != large.nobs:
         raise InputError(
             f"The fits have {listing([first.nobs, second.nobs])} observations. Fit both to the same rows."
         )
     ours, theirs = small._explains(), large._explains()
     if not (
-        ours is None or theirs is None or (ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-9))
+        ours is None or theirs is None or (ours.shape == theirs.shape and np.allclose(ours, theirs, SAME_SUM))
     ):
         raise InputError("The fits have different outcomes or rows, so their likelihoods cannot be compared.")
-    count, gain = large._root.k - small._root.k, large.loglik - small.loglik
-    if not count or gain < -1e-9 * (1 + abs(large.loglik)):
+    count, gain = _free_parameters(large) - _free_parameters(small), large.loglik - small.loglik
+    if not count or gain < -SAME_SUM * (1 + abs(large.loglik)):
         why = "the larger has the lower likelihood" if count else "they have equally many free parameters"
         raise InputError(f"The fits are not nested: {why}. One must be the other with restrictions.")
     facts = [

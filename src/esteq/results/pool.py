@@ -53,7 +53,7 @@ def _complete_df(fit: Estimate) -> Array:
 
 def _drift(fits: Sequence[Estimate], matrix: Array) -> Drift | None:
     """An estimate that is undetermined in one imputation is so in the pool."""
-    missing = np.isnan([fit.params for fit in fits]).any(axis=0)
+    missing = np.asarray(np.isnan([fit.params for fit in fits]).any(axis=0))
     if not missing.any():
         return None
     cause = " ".join(dict.fromkeys(cause for fit in fits for cause in fit._why_undetermined))
@@ -87,7 +87,7 @@ def pool(fits: Iterable[Estimate], *, df: float | None = None) -> Estimate:
     """
     fits = _matched(fits)
     first, count = fits[0], len(fits)
-    within = sum(map(_within, fits)) / count
+    within = np.mean([_within(fit) for fit in fits], axis=0)
     values = np.array([fit._working.inner for fit in fits])
     between = (1 + 1 / count) * np.atleast_2d(np.cov(values - values[0], rowvar=False))
     labels = " and ".join(dict.fromkeys(fit._variance.label for fit in fits))

@@ -51,6 +51,10 @@ class Form(NamedTuple):
 _UNKNOWN = Form(IDENTITY)
 
 
+def _of(link: int, inner: Value, **coefficients: Any) -> Form:
+    return Form(link, inner.here, inner.nudged, **coefficients)
+
+
 def _constant(value: Any) -> Form:
     return Form(CONSTANT, a=0.0, b=value)
 
@@ -98,6 +102,7 @@ def _exponential(x: Form) -> tuple[Any, Any, Value]:
 
 
 def _add(x: Form, y: Form) -> Form:
+    """A constant is added to a form, or two forms of one h that have one denominator."""
     x, y = _where(x.link == CONSTANT, y, x), _where(x.link == CONSTANT, x, y)
     shift, ratio = np.divide(y.b, y.d), _ratio((x.c, x.d), (y.c, y.d))
     shifted = x._replace(a=_sum(x.a, shift * x.c), b=_sum(x.b, shift * x.d))
@@ -106,6 +111,7 @@ def _add(x: Form, y: Form) -> Form:
 
 
 def _multiply(x: Form, y: Form) -> Form:
+    """Exponentials add their inner values. Two forms of one h must cancel a factor, or one be a constant."""
     (pure_x, factor_x, u), (pure_y, factor_y, v) = _exponential(x), _exponential(y)
     product = _where(pure_x & pure_y, Form(LOG, u.here + v.here, u.nudged + v.nudged, factor_x * factor_y))
     for one, other in (x, y), (y, x):
@@ -118,15 +124,15 @@ def _multiply(x: Form, y: Form) -> Form:
 
 def _to_power(x: Form, exponent: Any) -> Form:
     pure, factor, inner = _exponential(x)
-    power = _where(pure, Form(LOG, *inner.times(exponent), np.power(factor, exponent)))
+    power = _where(pure, _of(LOG, inner.times(exponent), a=np.power(factor, exponent)))
     return _where(exponent == 1, x, _where(exponent == -1, _reciprocal(x), power))
 
 
 def _exp(x: Form, value: Value) -> Form:
     """exp(x), which for x = −exp(u) is the complement of the inverse of cloglog."""
     pure, factor, inner = _exponential(x)
-    survival = Form(CLOGLOG, *(part + np.log(-factor) for part in inner), a=-1.0, b=1.0)
-    return _where(pure & (factor < 0), survival, Form(LOG, *value))
+    survival = _of(CLOGLOG, Value(*(part + np.log(-factor) for part in inner)), a=-1.0, b=1.0)
+    return _where(pure & (factor < 0), survival, _of(LOG, value))
 
 
 def _power(base: Form, exponent: Form, base_value: Value, value: Value) -> Form:
@@ -152,11 +158,11 @@ def _inverse_links() -> dict[Any, Rule]:
         **dict.fromkeys([np.exp2, special.exp2], partial(in_base, 2.0)),
         special.exp10: partial(in_base, 10.0),
         **dict.fromkeys([np.power, np.float_power], _power),
-        **dict.fromkeys([special.expit, elementwise.logistic], lambda x, v: Form(LOG, *v, c=1.0)),
-        np.tanh: lambda x, v: Form(LOG, *v.times(2), b=-1.0, c=1.0),
-        special.ndtr: lambda x, v: Form(PROBIT, *v),
-        special.erf: lambda x, v: Form(PROBIT, *v.times(np.sqrt(2)), a=2.0, b=-1.0),
-        special.erfc: lambda x, v: Form(PROBIT, *v.times(-np.sqrt(2)), a=2.0),
+        **dict.fromkeys([special.expit, elementwise.logistic], lambda x, v: _of(LOG, v, c=1.0)),
+        np.tanh: lambda x, v: _of(LOG, v.times(2), b=-1.0, c=1.0),
+        special.ndtr: lambda x, v: _of(PROBIT, v),
+        special.erf: lambda x, v: _of(PROBIT, v.times(np.sqrt(2)), a=2.0, b=-1.0),
+        special.erfc: lambda x, v: _of(PROBIT, v.times(-np.sqrt(2)), a=2.0),
     }
 
 
@@ -210,6 +216,7 @@ def _values(record: Node, tags: Array) -> dict[Node, Value]:
 
 
 def _of_parameters(scale: Scale, tags: Array, value: Value) -> Form:
+    """The parameters start in the forms that their own scales give them."""
     logistic = Form(LOG, scale.inner, scale.inner, scale.high, scale.low, 1.0)
     form = _where(
         scale.link == LOGIT, logistic, Form(scale.link, scale.inner, 0.0, scale.high - scale.low, scale.low)
@@ -218,6 +225,7 @@ def _of_parameters(scale: Scale, tags: Array, value: Value) -> Form:
 
 
 def _rearranged(node: Node, forms: list[Form], values: list[Value]) -> Form:
+    """An operation that only moves entries about moves their forms alike."""
     moved, positions = (node.args[:1], [values[1].here]) if node.kind == "take" else (node.args, [])
 
     def field(parts: tuple[Any, ...]) -> Any:
@@ -227,6 +235,7 @@ def _rearranged(node: Node, forms: list[Form], values: list[Value]) -> Form:
 
 
 def _as_scale(form: Form, plain: Scale) -> Scale:
+    """A form is a scale if it is linear in h, or is a fraction of exp(u) with no pole, which is logistic."""
     falling = (form.link == LOG) & (form.d == 0)  # it is linear in exp(−u)
     form = _where(falling, Form(LOG, -form.inner, 0.0, form.b, form.a, form.d, form.c), form)
     link, inner, _, a, b, c, d = np.broadcast_arrays(*form, plain.inner)[:-1]
