@@ -11,7 +11,6 @@ from scipy import stats
 
 import esteq
 from esteq.cov import Jackknife
-from esteq.results.pool import pool
 
 RNG = np.random.default_rng(0)
 DATA = pd.DataFrame({"x": RNG.normal(size=90), "z": RNG.normal(size=90), "g": np.arange(90) % 3})
@@ -158,7 +157,7 @@ def test_pool_matches_mice(imputed):
         [1.059844274, 0.7500389088, 18.27698483, 0.1744445757],
         [-0.671341457, 1.474906612, 8.884740262, 0.6599014841],
     ]
-    pooled = again(pool(esteq.ols("bmi ~ age + high", frame, cov="model") for frame in imputed))
+    pooled = again(esteq.pool(esteq.ols("bmi ~ age + high", frame, cov="model") for frame in imputed))
     assert_allclose(pooled.to_frame()[["estimate", "se", "df", "pvalue"]], linear, rtol=1e-7)
     assert_allclose(pooled.wald("age").pvalue, pooled.pvalues[1])
     # The same of glm(high ~ bmi, binomial), with conf.int = TRUE, exponentiate = TRUE
@@ -167,17 +166,17 @@ def test_pool_matches_mice(imputed):
         [0.8494981219, 10.17723127, 0.5717746727, 1.262117917],
     ]
     fits = [esteq.glm("high ~ bmi", frame, family="binomial", cov="model") for frame in imputed]
-    for ratios in pool(fits).exp(), pool([fit.exp() for fit in fits]):
+    for ratios in esteq.pool(fits).exp(), esteq.pool([fit.exp() for fit in fits]):
         assert_allclose(ratios.to_frame()[["estimate", "df", "lower", "upper"]], logistic, rtol=1e-6)
 
 
 def test_a_pooled_contrast_is_the_pool_of_contrasts(imputed):
     fits = [esteq.ols("bmi ~ age + high", frame) for frame in imputed]
-    pooled = pool([fits[0], fits[1][::-1], *fits[2:]])
+    pooled = esteq.pool([fits[0], fits[1][::-1], *fits[2:]])
     assert_allclose(
-        (pooled["age"] - pooled["high"]).to_frame(), pool(f["age"] - f["high"] for f in fits).to_frame()
+        (pooled["age"] - pooled["high"]).to_frame(), esteq.pool(f["age"] - f["high"] for f in fits).to_frame()
     )
-    assert_allclose(pool([fits[0]] * 2, df=np.inf).to_frame(), fits[0].to_frame())
+    assert_allclose(esteq.pool([fits[0]] * 2, df=np.inf).to_frame(), fits[0].to_frame())
     for bad, words in [
         (fits[0], "two or more"),
         (fits[:1], "two or more"),
@@ -185,12 +184,12 @@ def test_a_pooled_contrast_is_the_pool_of_contrasts(imputed):
         ([fits[0], fits[1].exp()], "working scales"),
     ]:
         with pytest.raises(esteq.InputError, match=words):
-            pool(bad)
+            esteq.pool(bad)
 
 
 def test_what_is_withheld_in_one_imputation_stays_so():
     frames = [DATA.assign(rare=(DATA.index < count) * 1) for count in (1, 30)]
-    pooled = pool(esteq.ols("y ~ x + rare", frame) for frame in frames)
+    pooled = esteq.pool(esteq.ols("y ~ x + rare", frame) for frame in frames)
     assert list(np.isnan(pooled.se)) == [False, False, True] and "withheld" in str(pooled)
 
 

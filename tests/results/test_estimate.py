@@ -53,7 +53,7 @@ def stacked():
 
 def projected(left, right, start=(0, 0, 0)):
     problem = pose(iv, (y, X, Z), start)
-    root = solve(problem.system.projected(left, right), problem.start, problem.names)
+    root = solve(problem.system.restricted(left, right), problem.start, problem.names)
     return esteq.Fit(root, problem.layout, choose(None))
 
 

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import esteq
-from esteq.results.pool import pool
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -99,7 +98,7 @@ def test_the_rest_of_a_fit(trial):
     assert_allclose(fit.with_cov("information").score_test("site").statistic, rao[0], rtol=1e-6)
     assert_allclose(fit.compare().se[1, 1], rest.bse["a"], rtol=1e-6)
     assert "RAV" in str(fit.compare()) and fit.plot() and fit.exp().plot() and fit.plot_influence()
-    pooled = pool([fit, esteq.glm(FORMULA, ROWS, family="binomial")])
+    pooled = esteq.pool([fit, esteq.glm(FORMULA, ROWS, family="binomial")])
     assert list(np.isnan(pooled.params)) == list(np.isnan(pooled.se)) == list(np.isnan(fit.params))
 
 

@@ -256,12 +256,10 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         """Plot the estimates with their intervals on `ax`, or on new axes, and return the axes.
 
         Given `x`, a value for each estimate, plot them as a curve with its band, which `label` names.
+        `x` may instead be a name, term or pattern, which plots those estimates: against their levels if
+        those are numbers, as in an event study.
         """
-        if type(x).__module__.startswith("matplotlib"):
-            x, ax = None, x
-        if x is None:
-            return plots.coefficients(self, ax, level, simultaneous)
-        return plots.curve(self, x, ax, level, simultaneous, label)
+        return plots.draw(self, x, ax, level, simultaneous, label)
 
     def _places(self, key: Any) -> list[int]:
         by_position = isinstance(key, slice | int | np.integer)  # which spares making many names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -16,7 +17,7 @@ from esteq.data.params import Layout
 from esteq.errors import InputError
 from esteq.influence.base import Influence
 from esteq.influence.root import influence_of
-from esteq.results import plots, sandwich_parts
+from esteq.results import plots, sandwich_parts, statistics
 from esteq.results.calls import Call
 from esteq.results.compare import Comparison, compare
 from esteq.results.drift import Drift
@@ -308,14 +309,18 @@ class Fit(Estimate, kind="Fit"):
             self._call
             and self._as_read(self._call).without_unused(self._layout.unpack(self._point.copy())).dumps()
         )
-        facts = self._of(**vars(self))._facts()  # of a twin, so that pickling leaves no trace
-        return super()._plain() | known | matrices | {"facts": facts, "call": call}
+        twin = self._of(**vars(self))  # so that pickling leaves no trace
+        shown = {"facts": twin._facts(), "statistics": statistics.to_store(twin)}
+        return super()._plain() | known | matrices | shown | {"call": call}
 
 
 def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> R:
     """The result of `esteq.name(...)`. A fit keeps that call, for its pickles."""
     if isinstance(result, Fit):
         result._call = Call.of(name, arguments, keywords)
+        if (keys := keywords.get("nuisance")) is not None:
+            with suppress(InputError):  # it names none
+                result._nuisance = tuple(result._places(keys))
     return result
 
 

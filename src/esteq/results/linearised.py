@@ -46,6 +46,9 @@ class Linearised(Frozen):
     _scale: Scale | None = None  # None if each estimate is its own working value
     _drift: Drift | None = None  # None if the fit determines every direction
     _noise: Array | None = None  # a further variance for each working value, independent of all else
+    _nuisance: tuple[
+        int, ...
+    ] = ()  # the positions that the user named as such, which a display may fold away
     _derived_from: Estimate | None = None
 
     @classmethod
@@ -228,11 +231,12 @@ class Linearised(Frozen):
             "names": self.names,
             "title": self._title,
             "notes": self._notes,
+            "nuisance": self._nuisance,
         }
 
     @classmethod
     def _from_plain(cls, plain: dict[str, Any]) -> Any:
-        """Format 1 has no point, scale or drift."""
+        """Format 1 has no point, scale, drift or nuisance."""
         errors, scale, drift = plain["errors"], plain.get("scale"), plain.get("drift")
         if not isinstance(errors, str):
             errors = Pooled(**errors) if "imputations" in errors else Variance.from_plain(errors)
@@ -248,4 +252,5 @@ class Linearised(Frozen):
             _labels=plain["names"],
             _title=plain["title"],
             _notes=plain["notes"],
+            _nuisance=plain.get("nuisance", ()),
         )
