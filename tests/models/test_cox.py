@@ -198,12 +198,15 @@ def _by_risk_sets(frame, beta):
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize("wild", [999, 99_999])
 def test_a_wild_value_is_no_separation(late, wild):
-    frame = cohort(60).assign(entry=lambda d: d.entry * late)
+    frame = cohort(60).assign(entry=lambda d: d.entry * late, x=lambda d: d.x - np.log(d.time))
     frame.loc[0, ["entry", "time", "event", "x"]] = 0, 0.5, 1, wild
     fit = esteq.cox("Surv(entry, time, event) ~ x", frame, ties="breslow", cov="model")
     loglik, score, information = _by_risk_sets(frame, fit.params[0])
     assert_allclose([fit.partial_loglik, fit.se[0]], [loglik, information**-0.5], rtol=1e-6)
     assert abs(score) < 1e-6
+    assert_same(
+        fit.with_cov("HC0"), esteq.cox("Surv(entry, time, event) ~ x", frame[1:], ties="breslow"), rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("ties", ["efron", "breslow"])

@@ -164,6 +164,12 @@ class CoxEquations(Equations):
         self._recent = [point := CoxPoint(self.cohort, beta), *self._recent[:1]]
         return point
 
+    def design(self, beta: Array, directions: Array) -> Array:
+        """A least-squares design with about the leverages of the rows that count. A constant is the baseline."""
+        Z, upper, _ = self.cohort.basis
+        size = np.sqrt(self.at(beta).likelihood.curvatures())[:, None]
+        return np.hstack([Z @ (upper @ directions) * size, size])
+
     def reweighted(self, weights: Array) -> CoxEquations:
         return CoxEquations(replace(self.cohort, weights=self.cohort.weights * weights), self.psi)
 

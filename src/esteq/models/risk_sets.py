@@ -226,7 +226,7 @@ class PartialLikelihood:
 
     def __init__(self, sets: RiskSets, X: Array, eta: Array) -> None:
         """Derivatives are in the coefficients of `X`, and `eta` is the linear predictor."""
-        self._sets, self._X, self._risks = sets, X, sets.risks(eta)
+        self._sets, self._X, self._eta, self._risks = sets, X, eta, sets.risks(eta)
         self._tied = sets.tied_risks(eta, self._risks.shift)
         at_risk, leaving = self._risks.over_rows(sets.mass[:, None])[:, 0], np.zeros(len(sets.failures))
         leaving[sets.tied] = self._tied @ sets.mass
@@ -277,6 +277,15 @@ class PartialLikelihood:
         residuals = -self._expected
         residuals[self._sets.failed] += 1
         return residuals
+
+    def curvatures(self) -> Array:
+        """Minus the second derivative in each row's own η, per unit of its mass: zero if it swamps its risk sets."""
+        sets, (q0, q1, q2) = self._sets, self._over_steps(2, 3)
+        squared = sets.risks(2 * self._eta)
+        rescale = np.exp(squared.shift - 2 * self._risks.shift)[:, None]
+        shares = squared.over_times(q0 * rescale)
+        shares -= sets.tied_risks(2 * self._eta, 2 * self._risks.shift).T @ (2 * q1 - q2)[sets.tied]
+        return np.maximum(self._expected - sets.mass * shares[:, 0], 0)
 
     @cached_property
     def score(self) -> Array:
