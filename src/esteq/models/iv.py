@@ -228,8 +228,7 @@ def _both_stages(sample: Sample, first: _FirstStage, times: Array) -> Array:
     slopes = rows.back @ regress(rows.take(dense(sample.X[:, first.endogenous])), rows.X, rows.counts)
     _, (y, _, projected) = first._replace(slopes=slopes).arguments(sample)
     rows = conditioned(replace(sample, designs={"X": replace(sample.designs["X"], X=projected)}))
-    estimates = rows.back @ regress(rows.take(y), rows.X, rows.counts)
-    return np.where(rows.undetermined, np.nan, estimates)
+    return rows.unique(rows.back @ regress(rows.take(y), rows.X, rows.counts))
 
 
 @model_entry

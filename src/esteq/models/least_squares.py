@@ -11,6 +11,7 @@ from esteq._revival import recalling
 from esteq._types import Array
 from esteq.data.arrays import is_sparse
 from esteq.linalg.matrices import across, dense, gram, inverse_root, scale_rows
+from esteq.linalg.subspace import Undetermined
 from esteq.models.sample import Sample
 
 MISSES_CONSTANT = 1e-7  # relative; regressors that fit a constant no better than this do not span it
@@ -50,7 +51,11 @@ class Conditioned:
     back: Array  # takes coefficients of these columns to the user's
     counts: Array | None
     kept: Array | None
-    undetermined: Array  # marks the user's coefficients for which `back` gives just one of many solutions
+    undetermined: tuple[Undetermined, ...] = ()  # along these, `back` gives just one of many solutions
+
+    def unique(self, coefficients: Array) -> Array:
+        """The user's coefficients, with NaN for those that are not unique."""
+        return np.where(np.any([found.moved for found in self.undetermined], axis=0), np.nan, coefficients)
 
     def take(self, column: Any) -> Any:
         """A column of the sample, on these rows."""
@@ -64,7 +69,7 @@ def conditioned(sample: Sample, role: str = "X") -> Conditioned:
     kept = None if counts is None or counts.all() else np.flatnonzero(counts)
     X, counts = (design.X, counts) if kept is None or counts is None else (design.X[kept], counts[kept])
     if stable_inverse_root(gram(X, counts)) is not None and X.shape[0] > X.shape[1]:
-        return Conditioned(X, np.eye(X.shape[1]), counts, kept, np.zeros(X.shape[1], bool))
+        return Conditioned(X, np.eye(X.shape[1]), counts, kept)
     back, undetermined = _determined(sample, role)
     if back.shape[1] < X.shape[1]:
         X = X[:, np.flatnonzero(back.any(axis=1))]
@@ -84,7 +89,7 @@ def regression_on(sample: Sample, role: str) -> Sample:
     return replace(sample, designs={**sample.designs, "X": own}, declared_nuisance=declared)
 
 
-def _determined(sample: Sample, role: str) -> tuple[Array, Array]:
+def _determined(sample: Sample, role: str) -> tuple[Array, tuple[Undetermined, ...]]:
     """The columns of the identity that pick regressors which span the design, and the undetermined nuisances."""
     from scipy.linalg import qr
 
@@ -96,7 +101,7 @@ def _determined(sample: Sample, role: str) -> tuple[Array, Array]:
     with recalling((), problem.start):  # any stored estimates of these names are the model's, and not these
         root = problem.solve()
     if not root.undetermined:
-        return identity, np.zeros(len(identity), bool)
+        return identity, ()
     redundant = np.vstack([found.directions for found in root.undetermined])
     dropped = qr(redundant, mode="r", pivoting=True)[1][: len(redundant)]
-    return np.delete(identity, dropped, axis=1), np.isnan(root.estimates)
+    return np.delete(identity, dropped, axis=1), root.undetermined

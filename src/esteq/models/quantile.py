@@ -20,14 +20,15 @@ from esteq.models.least_squares import Conditioned, conditioned
 from esteq.models.linear_program import check_loss, minimise
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
-from esteq.solve.course import Course, Stalled
 from esteq.solve.jumps import Jump
+from esteq.solve.loop import Search, SolverFailure
 from esteq.solve.root import Root
-from esteq.solve.search import accept
 from esteq.solve.secants import Secants
 from esteq.solve.smoothing import Smoothing
 from esteq.system.system import Block, System
 
+_ON_PLANE = 1e-12  # relative; the rounding in a fitted value
+_ZERO_RESIDUAL = 1e-10  # beside the mean residual, that of a row which the plane passes through
 _EXACT = (
     "its exact solution is a linear program in all the rows. esteq.fit with equations.quantile finds one "
     "that is as good statistically"
@@ -58,6 +59,10 @@ def _estimates(y: Array, rows: Conditioned, tau: float, times: Array | None = No
     return rows.back @ minimise(rows.take(y), rows.X, tau, counts)
 
 
+def _refit(y: Array, rows: Conditioned, tau: float, times: Array) -> Array:
+    return rows.unique(_estimates(y, rows, tau, times))
+
+
 def _psi(y: Any, X: Any, beta: Any, *, tau: float, tie: float) -> Any:
     """Rows within `tie` of the plane count with the smaller tail, so that τ and 1 − τ mirror one another."""
     below = y + tie < X @ beta if tau >= 0.5 else y - tie <= X @ beta
@@ -69,7 +74,7 @@ def _tie(sample: Sample, beta: Array) -> float:
     gaps = abs(sample.y - sample.X @ beta)
     gaps = gaps if sample.counts is None else np.where(sample.counts > 0, gaps, np.inf)
     nearest = np.argpartition(gaps, len(beta) - 1)[: len(beta)]
-    return float(1e-12 * (abs(sample.X[nearest]) @ abs(beta)).max())
+    return float(_ON_PLANE * (abs(sample.X[nearest]) @ abs(beta)).max())
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +93,7 @@ class _ByKernel(Smoothing):
         def sums(block: Block) -> tuple[Array, Array]:
             X, count = self.sample.X[block.rows], 1 if counts is None else counts[block.rows]
             moves = X @ axes
-            width = np.sqrt(np.einsum("ij,ij->i", moves, moves)) + 1e-300
+            width = np.sqrt(np.einsum("ij,ij->i", moves, moves)) + np.finfo(float).tiny
             z = (X @ beta - y[block.rows]) / width
             density = count * np.exp(-0.5 * z * z) / (np.sqrt(2 * np.pi) * width)
             return _outer(root.system, X, density), X.T @ (count * (self.tau - ndtr(z)))
@@ -106,20 +111,20 @@ def _root(problem: Problem, sample: Sample, tau: float) -> Root:
     """The root at the linear program's solution, with a bread that starts from one density for all rows."""
     beta, used = problem.start, slice(None) if sample.counts is None else sample.counts > 0
     y, X, counts = sample.y[used], sample.X[used], None if sample.counts is None else sample.counts[used]
-    with np.errstate(all="ignore"), suppress(Stalled, np.linalg.LinAlgError):
-        secants = Secants(problem.system, beta, Course(problem.names))
-        secants.gauge()
+    with np.errstate(all="ignore"), suppress(SolverFailure, np.linalg.LinAlgError):
+        secants = Secants(problem.system, beta, Search(problem.names))
+        secants.count_rows()
         secants.adopt(_outer(secants.system, X, counts) * _density(y - X @ beta, counts, tau))
         tied = sample.freq is not None or len(np.unique(y)) < len(y)
-        jumps = [Jump(np.ones(len(beta), bool), beta, beta), *(secants.jumps() if tied else ())]
+        jumps = [Jump(np.ones(problem.system.k, bool), beta, beta), *(secants.jumps() if tied else ())]
         return secants.root(jumps, partial(_ByKernel, sample=sample, tau=tau))
-    return accept(problem.system, beta, problem.names)  # which names the fault
+    return problem.accept()  # which names the fault
 
 
 def _density(residuals: Array, counts: Array | None, tau: float) -> float:
     """A rough density at zero, from the residuals that are nearest to it."""
     share, gaps = max(min(tau, 1 - tau), 0.1), abs(residuals)
-    away = gaps > 1e-10 * gaps.mean()
+    away = gaps > _ZERO_RESIDUAL * gaps.mean()
     if not away.any():
         return 1.0
     weights = None if counts is None else counts[away]
@@ -172,15 +177,17 @@ def quantile(
     if not (isinstance(tau, Real) and 0 < tau < 1):
         raise InputError(f"tau must be one number between 0 and 1, such as 0.9; got {tau!r}.")
     sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, why_not_dask=_EXACT, **shared)
-    refit = partial(_estimates, sample.y, conditioned(sample), tau)
-    beta, data = refit(), (sample.y, sample.X)
+    rows = conditioned(sample)
+    beta, data = _estimates(sample.y, rows, tau), (sample.y, sample.X)
     psi = partial(_psi, tau=tau, tie=_tie(sample, beta))
     problem = sample.pose(psi, data, beta, sample.names)
+    if rows.undetermined:  # the redundant coefficients stay at zero
+        free = np.eye(len(beta))[rows.back.any(axis=1)]
+        problem = replace(problem, system=problem.system.restricted(free, free.T))
     root = problem.solve(partial(_root, sample=sample, tau=tau))
     model = ModelBased(
         partial(_correct_quantile, sample=sample, tau=tau), "the meat τ(1−τ)XᵀX of a linear quantile"
     )
     title = f"Quantile regression, tau = {tau:g}"
-    return QuantileFit(
-        replace(root, refit=refit), problem.layout, sample, psi, data, model, title=title, tau=tau
-    )
+    root = replace(root, refit=partial(_refit, sample.y, rows, tau), undetermined=rows.undetermined)
+    return QuantileFit(root, problem.layout, sample, psi, data, model, title=title, tau=tau)
