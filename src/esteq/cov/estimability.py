@@ -181,6 +181,7 @@ def _without_yardstick(influence: Influence, own: Array, directions: Array) -> f
 # A unit carries an equation if the others hold no more of its sum of squares than they need to balance it:
 # 1/G of it, or a few times that if they differ in size. With few units, chance could do as much.
 _BALANCE, _MOST_FOR_OTHERS = 4, 0.2
+_EXACT_BALANCE = 1.01  # what equal units hold, in units of 1/G, with room for an inexact root
 _TAKES_PART = 0.25  # of the sum of squares in another equation
 _CORRELATED = 0.05  # two such equations are more correlated than this: √(0.8·0.25) − √(0.2·0.75)
 _CANCELLED = 0.01  # the square of a unit's net effect, over the squares of its effects through each block
@@ -227,6 +228,7 @@ def _carried(
     if not carries.any():
         return ()
     blocks, inverse = BlockTriangular.of(influence.bread), influence.inverse
+    alike = noun == "row" and not influence.data.has_sampling_weights
     cancelled, absorbed = np.zeros((2, *inverse.shape))
     for score, share in zip(scores[carries], shares[carries], strict=True):
         carried = [equations for equations, _ in blocks if share[equations].max() > _TAKES_PART]
@@ -234,7 +236,9 @@ def _carried(
             continue
         effects = np.array([inverse[:, equations] @ score[equations] for equations in carried])
         net = effects.sum(axis=0)
-        cancelled += gram(effects) - np.outer(net, net) / _CANCELLED
+        # A heavy tail can cancel by chance. Where rows are alike, an equation without data has no scatter at all.
+        if not alike or 1 - share.max() <= _EXACT_BALANCE / count:
+            cancelled += gram(effects) - np.outer(net, net) / _CANCELLED
         for equations, effect in zip(carried, effects, strict=True):
             # How far the unit moves these equations by way of the other blocks, with their own parameters held.
             others, own = net - effect, blocks.directions_of(equations)
