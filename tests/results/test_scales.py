@@ -139,6 +139,12 @@ def test_equal_estimates_are_not_one_estimate():
 
 def test_rounded_and_tiny_ratios(fit):
     assert_allclose(fit.transform(lambda b: np.round(np.exp(b[1]), 4)).pvalues, P[1], rtol=0.02)
+    for f, decimals in (np.exp, 2), (np.exp, 4), (expit, 3), (lambda x: 100 * np.expm1(x), 1):
+        rounded = fit["a"].transform(lambda x, f=f, decimals=decimals: round(float(f(x)), decimals))
+        assert_allclose(rounded.conf_int()[0], f(LIMITS[1]), rtol=0.05)
+        assert_allclose(rounded.null, f(0), atol=1e-9)
+    for f in lambda x: 5 + x, lambda x: (2 + x) ** 2:
+        assert fit["a"].transform(lambda x, f=f: round(float(f(x)), 3)).null == 0
     for exp in np.exp, opaque(np.exp):
         assert_allclose(fit.transform(lambda b, exp=exp: exp(b[1] / 1e5)).pvalues, P[1], rtol=1e-3)
 

@@ -21,13 +21,22 @@ LEAST_CHANGE = 0.01  # relative; over less, any smooth function would pass for a
 STRETCHES = 3  # the most times that the line is drawn, each for the values that have changed too little
 STRAIGHT = 1e-6  # the share of a function's curvature that its own scale may leave
 CURVED = 1e3 * EPS / STRAIGHT  # the least relative curvature of which that share can be seen past rounding
+ROUNDED_CURVE = 30  # a rounded function must bend by this many units of its last decimal place
 _RANGES = ((0, 1), (1, 0), (-1, 1), (0, 100), (100, 0))  # of probabilities, correlations and percentages
 
 
-def _candidates(values: Array) -> Iterator[Scale]:
+def _last_place(values: Array) -> Array:
+    """The unit that the function has rounded each of its values to, or 0."""
+    unit = np.zeros(values.shape[1])
+    for decimals in range(8, -1, -1):
+        unit[(abs(np.round(values, decimals) - values) <= EPS * abs(values)).all(axis=0)] = 10.0**-decimals
+    return unit
+
+
+def _candidates(values: Array, unit: Array) -> Iterator[Scale]:
     first, centre, last = values[::2]
     asymptote = (first * last - centre**2) / (first + last - 2 * centre)  # Aitken's, exact for exponentials
-    for low in (0, -1, 1, -100, 100, asymptote):
+    for low in (0, -1, 1, -100, 100, np.where(unit > 0, np.nan, asymptote)):
         yield Scale.around("log", centre, low, low + np.sign(centre - low))
     for link in ("logit", "probit", "cloglog"):
         for low, high in _RANGES:
@@ -63,12 +72,15 @@ def fitted_scale(function: Callable[[Array], Array], value: Array, given: Scale,
         for _ in range(STRETCHES):
             values = np.array([at(inner) for inner in given.inner + STEPS * step])
             change, curvature = np.ptp(values, axis=0) / abs(value), _off_line(plain, values)
-            judged = waiting & (change >= LEAST_CHANGE) & (curvature > CURVED * abs(value))
-            for scale in _candidates(values) if judged.any() else ():
-                straight = _off_line(scale, values) < STRAIGHT * curvature
+            unit = _last_place(values)
+            # How many times longer the line must be for each value to be judged.
+            short = np.fmax(LEAST_CHANGE / change, np.sqrt(ROUNDED_CURVE * unit / np.fmax(curvature, unit)))
+            judged = waiting & (short <= 1) & (curvature > CURVED * abs(value))
+            for scale in _candidates(values, unit) if judged.any() else ():
+                straight = _off_line(scale, values) < STRAIGHT * curvature + 2 * unit
                 found = scale.where(judged & straight & found.is_identity, found)
-            waiting &= (change > 0) & (change < LEAST_CHANGE)
+            waiting &= (short > 1) & np.isfinite(short)
             if not waiting.any():
                 break
-            step = step * 5 * LEAST_CHANGE / change[waiting].max()
+            step = step * 1.5 * short[waiting].min()
         return _with_origin(found, value, at(0 * given.inner)) if (found.link == LOG).any() else found
