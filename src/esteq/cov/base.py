@@ -18,7 +18,6 @@ from esteq.cov.estimability import Units, in_groups, vanishing
 from esteq.cov.self_fitted import HIDDEN, self_fitted_groups
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
-from esteq.data.lazy import refuse_all_rows
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Scores
@@ -52,10 +51,6 @@ class Covariance(ABC):
         if self._needs_all_rows:
             instead = "Use HC0 to HC5, Cluster of kind CR0, CR1 or CR1S, or Survey."
             require_all_rows(repr(self), self._needs_all_rows, instead, CovarianceError)
-
-    def require_possible(self, *, partitioned: bool) -> None:  # OLD
-        if partitioned:
-            self.require_rows(refuse_all_rows)
 
     def units(self, influence: Influence) -> Array | None:
         """Codes of the groups inside which rows of ψ may depend on one another, if there are any."""

@@ -84,7 +84,7 @@ class RootInfluence(Influence):
         self.not_estimable = () if root.thin is None else (root.thin,)
         lacks = dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS) if root.smoothed else {}
         if not getattr(self.system.route, "has_factors", True):
-            lacks[Need.LEVERAGE] = _NO_FACTORS
+            lacks[Need.LEVERAGE] = f"{_NO_FACTORS} {self.system.route.reason}"
         if isinstance(root.refit, str):
             lacks[Need.REFITS] = root.refit
         self.lacks = lacks
@@ -114,6 +114,8 @@ class RootInfluence(Influence):
     def design(self) -> Any:
         """The first argument of ψ that has a column for each parameter."""
         system = self.system
+        if hasattr(system.route, "design"):  # these equations know a better one, as Cox's do
+            return system.route.design(self.source.params, self.basis)
         if not (Need.LEVERAGE in self.lacks or system.influence_rows):
             return None
         for X in system.route.psi.data:
