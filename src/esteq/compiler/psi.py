@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,7 @@ class Psi:
         self._writes = self._wants_own = self._ran = False
         self._by_position: tuple[int, ...] = ()  # the lengths of the Series that ψ indexes as arrays
         self.repeats: int | None = None  # the length of freq, whose rows need not outnumber the equations
+        self.row_axes: tuple[int | None, ...] | None = None  # of the blocks, where their shapes do not tell
         self.raised: list[Exception] = []  # the last error that ψ raised at a point that a solver tried
         self._plain: list[Any] | None = None
         lengths = [size for size in map(length, self.data) if size is not None]
@@ -109,6 +111,7 @@ class Psi:
     def with_function(self, function: Callable[..., Any], equations: int) -> Psi:
         twin = self._twin()
         twin.function, twin.equations = function, equations
+        twin.row_axes = self.row_axes if equations == self.equations else None
         return twin
 
     def with_data(self, data: Sequence[Any]) -> Psi:
@@ -242,7 +245,19 @@ class Psi:
         keys, shapes = (
             zip(*[(key, value.shape) for key, value in blocks], strict=True) if blocks else ((), ())
         )
-        return arrange(keys, shapes, self.equations, self.n_data, self.extra, self.repeats)
+        found = arrange(keys, shapes, self.equations, self.n_data, self.extra, self.repeats)
+        return found if self.row_axes is None else replace(found, axes=self.row_axes)
+
+    def find_row_axes(self, beta: Array, arrangement: Arrangement) -> bool:
+        """Tell the rows of a square block from its equations, by which axis grows with one more row of data."""
+        n = arrangement.n
+        try:
+            shapes = [block.shape for _, block in self.on_rows(np.arange(n + 1) % n).blocks(beta)]
+        except Exception:  # ψ insists on the number of rows
+            return False
+        if all(shape.count(n + 1) <= 1 for shape in shapes) and any(n + 1 in shape for shape in shapes):
+            self.row_axes = tuple(shape.index(n + 1) if n + 1 in shape else None for shape in shapes)
+        return self.row_axes is not None
 
     def arranged(self, beta: Array) -> tuple[Arrangement, Any]:
         """Where ψ's rows are and its (n, q) array, from one call."""

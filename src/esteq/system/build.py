@@ -63,6 +63,9 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
     if psi.n_data not in (None, n) and any(has_rows(x, n) for x in psi.data):  # the longest is not the rows
         psi.n_data = n
         return _best_route(psi, beta)
+    is_square = (n, n) in route.arrangement.shapes and psi.n_data == n and psi.row_axes is None
+    if is_square and psi.find_row_axes(beta, route.arrangement) and psi.row_axes != route.arrangement.axes:
+        return _best_route(psi, beta)
     return route
 
 
