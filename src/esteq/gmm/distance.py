@@ -21,6 +21,7 @@ from esteq.system.system import Sums, System
 
 # Where the moments cannot all be met, Gauss and Newton's steps converge only linearly.
 MAX_STEPS = 2000
+DAMPINGS = 200  # tried for each shortened step, which puts its length within about a fifth of that wanted
 
 
 class Decomposition:
@@ -46,7 +47,7 @@ class Decomposition:
     def damped_step(self, misfit: Array, fraction: float) -> Array:
         """Levenberg and Marquardt's step, about this fraction of the length of `step`."""
         gradient = self.s * (self.U.T @ misfit)
-        dampings = np.geomspace(self.s[-1] ** 2 / 2, self.s[0] ** 2 / fraction, 200)
+        dampings = np.geomspace(self.s[-1] ** 2 / 2, self.s[0] ** 2 / fraction, DAMPINGS)
         steps = gradient / (self.s**2 + dampings[:, None])
         lengths = np.linalg.norm(steps, axis=1) / np.linalg.norm(gradient / self.s**2)
         return -self.V @ steps[abs(np.log(lengths / fraction)).argmin()] / self.scale

@@ -20,6 +20,7 @@ from esteq.solve.jumps import find_jump
 from esteq.system.system import Block, System
 
 GENERIC = 0.1  # how far from the start to look, as a share of it, so that nothing is zero by accident
+JUMP_REACH = 0.5  # of the parameters, so far that some row of any step function changes
 INSTRUMENT_ROWS = 200  # of each block, on which Z is recognised: any first weight matrix is valid
 
 
@@ -107,5 +108,5 @@ def jump_refusal() -> PsiError:
 
 def require_continuous(system: System, beta: Array) -> None:
     """Refuse moments that are shown to jump near `beta`."""
-    if system.route.may_jump and find_jump(system, beta, system.nudged(beta, 0.5) - beta, fine=False):
+    if system.route.may_jump and find_jump(system, beta, system.nudged(beta, JUMP_REACH) - beta, fine=False):
         raise jump_refusal()

@@ -5,15 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
+from esteq.linalg.tolerances import EPS, ROUNDING
 
 _FURTHEST = 50  # rows further apart in a cluster say nothing more about an AR(1) correlation
+_FEW_LAGS = 20_000  # more take too long to sort, and are rounded to half precision instead
+_HALF_RANGE = 1e-7, 6e4  # the positive numbers that half precision can hold
+_LAG_DECIMALS = 9  # lags that agree this far differ only by the rounding of the times
+_GRID_STEP = 0.1  # between the values of α that are compared, since its loss may have several minima
 
 
 def _distinct(lags: Array) -> tuple[Array, Array]:
     """The distinct lags, and each pair's place among them. Many are first rounded to three digits."""
-    if len(lags) < 20_000:
+    if len(lags) < _FEW_LAGS:
         return np.unique(lags, return_inverse=True)
-    bits = np.clip(lags, 1e-7, 6e4).astype(np.float16).view(np.uint16)
+    bits = np.clip(lags, *_HALF_RANGE).astype(np.float16).view(np.uint16)
     met = np.bincount(bits) > 0
     return np.flatnonzero(met).astype(np.uint16).view(np.float16).astype(float), (met.cumsum() - 1)[bits]
 
@@ -78,13 +83,13 @@ class Autoregressive(Independent):
             first = np.flatnonzero(cluster[apart:] == cluster[:-apart])
             pairs.append(np.array([first, first + apart]))
         first, second = np.concatenate(pairs, axis=1)
-        lags = np.round((time[second] - time[first]) / self.unit, 9)
+        lags = np.round((time[second] - time[first]) / self.unit, _LAG_DECIMALS)
         self._gaps = lags[: len(gaps)]
         if whole := (lags == np.round(lags)).all() and lags.max(initial=0) <= len(lags):
             self._lags, self._lag = np.arange(1.0, lags.max(initial=0) + 1), lags.astype(np.intp) - 1
         else:
             self._lags, self._lag = _distinct(lags)
-        self.lowest = -1.0 if whole else -1e-300  # a negative number has no fractional powers
+        self.lowest = -1.0 if whole else -np.finfo(float).tiny  # a negative number has no fractional powers
         self._first, self._second = self._order[first], self._order[second]
 
     def estimate(self, residuals: Array, weights: Array) -> float:
@@ -103,10 +108,11 @@ class Autoregressive(Independent):
         def slope(alpha: float) -> float:
             return (lags * alpha ** (lags - 1)) @ (pairs * alpha**lags - products)
 
-        grid = np.linspace(-1, 1, 21) if self.lowest == -1 else np.linspace(1e-12, 1, 11)
+        low = -1 if self.lowest == -1 else ROUNDING  # at zero, a fractional power has no slope
+        grid = np.linspace(low, 1, round((1 - low) / _GRID_STEP) + 1)
         best = min(grid, key=loss)
-        other = np.clip(best - 0.1 * np.sign(slope(best)), grid[0], 1)
-        return float(brentq(slope, best, other, xtol=1e-15) if slope(best) * slope(other) < 0 else best)
+        other = np.clip(best - _GRID_STEP * np.sign(slope(best)), grid[0], 1)
+        return float(brentq(slope, best, other, xtol=EPS) if slope(best) * slope(other) < 0 else best)
 
     def solve(self, alpha: float, matrix: Array) -> Array:
         """The process is Markov, so R⁻¹ = LᵀDL, where L takes off each row's regression on the last."""
