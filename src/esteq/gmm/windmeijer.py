@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def corrected(root: Root, run: Steps, minima: Sequence[Minimum], *, iterated: bo
     matrix, beta = _influence_map(run, minima, iterated)
     minimum, system = minima[-1], root.system
     # This takes a move in the run's directions to the fall in the root's equations that it would cause.
-    response = -system.left @ minimum.jacobian
+    response = -cast(Array, system.left) @ minimum.jacobian
     centre = scores_at(run.system, beta, centred=run.centred).centre
     route: Any = _Displaced(system.route, beta - root.params, centre)
     system = replace(system, route=route, left=response @ matrix, precise=False)

@@ -49,7 +49,7 @@ class _ByNameOnly(NDArrayOperatorsMixin):
             "it reads by name, or all of them if it uses the frame as a matrix."
         )
 
-    __array__ = __array_ufunc__ = __iter__ = _refuse  # type: ignore[assignment]
+    __array__ = __array_ufunc__ = __iter__ = _refuse
 
     def __len__(self) -> int:
         return len(self._frame)
