@@ -75,7 +75,7 @@ def test_a_redundant_dummy(separated, disguise):
     assert_allclose([fit.params[1], fit.se[1]], [oracle.params[-1], oracle.bse[-1]], rtol=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_flat_level_gives_the_same_slope_however_it_is_coded(seed):
     rng = np.random.default_rng(seed)
     group, u = np.arange(40) // 2, rng.normal(size=40)

@@ -40,6 +40,18 @@ def test_a_root_that_holds_whatever_the_data_is_no_estimate(disguise):
         esteq.sandwich(psi, y, at=[y.mean(), 0])
 
 
+def test_an_amplitude_that_runs_to_zero_is_no_estimate():
+    rng = np.random.default_rng(2)
+    x = rng.uniform(0, 5, 400)
+    y = 2 * x / (1 + x) + 0.2 * rng.normal(size=400)
+
+    def psi(y, x, b):
+        return np.column_stack([x ** b[1], b[0] * x ** b[1] * np.log(x)]) * (y - b[0] * x ** b[1])[:, None]
+
+    expected = optimize.curve_fit(lambda x, a, b: a * x**b, x, y)[0]
+    assert_allclose(esteq.fit(psi, y, x, init=[0, 0]).params, expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_ridge_of_maxima_has_no_errors(seed):
     k = np.random.default_rng(seed).poisson(3, 200)
@@ -60,6 +72,12 @@ def test_a_proportion_without_events(start, disguise):
     for equations, size in ((psi, 3), (lambda y, a, p: psi(y, a, [*p, 0])[:2], 2)):
         fit = esteq.fit(disguise(equations), y, arm, init=[start] * size).with_cov("HC0", withhold=False)
         assert_allclose([fit.params[:2], fit.se[:2]], [[0, 0.2], [0, 0.04]], atol=1e-9)
+
+
+def test_an_error_whose_terms_cancel_does_not_hide_the_root():
+    y, a = np.random.default_rng(0).normal(4, 1, 200), np.arange(200) == 7
+    fit = esteq.fit(lambda y, a, t: (a * y - t[0], a - t[1], t[0] / t[1] - t[2]), y, a, init=[1, 1, 1])
+    assert_allclose(fit.params[2], y[7])
 
 
 def test_more_parameters_than_rows():

@@ -9,6 +9,7 @@ from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
+from esteq.errors import InputError, PsiError
 from esteq.results.fit import Fit
 
 
@@ -80,7 +81,16 @@ def fit(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
         nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
-    return Fit(problem.solve(), problem.layout, covariance, withhold=withhold)
+    root, n = problem.solve(), problem.system.n
+    try:
+        return Fit(root, problem.layout, covariance, withhold=withhold)
+    except PsiError as error:  # its rows depend on one another, as the columns of a transposed ψ would
+        if (n, n) not in problem.system.route.arrangement.shapes:
+            raise
+        raise InputError(
+            f"There are {n} rows and {n} equations: no more rows than parameters, so the shape of psi does not "
+            "show which axis has the rows. Return them along the first axis."
+        ) from error
 
 
 @entry_point

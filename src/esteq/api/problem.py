@@ -157,15 +157,6 @@ def require_rows(system: System) -> None:
     """Whether there are enough rows for the parameters is for the bread, and then the covariance, to show."""
     if not system.nobs:
         raise InputError("Every row has a weight of zero, so no data are left.")
-    if (
-        system.nobs == system.k
-        and system.route.may_mix
-        and (system.n, system.n) in system.route.arrangement.shapes
-    ):
-        raise InputError(
-            f"There are {system.nobs} rows and {system.k} parameters: no more rows than parameters, so the shape of "
-            "psi does not show which axis has the rows. Use more data or a smaller model."
-        )
 
 
 def _require_same_order(layout: Layout, multiplied: Mapping[int, str]) -> None:

@@ -8,6 +8,7 @@ from esteq._types import Array
 from esteq.errors import ConvergenceError, EsteqError, IdentificationError, listing
 from esteq.linalg.bread import equilibrate
 from esteq.linalg.subspace import Undetermined
+from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.fallbacks import sparsity
 from esteq.solve.linearization import Linearization
 from esteq.solve.loop import Search, SolverFailure
@@ -101,10 +102,9 @@ def several_roots(search: Search, place: int, roots: list[Array]) -> EsteqError:
 
 
 def degenerate(system: System, search: Search, beta: Array) -> EsteqError:
-    here = Linearization(system, beta)
-    basis = here.system.directions
-    se = np.sqrt(abs(np.vecdot(basis @ here.bread.sandwich(here.sums.meat), basis)))
-    marked = basis.any(axis=1) & (se <= abs(basis) @ here.rounding[1] * 100)
+    _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
+    vanishing = np.sqrt(meat.diagonal()) <= ROUNDING * abs(jacobian) @ system.magnitude(beta)
+    marked = abs(system.directions) @ jacobian[vanishing].any(axis=0) > 0
     return IdentificationError(
         f"At the only root found, the equation or gradient of {_named(search, marked)} is zero in every row whatever "
         "the data, as for a variance that enters as a square and is estimated at zero. Such a point has no valid "
@@ -168,7 +168,8 @@ def no_root(system: System, search: Search, last: Array) -> EsteqError:
     """The error that says no more than how things stand at the last point."""
     history = [*search.history, last]
     total, jacobian, meat, _ = system.sums(last, jacobian=True, meat=True)
-    unmet = ~(abs(total) <= _NEARLY_ZERO * np.sqrt(meat.diagonal()))
+    rounding = np.nan_to_num(ROUNDING * abs(jacobian) @ system.magnitude(last), posinf=0)
+    unmet = ~(abs(total) <= _NEARLY_ZERO * np.sqrt(meat.diagonal()) + rounding)
     if unmet.any():
         return ConvergenceError(
             f"No root was found for {_equations(system, unmet)}: at the last point reached, "

@@ -23,7 +23,6 @@ from esteq.system.system import Sums, System
 
 # In standard deviations of one observation. The bread at the last point is then right to about nine digits.
 _TOLERANCE = 1e-9
-_TOLERANCE_FOR_DEAR_PASSES = 2e-8  # which usually saves reading the rows once more
 
 _CHEAP_ENTRIES = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
 _CLOSING_IN = 0.5  # steps close in while each is under this share of the one before
@@ -62,15 +61,13 @@ def newton(
     system: System, start: Array, search: Search, *, definite: bool = False, max_steps: int = MAX_STEPS
 ) -> Solution:
     """The point where Newton's steps become negligible. With `definite`, it fails unless they go uphill."""
-    tolerance = _TOLERANCE_FOR_DEAR_PASSES if system.data.pass_cost > 1 else _TOLERANCE
-    tolerance *= system.nobs**0.5
+    tolerance = _TOLERANCE * system.nobs**0.5
     if system.route.linear:
         return _Newton(system, search, tolerance, definite).run_linear(start)
-    if system.size > 4000 or system.data.pass_cost:
+    if search.max_iter is None and (pilot := pilot_of(system)) is not None:
         with suppress(SolverFailure):  # a pilot may lack a rare category, which costs time alone
-            if search.max_iter is None and (pilot := pilot_of(system)) is not None:
-                near, guess = _pilot_fit(system, pilot, start, search, definite, max_steps)
-                return _Newton(system, search, tolerance, definite).run_from(guess, near, max_steps)
+            near, guess = _pilot_fit(system, pilot, start, search, definite, max_steps)
+            return _Newton(system, search, tolerance, definite).run_from(guess, near, max_steps)
     return _Newton(system, search, tolerance, definite).run(start, max_steps)
 
 

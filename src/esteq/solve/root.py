@@ -34,7 +34,6 @@ class Root:
     bread: Array  # −Σ∂ψ/∂β
     inverse: Array  # of the bread
     meat: Array  # Σψψᵀ
-    iterations: int = 0
     smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
     withheld: str | None = None  # why the estimate has no valid errors
     thin: tuple[Array, Array, str] | None = (

@@ -23,13 +23,23 @@ from esteq.solve.maximize import LevenbergMarquardt, Objective, top_of_kink
 from esteq.solve.newton import newton, pilot_of
 from esteq.solve.root import Root
 from esteq.solve.secants import half_width, secant_steps, square_root
-from esteq.solve.undetermined import NullSpace, Ray, diverging_ray, flat_directions, partialled_out
+from esteq.solve.undetermined import (
+    NullSpace,
+    Ray,
+    diverging_ray,
+    diverging_rays,
+    flat_directions,
+    partialled_out,
+)
 from esteq.solve.verify import require_near, root_by_secants, verify, verify_given
 from esteq.system.nonfinite import not_finite
 from esteq.system.system import System
 
 # Newton's method first gets this many steps. If it needs more, the estimates are probably running off.
 _FIRST_STEPS = 50
+
+# From an early point, a ray may carry along parameters that have yet to settle, so a few are tried.
+_MAX_RAYS = 4
 
 Method = tuple[str, Callable[[], Root]]
 
@@ -286,19 +296,24 @@ class _Solver:
 
     def _without_undetermined(self, failure: SolverFailure, path: list[Array]) -> Root | None:
         """The root of the rest, if the failure was due to nuisance parameters that are infinite or not unique."""
-        ray = diverging_ray(self.system, path, self.search)
-        self.ray = self.ray or ray
         nuisance = self.search.nuisance
-        if nuisance is None or not nuisance.any():
+        for ray in islice(diverging_rays(self.system, path, self.search), _MAX_RAYS):
+            self.ray = self.ray or ray
+            if nuisance is None or not nuisance.any():
+                break
+            if root := self._on_complement(ray.limit()):
+                return root
+        if nuisance is not None and nuisance.any() and failure.reason in ("singular", "inexact"):
+            return self._on_complement(flat_directions(self.system, failure.at))
+        return None
+
+    def _on_complement(self, null: NullSpace | None) -> Root | None:
+        """The root with a null space left undetermined, if that moves nuisances alone and a root exists."""
+        if null is None or not self._moves_nuisances_only(null):
             return None
-        null = ray.limit() if ray else None
-        if null is None and failure.reason in ("singular", "inexact"):
-            null = flat_directions(self.system, failure.at)
-        if null is None or len(null.left) == self.system.k or null.directions[:, ~nuisance].any():
-            return None
-        if self.system.route.may_kink and not null.infinite:
-            null = null.centred()
-        rest = _Solver(null.complement(), null.beta, self.search, self.objective)
+        rest = _Solver(
+            null.complement(), null.centre(null.beta, null.directions), self.search, self.objective
+        )
         # A singular bread may be an accident of this point, so it gets no more than Newton's method.
         is_certain = null.infinite or self.system.route.may_jump
         try:
@@ -308,23 +323,34 @@ class _Solver:
         self.ray = rest.ray or self.ray
         return self._with_undetermined(root, null) if root and null.is_solved_at(root.params) else None
 
-    def _with_undetermined(self, root: Root, null: NullSpace) -> Root:
+    def _with_undetermined(self, root: Root, null: NullSpace) -> Root | None:
         """The root of the complement of a null space, as one of the whole system."""
         found = root.undetermined
-        if not (null.infinite or root.smoothed):
-            # What was found piece by piece on the way is one null space at the root.
-            whole = flat_directions(self.system, root.params)
-            if (
-                whole
-                and len(whole.left) == self.system.k - root.k
-                and not any(part.infinite for part in found)
-            ):
-                null, found = whole, ()
+        if not (null.infinite or root.smoothed or any(part.infinite for part in found)):
+            # What was found piece by piece on the way must be one null space at the root.
+            beta = null.centre(
+                root.params, np.vstack([null.directions, *(part.directions for part in found)])
+            )
+            whole = flat_directions(self.system, beta)
+            if whole is None or not self._moves_nuisances_only(whole):
+                return None
+            try:
+                root = _Solver(whole.complement(), beta, self.search, self.objective)._newton(beta)
+            except SolverFailure:
+                return None
+            if not whole.is_solved_at(root.params):
+                return None
+            null, found = whole, ()
             if (left := partialled_out(root.system, null, root.params)) is not None:
                 system = replace(root.system, left=left)
                 root = replace(root, system=system, meat=system.sums(root.params, meat=True).meat)
         undetermined = (diagnosis.explained(null, self.search), *found)
         return replace(root, undetermined=undetermined, unrestricted=self.system)
+
+    def _moves_nuisances_only(self, null: NullSpace) -> bool:
+        """Whether a null space may be left undetermined, with something still to estimate."""
+        nuisance, leaves_some = self.search.nuisance, len(null.left) < self.system.k
+        return nuisance is not None and leaves_some and not null.directions[:, ~nuisance].any()
 
     def _failed(self, reason: Reason) -> SolverFailure | None:
         """The latest failure for this reason."""

@@ -165,8 +165,6 @@ class Secants:
         self._rows, self._widths = rows, half_width(self.system, 16 * rows)
         self.width = float(self._widths.min())
 
-    gauge = count_rows  # the former name
-
     def measure(self, widening: float = 1.0) -> None:
         """Take the bread from secants, each scaled until it spans about the right change."""
         self.count_rows()

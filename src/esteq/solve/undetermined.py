@@ -9,8 +9,8 @@ parameters are held, as many equations are dropped, the rest is solved, and the 
 from __future__ import annotations
 
 from bisect import bisect
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from esteq.system.system import System
 _FLOOR = 1e-10  # smaller singular values are not scaled up to one, which would make rounding as large
 _NULL_BY_DIFFERENCES = 1e-8  # a singular value that finite differences cannot tell from zero
 
-_CANDIDATES = 12  # points of a failed search from which a ray is followed
+_CANDIDATES = 24  # points of a failed search from which a ray is followed
 _FADED = 0.01  # the share of Newton's step that is left where ψ counts as having faded
 # Two of Newton's steps leave at least e⁻² of a tail that fades for ever, and next to nothing of a finite root.
 _SLOWEST_APPROACH = 0.05
@@ -77,9 +77,11 @@ class NullSpace:
         change = system.total(self.beta + moved(system, system.nobs * direction)) - total
         return bool((abs(change) <= _FADED * spread).all())
 
-    def centred(self) -> NullSpace:
-        """At a point inside each flat stretch. From its edge, solving the rest could push a row over."""
-        system, beta = self.system, self.beta
+    def centre(self, beta: Array, directions: Array) -> Array:
+        """A point inside the flat stretch along each direction. From its edge, any step could push a row over."""
+        system = self.system
+        if self.infinite or not system.route.may_kink:
+            return beta
         total, size = system.total(beta), abs(beta).max() or 1.0
         distances = size * np.geomspace(1e-7, 1, 16)
 
@@ -90,10 +92,10 @@ class NullSpace:
             count = bisect(distances, False, key=has_changed)  # type: ignore[call-overload]
             return distances[count - 1] if count else 0.0
 
-        for direction in self.directions:
+        for direction in directions:
             unit = direction / abs(direction).max()
             beta = beta + (extent(unit) - extent(-unit)) / 2 * unit
-        return replace(self, beta=beta)
+        return beta
 
     def is_solved_at(self, beta: Array) -> bool:
         """Whether the equations that `complement` drops hold too."""
@@ -205,17 +207,23 @@ class Ray:
 
 
 def diverging_ray(system: System, path: list[Array], search: Search) -> Ray | None:
-    """A ray along which ψ is shown to fade. The path of a failed search only suggests where to look.
+    return next(diverging_rays(system, path, search), None)
+
+
+def diverging_rays(system: System, path: list[Array], search: Search) -> Iterator[Ray]:
+    """Rays along which ψ is shown to fade. The path of a failed search only suggests where to look.
 
     Early points are tried first, since later ones may be so far out that ψ is rounding alone.
     """
     if system.route.linear or len(path) < 3:
-        return None
-    for place in np.unique(np.geomspace(2, len(path) - 1, 2 * _CANDIDATES).astype(int)):
-        with suppress(SolverFailure):
-            if (ray := Ray(Linearization(system, path[place]), search)).diverges():
-                return ray
-    return None
+        return
+    for place in np.unique(np.geomspace(2, len(path) - 1, _CANDIDATES).astype(int)):
+        try:
+            ray = Ray(Linearization(system, path[place]), search)
+        except SolverFailure:
+            continue
+        if ray.diverges():
+            yield ray
 
 
 def partialled_out(restricted: System, null: NullSpace, beta: Array) -> Array | None:

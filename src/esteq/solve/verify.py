@@ -43,6 +43,11 @@ _LEAST_UNIT = (
 _MAX_SURPRISE = 0.3  # the share of a probe by which the response may differ; Kantorovich's bound is a half
 _MAX_SURPRISE_OF_LAST_STEP = 0.1  # stricter, since the probe is the second chance
 _WELL_CONDITIONED = 1e4  # below this, one direction speaks for all
+_ALL_BUT_ZERO = 1e-4  # of a parameter's error, or of its size before the last step
+_CANCELLED = 1e-3  # the least share of its terms that a standard error is taken to have
+_ROWS_PER_GROUP = (
+    200  # with more rows than this for each parameter, a small group is unlikely and dear to seek
+)
 _MAX_KINK = 1e3  # the factor by which the slope may change at a kink that passes through the root
 
 GIVEN_TOLERANCE = 0.1  # standard errors, within which a point from elsewhere counts as a root
@@ -175,14 +180,16 @@ def _jumps_near(here: Linearization) -> bool:
 def _require_isolated(solution: Solution) -> None:
     here = solution.last
     # At a kink ψ may be flat on one side alone, as Huber's is where a step has just pushed a residual out.
-    sides = (1, -1) if here.system.route.may_kink else (1,)
+    sides = (1, -1) if here.system.route.may_kink and here.system.data.pass_cost <= 1 else (1,)
     if len(sides) == 1 and _last_step_responded(solution):
         return
     unit = np.maximum(here.se, _LEAST_UNIT * here.magnitude)
     unit = np.where(unit > 0, unit, _PROBE)
     probe = _PROBE * unit * (1.5 + np.cos(np.arange(len(unit))))  # uneven, so that no structure cancels it
+    # A small group may be flat and hardly show in the sums. It shows in the Jacobian, where that is affordable.
+    thorough = len(sides) > 1 and here.system.route.exact and here.system.size <= _ROWS_PER_GROUP * len(unit)
     for side in sides:
-        if not _responds(here, here.step + side * probe, unit):
+        if not _responds(here, here.step + side * probe, unit, thorough=thorough):
             raise SolverFailure("singular", here.beta + moved(here.system, here.step + side * probe))
 
 
@@ -200,7 +207,7 @@ def _last_step_responded(solution: Solution) -> bool:
     return here.length(step - taken) < _MAX_SURPRISE_OF_LAST_STEP * here.length(taken)
 
 
-def _responds(here: Linearization, move: Array, unit: Array) -> bool:
+def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) -> bool:
     """Whether a move changes Σψ as the bread says, or as a comparable bread beyond a kink does."""
     system, beta = here.system, here.beta + moved(here.system, move)
     response, expected = here.sums.total - system.total(beta), here.bread.matrix.dot(move)
@@ -209,13 +216,14 @@ def _responds(here: Linearization, move: Array, unit: Array) -> bool:
     if ((here.spread <= rounding) & (abs(expected) > rounding + _MAX_KINK * abs(response))).any():
         return False
     change = here.bread.solve(response)
-    allowed = _MAX_SURPRISE * abs(move / unit).max() * unit + ROUNDING_MARGIN * here.rounding[1]
-    if (abs(change - move) <= allowed).all():
-        return True
-    if system.precise:
-        return False
+    # Where the terms of an error cancel, curvature is judged against the terms.
+    scale = np.maximum(unit, _CANCELLED * abs(here.bread.inverse).dot(here.spread))
+    allowed = _MAX_SURPRISE * abs(move / unit).max() * scale + ROUNDING_MARGIN * here.rounding[1]
+    as_expected = bool((abs(change - move) <= allowed).all())
+    if system.precise or (as_expected and not thorough):
+        return as_expected
     ratio = -here.bread.solve(system.jacobian(beta))
-    if not (abs(change - ratio @ move) <= allowed).all():
+    if not (as_expected or (abs(change - ratio @ move) <= allowed).all()) or not np.isfinite(ratio).all():
         return False
     factors = np.linalg.eigvals(ratio).real
     return bool(factors.min() > 1 / _MAX_KINK and factors.max() < _MAX_KINK)
@@ -226,16 +234,20 @@ def _responds(here: Linearization, move: Array, unit: Array) -> bool:
 
 def _require_data(here: Linearization) -> None:
     """Refuse a root like s = 0 of s(y² − s²). A perfect fit also has errors of zero, but owes them to the data."""
-    if (here.se > ROUNDING_MARGIN * here.rounding[1]).all():
-        return
     system = here.system
-    slopes = here.bread.solve(-system.jacobian(system.nudged(here.beta, 0.1)))
+    # A parameter that ends all but at zero may be on its way there, and its error with it.
+    se = here.se if system.right is None else abs(system.right) @ here.se
+    to_zero = abs(here.beta + moved(system, here.step)) < _ALL_BUT_ZERO * (abs(here.beta) + se)
+    if not (to_zero.any() or (here.se <= ROUNDING_MARGIN * here.rounding[1]).any()):
+        return
+    beta = np.where(to_zero, 0.0, here.beta)
+    slopes = here.bread.solve(-system.jacobian(system.nudged(beta, 0.1)))
     if np.allclose(
         slopes, np.eye(system.k), rtol=0, atol=NEGLIGIBLE_PART
     ):  # linear, so there is no other root
         return
     sample = system.pilot(0, above=system.size) or system  # rows at hand
-    route, beta, beside = sample.route, here.beta, nudged(here.beta)
+    route, beside = sample.route, nudged(beta)
 
     def vanishing(psi: Psi) -> Array:
         """Marks the equations that are zero in every row at the root, but not beside it."""
