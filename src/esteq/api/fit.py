@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
-from esteq.errors import InputError, PsiError
+from esteq.errors import InputError
 from esteq.results.fit import Fit
 
 
@@ -81,16 +83,14 @@ def fit(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
         nuisance=nuisance, influence_rows=influence_rows,
     )  # fmt: skip
-    root, n = problem.solve(), problem.system.n
-    try:
-        return Fit(root, problem.layout, covariance, withhold=withhold)
-    except PsiError as error:  # its rows depend on one another, as the columns of a transposed ψ would
-        if (n, n) not in problem.system.route.arrangement.shapes:
-            raise
+    root = problem.solve()
+    result = Fit(root, problem.layout, covariance, withhold=withhold)
+    if root.nobs <= root.k and not root.withheld and np.isnan(result.se).all():
         raise InputError(
-            f"There are {n} rows and {n} equations: no more rows than parameters, so the shape of psi does not "
-            "show which axis has the rows. Return them along the first axis."
-        ) from error
+            f"There are {root.nobs} rows with weight and {root.k} parameters, and the fit is exact: with no more "
+            "rows than parameters, no error can be estimated. Use more data or a smaller model."
+        )
+    return result
 
 
 @entry_point

@@ -58,7 +58,7 @@ class Objective:
 
 def top_of_kink(system: System, objective: Objective, near: Array, search: Search) -> Array:
     """The maximum within about a standard error of `near`, where steps uphill have stalled on a ridge."""
-    if not 1 < system.k <= _MAX_ELLIPSOID_PARAMETERS:
+    if system.k > _MAX_ELLIPSOID_PARAMETERS:
         return near
     bread = Bread(-system.jacobian(near))
     if not bread.is_definite:

@@ -233,7 +233,8 @@ class _Solver:
             if not self.system.route.may_jump or diverging_ray(self.system, path, self.search):
                 raise
         with suppress(SolverFailure):
-            return self._by_secants_near(top_of_kink(self.system, objective, top, self.search))
+            if self.system.k > 1:  # one equation is bisected instead
+                return self._by_secants_near(top_of_kink(self.system, objective, top, self.search))
         return self._if_maximum(root_by_secants(self.system, top, self.search))
 
     def _by_scan(self, start: Array) -> Root:
