@@ -85,13 +85,5 @@ def inverse_root(matrix: Array) -> Array:
     return (np.linalg.inv(np.linalg.cholesky(matrix / np.outer(size, size))) / size).T
 
 
-def is_definite(matrix: Array) -> bool:
-    try:
-        np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return False
-    return True
-
-
 def unit_rows(matrix: Array) -> Array:
     return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
