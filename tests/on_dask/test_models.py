@@ -120,6 +120,7 @@ def test_predictions(gappy):
         agree(lazy, expected, "params", "se")
         assert_allclose(lazy.conf_int(0.9), expected.conf_int(0.9), 1e-8)
     agree(ours.predict(new[:5], linear=True), memory.predict(new[:5], linear=True), "params", "se")
+    agree(*(fit.predict(new[:5]).with_cov(cluster="firm") for fit in (ours, memory)), "se")
     at = {"g": ["a", "b"]}
     agree(ours.average_prediction(at), memory.average_prediction(at), "params", "cov")
     assert_allclose(ours.influence, memory.influence, 1e-7, 1e-9)

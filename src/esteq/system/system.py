@@ -16,12 +16,11 @@ from esteq.data.base import Data, Span
 from esteq.data.rows import Rows
 from esteq.errors import CovarianceError
 from esteq.linalg.matrices import dense, gram, scale_rows
+from esteq.linalg.tolerances import EPS
 from esteq.system.build import companion
 from esteq.system.dependence.check import require_independent
 from esteq.system.pool import map_sum, single_threaded_blas
 from esteq.system.route import Equations, Factors, Point, Want
-
-EPS = float(np.finfo(float).eps)
 
 
 class Sums(NamedTuple):

@@ -183,7 +183,8 @@ class DaskSample(Sample, StaysHome):
         if options.get("interval", "mean") != "mean":
             raise InputError("On Dask data, predict gives intervals for the mean only.")
         if new is not None and not is_lazy(new):
-            return predict(_view(type(fit), fit._stored(), self.pilot), new, **options)
+            view = _view(type(fit), fit._stored(), self.pilot)
+            return predict(view, new, **options)._replace(_derived_from=fit)
         offset = options.pop("offset", None)
         offset_has_rows = is_lazy(offset) or np.ndim(offset) > 0
         if new is None:
