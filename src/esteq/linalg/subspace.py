@@ -21,7 +21,7 @@ class Undetermined:
     @property
     def moved(self) -> Array:
         """Marks the parameters that have no estimate."""
-        return self.directions.any(axis=0)
+        return np.any(self.directions, axis=0)
 
     def affects(self, gradients: Array) -> Array:
         """Marks the rows of an (m, p) array of gradients that have a part along these directions.

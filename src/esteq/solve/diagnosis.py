@@ -46,7 +46,7 @@ def _offer_nuisance(search: Search, marked: Array) -> str:
 def explained(null: NullSpace, search: Search) -> Undetermined:
     """A null space of nuisance parameters, with the cause that a result shows for it."""
     directions = null.directions
-    marked = directions.any(axis=0)
+    marked = np.any(directions, axis=0)
     names, several = _named(search, marked), marked.sum() > 1
     subject = f"The estimates of {names} are" if several else f"The estimate of {names} is"
     if null.infinite:
@@ -141,7 +141,7 @@ def unidentified(system: System, start: Array, search: Search) -> EsteqError | N
         )
     if not pattern.any(axis=1).all():
         return IdentificationError(
-            f"No parameter appears in {_equations(system, ~pattern.any(axis=1))} of psi, so there are too few "
+            f"No parameter appears in {_equations(system, ~np.any(pattern, axis=1))} of psi, so there are too few "
             "equations to determine them all. Look for a wrong index or key in psi."
         )
     spaces = [null for point in points if (null := flat_directions(system, point))]
@@ -150,7 +150,7 @@ def unidentified(system: System, start: Array, search: Search) -> EsteqError | N
     null = min(spaces, key=lambda null: len(null.left))  # elsewhere, ψ may be flat as well
     if len(null.left) == system.k or not null.is_structural():
         return None
-    marked = null.directions.any(axis=0)
+    marked = np.any(null.directions, axis=0)
     if system.nobs < system.k:
         why = f"There are fewer rows ({system.nobs}) than parameters. Use more data or a smaller model."
     else:
@@ -177,9 +177,9 @@ def no_root(system: System, search: Search, last: Array) -> EsteqError:
             "have no solution for these data. Check psi and its domain, or try another init.",
             history,
         )
-    marked, offer = system.directions.any(axis=1), ""
+    marked, offer = np.any(system.directions, axis=1), ""
     if (null := flat_directions(system, last)) is not None:
-        marked = null.directions.any(axis=0)
+        marked = np.any(null.directions, axis=0)
         offer = _offer_nuisance(search, marked)
     elif np.isfinite(jacobian).all():  # name those in the direction that the bread determines least
         rows, columns = equilibrate(jacobian)

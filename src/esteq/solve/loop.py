@@ -145,7 +145,7 @@ def crosses_pole(system: System, beta: Array, other: Array) -> bool:
     """Whether a step would pass through infinite values of ψ, to a root that does not belong to the start."""
     rows = None if system.data.pass_cost else system.kept
     return system.route.crosses_pole(
-        beta, other, rows, None if system.left is None else system.left.any(axis=0)
+        beta, other, rows, None if system.left is None else np.any(system.left, axis=0)
     )
 
 

@@ -37,7 +37,7 @@ def equations_for(system: System, beta: Array, free: Array, names: tuple[str, ..
         jacobian = np.nan_to_num(system.jacobian(system.nudged(beta, 0.05)), posinf=0, neginf=0)
         has_slopes = jacobian.any(axis=0).all() and not system.route.may_jump
         pattern = jacobian != 0 if has_slopes else sparsity(system, beta)
-        kept = []
+        kept: list[tuple[int, int]] = []
         # In block-triangular form, the equations of a block belong to its parameters.
         for equations, parameters in triangular_blocks(pattern):
             wanted = free[parameters]

@@ -89,7 +89,7 @@ class NullSpace:
             def has_changed(distance: float) -> bool:
                 return not (abs(system.total(beta + distance * direction) - total) <= self.slack).all()
 
-            count = bisect(distances, False, key=has_changed)  # type: ignore[call-overload]
+            count = bisect(distances, False, key=has_changed)
             return distances[count - 1] if count else 0.0
 
         for direction in directions:
@@ -123,6 +123,7 @@ def flat_directions(system: System, beta: Array) -> NullSpace | None:
         left, right = preconditioners(jacobian, _FLOOR)
         if (precise := system.restricted(left, right, precise=True)).precise:
             _, matrix, _, error = precise.sums(beta, jacobian=True)
+            assert error is not None
             U, values, V = np.linalg.svd(matrix)
             noise = np.vecdot(abs(U.T) @ error, abs(V)) / MAX_BREAD_ERROR
             if (null := values <= np.maximum(noise, 1 / (MAX_CONDITION * _FLOOR))).any():

@@ -142,7 +142,7 @@ def _across_fine_steps(root: Root) -> Root:
     system, se = root.system, root.direction_errors()
     marked = system.route.deterministic
     if system.left is not None:
-        marked = ~system.left[:, ~marked].any(axis=1)
+        marked = ~np.any(system.left[:, ~marked], axis=1)
     if not marked.any():
         return root
     sample = system.pilot(100, above=1000) or system  # every row is the same
