@@ -24,7 +24,7 @@ def _data(n):
     return emax(x, 1, 3, 1) + rng.normal(size=n) / 2, x, rng.uniform(0.5, 2, n)
 
 
-@pytest.mark.parametrize("n", [300, 20_000])
+@pytest.mark.parametrize("n", [300, 30_000])
 def test_a_weighted_fit_matches_curve_fit(n):
     y, x, w = _data(n)
     params, cov = curve_fit(emax, x, y, [0, 1, 2], sigma=w**-0.5, xtol=1e-14, ftol=1e-14)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -70,6 +71,10 @@ class _Scoring:
     working: Independent
     alpha: float | None
 
+    @cached_property
+    def is_weighted(self) -> bool:
+        return bool((self.mass != 1).any())
+
     def at(self, beta: Array) -> _Point:
         link, working, mass = self.family.link, self.working, self.mass
         eta = self.X @ beta + self.offset
@@ -84,7 +89,8 @@ class _Scoring:
         alpha = wanted if working.lowest < wanted < 1 else INSIDE * (1 if wanted > 0 else working.lowest)
         gradient = self.X * (link.derivative(eta) * root_precision)[:, None]
         solved = working.solve(alpha, gradient)
-        score, bread = (mass * residuals) @ solved, (solved * mass[:, None]).T @ gradient
+        counted = solved * mass[:, None] if self.is_weighted else solved
+        score, bread = residuals @ counted, counted.T @ gradient
         return _Point(beta, score, bread, solved, root_precision, scale, alpha, wanted)
 
     def step(self, point: _Point) -> Step:

@@ -35,6 +35,7 @@ from esteq.system.system import Block, System
 # The same arithmetic is repeated, so only the order of a sum can differ. The sum of squares is flat at its
 # minimum, and would hide a change in the curve behind any looser tolerance.
 SAME_RSS = 1e-12
+STEPS_FROM_WARM_START = 20  # Newton's method needs a few, unless that start was a poor one
 
 
 def _loglik(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
@@ -65,7 +66,9 @@ def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) 
     ):
         with suppress(EsteqError):
             if (near := warm_start(system, system.companion(loglik, start, 1), start)) is not None:
-                return maximise(replace(problem, start=near), loglik, 1, slopes)
+                return maximise(
+                    replace(problem, start=near, max_iter=STEPS_FROM_WARM_START), loglik, 1, slopes
+                )
     return maximise(problem, loglik, 1, slopes)
 
 

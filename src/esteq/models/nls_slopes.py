@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,17 +19,20 @@ from esteq.data.base import Span
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram, scale_rows
 from esteq.linalg.tolerances import ROUNDING
-from esteq.solve.loop import SolverFailure, Step, iterate
+from esteq.solve.loop import SolverFailure, Step, crosses_pole, iterate
 from esteq.system.pool import map_sum
 from esteq.system.system import System
 
 HAND_OVER = 1.0  # standard errors; from here Newton's method, with the observed bread, converges faster
+CHORD_ROWS = 20_000  # with fewer, the calls cost more than the arithmetic that chord steps save
+CHORD_RATE = 0.25  # the share of a step that may be left after it, or Newton's method is the quicker
+CHORD_TOLERANCE = 1e-8  # standard deviations; one more step then leaves the solver only to verify
 MAX_STEPS = 12  # a start that needs more is left to Levenberg and Marquardt's method
 MIN_GAIN = 0.2  # of what the slope promises; a step that gains less may have left the valley of the start
 RESOLVED = 1e-9  # a residual above this share of the outcome has seven digits, and so has its row of J
 PILOT_ROWS = 2000  # enough for a start, unless there are many parameters
 PILOT_ROWS_PER_PARAMETER = 100
-PILOT_SHARE = 20  # or one row in so many, which leaves the start a few standard errors from the fit
+PILOT_SHARE = 8  # or one row in so many, which leaves the start a few standard errors from the fit
 
 
 class Squares(NamedTuple):
@@ -69,37 +73,54 @@ def warm_start(system: System, values: System, start: Array) -> Array | None:
     Far from the fit the observed bread is seldom definite, but JᵀJ always is.
     """
     size = max(PILOT_ROWS, PILOT_ROWS_PER_PARAMETER * system.k, system.size // PILOT_SHARE)
-    if (pilot := system.pilot(size, above=2 * size)) is not None:
-        near = (
-            _gauss_newton(pilot, replace(values, data=pilot.data), start)
-            if pilot.route is system.route
-            else None
-        )
-        start = start if near is None else near
-    return _gauss_newton(system, values, start)
+    pilot = system.pilot(size, above=2 * size)
+    with np.errstate(all="ignore"), Reuse():
+        if pilot is not None and pilot.route is system.route:
+            with suppress(SolverFailure):  # it may miss a rare category, which costs time alone
+                start = _gauss_newton(pilot, replace(values, data=pilot.data), start)[1]
+        with suppress(SolverFailure):
+            last, near = _gauss_newton(system, values, start)
+            return _chord(system, last, near) if system.size > CHORD_ROWS else near
+    return None
 
 
-def _gauss_newton(system: System, values: System, start: Array) -> Array | None:
-    def propose(point: Squares) -> Step:
-        step = Bread(point.curvature).solve(point.gradient)
-        slope = step.dot(point.gradient)
-        length = np.sqrt(slope * system.nobs / (-2 * point.objective)) if slope else 0.0
-        return Step(system.directions.dot(step), length, slope)
+def _gauss_newton(system: System, values: System, start: Array) -> tuple[Squares, Array]:
+    """The last point, and where the step from it leads."""
 
     def gains(point: Squares, step: Step, trial: Squares, fraction: float) -> bool:
         promised = MIN_GAIN * fraction * step.slope + ROUNDING * point.objective
-        return promised <= trial.objective - point.objective and not system.route.crosses_pole(
-            point.beta, trial.beta, system.kept
+        return promised <= trial.objective - point.objective and not crosses_pole(
+            system, point.beta, trial.beta
         )
 
-    with np.errstate(all="ignore"), Reuse(), suppress(SolverFailure):
-        point, step = iterate(
-            lambda beta: squares(system, values, beta),
-            propose,
-            gains,
-            start,
-            tolerance=HAND_OVER,
-            max_steps=MAX_STEPS,
-        )
-        return point.beta + step.move
-    return None
+    evaluate, propose = partial(squares, system, values), partial(_step, system)
+    point, step = iterate(evaluate, propose, gains, start, tolerance=HAND_OVER, max_steps=MAX_STEPS)
+    return point, point.beta + step.move
+
+
+def _chord(system: System, last: Squares, start: Array) -> Array:
+    """Steps that keep the `last` JᵀJ, and so need only Σψ: a quarter of the work of Newton's."""
+
+    def evaluate(beta: Array) -> Squares:
+        return last._replace(beta=beta, gradient=system.total(beta))
+
+    def propose(point: Squares) -> Step:
+        return _step(system, point)._replace(min_fraction=1.0)
+
+    def closes_in(point: Squares, step: Step, trial: Squares, fraction: float) -> bool:
+        return propose(trial).length < CHORD_RATE * step.length
+
+    try:
+        tolerance = CHORD_TOLERANCE * system.nobs**0.5
+        point, step = iterate(evaluate, propose, closes_in, start, tolerance=tolerance, max_steps=MAX_STEPS)
+        end = point.beta + step.move
+    except SolverFailure as failure:  # JᵀJ is too far from the observed bread
+        end = failure.at
+    return start if crosses_pole(system, start, end) else end
+
+
+def _step(system: System, point: Squares) -> Step:
+    step = Bread(point.curvature).solve(point.gradient)
+    slope = step.dot(point.gradient)
+    length = np.sqrt(slope * system.nobs / (-2 * point.objective)) if slope else 0.0
+    return Step(system.directions.dot(step), length, slope)

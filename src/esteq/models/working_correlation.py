@@ -58,7 +58,10 @@ class Exchangeable(Independent):
 
     def solve(self, alpha: float, matrix: Array) -> Array:
         shared = (alpha / (1 + (self._sizes - 1) * alpha))[:, None] * (self._add @ matrix)
-        return (matrix - shared.take(self._cluster, axis=0)) / (1 - alpha)
+        rows = shared.take(self._cluster, axis=0)
+        rows -= matrix
+        rows *= 1 / (alpha - 1)
+        return rows
 
     def describe(self, alpha: float) -> str:
         return f"exchangeable, α = {alpha:.4g}"
