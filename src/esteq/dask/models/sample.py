@@ -26,7 +26,7 @@ from esteq.models.source import dropped_rows
 from esteq.results.estimate import Estimate
 from esteq.system.system import System
 
-_NOT_SENT = ("_call", "_sample", "_data", "_covariance", "_model")  # these may hold whole columns
+_NOT_SENT = ("_call", "_sample", "_data", "_covariance", "_declared", "_model")  # may hold whole columns
 
 
 @dataclass(frozen=True, eq=False)
