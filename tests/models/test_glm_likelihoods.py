@@ -114,3 +114,14 @@ def test_the_models_errors_are_the_default_only_where_they_apply(formula, option
     assert f"Covariance {label}:" in " ".join(
         str(esteq.glm(formula, TABLES, family="poisson", **options)).split()
     )
+
+
+@pytest.mark.parametrize("cov", [None, "model"])
+def test_a_two_by_two_table_has_woolfs_error(cov):
+    table = {"treated": [0, 1], "ill": [12, 25], "well": [88, 75]}
+    odds = esteq.glm("cbind(ill, well) ~ treated", table, family="binomial", cov=cov)
+    assert_allclose(odds.params[1], np.log(25 * 88 / (75 * 12)))
+    assert_allclose(odds.se[1], np.sqrt(1 / 12 + 1 / 25 + 1 / 88 + 1 / 75))
+    rate = esteq.glm("ill ~ treated", table, family="poisson", cov=cov)
+    assert_allclose(rate.se[1], np.sqrt(1 / 12 + 1 / 25))
+    assert "nan" not in str(odds) + str(rate)

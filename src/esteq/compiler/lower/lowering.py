@@ -142,7 +142,13 @@ class Lowering:
         """
         if node.deps & DATA or not node.deps:
             return bool(node.deps)
-        sizes = {size for other in ancestors([node], lambda node: not node.deps) for size in other.shape}
+        parameters = 0 if self.variable is None else self.variable.size  # there may be as many as rows
+        sizes = {
+            size
+            for other in ancestors([node], lambda node: not node.deps)
+            for size in other.shape
+            if not other.deps or size != parameters
+        }
         return any(size == self.n or (size > self.n and size not in grid) for size in sizes)
 
     def watched(self, node: Node) -> Node:
