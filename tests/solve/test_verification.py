@@ -124,3 +124,11 @@ def test_a_minimum_on_a_kink(seed):
     fit = esteq.minimize(loss, y, x, init=[0, 1, 4.6])
     nearby = fit.params + 1e-3 * fit.se * rng.normal(size=(100, 3))
     assert loss(y, x, fit.params).sum() <= min(loss(y, x, b).sum() for b in nearby)
+
+
+def test_a_linear_equation_may_vanish_whatever_the_data():
+    x = np.random.default_rng(0).normal(size=50)
+    fit = esteq.fit(
+        lambda x, t: (x - t[0], 0 * expit(x * t[0]) - t[1], np.exp(x * t[0]) - t[2]), x, init=[0, 0, 0]
+    )
+    assert_allclose([fit.params[1], fit.se[1]], 0, atol=1e-12)

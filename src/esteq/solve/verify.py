@@ -241,11 +241,6 @@ def _require_data(here: Linearization) -> None:
     if not (to_zero.any() or (here.se <= ROUNDING_MARGIN * here.rounding[1]).any()):
         return
     beta = np.where(to_zero, 0.0, here.beta)
-    slopes = here.bread.solve(-system.jacobian(system.nudged(beta, 0.1)))
-    if np.allclose(
-        slopes, np.eye(system.k), rtol=0, atol=NEGLIGIBLE_PART
-    ):  # linear, so there is no other root
-        return
     sample = system.pilot(0, above=system.size) or system  # rows at hand
     route, beside = sample.route, nudged(beta)
 
@@ -258,7 +253,11 @@ def _require_data(here: Linearization) -> None:
     suspects = vanishing(route.psi) & ~route.deterministic
     if system.left is not None:
         suspects &= system.left.any(axis=0)
-    if not suspects.any():
+    # A linear equation has no other root to be mistaken for, so only a curved one is at fault.
+    move = system.nudged(beta, 0.1) - beta
+    once, twice = (dense(route.psi.matrix(beta + times * move, route.arrangement)).copy() for times in (1, 2))
+    is_linear = (abs(twice - 2 * once) <= NEGLIGIBLE_PART * abs(once).max(axis=0)).all(axis=0)
+    if is_linear[suspects].all():
         return
     for psi in _with_other_data(sample, beside):
         with suppress(Exception):  # ψ may refuse such data
