@@ -108,6 +108,7 @@ class _Newton:
         self.rate = 1.0  # the share of its length that the next step is expected to have
         self.closing_in = self.was_near = False
         self.previous: Evaluation | None = None
+        self.pilot: System | None = None  # for the curvature, where that may save a dear pass
 
     def run(self, start: Array, max_steps: int, sums: Sums | None = None) -> Solution:
         if sums is not None:
@@ -128,6 +129,8 @@ class _Newton:
 
     def run_from(self, pilot: Linearization, start: Array, max_steps: int) -> Solution:
         """Take the first steps with a pilot's bread, scaled up to all the rows."""
+        if self.passes_are_dear and not pilot.system.precise:
+            self.pilot = pilot.system
         if self.broyden and not pilot.system.precise:
             share = pilot.system.size / self.system.size
             pilot.unit = pilot.unit * share**0.5
@@ -210,7 +213,17 @@ class _Newton:
             return Step(full.step, 0.0)
         self.was_near = near
         length = NEAR if near else max(full.distance, 2 * NEAR)
-        return Step(self._move(beta, full.step), length, min_fraction=_ROUGH_MIN_FRACTION if is_rough else 0)
+        step = full.step if near else self._curved(beta, full.step)
+        return Step(self._move(beta, step), length, min_fraction=_ROUGH_MIN_FRACTION if is_rough else 0)
+
+    def _curved(self, beta: Array, step: Array) -> Array:
+        """Chebyshev's second-order correction to Newton's step, with the curvature that the pilot shows."""
+        if (pilot := self.pilot) is None or self.system.precise:
+            return step
+        total, jacobian, *_ = pilot.sums(beta, jacobian=True)
+        remainder = pilot.total(beta + moved(pilot, step)) - total - jacobian @ step
+        correction = self.inverse @ remainder * (self.system.size / pilot.size)
+        return step + correction if self.full.length(correction) < _CLOSING_IN * self.length else step
 
     def _move(self, beta: Array, step: Array) -> Array:
         move = moved(self.system, step)
