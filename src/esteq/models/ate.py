@@ -19,6 +19,7 @@ from esteq.models.columns import dense_design, positive, take
 from esteq.models.glm_start import starting_values
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.sample import Design, Sample
+from esteq.solve.root import Root
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -149,8 +150,21 @@ def ate(
                     "Use contrast='difference'."
                 ) from None
         raise
+    _require_overlap(root)
     title = f"Average treatment effect by {_METHODS[method]}"
     return AteFit(root, problem.layout, sample, psi, data, title=title, treatment=a, clip=clip)
+
+
+def _require_overlap(root: Root) -> None:
+    """A coefficient of the propensity may be redundant, but an infinite one is a failure of positivity."""
+    in_propensity = np.array([name.startswith("propensity[") for name in root.names])
+    for found in root.undetermined:
+        if found.infinite and (moved := found.moved & in_propensity).any():
+            raise IdentificationError(
+                f"The propensity model predicts the treatment perfectly in some rows: there is separation in "
+                f"{listing(np.array(root.names)[moved].tolist())}. The arms do not overlap there, so no weighting "
+                "can compare them. Drop those rows, merge those levels, or use method='gformula'."
+            )
 
 
 def _check_options(treatment: Any, method: str, family: Any, normalize: bool, clip: Any) -> None:
