@@ -1,4 +1,4 @@
 """Estimates, fits, tests, tables and plots."""
 
-# Importing it makes it the class that a pickled fit opens as.
-from esteq.results import loaded  # noqa: F401
+# These are built on `Estimate` and `Fit`, which reach them only by what importing them registers.
+from esteq.results import from_influence, loaded  # noqa: F401

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -49,6 +49,7 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     """
 
     __iter__ = None
+    _from_influence: ClassVar[Callable[..., Estimate]]  # set by the module that defines its result
 
     def __init__(self) -> None:
         raise TypeError("An Estimate comes from a fit, its transform(f) or [name], or Estimate.from_cov.")
@@ -77,6 +78,38 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         array([0.0661])
         """
         return Estimate._of(**published_state(params, cov, names, df))
+
+    @staticmethod
+    @checks_keywords
+    def from_influence(
+        params: Any,
+        influence: Any,
+        *,
+        names: Sequence[str] | None = None,
+        cluster: Any = None,
+        cov: str | Covariance | None = None,
+        withhold: bool = True,
+    ) -> Estimate:
+        """Estimates from their influence values. They take any plain sandwich, and can join a `stack`.
+
+        Parameters
+        ----------
+        params : number, array, Series or dict
+        influence : array or frame of shape (n, p), or a vector for one estimate
+            Scaled as `Fit.influence` is: the error of the estimates is about the mean of the rows. A frame's
+            columns are matched to the estimates by name, and a pandas index labels the rows.
+        names : sequence of str, optional
+        cluster, cov, withhold
+            As for `fit`, but for the covariances that need leverage or refits.
+
+        Examples
+        --------
+        >>> import numpy as np, esteq
+        >>> y = np.array([1, 2, 4, 7])
+        >>> esteq.Estimate.from_influence(y.mean(), y - y.mean()).se.round(4)
+        array([1.1456])
+        """
+        return Estimate._from_influence(params, influence, names, cluster, cov, withhold)
 
     @classmethod
     def _derived_type(cls) -> type[Estimate]:

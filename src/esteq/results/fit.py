@@ -315,9 +315,14 @@ class Fit(Estimate, kind="Fit"):
 
 
 def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> R:
-    """The result of `esteq.name(...)`. A fit keeps that call, for its pickles."""
+    """The result of `esteq.name(...)`. A fit keeps that call for its pickles, and its data for `stack`."""
+    call = Call.of(name, arguments, keywords)
+    origin = getattr(result, "_origin", None)
+    if isinstance(origin, Estimate) and (origin is result or not origin._inputs):
+        named = [(keywords[key], call.keywords[key]) for key in ("y", "X", "data") if key in keywords]
+        origin._inputs = (*zip(arguments, call.arguments, strict=True), *named)
     if isinstance(result, Fit):
-        result._call = Call.of(name, arguments, keywords)
+        result._call = call
         if (keys := keywords.get("nuisance")) is not None:
             with suppress(InputError):  # it names none
                 result._nuisance = tuple(result._places(keys))

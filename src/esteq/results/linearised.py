@@ -46,9 +46,8 @@ class Linearised(Frozen):
     _scale: Scale | None = None  # None if each estimate is its own working value
     _drift: Drift | None = None  # None if the fit determines every direction
     _noise: Array | None = None  # a further variance for each working value, independent of all else
-    _nuisance: tuple[
-        int, ...
-    ] = ()  # the positions that the user named as such, which a display may fold away
+    _nuisance: tuple[int, ...] = ()  # the positions that the user named so, which a display may fold away
+    _inputs: tuple[tuple[Any, Any], ...] = ()  # each of the user's data objects, and a snapshot of it
     _derived_from: Estimate | None = None
 
     @classmethod
