@@ -133,4 +133,7 @@ class Gradient:
         tape.variables <<= 1
         variable = Node("variable", (flat,), None, flat.shape, FLOAT, tape.variables)
         values = as_node(self.values(*data, Layout.of(beta).unpack(Traced(variable)), **options))
-        return values, row_gradients(values, variable, self.sign)
+        was_recording, tape.recording = tape.recording, False  # no line of the user's makes these nodes
+        gradients = row_gradients(values, variable, self.sign)
+        tape.recording = was_recording
+        return values, gradients

@@ -158,6 +158,8 @@ class Tape:
         self.guards: list[tuple[Node, bool]] = []  # the branches taken on values that depend on β
         self.escaped = False  # the data reached code that the record cannot see into
         self.counts: set[int] = set()  # lengths that masks of the data gave: statistics, if ψ reads them
+        self.rows: int | None = None  # their number, where sums over them are to be stacked
+        self.picks: dict[Any, Node] = {}  # the positions that each mask of those rows gives
         self.doubtful = False  # ψ asked for a type or wrote through a view, which the record may not follow
         self.printed = False  # a value that depends on β became text, from which ψ might read it back
         self.refusal: Unrecordable | None = None

@@ -17,6 +17,8 @@ ALL = slice(None)
 SUMS = (np.add, np.subtract, np.negative)
 PRODUCTS = (np.multiply, chain, scale_sparse)
 _GROWING = {ufunc: partial(without_overflow, ufunc) for ufunc in (np.multiply, np.power, np.square)}
+UNGUARDED = {guarded: ufunc for ufunc, guarded in _GROWING.items()}
+_PICKED = 10_007  # more than any number of parameters
 
 
 @lru_cache(maxsize=4096)
@@ -231,8 +233,14 @@ def slogdet(a: Node) -> tuple[Node, Node]:
 
 def nonzero(mask: Node) -> Node:
     """The flat positions where `mask` holds. Their number is known only from its values."""
+    tape = current.get()
+    if tape is not None and mask.shape == (tape.rows,):
+        # The rows that it picks are only to be summed. A length that no other axis has tells them apart.
+        key = mask if mask.deps else mask.value().tobytes()
+        length = mask.size + _PICKED + len(tape.picks)
+        return tape.picks.setdefault(key, make("nonzero", (mask,), None, (length,), INT))
     count = int(np.count_nonzero(mask.value()))
-    if mask.deps & DATA and (tape := current.get()) is not None:
+    if mask.deps & DATA and tape is not None:
         tape.counts.add(count)
     return make("nonzero", (mask,), None, (count,), INT)
 

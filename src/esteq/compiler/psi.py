@@ -50,6 +50,9 @@ class Psi:
     `equations` is how many ψ should return; with `extra` it may return more.
     """
 
+    stacks_sums = False  # see `StackedPsi`
+    hidden = 0  # the parameters and equations of those sums, which come last
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -86,7 +89,7 @@ class Psi:
         return {**self.__dict__, "_plain": None, "raised": [], "function": Portable(self.function)}
 
     def _twin(self) -> Psi:
-        twin = object.__new__(Psi)
+        twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, _plain=None)
         return twin
 

@@ -19,6 +19,7 @@ from esteq.data.labelled import is_label, position, with_labels
 # What stands for each NumPy function, ufunc method and array method. The modules of `trace` fill these.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
+FRAME_METHODS: dict[str, Callable[..., Any]] = {}  # those that mean something else in pandas and polars
 
 _MOST_BRANCHES = 200  # on the parameters; more are a loop over rows, which no record would outlast
 _VIEWING = frozenset(  # the functions whose result may share memory with their argument
@@ -130,11 +131,19 @@ def _written(out: Any, result: Node) -> Traced:
     return out
 
 
+def _inheriting(result: Any, operands: Sequence[Any], *, any_shape: bool = False) -> Any:
+    """`result`, which is a column or a frame if an operand of its shape is, as it would be in a plain call."""
+    for x in operands:
+        if isinstance(x, Traced) and x.from_frame and (any_shape or x.node.shape == result.node.shape):
+            result.from_frame = result.ndim in (1, 2)
+    return result
+
+
 def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     def apply(a: Any, b: Any) -> Traced:
         if ufunc is np.matmul:
-            return wrap(FUNCTIONS[ufunc](a, b))
-        return Traced(ops.each(ufunc, as_node(a), as_node(b)))
+            return _inheriting(wrap(FUNCTIONS[ufunc](a, b)), (a, b), any_shape=True)
+        return _inheriting(Traced(ops.each(ufunc, as_node(a), as_node(b))), (a, b))
 
     def in_place(self: Traced, other: Any) -> Traced:
         if not self.ndim:  # it stands for a number, which cannot be changed
@@ -145,7 +154,7 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Traced], Traced]:
-    return lambda self: Traced(ops.each(ufunc, as_node(self)))
+    return lambda self: _inheriting(Traced(ops.each(ufunc, as_node(self))), (self,))
 
 
 class Traced:
@@ -156,6 +165,7 @@ class Traced:
     __hash__ = None  # type: ignore[assignment]
     columns: tuple[str, ...] = ()
     shares_memory = False
+    from_frame = False  # it stands for a column or a frame of pandas or polars
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -198,7 +208,9 @@ class Traced:
 
     @property
     def T(self) -> Traced:
-        return self.viewed(Traced(ops.transpose(as_node(self), range(self.ndim)[::-1])))
+        turned = Traced(ops.transpose(as_node(self), range(self.ndim)[::-1]))
+        turned.from_frame = self.from_frame
+        return self.viewed(turned)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -209,9 +221,11 @@ class Traced:
         return (self[place] for place in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        if is_label(key):
+        if by_label := is_label(key):
             key = (..., position(self.columns, key))
         part = Traced(FUNCTIONS[operator.getitem](as_node(self), key))
+        if self.from_frame and part.ndim:
+            part.from_frame = by_label or (part.ndim == self.ndim and not isinstance(key, tuple))
         return part if part.node.kind == "take" and self.node.kind != "take" else self.viewed(part)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -222,6 +236,8 @@ class Traced:
     def __getattr__(self, name: str) -> Any:
         if name in METHODS:
             return partial(self._method, name)
+        if name == "values" and self.from_frame:
+            return self.viewed(Traced(as_node(self)))
         if name in ("values", "real"):
             return self
         if name in self.columns:
@@ -232,9 +248,13 @@ class Traced:
 
     def _method(self, name: str, /, *args: Any, **options: Any) -> Any:
         try:
+            if self.from_frame and name in FRAME_METHODS:
+                return FRAME_METHODS[name](self, *args, **options)
             result = wrap(METHODS[name](self, *args, **options))
         except (TypeError, NotImplementedError):  # an option that the recorded form lacks
             return outside(getattr(np.ndarray, name), (self, *args), options)
+        if name in ("astype", "copy", "clip", "round", "dot"):
+            result = _inheriting(result, (self,), any_shape=True)
         return self.viewed(result) if name == "to_numpy" or options.get("copy") is False else result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -285,7 +305,7 @@ class Traced:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         elementwise = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
         if elementwise and not options:
-            return Traced(ops.each(ufunc, *map(as_node, inputs)))
+            return _inheriting(Traced(ops.each(ufunc, *map(as_node, inputs))), inputs)
         if not elementwise and ("where" in options or ufunc.nout > 1):
             return outside(getattr(ufunc, method), inputs, options)
         (out,), mask = options.pop("out", (None,)), options.pop("where", None)

@@ -180,6 +180,12 @@ def fallback(route: Equations, beta: Array) -> Numeric | None:
         return None
     if _is_faithful(route.values or route, beta):
         return None
+    if route.psi.stacks_sums:
+        raise PsiError(
+            "Rows of psi depend on other rows through a sum, whose equation esteq cannot stack: psi computes "
+            "something else when it is recorded, as it does with the length of what a mask picks. Write "
+            "mask.sum() for len(y[mask]), stack the equation yourself, or compute a known constant outside psi."
+        )
     reason = (
         "psi computes something else when it is recorded, "
         "as it may with isinstance, a cache or a write through a view"

@@ -32,7 +32,7 @@ class Recorded(Equations):
         self.values: Recorded | None = (
             None  # for a gradient, the record of its function, which vouches for it
         )
-        if type(psi.function) is Gradient:
+        if type(psi.function) is Gradient and not psi.stacks_sums:
             self.values = Recorded(psi.with_function(psi.function.values, 1), beta)
         self.plan = self._record(beta)
         self.arrangement = self.plan.arrangement

@@ -169,7 +169,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 @stands_for(np.linalg.pinv)
 def _pinv(a: Any) -> Any:
     """As the inverse. If the matrix is singular, the record differs from ψ and is not used."""
-    if a.shape[-1] != a.shape[-2] or a.node.deps < BETA:
+    if a.shape[-1] != a.shape[-2] or not (a.node.deps >= BETA or (a.node.deps and a.tape.rows)):
         raise NotImplementedError
     return inverse(a)
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Shape
-from esteq.compiler import ops
 from esteq.compiler.graph import current, leaf, refuse
-from esteq.compiler.tracer import Traced, as_node, widened
+from esteq.compiler.tracer import Traced, widened
 from esteq.data import native
 from esteq.data.arrays import Table, as_data, is_sparse, library
 from esteq.data.labelled import position
@@ -35,7 +34,7 @@ class TracedColumn(Traced):
             if is_number and native.needs_own_type(ufunc, self._values, self._origin):
                 outcome = ufunc(native.stand_in(self._values, self._origin), other)
                 return Traced(leaf(np.asarray(outcome), self.node.deps))
-        return Traced(ops.each(ufunc, as_node(self), as_node(other)))
+        return getattr(Traced, f"__{native.COMPARISONS[ufunc].__name__}__")(self, other)
 
 
 for _ufunc, _operator in native.COMPARISONS.items():
@@ -91,7 +90,9 @@ class TracedTable(Traced):
         if not isinstance(name, str):
             return traced(table.select(name), self._deps, native.selected(origin, self.columns, name))
         origin = native.column_origin(table, name, origin) if isinstance(table, Table) else None
-        return traced(table.column(name), self._deps, origin, name)
+        column = traced(table.column(name), self._deps, origin, name)
+        column.from_frame = self.from_frame
+        return column
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(name := native.column_name(self._origin, self.columns, key), str):
@@ -102,7 +103,7 @@ class TracedTable(Traced):
 
     def copy(self, order: Any = None) -> TracedTable:
         copy = TracedTable(self._table, self._deps, self._origin)
-        copy.node, copy._written = self.node, self._written
+        copy.node, copy._written, copy.from_frame = self.node, self._written, self.from_frame
         return copy
 
     def assign(self, node: Any = None, /, **columns: Any) -> Any:
@@ -120,6 +121,13 @@ def traced(value: Any, deps: int, origin: Any = None, label: str | None = None) 
     """What ψ is given in place of an array, a frame or a dict of them."""
     if isinstance(value, dict):
         return {key: traced(item, deps, (origin or {}).get(key), str(key)) for key, item in value.items()}
+    result = _traced(value, deps, origin, label)
+    if origin is not None and origin.library in native.WITH_METHODS:
+        result.from_frame = True
+    return result
+
+
+def _traced(value: Any, deps: int, origin: Origin | None, label: str | None) -> Any:
     if isinstance(value, Table | FrameWindow):
         return TracedTable(value, deps, origin)
     if library(value) == "pandas" and hasattr(value, "iloc"):

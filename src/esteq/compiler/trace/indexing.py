@@ -178,23 +178,25 @@ def _set_masked(x: Node, mask: Node, axis: int, value: Node) -> Node:
         if mask.deps:
             raise refuse("a mask that depends on the data or the parameters picks no rows")
         return x
+    value = ops.broadcast(value, (*x.shape[:axis], chosen.size, *trailing))
+    return ops.where(aligned, ops.reshape(ops.move(unmasked(value, axis, chosen), 0, axis), x.shape), x)
+
+
+def unmasked(value: Node, axis: int, chosen: Node) -> Node:
+    """`value`, which has the rows `chosen` by a mask along `axis`, with all the rows along its first axis."""
+    mask = chosen.args[0]
     picked_so_far = ops.cumsum(ops.reshape(mask, (mask.size,)), 0)
     position = ops.each(np.maximum, ops.each(np.subtract, picked_so_far, scalar(1)), scalar(0))
 
-    def unmasked(picked: Node) -> Node:
-        """An input with the picked rows first, as one with all rows."""
+    def of_input(picked: Node) -> Node:
         node, place = (picked.args[0], picked.static[0]) if picked.kind == "transpose" else (picked, 0)
         if node.kind == "take" and node.static == place and _same_places(node.args[1], chosen):
             return ops.move(node.args[0], place, 0)
         return ops.take(picked, position, 0)
 
-    value = ops.broadcast(value, (*x.shape[:axis], chosen.size, *trailing))
     if chosen.size == 1:  # an axis of length one cannot be told from one that is broadcast
-        everywhere = ops.take(value, position, axis)
-    else:
-        by_row = _Unmasking(chosen.size).lower(value, axis)
-        everywhere = ops.move(raised(by_row, mask.size, unmasked), 0, axis)
-    return ops.where(aligned, ops.reshape(everywhere, x.shape), x)
+        return ops.move(ops.take(value, position, axis), axis, 0)
+    return raised(_Unmasking(chosen.size).lower(value, axis), mask.size, of_input)
 
 
 class _Unmasking(Lowering):

@@ -76,7 +76,19 @@ def _counts_by_the_parameters(tape: Tape, outputs: list[Node]) -> bool:
 
 
 def record(psi: Psi, beta: Array) -> Record:
+    """The record of ψ's equations, with those of its sums over rows if it stacks them."""
+    if not psi.stacks_sums:
+        return record_as_written(psi, beta)
+    stacked: Any = psi
+    return stacked.completed(record_as_written(psi, beta, stacked.summed_rows))
+
+
+def record_as_written(psi: Psi, beta: Array, summed_rows: int | None = None) -> Record:
+    """With `summed_rows`, what a mask picks from so many rows can be summed, and cannot be computed."""
+
     def run(tape: Tape, stand_in: StandIns) -> Record:
+        tape.rows = summed_rows
+
         def given(value: Any, origin: Any) -> Any:
             if length(value):
                 return traced(value, DATA if has_rows(value, psi.n_data) else 0, origin)
@@ -87,7 +99,7 @@ def record(psi: Psi, beta: Array) -> Record:
         data = map(given, psi.data, psi.origins)
         returned: Any = stand_in(psi.function)(*data, psi.layout.unpack(Traced(variable)))
         blocks = [(key, as_node(value)) for key, value in blocks_of(returned, psi.layout)]
-        if _counts_by_the_parameters(tape, [node for _, node in blocks]):
+        if summed_rows is None and _counts_by_the_parameters(tape, [node for _, node in blocks]):
             raise refuse("the number of rows picked by a mask depends on the parameters")
         return Record(tape, variable, blocks)
 

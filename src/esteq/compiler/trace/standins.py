@@ -42,7 +42,11 @@ def _converter(real: Callable[..., Any], copies: bool) -> Callable[..., Any]:
             return real(x, dtype, **options, **({"ndmin": ndmin} if ndmin else {}))
         node = as_node(x) if dtype is None else shapes.cast(x, dtype)
         same = isinstance(x, Traced) and x.node is node and not options.get("copy", copies)
-        result = (x if type(x) is Traced else x.viewed(Traced(node))) if same else Traced(node)
+        result = (
+            (x if type(x) is Traced and not x.from_frame else x.viewed(Traced(node)))
+            if same
+            else Traced(node)
+        )
         return result.reshape((1,) * (ndmin - node.ndim) + node.shape) if ndmin > node.ndim else result
 
     return convert

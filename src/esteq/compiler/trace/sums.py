@@ -9,17 +9,29 @@ from typing import Any
 import numpy as np
 
 from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BETA, Node, leaf
+from esteq.compiler.graph import BETA, Node, current, leaf
 from esteq.compiler.trace.shapes import cast
-from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
+from esteq.compiler.tracer import (
+    FRAME_METHODS,
+    FUNCTIONS,
+    METHODS,
+    Traced,
+    as_node,
+    as_traced,
+    concrete,
+    stands_for,
+)
 
 
 def _axes(x: Any, axis: Any) -> list[int]:
     return list(range(x.ndim)) if axis is None else [place % x.ndim for place in np.atleast_1d(axis).tolist()]
 
 
-def _count(x: Any, axis: Any) -> int:
-    return math.prod(x.shape[place] for place in _axes(x, axis))
+def _count(x: Any, axis: Any) -> Any:
+    """The number of entries along some axes. Where sums are stacked, that of the rows in a mask is one."""
+    picks = getattr(current.get(), "picks", {})
+    counts = {chosen.size: np.sum(Traced(chosen.args[0])) for chosen in picks.values()}
+    return math.prod(counts.get(x.shape[place], x.shape[place]) for place in _axes(x, axis))
 
 
 def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
@@ -76,6 +88,29 @@ def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> 
     )
 
 
+@stands_for(np.nanvar)
+def _nanvar(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    seen = ~np.isnan(x)
+    squares = np.where(seen, np.where(seen, x, 0) - np.nanmean(x, axis, keepdims=True), 0) ** 2
+    return np.sum(squares, axis, keepdims=keepdims) / (np.sum(seen, axis, keepdims=keepdims) - ddof)
+
+
+@stands_for(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
+    given = [as_traced(x) for x in (m, y) if x is not None]
+    columns = np.concatenate([x[:, None] if x.ndim == 1 else x.T if rowvar else x for x in given], axis=1)
+    centred = columns - _mean(columns, 0)
+    return np.squeeze(centred.T @ centred / (_count(columns, 0) - (int(not bias) if ddof is None else ddof)))
+
+
+@stands_for(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    if not (cov := _cov(x, y, rowvar, bias=True)).ndim:
+        return cov / cov
+    spread = np.sqrt(np.diagonal(cov))
+    return cov / spread[:, None] / spread
+
+
 @stands_for(np.average)
 def _average(x: Any, axis: Any = None, weights: Any = None) -> Any:
     if weights is None:
@@ -97,6 +132,7 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -
 
 FUNCTIONS[np.logaddexp.reduce] = lambda x, axis=0, keepdims=False: logsumexp(x, axis, keepdims=keepdims)
 FUNCTIONS[np.std] = lambda *args, **options: np.sqrt(_var(*args, **options))
+FUNCTIONS[np.nanstd] = lambda *args, **options: np.sqrt(_nanvar(*args, **options))
 FUNCTIONS[np.nansum] = lambda x, *args, **options: np.sum(np.where(np.isnan(x), 0, x), *args, **options)
 FUNCTIONS[np.nanmean] = lambda x, *args, **o: np.nansum(x, *args, **o) / np.sum(~np.isnan(x), *args, **o)
 FUNCTIONS[np.count_nonzero] = lambda x, *args, **options: np.sum(x != 0, *args, **options)
@@ -164,3 +200,20 @@ def _add_runs(x: Any, starts: Any, axis: int = 0, dtype: Any = None) -> Node:
 
 _AS_METHODS = "sum", "prod", "max", "min", "all", "any", "mean", "var", "std", "cumsum", "cumprod", "trace"
 METHODS.update({name: getattr(np, name) for name in _AS_METHODS})
+
+
+def _as_in_frames(name: str, x: Any, axis: Any = 0, **options: Any) -> Any:
+    """The method of a pandas or polars object: by column, without gaps, and with n − 1 in a variance."""
+    if options.keys() - {"ddof", "skipna"}:  # it was written for an array
+        return getattr(np, name)(x, axis, **options)
+    axis, skips = {"index": 0, "columns": 1}.get(axis, axis), options.pop("skipna", True)
+    options = {"ddof": 1} | options if name in ("var", "std") else options
+    # A gap in what depends on the parameters, or along a row, is rare. The plain call would show it.
+    skips = skips and axis == 0 and x.dtype.kind == "f" and as_node(x).deps < BETA
+    result = getattr(np, "nan" * skips + name)(x, axis, **options)
+    if result.ndim:
+        result.from_frame, result.columns = True, x.columns if axis == 0 else ()
+    return result
+
+
+FRAME_METHODS.update({name: partial(_as_in_frames, name) for name in ("sum", "mean", "var", "std")})

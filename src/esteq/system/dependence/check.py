@@ -30,6 +30,7 @@ from esteq.system.dependence.subsets import ends_stand_alone, rows_stand_alone, 
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
+from esteq.system.stacking import stacked_route, weights_refusal
 
 _DECLARE = "If each row already is all that its unit adds to the sum of psi, say so with influence_rows=True."
 
@@ -84,7 +85,12 @@ def require_independent(
         groups = units()
         size_checks.require_no_extra_rows(route, beta, groups)
         check = _check_recorded if isinstance(route, Recorded) else _check_numeric
-        alone = not route.may_mix or check(route, beta, groups)  # type: ignore[arg-type]
+        try:
+            alone = not route.may_mix or check(route, beta, groups)  # type: ignore[arg-type]
+        except PsiError:
+            if counts is not None and not route.psi.stacks_sums and (stacked := stacked_route(route, beta)):
+                raise weights_refusal(stacked) from None
+            raise
         if alone and groups is not None:
             size_checks.require_fixed_size(route, beta, groups, counts)
 
