@@ -97,6 +97,8 @@ def _factorise(values: Any, what: str) -> tuple[Array, Sequence[Any]]:
     array = values if isinstance(values, np.ndarray) and values.ndim == 1 else as_vector(values, what)
     if array.dtype.kind in "biufmM":
         return _encode_numbers(array), ()
+    if array.dtype.kind == "U" and array.size and (found := _factorise_text(array)):
+        return found
     return _factorise_objects(array.astype(object, copy=False), what)
 
 
@@ -115,6 +117,20 @@ def _encode_numbers(values: Array) -> Array:
             if values.dtype.kind != "f" or np.array_equal(whole, values):
                 return whole - int(low)
     return np.where(values != values, -1, np.unique(values, return_inverse=True)[1])
+
+
+def _factorise_text(values: Array) -> tuple[Array, list[str]] | None:
+    """Hash fixed-width text as numbers, which makes no Python object for a row. None if two labels collide."""
+    import pandas as pd
+
+    characters = np.ascontiguousarray(values).view(np.uint32).reshape(len(values), -1)
+    multipliers = np.random.default_rng(0).integers(2**64, size=characters.shape[1], dtype=np.uint64)
+    codes, hashes = pd.factorize(np.einsum("ij,j->i", characters, multipliers))
+    examples = np.empty(len(hashes), np.intp)
+    examples[codes] = np.arange(len(codes))
+    if not np.array_equal(characters[examples].take(codes, axis=0), characters):
+        return None
+    return codes, values[examples].tolist()
 
 
 def _factorise_objects(values: Array, what: str) -> tuple[Array, list[Any]]:
