@@ -45,7 +45,14 @@ def trade():
     tariff = random.uniform(size=len(year))
     mean = np.exp(1 + 2 * pair + supply[exporter, year] + demand[importer, year] + 0.3 * rta - tariff)
     flow = random.poisson(mean) * random.gamma(4, 0.25, len(mean))
-    columns = dict(exporter=exporter, importer=importer, year=year, rta=rta, tariff=tariff, flow=flow)
+    columns = {
+        "exporter": exporter,
+        "importer": importer,
+        "year": year,
+        "rta": rta,
+        "tariff": tariff,
+        "flow": flow,
+    }
     return pd.DataFrame(columns).assign(pair=12 * exporter + importer).query("exporter != importer")
 
 
