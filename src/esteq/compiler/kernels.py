@@ -80,6 +80,7 @@ _KERNELS: dict[str, Callable[[Any, Shape], Kernel]] = {
     "source": lambda static, shape: _identity,
     "each": _each,
     "discrete": lambda function, shape: function,
+    "call": lambda function, shape: function,
     "nonzero": lambda static, shape: np.flatnonzero,
     "slice": lambda key, shape: itemgetter(key),
     "take": lambda axis, shape: lambda x, places: np.take(x, places, axis),

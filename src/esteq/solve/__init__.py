@@ -15,5 +15,6 @@ For harder problems:
     undetermined    directions in which the root is not unique or not finite
     diagnosis       the error, when every method has failed
     jumps           whether ψ jumps near a point; if so `secants` finds the root, and `smoothing` its bread
+    refits          the roots of many reweighted copies, in batches
     pairing         which equation goes when a parameter is held fixed
 """

@@ -14,7 +14,7 @@ from esteq.solve.loop import SolverFailure
 from esteq.system.system import Sums, System
 
 # Past these condition numbers the bread loses too many digits, and the system is preconditioned.
-_ILL_CONDITIONED = 1e7
+ILL_CONDITIONED = 1e7
 _ILL_CONDITIONED_FOR_DIFFERENCES = 1e4
 _MAX_PRECONDITIONINGS = 3
 
@@ -81,7 +81,7 @@ class Linearization:
 
     def _factorise(self) -> None:
         """Invert the bread, first changing the basis for as long as it is ill-conditioned."""
-        limit = _ILL_CONDITIONED if self.system.route.exact else _ILL_CONDITIONED_FOR_DIFFERENCES
+        limit = ILL_CONDITIONED if self.system.route.exact else _ILL_CONDITIONED_FOR_DIFFERENCES
         overall = 1.0
         for attempt in range(_MAX_PRECONDITIONINGS + 1):
             matrix, error = -self.sums.jacobian, self.sums.error

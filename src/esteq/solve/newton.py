@@ -50,6 +50,11 @@ class Solution(NamedTuple):
     previous: Evaluation | None = None
 
 
+def to_zero_exactly(beta: Array, move: Array) -> Array:
+    """`move`, made to end at zero for the parameters that it all but cancels."""
+    return np.where(abs(beta + move) <= _CANCELLATION * abs(beta), -beta, move)
+
+
 def pilot_of(system: System) -> System | None:
     """A sample of the rows that is large enough to stand for them, if searching it first would save time."""
     n, k = system.size, system.k
@@ -226,8 +231,7 @@ class _Newton:
         return step + correction if self.full.length(correction) < _CLOSING_IN * self.length else step
 
     def _move(self, beta: Array, step: Array) -> Array:
-        move = moved(self.system, step)
-        return np.where(abs(beta + move) <= _CANCELLATION * abs(beta), -beta, move)
+        return to_zero_exactly(beta, moved(self.system, step))
 
     def accept(self, point: Evaluation, step: Step, trial: Evaluation, fraction: float) -> bool:
         """The natural monotonicity test."""

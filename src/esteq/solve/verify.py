@@ -177,6 +177,11 @@ def _jumps_near(here: Linearization) -> bool:
 # Is the root isolated?
 
 
+def small_move(unit: Array) -> Array:
+    """A move by which to probe a root. It is uneven, so that no structure cancels it."""
+    return _PROBE * unit * (1.5 + np.cos(np.arange(len(unit))))
+
+
 def _require_isolated(solution: Solution) -> None:
     here = solution.last
     # At a kink ψ may be flat on one side alone, as Huber's is where a step has just pushed a residual out.
@@ -185,7 +190,7 @@ def _require_isolated(solution: Solution) -> None:
         return
     unit = np.maximum(here.se, _LEAST_UNIT * here.magnitude)
     unit = np.where(unit > 0, unit, _PROBE)
-    probe = _PROBE * unit * (1.5 + np.cos(np.arange(len(unit))))  # uneven, so that no structure cancels it
+    probe = small_move(unit)
     # A small group may be flat and hardly show in the sums. It shows in the Jacobian, where that is affordable.
     thorough = len(sides) > 1 and here.system.route.exact and here.system.size <= _ROWS_PER_GROUP * len(unit)
     for side in sides:

@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler import ops, poles
 from esteq.compiler.elementwise import as_dense
-from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, Record, Unrecordable, ancestors
+from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, Record, Unrecordable, ancestors, leaf, make
 from esteq.compiler.lower import continuity
 from esteq.compiler.lower.affine import affine
 from esteq.compiler.lower.factoring import Factoring
@@ -98,6 +98,12 @@ class Analysis:
             if weighted not in self._sums:
                 self._sums[weighted] = self._differentiate(WEIGHTS)
         return [*self._sums[weighted][: 1 + jacobian], *[self._compact] * scores]
+
+    def total_with(self, weights: Array) -> Node:
+        """Σψ with these weights for the stored rows, whatever the weights of the pass."""
+        with self._tape:
+            total = self._factoring.sum(self.scores, make("rows", (leaf(weights),), None, (ROWS,), FLOAT))
+            return ops.reshape(self._factoring.fused(total), (self._arrangement.q,))
 
     def culprit(self) -> Node:
         """The first operation that combines rows."""

@@ -13,9 +13,9 @@ _BUDGET = 2**22  # bytes; more would not stay in the processor's cache
 class Reuse:
     """A context in which the data do not change. What it holds goes when it ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: int = _BUDGET) -> None:
         self._kept: dict[Any, tuple[Selection, list[Any]]] = {}
-        self._room = _BUDGET
+        self._room = budget
 
     def __enter__(self) -> None:
         self._token = current.set(self)

@@ -1,0 +1,231 @@
+"""The roots of many reweighted copies of a system, as for a bootstrap.
+
+Where ψ is recorded and continuous, Newton's method steps a whole batch of copies at once, from the root that is
+known. A copy's root is kept only if it passes the checks of `verify` with room to spare:
+
+1. every step was much shorter than the one before and crossed no pole, and the last is negligible;
+2. the bread is well conditioned, and the last step barely changed it, so the root is isolated (Kantorovich);
+3. no equation has come to vanish in every row.
+
+Any other copy leaves the batch for the ordinary search. No copy's steps depend on those of another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from esteq._progress import progress
+from esteq._types import Array
+from esteq._workers import run_all
+from esteq.compiler.batch import Batch
+from esteq.compiler.graph import Unrecordable
+from esteq.compiler.secants import mixture
+from esteq.data.base import product
+from esteq.errors import EsteqError
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.solve.linearization import ILL_CONDITIONED
+from esteq.solve.loop import NEAR, SolverFailure, Step, iterate
+from esteq.solve.newton import to_zero_exactly
+from esteq.solve.root import Root
+from esteq.solve.search import resolve
+from esteq.solve.verify import small_move
+from esteq.system.pool import map_sum, single_threaded_blas
+from esteq.system.recorded import Recorded
+
+_COPIES = 128  # in a batch: enough that the time goes to NumPy and not to Python
+_FEWEST_COPIES = 16  # with fewer, a batch is no quicker than its copies one by one
+_WEIGHT_ENTRIES = 2**22  # rows × copies, which bounds the memory of a batch
+_MAX_PARAMETERS = 64  # with more, a Jacobian at every step costs more than a batch saves
+_BATCHES_A_ROUND = 8  # for the threads to share, between moves of the progress bar
+
+_MAX_STEPS = 12  # Newton's method needs about four from here. A copy that needs more may be diverging.
+_MAX_RATE = 0.75  # the most that a step may leave of itself, as in the ordinary search
+_MAX_CHANGE = 0.01  # of the bread over the last step; the step that is then taken leaves about its fourth power
+_MAX_KINK_CHANGE = 0.5  # of the bread across a kink beside the root: Kantorovich's bound
+_VANISHING = 10 * NEAR  # of an equation's standard error; a point this near such a root leaves no more
+_LEAST_UNIT = 1e-7  # of a parameter's size, in place of a smaller error, so that rounding is negligible
+
+Multipliers = Callable[[int], Array]
+
+
+def refits(
+    root: Root, multipliers: Multipliers, count: int, workers: int | None, label: str
+) -> tuple[Array, dict[int, str]]:
+    """The estimates when the stored rows count `multipliers(number)` times, and why any copy has none."""
+    estimates = np.full((count, len(root.params)), np.nan)
+    with suppress(Unrecordable):
+        if copies := min(_batch_size(root), count):
+            estimates = _in_batches(_Problem(root, copies), multipliers, count, workers, label)
+    left = np.flatnonzero(np.isnan(estimates[:, 0])).tolist()
+    estimates[:, np.isnan(root.estimates)] = np.nan
+    results = run_all(lambda place: _alone(root, multipliers(left[place])), len(left), workers, label)
+    failures = {}
+    for number, found in zip(left, results, strict=True):
+        if isinstance(found, str):
+            failures[number] = found
+        else:
+            estimates[number] = found
+    return estimates, failures
+
+
+def _alone(root: Root, multipliers: Array) -> Array | str:
+    try:
+        return root.refit(multipliers) if callable(root.refit) else resolve(root, multipliers)
+    except (EsteqError, np.linalg.LinAlgError) as error:
+        return str(error)
+
+
+def _batch_size(root: Root) -> int:
+    """How many copies to solve at once, or zero if they must be solved one by one."""
+    system, route = root.system, root.system.route
+    if type(route) is not Recorded or route.name != "factored" or route.may_jump:
+        return 0
+    if root.refit is not None or system.precise or len(root.params) > _MAX_PARAMETERS:
+        return 0
+    copies = min(_COPIES, _WEIGHT_ENTRIES // system.size)
+    return copies if copies >= _FEWEST_COPIES else 0
+
+
+def _in_batches(problem: _Problem, multipliers: Multipliers, count: int, workers: int | None, label: str) -> Array:
+    """The roots, with NaN for the copies that need more."""
+
+    def solve(numbers: range) -> list[Array]:
+        return [_Newton(problem, problem.weights(multipliers, numbers)).run()]
+
+    size, found = problem.copies, []
+    batches = [range(first, min(first + size, count)) for first in range(0, count, size)]
+    length = 1 if workers == 1 else _BATCHES_A_ROUND
+    with progress(label, count) as advance, single_threaded_blas():
+        for first in range(0, len(batches), length):
+            found += map_sum(solve, some := batches[first : first + length])
+            advance(sum(map(len, some)))
+    return np.concatenate(found)
+
+
+class _Problem:
+    """What the batches share. Steps are measured in the standard errors of the known root."""
+
+    def __init__(self, root: Root, copies: int) -> None:
+        self.root, self.system, self.copies = root, root.system, copies
+        system, route = root.system, root.system.route
+        assert isinstance(route, Recorded)
+        probe = product(system.data.counts, mixture(system.n))
+        assert probe is not None
+        self.batch = Batch(route.plan, root.params, system.kept, probe, copies)
+        se, spread = root.direction_errors(), np.sqrt(root.meat.diagonal())
+        self.unit = se + _LEAST_UNIT * system.magnitude(root.params) + 1e-150
+        self.row_scale = abs(root.bread).max(axis=1) ** -0.5  # for pivoting
+        # An equation that is zero in every row of the known root has been verified as such.
+        has_data = spread > NEGLIGIBLE_PART * abs(root.bread).dot(self.unit)
+        self.least_probe = np.where(has_data & (not route.linear), _VANISHING * spread, 0.0)
+
+    def weights(self, multipliers: Multipliers, numbers: range) -> Array:
+        """(rows that count, copies)."""
+        counts, kept = self.system.data.counts, self.system.kept
+        weights = np.array([multipliers(number) for number in numbers], float)
+        weights = weights if counts is None else weights * counts
+        return np.ascontiguousarray((weights if kept is None else weights[:, kept]).T)
+
+    def at(self, beta: Array, weights: Array, bread: Array | None = None) -> _Points:
+        """The sums in the system's equations and directions. The `bread` of linear equations is known."""
+        total, probe, jacobian, crossed = self.batch.sums(beta, weights, jacobian=bread is None)
+        left, right = self.system.left, self.system.right
+        if left is not None:
+            total, probe = total @ left.T, probe @ left.T
+        if jacobian is not None:
+            bread = -jacobian if left is None else -left @ jacobian
+            bread = bread if right is None else bread @ right
+        assert bread is not None
+        return _Points(beta, total, bread, crossed, (abs(probe) >= self.least_probe).all(axis=1))
+
+    def inverses(self, breads: Array) -> Array:
+        """NaN for those that are singular or ill-conditioned, by the measure of `Bread.condition`."""
+        scaled = breads * self.row_scale[:, None]
+        try:
+            inverses = np.linalg.inv(scaled)
+        except np.linalg.LinAlgError:
+            is_regular = np.isfinite(np.linalg.slogdet(scaled)[1])
+            inverses = np.full(scaled.shape, np.nan)
+            inverses[is_regular] = np.linalg.inv(scaled[is_regular])
+        condition = np.einsum("cij,cji->ci", abs(inverses), abs(scaled)).max(axis=1)
+        inverses[~(condition < ILL_CONDITIONED)] = np.nan
+        return inverses * self.row_scale
+
+    def lengths(self, steps: Array) -> Array:
+        return np.linalg.norm(steps / self.unit, axis=1)
+
+    def change(self, inverses: Array, others: Array) -> Array:
+        """The norm of A⁻¹B − I for each copy's two breads."""
+        return (abs(inverses @ others - np.eye(len(self.unit))) @ self.unit / self.unit).max(axis=1)
+
+    def moved(self, steps: Array) -> Array:
+        return steps if self.system.right is None else steps @ self.system.right.T
+
+
+class _Points(NamedTuple):
+    """Each of the copies that are still in the batch, along the first axis."""
+
+    beta: Array
+    total: Array
+    bread: Array
+    crossed: Array
+    has_data: Array
+
+
+class _Newton:
+    """One batch: the three functions that `iterate` takes. Its `beta` has a row for each copy."""
+
+    def __init__(self, problem: _Problem, weights: Array) -> None:
+        self.problem, self.weights, count = problem, weights, weights.shape[1]
+        self.start = np.tile(problem.root.params, (count, 1))
+        self.roots = np.full(self.start.shape, np.nan)
+        self.live = np.arange(count)  # the copies still in the batch; all else has an entry for each of these
+        self.bread: Array | None = None  # at the point before, as are `inverse` and `length`
+        self.inverse: Array
+        self.length: Array
+
+    def run(self) -> Array:
+        with suppress(SolverFailure):  # the copies that remain are out of steps
+            iterate(self.evaluate, self.propose, lambda *_: True, self.start, max_steps=_MAX_STEPS)
+        return self.roots
+
+    def evaluate(self, beta: Array) -> _Points:
+        known = self.bread if self.problem.system.route.linear else None
+        at = beta[:1] if beta is self.start else beta[self.live]
+        return self.problem.at(at, self.weights, known)._replace(beta=beta)
+
+    def propose(self, points: _Points) -> Step:
+        problem, beta = self.problem, points.beta[self.live]
+        inverse = self.inverse if points.bread is self.bread else problem.inverses(points.bread)
+        step = np.vecdot(inverse, points.total[:, None])
+        length, move = problem.lengths(step), to_zero_exactly(beta, problem.moved(step))
+        stays = np.isfinite(length) & ~points.crossed
+        if self.bread is not None:
+            remainder = problem.lengths(np.vecdot(self.inverse, points.total[:, None]))
+            stays &= remainder <= np.maximum(_MAX_RATE * self.length, NEAR)
+            if (arrived := stays & (length <= NEAR)).any():
+                arrived &= problem.change(inverse, self.bread) <= _MAX_CHANGE
+                is_root = self._without_flat_sides(arrived & points.has_data, beta + move, inverse)
+                self.roots[self.live[is_root]] = (beta + move)[is_root]
+                stays &= ~arrived
+        self.bread, self.inverse, self.length = points.bread, inverse, length
+        if not stays.all():
+            self.live, self.weights = self.live[stays], self.weights.compress(stays, axis=1)
+            self.bread, self.inverse, self.length = points.bread[stays], inverse[stays], length[stays]
+        whole = np.zeros(points.beta.shape)
+        whole[self.live] = move[stays]
+        return Step(whole, len(self.live))  # the loop ends when no copy is left
+
+    def _without_flat_sides(self, marked: Array, beta: Array, inverse: Array) -> Array:
+        """The marked copies, less those whose bread is quite another on one side of a kink at the root."""
+        problem = self.problem
+        if problem.system.route.may_kink and marked.any():
+            beta, inverse, weights = beta[marked], inverse[marked], self.weights.compress(marked, axis=1)
+            probe = problem.moved(small_move(problem.unit))
+            changes = [problem.change(inverse, problem.at(beta + side * probe, weights).bread) for side in (1, -1)]
+            marked[marked] = np.maximum(*changes) <= _MAX_KINK_CHANGE
+        return marked
