@@ -16,6 +16,8 @@ from esteq.compiler.products import Kernel, careful_chain, chain_dot, contract, 
 from esteq.compiler.returns import side_by_side
 from esteq.linalg.matrices import NARROW, product
 
+_MANY = 1500  # entries, from which several quick NumPy calls beat one slow one
+
 
 def _place(positions: tuple[Any, ...], shape: Shape, *pieces: Array) -> Array:
     placed = np.zeros(shape)
@@ -52,8 +54,27 @@ def _is_narrow(shape: Shape) -> bool:
     return bool(wide) and shape[0] == -1 and wide[-1] <= NARROW
 
 
+def _expit(expit: Kernel, x: Array) -> Array:
+    """SciPy's formula, with NumPy's exponential, which takes several entries at a time."""
+    if type(x) is not np.ndarray or x.size < _MANY or x.dtype != float:
+        return expit(x)
+    values = np.negative(x)
+    with np.errstate(over="ignore"):
+        np.exp(values, out=values)
+    values += 1
+    return np.divide(1, values, out=values)
+
+
+def quickest(function: Kernel) -> Kernel:
+    """An elementwise function, or a quicker way to the same values."""
+    is_expit = (
+        isinstance(function, np.ufunc) and function.__name__ == "expit"
+    )  # so SciPy need not be imported
+    return partial(_expit, function) if is_expit else function
+
+
 def _each(function: Kernel, shape: Shape) -> Kernel:
-    plain = np.multiply if function is chain else function
+    plain = np.multiply if function is chain else quickest(function)
     fast = partial(plain, order="F") if _is_narrow(shape) and isinstance(plain, np.ufunc) else plain
     return with_careful(careful_chain)(partial(fast)) if function is chain else fast
 

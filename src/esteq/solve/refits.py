@@ -44,7 +44,9 @@ _BATCHES_A_ROUND = 8  # for the threads to share, between moves of the progress 
 
 _MAX_STEPS = 12  # Newton's method needs about four from here. A copy that needs more may be diverging.
 _MAX_RATE = 0.75  # the most that a step may leave of itself, as in the ordinary search
-_MAX_CHANGE = 0.01  # of the bread over the last step; the step that is then taken leaves about its fourth power
+_MAX_CHANGE = (
+    0.01  # of the bread over the last step; the step that is then taken leaves about its fourth power
+)
 _MAX_KINK_CHANGE = 0.5  # of the bread across a kink beside the root: Kantorovich's bound
 _VANISHING = 10 * NEAR  # of an equation's standard error; a point this near such a root leaves no more
 _LEAST_UNIT = 1e-7  # of a parameter's size, in place of a smaller error, so that rounding is negligible
@@ -90,7 +92,9 @@ def _batch_size(root: Root) -> int:
     return copies if copies >= _FEWEST_COPIES else 0
 
 
-def _in_batches(problem: _Problem, multipliers: Multipliers, count: int, workers: int | None, label: str) -> Array:
+def _in_batches(
+    problem: _Problem, multipliers: Multipliers, count: int, workers: int | None, label: str
+) -> Array:
     """The roots, with NaN for the copies that need more."""
 
     def solve(numbers: range) -> list[Array]:
@@ -226,6 +230,8 @@ class _Newton:
         if problem.system.route.may_kink and marked.any():
             beta, inverse, weights = beta[marked], inverse[marked], self.weights.compress(marked, axis=1)
             probe = problem.moved(small_move(problem.unit))
-            changes = [problem.change(inverse, problem.at(beta + side * probe, weights).bread) for side in (1, -1)]
+            changes = [
+                problem.change(inverse, problem.at(beta + side * probe, weights).bread) for side in (1, -1)
+            ]
             marked[marked] = np.maximum(*changes) <= _MAX_KINK_CHANGE
         return marked

@@ -256,6 +256,7 @@ def _require_data(here: Linearization) -> None:
         return at_root <= NEGLIGIBLE_PART * nearby
 
     suspects = vanishing(route.psi) & ~route.deterministic
+    suspects[len(suspects) - route.psi.hidden :] = False  # a sum of constants has no other root
     if system.left is not None:
         suspects &= system.left.any(axis=0)
     # A linear equation has no other root to be mistaken for, so only a curved one is at fault.

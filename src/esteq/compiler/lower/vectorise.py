@@ -17,6 +17,7 @@ import numpy as np
 from esteq._types import Array, Shape
 from esteq.compiler.elementwise import chain
 from esteq.compiler.graph import BLOCK, FLOAT, ROWS, Node, Unrecordable, ancestors
+from esteq.compiler.kernels import quickest
 from esteq.compiler.lower.program import WEIGHTS
 from esteq.compiler.products import Kernel, careful_chain, with_careful
 
@@ -77,8 +78,12 @@ def _unchanged(copies: _Copies, node: Node) -> Node:
 
 
 def _each(copies: _Copies, node: Node) -> Node:
-    function = with_careful(careful_chain)(partial(np.multiply)) if node.static is chain else node.static
-    return _call(node, function, *(copies.lifted(x) if x.shape else copies.twins.get(x, x) for x in node.args))
+    function = (
+        with_careful(careful_chain)(partial(np.multiply)) if node.static is chain else quickest(node.static)
+    )
+    return _call(
+        node, function, *(copies.lifted(x) if x.shape else copies.twins.get(x, x) for x in node.args)
+    )
 
 
 def _reshape(copies: _Copies, node: Node) -> Node:
