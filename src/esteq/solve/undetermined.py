@@ -50,10 +50,12 @@ class NullSpace:
         """The null space as a (d, p) array in the user's parameters, cleared of rounding."""
         basis = self.system.directions
         units = np.linalg.norm(basis * self.scales[1], axis=1)
-        scaled = (basis @ self.right).T / np.where(units > 0, units, 1)
-        # In echelon form, a direction that moves few parameters has zeros for the others.
-        scaled = np.linalg.solve(scaled[:, _pivots(scaled)], scaled)
-        return np.where(abs(scaled) > NEGLIGIBLE_PART, scaled, 0) * units
+        return _echelon((basis @ self.right).T / np.where(units > 0, units, 1)) * units
+
+    @property
+    def equations(self) -> Array:
+        """`left`, cleared of rounding, which would otherwise be all there is of an equation that is zero."""
+        return _echelon(self.left / self.scales[0]) * self.scales[0]
 
     def complement(self) -> System:
         """The system with a parameter held, and an equation dropped, for each of these directions."""
@@ -100,6 +102,12 @@ class NullSpace:
     def is_solved_at(self, beta: Array) -> bool:
         """Whether the equations that `complement` drops hold too."""
         return bool((abs(self.left @ self.system.total(beta)) <= abs(self.left) @ self.slack).all())
+
+
+def _echelon(rows: Array) -> Array:
+    """The same span, in a basis where a row that involves few columns has exact zeros for the others."""
+    rows = np.linalg.solve(rows[:, _pivots(rows)], rows)
+    return np.where(abs(rows) > NEGLIGIBLE_PART, rows, 0)
 
 
 def _pivots(matrix: Array) -> Array:
@@ -233,12 +241,12 @@ def partialled_out(restricted: System, null: NullSpace, beta: Array) -> Array | 
     Dropped equations have no slope, so adding them changes no estimate, but it changes the scores. This choice
     gives the same errors however the parameters are coded.
     """
-    route_left = null.system.left
-    dropped = null.left if route_left is None else null.left @ route_left
+    route_left, own = null.system.left, null.equations
+    dropped = own if route_left is None else own @ route_left
     assert restricted.left is not None
     both = System(restricted.route, restricted.data, np.vstack([dropped, restricted.left]), restricted.right)
     meat, d = both.sums(beta, meat=True).meat, len(dropped)
-    sizes = abs(null.left) @ np.sqrt(null.system.sums(beta, meat=True).meat.diagonal()) + 1e-150
+    sizes = abs(own) @ np.sqrt(null.system.sums(beta, meat=True).meat.diagonal()) + 1e-150
     values, vectors = np.linalg.eigh(meat[:d, :d] / np.outer(sizes, sizes))
     if not (varies := values > NEGLIGIBLE_PART**2).any():
         return None
