@@ -5,6 +5,8 @@ from types import ModuleType
 
 from esteq.errors import EsteqError
 
+_INSTALLED_AS = {"sklearn": "scikit-learn"}
+
 
 class MissingExtraError(EsteqError, ImportError):
     """An optional dependency is not installed."""
@@ -20,5 +22,5 @@ def require(module: str, extra: str) -> ModuleType:
             raise
         raise MissingExtraError(
             f'This needs {package}, which is not installed. Run `pip install ".[{extra}]"` in esteq\'s '
-            f"source folder, or `pip install {package}`."
+            f"source folder, or `pip install {_INSTALLED_AS.get(package, package)}`."
         ) from None

@@ -116,7 +116,7 @@ def test_gformula_says_when_the_arms_do_not_overlap():
     ("formula", "options", "message"),
     [
         ("y ~ x", {"treatment": None}, "treatment="),
-        ("y ~ x", {"treatment": "g"}, "two values"),
+        ("y ~ x", {"treatment": "x"}, "two values"),
         ("y ~ x", {"treatment": study().a + 1}, "treated="),
         ("y ~ x", {"method": "gformula", "clip": (0.1, 0.9)}, "no use for clip"),
         ("y ~ a | x", {"method": "gformula"}, "confounders"),

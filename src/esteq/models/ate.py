@@ -5,45 +5,45 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.options import one_of
-from esteq.data.arrays import read_only
+from esteq.data.arrays import as_numbers
+from esteq.data.rows import pandas_index
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
 from esteq.models.arguments import Shared, model_entry, read
-from esteq.models.ate_fit import Arms, AteFit
-from esteq.models.columns import dense_design, positive, take
-from esteq.models.glm_start import starting_values
-from esteq.models.least_squares import MISSES_CONSTANT, constant_column
-from esteq.models.sample import Design, Sample
+from esteq.models.grouping import by_columns, groups_of
+from esteq.models.sample import Sample
+from esteq.models.treatment import learners, working
+from esteq.models.treatment.result import AteFit
+from esteq.models.treatment.study import Study, arms_of
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
+    from esteq.models.treatment.equations import Effect
 
 _METHODS = {
     "aipw": "augmented weighting",
     "ipw": "inverse probability weighting",
     "gformula": "the g-formula",
 }
-_OVERLAP = (
+_ESTIMANDS = {
+    "ate": "",
+    "att": " on the treated",
+    "atc": " on the controls",
+    "overlap": " in the overlap population",
+}
+_CONTRASTS = {"difference": "difference", "ratio": "log_ratio", "odds_ratio": "log_odds_ratio"}
+_NOT_ON_DASK = (
     "its checks of overlap look at all the propensities. esteq.fit takes equations.aipw, ipw and gformula "
     "on Dask"
 )
-_CONTRASTS = {"difference": "difference", "ratio": "log_ratio"}  # and the name of each one's parameter
-
-
-def _psi(*arguments: Any, means: Callable[..., Mapping[str, Array]]) -> dict[str, Array]:
-    """The equation of the contrast, then those of the two means and their nuisance models."""
-    theta = arguments[-1]
-    if "difference" in theta:
-        contrast = {"difference": theta["treated"] - theta["control"] - theta["difference"]}
-    else:
-        contrast = {"log_ratio": theta["treated"] - np.exp(theta["log_ratio"]) * theta["control"]}
-    return {**contrast, **means(*arguments)}
+_NO_CHANCE = 1e-6  # a separated model's probability, or a learner's, that is below this is zero
 
 
 @model_entry
@@ -53,20 +53,30 @@ def ate(
     *,
     treatment: Any = None,
     treated: Any = None,
-    propensity: Any = None,
-    method: str = "aipw",
+    control: Any = None,
+    estimand: str = "ate",
     contrast: str = "difference",
+    by: Any = None,
+    method: str = "aipw",
+    propensity: Any = None,
+    known_propensity: Any = None,
+    strata: Any = None,
+    censoring: Any = None,
     family: str | None = None,
     link: str | None = None,
     normalize: bool = True,
     clip: tuple[float, float] | None = None,
+    outcome_model: Any = None,
+    propensity_model: Any = None,
+    folds: Any = 5,
+    seed: int = 0,
     weights: Any = None,
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
     **shared: Unpack[Shared],
 ) -> AteFit:
-    """The average effect of a binary treatment, with errors that allow for the fitted nuisance models.
+    """The average effect of a treatment, with errors that allow for the fitted working models.
 
     Parameters
     ----------
@@ -75,19 +85,34 @@ def ate(
         an intercept if it has none.
         A formula that names the treatment is fitted as written; otherwise each arm has its own.
     treatment : column
-        0 or 1, or any two values of which `treated` is one.
-    propensity : formula or matrix, optional
-        The design of the logistic model for the treatment. By default, the outcome model's confounders.
+        0 or 1; any two values, of which `treated` or `control` is one; or up to 20, each of which is compared
+        with `control`, by default the first in order.
+    estimand : {"ate", "att", "atc", "overlap"}
+        The population: everyone, the `treated` arm, the controls, or those who could have been in any arm.
+    contrast : {"difference", "ratio", "odds_ratio"}
+        A ratio is estimated and tested as its logarithm, `log_ratio` or `log_odds_ratio`.
+    by : column, or names of columns, optional
+        Groups, each of which gets its own effect and its own parametric working models.
     method : {"aipw", "ipw", "gformula"}
         Weighting needs the propensity model to be right, the g-formula the outcome model, and AIPW either.
-    contrast : {"difference", "ratio"}
-        A ratio is estimated and tested as its logarithm, `log_ratio`.
+    propensity : formula or matrix, optional
+        The design of the logistic model for the treatment. By default, the outcome model's confounders.
+    known_propensity : number, column or dict, optional
+        The probability of treatment in a trial, in place of a model; with more arms, a dict of each one's.
+    strata : column, optional
+        The strata of a stratified randomisation. Each one's observed shares are then its propensities.
+    censoring : formula or matrix, optional
+        The design of a logistic model for whether the outcome is observed. Rows without one are then kept.
     family, link : str, optional
         Of the outcome model: by default logistic for a 0/1 outcome, and linear for any other.
     normalize : bool
         For "ipw": Hájek's weighted means, or with False Horvitz and Thompson's.
     clip : (float, float), optional
         Bounds for the propensity in the weights.
+    outcome_model, propensity_model : scikit-learn estimators, optional
+        Learners for "aipw". With either, every working model is cross-fitted.
+    folds, seed
+        For learners: the number of folds, which keep clusters whole, or a label for each row; and their seed.
     weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`.
 
@@ -97,105 +122,161 @@ def ate(
     >>> round(ate("y ~ a + x", data, treatment="a").effect, 6)
     3.666667
     """
-    from esteq import equations
+    from esteq.models.treatment.equations import Effect
 
-    method, contrast = one_of(method, "method", _METHODS), one_of(contrast, "contrast", _CONTRASTS)
-    _check_options(treatment, method, family or link, normalize, clip)
-    options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _OVERLAP}
-    reader = partial(read, y, X, columns={"treatment": treatment}, binary=True, **options, **shared)
-    sample = reader(designs={"propensity": propensity})
+    method, estimand = one_of(method, "method", _METHODS), one_of(estimand, "estimand", _ESTIMANDS)
+    key = _CONTRASTS[one_of(contrast, "contrast", _CONTRASTS)]
+    if isinstance(propensity, Real | Mapping):
+        propensity, known_propensity = None, propensity
+    if hasattr(propensity, "fit") and propensity_model is None:
+        propensity, propensity_model = None, propensity
+    learns = outcome_model is not None or propensity_model is not None
+    _check_options(treatment, method, learns, clip, {
+        "family= or link=": (family or link) and (method == "ipw" or learns),
+        "normalize=": not normalize and method != "ipw",
+        "clip=": clip is not None and method == "gformula",
+        "strata= or known_propensity=": method == "gformula" and not (strata is None and known_propensity is None),
+    })  # fmt: skip
+    modelled = propensity if propensity_model is None else propensity_model
+    if sum(source is not None for source in (modelled, known_propensity, strata)) > 1:
+        raise InputError(
+            "A model for the propensity, known_propensity= and strata= each decide it. Give one."
+        )
+
+    columns = {
+        "treatment": treatment,
+        "strata": strata,
+        "known_propensity": None if isinstance(known_propensity, Mapping) else known_propensity,
+        "folds": None if isinstance(folds, Real) or not learns else folds,
+        **{f"by {name}": column for name, column in by_columns(by).items()},
+    }
+    options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _NOT_ON_DASK}
+    reader = partial(read, columns=columns, binary=True, **options, **shared)
+    study = _study(reader, y, X, {"propensity": propensity, "censoring": censoring}, treated, control)
+    if estimand == "att" and treated is None and len(study.arms.values) > 2:
+        raise InputError(
+            f"Say which of the arms {listing(study.arms.values)} is the population, with treated=."
+        )
+
+    models, fold_of, kind = working.Working(), None, None
+    if known_propensity is not None:
+        models.data["e"] = working.known_propensities(study, known_propensity)
+    elif strata is not None or not (learns or (method == "gformula" and estimand != "overlap")):
+        working.add_propensity(models, study)
+    if learns:
+        fold_of = learners.folds_of(study, folds, seed)
+        _cross_fit(models, learners.CrossFitting(study, fold_of, seed), outcome_model, propensity_model)
+    else:
+        if study.observed is not None and method != "gformula":
+            working.add_censoring(models, study)
+        if method != "ipw":
+            working.add_outcome(models, study, kind := _family(study, family, link, method == "gformula"))
+
+    indicators = {
+        "assigned": study.assigned,
+        "groups": study.groups and study.groups.indicators,
+        "observed": study.observed,
+    }
+    data = {
+        "y": study.sample.y,
+        **{role: x for role, x in indicators.items() if x is not None},
+        **models.data,
+    }
+    psi = Effect(
+        tuple(data),
+        method,
+        estimand,
+        key,
+        kind,
+        normalize,
+        clip,
+        cross_fitted="W" not in data and learns and known_propensity is None,
+    )
+    root, layout = _solved(study, psi, data, models)
+    title = f"Average treatment effect{_ESTIMANDS[estimand]} by {_METHODS[method]}{', cross-fitted' if learns else ''}"
+    return AteFit(
+        root, layout, study.sample, psi, list(data.values()), title=title, study=study, folds=fold_of
+    )
+
+
+def _check_options(treatment: Any, method: str, learns: bool, clip: Any, unused: Mapping[str, Any]) -> None:
+    if treatment is None or (isinstance(treatment, str) and "~" in treatment):
+        raise InputError("ate needs treatment=, the treatment's column. Its model goes in propensity=.")
+    if learns and method != "aipw":
+        raise InputError(
+            f"Learners need method='aipw'. With {method!r}, their errors would pass into the effect."
+        )
+    if clip is not None and (np.shape(clip) != (2,) or not 0 <= clip[0] < clip[1] <= 1):
+        raise InputError(f"clip must be two probabilities in order, such as (0.01, 0.99); got {clip!r}.")
+    for option, is_unused in unused.items():
+        if is_unused:
+            raise InputError(
+                f"{'A learner' if learns else f'method={method!r}'} has no use for {option}. Leave it out."
+            )
+
+
+def _study(
+    reader: Callable[..., Sample], y: Any, X: Any, designs: dict[str, Any], treated: Any, control: Any
+) -> Study:
+    censored = designs["censoring"] is not None
+    designs = designs if censored else {"propensity": designs["propensity"]}
+    reader = partial(_with_missing_outcomes, reader, y, X) if censored else partial(reader, y, X)
+    sample = reader(designs=designs)
     if "propensity" not in sample.designs:
-        if _names_treatment(sample):
-            sample = reader(designs={"propensity": _confounders(sample)})
+        if working.names_treatment(sample):
+            sample = reader(designs=designs | {"propensity": _confounders(sample)})
         else:
             sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
     sample.require_finite()
     if sample.source is None:
         sample = replace(
-            sample, designs={role: _with_intercept(d, sample) for role, d in sample.designs.items()}
+            sample, designs={role: working.with_intercept(d, sample) for role, d in sample.designs.items()}
         )
-    a, levels = _arms(sample, treated)
-    y, W, counts = sample.y, sample.designs["propensity"], sample.mass
-
-    middle = np.average(y[counts > 0], weights=counts[counts > 0]) or 1.0
-    init: dict[str, Any] = {_CONTRASTS[contrast]: 0.0, "treated": middle, "control": middle}
-    keywords: dict[str, Any] = {}
-    names, data = list(init), [y]
-    if method != "gformula":
-        init["propensity"], keywords["clip"] = np.zeros(len(W.names)), clip
-        names += [f"propensity[{name}]" for name in W.labels or range(len(W.names))]
-        data += [a, W.X]
-    if method == "ipw":
-        keywords["normalize"] = normalize
-    else:
-        keywords["family"] = kind = _family(sample, family, link)
-        matrices, init["outcome"], labels = _outcome_model(sample, a, levels, kind, method == "gformula")
-        names += [f"outcome[{label}]" for label in labels]
-        data += matrices
-
-    means = partial(getattr(equations, method), **keywords)
-    psi = partial(_psi, means=means)
-    working = [key for key in ("propensity", "outcome") if key in init]
-    declared = tuple(key for key in sample.declared_nuisance if key not in sample.names)  # those are covered
-    pose = partial(replace(sample, declared_nuisance=declared).pose, nuisance=working)
-    problem = pose(psi, data, init, names)
-    try:
-        root = problem.solve()
-    except (ConvergenceError, IdentificationError):
-        if init.pop("log_ratio", None) is not None:
-            first, second = pose(means, data, init, names[1:]).solve().params[:2]
-            if not first * second > 0:
-                raise InputError(
-                    f"The means are {first:.4g} and {second:.4g}, so their ratio has no logarithm. "
-                    "Use contrast='difference'."
-                ) from None
-        raise
-    _require_overlap(root)
-    title = f"Average treatment effect by {_METHODS[method]}"
-    return AteFit(root, problem.layout, sample, psi, data, title=title, treatment=a, clip=clip)
+    by = {
+        role.removeprefix("by "): column for role, column in sample.columns.items() if role.startswith("by ")
+    }
+    observed = sample.columns.get("observed")
+    if observed is not None and observed[sample.mass > 0].all():
+        raise InputError(
+            "censoring= models the rows whose outcome is missing, and there are none. Set those to NaN."
+        )
+    return Study(
+        sample, arms_of(sample, treated, control), groups_of(by, sample.counts) if by else None, observed
+    )
 
 
-def _require_overlap(root: Root) -> None:
-    """A coefficient of the propensity may be redundant, but an infinite one is a failure of positivity."""
-    in_propensity = np.array([name.startswith("propensity[") for name in root.names])
-    for found in root.undetermined:
-        if found.infinite and (moved := found.moved & in_propensity).any():
-            raise IdentificationError(
-                f"The propensity model predicts the treatment perfectly in some rows: there is separation in "
-                f"{listing(np.array(root.names)[moved].tolist())}. The arms do not overlap there, so no weighting "
-                "can compare them. Drop those rows, merge those levels, or use method='gformula'."
+def _with_missing_outcomes(reader: Callable[..., Sample], y: Any, X: Any, designs: dict[str, Any]) -> Sample:
+    """A sample that keeps the rows without an outcome. They get one that was seen, which counts for nothing."""
+    if isinstance(y, str):
+        if designs["censoring"].partition("~")[0].strip() and "~" in designs["censoring"]:
+            raise InputError(
+                "censoring= has no left side, as in '~ a + x'. A missing outcome marks a censored row."
             )
+        seen = reader(y, X, designs=designs)
+        sample = reader("~" + y.partition("~")[2], X, designs=designs, outcomes=None)
+        assert sample.source is not None
+        rows, known = (np.arange(s.rows.n) if s.kept is None else s.kept for s in (sample, seen))
+        observed, outcome = np.isin(rows, known), np.full(len(rows), seen.y[0])
+        outcome[observed] = seen.y
+        design = replace(
+            sample.designs["X"], y=outcome, outcome=seen.outcome, levels=seen.designs["X"].levels
+        )
+        sample = replace(
+            sample, designs=sample.designs | {"X": design}, notes=seen.notes,
+            source=replace(sample.source, formula=y, columns=seen.source.columns),  # type: ignore[union-attr]
+        )  # fmt: skip
+    else:
+        import pandas as pd
 
-
-def _check_options(treatment: Any, method: str, family: Any, normalize: bool, clip: Any) -> None:
-    if treatment is None or (isinstance(treatment, str) and "~" in treatment):
-        raise InputError("ate needs treatment=, the treatment's column. Its model goes in propensity=.")
-    for option, unused in {
-        "family= or link=": family is not None and method == "ipw",
-        "normalize=": not normalize and method != "ipw",
-        "clip=": clip is not None and method == "gformula",
-    }.items():
-        if unused:
-            raise InputError(f"method={method!r} has no use for {option}. Leave it out.")
-
-
-def _with_intercept(design: Design, sample: Sample) -> Design:
-    """Confounders that span no constant get one: a nuisance model through the origin biases the effect."""
-    if constant_column(design.X):
-        return design
-    X = dense_design(design.X)
-    (rows,) = take(None if sample.counts is None else positive(sample.counts), X)
-    rows = rows / np.maximum(abs(rows).max(axis=0), np.finfo(float).tiny)
-    if abs(1 - rows @ np.linalg.lstsq(rows, np.ones(len(rows)))[0]).max() < MISSES_CONSTANT:
-        return design
-    labels = ("Intercept", *(design.labels or map(str, range(X.shape[1]))))
-    return replace(design, X=np.column_stack([np.ones(len(X)), X]), labels=labels)
-
-
-def _names_treatment(sample: Sample) -> bool:
-    """Whether the outcome's formula uses the treatment's column."""
-    source = sample.source
-    return source is not None and source.named.get("treatment") in sample.designs["X"].encoding.variables
+        values = as_numbers(y, "y")
+        observed = ~np.isnan(values)
+        filled = np.where(observed, values, values[observed.argmax()])
+        sample = reader(
+            filled if (index := pandas_index(y)) is None else pd.Series(filled, index), X, designs=designs
+        )
+        observed = observed if sample.kept is None else observed[sample.kept]
+    note = f"{np.count_nonzero(~observed):,} rows have no outcome, and count through the other rows."
+    return replace(sample, columns=sample.columns | {"observed": observed * 1.0}, notes=[*sample.notes, note])
 
 
 def _confounders(sample: Sample) -> str:
@@ -211,58 +292,102 @@ def _confounders(sample: Sample) -> str:
     return " + ".join(["~ 1", *filter(None, products)])
 
 
-def _arms(sample: Sample, treated: Any) -> tuple[Array, Arms]:
-    """The treatment as 0 and 1, and the value that stands for each arm."""
-    values = sample.columns["treatment"]
-    (counted,) = take(None if sample.counts is None else positive(sample.counts), values)
-    first = counted == counted[0]
-    levels = [counted[0], counted[first.argmin()]]
-    if first.all() or not (first | (counted == levels[1])).all():
-        found = listing(dict.fromkeys(map(str, counted[:1000].tolist())))
-        raise InputError(f"The treatment must take two values, with none missing, but it has {found}.")
-    if treated is None and set(levels) == {0, 1}:
-        treated = 1
-    if treated not in levels:
-        choices = listing(np.array(levels).tolist())
-        raise InputError(f"The treatment's values are {choices}. Say which is treated, with treated=.")
-    arms = Arms(*(levels if levels[0] == treated else levels[::-1]))
-    return read_only((values == arms.treated).astype(float)), arms
+def _is_binary(sample: Sample) -> bool:
+    return bool(((sample.y == 0) | (sample.y == 1) | (sample.mass == 0)).all())
 
 
-def _family(sample: Sample, family: str | None, link: str | None) -> Family:
+def _family(study: Study, family: str | None, link: str | None, alone: bool) -> Family:
     from esteq.equations.families import family_of
 
-    y = sample.y
-    if family is None:
-        binary = (y == 0) | (y == 1) | (sample.counts == 0)
-        family = "binomial" if binary.all() else "gaussian"
-    kind = family_of(family, link)
-    sample.require(kind.allows(y), y, sample.outcome, f"{kind.rule} in the {kind.name} family")
-    return replace(kind, vetted=True)
-
-
-def _outcome_model(
-    sample: Sample, a: Array, levels: Arms, family: Family, alone: bool
-) -> tuple[list[Array], Array, list[str]]:
-    """The design as observed, with everyone treated and with no one; a start; and the columns' labels."""
-    design: Design = sample.designs["X"]
-    X, start = design.X, starting_values(sample, family)
-    labels = list(design.labels or map(str, range(X.shape[1])))
-    if alone and X.shape[1] <= 1 + _names_treatment(sample) and len(sample.designs["propensity"].names) > 1:
+    sample = study.sample
+    adjusts = not working.names_treatment(sample) or len(sample.designs["X"].encoding.variables) > 1
+    if alone and not (sample.X.shape[1] > 1 and adjusts) and len(sample.designs["propensity"].names) > 1:
         raise InputError(
             "The g-formula adjusts only for what is in the outcome model. Put the confounders there."
         )
-    if sample.source is not None and _names_treatment(sample):
-        worlds = (sample.source.changed({sample.source.named["treatment"]: level}) for level in levels)
-        return [X, *(world.matrix(design) for world in worlds)], start, labels
-    X = dense_design(X)
-    for place in np.flatnonzero((X[:100] == a[:100, None]).all(axis=0)):
-        if (X[:, place] == a).all():
-            raise InputError(
-                f"Column {labels[place]!r} of X is the treatment. X must hold the confounders alone; "
-                "with a formula, give treatment= as the column's name."
-            )
-    nothing = np.zeros_like(X)
-    X1, X0 = np.hstack([X, nothing]), np.hstack([nothing, X])
-    labels = [f"{arm}: {label}" for arm in Arms._fields for label in labels]
-    return [np.where(a[:, None] == 1, X1, X0), X1, X0], np.tile(start, 2), labels
+    kind = family_of(family or ("binomial" if _is_binary(sample) else "gaussian"), link)
+    sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
+    return replace(kind, vetted=True)
+
+
+def _cross_fit(
+    models: working.Working, fitting: learners.CrossFitting, outcome: Any, propensity: Any
+) -> None:
+    study = fitting.study
+    propensity = learners.plain_learner(classifies=True) if propensity is None else propensity
+    outcome = learners.plain_learner(classifies=_is_binary(study.sample)) if outcome is None else outcome
+    if not models.data:
+        models.data["e"] = fitting.propensities(propensity)
+    if study.observed is not None:
+        models.data["seen"] = fitting.chance_of_an_outcome(propensity)
+    models.data["m"] = fitting.outcomes(outcome)
+
+
+def _solved(study: Study, psi: Effect, data: dict[str, Any], models: working.Working) -> tuple[Root, Any]:
+    sample, (*others, control) = study.sample, study.arm_names
+    middle = np.average(sample.y[sample.mass > 0], weights=sample.mass[sample.mass > 0]) or 0.5
+    if len(others) == 1:
+        names = {key: study.labelled(key) for key in (psi.contrast, "treated", "control")}
+    else:
+        pairs = [f"{arm} vs {control}" for arm in others]
+        names = {
+            psi.contrast: study.labelled(psi.contrast, pairs),
+            "mean": study.labelled("mean", study.arm_names),
+        }
+    init: dict[str, Any] = {}
+    for key, labels in names.items():
+        start = 0.0 if key == psi.contrast else middle
+        init[key] = start if labels == [key] else np.full(len(labels), start)
+    declared = tuple(key for key in sample.declared_nuisance if key not in sample.names)  # those are covered
+    pose = partial(replace(sample, declared_nuisance=declared).pose, nuisance=list(models.init))
+    labels = [*(label for own in names.values() for label in own), *models.names]
+    if psi.cross_fitted:
+        _require_overlap(psi, data, {}, sample, learnt=True)
+    problem = pose(psi, list(data.values()), init | models.init, labels)
+    try:
+        root = problem.solve()
+    except (ConvergenceError, IdentificationError):
+        if psi.contrast != "difference":
+            _require_means_in_range(study, psi, data, models)
+        raise
+    if any(found.infinite for found in root.undetermined) and (psi.method != "gformula"):
+        _require_overlap(psi, data, problem.layout.unpack(root.params), sample, learnt=False)
+    return root, problem.layout
+
+
+def _require_means_in_range(study: Study, psi: Effect, data: dict[str, Any], models: working.Working) -> None:
+    """Explain why a ratio has no logarithm, if its means do."""
+    root, layout = _solved(study, replace(psi, contrast="difference"), data, models)
+    theta = layout.unpack(root.params)
+    means = np.hstack([theta[key] for key in ("treated", "control", "mean") if key in theta])
+    positive = means * (1 - means) if psi.contrast == "log_odds_ratio" else means * np.sign(means[-1])
+    if not (positive > _NO_CHANCE * abs(means).max()).all():
+        raise InputError(
+            f"The means are {listing(float(f'{mean:.4g}') for mean in means)}, so their "
+            f"{psi.contrast[4:].replace('_', ' ')} has no logarithm. Use contrast='difference'."
+        ) from None
+
+
+def _require_overlap(psi: Effect, data: dict[str, Any], theta: Any, sample: Sample, *, learnt: bool) -> None:
+    """Refuse rows of the target population that have no chance of some arm, or of an outcome."""
+    from scipy.special import expit
+
+    e: Array = np.array(psi.propensities(data, theta))
+    if learnt and psi.clip is not None:
+        e = np.clip(e, min(psi.clip[0], 1 - psi.clip[1]), 1)
+    with np.errstate(all="ignore"):
+        targeted = (sample.mass > 0) & (psi.tilt(e) > _NO_CHANCE)
+    seen = expit(data["C"] @ theta["censoring"]) if "C" in data else data.get("seen", np.ones(len(targeted)))
+    if (rows := targeted & (seen < _NO_CHANCE)).any():
+        raise IdentificationError(
+            f"The censoring model gives {sample.rows.label(int(rows.argmax()))} no chance of an outcome, so no "
+            "other row can stand for it. Drop such rows, merge their levels, or use method='gformula'."
+        )
+    if (rows := (targeted & (e.min(axis=0) < _NO_CHANCE)) if targeted.any() else sample.mass > 0).any():
+        remedy = "clip=(0.01, 0.99) or a smoother learner" if learnt else "merged levels or method='gformula'"
+        first = sample.rows.label(int(rows.argmax()))
+        raise IdentificationError(
+            f"The propensity model rules out an arm in {rows.sum():,} rows, first {first}"
+            f"{'' if learnt else ', by separation'}. The arms do not overlap there, so no weighting can compare "
+            f"them. Drop those rows, or use estimand='overlap', {remedy}."
+        )

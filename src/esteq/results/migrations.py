@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from esteq.results.bytecode import unstamped_code
 
 # A model's psi and data, when stacked by the user, name these. Each has moved since format 1.
 _MOVED = {
     ("esteq.inputs.arrays", "as_data"): ("esteq.data.arrays", "as_data"),
+    ("esteq.models.ate", "_psi"): (__name__, "ate_of_format_1"),
     # A Cox psi held these as a cache, which it never reads.
     **{
         ("esteq.models.risk_sets", name): ("types", "SimpleNamespace")
@@ -35,3 +38,13 @@ def format_1_keywords(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
     if name == "gmm":
         keywords["windmeijer"] = False
     return keywords
+
+
+def ate_of_format_1(*arguments: Any, means: Callable[..., Mapping[str, Any]]) -> dict[str, Any]:
+    """The ψ that `ate` showed as `fit.psi`: the equation of the contrast, and then those of `means`."""
+    theta = arguments[-1]
+    if "difference" in theta:
+        contrast = {"difference": theta["treated"] - theta["control"] - theta["difference"]}
+    else:
+        contrast = {"log_ratio": theta["treated"] - np.exp(theta["log_ratio"]) * theta["control"]}
+    return {**contrast, **means(*arguments)}
