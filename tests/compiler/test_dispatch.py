@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
+import esteq
 from esteq.api.problem import pose
 from esteq.compiler.graph import ancestors
 from esteq.compiler.provenance import data_of, span
 from esteq.compiler.trace.frames import traced
 from esteq.compiler.trace.recording import attempt
-from esteq.compiler.tracer import as_node
+from esteq.compiler.tracer import FUNCTIONS, as_node
 
 N, rng = 12, np.random.default_rng(0)
 X0, AT = rng.normal(size=(N, 3)), np.array([0.3, -0.5, 0.8])
@@ -197,3 +198,15 @@ def test_distributions_are_scipys_outside_their_support_and_domain(name):
             value, tape = recorded(function, x)
             assert not tape.escaped
             assert_allclose(value, function(x), rtol=1e-9, atol=1e-15, err_msg=f"{method} {sign} {options}")
+
+
+@pytest.mark.parametrize("rare", [-1.0, 0.0, 1e6])
+def test_rowwise_is_compared_with_its_function_on_rare_units(rare, monkeypatch):
+    def wrongly(x):
+        return np.where(x == rare, 99.0, np.minimum(x, np.inf))
+
+    monkeypatch.setitem(FUNCTIONS, np.copy, wrongly)
+    y = np.random.default_rng(0).uniform(1, 2, 400)
+    y[[234, 77]] = rare, -0.5
+    fit = esteq.fit(esteq.rowwise(lambda y, mean: np.copy(y) - mean), y, init=0)
+    assert_allclose(fit.params, y.mean())

@@ -83,7 +83,7 @@ def test_a_sum_of_terms_is_named_and_corrected_as_its_matrix_is():
 def test_a_statistic_of_all_rows_among_the_terms_is_refused():
     with pytest.raises(esteq.EsteqError, match="other rows"):
         esteq.minimize(
-            lambda y, x, b: (y - b[0] - b[1] * x - b[2] * x.std() * x**2) ** 2, y, X[:, 0], init=[0, 0, 0]
+            lambda y, x, b: (y - b[0] - b[1] * x - b[2] * x.max() * x**2) ** 2, y, X[:, 0], init=[0, 0, 0]
         )
 
 

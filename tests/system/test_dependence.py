@@ -14,8 +14,6 @@ from scipy.signal import lfilter
 from scipy.stats import rankdata
 
 import esteq
-from esteq.api.problem import pose
-from esteq.system.dependence.record import sums_over_rows
 
 n, rng = 240, np.random.default_rng(0)
 pair = rng.permutation(n) // 2
@@ -47,21 +45,28 @@ ALL_ROWS = {
 }
 
 
-@both_routes
-@pytest.mark.parametrize("name", ALL_ROWS)
+SUMS = ("mean", "normalised weights", "residual scale")  # which a record stacks
+
+
+@pytest.mark.parametrize(
+    ("name", "disguise"),
+    [
+        *((name, unrecordable) for name in ALL_ROWS),
+        *((name, lambda psi: psi) for name in ALL_ROWS if name not in SUMS),
+    ],
+)
 @pytest.mark.parametrize("cluster", [None, pair], ids=["rows", "clusters"])
 def test_a_statistic_of_all_rows_is_refused_with_both_remedies(name, cluster, disguise):
     with pytest.raises(esteq.PsiError, match=r"(?s)other rows.*stack its equation.*outside psi"):
         esteq.fit(disguise(ALL_ROWS[name]), y, x, init=0.5, cluster=cluster)
 
 
-@both_routes
-def test_a_scalar_block_that_hides_a_sum(disguise):
+def test_a_scalar_block_that_hides_a_sum():
     def psi(y, x, t):
         return {"mean": y - t["mean"], "effect": np.mean(y - x) - t["effect"]}
 
     with pytest.raises(esteq.PsiError, match="by row"):
-        esteq.fit(disguise(psi), y, x, init={"mean": 0, "effect": 0})
+        esteq.fit(unrecordable(psi), y, x, init={"mean": 0, "effect": 0})
 
 
 def test_mixing_is_seen_inside_a_closure():
@@ -159,8 +164,35 @@ def test_a_closure_that_cannot_be_recorded_is_probed_too():
     ],
 )
 def test_a_second_sample_is_not_a_constant(psi, second, disguise):
-    with pytest.raises(esteq.PsiError, match="second sample"):
+    with pytest.raises(esteq.PsiError, match=r"(?s)second sample.*esteq.stack.*given="):
         esteq.fit(disguise(psi), y, second, init=[0, 0])
+
+
+def in_order(v):
+    if (np.diff(v) < 0).any():
+        raise ValueError("v must be sorted")
+    return v
+
+
+@pytest.mark.parametrize(
+    "psi",
+    [
+        lambda u, v, b: np.searchsorted(v, u) / len(v) - b,
+        lambda u, v, b: u - in_order(v).mean() - b,
+        lambda u, v, b: u - v @ np.full(50, 1 / 50) - b,
+    ],
+)
+def test_a_second_sample_is_seen_although_psi_insists_on_its_order_or_length(psi):
+    with pytest.raises(esteq.PsiError, match="second sample"):
+        esteq.fit(psi, y, np.sort(x[:50]), init=0)
+
+
+@pytest.mark.parametrize(
+    "psi", [lambda u, v, t: (u - t[0], v - t[1]), lambda u, v, t: (u - v - t[0], u - t[1])]
+)
+def test_two_samples_are_shown_how_to_be_joined(psi):
+    with pytest.raises(esteq.EsteqError, match=r"(?s)esteq.stack.*given="):
+        esteq.fit(psi, y, x[:50], init=[0, 0])
 
 
 CONSTANTS = {
@@ -224,6 +256,10 @@ def in_every_form(psi, *data, **options):
             yield partial(esteq.fit, variant, *arguments, init=0.3, **options)
 
 
+def without_record(psi, *data):
+    return list(in_every_form(psi, *data))[1::2]
+
+
 rows, counts = np.arange(n), rng.poisson(9, n)
 GROUPED = {
     **{f"risk sets of {size}": (stratified_cox(size), (x,), rows // size) for size in (3, 8, 60)},
@@ -264,12 +300,12 @@ def test_statistics_that_few_rows_or_whole_numbers_show():
     gappy = np.random.default_rng(1).normal(size=20_000)
     gappy[[17, 12_345]] = np.nan
     for fit in [
-        *in_every_form(lambda x, b: np.where(np.isnan(x), np.nanmean(x - b), x - b), gappy),
-        *in_every_form(lambda k, b: (k - b) / np.sqrt(np.mean((k - b) ** 2)), counts),
+        *without_record(lambda x, b: np.where(np.isnan(x), np.nanmean(x - b), x - b), gappy),
+        *without_record(lambda k, b: (k - b) / np.sqrt(np.mean((k - b) ** 2)), counts),
         *in_every_form(lambda y, b: np.tanh((y - b) / np.median(abs(y - b))), y),
         *in_every_form(lambda x, b: stratified_cox(n)(x, b)[treated == 0], x),
-        partial(esteq.fit, lambda y, a, b: a * y / a.mean() - b, y, pair % 2, init=0, cluster=pair),
-        partial(esteq.fit, lambda k, b: k % 2 * k / k.mean() - b, 7 * rows + 100, init=0),
+        partial(esteq.fit, lambda y, a, b: a * y / float(a.mean()) - b, y, pair % 2, init=0, cluster=pair),
+        partial(esteq.fit, lambda k, b: k % 2 * k / k.max() - b, 7 * rows + 100, init=0),
     ]:
         with pytest.raises(esteq.PsiError, match="other rows"):
             fit()
@@ -391,7 +427,7 @@ def guarded(psi):
 @pytest.mark.parametrize("t", [np.sort(x), np.cumsum(counts + 1) // 1], ids=["fractions", "whole numbers"])
 def test_a_guard_neither_hides_dependence_nor_is_refused(t, disguise):
     with pytest.raises(esteq.PsiError, match="other rows"):
-        esteq.fit(disguise(guarded(lambda t, y, b: y - b - (t - t.mean()) ** 2)), t, y, init=0)
+        esteq.fit(disguise(guarded(lambda t, y, b: y - b - (t - np.median(t)) ** 2)), t, y, init=0)
     for psi in (lambda t, y, b: y - b - np.sin(t), lambda t, y, b: y[1:] - b - np.sin(t[1:]) * y[:-1] / 2):
         fit = esteq.fit(disguise(guarded(psi)), t, y, init=0)
         assert_is_sandwich(fit, lambda b, psi=psi: psi(t, y, b[0])[:, None])
@@ -435,6 +471,19 @@ def test_the_number_of_rows_is_a_statistic_of_unequal_clusters(disguise):
         assert esteq.fit(disguise(harmless), level, init=0, cov=design).se > 0
 
 
+@both_routes
+def test_the_number_of_rows_is_seen_where_rows_mix_inside_clusters(disguise):
+    groups = np.repeat(np.arange(15), 2 * np.arange(15) + 2)
+
+    def psi(y, g, total):
+        return (np.bincount(g, y) / np.maximum(np.bincount(g), 1))[g] - total / len(y)
+
+    with pytest.raises(esteq.PsiError, match="number of rows"):
+        esteq.fit(disguise(psi), level, groups, init=0, cluster=groups)
+    for name in ("lead and lag", "season"):
+        assert esteq.fit(LAGS[name], level, init=0.3, cluster=groups).se > 0
+
+
 def test_influence_rows_that_are_half_of_the_influence_are_refused():
     def placements(case, x, auc):
         wins, share = x[:, None] > x, case.mean()
@@ -443,8 +492,10 @@ def test_influence_rows_that_are_half_of_the_influence_are_refused():
         )
 
     case = (x > 0) * 1
-    with pytest.raises(esteq.PsiError, match=r"by (2|1.9|2.1) times its row"):
-        esteq.fit(placements, case, y, init=0.5, influence_rows=True)
+    forms = list(in_every_form(placements, case, y, influence_rows=True))
+    for fit in (*forms[:2], forms[3]):  # a recorded closure's statistics of the data alone are constants
+        with pytest.raises(esteq.PsiError, match=r"by (2|1.9|2.1) times its row"):
+            fit()
 
 
 def test_conditional_logit_is_told_to_cluster():
@@ -454,11 +505,6 @@ def test_conditional_logit_is_told_to_cluster():
     chosen = rows % 4 == rng.integers(4, size=n // 4).repeat(4)
     with pytest.raises(esteq.PsiError, match="cluster=groups"):
         esteq.mle(loglik, chosen * 1.0, x, rows // 4, init=0)
-
-
-def test_the_record_shows_the_sums_over_all_rows():
-    plan = pose(lambda y, x, b: (y - x.mean()) / (x @ x) - b * np.ones(n).sum(), (y, x), 0).system.route.plan
-    assert [node.kind for node in sums_over_rows(plan, n)] == ["reduce", "dot"]
 
 
 def test_a_closure_may_order_some_arrays_beforehand():

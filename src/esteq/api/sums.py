@@ -44,7 +44,7 @@ def extended(
 ) -> tuple[Array, tuple[str, ...], Limits | None, Any, Any]:
     """The user's options for each parameter, followed by those of the sums: free, unbounded and no nuisance."""
     psi: Any = system.route.psi
-    hidden = [part.name for part in psi.sums for _ in range(part.size)]
+    hidden = psi.hidden_names
     if (stored := recalled(names)) is not None:
         start = np.where(np.isnan(stored), start, stored)
 

@@ -26,7 +26,7 @@ from esteq.data.labelled import is_label, with_labels
 from esteq.data.params import Layout
 from esteq.errors import InputError, PsiError
 
-_CHECKED = 16  # units on which the vectorised form is compared with the function itself
+_SPREAD = 16  # units from all through the data, besides the extreme ones, on which the function itself is run
 
 
 def _dot(node: Node, a: Node | None, b: Node | None, n: int) -> Node:
@@ -96,6 +96,24 @@ class _Units:
             forward.spread(self.twins.get(output) or forward.lift(output, (n,)), output, (n,)), 1, 0
         )
 
+    def extremes(self) -> list[int]:
+        """The units that take each step of the function to its limits, and each comparison both ways.
+
+        A step whose vectorised form differs from NumPy's on one unit does so in a branch, or at a value that is
+        missing, zero, negative or huge. The function cannot tell units apart in any other way and be recorded.
+        """
+        found: list[Any] = []
+        for twin in self.twins.values():
+            values = np.reshape(twin.value(), (-1, twin.shape[-1]))
+            if values.dtype == bool:
+                found += [*values.argmin(axis=1), *values.argmax(axis=1)]
+            elif values.dtype.kind in "if" and values.size:
+                flat = [values.argmin(), values.argmax(), abs(values).argmin()]
+                if np.isnan(values.flat[flat[0]]):  # all three have found it
+                    flat += [np.nan_to_num(values).argmin(), np.nan_to_num(values).argmax()]
+                found += [place % values.shape[1] for place in flat]
+        return found
+
 
 class _UnitTable(Traced):
     def __init__(self, table: TracedTable, units: _Units) -> None:
@@ -154,7 +172,7 @@ class Batched:
         *data, beta = arguments
         tape = current.get()
         if tape is not None and tape.recording:
-            return Traced(self._record(stand_ins.get(), data, beta, options))
+            return Traced(self._record(stand_ins.get(), data, beta, options, []))
         data = [as_data(value) for value in data]
         units: Sequence[Any] = self.groups or range(self._count(data))
 
@@ -164,19 +182,23 @@ class Batched:
                 raise PsiError("The function must return the same number of equations for every unit.")
             return np.array(rows)
 
+        batches: list[tuple[Array, _Units]] = []
+
         def run(tape: Tape, stand_in: StandIns) -> Node:
-            node = self._record(stand_in, [recorded_argument(value) for value in data], beta, options)
+            batches.clear()
+            node = self._record(stand_in, [*map(recorded_argument, data)], beta, options, batches)
             if tape.doubtful:  # it might differ from the function in units that are not checked
                 raise refuse("it asks for a value's type, or writes through a view")
             return node
 
-        checked = spread_rows(len(units), min(_CHECKED, len(units)))
-        expected = loop([units[place] for place in checked])
         try:
-            matrix = attempt(run).value()
+            node = attempt(run)
+            extremes = [places[batch.extremes()] for places, batch in batches]
+            matrix = node.value()
         except Exception:  # it cannot be vectorised
             return loop(units)
-        return matrix if agree(expected, matrix[checked]) else loop(units)
+        checked = np.unique(np.concatenate([spread_rows(len(units), min(_SPREAD, len(units))), *extremes]))
+        return matrix if agree(loop([units[place] for place in checked]), matrix[checked]) else loop(units)
 
     def _count(self, data: Sequence[Any]) -> int:
         counts = {
@@ -198,19 +220,29 @@ class Batched:
         """One unit's row, from the vectors that it returned."""
         return np.concatenate(blocks)
 
-    def _record(self, stand_in: StandIns, data: Sequence[Any], beta: Any, options: dict[str, Any]) -> Node:
-        def record(rows: Array | None, count: int) -> Node:
+    def _record(
+        self,
+        stand_in: StandIns,
+        data: Sequence[Any],
+        beta: Any,
+        options: dict[str, Any],
+        batches: list[tuple[Array, _Units]],
+    ) -> Node:
+        """ψ for all units. `batches` gains the positions and the stand-ins of each set that is recorded together."""
+
+        def record(rows: Array | None, places: Array) -> Node:
             units = _Units(rows)
+            batches.append((places, units))
             returned = stand_in(self.function)(*map(units.part, data), beta, **options)
             blocks = [as_traced(value).ravel() for _, value in blocks_of(returned, Layout.of(beta))]
-            return units.stacked(self._joined(blocks).node, count)
+            return units.stacked(self._joined(blocks).node, len(places))
 
         count = self._count([next(iter(x.values())) if isinstance(x, dict) else x for x in data])
         if self.groups is None:
-            return record(None, count)
+            return record(None, np.arange(count))
         sizes = np.array([len(rows) for rows in self.groups])
         alike = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
-        parts = [record(np.array([self.groups[place] for place in places]), len(places)) for places in alike]
+        parts = [record(np.array([self.groups[place] for place in places]), places) for places in alike]
         joined = ops.concatenate(parts, 0)
         return joined if len(parts) == 1 else ops.take(joined, np.argsort(np.concatenate(alike)), 0)
 

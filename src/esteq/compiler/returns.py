@@ -23,10 +23,11 @@ _SUMMED = (
     "psi returned shape {shape}, which looks already summed over the rows. The sandwich needs one row for "
     "each observation: return X * r[:, None] rather than X.T @ r, and y - mu rather than np.sum(y - mu)."
 )
-TWO_SAMPLES = (
-    "If they are two samples, join them into one set of rows with an indicator, and give each its equation, "
-    "as in first * (y - t[0]), (1 - first) * (y - t[1])."
-)
+TWO_SAMPLES = """\
+If they are two samples, fit each and join the estimates:
+    both = esteq.stack({"u": fit_u, "v": fit_v}, units="independent")
+or fit one first, and give its estimates to the psi of the other, which finds them in t["v"]:
+    esteq.fit(psi, u, init={"b": 0}, given={"v": fit_v}, units="independent")"""
 
 
 def blocks_of(returned: Any, layout: Layout) -> Blocks:

@@ -88,6 +88,10 @@ class StackedPsi(Psi):
         """Of each parameter of the sums."""
         return np.repeat([part.depth for part in self.sums], [part.size for part in self.sums])
 
+    @property
+    def hidden_names(self) -> list[str]:
+        return [part.name for part in self.sums for _ in range(part.size)]
+
     def as_written(self) -> Psi:
         psi = object.__new__(Psi)
         psi.__dict__.update(self.__dict__, _plain=None, layout=self.layout.own, hidden=0)  # type: ignore[attr-defined]

@@ -157,6 +157,20 @@ def _unary(ufunc: np.ufunc) -> Callable[[Traced], Traced]:
     return lambda self: _inheriting(Traced(ops.each(ufunc, as_node(self))), (self,))
 
 
+class _ByMask:
+    """pandas' `.loc`, as far as it needs no labels of rows."""
+
+    def __init__(self, values: Traced) -> None:
+        self._values = values
+
+    def __getitem__(self, key: Any) -> Any:
+        rows, *columns = key if isinstance(key, tuple) else (key,)
+        is_mask = isinstance(rows, Traced) and rows.dtype == bool
+        if not (is_mask and all(map(is_label, columns))):
+            raise refuse("it looks rows up by their labels")
+        return (self._values[columns[0]] if columns else self._values)[rows]
+
+
 class Traced:
     """A handle on a node. Writing to it points it at a new node, so what was recorded never changes."""
 
@@ -242,6 +256,10 @@ class Traced:
             return self
         if name in self.columns:
             return self[name]
+        if self.from_frame and name in FRAME_METHODS:
+            return partial(FRAME_METHODS[name], self)
+        if self.from_frame and name == "loc":
+            return _ByMask(self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return getattr(concrete(self, f"asked for .{name}, which cannot be recorded"), name)

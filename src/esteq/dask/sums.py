@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from esteq._types import Array
 from esteq.compiler.psi import Psi
+from esteq.compiler.trace.recording import unless_unrecordable
 from esteq.dask.data import CHECKED_ROWS, DaskData
 from esteq.dask.route import Windowed, bound
 from esteq.errors import PsiError
@@ -17,7 +18,8 @@ def equations_with_sums(rows: DaskData, psi: Psi, beta: Array) -> Windowed:
         return rows.equations(psi, beta)
     except PsiError:
         few = bound(psi, *rows.few(max(CHECKED_ROWS, 4 * psi.equations)))
-        if (stacked := stacked_route(choose_route(few, beta), beta)) is None:
+        in_memory = unless_unrecordable(choose_route, few, beta)
+        if in_memory is None or (stacked := stacked_route(in_memory, beta)) is None:
             raise
     if rows.counts is not None:
         raise weights_refusal(stacked)

@@ -8,10 +8,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph import BETA, Node
+from esteq.compiler.passes import blocks
 from esteq.compiler.stacked import StackedPsi
 from esteq.compiler.totals import summed_axis
 from esteq.compiler.trace.recording import unless_unrecordable
 from esteq.errors import PsiError
+from esteq.linalg.matrices import dense
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
@@ -65,7 +67,24 @@ def stacked_route(route: Equations, beta: Array) -> Recorded | None:
             f"{MAX_HIDDEN:,}. Compute outside psi those that may be taken as known."
         )
     found = unless_unrecordable(Recorded, stacked, np.where(np.isfinite(start), start, 1.0))
-    return found if found and not found.plan.mixes and found.arrangement.n == n else None
+    is_factored = found and not found.plan.mixes and found.arrangement.n == n
+    return found if found and is_factored and not _has_total_in_one_row(found) else None
+
+
+@np.errstate(all="ignore")
+def _has_total_in_one_row(route: Recorded) -> bool:
+    """Whether the sums reach one row alone of an equation, and outweigh all the others. That row is no unit."""
+    shown, beta = len(route.start) - route.psi.hidden, route.start
+    points = route.at(beta), route.at(np.r_[beta[:shown], 2 * beta[shown:]])
+    reached = part = rest = np.zeros(route.arrangement.q - route.psi.hidden)
+    for rows in blocks(route.arrangement.n, route.block_rows):
+        here, doubled = (dense(point.scores(rows))[:, : len(reached)] for point in points)
+        moves = here != doubled
+        reached, part = reached + moves.sum(axis=0), part + ((doubled - here) ** 2).sum(axis=0)
+        rest = rest + (here**2).sum(axis=0, where=~moves)
+        if (reached > 1).all():
+            break
+    return bool(((reached == 1) & (part > rest)).any())
 
 
 def weights_refusal(stacked: Equations) -> PsiError:
@@ -94,5 +113,10 @@ def settled(system: Any, beta: Array) -> Array:
         with np.errstate(all="ignore"):
             total, jacobian, *_ = whole.sums(beta, jacobian=True)
             step = -total[places] / jacobian[places, places]
+        if len(empty := places[jacobian[places, places] == 0]):
+            raise PsiError(
+                f"psi is not finite: {psi.hidden_names[empty[0]]} is divided by a sum of zero, as in the mean of "
+                "a mask that picks no rows."
+            )
         beta[places] += np.where(np.isfinite(step), step, 0)
     return beta

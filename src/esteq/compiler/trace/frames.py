@@ -13,7 +13,7 @@ from esteq.compiler.graph import current, leaf, refuse
 from esteq.compiler.tracer import Traced, widened
 from esteq.data import native
 from esteq.data.arrays import Table, as_data, is_sparse, library
-from esteq.data.labelled import position
+from esteq.data.labelled import is_label, position
 from esteq.data.native import Origin
 from esteq.data.window import FrameWindow, Window
 from esteq.errors import InputError
@@ -32,8 +32,12 @@ class TracedColumn(Traced):
                 other = float(self._values.dtype.type(other))
             is_number = not hasattr(other, "__len__") or isinstance(other, str)
             if is_number and native.needs_own_type(ufunc, self._values, self._origin):
-                outcome = ufunc(native.stand_in(self._values, self._origin), other)
-                return Traced(leaf(np.asarray(outcome), self.node.deps))
+                whole = self._values
+                at_hand = whole.values if isinstance(whole, Window) else whole
+                outcome: Any = np.asarray(ufunc(native.stand_in(at_hand, self._origin), other))
+                if isinstance(whole, Window):
+                    outcome = Window(outcome, whole.shape[0], whole.start)
+                return Traced(leaf(outcome, self.node.deps))
         return getattr(Traced, f"__{native.COMPARISONS[ufunc].__name__}__")(self, other)
 
 
@@ -78,6 +82,8 @@ class TracedTable(Traced):
         return iter(Traced(self.node))
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, Traced) and key.dtype == bool and key.ndim == 1:
+            return _MaskedTable(self, key)
         name = native.column_name(self._origin, self.columns, key)
         if name is None or self._written:
             return super().__getitem__(key if name is None else name)
@@ -89,7 +95,7 @@ class TracedTable(Traced):
         table, origin = self._table, self._origin
         if not isinstance(name, str):
             return traced(table.select(name), self._deps, native.selected(origin, self.columns, name))
-        origin = native.column_origin(table, name, origin) if isinstance(table, Table) else None
+        origin = native.column_origin(table if isinstance(table, Table) else table._table, name, origin)
         column = traced(table.column(name), self._deps, origin, name)
         column.from_frame = self.from_frame
         return column
@@ -117,6 +123,25 @@ class TracedTable(Traced):
         return copy
 
 
+class _MaskedTable(Traced):
+    """The rows of a frame that a mask picks. Its matrix too is built only if ψ uses it as one."""
+
+    def __init__(self, table: TracedTable, mask: Traced) -> None:
+        self.tape, self.columns, self.from_frame = table.tape, table.columns, table.from_frame
+        self._whole, self._mask = object.__new__(TracedTable), Traced(mask.node)  # ψ may write to either
+        vars(self._whole).update(vars(table))
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "node":
+            return super().__getattr__(name)
+        self.node = Traced(self._whole.node)[self._mask].node
+        return self.node
+
+    def __getitem__(self, key: Any) -> Any:
+        is_unread = is_label(key) and "node" not in vars(self)
+        return self._whole[key][self._mask] if is_unread else super().__getitem__(key)
+
+
 def traced(value: Any, deps: int, origin: Any = None, label: str | None = None) -> Any:
     """What ψ is given in place of an array, a frame or a dict of them."""
     if isinstance(value, dict):
@@ -136,7 +161,7 @@ def _traced(value: Any, deps: int, origin: Origin | None, label: str | None) -> 
         return value
     label = label or (origin.name if origin and isinstance(origin.name, str) else None)
     labels = (label,) if label else None
-    typed = origin is not None and origin.dtype is not None and not isinstance(value, Window)
+    typed = origin is not None and origin.dtype is not None
     if typed or (value.dtype.kind == "f" and value.dtype.itemsize < 8 and not is_sparse(value)):
         return TracedColumn(value, deps, origin if typed else None, labels)
     is_matrix = origin is not None and origin.library == "sparse matrix"

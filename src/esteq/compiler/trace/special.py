@@ -74,6 +74,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "scipy.special.factorial": lambda n: _unless_negative(sp.gamma(n + 1.0), n),
     "scipy.special.comb": lambda N, k: _unless_negative(sp.binom(N, k), N, k, N - k),
     "scipy.linalg.toeplitz": lambda c: as_traced(c)[abs(np.subtract.outer(*[np.arange(len(c))] * 2))],
+    "scipy.stats.zscore": lambda a, axis=0, ddof=0: (
+        (a - np.mean(a, axis, keepdims=True)) / np.std(a, axis, ddof=ddof, keepdims=True)
+    ),
     "scipy.linalg.inv": algebra.inverse,
     "scipy.linalg.det": algebra.determinant,
     "scipy.linalg.solve": lambda a, b, assume_a=None: algebra.solve(a, b),

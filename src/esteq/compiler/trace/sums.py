@@ -123,8 +123,10 @@ def _average(x: Any, axis: Any = None, weights: Any = None) -> Any:
 
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False) -> Any:
     a = as_traced(a) if b is None else np.broadcast_arrays(as_traced(a), b)[0]
-    top = np.max(a, axis, keepdims=True)
-    top = Traced(ops.each(elementwise.shift, as_node(top)))
+    if a.tape is not None and a.tape.rows in [a.shape[place] for place in _axes(a, axis)]:
+        top: Any = 0.0  # a sum over the rows can be stacked, and their maximum cannot
+    else:
+        top = Traced(ops.each(elementwise.shift, as_node(np.max(a, axis, keepdims=True))))
     terms = np.exp(a - top)
     result = np.log(np.sum(terms if b is None else b * terms, axis, keepdims=True)) + top
     return result if keepdims else np.squeeze(result, tuple(_axes(a, axis)))
@@ -217,3 +219,4 @@ def _as_in_frames(name: str, x: Any, axis: Any = 0, **options: Any) -> Any:
 
 
 FRAME_METHODS.update({name: partial(_as_in_frames, name) for name in ("sum", "mean", "var", "std")})
+FRAME_METHODS.update(cov=lambda x, y: _cov(x, y)[0, 1], corr=lambda x, y: _corrcoef(x, y)[0, 1])

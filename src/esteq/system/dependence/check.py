@@ -24,7 +24,7 @@ from esteq.system.dependence import counts as size_checks
 from esteq.system.dependence.closures import may_mix_columns, may_sum_with_the_parameters
 from esteq.system.dependence.lags import classify
 from esteq.system.dependence.probe import Probe
-from esteq.system.dependence.record import proves_valid, sums_over_rows
+from esteq.system.dependence.record import proves_valid
 from esteq.system.dependence.samples import require_one_sample
 from esteq.system.dependence.subsets import ends_stand_alone, rows_stand_alone, units_stand_alone
 from esteq.system.numeric import Numeric
@@ -35,12 +35,13 @@ from esteq.system.stacking import stacked_route, weights_refusal
 _DECLARE = "If each row already is all that its unit adds to the sum of psi, say so with influence_rows=True."
 
 _EVERY_ROW = f"""\
-Each row of psi depends on the other rows{{where}}, as it does with x.mean(), w / w.sum(), a risk set, or an \
-equation that sums over rows. The sandwich would ignore that, and its errors would be wrong.
+Each row of psi depends on the other rows{{where}}, as it does with np.median(x), x.max() or a risk set. The \
+sandwich would ignore that, and its errors would be wrong. esteq allows for sums and means by itself only where \
+it can record psi, and rows mix in no other way; float(x.mean()) and np.linalg.lstsq cannot be recorded.
 If the statistic is an estimate, stack its equation:
     def psi(x, y, t):
         return {{{{"mean": x - t["mean"], "ratio": y / t["mean"] - t["ratio"]}}}}
-If it is a known constant, compute it outside psi (or pass weights=):
+If it is a known constant, compute it outside psi:
     centre = x.mean()
     def psi(x, y, ratio):
         return y / centre - ratio
@@ -86,24 +87,25 @@ def require_independent(
         size_checks.require_no_extra_rows(route, beta, groups)
         check = _check_recorded if isinstance(route, Recorded) else _check_numeric
         try:
-            alone = not route.may_mix or check(route, beta, groups)  # type: ignore[arg-type]
+            if route.may_mix:
+                check(route, beta, groups)  # type: ignore[arg-type]
         except PsiError:
             if counts is not None and not route.psi.stacks_sums and (stacked := stacked_route(route, beta)):
                 raise weights_refusal(stacked) from None
             raise
-        if alone and groups is not None:
+        if groups is not None:
             size_checks.require_fixed_size(route, beta, groups, counts)
 
 
-def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> bool:
-    """Raise unless the rows are valid. Returns whether each was shown to depend on its own data alone."""
+def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> None:
+    """Raise unless the rows are valid."""
     psi, n, plan = route.psi, route.arrangement.n, route.plan_at(beta)
-    inputs, alone = arguments_of(psi, n), False
+    inputs = arguments_of(psi, n)
     if plan.mixes:
         _require_unsummed(route, beta)
     if plan.tape.escaped:  # some of what ψ does with the data is missing from the record
         inputs = inputs or Inputs(psi, n)
-        if not (alone := _stands_alone(inputs, route, beta)):
+        if not _stands_alone(inputs, route, beta):
             listed = any(is_by_unit(value, n) for value in psi.data)
             _require_valid(route, beta, units, inputs, _calls(inputs, route, beta), optional=not listed)
     elif inputs is not None and not proves_valid(plan, data := data_of(plan), inputs.rows, units):
@@ -111,16 +113,14 @@ def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> bool:
         replay = Constants(plan, inputs.rows, [node for node in data if node.shape[0] == inputs.rows])
         sparse = any(node.sparse for node in data)
         scores = _calls(inputs, route, beta) if sparse else partial(replay.scores, beta)
-        cause = next((f"a sum over all rows at {x.where()}" for x in sums_over_rows(plan, inputs.rows)), None)
-        _require_valid(route, beta, units, inputs, scores, cause)
+        _require_valid(route, beta, units, inputs, scores)
     for found in constants(plan, closure=psi.n_data is None) if plan.mixes else ():
         if not proves_valid(plan, found.axes, found.rows, units):
             closure = Inputs(psi, found.rows, closure=True)
             _require_valid(route, beta, units, closure, partial(found.scores, beta))
-    return alone and not plan.mixes
 
 
-def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> bool:
+def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
     """The same, without a record."""
     if isinstance(route.psi.function, Gradient):
         # If the function's own rows are valid, so are their differences, which are dear and noisy to probe.
@@ -130,7 +130,7 @@ def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> bool:
     if (inputs := route.inputs()) is None:
         return _check_unaligned(route, beta, units)
     if _stands_alone(inputs._replace(rows=route.arrangement.n), route, beta):
-        return True
+        return None
     closure = inputs._replace(closure=True)
     scores = _calls(closure, route, beta)
     if not inputs.closure:
@@ -140,21 +140,19 @@ def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> bool:
         by_row and may_mix_columns(Probe(scores, inputs.rows, units))
     ):
         _require_valid(route, beta, units, closure, scores, optional=not inputs.closure)
-    return False
 
 
-def _check_unaligned(route: Numeric, beta: Array, units: Array | None) -> bool:
+def _check_unaligned(route: Numeric, beta: Array, units: Array | None) -> None:
     """No array has as many rows as ψ: its data are lists of units, samples end to end, or out of reach."""
     psi, n = route.psi, route.arrangement.n
     for closure in (False, True):
         if _stands_alone(Inputs(psi, n, closure), route, beta):
-            return True
+            return None
     samples = size_checks.shorter_inputs(psi)
     if not samples:
         raise PsiError(_CANNOT_TELL.format(why="it has no record, and its data are out of reach"))
     for inputs in samples:
         _require_valid(route, beta, units, inputs, _calls(inputs, route, beta))
-    return False
 
 
 def _require_unsummed(route: Equations, beta: Array) -> None:
@@ -186,7 +184,6 @@ def _require_valid(
     units: Array | None,
     inputs: Inputs,
     scores: Callable[[Change], Array],
-    cause: str | None = None,
     *,
     optional: bool = False,
 ) -> None:
@@ -204,7 +201,7 @@ def _require_valid(
     if not finding.valid and inputs.closure and all(map(_only_reorders, probe.by_column())):
         return  # some arrays were put in order beforehand, and some are inside ψ
     if not finding.valid:
-        cause = cause or (route.reason if route.name == "general" else None)
+        cause = route.reason if route.name == "general" else None
         where, clusters = (
             f" ({cause})" if cause else "",
             ", which is in another cluster" * (units is not None),
@@ -214,14 +211,11 @@ def _require_valid(
                 *finding.pair or (), where=where, clusters=clusters
             )
         )
-    unseen = [probe.columns[place] for place in probe.unseen]
-    if probe.columns and not unseen:
+    if probe.columns and not probe.unseen:
         return
     # Rows that are no lags must stand alone, and they were not seen to.
     ends = ends_stand_alone(inputs, near, actual) if finding.lags or not probe.aligned else apart
-    # Labels or a grid without which ψ cannot run at all are its design, and have no sampling error.
-    design = len(unseen) < len(probe.columns) and not any(map(_is_measured, unseen))
-    if not (ends or (design and (ends is None or not probe.aligned))):
+    if not ends:
         raise PsiError(
             _CANNOT_TELL.format(
                 why="it fails on changed data, and on a part of the data it does not give the same rows"

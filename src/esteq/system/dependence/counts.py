@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import agree, spread_rows
+from esteq.compiler.agreement import AGREEMENT, departure, spread_rows
 from esteq.compiler.arguments import held
 from esteq.compiler.psi import Psi
 from esteq.errors import PsiError
@@ -20,6 +20,7 @@ _ROWS_TRIED = 8
 _SHARED = 1 / 4  # an array of which one row reaches more of ψ's rows than this is a constant, and no sample
 _FEWEST = 32  # rows, on which to see whether ψ reads their number
 _DROPPED = 0.05  # the share of rows that is left out, for the slope in their number
+_AT_THE_CUTS = 0.9  # the share of rows that lags may change when others are left out; len(y) changes them all
 _WRONG_ERROR = 1.1  # the factor by which a standard error must be wrong to be refused
 _PROPORTIONAL = 0.9  # the squared correlation at which two sets of numbers differ by a factor alone
 
@@ -91,21 +92,28 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
     each cluster's score.
     """
     psi, n, q = route.psi, route.arrangement.n, route.arrangement.q
-    if psi.n_data != n:
+    if psi.n_data != n or units.min() == units.max():
         return
-    few, most = slice(0, min(_FEWEST + q, n - 1)), slice(0, int((1 - _DROPPED) * n))
+    _, first, groups = np.unique(units, return_index=True, return_inverse=True)
+    starts = first[groups]  # clusters are kept whole, since their rows may depend on one another
     point, source = route.at(beta), getattr(route, "values", None) or route  # a loss is cheaper than its ψ
+
+    def first_clusters(rows: int) -> Array:
+        return np.flatnonzero(starts <= min(np.partition(starts, rows)[rows], np.sort(first)[-2]))
+
+    few, most = first_clusters(min(_FEWEST + q, n - 1)), first_clusters(int((1 - _DROPPED) * n))
     try:
-        if agree(
-            dense(source.at(beta).scores(few)), source.psi.on_rows(few).rows_at(beta, source.arrangement.q)
-        ):
+        alone = source.psi.on_rows(few).rows_at(beta, source.arrangement.q)
+        changed = departure(source.at(beta).scores(few), alone) > AGREEMENT
+        if not changed.any() or (route.may_mix and changed.mean() < _AT_THE_CUTS):
             return
         fewer = psi.on_rows(most).rows_at(beta, q)
     except Exception:  # it closes over the number of rows, which makes that a known constant
         return
-    weights = np.ones(n) if counts is None else counts
-    scores, groups = dense(point.scores(slice(0, n))), np.unique(units, return_inverse=True)[1]
-    slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - most.stop)
+    weights, scores = np.ones(n) if counts is None else counts, dense(point.scores(slice(0, n)))
+    if route.may_mix and np.mean(departure(scores[most], fewer) > AGREEMENT) < _AT_THE_CUTS:
+        return
+    slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - len(most))
     totals = np.stack([np.bincount(groups, weights * np.nan_to_num(column)) for column in scores.T], axis=1)
     sizes = np.bincount(groups)
     ratio = np.sqrt((totals + np.outer(sizes - sizes.mean(), slope)).var(axis=0) / totals.var(axis=0))
@@ -122,11 +130,12 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
 def require_whole_influence(route: Equations, beta: Array) -> None:
     """Refuse rows that are declared to be influence, if leaving one out changes Σψ by a multiple of that row."""
     psi, n, q = route.psi, route.arrangement.n, route.arrangement.q
-    if psi.n_data != n or n < _FEWEST:
+    if psi.n_data not in (None, n) or n < _FEWEST:
         return
     scores, rows = dense(route.at(beta).scores(slice(0, n))), spread_rows(n, _ROWS_TRIED)
     try:
-        totals = [psi.on_rows(np.delete(np.arange(n), row)).rows_at(beta, q).sum(axis=0) for row in rows]
+        inputs = Inputs(psi, n, closure=psi.n_data is None)
+        totals = [inputs.only(np.delete(np.arange(n), row)).rows_at(beta, q).sum(axis=0) for row in rows]
     except Exception:  # the user's word stands
         return
     change, declared = scores.sum(axis=0) - np.array(totals), scores[rows]

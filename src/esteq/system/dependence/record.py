@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph import DATA, Node, ancestors
+from esteq.compiler.graph import Node
 from esteq.compiler.plan import Plan
 from esteq.compiler.provenance import span
 
@@ -52,18 +52,3 @@ def _slides(first: Array, last: Array, from_the_middle: Callable[[], tuple[Array
     if not (wide := last > first.astype(int) + width).any():
         return True
     return (ends := from_the_middle()) is not None and bool((ends[1][wide] - ends[0][wide] <= width).all())
-
-
-def sums_over_rows(plan: Plan, rows: int) -> list[Node]:
-    """The sums over all `rows` of the data arguments, innermost first: x.mean(), w.sum(), X.T @ r.
-
-    Each is an estimate with an equation of its own, whose terms are the rows of the node's arguments.
-    """
-
-    def is_sum(node: Node) -> bool:
-        if node.kind == "reduce" and node.static[0] is np.add:
-            return any(node.args[0].shape[axis] == rows for axis in node.static[1])
-        return node.kind == "dot" and node.args[0].shape[-1] == rows
-
-    nodes = ancestors(plan.analysis.rows.mixing, lambda node: not node.deps & DATA)
-    return [node for node in nodes if node.deps & DATA and rows not in node.shape and is_sum(node)]

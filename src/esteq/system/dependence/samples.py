@@ -1,7 +1,8 @@
 """Refuse a second sample among the arguments of ψ, whose error the sandwich would leave out.
 
-An argument without ψ's rows may be a known constant. It is a sample if ψ treats its rows as one: their
-order does not matter, how often each occurs does, and their values are not the nodes of a grid.
+An argument without ψ's rows may be a known constant. It is a sample if ψ treats its rows as one: it is
+the same with them in another order or with each of them twice, it changes when one of them is repeated, and
+their values are not the nodes of a grid.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from esteq._types import Array
 from esteq.compiler.agreement import agree, departure, nudged
 from esteq.compiler.arguments import held
 from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.returns import TWO_SAMPLES, Arrangement
 from esteq.data.arrays import NUMERIC, Table
 from esteq.errors import PsiError, listing
 from esteq.linalg.matrices import dense
@@ -38,18 +39,24 @@ def _is_sample(inputs: Inputs, columns: list[Array], beta: Array, arrangement: A
     if all(grids) or any(grid and is_continuous(x) for grid, x in zip(grids, columns, strict=True)):
         return False  # what goes with the nodes of a grid is their weights
 
-    def on(rows: Array) -> Array:
-        return dense(inputs.changed(lambda column: column[rows]).matrix(beta, arrangement)).copy()
+    def on(rows: Array) -> Array | None:
+        try:
+            return dense(inputs.changed(lambda column: column[rows]).matrix(beta, arrangement)).copy()
+        except Exception:  # ψ insists on their order or their number
+            return None
 
     every, varied = np.arange(inputs.rows), columns[grids.index(False)]
-    try:
-        actual = on(every)
-        if not agree(actual, on(np.roll(every[::-1], inputs.rows // 3))):
-            return False
-        repeated = (np.r_[every, [row] * inputs.rows] for row in (varied.argmax(), varied.argmin()))
-        return any(np.count_nonzero(departure(actual, on(rows)) > _MOVED) > 1 for rows in repeated)
-    except Exception:  # ψ insists on their order or their number, as it does not with a sample
+    if (actual := on(every)) is None:
+        return True  # a copy of ψ does not run, so nothing shows them to be constants
+    alike = (on(rows) for rows in (np.roll(every[::-1], inputs.rows // 3), every.repeat(2)))
+    if not any(other is not None and agree(actual, other) for other in alike):
         return False
+    for row in (varied.argmax(), varied.argmin()):
+        other = on(np.sort(np.r_[every, [row] * inputs.rows]))
+        other = on(np.full(inputs.rows, row)) if other is None else other
+        if other is None or np.count_nonzero(departure(actual, other) > _MOVED) > 1:
+            return True
+    return False
 
 
 def require_one_sample(psi: Psi, beta: Array, arrangement: Arrangement) -> None:
@@ -63,8 +70,7 @@ def require_one_sample(psi: Psi, beta: Array, arrangement: Arrangement) -> None:
         if columns and _is_sample(Inputs(psi, rows), columns, nudged(beta), arrangement):
             raise PsiError(
                 f"The {arrangement.n} rows of psi depend on other rows: a statistic of the {rows} in "
-                f"{listing(arguments)}. If those are a second sample, its error would be ignored: join the samples, "
-                "with an indicator, and give each its equation, as in first * (y - t[0]), (1 - first) * (y - t[1]). "
+                f"{listing(arguments)}. The error of a second sample would be ignored. {TWO_SAMPLES}\n"
                 "If they are simulated draws, which have an error too, give each row draws of its own, in an array "
                 "of shape (rows, draws). Only if they are known exactly, let psi close over them."
             )
