@@ -11,9 +11,10 @@ from esteq._types import Array
 from esteq.cov.choose import estimate
 from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
-from esteq.errors import CovarianceError, IdentificationError, InputError, listing
+from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.root import influence_of, require_unchanged
-from esteq.linalg.bread import Bread
+from esteq.results.restricted import Restricted, point_at
+from esteq.results.sides import TWO_SIDED
 from esteq.results.test import Test
 from esteq.results.wald import null_values, quadratic_form, referred
 from esteq.solve.pairing import equations_for
@@ -60,51 +61,53 @@ def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
     return tested, beta
 
 
-def _at(system: System, beta: Array, fit: Fit) -> Root:
-    """What a covariance needs, at a point that is no root."""
-    total, jacobian, meat, _ = system.sums(beta, jacobian=not fit._root.smoothed, meat=True)
-    if fit._root.smoothed:  # its bread is as good under the null hypothesis
-        return replace(fit._root, params=beta, total=total, meat=meat, sealed=False)
-    bread = Bread(-jacobian)
-    if bread.is_singular or not np.isfinite(meat).all():
-        raise IdentificationError(
-            "Under the null hypothesis psi is not finite or its bread is singular, as on a boundary or where "
-            "a parameter loses its meaning, so the score test does not apply."
-        )
-    return Root(system, beta, fit.names, total, bread.matrix, bread.inverse, meat)
-
-
-def score_test(fit: Fit, names: Any, value: Any) -> Test:
-    """One Newton step from the restricted estimates, measured by the covariance there."""
-    if fit._variance.replicates is not None:
-        raise CovarianceError("A score test needs a sandwich or a model-based covariance, not resampling.")
-    tested, beta = _null(fit, names, value)
+def _released(fit: Fit, tested: list[int], beta: Array) -> Root:
+    """The point under the null hypothesis, for parameters that the fit holds fixed or leaves undetermined."""
     root, free = fit._root, ~fit._fixed
-    require_unchanged(root)
-    if (missing := np.isnan(fit.params))[
-        tested
-    ].any():  # the null may determine them, far from the fit's point
+    if root.smoothed:
+        raise CovarianceError("psi jumps, so fit it with these parameters free, and name them in score_test.")
+    missing = np.isnan(fit.params)
+    if missing[tested].any():  # the null may determine them, far from the fit's point
         missing[tested] = False
         beta[missing] = 0
     elif missing.any():
         free[_pinned(root)] = False
     active, nuisance = free.copy(), free.copy()
     active[tested], nuisance[tested] = True, False
-    if root.smoothed and ((active != free).any() or np.isnan(fit.params[tested]).any()):
-        raise CovarianceError("psi jumps, so fit it with these parameters free, and name them in score_test.")
     if nuisance.any() and (beta != fit._point).any():
         beta = solve(_freeing(fit, nuisance), beta, fit.names).params
-    as_fitted = root.smoothed or ((active == free).all() and not root.undetermined)
-    point = _at(root.system if as_fitted else _freeing(fit, active), beta, fit)
+    return point_at(_freeing(fit, active), beta, root)
+
+
+def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
+    """One Newton step from the restricted estimates, measured by the covariance there."""
+    fit = fit._under_null()
+    require_no_resampling(fit)
+    tested, beta = _null(fit, names, value)
+    null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
+    require_unchanged(fit._root)
+    if (fit._fixed | np.isnan(fit.params))[tested].any():
+        point = _released(fit, tested, beta)
+    else:
+        point = point_at(fit._root.system, Restricted.holding(fit, tested, beta[tested]), fit._root)
     variance = estimate(fit._covariance, influence_of(point), fit._variance.withhold)
     contrasts = point.basis[tested]
-    statistic, joint = quadratic_form(contrasts @ point.inverse @ point.total, contrasts, variance)
-    if not isinstance(fit._covariance, Survey):
-        # The scores under test are in their own variance, which bounds the statistic: F would hardly reject.
-        joint = Joint("chi-squared", np.inf)
-    null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
+    gaps = contrasts @ point.inverse @ point.total
+    statistic, joint = quadratic_form(gaps, contrasts, variance)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
-    return referred("Generalised score test", statistic, len(tested), joint, facts)
+    return referred("Generalised score test", statistic, gaps, score_reference(fit, joint), facts, alternative)
+
+
+def require_no_resampling(fit: Fit) -> None:
+    if fit._variance.replicates is not None:
+        raise CovarianceError(
+            "A score test needs a sandwich or a model-based covariance, not resampling. Change it by with_cov."
+        )
+
+
+def score_reference(fit: Fit, of_wald: Joint) -> Joint:
+    """The scores under test are in their own variance, which bounds the statistic: F would hardly reject."""
+    return of_wald if isinstance(fit._covariance, Survey) else Joint("chi-squared", np.inf)
 
 
 def _free_parameters(fit: Fit) -> int:
@@ -113,18 +116,27 @@ def _free_parameters(fit: Fit) -> int:
     return root.k + sum(len(subspace.directions) for subspace in root.undetermined if subspace.infinite)
 
 
+def require_likelihood(fit: Fit) -> None:
+    if not hasattr(fit, "loglik"):
+        raise InputError(
+            "A likelihood-ratio test needs a likelihood, as the fits of esteq.mle have. "
+            "Use wald or score_test."
+        )
+    if fit._root.system.route.psi.stacks_sums:
+        raise CovarianceError(
+            "A log-likelihood that holds sums over rows is not that of independent rows, so its ratio need "
+            "not be chi-squared. Use wald or score_test."
+        )
+    if fit._dependent or fit._root.system.has_sampling_weights:
+        raise CovarianceError(
+            "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
+            "or score_test, which follow the covariance."
+        )
+
+
 def likelihood_ratio(first: Fit, second: Fit) -> Test:
-    for fit in (first, second):
-        if not hasattr(fit, "loglik"):
-            raise InputError(
-                "A likelihood-ratio test needs two fits with a likelihood, as those of esteq.mle have. "
-                "Use wald or score_test."
-            )
-        if fit._dependent or fit._root.system.has_sampling_weights:
-            raise CovarianceError(
-                "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
-                "or score_test, which follow the covariance."
-            )
+    require_likelihood(first)
+    require_likelihood(second)
     small, large = sorted((first, second), key=_free_parameters)
     if small.nobs != large.nobs:
         raise InputError(

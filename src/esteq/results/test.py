@@ -6,9 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from esteq.results import numbers
 from esteq.results.frozen import Stored
 from esteq.results.sheet import Displayed, Sheet
+from esteq.results.sides import TWO_SIDED, tail
 
 
 def _p(pvalue: float) -> str:
@@ -20,6 +23,8 @@ def _p(pvalue: float) -> str:
 class Test(Stored, Displayed, kind="Test"):
     """A statistic that is χ² under the null hypothesis, or F where `denominator` is finite.
 
+    That of a one-sided test, or of a bootstrap test of one restriction, is the signed root: z or t.
+
     Attributes
     ----------
     title : str
@@ -30,6 +35,7 @@ class Test(Stored, Displayed, kind="Test"):
         The degrees of freedom of the denominator of F.
     permutation_pvalue : float or None
         For White's test of least squares, a p-value that keeps its size with heavy-tailed errors too.
+    alternative : {"two-sided", "less", "greater"}
 
     Examples
     --------
@@ -43,19 +49,25 @@ class Test(Stored, Displayed, kind="Test"):
     denominator: float = math.inf
     facts: Sequence[tuple[str, str]] = ()
     permutation_pvalue: float | None = None
+    alternative: str = TWO_SIDED
 
     __test__ = False  # not one for pytest to collect
 
     @property
     def pvalue(self) -> float:
-        """The probability of a larger statistic under the null hypothesis."""
+        """The probability of a more extreme statistic under the null hypothesis."""
         from scipy.special import chdtrc, fdtrc
 
+        if self.alternative != TWO_SIDED:
+            return float(tail(np.array(self.statistic), np.array(self.denominator), self.alternative))
         if math.isinf(self.denominator):
             return float(chdtrc(self.df, self.statistic))
         return float(fdtrc(self.df, self.denominator, self.statistic))
 
     def _outcome(self) -> str:
+        if self.alternative != TWO_SIDED:
+            name = "z" if math.isinf(self.denominator) else f"t({numbers.degrees(self.denominator)})"
+            return f"{name} = {numbers.statistic(self.statistic)}, one-sided {_p(self.pvalue)}"
         df = ", ".join(numbers.degrees(df) for df in (self.df, self.denominator) if math.isfinite(df))
         name = "chi2" if math.isinf(self.denominator) else "F"
         statistic = f"{name}({df}) = {numbers.statistic(self.statistic)}"
@@ -65,3 +77,18 @@ class Test(Stored, Displayed, kind="Test"):
 
     def _sheet(self) -> Sheet:
         return Sheet(f"{self.title}: {self._outcome()}", facts=self.facts)
+
+
+@dataclass(frozen=True, repr=False)
+class BootstrapTest(Test, kind="BootstrapTest"):
+    """A test whose p-value is the share of resampled statistics that are at least as extreme."""
+
+    share: float = math.nan
+
+    @property
+    def pvalue(self) -> float:
+        return self.share
+
+    def _outcome(self) -> str:
+        sided = "" if self.alternative == TWO_SIDED else "one-sided "
+        return f"{'t' if self.df == 1 else 'F'} = {numbers.statistic(self.statistic)}, {sided}{_p(self.share)}"

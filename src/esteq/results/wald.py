@@ -17,6 +17,7 @@ from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
 from esteq.results.delta import linearised
 from esteq.results.restrictions import Restrictions
 from esteq.results.scale import Scale
+from esteq.results.sides import TWO_SIDED, check_alternative
 from esteq.results.test import Test
 
 if TYPE_CHECKING:
@@ -156,15 +157,26 @@ def quadratic_form(gaps: Array, contrasts: Array, variance: Variance) -> tuple[f
     )
 
 
-def referred(title: str, statistic: float, count: int, joint: Joint, facts: list[tuple[str, str]]) -> Test:
-    """The test that refers a quadratic form to its distribution."""
+def alternative_facts(alternative: str) -> list[tuple[str, str]]:
+    than = {"less": "less than", "greater": "greater than"}
+    return [] if alternative == TWO_SIDED else [("Alternative", f"{than[alternative]} the null value")]
+
+
+def referred(
+    title: str, statistic: float, gaps: Array, joint: Joint, facts: list[tuple[str, str]], alternative: str
+) -> Test:
+    """The test that refers a quadratic form in some gaps to its distribution."""
+    count = len(gaps)
+    if (alternative := check_alternative(alternative, count)) != TWO_SIDED:
+        signed, facts = float(np.copysign(statistic**0.5, gaps[0])), facts + alternative_facts(alternative)
+        return Test(title, signed, 1, float(joint.df), facts, alternative=alternative)
     if np.isinf(joint.df):
         return Test(title, statistic, count, facts=facts)
     title += " (HTZ)" * (joint.name == "HTZ")
     return Test(title, joint.scale * statistic / count, count, float(joint.df), facts)
 
 
-def wald(estimate: Estimate, restrictions: Any, value: Any) -> Test:
+def wald(estimate: Estimate, restrictions: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     hypothesis = _hypothesis(estimate, restrictions)
     scale, words = hypothesis.scale, hypothesis.words
     null = (
@@ -181,4 +193,6 @@ def wald(estimate: Estimate, restrictions: Any, value: Any) -> Test:
     if null.any() or not np.any(hypothesis.equated):
         words += f" = {null[0]:g}" if np.ptp(null) == 0 else f" = {listing(null.tolist())}"
     facts = [("Null", words), estimate._covariance_fact()]
-    return referred("Wald test", statistic, len(kept), joint, facts)
+    if check_alternative(alternative) != TWO_SIDED:  # even a repeated restriction may point the other way
+        check_alternative(alternative, len(gaps))
+    return referred("Wald test", statistic, (scale.direction * gaps)[kept], joint, facts, alternative)

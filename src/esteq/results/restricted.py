@@ -1,0 +1,143 @@
+"""A fit's estimates under linear restrictions Cβ = c, from which score, wild and likelihood tests start.
+
+With q restrictions, Σψ can no longer be zero. It is allowed q directions, the slack: Σψ(β) = Sλ for some λ.
+
+- Where each parameter has its own equation, S = Cᵀ. That is Lagrange's condition for a maximum, and for a
+  named parameter it drops the equation that `fixed=` would.
+- Otherwise the other parameters are estimated by GMM from all the equations, and S = ΩA⁻ᵀCᵀ for the weight
+  matrix Ω⁻¹. Neither the equations' order nor their units then matter.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.gradient import Gradient
+from esteq.errors import IdentificationError, InputError
+from esteq.linalg.bread import Bread, equilibrate
+from esteq.linalg.matrices import gram
+from esteq.solve.loop import Search, SolverFailure
+from esteq.solve.newton import newton
+from esteq.solve.pairing import equations_for
+from esteq.solve.root import Root
+from esteq.solve.search import solve
+from esteq.solve.verify import verify
+from esteq.system.system import Block, System
+
+if TYPE_CHECKING:
+    from esteq.results.fit import Fit
+
+
+
+_STEPS_FROM_NEARBY = 20  # Newton's method needs fewer from a neighbouring solution, if it converges at all
+
+
+def point_at(system: System, beta: Array, root: Root) -> Root:
+    """What a covariance needs, at a point that is no root."""
+    with np.errstate(all="ignore"):
+        total, jacobian, meat, _ = system.sums(beta, jacobian=not root.smoothed, meat=True)
+    if root.smoothed:  # its bread is as good under the null hypothesis
+        return replace(root, params=beta, total=total, meat=meat, sealed=False)
+    bread = Bread(-jacobian)
+    if bread.is_singular or not np.isfinite(meat).all():
+        raise IdentificationError(
+            "Under the null hypothesis psi is not finite or its bread is singular, as on a boundary or where "
+            "a parameter loses its meaning, so the test does not apply."
+        )
+    return Root(system, beta, root.names, total, bread.matrix, bread.inverse, meat)
+
+
+def _instrument_products(root: Root) -> Array | None:
+    """ZᵀZ, where the rows' Jacobians are −zxᵀ."""
+    if root.system.route.name != "factored" or root.smoothed:
+        return None
+
+    def products(block: Block) -> tuple[Array, int]:
+        left = block.factors.left
+        counts = np.ones(left.shape[1]) if block.freq is None else block.freq
+        return gram(left[0], counts if block.weights is None else counts / block.weights), len(left) - 1
+
+    squares, other_terms = root.system.reduce(root.params, products)
+    return None if other_terms or Bread(squares).is_singular else squares
+
+
+def _slack(fit: Fit, named: list[int] | None) -> Array:
+    """The (k, p) matrix that takes a restriction's row to its slack, in the root's equations."""
+    root, free, paired = fit._root, ~fit._fixed, fit._paired()
+    system, identity = root.system, np.eye(len(free))
+    left = np.eye(root.k) if system.left is None else system.left
+    if paired is not None and not np.array_equal(paired, identity):
+        rows, columns = equilibrate(paired[free])
+        own = rows[:, None] * paired[free] * columns
+        return (np.linalg.lstsq(own.T, (left * columns).T)[0].T * rows) @ identity[free]
+    if paired is not None or isinstance(system.route.psi.function, Gradient):
+        return left
+    if named is not None:
+        others = free.copy()
+        others[named] = False
+        with suppress(InputError):  # nothing tells the pairing
+            of_all, kept = (equations_for(system, fit._point, some, fit.names).any(axis=0) for some in (free, others))
+            if len(dropped := np.flatnonzero(of_all & ~kept)) == len(named):
+                return left[:, dropped] @ identity[named]
+    products = _instrument_products(root)
+    if products is not None and not isinstance(information := fit._influence.information(), str):
+        return root.bread @ information @ root.basis.T
+    return (root.meat if products is None else products) @ root.inverse.T @ root.basis.T
+
+
+def _orthogonal(rows: Array, sizes: Array) -> Array:
+    """Columns that span what is orthogonal to the rows. They are axes, as far as may be, so that zeros stay."""
+    from scipy.linalg import qr
+
+    pivots, rest = np.split(qr(rows * sizes, mode="r", pivoting=True)[1], [len(rows)])
+    columns = np.eye(rows.shape[1])[:, np.sort(rest)]
+    columns[pivots] = -np.linalg.solve(rows[:, pivots], rows[:, np.sort(rest)])
+    return columns
+
+
+class Restricted:
+    """Finds a fit's estimates under restrictions. `named` are the parameters, if each restriction is on one."""
+
+    def __init__(self, fit: Fit, named: list[int] | None) -> None:
+        self._root, self._slack = fit._root, _slack(fit, named)
+        errors = self._root.direction_errors()
+        self._errors = np.where(errors > 0, errors, 1)
+
+    @classmethod
+    def holding(cls, fit: Fit, named: list[int], values: Array) -> Array:
+        """The estimates with some free parameters held at these values."""
+        restricted, rows = cls(fit, named), np.eye(len(fit._point))[named]
+        near, plain = restricted.predicted(rows, values - fit._point[named], fit._point), fit._point.copy()
+        near[named] = plain[named] = values
+        try:
+            return restricted.from_nearby(rows, near)
+        except SolverFailure:  # the prediction may have left the domain of ψ
+            return solve(restricted._system(rows), plain, fit.names).params
+
+    def predicted(self, rows: Array, changes: Array, beta: Array) -> Array:
+        """`beta`, moved so that `rows @ beta` changes by so much. For a linear ψ, only the slack of Σψ changes."""
+        moves = self._root.basis @ (self._root.inverse @ (self._slack @ rows.T))
+        return beta + moves @ Bread(rows @ moves).solve(changes)
+
+    def from_nearby(self, rows: Array, start: Array) -> Array:
+        """The estimates at which `rows @ beta` is as at the start. Raises `SolverFailure` if none is near."""
+        root = self._root
+        if len(rows) == root.k:
+            return start
+        if not np.isfinite(start).all():
+            raise SolverFailure("singular", start)
+        if root.smoothed:
+            return solve(self._system(rows), start, root.names).params
+        with np.errstate(all="ignore"):
+            search = Search(root.names)
+            return verify(newton(self._system(rows), start, search, max_steps=_STEPS_FROM_NEARBY), search).params
+
+    def _system(self, rows: Array) -> System:
+        root = self._root
+        equations = _orthogonal(rows @ self._slack.T, 1 / (abs(root.bread) @ self._errors))
+        return root.system.restricted(equations.T, _orthogonal(rows @ root.basis, self._errors))
