@@ -19,7 +19,7 @@ from esteq.influence.root import influence_of, require_unchanged
 from esteq.results.distributions import check_level, critical
 from esteq.results.inversion import Found, Untestable, quadratic_set, searched_set
 from esteq.results.nested import require_likelihood, require_no_resampling, score_reference
-from esteq.results.nulls import Function, Nulls, nulls_of
+from esteq.results.nulls import Nulls, nulls_of, under_null
 from esteq.results.restricted import point_at
 from esteq.results.wild import Terms, WildBootstrap
 
@@ -68,7 +68,10 @@ def _by_score(fit: Fit, nulls: Nulls, alpha: float) -> Found:
         return float(gaps[0] ** 2 / variance[0, 0])
 
     with suppress(Untestable):
-        if fit._root.system.route.linear and (pieces := quadratic_set(_testing(score), limit, unit)) is not None:
+        if (
+            fit._root.system.route.linear
+            and (pieces := quadratic_set(_testing(score), limit, unit)) is not None
+        ):
             return Found(pieces)
     return searched_set(_testing(statistic), limit, TOLERANCE, unit)
 
@@ -144,9 +147,11 @@ def _reported(found: Found, nulls: Nulls, words: str) -> Array:
     return nulls.values(pieces)
 
 
-def confidence_set(fit: Fit, what: Any, level: float, test: str, draws: int, seed: Any, weights: str) -> Array:
-    alpha, test, fit = 1 - check_level(level), one_of(test, "test", TESTS), fit._under_null()
-    function = Function.of(fit, what)
+def confidence_set(
+    fit: Fit, what: Any, level: float, test: str, draws: int, seed: Any, weights: str
+) -> Array:
+    alpha, test = 1 - check_level(level), one_of(test, "test", TESTS)
+    fit, function = under_null(fit, what)
     require_unchanged(fit._root)
     nulls = nulls_of(fit, function)
     if test == "wild":

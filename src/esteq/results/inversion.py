@@ -28,7 +28,9 @@ class Untestable(Exception):
 
 class Found(NamedTuple):
     pieces: Pieces
-    untested: tuple[float, ...] = ()  # the last values that could be tested, on sides where they were not rejected
+    untested: tuple[
+        float, ...
+    ] = ()  # the last values that could be tested, on sides where they were not rejected
 
 
 def joined(pieces: Pieces) -> Pieces:
@@ -41,7 +43,9 @@ def joined(pieces: Pieces) -> Pieces:
     return union
 
 
-def quadratic_set(score: Callable[[float], tuple[Array, Array]], critical: float, unit: float = 1.0) -> Pieces | None:
+def quadratic_set(
+    score: Callable[[float], tuple[Array, Array]], critical: float, unit: float = 1.0
+) -> Pieces | None:
     """The z with m(z)ᵀV(z)⁻¹m(z) ≤ `critical`, if `score` gives an m that is linear and a V that is quadratic.
 
     The limits are roots of det(critical · V − mmᵀ), which is a quadratic eigenvalue problem. With one
@@ -65,7 +69,9 @@ def quadratic_set(score: Callable[[float], tuple[Array, Array]], critical: float
             return None
     forms = (critical * powers[:, 0] - powers[:, 1]) / units
     identity, zero = np.eye(len(size)), np.zeros(units.shape)
-    roots = eigvals(np.block([[zero, identity], [-forms[0], -forms[1]]]), np.block([[identity, zero], [zero, forms[2]]]))
+    roots = eigvals(
+        np.block([[zero, identity], [-forms[0], -forms[1]]]), np.block([[identity, zero], [zero, forms[2]]])
+    )
     ends = [-np.inf, *np.unique(roots[abs(roots) < _FARTHEST_ROOT].real), np.inf]
 
     def is_accepted(low: float, high: float) -> bool:
@@ -75,7 +81,9 @@ def quadratic_set(score: Callable[[float], tuple[Array, Array]], critical: float
     return joined([(unit * low, unit * high) for low, high in pairwise(ends) if is_accepted(low, high)])
 
 
-def _march(statistic: Callable[[float], float], critical: float, unit: float, known: dict[float, float]) -> float | None:
+def _march(
+    statistic: Callable[[float], float], critical: float, unit: float, known: dict[float, float]
+) -> float | None:
     """Add the statistic along one side to `known`. Gives the last value if it is not rejected and none can follow."""
     waiting, last, failures = [unit * z for z in _GRID[::-1]], 0.0, 0
     while waiting:
@@ -111,7 +119,9 @@ def _turning_points(known: dict[float, float], critical: float) -> list[float]:
     return found
 
 
-def searched_set(statistic: Callable[[float], float], critical: float, tolerance: float, unit: float = 1.0) -> Found:
+def searched_set(
+    statistic: Callable[[float], float], critical: float, tolerance: float, unit: float = 1.0
+) -> Found:
     """The z with `statistic(z)` ≤ `critical`, by a search outward from zero in steps of `unit` and more.
 
     The verdict at the last value that can be tested holds from there on, so no set is cut off.

@@ -67,7 +67,9 @@ class _Statistics:
         from scipy.special import chdtrc, fdtrc
 
         dimension, radii = self._dimension, (c / binned) ** 2
-        tails = chdtrc(dimension, radii) if np.isinf(self.df) else fdtrc(dimension, self.df, radii / dimension)
+        tails = (
+            chdtrc(dimension, radii) if np.isinf(self.df) else fdtrc(dimension, self.df, radii / dimension)
+        )
         return float((np.where(binned > 0, tails, 0) if c > 0 else np.where(binned > 0, 1, 1 - tails)).mean())
 
     def quantile(self, pvalue: float, alternative: str) -> float:
@@ -102,12 +104,18 @@ def pointwise_alpha(estimate: Estimate, level: float, alternative: str = TWO_SID
 
 def _of_the_largest(estimate: Estimate, order: Array, pvalues: Array, alternative: str) -> Array:
     """For each estimate in order, the chance that it or any later one has a p-value as small as its own."""
-    require_memory(len(order) * _LEAST_DRAWS, f"The Romano–Wolf p-values of {len(order):,} estimates", "Use 'holm'.")
+    require_memory(
+        len(order) * _LEAST_DRAWS, f"The Romano–Wolf p-values of {len(order):,} estimates", "Use 'holm'."
+    )
     statistics = _Statistics(estimate, np.sort(order))
     backwards = np.searchsorted(np.sort(order), order[::-1])
-    largest = np.hstack([np.maximum.accumulate(values[backwards]) for values in statistics.directions(alternative)])
+    largest = np.hstack(
+        [np.maximum.accumulate(values[backwards]) for values in statistics.directions(alternative)]
+    )
     thresholds = [statistics.quantile(pvalue, alternative) for pvalue in pvalues]
-    return np.array([statistics.exceeds(_binned(row), c) for row, c in zip(largest[::-1], thresholds, strict=True)])
+    return np.array(
+        [statistics.exceeds(_binned(row), c) for row, c in zip(largest[::-1], thresholds, strict=True)]
+    )
 
 
 def adjusted_pvalues(estimate: Estimate, method: str, alternative: str) -> Array:

@@ -81,9 +81,10 @@ def _released(fit: Fit, tested: list[int], beta: Array) -> Root:
 
 def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     """One Newton step from the restricted estimates, measured by the covariance there."""
-    fit = fit._under_null()
     require_no_resampling(fit)
     tested, beta = _null(fit, names, value)
+    fit = fit._under_null()
+    beta = np.append(beta, fit._point[len(beta) :])
     null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
     require_unchanged(fit._root)
     if (fit._fixed | np.isnan(fit.params))[tested].any():
@@ -95,7 +96,9 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
     gaps = contrasts @ point.inverse @ point.total
     statistic, joint = quadratic_form(gaps, contrasts, variance)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
-    return referred("Generalised score test", statistic, gaps, score_reference(fit, joint), facts, alternative)
+    return referred(
+        "Generalised score test", statistic, gaps, score_reference(fit, joint), facts, alternative
+    )
 
 
 def require_no_resampling(fit: Fit) -> None:

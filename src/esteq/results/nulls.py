@@ -51,7 +51,21 @@ class Function(NamedTuple):
         if isinstance(what, str) and what not in fit:
             return cls(what, Restrictions([what], fit._layout, fit.names), fit._flat)
         places = fit._places(what)
-        return cls(", ".join(fit.names[i] for i in places), lambda beta: beta[np.array(places)], fit._flat, places)
+        return cls(
+            ", ".join(fit.names[i] for i in places), lambda beta: beta[np.array(places)], fit._flat, places
+        )
+
+    def among(self, whole: Fit) -> Function:
+        """The same, for a fit that may have further parameters after the user's."""
+        if (size := self.layout.size) == len(whole._point):
+            return self
+        return self._replace(f=lambda beta: self.f(self.layout.unpack(beta[:size])), layout=whole._flat)
+
+
+def under_null(fit: Fit, what: Any) -> tuple[Fit, Function]:
+    """The fit to take to a null hypothesis, and the function of its parameters that the user means."""
+    function, whole = Function.of(fit, what), fit._under_null()
+    return whole, function.among(whole)
 
 
 def require_testable(fit: Fit, rows: Array, words: str) -> Array:
@@ -120,7 +134,9 @@ class Nulls:
         near, *others = sorted(self._solved, key=lambda other: abs(other - z))
         if not others:
             return self._solved[near]
-        return self._solved[near] + (z - near) / (others[0] - near) * (self._solved[others[0]] - self._solved[near])
+        return self._solved[near] + (z - near) / (others[0] - near) * (
+            self._solved[others[0]] - self._solved[near]
+        )
 
     def _gradient(self, z: float) -> Array:
         return self._row
@@ -186,7 +202,9 @@ class _Curved(Nulls):
         return self.position(found.value[0]), found.derivative / (slope * self._se)
 
     def ends_at(self, z: float) -> bool:
-        steepness = [np.linalg.norm(row * self._errors) for row in (self._tangent(self._solved[z])[1], self._row)]
+        steepness = [
+            np.linalg.norm(row * self._errors) for row in (self._tangent(self._solved[z])[1], self._row)
+        ]
         return bool(max(steepness) > _SINGULAR_SLOPE * min(steepness))
 
     def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
@@ -212,7 +230,9 @@ def _denominator(fit: Fit, function: Function, scale: Scale, gradient: Array) ->
     moves = [root.basis @ (size * root.direction_errors() * rng.standard_normal(root.k)) for size in _PROBES]
 
     def change(move: Array) -> float:
-        return float(scale.working(flatten(function.f(function.layout.unpack(fit._point + move)))[0])[0] - centre)
+        return float(
+            scale.working(flatten(function.f(function.layout.unpack(fit._point + move)))[0])[0] - centre
+        )
 
     def holds(b: Array) -> bool:
         return all(
@@ -245,11 +265,17 @@ def nulls_of(fit: Fit, function: Function) -> Nulls:
         value, derivative = fit._point[function.named], identity[function.named]
         scale = Scale.of("identity", value)
     if len(value) != 1:
-        raise InputError(f"Name one parameter, or give a function with one value; {function.words} has {len(value)}.")
+        raise InputError(
+            f"Name one parameter, or give a function with one value; {function.words} has {len(value)}."
+        )
     gradient = np.where(fit._fixed, 0, derivative[0]) / scale.slope
     (se,) = require_testable(fit, gradient[None], function.words)
     denominator = np.zeros(len(gradient)) if function.named else _denominator(fit, function, scale, gradient)
     if denominator is None:
         return _Curved(fit, scale, gradient, se, function)
     denominator = np.where(fit._fixed, 0, denominator)
-    return _Ratio(fit, scale, gradient, se, denominator) if denominator.any() else Nulls(fit, scale, gradient, se)
+    return (
+        _Ratio(fit, scale, gradient, se, denominator)
+        if denominator.any()
+        else Nulls(fit, scale, gradient, se)
+    )

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from esteq.results.fit import Fit
 
 
-
 _STEPS_FROM_NEARBY = 20  # Newton's method needs fewer from a neighbouring solution, if it converges at all
 
 
@@ -81,7 +80,9 @@ def _slack(fit: Fit, named: list[int] | None) -> Array:
         others = free.copy()
         others[named] = False
         with suppress(InputError):  # nothing tells the pairing
-            of_all, kept = (equations_for(system, fit._point, some, fit.names).any(axis=0) for some in (free, others))
+            of_all, kept = (
+                equations_for(system, fit._point, some, fit.names).any(axis=0) for some in (free, others)
+            )
             if len(dropped := np.flatnonzero(of_all & ~kept)) == len(named):
                 return left[:, dropped] @ identity[named]
     products = _instrument_products(root)
@@ -135,7 +136,9 @@ class Restricted:
             return solve(self._system(rows), start, root.names).params
         with np.errstate(all="ignore"):
             search = Search(root.names)
-            return verify(newton(self._system(rows), start, search, max_steps=_STEPS_FROM_NEARBY), search).params
+            return verify(
+                newton(self._system(rows), start, search, max_steps=_STEPS_FROM_NEARBY), search
+            ).params
 
     def _system(self, rows: Array) -> System:
         root = self._root

@@ -91,4 +91,6 @@ class BootstrapTest(Test, kind="BootstrapTest"):
 
     def _outcome(self) -> str:
         sided = "" if self.alternative == TWO_SIDED else "one-sided "
-        return f"{'t' if self.df == 1 else 'F'} = {numbers.statistic(self.statistic)}, {sided}{_p(self.share)}"
+        return (
+            f"{'t' if self.df == 1 else 'F'} = {numbers.statistic(self.statistic)}, {sided}{_p(self.share)}"
+        )

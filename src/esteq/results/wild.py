@@ -27,7 +27,7 @@ from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.inversion import Untestable
-from esteq.results.nulls import Function, nulls_of, require_testable
+from esteq.results.nulls import Function, nulls_of, require_testable, under_null
 from esteq.results.restricted import Restricted, point_at
 from esteq.results.sides import TWO_SIDED, check_alternative, toward
 from esteq.results.test import BootstrapTest, Test
@@ -92,7 +92,11 @@ class WildBootstrap:
         if declared is None:
             self._influence.require_independent(lambda: None)
             rows = compact(np.arange(data.rows.n), data.kept)
-            return rows, None if data.freq is None else data.freq[rows.first_rows(data.kept)].astype(int), "row"
+            return (
+                rows,
+                None if data.freq is None else data.freq[rows.first_rows(data.kept)].astype(int),
+                "row",
+            )
         columns = declared._role("cluster", data)
         if len(columns) != 1 or "strata" in declared.columns:
             raise CovarianceError(
@@ -114,7 +118,9 @@ class WildBootstrap:
             columns = [block.scores]
             if has_slopes:
                 left, right, _ = block.factors
-                columns += [np.einsum("ri,rij->ij", left @ -combination, right) for combination in combinations]
+                columns += [
+                    np.einsum("ri,rij->ij", left @ -combination, right) for combination in combinations
+                ]
             return Totals(codes, scale_rows(np.hstack(columns), block.freq), groups.size)
 
         totals = point.system.reduce(beta, sums, groups.codes).result()
@@ -131,7 +137,9 @@ class WildBootstrap:
         require_memory(self.draws * q * q + 2 * count * q * q * k, "Keeping the draws", "Ask for fewer.")
         crossed = np.einsum("ig,jgk->gijk", shares, slopes).reshape(count, -1)
         linear = np.hstack([np.ones((count, 1)), shares.T, *steps, crossed])
-        quadratic = np.column_stack([np.ones(count), np.einsum("ig,jg->gij", shares, shares).reshape(count, -1)])
+        quadratic = np.column_stack(
+            [np.ones(count), np.einsum("ig,jg->gij", shares, shares).reshape(count, -1)]
+        )
         squared_slopes = np.einsum("igk,jgl->ijkl", slopes, slopes, optimize=True)
         remaining = shares - np.einsum("igk,ik->ig", slopes, steps.sum(axis=1))
         gaps, variances = [shares.sum(axis=1)[None]], [(remaining @ remaining.T)[None]]
@@ -156,7 +164,11 @@ class WildBootstrap:
         return float(as_extreme[1:].mean() if self.is_enumerated else as_extreme.mean())
 
     def facts(self) -> list[tuple[str, str]]:
-        draws = f"all {self.draws:,} patterns" if self.is_enumerated else f"{self.draws:,} draws, seed {self._seed}"
+        draws = (
+            f"all {self.draws:,} patterns"
+            if self.is_enumerated
+            else f"{self.draws:,} draws, seed {self._seed}"
+        )
         facts = [("Bootstrap", f"{self._kind.capitalize()} weights on {self.count:,} {self._noun}s, {draws}")]
         if self._kind == "rademacher" and patterns(self._kind, self.count) <= _FEW_PATTERNS:
             least = f"no two-sided p-value is under {2 / 2**self.count:.3g}; weights='webb' gives finer ones"
@@ -173,7 +185,9 @@ def _restricted(fit: Fit, function: Function, value: Any) -> tuple[Array, Array,
     nulls = nulls_of(fit, function)
     null = null_values(nulls.scale.null * ("=" not in function.words) if value is None else value, 1)
     if not np.isfinite(z := nulls.position(null[0])):
-        raise InputError(f"The null hypothesis asks for {null[0]:g}, a value that {function.words} cannot take.")
+        raise InputError(
+            f"The null hypothesis asks for {null[0]:g}, a value that {function.words} cannot take."
+        )
     try:
         beta, rows = nulls.reached(z)
     except Untestable as error:
@@ -191,13 +205,15 @@ def _factor(fit: Fit, count: int) -> float:
 
 
 def wild_test(fit: Fit, what: Any, value: Any, draws: int, seed: Any, weights: str, alternative: str) -> Test:
-    fit = fit._under_null()
-    function, bootstrap = Function.of(fit, what), WildBootstrap(fit, draws, seed, weights)
+    fit, function = under_null(fit, what)
+    bootstrap = WildBootstrap(fit, draws, seed, weights)
     null, beta, rows, direction = _restricted(fit, function, value)
     alternative, q = check_alternative(alternative, len(rows)), len(rows)
     moments = bootstrap.moments(bootstrap.terms(beta, direction * rows))
     if q >= bootstrap.count or Bread(moments.variances[0]).is_singular:
-        raise CovarianceError(f"{bootstrap.count} units are too few to test {function.words} together. Test fewer.")
+        raise CovarianceError(
+            f"{bootstrap.count} units are too few to test {function.words} together. Test fewer."
+        )
     statistics = moments.statistics()
     observed = float(statistics[0]) / _factor(fit, bootstrap.count) ** (0.5 if q == 1 else 1)
     words = function.words
