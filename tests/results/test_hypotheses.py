@@ -189,12 +189,11 @@ def test_the_score_test_is_the_same_for_any_order_of_the_equations(cars, order):
     assert_allclose(iv.score_test(3).statistic, scores.sum() ** 2 / (scores @ scores), rtol=1e-7)
 
 
-def test_a_score_test_is_refused_where_the_pairing_is_unknown(cars):
+def test_where_the_pairing_is_unknown_the_rest_is_estimated_from_all_the_equations(cars):
     *_, y, X = cars
     Z = X[:, 1:3] + np.sin(np.arange(64)).reshape(32, 2)
     iv = esteq.fit(lambda y, X, Z, b: Z * (y - X @ b)[:, None], y, X[:, 1:3], Z, init=np.zeros(2))
-    with pytest.raises(esteq.InputError, match="which are left out"):
-        iv.score_test(1)
+    assert_allclose(iv.score_test(1).statistic, esteq.iv(y, X[:, 1:3], Z).score_test(1).statistic, rtol=1e-7)
 
 
 def test_the_score_test_follows_clusters():

@@ -153,7 +153,7 @@ def confidence_set(
     alpha, test = 1 - check_level(level), one_of(test, "test", TESTS)
     fit, function = under_null(fit, what)
     require_unchanged(fit._root)
-    nulls = nulls_of(fit, function)
+    nulls = nulls_of(fit, function, wald=test == "wild")
     if test == "wild":
         found = _by_wild_bootstrap(fit, nulls, alpha, WildBootstrap(fit, draws, seed, weights))
     else:

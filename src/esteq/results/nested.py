@@ -83,7 +83,7 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
     """One Newton step from the restricted estimates, measured by the covariance there."""
     require_no_resampling(fit)
     tested, beta = _null(fit, names, value)
-    fit = fit._under_null()
+    fit = getattr(fit, "_under_null", lambda: fit)()
     beta = np.append(beta, fit._point[len(beta) :])
     null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
     require_unchanged(fit._root)

@@ -14,9 +14,10 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.delta import differentiate
+from esteq.cov.variance import quadratic
 from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, EsteqError, InputError
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
 from esteq.results import delta
 from esteq.results.inversion import Pieces, Untestable, joined
 from esteq.results.restricted import Restricted
@@ -68,16 +69,23 @@ def under_null(fit: Fit, what: Any) -> tuple[Fit, Function]:
     return whole, function.among(whole)
 
 
-def require_testable(fit: Fit, rows: Array, words: str) -> Array:
-    """The standard errors of `rows @ beta`, which must all be there."""
+def require_testable(fit: Fit, rows: Array, words: str, *, wald: bool) -> Array:
+    """The textbook standard errors of `rows @ beta`. They need be valid only for a test that uses them, as Wald's does.
+
+    A row's leverage can be one by chance where instruments are weak, which is just where a score test is wanted.
+    """
     tested = fit._derived(rows @ fit._point, rows)
-    if tested._unknown.any():
+    se = np.sqrt(abs(quadratic(tested._contrast, fit._variance.matrix)))
+    is_unusable = (
+        wald | tested._undetermined.any(axis=1) | (se <= NEGLIGIBLE_PART * abs(rows) @ abs(fit._point))
+    )
+    if (tested._unknown & is_unusable).any():
         raise CovarianceError(f"There is no test of {words}. {tested._why_unknown}")
     if tested._fixed.any():
         raise InputError(f"There is no test of {words}, which does not depend on any free parameter.")
-    if not (tested.se > 0).all():
+    if not (se > 0).all():
         raise CovarianceError(f"There is no test of {words}, whose standard error is zero.")
-    return tested.se
+    return se
 
 
 class Nulls:
@@ -256,7 +264,7 @@ def _denominator(fit: Fit, function: Function, scale: Scale, gradient: Array) ->
         return None
 
 
-def nulls_of(fit: Fit, function: Function) -> Nulls:
+def nulls_of(fit: Fit, function: Function, *, wald: bool) -> Nulls:
     """The null hypotheses about a function that has one value."""
     identity = np.eye(len(fit._point))
     if function.named is None:
@@ -269,7 +277,7 @@ def nulls_of(fit: Fit, function: Function) -> Nulls:
             f"Name one parameter, or give a function with one value; {function.words} has {len(value)}."
         )
     gradient = np.where(fit._fixed, 0, derivative[0]) / scale.slope
-    (se,) = require_testable(fit, gradient[None], function.words)
+    (se,) = require_testable(fit, gradient[None], function.words, wald=wald)
     denominator = np.zeros(len(gradient)) if function.named else _denominator(fit, function, scale, gradient)
     if denominator is None:
         return _Curved(fit, scale, gradient, se, function)

@@ -180,9 +180,9 @@ def _restricted(fit: Fit, function: Function, value: Any) -> tuple[Array, Array,
     """The null values, the restricted estimates, the restrictions' gradients there, and the sign of their scale."""
     if (named := function.named) is not None:
         rows, null = np.eye(len(fit._point))[named], null_values(0 if value is None else value, len(named))
-        require_testable(fit, rows, function.words)
+        require_testable(fit, rows, function.words, wald=True)
         return null, Restricted.holding(fit, named, null), rows, np.ones(1)
-    nulls = nulls_of(fit, function)
+    nulls = nulls_of(fit, function, wald=True)
     null = null_values(nulls.scale.null * ("=" not in function.words) if value is None else value, 1)
     if not np.isfinite(z := nulls.position(null[0])):
         raise InputError(
