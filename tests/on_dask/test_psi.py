@@ -197,8 +197,7 @@ def test_a_fit_pickles(frame):
 @pytest.mark.parametrize(
     ("psi", "words"),
     [
-        (lambda y, m: y - y.mean() - m, r"combined with other rows.*y\.mean\(\)"),
-        (lambda y, m: y / np.std(y) - m, r"combined with other rows.*np\.std"),
+        (lambda y, m: y - y.max() - m, r"combined with other rows.*y\.max\(\)"),
         (lambda y, m: y - np.roll(y, 1) * m, r"np\.roll"),
         (lambda y, m: y - np.median(y) - m, r"np\.median"),
         (lambda y, m: y - float(y.max()) * m, r"y\.max"),

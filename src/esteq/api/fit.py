@@ -81,7 +81,7 @@ def fit(
     covariance = choose(cov, cluster)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
-        nuisance=nuisance, influence_rows=influence_rows,
+        nuisance=nuisance, influence_rows=influence_rows, sums=True,
     )  # fmt: skip
     root = problem.solve()
     result = Fit(root, problem.layout, covariance, withhold=withhold)
@@ -130,6 +130,7 @@ def sandwich(
         fixed=fixed,
         nuisance=nuisance,
         influence_rows=influence_rows,
+        sums=True,
     )
     root = problem.solve(Problem.accept)
     return Fit(root, problem.layout, covariance, withhold=withhold)

@@ -8,9 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from esteq._keywords import checks_keywords
 from esteq.cov.base import Covariance
+from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose
 from esteq.data.lazy import holds_lazy, refuse_all_rows
 from esteq.results.fit import noting_call
+from esteq.results.hidden import hiding_sums
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,8 +31,9 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
     @checks_keywords
     @functools.wraps(function)
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
+        keywords = with_named_columns(args, keywords)  # type: ignore[assignment]
         if holds_lazy(*args):
             _refuse_early(keywords)
-        return noting_call(function(*args, **keywords), function.__name__, args, keywords)
+        return hiding_sums(noting_call(function(*args, **keywords), function.__name__, args, keywords))
 
     return checked

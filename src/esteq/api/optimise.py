@@ -10,6 +10,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
+from esteq.api.sums import maximise_with_sums
 from esteq.compiler.gradient import Gradient
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
@@ -53,6 +54,8 @@ def maximise(
     problem: Problem, function: Callable[..., Any], sign: int, slopes: Callable[[], System] | None = None
 ) -> tuple[Root, float]:
     """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
+    if problem.system.route.psi.stacks_sums:
+        return maximise_with_sums(problem, function, sign, _require_continuous)
     objectives: list[Objective] = []
 
     def search(problem: Problem) -> Root:
@@ -105,7 +108,7 @@ def minimize(
     psi = Gradient(loss, -1)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
-        max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
+        max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows, sums=True,
     )  # fmt: skip
     return Fit(
         maximise(problem, psi.values, -1)[0],
@@ -150,7 +153,7 @@ def mle(
     psi = Gradient(loglik)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
-        max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
+        max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows, sums=True,
     )  # fmt: skip
     root, level = maximise(problem, psi.values, 1)
     return Fit(

@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._revival import recalled
 from esteq._types import Array
+from esteq.api.sums import extended, with_sums
 from esteq.compiler.psi import Psi
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
@@ -104,9 +105,11 @@ def pose(
     nuisance: Keys | None = None,
     influence_rows: bool = False,
     extra: bool = False,
+    sums: bool = False,
 ) -> Problem:
     """Check the arguments and choose a route. With `extra`, ψ may have more equations than parameters.
 
+    With `sums`, any sums over rows inside ψ are stacked, and their parameters follow those of `layout`.
     An entry point that has the keyword `nuisance` passes `()` for none, so that messages may offer it.
     """
     if max_iter is not None and not (isinstance(max_iter, int | np.integer) and max_iter > 0):
@@ -116,7 +119,7 @@ def pose(
     if holds_lazy(*data):
         from esteq.dask.system import partitioned_system
 
-        system = partitioned_system(function, data, layout, start, weights, freq, extra=extra)
+        system = partitioned_system(function, data, layout, start, weights, freq, extra=extra, sums=sums)
     else:
         psi = Psi(function, data, layout, extra=extra)
         psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
@@ -124,13 +127,17 @@ def pose(
         rows = Rows(route.arrangement.n, psi.index)
         weighted = Data(rows, as_weights(weights, rows), as_freq(freq, rows))
         system = System(route, weighted, influence_rows=influence_rows)
+        system = with_sums(system, start) if sums else system
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)
     _require_same_order(layout, columns)
     limits = None if bounds is None else _limits(bounds, start, layout, labels)
-    if fixed is not None:
-        free = ~_hold(fixed, start, layout, labels)
+    free = None if fixed is None else ~_hold(fixed, start, layout, labels)
+    marked = None if nuisance is None else _marked(nuisance, layout, labels)
+    if system.route.psi.stacks_sums:
+        start, labels, limits, free, marked = extended(system, start, labels, limits, free, marked)
+    if free is not None:
         equations = None if extra else equations_for(system, start, free, labels)
         system = system.restricted(equations, np.eye(len(start))[:, free])
         limits = limits and (np.where(free, limits[0], -np.inf), np.where(free, limits[1], np.inf))
@@ -139,7 +146,6 @@ def pose(
             f"The start of {labels[outside.argmax()]!r} is outside its bounds. Change init or bounds."
         )
     require_rows(system)
-    marked = None if nuisance is None else _marked(nuisance, layout, labels)
     return Problem(system, start, layout, labels, limits, max_iter, marked)
 
 

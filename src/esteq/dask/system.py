@@ -12,6 +12,7 @@ from esteq.dask.first_pass import Part, summarise
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import row_count, take
 from esteq.dask.route import filled
+from esteq.dask.sums import equations_with_sums
 from esteq.data.arrays import as_data
 from esteq.data.lazy import is_lazy, is_lazy_number
 from esteq.data.params import Layout
@@ -28,6 +29,7 @@ def partitioned_system(
     freq: Any,
     *,
     extra: bool,
+    sums: bool = False,
 ) -> System:
     """The system of a ψ some of whose arguments are Dask collections."""
     data = [value.compute() if is_lazy_number(value) else value for value in data]
@@ -59,4 +61,4 @@ def partitioned_system(
     head = {key: take(x, slice(0, 2)) for key, x in summary.sample.piece.items() if isinstance(key, tuple)}
     psi = Psi(function, filled(tuple(data), head), layout, extra=extra)
     rows = DaskData.of(partitions, summary, read)
-    return System(rows.equations(psi, start), rows)
+    return System(equations_with_sums(rows, psi, start) if sums else rows.equations(psi, start), rows)
