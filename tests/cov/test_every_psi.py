@@ -9,7 +9,7 @@ from scipy.linalg import fractional_matrix_power
 
 import esteq
 from esteq.cov import HAC, Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
-from esteq.cov.bootstrap import _draw, _signs
+from esteq.cov.bootstrap import _draw
 
 N = 48
 rng = np.random.default_rng(11)
@@ -211,7 +211,7 @@ def test_right_or_refused(name, kind, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("scheme", ["pairs", "bayesian", "wild"])
+@pytest.mark.parametrize("scheme", ["pairs", "bayesian"])
 @pytest.mark.parametrize("cluster", [None, site], ids=["rows", "clusters"])
 def test_bootstrap_replicates_solve_their_own_equations(cluster, scheme, kind, route):
     fit = fitted(kind, route)
@@ -223,15 +223,35 @@ def test_bootstrap_replicates_solve_their_own_equations(cluster, scheme, kind, r
     )
     replicates, copies = [], 1.0 * freq if cluster is None else np.ones(12)
     for number in range(4):
-        drawn = next(_signs(5, copies, 4))[number] if scheme == "wild" else _draw(scheme, 5, copies, number)
-        m = drawn[order][dense.rows]
+        m = _draw(scheme, 5, copies, number)[order][dense.rows]
         b = fit.params + dense.inverse @ (m @ dense.S)
-        for _ in range(0 if scheme == "wild" else 12):
+        for _ in range(12):
             b = b + np.linalg.solve(np.tensordot(m, dense.jacobians(b), 1), m @ dense.scores(b))
         replicates.append(b)
     truth = np.atleast_2d(np.cov(np.transpose(replicates)))
     result = fit.with_cov(Bootstrap(4, scheme, cluster=cluster, seed=5, workers=1))
     assert_allclose(result.cov, truth, rtol=1e-6, atol=1e-7 * truth.max())
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cluster", [None, site], ids=["rows", "clusters"])
+def test_small_sample_and_wild_are_the_one_step_jackknife(cluster, kind, route):
+    fit = fitted(kind, route)
+    dense = Dense(kind, fit.params)
+    labels, J = np.arange(len(dense.S)) if cluster is None else site[dense.rows], dense.jacobians(fit.params)
+    u = np.array(
+        [np.linalg.solve(J[labels != g].sum(axis=0), dense.S[labels == g].sum(axis=0)) for g in set(labels)]
+    )
+    G, small = len(u), fit.with_cov("small-sample", cluster=cluster)
+    truth = (G - 1) / G * u.T @ u
+    assert_allclose(small.cov, truth, rtol=1e-6, atol=1e-7 * truth.max())
+    u /= np.linalg.norm(u, axis=0)
+    inverse = ((u**4).sum(axis=0) - 1 / G) / 6 + 2 / 3 / (G - 1) + G / (G + 10) * (u**3).sum(axis=0) ** 2
+    assert_allclose(small.df, np.clip(1 / inverse, 2, G - 1), rtol=1e-5)
+    wild = fit.with_cov(Bootstrap(1500, "wild", cluster=cluster, seed=5))
+    assert_allclose(wild.df, small.df)
+    assert_allclose(wild.se, small.se, rtol=0.06)
 
 
 @pytest.mark.parametrize("kind", KINDS)

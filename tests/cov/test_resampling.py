@@ -76,7 +76,8 @@ def test_declared_clusters_are_resampled(make):
         clustered.with_cov("HC0").with_cov(make()),
         clustered.with_cov(Jackknife()).with_cov("CR2").with_cov(make()),
         mean(cluster=ids, cov=make()),
-        mean(cov=Survey(strata=ids // 10, psu=ids % 10)).with_cov(make()),
+        mean(cov=Survey(psu=ids)).with_cov(make()),
+        clustered.with_cov("small-sample").with_cov(make()),
         esteq.ols("y ~ 1", {"y": [np.nan, *y], "g": [0, *ids]}, cluster="g").with_cov(make()),
         esteq.ols("y ~ 1", {"y": [np.nan, *y], "g": [0, *ids]}, cluster="g", cov=make()),
     ):

@@ -5,6 +5,7 @@ from esteq.cov.cluster import Cluster
 from esteq.cov.conley import Conley
 from esteq.cov.hac import HAC, DriscollKraay
 from esteq.cov.jackknife import Jackknife
+from esteq.cov.replicates import Replicates
 from esteq.cov.survey import Survey
 
-__all__ = ["HAC", "Bootstrap", "Cluster", "Conley", "DriscollKraay", "Jackknife", "Survey"]
+__all__ = ["HAC", "Bootstrap", "Cluster", "Conley", "DriscollKraay", "Jackknife", "Replicates", "Survey"]

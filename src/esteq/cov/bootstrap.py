@@ -1,25 +1,38 @@
-"""The pairs, cluster, Bayesian and wild score bootstraps."""
+"""The pairs, cluster, stratified, block, Bayesian and wild score bootstraps."""
 
 from __future__ import annotations
 
 import secrets
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.cov.degrees import Degrees
+from esteq.cov.deletion import deleted_effects, jackknife_factor
+from esteq.cov.hac import HAC
 from esteq.cov.options import one_of, whole
-from esteq.cov.resampling import Resampling, shifts_of
+from esteq.cov.periods import periods
+from esteq.cov.resampling import Population, Resampling, shifts_of
+from esteq.cov.self_fitted import HIDDEN
+from esteq.cov.studentise import replicate_sandwich
+from esteq.cov.survey import Survey
 from esteq.cov.variance import Variance
+from esteq.cov.wild import WEIGHTS, wild_weights
+from esteq.data.base import Data
+from esteq.data.groups import compact
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence, Need
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
+from esteq.linalg.power import NEAR_ONE
 
 KINDS = {"pairs": "pairs", "bayesian": "Bayesian", "wild": "wild score"}
 
@@ -32,11 +45,21 @@ class Bootstrap(Resampling):
     replicates : int
     kind : {"pairs", "bayesian", "wild"}
         "pairs" draws rows or clusters with replacement, and "bayesian" gives them Dirichlet weights; both
-        solve again, starting from the estimates. "wild" gives each score a random sign and takes one
-        Newton step, so it needs no refits.
+        solve again, starting from the estimates. "wild" needs no refits: it gives a random sign to what
+        deleting each unit does, and its tests have the degrees of freedom of "small-sample".
     cluster : column, optional
         Labels of the clusters to draw whole. Tests then use t(G−1). By default, those that the fit has, or
         else rows. `False` asks for rows in any case.
+    strata : column, optional
+        Draw within these groups, so that each keeps its size. Of m units, m − 1 are drawn and scaled up (Rao and
+        Wu, 1988), which keeps the variance right in small strata.
+    block : int, optional
+        Draw runs of this many consecutive periods: the moving-block bootstrap, wrapped round at the end so that
+        every period is as likely.
+    time : column, optional
+        With `block`, the period of each row, as for `HAC`. By default the rows are in order.
+    weights : {"rademacher", "webb"}
+        The wild bootstrap's: a sign, or one of Webb's six values.
     seed : int or numpy.random.Generator, optional
         By default one is drawn, and shown in the display. Results do not depend on `workers`.
     max_failed : float
@@ -49,8 +72,8 @@ class Bootstrap(Resampling):
     --------
     >>> import esteq
     >>> wild = esteq.cov.Bootstrap(99_999, kind="wild", seed=1)
-    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=wild).se.round(2)
-    array([1.15])
+    >>> esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cov=wild).se.round(1)
+    array([1.3])
     """
 
     @checks_keywords
@@ -60,6 +83,10 @@ class Bootstrap(Resampling):
         kind: str = "pairs",
         *,
         cluster: Any = None,
+        strata: Any = None,
+        block: int | None = None,
+        time: Any = None,
+        weights: str = "rademacher",
         seed: int | np.random.Generator | None = None,
         max_failed: float = 0.1,
         workers: int | None = None,
@@ -67,6 +94,19 @@ class Bootstrap(Resampling):
         super().__init__(cluster, workers)
         self.replicates = whole(replicates, "replicates", 2)
         self.kind = one_of(kind, "kind of bootstrap", KINDS)
+        self.block = None if block is None else whole(block, "block", 1)
+        self.weights = one_of(weights, "wild weights", WEIGHTS)
+        if self.weights != "rademacher" and self.kind != "wild":
+            raise InputError("weights= chooses the wild bootstrap's, so it needs kind='wild'.")
+        if (block or strata is not None) and self.kind != "pairs":
+            raise InputError("strata= and block= say how rows are drawn, so they need kind='pairs'.")
+        if block and (strata is not None or self.is_clustered):
+            raise InputError("block= draws whole periods, so it cannot go with strata= or cluster=.")
+        if time is not None and not block:
+            raise InputError(
+                "time= orders the rows for a block bootstrap. Give block=, its length in periods."
+            )
+        self._hold({**self.columns, "strata": strata, "time": time})
         if isinstance(seed, np.random.Generator):
             seed = int(seed.integers(2**32))
         self.seed = secrets.randbits(32) if seed is None else whole(seed, "seed", 0)
@@ -80,21 +120,97 @@ class Bootstrap(Resampling):
     def needs(self) -> tuple[Need, ...]:  # type: ignore[override]
         return () if self.kind == "wild" else (Need.REFITS,)
 
+    @property
+    def gap(self) -> float:  # type: ignore[override]
+        return NEAR_ONE if self.kind == "wild" else HIDDEN
+
+    @property
+    def declares_dependence(self) -> bool:
+        return bool(self._columns or self.block)
+
+    @property
+    def takes_clusters(self) -> bool:
+        return super().takes_clusters and not self.block
+
+    @property
+    def draws_independently(self) -> bool:
+        return super().draws_independently and not self.block
+
+    def after(self, declared: Covariance) -> Self:
+        if not self.block:
+            return super().after(declared)
+        if self.cluster is False or self._columns:
+            return self
+        if isinstance(declared, HAC | Bootstrap) and "time" in declared._columns:
+            return self._holding({"time": declared._columns["time"]})
+        if declared._columns:
+            raise InputError(
+                f"This fit has {declared!r}, but block= would take its rows for one series in order. Give each "
+                "row's period as time=, or confirm the order with cluster=False."
+            )
+        return self
+
+    def _notes_on(self, survey: Survey) -> tuple[str, ...]:
+        if self.kind != "pairs":
+            return super()._notes_on(survey)
+        corrected = survey.fpc or any(what.startswith("fpc") for what in survey.columns)
+        return ("The survey's PSUs are resampled without regard to fpc.",) if corrected else ()
+
+    def units(self, influence: Influence) -> Array | None:
+        grouped = self.is_clustered or "time" in self._columns
+        return self._population(influence.data).groups.codes if grouped else None
+
+    def _population(self, data: Data) -> Population:
+        """For blocks, the periods in order. Copies of a row share its period."""
+        if not self.block:
+            return super()._population(data)
+        time = self._columns.get("time")
+        groups = periods(time, data).groups if time else compact(np.arange(data.rows.n), data.kept)
+        if 2 * self.block > groups.size:
+            raise CovarianceError(
+                f"Blocks of {self.block:,} are over half of the {groups.size:,} periods, so every resample would "
+                "be much the same. Use shorter blocks: about the cube root of the periods, or a few times that."
+            )
+        return Population(groups, groups.first_rows(data.kept), np.ones(groups.size))
+
+    def _scheme(self, data: Data, units: Population) -> tuple[Callable[[int], Array], str, float]:
+        """Each replicate's multipliers by its number, the units in words, and their degrees of freedom."""
+        if self.block:
+            words = f"{units.count:,} periods in blocks of {self.block:,}"
+            return partial(_draw_blocks, self.seed, units.count, self.block), words, np.inf
+        words = f"{units.count:,} {self._noun}s"
+        if "strata" not in self._columns or self.kind != "pairs":
+            df = units.count - 1 if self.is_clustered else np.inf
+            return partial(_draw, self.kind, self.seed, units.copies), words, df
+        column = self._columns["strata"]
+        # Numbered by first appearance, so that the draws do not depend on the labels.
+        labels = column.groups(data).codes[units.first]
+        first, inverse = np.unique(labels, return_index=True, return_inverse=True)[1:]
+        strata = np.argsort(np.argsort(first))[inverse]
+        sizes = np.bincount(strata, units.copies)
+        if (lonely := sizes[strata] < 2).any():
+            raise CovarianceError(
+                f"There is only one {self._noun} in stratum {column.label(int(units.first[lonely.argmax()]))}, so "
+                "it cannot be resampled. Merge it with a similar one."
+            )
+        draw = partial(_draw_in_strata, self.seed, strata, units.copies)
+        return (
+            draw,
+            f"{words} in {len(sizes):,} strata",
+            units.count - len(sizes) if self.is_clustered else np.inf,
+        )
+
     def estimate(self, influence: Influence) -> Variance:
         require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")
-        units, notes, lost = (
-            self._population(influence.data),
-            self._notes,
-            np.zeros(len(influence.params), bool),
-        )
+        units, notes = self._population(influence.data), self._notes
+        draw, words, df = self._scheme(influence.data, units)
+        lost, degrees, failures = np.zeros(len(influence.params), bool), None, {}
         if self.kind == "wild":
-            effects = influence.scores.totals(units.groups)[0] @ influence.inverse.T
-            shifts = np.vstack(
-                [signs @ effects for signs in _signs(self.seed, units.copies, self.replicates)]
-            )
+            effects = self._wild_effects(influence, units)
+            shifts = np.vstack([sums @ effects for sums in self._wild_sums(units.copies)])
             estimates = influence.params + shifts @ influence.basis.T
+            degrees, df = Degrees(effects, units.copies), units.count - 1
         else:
-            draw = partial(_draw, self.kind, self.seed, units.copies)
             estimates, failures = self._refit(influence, units, draw, self.replicates)
             # A parameter that is often undetermined loses its own error. One that seldom is costs those replicates.
             missing = np.isnan(estimates)
@@ -104,20 +220,60 @@ class Bootstrap(Resampling):
             for number in np.flatnonzero(missing[:, ~lost].any(axis=1)).tolist():
                 failures.setdefault(number, "It leaves a parameter undetermined.")
             notes += self._report(failures)
-            shifts = shifts_of(np.delete(estimates, list(failures), axis=0), influence)
-        matrix = gram(shifts - shifts.mean(axis=0)) / (len(shifts) - 1)
+            shifts = shifts_of(estimates, influence)
+            shifts[list(failures)] = np.nan
+        solved = np.delete(shifts, list(failures), axis=0)
+        matrix = gram(solved - solved.mean(axis=0)) / (len(solved) - 1)
+        factor = "jackknife scores" if degrees else "no small-sample factor"
         return Variance(
             matrix,
             "bootstrap",
-            f"{KINDS[self.kind]}, {units.count:,} {self._noun}s, {len(shifts):,} replicates, seed {self.seed}, "
-            "no small-sample factor",
-            df=units.count - 1 if self._columns else np.inf,
+            f"{KINDS[self.kind]}, {words}, {len(solved):,} replicates, seed {self.seed}, {factor}",
+            df=df,
             notes=notes,
-            rank=min(units.count, len(shifts)) - 1,
+            rank=min(units.count, len(solved)) - 1,
             not_estimable=self._not_estimable(influence, units, matrix, lost),
             replicates=estimates,
-            clusters=(units.count,) if self._columns else (),
+            clusters=(units.count,) if self.is_clustered else (),
+            degrees=degrees,
+            shifts=shifts,
         )
+
+    def _wild_effects(self, influence: Influence, units: Population) -> Array:
+        """Plain scores are too small in units of high leverage (MacKinnon, Nielsen and Webb, 2023)."""
+        if units.count < 2:
+            raise CovarianceError("The wild bootstrap needs two rows or more.")
+        by_rows = not self.is_clustered
+        effects = deleted_effects(influence, units.groups, units.copies, by_rows)
+        return effects * np.sqrt(jackknife_factor(influence, units.count, by_rows))
+
+    def _wild_sums(self, copies: Array) -> Iterator[Array]:
+        """Batches of replicates, each with the sum of the random weights of the copies of each unit."""
+        if (copies == 1).all():
+            yield from wild_weights(self.weights, len(copies), self.replicates, self.seed, enumerated=False)
+            return
+        rng, values = np.random.default_rng(self.seed), WEIGHTS[self.weights]
+        for _ in range(self.replicates):
+            yield (rng.multinomial(copies.astype(int), np.full(len(values), 1 / len(values))) @ values)[None]
+
+    def sandwiches(self, influence: Influence, variance: Variance) -> Iterator[Array]:
+        """The plain sandwich of the data, and then that of each replicate, for the bootstrap-t."""
+        units = self._population(influence.data)
+        assert variance.replicates is not None
+        if variance.degrees is not None:
+            effects = variance.degrees.effects
+            yield (plain := gram(effects, units.copies))
+            for sums in chain.from_iterable(self._wild_sums(units.copies)):
+                shift = sums @ effects
+                squares = gram(effects, sums**2) if units.count == len(effects) else plain
+                yield squares - np.outer(shift, shift) / units.count
+            return
+        draw = self._scheme(influence.data, units)[0]
+        least, (totals,) = self._least(influence, units), influence.scores.totals(units.groups)
+        yield influence.sandwich(gram(totals, 1 / units.copies))
+        for number, estimates in enumerate(variance.replicates):
+            multipliers = np.maximum(draw(number), least)
+            yield replicate_sandwich(influence, units.groups, units.copies, totals, multipliers, estimates)
 
     def _report(self, failures: dict[int, str]) -> tuple[str, ...]:
         if not failures:
@@ -133,20 +289,29 @@ class Bootstrap(Resampling):
         return (note,)
 
 
-def _signs(seed: int, copies: Array, replicates: int) -> Iterator[Array]:
-    """Batches of replicates, each with the mean of random signs over the copies of each unit."""
-    rng, batch = np.random.default_rng(seed), max(1, 2**19 // len(copies))
-    for done in range(0, replicates, batch):
-        shape = min(batch, replicates - done), len(copies)
-        if (copies == 1).all():
-            yield 2.0 * rng.integers(2, size=shape, dtype=bool) - 1
-        else:
-            yield 2 * rng.binomial(copies.astype(int), 0.5, shape) / copies - 1
+def _generator(seed: int, number: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number]))
+
+
+def _draw_blocks(seed: int, count: int, length: int, number: int) -> Array:
+    """How often each period is drawn. The last block is cut short, so that there are as many as before."""
+    starts = _generator(seed, number).integers(count, size=-(-count // length))
+    drawn = (starts[:, None] + np.arange(length)).ravel()[:count] % count
+    return np.bincount(drawn, minlength=count).astype(float)
+
+
+def _draw_in_strata(seed: int, strata: Array, copies: Array, number: int) -> Array:
+    """Multipliers from m − 1 draws among the m units of each stratum, scaled up to m."""
+    order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, copies).astype(int)
+    drawn_in = np.repeat(np.arange(len(sizes)), sizes - 1)
+    places = (np.cumsum(sizes) - sizes)[drawn_in] + _generator(seed, number).integers(sizes[drawn_in])
+    drawn = order[np.searchsorted(np.cumsum(copies[order]), places, side="right")]
+    return np.bincount(drawn, minlength=len(copies)) * (sizes / (sizes - 1))[strata] / copies
 
 
 def _draw(kind: str, seed: int, copies: Array, number: int) -> Array:
     """One replicate's multiplier for each unit: the mean of those of its copies."""
-    rng, count = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number])), round(copies.sum())
+    rng, count = _generator(seed, number), round(copies.sum())
     if kind == "bayesian":
         weights = rng.standard_gamma(copies)
         return weights * (count / weights.sum()) / copies

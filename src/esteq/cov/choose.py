@@ -16,6 +16,8 @@ from esteq.cov.independent import HC0, HC1, POWERS, Leveraged
 from esteq.cov.model import Information
 from esteq.cov.options import flag, folded
 from esteq.cov.resampling import Resampling
+from esteq.cov.small_sample import NAME as SMALL_SAMPLE
+from esteq.cov.small_sample import SmallSample
 from esteq.cov.variance import NotEstimable
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.influence.base import Influence
@@ -24,9 +26,12 @@ NAMED: dict[str, Covariance] = {
     "HC0": HC0(),
     "HC1": HC1(),
     **{label: Leveraged(label) for label in POWERS},
+    SMALL_SAMPLE: SmallSample(),
     "homoskedastic": Homoskedastic(),
     "information": Information(),
 }
+
+FOR_CLUSTERS = (*KINDS, SMALL_SAMPLE)  # the names that can go with cluster=
 
 # What to write instead of the names that other tools use.
 _SPELLINGS = {
@@ -37,6 +42,10 @@ _SPELLINGS = {
     "cov=esteq.cov.Bootstrap()": "bootstrap boot bs pairs",
     "cov=esteq.cov.Bootstrap(kind='wild')": "wild wildbootstrap",
     "cov=esteq.cov.Jackknife()": "jackknife jack jk",
+    "cov='small-sample'": "smallsample small smallsamples finitesample",
+    "cluster=labels, cov='CR2', which is Kauermann and Carroll's correction": "kc kauermanncarroll bellmccaffrey",
+    "cluster=labels, cov='CR3', which is Mancl and DeRouen's correction": "md manclderouen biasreduced",
+    "cov=esteq.cov.Replicates(replicate_weights, scale=...)": "replicates replicate brr svrep",
     "cluster=labels": "cluster clustered cr",
     "cluster=labels, cov='CR1S'": "crv1",
     "cluster=[first, second]": "twoway",
@@ -59,15 +68,19 @@ def choose(
     if cov is None and cluster is None:
         return NAMED["HC0"]
     _require_known(cov, cluster)
-    if isinstance(cov, Resampling) and not cov.declares_dependence:
-        if cluster is not None and cov.cluster is not False:
+    if cov == SMALL_SAMPLE:
+        cov = NAMED[SMALL_SAMPLE]
+        if cluster is False:
+            return cov
+    if isinstance(cov, Resampling) and not cov.is_clustered and (cluster is None or cov.takes_clusters):
+        if cluster is not None:
             return cov.with_columns(several("cluster", cluster))
         return cov if current is None else cov.after(current)
     if cluster is not None:
         if cov is None or cov in KINDS:
             return Cluster(cluster, kind=str(cov or "CR1"))
         raise InputError(
-            f"cluster= cannot be combined with cov={cov!r}. With cluster=, cov= is one of {listing(KINDS)}, "
+            f"cluster= cannot be combined with cov={cov!r}. With cluster=, cov= is one of {listing(FOR_CLUSTERS)}, "
             "or a Bootstrap or Jackknife that names no clusters of its own."
         )
     if isinstance(cov, Covariance):
@@ -75,7 +88,7 @@ def choose(
     if cov in KINDS:
         if isinstance(current, Cluster):
             return current.of_kind(str(cov))
-        if isinstance(current, Resampling) and current.columns and "strata" not in current.columns:
+        if isinstance(current, Resampling) and current.is_clustered and current.draws_independently:
             return Cluster((), kind=str(cov))._holding(current._columns)
         raise InputError(f"cov={cov!r} needs clusters. Pass their labels as cluster=.")
     if cov != "model":

@@ -32,7 +32,7 @@ class Column:
     def given(self) -> Any:
         if isinstance(self.values, str):
             raise InputError(
-                f"{self.what} is the name {self.values!r}, but only a model with a formula has a frame to "
+                f"{self.what} is the name {self.values!r}, but there is no frame among the data to "
                 f"look it up in. Pass the column itself, as in df[{self.values!r}]."
             )
         return self.values

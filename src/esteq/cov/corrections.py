@@ -8,6 +8,7 @@ from esteq._types import Array
 from esteq.cov.columns import Column
 from esteq.cov.estimability import Units, alone, in_groups, vanishing
 from esteq.cov.leverage import batches
+from esteq.cov.pairing import working_covariance
 from esteq.cov.satterthwaite import Satterthwaite
 from esteq.cov.self_fitted import HIDDEN, self_fitted_groups
 from esteq.cov.variance import NotEstimable, Variance, quadratic
@@ -37,8 +38,6 @@ def leverage_corrected(influence: Influence, column: Column, groups: Groups, kin
     totals = np.zeros((groups.size, influence.k))
     for part in parts:
         totals[part.members] = (part.influence * scale) @ influence.bread.T
-    information = influence.information()
-    working = None if isinstance(information, str) else information
     factors = [(*part.hat, part.excess.matrices, *part.scatter) for part in parts]
     power = "−1/2" if kind == "CR2" else "−1"
     return Variance(
@@ -49,7 +48,7 @@ def leverage_corrected(influence: Influence, column: Column, groups: Groups, kin
         rank=groups.size - 1,
         clusters=(groups.size,),
         not_estimable=_not_estimable(influence, Units("cluster", groups, totals), matrix, NEAR_ONE),
-        satterthwaite=Satterthwaite(factors, scale, working) if kind == "CR2" else None,
+        satterthwaite=Satterthwaite(factors, scale, working_covariance(influence)) if kind == "CR2" else None,
     )
 
 

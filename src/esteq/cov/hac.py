@@ -13,15 +13,18 @@ from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
 from esteq.cov.base import Meat, Sandwich, residual_df
 from esteq.cov.estimability import Units, alone
-from esteq.cov.kernels import KERNELS, Series, long_run
+from esteq.cov.kernels import KERNELS, Kernel, Series, long_run
 from esteq.cov.options import flag, one_of, positive, whole
-from esteq.cov.periods import periods
+from esteq.cov.periods import Periods, periods
 from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
-from esteq.data.groups import Groups
+from esteq.data.base import Data
+from esteq.data.groups import Groups, cross
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence
 from esteq.influence.scores import Scores
 from esteq.linalg.matrices import scale_rows
+
+_UNITS_APART = 2  # spans from the start of one unit's series to the next, so that no bandwidth joins them
 
 
 class HAC(Sandwich):
@@ -37,6 +40,9 @@ class HAC(Sandwich):
     time : column, optional
         The time of each row, for a series that is unsorted or has gaps: numbers, dates or periods.
         Without it, rows are consecutive periods. Rows that share a time are added together.
+    unit : column, optional
+        With `time`, the unit of each row of a panel. Rows are then paired only within a unit, and units are
+        independent: the panel Newey–West.
     bandwidth : float or {"andrews", "newey-west"}, optional
         The bandwidth, or the rule that chooses it. The default, without `lags`, is Andrews' rule.
     prewhite : bool
@@ -65,6 +71,7 @@ class HAC(Sandwich):
         kernel: str = "bartlett",
         time: Any = None,
         *,
+        unit: Any = None,
         bandwidth: float | str | None = None,
         prewhite: bool = False,
         adjust: bool = False,
@@ -84,19 +91,32 @@ class HAC(Sandwich):
         self.kernel = one_of("quadratic-spectral" if kernel in ("qs", "QS") else kernel, "kernel", KERNELS)
         self.prewhite, self.adjust = flag(prewhite, "prewhite"), flag(adjust, "adjust")
         self.importance = None if importance is None else np.array(importance, float)
-        self._hold({"time": time})
+        if unit is not None and time is None:
+            raise InputError("unit= needs time=, to order the rows of each unit and show any gaps.")
+        self._hold({"time": time, "unit": unit})
 
     @property
     def declares_dependence(self) -> bool:
         return True
 
     def units(self, influence: Influence) -> Array | None:
-        return periods(self._columns["time"], influence.data).groups.codes if self._columns else None
+        return self._periods(influence.data).groups.codes if self._columns else None
+
+    def _periods(self, data: Data) -> Periods:
+        """The periods. In a panel each unit has its own, and follows the one before after a long gap."""
+        found = periods(self._columns["time"], data)
+        if "unit" not in self._columns:
+            return found
+        units = self._columns["unit"].groups(data)
+        cells = cross(units, found.groups, data.kept)
+        first, span = cells.first_rows(data.kept), found.steps[-1] + 1
+        steps = _UNITS_APART * span * units.codes[first] + found.steps[found.groups.codes[first]]
+        return Periods(cells, steps, found.unit)
 
     def _series(self, scores: Scores) -> tuple[Series, Groups, str]:
         """The scores in order of time, the rows of each period, and the length of one lag in words."""
         if self._columns:
-            groups, steps, unit = periods(self._columns["time"], scores.data)
+            groups, steps, unit = self._periods(scores.data)
             return Series(scores.totals(groups)[0], steps), groups, unit
         values, n = scale_rows(scores.gather(), scores.data.freq), scores.data.rows.n
         return Series(values, np.arange(n)), Groups(np.arange(n), n), ""  # copies of a row share its time
@@ -104,16 +124,19 @@ class HAC(Sandwich):
     def meat(self, scores: Scores) -> Meat:
         series, groups, unit = self._series(scores)
         count, n = len(series.steps), scores.data.nobs
-        if count < 2:
+        span, is_panel = series.span, "unit" in self._columns
+        if is_panel:
+            span = float(periods(self._columns["time"], scores.data).steps[-1] + 1)
+        if span == 1:
             raise CovarianceError(
                 f"{self._label} needs two periods or more, but all rows have the same time."
             )
-        if not isinstance(self.bandwidth, str) and self.bandwidth > series.span:
+        if not isinstance(self.bandwidth, str) and self.bandwidth > span:
             raise CovarianceError(
                 f"A bandwidth of {self.bandwidth:g} ({self.bandwidth - 1:g} lags) reaches past the whole "
-                f"series of {series.span:g} periods, whose scores sum to zero. Use far fewer lags."
+                f"series of {span:g} periods, whose scores sum to zero. Use far fewer lags."
             )
-        meat, bandwidth = self._long_run(series, scores)
+        meat, bandwidth = self._long_run(series, scores, span)
         if 1 < bandwidth <= (closest := np.diff(series.steps).min()):
             raise CovarianceError(
                 f"No two times are within the bandwidth of {bandwidth:.4g}: the closest are {closest:g} apart, so "
@@ -130,6 +153,7 @@ class HAC(Sandwich):
             f"{KERNELS[self.kernel].name} kernel",
             width + (f" by the {self.bandwidth.title()} rule" if isinstance(self.bandwidth, str) else ""),
             unit and f"one lag is {unit}",
+            is_panel and f"within each of {self._columns['unit'].groups(scores.data).size:,} units",
             count < n and f"scores summed in {count:,} periods",
             self.prewhite and "VAR(1) prewhitening",
             "factor n/(n−k)" if self.adjust else "no small-sample factor",
@@ -137,11 +161,11 @@ class HAC(Sandwich):
         variance = Variance(meat, self._label, ", ".join(part for part in parts if part), rank=count - 1)
         return Meat(variance, (Units("period", groups, series.values),) if count < n else (), alone("period"))
 
-    def _long_run(self, series: Series, scores: Scores) -> tuple[Array, float]:
-        """The long-run variance, and its bandwidth."""
+    def _long_run(self, series: Series, scores: Scores, span: float) -> tuple[Array, float]:
+        """The long-run variance of series that each cover `span` at most, and its bandwidth."""
         kernel, bandwidth, count = KERNELS[self.kernel], self.bandwidth, len(series.steps)
         if not (self.prewhite or isinstance(bandwidth, str)):
-            return long_run(series, kernel, bandwidth), bandwidth
+            return _within_units(series, kernel, bandwidth, span), bandwidth
         there = scores.own_equations(series.values.shape[1])
         if not np.array_equal(there, np.eye(len(there))):
             series = series._replace(values=series.values @ there.T)
@@ -152,8 +176,8 @@ class HAC(Sandwich):
         if isinstance(bandwidth, str):
             guide = series if live.all() else series._replace(values=series.values[:, live])
             chosen = RULES[bandwidth](guide, kernel, self._importance(live), count) if live.any() else 1.0
-            bandwidth = float(min(max(chosen, 1e-3), series.span))
-        return back @ long_run(series, kernel, bandwidth) @ back.T, bandwidth
+            bandwidth = float(min(max(chosen, 1e-3), span))
+        return back @ _within_units(series, kernel, bandwidth, span) @ back.T, bandwidth
 
     def _importance(self, live: Array) -> Array | None:
         if self.importance is None:
@@ -165,6 +189,15 @@ class HAC(Sandwich):
                 f"importance must hold {len(live)} weights of zero or more, one for each equation."
             )
         return self.importance[live]
+
+
+def _within_units(series: Series, kernel: Kernel, bandwidth: float, span: float) -> Array:
+    """`long_run`, unit by unit if the kernel would reach across the gaps between them."""
+    if kernel.reach == 1 or series.span <= span:
+        return long_run(series, kernel, bandwidth)
+    starts = np.flatnonzero(np.diff(series.steps // (_UNITS_APART * span))) + 1
+    parts = zip(np.split(series.values, starts), np.split(series.steps, starts), strict=True)
+    return np.add.reduce([long_run(Series(*part), kernel, bandwidth) for part in parts])
 
 
 def _live(values: Array, scores: Scores, there: Array) -> Array:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance, Meat, Sandwich, residual_df
+from esteq.cov.leverage import row_hats, row_scores
 from esteq.cov.variance import NotEstimable, Variance, quadratic
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
@@ -71,15 +73,7 @@ class Leveraged(Covariance):
         return np.minimum(relative, max(4, 0.7 * highest)) / 4
 
     def estimate(self, influence: Influence) -> Variance:
-        mean, opposite = influence.scores.k / influence.data.nobs, -influence.inverse
-
-        def hats(block: Block) -> tuple[Array, Array, Array]:
-            """L, R and RLᵀ, where AᵢA⁻¹ = LᵀR."""
-            left, right = block.factors.left, block.factors.right @ opposite
-            if len(left) == 1:
-                return left, right, np.einsum("ij,ij->i", left[0], right[0])[:, None, None]
-            return left, right, right.swapaxes(0, 1) @ left.transpose(1, 2, 0)
-
+        mean, hats = influence.scores.k / influence.data.nobs, partial(row_hats, inverse=influence.inverse)
         highest = 0.0
         if self.label == "HC5":
             highest = (
@@ -92,10 +86,7 @@ class Leveraged(Covariance):
             matrices, largest = excess(K, self._power(np.einsum("irr->i", K) / mean, highest))
             if largest.max() >= 1 + NEAR_ONE:
                 raise self._refusal(influence.data.rows.label(block.rows[largest.argmax()]), largest.max())
-            shares = np.einsum("irs,si->ri", matrices, np.einsum("sij,ij->si", right, block.scores))
-            adjusted = np.einsum("ri,rij->ij", shares, left)
-            adjusted += block.scores
-            return gram(adjusted @ influence.inverse.T, block.freq)
+            return gram(row_scores(block, left, right, matrices) @ influence.inverse.T, block.freq)
 
         description = f"sandwich, scores times (1−h)^(−s) with s = {POWERS[self.label]}"
         variance = Variance(influence.scores.reduce(squares), self.label, description)

@@ -72,7 +72,7 @@ class Jackknife(Resampling):
             notes=self._notes,
             not_estimable=self._not_estimable(influence, units, matrix, np.isnan(estimates.sum(axis=0))),
             replicates=estimates,
-            clusters=(count,) if self._columns else (),
+            clusters=(count,) if self.is_clustered else (),
         )
 
     def _leave_out(self, influence: Influence, units: Population) -> Array:

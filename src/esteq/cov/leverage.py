@@ -1,4 +1,4 @@
-"""The leverage of whole clusters: Hg = A⁻¹Ag, with Ag the cluster's own part of the bread."""
+"""The leverage of rows and of whole clusters: Hg = A⁻¹Ag, with Ag the unit's own part of the bread."""
 
 from __future__ import annotations
 
@@ -31,6 +31,22 @@ class Batch:
         """(I − Hg)^(−s) A⁻¹ψg."""
         inner = self.excess.matrices @ (self.hat.right @ self.influence[:, :, None])
         return self.influence + (flip(inner) @ self.hat.left)[:, 0]
+
+
+def row_hats(block: Block, inverse: Array) -> tuple[Array, Array, Array]:
+    """L, R and RLᵀ for one copy of each row, where AᵢA⁻¹ = LᵀR."""
+    left, right = block.factors.left, block.factors.right @ -inverse
+    if len(left) == 1:
+        return left, right, np.einsum("ij,ij->i", left[0], right[0])[:, None, None]
+    return left, right, right.swapaxes(0, 1) @ left.transpose(1, 2, 0)
+
+
+def row_scores(block: Block, left: Array, right: Array, matrices: Array) -> Array:
+    """(I − AᵢA⁻¹)^(−s) ψᵢ, from `row_hats` and the `excess` of that power."""
+    shares = np.einsum("irs,si->ri", matrices, np.einsum("sij,ij->si", right, block.scores))
+    adjusted = np.einsum("ri,rij->ij", shares, left)
+    adjusted += block.scores
+    return adjusted
 
 
 def batches(influence: Influence, groups: Groups, power: float) -> tuple[list[Batch], Array]:

@@ -45,49 +45,83 @@ class Population:
 class Resampling(Covariance):
     _needs_all_rows = "it draws from all the rows, for each of many fits"
     _notes: tuple[str, ...] = ()
+    _labels_repeat = False  # between strata, as those of a survey's PSUs may
 
     def __init__(self, cluster: Any, workers: int | None) -> None:
         self.workers = None if workers is None else whole(workers, "workers", 1)
         self.cluster = False if cluster is False else None  # False asks for rows; labels are in the columns
         self._hold({} if cluster is None or cluster is False else several("cluster", cluster))
 
+    @property
+    def is_clustered(self) -> bool:
+        return any(what.split()[0] == "cluster" for what in self._columns)
+
+    @property
+    def takes_clusters(self) -> bool:
+        """Whether `cluster=` beside this covariance can say what it resamples."""
+        return not self.is_clustered and self.cluster is not False
+
+    @property
+    def draws_independently(self) -> bool:
+        """Whether the rows or clusters are taken to be a simple random sample."""
+        return "strata" not in self._columns
+
     def after(self, declared: Covariance) -> Self:
         """This resampling, of the units that an earlier covariance declared."""
         if self.cluster is False or not declared.declares_dependence:
             return self
-        if isinstance(declared, Cluster | Resampling):
-            return self._holding(declared._columns)
-        if isinstance(declared, Survey):
-            columns = declared._columns
-            psu = columns.get("psu") or columns.get("psu 1")
-            strata = {"strata": columns["strata"]} if "strata" in columns else {}
-            other = self._holding({} if psu is None else {"cluster": psu, **strata})
-            other._notes = ("The survey's PSUs are resampled without regard to strata or fpc.",)
+        columns = declared._columns
+        if isinstance(declared, Cluster) or (
+            isinstance(declared, Resampling) and declared.draws_independently
+        ):
+            return self._holding({**columns, **self._columns})
+        if isinstance(declared, Survey) or (isinstance(declared, Resampling) and "strata" in columns):
+            units = columns.get("psu") or columns.get("psu 1") or columns.get("cluster")
+            design = {"cluster": units, "strata": columns.get("strata")}
+            other = self._holding(
+                {role: x for role, x in design.items() if x is not None} | {**self._columns}
+            )
+            if isinstance(declared, Survey):
+                other._notes = self._notes_on(declared)
+            other._labels_repeat = isinstance(declared, Survey) or declared._labels_repeat
             return other
         name = type(self).__name__
         raise InputError(
-            f"This fit has {declared!r}, but {name} would treat its rows as independent. Resample long blocks "
-            f"of time or space with {name}(cluster=blocks), or ask for rows with {name}(cluster=False)."
+            f"This fit has {declared!r}, but {name} would treat its rows as independent. Resample stretches of "
+            f"time with Bootstrap(block=length), or long blocks of time or space with {name}(cluster=blocks), or "
+            f"ask for rows with {name}(cluster=False)."
         )
 
+    def _notes_on(self, survey: Survey) -> tuple[str, ...]:
+        return ("The survey's PSUs are resampled without regard to strata or fpc.",)
+
     def units(self, influence: Influence) -> Array | None:
-        return self._population(influence.data).groups.codes if self._columns else None
+        return self._population(influence.data).groups.codes if self.is_clustered else None
 
     @property
     def _noun(self) -> str:
-        return "cluster" if self._columns else "row"
+        return "cluster" if self.is_clustered else "row"
+
+    def _too_many_dimensions(self, count: int) -> str:
+        name = type(self).__name__
+        return (
+            f"{name} resamples one dimension of clusters, and there are {count}. Name one, as in "
+            f"{name}(cluster=...), or use Cluster."
+        )
 
     def _population(self, data: Data) -> Population:
         columns = self._role("cluster", data)
         if len(columns) > 1:
-            name = type(self).__name__
-            raise InputError(
-                f"{name} resamples one dimension of clusters, and there are {len(columns)}. Name one, as in "
-                f"{name}(cluster=...), or use Cluster."
-            )
+            raise InputError(self._too_many_dimensions(len(columns)))
         groups = clusters(columns[0], data) if columns else compact(np.arange(data.rows.n), data.kept)
-        for strata in self._role("strata", data):  # the labels of a survey's PSUs may repeat between strata
-            groups = cross(strata.groups(data), groups, data.kept)
+        for strata in self._role("strata", data):
+            cells = cross(strata.groups(data), groups, data.kept)
+            if cells.size > groups.size and not self._labels_repeat:
+                raise InputError(
+                    "Some clusters lie in more than one stratum, so they cannot be drawn within strata. If the "
+                    "labels only repeat between strata, give each cluster its own."
+                )
+            groups = cells
         first, codes = np.unique(groups.first_rows(data.kept), return_inverse=True)
         copies = np.ones(groups.size) if columns or data.freq is None else data.freq[first]
         return Population(Groups(codes[groups.codes], groups.size), first, copies)
@@ -96,17 +130,22 @@ class Resampling(Covariance):
         self, influence: Influence, population: Population, multipliers: Callable[[int], Array], count: int
     ) -> tuple[Array, dict[int, str]]:
         """`Influence.refits`, with a multiplier for each unit."""
-        codes, least = population.groups.codes, np.zeros(population.groups.size)
-        trace = _ROUGH_TRACE if Need.LEVERAGE in influence.lacks else _TRACE
-        if self._columns:
-            fitted = self._self_fitted(influence, population, NEAR_ONE)[1]
-            least[[] if fitted is None else fitted.units] = trace
-        elif (fitted := self_fitted_rows(influence, NEAR_ONE)) is not None:
-            least[codes[fitted.units]] = trace
+        codes, least = population.groups.codes, self._least(influence, population)
         label = type(self).__name__.lower()
         return influence.refits(
             lambda i: np.maximum(multipliers(i), least)[codes], count, self.workers, label
         )
+
+    def _least(self, influence: Influence, population: Population) -> Array:
+        """The multiplier of each unit in a replicate that leaves it out."""
+        codes, least = population.groups.codes, np.zeros(population.groups.size)
+        trace = _ROUGH_TRACE if Need.LEVERAGE in influence.lacks else _TRACE
+        if self.is_clustered:
+            fitted = self._self_fitted(influence, population, NEAR_ONE)[1]
+            least[[] if fitted is None else fitted.units] = trace
+        elif (fitted := self_fitted_rows(influence, NEAR_ONE)) is not None:
+            least[codes[fitted.units]] = trace
+        return least
 
     @staticmethod
     def _self_fitted(
@@ -121,21 +160,26 @@ class Resampling(Covariance):
     ) -> tuple[NotEstimable, ...]:
         """What clusters absorb, and what rests on the parameters that are `lost` in too many replicates."""
         found: tuple[NotEstimable, ...] = ()
-        if self._columns:
+        if self.is_clustered:
             found += in_groups(
                 influence, influence.scores, *self._self_fitted(influence, population, self.gap)
             )
             found += vanishing(influence, matrix, alone("cluster"))
-        if lost.any():
-            part = to_directions(influence.basis)[:, lost] @ influence.basis[lost]
-            reason = (
-                f"Some parameters rest on so few {self._noun}s that resamples leave them undetermined or "
-                "infinite. Use a sandwich, or Bootstrap(kind='bayesian'), which leaves no row out."
-            )
-            found += (
-                NotEstimable(matrix, part @ influence.sandwich(influence.meat) @ part.T / TOLERATED, reason),
-            )
-        return found
+        remedy = "Use a plain sandwich, or Bootstrap(kind='bayesian'), which leaves no row out."
+        return found + lost_parameters(influence, matrix, lost, self._noun, remedy)
+
+
+def lost_parameters(
+    influence: Influence, matrix: Array, lost: Array, noun: str, remedy: str
+) -> tuple[NotEstimable, ...]:
+    """Marks what rests on the parameters that resamples have `lost`."""
+    if not lost.any():
+        return ()
+    part = to_directions(influence.basis)[:, lost] @ influence.basis[lost]
+    reason = (
+        f"Some parameters rest on so few {noun}s that resamples leave them undetermined or infinite. {remedy}"
+    )
+    return (NotEstimable(matrix, part @ influence.sandwich(influence.meat) @ part.T / TOLERATED, reason),)
 
 
 def shifts_of(estimates: Array, influence: Influence) -> Array:

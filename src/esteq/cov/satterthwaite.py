@@ -2,7 +2,8 @@
 
 Both match the variance of the estimated covariance to that of a Wishart matrix (Pustejovsky and Tipton,
 2018). That needs a working model for the variance Ωg of each cluster's influence. Where the clusters'
-breads are information matrices it is A⁻¹AgA⁻¹, which for least squares is independent errors of equal
+breads are information matrices, however they are written (see `pairing`), it is
+ A⁻¹AgA⁻¹, which for least squares is independent errors of equal
 variance. For any other ψ it is independent rows with the scores that were observed.
 """
 
@@ -26,7 +27,7 @@ class Satterthwaite:
     # For each batch of clusters: L and R of Hg = LᵀR; g(RLᵀ), as in `power`; and L and R of the rows' scatter.
     batches: Sequence[tuple[Array, ...]]
     scale: Array  # of the batches' directions
-    information: Array | None  # A⁻¹, where A is symmetric and definite
+    information: Array | None  # A⁻¹ of the gradient that ψ is, or may be once its equations are recombined
 
     @cached_property
     def _working(self) -> tuple[list[LowRank], Array]:
@@ -67,6 +68,7 @@ class Satterthwaite:
 def _could_be_variances(parts: LowRank, total: Array) -> bool:
     """Whether the matrices are symmetric along a generic direction, with no negative diagonal."""
     size = np.sqrt(np.diag(total))
+    size[size == 0] = 1
     probe = (1 + np.sqrt(np.arange(len(size)) + 0.5) % 1)[None] / size
     gap = (parts.after(probe) - LowRank(parts.right, parts.left).after(probe)) / size
     diagonals = np.einsum("gri,gri->gi", parts.left, parts.right) / size**2

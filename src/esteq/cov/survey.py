@@ -13,7 +13,7 @@ from esteq._types import Array
 from esteq.cov.base import Meat, Sandwich
 from esteq.cov.columns import Column, several
 from esteq.cov.estimability import Units, alone
-from esteq.cov.options import positive
+from esteq.cov.options import one_of, positive
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross, sum_by
@@ -21,6 +21,8 @@ from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence
 from esteq.influence.scores import Scores
 from esteq.linalg.matrices import gram, scale_rows
+
+LONELY = ("fail", "remove", "certainty", "adjust", "average")
 
 
 class Stage(NamedTuple):
@@ -30,6 +32,7 @@ class Stage(NamedTuple):
     strata: Array  # of each unit
     copies: Array  # how many units each one stands for
     factors: Array  # of each stratum's sum of squares
+    lonely: Array  # whether each stratum has one unit, and that one was not taken with certainty
 
     @property
     def sizes(self) -> Array:
@@ -53,6 +56,10 @@ class Survey(Sandwich):
     fpc : number, column or list of columns, optional
         For each stage, the number of units in the stratum's population, or, if no value is above 1, the
         sampling fraction. Without it, sampling is taken to be with replacement.
+    lonely : {"fail", "remove", "certainty", "adjust", "average"}
+        What a stratum with one PSU adds to the variance, as in R's `survey.lonely.psu`. "fail" refuses it;
+        "remove" and "certainty" add nothing; "adjust" adds the PSU's square about the mean of all PSUs, which is
+        conservative; "average" adds the average of the other strata. A lone unit of a later stage adds nothing.
 
     Examples
     --------
@@ -66,7 +73,8 @@ class Survey(Sandwich):
     _sums_by_label = True
 
     @checks_keywords
-    def __init__(self, strata: Any = None, psu: Any = None, fpc: Any = None) -> None:
+    def __init__(self, strata: Any = None, psu: Any = None, fpc: Any = None, *, lonely: str = "fail") -> None:
+        self.lonely = one_of(lonely, "choice for a stratum with one PSU", LONELY)
         self.fpc = positive(fpc, "fpc") if isinstance(fpc, Real) else None
         units = {} if psu is None else several("psu", psu)
         sizes = {} if fpc is None or self.fpc else several("fpc", fpc)
@@ -86,6 +94,12 @@ class Survey(Sandwich):
         stages = list(self._stages(data))
         totals = scores.totals(*(stage.units for stage in stages))
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)
+        notes: tuple[str, ...] = ()
+        if count := sum(int(stage.lonely.sum()) for stage in stages):
+            meat = meat + self._of_lonely(stages[0], totals[0])
+            notes = (
+                f"There is only one unit in {count:,} of the strata, treated as lonely={self.lonely!r}.",
+            )
         rank, df = next((pair for stage in stages if (pair := _df(stage, data))[0]), (np.inf, np.inf))
         sizes, corrected = stages[0].sizes, self.fpc or self._role("fpc", data)
         description = (
@@ -97,9 +111,27 @@ class Survey(Sandwich):
         # A unit that was taken with certainty owes its variance to the next stage.
         drawn = next((depth for depth, stage in enumerate(stages) if stage.factors.any()), 0)
         units = (Units("PSU", stages[drawn].units, totals[drawn]),) if self._role("psu", data) else ()
-        rank, psus = rank if len(stages) == 1 else np.inf, (stages[0].units.size,) if units else ()
-        variance = Variance(meat, "survey", description, df, rank=rank, clusters=psus)
+        rank, psus = (
+            rank if len(stages) == 1 and not count else np.inf,
+            (stages[0].units.size,) if units else (),
+        )
+        variance = Variance(meat, "survey", description, df, notes, rank=rank, clusters=psus)
         return Meat(variance, units, alone("PSU"), unshrunk=gram(totals[drawn]))
+
+    def _of_lonely(self, stage: Stage, totals: Array) -> Array | float:
+        """What the strata with one PSU add to the meat."""
+        if self.lonely == "adjust":
+            alone = stage.lonely[stage.strata]
+            centre = totals.sum(axis=0) / stage.copies.sum()
+            return gram(totals[alone] - centre, stage.factors[stage.strata[alone]])
+        if stage.lonely.all():
+            raise CovarianceError(
+                "Every stratum has one PSU, so there is no variance within strata. Merge them in pairs, or use "
+                "lonely='adjust'."
+            )
+        if self.lonely == "average":
+            return _between(stage, totals) * stage.lonely.sum() / (~stage.lonely).sum()
+        return 0.0
 
     def _stages(self, data: Data) -> Iterator[Stage]:
         """The stages that add variance. The design includes the rows that a formula dropped."""
@@ -126,16 +158,16 @@ class Survey(Sandwich):
                     )
                 fractions = _fractions(given[example], sizes, labels, example)
             shares = reached * (1 - fractions)
-            if (lonely := (sizes == 1) & (shares > 1e-7)).any():
+            if (lonely := (sizes == 1) & (shares > 1e-7)).any() and self.lonely == "fail":
                 others = f" (as have {lonely.sum() - 1} more)" if lonely.sum() > 1 else ""
                 place = _place(labels, example[lonely.argmax()])
                 raise CovarianceError(
                     f"There is only one {'unit' if depth else 'PSU'} in {place}{others}, so its variance "
-                    "cannot be estimated. Merge it with a similar one, or, if the unit was taken with "
-                    "certainty, say so in fpc."
+                    "cannot be estimated. Merge it with a similar one, choose a rule such as lonely='adjust', or, "
+                    "if the unit was taken with certainty, say so in fpc."
                 )
             factors = shares * sizes / np.maximum(sizes - 1, 1)
-            yield Stage(Groups(groups.codes[rows], groups.size), within, copies, factors)
+            yield Stage(Groups(groups.codes[rows], groups.size), within, copies, factors, lonely)
             parents, reached = groups, (reached * fractions)[within]
             if not reached.any():
                 return

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.degrees import Degrees
 from esteq.cov.satterthwaite import Satterthwaite
 from esteq.errors import CovarianceError, listing
 from esteq.linalg.bread import Bread
@@ -64,7 +65,7 @@ class Variance:
     matrix: Array  # k × k in the working directions; the user's is basis @ matrix @ basis.T
     label: str  # short, to head a column: "HC3"
     description: str  # the estimator and its factor, for the display
-    df: float = np.inf  # of the reference t distribution; with `satterthwaite`, see `dfs`
+    df: float = np.inf  # of the reference t distribution; with `satterthwaite` or `degrees`, see `dfs`
     notes: tuple[str, ...] = ()  # whole sentences for the display
     rank: float = np.inf  # the most restrictions that can be tested together
     not_estimable: tuple[NotEstimable, ...] = ()
@@ -72,12 +73,17 @@ class Variance:
     replicates: Array | None = None  # a row of the user's parameters for each resample
     clusters: tuple[int, ...] = ()  # how many there are in each dimension
     withhold: bool = True  # or give the formula's number for what is not estimable
+    degrees: Degrees | None = None
+    shifts: Array | None = (
+        None  # of each bootstrap replicate, in the working directions; NaN where one failed
+    )
 
     def plain(self) -> dict[str, Any]:
         """The fields in built-in types and arrays, as pickles hold them."""
         law = self.satterthwaite
         plain: dict[str, Any] = vars(self) | {
-            "satterthwaite": law and (law.batches, law.scale, law.information)
+            "satterthwaite": law and (law.batches, law.scale, law.information),
+            "degrees": self.degrees and (self.degrees.effects, self.degrees.copies),
         }
         plain["blind"] = [tuple(part) for part in plain.pop("not_estimable")]
         return plain
@@ -86,6 +92,7 @@ class Variance:
     def from_plain(cls, plain: dict[str, Any]) -> Variance:
         fields, law = dict(plain), plain["satterthwaite"]
         fields["not_estimable"] = tuple(NotEstimable(*part) for part in fields.pop("blind"))
+        fields["degrees"] = (effects := plain.get("degrees")) and Degrees(*effects)
         return replace(cls(**fields), satterthwaite=law and Satterthwaite(*law))
 
     def without(self, *parts: NotEstimable) -> Variance:
@@ -125,9 +132,13 @@ class Variance:
     def dfs(self, contrasts: Array) -> Array:
         """The degrees of freedom of each contrast's t distribution; infinite for the normal."""
         dfs = np.full(len(contrasts), float(self.df))
+        if self.satterthwaite is None and self.degrees is None:
+            return dfs
+        rows = np.flatnonzero(~self.withheld(contrasts) & (quadratic(contrasts, self.matrix) > 0))
         if self.satterthwaite is not None:
-            for row in np.flatnonzero(~self.withheld(contrasts) & (quadratic(contrasts, self.matrix) > 0)):
-                dfs[row] = self.satterthwaite.df(contrasts[row : row + 1])
+            dfs[rows] = [self.satterthwaite.df(contrasts[row : row + 1]) for row in rows]
+        elif self.degrees is not None and len(rows):
+            dfs[rows] = self.degrees.dfs(contrasts[rows])
         return dfs
 
     def joint(self, contrasts: Array) -> Joint:
@@ -141,12 +152,14 @@ class Variance:
         for part in self.not_estimable:
             if self.withhold and part.hides_a_mix(contrasts):
                 raise CovarianceError(f"These restrictions cannot be tested. {part.reason}")
-        if self.satterthwaite is None:
+        if (law := self.satterthwaite or self.degrees) is None:
             return Joint("chi-squared" if self.df == np.inf else "F", self.df)
-        wishart = self.satterthwaite.df(contrasts)
+        wishart = law.df(contrasts)
         if wishart <= count - 1:
             raise CovarianceError(
                 f"The clusters carry {wishart:.1f} degrees of freedom, too few for the HTZ test of {count} "
                 "restrictions. Test fewer at a time."
             )
-        return Joint("HTZ", wishart - count + 1, (wishart - count + 1) / wishart)
+        return Joint(
+            "HTZ" if self.satterthwaite else "F", wishart - count + 1, (wishart - count + 1) / wishart
+        )

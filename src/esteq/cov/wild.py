@@ -21,11 +21,16 @@ def patterns(kind: str, count: int) -> float:
     return len(WEIGHTS[kind]) ** count if count < 64 else np.inf
 
 
-def wild_weights(kind: str, count: int, draws: int, seed: int | None) -> Iterator[Array]:
-    """Batches of draws, each a row of `count` weights. If `draws` can hold every pattern, each comes once."""
+def wild_weights(
+    kind: str, count: int, draws: int, seed: int | None, *, enumerated: bool = True
+) -> Iterator[Array]:
+    """Batches of draws, each a row of `count` weights.
+
+    If `draws` can hold every pattern, each comes once, unless `enumerated` is false.
+    """
     values, rng, batch = WEIGHTS[kind], np.random.default_rng(seed), max(1, _BATCH // count)
-    every = patterns(kind, count) <= draws
-    total = int(min(draws, patterns(kind, count)))
+    every = enumerated and patterns(kind, count) <= draws
+    total = int(patterns(kind, count)) if every else draws
     for done in range(0, total, batch):
         size = min(batch, total - done)
         if every:
