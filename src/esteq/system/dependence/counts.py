@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import AGREEMENT, departure, spread_rows
+from esteq.compiler.agreement import AGREEMENT, agree, departure, spread_rows
 from esteq.compiler.arguments import held
 from esteq.compiler.psi import Psi
 from esteq.errors import PsiError
@@ -85,6 +86,13 @@ def _flattened(column: Array, end: int) -> Array:
     return column if column.dtype == object else np.sort(column, axis=0)[[end]].repeat(len(column), axis=0)
 
 
+def _whole_clusters(units: Array, count: int) -> Array:
+    """About `count` rows, which make up the first clusters and leave one out at least."""
+    _, first, groups = np.unique(units, return_index=True, return_inverse=True)
+    starts = first[groups]
+    return np.flatnonzero((starts <= np.partition(starts, count)[count]) & (starts < first.max()))
+
+
 def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None) -> None:
     """Refuse `len(y)` where clusters of unequal size make it a statistic whose error matters.
 
@@ -92,28 +100,28 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
     each cluster's score.
     """
     psi, n, q = route.psi, route.arrangement.n, route.arrangement.q
-    if psi.n_data != n or units.min() == units.max():
+    if psi.n_data != n:
         return
-    _, first, groups = np.unique(units, return_index=True, return_inverse=True)
-    starts = first[groups]  # clusters are kept whole, since their rows may depend on one another
-    point, source = route.at(beta), getattr(route, "values", None) or route  # a loss is cheaper than its ψ
 
-    def first_clusters(rows: int) -> Array:
-        return np.flatnonzero(starts <= min(np.partition(starts, rows)[rows], np.sort(first)[-2]))
+    def on_first_rows(source: Equations, count: int) -> tuple[Any, Array] | None:
+        """About so many rows, and `source` on those alone; None if it does not show that their number matters."""
+        rows = _whole_clusters(units, count) if route.may_mix else slice(0, count)
+        try:
+            alone = source.psi.on_rows(rows).rows_at(beta, source.arrangement.q)
+        except Exception:  # it closes over the number of rows, which makes that a known constant
+            return None
+        if agree(among_all := dense(source.at(beta).scores(rows)), alone):
+            return None
+        at_the_cuts = route.may_mix and np.mean(departure(among_all, alone) > AGREEMENT) < _AT_THE_CUTS
+        return None if at_the_cuts else (rows, alone)
 
-    few, most = first_clusters(min(_FEWEST + q, n - 1)), first_clusters(int((1 - _DROPPED) * n))
-    try:
-        alone = source.psi.on_rows(few).rows_at(beta, source.arrangement.q)
-        changed = departure(source.at(beta).scores(few), alone) > AGREEMENT
-        if not changed.any() or (route.may_mix and changed.mean() < _AT_THE_CUTS):
-            return
-        fewer = psi.on_rows(most).rows_at(beta, q)
-    except Exception:  # it closes over the number of rows, which makes that a known constant
+    cheapest = getattr(route, "values", None) or route  # a loss is cheaper than its ψ
+    found = on_first_rows(cheapest, min(_FEWEST + q, n - 1)) and on_first_rows(route, int((1 - _DROPPED) * n))
+    if not found:
         return
-    weights, scores = np.ones(n) if counts is None else counts, dense(point.scores(slice(0, n)))
-    if route.may_mix and np.mean(departure(scores[most], fewer) > AGREEMENT) < _AT_THE_CUTS:
-        return
-    slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - len(most))
+    (most, fewer), groups = found, np.unique(units, return_inverse=True)[1]
+    weights, scores = np.ones(n) if counts is None else counts, dense(route.at(beta).scores(slice(0, n)))
+    slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - len(fewer))
     totals = np.stack([np.bincount(groups, weights * np.nan_to_num(column)) for column in scores.T], axis=1)
     sizes = np.bincount(groups)
     ratio = np.sqrt((totals + np.outer(sizes - sizes.mean(), slope)).var(axis=0) / totals.var(axis=0))
