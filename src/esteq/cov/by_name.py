@@ -15,7 +15,7 @@ _OPTIONS = ("weights", "freq", "cluster", "cov", "weighting")
 
 def with_named_columns(arguments: Sequence[Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
     """The options of `esteq.fit(psi, *data)` or its like, with the column itself for each name of one."""
-    found = {key: value for key in _OPTIONS if _has_names(key, value := options.get(key))}
+    found: dict[str, Any] = {key: value for key in _OPTIONS if _has_names(key, value := options.get(key))}
     if not (found and arguments and callable(arguments[0])):
         return options
     frames = [(value, labels) for value in arguments[1:] if (labels := _labels(value))]

@@ -104,7 +104,7 @@ def _sealed(rows: Any) -> Any:
 
 
 @cache
-def _hiding(kind: type[Fit]) -> type[Fit]:
+def _hiding(kind: Any) -> type[Fit]:
     return WithSums if kind is Fit else type(kind.__name__, (_MomentsWithSums, kind), {})
 
 
@@ -119,4 +119,4 @@ def hiding_sums(fit: Any, layout: Any = None) -> Any:
         errors = replace(errors, replicates=errors.replicates[:, : layout.size])
     whole["_layout"] = one_array(fit.params.shape)
     own = {"_layout": layout, "_errors": errors, "_kind": type(fit), "_of_whole": whole}
-    return _hiding(type(fit))._of(**fit._stored() | shown | own)
+    return _hiding(own["_kind"])._of(**fit._stored() | shown | own)
