@@ -99,7 +99,7 @@ def draws(count, n=N):
 def searches(monkeypatch):
     """The multipliers of the copies that went to the ordinary search."""
     seen, alone = [], module._alone
-    monkeypatch.setattr(module, "_alone", lambda root, weights: seen.append(weights) or alone(root, weights))
+    monkeypatch.setattr(module, "_alone", lambda *args: seen.append(args[1]) or alone(*args))
     return seen
 
 

@@ -15,7 +15,7 @@ from esteq.compiler.lower.vectorise import vectorised
 from esteq.compiler.passes import Selection, blocks
 from esteq.compiler.plan import Plan, PlanPoint
 
-_BLOCK_ENTRIES = 2**15  # rows × copies; a few such arrays stay in the processor's cache
+_BLOCK_ENTRIES = 2**16  # rows × copies; a few such arrays stay in the processor's cache
 _MOST_ENTRIES = 2**21  # of the widest array in a block
 _KEPT_BYTES = 2**26  # of what depends on the data alone, such as the products of pairs of columns
 

@@ -36,7 +36,7 @@ from esteq.solve.verify import small_move
 from esteq.system.pool import map_sum, single_threaded_blas
 from esteq.system.recorded import Recorded
 
-_COPIES = 128  # in a batch: enough that the time goes to NumPy and not to Python
+_COPIES = 256  # in a batch: enough that the time goes to NumPy and not to Python
 _FEWEST_COPIES = 16  # with fewer, a batch is no quicker than its copies one by one
 _WEIGHT_ENTRIES = 2**22  # rows × copies, which bounds the memory of a batch
 _MAX_PARAMETERS = 64  # with more, a Jacobian at every step costs more than a batch saves
@@ -54,19 +54,33 @@ _LEAST_UNIT = 1e-7  # of a parameter's size, in place of a smaller error, so tha
 Multipliers = Callable[[int], Array]
 
 
+class Staged(NamedTuple):
+    """A `Root.refit` that begins by solving for another root, which batches may do ahead of it."""
+
+    first: Root
+    finish: Callable[[Array, Array | None], Array]  # of the multipliers, and that root's parameters if known
+
+    def __call__(self, multipliers: Array) -> Array:
+        return self.finish(multipliers, None)
+
+
 def refits(
     root: Root, multipliers: Multipliers, count: int, workers: int | None, label: str
 ) -> tuple[Array, dict[int, str]]:
     """The estimates when the stored rows count `multipliers(number)` times, and why any copy has none."""
-    estimates = np.full((count, len(root.params)), np.nan)
-    with suppress(Unrecordable):
-        if copies := min(_batch_size(root), count):
-            estimates = _in_batches(_Problem(root, copies), multipliers, count, workers, label)
-    left = np.flatnonzero(np.isnan(estimates[:, 0])).tolist()
-    estimates[:, np.isnan(root.estimates)] = np.nan
-    results = run_all(lambda place: _alone(root, multipliers(left[place])), len(left), workers, label)
-    failures = {}
-    for number, found in zip(left, results, strict=True):
+    staged = root.refit if isinstance(root.refit, Staged) else None
+    batched = _in_batches(staged.first if staged else root, multipliers, count, workers, label)
+    is_solved = ~np.isnan(batched[:, 0])
+    estimates, failures = np.full((count, len(root.params)), np.nan), {}
+    if not staged:
+        estimates = np.where(np.isnan(root.estimates), np.nan, batched)
+    left = [number for number in range(count) if staged or not is_solved[number]]
+
+    def alone(place: int) -> Array | str:
+        number = left[place]
+        return _alone(root, multipliers(number), batched[number] if is_solved[number] else None)
+
+    for number, found in zip(left, run_all(alone, len(left), workers, label), strict=True):
         if isinstance(found, str):
             failures[number] = found
         else:
@@ -74,8 +88,10 @@ def refits(
     return estimates, failures
 
 
-def _alone(root: Root, multipliers: Array) -> Array | str:
+def _alone(root: Root, multipliers: Array, first_stage: Array | None = None) -> Array | str:
     try:
+        if isinstance(root.refit, Staged):
+            return root.refit.finish(multipliers, first_stage)
         return root.refit(multipliers) if callable(root.refit) else resolve(root, multipliers)
     except (EsteqError, np.linalg.LinAlgError) as error:
         return str(error)
@@ -92,15 +108,19 @@ def _batch_size(root: Root) -> int:
     return copies if copies >= _FEWEST_COPIES else 0
 
 
-def _in_batches(
-    problem: _Problem, multipliers: Multipliers, count: int, workers: int | None, label: str
-) -> Array:
+def _in_batches(root: Root, multipliers: Multipliers, count: int, workers: int | None, label: str) -> Array:
     """The roots, with NaN for the copies that need more."""
+    problem = None
+    if size := min(_batch_size(root), count):
+        with suppress(Unrecordable):
+            problem = _Problem(root, size)
+    if problem is None:
+        return np.full((count, len(root.params)), np.nan)
 
     def solve(numbers: range) -> list[Array]:
         return [_Newton(problem, problem.weights(multipliers, numbers)).run()]
 
-    size, found = problem.copies, []
+    found = []
     batches = [range(first, min(first + size, count)) for first in range(0, count, size)]
     length = 1 if workers == 1 else _BATCHES_A_ROUND
     with progress(label, count) as advance, single_threaded_blas():
@@ -114,7 +134,7 @@ class _Problem:
     """What the batches share. Steps are measured in the standard errors of the known root."""
 
     def __init__(self, root: Root, copies: int) -> None:
-        self.root, self.system, self.copies = root, root.system, copies
+        self.root, self.system = root, root.system
         system, route = root.system, root.system.route
         assert isinstance(route, Recorded)
         probe = product(system.data.counts, mixture(system.n))

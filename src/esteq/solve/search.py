@@ -68,13 +68,18 @@ def solve(
 
 def resolve(root: Root, multipliers: Array) -> Array:
     """The estimates when each row counts so many times, with NaN for those that are then undetermined."""
+    return resolved(root, multipliers).estimates
+
+
+def resolved(root: Root, multipliers: Array) -> Root:
+    """The root when each row counts so many times."""
     # Other weights may settle what was not unique. What was infinite stays so, since no row speaks against it.
     keeps_limit = any(subspace.infinite for subspace in root.undetermined)
     system = root.system if keeps_limit else root.unrestricted or root.system
     again = solve(
         system.reweighted(multipliers), root.params, root.names, nuisance=np.ones(len(root.names), bool)
     )
-    return replace(again, undetermined=root.undetermined + again.undetermined).estimates
+    return replace(again, undetermined=root.undetermined + again.undetermined)
 
 
 def accept(system: System, at: Array, names: tuple[str, ...], nuisance: Array | None = None) -> Root:

@@ -48,6 +48,15 @@ def _column_sum(x: Node) -> Node:
     return make("reduce", (x,), (np.add, (0,)), (), FLOAT)
 
 
+def _opposite(x: Node) -> Node | None:
+    """−x, if that is one operation less than x."""
+    if x.function is np.negative:
+        return x.args[0]
+    if x.function is elementwise.chain and x.args[1].function is np.negative:
+        return ops.each(elementwise.chain, x.args[0], x.args[1].args[0])
+    return None
+
+
 class Term(NamedTuple):
     """Part of the rows' Jacobians, in the layout of `Factors`, with a leading axis for its rank."""
 
@@ -172,6 +181,8 @@ class Factoring:
         return twins.get(total, total)
 
     def _gram(self, contraction: Node, slope: Node, source: LinearPredictor) -> Node:
+        if (opposite := _opposite(slope)) is not None:  # the sign is changed once, and not in every row
+            return ops.each(np.negative, self._gram(contraction, opposite, source))
         right, *matrices = contraction.args
         matrices += [] if source.design is None else [source.design]
         columns, directions = right.size // ROWS, math.prod(source.batch)
