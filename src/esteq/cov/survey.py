@@ -58,7 +58,7 @@ class Survey(Sandwich):
         sampling fraction. Without it, sampling is taken to be with replacement.
     lonely : {"fail", "remove", "certainty", "adjust", "average"}
         What a stratum with one PSU adds to the variance, as in R's `survey.lonely.psu`. "fail" refuses it;
-        "remove" and "certainty" add nothing; "adjust" adds the PSU's square about the mean of all PSUs, which is
+        "remove" and "certainty" add nothing; "adjust" adds the square of the PSU's own total, which is
         conservative; "average" adds the average of the other strata. A lone unit of a later stage adds nothing.
 
     Examples
@@ -122,8 +122,7 @@ class Survey(Sandwich):
         """What the strata with one PSU add to the meat."""
         if self.lonely == "adjust":
             alone = stage.lonely[stage.strata]
-            centre = totals.sum(axis=0) / stage.copies.sum()
-            return gram(totals[alone] - centre, stage.factors[stage.strata[alone]])
+            return gram(totals[alone], stage.factors[stage.strata[alone]])
         if stage.lonely.all():
             raise CovarianceError(
                 "Every stratum has one PSU, so there is no variance within strata. Merge them in pairs, or use "

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from esteq.cov.few_units import few_units_note
+from esteq.results.coefficients import _folded
+from esteq.results.sheet import MOST_ROWS, shown_rows
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
 
-def notes_on_few_units(estimate: Estimate, shown: Estimate) -> list[str]:
-    """For those of the estimates that are shown. A pickle has its note with it, and reads no data for one."""
-    origin, errors = estimate._origin, estimate._errors
+def notes_on_few_units(estimate: Estimate) -> list[str]:
+    """For the rows of the default display. A pickle has its note with it, and reads no data for one."""
+    origin: Any = estimate._origin
+    errors = estimate._errors
     if estimate._stored_notes is not None and estimate._stored_notes[0] is errors:
         return list(estimate._stored_notes[1])
     if isinstance(errors, str) or origin is None or "_covariance" not in vars(origin):
         return []
-    influence, told = origin._influence, ~(shown._fixed | shown._unknown)  # type: ignore[attr-defined]
-    if not told.any() or shown._noise is not None:
+    unfolded, told = _folded(estimate)[0], ~(estimate._fixed | estimate._unknown)
+    shown = [unfolded[row] for row in shown_rows(len(unfolded), MOST_ROWS) if row is not None]
+    if not (places := [place for place in shown if told[place]]) or estimate._noise is not None:
         return []
-    names = [name for name, is_told in zip(shown.names, told, strict=True) if is_told]
-    return few_units_note(vars(origin)["_covariance"], influence, shown._contrast[told], names)
+    names = [estimate.names[place] for place in places]
+    return few_units_note(origin._covariance, origin._influence, estimate._contrast[places], names)
