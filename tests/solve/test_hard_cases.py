@@ -31,9 +31,11 @@ REFUSED = {
     "one_cluster": "only one cluster",
     "nan_cluster_ids": "missing",
     "negative_weight": "negative",
-    "psi_uses_mean": "depends on the other rows",
-    "psi_normalises_weights": "depends on the other rows",
 }
+# A sum over rows is stacked only where psi has a record.
+REFUSED_WITHOUT_RECORD = dict.fromkeys(
+    ["psi_uses_mean", "psi_normalises_weights"], "depends on the other rows"
+)
 
 
 @pytest.mark.parametrize("disguise", [lambda psi: psi, unrecordable], ids=["exact", "numeric"])
@@ -43,8 +45,9 @@ def test_hard_case(case, disguise):
     given = data if case.index is None else map(pd.Series, data, case.index)
     options = {"cov": case.cov} if case.cluster is None else {"cluster": case.cluster, "cov": "CR0"}
     options["weights" if case.weight_kind == "sampling" else "freq"] = case.weights
-    if case.name in REFUSED:
-        with pytest.raises(esteq.EsteqError, match=REFUSED[case.name]):
+    refused = REFUSED | REFUSED_WITHOUT_RECORD if disguise is unrecordable else REFUSED
+    if case.name in refused:
+        with pytest.raises(esteq.EsteqError, match=refused[case.name]):
             esteq.fit(disguise(case.psi), *given, init=case.init, **options)
     elif case.name == "leverage_one_hc3":  # only the row's own coefficient loses its error
         fit = esteq.fit(disguise(case.psi), *given, init=case.init, **options)
