@@ -28,6 +28,7 @@ from esteq.models.gee_panel import Panel, Solution
 from esteq.models.glm_start import starting_values
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
+from esteq.solve.refits import Staged
 from esteq.solve.root import Root
 from esteq.solve.search import solve
 
@@ -190,7 +191,7 @@ def gee(
     psi, data = partial(_psi, mean=kind.link.inverse), (y, X, solution.instruments, offset)
     problem = sample.pose(psi, data, solution.beta, sample.names)
     root = _verified(problem, independent, clusters)
-    root = replace(root, refit=partial(panel.refit, first.system, first.start))
+    root = replace(root, refit=Staged(independent, partial(panel.refit, independent)))
     title, model = f"GEE ({kind.name}, {kind.link.name} link)", _Working(solution.scale)
     return GeeFit(
         root, problem.layout, sample, psi, data, model, title=title, link=kind.link, solution=solution

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,8 +17,7 @@ from esteq.models.sample import Sample
 from esteq.models.working_correlation import Autoregressive, Exchangeable, Independent
 from esteq.solve.loop import TOLERANCE, Search, SolverFailure, Step, iterate
 from esteq.solve.root import Root
-from esteq.solve.search import solve
-from esteq.system.system import System
+from esteq.solve.search import resolved
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -188,9 +187,7 @@ class Panel:
         ) @ upper
         return Solution(start + back @ (point.beta - origin), instruments, point.alpha, point.scale, working)
 
-    def refit(self, system: System, start: Array, multipliers: Array) -> Array:
-        """The estimates on a resample, given the `system` under independence. Undetermined ones are NaN."""
-        independent = solve(
-            system.reweighted(multipliers), start, self.sample.names, nuisance=np.ones(len(start), bool)
-        )
-        return np.where(np.isnan(independent.estimates), np.nan, self.solve(independent, multipliers).beta)
+    def refit(self, independent: Root, multipliers: Array, near: Array | None) -> Array:
+        """The estimates on a resample, whose root under independence is `near` if that is known."""
+        first = resolved(independent, multipliers) if near is None else replace(independent, params=near)
+        return np.where(np.isnan(first.estimates), np.nan, self.solve(first, multipliers).beta)
