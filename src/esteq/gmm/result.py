@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.model import ModelBased
@@ -22,7 +21,6 @@ from esteq.gmm.weighting import Weighting
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import gram
 from esteq.results.fit import Fit
-from esteq.results.nested import score_test
 from esteq.results.test import Test
 from esteq.solve.root import Root
 from esteq.system.system import System
@@ -96,10 +94,9 @@ class GMMFit(Fit):
     def _paired(self) -> Array:
         return -replace(self._outcome.system, right=None).jacobian(self._root.params).T @ self.weight_matrix
 
-    @checks_keywords
-    def score_test(self, names: Any = None, value: Any = None) -> Test:
-        """`Fit.score_test` for the equations GᵀWψ, with G and W held as they are in this fit."""
-        return score_test(self._replace(_root=replace(self._outcome.root, sealed=True)), names, value)
+    def _under_null(self) -> Fit:
+        """The equations GᵀWψ, with G and W held as they are in this fit."""
+        return self._replace(_root=replace(self._outcome.root, sealed=True))
 
     @property
     def _overidentifying(self) -> int:

@@ -210,7 +210,7 @@ class Fit(Estimate, kind="Fit"):
         >>> round(fit.score_test("mean").statistic, 4)
         2.8
         """
-        return score_test(self, names, value)
+        return score_test(self._under_null(), names, value)
 
     def lr_test(self, other: Fit) -> Test:
         """The likelihood-ratio test between this fit and another by `mle`, one nested in the other."""
@@ -238,6 +238,10 @@ class Fit(Estimate, kind="Fit"):
     def _explains(self) -> Any:
         """A summary of the outcome, where that is known, for telling whether two likelihoods compare."""
         return None
+
+    def _under_null(self) -> Fit:
+        """The fit whose equations are solved again under a null hypothesis."""
+        return self
 
     def _paired(self) -> Array | None:
         """The combination of ψ's equations that belongs to each parameter, if the model that wrote ψ says."""

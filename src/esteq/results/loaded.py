@@ -86,6 +86,6 @@ def _agree(fit: Fit, plain: dict[str, Any]) -> bool:
     bread = None if root.smoothed else plain.get("bread")
     if bread is not None and (abs(fit.bread - bread).max(axis=1) > SAME_BREAD * abs(bread).max(axis=1)).any():
         return False
-    se = np.nan_to_num(np.sqrt(abs(root.variances(root.sandwich(root.meat)))))
+    se = np.nan_to_num(np.sqrt(abs(root.variances(root.sandwich(root.meat)))))[: len(params)]
     close = abs(fit.params - params) <= SAME_ESTIMATE * se + SAME_DIGITS * abs(params)
     return bool((close | (np.isnan(fit.params) & np.isnan(params))).all())
