@@ -32,6 +32,7 @@ from esteq.results.fit import Fit
 from esteq.results.pool import pool
 from esteq.results.table import table
 from esteq.results.test import Test
+from esteq.results.total import total
 from esteq.simulation.run import simulate
 from esteq.simulation.summary import Simulation
 
@@ -72,6 +73,7 @@ __all__ = [
     "score",
     "simulate",
     "table",
+    "total",
 ]
 
 

@@ -14,7 +14,7 @@ from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.cov.base import Covariance, Variance
-from esteq.cov.cluster import KINDS
+from esteq.cov.choose import FOR_CLUSTERS
 from esteq.cov.columns import are_names, several
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
@@ -101,8 +101,8 @@ class GeeFit(Regression):
 
 def _takes_clusters(cov: Any) -> bool:
     if isinstance(cov, Resampling):
-        return not cov.declares_dependence and cov.cluster is not False
-    return cov is None or (isinstance(cov, str) and cov in KINDS)
+        return cov.takes_clusters
+    return cov is None or (isinstance(cov, str) and cov in FOR_CLUSTERS)
 
 
 @model_entry
