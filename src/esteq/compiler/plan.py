@@ -131,9 +131,17 @@ class Plan:
                     self._programs[key] = Program(self.analysis.outputs(*key))
                 else:
                     if key not in self._facts:
-                        self._facts[key] = Program(self.analysis.outputs(*key), inputs=self._places)
+                        self._facts[key] = self._compiled(key)
                     self._programs[key] = self._facts[key].given(self._nodes)
         return self._programs[key]
+
+    def _compiled(self, key: tuple[Any, ...]) -> Program:
+        """A search begins by asking for all the sums, whose program has the others within it."""
+        whole = self._facts.get(("sums", key[:2] == ("sums", True), True, True))
+        if whole is not None and key[0] in ("sums", "scores"):
+            wanted = (True, *key[2:]) if key[0] == "sums" else (False, False, True)
+            return whole.only([place for place, is_wanted in enumerate(wanted) if is_wanted])
+        return Program(self.analysis.outputs(*key), inputs=self._places)
 
 
 class GradientPlan(Plan):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from esteq.compiler.lower.reuse import Reuse
 from esteq.compiler.passes import Selection
 from esteq.compiler.products import Kernel
 
-Step = tuple[Kernel, list[int], int]
+Step = tuple[Kernel, tuple[int, ...], int]
 
 WEIGHTS = Node("weights", (), None, (ROWS,), FLOAT, BLOCK)
 _BETA, _SELECTION, _COUNT, _WEIGHTS = range(4)
@@ -35,6 +36,17 @@ def _run(steps: list[Step], slots: list[Any]) -> list[Any]:
         else:
             slots[output] = function(*[slots[place] for place in inputs])
     return slots
+
+
+def _leading_to(needed: set[int], steps: list[Step]) -> list[Step]:
+    """The steps that fill the `needed` slots. These become the slots that must be filled before the steps."""
+    found = []
+    for step in reversed(steps):
+        if step[2] in needed:
+            needed.remove(step[2])
+            needed.update(step[1])
+            found.append(step)
+    return found[::-1]
 
 
 def _careful(steps: list[Step]) -> list[Step]:
@@ -105,7 +117,8 @@ class Program:
         self._shared: list[Step] = []
         self._fixed: list[Step] = []
         self._moving: list[Step] = []
-        slot = {WEIGHTS: _WEIGHTS}
+        self._looks: set[Step] = set()  # the steps that give views of the data
+        slot, views = {WEIGHTS: _WEIGHTS}, _views(fixed)
         free: list[int] = []  # reusing a block's slots frees its memory while it is still in cache
         for node in order:
             if node is WEIGHTS:
@@ -125,14 +138,18 @@ class Program:
                         free.append(slot[arg])
                 slot[node] = free.pop() if free else self._new_slot()
                 steps = self._fixed if node in fixed else self._moving if node.deps & BLOCK else self._shared
-                steps.append(self._step(node, replace.get(node), slot))
+                steps.append(step := self._step(node, replace.get(node), slot))
+                if node in views:
+                    self._looks.add(step)
         self._outputs = [slot[node] for node in outputs]
         self._kept = [slot[node] for node in fixed if last_use[node] not in fixed]
-        views = _views(fixed)
         self._views = {slot[node] for node in views if last_use[node] not in fixed}
-        self._only_views = len(views) == len(fixed)
         # Sums come first, and a NaN in the rows shows in them.
         self._telling = self._outputs[: sum(ROWS not in node.shape for node in outputs) or None]
+        self._finish()
+
+    def _finish(self) -> None:
+        self._only_views = self._looks.issuperset(self._fixed)
         self._masks = any(hasattr(step[0], "careful") for step in self._shared + self._fixed + self._moving)
         self._identity = object()
 
@@ -142,11 +159,25 @@ class Program:
 
     @staticmethod
     def _step(node: Node, kernel: Kernel | None, slot: Mapping[Node, int]) -> Step:
-        operands = [slot[arg] for arg in node.args]
+        operands = tuple([slot[arg] for arg in node.args])
         if node.kind == "rows":
-            return _rows_of, [*operands, _SELECTION], slot[node]
-        counted = [_COUNT] if node.kind == "broadcast" and node.deps & BLOCK else []
+            return _rows_of, (*operands, _SELECTION), slot[node]
+        counted = (_COUNT,) if node.kind == "broadcast" and node.deps & BLOCK else ()
         return kernel or node.runner(), operands + counted, slot[node]
+
+    def only(self, places: Sequence[int]) -> Program:
+        """The program for the outputs at these places. Dropping steps is far quicker than compiling afresh."""
+        twin = copy.copy(self)
+        twin._outputs = [self._outputs[place] for place in places]
+        twin._telling = [slot for slot in twin._outputs if slot in self._telling] or twin._outputs
+        needed = set(twin._outputs)
+        twin._moving = _leading_to(needed, self._moving)
+        twin._kept = [slot for slot in self._kept if slot in needed]
+        twin._fixed = _leading_to(needed, self._fixed)
+        twin._shared = _leading_to(needed, self._shared)
+        twin._inputs = [pair for pair in self._inputs if pair[0] in needed]
+        twin._finish()
+        return twin
 
     def given(self, nodes: Sequence[Node]) -> Program:
         """The program with the values of these nodes for its inputs."""
