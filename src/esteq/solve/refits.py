@@ -40,7 +40,7 @@ _COPIES = 256  # in a batch: enough that the time goes to NumPy and not to Pytho
 _FEWEST_COPIES = 16  # with fewer, a batch is no quicker than its copies one by one
 _WEIGHT_ENTRIES = 2**22  # rows × copies, which bounds the memory of a batch
 _MAX_PARAMETERS = 64  # with more, a Jacobian at every step costs more than a batch saves
-_BATCHES_A_ROUND = 8  # for the threads to share, between moves of the progress bar
+_MAX_THREADS = 8  # each holds a batch in memory
 
 _MAX_STEPS = 12  # Newton's method needs about four from here. A copy that needs more may be diverging.
 _MAX_RATE = 0.75  # the most that a step may leave of itself, as in the ordinary search
@@ -104,7 +104,7 @@ def _batch_size(root: Root) -> int:
         return 0
     if root.refit is not None or system.precise or len(root.params) > _MAX_PARAMETERS:
         return 0
-    copies = min(_COPIES, _WEIGHT_ENTRIES // system.size)
+    copies = min(_COPIES, _WEIGHT_ENTRIES // system.n)
     return copies if copies >= _FEWEST_COPIES else 0
 
 
@@ -117,16 +117,20 @@ def _in_batches(root: Root, multipliers: Multipliers, count: int, workers: int |
     if problem is None:
         return np.full((count, len(root.params)), np.nan)
 
-    def solve(numbers: range) -> list[Array]:
-        return [_Newton(problem, problem.weights(multipliers, numbers)).run()]
+    def solve(drawn: Array) -> list[Array]:
+        return [_Newton(problem, problem.weights(drawn)).run()]
 
     found = []
     batches = [range(first, min(first + size, count)) for first in range(0, count, size)]
-    length = 1 if workers == 1 else _BATCHES_A_ROUND
-    with progress(label, count) as advance, single_threaded_blas():
+    with progress(label, count) as advance, single_threaded_blas() as threads:
+        length = min(workers or threads, threads, _MAX_THREADS)
         for first in range(0, len(batches), length):
-            found += map_sum(solve, some := batches[first : first + length])
-            advance(sum(map(len, some)))
+            # Drawing takes many small calls, which would keep the other threads waiting on Python's lock.
+            drawn = [
+                np.array([*map(multipliers, numbers)], float) for numbers in batches[first : first + length]
+            ]
+            found += map_sum(solve, drawn)
+            advance(sum(map(len, drawn)))
     return np.concatenate(found)
 
 
@@ -147,11 +151,10 @@ class _Problem:
         has_data = spread > NEGLIGIBLE_PART * abs(root.bread).dot(self.unit)
         self.least_probe = np.where(has_data & (not route.linear), _VANISHING * spread, 0.0)
 
-    def weights(self, multipliers: Multipliers, numbers: range) -> Array:
-        """(rows that count, copies)."""
+    def weights(self, multipliers: Array) -> Array:
+        """(rows that count, copies), from multipliers of shape (copies, stored rows)."""
         counts, kept = self.system.data.counts, self.system.kept
-        weights = np.array([multipliers(number) for number in numbers], float)
-        weights = weights if counts is None else weights * counts
+        weights = multipliers if counts is None else multipliers * counts
         return np.ascontiguousarray((weights if kept is None else weights[:, kept]).T)
 
     def at(self, beta: Array, weights: Array, bread: Array | None = None) -> _Points:
