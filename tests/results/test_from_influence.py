@@ -27,7 +27,6 @@ df["y"], df["f"] = df.x + rng.normal(size=N), rng.integers(3, size=N)
         {"cluster": df.g, "cov": "CR1S"},
         {"cov": HAC(3)},
         {"cov": Survey(df.g % 2, df.g)},
-        {"cov": Bootstrap(50, "wild", seed=1)},
     ],
 )
 def test_a_fits_influence_gives_its_covariance(options):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -14,6 +14,7 @@ from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
+from esteq.api.sums import holding_sums
 from esteq.compiler.psi import Psi
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
@@ -30,6 +31,7 @@ from esteq.gmm.result import GMMFit, Outcome
 from esteq.gmm.steps import Steps
 from esteq.gmm.windmeijer import corrected
 from esteq.linalg.bread import Bread
+from esteq.results.estimate import Estimate
 from esteq.solve.root import Root
 from esteq.solve.search import solve
 
@@ -140,6 +142,8 @@ def gmm(
     nuisance: Keys = (),
     withhold: bool = True,
     influence_rows: bool = False,
+    given: Mapping[str, Estimate] | None = None,
+    units: Any = None,
 ) -> GMMFit:
     r"""The generalised method of moments: minimise $\bar g^\top W \bar g$, where ḡ is the mean of ψ.
 
@@ -148,6 +152,8 @@ def gmm(
     psi, *data, init, names, weights, freq, fixed, bounds, max_iter, cluster, cov, nuisance, withhold, influence_rows
         As for `fit`, but ψ may have more equations than there are parameters. The covariance is the
         sandwich of the equations GᵀWψ; `cov="model"` gives (GᵀS⁻¹G)⁻¹/n, which is never corrected.
+    given, units
+        As for `fit`. The errors and the J test allow for the given estimates; the weights take them as known.
     steps : int, "iterated" or "cue"
         Each step after the first takes W = S⁻¹, where S is the covariance of the moments at the last
         estimates. "iterated" repeats until they settle, and "cue" updates S continuously.
@@ -186,12 +192,14 @@ def gmm(
     found: list[tuple[Steps, list[Minimum], str]] = []
 
     def search(problem: Problem) -> Root:
-        system = problem.system
+        system, hidden = problem.system, problem.system.route.psi.hidden
         run = Steps(
             system, problem.start, problem.names, problem.bounds, problem.max_iter, problem.nuisance,
             covariance=weigher, centred=bool(center), weighed=system,
         )  # fmt: skip
-        weight = _factor(first_weight, system.route.arrangement.q, system.nobs)
+        weight = _factor(first_weight, system.route.arrangement.q - hidden, system.nobs)
+        if hidden and weight is not None:
+            weight = holding_sums(system, problem.start, weight)
         stored = recalled(problem.names)  # with NaN in it, it is no point, and the search is repeated
         minima, words = run.run(weight, steps, None if stored is None or np.isnan(stored).any() else stored)
         found.append((run, minima, words))
@@ -202,7 +210,7 @@ def gmm(
         problem = pose(
             psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds,
             max_iter=max_iter, nuisance=nuisance, influence_rows=influence_rows,
-            extra=True,
+            extra=True, sums=True,
         )  # fmt: skip
     except PsiError:
         _require_rows_of_moments(psi, data, init)

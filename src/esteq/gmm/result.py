@@ -102,6 +102,13 @@ class GMMFit(Fit):
     def _overidentifying(self) -> int:
         return int(np.count_nonzero(self._outcome.run.weighting.used)) - self._root.k
 
+    def _unfitted(self) -> Array:
+        """The combinations of the moments that the estimates do not move."""
+        if not self._overidentifying:
+            raise CovarianceError("There are as many moments as parameters, so there is nothing to test.")
+        minimum = self._outcome.minimum
+        return np.linalg.qr(minimum.parts.U, "complete")[0][:, self._root.k :].T @ minimum.whiten
+
     def j_test(self) -> Test:
         r"""Hansen's test of the over-identifying restrictions: $J = n \bar g^\top W \bar g$.
 
@@ -109,11 +116,8 @@ class GMMFit(Fit):
         the moments that the estimates leave unfitted are measured by that covariance instead.
         """
         outcome, df = self._outcome, self._overidentifying
-        if not df:
-            raise CovarianceError("There are as many moments as parameters, so there is nothing to test.")
-        whiten = outcome.minimum.whiten
+        whiten, unfitted = outcome.minimum.whiten, self._unfitted()
         if not outcome.efficient or self._covariance not in (self._matched, self._model):
-            unfitted = np.linalg.qr(outcome.minimum.parts.U, "complete")[0][:, self._root.k :].T @ whiten
             weighting = Weighting(
                 plain_meat(self._covariance), outcome.run.centred, np.ones(df, bool), np.zeros(df)
             )

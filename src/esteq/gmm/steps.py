@@ -71,11 +71,14 @@ class Steps(Distance):
         self._require_interior(minima[-1].beta)
         return minima, words
 
-    def refit(self, first_weight: Array | None, steps: int | str, counts: Array) -> Array:
+    def refit(
+        self, first_weight: Array | None, steps: int | str, counts: Array, start: Array | None = None
+    ) -> Array:
         """The estimates when each row counts so many times: once in ψ, and so once in ψψᵀ too."""
+        start = self.start if start is None else start
         system, weighed = self.system.reweighted(counts), self.system.reweighted(np.sqrt(counts))
         with np.errstate(all="ignore"):
-            last = replace(self, system=system, weighed=weighed).run(first_weight, steps)[0][-1]
+            last = replace(self, system=system, weighed=weighed, start=start).run(first_weight, steps)[0][-1]
         return np.where(self.undetermined(last), np.nan, last.beta)
 
     def _first(self, weight: Array | None, known: Array | None) -> tuple[Minimum, str]:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq._workers import run_all
 from esteq.data.arrays import NUMERIC, Table, is_sparse
-from esteq.errors import CovarianceError, EsteqError
+from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need, Sample, to_directions
 from esteq.influence.residuals import residual_sums, split
-from esteq.influence.scores import Block, Scores
+from esteq.influence.scores import Block, Reader, Scores
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import inverse_root
+from esteq.solve.refits import refits
 from esteq.solve.root import Root
-from esteq.solve.search import resolve
+from esteq.system.system import Block as SystemBlock
 from esteq.system.system import System
 
 _SAMPLE_ROWS = 1000  # in the two samples together, unless there are many parameters
@@ -41,8 +41,35 @@ class SystemScores(Scores):
     def outer(self) -> Array:
         return super().outer() if self.root is None else self.root.meat
 
+    def reader(self) -> Reader:
+        system = self.system
+        if type(system) is not System or self.centre is not None:
+            return super().reader()
+        point = system.route.at(self.beta)
+
+        def block(rows: Any) -> SystemBlock:
+            return SystemBlock(system, point, system.data._span(rows))
+
+        # Off the factored route, any few rows cost as much as all of them.
+        scores = (
+            (lambda rows: block(rows).scores)
+            if system.route.name == "factored"
+            else self.gather().__getitem__
+        )
+        return Reader(scores, lambda rows: block(rows).factors)
+
+    def require_same(self, total: Array, squares: Array) -> None:
+        if self.root is not None:
+            self.root.require_same(total, squares)
+
     def bread(self, multipliers: Array) -> Array | None:
         return -self.system.reweighted(multipliers).jacobian(self.beta)
+
+    def moved(self, params: Array, multipliers: Array) -> Scores | None:
+        # An estimator with a refit of its own has steps, such as a first stage, that ψ alone does not repeat.
+        if self.root is None or self.root.smoothed or self.root.refit is not None:
+            return None
+        return SystemScores(self.system.reweighted(multipliers), params)
 
     def own_equations(self, count: int) -> Array:
         return own_equations(self.system, count)
@@ -139,10 +166,7 @@ class RootInfluence(Influence):
     ) -> tuple[Array, dict[int, str]]:
         require_unchanged(self.source)
         root = replace(self.source, unrestricted=None)  # what the data do not determine, no resample does
-        results = run_all(lambda number: _refit(root, multipliers(number)), count, workers, label)
-        failures = {number: why for number, why in enumerate(results) if isinstance(why, str)}
-        missing = np.full(len(self.params), np.nan)
-        return np.array([missing if isinstance(found, str) else found for found in results]), failures
+        return refits(root, multipliers, count, workers, label)
 
     def information(self) -> Array | str:
         try:
@@ -153,13 +177,6 @@ class RootInfluence(Influence):
 
 def influence_of(root: Root, estimate: Array | None = None) -> Influence:
     return RootInfluence(root, estimate)
-
-
-def _refit(root: Root, multipliers: Array) -> Array | str:
-    try:
-        return root.refit(multipliers) if callable(root.refit) else resolve(root, multipliers)
-    except (EsteqError, np.linalg.LinAlgError) as error:
-        return str(error)
 
 
 def require_unchanged(root: Root) -> None:
@@ -186,6 +203,10 @@ def inverse_information(root: Root) -> Array:
 
     A negative definite A belongs to the gradient of a loss, and changes sign.
     """
+    if root.system.route.psi.stacks_sums:
+        raise CovarianceError(
+            "psi holds a sum over rows, whose error the information would leave out. Use a sandwich, such as 'HC0'."
+        )
     information, left = root.bread, root.system.left
     if left is not None and left.shape[1] != len(root.basis):
         raise CovarianceError("There are more equations than parameters, so psi is no likelihood score.")

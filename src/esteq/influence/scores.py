@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,6 +14,15 @@ from esteq.data.groups import Groups, Totals
 from esteq.errors import CovarianceError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram, scale_rows
+
+BLOCK_NUMBERS = 2**17  # in one block of scores, which then stays in the processor's cache
+
+
+class Reader(NamedTuple):
+    """What a `Block` has, for any stored rows that count, in any order: a slice, or their positions."""
+
+    scores: Callable[[Any], Array]
+    factors: Callable[[Any], Any]
 
 
 class Block(Protocol):
@@ -69,6 +79,26 @@ class Scores:
         spread[kept] = values
         return spread
 
+    def reader(self) -> Reader:
+        """For pairing these rows with others. It does not check the data: `require_same` does."""
+
+        @cache
+        def factors() -> tuple[Any, Array]:
+            blocks = self.reduce(lambda block: [(block.rows, block.factors)])
+            rows, found = zip(*blocks, strict=True)
+            places = np.zeros(self.data.rows.n, np.intp)
+            places[np.concatenate(rows)] = np.arange(self.data.size)
+            return type(found[0])(*(np.concatenate(part, 1) for part in zip(*found, strict=True))), places
+
+        def some_factors(rows: Any) -> Any:
+            whole, places = factors()
+            return type(whole)(*(part[:, places[rows]] for part in whole))
+
+        return Reader(self.gather().__getitem__, some_factors)
+
+    def require_same(self, total: Array, squares: Array) -> None:
+        """Refuse a Σψ or a Σψ² that shows the data to have changed since the fit."""
+
     def _values(self, block: Block) -> Array:
         if self.centre is None:
             return block.scores
@@ -81,6 +111,10 @@ class Scores:
 
     def bread(self, multipliers: Array) -> Array | None:
         """ΣmᵢAᵢ, with a multiplier for each stored row, where the rows have Jacobians of their own."""
+        return None
+
+    def moved(self, params: Array, multipliers: Array) -> Scores | None:
+        """The scores at other parameters with the rows reweighted, where those are smooth and can be had."""
         return None
 
     def own_equations(self, count: int) -> Array:

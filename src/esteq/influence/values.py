@@ -12,13 +12,12 @@ from esteq._workers import run_all
 from esteq.data.base import Data, Span
 from esteq.errors import EsteqError
 from esteq.influence.base import Influence, Need
-from esteq.influence.scores import Scores
+from esteq.influence.scores import BLOCK_NUMBERS, Scores
 from esteq.linalg.matrices import scale_rows
 from esteq.system.pool import map_sum
 
 Refit = Callable[[Array], Array]
 
-BLOCK_NUMBERS = 2**17  # in one block of scores, which then stays in the processor's cache
 _NO_LEVERAGE = "only influence values are known. Use a plain sandwich, such as 'HC0' or 'CR1'"
 _JUMPS = "this estimator jumps, as a quantile does. Use a plain sandwich or a Bootstrap."
 

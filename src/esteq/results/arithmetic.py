@@ -11,6 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, as_data
 from esteq.errors import InputError
+from esteq.results.resampled import Recipe, with_recipe
 from esteq.results.scale import Scale
 from esteq.results.selection import one_array
 
@@ -109,4 +110,5 @@ def _applied(ufunc: np.ufunc, given: Sequence[Any]) -> Estimate:
     def function(joined: Any) -> Any:
         return ufunc(*(joined[spans[id(x)]] if id(x) in spans else x for x in operands))
 
-    return _joined(estimates).transform(function, names=_names(ufunc, operands, max(sizes)))
+    joined = with_recipe(_joined(estimates), Recipe.of_places(slice(None), *estimates))
+    return joined.transform(function, names=_names(ufunc, operands, max(sizes)))

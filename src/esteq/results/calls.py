@@ -57,9 +57,7 @@ class Call(NamedTuple):
 
     def dumps(self) -> bytes:
         arguments = [value.native if isinstance(value, Table) else value for value in self.arguments]
-        with io.BytesIO() as file:
-            _Pickler(file).dump(tuple(self._replace(arguments=arguments)))
-            return file.getvalue()
+        return dumps(tuple(self._replace(arguments=arguments)))
 
     @classmethod
     def loads(cls, stored: bytes, version: int) -> Call:
@@ -68,6 +66,13 @@ class Call(NamedTuple):
             return cls(*pickle.loads(stored))
         call = cls(*Format1Unpickler(io.BytesIO(stored)).load())
         return call._replace(keywords=format_1_keywords(call.name, call.keywords))
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle that may hold functions, whose code is stamped with the version of Python."""
+    with io.BytesIO() as file:
+        _Pickler(file).dump(value)
+        return file.getvalue()
 
 
 def _private(value: Any) -> Any:

@@ -14,6 +14,7 @@ from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.limits import require_memory
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.results.resampled import Recipe, with_recipe
 from esteq.results.scale import Scale
 from esteq.results.scale_finder import recorded_scale
 from esteq.results.scale_fitter import fitted_scale
@@ -129,4 +130,9 @@ def transform(estimate: Estimate, f: Function, names: Sequence[str] | None, scal
         names = [f"{f.__name__}({name})" for name in estimate.names]
     own = None if estimate._noise is None else _own_errors(estimate, f, layout, len(found.value))
     plain = estimate._from_tangents(found.value, found.derivative, own, names, found.layout, "Delta method")
-    return plain._on_scale(found.scale if scale is None else _asked_scale(scale, plain))
+    result = plain._on_scale(found.scale if scale is None else _asked_scale(scale, plain))
+    if result._errors is not estimate._errors:  # new observations have errors of their own
+        return result
+    return with_recipe(
+        result, Recipe.of_function(estimate, f, layout or _argument(estimate), len(found.value))
+    )

@@ -15,15 +15,17 @@ from esteq.cov.variance import quadratic
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError
 from esteq.limits import require_memory
-from esteq.results import delta, plots, selection
+from esteq.results import delta, plots, resampled, selection
 from esteq.results.arithmetic import Arithmetic
 from esteq.results.coefficients import coefficient_sheet
-from esteq.results.distributions import check_level, critical, two_sided
+from esteq.results.distributions import critical, two_sided
+from esteq.results.few_units import notes_on_few_units
 from esteq.results.linearised import Linearised
+from esteq.results.multiplicity import adjusted_pvalues, pointwise_alpha
 from esteq.results.published import published_state
 from esteq.results.scale import Scale
 from esteq.results.sheet import MOST_ROWS, Displayed, Sheet
-from esteq.results.simultaneous import pointwise_alpha
+from esteq.results.sides import TWO_SIDED, opened, two_sided_alpha
 from esteq.results.test import Test
 from esteq.results.wald import wald
 
@@ -165,22 +167,59 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         return read_only(two_sided(self.statistic, self.df))
 
     @checks_keywords
-    def conf_int(self, level: float = 0.95, simultaneous: bool = False) -> Array:
+    def conf_int(
+        self,
+        level: float = 0.95,
+        simultaneous: bool = False,
+        *,
+        method: str = "wald",
+        alternative: str = TWO_SIDED,
+    ) -> Array:
         """Confidence intervals, as an (m, 2) array of lower and upper limits.
 
         Each is symmetric on its estimate's working scale. With `simultaneous`, they are sup-t intervals,
         which cover all m targets at once with probability `level`. Their critical value is simulated
-        from a fixed seed.
+        from a fixed seed. `alternative="greater"` gives lower limits alone, and "less" upper ones; the other
+        end is then that of the estimate's range.
+
+        Under a `Bootstrap`, `method` may instead be "percentile", the quantiles of the replicates, or
+        "bootstrap-t", which takes its critical values from the replicates' own t statistics.
         """
-        alpha = 1 - check_level(level)
-        if simultaneous and (told := self._working_se > 0).any():
-            df = self.df[told].max() if np.ptp(1 / self.df[told]) == 0 else np.inf
-            noise = None if self._noise is None else self._noise[told]
-            alpha = pointwise_alpha(self._contrast[told], self._variance.matrix, noise, df, level)
+        alpha = two_sided_alpha(level, alternative)
+        if method != "wald":
+            return opened(resampled.limits(self, method, alpha, simultaneous), alternative, self._scale)
+        if simultaneous:
+            alpha = pointwise_alpha(self, level, alternative)
         reach = np.where(self._fixed, 0, critical(alpha, self.df) * self._working_se)
         if self._scale is None:
-            return np.column_stack([self.params - reach, self.params + reach])
-        return self._scale.limits(reach)
+            return opened(np.column_stack([self.params - reach, self.params + reach]), alternative, None)
+        return opened(self._scale.limits(reach), alternative, self._scale)
+
+    @checks_keywords
+    def adjusted_pvalues(self, method: str = "romano-wolf", *, alternative: str = TWO_SIDED) -> Array:
+        """P-values against `null` that bound the chance of any false rejection among these estimates.
+
+        Parameters
+        ----------
+        method : {"romano-wolf", "holm"}
+            Both step down from the smallest p-value. Romano and Wolf's uses the estimates' correlations, so it
+            is never larger; it is simulated from a fixed seed. An estimate without a test is NaN, and not counted.
+        alternative : {"two-sided", "less", "greater"}
+
+        Examples
+        --------
+        >>> import esteq
+        >>> both = esteq.Estimate.from_cov([2.1, 1.9], [[1, 0.9], [0.9, 1]])
+        >>> both.adjusted_pvalues().round(2), both.adjusted_pvalues("holm").round(2)
+        (array([0.05, 0.06]), array([0.07, 0.07]))
+        """
+        return adjusted_pvalues(self, method, alternative)
+
+    @property
+    def replicates(self) -> Array | None:
+        """These estimates in each resample of a bootstrap, NaN where one failed; else None."""
+        replicates = resampled.replicates(self)
+        return None if replicates is None else read_only(replicates)
 
     @checks_keywords
     def transform(
@@ -228,7 +267,9 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
             return self.transform(np.exp)._replace(**named)
         # The working values are these estimates, so even a ratio that overflows keeps its test.
         with np.errstate(over="ignore"):
-            return self._with(np.exp(self._point), _scale=Scale.of("log", self._point), **named)
+            ratios = self._with(np.exp(self._point), _scale=Scale.of("log", self._point), **named)
+        recipe = resampled.Recipe.of_places(slice(None), self)
+        return resampled.with_recipe(ratios, recipe and recipe._replace(function=np.exp))
 
     @checks_keywords
     def with_cov(
@@ -251,7 +292,7 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         return self._following(self._origin.with_cov(cov, cluster=cluster, withhold=withhold))
 
     @checks_keywords
-    def wald(self, restrictions: Any = None, value: Any = None) -> Test:
+    def wald(self, restrictions: Any = None, value: Any = None, *, alternative: str = TWO_SIDED) -> Test:
         r"""Test $g(\beta)$ = `value` by $W = d^\top (J V J^\top)^{-1} d$, where d is the gap.
 
         W is χ² where the covariance's reference is normal. Otherwise W/q is referred to F, with the
@@ -266,6 +307,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
             as for `transform`. By default, every free parameter.
         value : float or array, optional
             What the restrictions equal under the null hypothesis. By default 0, or 1 for a ratio: `null`.
+        alternative : {"two-sided", "less", "greater"}
+            For one restriction, the side of `value` on which it may lie. Of an equation, "greater" is left > right.
 
         Examples
         --------
@@ -274,7 +317,7 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         >>> round(fit.wald("mean = 1").pvalue, 4)
         0.0291
         """
-        return wald(self, restrictions, value)
+        return wald(self, restrictions, value, alternative)
 
     @checks_keywords
     def plot(
@@ -342,7 +385,16 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         if isinstance(self._errors, str):
             return self._why_undetermined
         contrast = np.where(self._undetermined.any(axis=1, keepdims=True), 0, self._contrast)
-        return [*self._errors.remarks(contrast, self.names), *self._why_undetermined]
+        return [
+            *self._errors.remarks(contrast, self.names),
+            *self._why_undetermined,
+            *notes_on_few_units(self),
+        ]
+
+    def _plain(self) -> dict[str, Any]:
+        return super()._plain() | {
+            "few units": notes_on_few_units(self._of(**vars(self)))
+        }  # on a twin, to leave no trace
 
     def _sheet(self) -> Sheet:
         return coefficient_sheet(self, 0.95, MOST_ROWS)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
+from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose, estimate
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
@@ -20,10 +21,13 @@ from esteq.influence.root import influence_of
 from esteq.results import plots, sandwich_parts, statistics
 from esteq.results.calls import Call
 from esteq.results.compare import Comparison, compare
+from esteq.results.confidence_sets import confidence_set
 from esteq.results.drift import Drift
 from esteq.results.estimate import Estimate
 from esteq.results.nested import likelihood_ratio, score_test
+from esteq.results.sides import TWO_SIDED
 from esteq.results.test import Test
+from esteq.results.wild import wild_test
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -147,6 +151,8 @@ class Fit(Estimate, kind="Fit"):
             False gives the textbook number even where an error is not valid, as for a parameter that rests
             on one cluster, and marks it in the display. Given alone, it keeps this fit's covariance.
         """
+        if self._call is not None:
+            cov, cluster = with_named_columns(self._call.arguments, {"cov": cov, "cluster": cluster}).values()
         if cov is None and cluster is None and not withhold:
             covariance, call = self._covariance, self._call
         else:
@@ -189,7 +195,7 @@ class Fit(Estimate, kind="Fit"):
         return compare(self, columns, named)
 
     @checks_keywords
-    def score_test(self, names: Any = None, value: Any = None) -> Test:
+    def score_test(self, names: Any = None, value: Any = None, *, alternative: str = TWO_SIDED) -> Test:
         r"""The generalised score test that some parameters equal `value` (zero by default).
 
         The other parameters are estimated again under the null hypothesis, by the equations that `fixed=`
@@ -202,6 +208,8 @@ class Fit(Estimate, kind="Fit"):
             A name, key of `init` or term, a list of those, or a dict of null values by name. By default, the
             parameters that this fit holds fixed, at those values.
         value : float or array, optional
+        alternative : {"two-sided", "less", "greater"}
+            For one parameter, the side of `value` on which it may lie.
 
         Examples
         --------
@@ -210,7 +218,82 @@ class Fit(Estimate, kind="Fit"):
         >>> round(fit.score_test("mean").statistic, 4)
         2.8
         """
-        return score_test(self._under_null(), names, value)
+        return score_test(self, names, value, alternative)
+
+    @checks_keywords
+    def wild_test(
+        self,
+        name: Any,
+        value: Any = None,
+        draws: int = 9999,
+        seed: Any = None,
+        *,
+        weights: str = "rademacher",
+        alternative: str = TWO_SIDED,
+    ) -> Test:
+        """The wild cluster bootstrap-t test with the null imposed; for a nonlinear ψ, its score form.
+
+        It draws a weight for each of the fit's clusters, or else for each row, and fits nothing again.
+
+        Parameters
+        ----------
+        name
+            A parameter; several, or a term, to test together; an equation such as `"a = 2 * b"`; or a function
+            of the parameters that has one value.
+        value : float or array, optional
+            By default 0, or 1 for a function that cannot be 0, such as an odds ratio.
+        draws : int
+            If there are no more patterns of weights than this, each is used once, and no seed is needed.
+        seed : int or numpy.random.Generator, optional
+            By default one is drawn, and shown in the display.
+        weights : {"rademacher", "webb"}
+            Signs, or Webb's six values, which give finer p-values with under ten clusters.
+        alternative : {"two-sided", "less", "greater"}
+
+        Examples
+        --------
+        >>> import esteq
+        >>> fit = esteq.fit(lambda y, t: y - t["mean"], [1, 2, 4, 7, -3, 9, 5, 6], init={"mean": 0})
+        >>> fit.wild_test("mean").pvalue
+        0.0390625
+        """
+        return wild_test(self, name, value, draws, seed, weights, alternative)
+
+    @checks_keywords
+    def confidence_set(
+        self,
+        name: Any,
+        level: float = 0.95,
+        test: str = "score",
+        *,
+        draws: int = 9999,
+        seed: Any = 0,
+        weights: str = "rademacher",
+    ) -> Array:
+        """The values that a test does not reject, as an (m, 2) array of intervals in order.
+
+        The set may be unbounded, in several pieces, or empty. The score test gives Fieller's set for a ratio,
+        and Anderson and Rubin's for instruments.
+
+        Parameters
+        ----------
+        name
+            A parameter, an expression such as `"a / b"`, or a function of the parameters that has one value.
+        level : float
+        test : {"score", "wild", "likelihood"}
+            `score_test` under this fit's covariance, `wild_test`, or the profile likelihood ratio.
+        draws, seed, weights
+            Those of `wild_test`.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> y, x = [4, 6, 5, 7, 3, 6, 5, 4], [1, -1, 2, 0, -2, 1, 3, -1]
+        >>> esteq.fit(lambda y, x, ratio: y - ratio * x, y, x, init=1).confidence_set(0).round(2)
+        array([[ -inf, -4.03],
+               [ 2.72,   inf]])
+        """
+        return confidence_set(self, name, level, test, draws, seed, weights)
 
     def lr_test(self, other: Fit) -> Test:
         """The likelihood-ratio test between this fit and another by `mle`, one nested in the other."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import cloudpickle
 import numpy as np
 
 from esteq._keywords import checks_keywords
@@ -18,6 +18,7 @@ from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, listing
 from esteq.influence.values import Refit, ValueInfluence
+from esteq.results.calls import dumps
 from esteq.results.estimate import Estimate
 from esteq.results.sampled import Sampled, loaded_covariance, sampled_of, stored_covariance
 from esteq.results.selection import one_array
@@ -58,14 +59,14 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         The rows are those of one of three: a model's `sample`, a fit that these estimates are `like`, or bare
         `data`. The first two also give the covariance, unless another is given.
         """
-        declared, inputs = None, ()
+        declared = None
         if sample is not None:
             data, sampled = Data(sample.rows, sample.weights, sample.freq), Sampled.of_sample(sample)
             covariance = covariance or sample.covariance
             withhold = sample.withhold if withhold is None else withhold
         elif like is not None:
             data, sampled = like._influence.data, sampled_of(like)
-            declared, inputs = like._declared, like._inputs
+            declared = like._declared
             covariance = covariance or (declared if like._covariance.model_based else like._covariance)
             withhold = like._variance.withhold if withhold is None else withhold
         else:
@@ -76,7 +77,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         result = cls._of(
             params=point, _point=point, _contrast=influence.basis, _layout=layout or one_array(point.shape),
             _labels=names, _title=title, _notes=tuple(notes), _influence=influence, _sampled=sampled,
-            _declared=declared, _inputs=inputs,
+            _declared=declared,
         )  # fmt: skip
         return result._under(covariance or choose(None), withhold is None or withhold)
 
@@ -119,7 +120,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         return super()._plain() | {
             "values": influence.values,
             "data": (data.rows.index, data.weights, data.freq, data.units, data.chosen),
-            "refit": influence.refit and cloudpickle.dumps(influence.refit),
+            "refit": influence.refit and dumps(influence.refit),
             "smooth": influence.smooth,
             "count": influence.scores.k,
             "sampled": self._sampled.plain(),
@@ -132,7 +133,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         values, (index, *columns), stored = plain["values"], plain["data"], plain["refit"]
 
         def refit(multipliers: Array) -> Array:  # opened only when needed, so that the numbers always load
-            return cloudpickle.loads(stored)(multipliers)  # type: ignore[no-any-return]
+            return pickle.loads(stored)(multipliers)  # type: ignore[no-any-return]
 
         data = Data(Rows(len(values), index), *columns)
         return (

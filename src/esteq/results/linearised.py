@@ -22,9 +22,10 @@ from esteq.data.params import Layout, Part
 from esteq.errors import CovarianceError
 from esteq.limits import require_memory
 from esteq.linalg.bread import equilibrate
+from esteq.results import resampled
 from esteq.results.drift import Drift
 from esteq.results.frozen import Frozen
-from esteq.results.rubin import Pooled
+from esteq.results.independent import variance_from_plain
 from esteq.results.scale import Scale
 from esteq.results.selection import one_array
 
@@ -49,6 +50,11 @@ class Linearised(Frozen):
     _nuisance: tuple[int, ...] = ()  # the positions that the user named so, which a display may fold away
     _inputs: tuple[tuple[Any, Any], ...] = ()  # each of the user's data objects, and a snapshot of it
     _derived_from: Estimate | None = None
+    _recipe: resampled.Recipe | None = None  # None if the working values are linear in the fit's
+    _replicates: Array | None = None  # what that recipe makes of a bootstrap's, if they are known yet
+    _stored_notes: tuple[Any, Sequence[str]] | None = (
+        None  # a pickle's errors, and its note on their few units
+    )
 
     @classmethod
     def _derived_type(cls) -> type[Estimate]:
@@ -132,7 +138,8 @@ class Linearised(Frozen):
         named = self.names if self._labels is None else self._labels
         by_row = {name: getattr(self, name) for name in ("_contrast", "_scale", "_drift", "_noise")}
         taken = {name: None if rows is None else rows[places] for name, rows in by_row.items()}
-        return self._with(self._point[places], _layout=layout, _labels=[named[i] for i in places], **taken)
+        some = self._with(self._point[places], _layout=layout, _labels=[named[i] for i in places], **taken)
+        return resampled.with_recipe(some, resampled.Recipe.of_places(places, self))
 
     @property
     def _tangents(self) -> Array:
@@ -208,6 +215,10 @@ class Linearised(Frozen):
             contrast = contrast @ self._origin._coordinates(origin._contrast)
             drift = drift and origin._drift and replace(drift, spread=origin._drift.spread)
         changes = {"_contrast": contrast, "_drift": drift, "_errors": origin._errors, "_derived_from": origin}
+        if (recipe := self._recipe) is not None:
+            changes["_recipe"] = recipe._replace(
+                parts=tuple(part._following(origin) for part in recipe.parts)
+            )
         return self._with(self._point, **changes)
 
     def _coordinates(self, moves: Array) -> Array:
@@ -231,6 +242,7 @@ class Linearised(Frozen):
             "title": self._title,
             "notes": self._notes,
             "nuisance": self._nuisance,
+            "replicates": resampled.to_store(self),
         }
 
     @classmethod
@@ -238,7 +250,7 @@ class Linearised(Frozen):
         """Format 1 has no point, scale, drift or nuisance."""
         errors, scale, drift = plain["errors"], plain.get("scale"), plain.get("drift")
         if not isinstance(errors, str):
-            errors = Pooled(**errors) if "imputations" in errors else Variance.from_plain(errors)
+            errors = variance_from_plain(errors)
         return cls._of(
             params=plain["params"],
             _point=plain.get("point", plain["params"]),
@@ -252,4 +264,6 @@ class Linearised(Frozen):
             _title=plain["title"],
             _notes=plain["notes"],
             _nuisance=plain.get("nuisance", ()),
+            _replicates=plain.get("replicates"),
+            _stored_notes=(errors, plain.get("few units", ())),
         )

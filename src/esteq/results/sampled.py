@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,11 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.choose import NAMED
 from esteq.cov.columns import Column
-from esteq.data.rows import Rows
-from esteq.results.calls import Call
+from esteq.data.rows import Rows, pandas_index
+from esteq.errors import InputError, unknown
+from esteq.results.calls import dumps
+
+Inputs = tuple[tuple[Any, Any], ...]  # each of the user's data objects, and a snapshot of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +30,7 @@ class Sampled:
     lookup: Callable[[str], Any] | None = None  # a column's values by name, for the rows given or kept
     resolver: Callable[[Covariance], Covariance] | None = None
     has_labels: bool = True  # False where another library has lost the index, and perhaps some rows
+    inputs: Inputs = ()
 
     @classmethod
     def of_sample(cls, sample: Any) -> Sampled:
@@ -59,14 +65,58 @@ class Sampled:
 def sampled_of(origin: Any) -> Sampled:
     """That of a fit, or of any other estimate that has its own influence values."""
     if (own := getattr(origin, "_sampled", None)) is not None:
-        return own  # type: ignore[no-any-return]
+        return replace(own, inputs=own.inputs or origin._inputs)  # type: ignore[no-any-return]
     rows = origin._influence.data.rows
-    if (model := origin._foreign) is not None:
-        kept = None if model.used is None else np.flatnonzero(model.used)
-        given = rows if kept is None else Rows(len(model.used), getattr(model.frame, "index", None))
-        return Sampled(given, kept, model.column, model.resolve, model.labels is not None)
-    return (
-        Sampled(rows) if (sample := getattr(origin, "_sample", None)) is None else Sampled.of_sample(sample)
+    if origin._foreign is not None:
+        return _of_foreign(origin._foreign, rows)
+    if (sample := getattr(origin, "_sample", None)) is not None and not origin._influence.data.pass_cost:
+        return replace(Sampled.of_sample(sample), inputs=origin._inputs)
+    return Sampled(rows, lookup=partial(_among_arguments, origin._inputs, rows.n), inputs=origin._inputs)
+
+
+def _among_arguments(inputs: Inputs, n: int, name: str) -> Any:
+    """A column of one of the frames that ψ was given."""
+    known: list[str] = []
+    for _, data in inputs:
+        names = (
+            data if isinstance(data, Mapping) else getattr(data, "column_names", getattr(data, "columns", ()))
+        )
+        if name in list(names) and len(data[name]) == n:
+            return data[name]
+        known += map(str, names)
+    if not known:
+        raise InputError(
+            f"It was fitted to no frame in which to look up {name!r}. Pass the values themselves."
+        )
+    raise unknown("column", name, known)
+
+
+def _of_foreign(model: Any, rows: Rows) -> Sampled:
+    """Another library's frame is the user's own, so it is relied on only while it has the model's rows."""
+    kept = None if model.used is None else np.flatnonzero(model.used)
+    n, frame = rows.n if model.used is None else len(model.used), model.frame
+    if frame is not None and not _still_holds(model, n, slice(None) if kept is None else kept):
+        return Sampled(Rows(rows.n, model.labels), None, _changed, model.resolve, model.labels is not None)
+    if model.labels is None:  # it was fitted to arrays, or else it has lost the index
+        arrays = ((model.y, model.y), (model.X, model.X)) if kept is None else ()
+        return Sampled(Rows(n), kept, model.column, model.resolve, model.library != "pyfixest", arrays)
+    if (index := pandas_index(frame)) is None:
+        return Sampled(Rows(rows.n, model.labels), None, model.column, model.resolve)
+    return Sampled(Rows(n, index), kept, model.column, model.resolve, inputs=((frame, frame),))
+
+
+def _still_holds(model: Any, n: int, rows: Any) -> bool:
+    if (index := pandas_index(frame := model.frame)) is None or model.labels is None:
+        return True
+    if len(index) != n or not index[rows].equals(model.labels):
+        return False
+    named = [(place, name) for place, name in enumerate(model.names[: model.X.shape[1]]) if name in frame]
+    return all(np.array_equal(frame[name].to_numpy()[rows], model.X[:, place]) for place, name in named)
+
+
+def _changed(name: str) -> Any:
+    raise InputError(
+        f"Its frame has changed since it was fitted, so {name!r} cannot be looked up. Fit it again."
     )
 
 
@@ -78,12 +128,12 @@ def stored_covariance(covariance: Covariance | None) -> str | bytes | None:
         if named == covariance:
             return name
     columns = {role: (column.values, column.rows) for role, column in covariance._columns.items()}
-    return Call("with_cov", [covariance, columns], {}).dumps()
+    return dumps((covariance, columns))
 
 
 def loaded_covariance(stored: str | bytes | None) -> Covariance | None:
     if not isinstance(stored, bytes):
         return None if stored is None else NAMED[stored]
     covariance: Covariance
-    covariance, columns = Call.loads(stored, 2).arguments
+    covariance, columns = pickle.loads(stored)
     return covariance._holding({role: Column(values, role, rows) for role, (values, rows) in columns.items()})

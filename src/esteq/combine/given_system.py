@@ -1,0 +1,78 @@
+"""The equations of a second step as functions of what it was given, which its own fit holds fixed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.errors import CovarianceError
+from esteq.solve.jumps import find_jump, generic_direction, is_tied
+from esteq.solve.root import Root
+from esteq.solve.search import resolve
+from esteq.system.system import System
+
+_REACH = 2  # standard errors of the given estimates, within which ψ is searched for jumps, and secants start
+_BANDWIDTH_RATE = 0.3  # a secant spans n to this power of errors, as it does for a fit's own bread
+
+
+def widened(root: Root, places: Array) -> System:
+    """The root's equations, differentiated along its own directions and then the given parameters."""
+    axes = np.eye(len(root.params))[:, places]
+    return replace(root.system, right=np.hstack([root.basis, axes]), precise=False)
+
+
+def solved_again(root: Root, start: Array, multipliers: Array) -> Array:
+    """The estimates when each row counts so many times, and the fixed parameters are as in `start`."""
+    refit: Any = root.refit
+    if callable(refit):
+        return refit(multipliers, start=start)  # type: ignore[no-any-return]
+    return resolve(replace(root, params=start, unrestricted=None), multipliers)
+
+
+def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple[Array, bool]:
+    """The derivative of the mean of Σψ in the given parameters, and whether ψ itself is smooth in them.
+
+    The columns of `axes` are independent moves of those parameters by one standard error.
+    """
+    selection = np.eye(len(beta))[:, places]
+    system, moves = replace(system, right=selection, precise=False), selection @ axes
+    with np.errstate(all="ignore"):
+        _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
+        jump = None
+        if system.route.may_jump and axes.any():
+            reach = _REACH * moves @ generic_direction(axes.shape[1])
+            jump = find_jump(system, beta, reach, np.ones(len(jacobian), bool))
+        if jump is not None:
+            if (jump.before != jump.after).any() and is_tied(system, jump):
+                raise CovarianceError(
+                    "psi jumps in many rows at once as the given estimates move, as at a quantile of discrete data, so "
+                    "their error cannot be carried through. Smooth the step, or take them as known constants."
+                )
+            secants = np.column_stack(
+                [_secant(system, beta, move, np.sqrt(meat.diagonal())) for move in moves.T]
+            )
+            scale = np.linalg.norm(axes, axis=1)
+            scale[scale == 0] = 1
+            jacobian = jacobian + (secants - jacobian @ axes) @ (
+                np.linalg.pinv(axes / scale[:, None]) / scale
+            )
+    if not np.isfinite(jacobian).all():
+        raise CovarianceError(
+            "psi has no finite derivative in the given estimates, so their error cannot be carried through."
+        )
+    return jacobian, jump is None
+
+
+def _secant(system: System, beta: Array, move: Array, spread: Array) -> Array:
+    """The slope along a move. It is widened if too few rows would cross their jumps for it to be precise."""
+
+    def across(width: float) -> Array:
+        return (system.total(beta + width * move) - system.total(beta - width * move)) / (2 * width)
+
+    first, wanted = across(_REACH), system.nobs**_BANDWIDTH_RATE / 2
+    effect = np.max(abs(first) / spread, where=spread > 0, initial=1.0)
+    wider = across(wanted / effect) if wanted / effect > _REACH else first
+    return wider if np.isfinite(wider).all() else first

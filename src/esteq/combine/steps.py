@@ -1,0 +1,204 @@
+"""What joined estimates are made of: fits, and estimates that are known only by their covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.base import Covariance
+from esteq.cov.variance import NotEstimable, Variance
+from esteq.data.params import Layout, Part
+from esteq.errors import InputError
+from esteq.influence.base import Influence
+from esteq.influence.joint import spans_of
+from esteq.results.drift import Drift
+from esteq.results.estimate import Estimate
+from esteq.results.sampled import Sampled, sampled_of
+
+Token = Any  # the same object in every copy of a step
+
+
+class Given(NamedTuple):
+    """How a step depends on m values from earlier steps."""
+
+    slopes: Array  # (k, m): the derivative of its directions in those values
+    tangents: Mapping[Token, Array]  # their (m, k) derivative in each earlier step's directions
+    places: Array | None  # where they are among its own parameters, if it can be solved again with others
+    sources: Sequence[tuple[Token, int] | None]  # the earlier parameter that each one is, if it is one
+    smooth: bool = True  # whether its equations are differentiable in them
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One fit, with what has been said about its rows; or else a `known` covariance."""
+
+    name: str
+    token: Token
+    k: int  # its directions
+    drift: Drift | None  # for the causes of its undetermined directions
+    origin: Any = None  # the result that has the influence values
+    sampled: Any = None  # its `Sampled`
+    known: Variance | None = None
+    covariance: Any = None  # whose columns have a value for each of its rows, as given or as kept
+    declared: Covariance | None = None  # the last one that declared dependence
+    given: Given | None = None
+    # Steps of one group share a numbering of rows, and of units if some have several rows.
+    group: object = field(default_factory=object)
+    rows: Array | None = None  # the number of each row given, or -1; None if that is its position
+    units: Array | None = None
+    by_label: bool = False  # whether its rows were paired by their index labels
+
+    @property
+    def influence(self) -> Influence:
+        return self.origin._influence  # type: ignore[no-any-return]
+
+    @property
+    def undetermined(self) -> int:
+        return 0 if self.drift is None else len(self.drift.causes)
+
+    @property
+    def numbers(self) -> Array:
+        return np.arange(self.sampled.given.n) if self.rows is None else self.rows
+
+    def stored(self, values: Array) -> Array:
+        """From a value for each row given, those of the rows that its influence has."""
+        sampled: Sampled = self.sampled
+        return values if sampled.kept is None else values[sampled.kept]
+
+    def counted(self, values: Array) -> Array:
+        """Likewise, those of the rows that count."""
+        kept = self.influence.data.kept
+        return self.stored(values) if kept is None else self.stored(values)[kept]
+
+
+class Member(NamedTuple):
+    """An estimate whose contrasts are in the directions of these steps, end to end."""
+
+    estimate: Estimate
+    steps: tuple[Step, ...]
+    own: Token = None  # the step whose rows the user thinks of as the estimate's, if there is one
+
+    @property
+    def fitted(self) -> list[Step]:
+        return [step for step in self.steps if step.known is None]
+
+    def widened(self, matrix: Array, steps: Sequence[Step], size: str = "k") -> Array:
+        """A matrix with columns for each of its own steps, with zeros for the others among `steps`."""
+        wide = np.zeros((len(matrix), sum(getattr(step, size) for step in steps)))
+        places = spans_by_token(steps, size)
+        for token, span in spans_by_token(self.steps, size).items():
+            wide[:, places[token]] = matrix[:, span]
+        return wide
+
+    def sources(self) -> list[tuple[Token, int] | None]:
+        """For each estimate, the step and the position of the parameter that it is, unless it is none."""
+        estimate, found = self.estimate, {}
+        tangents, spans = estimate._tangents, spans_by_token(self.steps)
+        for step in self.fitted:
+            for place, (value, row) in enumerate(
+                zip(step.influence.params, step.influence.basis, strict=True)
+            ):
+                found[value, spans[step.token].start, (row + 0.0).tobytes()] = step.token, place
+
+        def source(value: float, row: Array) -> tuple[Token, int] | None:
+            moved = [span for span in spans.values() if row[span].any()]
+            return (
+                found.get((value, moved[0].start, (row[moved[0]] + 0.0).tobytes()))
+                if len(moved) == 1
+                else None
+            )
+
+        return [source(*pair) for pair in zip(estimate._point, tangents, strict=True)]
+
+
+def spans_by_token(steps: Sequence[Step], size: str = "k") -> dict[Token, slice]:
+    return dict(
+        zip((step.token for step in steps), spans_of([getattr(step, size) for step in steps]), strict=True)
+    )
+
+
+def step_of(name: str, origin: Any) -> Step:
+    """The step of a fit, or of another estimate that has influence values."""
+    influence = origin._influence
+    token = influence.source or influence
+    if isinstance(origin._errors, str):
+        return _without_errors(name, token, origin)
+    return Step(
+        name, token, influence.k, origin._drift, origin, sampled_of(origin),
+        covariance=origin._covariance, declared=origin._declared,
+    )  # fmt: skip
+
+
+def _without_errors(name: str, token: Token, estimate: Estimate) -> Step:
+    k = estimate._contrast.shape[1]
+    hidden = NotEstimable(np.zeros((k, k)), np.eye(k), str(estimate._errors))
+    return Step(
+        name, token, k, estimate._drift, known=Variance(np.eye(k), "withheld", "withheld").without(hidden)
+    )
+
+
+def member_of(name: str, estimate: Estimate) -> Member:
+    origin: Any = estimate._origin
+    if origin is None:
+        if isinstance(errors := estimate._errors, str):
+            return Member(estimate, (_without_errors(name, object(), estimate),))
+        return Member(estimate, (Step(name, errors, len(errors.matrix), estimate._drift, known=errors),))
+    # An estimate from a pickle may have been stored in other directions than its fit has now.
+    if hasattr(type(origin), "_steps"):
+        current = origin._revived()
+        named = [
+            replace(step, name=name if step.token is current._own else f"{name}.{step.name}")
+            for step in current._steps
+        ]
+        steps, own = tuple(named), current._own
+    else:
+        is_current = np.array_equal(origin._influence.basis[: len(origin.params)], origin._contrast)
+        current = origin if is_current else origin.with_cov(origin._covariance)
+        steps = (step_of(name, current),)
+        own = steps[0].token
+    return Member(estimate if current is origin else estimate._following(current), steps, own)
+
+
+def members_of(estimates: Any, what: str) -> dict[str, Member]:
+    if not (
+        isinstance(estimates, Mapping)
+        and estimates
+        and all(isinstance(key, str) and key for key in estimates)
+    ):
+        raise InputError(
+            f'{what} takes a dict of esteq results by name, such as {{"first": a, "second": b}}.'
+        )
+    for key, estimate in estimates.items():
+        if not isinstance(estimate, Estimate):
+            raise InputError(
+                f"{key!r} is a {type(estimate).__name__}, but {what} takes results of esteq. Use esteq.sandwich(model) "
+                "for another library's model, and esteq.Estimate.from_cov for numbers with a known covariance."
+            )
+    return {key: member_of(key, estimate) for key, estimate in estimates.items()}
+
+
+def distinct(members: Iterable[Member]) -> list[Step]:
+    """Each step once, after those that it was given. Of two copies, one that declares dependence is kept."""
+    steps: dict[Token, Step] = {}
+    for step in (step for member in members for step in member.steps):
+        first = steps.setdefault(step.token, step)
+        if (
+            step.known is None
+            and step.covariance.declares_dependence
+            and not first.covariance.declares_dependence
+        ):
+            steps[step.token] = replace(first, covariance=step.covariance, declared=step.declared)
+    return list(steps.values())
+
+
+def parts_under(key: str, estimate: Estimate, start: int) -> list[Part]:
+    """An estimate's structure as one branch of a larger one. A plain vector also answers to its names."""
+    layout: Layout = estimate._layout
+    first = layout.parts[0]
+    if not first.path and len(first.shape) == 1 and first.labels is None:
+        return [Part((key,), start, first.shape, estimate.names)]
+    return [replace(part, path=(key, *part.path), start=part.start + start) for part in layout.parts]

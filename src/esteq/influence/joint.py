@@ -1,0 +1,297 @@
+"""The influence of several estimates together: that of their equations stacked, without solving them again.
+
+Each part has its own rows, equations and directions. A joint row has the scores of each part that has it, and
+zeros for the others. The bread is block diagonal, but for the blocks below it where one part was given the
+estimates of another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate, combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.passes import Factors
+from esteq.data.base import Data, Span
+from esteq.errors import CovarianceError, InputError
+from esteq.influence.base import Influence, Need, Sample
+from esteq.influence.scores import BLOCK_NUMBERS, Reader, Scores
+from esteq.influence.values import each_refit
+from esteq.limits import require_memory
+from esteq.linalg.matrices import scale_rows
+from esteq.system.pool import map_sum
+from esteq.system.system import _nested
+
+_CHEAP_FACTORS = 100  # directions in all, as for one fit
+_NO_MODEL = "no one model describes several fits. Use a sandwich, such as 'HC0'."
+
+
+class Feed(NamedTuple):
+    """How a part depends on m values that it was given."""
+
+    slopes: Array  # (k, m): the derivative of its directions in those values
+    tangents: Mapping[
+        int, Array
+    ]  # by the position of an earlier part: their (m, k) derivative in its directions
+    wide: Scores | None  # its equations, differentiated along its own directions and then the m values
+    refit: Callable[[Array, Mapping[int, Array]], Array] | None  # from multipliers and the earlier estimates
+    lacks: Mapping[Need, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    name: str
+    influence: Influence
+    rows: Array | None  # its own row in each joint row, or -1; None if they are the same rows
+    feed: Feed | None = None
+
+    def own(self, values: Array, fill: float = 0) -> Array:
+        """A column of the joint rows, on this part's."""
+        if self.rows is None:
+            return values
+        own, has = np.full(self.influence.data.rows.n, fill, values.dtype), self.rows >= 0
+        own[self.rows[has]] = values[has]
+        return own
+
+    def multipliers(self, joint: Array, freq: Array | None) -> Array:
+        """The same for weights. A row whose copies lie in several joint rows gets their mean."""
+        own = self.influence.data.freq
+        if self.rows is None or freq is None or own is None:
+            return self.own(joint, 1)
+        has = self.rows >= 0
+        return np.bincount(self.rows[has], (joint * freq)[has], len(own)) / np.maximum(own, 1)
+
+
+def block_diagonal(matrices: Sequence[Array]) -> Array:
+    from scipy.linalg import block_diag
+
+    return np.asarray(block_diag(*matrices))
+
+
+def spans_of(sizes: Sequence[int]) -> list[slice]:
+    """The places of blocks of these sizes, end to end."""
+    return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+class _Block:
+    """Some joint rows."""
+
+    def __init__(self, scores: JointScores, readers: Sequence[Reader], span: Span) -> None:
+        self._joint, self._readers = scores, readers
+        self._rows, self.weights, self.freq, _ = span
+        self._size = self._rows.stop - self._rows.start if isinstance(self._rows, slice) else len(self._rows)
+        self.pieces = [self._piece(*pair) for pair in zip(scores.parts, readers, strict=True)]
+
+    @property
+    def rows(self) -> Array:
+        return np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
+
+    def _own_rows(self, part: Part) -> tuple[Any, Any]:
+        """Where in this block the part has rows, and which those are. The second is None if it has none."""
+        if part.rows is None:
+            return slice(None), self._rows
+        has = (own := part.rows[self._rows]) >= 0
+        return (slice(None), own) if has.all() else (has, own[has] if has.any() else None)
+
+    def _piece(self, part: Part, reader: Reader) -> Array:
+        places, rows = self._own_rows(part)
+        if isinstance(places, slice):
+            return reader.scores(rows)
+        piece = np.zeros((self._size, part.influence.k))
+        if rows is not None:
+            piece[places] = reader.scores(rows)
+        return piece
+
+    @property
+    def scores(self) -> Array:
+        if "_scores" not in self.__dict__:
+            self._scores = np.hstack(self.pieces)
+        return self._scores
+
+    @property
+    def factors(self) -> Factors:
+        if "_factors" not in self.__dict__:
+            self._factors = self._joined_factors()
+        return self._factors
+
+    def _joined_factors(self) -> Factors:
+        joint, found = self._joint, []
+        for part, reader, span in zip(joint.parts, self._readers, joint.spans, strict=True):
+            places, rows = self._own_rows(part)
+            if rows is not None:
+                found.append((part, span, places, reader.factors(rows)))
+        ranks = [len(factors.left) for *_, factors in found]
+        shape = sum(ranks), self._size, joint.spans[-1].stop
+        require_memory(2 * int(np.prod(shape)), "The leverage of these fits together", "Use 'HC1' or 'CR1'.")
+        left, right, predictors = np.zeros(shape), np.zeros(shape), np.zeros(shape[:2])
+        for terms, (part, span, places, factors) in zip(spans_of(ranks), found, strict=True):
+            k = part.influence.k
+            left[terms, places, span], predictors[terms, places] = factors.left, factors.predictors
+            right[terms, places, span] = factors.right[..., :k]
+            for earlier, tangents in part.feed.tangents.items() if part.feed else ():
+                right[terms, places, joint.spans[earlier]] = factors.right[..., k:] @ tangents
+        return Factors(left, right, predictors)
+
+
+class JointScores(Scores):
+    def __init__(self, parts: Sequence[Part], data: Data) -> None:
+        self.parts, self.spans = parts, spans_of([part.influence.k for part in parts])
+        count = sum(min(part.influence.k, part.influence.scores.k) for part in parts)
+        super().__init__(data, self._reduce, count)
+
+    @staticmethod
+    def _differentiated(part: Part) -> Scores:
+        return (part.feed and part.feed.wide) or part.influence.scores
+
+    def _reduce(self, f: Callable[..., Any], *aligned: Any) -> Any:
+        readers, k = [self._differentiated(part).reader() for part in self.parts], self.spans[-1].stop
+
+        def task(span: Span) -> tuple[Any, tuple[Any, ...]]:
+            block, sums = _Block(self, readers, span), []
+            counts = np.ones(len(block.pieces[0])) if span.freq is None else span.freq
+            for piece in block.pieces:
+                sums.append((counts @ piece, np.einsum("ij,ij->j", scale_rows(piece, span.freq), piece)))
+            return f(block, *(None if a is None else a[span.rows] for a in aligned)), tuple(sums)
+
+        result, sums = map_sum(task, self.data.spans(max(BLOCK_NUMBERS // k, 4 * k)))
+        for part, (total, squares) in zip(self.parts, sums, strict=True):
+            try:
+                part.influence.scores.require_same(total, squares)
+            except InputError as error:
+                raise InputError(f"{part.name!r}: {error}") from None
+        return result
+
+    def outer(self) -> Array:
+        return self._outer
+
+    @cached_property
+    def _outer(self) -> Array:
+        """Each part knows its own block already."""
+        pairs = list(combinations(range(len(self.parts)), 2))
+
+        def products(block: _Block) -> tuple[Array, ...]:
+            return tuple(scale_rows(block.pieces[i], block.freq).T @ block.pieces[j] for i, j in pairs)
+
+        meat = block_diagonal([part.influence.meat for part in self.parts])
+        for (i, j), product in zip(pairs, self._reduce(products), strict=True):
+            meat[self.spans[i], self.spans[j]], meat[self.spans[j], self.spans[i]] = product, product.T
+        return meat
+
+    def bread(self, multipliers: Array) -> Array | None:
+        bread = np.zeros((self.spans[-1].stop,) * 2)
+        for part, span in zip(self.parts, self.spans, strict=True):
+            own, k = (
+                self._differentiated(part).bread(part.multipliers(multipliers, self.data.freq)),
+                part.influence.k,
+            )
+            if own is None or (part.feed and not part.feed.wide):
+                return None
+            bread[span, span] = own[:, :k]
+            for earlier, tangents in part.feed.tangents.items() if part.feed else ():
+                bread[span, self.spans[earlier]] = own[:, k:] @ tangents
+        return bread
+
+    def own_equations(self, count: int) -> Array:
+        return block_diagonal([part.influence.scores.own_equations(part.influence.k) for part in self.parts])
+
+    def deterministic(self, combinations: Array) -> Array:
+        marks = np.ones(len(combinations), bool)
+        for part, span in zip(self.parts, self.spans, strict=True):
+            own = combinations[:, span]
+            marks &= part.influence.scores.deterministic(own) | ~own.any(axis=1)
+        return marks
+
+
+class JointInfluence(Influence):
+    """`data.units`, if any, are the units of which some part has several rows."""
+
+    def __init__(self, parts: Sequence[Part], data: Data) -> None:
+        scores, each = JointScores(parts, data), [part.influence for part in parts]
+        self.parts, self.spans = parts, scores.spans
+        bread, inverse = block_diagonal([x.bread for x in each]), block_diagonal([x.inverse for x in each])
+        self.lacks = lacks = {Need.MODEL: _NO_MODEL}
+        for part, span in zip(parts, self.spans, strict=True):
+            for earlier, tangents in part.feed.tangents.items() if part.feed else ():
+                assert part.feed is not None
+                slopes = part.feed.slopes @ tangents
+                bread[span, self.spans[earlier]] = -part.influence.bread @ slopes
+                inverse[span] += slopes @ inverse[self.spans[earlier]]
+            for need, why in {**part.influence.lacks, **(part.feed.lacks if part.feed else {})}.items():
+                lacks.setdefault(need, f"in {part.name!r}, {why}")
+        params, total = np.concatenate([x.params for x in each]), np.concatenate([x.total for x in each])
+        super().__init__(scores, params, block_diagonal([x.basis for x in each]), bread, inverse, total)
+        self.leverage_is_cheap = self.k <= _CHEAP_FACTORS and all(x.leverage_is_cheap for x in each)
+        self._is_fed = any(part.feed for part in parts)
+
+    def magnitude(self) -> Array:
+        return np.concatenate([part.influence.magnitude() for part in self.parts])
+
+    def require_independent(self, units: Callable[[], Array | None]) -> None:
+        data = self.data
+        if data.units is not None:
+            codes, rows = units(), slice(None) if data.kept is None else data.kept
+            if codes is None or not _nested(data.units[rows], codes[rows]):
+                raise CovarianceError(
+                    "Some units have several rows, which this covariance would treat as independent. Cluster by "
+                    "the units, or by groups of whole units."
+                )
+
+        def own_units(part: Part) -> Array | None:
+            return None if (codes := units()) is None else part.own(codes)
+
+        for part in self.parts:
+            try:
+                part.influence.require_independent(partial(own_units, part))
+            except CovarianceError as error:
+                raise CovarianceError(f"{part.name!r}: {error}") from None
+
+    def samples(self) -> tuple[Sample, ...]:
+        """Those of the parts. The blocks between them are left out, since nothing that reads a sample needs them."""
+        halves = zip(*(part.influence.samples() for part in self.parts), strict=False)
+        return tuple(Sample(*map(block_diagonal, zip(*half, strict=True))) for half in halves)
+
+    @property
+    def deletion_is_linear(self) -> bool:
+        return not self._is_fed and all(part.influence.deletion_is_linear for part in self.parts)
+
+    def refits(
+        self, multipliers: Callable[[int], Array], count: int, workers: int | None, label: str
+    ) -> tuple[Array, dict[int, str]]:
+        found: list[Array] = []
+        failures: dict[int, str] = {}
+        for part in self.parts:
+            # The workers get this part alone, and what it was given.
+            own = partial(_own_multipliers, Part("", part.influence, part.rows), multipliers, self.data.freq)
+            if part.feed is None:
+                estimates, failed = part.influence.refits(own, count, workers, label)
+            else:
+                refit = partial(_fed_refit, part.feed.refit, own, {i: found[i] for i in part.feed.tangents})
+                estimates, failed = each_refit(refit, len(part.influence.params), count, workers, label)
+            found.append(estimates)
+            failures = {number: f"{part.name!r}: {why}" for number, why in failed.items()} | failures
+        estimates = np.hstack(found)
+        estimates[list(failures)] = np.nan
+        return estimates, dict(sorted(failures.items()))
+
+    def information(self) -> Array | str:
+        each: list[Any] = [part.influence.information() for part in self.parts]
+        if self._is_fed or any(isinstance(one, str) for one in each):
+            return "These equations are not all the gradients of objectives."
+        return block_diagonal(each)
+
+
+def _own_multipliers(
+    part: Part, multipliers: Callable[[int], Array], freq: Array | None, number: int
+) -> Array:
+    return part.multipliers(multipliers(number), freq)
+
+
+def _fed_refit(
+    refit: Any, multipliers: Callable[[int], Array], earlier: dict[int, Array], number: int
+) -> Any:
+    return refit(multipliers(number), {place: estimates[number] for place, estimates in earlier.items()})

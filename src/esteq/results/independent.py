@@ -1,0 +1,104 @@
+"""The covariance of estimates that rest on several independent sources, each with a covariance of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.variance import Joint, NotEstimable, Variance, quadratic
+from esteq.errors import listing
+from esteq.linalg.tolerances import ROUNDING
+from esteq.results.rubin import Pooled
+
+
+def embedded(part: NotEstimable, loading: Array, own: Array, whole: Array) -> NotEstimable:
+    """What a source cannot tell, among more directions. A contrast c of those is `c @ loading` of its own.
+
+    `own` and `whole` are the two covariances. Rounding in a contrast that does not involve the source must not
+    count, so every other direction is seen a little, on the scale that `part` has.
+    """
+    size, variances = abs(part.seen.diagonal()) + abs(part.floor.diagonal()), own.diagonal()
+    scale = np.median(size[variances > 0] / variances[variances > 0]) if (variances > 0).any() else 1.0
+    elsewhere = ROUNDING**2 * scale * abs(whole.diagonal()) * ~loading.any(axis=1)
+    return NotEstimable(
+        loading @ part.seen @ loading.T + np.diag(elsewhere), loading @ part.floor @ loading.T, part.reason
+    )
+
+
+def _lacking(variance: Variance) -> tuple[NotEstimable, ...]:
+    if isinstance(variance, Pooled) and variance.lacking.any():
+        return (NotEstimable(0 * variance.matrix, np.diag(variance.lacking).astype(float), variance.reason),)
+    return variance.not_estimable
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Independent(Variance):
+    """The sum of `loading @ source.matrix @ loading.T`, with Welch and Satterthwaite's degrees of freedom."""
+
+    sources: Sequence[Variance]
+    loadings: Sequence[Array]
+
+    @classmethod
+    def of(
+        cls,
+        sources: Sequence[Variance],
+        loadings: Sequence[Array],
+        names: Sequence[Sequence[str]],
+        withhold: bool,
+    ) -> Independent:
+        pairs = list(zip(sources, loadings, strict=True))
+        matrix = np.sum([loading @ source.matrix @ loading.T for source, loading in pairs], axis=0)
+        label = ", ".join(dict.fromkeys(source.label for source in sources))
+        each = "; ".join(
+            f"{listing(own)} ({source.label})" for own, source in zip(names, sources, strict=True)
+        )
+        return cls(
+            (matrix + matrix.T) / 2,
+            label,
+            f"independent of one another are {each}",
+            df=min(source.df for source in sources),
+            notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
+            rank=sum(min(source.rank, len(source.matrix)) for source in sources),
+            not_estimable=tuple(
+                embedded(part, loading, source.matrix, matrix)
+                for source, loading in pairs
+                for part in _lacking(source)
+            ),
+            withhold=withhold,
+            sources=sources,
+            loadings=loadings,
+        )
+
+    def plain(self) -> dict[str, Any]:
+        return super().plain() | {"sources": [source.plain() for source in self.sources]}
+
+    def dfs(self, contrasts: Array) -> Array:
+        total, spread = np.zeros((2, len(contrasts)))
+        for source, loading in zip(self.sources, self.loadings, strict=True):
+            variances = quadratic(own := contrasts @ loading, source.matrix)
+            total, spread = total + variances, spread + variances**2 / source.dfs(own)
+        return np.divide(total**2, spread, np.full(len(total), np.inf), where=spread > 0)
+
+    def joint(self, contrasts: Array) -> Joint:
+        """That of the one source involved, or else F with Welch's formula on the sources' mean shares."""
+        super().joint(contrasts)  # for its refusals
+        inverse = np.linalg.pinv(contrasts @ self.matrix @ contrasts.T, hermitian=True)
+        spread = 0.0
+        for source, loading in zip(self.sources, self.loadings, strict=True):
+            own = contrasts @ loading
+            share = np.vdot(inverse, own @ source.matrix @ own.T) / len(contrasts)
+            if share > 1 - ROUNDING:
+                return replace(source, not_estimable=()).joint(own)
+            spread += share**2 / source.dfs(own).min() if share > ROUNDING else 0
+        return Joint("F", 1 / spread) if spread else Joint("chi-squared", np.inf)
+
+
+def variance_from_plain(plain: dict[str, Any]) -> Variance:
+    """Any kind of variance, from its `plain()`."""
+    if "sources" in plain:
+        return Independent.from_plain(plain | {"sources": [*map(variance_from_plain, plain["sources"])]})
+    return Pooled(**plain) if "imputations" in plain else Variance.from_plain(plain)
