@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,11 @@ _KEPT_BYTES = 2**26  # of what depends on the data alone, such as the products o
 
 
 class BatchSums(NamedTuple):
-    """Sums over the rows, with the copies along the first axis."""
+    """Sums over the rows, with the copies along the first axis. What was not asked for is None."""
 
     total: Array
-    probe: Array  # Σuψ, with the same weights u for every copy
-    jacobian: Array | None
+    jacobian: Any
+    probe: Any  # Σuψ, with the same weights u for every copy
     crossed: Array  # whether a denominator has another sign than at the reference point
 
 
@@ -36,9 +36,13 @@ class Batch:
         with plan.lock:
             analysis = plan.analysis
             total, jacobian = analysis.outputs("sums", weighted=True, jacobian=True)
-            outputs = [total, analysis.total_with(probe), jacobian, *poles.denominators(analysis.nodes)]
+            outputs = [total, jacobian, analysis.total_with(probe), *poles.denominators(analysis.nodes)]
         twins = vectorised(outputs, plan.record.beta)
-        self._programs = {True: Program(twins), False: Program([*twins[:2], *twins[3:]])}
+        whole = Program(twins)
+        self._programs = {
+            places: whole.only([*places, *range(3, len(twins))])
+            for places in [(0,), (0, 1), (0, 2), (0, 1, 2)]
+        }
         widest = max(node.size // ROWS for node in ancestors(twins) if ROWS in node.shape)
         length = max(1, min(_BLOCK_ENTRIES // copies, _MOST_ENTRIES // (copies * widest)))
         self._spans = blocks(plan.arrangement.n if kept is None else len(kept), length)
@@ -46,18 +50,19 @@ class Batch:
         self._reference = PlanPoint(plan, reference)
         self._reuse = Reuse(_KEPT_BYTES)
 
-    def sums(self, beta: Array, weights: Array, *, jacobian: bool) -> BatchSums:
+    def sums(self, beta: Array, weights: Array, *, jacobian: bool, probe: bool) -> BatchSums:
         """`beta` is (copies, p), or (1, p) for a point that they share. `weights` is (kept rows, copies)."""
-        run, count = self._programs[jacobian].at(np.ascontiguousarray(beta.T), self._reuse), weights.shape[1]
-        sums, crossed = [0.0] * (2 + jacobian), np.zeros(count, bool)
+        places, count = (0, *[1] * jacobian, *[2] * probe), weights.shape[1]
+        run = self._programs[places].at(np.ascontiguousarray(beta.T), self._reuse)
+        sums, crossed = [0.0] * len(places), np.zeros(count, bool)
         for span, rows in zip(self._spans, self._rows, strict=True):
             found = run(rows, weights[span])
             sums = [so_far + part for so_far, part in zip(sums, found, strict=False)]
             if denominators := found[len(sums) :]:
                 for before, now in zip(self._reference.denominators(rows), denominators, strict=True):
                     crossed |= (before[..., None] * now < 0).reshape(-1, now.shape[-1]).any(axis=0)
-        total, probe, *rest = (_by_copy(np.asarray(x), count) for x in sums)
-        return BatchSums(total, probe, rest[0] if jacobian else None, crossed)
+        by_place = {place: _by_copy(np.asarray(x), count) for place, x in zip(places, sums, strict=True)}
+        return BatchSums(by_place[0], by_place.get(1), by_place.get(2), crossed)
 
 
 def _by_copy(values: Array, count: int) -> Array:

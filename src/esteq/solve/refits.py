@@ -21,7 +21,7 @@ import numpy as np
 from esteq._progress import progress
 from esteq._types import Array
 from esteq._workers import run_all
-from esteq.compiler.batch import Batch
+from esteq.compiler.batch import Batch, BatchSums
 from esteq.compiler.graph import Unrecordable
 from esteq.compiler.secants import mixture
 from esteq.data.base import product
@@ -149,7 +149,7 @@ class _Problem:
         self.row_scale = abs(root.bread).max(axis=1) ** -0.5  # for pivoting
         # An equation that is zero in every row of the known root has been verified as such.
         has_data = spread > NEGLIGIBLE_PART * abs(root.bread).dot(self.unit)
-        self.least_probe = np.where(has_data & (not route.linear), _VANISHING * spread, 0.0)
+        self.least_probe = np.where(has_data, _VANISHING * spread, 0.0)
 
     def weights(self, multipliers: Array) -> Array:
         """(rows that count, copies), from multipliers of shape (copies, stored rows)."""
@@ -157,17 +157,14 @@ class _Problem:
         weights = multipliers if counts is None else multipliers * counts
         return np.ascontiguousarray((weights if kept is None else weights[:, kept]).T)
 
-    def at(self, beta: Array, weights: Array, bread: Array | None = None) -> _Points:
-        """The sums in the system's equations and directions. The `bread` of linear equations is known."""
-        total, probe, jacobian, crossed = self.batch.sums(beta, weights, jacobian=bread is None)
+    def sums(self, beta: Array, weights: Array, *, jacobian: bool = True, probe: bool = False) -> BatchSums:
+        """In the system's own equations and directions."""
+        total, slopes, probed, crossed = self.batch.sums(beta, weights, jacobian=jacobian, probe=probe)
         left, right = self.system.left, self.system.right
         if left is not None:
-            total, probe = total @ left.T, probe @ left.T
-        if jacobian is not None:
-            bread = -jacobian if left is None else -left @ jacobian
-            bread = bread if right is None else bread @ right
-        assert bread is not None
-        return _Points(beta, total, bread, crossed, (abs(probe) >= self.least_probe).all(axis=1))
+            total, probed = (None if x is None else x @ left.T for x in (total, probed))
+            slopes = left @ slopes if jacobian else None
+        return BatchSums(total, slopes @ right if jacobian and right is not None else slopes, probed, crossed)
 
     def inverses(self, breads: Array) -> Array:
         """NaN for those that are singular or ill-conditioned, by the measure of `Bread.condition`."""
@@ -194,55 +191,58 @@ class _Problem:
 
 
 class _Points(NamedTuple):
-    """Each of the copies that are still in the batch, along the first axis."""
-
-    beta: Array
-    total: Array
-    bread: Array
-    crossed: Array
-    has_data: Array
+    beta: Array  # a row for each copy
+    sums: BatchSums  # of the copies that are still in the batch
 
 
 class _Newton:
-    """One batch: the three functions that `iterate` takes. Its `beta` has a row for each copy."""
+    """One batch: the functions that `iterate` takes. A step that fails is not shortened, but ends its copy."""
 
     def __init__(self, problem: _Problem, weights: Array) -> None:
         self.problem, self.weights, count = problem, weights, weights.shape[1]
-        self.start = np.tile(problem.root.params, (count, 1))
-        self.roots = np.full(self.start.shape, np.nan)
+        self.linear, self.passes = problem.system.route.linear, 0
+        self.roots = np.full((count, len(problem.root.params)), np.nan)
         self.live = np.arange(count)  # the copies still in the batch; all else has an entry for each of these
-        self.bread: Array | None = None  # at the point before, as are `inverse` and `length`
+        self.bread: Array  # at the point before, as are `inverse` and `length`
         self.inverse: Array
         self.length: Array
 
     def run(self) -> Array:
+        start = np.broadcast_to(self.problem.root.params, self.roots.shape)
         with suppress(SolverFailure):  # the copies that remain are out of steps
-            iterate(self.evaluate, self.propose, lambda *_: True, self.start, max_steps=_MAX_STEPS)
+            iterate(self.evaluate, self.propose, lambda *_: True, start, max_steps=_MAX_STEPS)
         return self.roots
 
     def evaluate(self, beta: Array) -> _Points:
-        known = self.bread if self.problem.system.route.linear else None
-        at = beta[:1] if beta is self.start else beta[self.live]
-        return self.problem.at(at, self.weights, known)._replace(beta=beta)
+        """The copies share their first point. Unless ψ is linear, none arrives before its third."""
+        self.passes += 1
+        is_first, probe = self.passes == 1, self.passes > 2 and not self.linear
+        at = beta[:1] if is_first else beta[self.live]
+        return _Points(
+            beta, self.problem.sums(at, self.weights, jacobian=is_first or not self.linear, probe=probe)
+        )
 
     def propose(self, points: _Points) -> Step:
-        problem, beta = self.problem, points.beta[self.live]
-        inverse = self.inverse if points.bread is self.bread else problem.inverses(points.bread)
-        step = np.vecdot(inverse, points.total[:, None])
+        problem, beta, (total, jacobian, probe, crossed) = self.problem, points.beta[self.live], points.sums
+        bread, inverse = (
+            (self.bread, self.inverse) if jacobian is None else (-jacobian, problem.inverses(-jacobian))
+        )
+        step = np.vecdot(inverse, total[:, None])
         length, move = problem.lengths(step), to_zero_exactly(beta, problem.moved(step))
-        stays = np.isfinite(length) & ~points.crossed
-        if self.bread is not None:
-            remainder = problem.lengths(np.vecdot(self.inverse, points.total[:, None]))
+        stays = np.isfinite(length) & ~crossed
+        if self.passes > 1:
+            remainder = problem.lengths(np.vecdot(self.inverse, total[:, None]))
             stays &= remainder <= np.maximum(_MAX_RATE * self.length, NEAR)
-            if (arrived := stays & (length <= NEAR)).any():
+            is_root = arrived = stays & (length <= NEAR) & (self.linear or probe is not None)
+            if not self.linear and arrived.any():
                 arrived &= problem.change(inverse, self.bread) <= _MAX_CHANGE
-                is_root = self._without_flat_sides(arrived & points.has_data, beta + move, inverse)
-                self.roots[self.live[is_root]] = (beta + move)[is_root]
-                stays &= ~arrived
-        self.bread, self.inverse, self.length = points.bread, inverse, length
+                has_data = (abs(probe) >= problem.least_probe).all(axis=1)
+                is_root = self._without_flat_sides(arrived & has_data, beta + move, inverse)
+            self.roots[self.live[is_root]] = (beta + move)[is_root]
+            stays &= ~arrived
         if not stays.all():
             self.live, self.weights = self.live[stays], self.weights.compress(stays, axis=1)
-            self.bread, self.inverse, self.length = points.bread[stays], inverse[stays], length[stays]
+        self.bread, self.inverse, self.length = bread[stays], inverse[stays], length[stays]
         whole = np.zeros(points.beta.shape)
         whole[self.live] = move[stays]
         return Step(whole, len(self.live))  # the loop ends when no copy is left
@@ -254,7 +254,8 @@ class _Newton:
             beta, inverse, weights = beta[marked], inverse[marked], self.weights.compress(marked, axis=1)
             probe = problem.moved(small_move(problem.unit))
             changes = [
-                problem.change(inverse, problem.at(beta + side * probe, weights).bread) for side in (1, -1)
+                problem.change(inverse, -problem.sums(beta + side * probe, weights).jacobian)
+                for side in (1, -1)
             ]
             marked[marked] = np.maximum(*changes) <= _MAX_KINK_CHANGE
         return marked
