@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -13,7 +12,6 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
 from esteq.results.fit import Fit
-from esteq.results.nested import _null
 from esteq.results.selection import one_array
 from esteq.results.test import Test
 
@@ -45,12 +43,10 @@ class WithSums(Fit):
     ) -> Self:
         return hiding_sums(self._whole.with_cov(cov, cluster=cluster, withhold=withhold), self._layout)
 
-    @checks_keywords
-    def score_test(self, names: Any = None, value: Any = None) -> Test:
-        tested, beta = _null(self, names, value)
-        return self._whole.score_test(tested, beta[tested])
+    with_cov.__doc__ = Fit.with_cov.__doc__
 
-    with_cov.__doc__, score_test.__doc__ = Fit.with_cov.__doc__, Fit.score_test.__doc__
+    def _under_null(self) -> Fit:
+        return self._whole._under_null()
 
     @cached_property
     def bread(self) -> Array:
@@ -72,6 +68,12 @@ class WithSums(Fit):
     def influence(self) -> Any:
         """The influence function, (rows, p). A row moves the estimates by about 1/n of its own."""
         return self._whole.influence[:, : len(self.params)]
+
+    @property
+    def replicates(self) -> Array | None:
+        """The estimates from each resample of a bootstrap or jackknife, NaN where one failed; else None."""
+        replicates = self._whole.replicates
+        return None if replicates is None else replicates[:, : len(self.params)]
 
     def _details(self) -> list[tuple[str, str]]:
         psi: Any = self._root.system.route.psi
@@ -112,11 +114,9 @@ def hiding_sums(fit: Any, layout: Any = None) -> Any:
     """What an entry point returns, without the parameters of any sums in its ψ."""
     if not isinstance(fit, Fit) or isinstance(fit, WithSums) or not fit._root.system.route.psi.stacks_sums:
         return fit
-    layout, errors = layout or fit._layout, fit._errors
+    layout = layout or fit._layout
     whole = {name: getattr(fit, name) for name in _BY_PARAMETER}
     shown = {name: None if value is None else value[: layout.size] for name, value in whole.items()}
-    if not isinstance(errors, str) and errors.replicates is not None:
-        errors = replace(errors, replicates=errors.replicates[:, : layout.size])
     whole["_layout"] = one_array(fit.params.shape)
-    own = {"_layout": layout, "_errors": errors, "_kind": type(fit), "_of_whole": whole}
+    own = {"_layout": layout, "_kind": type(fit), "_of_whole": whole}
     return _hiding(own["_kind"])._of(**fit._stored() | shown | own)

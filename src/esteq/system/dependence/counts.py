@@ -131,7 +131,7 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
             f"psi uses the number of rows, as in T / len(y), in {name}. With "
             "clusters of unequal size that number is itself a statistic, and the sandwich would ignore its error. "
             "Share such a term equally among the G clusters: T / (G * size), where size is a column with the number "
-            "of rows in each row's cluster."
+            "of rows in each row's cluster. For a plain total, use esteq.total(y, cov=...)."
         )
 
 
