@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
 _CHECKED_ENTRIES = 2**18  # of ψ in a block that is checked, which then stays in cache
+_FEW_ENTRIES = 40_000  # of ψ; fewer are compared one by one as quickly
 _MOVED = 1e-5  # relative; a move whose effect on ψ is far above the tolerance of the comparison
 _SAME_SUM = 1e-11  # relative; a row that is off by a billionth of its size moves a block's sum by more
 
@@ -116,6 +118,11 @@ def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
     return psi
 
 
+@cache
+def _irregular_weights(bits: int) -> Array:
+    return mixture(2**bits)
+
+
 def _matches_by_blocks(route: Recorded, beta: Array) -> bool:
     """Compare every row, with ψ called on one block at a time, so that the (n, q) array is never built.
 
@@ -123,10 +130,10 @@ def _matches_by_blocks(route: Recorded, beta: Array) -> bool:
     False means only that this did not show it: a ψ that uses len(y) is another function on a block.
     """
     n, q = route.arrangement.n, route.arrangement.q
-    count = n // max(min(route.block_rows, _CHECKED_ENTRIES // q), 4 * q)
-    if route.psi.n_data != n or count < 2 or route.name != "factored":
+    count = max(1, n // max(min(route.block_rows, _CHECKED_ENTRIES // q), 4 * q))
+    if route.psi.n_data != n or n * q < _FEW_ENTRIES or n < 8 * q or route.name != "factored":
         return False
-    point, weights = route.at(beta), mixture(n // count + 1)
+    point, weights = route.at(beta), _irregular_weights((n // count).bit_length())
     for rows in (slice(n * i // count, n * (i + 1) // count) for i in range(count)):
         try:
             plain = route.psi.on_rows(rows).arranged(beta)[1]
