@@ -11,10 +11,12 @@ import numpy as np
 
 from esteq._revival import recalled
 from esteq._types import Array
+from esteq.api import effects as absorbing
 from esteq.api.sums import extended, with_sums
 from esteq.compiler.psi import Psi
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
+from esteq.data.effects import effects_in
 from esteq.data.lazy import holds_lazy
 from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
@@ -46,20 +48,30 @@ class Problem:
         None  # marks the parameters that may be undetermined; None if there is no such option
     )
 
+    @property
+    def has_effects(self) -> bool:
+        return self.system.route.name == "profiled"
+
     def accept(self, at: Array | None = None) -> Root:
         """The root at `at`, or at the start, verified without a search."""
-        return accept(self.system, self.start if at is None else at, self.names, self.nuisance)
+        at = self.start if at is None else at
+        if self.has_effects:
+            absorbing.require_effects(self, at)
+        return accept(self.system, at, self.names, self.nuisance)
 
     def search(self, **options: Any) -> Root:
         if (stored := recalled(self.names)) is not None:
             return self.accept(np.where(np.isnan(stored), self.start, stored))
+        start = absorbing.near_root(self) if self.has_effects else self.start
         return solve(
-            self.system, self.start, self.names, bounds=self.bounds, max_iter=self.max_iter,
+            self.system, start, self.names, bounds=self.bounds, max_iter=self.max_iter,
             nuisance=self.nuisance, **options,
         )  # fmt: skip
 
     def solve(self, search: Callable[[Problem], Root] = search) -> Root:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
+        if self.has_effects:
+            return absorbing.solve_with_effects(self, search)
         with self.system.keeping_cores():
             return self._checked(search)
 
@@ -114,9 +126,15 @@ def pose(
     """
     if max_iter is not None and not (isinstance(max_iter, int | np.integer) and max_iter > 0):
         raise InputError(f"max_iter must be a whole number above zero, not {max_iter!r}.")
-    start, layout = flatten(init)
+    effects = effects_in(init)
+    start, layout = flatten(absorbing.without_effects(init, effects) if effects else init)
     system: System
-    if holds_lazy(*data):
+    if effects:
+        if extra:
+            raise InputError("Effects need one equation for each parameter, so they work in fit, mle and minimize.")
+        system = absorbing.system_with_effects(function, data, init, effects, layout, weights, freq)
+        system = replace(system, influence_rows=influence_rows)
+    elif holds_lazy(*data):
         from esteq.dask.system import partitioned_system
 
         system = partitioned_system(function, data, layout, start, weights, freq, extra=extra, sums=sums)
@@ -138,7 +156,8 @@ def pose(
     if system.route.psi.stacks_sums:
         start, labels, limits, free, marked = extended(system, start, labels, limits, free, marked)
     if free is not None:
-        equations = None if extra else equations_for(system, start, free, labels)
+        pairing = absorbing.paired_equations if effects else equations_for
+        equations = None if extra else pairing(system, start, free, labels)
         system = system.restricted(equations, np.eye(len(start))[:, free])
         limits = limits and (np.where(free, limits[0], -np.inf), np.where(free, limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():

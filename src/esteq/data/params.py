@@ -13,6 +13,7 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.data.arrays import NUMERIC, as_data
+from esteq.data.effects import Effects
 from esteq.data.labelled import with_labels
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing, unknown
@@ -130,6 +131,11 @@ def flatten(init: Any, what: str = "init") -> tuple[Array, Layout]:
     """The values of a number, a sequence, a Series or a nested dict of those, and their layout."""
     parts, values, start = [], [], 0
     for path, value in leaves(init):
+        if isinstance(value, Effects):
+            raise InputError(
+                f"Effects go directly under a key of {what}, beside the other parameters, as in "
+                "{'beta': np.zeros(3), 'firm': Effects(firm)}. They work in fit, mle, minimize and sandwich."
+            )
         array = np.asarray(as_data(value))
         if array.dtype.kind not in NUMERIC or not np.isfinite(array).all():
             where = what + "".join(f"[{key!r}]" for key in path)

@@ -132,7 +132,11 @@ class System:
 
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
         """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
-        return self.data.add_sums(self, beta, Want(jacobian, meat, rough, self.right))
+        want = Want(jacobian, meat, rough, self.right)
+        if self.route.name == "profiled" and not self.precise:  # solving for the effects has summed the rows
+            if (sums := self.route.sums_of_all(self.data, beta, want)) is not None:  # type: ignore[attr-defined]
+                return self._project(*sums)
+        return self.data.add_sums(self, beta, want)
 
     def total(self, beta: Array) -> Array:
         return self.sums(beta).total

@@ -1,0 +1,194 @@
+"""From a ψ with `Effects` in its start to a verified root."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.gradient import Gradient
+from esteq.compiler.psi import Psi
+from esteq.data.arrays import as_vector
+from esteq.data.base import Data
+from esteq.data.effects import Effects, shared_groups
+from esteq.data.params import Layout, flatten
+from esteq.data.rows import Rows, as_freq, as_weights
+from esteq.effects import checks
+from esteq.effects.equations import Bordered, with_offsets
+from esteq.effects.influence import EffectsInfluence, PartialledScores
+from esteq.effects.newton import solved
+from esteq.effects.profile import Profiled, profiled_system
+from esteq.effects.result import Absorbed
+from esteq.effects.state import State
+from esteq.errors import ConvergenceError, EsteqError, InputError, PsiError, listing
+from esteq.linalg.graph_solver import Unsolved
+from esteq.solve.diagnosis import wrong_extremum
+from esteq.solve.loop import SolverFailure
+from esteq.solve.pairing import equations_for
+from esteq.solve.root import Root
+from esteq.system.build import choose_route, fallback
+from esteq.system.nonfinite import not_finite, require_no_hidden_nan
+from esteq.system.pool import single_threaded_blas
+from esteq.system.system import System
+
+_SCALES = 1.0, 1e3, 1e6  # of the moves in which a jump is looked for, before the effects' own scale is known
+
+
+def without_effects(init: Mapping[Any, Any], effects: Mapping[Any, Effects]) -> dict[Any, Any]:
+    if len(effects) == len(init):
+        raise InputError("init has only Effects. It needs another parameter too, since effects get no errors.")
+    return {key: value for key, value in init.items() if key not in effects}
+
+
+def system_with_effects(
+    function: Callable[..., Any],
+    data: Sequence[Any],
+    init: Mapping[Any, Any],
+    effects: Mapping[Any, Effects],
+    layout: Layout,
+    weights: Any,
+    freq: Any,
+) -> System:
+    """The system for the other parameters, in which the effects are profiled out."""
+    theta, whole = flatten({key: 0.0 if key in effects else value for key, value in init.items()})
+    psi, factors = Psi(function, data, whole), shared_groups(effects)
+    n = len(factors[0].codes)
+    rows = Rows(psi.n_data if psi.n_data is not None and psi.n_data != n else n, psi.index)
+    for (key, one), groups in zip(effects.items(), factors, strict=True):
+        for column in one.columns:
+            rows.check(column, len(groups.codes), f"the Effects {key!r}")
+    offsets = [np.full(n, one.start) for one in effects.values()]
+    psi = psi.with_function(with_offsets(function, tuple(effects)), psi.equations).with_data([*psi.data, *offsets])
+    psi.origins = [*psi.origins, *[None] * len(effects)]
+    psi.arguments = [*psi.arguments, *(f"the effects {key!r}" for key in effects)]
+    psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
+    try:
+        route = choose_route(psi, theta)
+    except PsiError as error:
+        error.add_note(f"Each of the Effects ({listing(effects)}) counts as one parameter, with one number in each row.")
+        raise
+    if route.arrangement.n != n:
+        raise PsiError(f"psi returned {route.arrangement.n} rows, but its Effects have {n} labels. They must agree.")
+    bordered = Bordered(route, effects, factors, layout)
+    return profiled_system(bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.others[1]])
+
+
+def paired_equations(system: System, beta: Array, free: Array, names: tuple[str, ...]) -> Array:
+    """`equations_for`, decided on ψ itself, in which each factor is one more free parameter."""
+    route: Any = system.route
+    bordered = route.bordered
+    equations, places = bordered.others
+    wider, labels = np.ones(bordered.route.arrangement.q, bool), np.full(bordered.route.arrangement.q, "", object)
+    wider[places], labels[places] = free, names
+    kept = equations_for(System(bordered.route, system.data), bordered.theta(beta), wider, tuple(labels))[:, equations]
+    if (found := kept.any(axis=1)).sum() != free.sum():
+        raise InputError("The equations of the fixed parameters cannot be told. Return a dict with the keys of init.")
+    return kept[found]
+
+
+def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
+    """`Problem.solve`: the root that `search` finds, with ψ's route checked against the plain function there."""
+    route: Profiled = problem.system.route
+    with single_threaded_blas(), np.errstate(all="ignore"):
+        try:
+            root = _searched(problem, search)
+        except (EsteqError, Unsolved) as error:
+            failure, state = error, route.start
+        else:
+            failure, state = None, route.profile(root.params).state  # type: ignore[union-attr]
+        if not state.support.data.pass_cost:
+            bordered = route.bordered
+            # The record was made with the offsets at their start, so they are checked as moved parameters are.
+            other = fallback(bordered.route_at(state.alphas), bordered.theta(state.beta) + _off_zero(bordered))
+            if other is not None:
+                again = profiled_system(replace(bordered, route=other), route.data, route.start.beta).route
+                return solve_with_effects(replace(problem, system=replace(problem.system, route=again)), search)
+        if failure is not None:
+            raise _explained(problem, failure)
+        return _finished(problem, root)
+
+
+def _off_zero(bordered: Bordered) -> Array:
+    """A value of each δ other than the one at which ψ was recorded, so that one comparison shows a lost derivative."""
+    theta = np.zeros(bordered.route.arrangement.q)
+    theta[bordered.shifts] = 1e-3
+    return theta
+
+
+def _searched(problem: Any, search: Callable[[Any], Root]) -> Root:
+    route: Profiled = problem.system.route
+    if route.bordered.route.exact:
+        checks.refuse_jumps(route.start, np.ones(len(route.start.alphas)))
+    return search(problem)
+
+
+def near_root(problem: Any) -> Array:
+    """A start for the solver: the root itself if Newton's method finds it in all the parameters at once."""
+    system, start = problem.system, problem.start
+    route: Profiled = system.route
+    if problem.bounds is None and problem.max_iter is None:
+        identity = np.eye(len(start))
+        basis = identity if system.left is None else system.left, system.directions
+        with suppress(SolverFailure):
+            return route.settle(solved(route.start.moved(start, route.start.alphas), basis, cold=True)).beta
+    require_effects(problem, start)
+    return start  # type: ignore[no-any-return]
+
+
+def require_effects(problem: Any, beta: Array) -> None:
+    """Raise unless the effects can be solved for at a point, since a search from there would only fail slowly."""
+    if problem.system.route.profile(beta) is None:
+        raise ConvergenceError(
+            f"The equations of the effects ({listing(problem.system.route.bordered.effects)}) could not be solved at "
+            "the start. Check that each can be zero for some value of its effect, or try another init or "
+            "Effects(..., start=).",
+            [beta],
+        )
+
+
+def _explained(problem: Any, error: Exception) -> Exception:
+    """The most specific cause of a failure that can be shown."""
+    route: Profiled = problem.system.route
+    state: State = route.start if route.anchor is None else route.anchor.state
+    if route.anchor is None:
+        state = state.moved(problem.start, state.alphas)
+        faults = checks.on_each_part(state, lambda system, theta: [not_finite(system, theta)])
+        if fault := next(filter(None, faults), None):
+            return fault  # type: ignore[no-any-return]
+    for scale in _SCALES:
+        checks.refuse_jumps(state, np.full(len(state.alphas), scale))
+    with suppress(FloatingPointError, Unsolved):
+        checks.require_own_effects(state)
+        checks.require_slopes(state)
+        checks.require_determined(state)
+    if route.anchor is not None and not isinstance(error, InputError):
+        free = problem.system.directions.any(axis=1)
+        free &= True if problem.nuisance is None else ~problem.nuisance
+        if absorbed := checks.absorbed_error(route.anchor, problem.names, free, problem.nuisance is not None):
+            return error if "diverge" in str(error) else absorbed
+    if isinstance(error, Unsolved):
+        return ConvergenceError("The linear equations of the effects did not converge.")
+    return error
+
+
+def _finished(problem: Any, root: Root) -> Root:
+    """The root after the checks that concern the effects, on the rows that count."""
+    route: Profiled = problem.system.route
+    profile = route.anchor = route.profile(root.params)
+    assert profile is not None
+    state = profile.state
+    checks.refuse_jumps(state, state.units, 3 * abs(root.basis) @ root.direction_errors())
+    checks.require_own_effects(state)
+    checks.require_slopes(state)
+    checks.require_determined(state)
+    checks.on_each_part(state, require_no_hidden_nan)
+    if type(route.bordered.route.psi.function) is Gradient and min(map(np.min, state.bread.table.diagonals)) < 0:
+        raise wrong_extremum()
+    route.result = result = Absorbed(profile, route.data)
+    route.reported, route.influence_type, route.scores_type = result.data.chosen, EffectsInfluence, PartialledScores
+    unrestricted = root.unrestricted and replace(root.unrestricted, data=result.data)
+    return replace(root, system=replace(root.system, data=result.data), unrestricted=unrestricted)

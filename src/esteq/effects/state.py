@@ -1,0 +1,299 @@
+"""The sums by level at one point, and the bordered linear algebra on them.
+
+A is minus the Jacobian. With U = D⁻¹A_αβ and V = D⁻ᵀA_βαᵀ, the effects follow β as dα = −U dβ, and a row's
+partialled score is ψ_β − Σ V[level]·ψ_α. Each term of its Jacobian is partialled by V on the left and by U on
+the right, and these add up to the Schur complement S without the cancellation of A_ββ − A_βα U.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.passes import Factors
+from esteq.effects.equations import Bordered, Chunk, Support, Term, is_zero
+from esteq.linalg.cross_table import TOLERANCE, ByLevel, CrossTable, Weight
+from esteq.linalg.matrices import scale_rows
+from esteq.linalg.tolerances import ROUNDING
+from esteq.solve.jumps import generic_direction
+
+_LEAST_UNIT = 1e-4  # of an effect's size, in place of a smaller spread, as at a perfect fit
+_SAME_SLOPE = 10  # times the error of the Jacobian, within which two derivatives are one
+_FEW_ROWS = 2000  # for which a sparse matrix costs more to make than it saves
+
+
+def _by_level(chunk: Chunk, f: int, weight: Weight, matrix: Array) -> Any:
+    """The weighted sum of the rows of a matrix in each level of a factor."""
+    if is_zero(weight):
+        return 0.0
+    codes, size = chunk.codes[f], chunk.sizes[f]
+    weights = np.broadcast_to(chunk.weighted(weight), len(codes))
+    if len(codes) < _FEW_ROWS or not matrix.flags.c_contiguous or matrix.shape[1] == 1:
+        return np.column_stack([np.bincount(codes, column * weights, size) for column in matrix.T])
+    from scipy.sparse import csc_array
+
+    return csc_array((np.ascontiguousarray(weights), codes, np.arange(len(codes) + 1)), (size, len(codes))) @ matrix
+
+
+def _is_symmetric(term: Term, noise: float) -> bool:
+    """Whether a row's slope of β's equations in each effect equals that of the effect's equation in β."""
+    probe = generic_direction(term.left.shape[1])
+    left, right = term.left @ probe, term.right @ probe
+    for own_left, own_right in {(id(x), id(y)): (x, y) for x, y in _shared(term)}.values():
+        first, second = left * own_right, right * own_left
+        if not (abs(first - second) <= ROUNDING * abs(first).max() + noise * abs(first)).all():
+            return False
+    return True
+
+
+def _shared(term: Term) -> list[tuple[Weight, Weight]]:
+    """The pairs of left and right slopes, in which equal numbers are one object."""
+    numbers: dict[float, float] = {}
+    lefts, rights = ([numbers.setdefault(x, x) if isinstance(x, float) else x for x in side] for side in term[2:4])
+    return list(zip(lefts, rights, strict=True))
+
+
+def _weights(chunk: Chunk, noise: float) -> dict[tuple[int, int], Weight]:
+    """The rows' parts of D, in which those that are equal are one object."""
+    found: dict[tuple[int, int], Weight] = {}
+    known: dict[Any, Weight] = {}
+    for f, g in product(range(len(chunk.codes)), repeat=2):
+        sides = (x for term in chunk.terms for x in (term.lefts[f], term.rights[g]))
+        key = tuple(repr(x) if isinstance(x, float) else id(x) for x in sides)
+        if key not in known:
+            weight = -chunk.weighted(chunk.slope(f, g))
+            known[key] = next((x for x in known.values() if _is_same(x, weight, noise)), weight)
+        if not is_zero(known[key]):
+            found[f, g] = known[key]
+    return found
+
+
+def _is_same(first: Weight, second: Weight, noise: float) -> bool:
+    if isinstance(first, float) or isinstance(second, float):
+        return np.ndim(first) == np.ndim(second) and first == second
+    size = noise * (abs(first) + abs(first).mean() * (noise > ROUNDING))
+    return bool((abs(first - second) <= size).all())
+
+
+def _joined(cells: list[tuple[Any, dict[Any, Weight]]]) -> dict[Any, Weight]:
+    """The chunks' weights end to end, with those that are one object in every chunk still one."""
+    lengths = [size if isinstance(size, int) else len(size[0]) for size, _ in cells]
+    joined: dict[Any, Weight] = {}
+    known: dict[Any, Weight] = {}
+    for pair in dict.fromkeys(pair for _, weights in cells for pair in weights):
+        parts = [weights.get(pair, 0.0) for _, weights in cells]
+        key = tuple(repr(x) if isinstance(x, float) else id(x) for x in parts)
+        if key not in known:
+            is_one = len(set(key)) == 1 and (len(parts) == 1 or isinstance(parts[0], float))
+            known[key] = parts[0] if is_one else np.concatenate([*map(np.broadcast_to, parts, lengths)])
+        joined[pair] = known[key]
+    return joined
+
+
+class Totals(NamedTuple):
+    """Sums of ψ over all rows."""
+
+    beta: Array
+    levels: ByLevel
+    squares: Array  # of β's equations
+    sizes: Array  # Σ|ψ| in each factor's equations
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.squares.sum() + self.sizes.sum()))
+
+
+def _totals(chunk: Chunk) -> tuple[Any, ...]:
+    scores, own = chunk.values
+    counted = scale_rows(scores, chunk.counts)
+    sizes = {id(column): abs(chunk.weighted(column)).sum() for column in own}
+    return (
+        np.ones(len(scores)) @ counted,
+        tuple(chunk.sums(f, column) for f, column in enumerate(own)),
+        np.einsum("ij,ij->j", counted, counted),
+        np.array([sizes[id(column)] for column in own]),
+    )
+
+
+class Bread:
+    """The bordered bread. U and V are found by `solve`, as closely as is asked."""
+
+    def __init__(self, table: CrossTable, corner: Array, down: ByLevel, across: ByLevel, sizes: Array) -> None:
+        self.table, self.corner = table, corner  # D and A_ββ
+        self.down, self.across = down, across  # A_αβ and A_βαᵀ, which are one list if they are equal
+        self.sizes = sizes  # the lengths of the columns of the rows' left and right factors
+        self.U: ByLevel = []
+        self.V: ByLevel = []
+        self.tolerance = np.inf
+
+    @property
+    def symmetric(self) -> bool:
+        return self.across is self.down and self.table.symmetric
+
+    def solve(self, totals: ByLevel, tolerance: float, floor: float, near: Bread | None = None) -> ByLevel:
+        """D⁻¹ of the levels' totals, in one solve with U if that is not yet within the tolerance."""
+        columns = [total[:, None] for total in totals]
+        if self.tolerance <= tolerance:
+            return [x[:, 0] for x in self.table.solve(columns, tolerance, floor)]
+        near = self if self.U or near is None else near
+        guess = [np.hstack([U, np.zeros((len(U), 1))]) for U in near.U] or None
+        floors = np.append(np.zeros(len(self.corner)), floor)
+        found = self.table.solve([*map(np.hstack, zip(self.down, columns, strict=True))], tolerance, floors, guess)
+        self.U = [np.ascontiguousarray(x[:, :-1]) for x in found]
+        self.V = self.U if self.symmetric else self.table.transposed.solve(self.across, tolerance, 0.0, near.V or None)
+        self.tolerance = tolerance
+        return [x[:, -1] for x in found]
+
+    @property
+    def schur(self) -> Array:
+        """S, but for the rounding of A_ββ."""
+        return self.corner - sum(across.T @ U for across, U in zip(self.across, self.U, strict=True))
+
+    def partialled(self, totals: Totals) -> Array:
+        return totals.beta - sum(total @ V for total, V in zip(totals.levels, self.V, strict=True))
+
+
+def _less(matrix: Array, weights: list[Weight], by_level: ByLevel, chunk: Chunk, known: dict[Any, Array]) -> Array:
+    """`matrix` less each row's own row of `by_level` times its weight, for each factor."""
+    sharing: dict[Any, list[int]] = {}
+    for f, weight in enumerate(weights):
+        if not is_zero(weight):
+            sharing.setdefault(repr(weight) if isinstance(weight, float) else id(weight), []).append(f)
+    for factors in sharing.values():
+        if (key := (id(by_level), *factors)) not in known:
+            known[key] = by_level[factors[0]].take(chunk.codes[factors[0]], axis=0)
+            for f in factors[1:]:
+                known[key] += by_level[f].take(chunk.codes[f], axis=0)
+        weight = weights[factors[0]]
+        if isinstance(weight, float) and abs(weight) == 1:
+            matrix = matrix - known[key] if weight > 0 else matrix + known[key]
+        else:
+            taken = known[key] * (weight if isinstance(weight, float) else weight[:, None])
+            matrix = np.subtract(matrix, taken, out=taken)
+    return matrix
+
+
+class Partialled:
+    """A chunk with the effects partialled out. Ask for `terms` first if they are needed at all."""
+
+    def __init__(self, chunk: Chunk, U: ByLevel, V: ByLevel) -> None:
+        self.chunk, self._U, self._V = chunk, U, V
+        self._gathered: dict[Any, Array] = {}
+
+    def without(self, matrix: Array, weights: list[Any], by_level: ByLevel) -> Array:
+        return _less(matrix, weights, by_level, self.chunk, self._gathered)
+
+    @cached_property
+    def scores(self) -> Array:
+        return self.without(*self.chunk.values, self._V)
+
+    @cached_property
+    def terms(self) -> list[tuple[Array, Array]]:
+        return [
+            (self.without(term.left, term.lefts, self._V), self.without(term.right, term.rights, self._U))
+            for term in self.chunk.terms
+        ]
+
+    @property
+    def factors(self) -> Factors:
+        sides = (*zip(*self.terms, strict=True), [term.predictor for term in self.chunk.terms])
+        return Factors(*(side[0][None] if len(side) == 1 else np.array(side) for side in sides))
+
+    @property
+    def jacobian(self) -> Array:
+        return sum(scale_rows(left, self.chunk.counts).T.dot(right) for left, right in self.terms)  # type: ignore[return-value]
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """ψ at one point. Its `bread` may be that of another point if ψ is linear."""
+
+    equations: Bordered
+    support: Support
+    beta: Array
+    alphas: ByLevel
+    known: Bread | None = None  # the bread at a point nearby
+
+    def reduce(self, f: Any) -> Any:
+        return self.equations.reduce(self.support, self.beta, self.alphas, f)
+
+    def moved(self, beta: Array, alphas: ByLevel) -> State:
+        return replace(self, beta=beta, alphas=alphas, known=self.__dict__.get("bread", self.known))
+
+    def following(self, beta: Array) -> State:
+        """At another β, with the effects that the bread predicts there."""
+        return self.moved(beta, [x - U @ (beta - self.beta) for x, U in zip(self.alphas, self.bread.U, strict=True)])
+
+    def on(self, support: Support) -> State:
+        return State(self.equations, support, self.beta, self.alphas)
+
+    @cached_property
+    def totals(self) -> Totals:
+        total, levels, *sizes = self.reduce(_totals)
+        return Totals(total, list(levels), *sizes)
+
+    @cached_property
+    def bread(self) -> Bread:
+        """In a pass that gives the totals too. Raises `FloatingPointError` if either is not finite."""
+        equations, factors = self.equations, range(len(self.alphas))
+        if self.known is not None and equations.route.linear:
+            return self.known
+        noise = _SAME_SLOPE * equations.noise
+
+        def sums(chunk: Chunk) -> tuple[Any, ...]:
+            terms = chunk.terms
+            down = [sum(_by_level(chunk, f, -x.lefts[f], x.right) for x in terms) for f in factors]
+            across = None
+            if not (len(terms) == 1 and _is_symmetric(terms[0], noise)):
+                across = [sum(_by_level(chunk, f, -x.rights[f], x.left) for x in terms) for f in factors]
+            # Only the difference is added up, so that a symmetric chunk reports nothing.
+            gaps = tuple(0.0 if across is None else across[f] - down[f] for f in factors)
+            lefts = [scale_rows(x.left, chunk.counts) for x in terms]
+            corner = -sum(left.T.dot(x.right) for left, x in zip(lefts, terms, strict=True))
+            sizes = np.array([(_squares(left), _squares(x.right)) for left, x in zip(lefts, terms, strict=True)])
+            cells = [equations.tabulated(chunk.codes, _weights(chunk, noise))]
+            return _totals(chunk), tuple(down), gaps, corner, sizes.sum(axis=0), cells
+
+        (total, levels, *spread), down, gaps, corner, sizes, cells = self.reduce(sums)
+        self.__dict__["totals"] = Totals(total, list(levels), *spread)
+        groups = equations.cells(self.support.data, [codes for codes, _ in cells])
+        table = CrossTable(groups, _joined(cells), equations.noise, bool(self.known and self.known.table.crawls))
+        down = [np.zeros((len(a), len(corner))) if np.ndim(x) == 0 else x for x, a in zip(down, self.alphas, strict=True)]
+        across = [x + gap for x, gap in zip(down, gaps, strict=True)] if any(map(np.any, gaps)) else down
+        if not (self.totals.is_finite and np.isfinite([x.sum() for x in (corner, *table.diagonals, *down, *across)]).all()):
+            raise FloatingPointError
+        return Bread(table, corner, down, across, np.sqrt(sizes))
+
+    @cached_property
+    def units(self) -> Array:
+        """For each factor, about how far one row's noise would move an effect."""
+        bread = self.bread
+        weights = np.array([abs(diagonal).sum() for diagonal in bread.table.diagonals])
+        terms = [
+            abs(diagonal) @ abs(alpha) + (abs(down) @ abs(self.beta)).sum()
+            for diagonal, alpha, down in zip(bread.table.diagonals, self.alphas, bread.down, strict=True)
+        ]
+        return (self.totals.sizes + _LEAST_UNIT * np.array(terms)) / np.where(weights > 0, weights, 1) + 1e-150
+
+    def imbalance(self, totals: Totals) -> float:
+        """The root mean square of the steps that the levels would take one by one, in `units`."""
+        found = 0.0
+        for total, diagonal, unit in zip(totals.levels, self.bread.table.diagonals, self.units, strict=True):
+            weights = abs(diagonal)
+            found += (total / unit) ** 2 @ (1 / np.where(weights > 0, weights, np.inf)) / (weights.sum() or 1)
+        return float(np.sqrt(found))
+
+    def effects_step(self, tolerance: float = TOLERANCE, floor: float = ROUNDING) -> ByLevel:
+        """Newton's step in the effects alone. It is taken for zero if it is under `floor` of their units."""
+        bread = self.bread
+        size = np.sqrt(sum(abs(d).sum() * unit**2 for d, unit in zip(bread.table.diagonals, self.units, strict=True)))
+        return bread.solve(self.totals.levels, tolerance, floor * size, self.known)
+
+
+def _squares(matrix: Array) -> Array:
+    return np.einsum("ij,ij->j", matrix, matrix)
