@@ -40,7 +40,9 @@ _SCALES = 1.0, 1e3, 1e6  # of the moves in which a jump is looked for, before th
 
 def without_effects(init: Mapping[Any, Any], effects: Mapping[Any, Effects]) -> dict[Any, Any]:
     if len(effects) == len(init):
-        raise InputError("init has only Effects. It needs another parameter too, since effects get no errors.")
+        raise InputError(
+            "init has only Effects. It needs another parameter too, since effects get no errors."
+        )
     return {key: value for key, value in init.items() if key not in effects}
 
 
@@ -62,19 +64,27 @@ def system_with_effects(
         for column in one.columns:
             rows.check(column, len(groups.codes), f"the Effects {key!r}")
     offsets = [np.full(n, one.start) for one in effects.values()]
-    psi = psi.with_function(with_offsets(function, tuple(effects)), psi.equations).with_data([*psi.data, *offsets])
+    psi = psi.with_function(with_offsets(function, tuple(effects)), psi.equations).with_data(
+        [*psi.data, *offsets]
+    )
     psi.origins = [*psi.origins, *[None] * len(effects)]
     psi.arguments = [*psi.arguments, *(f"the effects {key!r}" for key in effects)]
     psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
     try:
         route = choose_route(psi, theta)
     except PsiError as error:
-        error.add_note(f"Each of the Effects ({listing(effects)}) counts as one parameter, with one number in each row.")
+        error.add_note(
+            f"Each of the Effects ({listing(effects)}) counts as one parameter, with one number in each row."
+        )
         raise
     if route.arrangement.n != n:
-        raise PsiError(f"psi returned {route.arrangement.n} rows, but its Effects have {n} labels. They must agree.")
+        raise PsiError(
+            f"psi returned {route.arrangement.n} rows, but its Effects have {n} labels. They must agree."
+        )
     bordered = Bordered(route, effects, factors, layout)
-    return profiled_system(bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.others[1]])
+    return profiled_system(
+        bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.others[1]]
+    )
 
 
 def paired_equations(system: System, beta: Array, free: Array, names: tuple[str, ...]) -> Array:
@@ -82,11 +92,18 @@ def paired_equations(system: System, beta: Array, free: Array, names: tuple[str,
     route: Any = system.route
     bordered = route.bordered
     equations, places = bordered.others
-    wider, labels = np.ones(bordered.route.arrangement.q, bool), np.full(bordered.route.arrangement.q, "", object)
+    wider, labels = (
+        np.ones(bordered.route.arrangement.q, bool),
+        np.full(bordered.route.arrangement.q, "", object),
+    )
     wider[places], labels[places] = free, names
-    kept = equations_for(System(bordered.route, system.data), bordered.theta(beta), wider, tuple(labels))[:, equations]
+    kept = equations_for(System(bordered.route, system.data), bordered.theta(beta), wider, tuple(labels))[
+        :, equations
+    ]
     if (found := kept.any(axis=1)).sum() != free.sum():
-        raise InputError("The equations of the fixed parameters cannot be told. Return a dict with the keys of init.")
+        raise InputError(
+            "The equations of the fixed parameters cannot be told. Return a dict with the keys of init."
+        )
     return kept[found]
 
 
@@ -103,10 +120,14 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
         if not state.support.data.pass_cost:
             bordered = route.bordered
             # The record was made with the offsets at their start, so they are checked as moved parameters are.
-            other = fallback(bordered.route_at(state.alphas), bordered.theta(state.beta) + _off_zero(bordered))
+            other = fallback(
+                bordered.route_at(state.alphas), bordered.theta(state.beta) + _off_zero(bordered)
+            )
             if other is not None:
                 again = profiled_system(replace(bordered, route=other), route.data, route.start.beta).route
-                return solve_with_effects(replace(problem, system=replace(problem.system, route=again)), search)
+                return solve_with_effects(
+                    replace(problem, system=replace(problem.system, route=again)), search
+                )
         if failure is not None:
             raise _explained(problem, failure)
         return _finished(problem, root)
@@ -186,9 +207,16 @@ def _finished(problem: Any, root: Root) -> Root:
     checks.require_slopes(state)
     checks.require_determined(state)
     checks.on_each_part(state, require_no_hidden_nan)
-    if type(route.bordered.route.psi.function) is Gradient and min(map(np.min, state.bread.table.diagonals)) < 0:
+    if (
+        type(route.bordered.route.psi.function) is Gradient
+        and min(map(np.min, state.bread.table.diagonals)) < 0
+    ):
         raise wrong_extremum()
     route.result = result = Absorbed(profile, route.data)
-    route.reported, route.influence_type, route.scores_type = result.data.chosen, EffectsInfluence, PartialledScores
+    route.reported, route.influence_type, route.scores_type = (
+        result.data.chosen,
+        EffectsInfluence,
+        PartialledScores,
+    )
     unrestricted = root.unrestricted and replace(root.unrestricted, data=result.data)
     return replace(root, system=replace(root.system, data=result.data), unrestricted=unrestricted)

@@ -57,7 +57,9 @@ def maximise(
     if problem.system.route.psi.stacks_sums:
         return maximise_with_sums(problem, function, sign, _require_continuous)
     if problem.has_effects:
-        root = problem.solve(lambda posed: posed.search(objective=Objective(posed.system.route.objective, sign)))  # type: ignore[attr-defined]
+        root = problem.solve(
+            lambda posed: posed.search(objective=Objective(posed.system.route.objective, sign))
+        )  # type: ignore[attr-defined]
         return root, root.system.route.objective(root.params)  # type: ignore[attr-defined]
     objectives: list[Objective] = []
 

@@ -131,7 +131,9 @@ def pose(
     system: System
     if effects:
         if extra:
-            raise InputError("Effects need one equation for each parameter, so they work in fit, mle and minimize.")
+            raise InputError(
+                "Effects need one equation for each parameter, so they work in fit, mle and minimize."
+            )
         system = absorbing.system_with_effects(function, data, init, effects, layout, weights, freq)
         system = replace(system, influence_rows=influence_rows)
     elif holds_lazy(*data):

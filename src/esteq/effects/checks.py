@@ -39,7 +39,9 @@ def refuse_jumps(state: State, effects: Array, beta: Array | float = 0.0) -> Non
         return
     reach = equations.theta(beta * generic_direction(len(state.beta)))
     reach[equations.shifts] = effects * (1 + generic_direction(len(effects)) / 2)
-    if on_each_part(state, lambda system, theta: int(find_jump(system, theta, reach, fine=False) is not None)):
+    if on_each_part(
+        state, lambda system, theta: int(find_jump(system, theta, reach, fine=False) is not None)
+    ):
         raise PsiError(
             "psi jumps in the parameters, as it does for a quantile, and effects need a continuous psi: a level has "
             "too few rows to show the density at a jump. Smooth it, as in expit((fitted - y) / width), or use dummies."
@@ -50,7 +52,9 @@ def _responses(chunk: Chunk, moves: list[Array]) -> Array:
     """How each row of ψ responds, by its own slopes, to moves of its own effects."""
     return sum(  # type: ignore[return-value]
         np.column_stack([term.left, *(np.broadcast_to(x, len(term.left)) for x in term.lefts)])
-        * sum(right * move[codes] for right, move, codes in zip(term.rights, moves, chunk.codes, strict=True))[:, None]
+        * sum(
+            right * move[codes] for right, move, codes in zip(term.rights, moves, chunk.codes, strict=True)
+        )[:, None]
         for term in chunk.terms
     )
 
@@ -64,13 +68,21 @@ def require_own_effects(state: State) -> None:
     if state.equations.route.name == "factored":
         return
     rng = np.random.default_rng(0)
-    moves = [_PROBE * unit * rng.normal(size=len(alpha)) for unit, alpha in zip(state.units, state.alphas, strict=True)]
+    moves = [
+        _PROBE * unit * rng.normal(size=len(alpha))
+        for unit, alpha in zip(state.units, state.alphas, strict=True)
+    ]
 
     def rows_at(side: int) -> Array:
-        there = state.moved(state.beta, [x + side * move for x, move in zip(state.alphas, moves, strict=True)])
+        there = state.moved(
+            state.beta, [x + side * move for x, move in zip(state.alphas, moves, strict=True)]
+        )
         return np.concatenate(there.reduce(lambda chunk: [_all_values(chunk)]))
 
-    seen, expected = (rows_at(1) - rows_at(-1)) / 2, np.concatenate(state.reduce(lambda x: [_responses(x, moves)]))
+    seen, expected = (
+        (rows_at(1) - rows_at(-1)) / 2,
+        np.concatenate(state.reduce(lambda x: [_responses(x, moves)])),
+    )
     allowed = _UNEXPLAINED * (abs(expected) + _PROBE * _UNEXPLAINED * abs(rows_at(0))).sum(axis=0)
     if (abs(seen - expected).sum(axis=0) > allowed).any():
         raise PsiError(
@@ -104,7 +116,9 @@ def require_determined(state: State) -> None:
         return [(sizes.max(), [int(codes[sizes.argmax()]) for codes in chunk.codes])]
 
     pairs = zip(state.equations.effects.items(), max(state.reduce(largest))[1], strict=True)
-    where = ", ".join(f"{key} = {effects.levels[code : code + 1].tolist()[0]!r}" for (key, effects), code in pairs)
+    where = ", ".join(
+        f"{key} = {effects.levels[code : code + 1].tolist()[0]!r}" for (key, effects), code in pairs
+    )
     raise IdentificationError(
         f"The other equations use effects that the effects' own equations do not determine, as in the row with "
         f"{where}. That happens to a unit or a period with no untreated rows in two-stage difference-in-differences. "
@@ -112,7 +126,9 @@ def require_determined(state: State) -> None:
     )
 
 
-def absorbed_error(profile: Profile, names: tuple[str, ...], free: Array, offer: bool) -> IdentificationError | None:
+def absorbed_error(
+    profile: Profile, names: tuple[str, ...], free: Array, offer: bool
+) -> IdentificationError | None:
     """The error that names those of the `free` parameters which the effects absorb, if there are any."""
     if profile.absorbed is None:
         return None
@@ -151,7 +167,9 @@ def has_incidental_bias(state: State) -> bool:
             shifted = [alpha + unit / 10 * (g == f) for g, alpha in enumerate(state.alphas)]
             before, after = slopes(state.alphas, f), slopes(shifted, f)
             ratio = (before * after).sum(axis=0) / ((before**2).sum(axis=0) + 1e-300)
-            if not (abs(after - ratio * before).sum(axis=0) <= NEGLIGIBLE_PART * abs(after).sum(axis=0)).all():
+            if not (
+                abs(after - ratio * before).sum(axis=0) <= NEGLIGIBLE_PART * abs(after).sum(axis=0)
+            ).all():
                 return 1
         return 0
 

@@ -39,7 +39,9 @@ def with_offsets(function: Any, keys: tuple[Any, ...]) -> Any:
         return Gradient(with_offsets(function.values.function, keys), function.sign)
     if isinstance(function, Batched):
         if function.groups is not None:
-            raise InputError("Effects need a row of psi for each row of the data, so leave out rowwise's by=.")
+            raise InputError(
+                "Effects need a row of psi for each row of the data, so leave out rowwise's by=."
+            )
         return Batched(with_offsets(function.function, keys), None)
 
     def psi(*arguments: Any) -> Any:
@@ -258,7 +260,9 @@ class Chunk:
         """ψ in β's equations, and in each factor's."""
         if self._values is None:
             source = self._source
-            pieces = source.runs[0](self.rows, None) if source.runs else [dense(source.point.scores(self.rows))]
+            pieces = (
+                source.runs[0](self.rows, None) if source.runs else [dense(source.point.scores(self.rows))]
+            )
             self._read_scores(iter(pieces))
         assert self._values is not None
         return self._values
@@ -295,7 +299,9 @@ class Chunk:
 
     def slope(self, f: int, g: int) -> Weight:
         """The derivative of each row's equation for one factor, in its effect of another."""
-        products = [x.lefts[f] * x.rights[g] for x in self.terms if not (is_zero(x.lefts[f]) or is_zero(x.rights[g]))]
+        products = [
+            x.lefts[f] * x.rights[g] for x in self.terms if not (is_zero(x.lefts[f]) or is_zero(x.rights[g]))
+        ]
         return sum(products[1:], products[0]) if products else 0.0
 
 

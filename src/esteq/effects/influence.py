@@ -154,7 +154,10 @@ class EffectsInfluence(RootInfluence):
         sample = self.system.only(rows if data.kept is None else data.kept[rows])
         factor = data.nobs / sample.nobs
         shares = np.linalg.eigvals(-factor * self.inverse @ sample.jacobian(self.source.params))
-        return bool(shares.real.min() > _SAMPLE_SHARE and factor * self._leverages(sample, groups).max() < _SUSPECT / 2)
+        return bool(
+            shares.real.min() > _SAMPLE_SHARE
+            and factor * self._leverages(sample, groups).max() < _SUSPECT / 2
+        )
 
     def _bread_without(self, rows: Array) -> Array:
         """S, with the effects partialled out of the other rows alone."""
@@ -174,10 +177,16 @@ class EffectsInfluence(RootInfluence):
     def widened(self, covariance: Covariance) -> Widened | None:
         """The influence with the effects' leverage, for a covariance that needs it or is quicker with it."""
         needs = Need.LEVERAGE in covariance.needs
-        if self.data.pass_cost or not (needs or (isinstance(covariance, Jackknife) and self.system.route.linear)):
+        if self.data.pass_cost or not (
+            needs or (isinstance(covariance, Jackknife) and self.system.route.linear)
+        ):
             return None
         columns = covariance._role("cluster", self.data)
-        if len(columns) > 1 or getattr(covariance, "kind", None) == "FG" or (columns and not needs and "strata" in covariance.columns):
+        if (
+            len(columns) > 1
+            or getattr(covariance, "kind", None) == "FG"
+            or (columns and not needs and "strata" in covariance.columns)
+        ):
             return None
         table = self.profile.state.bread.table
         eliminated = self.scores.nested([clusters(columns[0], self.data)]) if columns else table.first
@@ -216,7 +225,9 @@ class _WideBlock:
     def factors(self) -> Factors:
         (left, right, predictors), (_, more_left, more_right) = self._block.factors, self._extra
         more_left = scale_rows(more_left, self.weights)
-        return Factors(np.concatenate([left, more_left], 2), np.concatenate([right, more_right], 2), predictors)
+        return Factors(
+            np.concatenate([left, more_left], 2), np.concatenate([right, more_right], 2), predictors
+        )
 
 
 class _WideScores(Scores):
@@ -243,7 +254,9 @@ class Widened(Influence):
     own level of it has the last directions. The bread is block diagonal, and the identity beside S.
     """
 
-    def __init__(self, narrow: EffectsInfluence, eliminated: list[int], explicit: list[int], by_rows: bool) -> None:
+    def __init__(
+        self, narrow: EffectsInfluence, eliminated: list[int], explicit: list[int], by_rows: bool
+    ) -> None:
         self.narrow, self._eliminated, self._explicit, self._by_rows = narrow, eliminated, explicit, by_rows
         self._table = table = narrow.profile.state.bread.table
         self._starts = np.cumsum([0, *(table.factors[g].size for g in explicit)])
@@ -276,14 +289,18 @@ class Widened(Influence):
             schur -= sum(x.T @ U for x, U in zip(across, self._U, strict=True))
         left, values, right = np.linalg.svd(schur / scale / scale[:, None])
         kept = values > max(NEGLIGIBLE_PART**1.5, 100 * table.error)
-        self._left, self._right = (x / np.sqrt(values[kept]) / scale[:, None] for x in (left[:, kept], right[kept].T))
+        self._left, self._right = (
+            x / np.sqrt(values[kept]) / scale[:, None] for x in (left[:, kept], right[kept].T)
+        )
 
     def columns(self, rows: Array) -> tuple[Array, Array, Array]:
         """The further columns of the scores and of the left and right factors, without weights."""
         chunk = self.narrow.profile.partialled(rows).chunk
         terms, size = chunk.terms, len(rows)
 
-        def spread(entries: list[Any], by_level: list[Array], basis: Array, last: Callable[[Array], Array]) -> Array:
+        def spread(
+            entries: list[Any], by_level: list[Array], basis: Array, last: Callable[[Array], Array]
+        ) -> Array:
             entries = [np.broadcast_to(x, size) for x in entries]
             dummies = np.zeros((size, self._starts[-1]))
             for g, start in zip(self._explicit, self._starts, strict=False):
@@ -306,9 +323,13 @@ class Widened(Influence):
     def narrowed(self, variance: Variance) -> Variance:
         """A variance in β's directions alone."""
         k, replicates = self.narrow.k, variance.replicates
-        parts = [NotEstimable(seen[:k, :k], floor[:k, :k], why) for seen, floor, why in variance.not_estimable]
+        parts = [
+            NotEstimable(seen[:k, :k], floor[:k, :k], why) for seen, floor, why in variance.not_estimable
+        ]
         replicates = None if replicates is None else replicates[:, : len(self.narrow.params)]
-        return replace(variance, matrix=variance.matrix[:k, :k], not_estimable=tuple(parts), replicates=replicates)
+        return replace(
+            variance, matrix=variance.matrix[:k, :k], not_estimable=tuple(parts), replicates=replicates
+        )
 
     def magnitude(self) -> Array:
         return np.append(self.narrow.magnitude(), np.zeros(self._extra))

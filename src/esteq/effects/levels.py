@@ -123,7 +123,9 @@ class _Search:
         is_root = finite & (abs(total) <= ROUNDING * self.first_size) & ~self.one_sided
         is_root |= (total == 0) & ~fading
         is_open = self.high == np.inf
-        further = np.where((slope > 0) & ~self.one_sided & (step > 0), at + step, 2 * at + np.fmin(2 * abs(newton), 6 * at))
+        further = np.where(
+            (slope > 0) & ~self.one_sided & (step > 0), at + step, 2 * at + np.fmin(2 * abs(newton), 6 * at)
+        )
         middle = np.sinh((np.arcsinh(self.low) + np.arcsinh(self.high)) / 2)
         inside = (self.low < at + step) & (at + step < self.high)
         self.trial = np.where(is_open, further, np.where(inside, at + step, middle))
@@ -136,7 +138,8 @@ class _Search:
 def _sizes(chunk: Chunk) -> Array:
     """For each row and equation: the size of ψ, and of its slopes."""
     sizes = [
-        abs(np.column_stack([x.left, *(np.broadcast_to(own, len(x.left)) for own in x.lefts)])) for x in chunk.terms
+        abs(np.column_stack([x.left, *(np.broadcast_to(own, len(x.left)) for own in x.lefts)]))
+        for x in chunk.terms
     ]
     scores, own = chunk.values
     return np.hstack([abs(np.column_stack([scores, *own])), sum(sizes)])
@@ -164,7 +167,9 @@ def _without_levels(state: State, f: int, signs: Array) -> State:
 
     limit = _on_levels(state, f, signs != 0)
     rows, after = map(np.concatenate, zip(*limit.reduce(rows_of), strict=True))
-    origin = np.where(signs != 0, np.median(state.alphas[f][signs == 0]) if not signs.all() else 0, state.alphas[f])
+    origin = np.where(
+        signs != 0, np.median(state.alphas[f][signs == 0]) if not signs.all() else 0, state.alphas[f]
+    )
     before = np.concatenate([sizes for _, sizes in _with(limit, f, origin).reduce(rows_of)])
     spent = (after <= _FADED * np.nan_to_num(before).max(axis=0)).all(axis=1)
     return _dropped(state, rows[spent], signs=known, holds=support.holds or not spent.all())
@@ -180,15 +185,22 @@ def without_fading_rows(state: State, step: ByLevel) -> State | None:
         return None
 
     def rows_at(steps: float) -> Array:
-        there = state.moved(state.beta, [alpha + steps * x for alpha, x in zip(state.alphas, step, strict=True)])
-        return np.concatenate(there.reduce(lambda chunk: [np.column_stack([*chunk.values[1], chunk.values[0]])]))
+        there = state.moved(
+            state.beta, [alpha + steps * x for alpha, x in zip(state.alphas, step, strict=True)]
+        )
+        return np.concatenate(
+            there.reduce(lambda chunk: [np.column_stack([*chunk.values[1], chunk.values[0]])])
+        )
 
     m, here, far = len(step), rows_at(0), rows_at(_FAR)
     with np.errstate(all="ignore"):
         first, last = rows_at(1)[:, :m] / here[:, :m], far[:, :m] / here[:, :m]
     fades = ((first > _GRADUAL) & (first < 1) & (last >= 0) & (last <= _FADED)).any(axis=1)
     fades &= (abs(far) <= _FADED * abs(here)).all(axis=1)
-    if not fades.any() or not (abs(far - here)[~fades] <= _SETTLED * abs(here).mean(axis=0) + abs(here[~fades])).all():
+    if (
+        not fades.any()
+        or not (abs(far - here)[~fades] <= _SETTLED * abs(here).mean(axis=0) + abs(here[~fades])).all()
+    ):
         return None
     kept = state.support.data.kept
     return _dropped(state, np.flatnonzero(fades) if kept is None else kept[fades])

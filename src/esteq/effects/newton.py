@@ -110,7 +110,10 @@ class _Newton:
         rows, columns = abs(left) @ bread.sizes[0], bread.sizes[1] @ abs(right)
         left, right = left / np.where(rows > 0, rows, 1)[:, None], right / np.where(columns > 0, columns, 1)
         U, values, V = np.linalg.svd(left @ bread.schur @ right)
-        kept = values > max(1 / SINGULAR_CONDITION, 10 * bread.table.error) * abs(left @ bread.corner @ right).max()
+        kept = (
+            values
+            > max(1 / SINGULAR_CONDITION, 10 * bread.table.error) * abs(left @ bread.corner @ right).max()
+        )
         return right @ (V[kept].T / values[kept]) @ U[:, kept].T @ left
 
     def _size(self, totals: Totals) -> float:

@@ -125,12 +125,17 @@ class Profile:
         allowed = min(_SAME_POINT, 3 * ARRIVED * nobs**0.5)
         with np.errstate(all="ignore"):
             inverse = np.linalg.pinv(jacobian / (size := abs(jacobian).max(axis=0) + 1e-300)) / size[:, None]
-        if not (abs(beta - self.beta) <= allowed * np.sqrt(abs(np.vecdot(inverse @ meat, inverse))) + ROUNDING / 1e3 * abs(beta)).all():
+        if not (
+            abs(beta - self.beta)
+            <= allowed * np.sqrt(abs(np.vecdot(inverse @ meat, inverse))) + ROUNDING / 1e3 * abs(beta)
+        ).all():
             return None
         twin = Profile(self.state.following(beta))
         twin.state.__dict__.update(bread=self.state.bread, totals=self.state.totals)
         total, *others = self._sums
-        twin.__dict__.update(_sums=(total + change, *others), V=self.V, absorbed=self.absorbed, stored=self.stored)
+        twin.__dict__.update(
+            _sums=(total + change, *others), V=self.V, absorbed=self.absorbed, stored=self.stored
+        )
         return twin
 
     def release(self) -> None:
@@ -225,7 +230,9 @@ class Profiled(Equations):
         inner, p = self.bordered.route.arrangement, len(start.beta)
         kept = [place for place, key in enumerate(inner.keys) if key not in map(str, self.bordered.effects)]
         if len(kept) + len(start.alphas) == len(inner.keys):
-            self.arrangement = Arrangement(inner.n, *(tuple(x[i] for i in kept) for x in (inner.shapes, inner.axes, inner.keys)))
+            self.arrangement = Arrangement(
+                inner.n, *(tuple(x[i] for i in kept) for x in (inner.shapes, inner.axes, inner.keys))
+            )
         else:
             self.arrangement = Arrangement(inner.n, ((inner.n, p),), (0,), ("",))
         self.psi = Psi(self._all_rows, (), self.bordered.layout)
@@ -256,7 +263,9 @@ class Profiled(Equations):
     def subsample(self, rows: Array) -> None:
         return None
 
-    def crosses_pole(self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Any = None) -> bool:
+    def crosses_pole(
+        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Any = None
+    ) -> bool:
         if self.linear or self.anchor is None or self.data.pass_cost:
             return False
         route = self.bordered.route_at(self.anchor.state.alphas)
@@ -285,7 +294,11 @@ class Profiled(Equations):
         if self.latest is not None and (twin := self.latest.near(beta)) is not None:
             self.latest = twin
             return twin
-        state = self.start.moved(beta, self.start.alphas) if self.anchor is None else self.anchor.state.following(beta)
+        state = (
+            self.start.moved(beta, self.start.alphas)
+            if self.anchor is None
+            else self.anchor.state.following(beta)
+        )
         with np.errstate(all="ignore"):
             try:
                 return self.settle(solved(state, cold=self.cold and self.anchor is None))
@@ -298,17 +311,29 @@ class Profiled(Equations):
 
     def sums_of_all(self, data: Data, beta: Array, want: Want) -> Sums | None:
         """What `System.sums` asks for, if it is over the rows that the effects are solved on."""
-        same = data.weights is self.data.weights or (not data.pass_cost and np.array_equal(data.weights, self.data.weights))
+        same = data.weights is self.data.weights or (
+            not data.pass_cost and np.array_equal(data.weights, self.data.weights)
+        )
         if not (same and data.freq is self.data.freq):
             return None
-        if data.chosen is not None and data.chosen is not self.data.chosen and data.chosen is not self.reported:
+        if (
+            data.chosen is not None
+            and data.chosen is not self.data.chosen
+            and data.chosen is not self.reported
+        ):
             return None
-        if not (want.jacobian or want.scores) and (anchor := self.anchor) is not None and (anchor.beta != beta).any():
+        if (
+            not (want.jacobian or want.scores)
+            and (anchor := self.anchor) is not None
+            and (anchor.beta != beta).any()
+        ):
             # The partialled total is right to second order in the effects, so a short move needs no solve.
             state = anchor.state.following(beta)
             if anchor.state.imbalance(state.totals) <= ARRIVED:
                 total = anchor.state.bread.partialled(state.totals)
-                return Sums(total if anchor._cleaning is None else total @ anchor._cleaning[0], None, None, None)
+                return Sums(
+                    total if anchor._cleaning is None else total @ anchor._cleaning[0], None, None, None
+                )
         if (profile := self.profile(beta)) is None:
             total, jacobian, meat = np.full(len(beta), np.nan), *np.full((2, len(beta), len(beta)), np.nan)
         else:
@@ -335,5 +360,3 @@ def profiled_system(bordered: Bordered, data: Data, beta: Array) -> System:
     pairs = zip(bordered.effects.values(), bordered.factors, strict=True)
     alphas = [np.full(groups.size, effects.start) for effects, groups in pairs]
     return System(Profiled(State(bordered, Support(data), beta, alphas)), data)
-
-

@@ -76,6 +76,10 @@ class Absorbed:
         self.singletons = alone[spent]
         self.data = self.data.only(np.setdiff1d(_positions(self.data), self.singletons, assume_unique=True))
 
+    def release(self) -> None:
+        """Forget the rows that were kept while the fit was made."""
+        self.profile.release()
+
     # Counts.
 
     @cached_property
@@ -91,14 +95,19 @@ class Absorbed:
         if len(self.singletons):
             counts = ~np.isin(_positions(self.state.support.data), self.singletons)
             fewer = {id(weight): weight * counts for weight in table.weights.values()}
-            table = type(table)(table.factors, {at: fewer[id(x)] for at, x in table.weights.items()}, table.error)
+            table = type(table)(
+                table.factors, {at: fewer[id(x)] for at, x in table.weights.items()}, table.error
+            )
         return table.rank
 
     @cached_property
     def levels(self) -> dict[Any, int]:
         """How many levels each factor has among the rows that count."""
         cells = self.table.factors if not len(self.singletons) else self.equations.cells(self.data, [])
-        return {key: int(np.count_nonzero(level_sums(groups, 1.0))) for key, groups in zip(self.keys, cells, strict=True)}
+        return {
+            key: int(np.count_nonzero(level_sums(groups, 1.0)))
+            for key, groups in zip(self.keys, cells, strict=True)
+        }
 
     @property
     def redundant(self) -> int:
@@ -130,7 +139,9 @@ class Absorbed:
         found, signs = {}, self.state.support.signs
         for f, key in enumerate(self.keys):
             used = level_sums(self.table.factors[f], 1.0) > 0
-            if not self.equations.route.may_kink:  # a kink can leave a level that has its root without a slope
+            if (
+                not self.equations.route.may_kink
+            ):  # a kink can leave a level that has its root without a slope
                 used &= self.table.diagonals[f] != 0
             found[key] = np.where(used, self._normalised[f][:, 0], np.nan)
             if signs:
@@ -205,7 +216,10 @@ class Absorbed:
         """For a sum with these derivatives in each row's effects: its gradient in β through them, and each
         row's influence on it through them at a fixed β."""
         data, factors = self.state.support.data, self.equations.factors
-        sums = [level_sums(groups, slopes.get(key, 0.0))[:, None] for key, groups in zip(self.keys, factors, strict=True)]
+        sums = [
+            level_sums(groups, slopes.get(key, 0.0))[:, None]
+            for key, groups in zip(self.keys, factors, strict=True)
+        ]
         solved, rows = self.table.transposed.solve(sums), np.zeros(data.rows.n)
 
         def fill(chunk: Any) -> None:

@@ -37,7 +37,10 @@ def _by_level(chunk: Chunk, f: int, weight: Weight, matrix: Array) -> Any:
         return np.column_stack([np.bincount(codes, column * weights, size) for column in matrix.T])
     from scipy.sparse import csc_array
 
-    return csc_array((np.ascontiguousarray(weights), codes, np.arange(len(codes) + 1)), (size, len(codes))) @ matrix
+    return (
+        csc_array((np.ascontiguousarray(weights), codes, np.arange(len(codes) + 1)), (size, len(codes)))
+        @ matrix
+    )
 
 
 def _is_symmetric(term: Term, noise: float) -> bool:
@@ -54,7 +57,9 @@ def _is_symmetric(term: Term, noise: float) -> bool:
 def _shared(term: Term) -> list[tuple[Weight, Weight]]:
     """The pairs of left and right slopes, in which equal numbers are one object."""
     numbers: dict[float, float] = {}
-    lefts, rights = ([numbers.setdefault(x, x) if isinstance(x, float) else x for x in side] for side in term[2:4])
+    lefts, rights = (
+        [numbers.setdefault(x, x) if isinstance(x, float) else x for x in side] for side in term[2:4]
+    )
     return list(zip(lefts, rights, strict=True))
 
 
@@ -123,7 +128,9 @@ def _totals(chunk: Chunk) -> tuple[Any, ...]:
 class Bread:
     """The bordered bread. U and V are found by `solve`, as closely as is asked."""
 
-    def __init__(self, table: CrossTable, corner: Array, down: ByLevel, across: ByLevel, sizes: Array) -> None:
+    def __init__(
+        self, table: CrossTable, corner: Array, down: ByLevel, across: ByLevel, sizes: Array
+    ) -> None:
         self.table, self.corner = table, corner  # D and A_ββ
         self.down, self.across = down, across  # A_αβ and A_βαᵀ, which are one list if they are equal
         self.sizes = sizes  # the lengths of the columns of the rows' left and right factors
@@ -143,9 +150,15 @@ class Bread:
         near = self if self.U or near is None else near
         guess = [np.hstack([U, np.zeros((len(U), 1))]) for U in near.U] or None
         floors = np.append(np.zeros(len(self.corner)), floor)
-        found = self.table.solve([*map(np.hstack, zip(self.down, columns, strict=True))], tolerance, floors, guess)
+        found = self.table.solve(
+            [*map(np.hstack, zip(self.down, columns, strict=True))], tolerance, floors, guess
+        )
         self.U = [np.ascontiguousarray(x[:, :-1]) for x in found]
-        self.V = self.U if self.symmetric else self.table.transposed.solve(self.across, tolerance, 0.0, near.V or None)
+        self.V = (
+            self.U
+            if self.symmetric
+            else self.table.transposed.solve(self.across, tolerance, 0.0, near.V or None)
+        )
         self.tolerance = tolerance
         return [x[:, -1] for x in found]
 
@@ -158,7 +171,9 @@ class Bread:
         return totals.beta - sum(total @ V for total, V in zip(totals.levels, self.V, strict=True))
 
 
-def _less(matrix: Array, weights: list[Weight], by_level: ByLevel, chunk: Chunk, known: dict[Any, Array]) -> Array:
+def _less(
+    matrix: Array, weights: list[Weight], by_level: ByLevel, chunk: Chunk, known: dict[Any, Array]
+) -> Array:
     """`matrix` less each row's own row of `by_level` times its weight, for each factor."""
     sharing: dict[Any, list[int]] = {}
     for f, weight in enumerate(weights):
@@ -227,7 +242,9 @@ class State:
 
     def following(self, beta: Array) -> State:
         """At another β, with the effects that the bread predicts there."""
-        return self.moved(beta, [x - U @ (beta - self.beta) for x, U in zip(self.alphas, self.bread.U, strict=True)])
+        return self.moved(
+            beta, [x - U @ (beta - self.beta) for x, U in zip(self.alphas, self.bread.U, strict=True)]
+        )
 
     def on(self, support: Support) -> State:
         return State(self.equations, support, self.beta, self.alphas)
@@ -255,17 +272,27 @@ class State:
             gaps = tuple(0.0 if across is None else across[f] - down[f] for f in factors)
             lefts = [scale_rows(x.left, chunk.counts) for x in terms]
             corner = -sum(left.T.dot(x.right) for left, x in zip(lefts, terms, strict=True))
-            sizes = np.array([(_squares(left), _squares(x.right)) for left, x in zip(lefts, terms, strict=True)])
+            sizes = np.array(
+                [(_squares(left), _squares(x.right)) for left, x in zip(lefts, terms, strict=True)]
+            )
             cells = [equations.tabulated(chunk.codes, _weights(chunk, noise))]
             return _totals(chunk), tuple(down), gaps, corner, sizes.sum(axis=0), cells
 
         (total, levels, *spread), down, gaps, corner, sizes, cells = self.reduce(sums)
         self.__dict__["totals"] = Totals(total, list(levels), *spread)
         groups = equations.cells(self.support.data, [codes for codes, _ in cells])
-        table = CrossTable(groups, _joined(cells), equations.noise, bool(self.known and self.known.table.crawls))
-        down = [np.zeros((len(a), len(corner))) if np.ndim(x) == 0 else x for x, a in zip(down, self.alphas, strict=True)]
+        table = CrossTable(
+            groups, _joined(cells), equations.noise, bool(self.known and self.known.table.crawls)
+        )
+        down = [
+            np.zeros((len(a), len(corner))) if np.ndim(x) == 0 else x
+            for x, a in zip(down, self.alphas, strict=True)
+        ]
         across = [x + gap for x, gap in zip(down, gaps, strict=True)] if any(map(np.any, gaps)) else down
-        if not (self.totals.is_finite and np.isfinite([x.sum() for x in (corner, *table.diagonals, *down, *across)]).all()):
+        if not (
+            self.totals.is_finite
+            and np.isfinite([x.sum() for x in (corner, *table.diagonals, *down, *across)]).all()
+        ):
             raise FloatingPointError
         return Bread(table, corner, down, across, np.sqrt(sizes))
 
@@ -278,7 +305,9 @@ class State:
             abs(diagonal) @ abs(alpha) + (abs(down) @ abs(self.beta)).sum()
             for diagonal, alpha, down in zip(bread.table.diagonals, self.alphas, bread.down, strict=True)
         ]
-        return (self.totals.sizes + _LEAST_UNIT * np.array(terms)) / np.where(weights > 0, weights, 1) + 1e-150
+        return (self.totals.sizes + _LEAST_UNIT * np.array(terms)) / np.where(
+            weights > 0, weights, 1
+        ) + 1e-150
 
     def imbalance(self, totals: Totals) -> float:
         """The root mean square of the steps that the levels would take one by one, in `units`."""
@@ -291,7 +320,9 @@ class State:
     def effects_step(self, tolerance: float = TOLERANCE, floor: float = ROUNDING) -> ByLevel:
         """Newton's step in the effects alone. It is taken for zero if it is under `floor` of their units."""
         bread = self.bread
-        size = np.sqrt(sum(abs(d).sum() * unit**2 for d, unit in zip(bread.table.diagonals, self.units, strict=True)))
+        size = np.sqrt(
+            sum(abs(d).sum() * unit**2 for d, unit in zip(bread.table.diagonals, self.units, strict=True))
+        )
         return bread.solve(self.totals.levels, tolerance, floor * size, self.known)
 
 

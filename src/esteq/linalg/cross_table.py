@@ -29,7 +29,9 @@ _ZERO = 1e-10  # an eigenvalue of S beside a diagonal of one; a chain of 100,000
 _NOISE_MARGIN = 100
 _DENSE = 3  # entries of a table for each cell, up to which it is an array
 _SPARE_PROBES = 3  # beyond the nullity, so that no null direction is missed by chance
-_SEEN = 1e-3  # a random vector has a part of about one along a null direction, and a solve's error is far less
+_SEEN = (
+    1e-3  # a random vector has a part of about one along a null direction, and a solve's error is far less
+)
 
 
 def level_sums(groups: Groups, weight: Weight) -> Array:
@@ -111,7 +113,9 @@ class CrossTable:
         if (f, g) not in self.weights:
             return coo_array(shape)
         values = np.full(len(rows.codes), weight) if isinstance(weight, float) else weight
-        return coo_array((values, (rows.codes, columns.codes)), shape)  # unsorted, since a sort costs six products
+        return coo_array(
+            (values, (rows.codes, columns.codes)), shape
+        )  # unsorted, since a sort costs six products
 
     def _own(self, f: int, g: int) -> Array:
         """The diagonal block of two factors with the same labels."""
@@ -210,7 +214,9 @@ class CrossTable:
 
     def norms(self, b: ByLevel) -> Array:
         """The length of each column of sums by level, on the scale on which D has a diagonal of one."""
-        return np.sqrt(_total([_unit_scale(d) ** 2 @ part**2 for d, part in zip(self.diagonals, b, strict=True)]))
+        return np.sqrt(
+            _total([_unit_scale(d) ** 2 @ part**2 for d, part in zip(self.diagonals, b, strict=True)])
+        )
 
     def solve(
         self, b: ByLevel, tolerance: float = TOLERANCE, floor: Any = 0.0, guess: ByLevel | None = None
@@ -225,7 +231,9 @@ class CrossTable:
         allowed = tolerance * np.linalg.norm(reduced, axis=0) + rounding + floor
         start = None
         if guess is not None:
-            start = np.concatenate([guess[g] for g in self.rest]) / np.where(self._scale > 0, self._scale, np.inf)
+            start = np.concatenate([guess[g] for g in self.rest]) / np.where(
+                self._scale > 0, self._scale, np.inf
+            )
         return self._lifted(self._solver.solve(reduced, allowed, start) * self._scale, solved)
 
     # Redundant levels.
@@ -298,11 +306,15 @@ class CrossTable:
         """A random x with Dx = 0. What does not change along it does not depend on the choice of a solution."""
         rng = np.random.default_rng(0)
         sizes = [1 / np.sqrt(abs(diagonal).mean() or 1.0) for diagonal in self.diagonals]
-        x = [size * rng.normal(size=(groups.size, 1)) for size, groups in zip(sizes, self.factors, strict=True)]
+        x = [
+            size * rng.normal(size=(groups.size, 1)) for size, groups in zip(sizes, self.factors, strict=True)
+        ]
         image = [_total([self.table(f, g) @ part for g, part in enumerate(x)]) for f in range(len(x))]
         null = [part - seen for part, seen in zip(x, self.solve(image), strict=True)]
         least = _SEEN**2 + _NOISE_MARGIN * self.error
-        return [np.where(abs(part) > least * size, part, 0)[:, 0] for part, size in zip(null, sizes, strict=True)]
+        return [
+            np.where(abs(part) > least * size, part, 0)[:, 0] for part, size in zip(null, sizes, strict=True)
+        ]
 
 
 def _unit_scale(diagonal: Array) -> Array:

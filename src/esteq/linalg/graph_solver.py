@@ -34,7 +34,13 @@ def _dots(first: Array, second: Array) -> Array:
 
 
 def _conjugate_gradients(
-    times: Operator, precondition: Operator, b: Array, x: Array | None, allowed: Array, steps: int, rate: float
+    times: Operator,
+    precondition: Operator,
+    b: Array,
+    x: Array | None,
+    allowed: Array,
+    steps: int,
+    rate: float,
 ) -> tuple[Array, bool]:
     """All columns at once (Hestenes and Stiefel, 1952), and whether they converged.
 
@@ -103,7 +109,9 @@ class GraphSolver:
         self.crawls = True
         precondition, steps = self._preconditioner
         if not self.symmetric:
-            return np.column_stack([self._gmres(*pair, precondition, steps) for pair in zip(b.T, allowed, strict=True)])
+            return np.column_stack(
+                [self._gmres(*pair, precondition, steps) for pair in zip(b.T, allowed, strict=True)]
+            )
         x, done = _conjugate_gradients(self.times, precondition, b, guess, allowed, steps, 1.0)
         if not done:
             raise Unsolved
@@ -113,7 +121,9 @@ class GraphSolver:
         from scipy.sparse.linalg import LinearOperator, gmres
 
         inverse = LinearOperator(self._matrix.shape, lambda r: precondition(r[:, None])[:, 0], dtype=float)
-        x, failed = gmres(self._matrix, b, rtol=0, atol=allowed, restart=50, maxiter=2 + steps // 500, M=inverse)
+        x, failed = gmres(
+            self._matrix, b, rtol=0, atol=allowed, restart=50, maxiter=2 + steps // 500, M=inverse
+        )
         if failed:
             raise Unsolved
         return x
