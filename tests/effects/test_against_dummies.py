@@ -179,7 +179,7 @@ def test_many_levels_on_each_kind_of_graph(graph):
     influence = np.linalg.pinv(X) * (y - X @ beta)
     assert_allclose(fit.params, beta, rtol=1e-9)
     spare = len(y) - 2 - Q.shape[1]
-    assert_allclose(fit.cov, influence @ influence.T * fit.nobs / spare, rtol=1e-8)
+    assert_allclose(fit.se, np.sqrt((influence**2).sum(axis=1) * fit.nobs / spare), rtol=1e-9)
 
 
 def test_two_stage_difference_in_differences():

@@ -157,7 +157,7 @@ def _without_levels(state: State, f: int, signs: Array) -> State:
     """Hold separated levels where ψ has reached its limit, and leave out their rows unless other equations need them."""
     support: Support = state.support
     known = support.signs or tuple(np.zeros(len(alpha), np.int8) for alpha in state.alphas)
-    known = tuple(own + signs * (g == f) for g, own in enumerate(known))
+    known = tuple(own + signs if g == f else own for g, own in enumerate(known))
     if support.data.pass_cost:
         return state.on(replace(support, signs=known, holds=True))
 
