@@ -113,13 +113,14 @@ def test_every_covariance(family):
         cov.Conley(unit / 10, third / 10, 30),
         cov.Survey(strata=unit % 2, psu=unit),
         cov.Jackknife(unit, workers=1),
-        cov.Bootstrap(9, cluster=unit, seed=1, workers=1),
         cov.Bootstrap(9, kind="bayesian", seed=1, workers=1),
         cov.Bootstrap(99, kind="wild", cluster=unit, seed=1),
     ]:
         first, second = ours.with_cov(covariance), explicit.with_cov(covariance)
         assert_allclose(first.se, second.se[:2], rtol=1e-6, err_msg=repr(covariance))
         assert_allclose(first.pvalues, second.pvalues[:2], rtol=1e-4, err_msg=repr(covariance))
+    pairs = cov.Bootstrap(9, cluster=unit, seed=1, workers=1)
+    assert_allclose(ours.with_cov(pairs).replicates, explicit.with_cov(pairs).replicates[:, :2], rtol=1e-6)
 
 
 def test_model_based_covariances():

@@ -154,7 +154,7 @@ def _dropped(state: State, rows: Array, **changes: Any) -> State:
 
 
 def _without_levels(state: State, f: int, signs: Array) -> State:
-    """Hold separated levels where ψ has reached its limit, and leave out their rows unless other equations need them."""
+    """Hold separated levels where ψ has its limit, and leave out the rows that no other equation needs."""
     support: Support = state.support
     known = support.signs or tuple(np.zeros(len(alpha), np.int8) for alpha in state.alphas)
     known = tuple(own + signs if g == f else own for g, own in enumerate(known))

@@ -133,9 +133,9 @@ class System:
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
         """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
         want = Want(jacobian, meat, rough, self.right)
-        if self.route.name == "profiled" and not self.precise:  # solving for the effects has summed the rows
-            if (sums := self.route.sums_of_all(self.data, beta, want)) is not None:  # type: ignore[attr-defined]
-                return self._project(*sums)
+        is_summed = self.route.name == "profiled" and not self.precise  # in solving for the effects
+        if is_summed and (sums := self.route.sums_of_all(self.data, beta, want)):  # type: ignore[attr-defined]
+            return self._project(*sums)
         return self.data.add_sums(self, beta, want)
 
     def total(self, beta: Array) -> Array:
