@@ -13,12 +13,11 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.gradient import Gradient
 from esteq.cov.options import one_of
-from esteq.cov.variance import Joint
 from esteq.errors import EsteqError
 from esteq.influence.root import influence_of, require_unchanged
 from esteq.results.distributions import check_level, critical
 from esteq.results.inversion import Found, Untestable, quadratic_set, searched_set
-from esteq.results.nested import require_likelihood, require_no_resampling, score_reference
+from esteq.results.nested import require_likelihood, require_no_resampling, score_df
 from esteq.results.nulls import Nulls, nulls_of, under_null
 from esteq.results.restricted import point_at
 from esteq.results.wild import Terms, WildBootstrap
@@ -57,8 +56,7 @@ def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
 
 def _by_score(fit: Fit, nulls: Nulls, alpha: float) -> Found:
     require_no_resampling(fit)
-    df = score_reference(fit, Joint("F", fit._variance.df)).df
-    limit, unit = float(critical(alpha, np.array([df]))[0] ** 2), nulls.unit
+    limit, unit = float(critical(alpha, np.array([score_df(fit)]))[0] ** 2), nulls.unit
 
     def score(z: float) -> tuple[Array, Array]:
         return score_at(fit, *nulls.at(z))

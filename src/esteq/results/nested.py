@@ -83,7 +83,7 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
     """One Newton step from the restricted estimates, measured by the covariance there."""
     require_no_resampling(fit)
     tested, beta = _null(fit, names, value)
-    fit = getattr(fit, "_under_null", lambda: fit)()
+    fit = fit._under_null()
     beta = np.append(beta, fit._point[len(beta) :])
     null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
     require_unchanged(fit._root)
@@ -95,9 +95,11 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
     contrasts = point.basis[tested]
     gaps = contrasts @ point.inverse @ point.total
     statistic, joint = quadratic_form(gaps, contrasts, variance)
+    if np.isinf(score_df(fit)):
+        joint = Joint("chi-squared", np.inf)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
     return referred(
-        "Generalised score test", statistic, gaps, score_reference(fit, joint), facts, alternative
+        "Generalised score test", statistic, gaps, joint, facts, alternative
     )
 
 
@@ -108,9 +110,9 @@ def require_no_resampling(fit: Fit) -> None:
         )
 
 
-def score_reference(fit: Fit, of_wald: Joint) -> Joint:
+def score_df(fit: Fit) -> float:
     """The scores under test are in their own variance, which bounds the statistic: F would hardly reject."""
-    return of_wald if isinstance(fit._covariance, Survey) else Joint("chi-squared", np.inf)
+    return fit._variance.df if isinstance(fit._covariance, Survey) else np.inf
 
 
 def _free_parameters(fit: Fit) -> int:
