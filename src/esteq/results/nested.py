@@ -98,9 +98,7 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
     if np.isinf(score_df(fit)):
         joint = Joint("chi-squared", np.inf)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
-    return referred(
-        "Generalised score test", statistic, gaps, joint, facts, alternative
-    )
+    return referred("Generalised score test", statistic, gaps, joint, facts, alternative)
 
 
 def require_no_resampling(fit: Fit) -> None:

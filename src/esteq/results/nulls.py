@@ -99,7 +99,7 @@ class Nulls:
         involved = np.flatnonzero(gradient).tolist()
         self._restricted = Restricted(fit, involved if len(involved) == 1 else None)
         self._solved = {0.0: fit._point}
-        self._is_exact = fit._root.system.route.linear
+        self._is_exact, self._jumps = fit._root.system.route.linear, fit._root.smoothed
 
     def position(self, value: float) -> float:
         """The z of a value of the function."""
@@ -139,6 +139,8 @@ class Nulls:
 
     def _start(self, z: float) -> Array:
         """The line through the two nearest solutions."""
+        if self._is_exact or self._jumps:  # where ψ jumps, the root depends a little on the start
+            return self._estimates
         near, *others = sorted(self._solved, key=lambda other: abs(other - z))
         if not others:
             return self._solved[near]
@@ -150,7 +152,7 @@ class Nulls:
         return self._row
 
     def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
-        row, start = self._gradient(z)[None], self._estimates if self._is_exact else start
+        row = self._gradient(z)[None]
         start = self._restricted.predicted(row, z - row @ (start - self._estimates), start)
         return start if self._is_exact else self._restricted.from_nearby(row, start), row
 
