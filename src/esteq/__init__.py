@@ -7,6 +7,7 @@ from esteq import cov
 from esteq.api.fit import fit
 from esteq.api.optimise import minimize, mle, score
 from esteq.api.rowwise import rowwise
+from esteq.data.effects import Effects
 from esteq.errors import (
     ConvergenceError,
     CovarianceError,
@@ -44,6 +45,7 @@ __all__ = [
     "ConvergenceError",
     "CovarianceError",
     "EsteqError",
+    "Effects",
     "Estimate",
     "Fit",
     "IdentificationError",
