@@ -7,6 +7,7 @@ from esteq import cov
 from esteq.api.fit import fit
 from esteq.api.optimise import minimize, mle, score
 from esteq.api.rowwise import rowwise
+from esteq.combine.stack import stack
 from esteq.data.effects import Effects
 from esteq.errors import (
     ConvergenceError,
@@ -44,8 +45,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ConvergenceError",
     "CovarianceError",
-    "EsteqError",
     "Effects",
+    "EsteqError",
     "Estimate",
     "Fit",
     "IdentificationError",
@@ -74,6 +75,7 @@ __all__ = [
     "sandwich",
     "score",
     "simulate",
+    "stack",
     "table",
     "total",
 ]
