@@ -223,7 +223,7 @@ def test_bootstrap_replicates_solve_their_own_equations(cluster, scheme, kind, r
     )
     replicates, copies = [], 1.0 * freq if cluster is None else np.ones(12)
     for number in range(4):
-        m = _draw(scheme, 5, copies, number)[order][dense.rows]
+        m = _draw(scheme, 5, copies, round(copies.sum()), number)[order][dense.rows]
         b = fit.params + dense.inverse @ (m @ dense.S)
         for _ in range(12):
             b = b + np.linalg.solve(np.tensordot(m, dense.jacobians(b), 1), m @ dense.scores(b))

@@ -66,7 +66,7 @@ class Bootstrap(Resampling):
         The share of replicates that may have no root. They are left out, with a warning; more are an error.
         A parameter that is undetermined in more than this share has its error withheld.
     workers : int, optional
-        The number of processes. By default, all cores are used if the refits are slow enough to gain.
+        The number of cores to use. By default, all are used if the refits are slow enough to gain.
 
     Examples
     --------
@@ -181,7 +181,7 @@ class Bootstrap(Resampling):
         words = f"{units.count:,} {self._noun}s"
         if "strata" not in self._columns or self.kind != "pairs":
             df = units.count - 1 if self.is_clustered else np.inf
-            return partial(_draw, self.kind, self.seed, units.copies), words, df
+            return partial(_draw, self.kind, self.seed, units.copies, units.count), words, df
         column = self._columns["strata"]
         # Numbered by first appearance, so that the draws do not depend on the labels.
         labels = column.groups(data).codes[units.first]
@@ -193,7 +193,7 @@ class Bootstrap(Resampling):
                 f"There is only one {self._noun} in stratum {column.label(int(units.first[lonely.argmax()]))}, so "
                 "it cannot be resampled. Merge it with a similar one."
             )
-        draw = partial(_draw_in_strata, self.seed, strata, units.copies)
+        draw = _drawing_in_strata(self.seed, strata, units.copies)
         return (
             draw,
             f"{words} in {len(sizes):,} strata",
@@ -300,18 +300,23 @@ def _draw_blocks(seed: int, count: int, length: int, number: int) -> Array:
     return np.bincount(drawn, minlength=count).astype(float)
 
 
-def _draw_in_strata(seed: int, strata: Array, copies: Array, number: int) -> Array:
+def _drawing_in_strata(seed: int, strata: Array, copies: Array) -> Callable[[int], Array]:
     """Multipliers from m − 1 draws among the m units of each stratum, scaled up to m."""
     order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, copies).astype(int)
-    drawn_in = np.repeat(np.arange(len(sizes)), sizes - 1)
-    places = (np.cumsum(sizes) - sizes)[drawn_in] + _generator(seed, number).integers(sizes[drawn_in])
-    drawn = order[np.searchsorted(np.cumsum(copies[order]), places, side="right")]
-    return np.bincount(drawn, minlength=len(copies)) * (sizes / (sizes - 1))[strata] / copies
+    starts, widths = (np.repeat(column, sizes - 1) for column in (np.cumsum(sizes) - sizes, sizes))
+    ends, factors = np.cumsum(copies[order]), (sizes / (sizes - 1))[strata] / copies
+
+    def draw(number: int) -> Array:
+        places = starts + _generator(seed, number).integers(widths)
+        drawn = places if ends[-1] == len(copies) else np.searchsorted(ends, places, side="right")
+        return np.bincount(order[drawn], minlength=len(copies)) * factors
+
+    return draw
 
 
-def _draw(kind: str, seed: int, copies: Array, number: int) -> Array:
+def _draw(kind: str, seed: int, copies: Array, count: int, number: int) -> Array:
     """One replicate's multiplier for each unit: the mean of those of its copies."""
-    rng, count = _generator(seed, number), round(copies.sum())
+    rng = _generator(seed, number)
     if kind == "bayesian":
         weights = rng.standard_gamma(copies)
         return weights * (count / weights.sum()) / copies

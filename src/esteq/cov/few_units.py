@@ -12,34 +12,44 @@ from esteq.cov.cluster import FACTORS, Cluster, clusters
 from esteq.cov.degrees import df_from_sums, power_sums
 from esteq.cov.independent import HC0, HC1, Leveraged
 from esteq.cov.variance import quadratic
+from esteq.data.groups import Totals
 from esteq.errors import EsteqError, listing
 from esteq.influence.base import Influence
+from esteq.influence.scores import Block
+from esteq.linalg.matrices import scale_rows
 
-# With fewer, t's 95% limits are over 15% further out than the normal's, and a plain interval covers about 91%.
+# With no more, t's 95% limits are over 15% further out than the normal's, and a plain interval covers about 91%.
 FEW = 10
 
 
 def effective_units(covariance: Covariance, influence: Influence, contrasts: Array) -> Array | None:
-    """How many equal, normal units would make each error as reliable: one more than its degrees of freedom.
+    """How many equal units would make each error as reliable. It takes a pass or two over the rows.
 
-    None unless "small-sample" could replace this covariance. It takes one pass over the rows.
+    That is the less of two counts: one more than the degrees of freedom, and Kish's count of how evenly the
+    units share the rows' squared influence. None unless "small-sample" could replace this covariance.
     """
-    if influence.data.pass_cost:
+    data, scores = influence.data, influence.scores
+    by_rows = isinstance(covariance, HC0 | HC1 | Leveraged)
+    by_clusters = isinstance(covariance, Cluster) and covariance.kind in FACTORS
+    if data.pass_cost or not (by_rows or (by_clusters and len(covariance._role("cluster", data)) == 1)):
         return None
     size = np.sqrt(quadratic(contrasts @ influence.inverse, influence.meat).clip(0))
     loadings = (contrasts @ influence.inverse).T / np.where(size > 0, size, 1)
-    if isinstance(covariance, HC0 | HC1 | Leveraged):
-        count = influence.data.nobs
-        sums = influence.scores.reduce(lambda block: power_sums(block.scores @ loadings, block.freq))
-    elif isinstance(covariance, Cluster) and covariance.kind in FACTORS:
-        column, *others = covariance._role("cluster", influence.data)
-        if others:
-            return None
-        (totals,) = influence.scores.totals(clusters(column, influence.data))
-        count, sums = len(totals), power_sums(totals @ loadings, None)
-    else:
-        return None
-    return df_from_sums(sums, count) + 1
+    sums = rows = scores.reduce(lambda block: power_sums(block.scores @ loadings, block.freq))
+    count, shares = data.nobs, rows[2]
+    if by_clusters:
+        groups = clusters(covariance._role("cluster", data)[0], data)
+
+        def totals(block: Block, codes: Array) -> Totals:
+            values = block.scores @ loadings
+            return Totals(codes, scale_rows(np.hstack([values, values**2]), block.freq), groups.size)
+
+        effects, squares = np.hsplit(scores.reduce(totals, groups.codes).result(), 2)
+        count, sums, shares = groups.size, power_sums(effects, None), (squares**2).sum(axis=0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # The squares of single rows differ by chance alone, which would halve the count or worse.
+        kish = rows[0] ** 2 / shares * (1 + rows[2] / shares)
+    return np.fmin(df_from_sums(sums, count) + 1, kish)
 
 
 def few_units_note(
@@ -50,10 +60,10 @@ def few_units_note(
         units = effective_units(covariance, influence, contrasts)
     except EsteqError:  # the data have been edited since the fit, which must not stop its display
         return []
-    if units is None or not (few := np.flatnonzero(units.round() < FEW).tolist()):
+    if units is None or not (few := np.flatnonzero(units.round() <= FEW).tolist()):
         return []
     noun = "clusters" if isinstance(covariance, Cluster) else "rows"
     return [
-        f"Under {FEW} effective {noun} carry the error of {listing(names[place] for place in few)}, so the "
+        f"At most {FEW} effective {noun} carry the error of {listing(names[place] for place in few)}, so the "
         'interval may be too short. Use with_cov("small-sample").'
     ]

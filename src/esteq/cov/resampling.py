@@ -132,9 +132,11 @@ class Resampling(Covariance):
         """`Influence.refits`, with a multiplier for each unit."""
         codes, least = population.groups.codes, self._least(influence, population)
         label = type(self).__name__.lower()
-        return influence.refits(
-            lambda i: np.maximum(multipliers(i), least)[codes], count, self.workers, label
-        )
+        if least.any() or not np.array_equal(codes, np.arange(len(least))):
+            return influence.refits(
+                lambda i: np.maximum(multipliers(i), least)[codes], count, self.workers, label
+            )
+        return influence.refits(multipliers, count, self.workers, label)
 
     def _least(self, influence: Influence, population: Population) -> Array:
         """The multiplier of each unit in a replicate that leaves it out."""
