@@ -74,7 +74,10 @@ def test_bootstrap_t_against_statsmodels_on_copied_rows(clustered):
 
     units = np.unique(labels)
     value, se = fitted(units)
-    draws = (np.repeat(units, _draw("pairs", 1, np.ones(len(units)), i).astype(int)) for i in range(199))
+    draws = (
+        np.repeat(units, _draw("pairs", 1, np.ones(len(units)), len(units), i).astype(int))
+        for i in range(199)
+    )
     t = np.array([(v - value) / s for v, s in map(fitted, draws)])
     expected = value[:, None] - ends(t)[:, ::-1] * se[:, None]
     fit = esteq.ols(y, X, cluster=g if clustered else None, cov=Bootstrap(199, seed=1))

@@ -32,6 +32,7 @@ NAMED: dict[str, Covariance] = {
 }
 
 FOR_CLUSTERS = (*KINDS, SMALL_SAMPLE)  # the names that can go with cluster=
+DEFAULT = HC0()  # where none was asked for; a fit with absorbed effects takes HC1 in its place
 
 # What to write instead of the names that other tools use.
 _SPELLINGS = {
@@ -66,7 +67,7 @@ def choose(
     rows: a kind such as "CR2", a bootstrap or a jackknife keeps its clusters unless it is given others.
     """
     if cov is None and cluster is None:
-        return NAMED["HC0"]
+        return DEFAULT
     _require_known(cov, cluster)
     if cov == SMALL_SAMPLE:
         cov = NAMED[SMALL_SAMPLE]
@@ -124,6 +125,8 @@ def estimate(covariance: Covariance, influence: Influence, withhold: bool = True
     """
     if influence.withheld is not None:
         raise CovarianceError(influence.withheld)
+    if hasattr(influence, "widened") and (wider := influence.widened(covariance)) is not None:
+        return wider.narrowed(estimate(covariance, wider, withhold))  # with the leverage of absorbed effects
     covariance.require(influence)
     covariance.require_independent(influence)
     variance = covariance.estimate(influence)

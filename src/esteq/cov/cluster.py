@@ -128,7 +128,8 @@ class Cluster(Sandwich):
             terms.append((-1) ** (len(subset) + 1) * factor * gram(totals))
         meat = np.sum(terms, axis=0)
         if self.kind == "CR1S":
-            meat *= (data.nobs - 1) / residual_df(data.nobs, scores.k, "CR1S")
+            k = scores.counted(ways) if hasattr(scores, "counted") else scores.k  # less any nested effects
+            meat *= (data.nobs - 1) / residual_df(data.nobs, k, "CR1S")
 
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"

@@ -89,8 +89,8 @@ def _without_jacobians(influence: Influence, groups: Groups, copies: Array) -> A
 def jackknife_factor(influence: Influence, count: int, by_rows: bool) -> float:
     """(G − 1)/G, which makes the sum of squares exact for a mean, and a factor for absorbed parameters.
 
-    Those have no part in the leverage, so rows allow for them as HC1 does.
+    Where those have no part in the leverage, rows allow for them as HC1 does.
     """
-    n, absorbed = influence.data.nobs, influence.scores.k - influence.k
+    n, absorbed = influence.data.nobs, (influence.scores.k - influence.k) * (not has_leverage(influence))
     spare = n - influence.k
     return (count - 1) / count * (spare / max(spare - absorbed, 1) if by_rows and absorbed > 0 else 1.0)

@@ -47,7 +47,8 @@ class Satterthwaite:
         # Cluster g adds dg·dgᵀ to the covariance, with dg = ag·ug − bg·Σu and u the true influences.
         # So Cov(dg, dh) = [g = h] eg·agᵀ + bg·Ω·bhᵀ − eg·bhᵀ − bg·ehᵀ, where eg = ag·Ωg.
         parts, total = self._working
-        rows, scaled = [], contrasts * self.scale
+        extra = len(self.scale) - contrasts.shape[1]  # the directions of absorbed effects
+        rows, scaled = [], np.pad(contrasts, ((0, 0), (0, extra))) * self.scale
         for (left, right, excess, *_), part in zip(self.batches, parts, strict=True):
             a = scaled + scaled @ flip(left) @ excess @ right
             rows.append((a, LowRank(left, right).after(a), part.after(a)))

@@ -43,6 +43,8 @@ class SelfFitted(NamedTuple):
 
 def self_fitted_rows(influence: Influence, gap: float) -> SelfFitted | None:
     """The directions in which a row's leverage is within `gap` of one, if there are any."""
+    if hasattr(influence, "self_fitted"):  # with absorbed effects, partialled leverage does not show it
+        return influence.self_fitted(None, gap)
     data, scores, X = influence.data, influence.scores, influence.design()
     n = data.rows.n
     if X is not None:
@@ -65,6 +67,8 @@ def self_fitted_groups(
     influence: Influence, scores: Scores, groups: Groups, totals: Array, gap: float
 ) -> SelfFitted | None:
     """The same for groups of the rows of `scores`, in which ψ has these totals."""
+    if hasattr(influence, "self_fitted"):
+        return influence.self_fitted(groups, gap)
     if (X := influence.design()) is not None:
         return _in_design(X, influence, groups)
     if Need.LEVERAGE in influence.lacks or _exceeds(gram(totals), _SMALL_MEAT * influence.meat, influence):
