@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,7 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
+from esteq.cov.options import flag
 from esteq.data.arrays import read_only
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
@@ -19,6 +20,7 @@ from esteq.limits import require_memory
 from esteq.linalg.matrices import across, dense, times
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models import effects
+from esteq.models.averaging import Averaging
 from esteq.models.base import ModelFit
 from esteq.models.over_rows import averaged, by_row, predicts
 from esteq.results.estimate import Estimate
@@ -27,7 +29,14 @@ from esteq.results.scale import Scale
 if TYPE_CHECKING:
     from esteq.equations.families import Link
 
-_FIXED = "The errors are the delta method's, with the regressors held at the values in the data."
+# A name, and terms whose predictions are each divided by a span and added: a design, its offset, and the span.
+Sum = tuple[str, list[tuple[Any, Any, Any]]]
+
+_FIXED = (
+    "The errors are the delta method's, with the regressors held at the values in the data. "
+    "unconditional=True allows for their sampling too."
+)
+_SAMPLED = "The errors are unconditional: they allow for the sampling of the regressors too."
 
 
 class Regression(ModelFit):
@@ -80,11 +89,22 @@ class Regression(ModelFit):
         return self._predictions(*effects.new_rows(self._sample, new, offset), linear=linear)
 
     @checks_keywords
-    def average_prediction(self, at: Mapping[str, Any] | None = None) -> Estimate:
+    def average_prediction(
+        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool = False
+    ) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`.
 
-        A list of values gives an estimate for each; several lists, one for each combination. The limits are
-        found on the scale of the link.
+        The limits are found on the scale of the link.
+
+        Parameters
+        ----------
+        at : dict, optional
+            A list of values gives an estimate for each; several lists, one for each combination.
+        by : column, or names of columns, optional
+            Average within each of these groups of rows.
+        unconditional : bool
+            Allow for the sampling of the regressors, so that the average is that of the population and not
+            of these rows, as Stata's `vce(unconditional)` does.
 
         Examples
         --------
@@ -94,7 +114,15 @@ class Regression(ModelFit):
         array([1.5, 5.5])
         """
         names, _ = effects.grid(self._sample.pilot, at or {})
-        means = self._averages(names, self._average_at(at or {}), "Average predictions")
+        title = "Average predictions"
+        if by is None and not flag(unconditional, "unconditional"):
+            means = self._averages(names, self._average_at(at or {}), title)
+        else:
+            self._sample.require_all_rows("average_prediction with by= or unconditional=")
+            settings = zip(names, effects.grid(self._sample, at or {})[1], strict=True)
+            means = self._by_group(
+                [(name, [(*rows, 1.0)]) for name, rows in settings], by, unconditional, title
+            )
         if self._link.name == "identity":
             return means
         # A probability that has been rounded to 1 is just short of it.
@@ -107,12 +135,29 @@ class Regression(ModelFit):
 
     @checks_keywords
     def marginal_effects(
-        self, variables: str | Sequence[str] | None = None, *, at: Mapping[str, Any] | None = None
+        self,
+        variables: str | Sequence[str] | None = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        by: Any = None,
+        unconditional: bool = False,
     ) -> Estimate:
         """The average effect of each variable on the prediction, through every term that it enters.
 
         That is the mean derivative for a continuous variable, and the mean change from the first level
-        for a category or a 0/1 column. `at` first sets other columns to one value each.
+        for a category or a 0/1 column.
+
+        Parameters
+        ----------
+        variables : str or list of str, optional
+            By default, all of them.
+        at : dict, optional
+            One value for each of some columns, to which they are set first.
+        by : column, or names of columns, optional
+            Average within each of these groups of rows.
+        unconditional : bool
+            Allow for the sampling of the regressors, so that the average is that of the population and not
+            of these rows, as Stata's `vce(unconditional)` does.
 
         Examples
         --------
@@ -122,11 +167,31 @@ class Regression(ModelFit):
         array([2.7])
         """
         self._sample.require_all_rows("marginal_effects")
-        names, rows = [], []
-        for name, high, low, span in effects.contrasts(self._sample, variables, at or {}):
-            names.append(name)
-            rows.append(self._average(*high, span) - self._average(*low, span))
-        return self._averages(names, rows, "Average marginal effects")
+        differences = (
+            (name, [(*high, span), (*low, -span)])
+            for name, high, low, span in effects.contrasts(self._sample, variables, at or {})
+        )
+        return self._by_group(
+            differences, by, flag(unconditional, "unconditional"), "Average marginal effects"
+        )
+
+    def _by_group(self, sums: Iterable[Sum], by: Any, unconditional: bool, title: str) -> Estimate:
+        """The mean of each sum of predictions, in each group."""
+        groups = Averaging.of(self._sample, by)
+        names, table, by_row = [], [], []
+        for name, terms in sums:
+            for group, share in groups.shares():
+                names.append(f"{name}, {group}".removeprefix("average, ") if group else name)
+                table.append(sum(self._average(X, offset, span * share) for X, offset, span in terms))
+            if unconditional:
+                by_row.append(
+                    sum(self._mean(self._predictor(X, offset))[0] / span for X, offset, span in terms)
+                )
+        means = self._averages(names, table, title)
+        if not unconditional:
+            return means
+        means = groups.with_sampling_error(self, means, by_row)
+        return means._replace(_title=title, _notes=(_SAMPLED,))
 
     def _predictor(self, X: Any, offset: Any) -> Array:
         return times(X, self._beta) if offset is None else times(X, self._beta) + offset
@@ -167,9 +232,10 @@ class Regression(ModelFit):
         shares = (1 / X.shape[0] if counts is None else counts / counts.sum()) / np.broadcast_to(
             span, X.shape[0]
         )
+        if not shares.all():
+            counted = np.flatnonzero(shares)
+            X, offset, shares = X[counted], offset[counted] if np.ndim(offset) else offset, shares[counted]
         value, slope = self._mean(self._predictor(X, offset))
-        if not (counted := shares != 0).all():
-            X, value, slope, shares = X[counted], value[counted], slope[counted], shares[counted]
         if not np.isfinite(value).all():
             raise InputError(f"The {self._link.name} link gives no prediction at some of these values.")
         return np.append(shares @ value, across(X, shares * slope))

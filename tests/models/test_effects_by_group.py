@@ -1,0 +1,102 @@
+"""Averages by group, and with the regressors' sampling, against the same equations stacked by hand."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+import esteq
+from esteq.cov import Survey
+
+n = 400
+rng = np.random.default_rng(0)
+D = pd.DataFrame({"x": rng.normal(size=n), "a": rng.integers(2, size=n), "g": rng.choice(["u", "v", "w"], n)})
+D = D.assign(y=1 * (rng.random(n) < expit(D.x + D.a)), site=rng.integers(20, size=n), w=rng.integers(1, 4, n))
+D = D.set_axis(rng.integers(50, size=n))  # labels may repeat
+GAPPY = D.assign(x=D.x.mask(np.arange(n) % 50 == 7))
+X, G = np.column_stack([np.ones(n), D.x, D.a]), pd.get_dummies(D.g).to_numpy(float)
+
+
+def test_by_group_matches_statsmodels_on_each_groups_rows():
+    theirs = smf.glm("y ~ x + a", GAPPY, family=sm.families.Binomial()).fit(cov_type="HC0")
+    fit = esteq.glm("y ~ x + a", GAPPY, family="binomial")
+    effects, means = fit.marginal_effects("x", by="g"), fit.average_prediction(by="g")
+    assert effects.names == ("x, g = u", "x, g = v", "x, g = w") and means.names[0] == "g = u"
+    for place, (_, rows) in enumerate(GAPPY.dropna().groupby("g")):
+        design = np.column_stack([rows.x**0, rows.x, rows.a])
+        p, b = expit(design @ theirs.params), theirs.params["x"]
+        slope = p * (1 - p)
+        gradients = (
+            slope @ design / len(p),
+            (b * slope * (1 - 2 * p)) @ design / len(p) + [0, slope.mean(), 0],
+        )
+        assert_allclose([means.params[place], effects.params[place]], [p.mean(), b * slope.mean()], 1e-7)
+        assert_allclose(
+            [means.se[place], effects.se[place]],
+            [np.sqrt(g @ theirs.cov_params() @ g) for g in gradients],
+            1e-6,
+        )
+
+
+@pytest.mark.parametrize("by", [GAPPY.g, GAPPY.dropna().g, list(GAPPY.g), pl.Series("g", GAPPY.g), ["g"]])
+def test_groups_in_any_form(by):
+    fit = esteq.glm("y ~ x + a", GAPPY, family="binomial")
+    assert_allclose(fit.marginal_effects(by=by).se, fit.marginal_effects(by="g").se)
+
+
+def test_several_columns_and_the_order_of_categories():
+    d = D.assign(g=pd.Categorical(D.g, ["w", "unused", "u", "v"]))
+    means = esteq.ols("y ~ g * a", d).average_prediction(by=["g", "a"])
+    assert means.names[:3] == ("g = w, a = 0", "g = w, a = 1", "g = u, a = 0")
+    assert_allclose(means.params, d.groupby(["g", "a"], observed=True).y.mean())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cov": "HC3"}, {"cluster": D.site}, {"freq": D.w}, {"weights": D.w, "cov": Survey(psu=D.site)}],
+    ids=["HC0", "HC3", "clusters", "freq", "survey"],
+)
+def test_unconditional_errors_are_the_stacks(options):
+    def psi(y, X, G, t):
+        b = t["beta"]
+        effect = expit(b[0] + b[1] * X[:, 1] + b[2]) - expit(b[0] + b[1] * X[:, 1])
+        return {"beta": X * (y - expit(X @ b))[:, None], "effect": G * (effect[:, None] - t["effect"])}
+
+    stacked = esteq.fit(psi, D.y, X, G, init={"beta": np.zeros(3), "effect": np.zeros(3)}, **options)[
+        "effect"
+    ]
+    fit = esteq.glm("y ~ x + a", D, family="binomial", **options)
+    ours = fit.marginal_effects("a", by="g", unconditional=True)
+    assert_allclose(ours.params, stacked.params, 1e-8)
+    # Leverage also links the two parts, by terms of order 1/n that the first-order form leaves out.
+    assert_allclose(ours.se, stacked.se, 1e-3 if options.get("cov") == "HC3" else 1e-7)
+    assert "sampling of the regressors too" in " ".join(str(ours).split()) and "held at" not in str(ours)
+
+
+def test_the_unconditional_mean_prediction_is_the_mean():
+    for family in "gaussian", "binomial":
+        fit = esteq.glm("y ~ x + a", GAPPY, family=family)
+        mean, y = fit.average_prediction(unconditional=True), GAPPY.dropna().y
+        assert_allclose([*mean.params, *mean.se], [y.mean(), y.std(ddof=0) / len(y) ** 0.5])
+    assert_allclose(mean.with_cov(cluster="site").se, esteq.ols("y ~ 1", GAPPY.dropna(), cluster="site").se)
+    fit = esteq.ols("y ~ x + a", D)
+    assert_allclose(fit.marginal_effects(unconditional=True).se, fit.se[1:])
+
+
+@pytest.mark.parametrize(
+    ("options", "call", "words"),
+    [
+        ({"weights": 1.0 * (D.g != "v")}, {"by": "g"}, "'g = v' is empty"),
+        ({}, {"by": "h"}, "'h'"),
+        ({}, {"by": D.g.mask(D.x > 2)}, "missing"),
+        ({}, {"by": D.g[:9]}, "length"),
+        ({"cov": "model"}, {"unconditional": True}, "needs a sandwich"),
+    ],
+)
+def test_refusals(options, call, words):
+    with pytest.raises(esteq.EsteqError, match=words):
+        esteq.ols("y ~ x", D, **options).marginal_effects(**call)
