@@ -95,7 +95,8 @@ def scores_at(system: System, beta: Array, *, centred: bool = False) -> Scores:
         counts = np.ones(len(block.scores)) if block.freq is None else block.freq
         return counts @ block.scores, counts.sum() if block.weights is None else counts @ block.weights
 
-    return SystemScores(system, beta, centre=np.divide(*system.reduce(beta, sums)) if centred else None)
+    kind = getattr(system.route, "scores_type", None) or SystemScores  # absorbed effects have their own
+    return kind(system, beta, centre=np.divide(*system.reduce(beta, sums)) if centred else None)
 
 
 class RootInfluence(Influence):
@@ -176,7 +177,7 @@ class RootInfluence(Influence):
 
 
 def influence_of(root: Root, estimate: Array | None = None) -> Influence:
-    return RootInfluence(root, estimate)
+    return (getattr(root.system.route, "influence_type", None) or RootInfluence)(root, estimate)
 
 
 def require_unchanged(root: Root) -> None:

@@ -20,6 +20,7 @@ from esteq.compiler.gradient import Gradient
 from esteq.compiler.usage import only_used
 from esteq.cov.base import Covariance
 from esteq.data.arrays import Table, library
+from esteq.data.effects import Effects
 from esteq.results import bytecode
 from esteq.results.migrations import Format1Unpickler, format_1_keywords
 
@@ -109,6 +110,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Covariance) and type(obj).__name__ in public("cov.__all__"):
             return made, (f"cov.{type(obj).__name__}", *obj._arguments())
+        if type(obj) is Effects:
+            return made, ("Effects", obj.columns, {"start": obj.start})
         if isinstance(obj, CodeType):
             return bytecode.reduced(obj)
         if type(obj) is Gradient and obj.sign == 1:

@@ -12,7 +12,7 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.by_name import with_named_columns
-from esteq.cov.choose import choose, estimate
+from esteq.cov.choose import DEFAULT, NAMED, choose, estimate
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
 from esteq.errors import InputError
@@ -43,6 +43,16 @@ class Likelihood:
     """The statement that ψ is the score of a likelihood, and the maximum of its logarithm."""
 
     loglik: float
+
+
+def _absorbed(root: Root) -> Any:
+    """The root's absorbed effects, if it has any."""
+    return getattr(root.system.route, "result", None)
+
+
+def _settled(covariance: Covariance, root: Root) -> Covariance:
+    """With absorbed effects the default is HC1, since HC0 is too small when their groups are short."""
+    return NAMED["HC1"] if covariance is DEFAULT and _absorbed(root) else covariance
 
 
 def _errors_of(covariance: Covariance, influence: Influence, withhold: bool) -> Variance | str:
@@ -84,6 +94,7 @@ class Fit(Estimate, kind="Fit"):
         objective: Likelihood | None = None,
         withhold: bool = True,
     ) -> None:
+        covariance = _settled(covariance, root)
         self.__dict__.update(
             _point=read_only(root.params),
             _errors=_errors_of(covariance, influence_of(root), withhold),
@@ -98,6 +109,9 @@ class Fit(Estimate, kind="Fit"):
             _title=title,
             _notes=tuple(notes),
         )
+        if absorbed := _absorbed(root):
+            self._notes += tuple(absorbed.notes())
+            absorbed.release()
         if root.undetermined:
             self._drift = Drift.of(root.undetermined, root.params, root.basis, root.direction_errors())
         self.params = read_only(root.estimates) if root.undetermined else self._point
@@ -118,7 +132,20 @@ class Fit(Estimate, kind="Fit"):
     @property
     def route(self) -> str:
         """How ψ was differentiated: "factored", "general", "autograd" or "numeric"."""
-        return self._root.system.route.name
+        route = self._root.system.route
+        return route.underlying.name if _absorbed(self._root) else route.name  # type: ignore[attr-defined]
+
+    @property
+    def effects(self) -> dict[Any, Any]:
+        """Each key's absorbed `Effects`, as a pandas Series by label. A separated level's is infinite.
+
+        Where levels are redundant, the largest factor has the constant, and the first level of another is zero.
+        """
+        if (absorbed := _absorbed(self._root)) is None:
+            raise Unavailable(
+                "This fit has no absorbed effects. Put esteq.Effects in init, or | in a formula."
+            )
+        return absorbed.by_label  # type: ignore[no-any-return]
 
     @property
     def route_reason(self) -> str | None:
@@ -172,7 +199,7 @@ class Fit(Estimate, kind="Fit"):
         return self._replace(_covariance=covariance, _declared=declared)
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
-        covariance = choose(cov, cluster, self._model, self._declared)
+        covariance = _settled(choose(cov, cluster, self._model, self._declared), self._root)
         return covariance if self._foreign is None else self._foreign.resolve(covariance)
 
     def compare(self, /, *columns: Any, **named: Any) -> Comparison:
@@ -311,7 +338,7 @@ class Fit(Estimate, kind="Fit"):
     def replicates(self) -> Array | None:
         """The estimates from each resample of a bootstrap or jackknife, NaN where one failed; else None."""
         replicates = self._variance.replicates
-        return None if replicates is None else read_only(replicates)
+        return None if replicates is None else read_only(replicates[:, : len(self.params)])
 
     @property
     def _dependent(self) -> bool:
@@ -370,12 +397,19 @@ class Fit(Estimate, kind="Fit"):
             count += f" in {system.size:,} rows"
         if system.weights is not None:
             count += ", weighted"
-        if system.size < system.n:
-            count += f"; {system.n - system.size:,} more of weight zero"
+        absorbed = _absorbed(self._root)
+        if (
+            unused := system.n
+            - system.size
+            - (absorbed.n_separated + absorbed.n_singletons if absorbed else 0)
+        ):
+            count += f"; {unused:,} more of weight zero"
         return count
 
     def _facts(self) -> list[tuple[str, str]]:
         facts, route = [("Observations", self._count()), *self._details(), *super()._facts()], self.route
+        if absorbed := _absorbed(self._root):
+            facts[1:1] = absorbed.facts()
         if self._root.smoothed:
             facts.append(("Bread", _SMOOTHED))
         else:
