@@ -40,7 +40,7 @@ _COPIES = 256  # in a batch: enough that the time goes to NumPy and not to Pytho
 _FEWEST_COPIES = 16  # with fewer, a batch is no quicker than its copies one by one
 _WEIGHT_ENTRIES = 2**22  # rows × copies, which bounds the memory of a batch
 _MAX_PARAMETERS = 64  # with more, a Jacobian at every step costs more than a batch saves
-_MAX_THREADS = 8  # each holds a batch in memory
+_MAX_THREADS = 4  # each holds a batch in memory
 
 _MAX_STEPS = 12  # Newton's method needs about four from here. A copy that needs more may be diverging.
 _MAX_RATE = 0.75  # the most that a step may leave of itself, as in the ordinary search
@@ -162,7 +162,7 @@ class _Problem:
         total, slopes, probed, crossed = self.batch.sums(beta, weights, jacobian=jacobian, probe=probe)
         left, right = self.system.left, self.system.right
         if left is not None:
-            total, probed = (None if x is None else x @ left.T for x in (total, probed))
+            total, probed = total @ left.T, probed @ left.T if probe else None
             slopes = left @ slopes if jacobian else None
         return BatchSums(total, slopes @ right if jacobian and right is not None else slopes, probed, crossed)
 
