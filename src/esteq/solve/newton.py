@@ -23,6 +23,8 @@ from esteq.system.system import Sums, System
 
 # In standard deviations of one observation. The bread at the last point is then right to about nine digits.
 _TOLERANCE = 1e-9
+# Where each step has an exact Jacobian and doubles the digits, two more cost a fifth of a step on average.
+_TOLERANCE_FOR_CHEAP_STEPS = 1e-11
 
 _CHEAP_ENTRIES = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
 _CLOSING_IN = 0.5  # steps close in while each is under this share of the one before
@@ -55,6 +57,10 @@ def to_zero_exactly(beta: Array, move: Array) -> Array:
     return np.where(abs(beta + move) <= _CANCELLATION * abs(beta), -beta, move)
 
 
+def _has_cheap_jacobian(system: System) -> bool:
+    return system.route.name == "factored" and system.size * system.k <= _CHEAP_ENTRIES
+
+
 def pilot_of(system: System) -> System | None:
     """A sample of the rows that is large enough to stand for them, if searching it first would save time."""
     n, k = system.size, system.k
@@ -69,6 +75,8 @@ def newton(
     tolerance = _TOLERANCE * system.nobs**0.5
     if system.route.linear:
         return _Newton(system, search, tolerance, definite).run_linear(start)
+    if _has_cheap_jacobian(system) and not system.data.pass_cost:
+        tolerance = _TOLERANCE_FOR_CHEAP_STEPS * system.nobs**0.5
     if search.max_iter is None and (pilot := pilot_of(system)) is not None:
         with suppress(SolverFailure):  # a pilot may lack a rare category, which costs time alone
             near, guess = _pilot_fit(system, pilot, start, search, definite, max_steps)
@@ -100,8 +108,7 @@ class _Newton:
         self.system, self.search, self.tolerance, self.definite = system, search, tolerance, definite
         route = system.route
         self.passes_are_dear = system.data.pass_cost > 1  # then each pass computes all that may be needed
-        is_cheap = route.name == "factored" and system.size * system.k <= _CHEAP_ENTRIES
-        self.broyden = not (is_cheap or route.linear or self.passes_are_dear)
+        self.broyden = not (_has_cheap_jacobian(system) or route.linear or self.passes_are_dear)
         self.rough = not route.exact  # whether one-sided differences still serve
         self.fixed: Sums | None = None  # the Jacobian of linear equations
         self.known: Evaluation | None = None  # sums that need not be computed again
