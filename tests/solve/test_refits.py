@@ -167,3 +167,17 @@ def test_a_copy_without_a_sound_root_is_left_to_the_ordinary_search(name):
     assert np.isnan(expected).any()
     assert failures == expected_failures
     assert_allclose(estimates, expected, rtol=1e-7, atol=1e-9)
+
+
+def test_a_gee_is_the_same_with_its_first_stage_in_batches(monkeypatch):
+    fit = esteq.gee(a, X, cluster=np.arange(N) // 5, family="binomial", correlation="exchangeable")
+    batched = fit.with_cov(esteq.cov.Bootstrap(10, seed=1, workers=1)).se
+    monkeypatch.setattr(module, "_MAX_PARAMETERS", 0)
+    assert_allclose(batched, fit.with_cov(esteq.cov.Bootstrap(10, seed=1, workers=1)).se, rtol=1e-7)
+
+
+@pytest.mark.parametrize("cov", [esteq.cov.Bootstrap(50, seed=1), esteq.cov.Jackknife(np.arange(N) // 10)])
+def test_resampling_goes_through_batches(cov, searches):
+    fit = FITS["logistic"]()
+    assert_allclose(fit.with_cov(cov).se, fit.se, rtol=0.35)
+    assert not searches
