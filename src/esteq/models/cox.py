@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
+from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.compiler.psi import Psi
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
-from esteq.data.arrays import read_only
+from esteq.data.arrays import as_numbers, read_only
 from esteq.data.base import Data
 from esteq.data.params import flatten
-from esteq.errors import InputError
+from esteq.models import cox_curves
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.base import ModelFit
-from esteq.models.columns import dense_design, group_codes
+from esteq.models.columns import dense_design, group_codes, take
+from esteq.models.cox_baseline import Baseline
+from esteq.models.cox_proportional import proportional_hazards_test
 from esteq.models.cox_search import cox_root
 from esteq.models.cox_system import Cohort, CoxEquations
-from esteq.models.risk_sets import resolution
+from esteq.models.follow_up import read_follow_up
+from esteq.models.risk_sets import PartialLikelihood
 from esteq.models.sample import Sample
+from esteq.results.estimate import Estimate
+from esteq.results.test import Test
 from esteq.system.system import System
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TIES = ("efron", "breslow")
 _MODEL = Information("model", "inverse information of the partial likelihood")
@@ -38,9 +48,20 @@ class CoxFit(ModelFit):
         The maximised log partial likelihood.
     """
 
-    def __init__(self, *args: Any, cohort: Cohort, partial_loglik: float, **options: Any) -> None:
+    def __init__(self, *args: Any, problem: Problem, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._cohort, self.partial_loglik = cohort, partial_loglik
+        self._problem, self._equations_used = problem, cast(CoxEquations, problem.system.route)
+        self._cohort, self.partial_loglik = self._equations_used.cohort, self._likelihood.loglik
+
+    @property
+    def _likelihood(self) -> PartialLikelihood:
+        return self._equations_used.at(self._root.params).likelihood
+
+    @cached_property
+    def _baseline(self) -> Baseline:
+        cohort = self._cohort
+        X, mass = take(cohort.kept, cohort.X, cohort.weights * cohort.freq)
+        return Baseline(cohort, self._root.params, mass @ X / mass.sum())
 
     @property
     def loglik(self) -> float:
@@ -56,7 +77,98 @@ class CoxFit(ModelFit):
     @cached_property
     def residuals(self) -> Array:
         """The martingale residuals: each row's events less its expected number."""
-        return read_only(self._cohort.spread(self._cohort.at(self._root.params).martingale))
+        return read_only(self._cohort.spread(self._likelihood.martingale))
+
+    @checks_keywords
+    def baseline_hazard(self, times: Any = None) -> Estimate | pd.DataFrame:
+        """The cumulative hazard where every regressor and any offset is zero.
+
+        Given `times`, it is an `Estimate` for each stratum and time, with limits on the log scale. Otherwise
+        it is a frame of every step, without errors: stratum, time and cumulative_hazard.
+
+        Examples
+        --------
+        >>> data = {"t": [1, 2, 3, 4, 5, 6], "died": [1, 1, 0, 1, 1, 1], "x": [1, 0, 1, 1, 0, 0]}
+        >>> cox("Surv(t, died) ~ x", data).baseline_hazard([1, 4]).params.round(3)
+        array([0.085, 0.401])
+        """
+        return cox_curves.baseline_hazard(self, times)
+
+    @checks_keywords
+    def predict(
+        self,
+        new: Any = None,
+        *,
+        times: Any = None,
+        offset: Any = None,
+        strata: Any = None,
+        linear: bool = False,
+    ) -> Estimate:
+        """Each row's hazard relative to the baseline, exp(xβ); or its probability of surviving beyond `times`.
+
+        Parameters
+        ----------
+        new : frame or matrix, optional
+            A frame if the model has a formula, and otherwise rows of X. By default, the rows used.
+        times : number or list, optional
+            There is then an estimate for each row and time, with the row's regressors held throughout.
+        offset, strata : column or one value, optional
+            Those of the new rows, where the model's were not taken from the frame.
+        linear : bool
+            Predict xβ plus the offset.
+
+        Examples
+        --------
+        >>> data = {"t": [1, 2, 3, 4, 5, 6], "died": [1, 1, 0, 1, 1, 1], "x": [1, 0, 1, 1, 0, 0]}
+        >>> cox("Surv(t, died) ~ x", data).predict({"x": [0, 1]}, times=4).params.round(3)
+        array([0.67, 0.31])
+        """
+        return cox_curves.predict(self, new, times, offset, strata, linear)
+
+    @checks_keywords
+    def survival(self, times: Any, at: Mapping[str, Any] | None = None, *, over: Any = None) -> Estimate:
+        """Standardised survival: the mean probability of surviving beyond each time, had every row the values `at`.
+
+        The errors allow for β, the baseline hazard and the sampling of the rows that are averaged. The limits
+        are found on the scale of log(−log S).
+
+        Parameters
+        ----------
+        times : number or list
+        at : dict, optional
+            A value or a list for some variables, or for the column of the strata. There is an estimate for each
+            combination and time.
+        over : column of flags, optional
+            Average over these rows alone: the treated, say, or the first row of each subject.
+
+        Examples
+        --------
+        >>> data = {"t": [1, 2, 3, 4, 5, 6], "died": [1, 1, 0, 1, 1, 1], "x": [1, 0, 1, 1, 0, 0]}
+        >>> cox("Surv(t, died) ~ x", data).survival(4, at={"x": [0, 1]}).names
+        ('x = 0, time = 4', 'x = 1, time = 4')
+        """
+        return cox_curves.standardised_survival(self, times, at, over)
+
+    @checks_keywords
+    def ph_test(self, names: Any = None, *, transform: str = "km") -> Test:
+        """Grambsch and Therneau's score test that hazards are proportional, against a trend in the coefficients.
+
+        It follows the fit's covariance; under "model" it is R's `cox.zph`. The display adds each term's own test.
+
+        Parameters
+        ----------
+        names : name, term or list, optional
+            The coefficients to test together. By default, all.
+        transform : {"km", "rank", "identity", "log"}
+            The function of time in which the trend is linear.
+
+        Examples
+        --------
+        >>> data = {"t": [1, 2, 3, 4, 5, 6], "died": [1, 1, 0, 1, 1, 1], "x": [1, 0, 1, 1, 0, 0]}
+        >>> cox("Surv(t, died) ~ x", data, cov="model").ph_test().df
+        1
+        """
+        return proportional_hazards_test(self, names, transform)
 
     def _details(self) -> list[tuple[str, str]]:
         strata = self._cohort.strata
@@ -136,29 +248,18 @@ def cox(
     nuisance = np.zeros(len(start), bool)
     for key in sample.nuisance:
         nuisance[layout.locate(key, sample.names)] = True
-    root = cox_root(Problem(system, start, layout, sample.names, nuisance=nuisance))
-    extras: dict[str, Any] = {"cohort": cohort, "partial_loglik": equations.at(root.params).objective}
-    return CoxFit(root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", **extras)
+    problem = Problem(system, start, layout, sample.names, nuisance=nuisance)
+    root = cox_root(problem)
+    return CoxFit(
+        root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", problem=problem
+    )
 
 
 def _cohort(sample: Sample, efron: bool) -> Cohort:
     """The sample's columns, checked."""
-    outcome = sample.y.reshape(sample.rows.n, -1).T
-    roles = (("time",), ("time", "event"), ("entry", "time", "event"))[len(outcome) - 1]
-    columns: dict[str, Any] = dict(zip(roles, outcome, strict=True))
-    for role in ("entry", "event"):
-        if role in columns and role in sample.columns:
-            raise InputError(f"{role} is given twice, in the outcome and as {role}=. Keep one.")
-        columns.setdefault(role, sample.numbers(role))
-    time, event, entry = columns["time"], columns["event"], columns["entry"]
-    if event is None:
-        raise InputError(
-            "cox needs to know which times are events. Write 'Surv(time, event) ~ x', or pass event=."
-        )
+    time, event, entry = read_follow_up(sample)
+    event = as_numbers(event, "event")
     remedy = "Code an event as 1 and a censored time as 0, as in Surv(time, status == 2)."
     sample.require((event == 0) | (event == 1), event, "event", "must be 0 or 1", remedy)
-    if entry is not None:
-        gap = resolution(np.append(time, entry))[: len(time)]
-        sample.require(time - entry > gap, entry, "entry", "must come before the row's time")
     X, strata = dense_design(sample.X), group_codes(sample, "strata")
     return Cohort(time, event, X, entry, strata, sample.shift, *sample.weights_and_freq, efron, sample.names)

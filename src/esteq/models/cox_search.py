@@ -16,7 +16,7 @@ from esteq.errors import ConvergenceError, IdentificationError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models.cox_system import CoxEquations, CoxPoint
-from esteq.solve.loop import Search, SolverFailure, Step, armijo, iterate
+from esteq.solve.loop import NEAR, TOLERANCE, Search, SolverFailure, Step, armijo, iterate
 from esteq.solve.root import Root
 from esteq.solve.undetermined import diverging_ray
 
@@ -26,23 +26,21 @@ QUICK_STEPS = 12
 MAX_CANCELLATION = 1e-4
 
 
-def cox_root(problem: Problem) -> Root:
+def cox_root(problem: Problem, tolerance: float = TOLERANCE) -> Root:
     """The verified maximum, for a problem whose equations are `CoxEquations`."""
     equations = cast(CoxEquations, problem.system.route)
     with np.errstate(all="ignore"):
         _require_varying(equations, problem)
         try:
-            near = _maximum(equations, problem)
+            near = _maximum(equations, problem, tolerance)
             root = problem.search() if near is None else problem.accept(near)
         except ConvergenceError as error:
             raise _explained(problem, error) from None
         _require_accurate(equations, root)
-    return replace(
-        root, refit=partial(_refit, problem, root.params if not root.undetermined else problem.start)
-    )
+    return replace(root, refit=partial(_refit, problem, root))
 
 
-def _maximum(equations: CoxEquations, problem: Problem) -> Array | None:
+def _maximum(equations: CoxEquations, problem: Problem, tolerance: float) -> Array | None:
     """Newton's steps without the score residuals, which cost the most. None unless they soon converge."""
     back, mean_weight = equations.cohort.basis[2], equations.cohort.sets.mean_weight
 
@@ -53,7 +51,10 @@ def _maximum(equations: CoxEquations, problem: Problem) -> Array | None:
 
     if recalled(problem.names) is None and back.shape[0] == back.shape[1]:
         with suppress(SolverFailure):
-            return iterate(equations.at, newton, armijo, problem.start, max_steps=QUICK_STEPS)[0].beta
+            point, _ = iterate(
+                equations.at, newton, armijo, problem.start, tolerance=tolerance, max_steps=QUICK_STEPS
+            )
+            return point.beta
     return None
 
 
@@ -95,9 +96,22 @@ def _require_accurate(equations: CoxEquations, root: Root) -> None:
         )
 
 
-def _refit(problem: Problem, start: Array, multipliers: Array) -> Array:
-    """The estimates on a resample. Whole multipliers are copies of rows, whose events are tied."""
+def _refit(problem: Problem, root: Root, multipliers: Array) -> Array:
+    near, step = refitted(problem, root, multipliers)
+    return near.estimates + step
+
+
+def refitted(problem: Problem, root: Root, multipliers: Array) -> tuple[Root, Array]:
+    """A point near the root of a resample, and the step from there to the root.
+
+    Whole multipliers are copies of rows, whose events are tied.
+    """
     system, equations = problem.system, cast(CoxEquations, problem.system.route)
+    start = problem.start
+    if not root.undetermined:  # the influence values give the first step for nothing
+        gained = (multipliers - 1) * equations.cohort.weights * equations.cohort.freq
+        total = gained @ equations.at(root.params).scores(slice(None))
+        start = root.params + root.influence(total if root.system.left is None else root.system.left @ total)
     if (multipliers == np.round(multipliers)).all():
         cohort = replace(equations.cohort, freq=equations.cohort.freq * multipliers)
         system = replace(
@@ -105,6 +119,6 @@ def _refit(problem: Problem, start: Array, multipliers: Array) -> Array:
         )
     else:
         system = system.reweighted(multipliers)
-    return cox_root(
-        replace(problem, system=system, start=start, nuisance=np.ones(len(start), bool))
-    ).estimates
+    # No bread is reported, so the root is verified a short step early.
+    near = cox_root(replace(problem, system=system, start=start, nuisance=np.ones(len(start), bool)), NEAR)
+    return near, near.influence(near.total)

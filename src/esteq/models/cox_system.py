@@ -51,6 +51,11 @@ class Cohort:
         return positive(self.weights * self.freq)
 
     @cached_property
+    def stratum(self) -> Array:
+        """`strata`, with zeros in place of None."""
+        return np.zeros(len(self.time), np.intp) if self.strata is None else self.strata
+
+    @cached_property
     def sets(self) -> RiskSets:
         columns = take(self.kept, self.time, self.event, self.entry, self.strata, self.weights, self.freq)
         if not columns[1].any():

@@ -167,7 +167,14 @@ class RiskSets:
         ]
         self.tied = np.flatnonzero(steps > 1)
         rows = self.failed[steps[self.slot] > 1]
-        self._tied_rows, self._tied_slots = rows, stop[rows] - 1
+        self.tied_rows, self._tied_slots = rows, stop[rows] - 1
+
+    @cached_property
+    def examples(self) -> Array:
+        """A row that fails at each time. The times are in order within each stratum, and so are the strata."""
+        rows = np.empty(len(self.failures), np.intp)
+        rows[self.slot] = self.failed
+        return rows
 
     def components(self) -> Array:
         """A code for each row, from 1, that is shared along chains of overlapping risk sets; 0 if it is in none."""
@@ -185,7 +192,7 @@ class RiskSets:
     def _ties(self) -> Any:
         """Adds up the events of each time with ties."""
         places = np.searchsorted(self.tied, self._tied_slots)
-        return _grouping(places, self._tied_rows, (len(self.tied), len(self._stop)))
+        return _grouping(places, self.tied_rows, (len(self.tied), len(self._stop)))
 
     @cached_property
     def _leaving(self) -> Any:
@@ -211,7 +218,7 @@ class RiskSets:
         """The part of `risks` that is the events of the times with ties, as a sparse matrix."""
         if not len(self.tied):
             return np.zeros((0, len(eta)))
-        return _with_entries(self._ties, np.exp(eta[self._tied_rows] - shift[self._tied_slots]))
+        return _with_entries(self._ties, np.exp(eta[self.tied_rows] - shift[self._tied_slots]))
 
 
 def _counter(keys: Array, size: int) -> Callable[[Array], Array]:
@@ -224,8 +231,12 @@ def _counter(keys: Array, size: int) -> Callable[[Array], Array]:
 class PartialLikelihood:
     """The log partial likelihood at β, and its derivatives on request."""
 
-    def __init__(self, sets: RiskSets, X: Array, eta: Array) -> None:
-        """Derivatives are in the coefficients of `X`, and `eta` is the linear predictor."""
+    def __init__(self, sets: RiskSets, X: Array, eta: Array, factors: Array | None = None) -> None:
+        """Derivatives are in the coefficients of `X`, and `eta` is the linear predictor.
+
+        `factors`, of zero or more, multiply each time's term in the derivatives.
+        """
+        self._factors = factors
         self._sets, self._X, self._eta, self._risks = sets, X, eta, sets.risks(eta)
         self._tied = sets.tied_risks(eta, self._risks.shift)
         at_risk, leaving = self._risks.over_rows(sets.mass[:, None])[:, 0], np.zeros(len(sets.failures))
@@ -234,9 +245,14 @@ class PartialLikelihood:
         own = eta[sets.failed] - self._risks.shift[sets.slot]
         self.loglik = float(sets.mass[sets.failed] @ own - sets.step_mass @ np.log(self._size))
 
+    def with_factors(self, factors: Array) -> PartialLikelihood:
+        return PartialLikelihood(self._sets, self._X, self._eta, factors)
+
     def _over_steps(self, power: int, count: int) -> list[Array]:
         """Σ mass · shareᵏ / size^power over the steps of each time, for k below `count`."""
         sets, term = self._sets, self._sets.step_mass / self._size**power
+        if self._factors is not None:
+            term *= self._factors[sets.step_slot]
         return [np.bincount(sets.step_slot, term * sets.share**k)[:, None] for k in range(count)]
 
     @cached_property
@@ -253,7 +269,7 @@ class PartialLikelihood:
         """For each row, Σ risk · values over its times, less what Efron's method spares a tied event."""
         rows = self._risks.over_times(values)
         if len(spared):
-            rows -= self._tied.T @ spared
+            rows[self._sets.tied_rows] -= self._tied.data[:, None] * spared.take(self._tied.indices, axis=0)
         return rows
 
     @cached_property
@@ -275,7 +291,7 @@ class PartialLikelihood:
     def martingale(self) -> Array:
         """Observed minus expected events in each row."""
         residuals = -self._expected
-        residuals[self._sets.failed] += 1
+        residuals[self._sets.failed] += 1 if self._factors is None else self._factors[self._sets.slot]
         return residuals
 
     def curvatures(self) -> Array:
@@ -312,3 +328,21 @@ class PartialLikelihood:
         residuals += self._X * self.martingale[:, None]
         residuals[sets.failed] -= (means / sets.failures[:, None])[sets.slot]
         return residuals
+
+    @cached_property
+    def log_hazards(self) -> Array:
+        """The logarithm of the jump at each time in the cumulative hazard where η is zero."""
+        return np.log(self._hazards[0][:, 0]) - self._risks.shift
+
+    @property
+    def means(self) -> Array:
+        """The mean of X in each risk set, which is minus the derivative of `log_hazards` in β."""
+        return self._centres[0] / self._hazards[0]
+
+    def through_hazards(self, slopes: Array) -> tuple[Array, Array]:
+        """The derivatives of `log_hazards @ slopes` in each row's mass, (rows, m), and in β, (m, p)."""
+        sets, (q0, q1) = self._sets, self._over_steps(2, 2)
+        per_hazard = slopes / self._hazards[0]
+        by_row = -self._over_times(per_hazard * q0, (per_hazard * q1)[sets.tied])
+        by_row[sets.failed] += (slopes / sets.failures[:, None])[sets.slot]
+        return by_row, -slopes.T @ self.means

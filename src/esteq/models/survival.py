@@ -1,0 +1,189 @@
+"""Survival curves by group, without a model."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.api.keywords import entry_point
+from esteq.cov.base import Covariance
+from esteq.data.groups import compact
+from esteq.data.labels import require_distinct
+from esteq.data.lazy import holds_lazy
+from esteq.errors import CovarianceError, InputError, listing, unknown
+from esteq.models.arguments import read
+from esteq.models.columns import positive, take
+from esteq.models.follow_up import named, read_follow_up
+from esteq.models.sample import Sample
+from esteq.models.survival_curves import FollowUp, SurvivalCurves
+
+# More codes than this are not causes. They are likely to be times, in the wrong place.
+MAX_CAUSES = 30
+# More curves than this come from a continuous variable.
+MAX_GROUPS = 1_000
+
+_NAMED_EVENT = re.compile(
+    r"\s*Surv\((?P<times>.+),\s*(?:`(?P<quoted>[^`]+)`|(?P<name>\w+))\s*\)\s*(?P<rest>~.*)", re.S
+)
+
+
+@entry_point
+def survival(
+    formula: str,
+    data: Any,
+    *,
+    event: Any = None,
+    entry: Any = None,
+    censored: Any = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: str | Covariance | None = None,
+    subset: Any = None,
+    withhold: bool = True,
+) -> SurvivalCurves:
+    """Kaplan–Meier curves by group, or Aalen and Johansen's cumulative incidence if risks compete.
+
+    Parameters
+    ----------
+    formula : str
+        Such as ``"Surv(time, event) ~ arm"``. Each combination of the values on the right is a group, and
+        ``~ 1`` gives one curve. The outcome's columns are (time), (time, event) or (entry, time, event).
+    data : frame
+    event : column, optional
+        Unless it is in the outcome. 0 marks a censored time, and each other value is a cause.
+    entry : column, optional
+        A row is at risk over (entry, time]. Where a subject has several rows, pass `cluster` too.
+    censored : label, optional
+        The value of the event that marks a censored time, if it is not 0.
+    weights, freq, cluster, cov, subset, withhold
+        As in `glm`, but for the covariances that need leverage or a model. With independent rows that
+        enter at time zero, the default errors are Greenwood's.
+
+    Examples
+    --------
+    >>> data = {"t": [1, 2, 3, 4, 2, 4, 5, 6], "died": [1, 0, 1, 0, 1, 0, 1, 1], "arm": list("aaaabbbb")}
+    >>> curves = survival("Surv(t, died) ~ arm", data)
+    >>> curves.at(3).params, curves.rmst(4).params
+    (array([0.375, 0.75 ]), array([2.875, 3.5  ]))
+    """
+    if not isinstance(formula, str):
+        raise InputError(
+            "survival takes a formula and a frame, as in survival('Surv(time, event) ~ arm', frame)."
+        )
+    shared = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "subset": subset}
+    sample = _read(formula, data, {"event": event, "entry": entry}, withhold=withhold, **shared)
+    if sample.covariance is None:
+        raise CovarianceError(
+            "These curves have no model, so leave cov='model' out. For independent rows that enter at time "
+            "zero, the default errors are Greenwood's."
+        )
+    time, events, entry = read_follow_up(sample)
+    sample.require(time >= 0, time, "time", "must be zero or more")
+    kept = positive(sample.mass)
+    cause, causes = _causes(take(kept, events)[0], censored)
+    group, groups = _groups(sample, kept, subset is None)
+    time, entry = take(kept, time, entry)
+    follow_up = FollowUp(time, cause, entry, group, causes, groups)
+    return SurvivalCurves._of_sample(follow_up, sample, formula)
+
+
+def _read(formula: str, data: Any, columns: dict[str, Any], **options: Any) -> Sample:
+    """The sample. An outcome is a matrix of numbers, so an event that is text is read beside it."""
+    from esteq.data.formula.frame import Frame
+
+    match, apart = _NAMED_EVENT.fullmatch(formula), False
+    if match and columns["event"] is None and not holds_lazy(data):
+        name, frame = match["quoted"] or match["name"], Frame(data)
+        if apart := name in frame.names and hasattr(frame.labels(name), "categories"):
+            formula, columns = f"Surv({match['times']}) {match['rest']}", columns | {"event": name}
+    why = "each event is compared with all the rows still at risk"
+    sample = read(formula, data, columns=columns, outcomes=3, why_not_dask=why, **options)
+    if apart and columns["entry"] is None and sample.y.shape[1:] == (2,):  # the outcome is (entry, time)
+        design = replace(sample.designs["X"], y=sample.y[:, 1])
+        return replace(sample, designs={"X": design}, columns=sample.columns | {"entry": sample.y[:, 0]})
+    return sample
+
+
+def _plain_label(label: Any) -> Any:
+    """A whole number as an int, whatever the type of its column."""
+    return int(label) if isinstance(label, float) and label.is_integer() else label
+
+
+def _causes(events: Array, censored: Any) -> tuple[Array, tuple[Any, ...]]:
+    """A code for each row, which is 0 if it is censored, and the label of each cause."""
+    import pandas as pd
+
+    codes, found = pd.factorize(events, sort=True)
+    labels = [_plain_label(label) for label in found[: MAX_CAUSES + 2].tolist()]
+    odd = [x for x in labels if x != censored and (isinstance(x, float) or (isinstance(x, int) and x < 0))]
+    if odd or len(labels) > MAX_CAUSES + 1:
+        raise InputError(
+            f"The event has the values {listing(odd or labels)}. It must be 0 for a censored time, or one of at "
+            f"most {MAX_CAUSES} causes, coded 1, 2 and so on. The order is Surv(time, event)."
+        )
+    require_distinct(labels, "The event")
+    if censored is None and 0 not in labels and labels != [1]:
+        raise InputError(
+            f"The event has the values {listing(labels)}, and no 0 to mark a censored time. Say which does, as "
+            f"in censored={labels[0]!r}; or pass censored=0 if these are all causes."
+        )
+    if censored not in (None, 0, *labels):
+        raise unknown("value of the event", censored, map(str, labels))
+    is_cause = np.array([label != (0 if censored is None else censored) for label in labels])
+    causes = tuple(label for label, chosen in zip(labels, is_cause, strict=True) if chosen)
+    return (np.cumsum(is_cause) * is_cause)[codes], causes or (1,)
+
+
+def _groups(sample: Sample, kept: Array | None, whole_frame: bool) -> tuple[Array, tuple[str, ...]]:
+    """A code for each row that counts, and the name of each group."""
+    from esteq.data.formula.frame import categorise
+
+    assert sample.source is not None
+    factors = sample.designs["X"].encoding.factors
+    values, columns = sample.source.changed({}).evaluated(factors).values, {}
+    codes = np.zeros(sample.rows.n, np.intp)
+    for factor in factors:
+        if values[factor.text].column.ndim > 1:
+            raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
+        column = categorise(values[factor.text].column)
+        if whole_frame and factor.calls is None:
+            _require_every_level(factor.text, column, sample.source.frame[factor.text])
+        columns[
+            factor.variables[0] if factor.calls == {"C"} and len(factor.variables) == 1 else factor.text
+        ] = column
+        codes = compact(codes * (len(column.categories) + 1) + column.codes + 1).codes
+    groups = compact(codes)
+    if groups.size > MAX_GROUPS:
+        raise InputError(
+            f"{listing(columns)} make {groups.size:,} groups, and the most is {MAX_GROUPS:,}. Cut a continuous "
+            "variable into a few, or use esteq.cox."
+        )
+    names = tuple(
+        named(*(f"{name} = {_plain_label(column[row])}" for name, column in columns.items()))
+        for row in groups.first_rows()
+    )
+    (codes,) = take(kept, groups.codes)
+    if not (sizes := np.bincount(codes, minlength=groups.size)).all():
+        raise InputError(
+            f"The group {names[sizes.argmin()]} is empty: all its rows have a weight of zero. "
+            "Leave it out with subset=."
+        )
+    return codes, names
+
+
+def _require_every_level(name: str, used: Any, whole: Any) -> None:
+    """Refuse a level of a column that none of the complete rows has."""
+    from esteq.data.formula.frame import categorise
+
+    levels = (used if len(whole) == len(used) else categorise(whole)).categories
+    present = used.categories[np.bincount(used.codes, minlength=len(used.categories)) > 0]
+    if len(present) < len(levels):
+        raise InputError(
+            f"The group {name} = {_plain_label(levels[~levels.isin(present)][0])} is empty: no complete row has "
+            "that level. Leave it out with subset=, or remove the unused category from the column."
+        )
