@@ -29,6 +29,7 @@ from esteq.models.nls import nls
 from esteq.models.ols import ols
 from esteq.models.quantile import quantile
 from esteq.models.robust import robust
+from esteq.models.survival import survival
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.results.pool import pool
@@ -76,6 +77,7 @@ __all__ = [
     "score",
     "simulate",
     "stack",
+    "survival",
     "table",
     "total",
 ]
