@@ -189,7 +189,7 @@ def drawn(kind, method):
 
 SMALL = {"small-sample": under("small-sample")}
 TABLES = {
-    "rows": (ROWS, {"HC0": under(None), "HC3": under("HC3"), **SMALL}, 1500),
+    "rows": (ROWS, {"HC0": under(None), "HC3": under("HC3"), **SMALL}, 4000),
     "clusters": (
         CLUSTERS,
         {"CR1": under(None), "CR2": under("CR2"), **SMALL, "Wild": drawn("wild", "wald")},

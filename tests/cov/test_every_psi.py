@@ -236,18 +236,26 @@ def test_bootstrap_replicates_solve_their_own_equations(cluster, scheme, kind, r
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cluster", [None, site], ids=["rows", "clusters"])
-def test_small_sample_and_wild_are_the_one_step_jackknife(cluster, kind, route):
+def test_small_sample_and_wild(cluster, kind, route):
     fit = fitted(kind, route)
     dense = Dense(kind, fit.params)
     labels, J = np.arange(len(dense.S)) if cluster is None else site[dense.rows], dense.jacobians(fit.params)
-    u = np.array(
-        [np.linalg.solve(J[labels != g].sum(axis=0), dense.S[labels == g].sum(axis=0)) for g in set(labels)]
-    )
-    G, small = len(u), fit.with_cov("small-sample", cluster=cluster)
-    truth = (G - 1) / G * u.T @ u
+    u, w, G = [], [], len(set(labels))
+    for g in set(labels):
+        to_effect = np.linalg.inv(J[labels != g].sum(axis=0)) * np.sqrt((G - 1) / G)
+        if cluster is not None:
+            to_effect = (
+                (np.linalg.inv(J[labels != g].sum(axis=0)) + dense.inverse) * np.sqrt(G * G - G) / (2 * G - 1)
+            )
+        rows = dense.S[labels == g] @ to_effect.T
+        u.append(rows.sum(axis=0))
+        w.append((rows**2).sum(axis=0))
+    truth, small = np.transpose(u) @ u, fit.with_cov("small-sample", cluster=cluster)
     assert_allclose(small.cov, truth, rtol=1e-6, atol=1e-7 * truth.max())
-    u /= np.linalg.norm(u, axis=0)
+    u, w = u / np.linalg.norm(u, axis=0), w / np.sum(w, axis=0)
     inverse = ((u**4).sum(axis=0) - 1 / G) / 6 + 2 / 3 / (G - 1) + G / (G + 10) * (u**3).sum(axis=0) ** 2
+    if cluster is not None:
+        inverse = (inverse + (w**2).sum(axis=0)) / 2
     assert_allclose(small.df, np.clip(1 / inverse, 2, G - 1), rtol=1e-5)
     wild = fit.with_cov(Bootstrap(1500, "wild", cluster=cluster, seed=5))
     assert_allclose(wild.df, small.df)

@@ -90,7 +90,7 @@ def test_it_keeps_the_fits_clusters_and_refuses_other_dependence():
     for same in (fit, fit.with_cov("HC0"), fit.with_cov("CR2"), fit.with_cov(Bootstrap(9, seed=0))):
         assert_allclose(same.with_cov("small-sample").conf_int(), expected.conf_int())
     assert_allclose(expected.with_cov("CR1").se, fit.se)
-    assert_allclose(expected.se, fit.with_cov(Jackknife(center="estimate")).se)
+    assert_allclose(expected.se, fit.with_cov("CR2").se, rtol=0.1)
     assert_allclose(fit.with_cov("small-sample", cluster=False).se, esteq.ols(y, X, cov="small-sample").se)
     for other in (HAC(2), Survey(strata=d, psu=g), Bootstrap(9, block=4, cluster=False)):
         with pytest.raises(InputError, match="independent rows or clusters"):
@@ -106,21 +106,26 @@ def test_a_joint_test_of_one_restriction_is_the_t_test():
     assert fit.wald(["d", "x"]).pvalue > fit.with_cov("CR1").wald(["d", "x"]).pvalue
 
 
-def test_many_predictions_have_the_degrees_of_freedom_of_each_alone():
-    fit = esteq.ols("y ~ x", frame, cov="small-sample")
-    many = fit.predict(frame)
+@pytest.mark.parametrize("cluster", [None, g])
+def test_many_predictions_have_the_degrees_of_freedom_of_each_alone(cluster):
+    many = esteq.ols("y ~ x", frame, cluster=cluster, cov="small-sample").predict(frame)
     assert_allclose(many.df[:5], [many[i].df[0] for i in range(5)])
 
 
 def test_cox_is_fitted_again_and_a_quantile_uses_its_design():
     cox = esteq.cox("Surv(t, e) ~ x + d", frame, cluster="g")
-    assert_allclose(cox.with_cov("small-sample").se, cox.with_cov(Jackknife(center="estimate")).se, rtol=1e-6)
+    u = (
+        cox.params
+        - cox.with_cov(Jackknife()).replicates
+        + pd.DataFrame(cox.influence / 120).groupby(g).sum().to_numpy()
+    )
+    assert_allclose(cox.with_cov("small-sample").cov, 90 / 19**2 * u.T @ u, rtol=1e-6)
     assert 0 < cox.with_cov("small-sample").score_test("d").pvalue < 1
     median = esteq.quantile("y ~ x + d", frame, cluster="g")
     totals = pd.DataFrame(median.influence / 120).groupby(g).sum().to_numpy()
     D = X[:, [0, 2, 1]]
-    u = [np.linalg.solve(D[g != j].T @ D[g != j], D.T @ D @ totals[j]) for j in range(10)]
-    assert_allclose(median.with_cov("small-sample").cov, 0.9 * np.transpose(u) @ u, rtol=1e-7)
+    u = totals + [np.linalg.solve(D[g != j].T @ D[g != j], D.T @ D @ totals[j]) for j in range(10)]
+    assert_allclose(median.with_cov("small-sample").cov, 90 / 19**2 * u.T @ u, rtol=1e-7)
 
 
 def test_influence_values_alone_and_gmm():

@@ -15,8 +15,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.degrees import Degrees
-from esteq.cov.deletion import deleted_effects, jackknife_factor
+from esteq.cov.deletion import Deletion
 from esteq.cov.hac import HAC
 from esteq.cov.options import one_of, whole
 from esteq.cov.periods import periods
@@ -45,8 +44,8 @@ class Bootstrap(Resampling):
     replicates : int
     kind : {"pairs", "bayesian", "wild"}
         "pairs" draws rows or clusters with replacement, and "bayesian" gives them Dirichlet weights; both
-        solve again, starting from the estimates. "wild" needs no refits: it gives a random sign to what
-        deleting each unit does, and its tests have the degrees of freedom of "small-sample".
+        solve again, starting from the estimates. "wild" needs no refits: it gives a random sign to each
+        unit's effect, with the correction and the degrees of freedom of "small-sample".
     cluster : column, optional
         Labels of the clusters to draw whole. Tests then use t(G−1). By default, those that the fit has, or
         else rows. `False` asks for rows in any case.
@@ -206,10 +205,12 @@ class Bootstrap(Resampling):
         draw, words, df = self._scheme(influence.data, units)
         lost, degrees, failures = np.zeros(len(influence.params), bool), None, {}
         if self.kind == "wild":
-            effects = self._wild_effects(influence, units)
-            shifts = np.vstack([sums @ effects for sums in self._wild_sums(units.copies)])
+            if units.count < 2:
+                raise CovarianceError("The wild bootstrap needs two rows or more.")
+            # Plain scores are too small in units of high leverage (MacKinnon, Nielsen and Webb, 2023).
+            degrees, df = Deletion(influence, units.groups, units.copies).degrees(), units.count - 1
+            shifts = np.vstack([sums @ degrees.effects for sums in self._wild_sums(units.copies)])
             estimates = influence.params + shifts @ influence.basis.T
-            degrees, df = Degrees(effects, units.copies), units.count - 1
         else:
             estimates, failures = self._refit(influence, units, draw, self.replicates)
             # A parameter that is often undetermined loses its own error. One that seldom is costs those replicates.
@@ -224,7 +225,7 @@ class Bootstrap(Resampling):
             shifts[list(failures)] = np.nan
         solved = np.delete(shifts, list(failures), axis=0)
         matrix = gram(solved - solved.mean(axis=0)) / (len(solved) - 1)
-        factor = "jackknife scores" if degrees else "no small-sample factor"
+        factor = "corrected for leverage" if degrees else "no small-sample factor"
         return Variance(
             matrix,
             "bootstrap",
@@ -238,14 +239,6 @@ class Bootstrap(Resampling):
             degrees=degrees,
             shifts=shifts,
         )
-
-    def _wild_effects(self, influence: Influence, units: Population) -> Array:
-        """Plain scores are too small in units of high leverage (MacKinnon, Nielsen and Webb, 2023)."""
-        if units.count < 2:
-            raise CovarianceError("The wild bootstrap needs two rows or more.")
-        by_rows = not self.is_clustered
-        effects = deleted_effects(influence, units.groups, units.copies, by_rows)
-        return effects * np.sqrt(jackknife_factor(influence, units.count, by_rows))
 
     def _wild_sums(self, copies: Array) -> Iterator[Array]:
         """Batches of replicates, each with the sum of the random weights of the copies of each unit."""

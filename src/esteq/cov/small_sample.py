@@ -1,4 +1,4 @@
-"""`cov="small-sample"`: the jackknife's variance, with degrees of freedom for each contrast."""
+"""`cov="small-sample"`: a variance corrected for leverage, with degrees of freedom for each contrast."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster
-from esteq.cov.degrees import Degrees
-from esteq.cov.deletion import deleted_effects, has_leverage, jackknife_factor, shares_of
+from esteq.cov.deletion import Deletion, has_leverage, shares_of
 from esteq.cov.resampling import Population, Resampling, shifts_of
 from esteq.cov.variance import Variance, quadratic
 from esteq.errors import CovarianceError, InputError
@@ -27,7 +26,7 @@ _AT_A_ROOT = 1e-2  # in standard errors; a score test asks for the covariance at
 
 
 class SmallSample(Resampling):
-    """The sum of squares of what deleting each row or cluster does, with t distributions from the same values."""
+    """Made of what deleting each row or cluster does, with t distributions from the same values."""
 
     gap = NEAR_ONE
     _needs_all_rows = "it keeps the effect of each row or cluster"
@@ -54,24 +53,26 @@ class SmallSample(Resampling):
         units, by_rows = self._population(influence.data), not self.is_clustered
         if units.count < 2:
             raise CovarianceError(f"{NAME!r} needs two rows or more.")
-        effects = deleted_effects(influence, units.groups, units.copies, by_rows)
-        lost, notes, how = np.zeros(len(influence.params), bool), tuple[str, ...](), "one-step jackknife"
+        deletion = Deletion(influence, units.groups, units.copies)
+        effects = deletion.effects
+        lost, notes, how = np.zeros(len(influence.params), bool), tuple[str, ...](), "corrected for leverage"
         if not has_leverage(influence):
-            how = "jackknife with approximate leverage"
+            how = "corrected for approximate leverage"
             if len(chosen := _worth_refitting(influence, units, effects)):
-                how = "jackknife"
+                how = "corrected by refits"
                 lost, notes = self._put_refits(influence, units, chosen, effects)
-        matrix = jackknife_factor(influence, units.count, by_rows) * gram(effects, units.copies)
+        degrees = deletion.degrees()
+        matrix = gram(degrees.effects, units.copies)
         return Variance(
             matrix,
             NAME,
-            f"{how} of {units.count:,} {self._noun}s, degrees of freedom from their effects",
+            f"{units.count:,} {self._noun}s, {how}, degrees of freedom from their effects",
             df=units.count - 1,
             notes=notes,
             rank=units.count - 1,
             not_estimable=self._not_estimable(influence, units, matrix, lost),
             clusters=() if by_rows else (units.count,),
-            degrees=Degrees(effects, units.copies),
+            degrees=degrees,
         )
 
     def _put_refits(

@@ -83,7 +83,7 @@ class Variance:
         law = self.satterthwaite
         plain: dict[str, Any] = vars(self) | {
             "satterthwaite": law and (law.batches, law.scale, law.information),
-            "degrees": self.degrees and (self.degrees.effects, self.degrees.copies),
+            "degrees": self.degrees and self.degrees.plain(),
         }
         plain["blind"] = [tuple(part) for part in plain.pop("not_estimable")]
         return plain
