@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.errors import InputError
+from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 
 
@@ -31,6 +32,8 @@ def fit(
     nuisance: Keys = (),
     withhold: bool = True,
     influence_rows: bool = False,
+    given: Mapping[str, Estimate] | None = None,
+    units: Any = None,
 ) -> Fit:
     r"""Solve $\sum_i \psi_i(\beta) = 0$ and report the sandwich $A^{-1} B A^{-\top} / n$.
 
@@ -68,6 +71,10 @@ def fit(
         False gives the textbook standard error even where too few units stand behind it, marked in the display.
     influence_rows
         Your word that each row of `psi` is its unit's whole influence, although it depends on other rows.
+    given
+        Earlier estimates by name, which `psi` gets beside the keys of `init`. Their error is carried through.
+    units
+        Which of their rows are the same units as these, as for `stack`. A dict has one further key, for these rows.
 
     Examples
     --------

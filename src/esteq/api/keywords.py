@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from esteq._keywords import checks_keywords
+from esteq.combine.given import two_step
 from esteq.cov.base import Covariance
 from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose
@@ -31,6 +32,8 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
     @checks_keywords
     @functools.wraps(function)
     def checked(*args: P.args, **keywords: P.kwargs) -> R:
+        if keywords.get("given") is not None or keywords.get("units") is not None:
+            return two_step(checked, args, keywords)  # type: ignore[arg-type, return-value]
         keywords = with_named_columns(args, keywords)  # type: ignore[assignment]
         if holds_lazy(*args):
             _refuse_early(keywords)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import Information
 from esteq.errors import ConvergenceError, IdentificationError, PsiError
+from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Likelihood
 from esteq.solve.jumps import find_jump, generic_direction
 from esteq.solve.maximize import Objective
@@ -97,6 +98,8 @@ def minimize(
     nuisance: Keys = (),
     withhold: bool = True,
     influence_rows: bool = False,
+    given: Mapping[str, Estimate] | None = None,
+    units: Any = None,
 ) -> Fit:
     """Minimise the sum of `loss(*data, beta)`, which returns one value for each row.
 
@@ -140,6 +143,8 @@ def mle(
     nuisance: Keys = (),
     withhold: bool = True,
     influence_rows: bool = False,
+    given: Mapping[str, Estimate] | None = None,
+    units: Any = None,
 ) -> Fit:
     """Maximise the sum of `loglik(*data, beta)`, which returns one log-likelihood for each row.
 

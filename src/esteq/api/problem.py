@@ -141,7 +141,8 @@ def pose(
 
         system = partitioned_system(function, data, layout, start, weights, freq, extra=extra, sums=sums)
     else:
-        psi = Psi(function, data, layout, extra=extra)
+        # Fixed parameters need no moments, and whether there are enough for the others shows in the Jacobian.
+        psi = Psi(function, data, layout, 1 if extra and fixed is not None else None, extra=extra)
         psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
         route = choose_route(psi, start)
         rows = Rows(route.arrangement.n, psi.index)

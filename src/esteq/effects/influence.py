@@ -111,7 +111,7 @@ class EffectsInfluence(RootInfluence):
 
     # Units that fit themselves.
 
-    def self_fitted(self, groups: Groups | None, gap: float) -> SelfFitted | None:
+    def self_fitted(self, groups: Groups | None, gap: float, scores: Any = None) -> SelfFitted | None:
         """A direction that no other unit can tell from the effects, as for one treated cluster.
 
         Partialling spreads such a unit's leverage over the others, so each suspect is deleted in turn.
@@ -337,7 +337,7 @@ class Widened(Influence):
     def require_independent(self, units: Callable[[], Array | None]) -> None:
         self.narrow.require_independent(units)
 
-    def self_fitted(self, groups: Groups | None, gap: float) -> SelfFitted | None:
+    def self_fitted(self, groups: Groups | None, gap: float, scores: Any = None) -> SelfFitted | None:
         if (found := self.narrow.self_fitted(groups, gap)) is None:
             return None
         right, left = (np.pad(x, ((0, self._extra), (0, 0))) for x in (found.right, found.left))
