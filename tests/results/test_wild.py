@@ -161,3 +161,32 @@ def test_declared_clusters_are_kept_and_other_dependence_is_refused(data):
             fit.wild_test("x", **options)
     with pytest.raises(InputError, match="cannot take"):
         fit.wild_test(lambda b: np.exp(b["x"]), -1)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.parametrize("factors", [["g"], ["g", "year"], ["many", "year"]])
+@pytest.mark.parametrize("options", [{"cluster": "g", "weights": "weights"}, {"freq": "freq", "cov": "HC1"}])
+def test_absorbed_effects_are_dummies(data, family, factors, options):
+    rows = np.arange(len(data))
+    data = data.assign(many=rows % 23, weights=1.0 + rows % 3, freq=1 + rows % 2, y=np.exp(data.y / 3))
+    mean = np.exp if family == "poisson" else lambda eta: eta
+
+    def psi(y, X, t):
+        r = y - mean(X @ t["beta"] + sum(t[factor] for factor in factors))
+        return {"beta": X * r[:, None]} | dict.fromkeys(factors, r)
+
+    init = {"beta": np.zeros(2)} | {factor: esteq.Effects(data[factor]) for factor in factors}
+    columns = {key: data.get(name, name) for key, name in options.items()}
+    absorbed = esteq.fit(psi, data.y, data[["x", "w"]], init=init, names=["x", "w"], **columns)
+    dummies = esteq.glm("y ~ x + w" + "".join(f" + C({f})" for f in factors), data, family=family, **options)
+    for name, value in (("x", 0.05), (["x", "w"], [0.05, 0.35])):
+        ours, theirs = (fit.wild_test(name, value, 199, seed=1) for fit in (absorbed, dummies))
+        assert_allclose([ours.statistic, ours.pvalue], [theirs.statistic, theirs.pvalue], 1e-6)
+    if "cluster" in options:
+        assert_allclose(*(fit.with_cov("CR3").score_test("x").pvalue for fit in (absorbed, dummies)), 1e-6)
+    if family == "poisson" and factors != ["g", "year"]:
+        return
+    test = "wild" if family == "gaussian" else "score"
+    assert_allclose(
+        *(fit.confidence_set("x", test=test, draws=199) for fit in (absorbed, dummies)), atol=1e-5
+    )

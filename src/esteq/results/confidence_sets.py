@@ -12,6 +12,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.gradient import Gradient
+from esteq.cov.choose import estimate
 from esteq.cov.options import one_of
 from esteq.errors import EsteqError
 from esteq.influence.root import influence_of, require_unchanged
@@ -19,7 +20,7 @@ from esteq.results.distributions import check_level, critical
 from esteq.results.inversion import Found, Untestable, quadratic_set, searched_set
 from esteq.results.nested import require_likelihood, require_no_resampling, score_df
 from esteq.results.nulls import Nulls, nulls_of, under_null
-from esteq.results.restricted import point_at
+from esteq.results.restricted import apart, point_at
 from esteq.results.wild import Terms, WildBootstrap
 
 if TYPE_CHECKING:
@@ -50,7 +51,10 @@ def _testing(statistic: Callable[[float], Any]) -> Callable[[float], Any]:
 def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
     """The Newton step of `rows @ beta` from restricted estimates, and its variance there."""
     point = point_at(fit._root.system, beta, fit._root)
-    contrasts, matrix = rows @ point.basis, fit._covariance.estimate(influence_of(point)).matrix
+    contrasts, matrix = (
+        rows @ point.basis,
+        estimate(fit._covariance, influence_of(point), withhold=False).matrix,
+    )
     return contrasts @ point.inverse @ point.total, contrasts @ matrix @ contrasts.T
 
 
@@ -110,7 +114,7 @@ def _fall(fit: Fit) -> Callable[[Array], float]:
 
     def integral(beta: Array) -> float:
         def slope(share: float) -> float:
-            return scores.total(top + share * (beta - top)) @ (beta - top)
+            return apart(scores).total(top + share * (beta - top)) @ (beta - top)
 
         return -quad(slope, 0, 1, epsabs=TOLERANCE, limit=_SUBINTERVALS, full_output=True)[0]
 

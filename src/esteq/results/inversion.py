@@ -15,6 +15,10 @@ Pieces = list[tuple[float, float]]
 
 # Where the test is tried on each side: closely where limits usually are, and then out to where it has settled.
 _GRID = (0.5, 1, 1.6, 2.3, 3.2, 4.5, 6.5, 10, 16, 30, 60, 150, 500, 3e3, 3e4, 1e6)
+_FAR, _CLEARLY = (
+    60,
+    1.1,
+)  # from so far on, a statistic whose limit is so many times the critical value has settled
 _HALVINGS = 40  # of a step that fails, while the test has not rejected
 _HALVINGS_ONCE_REJECTED = 1
 _PROBES = (-7.3, 61.0)  # where a form that seems quadratic is checked
@@ -89,7 +93,11 @@ def _march(
     while waiting:
         try:
             known[waiting[-1]] = statistic(waiting[-1])
-            last = waiting.pop()
+            before, last = last, waiting.pop()
+            # A statistic nears its limit as 1/z does zero. Further out, ψ's rounding would only blur a rejection.
+            limit = (last * known[last] - before * known[before]) / (last - before)
+            if abs(last) >= _FAR * abs(unit) and min(limit, known[last]) > _CLEARLY * critical:
+                break
         except Untestable:
             failures, is_rejected = failures + 1, known[last] > critical
             if failures > (_HALVINGS_ONCE_REJECTED if is_rejected else _HALVINGS):

@@ -13,7 +13,7 @@ from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.root import influence_of, require_unchanged
-from esteq.results.restricted import Restricted, point_at
+from esteq.results.restricted import Restricted, apart, point_at
 from esteq.results.sides import TWO_SIDED
 from esteq.results.test import Test
 from esteq.results.wald import null_values, quadratic_form, referred
@@ -32,7 +32,7 @@ SAME_SUM = 1e-9
 
 def _freeing(fit: Fit, free: Array) -> System:
     """The equations of the `free` parameters, along those parameters."""
-    system, paired = fit._root.system, fit._paired()
+    system, paired = apart(fit._root.system), fit._paired()
     left = equations_for(system, fit._point, free, fit.names) if paired is None else paired[free]
     return replace(system, left=left, right=np.eye(len(free))[:, free], precise=False)
 

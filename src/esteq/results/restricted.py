@@ -10,6 +10,7 @@ With q restrictions, Σψ can no longer be zero. It is allowed q directions, the
 
 from __future__ import annotations
 
+import copy
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.gradient import Gradient
+from esteq.effects.profile import Profiled
 from esteq.errors import IdentificationError, InputError
 from esteq.linalg.bread import Bread, equilibrate
 from esteq.linalg.matrices import gram
@@ -36,8 +38,17 @@ if TYPE_CHECKING:
 _STEPS_FROM_NEARBY = 20  # Newton's method needs fewer from a neighbouring solution, if it converges at all
 
 
+def apart(system: System) -> System:
+    """The same equations, for a visit to other parameters that must leave no trace.
+
+    Absorbed effects are solved from their last solution, and a distant one is a poor start for the next.
+    """
+    return replace(system, route=copy.copy(system.route)) if isinstance(system.route, Profiled) else system
+
+
 def point_at(system: System, beta: Array, root: Root) -> Root:
     """What a covariance needs, at a point that is no root."""
+    system = apart(system)
     with np.errstate(all="ignore"):
         total, jacobian, meat, _ = system.sums(beta, jacobian=not root.smoothed, meat=True)
     if root.smoothed:  # its bread is as good under the null hypothesis
@@ -68,7 +79,7 @@ def _instrument_products(root: Root) -> Array | None:
 def _slack(fit: Fit, named: list[int] | None) -> Array:
     """The (k, p) matrix that takes a restriction's row to its slack, in the root's equations."""
     root, free, paired = fit._root, ~fit._fixed, fit._paired()
-    system, identity = root.system, np.eye(len(free))
+    system, identity = apart(root.system), np.eye(len(free))
     left = np.eye(root.k) if system.left is None else system.left
     if paired is not None and not np.array_equal(paired, identity):
         rows, columns = equilibrate(paired[free])
@@ -143,4 +154,4 @@ class Restricted:
     def _system(self, rows: Array) -> System:
         root = self._root
         equations = _orthogonal(rows @ self._slack.T, 1 / (abs(root.bread) @ self._errors))
-        return root.system.restricted(equations.T, _orthogonal(rows @ root.basis, self._errors))
+        return apart(root.system).restricted(equations.T, _orthogonal(rows @ root.basis, self._errors))

@@ -10,17 +10,19 @@ this is the bootstrap of the restricted residuals exactly; otherwise it is the s
 from __future__ import annotations
 
 import secrets
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.cluster import FACTORS, clusters
+from esteq.cov.cluster import clusters
 from esteq.cov.options import one_of, whole
+from esteq.cov.resampling import Resampling
 from esteq.cov.wild import WEIGHTS, patterns, wild_weights
 from esteq.data.groups import Groups, Totals, compact
+from esteq.effects.profile import Profiled
+from esteq.effects.wild import steps_of_effects
 from esteq.errors import CovarianceError, IdentificationError, InputError
-from esteq.influence.base import Need
 from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
@@ -98,7 +100,7 @@ class WildBootstrap:
                 "row",
             )
         columns = declared._role("cluster", data)
-        if len(columns) != 1 or "strata" in declared.columns:
+        if len(columns) != 1 or (isinstance(declared, Resampling) and not declared.draws_independently):
             raise CovarianceError(
                 f"The wild bootstrap needs independent rows or one dimension of clusters, and this fit has "
                 f"{'several' if len(columns) > 1 else repr(declared)}. Name one, as in "
@@ -112,7 +114,7 @@ class WildBootstrap:
         combinations, k = rows @ point.basis @ point.inverse, point.k
         require_memory(4 * self.count * k * len(rows), "Holding the scores that the wild bootstrap combines")
         # Rows without Jacobians of their own give nothing back, so each draw has the restricted scores' variance.
-        has_slopes = Need.LEVERAGE not in self._influence.lacks
+        has_slopes = point.system.route.has_factors and not point.smoothed
 
         def sums(block: Block, codes: Array) -> Totals:
             columns = [block.scores]
@@ -124,11 +126,31 @@ class WildBootstrap:
             return Totals(codes, scale_rows(np.hstack(columns), block.freq), groups.size)
 
         totals = point.system.reduce(beta, sums, groups.codes).result()
-        if self._copies is not None:
-            totals = np.repeat(totals / self._copies[:, None], self._copies, axis=0)
-        scores, *slopes = np.hsplit(totals, totals.shape[1] // k)
+        scores, *parts = np.hsplit(totals, totals.shape[1] // k)
         steps = np.broadcast_to(scores @ point.inverse.T, (len(rows), *scores.shape))
-        return Terms(combinations @ scores.T, steps, np.array(slopes) if slopes else np.zeros(steps.shape))
+        terms = Terms(combinations @ scores.T, steps, np.array(parts) if parts else np.zeros(steps.shape))
+        if isinstance(route := point.system.route, Profiled):
+            left, nested = point.system.left, cast(Any, self._influence.scores).nested([groups])
+            more = steps_of_effects(
+                route.at(beta), combinations if left is None else combinations @ left, groups, nested
+            )
+            terms = Terms(terms.shares, *map(np.dstack, zip(terms[1:], more, strict=True)))
+        if (copies := self._copies) is None:
+            return terms
+        return Terms(*(np.repeat((part.T / copies[:, None]).T, copies, axis=1) for part in terms))
+
+    def factor(self, label: str) -> float:
+        """The small-sample factor of a covariance, if that is all that sets it apart from the plain one."""
+        n, scores = self._influence.data.nobs, self._influence.scores
+        if label == "HC1":
+            return n / (n - scores.k)
+        of_clusters = self.count / (self.count - 1) if label in ("CR1", "CR1S") else 1
+        if label != "CR1S":
+            return of_clusters
+        k = (
+            scores.counted([self._groups]) if hasattr(scores, "counted") else scores.k
+        )  # less any nested effects
+        return of_clusters * (n - 1) / (n - k)
 
     def moments(self, terms: Terms) -> Moments:
         """The products of the clusters' remaining shares are expanded, so that no draw needs a value for each."""
@@ -197,13 +219,6 @@ def _restricted(fit: Fit, function: Function, value: Any) -> tuple[Array, Array,
     return null, beta, rows, nulls.direction(z)
 
 
-def _factor(fit: Fit, count: int) -> float:
-    """The fit's small-sample factor, if that is all that sets its covariance apart from the plain one."""
-    label, n, k = fit._variance.label, fit.nobs, fit._influence.scores.k
-    of_clusters = count / (count - 1) if label in FACTORS and label != "CR0" else 1
-    return of_clusters * ({"HC1": n, "CR1S": n - 1}[label] / (n - k) if label in ("HC1", "CR1S") else 1)
-
-
 def wild_test(fit: Fit, what: Any, value: Any, draws: int, seed: Any, weights: str, alternative: str) -> Test:
     fit, function = under_null(fit, what)
     bootstrap = WildBootstrap(fit, draws, seed, weights)
@@ -215,7 +230,7 @@ def wild_test(fit: Fit, what: Any, value: Any, draws: int, seed: Any, weights: s
             f"{bootstrap.count} units are too few to test {function.words} together. Test fewer."
         )
     statistics = moments.statistics()
-    observed = float(statistics[0]) / _factor(fit, bootstrap.count) ** (0.5 if q == 1 else 1)
+    observed = float(statistics[0]) / bootstrap.factor(fit._variance.label) ** (0.5 if q == 1 else 1)
     words = function.words
     if null.any() or function.named or "=" not in words:
         words += " = " + ", ".join(f"{number:g}" for number in (null if np.ptp(null) else null[:1]))

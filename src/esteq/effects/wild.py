@@ -1,0 +1,75 @@
+"""What effects add to a wild bootstrap.
+
+An effect that is nested in a cluster stays where it is when that cluster's scores are multiplied by a weight. Any
+other takes a Newton step, D⁻¹Σvψ_α, which changes the scores that each cluster is left with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.data.groups import Groups
+from esteq.effects.equations import Chunk
+from esteq.effects.profile import Profile
+from esteq.effects.state import Partialled
+from esteq.errors import CovarianceError
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
+
+MOST_CELLS = 10**7  # of the table of units by the levels that are not nested in them
+
+
+def steps_of_effects(
+    profile: Profile, combinations: Array, units: Groups, nested: Sequence[int]
+) -> tuple[Array, Array]:
+    """For each combination of β's equations and each unit: its share of the effects' step, and its bread in them.
+
+    The columns are the levels that are not nested; or, if there are fewer units, one direction for each unit.
+    """
+    from scipy.sparse import coo_array
+
+    state = profile.state
+    sizes = [groups.size for groups in state.equations.factors]
+    moving = [f for f in range(len(sizes)) if f not in nested]
+    starts = np.cumsum([0, *(sizes[f] for f in moving)])
+    if not moving:
+        return np.zeros((len(combinations), units.size, 0)), np.zeros((len(combinations), units.size, 0))
+    if units.size * starts[-1] > MOST_CELLS:
+        raise CovarianceError(
+            f"The wild bootstrap must estimate the effects again in each draw, and {starts[-1]:,} levels are not "
+            f"nested in its {units.size:,} units: too many. Cluster on the largest factor, or use a Bootstrap."
+        )
+
+    def table(chunk: Chunk, by_factor: list[Any]) -> Any:
+        rows = units.codes[chunk.rows]
+        values = np.concatenate([np.broadcast_to(chunk.weighted(by_factor[f]), len(rows)) for f in moving])
+        columns = np.concatenate([start + chunk.codes[f] for f, start in zip(moving, starts, strict=False)])
+        return coo_array((values, (np.tile(rows, len(moving)), columns)), (units.size, starts[-1])).tocsr()
+
+    def tables(chunk: Chunk) -> tuple[Any, ...]:
+        terms = list(zip(Partialled(chunk, state.bread.U, profile.V).terms, chunk.terms, strict=True))
+        breads = (
+            [
+                -sum((left @ combination) * term.rights[f] for (left, _), term in terms)
+                for f in range(len(sizes))
+            ]
+            for combination in combinations
+        )
+        return tuple(table(chunk, by_factor) for by_factor in (chunk.values[1], *breads))
+
+    totals, *breads = (found.toarray() for found in state.reduce(tables))
+    # D is solved for a basis of the units' totals, since there may be far more units than that.
+    scale = np.linalg.norm(totals, axis=0)
+    mixes, values, basis = np.linalg.svd(totals / np.where(scale > 0, scale, 1), full_matrices=False)
+    kept = values >= NEGLIGIBLE_PART * values[0]
+    parts = dict(zip(moving, np.split((basis[kept] * scale).T, starts[1:-1]), strict=True))
+    solved = state.bread.table.solve(
+        [parts.get(f, np.zeros((size, kept.sum()))) for f, size in enumerate(sizes)]
+    )
+    steps = (mixes * values)[:, kept] @ np.vstack([solved[f] for f in moving]).T
+    if starts[-1] <= units.size:
+        return np.array([steps] * len(breads)), np.array(breads)
+    return np.array([steps @ bread.T for bread in breads]), np.array([np.eye(units.size)] * len(breads))
