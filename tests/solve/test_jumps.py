@@ -245,3 +245,15 @@ def test_secants_through_the_same_rows_are_not_taken_for_ties(seed):
     y = X[:, 2] + rng.normal(size=50)
     fit = esteq.fit(lambda y, X, b: X * (0.9 - (y < X @ b))[:, None], y, X, init=np.zeros(3))
     assert_allclose(fit.se, esteq.quantile(y, X, tau=0.9).se, rtol=0.7)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 7])
+@pytest.mark.parametrize("stacked", [True, False])
+def test_a_threshold_is_found_whichever_way_the_estimates_are_correlated(seed, stacked):
+    y = np.random.default_rng(seed).normal(size=120)
+    if stacked:
+        fit = esteq.fit(lambda y, t: ((y > t[1]) - t[0], y - t[1]), y, init=[0, 0])
+    else:
+        fit = esteq.fit(lambda y, share: (y > y.mean()) - share, y, init=0)
+    # With the mean taken as known, the error would be 1.66 times as large.
+    assert fit.se[0] == pytest.approx(np.sqrt((0.25 - 0.5 / np.pi) / 120), rel=0.3)

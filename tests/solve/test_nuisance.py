@@ -100,3 +100,15 @@ def test_a_deleted_cluster_takes_only_its_own_dummy():
     assert np.isnan(estimates).tolist() == [False, False, False, True, False]
     assert_allclose(estimates[1], without([2]).params[-1], rtol=1e-6)
     assert np.isnan(resolve(root, 1.0 * (site != 0))).tolist() == [True, False, True, True, True]
+
+
+def test_estimates_from_elsewhere_where_zero_is_outside_the_domain():
+    y = np.random.default_rng(0).gamma(2, size=40)
+    X = np.c_[np.ones(40), np.eye(2)[np.arange(40) % 2], np.linspace(0, 1, 40)]
+
+    def psi(y, X, beta):
+        return X * (y - 1 / (X @ beta))[:, None]
+
+    plain = esteq.fit(psi, y, X[:, 1:], init=[0.5, 0.5, 0])
+    given = esteq.sandwich(psi, y, X, at=np.r_[0, plain.params], nuisance=[0, 1, 2])
+    assert given.se[3] == pytest.approx(plain.se[2], rel=1e-4)

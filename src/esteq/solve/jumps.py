@@ -21,6 +21,7 @@ from esteq.system.system import System
 _PILOT_ROWS = 5000  # looked at first, since most jumps show in any few rows
 _CHUNK_ENTRIES = 2**19  # of ψ, held at one time
 _TRACKED = 256  # rows that are followed once the first differences have picked them
+_DIRECTIONS = 3  # each misses a threshold among a few hundred rows about once in ten to thirty times
 _DEPTH = 14  # halvings after which a second difference that has not shrunk is a jump
 _SPLITS = 36  # halvings in all, so that a few false leads may be followed
 
@@ -47,6 +48,17 @@ def generic_direction(size: int, turn: int = 0) -> Array:
     """A unit vector with no special structure; another for each `turn`."""
     vector = np.cos((1.0 + turn) * np.arange(1, size + 1) ** 2)
     return vector / np.linalg.norm(vector)
+
+
+def search_directions(size: int, turn: int = 0) -> Iterator[Array]:
+    """The directions in which to look for a jump, in units of the axes of the estimates' covariance.
+
+    Any one direction may all but miss the combination of parameters that sets a threshold. So the first is followed
+    by others at right angles, whose length makes up for being shared among many axes.
+    """
+    yield generic_direction(size, turn)
+    several = [generic_direction(size, turn + more) for more in range(min(size, _DIRECTIONS))]
+    yield from (size / 2) ** 0.5 * np.linalg.qr(np.transpose(several))[0].T[1:]
 
 
 def _rows_at(system: System, beta: Array) -> Array:

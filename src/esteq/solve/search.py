@@ -98,6 +98,8 @@ def accept(system: System, at: Array, names: tuple[str, ...], nuisance: Array | 
             raise error
         # Other programs stop anywhere along a direction that is undetermined, so only the rest is compared.
         start = np.where(nuisance & system.directions.any(axis=1), 0.0, at)
+        if not np.isfinite(system.total(start)).all():  # zero is outside the domain, as for an inverse link
+            start = at
         root = solve(system, start, names, nuisance=nuisance)
         if not root.undetermined:
             raise error

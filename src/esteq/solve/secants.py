@@ -23,7 +23,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.gradient import Gradient
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
-from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied
+from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization
 from esteq.solve.loop import Search, SolverFailure, Step, iterate
 from esteq.solve.root import Root
@@ -147,9 +147,9 @@ class Secants:
         """The largest of some sums, orthogonalised and in units of their spread."""
         return float(np.max(abs(self._whitening @ sums[self.varies]), initial=0))
 
-    def _reach(self, turn: int = 0) -> Array:
+    def _reach(self) -> Array:
         """A move of every parameter, about as long as a secant's."""
-        return self.basis @ self.steps @ generic_direction(len(self.steps), turn)
+        return self.basis @ self.steps @ generic_direction(len(self.steps))
 
     # The bread.
 
@@ -341,14 +341,18 @@ class Secants:
         found: list[Jump] = []
         left = np.ones(len(self.total), bool)
         for far in (1, 5):
-            while left.any() and (
-                jump := find_jump(self.system, self.beta, far * self._reach(len(found)), left)
-            ):
+            while left.any() and (jump := self._next_jump(far, len(found), left)):
                 found.append(jump)
                 left &= ~jump.equations
             if left.any():  # the root of an equation without a slope may lie in a wide gap
                 left &= ~self.system.jacobian(self.beta).any(axis=1)
         return found
+
+    def _next_jump(self, far: float, turn: int, among: Array) -> Jump | None:
+        reaches = (far * self.basis @ self.steps @ way for way in search_directions(len(self.steps), turn))
+        return next(
+            filter(None, (find_jump(self.system, self.beta, reach, among) for reach in reaches)), None
+        )
 
     def root(self, jumps: list[Jump], smoothing: Callable[..., Smoothing] = Smoothing) -> Root:
         """The root at the present point, with a smoothed bread for the equations that jump."""

@@ -25,7 +25,7 @@ from esteq.errors import CovarianceError, NotARootError
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
-from esteq.solve.jumps import find_jump, generic_direction
+from esteq.solve.jumps import find_jump, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization, moved
 from esteq.solve.loop import Search, SolverFailure, singular_as_failure
 from esteq.solve.newton import Solution, newton
@@ -169,9 +169,10 @@ def _jumps_near(here: Linearization) -> bool:
     system = here.system
     if not system.route.may_jump:
         return False
-    reach = moved(system, secant_steps(here) @ generic_direction(system.k))
+    steps = secant_steps(here)
+    reaches = (moved(system, steps @ direction) for direction in search_directions(system.k))
     above_rounding = here.spread * system.nobs**0.5 > _JUMP_MARGIN * here.rounding[0]
-    return find_jump(system, here.beta, reach, above_rounding) is not None
+    return any(find_jump(system, here.beta, reach, above_rounding) for reach in reaches)
 
 
 # Is the root isolated?
