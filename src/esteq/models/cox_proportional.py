@@ -42,7 +42,7 @@ def _trend(cohort: Cohort, transform: str) -> Array:
     trend = times = time[cohort.sets.examples]
     if transform == "km":
         curve = ProductLimit(time, event.astype(np.intp), entry, freq, 1)
-        trend = 1 - curve.steps.curves[curve.places(times) - 1, SURVIVAL]
+        trend = 1 - curve.steps.curves[SURVIVAL, curve.places(times) - 1]
     elif transform == "rank":
         order = np.argsort(time)
         below = np.append(0, freq[order].cumsum())

@@ -10,13 +10,14 @@ a curve takes one running sum over the times and one over the rows.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.models.follow_up import with_slack
-from esteq.models.risk_sets import RiskSets
+from esteq.models.risk_sets import span_totals, spans_at_risk
 
 SURVIVAL = 0  # the state of having had no event; the causes are the states from 1
 
@@ -25,9 +26,9 @@ class Steps(NamedTuple):
     """The estimates at each time of an event."""
 
     at_risk: Array
-    failures: Array  # (times, causes)
+    failures: Array  # (causes, times)
     surviving: Array  # 1 − h
-    curves: Array  # (times + 1, states): the probability of each state, with the start in the first row
+    curves: Array  # (states, times + 1): the probability of each state, from the start
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
@@ -36,7 +37,7 @@ def _ratio(top: Array, bottom: Array) -> Array:
 
 
 def _from_here_on(values: Array) -> Array:
-    return np.cumsum(values[::-1], axis=0)[::-1]
+    return values[::-1].cumsum()[::-1]
 
 
 class ProductLimit:
@@ -49,67 +50,63 @@ class ProductLimit:
     """
 
     def __init__(self, time: Array, cause: Array, entry: Array | None, mass: Array, causes: int) -> None:
-        marked, ones = cause > 0, np.ones(len(time))
-        marked[time.argmax()] = True
-        self._sets = RiskSets(time, marked, entry, None, ones, ones, efron=False)
-        self._risks, self._causes = self._sets.risks(np.zeros(len(time))), causes
-        self._cause, self.mass = cause[self._sets.failed], mass
-        self.times = time[self._sets.examples]
-        self.steps = self.steps_under(mass)
+        failed = cause > 0
+        marked = np.append(np.flatnonzero(failed), time.argmax())
+        start, stop = spans_at_risk(time, marked, entry, None)
+        self.times = np.empty(stop[marked[-1]])
+        self.times[stop[marked] - 1] = time[marked]
+        self._start, self._shape = start if start.any() else None, (causes + 1, len(self.times) + 1)
+        self._exit = cause * self._shape[1] + stop  # how and when each row leaves, as a place in that shape
+        # Survivors are added up, as those at risk less those who fail could be mere rounding.
+        self._survivors = span_totals(start, stop - failed, len(self.times))
+        self.mass, self.steps = mass, self.steps_under(mass)
 
     def steps_under(self, mass: Array) -> Steps:
         """The estimates if the rows had this mass, which may be zero."""
-        sets, states, count = self._sets, self._causes + 1, len(self.times)
-        at_risk, rows = self._risks.over_rows(np.column_stack([mass, mass > 0])).T
-        own = mass[sets.failed]
-        failures = np.bincount(sets.slot * states + self._cause, own, count * states).reshape(count, states)[
-            :, 1:
-        ]
-        hazards = _ratio(failures, at_risk[:, None])
-        # Rows are counted, since two sums of the same weights may differ by rounding.
-        all_fail = (np.bincount(sets.slot, (own > 0) & (self._cause > 0)) == rows) & (rows > 0)
-        surviving = np.where(all_fail, 0, np.maximum(1 - hazards.sum(axis=1), 0))
-        curves = np.zeros((count + 1, states))
-        curves[:, SURVIVAL] = np.append(1, np.cumprod(surviving))
-        np.cumsum(curves[:-1, [SURVIVAL]] * hazards, axis=0, out=curves[1:, 1:])
-        if not curves[-1, SURVIVAL]:
-            ended = curves[:, SURVIVAL] == 0
-            curves[ended] /= curves[-1].sum()  # so that a sole cause reaches exactly 1
+        curves = np.zeros(self._shape)
+        failures = np.bincount(self._exit, mass, curves.size).reshape(self._shape)[1:, 1:]
+        at_risk = (survivors := self._survivors(mass)) + failures.sum(axis=0)
+        surviving = _ratio(survivors, at_risk) + (at_risk == 0)
+        curves[SURVIVAL] = np.append(1, np.cumprod(surviving))
+        curves[1:, 1:] = np.cumsum(curves[SURVIVAL, :-1] * _ratio(failures, at_risk), axis=1)
+        if not curves[SURVIVAL, -1]:
+            curves[:, curves[SURVIVAL] == 0] /= curves[:, -1].sum()  # so that a sole cause reaches exactly 1
         return Steps(at_risk, failures, surviving, curves)
 
     def places(self, times: Array) -> Array:
-        """The row of `Steps.curves` that holds at each time."""
+        """The column of `Steps.curves` that holds at each time."""
         return self.times.searchsorted(with_slack(times, self.times), "right")
 
     def heights(self, places: Array) -> Array:
-        """The (steps, places) coefficients that pick out the height of a curve."""
-        coefficients = np.zeros((len(self.times) + 1, len(places)))
-        coefficients[places, np.arange(len(places))] = 1
+        """The (places, steps) coefficients that pick out the height of a curve."""
+        coefficients = np.zeros((len(places), self._shape[1]))
+        coefficients[np.arange(len(places)), places] = 1
         return coefficients
 
     def areas(self, ends: Array) -> Array:
-        """The (steps, ends) coefficients that give the area under a curve, from time zero."""
-        return np.diff(np.minimum(np.concatenate([[0], self.times, [np.inf]])[:, None], ends), axis=0)
+        """The (ends, steps) coefficients that give the area under a curve, from time zero."""
+        return np.diff(np.minimum(np.concatenate([[0], self.times, [np.inf]]), ends[:, None]))
 
-    def influence(self, coefficients: Array, state: int) -> Array:
-        """The derivative of `curves[:, state] @ coefficients` in the mass of each row."""
-        sets, (at_risk, failures, surviving, curves) = self._sets, self.steps
-        curve, at_risk = curves[1:, [state]], at_risk[:, None]
-        later = _from_here_on(coefficients[1:] * curve)
-        own: Array | float = 0.0  # the derivative in the hazard of this cause, beyond that in every hazard
-        if state != SURVIVAL:
-            weight = _from_here_on(coefficients[1:])
-            later -= weight * curve
-            own = weight * (curves[:-1, [SURVIVAL]] / at_risk)
-        # Where all at risk fail, no change of mass moves the total hazard.
-        every = later * _ratio(-1 / at_risk, surviving[:, None])
-        expected = every * (1 - surviving[:, None])
-        if state != SURVIVAL:
-            expected += own * (failures[:, [state - 1]] / at_risk)
-        values = self._risks.over_times(-expected)
-        observed = every[sets.slot] * (self._cause > 0)[:, None]
-        if isinstance(own, np.ndarray):
-            observed += own[sets.slot] * (self._cause == state)[:, None]
-        values[sets.failed] += observed
-        values[:, ((curve > 0) & (curve < 1))[:, 0] @ coefficients[1:] == 0] = 0  # there it is rounding
-        return values
+    def influence(self, coefficients: Array, state: int) -> Iterator[Array | float]:
+        """For each row of `coefficients @ curves[state]`, its derivative in the mass of each row of the data."""
+        at_risk, failures, surviving, curves = self.steps
+        curve, share = curves[state, 1:], 1 / at_risk
+        per_survivor = _ratio(
+            share, surviving
+        )  # where all at risk fail, no change of mass moves the total hazard
+        for weights in coefficients[:, 1:]:
+            if not weights[(curve > 0) & (curve < 1)].any():
+                yield 0.0
+                continue
+            later = _from_here_on(weights * curve)
+            jumps, expected = np.zeros(self._shape), np.zeros(self._shape[1])  # the terms in dN, and in Yh
+            if state != SURVIVAL:
+                weight = _from_here_on(weights)
+                later = later - weight * curve
+                jumps[state, 1:] = own = weight * curves[SURVIVAL, :-1] * share
+                expected[1:] = own * failures[state - 1] * share
+            jumps[1:, 1:] -= (every := later * per_survivor)
+            expected[1:] -= every * (1 - surviving)
+            expected = expected.cumsum()
+            values = (jumps - expected).take(self._exit)
+            yield values if self._start is None else values + expected.take(self._start)

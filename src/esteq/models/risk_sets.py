@@ -70,7 +70,7 @@ def _segment_cover(start: Array, stop: Array, times: int) -> Any:
     """
     leaves = 1 << (times - 1).bit_length()
     rows, low, high = np.arange(len(start)), start + leaves, stop + leaves
-    nodes, members = [], []
+    nodes, members = [rows[:0]], [rows[:0]]
     while len(live := np.flatnonzero(low < high)):
         rows, low, high = rows[live], low[live], high[live]
         first, last = np.flatnonzero(low & 1), np.flatnonzero(high & 1)
@@ -127,6 +127,42 @@ class _TreeRisks:
         return self._cover.T @ tree
 
 
+def _ranks(times: Array) -> tuple[Array, int]:
+    """Whole numbers in the order of the times, equal where those are tied, and a bound on them."""
+    low, high = times.min(), times.max()
+    if high - low < 4 * len(times) and max(-low, high) < 0.5 / SAME_TIME:  # whole days need no sorting
+        whole = times.astype(np.intp)
+        if (whole == times).all():
+            return whole - int(low), int(high - low) + 1
+    clock, rank = np.unique(times, return_inverse=True)
+    if (same := np.diff(clock) <= resolution(clock)[1:]).any():
+        rank = np.append(0, np.cumsum(~same))[rank]
+    return rank, len(clock)
+
+
+def spans_at_risk(
+    time: Array, failed: Array, entry: Array | None, strata: Array | None
+) -> tuple[Array, Array]:
+    """`start` and `stop`, such that each row is at risk at the times of events in `range(start, stop)`.
+
+    Those are the distinct times of the rows `failed`, numbered in order within one stratum after another.
+    """
+    rank, size = _ranks(time if entry is None else np.concatenate([time, entry]))
+    origin = 0 if strata is None else strata * size
+    leaves = rank[: len(time)] + origin
+    before = _counter(leaves[failed], size * (1 if strata is None else strata.max() + 1))
+    start = before(origin if entry is None else origin + rank[len(time) :] + 1)
+    return np.broadcast_to(start, time.shape), before(leaves + 1)
+
+
+def span_totals(start: Array, stop: Array, times: int) -> Callable[[Array], Array]:
+    """A function of a value for each row, which gives at each time the total over the spans that hold it."""
+    if not start.any():
+        return lambda values: np.bincount(stop, values, times + 1)[:0:-1].cumsum()[::-1]
+    tree = _TreeRisks(_segment_cover(start, stop, times), times, np.zeros(len(stop)))
+    return lambda values: tree.over_rows(values[:, None])[:, 0]
+
+
 class RiskSets:
     """Who is at risk, and who fails, at each distinct time of an event in each stratum.
 
@@ -147,16 +183,9 @@ class RiskSets:
         self.mass, self.failed = weights * freq, np.flatnonzero(event)
         self.mean_weight = float(self.mass.sum() / freq.sum())
         self.weighted = bool((self.mass != 1).any())
-        clock, rank = np.unique(time if entry is None else np.concatenate([time, entry]), return_inverse=True)
-        if (same := np.diff(clock) <= resolution(clock)[1:]).any():
-            rank = np.append(0, np.cumsum(~same))[rank]
-        origin = np.zeros(len(time), np.intp) if strata is None else strata * len(clock)
-        leaves = rank[: len(time)] + origin
-        before = _counter(leaves[self.failed], len(clock) * (1 if strata is None else strata.max() + 1))
-        stop = before(leaves + 1)
+        self._start, self._stop = _, stop = spans_at_risk(time, self.failed, entry, strata)
         self.slot = stop[self.failed] - 1
         times = int(self.slot.max()) + 1
-        self._start, self._stop = before(origin + (0 if entry is None else rank[len(time) :] + 1)), stop
         self.failures = np.bincount(self.slot, self.mass[self.failed])
         steps = np.bincount(self.slot, freq[self.failed]).astype(np.int64) if efron else np.ones(times, int)
         require_memory(8 * int(steps.sum()), "Efron's method for this many events", 'Use ties="breslow".')
@@ -221,7 +250,7 @@ class RiskSets:
         return _with_entries(self._ties, np.exp(eta[self.tied_rows] - shift[self._tied_slots]))
 
 
-def _counter(keys: Array, size: int) -> Callable[[Array], Array]:
+def _counter(keys: Array, size: int) -> Callable[[Any], Array]:
     """How many distinct `keys` lie below a value, for whole numbers from 0 to `size`."""
     if size > 20 * len(keys):
         return np.unique(keys).searchsorted

@@ -12,7 +12,7 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
 from esteq.data.groups import compact
-from esteq.data.labels import require_distinct
+from esteq.data.labels import encode, require_distinct
 from esteq.data.lazy import holds_lazy
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.models.arguments import read
@@ -114,11 +114,23 @@ def _plain_label(label: Any) -> Any:
     return int(label) if isinstance(label, float) and label.is_integer() else label
 
 
+def _levels(column: Any) -> tuple[Array, Any]:
+    """A code for each row, and the values that occur, in order."""
+    from esteq.data.formula.frame import categorise
+
+    if column.dtype.kind in "biuf":
+        groups = compact(encode(column, "labels"))
+        examples = np.empty(groups.size, column.dtype)
+        examples[groups.codes] = column
+        return groups.codes, examples
+    column = categorise(column)
+    groups = compact(column.codes.astype(np.intp))
+    return groups.codes, column[groups.first_rows()]
+
+
 def _causes(events: Array, censored: Any) -> tuple[Array, tuple[Any, ...]]:
     """A code for each row, which is 0 if it is censored, and the label of each cause."""
-    import pandas as pd
-
-    codes, found = pd.factorize(events, sort=True)
+    codes, found = _levels(events)
     labels = [_plain_label(label) for label in found[: MAX_CAUSES + 2].tolist()]
     odd = [x for x in labels if x != censored and (isinstance(x, float) or (isinstance(x, int) and x < 0))]
     if odd or len(labels) > MAX_CAUSES + 1:
@@ -141,49 +153,48 @@ def _causes(events: Array, censored: Any) -> tuple[Array, tuple[Any, ...]]:
 
 def _groups(sample: Sample, kept: Array | None, whole_frame: bool) -> tuple[Array, tuple[str, ...]]:
     """A code for each row that counts, and the name of each group."""
-    from esteq.data.formula.frame import categorise
-
     assert sample.source is not None
     factors = sample.designs["X"].encoding.factors
-    values, columns = sample.source.changed({}).evaluated(factors).values, {}
-    codes = np.zeros(sample.rows.n, np.intp)
-    for factor in factors:
-        if values[factor.text].column.ndim > 1:
-            raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
-        column = categorise(values[factor.text].column)
-        if whole_frame and factor.calls is None:
-            _require_every_level(factor.text, column, sample.source.frame[factor.text])
-        columns[
-            factor.variables[0] if factor.calls == {"C"} and len(factor.variables) == 1 else factor.text
-        ] = column
-        codes = compact(codes * (len(column.categories) + 1) + column.codes + 1).codes
-    groups = compact(codes)
-    if groups.size > MAX_GROUPS:
-        raise InputError(
-            f"{listing(columns)} make {groups.size:,} groups, and the most is {MAX_GROUPS:,}. Cut a continuous "
-            "variable into a few, or use esteq.cox."
-        )
-    names = tuple(
-        named(*(f"{name} = {_plain_label(column[row])}" for name, column in columns.items()))
-        for row in groups.first_rows()
+    values, codes, names = (
+        sample.source.changed({}).evaluated(factors).values,
+        np.zeros(sample.rows.n, np.intp),
+        [""],
     )
-    (codes,) = take(kept, groups.codes)
-    if not (sizes := np.bincount(codes, minlength=groups.size)).all():
+    for factor in factors:
+        if (column := values[factor.text].column).ndim > 1:
+            raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
+        own, levels = _levels(column)
+        plain = factor.calls is None or factor.text in (f"C({name})" for name in factor.variables)
+        name = factor.variables[0] if plain else factor.text
+        if whole_frame and plain:
+            _require_every_level(name, levels.tolist(), sample.source.frame[name], sample.source.kept is None)
+        codes, cells = (
+            (own, np.arange(len(levels))) if len(names) == 1 else _levels(codes * len(levels) + own)
+        )
+        if len(cells) > MAX_GROUPS:
+            raise InputError(
+                f"{factor.text} makes {len(cells):,} groups, and the most is {MAX_GROUPS:,}. Cut a continuous "
+                "variable into a few, or use esteq.cox."
+            )
+        labels = [f"{name} = {_plain_label(level)}" for level in levels.tolist()]
+        names = [named(names[cell // len(labels)], labels[cell % len(labels)]) for cell in cells]
+    if kept is not None and not (sizes := np.bincount(codes := codes[kept], minlength=len(names))).all():
         raise InputError(
             f"The group {names[sizes.argmin()]} is empty: all its rows have a weight of zero. "
             "Leave it out with subset=."
         )
-    return codes, names
+    return codes, tuple(names)
 
 
-def _require_every_level(name: str, used: Any, whole: Any) -> None:
-    """Refuse a level of a column that none of the complete rows has."""
+def _require_every_level(name: str, used: list[Any], whole: Any, complete: bool) -> None:
+    """Refuse a category, or a value in the frame, that none of the complete rows has."""
     from esteq.data.formula.frame import categorise
 
-    levels = (used if len(whole) == len(used) else categorise(whole)).categories
-    present = used.categories[np.bincount(used.codes, minlength=len(used.categories)) > 0]
-    if len(present) < len(levels):
+    if complete and not hasattr(whole, "categories"):
+        return
+    levels = categorise(whole).categories
+    if len(absent := levels[~levels.isin(used)].tolist()):
         raise InputError(
-            f"The group {name} = {_plain_label(levels[~levels.isin(present)][0])} is empty: no complete row has "
-            "that level. Leave it out with subset=, or remove the unused category from the column."
+            f"The group {name} = {_plain_label(absent[0])} is empty: no complete row has that level. "
+            "Leave it out with subset=, or remove the unused category from the column."
         )

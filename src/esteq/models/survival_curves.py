@@ -54,7 +54,7 @@ class Part(NamedTuple):
     rows: Array  # of the group, among the stored rows
     curve: ProductLimit
     state: int
-    coefficients: Array  # (steps, sums)
+    coefficients: Array  # (sums, steps)
 
 
 def _refit(parts: Sequence[Part], multipliers: Array) -> Array:
@@ -63,7 +63,7 @@ def _refit(parts: Sequence[Part], multipliers: Array) -> Array:
     for rows, curve, state, coefficients in parts:
         if not (mass := curve.mass * multipliers[rows]).any():
             raise InputError("A group is empty in this resample.")
-        sums.append(curve.steps_under(mass).curves[:, state] @ coefficients)
+        sums.append(coefficients @ curve.steps_under(mass).curves[state])
     return np.concatenate(sums)
 
 
@@ -155,12 +155,12 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
     def _sums(
         self, parts: Sequence[Part], names: Sequence[str] | None = None, title: str = ""
     ) -> InfluenceEstimate:
-        point = np.concatenate([part.curve.steps.curves[:, part.state] @ part.coefficients for part in parts])
-        values, start = np.zeros((self._origin._influence.data.rows.n, len(point))), 0
+        point = np.concatenate([part.coefficients @ part.curve.steps.curves[part.state] for part in parts])
+        values = np.zeros((self._origin._influence.data.rows.n, len(point)), order="F")
+        columns = iter(values.T)
         for rows, curve, state, coefficients in parts:
-            values[rows, start : (start := start + coefficients.shape[1])] = curve.influence(
-                coefficients, state
-            )
+            for influence in curve.influence(coefficients, state):
+                next(columns)[rows] = influence
         return InfluenceEstimate.of(
             point,
             values,
@@ -279,8 +279,8 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
                 columns |= {} if state == SURVIVAL else {"cause": self.causes[state - 1]}
                 columns |= {"time": curve.times, "at_risk": steps.at_risk}
                 columns |= {
-                    "events": steps.failures[:, max(state - 1, 0)],
-                    "estimate": steps.curves[1:, state],
+                    "events": steps.failures[max(state - 1, 0)],
+                    "estimate": steps.curves[state, 1:],
                 }
                 frames.append(
                     pd.DataFrame(columns | dict(zip(("se", "lower", "upper"), limits.T, strict=True)))
@@ -299,7 +299,7 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
                     band = curve.times[places - 1], limits[:, 1], limits[:, 2]
                 label = named(self._follow_up.groups[group], name)
                 lines.append(
-                    step_plot.Line(label, np.append(0, curve.times), curve.steps.curves[:, state], band)
+                    step_plot.Line(label, np.append(0, curve.times), curve.steps.curves[state], band)
                 )
         return step_plot.draw(lines, "Survival" if SURVIVAL in states else "Cumulative incidence", ax, level)
 
@@ -314,11 +314,11 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
             found = int(below.argmax())
             first, last = places[found - 1] + 1 if found else first, places[found]
             if first == last:  # a curve that has reached zero has no upper limit
-                return curve.times[last - 1] if side == 1 or curve.steps.curves[last, SURVIVAL] else np.nan
+                return curve.times[last - 1] if side == 1 or curve.steps.curves[SURVIVAL, last] else np.nan
 
     def _median(self, group: int, level: float) -> tuple[float, float, float]:
         curve = self._curves[group][1]
-        heights, last = curve.steps.curves[1:, SURVIVAL], len(curve.times)
+        heights, last = curve.steps.curves[SURVIVAL, 1:], len(curve.times)
         reached, passed = (min(int((heights > 0.5 + gap).sum()), last - 1) for gap in (HALF, -HALF))
         if heights[reached] > 0.5 + HALF:
             return np.nan, self._crossing(group, 1, 1, last, level), np.nan
