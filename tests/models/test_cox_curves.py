@@ -8,7 +8,6 @@ from survival_data import TIMES, R, assert_same, lung
 
 import esteq
 from esteq.cov import Bootstrap, Jackknife
-from esteq.models.survival import survival
 
 LATE, SIMPLE = "Surv(entry, time, died) ~ age + karno", "Surv(time, died) ~ age + karno"
 NEW = pd.DataFrame({"age": [50, 70], "karno": [90, 70], "sex": [1, 2]})
@@ -166,7 +165,7 @@ def test_curves_join_a_stack():
     frame = lung()
     fit = esteq.cox(f"{SIMPLE} + sex", frame, cluster="site")
     crude, adjusted = (
-        survival("Surv(time, died) ~ sex", frame, cluster="site").at(365),
+        esteq.survival("Surv(time, died) ~ sex", frame, cluster="site").at(365),
         fit.survival(365, {"sex": [1, 2]}),
     )
     both = esteq.stack({"crude": crude, "adjusted": adjusted, "fit": fit})

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 from survival_data import TIMES, R, assert_same, lung, mgus
 
 import esteq
+from esteq import survival
 from esteq.cov import Bootstrap, Jackknife, Survey
 from esteq.models import survival_curves
-from esteq.models.survival import survival
 
 BY_SEX, COMPETING = "Surv(time, died) ~ sex", "Surv(t, why) ~ sex"
 CLUSTERED = {"weights": "w", "cluster": "site", "cov": "CR0"}
@@ -128,6 +128,8 @@ def test_freq_subset_and_other_frames():
     assert_same(
         survival("Surv(time, status == 2) ~ C(sex)", pl.from_pandas(frame[frame.age > 60])).at(TIMES), old
     )
+    text = survival(BY_SEX, frame.assign(sex=frame.sex.astype(str)), subset="(age > 60) & (sex == '2')")
+    assert_same(text.at(TIMES), old[2:])
     cells = survival("time ~ I(age > 60) + C(sex)", frame, event="status", censored=1)
     assert cells.groups[3] == "I(age > 60) = True, sex = 2"
     assert_same(cells.at(TIMES)[4:], old)
@@ -215,6 +217,12 @@ def test_plot():
             "group sex = 3 is empty",
         ),
         (lambda d: survival(BY_SEX, d.assign(time=d.time.where(d.sex == 1))), "group sex = 2 is empty"),
+        (
+            lambda d: survival(BY_SEX, d.assign(sex=pd.Categorical(d.sex * 0, [0, 1]))),
+            "group sex = 1 is empty",
+        ),
+        (lambda d: survival(BY_SEX, d.assign(sex=d.sex.map({1: "m", 2: "M"}))), "two spellings"),
+        (lambda d: survival("Surv(time, died) ~ sex | site", d), "Write the formula as"),
         (lambda d: survival("Surv(time, status) ~ sex", d), "no 0 to mark a censored time"),
         (lambda d: survival("Surv(time, status) ~ sex", d, censored=3), "Unknown value of the event 3"),
         (lambda d: survival("Surv(died, time) ~ sex", d), r"The order is Surv\(time, event\)"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
 from esteq.data.groups import compact
 from esteq.data.labels import encode, require_distinct
-from esteq.data.lazy import holds_lazy
+from esteq.data.lazy import by_partition_refusal, holds_lazy
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.models.arguments import read
 from esteq.models.columns import positive, take
@@ -21,14 +21,15 @@ from esteq.models.follow_up import named, read_follow_up
 from esteq.models.sample import Sample
 from esteq.models.survival_curves import FollowUp, SurvivalCurves
 
+if TYPE_CHECKING:
+    from esteq.data.formula.terms import Factor
+
 # More codes than this are not causes. They are likely to be times, in the wrong place.
 MAX_CAUSES = 30
 # More curves than this come from a continuous variable.
 MAX_GROUPS = 1_000
 
-_NAMED_EVENT = re.compile(
-    r"\s*Surv\((?P<times>.+),\s*(?:`(?P<quoted>[^`]+)`|(?P<name>\w+))\s*\)\s*(?P<rest>~.*)", re.S
-)
+_NAMED_EVENT = re.compile(r"Surv\((?P<times>.+),\s*(?:`(?P<quoted>[^`]+)`|(?P<name>\w+))\s*\)", re.S)
 
 
 @entry_point
@@ -76,7 +77,7 @@ def survival(
             "survival takes a formula and a frame, as in survival('Surv(time, event) ~ arm', frame)."
         )
     shared = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "subset": subset}
-    sample = _read(formula, data, {"event": event, "entry": entry}, withhold=withhold, **shared)
+    sample, factors = _read(formula, data, {"event": event, "entry": entry}, withhold=withhold, **shared)
     if sample.covariance is None:
         raise CovarianceError(
             "These curves have no model, so leave cov='model' out. For independent rows that enter at time "
@@ -86,27 +87,43 @@ def survival(
     sample.require(time >= 0, time, "time", "must be zero or more")
     kept = positive(sample.mass)
     cause, causes = _causes(take(kept, events)[0], censored)
-    group, groups = _groups(sample, kept, subset is None)
+    group, groups = _groups(sample, factors, kept, subset is None)
     time, entry = take(kept, time, entry)
     follow_up = FollowUp(time, cause, entry, group, causes, groups)
     return SurvivalCurves._of_sample(follow_up, sample, formula)
 
 
-def _read(formula: str, data: Any, columns: dict[str, Any], **options: Any) -> Sample:
-    """The sample. An outcome is a matrix of numbers, so an event that is text is read beside it."""
-    from esteq.data.formula.frame import Frame
+def _read(formula: str, data: Any, columns: dict[str, Any], **options: Any) -> tuple[Sample, list[Factor]]:
+    """The sample, and the factors that name the groups. Those are labels, so they are not coded as regressors."""
+    from formulaic.parser.algos.tokenize import tokenize
 
-    match, apart = _NAMED_EVENT.fullmatch(formula), False
-    if match and columns["event"] is None and not holds_lazy(data):
-        name, frame = match["quoted"] or match["name"], Frame(data)
-        if apart := name in frame.names and hasattr(frame.labels(name), "categories"):
-            formula, columns = f"Surv({match['times']}) {match['rest']}", columns | {"event": name}
-    why = "each event is compared with all the rows still at risk"
-    sample = read(formula, data, columns=columns, outcomes=3, why_not_dask=why, **options)
+    from esteq.data.formula.encoding import factors_of
+    from esteq.data.formula.frame import Frame
+    from esteq.data.formula.terms import parse
+
+    if holds_lazy(data):
+        raise InputError(
+            by_partition_refusal("A survival curve", "each event is compared with all the rows at risk")
+        )
+    frame = Frame(data)
+    parsed = parse(formula, frame.names)
+    if not parsed.outcomes or parsed.offsets or len(parsed.parts) > 1:
+        raise InputError(
+            f"Write the formula as 'Surv(time, event) ~ group', with no offset or '|'; got {formula!r}."
+        )
+    factors = factors_of(parsed.parts[0])
+    outcome = formula[: next(t.source_start for t in tokenize(formula) if t.token.startswith("~"))]
+    # An outcome is a matrix of numbers, so an event that is text is read beside it.
+    match = _NAMED_EVENT.fullmatch(outcome.strip()) if columns["event"] is None else None
+    event = match and (match["quoted"] or match["name"])
+    if apart := event in frame.names and hasattr(frame[str(event)], "categories"):
+        outcome, columns = f"Surv({match and match['times']})", columns | {"event": event}
+    variables = {f"group {name}": name for f in factors if not f.fills_gaps for name in f.variables}
+    sample = read(f"{outcome} ~ 1", data, columns=columns | variables, outcomes=3, **options)
     if apart and columns["entry"] is None and sample.y.shape[1:] == (2,):  # the outcome is (entry, time)
         design = replace(sample.designs["X"], y=sample.y[:, 1])
-        return replace(sample, designs={"X": design}, columns=sample.columns | {"entry": sample.y[:, 0]})
-    return sample
+        sample = replace(sample, designs={"X": design}, columns=sample.columns | {"entry": sample.y[:, 0]})
+    return sample, factors
 
 
 def _plain_label(label: Any) -> Any:
@@ -151,15 +168,14 @@ def _causes(events: Array, censored: Any) -> tuple[Array, tuple[Any, ...]]:
     return (np.cumsum(is_cause) * is_cause)[codes], causes or (1,)
 
 
-def _groups(sample: Sample, kept: Array | None, whole_frame: bool) -> tuple[Array, tuple[str, ...]]:
+def _groups(
+    sample: Sample, factors: list[Factor], kept: Array | None, whole_frame: bool
+) -> tuple[Array, tuple[str, ...]]:
     """A code for each row that counts, and the name of each group."""
     assert sample.source is not None
-    factors = sample.designs["X"].encoding.factors
-    values, codes, names = (
-        sample.source.changed({}).evaluated(factors).values,
-        np.zeros(sample.rows.n, np.intp),
-        [""],
-    )
+    evaluated = sample.source.changed({}).evaluated(factors)
+    evaluated.require_finite()
+    values, codes, names = evaluated.values, np.zeros(sample.rows.n, np.intp), [""]
     for factor in factors:
         if (column := values[factor.text].column).ndim > 1:
             raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
@@ -176,6 +192,8 @@ def _groups(sample: Sample, kept: Array | None, whole_frame: bool) -> tuple[Arra
                 f"{factor.text} makes {len(cells):,} groups, and the most is {MAX_GROUPS:,}. Cut a continuous "
                 "variable into a few, or use esteq.cox."
             )
+        if values[factor.text].is_text:
+            require_distinct(levels.tolist(), repr(name))
         labels = [f"{name} = {_plain_label(level)}" for level in levels.tolist()]
         names = [named(names[cell // len(labels)], labels[cell % len(labels)]) for cell in cells]
     if kept is not None and not (sizes := np.bincount(codes := codes[kept], minlength=len(names))).all():
