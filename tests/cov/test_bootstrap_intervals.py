@@ -116,6 +116,13 @@ def test_a_median_and_a_fixed_parameter():
         assert_allclose(held.conf_int(method=method)[1], [1, 1])
 
 
+def test_bootstrap_t_beside_categories_that_resamples_lose():
+    small = frame.assign(h=np.arange(N) // 3)
+    slope = esteq.ols("y ~ x + C(h)", small, cov=Bootstrap(39, seed=1, workers=1))["x"]
+    low, high = slope.conf_int(0.9, method="bootstrap-t")[0]
+    assert slope.params - 5 * slope.se < low < slope.params < high < slope.params + 5 * slope.se
+
+
 def test_replicates_without_a_value_are_never_dropped_in_silence():
     shifted = boot.transform(lambda t: np.sqrt(t[1] - np.sort(boot.replicates[:, 1])[10] + 1e-9))
     for method in ("percentile", "bootstrap-t"):

@@ -76,6 +76,10 @@ class Resampling(Covariance):
         ):
             return self._holding({**columns, **self._columns})
         if isinstance(declared, Survey) or (isinstance(declared, Resampling) and "strata" in columns):
+            if "strata" in columns and "strata" in self._columns and isinstance(declared, Survey):
+                raise InputError(
+                    "This fit's survey has strata already. Leave out strata=, or name the PSUs too."
+                )
             units = columns.get("psu") or columns.get("psu 1") or columns.get("cluster")
             design = {"cluster": units, "strata": columns.get("strata")}
             other = self._holding(

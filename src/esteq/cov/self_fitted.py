@@ -68,7 +68,7 @@ def self_fitted_groups(
 ) -> SelfFitted | None:
     """The same for groups of the rows of `scores`, in which ψ has these totals."""
     if hasattr(influence, "self_fitted"):
-        return influence.self_fitted(groups, gap)
+        return influence.self_fitted(groups, gap, scores)
     if (X := influence.design()) is not None:
         return _in_design(X, influence, groups)
     if Need.LEVERAGE in influence.lacks or _exceeds(gram(totals), _SMALL_MEAT * influence.meat, influence):
