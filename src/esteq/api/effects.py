@@ -15,16 +15,17 @@ from esteq.compiler.psi import Psi
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.effects import Effects, shared_groups
-from esteq.data.params import Layout, flatten
+from esteq.data.lazy import holds_lazy
+from esteq.data.params import flatten
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.effects import checks
-from esteq.effects.equations import Bordered, with_offsets
+from esteq.effects.equations import Bordered, psi_with_offsets
 from esteq.effects.influence import EffectsInfluence, PartialledScores
 from esteq.effects.newton import solved
 from esteq.effects.profile import Profiled, profiled_system
 from esteq.effects.result import Absorbed
 from esteq.effects.state import State
-from esteq.errors import ConvergenceError, EsteqError, InputError, PsiError, listing
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, PsiError, listing
 from esteq.linalg.graph_solver import Unsolved
 from esteq.solve.diagnosis import wrong_extremum
 from esteq.solve.loop import SolverFailure
@@ -51,24 +52,26 @@ def system_with_effects(
     data: Sequence[Any],
     init: Mapping[Any, Any],
     effects: Mapping[Any, Effects],
-    layout: Layout,
     weights: Any,
     freq: Any,
 ) -> System:
     """The system for the other parameters, in which the effects are profiled out."""
     theta, whole = flatten({key: 0.0 if key in effects else value for key, value in init.items()})
+    if holds_lazy(*data):
+        from esteq.dask.system import partitioned_system
+
+        return partitioned_system(function, data, whole, theta, weights, freq, extra=False, effects=effects)
+    if holds_lazy(*(column for one in effects.values() for column in one.columns)):
+        raise InputError(
+            "The labels of Effects are in Dask partitions, but the data are not. Call .compute() on them."
+        )
     psi, factors = Psi(function, data, whole), shared_groups(effects)
     n = len(factors[0].codes)
     rows = Rows(psi.n_data if psi.n_data is not None and psi.n_data != n else n, psi.index)
     for (key, one), groups in zip(effects.items(), factors, strict=True):
         for column in one.columns:
             rows.check(column, len(groups.codes), f"the Effects {key!r}")
-    offsets = [np.full(n, one.start) for one in effects.values()]
-    psi = psi.with_function(with_offsets(function, tuple(effects)), psi.equations).with_data(
-        [*psi.data, *offsets]
-    )
-    psi.origins = [*psi.origins, *[None] * len(effects)]
-    psi.arguments = [*psi.arguments, *(f"the effects {key!r}" for key in effects)]
+    psi = psi_with_offsets(psi, effects, n)
     psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
     try:
         route = choose_route(psi, theta)
@@ -81,7 +84,7 @@ def system_with_effects(
         raise PsiError(
             f"psi returned {route.arrangement.n} rows, but its Effects have {n} labels. They must agree."
         )
-    bordered = Bordered(route, effects, factors, layout)
+    bordered = Bordered(route, effects, factors, whole.without(effects))
     return profiled_system(
         bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.others[1]]
     )
@@ -117,12 +120,12 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
             failure, state = error, route.start
         else:
             failure, state = None, route.profile(root.params).state  # type: ignore[union-attr]
-        if not state.support.data.pass_cost:
-            bordered = route.bordered
-            # The record was made with the offsets at their start, so they are checked as moved parameters are.
-            other = fallback(
-                bordered.route_at(state.alphas), bordered.theta(state.beta) + _off_zero(bordered)
-            )
+        bordered, alphas = route.bordered, state.alphas
+        theta = bordered.theta(state.beta) + _off_zero(bordered)
+        if state.support.data.pass_cost:
+            state.support.data.map_reduce(lambda part: bordered.require_faithful(part, theta, alphas))
+        else:
+            other = fallback(bordered.route_at(alphas), theta)
             if other is not None:
                 again = profiled_system(replace(bordered, route=other), route.data, route.start.beta).route
                 return solve_with_effects(
@@ -162,7 +165,13 @@ def near_root(problem: Any) -> Array:
 
 def require_effects(problem: Any, beta: Array) -> None:
     """Raise unless the effects can be solved for at a point, since a search from there would only fail slowly."""
-    if problem.system.route.profile(beta) is None:
+    route = problem.system.route
+    if route.profile(beta) is None:
+        if route.failure.reason == "degenerate":
+            raise IdentificationError(
+                "Every row is separated: each level's psi fades to zero as its effect goes to infinity, as when the "
+                "outcome does not vary within any level. Nothing is left to estimate the other parameters from."
+            )
         raise ConvergenceError(
             f"The equations of the effects ({listing(problem.system.route.bordered.effects)}) could not be solved at "
             "the start. Check that each can be zero for some value of its effect, or try another init or "

@@ -134,7 +134,7 @@ def pose(
             raise InputError(
                 "Effects need one equation for each parameter, so they work in fit, mle and minimize."
             )
-        system = absorbing.system_with_effects(function, data, init, effects, layout, weights, freq)
+        system = absorbing.system_with_effects(function, data, init, effects, weights, freq)
         system = replace(system, influence_rows=influence_rows)
     elif holds_lazy(*data):
         from esteq.dask.system import partitioned_system

@@ -124,10 +124,19 @@ class _CellScores(Scores):
         values = scale_rows(self.cells.values, self.cells.copies)
         return [sum_by(groups.codes, values, groups.size) for groups in groupings]
 
-    def bread(self, multipliers: Array) -> Array:
-        return -_add(
-            self.whole, self.columns, partial(_jacobian, self.whole.beta, self.cells.labels, multipliers)
+    def add(self, f: Callable[[System, Array], Any]) -> Any:
+        """One pass: the sum of `f(system, cells)` over the partitions, given the cell of each of their rows."""
+        return _add(
+            self.whole, self.columns, partial(_with_cells, f, self.cells.labels, len(self.cells.values))
         )
+
+    def counted(self, ways: Sequence[Groups]) -> int:
+        """The parameters that CR1S counts, which leaves out absorbed levels that are nested in the clusters."""
+        return self.whole.counted(ways, self) if hasattr(self.whole, "counted") else self.k
+
+    def bread(self, multipliers: Array) -> Array:
+        beta = self.whole.beta
+        return -self.add(lambda system, cells: system.reweighted(multipliers[cells]).jacobian(beta))
 
 
 class _Labelled(NamedTuple):
@@ -182,14 +191,15 @@ def _collapse(beta: Array, centre: Array | None, width: int, by_row: bool, part:
     return _condensed([x[own.codes] for x in labels], own, values[used], counted[used], copies[used])
 
 
-def _jacobian(beta: Array, labels: list[Array], multipliers: Array, part: _Labelled) -> Array | None:
-    """Σ∂ψ/∂β with a multiplier for each of all the cells, which have these labels."""
+def _with_cells(f: Callable[[System, Array], Any], labels: list[Array], count: int, part: _Labelled) -> Any:
+    """`f` of a partition's system and of each row's place among all `count` cells, which have these labels."""
     if part.system is None:
         return None
-    groups = _join(labels, part.labels, len(multipliers) + part.groups.size)[1]
-    known, own = np.split(groups.codes, [len(multipliers)])
-    by_code = np.bincount(known, multipliers)
-    return part.system.reweighted(by_code[own][part.groups.codes[part.rows]]).jacobian(beta)
+    groups = _join(labels, part.labels, count + part.groups.size)[1]
+    known, own = np.split(groups.codes, [count])
+    place = np.zeros(groups.size, np.intp)
+    place[known] = np.arange(count)
+    return f(part.system, place[own][part.groups.codes[part.rows]])
 
 
 def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Array]]:

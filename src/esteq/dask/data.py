@@ -71,6 +71,7 @@ class DaskData(Data):
     sample: AtHome  # the rows that the first pass drew, as a `Part`
     seal: _Seal = field(default_factory=_Seal)
     reweight: Callable[[Any], Any] | None = None  # done to each part
+    dropped: Array | None = None  # the positions, in order, of rows that absorbed effects have set aside
 
     @classmethod
     def of(cls, partitions: Partitions, summary: Summary, read: Callable[[Piece], Part]) -> DaskData:
@@ -124,12 +125,24 @@ class DaskData(Data):
     def unweighted(self) -> DaskData:
         return replace(self, weights=None, freq=None, reweight=Part.unweighted)
 
+    def without(self, rows: Array, nobs: int | None = None) -> DaskData:
+        lost = len(rows) if nobs is None else nobs
+        summary = replace(self.summary, size=self.size - len(rows), nobs=self.nobs - lost)
+        return replace(
+            self,
+            summary=summary,
+            dropped=np.union1d(rows[:0] if self.dropped is None else self.dropped, rows),
+        )
+
     # Passes.
 
     def _part(self, number: int, piece: Piece, checked: bool) -> Part:
         part = replace(self.read(piece), number=number, start=sum(self.summary.lengths[:number]))
         if checked and self.seal.checksums is not None:
             self.seal.checksums.require_same(part)
+        if self.dropped is not None:
+            low, high = np.searchsorted(self.dropped, [part.start, part.start + part.rows.n])
+            part = part.without(self.dropped[low:high] - part.start)  # type: ignore[assignment]
         return part if self.reweight is None else self.reweight(part)
 
     def over_parts(
@@ -165,6 +178,9 @@ class DaskData(Data):
         The first such pass on each branch of ψ compares the record with the plain ψ in every row.
         """
         route: Any = system.route
+        if route.name == "profiled":  # the checks are made on ψ itself
+            route.profile(beta)
+            return Sums(*self.map_reduce(lambda part: tuple(system.on(part).sums_at_hand(beta, want))))
         last = self.seal.latest.value.get(route)
         is_first = want.scores and (last is None or not route.plan_at(last.beta).holds_at(beta))
 
@@ -210,6 +226,8 @@ class DaskData(Data):
 
     def pilot(self, system: System, size: int, above: int) -> System | None:
         """The sample that the first pass drew, whatever the `size`, since any pass costs more."""
+        if system.route.name == "profiled":  # a sample has too few rows of each level
+            return None
         part, weights = self.sample.value, self.summary.sample.weights
         part = part if self.reweight is None else self.reweight(part)
         if not part.size:

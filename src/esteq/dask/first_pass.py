@@ -39,7 +39,11 @@ class Part(Data):
     required: Array | None = None  # rows that the sample must have, such as one of each category
     learnt: Any = None  # the centres and scales that it found
 
+    codes: tuple[Array, ...] = ()  # each row's level of each absorbed factor
+
     def bind(self, equations: Any) -> Any:
+        if equations.name == "profiled":
+            return equations.on_part(self)
         return equations.on(self.arguments, self.rows, self.start)
 
     @property

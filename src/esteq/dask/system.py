@@ -5,18 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from esteq._types import Array
 from esteq.compiler.psi import Psi, argument_names
 from esteq.dask.data import DaskData
+from esteq.dask.effects import Coder, PartitionedBordered, label_columns
 from esteq.dask.first_pass import Part, summarise
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import row_count, take
 from esteq.dask.route import filled
 from esteq.dask.sums import equations_with_sums
 from esteq.data.arrays import as_data
+from esteq.data.effects import Effects
 from esteq.data.lazy import is_lazy, is_lazy_number
 from esteq.data.params import Layout
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
+from esteq.effects.equations import psi_with_offsets
+from esteq.effects.profile import profiled_system
 from esteq.system.system import System
 
 
@@ -30,8 +36,12 @@ def partitioned_system(
     *,
     extra: bool,
     sums: bool = False,
+    effects: Mapping[Any, Effects] | None = None,
 ) -> System:
-    """The system of a ψ some of whose arguments are Dask collections."""
+    """The system of a ψ some of whose arguments are Dask collections.
+
+    With `effects`, `layout` and `start` have each factor's δ, and the rows carry a `Coder`'s codes.
+    """
     data = [value.compute() if is_lazy_number(value) else value for value in data]
     given: dict[Any, Any] = {}
     names: dict[Any, str] = {}
@@ -42,6 +52,7 @@ def partitioned_system(
         given.update(items)
         names.update({key: name + "".join(f"[{item!r}]" for item in key[1:]) for key in items})
     counts = {role: value for role, value in (("weights", weights), ("freq", freq)) if value is not None}
+    counts |= label_columns(effects or {})
     names.update({role: role for role in counts})
     lazy = {key: value for key, value in given.items() if is_lazy(value)}
     partitions = Partitions({**lazy, **counts}, names)
@@ -49,16 +60,25 @@ def partitioned_system(
         if key not in lazy and (length := row_count(value)) and length == partitions.rows():
             partitions.include(key, value, names[key])
 
+    coder = Coder(effects, partitions) if effects else None
+    places = [(len(data) + f,) for f in range(len(effects or ()))]
+    starts = [one.start for one in (effects or {}).values()]
+
     def read(piece: Piece) -> Part:
         own = {key: value for key, value in piece.items() if isinstance(key, tuple)}
         n = next(iter(own.values())).shape[0]
         rows = Rows(n, shared_index({names[key]: value for key, value in own.items()}), partial=True)
         arguments = {key: as_data(value) for key, value in own.items()}
         weights, freq = as_weights(piece.get("weights"), rows), as_freq(piece.get("freq"), rows)
-        return Part(rows, weights, freq, arguments=arguments)
+        arguments |= {place: np.full(n, value) for place, value in zip(places, starts, strict=True)}
+        return Part(rows, weights, freq, arguments=arguments, codes=coder.codes(piece) if coder else ())
 
     summary = summarise(partitions, read)
     head = {key: take(x, slice(0, 2)) for key, x in summary.sample.piece.items() if isinstance(key, tuple)}
     psi = Psi(function, filled(tuple(data), head), layout, extra=extra)
     rows = DaskData.of(partitions, summary, read)
+    if effects and coder:
+        route = rows.equations(psi_with_offsets(psi, effects, 2), start)
+        bordered = PartitionedBordered.of(route, effects, coder.levels, layout.without(effects))
+        return profiled_system(bordered, rows, start[bordered.others[1]])
     return System(equations_with_sums(rows, psi, start) if sums else rows.equations(psi, start), rows)

@@ -118,6 +118,13 @@ class Data:
         """With every row left out but those at these positions."""
         return replace(self, chosen=rows)
 
+    def without(self, rows: Array, nobs: int | None = None) -> Data:
+        """With these rows left out too, which count and stand for `nobs` observations."""
+        counts = np.zeros(self.rows.n, bool)
+        counts[slice(None) if self.kept is None else self.kept] = True
+        counts[rows] = False
+        return self.only(np.flatnonzero(counts))
+
     # Passes. A *part* is a `Data` in memory that has some of the rows; here the only part is the whole.
 
     def map_reduce(self, f: Callable[[Data], Any]) -> Any:

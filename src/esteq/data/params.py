@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,14 @@ class Layout:
     @property
     def size(self) -> int:
         return self.parts[-1].span.stop
+
+    def without(self, keys: Container[Any]) -> Layout:
+        """The layout that is left when some keys of the outer dict go."""
+        parts: list[Part] = []
+        for part in self.parts:
+            if part.path[0] not in keys:
+                parts.append(replace(part, start=parts[-1].span.stop if parts else 0))
+        return Layout(tuple(parts))
 
     def unpack(self, vector: Any) -> Any:
         """The user's structure, filled from `vector`, which may be a recorded value."""

@@ -24,10 +24,10 @@ _SAMPLE = 2000  # rows
 
 def on_each_part(state: State, f: Callable[[System, Array], Any]) -> Any:
     """The sum over parts of `f(system, theta)`, with ψ itself as the system and the state's effects as offsets."""
-    equations = state.equations
+    equations, alphas, theta = state.equations, state.alphas, state.equations.theta(state.beta)
 
     def task(part: Data) -> Any:
-        return f(System(equations.route_at(state.alphas, part), part), equations.theta(state.beta))
+        return f(System(equations.route_at(alphas, part), part), theta)
 
     return state.support.data.map_reduce(task)
 
@@ -156,16 +156,18 @@ def has_incidental_bias(state: State) -> bool:
     if equations.route.linear:
         return False
 
+    beta, effects, units = state.beta, state.alphas, state.units
+
     def in_part(part: Data) -> int:
         span = part.spans(_SAMPLE)[0]
 
         def slopes(alphas: list[Array], f: int) -> Array:
             moves = [np.full(len(alpha), float(g == f)) for g, alpha in enumerate(alphas)]
-            return _responses(Evaluation(equations, part, state.beta, alphas).chunk(span), moves)
+            return _responses(Evaluation(equations, part, beta, alphas).chunk(span), moves)
 
-        for f, unit in enumerate(state.units):
-            shifted = [alpha + unit / 10 * (g == f) for g, alpha in enumerate(state.alphas)]
-            before, after = slopes(state.alphas, f), slopes(shifted, f)
+        for f, unit in enumerate(units):
+            shifted = [alpha + unit / 10 * (g == f) for g, alpha in enumerate(effects)]
+            before, after = slopes(effects, f), slopes(shifted, f)
             ratio = (before * after).sum(axis=0) / ((before**2).sum(axis=0) + 1e-300)
             if not (
                 abs(after - ratio * before).sum(axis=0) <= NEGLIGIBLE_PART * abs(after).sum(axis=0)

@@ -7,9 +7,11 @@ is the derivative with respect to that row's own level, on every route.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +22,12 @@ from esteq.compiler.gradient import Gradient
 from esteq.compiler.graph import ROWS, Node
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.program import Program
+from esteq.compiler.psi import Psi
 from esteq.data.base import Data, Span
 from esteq.data.effects import Effects
 from esteq.data.groups import Groups
 from esteq.data.params import Layout
+from esteq.data.window import Window
 from esteq.errors import InputError
 from esteq.linalg.cross_table import ByLevel, Weight
 from esteq.linalg.matrices import dense
@@ -51,6 +55,27 @@ def with_offsets(function: Any, keys: tuple[Any, ...]) -> Any:
         return function(*data[: -len(keys)], own)
 
     return psi
+
+
+def psi_with_offsets(psi: Psi, effects: Mapping[Any, Effects], n: int) -> Psi:
+    """ψ on `n` rows, with each factor's start for its offset."""
+    offsets = [np.full(n, one.start) for one in effects.values()]
+    psi = psi.with_function(with_offsets(psi.function, tuple(effects)), psi.equations)
+    psi = psi.with_data([*psi.data, *offsets])
+    psi.origins = [*psi.origins, *[None] * len(effects)]
+    psi.arguments = [*psi.arguments, *(f"the effects {key!r}" for key in effects)]
+    return psi
+
+
+class _Offsets(Window):
+    """Each row's own effect, looked up only for the rows that are read."""
+
+    def __init__(self, alpha: Array, codes: Array) -> None:
+        super().__init__(alpha, len(codes))
+        self._codes = codes
+
+    def __getitem__(self, rows: slice | Array) -> Any:
+        return self.values.take(self._codes[rows])
 
 
 class Term(NamedTuple):
@@ -112,9 +137,12 @@ class Bordered:
         theta[self.others[1]] = beta
         return theta
 
-    def route_at(self, alphas: ByLevel, part: Data | None = None) -> Equations:
-        """The equations in θ with these effects for offsets."""
-        offsets = [alpha.take(groups.codes) for alpha, groups in zip(alphas, self.factors, strict=True)]
+    def route_at(self, alphas: ByLevel, part: Data | None = None, *, lazily: bool = False) -> Equations:
+        """The equations in θ with these effects for offsets. Those made `lazily` can only be run by blocks."""
+        look_up = (
+            _Offsets if lazily and self.route.name == "factored" and not self.route.may_jump else np.take
+        )
+        offsets = [look_up(alpha, groups.codes) for alpha, groups in zip(alphas, self.factors, strict=True)]
         psi = self.route.psi.with_data([*self.route.psi.data[: -len(offsets)], *offsets])
         psi.n_data = self.route.psi.n_data
         if isinstance(self.route, Numeric):
@@ -162,13 +190,28 @@ def _columns(node: Node) -> Iterator[Node]:
         yield node.args[0] if node.kind == "reshape" and node.args[0].shape == (ROWS,) else node
 
 
-def _programs(analysis: Analysis, places: Mapping[Node, int]) -> tuple[Program, Program] | None:
-    """For the columns of the scores, and for those followed by the columns of each term of the Jacobian."""
-    scores, terms = [*_columns(analysis.outputs("scores")[0])], analysis.outputs("factors")
-    nodes = [*scores, *(column for node in terms for column in _columns(node))]
+class _Programs(NamedTuple):
+    """For the columns of the scores, for those followed by the columns of each term of the Jacobian, and for
+    those of the latter that concern the effects."""
+
+    programs: tuple[Program, Program, Program]
+    skipped: dict[int, int]  # the place and the width of each array that the last leaves out
+
+
+def _programs(
+    analysis: Analysis, places: Mapping[Node, int], own: list[int], shifts: list[int]
+) -> _Programs | None:
+    matrices = [[*_columns(node)] for node in (*analysis.outputs("scores"), *analysis.outputs("factors"))]
+    nodes = [node for matrix in matrices for node in matrix]
     if any(node.sparse or node.shape[0] != ROWS or node.ndim > 2 for node in nodes):
         return None
-    return Program(scores, inputs=places), Program(nodes, inputs=places)
+    needed = []
+    for matrix, wanted in zip(matrices, [own, *[own, shifts, []] * (len(matrices) // 3)], strict=True):
+        ends = np.cumsum([0, *(node.size // ROWS for node in matrix)])
+        needed += [any(start <= place < stop for place in wanted) for start, stop in pairwise(ends)]
+    outputs = matrices[0], nodes, list(compress(nodes, needed))
+    skipped = {place: node.size // ROWS for place, node in enumerate(nodes) if not needed[place]}
+    return _Programs(tuple(Program(x, inputs=places) for x in outputs), skipped)  # type: ignore[arg-type]
 
 
 def _split(pieces: Iterator[Array], wanted: list[int], own: list[int]) -> tuple[Array, list[Array]]:
@@ -216,15 +259,19 @@ class Evaluation:
         self, equations: Bordered, part: Data, beta: Array, alphas: ByLevel, signs: tuple[Array, ...] = ()
     ) -> None:
         self.equations, self.signs, self.codes = equations, signs, equations.codes(part)
-        self.route, self.theta = equations.route_at(alphas, part), equations.theta(beta)
+        self.route, self.theta = equations.route_at(alphas, part, lazily=True), equations.theta(beta)
+        self.start = getattr(part, "start", 0)  # the position of its first row
         self.point = self.route.at(self.theta)
         self.runs: list[Callable[..., list[Any]]] = []
         if isinstance(self.route, Recorded) and self.route.name == "factored":
             plan = self.route.plan
             if plan.holds_at(self.theta):
-                if _programs not in plan._facts:
-                    plan._facts[_programs] = _programs(plan.analysis, plan._places)
-                self.runs = [x.given(plan._nodes).at(self.theta) for x in plan._facts[_programs] or ()]
+                key = _programs, *equations.own, *equations.shifts
+                if key not in plan._facts:
+                    plan._facts[key] = _programs(plan.analysis, plan._places, equations.own, equations.shifts)
+                if (found := plan._facts[key]) is not None:
+                    self.runs = [program.given(plan._nodes).at(self.theta) for program in found.programs]
+                    self.skipped = found.skipped
 
     def chunk(self, span: Span) -> Chunk:
         return Chunk(self, span)
@@ -241,7 +288,18 @@ class Chunk:
 
     @property
     def positions(self) -> Array:
-        return np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows
+        """Of these rows among all the rows of the data."""
+        rows = np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows
+        return rows + self._source.start
+
+    @property
+    def copies(self) -> Array:
+        """How many observations each row stands for."""
+        return np.ones(len(self.codes[0])) if self.freq is None else self.freq
+
+    def only(self, marked: Array) -> Chunk:
+        columns = (None if x is None else x[marked] for x in (self.weights, self.freq, self.counts))
+        return Chunk(self._source, Span(self.positions[marked] - self._source.start, *columns))
 
     def _read_scores(self, pieces: Iterator[Array]) -> None:
         equations = self._source.equations
@@ -278,6 +336,21 @@ class Chunk:
                 return terms
         factors = source.point.factors(self.rows)  # which also masks a NaN that has no effect
         return self._read_terms([part for term in zip(*factors, strict=True) for part in term])
+
+    def own_part(self, f: int) -> tuple[Array, Weight]:
+        """A factor's equation and its slope in that factor, without the work that only β needs."""
+        source = self._source
+        if source.runs:
+            arrays = source.runs[2](self.rows, None)
+            for place, width in source.skipped.items():
+                arrays.insert(place, np.broadcast_to(0.0, (len(self.codes[f]), width)))
+            light, pieces = copy.copy(self), iter(arrays)
+            light._read_scores(pieces)
+            light.terms = light._read_terms([*pieces])
+            if _is_finite(slope := light.slope(f, f)):
+                return light.values[1][f], slope
+        slope = self.slope(f, f)
+        return self.values[1][f], slope
 
     def _read_terms(self, arrays: list[Array]) -> list[Term]:
         equations, pieces, terms = self._source.equations, iter(arrays), []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.cluster import clusters
 from esteq.cov.jackknife import Jackknife
 from esteq.cov.self_fitted import SelfFitted
+from esteq.cov.small_sample import SmallSample
 from esteq.cov.variance import NotEstimable, Variance
 from esteq.data.groups import Groups
 from esteq.effects.checks import on_each_part
@@ -50,6 +51,19 @@ def _is_nested(inner: Groups, outer: Array, kept: Array | None) -> bool:
     return bool((outer == outer_of[codes]).all())
 
 
+def _traces(beta: Array, inverse: Array, all_copies: bool, system: System) -> Array:
+    """The trace of each stored row's partialled leverage."""
+    traces = np.zeros(system.n)
+
+    def fill(block: Block) -> None:
+        left, right, _ = block.factors
+        own = np.einsum("rij,rij->i", left, right @ -inverse)
+        traces[block.rows] = own * block.freq if all_copies and block.freq is not None else own
+
+    system.reduce(beta, fill)
+    return traces
+
+
 class PartialledScores(SystemScores):
     """Their `k` counts the levels too, which takes a solve and so waits until it is needed."""
 
@@ -73,8 +87,26 @@ class PartialledScores(SystemScores):
         factors, kept = self.absorbed.equations.factors, self.data.kept
         return [f for f, own in enumerate(factors) if any(_is_nested(own, way.codes, kept) for way in ways)]
 
-    def counted(self, ways: Sequence[Groups]) -> int:
-        nested = self.nested(ways)
+    def _nested_in_cells(self, ways: Sequence[Groups], cells: Any) -> list[int]:
+        """The same on Dask, where the groups are of `cells`: a level is nested if its codes have no variance."""
+        sizes = [groups.size for groups in self.absorbed.equations.factors]
+
+        def moments(system: Any, own: Array) -> tuple[Array, ...]:
+            rows = system.data.counted
+            outer = [way.codes[own[rows]] + 0.0 for way in ways]
+            return tuple(
+                np.array([[np.bincount(codes[rows], x**power, size) for x in outer] for power in range(3)])
+                for codes, size in zip(system.data.codes, sizes, strict=True)
+            )
+
+        found = enumerate(cells.add(moments))
+        return [
+            f for f, (n, x, xx) in found if (xx == n * np.round(x / np.maximum(n, 1)) ** 2).all(axis=1).any()
+        ]
+
+    def counted(self, ways: Sequence[Groups], cells: Any = None) -> int:
+        """The parameters that CR1S counts: as in fixest, nested levels count as one constant."""
+        nested = self.nested(ways) if cells is None else self._nested_in_cells(ways, cells)
         return self.k - (max(self.absorbed.count_of(nested) - 1, 0) if nested else 0)
 
     def bread(self, multipliers: Array) -> Array | None:
@@ -116,11 +148,10 @@ class EffectsInfluence(RootInfluence):
 
         Partialling spreads such a unit's leverage over the others, so each suspect is deleted in turn.
         """
-        if self.data.pass_cost or self._sample_is_spread(groups):
+        if not self.data.pass_cost and self._sample_is_spread(groups):
             return None
         found = []
-        for unit in np.flatnonzero(self._leverages(self.system, groups) > _SUSPECT):
-            rows = np.arange(self.data.rows.n) == unit if groups is None else groups.codes == unit
+        for unit, rows in self._suspects(groups, scores):
             values, vectors = np.linalg.eig(self.inverse @ self._bread_without(rows))
             lost = abs(values) <= max(gap, NEGLIGIBLE_PART)
             found += [(vector.real + vector.imag, unit) for vector in vectors.T[lost]]
@@ -134,16 +165,28 @@ class EffectsInfluence(RootInfluence):
         new = np.diff([0, *ranks]) > 0
         return SelfFitted(right[new].T, self.bread.T @ right[new].T, units[new])
 
-    def _leverages(self, system: System, groups: Groups | None) -> Array:
-        """The trace of each unit's partialled leverage. A row's is that of one copy."""
+    def _suspects(self, groups: Groups | None, cells: Any) -> list[tuple[int, Array]]:
+        """The units with much of the partialled leverage, each with the positions of its rows."""
+        traces = partial(_traces, self.source.params, self.inverse, groups is not None)
+        if groups is None:
 
-        def traces(block: Block) -> list[tuple[Array, Array]]:
-            left, right, _ = block.factors
-            own = np.einsum("rij,rij->i", left, right @ -self.inverse)
-            return [(block.rows, own if groups is None or block.freq is None else own * block.freq)]
+            def high(system: Any) -> list[int]:
+                return (np.flatnonzero(traces(system) > _SUSPECT) + getattr(system.data, "start", 0)).tolist()
 
-        rows, own = map(np.concatenate, zip(*system.reduce(self.source.params, traces), strict=True))
-        return np.bincount(rows if groups is None else groups.codes[rows], own)
+            return [(row, np.array([row])) for row in self.system.map_reduce(high)]
+
+        def add(f: Callable[[Any, Array], Any]) -> Any:
+            if self.data.pass_cost:
+                return cells.add(lambda system, own: f(system, groups.codes[own]))
+            return f(self.system, groups.codes)
+
+        def rows_of(unit: int, system: Any, codes: Array) -> list[Array]:
+            return [np.flatnonzero(codes == unit) + getattr(system.data, "start", 0)]
+
+        totals = add(lambda system, codes: np.bincount(codes, traces(system), groups.size))
+        return [
+            (unit, np.concatenate(add(partial(rows_of, unit)))) for unit in np.flatnonzero(totals > _SUSPECT)
+        ]
 
     def _sample_is_spread(self, groups: Groups | None) -> bool:
         """Whether a sample of rows has its share of the bread in every direction, from many units."""
@@ -154,19 +197,16 @@ class EffectsInfluence(RootInfluence):
         sample = self.system.only(rows if data.kept is None else data.kept[rows])
         factor = data.nobs / sample.nobs
         shares = np.linalg.eigvals(-factor * self.inverse @ sample.jacobian(self.source.params))
-        return bool(
-            shares.real.min() > _SAMPLE_SHARE
-            and factor * self._leverages(sample, groups).max() < _SUSPECT / 2
-        )
+        traces = _traces(self.source.params, self.inverse, groups is not None, sample)[sample.kept]
+        traces = traces if groups is None else np.bincount(groups.codes[sample.kept], traces)
+        return bool(shares.real.min() > _SAMPLE_SHARE and factor * traces.max() < _SUSPECT / 2)
 
     def _bread_without(self, rows: Array) -> Array:
         """S, with the effects partialled out of the other rows alone."""
         state, left = self.profile.state, self.system.left
-        data = state.support.data
-        kept = np.flatnonzero(~rows) if data.kept is None else data.kept[~rows[data.kept]]
-        if not len(kept):
+        rest = state.on(replace(state.support, data=state.support.data.without(rows)))
+        if rest.support.data.size <= 0:
             return np.zeros_like(self.bread)
-        rest = state.on(replace(state.support, data=data.only(kept)))
         with np.errstate(all="ignore"):
             rest.bread.solve([np.zeros(len(alpha)) for alpha in rest.alphas], state.bread.tolerance, 0.0)
             bread = -Profile(rest).sums_of_all.jacobian @ self.basis
@@ -177,9 +217,8 @@ class EffectsInfluence(RootInfluence):
     def widened(self, covariance: Covariance) -> Widened | None:
         """The influence with the effects' leverage, for a covariance that needs it or is quicker with it."""
         needs = Need.LEVERAGE in covariance.needs
-        if self.data.pass_cost or not (
-            needs or (isinstance(covariance, Jackknife) and self.system.route.linear)
-        ):
+        is_quicker = isinstance(covariance, Jackknife) and self.system.route.linear
+        if self.data.pass_cost or not (needs or is_quicker or isinstance(covariance, SmallSample)):
             return None
         columns = covariance._role("cluster", self.data)
         if (

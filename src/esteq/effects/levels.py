@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.effects.equations import Chunk, Support
+from esteq.data.base import Data
+from esteq.effects.equations import Chunk, Evaluation, Support
 from esteq.effects.state import State
 from esteq.linalg.cross_table import ByLevel
 from esteq.linalg.tolerances import ROUNDING
@@ -28,11 +29,15 @@ _FAR = 48.0  # Newton's steps, which leave e⁻⁴⁸ of a tail
 _SETTLED = 0.01  # the change in a row's ψ over those steps, beside the usual size, if the row takes no part
 
 
+class AllSeparated(FloatingPointError):
+    """No row is left once those that infinite effects fit exactly are left out."""
+
+
 def _own_sums(state: State, f: int, active: Array) -> tuple[Array, Array, Array]:
     """For the `active` levels of a factor: Σψ, Σ|ψ| and the slope."""
 
     def sums(chunk: Chunk) -> tuple[Array, ...]:
-        slope, own = chunk.slope(f, f), chunk.values[1][f]
+        own, slope = chunk.own_part(f)
         return chunk.sums(f, own), chunk.sums(f, abs(own)), chunk.sums(f, slope)
 
     return _on_levels(state, f, active).reduce(sums)
@@ -145,12 +150,11 @@ def _sizes(chunk: Chunk) -> Array:
     return np.hstack([abs(np.column_stack([scores, *own])), sum(sizes)])
 
 
-def _dropped(state: State, rows: Array, **changes: Any) -> State:
-    data = state.support.data
-    kept = np.setdiff1d(np.arange(data.rows.n) if data.kept is None else data.kept, rows, assume_unique=True)
-    if not len(kept):
-        raise FloatingPointError
-    return state.on(replace(state.support, data=data.only(kept), **changes))
+def _dropped(state: State, rows: Array, copies: Array, **changes: Any) -> State:
+    data = state.support.data.without(rows, round(copies.sum()))
+    if not data.size:
+        raise AllSeparated
+    return state.on(replace(state.support, data=data, **changes))
 
 
 def _without_levels(state: State, f: int, signs: Array) -> State:
@@ -158,21 +162,19 @@ def _without_levels(state: State, f: int, signs: Array) -> State:
     support: Support = state.support
     known = support.signs or tuple(np.zeros(len(alpha), np.int8) for alpha in state.alphas)
     known = tuple(own + signs if g == f else own for g, own in enumerate(known))
-    if support.data.pass_cost:
-        return state.on(replace(support, signs=known, holds=True))
 
-    def rows_of(chunk: Chunk) -> list[tuple[Array, Array]]:
+    def rows_of(chunk: Chunk) -> list[tuple[Array, ...]]:
         marked = signs[chunk.codes[f]] != 0
-        return [(chunk.positions[marked], _sizes(chunk)[marked])]
+        return [((some := chunk.only(marked)).positions, some.copies, _sizes(some))] if marked.any() else []
 
     limit = _on_levels(state, f, signs != 0)
-    rows, after = map(np.concatenate, zip(*limit.reduce(rows_of), strict=True))
+    rows, copies, after = map(np.concatenate, zip(*limit.reduce(rows_of), strict=True))
     origin = np.where(
         signs != 0, np.median(state.alphas[f][signs == 0]) if not signs.all() else 0, state.alphas[f]
     )
-    before = np.concatenate([sizes for _, sizes in _with(limit, f, origin).reduce(rows_of)])
+    before = np.concatenate([sizes for *_, sizes in _with(limit, f, origin).reduce(rows_of)])
     spent = (after <= _FADED * np.nan_to_num(before).max(axis=0)).all(axis=1)
-    return _dropped(state, rows[spent], signs=known, holds=support.holds or not spent.all())
+    return _dropped(state, rows[spent], copies[spent], signs=known, holds=support.holds or not spent.all())
 
 
 def without_fading_rows(state: State, step: ByLevel) -> State | None:
@@ -181,26 +183,29 @@ def without_fading_rows(state: State, step: ByLevel) -> State | None:
     That is separation by a combination of levels, none of which is separated alone (Correia, Guimarães and
     Zylkin, 2019). None if the step shows no such thing.
     """
-    if state.support.data.pass_cost:
-        return None
+    equations, support, beta, m = state.equations, state.support, state.beta, len(step)
+    points = [
+        [x + steps * move for x, move in zip(state.alphas, step, strict=True)] for steps in (0, 1, _FAR)
+    ]
+    usual = np.append(
+        state.totals.sizes / support.data.nobs, np.sqrt(state.totals.squares / support.data.nobs)
+    )
+    signs = support.signs if support.holds else ()
 
-    def rows_at(steps: float) -> Array:
-        there = state.moved(
-            state.beta, [alpha + steps * x for alpha, x in zip(state.alphas, step, strict=True)]
-        )
-        return np.concatenate(
-            there.reduce(lambda chunk: [np.column_stack([*chunk.values[1], chunk.values[0]])])
-        )
+    def in_part(part: Data) -> list[tuple[Array, Array, bool]]:
+        sources, found = [Evaluation(equations, part, beta, alphas, signs) for alphas in points], []
+        for span in part.spans(equations.route.block_rows):
+            chunks = [source.chunk(span) for source in sources]
+            here, next_, far = (np.column_stack([*x.values[1], x.values[0]]) for x in chunks)
+            with np.errstate(all="ignore"):
+                first, last = next_[:, :m] / here[:, :m], far[:, :m] / here[:, :m]
+            fades = ((first > _GRADUAL) & (first < 1) & (last >= 0)).any(axis=1)
+            fades &= (abs(far) <= _FADED * abs(here)).all(axis=1)
+            stays = (abs(far - here) <= _SETTLED * usual + abs(here))[~fades].all()
+            found.append((chunks[0].positions[fades], chunks[0].copies[fades], stays))
+        return found
 
-    m, here, far = len(step), rows_at(0), rows_at(_FAR)
-    with np.errstate(all="ignore"):
-        first, last = rows_at(1)[:, :m] / here[:, :m], far[:, :m] / here[:, :m]
-    fades = ((first > _GRADUAL) & (first < 1) & (last >= 0) & (last <= _FADED)).any(axis=1)
-    fades &= (abs(far) <= _FADED * abs(here)).all(axis=1)
-    if (
-        not fades.any()
-        or not (abs(far - here)[~fades] <= _SETTLED * abs(here).mean(axis=0) + abs(here[~fades])).all()
-    ):
+    rows, copies, stays = zip(*support.data.map_reduce(in_part), strict=True)
+    if not (all(stays) and any(map(len, rows))):
         return None
-    kept = state.support.data.kept
-    return _dropped(state, np.flatnonzero(fades) if kept is None else kept[fades])
+    return _dropped(state, np.concatenate(rows), np.concatenate(copies))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.effects.levels import sweep, without_fading_rows
+from esteq.effects.levels import AllSeparated, sweep, without_fading_rows
 from esteq.effects.state import State, Totals
 from esteq.linalg.cross_table import TOLERANCE, ByLevel
 from esteq.linalg.graph_solver import Unsolved
@@ -47,6 +47,8 @@ def solved(state: State, basis: tuple[Array, Array] | None = None, *, cold: bool
                 if failure.reason == "not finite":
                     break
                 state = without_fading_rows(state, state.effects_step()) or state
+    except AllSeparated:
+        raise SolverFailure("degenerate", state.beta) from None
     except FloatingPointError:
         raise SolverFailure("not finite", state.beta) from None
     except Unsolved:

@@ -142,6 +142,13 @@ class Profile:
         """Forget the rows, so that they are read from the user's data again, and any change in those is seen."""
         self.stored = self._rows = None
 
+    def on_part(self, part: Data) -> Profile:
+        """The same effects and partialling, for the rows of one partition."""
+        twin = Profile(self.state.on(replace(self.state.support, data=part)))
+        twin.state.__dict__["bread"] = self.state.bread
+        twin.__dict__.update(V=self.V, _cleaning=self._cleaning)
+        return twin
+
     def partialled(self, rows: Selection) -> Partialled:
         state = self.state
         with self._lock:
@@ -223,7 +230,7 @@ class Profiled(Equations):
         self.latest: Profile | None = None
         self.failure: SolverFailure | None = None  # of the last solve for the effects
         # Once there is a root: the rows that add to any sum, what the fit shows, and what covariances see.
-        self.reported: Array | None = None
+        self.reported: Data | None = None
         self.result: Any = None
         self.influence_type: Any = None
         self.scores_type: Any = None
@@ -275,8 +282,11 @@ class Profiled(Equations):
         state = self.start if self.anchor is None else self.anchor.state
         data = state.support.data.reweighted(weights)
         twin = Profiled(state.on(replace(state.support, data=data)), cold=False)
-        twin.reported = self.reported
+        twin.reported = self.reported and self.reported.reweighted(weights)
         return twin
+
+    def on_part(self, part: Data) -> Equations:
+        return _OnPart(self, part)  # type: ignore[return-value]
 
     def settle(self, state: State) -> Profile:
         """Take a state in which the effects have been solved."""
@@ -307,7 +317,10 @@ class Profiled(Equations):
                 return None
 
     def at(self, beta: Array) -> Point:
-        return self.profile(beta) or _Nowhere(self.arrangement.n, len(beta))
+        if (profile := self.profile(beta)) is None:
+            return _Nowhere(self.arrangement.n, len(beta))
+        profile.sums_of_all  # noqa: B018 (rows are cleaned by what these show, and threads must not race for them)
+        return profile
 
     def sums_of_all(self, data: Data, beta: Array, want: Want) -> Sums | None:
         """What `System.sums` asks for, if it is over the rows that the effects are solved on."""
@@ -349,11 +362,44 @@ class Profiled(Equations):
         state, bordered = profile.state, self.bordered
         theta = bordered.theta(beta)
 
+        alphas = state.alphas
+
         def total(part: Data) -> Array:
-            route: Any = bordered.route_at(state.alphas, part)
-            return System(route, part).companion(route.psi.function.values, theta, 1).total(theta)
+            route: Any = bordered.route_at(alphas, part)
+            values = route.psi.with_function(route.psi.function.values, 1)
+            rows = values.matrix(theta, Arrangement(part.rows.n, ((part.rows.n,),), (0,), ("",)))
+            kept = slice(None) if part.kept is None else part.kept
+            return scale_rows(rows, part.counts)[kept].sum(axis=0)
 
         return float(state.support.data.map_reduce(total)[0])
+
+
+def _count_alike(data: Data, other: Data) -> bool:
+    """Whether every row counts the same in both."""
+    if data is other or data.pass_cost:
+        return data is other
+    pairs = (data.weights, other.weights), (data.freq, other.freq)
+    return (data.chosen is None or data.chosen is other.chosen) and all(
+        x is y or np.array_equal(x, y) for x, y in pairs
+    )
+
+
+class _OnPart:
+    """Profiled equations on one partition, at the points where the effects have been solved for already."""
+
+    name = "partialled"
+
+    def __init__(self, whole: Profiled, part: Data) -> None:
+        self._whole, self._part = whole, part
+        self.arrangement = replace(whole.arrangement, n=part.rows.n)
+        self.psi, self.block_rows, self.exact, self.linear = whole.psi, whole.block_rows, True, whole.linear
+        self.has_factors = True
+
+    def at(self, beta: Array) -> Point:
+        for known in filter(None, (self._whole.latest, self._whole.anchor)):
+            if (known.beta == beta).all():
+                return known.on_part(self._part)
+        return _Nowhere(self._part.rows.n, len(beta))
 
 
 def profiled_system(bordered: Bordered, data: Data, beta: Array) -> System:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.base import Data
 from esteq.data.effects import as_index
-from esteq.data.groups import Groups
 from esteq.effects.checks import has_incidental_bias
+from esteq.effects.equations import Chunk
 from esteq.effects.profile import Profile
 from esteq.effects.projection import residuals
+from esteq.effects.state import Partialled, State
 from esteq.errors import InputError, listing
 from esteq.linalg.cross_table import level_sums
+from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.root import Root
 
@@ -28,22 +31,52 @@ def effects_of(root: Root) -> Absorbed | None:
     return getattr(root.system.route, "result", None)
 
 
-def _alone(factors: list[Groups], data: Data) -> Array:
-    """The rows of levels with no more rows than effects, and of those that become so without these."""
-    rows = np.arange(data.rows.n) if data.kept is None else data.kept
-    freq, found = None if data.freq is None else data.freq[rows], [rows[:0]]
-    cells = {id(x): (x.codes if data.kept is None else x.codes[rows], x) for x in factors}
+def _without_singletons(profile: Profile) -> tuple[Data, Array]:
+    """The data without the rows that add nothing to any sum once their own effects have fitted them, and those.
+
+    They are looked for in the levels that have no more rows than effects, again and again.
+    """
+    state, U, V = profile.state, profile.state.bread.U, profile.V
+    factors, data = state.equations.factors, state.support.data
+    most = [sum(other is groups for other in factors) for groups in factors]
+    small = NEGLIGIBLE_PART + 100 * state.bread.table.error
+    usual, found = np.sqrt(profile.sums_of_all.meat.diagonal() / data.nobs), [np.zeros(0, np.intp)]
+
+    def spent(few: list[Array], chunk: Chunk) -> list[Array]:
+        marked = np.logical_or.reduce([own[codes] for own, codes in zip(few, chunk.codes, strict=True)])
+        if not (marked := marked & (chunk.copies == 1)).any():
+            return []
+        rows = Partialled(chunk.only(marked), U, V)
+        lefts, whole = sum(abs(left) for left, _ in rows.terms), sum(abs(x.left) for x in rows.chunk.terms)
+        scores = scale_rows(rows.scores, rows.chunk.weights)
+        return [
+            rows.chunk.positions[
+                ((lefts <= small * whole.max(axis=0)) & (abs(scores) <= small * usual)).all(axis=1)
+            ]
+        ]
+
     while True:
-        marked = np.zeros(len(rows), bool)
-        for codes, groups in cells.values():
-            counts = np.bincount(codes, freq, groups.size)
-            if (few := (counts > 0) & (counts <= sum(other is groups for other in factors))).any():
-                marked |= few[codes]
-        if not marked.any():
-            return np.sort(np.concatenate(found))
-        found.append(rows[marked])
-        rows, freq = rows[~marked], None if freq is None else freq[~marked]
-        cells = {key: (codes[~marked], groups) for key, (codes, groups) in cells.items()}
+        few = [(x > 0) & (x <= limit) for x, limit in zip(_sizes(state), most, strict=True)]
+        rows = np.concatenate(
+            [found[0], *(state.reduce(partial(spent, few)) if any(map(np.any, few)) else ())]
+        )
+        if not 0 < len(rows) < data.size:
+            return data, np.sort(np.concatenate(found))
+        data, found = data.without(rows), [*found, rows]
+        state = state.on(replace(state.support, data=data))
+
+
+def _sizes(state: State) -> list[Array]:
+    """The number of observations in each level of each factor."""
+    equations = state.equations
+
+    def in_part(part: Data) -> tuple[Array, ...]:
+        rows = slice(None) if part.kept is None else part.kept
+        pairs = zip(equations.codes(part), equations.factors, strict=True)
+        freq = None if part.freq is None else part.freq[rows]
+        return tuple(np.bincount(codes[rows], freq, groups.size) for codes, groups in pairs)
+
+    return list(state.support.data.map_reduce(in_part))
 
 
 class Absorbed:
@@ -53,28 +86,14 @@ class Absorbed:
         self.profile, self.state, self._given = profile, profile.state, given
         self.equations, self.table = self.state.equations, self.state.bread.table
         self.keys = list(self.equations.effects)
-        self.data = solved_on = self.state.support.data
-        self.singletons, self._fitted = np.zeros(0, np.intp), 0
-        if not solved_on.pass_cost and len(alone := _alone(list(self.equations.factors), solved_on)):
-            self._set_aside(alone)
+        self.data, self.singletons = _without_singletons(profile)
 
-    def _set_aside(self, alone: Array) -> None:
-        """Leave out those of these rows that add nothing to any sum once their own effects have fitted them."""
-        rows, meat = self.profile.partialled(alone), self.profile.sums_of_all.meat
-        small, nobs = NEGLIGIBLE_PART + 100 * self.table.error, self.data.nobs
-        lefts = sum(abs(left) for left, _ in rows.terms)
-        spent = (lefts <= small * sum(abs(term.left) for term in rows.chunk.terms).max(axis=0)).all(axis=1)
-        weights = 1 if self.data.weights is None else self.data.weights[alone, None]
-        spent &= (abs(rows.scores * weights) <= small * np.sqrt(meat.diagonal() / nobs)).all(axis=1)
-        if self.data.freq is not None:
-            spent &= self.data.freq[alone] == 1
-        if not spent.any():
-            return
-        m = range(len(self.keys))
-        own = np.array([[np.broadcast_to(rows.chunk.slope(f, g), len(alone))[spent] for g in m] for f in m])
-        self._fitted = int(np.linalg.matrix_rank(own.transpose(2, 0, 1), rtol=small).sum())
-        self.singletons = alone[spent]
-        self.data = self.data.only(np.setdiff1d(_positions(self.data), self.singletons, assume_unique=True))
+    @cached_property
+    def _counting(self) -> State:
+        """On the rows that count."""
+        return (
+            self.state.on(replace(self.state.support, data=self.data)) if len(self.singletons) else self.state
+        )
 
     def release(self) -> None:
         """Forget the rows that were kept while the fit was made."""
@@ -85,29 +104,18 @@ class Absorbed:
     @cached_property
     def count(self) -> int:
         """The levels that are not redundant, among the rows that count."""
-        return self.table.rank - self._fitted
+        return self._counting.bread.table.rank
 
     def count_of(self, factors: list[int]) -> int:
         """The same for some of the factors alone."""
         if len(factors) == len(self.keys):
             return self.count
-        table = self.table.only(factors)
-        if len(self.singletons):
-            counts = ~np.isin(_positions(self.state.support.data), self.singletons)
-            fewer = {id(weight): weight * counts for weight in table.weights.values()}
-            table = type(table)(
-                table.factors, {at: fewer[id(x)] for at, x in table.weights.items()}, table.error
-            )
-        return table.rank
+        return self._counting.bread.table.only(factors).rank
 
     @cached_property
     def levels(self) -> dict[Any, int]:
         """How many levels each factor has among the rows that count."""
-        cells = self.table.factors if not len(self.singletons) else self.equations.cells(self.data, [])
-        return {
-            key: int(np.count_nonzero(level_sums(groups, 1.0)))
-            for key, groups in zip(self.keys, cells, strict=True)
-        }
+        return dict(zip(self.keys, map(int, map(np.count_nonzero, _sizes(self._counting))), strict=True))
 
     @property
     def redundant(self) -> int:
@@ -245,8 +253,7 @@ class Absorbed:
         return facts + [("Left out", ", ".join(left_out))] * bool(left_out)
 
     def notes(self) -> list[str]:
-        each = self.data.nobs / max(self.count, 1)
-        if each >= _SHORT or not self._is_biased:
+        if not self._is_biased or (each := self.data.nobs / max(self.count, 1)) >= _SHORT:
             return []
         return [
             f"psi is not linear in the effects, and there are only {each:.1f} rows for each, so the estimates have "

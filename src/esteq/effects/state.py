@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from esteq._packing import StaysHome
 from esteq._types import Array
 from esteq.compiler.passes import Factors
 from esteq.effects.equations import Bordered, Chunk, Support, Term, is_zero
@@ -48,8 +49,9 @@ def _is_symmetric(term: Term, noise: float) -> bool:
     probe = generic_direction(term.left.shape[1])
     left, right = term.left @ probe, term.right @ probe
     for own_left, own_right in {(id(x), id(y)): (x, y) for x, y in _shared(term)}.values():
-        first, second = left * own_right, right * own_left
-        if not (abs(first - second) <= ROUNDING * abs(first).max() + noise * abs(first)).all():
+        first = left * own_right
+        gap = first - right * own_left
+        if not gap.dot(gap) <= max(ROUNDING, noise) ** 2 * first.dot(first):
             return False
     return True
 
@@ -120,9 +122,13 @@ def _totals(chunk: Chunk) -> tuple[Any, ...]:
     return (
         np.ones(len(scores)) @ counted,
         tuple(chunk.sums(f, column) for f, column in enumerate(own)),
-        np.einsum("ij,ij->j", counted, counted),
+        _squares(counted),
         np.array([sizes[id(column)] for column in own]),
     )
+
+
+class _Table(CrossTable, StaysHome):
+    """It has a cell for each row, and no worker needs it."""
 
 
 class Bread:
@@ -260,7 +266,8 @@ class State:
         equations, factors = self.equations, range(len(self.alphas))
         if self.known is not None and equations.route.linear:
             return self.known
-        noise = _SAME_SLOPE * equations.noise
+        noise, known = _SAME_SLOPE * equations.noise, self.known
+        has_sizes = known is not None  # they only set a scale, so those nearby will do
 
         def sums(chunk: Chunk) -> tuple[Any, ...]:
             terms = chunk.terms
@@ -272,17 +279,18 @@ class State:
             gaps = tuple(0.0 if across is None else across[f] - down[f] for f in factors)
             lefts = [scale_rows(x.left, chunk.counts) for x in terms]
             corner = -sum(left.T.dot(x.right) for left, x in zip(lefts, terms, strict=True))
-            sizes = np.array(
-                [(_squares(left), _squares(x.right)) for left, x in zip(lefts, terms, strict=True)]
+            pairs = zip(lefts, terms, strict=True)
+            sizes = (
+                None if has_sizes else sum(np.array([_squares(left), _squares(x.right)]) for left, x in pairs)
             )
             cells = [equations.tabulated(chunk.codes, _weights(chunk, noise))]
-            return _totals(chunk), tuple(down), gaps, corner, sizes.sum(axis=0), cells
+            return _totals(chunk), tuple(down), gaps, corner, sizes, cells
 
         (total, levels, *spread), down, gaps, corner, sizes, cells = self.reduce(sums)
         self.__dict__["totals"] = Totals(total, list(levels), *spread)
         groups = equations.cells(self.support.data, [codes for codes, _ in cells])
-        table = CrossTable(
-            groups, _joined(cells), equations.noise, bool(self.known and self.known.table.crawls)
+        table = _Table(
+            groups, _joined(cells), equations.noise, bool(known and known.table and known.table.crawls)
         )
         down = [
             np.zeros((len(a), len(corner))) if np.ndim(x) == 0 else x
@@ -294,7 +302,7 @@ class State:
             and np.isfinite([x.sum() for x in (corner, *table.diagonals, *down, *across)]).all()
         ):
             raise FloatingPointError
-        return Bread(table, corner, down, across, np.sqrt(sizes))
+        return Bread(table, corner, down, across, np.sqrt(sizes) if known is None else known.sizes)
 
     @cached_property
     def units(self) -> Array:
@@ -327,4 +335,4 @@ class State:
 
 
 def _squares(matrix: Array) -> Array:
-    return np.einsum("ij,ij->j", matrix, matrix)
+    return np.ones(len(matrix)) @ np.square(matrix)

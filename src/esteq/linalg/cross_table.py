@@ -258,8 +258,9 @@ class CrossTable:
             one_of = np.zeros(largest.size, np.intp)  # a level of the other factor that each is linked to
             one_of[largest.codes[cells]] = other.codes[cells]
             ends = other.codes[cells], one_of[largest.codes[cells]]
-            graph = coo_array((np.ones(len(ends[0]), bool), ends), (other.size, other.size))
-            count, component = connected_components(graph, directed=False)
+            graph = coo_array((np.ones(len(ends[0])), ends), (other.size, other.size))
+            graph.has_canonical_format = True  # repeated links do no harm, and to merge them takes a sort
+            count, component = connected_components(graph.tocsr(), directed=False)
             heads, probe = Groups(component, count).first_rows(), np.zeros((self._size, 1))
             probe[span, 0] = np.random.default_rng(0).uniform(1, 2, count)[component]
             probe[span, 0] *= np.sqrt(abs(self.diagonals[g]))

@@ -153,6 +153,9 @@ class System:
         if any(column is not None for column in aligned):
             self.data.require_all_rows("This", "it pairs the rows with a column in memory")
 
+        if self.route.name == "profiled":
+            self.route.at(beta)  # the effects are solved for on all the rows, before any part is read
+
         def over_blocks(local: System) -> Any:
             point = local.route.at(beta)
 
