@@ -103,6 +103,7 @@ def test_every_covariance(family):
         "HC2",
         "HC3",
         "HC4",
+        "small-sample",
         cov.Cluster(unit, kind="CR2"),
         cov.Cluster(unit, kind="CR3"),
         cov.Cluster(third, kind="CR2"),

@@ -222,10 +222,7 @@ def _finished(problem: Any, root: Root) -> Root:
     ):
         raise wrong_extremum()
     route.result = result = Absorbed(profile, route.data)
-    route.reported, route.influence_type, route.scores_type = (
-        result.data.chosen,
-        EffectsInfluence,
-        PartialledScores,
-    )
+    route.reported = result.data
+    route.influence_type, route.scores_type = EffectsInfluence, PartialledScores
     unrestricted = root.unrestricted and replace(root.unrestricted, data=result.data)
     return replace(root, system=replace(root.system, data=result.data), unrestricted=unrestricted)

@@ -17,6 +17,7 @@ from esteq._types import Array
 from esteq.compiler.agreement import spread_rows
 from esteq.compiler.passes import Factors
 from esteq.cov.base import Covariance
+from esteq.cov.bootstrap import Bootstrap
 from esteq.cov.cluster import clusters
 from esteq.cov.jackknife import Jackknife
 from esteq.cov.self_fitted import SelfFitted
@@ -215,10 +216,14 @@ class EffectsInfluence(RootInfluence):
     # Leverage.
 
     def widened(self, covariance: Covariance) -> Widened | None:
-        """The influence with the effects' leverage, for a covariance that needs it or is quicker with it."""
+        """The influence with the effects' leverage, for a covariance that needs it or gains by it."""
         needs = Need.LEVERAGE in covariance.needs
-        is_quicker = isinstance(covariance, Jackknife) and self.system.route.linear
-        if self.data.pass_cost or not (needs or is_quicker or isinstance(covariance, SmallSample)):
+        gains = (
+            isinstance(covariance, SmallSample)
+            or (isinstance(covariance, Jackknife) and self.system.route.linear)
+            or (isinstance(covariance, Bootstrap) and covariance.kind == "wild")
+        )
+        if self.data.pass_cost or not (needs or gains):
             return None
         columns = covariance._role("cluster", self.data)
         if (
@@ -361,13 +366,22 @@ class Widened(Influence):
 
     def narrowed(self, variance: Variance) -> Variance:
         """A variance in β's directions alone."""
-        k, replicates = self.narrow.k, variance.replicates
+        k, p, replicates, shifts = (
+            self.narrow.k,
+            len(self.narrow.params),
+            variance.replicates,
+            variance.shifts,
+        )
         parts = [
             NotEstimable(seen[:k, :k], floor[:k, :k], why) for seen, floor, why in variance.not_estimable
         ]
-        replicates = None if replicates is None else replicates[:, : len(self.narrow.params)]
         return replace(
-            variance, matrix=variance.matrix[:k, :k], not_estimable=tuple(parts), replicates=replicates
+            variance,
+            matrix=variance.matrix[:k, :k],
+            not_estimable=tuple(parts),
+            replicates=None if replicates is None else replicates[:, :p],
+            shifts=None if shifts is None else shifts[:, :k],
+            degrees=variance.degrees and variance.degrees.narrowed(k),
         )
 
     def magnitude(self) -> Array:

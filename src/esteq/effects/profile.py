@@ -19,7 +19,7 @@ from esteq.effects.newton import ARRIVED, solved
 from esteq.effects.state import Partialled, State
 from esteq.linalg.cross_table import ByLevel
 from esteq.linalg.matrices import gram, scale_rows
-from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
+from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
 from esteq.solve.loop import SolverFailure
 from esteq.system.route import Equations, Factors, Partial, Point, Selection, Want
 from esteq.system.system import Sums, System
@@ -125,10 +125,9 @@ class Profile:
         allowed = min(_SAME_POINT, 3 * ARRIVED * nobs**0.5)
         with np.errstate(all="ignore"):
             inverse = np.linalg.pinv(jacobian / (size := abs(jacobian).max(axis=0) + 1e-300)) / size[:, None]
-        if not (
-            abs(beta - self.beta)
-            <= allowed * np.sqrt(abs(np.vecdot(inverse @ meat, inverse))) + ROUNDING / 1e3 * abs(beta)
-        ).all():
+        se = np.sqrt(abs(np.vecdot(inverse @ meat, inverse)))
+        se = np.minimum(se, 1 + np.minimum(abs(beta), abs(self.beta)))  # where ψ has faded, errors are huge
+        if not (abs(beta - self.beta) <= allowed * se + 10 * EPS * abs(beta)).all():
             return None
         twin = Profile(self.state.following(beta))
         twin.state.__dict__.update(bread=self.state.bread, totals=self.state.totals)
@@ -324,16 +323,7 @@ class Profiled(Equations):
 
     def sums_of_all(self, data: Data, beta: Array, want: Want) -> Sums | None:
         """What `System.sums` asks for, if it is over the rows that the effects are solved on."""
-        same = data.weights is self.data.weights or (
-            not data.pass_cost and np.array_equal(data.weights, self.data.weights)
-        )
-        if not (same and data.freq is self.data.freq):
-            return None
-        if (
-            data.chosen is not None
-            and data.chosen is not self.data.chosen
-            and data.chosen is not self.reported
-        ):
+        if not any(_count_alike(data, own) for own in (self.data, self.reported) if own is not None):
             return None
         if (
             not (want.jacobian or want.scores)

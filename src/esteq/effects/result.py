@@ -140,7 +140,9 @@ class Absorbed:
     def _normalised(self) -> list[Array]:
         """For each factor, a column of effects followed by their slopes in β."""
         pairs = zip(self.state.alphas, self.state.bread.U, strict=True)
-        return self.table.normalised([np.column_stack([alpha, -U]) for alpha, U in pairs])
+        levels = [effects.levels for effects in self.equations.effects.values()]
+        orders = {g: _order(levels[g]) for g in self.table.rest}
+        return self.table.normalised([np.column_stack([alpha, -U]) for alpha, U in pairs], orders)
 
     @cached_property
     def values(self) -> dict[Any, Array]:
@@ -164,14 +166,10 @@ class Absorbed:
     def by_label(self) -> dict[Any, Any]:
         import pandas as pd
 
-        found = {}
-        for key, effects in self.equations.effects.items():
-            series = pd.Series(self.values[key].copy(), effects.levels, name=key)
-            try:
-                found[key] = series.sort_index()
-            except TypeError:  # labels of mixed types have no order
-                found[key] = series
-        return found
+        return {
+            key: pd.Series(self.values[key], effects.levels, name=key).take(_order(effects.levels))
+            for key, effects in self.equations.effects.items()
+        }
 
     def rows(self, key: Any) -> Array:
         """Each stored row's own effect."""
@@ -265,9 +263,16 @@ class Absorbed:
         return has_incidental_bias(self.state)
 
 
+def _order(levels: Any) -> Array:
+    try:
+        return np.asarray(levels.argsort())
+    except TypeError:  # labels of mixed types have no order
+        return np.arange(len(levels))
+
+
 def _positions(data: Data) -> Array:
     return np.arange(data.rows.n) if data.kept is None else data.kept
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -268,18 +268,25 @@ class CrossTable:
                 found[g] = heads[component], heads[self.diagonals[g][heads] != 0]
         return found
 
-    def _shifts(self, rest: Array) -> Array:
+    def _shifts(self, rest: Array, orders: Mapping[int, Array] | None = None) -> Array:
         """The null vector that agrees with `rest` in the first level of each component."""
         shifts = np.zeros_like(rest)
         for g, (heads, _) in self._components.items():
+            if orders is not None:
+                heads = orders[g][Groups(heads[orders[g]], len(heads)).first_rows()[heads]]
             shifts[self._spans[g]] = rest[self._spans[g]][heads]
         return shifts
 
-    def normalised(self, x: ByLevel) -> ByLevel:
-        """The solution with the same Dx in which the first level of each other factor is zero in each component."""
+    def normalised(self, x: ByLevel, orders: Mapping[int, Array]) -> ByLevel:
+        """The solution with the same Dx in which each other factor's first level, in these orders, is zero.
+
+        That is so in each connected component.
+        """
         if not self.rest:
             return x
-        shifts = self._lifted(self._shifts(np.concatenate([x[g] for g in self.rest])) * (self._scale > 0))
+        shifts = self._lifted(
+            self._shifts(np.concatenate([x[g] for g in self.rest]), orders) * (self._scale > 0)
+        )
         return [part - shift for part, shift in zip(x, shifts, strict=True)]
 
     @cached_property
