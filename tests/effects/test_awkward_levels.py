@@ -28,12 +28,17 @@ def panel(units=20, periods=6, seed=0):
 
 def assert_as_on(rows, y, X, labels, **options):
     """The fit to all rows is the fit to these."""
-    whole, part = fit(y, X, labels, **options), fit(y[rows], X[rows], {k: x[rows] for k, x in labels.items()}, **options)
+    whole, part = (
+        fit(y, X, labels, **options),
+        fit(y[rows], X[rows], {k: x[rows] for k, x in labels.items()}, **options),
+    )
     assert whole.nobs == part.nobs == rows.sum()
     assert_allclose(whole.params, part.params, rtol=1e-8)
     assert_allclose(whole.se, part.se, rtol=1e-8)
     unit = labels["unit"]
-    assert_allclose(whole.with_cov("CR1S", cluster=unit).se, part.with_cov("CR1S", cluster=unit[rows]).se, rtol=1e-8)
+    assert_allclose(
+        whole.with_cov("CR1S", cluster=unit).se, part.with_cov("CR1S", cluster=unit[rows]).se, rtol=1e-8
+    )
     return whole
 
 
@@ -67,7 +72,9 @@ def test_a_combination_of_levels_separates():
     unit, time = labels.values()
     rows = ((unit < 10) == (time < 3)) | ((unit < 2) & (time == 4))  # two blocks, linked only by zeros
     y = (1 + rng.poisson(np.exp(eta))) * ((unit < 10) == (time < 3))
-    result = assert_as_on(y[rows] > 0, y[rows], X[rows], {"unit": unit[rows], "time": time[rows]}, mean=np.exp)
+    result = assert_as_on(
+        y[rows] > 0, y[rows], X[rows], {"unit": unit[rows], "time": time[rows]}, mean=np.exp
+    )
     assert "2 redundant" in str(result)
 
 
@@ -174,7 +181,9 @@ def test_refusals():
 def test_labels_as_people_have_them_and_a_psi_for_one_row():
     rng, X, eta, labels = panel()
     frame = pd.DataFrame({"y": eta + rng.normal(size=len(eta)), "x": X[:, 0], "unit": labels["unit"]})
-    frame = frame.assign(region=np.where(frame.unit < 8, "west", "east"), year=pd.Categorical(2000 + labels["time"]))
+    frame = frame.assign(
+        region=np.where(frame.unit < 8, "west", "east"), year=pd.Categorical(2000 + labels["time"])
+    )
     frame = frame.sample(frac=1, random_state=0)
 
     def psi(y, x, t):

@@ -21,7 +21,9 @@ def frames():
     unit, year = (a.ravel() for a in np.indices((30, 6)))
     x = rng.normal(size=180)
     y = (1.0 + rng.poisson(np.exp(0.3 * x + rng.normal(size=30)[unit]))) * (unit != 4)
-    frame = pd.DataFrame({"y": y, "x": x, "unit": [f"u{i}" for i in unit], "year": year, "w": rng.uniform(1, 2, 180)})
+    frame = pd.DataFrame(
+        {"y": y, "x": x, "unit": [f"u{i}" for i in unit], "year": year, "w": rng.uniform(1, 2, 180)}
+    )
     frame["d"], frame.loc[7, "unit"] = 1.0 * ((unit == 9) & (year > 2)), "single"
     frame = frame.sample(frac=1, random_state=1).reset_index(drop=True)
     return frame, dd.from_pandas(frame, npartitions=2)
