@@ -1,6 +1,7 @@
 # Each target installs what it needs into $(VENV). PYTHON must be 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST_ARGS ?= -n auto
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint format docs notebooks bench clean
