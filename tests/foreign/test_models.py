@@ -8,7 +8,7 @@ import pyfixest as pf
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from linearmodels import IV2SLS, IVGMM, IVLIML
+from linearmodels import IV2SLS, IVGMM, IVLIML, PanelOLS
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
@@ -34,6 +34,8 @@ FULL = FULL.assign(
 ).set_axis(rng.permutation(n) + 1000)
 D = FULL.assign(x=FULL.x.mask(np.arange(n) % 37 == 29))
 KEPT = D.dropna()
+PANEL = D.assign(unit=np.random.default_rng(1).integers(120, size=n))  # some have one row, or only zeros
+PANEL["time"] = PANEL.groupby("unit").cumcount()
 links, families = sm.families.links, sm.families
 
 STATSMODELS = {
@@ -111,6 +113,9 @@ def test_linearmodels(model, weights):
         lambda **k: pf.feols("y ~ x + i(kind, ref=1)", D, weights="w", **k),
         lambda **k: pf.feols("y ~ x | d ~ z + v", D, **k),
         lambda **k: pf.fepois("k ~ x", D, iwls_tol=1e-12, **k),
+        lambda **k: pf.feols("y ~ x | g + kind^a", D, weights="w", **k),
+        lambda **k: pf.feols("y ~ x | unit | d ~ z + v", PANEL, **k),
+        lambda **k: pf.fepois("k ~ x | unit + kind", PANEL, iwls_tol=1e-12, fixef_tol=1e-10, **k),
         lambda **k: pf.feglm("a ~ x", D, family="logit", iwls_tol=1e-12, **k),
     ],
 )
@@ -118,6 +123,29 @@ def test_pyfixest(call):
     theirs = call(vcov={"CRV1": "g"}, ssc=pf.ssc(k_adj=False))
     for cluster in "g", D.g:
         assert_allclose(esteq.sandwich(theirs, cluster=cluster).se, theirs.se(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"entity_effects": True, "singletons": False},
+        {"entity_effects": True, "time_effects": True, "singletons": False, "weights": "w"},
+        {"time_effects": True, "other_effects": "kind"},
+    ],
+)
+def test_panel_ols(options):
+    panel = PANEL[PANEL.time < 6].set_index(["unit", "time"])
+    options = {key: panel[value] if isinstance(value, str) else value for key, value in options.items()}
+    model = PanelOLS(panel.y, panel[["x", "z"]].assign(const=1), **options)
+    theirs = model.fit(
+        cov_type="clustered", cluster_entity=True, debiased=False, auto_df=False, count_effects=False
+    )
+    for cluster in "unit", panel.index.get_level_values("unit").to_numpy():
+        fit = esteq.sandwich(theirs, cluster=cluster, cov="CR0")
+        assert_allclose(fit.params[:2], theirs.params[:2], 1e-6)
+        assert_allclose(fit.se[:2], theirs.std_errors[:2], 1e-6)
+    assert_allclose(pickle.loads(pickle.dumps(fit)).with_cov("HC0").se, fit.with_cov("HC0").se)
 
 
 @pytest.mark.parametrize("weights", [None, FULL.w], ids=["plain", "weighted"])

@@ -14,6 +14,8 @@ def read(result: Any) -> ForeignModel:
     if not hasattr(result, "model"):
         raise not_fitted(result)
     model, kind = result.model, type(result.model).__name__
+    if kind == "PanelOLS":
+        return _panel(result)
     if kind not in ("IV2SLS", "_OLS", "IVLIML", "IVGMM"):
         raise unsupported(f"a {kind} of linearmodels")
     exogenous, weights = model.exog.ndarray, model.weights.ndarray
@@ -33,6 +35,40 @@ def read(result: Any) -> ForeignModel:
         options=options,
         labels=model.dependent.pandas.index,
         used=np.asarray(model.notnull) if model.isnull.any() else None,
+    )
+
+
+def _panel(result: Any) -> ForeignModel:
+    model, index = result.model, result.model.dependent.index
+    labels = index.to_frame(index=False)
+    absorbed = labels.loc[:, [model.entity_effects, model.time_effects]]
+    factors = {str(name): column.astype("category").array for name, column in absorbed.items()}
+    try:
+        if model.other_effects:
+            factors |= {str(name): x.to_numpy() for name, x in model._other_effect_cats.dataframe.items()}
+        used = np.array(model.not_null)
+        if used.sum() > len(index):  # it has dropped singletons too
+            used[used] = ~model._singleton_index
+    except AttributeError as error:
+        raise unsupported(
+            f"a result of this version of linearmodels, whose internals have changed ({error})"
+        ) from error
+    X = model.exog.dataframe[result.params.index]
+    if factors:  # its constant is the mean of the effects
+        X = X.loc[:, (X.iloc[0] != X).any()]
+    return ForeignModel(
+        library="linearmodels",
+        title="PanelOLS",
+        method="ols",
+        y=model.dependent.values2d[:, 0],
+        X=X.to_numpy(float),
+        names=tuple(X.columns),
+        params=result.params[X.columns].to_numpy(),
+        se=result.std_errors[X.columns].to_numpy(),
+        options=weighting(model.weights.values2d) | ({"absorb": factors} if factors else {}),
+        labels=index,
+        used=None if used.all() else used,
+        frame=labels.set_axis(index),
     )
 
 

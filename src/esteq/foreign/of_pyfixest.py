@@ -33,6 +33,17 @@ def read(result: Any) -> ForeignModel:
         ) from error
 
 
+def _factors(written: str, codes: Any, frame: Any) -> dict[str, Any]:
+    """The labels of each absorbed factor. A combination such as a^b has only the numbers that pyfixest gave it."""
+    names = {name.strip().replace("^", "_"): name.strip() for name in written.split("+")}
+    factors = {}
+    for column in codes:
+        name = column.removeprefix("__fixed_effect__(").removesuffix(")")
+        name = names.get(name, name)
+        factors[name] = frame[name].astype("category").array if name in frame else codes[column].to_numpy()
+    return factors
+
+
 def _read(result: Any, kind: str) -> ForeignModel:
     from pyfixest.estimation.formula.model_matrix import create_model_matrix
 
@@ -46,9 +57,9 @@ def _read(result: Any, kind: str) -> ForeignModel:
         offset=result._offset_name,
         context=result._context,
     )
-    if matrices.fixed_effects is not None:
-        raise unsupported("absorbed effects")
     options: dict[str, Any] = weighting(matrices.weights, repeats=result._weights_type == "fweights")
+    if matrices.fixed_effects is not None:
+        options["absorb"] = _factors(result._fixef, matrices.fixed_effects, frame)
     if matrices.offset is not None:
         options["offset"] = matrices.offset.to_numpy(float)[:, 0]
     if kind == "Feiv":

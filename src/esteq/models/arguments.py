@@ -14,12 +14,14 @@ from esteq._keywords import P, R
 from esteq.api.keywords import entry_point
 from esteq.cov.choose import choose
 from esteq.data.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
+from esteq.data.effects import Effects
+from esteq.data.formula.bars import Parts
 from esteq.data.labels import is_categorical
 from esteq.data.lazy import by_partition_refusal, holds_lazy
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.errors import InputError, listing
-from esteq.models.keyword_columns import LABELS, chosen_rows, repeated, rows_among
-from esteq.models.sample import USE_A_FORMULA, Design, Learnt, Sample
+from esteq.models.keyword_columns import ABSORB, chosen_rows, holds_labels, repeated, rows_among, to_absorb
+from esteq.models.sample import USE_A_FORMULA, Absorbed, Design, Learnt, Sample
 
 
 class Shared(TypedDict, total=False):
@@ -66,6 +68,8 @@ def read(
     withhold: bool = True,
     columns: Mapping[str, Any] | None = None,
     designs: Mapping[str, Any] | None = None,
+    absorb: Any = None,
+    bars: Callable[[str], Parts] | None = None,
     intercept: bool = True,
     outcomes: int | None = 1,
     binary: bool = False,
@@ -85,6 +89,8 @@ def read(
     designs
         Further matrices by role: formulas, or matrices beside `(y, X)`. Those that are None take the
         formula's parts after `|` in turn, and are absent from the sample if there is none.
+    absorb, bars
+        For a model that absorbs effects: the user's keyword, and what finds more of them in the formula.
     intercept
         False to code the regressors as if beside an intercept, and leave it out.
     outcomes
@@ -101,12 +107,24 @@ def read(
     learnt
         Given when the data are one partition of many.
     """
-    given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {})}
+    effects, factors = to_absorb(absorb)
+    written = y
+    if isinstance(y, str) and bars is not None:
+        written, y, after_bar = bars(y)
+        effects = effects if after_bar is None else (after_bar, *effects)
+    elif effects and not isinstance(y, str):
+        raise InputError(
+            "absorb is given as text, which needs the form (formula, frame). Beside (y, X), pass the labels "
+            "themselves, as in absorb=[firm, year]."
+        )
+    given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {}), **factors}
     given = {role: value for role, value in given.items() if value is not None}
     covariance = None if cluster is None and isinstance(cov, str) and cov == "model" else choose(cov, cluster)
     if holds_lazy(y, X, designs):
         if why_not_dask is not None:
             raise InputError(by_partition_refusal("This model", why_not_dask))
+        if effects or factors:
+            raise InputError(by_partition_refusal("Absorbing effects", "their levels span the partitions"))
         if subset is not None:
             raise InputError(
                 "subset= needs data in memory. Filter the Dask frame first; or, for a survey's domain, give "
@@ -122,11 +140,11 @@ def read(
         }
         sample = read_partitions(y, X, given, designs or {}, covariance, **options)
         return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
-    source, chosen, notes = None, None, list[str]()
+    source, chosen, notes, absorbed = None, None, list[str](), dict[str, Absorbed]()
     if isinstance(y, str):
         from esteq.models.from_formula import from_formula
 
-        source, found, given, notes = from_formula(
+        source, found, given, notes, absorbed = from_formula(
             {"X": y, **(designs or {})},
             X,
             given,
@@ -135,7 +153,9 @@ def read(
             binary=binary,
             subset=subset,
             learnt=learnt,
+            effects=effects,
         )
+        source = source if written is y else replace(source, formula=written)
         rows = source.rows
     else:
         found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given, on_disk)
@@ -156,13 +176,19 @@ def read(
         raise InputError(
             f"The outcome {own.outcome!r} has {own.y.shape[1]} columns; this model takes {outcomes}."
         )
+    for role in [role for role in given if role.startswith(ABSORB)]:
+        labels = given.pop(role)
+        if (key := role.removeprefix(ABSORB)) in absorbed:
+            raise InputError(f"The effects of {key!r} are given twice. Leave one out, or name it otherwise.")
+        absorbed[key] = Absorbed((labels,), Effects(labels))
     if not own.X.shape[1]:
-        raise InputError("The model has no regressors. Give at least one, or an intercept.")
+        instead = "beside the effects" if absorbed else "or an intercept"
+        raise InputError(f"The model has no regressors. Give at least one, {instead}.")
     weights, freq = as_weights(given.pop("weights", None), rows), as_freq(given.pop("freq", None), rows)
     offset = as_numbers(given.pop("offset"), "offset") if "offset" in given else None
     sample = Sample(
         found, rows, weights, freq, offset, given, covariance, source, notes,
-        declared_nuisance=_declared(nuisance, own), withhold=withhold, subset=chosen,
+        declared_nuisance=_declared(nuisance, own), withhold=withhold, subset=chosen, absorbed=absorbed,
     )  # fmt: skip
     if covariance is not None and (covariance.columns or subset is not None):
         sample = replace(sample, covariance=sample.resolve(covariance))
@@ -223,7 +249,7 @@ def _from_arrays(
     outcome = as_matrix(y, _name(y) or "y")
     rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
     columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}
-    for role in LABELS & given.keys():
+    for role in filter(holds_labels, given):
         if is_categorical(given[role]):
             import pandas as pd
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,17 @@ from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.arrays import as_numbers, read_only
+from esteq.data.effects import Effects
+from esteq.data.formula.absorbed import EffectTerm, effect_terms
 from esteq.data.formula.coding import evaluate
 from esteq.data.formula.encoding import Evaluated, factors_of
 from esteq.data.formula.frame import Frame, missing, plain, take
 from esteq.data.formula.terms import Factor, Formula, expression, parse
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError
-from esteq.models.keyword_columns import LABELS, chosen_rows, column_names, repeated
+from esteq.models.keyword_columns import ABSORB, chosen_rows, column_names, holds_labels, repeated
 from esteq.models.nuisance import nuisance_columns
-from esteq.models.sample import Design, Learnt
+from esteq.models.sample import Absorbed, Design, Learnt
 from esteq.models.source import Source, build, clusters_of
 
 
@@ -40,7 +43,8 @@ def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, F
     if spare:
         raise InputError(
             f"The formula {formulas['X']!r} has a part after '|' that this model does not use. "
-            "For fixed effects, add C(name) to the regressors; for instruments, use esteq.iv."
+            "Only ols, glm and iv absorb effects; elsewhere, add C(name) to the regressors. For instruments, "
+            "use esteq.iv."
         )
     return found
 
@@ -102,6 +106,7 @@ def complete_rows(
     covariance: Covariance | None,
     state: dict[str, Any] | None = None,
     only: Array | None = None,
+    effects: Sequence[EffectTerm] = (),
 ) -> tuple[dict[str, Formula], Evaluated, dict[str, Any]]:
     """The parsed formulas, and their factors and the `given` columns on the rows that have them all."""
     frame = data if isinstance(data, Frame) else Frame(data)
@@ -110,14 +115,28 @@ def complete_rows(
         value if isinstance(value, str) else role: frame.column(value, role)
         for role, value in {**(covariance.columns if covariance else {}), **given}.items()
     }
+    beside |= {name: frame[name] for term in effects for name in term.columns}
     columns = {role: frame.column(value, role) for role, value in given.items()}
-    for role in LABELS & given.keys():
+    for role in filter(holds_labels, given):
         columns[role] = frame.labels(given[role]) if isinstance(given[role], str) else columns[role]
     parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
     terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
+    terms += [term.factors for term in effects]
     evaluated = Evaluated(frame, factors_of(terms), beside, state, only)
     columns = {role: take(column, evaluated.kept) for role, column in columns.items()}
-    return parsed, evaluated, {role: x if role in LABELS else plain(x) for role, x in columns.items()}
+    return parsed, evaluated, {role: x if holds_labels(role) else plain(x) for role, x in columns.items()}
+
+
+def _absorbed(effects: Sequence[EffectTerm], evaluated: Evaluated) -> dict[str, Absorbed]:
+    """Terms with the same labels share their levels."""
+    levels: dict[tuple[Factor, ...], Absorbed] = {}
+    absorbed = {}
+    for term in effects:
+        if term.labels not in levels:
+            labels = term.labels_in(evaluated)
+            levels[term.labels] = Absorbed(labels, Effects(*labels))
+        absorbed[term.name] = replace(levels[term.labels], slope=term.slope_in(evaluated), term=term)
+    return absorbed
 
 
 def from_formula(
@@ -130,12 +149,15 @@ def from_formula(
     binary: bool,
     subset: Any = None,
     learnt: Learnt | None = None,
-) -> tuple[Source, dict[str, Design], dict[str, Any], list[str]]:
-    """The source, designs, columns and notes of a sample."""
+    effects: Sequence[str] = (),
+) -> tuple[Source, dict[str, Design], dict[str, Any], list[str], dict[str, Absorbed]]:
+    """The source, designs, columns, notes and absorbed effects of a sample."""
     frame = Frame(data)
+    terms = effect_terms(effects, frame.names)
+    absorbs_intercept = any(term.slope is None for term in terms) or any(x.startswith(ABSORB) for x in given)
     only, deciding = _subset(frame, subset)
     parsed, evaluated, columns = complete_rows(
-        formulas, frame, given, covariance, learnt.state if learnt else None, only
+        formulas, frame, given, covariance, learnt.state if learnt else None, only, terms
     )
     counted = _counted(columns, partial=learnt is not None)
     evaluated.require_finite(counted)
@@ -148,7 +170,8 @@ def from_formula(
         else:
             levels = _two_levels(evaluated, formula) if binary else None
             y = _outcome(evaluated, formula, levels, notes)
-            encoding = evaluated.encoding(formula.parts[0], counted, intercept or role != "X")
+            has_intercept = (intercept or role != "X") and not absorbs_intercept
+            encoding = evaluated.encoding(formula.parts[0], counted, has_intercept)
         outcome = ", ".join(factor.text for factor in formula.outcomes)
         X = build(encoding, evaluated, counted)
         nuisance = (
@@ -162,6 +185,7 @@ def from_formula(
     offsets += (Factor(named["offset"], (named["offset"],)),) if "offset" in named else ()
     in_frame = "offset" in named or "offset" not in given
     used = {*deciding, *named.values(), *(name for factor in evaluated.factors for name in factor.variables)}
+    used.update(name for term in terms for name in term.columns)
     lags = [lag for values in evaluated.values.values() for lag in values.reads.lags]
     if is_reviving() and ("cluster" in given or (covariance and clusters_of(covariance))):
         lags = []  # they were accepted beside these clusters when the fit was made
@@ -181,4 +205,4 @@ def from_formula(
     )
     if "cluster" in given:
         source.require_lags_within(frame.column(given["cluster"], "cluster"))
-    return source, designs, columns, notes
+    return source, designs, columns, notes, _absorbed(terms, evaluated)

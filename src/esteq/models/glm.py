@@ -11,13 +11,17 @@ import numpy as np
 
 from esteq._revival import is_reviving
 from esteq._types import Array
+from esteq.api.problem import Problem
 from esteq.cov.base import Covariance
 from esteq.cov.model import Information, ModelBased
+from esteq.data.formula.bars import with_effects
 from esteq.errors import ConvergenceError, InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import times
+from esteq.models.absorbed import estimated, fitted_effect, pose_with_effects
+from esteq.models.absorbed_fit import AbsorbedFit
 from esteq.models.arguments import Shared, model_entry, read
-from esteq.models.glm_start import starting_theta, starting_values
+from esteq.models.glm_start import starting_level, starting_theta, starting_values, typical_offset
 from esteq.models.over_rows import summed
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
@@ -78,7 +82,10 @@ class GLMFit(Regression):
     def _loglik(self) -> float:
         with np.errstate(all="ignore"):
             trials = 1 if self._trials is None else self._trials
-            return self._sample.total(self._family.loglik(self._sample.y, self.fitted, trials))
+            return self._total(self._family.loglik(self._sample.y, self.fitted, trials))
+
+    def _total(self, rows: Array) -> float:
+        return self._sample.total(rows)
 
     def _statistics(self) -> list[tuple[str, str]]:
         if self._root.system.data.pass_cost:  # too much for a line in the display
@@ -87,19 +94,33 @@ class GLMFit(Regression):
         return [("Deviance", f"{self.deviance:,.6g}{dispersion}")]
 
 
+class AbsorbedGLMFit(AbsorbedFit, GLMFit):
+    """The result of `glm` with absorbed effects. Its log-likelihood leaves out singletons, as `nobs` does."""
+
+    def _total(self, rows: Array) -> float:
+        return self._counting.total(rows)
+
+
+def _predictor(family: Family, root: Root, sample: Sample) -> Array:
+    """η at the estimates."""
+    outcome = _proportions(sample, sample.columns.get("trials")).y
+    effects = fitted_effect(root, sample, lambda rows: family.link.link(outcome[rows]))
+    return times(sample.X, root.params[: sample.X.shape[1]]) + (sample.shift + effects)
+
+
 def _pearson(family: Family, root: Root, sample: Sample, *_: Any) -> float:
     """Pearson's χ²."""
     require_unchanged(root)
-    sample = _proportions(sample, sample.columns.get("trials"))
+    eta, sample = _predictor(family, root, sample), _proportions(sample, sample.columns.get("trials"))
     with np.errstate(all="ignore"):
-        mu = family.link.inverse(times(sample.X, root.params[: sample.X.shape[1]]) + sample.shift)
+        mu = family.link.inverse(eta)
         return sample.total(np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu)))
 
 
 def _dispersion(root: Root, sample: Sample, family: Family) -> float:
     others = len(root.params) - sample.X.shape[1]  # the negative binomial's θ
     infinite = sum(len(found.directions) for found in root.undetermined if found.infinite)
-    spare = root.nobs - (root.k + infinite - others)
+    spare = root.nobs - (estimated(root) + infinite - others)
     return sample.sum_at(root, partial(_pearson, family)) / spare if spare > 0 else np.nan
 
 
@@ -164,6 +185,63 @@ def _binding(equation: Callable[..., Any], roles: Sequence[str]) -> Callable[...
     return psi
 
 
+def _with_effects(family: Family, roles: Sequence[str], y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
+    """The equations of the coefficients, and each row's score in η."""
+    *values, beta, effects = rest
+    columns = dict(zip(roles, values, strict=True))
+    eta = X @ beta + (effects + columns["offset"] if "offset" in columns else effects)
+    trials = columns.get("trials")
+    score = family.score(y, eta) if trials is None else trials * family.score(y / trials, eta)
+    return X * score[:, None], score
+
+
+def _pose(sample: Sample, family: Family, data: tuple[Any, ...]) -> tuple[Problem, Any, tuple[Any, ...]]:
+    """The problem for a family that has no parameter of its own, with its ψ and data."""
+    from esteq.equations import linear
+
+    arguments, roles, trials = (
+        partial(_arguments, family),
+        list(_extras(sample)),
+        sample.columns.get("trials"),
+    )
+    options: dict[str, Any] = {"made": data, "recount": trials is not None}
+    proportions, family = _proportions(sample, trials), replace(family, vetted=True)
+    if sample.absorbed:
+        level = starting_level(proportions, family) - typical_offset(sample, family)
+        equations, start = partial(_with_effects, family, roles), np.zeros(len(sample.names))
+        return pose_with_effects(sample, equations, arguments, start, sample.names, level=level, **options)
+    psi, start = _binding(partial(linear.glm, family=family), roles), starting_values(proportions, family)
+    return sample.pose_by_part(psi, arguments, start, sample.names, **options), psi, data
+
+
+def _pose_theta(sample: Sample, poisson: Family, root: Root) -> tuple[Problem, Any, tuple[Any, ...]]:
+    """The same for the negative binomial and its θ, starting from the Poisson estimates."""
+    from esteq.equations import linear
+
+    arguments, roles, link = partial(_arguments, poisson), list(_extras(sample)), poisson.link.name
+    data, names = arguments(sample)[1], sample.names_with("theta")
+    start = np.append(
+        root.params, starting_theta(sample, poisson.link.inverse(_predictor(poisson, root, sample)))
+    )
+    if sample.absorbed:
+        level = starting_level(sample, poisson) - typical_offset(sample, poisson)
+        return pose_with_effects(
+            sample, partial(_theta_with_effects, link), arguments, start, names, level=level
+        )
+    psi = _binding(partial(linear.negative_binomial, link=link), roles)
+    return sample.pose_by_part(psi, arguments, start, names, made=data), psi, data
+
+
+def _theta_with_effects(link: str, y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
+    from esteq.equations import families, linear
+
+    *offset, params, effects = rest
+    shift = sum(offset, effects)
+    family = replace(families.family_of("negative_binomial", link), theta=params[-1])  # type: ignore[call-arg]
+    own = np.column_stack(linear.negative_binomial(y, X, params, link=link, offset=shift))
+    return own, family.score(y, X @ params[:-1] + shift)
+
+
 def _model(sample: Sample, family: Family, df: int) -> Covariance:
     if not family.has_dispersion:
         return Information("model", "inverse observed information")
@@ -176,14 +254,14 @@ def _require_inside(sample: Sample, family: Family, root: Root) -> None:
     """Refuse a fitted mean of zero. Under the square root alone, ψ vanishes there as it does at a root."""
     if family.link.name != "sqrt" or not family.power or is_reviving():
         return
-    eta = abs(times(sample.X, root.params) + sample.shift)[sample.mass > 0]
+    eta = abs(_predictor(family, root, sample))[sample.mass > 0]
     if eta.min() <= _ON_BOUND * eta.max():
         raise ConvergenceError("Some fitted means are zero, where no standard error is valid.", [root.params])
 
 
 def _is_small_table(sample: Sample, family: Family, root: Root) -> bool:
     """Whether the data are counts in so few rows that their residuals cannot estimate a variance."""
-    if family.name not in ("binomial", "poisson") or root.nobs - root.k >= _SPARE_ROWS:
+    if family.name not in ("binomial", "poisson") or root.nobs - estimated(root) >= _SPARE_ROWS:
         return False
     used = sample.mass > 0
     counts = sample.y[used]
@@ -197,6 +275,7 @@ def glm(
     *,
     family: str = "gaussian",
     link: str | None = None,
+    absorb: Any = None,
     offset: Any = None,
     trials: Any = None,
     power: float | None = None,
@@ -218,6 +297,8 @@ def glm(
     link : str, optional
         "identity", "log", "logit", "probit", "cloglog", "cauchit", "sqrt", "inverse" or "inverse_squared".
         By default the canonical link, and the logarithm for Tweedie and negative binomial models.
+    absorb : names or columns, optional
+        Factors whose effects are absorbed, as are those after a bar: `"y ~ x | firm + region:year"`.
     offset : column, optional
         A term of η whose coefficient is 1, such as the logarithm of exposure.
     trials : column or number, optional
@@ -238,26 +319,21 @@ def glm(
     >>> fit.transform(np.exp).params.round(4)
     array([1.5   , 3.6667])
     """
-    from esteq.equations import families, linear
+    from esteq.equations import families
 
     kind = families.family_of(family, link, power=power, theta=theta)
     sample = read(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
-        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True, **shared,
+        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True, absorb=absorb,
+        bars=with_effects, **shared,
     )  # fmt: skip
-    arguments = partial(_arguments, kind)
-    (sample, data), names = arguments(sample), sample.names
-    columns, trials = _extras(sample), sample.columns.get("trials")
-    if isinstance(kind, families.Binomial) and trials is None:
+    (sample, data), names = _arguments(kind, sample), sample.names
+    if isinstance(kind, families.Binomial) and "trials" not in sample.columns:
         kind = replace(kind, binary=sample.known_for_all((sample.y == 0) | (sample.y == 1)))
     joint = kind.name == "negative_binomial" and theta is None
     first = families.family_of("poisson", link) if joint else kind
-    psi = _binding(partial(linear.glm, family=replace(first, vetted=True)), list(columns))
-    start = starting_values(_proportions(sample, trials), first)
     known = tuple(key for key in sample.declared_nuisance if not joint or key not in ("theta", len(names)))
-    problem = replace(sample, declared_nuisance=known).pose_by_part(
-        psi, arguments, start, names, made=data, recount=trials is not None
-    )
+    problem, psi, data = _pose(replace(sample, declared_nuisance=known), first, data)
     try:
         root = problem.solve()
         _require_inside(sample, first, root)
@@ -271,14 +347,12 @@ def glm(
             error.history,
         ) from None
     if joint:
-        mu = kind.link.inverse(times(sample.X, root.params) + sample.shift)
-        psi = _binding(partial(linear.negative_binomial, link=link), list(columns))
-        start = np.append(root.params, starting_theta(sample, mu))
-        problem = sample.pose_by_part(psi, arguments, start, sample.names_with("theta"), made=data)
+        problem, psi, data = _pose_theta(sample, first, root)
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))
     title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
-    model = _model(sample, kind, root.nobs - root.k)
+    model = _model(sample, kind, root.nobs - estimated(root))
     if cov is None and cluster is None and _is_small_table(sample, kind, root):
         sample = replace(sample, covariance=Information("model", _SMALL_TABLE))
-    return GLMFit(root, problem.layout, sample, psi, data, model, title=title, family=kind)
+    result = AbsorbedGLMFit if sample.absorbed else GLMFit
+    return result(root, problem.layout, sample, psi, data, model, title=title, family=kind)

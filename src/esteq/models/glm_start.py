@@ -27,8 +27,8 @@ class _Point(NamedTuple):
     objective: float  # minus half the deviance
 
 
-def starting_values(sample: Sample, family: Family) -> Array:
-    """Coefficients from which Newton's method finds the maximum of the quasi-likelihood."""
+def starting_level(sample: Sample, family: Family) -> float:
+    """The constant predictor that fits the mean."""
     counts = sample.counts
     rows = slice(None) if counts is None else counts > 0
     y, counts = sample.y[rows], None if counts is None else counts[rows]
@@ -42,16 +42,27 @@ def starting_values(sample: Sample, family: Family) -> Array:
             f"The outcome {sample.outcome!r} has the mean {mean:g}, which a {family.name} model with the "
             f"{family.link.name} link cannot reach, so there are no finite estimates. Check the outcome."
         )
+    return float(level)
+
+
+def typical_offset(sample: Sample, family: Family) -> float:
+    """What the offset adds to a constant predictor."""
+    if sample.offset is None:
+        return 0.0
+    counted = sample.mass > 0
+    offset, counts = sample.offset[counted], sample.mass[counted]
+    if family.link.name == "log":
+        return offset.max() + np.log(np.average(np.exp(offset - offset.max()), weights=counts))
+    return np.average(offset, weights=counts)
+
+
+def starting_values(sample: Sample, family: Family) -> Array:
+    """Coefficients from which Newton's method finds the maximum of the quasi-likelihood."""
+    level = starting_level(sample, family)
     if not (family.is_concave and (constant := constant_column(sample.X))):
         return _scoring(sample, family, level)
-    if sample.offset is not None:
-        offset = sample.offset[rows]
-        if family.link.name == "log":
-            level -= offset.max() + np.log(np.average(np.exp(offset - offset.max()), weights=counts))
-        else:
-            level -= np.average(offset, weights=counts)
     start = np.zeros(sample.X.shape[1])
-    start[constant[0]] = level / constant[1]
+    start[constant[0]] = (level - typical_offset(sample, family)) / constant[1]
     return start
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -11,51 +10,69 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.homoskedastic import Homoskedastic
+from esteq.data.formula.bars import with_instruments
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
+from esteq.models.absorbed import pose_linear
+from esteq.models.absorbed_fit import AbsorbedFit
 from esteq.models.arguments import Shared, model_entry, read
-from esteq.models.iv_fit import FirstStage, IVFit
+from esteq.models.iv_fit import FirstStage, IVFit, mix_on_instruments, on_instruments
 from esteq.models.least_squares import conditioned, regress
 from esteq.models.sample import Sample
 
-_BRACKETS = re.compile(
-    r"(?P<y>[^~]+)~(?P<before>[^~]*)\[(?P<endogenous>[^~\[]+)~(?P<excluded>[^\]]+)\](?P<after>.*)"
-)
 _SAME_SUM = 1e-9  # relative; random sums of two columns that are this close mark them for comparison
 _SAME_VALUE = 1e-14  # relative; the rounding in two ways of computing one column
 
 
-def _with_bar(formula: str) -> str:
-    """`y ~ x + [d ~ z]` as `y ~ x + d | x + z`."""
-    if not (parts := _BRACKETS.fullmatch(formula)):
-        return formula
-    y, before, endogenous, excluded, after = parts.groups()
-    return f"{y}~{before}{endogenous.strip()}{after} |{before}{excluded.strip()}{after}"
+class AbsorbedIVFit(AbsorbedFit, IVFit):
+    """The result of `iv` with absorbed effects, which its auxiliary regressions absorb too."""
+
+
+def _counted(sample: Sample) -> tuple[Any, Any, Array | None]:
+    """X, Z and the counts, in the rows that count."""
+    X, Z, counts = sample.X, sample.designs["Z"].X, sample.counts
+    return (
+        (X, Z, counts)
+        if counts is None or counts.all()
+        else (X[counts > 0], Z[counts > 0], counts[counts > 0])
+    )
 
 
 def _alike(sample: Sample) -> Array:
     """The pairs of a column of X and one of Z that may be equal, as they are in a random sum of the rows."""
-    X, Z, counts = sample.X, sample.designs["Z"].X, sample.counts
-    X, Z = (X, Z) if counts is None or counts.all() else (X[counts > 0], Z[counts > 0])
+    X, Z, _ = _counted(sample)
     probe = np.random.default_rng(0).random(X.shape[0])
     of_X, of_Z = X.T @ probe, Z.T @ probe
     return np.argwhere(abs(of_X[:, None] - of_Z) <= _SAME_SUM * abs(of_Z))
 
 
-def _products(back: Array, pairs: Array, sample: Sample) -> tuple[Array, Array, Array]:
-    """ZᵀWZ and ZᵀWX with Z in the columns `back`, and for each of the `pairs` 1 if its columns differ."""
+def _differ(pairs: Array, sample: Sample) -> Array:
+    """For each of the pairs, 1 if its columns differ."""
     sample.require_finite()
-    X, Z, counts = sample.X, sample.designs["Z"].X, sample.counts
-    if counts is not None and not counts.all():
-        X, Z, counts = X[counts > 0], Z[counts > 0], counts[counts > 0]
+    X, Z, _ = _counted(sample)
     columns = ((dense(X[:, i : i + 1]), dense(Z[:, j : j + 1])) for i, j in pairs)
-    differ = [not ((x == z).all() or np.allclose(x, z, _SAME_VALUE, 0)) for x, z in columns]
+    return np.array([not ((x == z).all() or np.allclose(x, z, _SAME_VALUE, 0)) for x, z in columns], int)
+
+
+def _products(back: Array, pairs: Array, sample: Sample) -> tuple[Array, Array, Array]:
+    """ZᵀWZ and ZᵀWX with Z in the columns `back`, and which of the `pairs` differ."""
+    differ, (X, Z, counts) = _differ(pairs, sample), _counted(sample)
     if not np.array_equal(back, np.eye(len(back))):
         Z = Z @ back
-    return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), np.array(differ, int)
+    return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), differ
+
+
+def _slopes_with_effects(sample: Sample, endogenous: list[int]) -> Array:
+    """X̂ leaves out the first stage's effects, as the second stage's span them."""
+    mixes = np.eye(sample.X.shape[1])[endogenous]
+    return np.column_stack([on_instruments(sample, partial(mix_on_instruments, mix)) for mix in mixes])
 
 
 def _first_stage(sample: Sample) -> FirstStage:
+    if sample.absorbed:
+        pairs = _alike(sample)
+        endogenous, excluded = _roles(sample, pairs[sample.map_reduce(partial(_differ, pairs)) == 0])
+        return FirstStage(endogenous, excluded, _slopes_with_effects(sample, endogenous), None)
     back, pairs = conditioned(sample, "Z").back, _alike(sample)
     squares, products, differ = sample.map_reduce(partial(_products, back, pairs))
     endogenous, excluded = _roles(sample, pairs[differ == 0])
@@ -82,6 +99,9 @@ def _roles(sample: Sample, same: Array) -> tuple[list[int], list[int]]:
 def _both_stages(sample: Sample, first: FirstStage, times: Array) -> Array:
     """The estimates when each row counts so many `times` more."""
     sample = replace(sample, weights=times if sample.weights is None else times * sample.weights)
+    if sample.absorbed:
+        first = first._replace(slopes=_slopes_with_effects(sample, first.endogenous))
+        return pose_linear(sample, first.arguments, sample.names)[0].solve().estimates
     rows = conditioned(sample, "Z")
     slopes = rows.back @ regress(rows.take(dense(sample.X[:, first.endogenous])), rows.X, rows.counts)
     _, (y, _, projected) = first._replace(slopes=slopes).arguments(sample)
@@ -99,6 +119,7 @@ def iv(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    absorb: Any = None,
     **shared: Unpack[Shared],
 ) -> IVFit:
     r"""Two-stage least squares: $\psi = \hat x\,(y - x^\top\beta)$, with X̂ the projection of X on Z.
@@ -110,6 +131,9 @@ def iv(
         for d; or the outcome, the regressors and the instruments, exogenous regressors included.
     weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` is σ̂²(X̂ᵀX̂)⁻¹.
+    absorb : names or columns, optional
+        Factors whose effects both stages absorb. They may also follow the bracket form, as in
+        `"y ~ x + [d ~ z] | firm"`, or be written as in fixest: `"y ~ x | firm | d ~ z"`.
 
     Examples
     --------
@@ -117,18 +141,15 @@ def iv(
     >>> iv("y ~ d | z", data).params.round(4)
     array([1.1905, 1.7143])
     """
-    from esteq.equations import linear
-
-    y = _with_bar(y) if isinstance(y, str) else y
-    sample = read(y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, designs={"Z": Z}, **shared)
+    sample = read(
+        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, designs={"Z": Z}, absorb=absorb,
+        bars=with_instruments, **shared,
+    )  # fmt: skip
     if "Z" not in sample.designs:
         raise InputError("iv needs instruments: write 'y ~ x + d | x + z', or pass the matrix Z after X.")
     sample.require_finite()
     first = _first_stage(sample)
-    _, data = first.arguments(sample)
-    problem = sample.pose_by_part(
-        linear.iv, first.arguments, np.zeros(sample.X.shape[1]), sample.names, made=data
-    )
+    problem, psi, data = pose_linear(sample, first.arguments, sample.names)
     root = replace(problem.solve(), refit=partial(_both_stages, sample, first))
-    title = "Two-stage least squares"
-    return IVFit(root, problem.layout, sample, linear.iv, data, Homoskedastic(), title=title, first=first)
+    title, result = "Two-stage least squares", AbsorbedIVFit if sample.absorbed else IVFit
+    return result(root, problem.layout, sample, psi, data, Homoskedastic(), title=title, first=first)

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from esteq._revival import recalling
 from esteq._types import Array
 from esteq.data.arrays import is_sparse
 from esteq.errors import EsteqError, InputError
 from esteq.influence.root import require_unchanged
-from esteq.linalg.matrices import dense
+from esteq.linalg.matrices import dense, gram
+from esteq.models.absorbed import estimated, pose_linear, within
 from esteq.models.least_squares import conditioned, regress, regression_on
 from esteq.models.regression import Regression
 from esteq.models.sample import Arguments, Sample
@@ -30,7 +32,7 @@ class FirstStage(NamedTuple):
     endogenous: list[int]  # the columns of X that are not in Z
     excluded: list[int]  # the columns of Z that are not in X
     slopes: Array  # of the endogenous columns
-    squares: Array  # X̂ᵀWX̂
+    squares: Array | None  # X̂ᵀWX̂; None with absorbed effects, which must first be partialled out
 
     def arguments(self, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
         """y, X and X̂: X with each endogenous column replaced by its fitted values."""
@@ -56,19 +58,17 @@ class IVFit(Regression):
     def sigma2(self) -> float:
         """The error variance: the weighted sum of squared residuals over n − p."""
         squares = self._sample.sum_of(self, lambda fit: fit._sample.total(fit.residuals**2))
-        return squares / (self.nobs - self._root.k)
+        return squares / (self.nobs - estimated(self._root))
 
     def _f_test(
         self, title: str, arguments: Arguments, names: Sequence[str], tested: list[int], df: int
     ) -> Test:
         """The F test that some coefficients are zero in an auxiliary regression."""
-        from esteq.equations.linear import ols
-
-        problem = self._sample.pose_by_part(ols, arguments, np.zeros(len(names)), names)
+        problem = pose_linear(self._sample, arguments, names)[0]
         fit = Fit(problem.solve(), problem.layout, self._covariance)
         test = fit[tested].wald()
         if np.isinf(test.denominator):
-            return Test(title, test.statistic / df, df, fit.nobs - fit._root.k)
+            return Test(title, test.statistic / df, df, fit.nobs - estimated(fit._root))
         return Test(title, test.statistic * test.df / df, df, test.denominator)
 
     @cached_property
@@ -80,13 +80,16 @@ class IVFit(Regression):
         """
         require_unchanged(self._root)
         squares, names = self._first.squares, self._sample.designs["Z"].names
+        if squares is None and len(self._endogenous) > 1:
+            self._sample.require_all_rows("The conditional F with absorbed effects")
+            squares = gram(within(self._sample, dense(self._data[2])), self._sample.counts)
         df, tests = len(self._excluded) - len(self._endogenous) + 1, {}
         for place in self._endogenous:
-            name, mix = self.names[place], np.eye(len(squares))[place]
-            if len(self._endogenous) > 1:
+            name, mix = self.names[place], np.eye(len(self.names))[place]
+            if squares is not None and len(self._endogenous) > 1:
                 others = mix == 0
                 mix[others] = -_solve_normal(squares[others][:, others], squares[others, place])
-            arguments = partial(_on_instruments, mix)
+            arguments = partial(mix_on_instruments, mix)
             tests[name] = self._f_test(f"First stage of {name}", arguments, names, self._excluded, df)
         return tests
 
@@ -96,9 +99,9 @@ class IVFit(Regression):
         It has a degree of freedom for each first-stage residual that is no combination of the others.
         """
         self._sample.require_all_rows("The Wu–Hausman test")
-        y, X, projected = self._data
+        y, X, projected = self._data[:3]
         regressors = dense(X[:, self._endogenous])
-        errors = regressors - dense(projected[:, self._endogenous])
+        errors = within(self._sample, regressors - dense(projected[:, self._endogenous]))
         errors = errors[:, _independent(errors, regressors, self._sample.mass)]
         if not errors.shape[1]:
             raise InputError("The instruments predict the regressors exactly, so there is nothing to test.")
@@ -113,10 +116,20 @@ class IVFit(Regression):
         if not df:
             raise InputError("The model has no more instruments than it needs, so there is nothing to test.")
         self._sample.require_all_rows("Sargan's test")
-        rows = conditioned(self._sample, "Z")
-        residuals = rows.take(self.residuals)
-        explained = rows.X @ regress(residuals, rows.X, rows.counts)
-        share = np.average(explained**2, weights=rows.counts) / np.average(residuals**2, weights=rows.counts)
+        sample, residuals = self._sample, self.residuals
+        if sample.absorbed:
+            slopes = on_instruments(
+                sample, lambda part: (regression_on(part, "Z"), (residuals, part.designs["Z"].X))
+            )
+            share = sample.total(within(sample, sample.designs["Z"].X @ slopes) ** 2) / sample.total(
+                residuals**2
+            )
+        else:
+            rows = conditioned(sample, "Z")
+            explained = rows.X @ regress(residuals := rows.take(residuals), rows.X, rows.counts)
+            share = np.average(explained**2, weights=rows.counts) / np.average(
+                residuals**2, weights=rows.counts
+            )
         return Test("Sargan test of the surplus instruments", float(self.nobs * share), df)
 
     def _statistics(self) -> list[tuple[str, str]]:
@@ -129,7 +142,14 @@ class IVFit(Regression):
         return [("First stage", "no F under this covariance; .first_stage says why")]
 
 
-def _on_instruments(mix: Array, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
+def on_instruments(sample: Sample, arguments: Arguments) -> Array:
+    """The coefficients of a regression on Z and any effects; any one solution, if nuisances are redundant."""
+    problem = pose_linear(sample, arguments, sample.designs["Z"].names)[0]
+    with recalling((), problem.start):  # any stored estimates of these names are the model's, and not these
+        return problem.solve().params
+
+
+def mix_on_instruments(mix: Array, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
     return regression_on(sample, "Z"), (sample.X @ mix, sample.designs["Z"].X)
 
 

@@ -12,11 +12,13 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.homoskedastic import PRECISIONS, Homoskedastic
 from esteq.cov.model import ModelBased
+from esteq.data.formula.bars import with_effects
 from esteq.errors import InputError
 from esteq.models import gls
+from esteq.models.absorbed import pose_linear
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.least_squares import constant_column
-from esteq.models.ols_fit import OLSFit, residual_squares
+from esteq.models.ols_fit import AbsorbedOLSFit, OLSFit, residual_squares
 from esteq.models.sample import Sample
 from esteq.solve.root import Root
 
@@ -67,6 +69,18 @@ def _whitening(sample: Sample, sigma: Any, ar1: Any) -> tuple[gls.Whiten, float 
     return whiten, float(rho), f"The rows were whitened for AR(1) errors with correlation {rho:.4g}, {how}."
 
 
+def _absorbing(sample: Sample, is_ordinary: bool) -> OLSFit:
+    if not is_ordinary:
+        raise InputError(
+            "sigma, ar1 and ridge cannot be combined with absorbed effects. Write C(name) among the regressors."
+        )
+    problem, psi, data = pose_linear(sample, _arguments, sample.names)
+    return AbsorbedOLSFit(
+        problem.solve(), problem.layout, sample, psi, data, Homoskedastic(),
+        title="Least squares", ones=None, rho=None, ridge=False,
+    )  # fmt: skip
+
+
 @model_entry
 def ols(
     y: Any,
@@ -76,6 +90,7 @@ def ols(
     freq: Any = None,
     cluster: Any = None,
     cov: Any = None,
+    absorb: Any = None,
     offset: Any = None,
     sigma: Any = None,
     ar1: float | str | None = None,
@@ -90,6 +105,8 @@ def ols(
         A formula and a frame; or the outcome and a design matrix, which is used as given.
     weights, freq, cluster, cov, subset, nuisance, withhold
         As in `fit`, and with a formula they may name columns. `cov="model"` is σ̂²(XᵀWX)⁻¹.
+    absorb : names or columns, optional
+        Factors whose effects are absorbed, as are those after a bar: `"y ~ x | firm + region:year"`.
     offset : column, optional
         A term whose coefficient is 1.
     sigma : array, optional
@@ -110,8 +127,11 @@ def ols(
     row_wise = sigma is None and ar1 is None
     sample = read(
         y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, takes_offset=True,
-        on_disk=row_wise, why_not_dask=None if row_wise else "sigma and ar1 mix each row with others", **shared,
+        absorb=absorb, bars=with_effects, on_disk=row_wise,
+        why_not_dask=None if row_wise else "sigma and ar1 mix each row with others", **shared,
     )  # fmt: skip
+    if sample.absorbed:
+        return _absorbing(sample, row_wise and (ridge is None or not np.any(ridge)))
     _, (y, X) = _arguments(sample)
     psi, title, notes, ones, rho = linear.ols, "Least squares", [], None, None
     if not row_wise:

@@ -11,15 +11,19 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.data.arrays import read_only
 from esteq.data.rows import Rows
+from esteq.effects.result import effects_of
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
 from esteq.models import effects
+from esteq.models.absorbed import estimated, slopes_of
+from esteq.models.absorbed_fit import AbsorbedFit
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.over_rows import by_row, predicts, summed
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
+from esteq.results.fit import Unavailable
 from esteq.solve.root import Root
 
 _LEVERAGE_ENTRIES = 2**20  # of the design, that are held as floats at one time
@@ -56,7 +60,7 @@ class OLSFit(Regression):
     def df_resid(self) -> float:
         """n − p; for ridge, n less the total leverage."""
         if not self._ridge:
-            return self.nobs - self._root.k
+            return self.nobs - estimated(self._root)
         return self.nobs - self._sample.sum_of(
             self, lambda fit: fit._sample.total(fit.leverage, weighted=False)
         )
@@ -202,6 +206,37 @@ class OLSFit(Regression):
             return []
         kind = "" if self._squares.centred else ", about zero"
         return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {np.sqrt(self.sigma2):.4g}")]
+
+
+class AbsorbedOLSFit(AbsorbedFit, OLSFit):  # type: ignore[misc]
+    """The result of `ols` with absorbed effects. Its sums of squares leave out singletons, as `nobs` does."""
+
+    @cached_property
+    def _squares(self) -> _Squares:
+        sample = self._counting
+        y = sample.y - sample.shift
+        centred = len(slopes_of(sample)) < len(sample.absorbed) or constant_column(sample.X) is not None
+        middle = sample.total(y) / sample.total_mass if centred else 0.0
+        weights = sample.weights_and_freq[0]
+        logs = sample.total(np.log(np.where(weights > 0, weights, 1)), weighted=False)
+        return _Squares(sample.total(self.residuals**2), sample.total((y - middle) ** 2), centred, logs)
+
+    @cached_property
+    def r2_within(self) -> float:
+        """The R² of the regressors once the effects have been partialled out of them and of the outcome."""
+        sample = self._counting
+        y = np.where(sample.mass > 0, sample.y - sample.shift, 0)
+        total = sample.total(effects_of(self._root).partial_out(y) ** 2)
+        return 1 - self.rss / total if total else np.nan
+
+    @property
+    def leverage(self) -> Array:  # type: ignore[override]
+        """Not available, as that of crossed effects would take a solve for every row."""
+        raise Unavailable("A fit with absorbed effects has no .leverage. Write C(name) among the regressors.")
+
+    def _statistics(self) -> list[tuple[str, str]]:
+        lines = super()._statistics()
+        return lines and [*lines, ("Within R²", f"{self.r2_within:.4f}")]
 
 
 def residual_squares(root: Root, sample: Sample, y: Array, X: Any) -> float:

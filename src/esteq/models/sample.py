@@ -14,6 +14,7 @@ from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.survey import Survey
 from esteq.data.arrays import as_numbers
+from esteq.data.effects import Effects
 from esteq.data.rows import Rows
 from esteq.errors import InputError
 from esteq.linalg.matrices import dense
@@ -22,6 +23,7 @@ from esteq.models.over_rows import RowAccess
 from esteq.results.calls import Call
 
 if TYPE_CHECKING:
+    from esteq.data.formula.absorbed import EffectTerm
     from esteq.models.source import Source
 
 
@@ -50,6 +52,16 @@ class Design:
 
 
 @dataclass(frozen=True, eq=False)
+class Absorbed:
+    """One effect for each combination of the `labels`. It multiplies `slope`, if there is one."""
+
+    labels: tuple[Any, ...]
+    effects: Effects
+    slope: Array | None = None
+    term: EffectTerm | None = None  # how a formula made it
+
+
+@dataclass(frozen=True, eq=False)
 class Learnt:
     """For reading one partition: what a formula has learnt from them all."""
 
@@ -73,6 +85,7 @@ class Sample(RowAccess):
     declared_nuisance: tuple[Any, ...] = ()  # the user's nuisance=, as names or positions
     withhold: bool = True
     subset: tuple[Rows, Array] | None = None  # without a formula: the rows given, and the positions chosen
+    absorbed: dict[str, Absorbed] = field(default_factory=dict)  # by the key of their effects
 
     @property
     def y(self) -> Array:

@@ -190,7 +190,9 @@ def dropped_rows(kept: int, given: int, gaps: Mapping[str, int]) -> str:
 
 def clusters_of(covariance: Covariance) -> list[Any]:
     """The columns of labels within which a covariance lets rows depend on one another."""
-    return [labels for role, labels in covariance.columns.items() if role.split()[0] in ("cluster", "psu")]
+    return [
+        labels for role, labels in covariance.columns.items() if role.split()[0] in ("cluster", "psu", "unit")
+    ]
 
 
 def _whole_columns(frame: Frame, covariance: Covariance) -> dict[str, Any]:

@@ -86,6 +86,8 @@ class Evaluated:
             column = values.column
             if isinstance(column, pd.Categorical):
                 bad = column.codes < 0
+            elif np.isfinite(column).all():
+                continue
             else:
                 bad = ~np.isfinite(column) if column.ndim == 1 else ~np.isfinite(column).all(axis=1)
             if (bad := bad if counted is None else bad & counted).any():

@@ -29,6 +29,10 @@ class Marked:
 
 
 def _side_by_side(*columns: Any) -> Array:
+    if any(getattr(getattr(column, "dtype", None), "kind", "") in ("m", "M") for column in columns):
+        raise InputError(
+            "An outcome of dates or durations has no one unit. Turn it into numbers, such as days since the start."
+        )
     return np.column_stack(columns)
 
 
