@@ -212,3 +212,11 @@ XY = {"X": FULL[["x"]], "y": FULL.a}
 def test_refusals(call, words):
     with pytest.raises(esteq.InputError, match=words):
         call()
+
+
+@pytest.mark.parametrize(("kind", "options"), [("cluster", {"groups": KEPT.g}), ("HAC", {"maxlags": 2})])
+def test_declared_dependence_is_not_dropped(kind, options):
+    theirs = smf.ols("y ~ x", KEPT).fit(cov_type=kind, cov_kwds=options)
+    with pytest.raises(esteq.InputError, match="allows for dependent rows"):
+        esteq.sandwich(theirs)
+    assert_allclose(esteq.sandwich(theirs, cov="HC0").se, theirs.HC0_se)

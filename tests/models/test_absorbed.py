@@ -37,6 +37,10 @@ def test_fixest(name):
         "default": fit.with_cov("CR1S", cluster=case.cluster),
         "two_way": fit.with_cov(cluster=[case.cluster, "year"]),
     } if "weights" not in case.options or case.model != "glm" else {"HC1": fit}  # fmt: skip
+    if case.model == "glm":  # fixest multiplies the inverse information by (n - 1)/(n - k)
+        ours.pop("iid", None)
+    if name == "event study":  # its two-way matrix is indefinite, and fixest mends that in another metric
+        del ours["two_way"]
     for kind, other in ours.items():
         assert_allclose(other.se[order], theirs[kind], 1e-5, err_msg=kind)
     if "r2" in theirs:

@@ -82,6 +82,11 @@ def _of_model(
     weights: Any = None,
 ) -> Fit:
     model = _read(result, X, y, weights)
+    if model.dependence and cluster is None and cov is None:
+        raise InputError(
+            f"This {model.title} was fitted with the covariance {model.dependence!r}, which allows for dependent "
+            'rows. Give sandwich the same, as cluster= or cov=, or pass cov="HC0" to take the rows as independent.'
+        )
     by_model = cluster is None and isinstance(cov, str) and cov == "model"
     covariance = "model" if by_model else model.resolve(choose(cov, cluster))
     options = {"nuisance": nuisance, "withhold": withhold}

@@ -50,6 +50,7 @@ class ForeignModel(Stored, kind="ForeignModel"):
     used: Array | None = None  # which rows of the user's data those are, if some were dropped
     frame: Any = None  # the user's data, in which a column may be named
     named: dict[str, Any] = field(default_factory=dict)  # the columns that have been, for pickles
+    dependence: str | None = None  # the library's name for its covariance, if that allows for dependent rows
 
     def _plain(self) -> dict[str, Any]:
         return {**vars(self), "frame": None}

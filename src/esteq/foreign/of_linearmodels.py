@@ -35,6 +35,7 @@ def read(result: Any) -> ForeignModel:
         options=options,
         labels=model.dependent.pandas.index,
         used=np.asarray(model.notnull) if model.isnull.any() else None,
+        dependence=result.cov_type if result.cov_type in ("clustered", "kernel") else None,
     )
 
 

@@ -78,4 +78,5 @@ def _read(result: Any, kind: str) -> ForeignModel:
         options=options | _FAMILIES[kind],
         used=None if used.all() else used,
         frame=frame,
+        dependence=result._vcov_type if result._vcov_type in ("CRV", "HAC") else None,
     )

@@ -43,6 +43,7 @@ def read(result: Any) -> ForeignModel:
     dropped = getattr(model.data, "missing_row_idx", [])
     used = np.ones(len(y) + len(dropped), bool)
     used[dropped] = False
+    cov_type = getattr(result, "cov_type", "")
     return ForeignModel(
         library="statsmodels",
         title=kind,
@@ -56,6 +57,7 @@ def read(result: Any) -> ForeignModel:
         labels=model.data.row_labels,
         used=None if used.all() else used,
         frame=getattr(model.data, "frame", None),
+        dependence=cov_type if cov_type.lower().startswith(("cluster", "hac", "nw-")) else None,
     )
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ from esteq._types import Array
 from esteq.cov.estimability import TOLERATED
 from esteq.cov.variance import NotEstimable
 from esteq.data.arrays import as_vector
+from esteq.data.groups import Groups
 from esteq.data.params import flatten
 from esteq.data.rows import Rows
 from esteq.effects.result import effects_of
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.influence.scores import Block
+from esteq.influence.scores import Block, Scores
 from esteq.linalg.matrices import across, gram, times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models import effects as designs
@@ -228,8 +228,7 @@ class AbsorbedFit(Regression):
         if isinstance(self._errors, str):
             return averages
         to_averages = (averages._contrast @ influence.inverse).T
-        scores = copy.copy(influence.scores)
-        scores.reduce = partial(_extended, influence.scores.reduce, to_averages, own)
+        scores = _OfAverages(influence.scores, to_averages, own)
         try:
             both = self._covariance.variance_of_sum(scores)
         except CovarianceError:
@@ -262,8 +261,21 @@ class _Extended:
         return getattr(self.block, name)
 
 
-def _extended(reduce: Callable[..., Any], to_averages: Array, own: Array, f: Any, *aligned: Any) -> Any:
-    def on_block(block: Block, part: Array, *slices: Any) -> Any:
-        return f(_Extended(block, np.hstack([block.scores @ to_averages + part, part])), *slices)
+class _OfAverages(Scores):
+    """Extended blocks, whose small-sample factors count what the fit's do."""
 
-    return reduce(on_block, own, *aligned)
+    def __init__(self, scores: Scores, to_averages: Array, own: Array) -> None:
+        def reduce(f: Callable[..., Any], *aligned: Any) -> Any:
+            def on_block(block: Block, part: Array, *slices: Any) -> Any:
+                return f(_Extended(block, np.hstack([block.scores @ to_averages + part, part])), *slices)
+
+            return scores.reduce(on_block, own, *aligned)
+
+        super().__init__(scores.data, reduce, scores.k)
+        self._scores, self._width = scores, 2 * own.shape[1]
+
+    def counted(self, ways: Sequence[Groups]) -> int:
+        return self._scores.counted(ways)
+
+    def _require_room(self, rows: int) -> None:
+        Scores(self.data, self.reduce, self._width)._require_room(rows)
