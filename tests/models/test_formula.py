@@ -252,7 +252,7 @@ def test_awkward_names_are_usable_and_stay_text(frame):
         ("~ x", "no outcome"),
         ("y + w ~ x", "2 columns"),
         ("y ~ 0", "no regressors"),
-        ("y ~ x | g", "does not use"),
+        ("y ~ x | g | g", "more than one"),
         ("y ~ C(g, Treatment('z'))", "do not fit its levels"),
         ("y ~ C(g, levels=['a', 'b'])", "level 'c'"),
         ("y ~ I(x.mean())", "one value for each row"),

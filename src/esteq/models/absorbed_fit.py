@@ -23,8 +23,8 @@ from esteq.influence.scores import Block, Scores
 from esteq.linalg.matrices import across, gram, times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models import effects as designs
+from esteq.models.absorb_keyword import to_absorb
 from esteq.models.absorbed import fitted_effect, slopes_of, total_effect
-from esteq.models.keyword_columns import to_absorb
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate

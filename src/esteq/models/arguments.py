@@ -20,7 +20,8 @@ from esteq.data.labels import is_categorical
 from esteq.data.lazy import by_partition_refusal, holds_lazy
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.errors import InputError, listing
-from esteq.models.keyword_columns import ABSORB, chosen_rows, holds_labels, repeated, rows_among, to_absorb
+from esteq.models.absorb_keyword import ABSORB, holds_labels, to_absorb
+from esteq.models.keyword_columns import chosen_rows, repeated, rows_among
 from esteq.models.sample import USE_A_FORMULA, Absorbed, Design, Learnt, Sample
 
 

@@ -21,7 +21,8 @@ from esteq.data.formula.frame import Frame, missing, plain, take
 from esteq.data.formula.terms import Factor, Formula, expression, parse
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError
-from esteq.models.keyword_columns import ABSORB, chosen_rows, column_names, holds_labels, repeated
+from esteq.models.absorb_keyword import ABSORB, holds_labels
+from esteq.models.keyword_columns import chosen_rows, column_names, repeated
 from esteq.models.nuisance import nuisance_columns
 from esteq.models.sample import Absorbed, Design, Learnt
 from esteq.models.source import Source, build, clusters_of

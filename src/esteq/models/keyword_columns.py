@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -10,37 +9,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.columns import MAX_COLUMNS, are_names, several
+from esteq.cov.columns import are_names
 from esteq.data.arrays import NUMERIC, as_vector
 from esteq.data.rows import Rows
 from esteq.errors import InputError
 
-ABSORB = "absorb "  # followed by a name, the role of a column whose effects are absorbed
-
-
-def holds_labels(role: str) -> bool:
-    """Whether the column of a role stays categorical, if it is."""
-    return role in ("cluster", "strata") or role.startswith(ABSORB)
-
-
-def to_absorb(absorb: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """What `absorb=` gives as text, and what it gives as columns, by role."""
-    if absorb is None or (isinstance(absorb, list | tuple) and not absorb):
-        return (), {}
-    if isinstance(absorb, Mapping):
-        return (), {f"{ABSORB}{key}": column for key, column in absorb.items()}
-    is_list = isinstance(absorb, list | tuple) and len(absorb) <= MAX_COLUMNS
-    has_column = is_list and any(np.ndim(item) for item in absorb)
-    items = absorb if has_column else several("absorb", absorb).values()
-    texts, columns = [], {}
-    for place, item in enumerate(items, 1):
-        if isinstance(item, str):
-            texts.append(item)
-            continue
-        name = getattr(item, "name", None)
-        is_named = isinstance(name, str) and name and ABSORB + name not in columns
-        columns[f"{ABSORB}{name if is_named else f'factor {place}'}"] = item
-    return tuple(texts), columns
+LABELS = frozenset({"cluster", "strata"})  # the roles whose columns stay categorical, if they are
 
 
 def repeated(value: Any, n: int) -> Any:

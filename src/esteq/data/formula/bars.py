@@ -59,7 +59,8 @@ def with_instruments(formula: str) -> Parts:
     brackets = _BRACKETS.fullmatch(own)
     if len(others) > 1 or len(stages) + bool(brackets) > 1:
         raise InputError(
-            f"The parts of {formula!r} are ambiguous. With z an instrument for d, write 'y ~ x + d | x + z'; "
+            f"The formula {formula!r} is ambiguous, or has a part that iv does not use. With z an instrument "
+            "for d, write 'y ~ x + d | x + z'; "
             "or with absorbed effects, 'y ~ x + [d ~ z] | firm' or 'y ~ x | firm | d ~ z'."
         )
     if brackets:
