@@ -46,7 +46,7 @@ def _trend(cohort: Cohort, transform: str) -> Array:
     elif transform == "rank":
         order = np.argsort(time)
         below = np.append(0, freq[order].cumsum())
-        trend = sum(below[time[order].searchsorted(times, side)] for side in ("left", "right"))  # type: ignore[call-overload, assignment]
+        trend = sum(below[time[order].searchsorted(times, side)] for side in ("left", "right"))
     elif transform == "log":
         if times.min() <= 0:
             raise InputError(f"There is an event at time {times.min():g}, which has no logarithm. Use 'km'.")

@@ -134,13 +134,12 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
         """For each group, its positions among the stored rows, and its curves."""
         data, (time, cause, entry, group, causes, groups) = self._origin._influence.data, self._follow_up
         (mass,) = take(data.kept, np.ones(data.rows.n) if data.counts is None else data.counts)
-        return [
-            (
-                rows if data.kept is None else data.kept[rows],
-                ProductLimit(*take(rows, time, cause, entry, mass), len(causes)),
-            )  # type: ignore[call-arg]
-            for rows in (np.flatnonzero(group == code) for code in range(len(groups)))
-        ]
+        curves = []
+        for code in range(len(groups)):
+            rows = np.flatnonzero(group == code)
+            curve = ProductLimit(time[rows], cause[rows], take(rows, entry)[0], mass[rows], len(causes))
+            curves.append((rows if data.kept is None else data.kept[rows], curve))
+        return curves
 
     def _states(self, cause: Any) -> dict[int, str]:
         """The curves that `cause=` asks for, each with its part of a name."""
