@@ -34,14 +34,14 @@ def test_a_weighted_fit_matches_curve_fit(n):
 
 
 def test_a_fixed_parameter_stays_fixed():
-    y, x, _ = _data(20_000)
+    y, x, _ = _data(25_000)
     fit = esteq.nls(curve, y, x, init=[1, 1, 2], fixed=[0])
     params, _ = curve_fit(lambda x, *free: emax(x, 1, *free), x, y, [1, 2], xtol=1e-14, ftol=1e-14)
     assert_allclose(fit.params, [1, *params], rtol=1e-6)
 
 
 def test_a_parameter_that_the_sample_misses_costs_time_only():
-    y, x, _ = _data(20_000)
+    y, x, _ = _data(25_000)
     rare = np.isin(np.arange(len(y)), [7001, 7002, 7003])
     fit = esteq.nls(lambda X, b: curve(X[:, 0], b[:3]) + b[3] * X[:, 1], y, np.c_[x, rare], init=[0, 1, 2, 0])
     assert_allclose(fit.residuals[rare].sum(), 0, atol=1e-8)

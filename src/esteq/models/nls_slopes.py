@@ -24,15 +24,15 @@ from esteq.system.pool import map_sum
 from esteq.system.system import System
 
 HAND_OVER = 1.0  # standard errors; from here Newton's method, with the observed bread, converges faster
-CHORD_ROWS = 20_000  # with fewer, the calls cost more than the arithmetic that chord steps save
-CHORD_RATE = 0.25  # the share of a step that may be left after it, or Newton's method is the quicker
-CHORD_TOLERANCE = 1e-8  # standard deviations; one more step then leaves the solver only to verify
+SECANT_ROWS = 20_000  # with fewer, the calls cost more than the arithmetic that secant steps save
+SECANT_RATE = 0.25  # the share of a step that may be left after it, or Newton's method is the quicker
+SECANT_TOLERANCE = 1e-8  # standard deviations; one more step then leaves the solver only to verify
 MAX_STEPS = 12  # a start that needs more is left to Levenberg and Marquardt's method
 MIN_GAIN = 0.2  # of what the slope promises; a step that gains less may have left the valley of the start
 RESOLVED = 1e-9  # a residual above this share of the outcome has seven digits, and so has its row of J
 PILOT_ROWS = 2000  # enough for a start, unless there are many parameters
 PILOT_ROWS_PER_PARAMETER = 100
-PILOT_SHARE = 8  # or one row in so many, which leaves the start a few standard errors from the fit
+PILOT_SHARE = 25  # or one row in so many, which leaves the start a few standard errors from the fit
 
 
 class Squares(NamedTuple):
@@ -77,10 +77,16 @@ def warm_start(system: System, values: System, start: Array) -> Array | None:
     with np.errstate(all="ignore"), Reuse():
         if pilot is not None and pilot.route is system.route:
             with suppress(SolverFailure):  # it may miss a rare category, which costs time alone
-                start = _gauss_newton(pilot, replace(values, data=pilot.data), start)[1]
+                last, start = _gauss_newton(pilot, replace(values, data=pilot.data), start)
+                if system.size > SECANT_ROWS:
+                    whole = system.nobs / pilot.nobs
+                    return _secant(system, start, whole * last.curvature, whole * last.objective)
         with suppress(SolverFailure):
             last, near = _gauss_newton(system, values, start)
-            return _chord(system, last, near) if system.size > CHORD_ROWS else near
+            with suppress(SolverFailure):  # JᵀJ is too far from the observed bread
+                if system.size > SECANT_ROWS:
+                    return _secant(system, near, last.curvature, last.objective)
+            return near
     return None
 
 
@@ -98,25 +104,35 @@ def _gauss_newton(system: System, values: System, start: Array) -> tuple[Squares
     return point, point.beta + step.move
 
 
-def _chord(system: System, last: Squares, start: Array) -> Array:
-    """Steps that keep the `last` JᵀJ, and so need only Σψ: a quarter of the work of Newton's."""
+def _secant(system: System, start: Array, curvature: Array, objective: float) -> Array:
+    """BFGS steps from a rough JᵀJ, which need only Σψ: a quarter of the work of Newton's.
+
+    Raises `SolverFailure` unless every step is far shorter than the last.
+    """
+    points: list[Squares] = []
 
     def evaluate(beta: Array) -> Squares:
-        return last._replace(beta=beta, gradient=system.total(beta))
-
-    def propose(point: Squares) -> Step:
-        return _step(system, point)._replace(min_fraction=1.0)
+        gradient, updated = system.total(beta), curvature
+        if points:  # the step from the last point was its gradient over its curvature
+            last = points[-1]
+            move, change = Bread(last.curvature).solve(last.gradient), last.gradient - gradient
+            gained, lost = (np.outer(slope, slope) / slope.dot(move) for slope in (change, last.gradient))
+            updated = last.curvature + gained - lost
+        points.append(Squares(beta, objective, gradient, updated, 0))
+        return points[-1]
 
     def closes_in(point: Squares, step: Step, trial: Squares, fraction: float) -> bool:
-        return propose(trial).length < CHORD_RATE * step.length
+        if not _step(system, point._replace(gradient=trial.gradient)).length < SECANT_RATE * step.length:
+            raise SolverFailure("no progress", point.beta)
+        return True
 
-    try:
-        tolerance = CHORD_TOLERANCE * system.nobs**0.5
-        point, step = iterate(evaluate, propose, closes_in, start, tolerance=tolerance, max_steps=MAX_STEPS)
-        end = point.beta + step.move
-    except SolverFailure as failure:  # JᵀJ is too far from the observed bread
-        end = failure.at
-    return start if crosses_pole(system, start, end) else end
+    tolerance = SECANT_TOLERANCE * system.nobs**0.5
+    point, step = iterate(
+        evaluate, partial(_step, system), closes_in, start, tolerance=tolerance, max_steps=MAX_STEPS
+    )
+    if crosses_pole(system, start, end := point.beta + step.move):
+        raise SolverFailure("no progress", start)
+    return end
 
 
 def _step(system: System, point: Squares) -> Step:
