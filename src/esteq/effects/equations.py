@@ -7,11 +7,10 @@ is the derivative with respect to that row's own level, on every route.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,15 +18,13 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.batching import Batched
 from esteq.compiler.gradient import Gradient
-from esteq.compiler.graph import ROWS, Node
-from esteq.compiler.lower.analysis import Analysis
-from esteq.compiler.lower.program import Program
 from esteq.compiler.psi import Psi
 from esteq.data.base import Data, Span
 from esteq.data.effects import Effects
 from esteq.data.groups import Groups
 from esteq.data.params import Layout
 from esteq.data.window import Window
+from esteq.effects.columns import Reader, Scaled, distinct, is_zero, split, times
 from esteq.errors import InputError
 from esteq.linalg.cross_table import ByLevel, Weight
 from esteq.linalg.matrices import dense
@@ -84,11 +81,19 @@ class Term(NamedTuple):
     A factor's entry is a number if it is the same in every row.
     """
 
-    left: Array
-    right: Array
+    scaled_left: Scaled
+    scaled_right: Scaled
     lefts: list[Weight]
     rights: list[Weight]
     predictor: Array
+
+    @property
+    def left(self) -> Array:
+        return self.scaled_left.dense
+
+    @property
+    def right(self) -> Array:
+        return self.scaled_right.dense
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,79 +184,6 @@ class Bordered:
         return support.data.map_reduce(over_part)
 
 
-def _columns(node: Node) -> Iterator[Node]:
-    """The arrays that are joined side by side to make a node, since joining them costs more than all else."""
-    while node.kind == "reshape" and node.shape[0] == 1:
-        node = node.args[0]
-    if node.kind == "concatenate" and node.ndim == 2 and node.shape[0] == ROWS:
-        for part in node.args:
-            yield from _columns(part)
-    elif node.size:
-        yield node.args[0] if node.kind == "reshape" and node.args[0].shape == (ROWS,) else node
-
-
-class _Programs(NamedTuple):
-    """For the columns of the scores, for those followed by the columns of each term of the Jacobian, and for
-    those of the latter that concern the effects."""
-
-    programs: tuple[Program, Program, Program]
-    skipped: dict[int, int]  # the place and the width of each array that the last leaves out
-
-
-def _programs(
-    analysis: Analysis, places: Mapping[Node, int], own: list[int], shifts: list[int]
-) -> _Programs | None:
-    matrices = [[*_columns(node)] for node in (*analysis.outputs("scores"), *analysis.outputs("factors"))]
-    nodes = [node for matrix in matrices for node in matrix]
-    if any(node.sparse or node.shape[0] != ROWS or node.ndim > 2 for node in nodes):
-        return None
-    needed = []
-    for matrix, wanted in zip(matrices, [own, *[own, shifts, []] * (len(matrices) // 3)], strict=True):
-        ends = np.cumsum([0, *(node.size // ROWS for node in matrix)])
-        needed += [any(start <= place < stop for place in wanted) for start, stop in pairwise(ends)]
-    outputs = matrices[0], nodes, list(compress(nodes, needed))
-    skipped = {place: node.size // ROWS for place, node in enumerate(nodes) if not needed[place]}
-    return _Programs(tuple(Program(x, inputs=places) for x in outputs), skipped)  # type: ignore[arg-type]
-
-
-def _split(pieces: Iterator[Array], wanted: list[int], own: list[int]) -> tuple[Array, list[Array]]:
-    """From the next pieces of a matrix: its `wanted` columns as a matrix, and its `own` ones as vectors."""
-    columns: list[Array] = []
-    whole = None
-    while len(columns) < len(wanted) + len(own):
-        piece = next(pieces)
-        width = piece.size // len(piece)
-        if wanted == list(range(len(columns), len(columns) + width)):
-            whole = piece.reshape(len(piece), width)
-        columns += [piece] if piece.ndim == 1 else list(piece.T)
-    if whole is None:
-        whole = np.column_stack([columns[place] for place in wanted])
-    return whole.astype(float, copy=False), [columns[place] for place in own]
-
-
-def _distinct(columns: list[Array], noise: float) -> list[Weight]:
-    """A number for a column that is constant, and one array for those that are equal."""
-    found: list[Weight] = []
-    for column in columns:
-        if not column.strides[0] or (column[0] == column[-1] and (column == column[0]).all()):
-            found.append(float(column[0]))
-        else:
-            found.append(next((x for x in found if _are_equal(x, column, noise)), column))
-    return found
-
-
-def _are_equal(first: Weight, second: Array, noise: float) -> bool:
-    if first is second or isinstance(first, float):
-        return first is second
-    allowed = noise * abs(first).max() if noise else 0
-    return all((abs(first[:stop] - second[:stop]) <= allowed).all() for stop in (16, None))
-
-
-def _is_finite(values: Any) -> bool:
-    numbers = np.ravel(values, "K")
-    return bool(np.isfinite(numbers.dot(numbers)))
-
-
 class Evaluation:
     """ψ at one point, on the rows of one part of the data."""
 
@@ -262,16 +194,11 @@ class Evaluation:
         self.route, self.theta = equations.route_at(alphas, part, lazily=True), equations.theta(beta)
         self.start = getattr(part, "start", 0)  # the position of its first row
         self.point = self.route.at(self.theta)
-        self.runs: list[Callable[..., list[Any]]] = []
+        self.runs: list[Callable[[Any], list[Scaled] | None]] = []
         if isinstance(self.route, Recorded) and self.route.name == "factored":
             plan = self.route.plan
             if plan.holds_at(self.theta):
-                key = _programs, *equations.own, *equations.shifts
-                if key not in plan._facts:
-                    plan._facts[key] = _programs(plan.analysis, plan._places, equations.own, equations.shifts)
-                if (found := plan._facts[key]) is not None:
-                    self.runs = [program.given(plan._nodes).at(self.theta) for program in found.programs]
-                    self.skipped = found.skipped
+                self.runs = [reader.at(plan, self.theta) for reader in Reader.pair(plan) or ()]
 
     def chunk(self, span: Span) -> Chunk:
         return Chunk(self, span)
@@ -284,7 +211,7 @@ class Chunk:
         self._source, (self.rows, self.weights, self.freq, self.counts) = source, span
         self.codes = [codes[self.rows] for codes in source.codes]
         self.sizes = [groups.size for groups in source.equations.factors]
-        self._values: tuple[Array, list[Array]] | None = None
+        self._values: tuple[Scaled, list[Array]] | None = None
 
     @property
     def positions(self) -> Array:
@@ -301,9 +228,9 @@ class Chunk:
         columns = (None if x is None else x[marked] for x in (self.weights, self.freq, self.counts))
         return Chunk(self._source, Span(self.positions[marked] - self._source.start, *columns))
 
-    def _read_scores(self, pieces: Iterator[Array]) -> None:
+    def _read_scores(self, pieces: Iterator[Scaled]) -> None:
         equations = self._source.equations
-        scores, own = _split(pieces, equations.others[0], equations.own)
+        scores, own = split(pieces, equations.others[0], equations.own)
         self._values = scores, self._live(own)
 
     def _live(self, columns: list[Any]) -> list[Any]:
@@ -314,52 +241,35 @@ class Chunk:
         return [np.where(rows, 0.0, x) if rows.any() else x for rows, x in zip(held, columns, strict=True)]
 
     @property
-    def values(self) -> tuple[Array, list[Array]]:
+    def scaled_values(self) -> tuple[Scaled, list[Array]]:
         """ψ in β's equations, and in each factor's."""
         if self._values is None:
             source = self._source
-            pieces = (
-                source.runs[0](self.rows, None) if source.runs else [dense(source.point.scores(self.rows))]
-            )
-            self._read_scores(iter(pieces))
+            pieces = source.runs[0](self.rows) if source.runs else None
+            self._read_scores(iter(pieces or [Scaled(dense(source.point.scores(self.rows)))]))
         assert self._values is not None
         return self._values
 
+    @property
+    def values(self) -> tuple[Array, list[Array]]:
+        return self.scaled_values[0].dense, self.scaled_values[1]
+
     @cached_property
     def terms(self) -> list[Term]:
-        source = self._source
-        if source.runs:
-            pieces = iter(source.runs[1](self.rows, None))
-            self._read_scores(pieces)
-            terms = self._read_terms([*pieces])
-            if all(_is_finite(term.left) and _is_finite(term.right) for term in terms):
-                return terms
-        factors = source.point.factors(self.rows)  # which also masks a NaN that has no effect
-        return self._read_terms([part for term in zip(*factors, strict=True) for part in term])
-
-    def own_part(self, f: int) -> tuple[Array, Weight]:
-        """A factor's equation and its slope in that factor, without the work that only β needs."""
-        source = self._source
-        if source.runs:
-            arrays = source.runs[2](self.rows, None)
-            for place, width in source.skipped.items():
-                arrays.insert(place, np.broadcast_to(0.0, (len(self.codes[f]), width)))
-            light, pieces = copy.copy(self), iter(arrays)
-            light._read_scores(pieces)
-            light.terms = light._read_terms([*pieces])
-            if _is_finite(slope := light.slope(f, f)):
-                return light.values[1][f], slope
-        slope = self.slope(f, f)
-        return self.values[1][f], slope
-
-    def _read_terms(self, arrays: list[Array]) -> list[Term]:
-        equations, pieces, terms = self._source.equations, iter(arrays), []
+        source, equations, terms = self._source, self._source.equations, []
+        if source.runs and (found := source.runs[1](self.rows)):
+            self._read_scores(pieces := iter(found))
+        else:
+            pieces = (
+                Scaled(part) for term in zip(*source.point.factors(self.rows), strict=True) for part in term
+            )
         noise = 0.0 if equations.route.exact else equations.noise
         for first in pieces:
-            left, lefts = _split(_after(first, pieces), equations.others[0], equations.own)
-            right, rights = _split(pieces, equations.others[1], equations.shifts)
-            lefts, rights = (self._live(_distinct(columns, noise)) for columns in (lefts, rights))
-            terms.append(Term(left, right, lefts, rights, next(pieces)))
+            left, lefts = split(chain([first], pieces), equations.others[0], equations.own)
+            right, rights = split(pieces, equations.others[1], equations.shifts)
+            left.weight, *lefts = distinct([left.weight, *lefts], noise)
+            right.weight, *rights = distinct([right.weight, *rights], noise)
+            terms.append(Term(left, right, self._live(lefts), self._live(rights), next(pieces).matrix))
         return terms
 
     def weighted(self, values: Any) -> Any:
@@ -373,16 +283,8 @@ class Chunk:
     def slope(self, f: int, g: int) -> Weight:
         """The derivative of each row's equation for one factor, in its effect of another."""
         products = [
-            x.lefts[f] * x.rights[g] for x in self.terms if not (is_zero(x.lefts[f]) or is_zero(x.rights[g]))
+            times(x.lefts[f], x.rights[g])
+            for x in self.terms
+            if not (is_zero(x.lefts[f]) or is_zero(x.rights[g]))
         ]
         return sum(products[1:], products[0]) if products else 0.0
-
-
-def is_zero(weight: Weight) -> bool:
-    return isinstance(weight, float) and weight == 0
-
-
-def _after(first: Array, rest: Iterator[Array]) -> Iterator[Array]:
-    yield first
-    while True:  # `yield from` would close the rest
-        yield next(rest)

@@ -8,8 +8,9 @@ the right, and these add up to the Schur complement S without the cancellation o
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import product
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ import numpy as np
 from esteq._packing import StaysHome
 from esteq._types import Array
 from esteq.compiler.passes import Factors
-from esteq.effects.equations import Bordered, Chunk, Support, Term, is_zero
+from esteq.effects.columns import Scaled, identity, is_zero, times
+from esteq.effects.equations import Bordered, Chunk, Support, Term
 from esteq.linalg.cross_table import TOLERANCE, ByLevel, CrossTable, Weight
-from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.jumps import generic_direction
 
@@ -28,12 +29,12 @@ _SAME_SLOPE = 10  # times the error of the Jacobian, within which two derivative
 _FEW_ROWS = 2000  # for which a sparse matrix costs more to make than it saves
 
 
-def _by_level(chunk: Chunk, f: int, weight: Weight, matrix: Array) -> Any:
+def _by_level(chunk: Chunk, f: int, weight: Weight, scaled: Scaled) -> Any:
     """The weighted sum of the rows of a matrix in each level of a factor."""
     if is_zero(weight):
         return 0.0
     codes, size = chunk.codes[f], chunk.sizes[f]
-    weights = np.broadcast_to(chunk.weighted(weight), len(codes))
+    matrix, weights = scaled.matrix, np.broadcast_to(chunk.weighted(times(weight, scaled.weight)), len(codes))
     if len(codes) < _FEW_ROWS or not matrix.flags.c_contiguous or matrix.shape[1] == 1:
         return np.column_stack([np.bincount(codes, column * weights, size) for column in matrix.T])
     from scipy.sparse import csc_array
@@ -46,23 +47,17 @@ def _by_level(chunk: Chunk, f: int, weight: Weight, matrix: Array) -> Any:
 
 def _is_symmetric(term: Term, noise: float) -> bool:
     """Whether a row's slope of β's equations in each effect equals that of the effect's equation in β."""
-    probe = generic_direction(term.left.shape[1])
-    left, right = term.left @ probe, term.right @ probe
-    for own_left, own_right in {(id(x), id(y)): (x, y) for x, y in _shared(term)}.values():
-        first = left * own_right
-        gap = first - right * own_left
-        if not gap.dot(gap) <= max(ROUNDING, noise) ** 2 * first.dot(first):
+    first, second = term.scaled_left, term.scaled_right
+    left, right = first.weight, second.weight
+    if first.matrix is not second.matrix:
+        probe = generic_direction(first.matrix.shape[1])
+        left, right = left * (first.matrix @ probe), right * (second.matrix @ probe)
+    pairs = {(identity(x), identity(y)): (x, y) for x, y in zip(term.lefts, term.rights, strict=True)}
+    for own_left, own_right in pairs.values():
+        one, other = np.broadcast_arrays(times(left, own_right), times(right, own_left))
+        if not np.linalg.norm(one - other) <= max(ROUNDING, noise) * np.linalg.norm(one):
             return False
     return True
-
-
-def _shared(term: Term) -> list[tuple[Weight, Weight]]:
-    """The pairs of left and right slopes, in which equal numbers are one object."""
-    numbers: dict[float, float] = {}
-    lefts, rights = (
-        [numbers.setdefault(x, x) if isinstance(x, float) else x for x in side] for side in term[2:4]
-    )
-    return list(zip(lefts, rights, strict=True))
 
 
 def _weights(chunk: Chunk, noise: float) -> dict[tuple[int, int], Weight]:
@@ -71,7 +66,7 @@ def _weights(chunk: Chunk, noise: float) -> dict[tuple[int, int], Weight]:
     known: dict[Any, Weight] = {}
     for f, g in product(range(len(chunk.codes)), repeat=2):
         sides = (x for term in chunk.terms for x in (term.lefts[f], term.rights[g]))
-        key = tuple(repr(x) if isinstance(x, float) else id(x) for x in sides)
+        key = tuple(map(identity, sides))
         if key not in known:
             weight = -chunk.weighted(chunk.slope(f, g))
             known[key] = next((x for x in known.values() if _is_same(x, weight, noise)), weight)
@@ -94,7 +89,7 @@ def _joined(cells: list[tuple[Any, dict[Any, Weight]]]) -> dict[Any, Weight]:
     known: dict[Any, Weight] = {}
     for pair in dict.fromkeys(pair for _, weights in cells for pair in weights):
         parts = [weights.get(pair, 0.0) for _, weights in cells]
-        key = tuple(repr(x) if isinstance(x, float) else id(x) for x in parts)
+        key = tuple(map(identity, parts))
         if key not in known:
             is_one = len(set(key)) == 1 and (len(parts) == 1 or isinstance(parts[0], float))
             known[key] = parts[0] if is_one else np.concatenate([*map(np.broadcast_to, parts, lengths)])
@@ -116,13 +111,12 @@ class Totals(NamedTuple):
 
 
 def _totals(chunk: Chunk) -> tuple[Any, ...]:
-    scores, own = chunk.values
-    counted = scale_rows(scores, chunk.counts)
+    scores, own = chunk.scaled_values
     sizes = {id(column): abs(chunk.weighted(column)).sum() for column in own}
     return (
-        np.ones(len(scores)) @ counted,
+        scores.total(chunk.counts),
         tuple(chunk.sums(f, column) for f, column in enumerate(own)),
-        _squares(counted),
+        scores.squares(chunk.counts),
         np.array([sizes[id(column)] for column in own]),
     )
 
@@ -177,48 +171,57 @@ class Bread:
         return totals.beta - sum(total @ V for total, V in zip(totals.levels, self.V, strict=True))
 
 
-def _less(
-    matrix: Array, weights: list[Weight], by_level: ByLevel, chunk: Chunk, known: dict[Any, Array]
-) -> Array:
-    """`matrix` less each row's own row of `by_level` times its weight, for each factor."""
-    sharing: dict[Any, list[int]] = {}
-    for f, weight in enumerate(weights):
-        if not is_zero(weight):
-            sharing.setdefault(repr(weight) if isinstance(weight, float) else id(weight), []).append(f)
-    for factors in sharing.values():
-        if (key := (id(by_level), *factors)) not in known:
-            known[key] = by_level[factors[0]].take(chunk.codes[factors[0]], axis=0)
-            for f in factors[1:]:
-                known[key] += by_level[f].take(chunk.codes[f], axis=0)
-        weight = weights[factors[0]]
-        if isinstance(weight, float) and abs(weight) == 1:
-            matrix = matrix - known[key] if weight > 0 else matrix + known[key]
-        else:
-            taken = known[key] * (weight if isinstance(weight, float) else weight[:, None])
-            matrix = np.subtract(matrix, taken, out=taken)
-    return matrix
-
-
 class Partialled:
     """A chunk with the effects partialled out. Ask for `terms` first if they are needed at all."""
 
     def __init__(self, chunk: Chunk, U: ByLevel, V: ByLevel) -> None:
         self.chunk, self._U, self._V = chunk, U, V
-        self._gathered: dict[Any, Array] = {}
+        self._known: dict[Any, Array] = {}
 
-    def without(self, matrix: Array, weights: list[Any], by_level: ByLevel) -> Array:
-        return _less(matrix, weights, by_level, self.chunk, self._gathered)
+    def _gather(self, by_level: ByLevel, factors: list[int]) -> Array:
+        """The sum of each row's own rows of `by_level`, for some factors."""
+        first, *others = (by_level[f].take(self.chunk.codes[f], axis=0) for f in factors)
+        for other in others:
+            first += other
+        return first
+
+    def _without(self, scaled: Scaled, weights: list[Any], by_level: ByLevel) -> Scaled:
+        """The rows less each one's own row of `by_level` times its weight, for each factor."""
+        sharing: dict[Any, list[int]] = {}
+        for f, weight in enumerate(weights):
+            if not is_zero(weight):
+                sharing.setdefault(identity(weight), []).append(f)
+        if [*sharing] == [
+            identity(scaled.weight)
+        ]:  # as in a regression, whose X is then partialled only once
+            factors = sharing[identity(scaled.weight)]
+            if (key := (id(scaled.matrix), id(by_level), *factors)) not in self._known:
+                fitted = self._gather(by_level, factors)
+                self._known[key] = np.subtract(scaled.matrix, fitted, out=fitted)
+            return Scaled(self._known[key], scaled.weight)
+        matrix = scaled.dense
+        for factors in sharing.values():
+            matrix = matrix - Scaled(self._gather(by_level, factors), weights[factors[0]]).dense
+        return Scaled(matrix)
 
     @cached_property
+    def scaled_scores(self) -> Scaled:
+        return self._without(*self.chunk.scaled_values, self._V)
+
+    @property
     def scores(self) -> Array:
-        return self.without(*self.chunk.values, self._V)
+        return self.scaled_scores.dense
 
     @cached_property
-    def terms(self) -> list[tuple[Array, Array]]:
+    def _scaled_terms(self) -> list[tuple[Scaled, Scaled]]:
         return [
-            (self.without(term.left, term.lefts, self._V), self.without(term.right, term.rights, self._U))
-            for term in self.chunk.terms
+            (self._without(x.scaled_left, x.lefts, self._V), self._without(x.scaled_right, x.rights, self._U))
+            for x in self.chunk.terms
         ]
+
+    @property
+    def terms(self) -> list[tuple[Array, Array]]:
+        return [(left.dense, right.dense) for left, right in self._scaled_terms]
 
     @property
     def factors(self) -> Factors:
@@ -227,7 +230,7 @@ class Partialled:
 
     @property
     def jacobian(self) -> Array:
-        return sum(scale_rows(left, self.chunk.counts).T.dot(right) for left, right in self.terms)  # type: ignore[return-value]
+        return np.sum([left.cross(right, self.chunk.counts) for left, right in self._scaled_terms], axis=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,27 +274,30 @@ class State:
 
         def sums(chunk: Chunk) -> tuple[Any, ...]:
             terms = chunk.terms
-            down = [sum(_by_level(chunk, f, -x.lefts[f], x.right) for x in terms) for f in factors]
+            down = [
+                reduce(add, (_by_level(chunk, f, -x.lefts[f], x.scaled_right) for x in terms))
+                for f in factors
+            ]
             across = None
             if not (len(terms) == 1 and _is_symmetric(terms[0], noise)):
-                across = [sum(_by_level(chunk, f, -x.rights[f], x.left) for x in terms) for f in factors]
+                across = [
+                    sum(_by_level(chunk, f, -x.rights[f], x.scaled_left) for x in terms) for f in factors
+                ]
             # Only the difference is added up, so that a symmetric chunk reports nothing.
             gaps = tuple(0.0 if across is None else across[f] - down[f] for f in factors)
-            lefts = [scale_rows(x.left, chunk.counts) for x in terms]
-            corner = -sum(left.T.dot(x.right) for left, x in zip(lefts, terms, strict=True))
-            pairs = zip(lefts, terms, strict=True)
-            sizes = (
-                None if has_sizes else sum(np.array([_squares(left), _squares(x.right)]) for left, x in pairs)
-            )
+            corner, sizes = -sum(x.scaled_left.cross(x.scaled_right, chunk.counts) for x in terms), None
+            if not has_sizes:
+                sizes = sum(
+                    np.array([x.scaled_left.squares(chunk.counts), x.scaled_right.squares(None)])
+                    for x in terms
+                )
             cells = [equations.tabulated(chunk.codes, _weights(chunk, noise))]
             return _totals(chunk), tuple(down), gaps, corner, sizes, cells
 
         (total, levels, *spread), down, gaps, corner, sizes, cells = self.reduce(sums)
         self.__dict__["totals"] = Totals(total, list(levels), *spread)
         groups = equations.cells(self.support.data, [codes for codes, _ in cells])
-        table = _Table(
-            groups, _joined(cells), equations.noise, bool(known and known.table and known.table.crawls)
-        )
+        table = _Table(groups, _joined(cells), equations.noise, known and known.table and known.table.learnt)
         down = [
             np.zeros((len(a), len(corner))) if np.ndim(x) == 0 else x
             for x, a in zip(down, self.alphas, strict=True)
@@ -332,7 +338,3 @@ class State:
             sum(abs(d).sum() * unit**2 for d, unit in zip(bread.table.diagonals, self.units, strict=True))
         )
         return bread.solve(self.totals.levels, tolerance, floor * size, self.known)
-
-
-def _squares(matrix: Array) -> Array:
-    return np.ones(len(matrix)) @ np.square(matrix)

@@ -17,7 +17,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.groups import Groups
-from esteq.linalg.graph_solver import SMALL, GraphSolver
+from esteq.linalg.graph_solver import SMALL, GraphSolver, Learnt
 from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import EPS, ROUNDING
 
@@ -57,9 +57,9 @@ class CrossTable:
         factors: Sequence[Groups],
         weights: Mapping[tuple[int, int], Weight],
         noise: float = EPS,
-        crawls: bool = False,
+        learnt: Learnt | None = None,
     ) -> None:
-        self.factors, self.weights, self._noise, self._crawls = factors, weights, noise, crawls
+        self.factors, self.weights, self._noise, self._learnt = factors, weights, noise, learnt
         self.diagonals = [level_sums(groups, weights.get((f, f), 0.0)) for f, groups in enumerate(factors)]
         largest = max(factors, key=lambda groups: groups.size)
         self.first = [f for f, groups in enumerate(factors) if groups is largest]
@@ -84,12 +84,12 @@ class CrossTable:
         if self.symmetric:
             return self
         weights = {(g, f): weight for (f, g), weight in self.weights.items()}
-        return CrossTable(self.factors, weights, self._noise, self._crawls)
+        return CrossTable(self.factors, weights, self._noise)
 
     @property
-    def crawls(self) -> bool:
-        """Whether conjugate gradients were found to be slow on this graph."""
-        return self._solver.crawls if "_solver" in self.__dict__ else self._crawls
+    def learnt(self) -> Learnt | None:
+        """What a table of the same cells, with weights near these, can use."""
+        return self._solver.learnt if "_solver" in self.__dict__ else self._learnt
 
     def table(self, f: int, g: int) -> Any:
         """The block of D for two factors, dense or sparse."""
@@ -198,7 +198,7 @@ class CrossTable:
         diagonal = np.concatenate(self.diagonals)
         definite = self.symmetric and not diagonal.min() < 0 < diagonal.max()
         zero = max(_ZERO, _NOISE_MARGIN * self.error)
-        return GraphSolver(self._schur_times, self._schur, self._size, definite, zero, self._crawls)
+        return GraphSolver(self._schur_times, self._schur, self._size, definite, zero, self._learnt)
 
     @property
     def error(self) -> float:

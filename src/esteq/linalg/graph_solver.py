@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,12 @@ _STEPS_TO_JUDGE = 4
 _MOST_FACTOR_WORK = 2e9  # operations, or about a second
 _MOST_STEPS_WITH_FACTORS = 50  # each gains several digits, unless there is no solution
 _HUB = 10  # a level linked to so many times the square root of their number is ordered last, as in AMD
+
+
+class Learnt(NamedTuple):
+    """Plain conjugate gradients crawl on this graph. The factors of one matrix precondition those near it."""
+
+    factors: Operator | None = None
 
 
 class Unsolved(Exception):
@@ -70,10 +76,16 @@ class GraphSolver:
     """`times(x)` is Sx, and `form()` is S itself. Eigenvalues under `zero` are taken for zero."""
 
     def __init__(
-        self, times: Operator, form: Callable[[], Any], size: int, symmetric: bool, zero: float, crawls: bool
+        self,
+        times: Operator,
+        form: Callable[[], Any],
+        size: int,
+        symmetric: bool,
+        zero: float,
+        learnt: Learnt | None,
     ) -> None:
         self._times, self._form, self.size, self.symmetric, self._zero = times, form, size, symmetric, zero
-        self.crawls = crawls  # known from a solve, or from a matrix of the same pattern
+        self.learnt = learnt  # by a solve, perhaps with an earlier matrix
 
     @cached_property
     def _matrix(self) -> Any:
@@ -95,19 +107,20 @@ class GraphSolver:
         return len(self._spectrum[1])
 
     def times(self, x: Array) -> Array:
-        return self._matrix @ x if self.crawls or self.size <= SMALL else self._times(x)
+        return self._matrix @ x if "_matrix" in self.__dict__ else self._times(x)
 
     def solve(self, b: Array, allowed: Array, guess: Array | None = None) -> Array:
         """A solution whose residual in each column has at most the `allowed` length."""
         if self.size <= SMALL:
             left, values, right = self._spectrum
             return right @ (left.T @ b / values[:, None])
-        if self.symmetric and not self.crawls:
-            guess, done = _conjugate_gradients(self._times, lambda r: r, b, guess, allowed, 100, _CRAWLING)
+        at_hand = np.asarray if self.learnt is None else self.learnt.factors
+        if self.symmetric and at_hand is not None and "_matrix" not in self.__dict__:
+            guess, done = _conjugate_gradients(self._times, at_hand, b, guess, allowed, 100, _CRAWLING)
             if done:
                 return guess
-        self.crawls = True
         precondition, steps = self._preconditioner
+        self.learnt = Learnt(precondition if steps == _MOST_STEPS_WITH_FACTORS else None)
         if not self.symmetric:
             return np.column_stack(
                 [self._gmres(*pair, precondition, steps) for pair in zip(b.T, allowed, strict=True)]
@@ -146,10 +159,12 @@ class GraphSolver:
         except RuntimeError:
             raise Unsolved from None
 
+        zero = self._zero
+
         def precondition(residual: Array) -> Array:
             """M⁻¹SM⁻¹ with M = S + εI, which unlike M⁻¹ does not magnify rounding in the null space."""
             once, x = factors.solve(residual[order]), np.empty_like(residual)
-            x[order] = once - self._zero * factors.solve(once)
+            x[order] = once - zero * factors.solve(once)
             return x
 
         return precondition, _MOST_STEPS_WITH_FACTORS
