@@ -112,3 +112,20 @@ def test_estimates_from_elsewhere_where_zero_is_outside_the_domain():
     plain = esteq.fit(psi, y, X[:, 1:], init=[0.5, 0.5, 0])
     given = esteq.sandwich(psi, y, X, at=np.r_[0, plain.params], nuisance=[0, 1, 2])
     assert given.se[3] == pytest.approx(plain.se[2], rel=1e-4)
+
+
+@pytest.mark.parametrize("depths", [(-35, -50), (-48, -36), (-70, -70)])
+def test_levels_that_start_at_their_limit_are_all_undetermined(depths):
+    rng = np.random.default_rng(0)
+    level, x = np.arange(200) % 5, rng.normal(size=200)
+    y = rng.poisson(2, 200) * (level < 3)
+    coding = np.c_[np.ones(5), np.r_[np.eye(4), -np.ones((1, 4))]]  # contrasts that sum to zero
+    X, init = np.c_[x, coding[level]], np.r_[0, np.linalg.solve(coding, [0.7, 0.7, 0.7, *depths])]
+
+    def psi(y, X, beta):
+        return X * (y - np.exp(X @ beta))[:, None]
+
+    fit = esteq.fit(psi, y, X, init=init, nuisance=[1, 2, 3, 4, 5])
+    rest = esteq.fit(psi, y[level < 3], np.c_[x, np.eye(5)[level, :3]][level < 3], init=np.zeros(4))
+    assert np.isnan(fit.params[1:]).all()
+    assert (fit.params[0], fit.se[0]) == pytest.approx((rest.params[0], rest.se[0]), rel=1e-5)

@@ -28,6 +28,7 @@ from esteq.solve.undetermined import (
     Ray,
     diverging_ray,
     diverging_rays,
+    faded_directions,
     flat_directions,
     partialled_out,
 )
@@ -312,8 +313,21 @@ class _Solver:
             if root := self._on_complement(ray.limit()):
                 return root
         if nuisance is not None and nuisance.any() and failure.reason in ("singular", "inexact"):
-            return self._on_complement(flat_directions(self.system, failure.at))
+            return self._where_singular(failure.at, nuisance)
         return None
+
+    def _where_singular(self, beta: Array, nuisance: Array) -> Root | None:
+        """The root beside a singular bread. What is regular with the nuisances at zero may have faded since."""
+        system, origin = self.system, np.where(nuisance, 0.0, beta)
+        flat = flat_directions(system, beta)
+        if flat is None or system.route.linear or not np.isfinite(system.total(origin)).all():
+            return self._on_complement(flat)
+        if (always := flat_directions(system, origin)) is None:
+            return self._on_complement(faded_directions(flat, origin) or flat)
+        is_part = len(always.left) < len(flat.left)
+        return (self._on_complement(replace(always, beta=beta)) if is_part else None) or self._on_complement(
+            flat
+        )
 
     def _on_complement(self, null: NullSpace | None) -> Root | None:
         """The root with a null space left undetermined, if that moves nuisances alone and a root exists."""
@@ -323,7 +337,7 @@ class _Solver:
             null.complement(), null.centre(null.beta, null.directions), self.search, self.objective
         )
         # A singular bread may be an accident of this point, so it gets no more than Newton's method.
-        is_certain = null.infinite or self.system.route.may_jump
+        is_certain = null.infinite or self.system.route.may_jump or null.is_structural()
         try:
             root = rest._first_root(islice(rest._methods(), None if is_certain else 1))
         except EsteqError:

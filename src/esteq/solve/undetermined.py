@@ -31,6 +31,7 @@ _SLOWEST_APPROACH = 0.05
 _MAX_STEPS_TO_FADE = 256  # enough for a tail like 1/β
 _MAX_STEPS_TO_LIMIT = 2.0**20
 _AT_LIMIT = 1e-10  # the share of its slope that ψ may keep at what is taken for its limit
+_GONE = 1e-6  # the same, beside the other directions, where the bread is already singular
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +146,25 @@ def flat_directions(system: System, beta: Array) -> NullSpace | None:
     if not (null := values <= (ROUNDING / 100 if is_exact else _NULL_BY_DIFFERENCES) * values[0]).any():
         return None
     return NullSpace(system, beta, columns[:, None] * V[null].T, U.T[null] * rows, (rows, columns), slack)
+
+
+def faded_directions(flat: NullSpace, origin: Array) -> NullSpace | None:
+    """The directions in which ψ and its slope have both faded, on the way from a point where the bread is regular.
+
+    Far out under separation the bread is singular to rounding in some of these alone. The rest would pass for
+    determined, with the ratio of two vanishing sums as their error.
+    """
+    system = flat.system
+    before, here = (system.sums(beta, jacobian=True, meat=True) for beta in (origin, flat.beta))
+    equations, directions = preconditioners(before.jacobian)
+    U, values, V = np.linalg.svd(equations @ here.jacobian @ directions)
+    if not (null := values <= _GONE * values[0]).any():
+        return None
+    right, left = directions @ V[null].T, U.T[null] @ equations
+    if not (np.vecdot(left @ here.meat, left) <= _GONE * np.vecdot(left @ before.meat, left)).all():
+        return None
+    slack = flat.slack + _GONE * np.sqrt(before.meat.diagonal())
+    return NullSpace(system, flat.beta, right, left, equilibrate(before.jacobian), slack, infinite=True)
 
 
 class Ray:
