@@ -116,6 +116,7 @@ def test_a_median_and_a_fixed_parameter():
         assert_allclose(held.conf_int(method=method)[1], [1, 1])
 
 
+@pytest.mark.filterwarnings("ignore:.*bootstrap replicates")
 def test_bootstrap_t_beside_categories_that_resamples_lose():
     small = frame.assign(h=np.arange(N) // 3)
     slope = esteq.ols("y ~ x + C(h)", small, cov=Bootstrap(39, seed=1, workers=1))["x"]
