@@ -141,6 +141,9 @@ def test_panel_ols(options):
     theirs = model.fit(
         cov_type="clustered", cluster_entity=True, debiased=False, auto_df=False, count_effects=False
     )
+    for kind in "clustered", "kernel", "autocorrelated":
+        with pytest.raises(esteq.InputError, match="dependent rows"):
+            esteq.sandwich(model.fit(cov_type=kind))
     for cluster in "unit", panel.index.get_level_values("unit").to_numpy():
         fit = esteq.sandwich(theirs, cluster=cluster, cov="CR0")
         assert_allclose(fit.params[:2], theirs.params[:2], 1e-6)

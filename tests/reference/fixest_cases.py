@@ -127,10 +127,10 @@ answer <- function(call, data, cluster) {
     two_way = I(se(m, cluster = c(cluster, "year"), ssc = ssc(K.adj = FALSE, G.df = "conventional"))),
     fitted = head(fitted(m), 5)
   )
-  if (m$method == "feols" && !isTRUE(m$iv)) found <- c(found, as.list(r2(m, c("r2", "ar2", "wr2"))))
+  if (m$method == "feols" && !isTRUE(m$is_iv)) found <- c(found, as.list(r2(m, c("r2", "ar2", "wr2"))))
   if (m$method != "feols") found$deviance <- deviance(m)
-  if (isTRUE(m$iv)) found$wu_hausman <- fitstat(m, "wh")$wh$stat
-  if (isTRUE(m$iv)) found$first_stage <- I(unname(sapply(fitstat(m, "ivf"), function(test) test$stat)))
+  if (isTRUE(m$is_iv)) found$wu_hausman <- fitstat(m, "wh")$wh$stat
+  if (isTRUE(m$is_iv)) found$first_stage <- I(unname(sapply(fitstat(m, "ivf"), function(test) test$stat)))
   found
 }
 answers <- list(version = as.character(packageVersion("fixest")))

@@ -10,6 +10,9 @@ from esteq._types import Array
 from esteq.foreign.model import ForeignModel, not_fitted, unsupported, weighting
 
 
+_DEPENDENT = ("Clustered", "Driscoll-Kraay", "Autocorrelation Rob. Cov.")  # as panel results name them
+
+
 def read(result: Any) -> ForeignModel:
     if not hasattr(result, "model"):
         raise not_fitted(result)
@@ -70,6 +73,7 @@ def _panel(result: Any) -> ForeignModel:
         labels=index,
         used=None if used.all() else used,
         frame=labels.set_axis(index),
+        dependence=kind if (kind := result._cov_type) in _DEPENDENT else None,
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.estimability import TOLERATED
+from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.variance import NotEstimable
 from esteq.data.arrays import as_vector
 from esteq.data.groups import Groups
@@ -24,7 +25,7 @@ from esteq.linalg.matrices import across, gram, times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models import effects as designs
 from esteq.models.absorb_keyword import to_absorb
-from esteq.models.absorbed import fitted_effect, slopes_of, total_effect
+from esteq.models.absorbed import Classical, fitted_effect, slopes_of, total_effect
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
@@ -42,8 +43,11 @@ _NESTED = (
 class AbsorbedFit(Regression):
     """A regression with absorbed effects. Singletons and separated rows keep their places, and fit exactly."""
 
-    def __init__(self, root: Any, layout: Any, sample: Sample, *arguments: Any, **options: Any) -> None:
-        super().__init__(root, flatten(np.zeros(layout.size))[1], sample, *arguments, **options)
+    def __init__(
+        self, root: Any, layout: Any, sample: Sample, psi: Any, data: Any, model: Any, **options: Any
+    ) -> None:
+        model = Classical() if isinstance(model, Homoskedastic) else model
+        super().__init__(root, flatten(np.zeros(layout.size))[1], sample, psi, data, model, **options)
         self._absorbed = tuple(sample.absorbed)
 
     @cached_property
@@ -174,11 +178,13 @@ class AbsorbedFit(Regression):
         }
 
     @checks_keywords
-    def average_prediction(self, at: Mapping[str, Any] | None = None, **options: Any) -> Estimate:
+    def average_prediction(
+        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool = False
+    ) -> Estimate:
         """As without effects. Each row keeps its own, and singletons and separated rows count."""
         self._sample.require_all_rows("average_prediction with absorbed effects")
         self._require_apart(at if isinstance(at, Mapping) else ())
-        return super().average_prediction(at, **options)
+        return super().average_prediction(at, by=by, unconditional=unconditional)
 
     @checks_keywords
     def marginal_effects(
@@ -186,14 +192,15 @@ class AbsorbedFit(Regression):
         variables: str | Sequence[str] | None = None,
         *,
         at: Mapping[str, Any] | None = None,
-        **options: Any,
+        by: Any = None,
+        unconditional: bool = False,
     ) -> Estimate:
         """As without effects, for the variables that no effect depends on. Each row keeps its own effects."""
         encoding = self._sample.designs["X"].encoding
         if variables is None and encoding is not None:
             variables = [name for name in encoding.regressors if name not in self._in_effects]
         self._require_apart([*([variables] if isinstance(variables, str) else variables or ()), *(at or ())])
-        return super().marginal_effects(variables, at=at, **options)
+        return super().marginal_effects(variables, at=at, by=by, unconditional=unconditional)
 
     def _average(self, X: Any, offset: Any, span: Any = 1.0) -> Array:
         """The mean and its gradient in β, followed by its derivative in each row's effect."""
