@@ -65,7 +65,7 @@ def test_fixest(name):
         assert_allclose([fit.r2, fit.r2_within], [theirs["r2"], theirs["wr2"]], 1e-6)
     if "deviance" in theirs:
         assert_allclose(fit.deviance, theirs["deviance"], 1e-8)
-    if fit.nobs == len(data):
+    if fit.nobs == len(data) and case.model != "iv":  # whose fitted values in fixest are those of X̂
         assert_allclose(fit.fitted[:5], theirs["fitted"], 1e-7)
 
 
@@ -101,7 +101,7 @@ MODELS = {
 EFFECTS = {
     "firm": "C(firm)",
     "firm + year": "C(firm) + C(year)",
-    "firm + region:year": "C(firm) + C(region):C(year)",
+    "firm + region:year": "C(firm) + C(np.where(year > 2000, 10 * year + region, 0))",
     "year + region[size]": "C(year) + C(region) + C(region):size",
     "region[[w]]": "C(region):w",
 }

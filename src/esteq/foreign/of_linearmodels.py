@@ -9,7 +9,6 @@ import numpy as np
 from esteq._types import Array
 from esteq.foreign.model import ForeignModel, not_fitted, unsupported, weighting
 
-
 _DEPENDENT = ("Clustered", "Driscoll-Kraay", "Autocorrelation Rob. Cov.")  # as panel results name them
 
 
