@@ -201,3 +201,14 @@ def test_labels_as_people_have_them_and_a_psi_for_one_row():
     assert_allclose(joined.cov, np.full((2, 2), joined.cov[0, 0]))
     with pytest.raises(esteq.InputError, match="indexes"):
         esteq.fit(psi, frame.y, frame.x, init=init | {"unit": Effects(frame.unit.sort_index())})
+
+
+@pytest.mark.parametrize("mean", [lambda eta: eta, np.exp])
+def test_many_levels_in_any_order_of_rows(mean):
+    rng, X, eta, labels = panel(20_000, 3)
+    y, order = 1.0 * rng.poisson(np.exp(eta)), rng.permutation(len(eta))
+    first = fit(y, X, labels, mean=mean)
+    second = fit(y[order], X[order], {key: x[order] for key, x in labels.items()}, mean=mean)
+    assert first.nobs == second.nobs
+    assert_allclose([first.params, first.se], [second.params, second.se], rtol=1e-9)
+    assert_allclose(first.effects["unit"], second.effects["unit"], atol=1e-8)

@@ -5,6 +5,7 @@ influence of β is S⁻¹(ψ_β − A_βα D⁻¹ψ_α). So the effects are prof
 system in β, with partialled scores and the bread S, which the ordinary solver verifies.
 
     equations    ψ and its derivatives on a chunk of rows, at any β and α
+    columns      the pieces in which a record gives them
     state        the sums by level at one point, and the bordered linear algebra on them
     levels       each level's own equation: a start, and the levels whose effect is infinite
     newton       Newton's method in β and α together

@@ -49,7 +49,8 @@ class Scaled:
         return self.matrix * self.weight[:, None]
 
     def _column(self, counts: Array | None) -> Array:
-        return np.broadcast_to(times(self.weight, counts), len(self.matrix)) + 0.0
+        weight = times(self.weight, counts)
+        return np.full(len(self.matrix), weight) if isinstance(weight, float) else weight
 
     def total(self, counts: Array | None) -> Array:
         return self._column(counts).dot(self.matrix)

@@ -33,6 +33,9 @@ from esteq.system.pool import map_sum
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
+_CHUNK_ROWS = 16_384  # so that a chunk's arrays stay in the processor's cache
+_FEW_ROWS = 2000  # for which a sparse matrix costs more to make than it saves
+
 
 def with_offsets(function: Any, keys: tuple[Any, ...]) -> Any:
     """`function` with one more data argument for each of `keys`, which is added to the parameter of that key."""
@@ -73,6 +76,31 @@ class _Offsets(Window):
 
     def __getitem__(self, rows: slice | Array) -> Any:
         return self.values.take(self._codes[rows])
+
+
+class LevelSums:
+    """Sums for runs of levels, which add across chunks. A pass turns them into one array."""
+
+    def __init__(self, size: int, runs: list[tuple[int, Array]]) -> None:
+        self._size, self._runs = size, runs
+
+    def __add__(self, other: LevelSums) -> LevelSums:
+        (start, last), (other_start, first) = self._runs[-1], other._runs[0]
+        if start == other_start and len(last) == len(first):
+            return LevelSums(self._size, [*self._runs[:-1], (start, last + first), *other._runs[1:]])
+        return LevelSums(self._size, self._runs + other._runs)
+
+    def joined(self) -> Array:
+        total = np.zeros((self._size, *self._runs[0][1].shape[1:]))
+        for start, sums in self._runs:
+            total[start : start + len(sums)] += sums
+        return total
+
+
+def _with_arrays(found: Any) -> Any:
+    if type(found) is tuple:
+        return tuple(map(_with_arrays, found))
+    return found.joined() if isinstance(found, LevelSums) else found
 
 
 class Term(NamedTuple):
@@ -137,6 +165,16 @@ class Bordered:
     def noise(self) -> float:
         return float(self.route.jacobian_error)
 
+    @cached_property
+    def are_sorted(self) -> list[bool]:
+        """Whether each factor's rows are so nearly in order that a short chunk has a short run of its many levels."""
+        return [
+            groups.size > _CHUNK_ROWS
+            and len(groups.codes) > 0
+            and all(np.ptp(x[:_CHUNK_ROWS]) <= _CHUNK_ROWS for x in np.array_split(groups.codes, 4))
+            for groups in self.factors
+        ]
+
     def theta(self, beta: Array) -> Array:
         theta = np.zeros(len(beta) + len(self.factors))
         theta[self.others[1]] = beta
@@ -173,15 +211,23 @@ class Bordered:
 
     def reduce(self, support: Support, beta: Array, alphas: ByLevel, f: Callable[[Chunk], Any]) -> Any:
         """One pass: the sum of `f` over chunks of rows."""
-        # A chunk's sums by level cost as much as there are levels, so it has at least that many rows.
-        length = max(self.route.block_rows, *(groups.size for groups in self.factors))
+        # A chunk's sums cost as much as its run of levels is long, so it has at least that many rows.
+        runs = [
+            0 if short else groups.size for groups, short in zip(self.factors, self.are_sorted, strict=True)
+        ]
+        length = max(
+            min(self.route.block_rows, _CHUNK_ROWS)
+            if self.route.name == "factored"
+            else self.route.block_rows,
+            *runs,
+        )
         signs = support.signs if support.holds else ()
 
         def over_part(part: Data) -> Any:
             rows = Evaluation(self, part, beta, alphas, signs)
             return map_sum(lambda span: f(rows.chunk(span)), part.spans(length))
 
-        return support.data.map_reduce(over_part)
+        return _with_arrays(support.data.map_reduce(over_part))
 
 
 class Evaluation:
@@ -211,6 +257,7 @@ class Chunk:
         self._source, (self.rows, self.weights, self.freq, self.counts) = source, span
         self.codes = [codes[self.rows] for codes in source.codes]
         self.sizes = [groups.size for groups in source.equations.factors]
+        self._runs: dict[int, tuple[int, Array, int]] = {}
         self._values: tuple[Scaled, list[Array]] | None = None
 
     @property
@@ -275,10 +322,33 @@ class Chunk:
     def weighted(self, values: Any) -> Any:
         return values if self.counts is None else values * self.counts
 
-    def sums(self, f: int, values: Weight) -> Array:
-        """The weighted sum of a column in each level of a factor."""
-        values = np.broadcast_to(self.weighted(values), len(self.codes[f]))
-        return np.bincount(self.codes[f], values, self.sizes[f])
+    def _run(self, f: int) -> tuple[int, Array, int]:
+        """The first of a run of levels that holds these rows', their places in it, and its length."""
+        if f not in self._runs:
+            codes = self.codes[f]
+            self._runs[f] = 0, codes, self.sizes[f]
+            if self._source.equations.are_sorted[f]:
+                start = int(codes.min())
+                self._runs[f] = start, codes - start, int(codes.max()) + 1 - start
+        return self._runs[f]
+
+    def sums(self, f: int, values: Weight, rows: Scaled | None = None) -> LevelSums:
+        """The weighted sum in each level of a factor: of a column, or of that times the rows of a matrix."""
+        start, codes, size = self._run(f)
+        values = times(times(values, self.counts), None if rows is None else rows.weight)
+        values = np.full(len(codes), values) if isinstance(values, float) else values
+        if rows is None:
+            sums = np.bincount(codes, values, size)
+        elif len(codes) < _FEW_ROWS or not rows.matrix.flags.c_contiguous or rows.matrix.shape[1] == 1:
+            sums = np.column_stack([np.bincount(codes, column * values, size) for column in rows.matrix.T])
+        else:
+            from scipy.sparse import csc_array
+
+            pointers = np.arange(len(codes) + 1)
+            sums = (
+                csc_array((np.ascontiguousarray(values), codes, pointers), (size, len(codes))) @ rows.matrix
+            )
+        return LevelSums(self.sizes[f], [(start, sums)])
 
     def slope(self, f: int, g: int) -> Weight:
         """The derivative of each row's equation for one factor, in its effect of another."""

@@ -36,7 +36,7 @@ class AllSeparated(FloatingPointError):
 def _own_sums(state: State, f: int, active: Array) -> tuple[Array, Array, Array]:
     """For the `active` levels of a factor: Σψ, Σ|ψ| and the slope."""
 
-    def sums(chunk: Chunk) -> tuple[Array, ...]:
+    def sums(chunk: Chunk) -> tuple[Any, ...]:
         slope, own = chunk.slope(f, f), chunk.scaled_values[1][f]
         return chunk.sums(f, own), chunk.sums(f, abs(own)), chunk.sums(f, slope)
 

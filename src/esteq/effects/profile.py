@@ -14,6 +14,7 @@ from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 from esteq.data.base import Data, Span
 from esteq.data.params import flatten
+from esteq.effects.columns import Scaled, times
 from esteq.effects.equations import Bordered, Chunk, Evaluation, Support
 from esteq.effects.newton import ARRIVED, solved
 from esteq.effects.state import Partialled, State
@@ -36,7 +37,7 @@ class Profile:
     def __init__(self, state: State) -> None:
         self.state, self.beta = state, state.beta
         self._lock = threading.Lock()
-        self.stored: Array | None = None  # the partialled scores, while a fit is being made
+
         self._rows: Evaluation | None = None
 
     @cached_property
@@ -52,9 +53,9 @@ class Profile:
             if diagonal.all() or not state.equations.route.may_kink:
                 continue
 
-            def sums(chunk: Chunk, f: int = f, V: ByLevel = V) -> tuple[Array, Array]:
+            def sums(chunk: Chunk, f: int = f, V: ByLevel = V) -> tuple[Any, Any]:
                 own, scores = chunk.values[1][f], Partialled(chunk, bread.U, V).scores
-                return chunk.sums(f, own * own), np.column_stack([chunk.sums(f, own * x) for x in scores.T])
+                return chunk.sums(f, own * own), chunk.sums(f, own, Scaled(scores))
 
             squares, products = state.reduce(sums)
             more = products / np.where((diagonal == 0) & (squares > 0), squares, np.inf)[:, None]
@@ -63,20 +64,15 @@ class Profile:
 
     @cached_property
     def _sums(self) -> tuple[Array, Array, Array]:
-        data, U, V = self.state.support.data, self.state.bread.U, self.V
-        stored = None if data.pass_cost else np.zeros((data.rows.n, len(self.beta)))
+        U, V = self.state.bread.U, self.V
 
         def sums(chunk: Chunk) -> tuple[Array, Array, Array]:
             rows = Partialled(chunk, U, V)
-            jacobian, scores = rows.jacobian, rows.scores
-            if stored is not None:
-                stored[chunk.rows] = scores
-            total = (np.ones(len(scores)) if chunk.counts is None else chunk.counts) @ scores
-            return total, jacobian, gram(scale_rows(scores, chunk.weights), chunk.freq)
+            jacobian, scores = rows.jacobian, rows.scaled_scores
+            weighted = Scaled(scores.matrix, times(scores.weight, chunk.weights))
+            return scores.total(chunk.counts), jacobian, gram(weighted.dense, chunk.freq)
 
-        found = self.state.reduce(sums)
-        self.stored = stored
-        return found
+        return self.state.reduce(sums)  # type: ignore[no-any-return]
 
     @cached_property
     def absorbed(self) -> tuple[Array, Array] | None:
@@ -132,14 +128,12 @@ class Profile:
         twin = Profile(self.state.following(beta))
         twin.state.__dict__.update(bread=self.state.bread, totals=self.state.totals)
         total, *others = self._sums
-        twin.__dict__.update(
-            _sums=(total + change, *others), V=self.V, absorbed=self.absorbed, stored=self.stored
-        )
+        twin.__dict__.update(_sums=(total + change, *others), V=self.V, absorbed=self.absorbed)
         return twin
 
     def release(self) -> None:
-        """Forget the rows, so that they are read from the user's data again, and any change in those is seen."""
-        self.stored = self._rows = None
+        """Forget the record, which on some routes holds a column for each factor."""
+        self._rows = None
 
     def on_part(self, part: Data) -> Profile:
         """The same effects and partialling, for the rows of one partition."""
@@ -173,8 +167,7 @@ class Profile:
         return values if self._cleaning is None else values @ self._cleaning[side]
 
     def scores(self, rows: Selection) -> Array:
-        stored = self.stored
-        return self._cleaned(self.partialled(rows).scores if stored is None else stored[rows], rows, 0)
+        return self._cleaned(self.partialled(rows).scores, rows, 0)
 
     def factors(self, rows: Selection) -> Factors:
         left, right, predictors = self.partialled(rows).factors
@@ -189,7 +182,7 @@ class Profile:
         return Partial(scale_rows(scores, weights).sum(axis=0), jacobian, scores)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_lock": None, "stored": None, "_rows": None}
+        return self.__dict__ | {"_lock": None, "_rows": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())

@@ -96,7 +96,7 @@ class Absorbed:
         )
 
     def release(self) -> None:
-        """Forget the rows that were kept while the fit was made."""
+        """Free what was kept while the fit was made."""
         self.profile.release()
 
     # Counts.

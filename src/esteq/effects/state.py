@@ -19,30 +19,20 @@ from esteq._packing import StaysHome
 from esteq._types import Array
 from esteq.compiler.passes import Factors
 from esteq.effects.columns import Scaled, identity, is_zero, times
-from esteq.effects.equations import Bordered, Chunk, Support, Term
+from esteq.effects.equations import Bordered, Chunk, LevelSums, Support, Term
 from esteq.linalg.cross_table import TOLERANCE, ByLevel, CrossTable, Weight
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.jumps import generic_direction
 
 _LEAST_UNIT = 1e-4  # of an effect's size, in place of a smaller spread, as at a perfect fit
 _SAME_SLOPE = 10  # times the error of the Jacobian, within which two derivatives are one
-_FEW_ROWS = 2000  # for which a sparse matrix costs more to make than it saves
 
 
-def _by_level(chunk: Chunk, f: int, weight: Weight, scaled: Scaled) -> Any:
-    """The weighted sum of the rows of a matrix in each level of a factor."""
-    if is_zero(weight):
-        return 0.0
-    codes, size = chunk.codes[f], chunk.sizes[f]
-    matrix, weights = scaled.matrix, np.broadcast_to(chunk.weighted(times(weight, scaled.weight)), len(codes))
-    if len(codes) < _FEW_ROWS or not matrix.flags.c_contiguous or matrix.shape[1] == 1:
-        return np.column_stack([np.bincount(codes, column * weights, size) for column in matrix.T])
-    from scipy.sparse import csc_array
-
-    return (
-        csc_array((np.ascontiguousarray(weights), codes, np.arange(len(codes) + 1)), (size, len(codes)))
-        @ matrix
-    )
+def _border(chunk: Chunk, f: int, down: bool) -> LevelSums:
+    """One factor's rows of A_αβ, or else of A_βαᵀ."""
+    pairs = [(x.lefts[f], x.scaled_right) if down else (x.rights[f], x.scaled_left) for x in chunk.terms]
+    pairs = [pair for pair in pairs if not is_zero(pair[0])] or pairs[:1]
+    return reduce(add, (chunk.sums(f, -weight, rows) for weight, rows in pairs))
 
 
 def _is_symmetric(term: Term, noise: float) -> bool:
@@ -118,6 +108,16 @@ def _totals(chunk: Chunk) -> tuple[Any, ...]:
         tuple(chunk.sums(f, column) for f, column in enumerate(own)),
         scores.squares(chunk.counts),
         np.array([sizes[id(column)] for column in own]),
+    )
+
+
+def _sizes(chunk: Chunk, corner: Array | None) -> Array:
+    """The squared lengths of the columns of the left and right factors. A symmetric `corner` shows their product."""
+    first = chunk.terms[0]
+    if corner is not None and first.scaled_left.matrix is first.scaled_right.matrix:
+        return abs(np.array([corner.diagonal()] * 2))
+    return np.sum(
+        [[x.scaled_left.squares(chunk.counts), x.scaled_right.squares(None)] for x in chunk.terms], axis=0
     )
 
 
@@ -274,35 +274,21 @@ class State:
 
         def sums(chunk: Chunk) -> tuple[Any, ...]:
             terms = chunk.terms
-            down = [
-                reduce(add, (_by_level(chunk, f, -x.lefts[f], x.scaled_right) for x in terms))
-                for f in factors
-            ]
-            across = None
-            if not (len(terms) == 1 and _is_symmetric(terms[0], noise)):
-                across = [
-                    sum(_by_level(chunk, f, -x.rights[f], x.scaled_left) for x in terms) for f in factors
-                ]
-            # Only the difference is added up, so that a symmetric chunk reports nothing.
-            gaps = tuple(0.0 if across is None else across[f] - down[f] for f in factors)
+            down = tuple(_border(chunk, f, True) for f in factors)
+            is_symmetric = len(terms) == 1 and _is_symmetric(terms[0], noise)
+            across = down if is_symmetric else tuple(_border(chunk, f, False) for f in factors)
             corner, sizes = -sum(x.scaled_left.cross(x.scaled_right, chunk.counts) for x in terms), None
             if not has_sizes:
-                sizes = sum(
-                    np.array([x.scaled_left.squares(chunk.counts), x.scaled_right.squares(None)])
-                    for x in terms
-                )
+                sizes = _sizes(chunk, corner if is_symmetric else None)
             cells = [equations.tabulated(chunk.codes, _weights(chunk, noise))]
-            return _totals(chunk), tuple(down), gaps, corner, sizes, cells
+            return _totals(chunk), down, across, int(not is_symmetric), corner, sizes, cells
 
-        (total, levels, *spread), down, gaps, corner, sizes, cells = self.reduce(sums)
+        (total, levels, *spread), down, across, asymmetric, corner, sizes, cells = self.reduce(sums)
         self.__dict__["totals"] = Totals(total, list(levels), *spread)
         groups = equations.cells(self.support.data, [codes for codes, _ in cells])
         table = _Table(groups, _joined(cells), equations.noise, known and known.table and known.table.learnt)
-        down = [
-            np.zeros((len(a), len(corner))) if np.ndim(x) == 0 else x
-            for x, a in zip(down, self.alphas, strict=True)
-        ]
-        across = [x + gap for x, gap in zip(down, gaps, strict=True)] if any(map(np.any, gaps)) else down
+        down = list(down)
+        across = list(across) if asymmetric and not all(map(np.array_equal, across, down)) else down
         if not (
             self.totals.is_finite
             and np.isfinite([x.sum() for x in (corner, *table.diagonals, *down, *across)]).all()
