@@ -37,7 +37,7 @@ def design(rng, n, p):
     return X
 
 
-def best_time(run, budget=1.5):
+def best_time(run, budget=1.0):
     """The answer, and the least time of as many runs as fit in `budget` seconds (at least three if quick)."""
     times, started = [], time.perf_counter()
     gc.collect()
