@@ -15,8 +15,12 @@ extra_css: [assets/style.css]
 nav:
   - Getting started: index.md
   - Coming from other tools: other-tools.md
+  - Recipes:
+      - Biostatistics: biostatistics.md
+      - Econometrics: econometrics.md
   - Your own estimator:
       - Writing ψ: psi.md
+      - Effects in ψ: effects-in-psi.md
       - What is fast: routes.md
       - Ready-made equations: equations.md
       - GMM: gmm.md
@@ -25,14 +29,18 @@ nav:
   - Inference:
       - Choosing a covariance: covariances.md
       - Covariance formulas: covariance-formulas.md
-      - Results and tests: results.md
+      - Results: results.md
+      - Tests and confidence sets: tests-and-sets.md
+      - Combining estimates: combining.md
       - Terms, tables and plots: tables.md
       - The cross-check: cross-check.md
       - Models of other libraries: other-models.md
   - Built-in models:
       - Regression: models.md
       - Model formulas: formulas.md
+      - Absorbed effects: effects.md
       - GEE: gee.md
+      - Survival curves: survival.md
       - Cox regression: cox.md
       - Treatment effects: treatment-effects.md
   - Studying an estimator:

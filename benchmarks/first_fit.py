@@ -18,7 +18,7 @@ import esteq
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from catalogue import cases
 
-ROWS, COLUMNS = 250, 3
+ROWS, COLUMNS = 400, 3
 
 
 def seconds(run):
