@@ -156,7 +156,7 @@ def test_a_correction_that_cannot_be_made_is_refused(options):
 
 def test_rows_that_depend_on_one_another_are_still_refused():
     with pytest.raises(esteq.EsteqError, match="rows"):
-        esteq.gmm(lambda y, X, Z, b: iv(y - (y - X @ b).mean(), X, Z, b), Y, X[:, 1:], Z[:, 1:], init=[0])
+        esteq.gmm(lambda y, X, Z, b: iv(y + np.cumsum(y - X @ b), X, Z, b), Y, X[:, 1:], Z[:, 1:], init=[0])
 
 
 def test_the_errors_match_the_spread_of_the_estimates():

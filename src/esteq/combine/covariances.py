@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from esteq._types import Array
-from esteq.combine.columns import Supplied, by_key, by_name, coded, lined_up
+from esteq.combine.absorbed import absorbs, counting_effects, estimate_with_effects
+from esteq.combine.columns import Supplied, by_key, by_name, coded, lined_up, on_given
 from esteq.combine.rows import JointRows
-from esteq.combine.steps import Step, Token, spans_by_token
+from esteq.combine.steps import Step, Token, spans_by_token, transfer_of
 from esteq.cov.base import Covariance
 from esteq.cov.choose import FOR_CLUSTERS, NAMED, choose, estimate
 from esteq.cov.cluster import KINDS, Cluster
@@ -85,8 +85,13 @@ def sources_of(steps: Sequence[Step], request: Request) -> list[Source]:
 
 def _dependence(step: Step, *, last: bool = False) -> Covariance | None:
     """The covariance with which a step declares its rows dependent. With `last`, one since replaced will do."""
+    for rival in step.rivals:
+        if not _are_same(step, rival.covariance):
+            raise InputError(
+                f"{step.name!r} and {rival.name!r} come from one fit, under different clusters or designs. {_AGAIN}"
+            )
     if step.covariance.declares_dependence:
-        return step.covariance  # type: ignore[no-any-return]
+        return step.covariance
     return step.declared if last or step.covariance.model_based else None
 
 
@@ -95,6 +100,18 @@ def _signature(covariance: Covariance) -> tuple[Any, ...]:
     others = {role.split()[0] for role in covariance.columns} | {"seed", "workers"}
     options = {name: value for name, value in covariance._arguments()[1].items() if name not in others}
     return type(covariance), repr(covariance), tuple(covariance.columns), repr(options)
+
+
+def _are_same(step: Step, other: Covariance) -> bool:
+    """Whether another covariance of a step's rows is its own."""
+    if _signature(step.covariance) != _signature(other):
+        return False
+    pairs = (
+        coded([values, other.columns[role]], role)[0] for role, values in step.covariance.columns.items()
+    )
+    return all(
+        np.array_equal(step.counted(on_given(step, a)), step.counted(on_given(step, b))) for a, b in pairs
+    )
 
 
 def _declared(steps: Sequence[Step], *, last: bool = False) -> Plan | None:
@@ -119,23 +136,19 @@ def _declared(steps: Sequence[Step], *, last: bool = False) -> Plan | None:
     return Plan(covariance, columns)
 
 
-def _absorbs(step: Step) -> bool:
-    """Whether its small-sample factors count effects that are not among its directions."""
-    return step.influence.scores.k > step.k
-
-
 def _plain(steps: Sequence[Step], keep: bool) -> Covariance:
     """For independent rows: the covariance that all the steps have, or else the default."""
     first: Covariance = steps[0].covariance
     if keep and not first.model_based and all(_signature(s.covariance) == _signature(first) for s in steps):
         return first
-    return NAMED["HC1" if any(map(_absorbs, steps)) else "HC0"]
+    return NAMED["HC1" if any(map(absorbs, steps)) else "HC0"]
 
 
 def _kept(steps: Sequence[Step], withhold: bool) -> Source:
+    declared = _declared(steps)
     if len(steps) == 1:
         return _alone(steps[0], steps[0].covariance, withhold)
-    return _together(steps, _declared(steps) or Plan(_plain(steps, True)), withhold)
+    return _together(steps, declared or Plan(_plain(steps, True)), withhold)
 
 
 def _require_separate_clusters(groups: Sequence[Sequence[Step]], *, last: bool = False) -> None:
@@ -278,7 +291,10 @@ def _under(steps: Sequence[Step], plan: Plan, withhold: bool) -> Source:
 
 def _with(step: Step, covariance: Covariance) -> Step:
     return replace(
-        step, covariance=covariance, declared=covariance if covariance.declares_dependence else step.declared
+        step,
+        rivals=(),
+        covariance=covariance,
+        declared=covariance if covariance.declares_dependence else step.declared,
     )
 
 
@@ -322,7 +338,6 @@ def _together(steps: Sequence[Step], plan: Plan, withhold: bool) -> Source:
         )
     _require_design(steps, covariance)
     influence = rows.influence
-    variance = estimate(covariance, influence, withhold)
     after = [
         _with(
             s,
@@ -332,12 +347,13 @@ def _together(steps: Sequence[Step], plan: Plan, withhold: bool) -> Source:
         )
         for s in steps
     ]
-    hidden, matrix = [], _counting_effects(after, variance, influence)
+    variance = estimate_with_effects(covariance, influence, after, withhold)
+    hidden, matrix = [], counting_effects(after, variance, influence)
     for step, now, span in zip(steps, after, influence.spans, strict=True):
         # The joint check sees what a step passes on to a later one, unless it has no leverage to go by.
         loading = np.eye(influence.k)[:, span]
         if Need.LEVERAGE in influence.lacks:
-            loading = _transfer(steps)[:, span]
+            loading = transfer_of(steps)[:, span]
         parts = _own_limits(now, plan, step.origin._covariance)
         hidden += [embedded(part, loading, matrix[span, span], matrix) for part in parts]
     variance = replace(variance, matrix=matrix, notes=(*variance.notes, *rows.notes))
@@ -351,7 +367,7 @@ def _own_limits(step: Step, plan: Plan, original: Covariance) -> Sequence[NotEst
         plan.columns.get(role, {}).get(step.token) is values for role, values in original.columns.items()
     )
     if is_same:
-        return step.origin._errors.not_estimable  # type: ignore[no-any-return]
+        return step.origin._errors.not_estimable
     found = [NotEstimable(*part) for part in influence.not_estimable]
     found += in_rows(influence, covariance.gap, isinstance(covariance, HC1))
     if labels := _labels(covariance) or [
@@ -370,41 +386,13 @@ def _own_limits(step: Step, plan: Plan, original: Covariance) -> Sequence[NotEst
     return found
 
 
-def _counting_effects(steps: Sequence[Step], variance: Variance, influence: Any) -> Array:
-    """The matrix, where each step with absorbed effects has the factor that it would have by itself.
-
-    A common factor would count the same effects once for each fit, and inflate the errors of a fit without any.
-    """
-    if variance.label not in ("HC1", "CR1S") or not any(map(_absorbs, steps)):
-        return variance.matrix
-    transfer = _transfer(steps)
-    back, factors = np.linalg.inv(transfer), np.ones(influence.k)
-    alone = back @ variance.matrix @ back.T
-    for step, span in zip(steps, influence.spans, strict=True):
-        if _absorbs(step):
-            own = step.sampled.resolve(step.covariance).estimate(step.influence).matrix
-            factors[span] = np.sqrt(np.trace(own) / np.trace(alone[span, span]))
-    return (transfer * factors) @ alone @ (transfer * factors).T
-
-
-def _transfer(steps: Sequence[Step]) -> Array:
-    """The move of every direction when one step's own error moves one of its directions."""
-    spans = spans_by_token(steps)
-    transfer = np.eye(sum(step.k for step in steps))
-    for step in steps:
-        for token, tangents in step.given.tangents.items() if step.given else ():
-            if step.given and token in spans:
-                transfer[spans[step.token]] += step.given.slopes @ tangents @ transfer[spans[token]]
-    return transfer
-
-
 def variance_of(steps: Sequence[Step], sources: Sequence[Source], withhold: bool) -> Variance:
     """In the directions of all the steps, end to end."""
     if len(sources) == 1:
         return sources[0].variance
-    spans, transfer, loadings = spans_by_token(steps), _transfer(steps), []
+    spans, transfer, loadings = spans_by_token(steps), transfer_of(steps), []
     for source in sources:
         places = np.r_[tuple(spans[step.token] for step in source.steps)]
-        loadings.append(np.linalg.solve(_transfer(source.steps).T, transfer[:, places].T).T)
+        loadings.append(np.linalg.solve(transfer_of(source.steps).T, transfer[:, places].T).T)
     names = [[step.name for step in source.steps] for source in sources]
     return Independent.of([source.variance for source in sources], loadings, names, withhold)

@@ -28,11 +28,16 @@ from esteq.combine.steps import (
     spans_by_token,
     step_of,
 )
+from esteq.compiler.arguments import length
+from esteq.compiler.gradient import Gradient
 from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS
 from esteq.cov.weighting import plain_meat
-from esteq.data.params import Layout, flatten
+from esteq.data.arrays import as_data
+from esteq.data.effects import Effects
+from esteq.data.lazy import holds_lazy
+from esteq.data.params import Layout, flatten, leaves
 from esteq.errors import CovarianceError, InputError, PsiError, listing
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.estimate import Estimate
@@ -43,7 +48,7 @@ from esteq.results.test import Test
 OWN = "psi"  # the key of the second step in a dict of columns, unless the user has chosen another
 
 
-class TwoStepFit(Joined, Fit, kind="TwoStepFit"):
+class TwoStepFit(Joined, Fit, kind="TwoStepFit"):  # type: ignore[override]
     """A fit whose errors include those of the estimates that it was given."""
 
     _model = None
@@ -67,8 +72,13 @@ class TwoStepFit(Joined, Fit, kind="TwoStepFit"):
         self._refuse()
 
     @property
-    def _objective(self) -> Any:
+    def _objective(self) -> Any:  # type: ignore[override]
         return self._step.origin._objective
+
+    @property
+    def _covariance(self) -> Any:  # type: ignore[override]
+        step = self._step
+        return next(source.covariance for source in self._revived()._sources if step in source.steps)
 
     @property
     def _dependent(self) -> bool:
@@ -79,9 +89,10 @@ class TwoStepFit(Joined, Fit, kind="TwoStepFit"):
         """The number of observations of the second step."""
         return int(self._pickled["nobs"] if self._pickled else self._step.origin.nobs)
 
-    route = property(lambda self: self._step.origin.route, doc=Fit.route.__doc__)  # type: ignore[assignment]
-    route_reason = property(lambda self: self._step.origin.route_reason, doc=Fit.route_reason.__doc__)  # type: ignore[assignment]
-    passes = property(lambda self: self._step.origin.passes, doc=Fit.passes.__doc__)  # type: ignore[assignment]
+    route = property(lambda self: self._step.origin.route, doc=Fit.route.__doc__)
+    route_reason = property(lambda self: self._step.origin.route_reason, doc=Fit.route_reason.__doc__)
+    passes = property(lambda self: self._step.origin.passes, doc=Fit.passes.__doc__)
+    effects = property(lambda self: self._step.origin.effects, doc=Fit.effects.__doc__)
     moments = property(lambda self: self._step.origin.moments, doc="As for `gmm`.")
     weight_matrix = property(lambda self: self._step.origin.weight_matrix, doc="As for `gmm`.")
 
@@ -119,7 +130,9 @@ class TwoStepFit(Joined, Fit, kind="TwoStepFit"):
         if self._step.known is not None:
             return []
         sizes = (
-            step.name if step.known else f"{step.name} ({step.influence.data.nobs:,} observations)"
+            step.name
+            if step.known is not None
+            else f"{step.name} ({step.influence.data.nobs:,} observations)"
             for step in self._steps
             if step is not self._step
         )
@@ -153,7 +166,7 @@ def _with_their_equations(psi: Callable[..., Any], keys: Sequence[str]) -> Calla
         own, held = psi(*arguments), {key: arguments[-1][key] for key in keys}
         return {**own, **held} if hasattr(own, "keys") and not hasattr(own, "shape") else (own, held)
 
-    with_given.__wrapped__ = psi  # type: ignore[attr-defined]
+    vars(with_given).update(__wrapped__=psi, aligned=getattr(psi, "aligned", {}))
     return with_given
 
 
@@ -188,14 +201,25 @@ def _shifted(keywords: Mapping[str, Any], own: Layout, values: Array) -> dict[st
 
 def _own_dependence(cov: Any, cluster: Any, arguments: Sequence[Any]) -> dict[str, Any]:
     """What the second step's own fit needs to know of the covariance: which of its rows are dependent."""
+    if cov is None and cluster is None:
+        return {}
     if cluster is False or (isinstance(cov, str) and (cov == "model" or (cov in KINDS and cluster is None))):
         return {}
     covariance = plain_meat(choose(cov, cluster))
     with suppress(InputError):  # a name may be that of a column of an earlier fit's frame
         covariance = with_named_columns(arguments, {"cov": covariance})["cov"]
-    if any(isinstance(values, str | Mapping) for values in covariance.columns.values()):
-        return {}
+    if holds_lazy(*arguments):
+        return {"cov": covariance}
+    # So may values be for an earlier fit's rows. Those of a psi without data cannot be told before it has run.
+    sizes = {length(as_data(value)) for _, value in leaves(dict(enumerate(arguments[1:])))}
+    for values in covariance.columns.values():
+        if isinstance(values, str | Mapping) or (sizes and len(values) not in sizes):
+            return {}
     return {"cov": covariance}
+
+
+def _own_layout(init: Mapping[str, Any]) -> Layout:
+    return flatten({key: value for key, value in init.items() if not isinstance(value, Effects)})[1]
 
 
 def _second_step(
@@ -209,12 +233,12 @@ def _second_step(
     init, values = keywords["init"], np.concatenate([member.estimate._point for member in members.values()])
     options = (
         keywords
-        | _shifted(keywords, flatten(init)[1], values)
+        | _shifted(keywords, _own_layout(init), values)
         | {"init": {**init, **trees}, "withhold": False}
     )
     posed = (
         _with_their_equations(function, list(trees))
-        if entry.__name__ == "fit" and callable(function)
+        if entry.__name__ == "fit" and callable(function) and not isinstance(function, Gradient)
         else function
     )
     try:

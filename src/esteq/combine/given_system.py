@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import CovarianceError
-from esteq.solve.jumps import find_jump, generic_direction, is_tied
+from esteq.solve.jumps import find_jump, is_tied, search_directions
 from esteq.solve.root import Root
 from esteq.solve.search import resolve
 from esteq.system.system import System
@@ -28,7 +28,7 @@ def solved_again(root: Root, start: Array, multipliers: Array) -> Array:
     """The estimates when each row counts so many times, and the fixed parameters are as in `start`."""
     refit: Any = root.refit
     if callable(refit):
-        return refit(multipliers, start=start)  # type: ignore[no-any-return]
+        return refit(multipliers, start=start)
     return resolve(replace(root, params=start, unrestricted=None), multipliers)
 
 
@@ -43,8 +43,9 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
         _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
         jump = None
         if system.route.may_jump and axes.any():
-            reach = _REACH * moves @ generic_direction(axes.shape[1])
-            jump = find_jump(system, beta, reach, np.ones(len(jacobian), bool))
+            reaches = (_REACH * moves @ way for way in search_directions(axes.shape[1]))
+            jumps = (find_jump(system, beta, reach, np.ones(len(jacobian), bool)) for reach in reaches)
+            jump = next(filter(None, jumps), None)
         if jump is not None:
             if (jump.before != jump.after).any() and is_tied(system, jump):
                 raise CovarianceError(

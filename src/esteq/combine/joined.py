@@ -22,7 +22,7 @@ from esteq.influence.base import Influence, to_directions
 from esteq.influence.joint import block_diagonal
 from esteq.results.drift import Drift
 from esteq.results.estimate import Estimate
-from esteq.results.fit import Unavailable
+from esteq.results.fit import Fit, Unavailable
 from esteq.results.independent import variance_from_plain
 from esteq.results.sampled import loaded_covariance, stored_covariance
 from esteq.results.statistics import to_store
@@ -70,6 +70,14 @@ class Joined(Estimate, kind="Joined"):
         A column is a name in the fits' frames, values that line up with one fit, or a dict of either by key.
         """
         return self._revived()._estimated(cov, cluster, withhold, keep=not withhold)
+
+    def __getitem__(self, key: Any) -> Estimate:
+        """As for any estimate. A whole member has the names that it had before it was joined."""
+        some = super().__getitem__(key)
+        is_member = isinstance(key, str) and any(part.path[0] == key for part in self._layout.parts)
+        if is_member and not isinstance(self, Fit):
+            return some._replace(_labels=[name.removeprefix(f"{key}.") for name in some.names])
+        return some
 
     @property
     def _source(self) -> Source:
@@ -146,7 +154,7 @@ class Joined(Estimate, kind="Joined"):
 
     @cached_property
     def _from_steps(self) -> Self:
-        plain, steps, turns = self._pickled, [], []
+        plain, steps, turns = self._pickled, list[Step](), list[Array]()
         assert plain is not None
         stored = pickle.loads(plain["steps"])
         groups = [object() for _ in stored]

@@ -33,8 +33,18 @@ _FINER_LEVEL = 0.5
 
 
 def labelled_steps(member: Member) -> list[Step]:
-    """The steps that labels given for an estimate may be meant for."""
-    return [step for step in member.fitted if member.own is None or step.token is member.own]
+    """The steps that labels for an estimate are meant for: all of a stack's; or a fit's own, and any that it was
+    given which has further rows of the same population."""
+    own = next((step for step in member.fitted if step.token is member.own), None)
+    if own is None:
+        return member.fitted
+    return [s for s in member.fitted if s is own or (s.group is own.group and not _is_among(s, [own]))]
+
+
+def _is_among(step: Step, others: Sequence[Step]) -> bool:
+    """Whether every row of a step that counts is a row of one of the others."""
+    numbers = [other.numbers for other in others if other.group is step.group]
+    return bool(numbers) and bool(np.isin(step.counted(step.numbers), np.concatenate(numbers)).all())
 
 
 def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str | None = None) -> list[Step]:
@@ -50,6 +60,8 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
         _require_rows(steps)
     if not isinstance(units, str | Mapping | None):
         raise InputError(f"units cannot be a {type(units).__name__}. {CHOICES}")
+    for step in fitted if len(fitted) > 1 and not independent else ():
+        step.require_rows()
     supplied = {} if units is None or independent else _labels(members, units, len(fitted) > 1)
     if len(fitted) < 2:
         return steps
@@ -71,6 +83,14 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
     numbered = {s.token: s for group in groups for s in _numbered(group, links, unit_links, units == "rows")}
     for key, member in members.items():
         _require_apart(key, member, numbered)
+        for step in labelled_steps(member) if supplied else ():
+            if step.token not in supplied and not _is_among(
+                numbered[step.token], [numbered[t] for t in supplied]
+            ):
+                raise InputError(
+                    f"The labels for {key!r} do not cover the rows of {step.name!r}. Pass the name of a column that "
+                    "every fit has, or stack the fits themselves in one call."
+                )
     return [numbered.get(step.token, step) for step in steps]
 
 

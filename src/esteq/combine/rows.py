@@ -37,11 +37,7 @@ class JointRows:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            step.influence.data.require_all_rows(
-                "Joining fits",
-                "it pairs their rows",
-                'Fit their equations as one psi, or pass units="independent".',
-            )
+            step.require_rows()
         self.steps, sizes = steps, dict[object, int]()
         for step in steps:
             own = step.sampled.given.n if step.rows is None else int(step.rows.max()) + 1
@@ -68,7 +64,7 @@ class JointRows:
         data = first.influence.data
         for step in self.steps:
             own = step.influence.data
-            pairs = (step.sampled.kept, first.sampled.kept), (own.kept, data.kept), (own.freq, data.freq)
+            pairs: Any = (step.sampled.kept, first.sampled.kept), (own.kept, data.kept), (own.freq, data.freq)
             if not (self._is_whole(step) and all(a is b or np.array_equal(a, b) for a, b in pairs)):
                 return None
         self.kept = first.sampled.kept
@@ -104,7 +100,7 @@ class JointRows:
 
     def _by_copies(self, kept: Array, copies: Array, own_rows: Array) -> tuple[Array, Array, Array]:
         """Where a row has more copies in one step than in another, the further copies make a further joint row."""
-        done, layers = np.zeros(len(kept)), []
+        done, layers = np.zeros(len(kept)), list[tuple[Array, Array, Array]]()
         while not layers or (copies > done).any():
             has = copies > done
             rows = np.flatnonzero(has.any(axis=0)) if layers else np.arange(len(kept))
@@ -152,9 +148,9 @@ class JointRows:
             first, *others = (as_series(column, what) for column in columns)
             if all(first.equals(other) for other in others) and not first.hasnans:
                 return first
-        found, labels = coded(columns, what) if steps else ([], None)
+        found, labels = coded(columns or [np.zeros(0)], what)
         codes, source = np.full(self.size, -1), np.zeros(self.size, int)
-        for place, (step, own) in enumerate(zip(steps, found, strict=True)):
+        for place, (step, own) in enumerate(zip(steps, found, strict=False)):
             own, numbers = on_given(step, own), self.numbers(step)
             rows = np.flatnonzero((own >= 0) & (numbers >= 0))
             before = codes[numbers[rows]]
@@ -214,7 +210,7 @@ def _feed(step: Step, given: Given, places: Mapping[Any, int]) -> Feed | None:
         step.origin._root,
         {} if given.smooth else dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS),
     )
-    moving = np.flatnonzero(np.any([matrix.any(axis=1) for matrix in tangents.values()], axis=0))
+    moving = np.flatnonzero(np.any([matrix.any(axis=1) for matrix in tangents.values()], axis=0)).tolist()
     sources = [given.sources[value] for value in moving]
     if None in sources:
         lacks[Need.REFITS] = _NO_REFITS

@@ -8,21 +8,27 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.combine.columns import as_series
 from esteq.combine.steps import Step
 from esteq.data.arrays import NUMERIC, library
+from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 
 
 def _objects(step: Step) -> Iterator[tuple[Any, Any]]:
-    """Those of its inputs that have its rows, each with its snapshot. A dict stands for its columns."""
-    n = step.sampled.given.n
+    """Those of its inputs that have its rows, each with its snapshot; and likewise the columns of a dict."""
+
+    step.require_rows()
+
+    def has_rows(value: Any) -> bool:
+        shape: Any = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
+        return bool(shape) and shape[0] == step.sampled.given.n
+
     for data, snapshot in step.sampled.inputs:
-        is_dict = isinstance(data, Mapping)
-        for one, was in [(value, value) for value in snapshot.values()] if is_dict else [(data, snapshot)]:
-            if (
-                len(was) if isinstance(was, list | tuple) else next(iter(getattr(was, "shape", ())), None)
-            ) == n:
-                yield one, was
+        columns = [*filter(has_rows, snapshot.values())] if isinstance(snapshot, Mapping) else []
+        if columns or has_rows(snapshot):
+            yield data, snapshot
+            yield from zip(columns, columns, strict=True)
 
 
 def _is_frame(data: Any) -> bool:
@@ -63,20 +69,27 @@ def _share_a_column(first: Any, second: Any) -> bool:
 
 
 def _was_moved(before: Any, after: Any) -> bool:
-    """Whether the rows of a pandas object or a list were dropped or reordered in place between two snapshots."""
-    if isinstance(before, list):
-        return bool(before != after)
-    if library(before) != "pandas" or not hasattr(before, "index") or before is after:
+    """Whether rows were dropped or reordered in place between two snapshots of one object.
+
+    Values may have been edited, as when gaps are filled. A column has moved if it has its old values in a new order.
+    """
+    if before is after or not (isinstance(before, Mapping | list) or library(before) in ("pandas", "polars")):
         return False
-    if not before.index.equals(after.index):
+    if (index := pandas_index(before)) is not None and not index.equals(after.index):
         return True
-    shared = before.columns.intersection(after.columns) if _is_frame(before) else None
-    for old, new in [(before, after)] if shared is None else ((before[name], after[name]) for name in shared):
-        if not (_share_a_column(old, new) or old.equals(new)):  # as when gaps were filled, which moves no row
-            counts = [column.value_counts(dropna=False).to_dict() for column in (old.dropna(), new.dropna())]
-            if counts[0] == counts[1]:
-                return True
-    return False
+    if isinstance(before, Mapping) or _is_frame(before):
+        ours, theirs = (getattr(data, "columns", data) for data in (before, after))
+        return any(_was_reordered(before[name], after[name]) for name in ours if name in theirs)
+    return _was_reordered(before, after)
+
+
+def _was_reordered(before: Any, after: Any) -> bool:
+    if before is after or _share_a_column(before, after) or np.ndim(before) != 1:
+        return False
+    old, new = as_series(before, "a column"), as_series(after, "a column")
+    if len(old) != len(new):
+        return True
+    return not old.equals(new) and old.value_counts().to_dict() == new.value_counts().to_dict()
 
 
 def have_same_data(first: Step, second: Step) -> bool:

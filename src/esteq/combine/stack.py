@@ -90,7 +90,7 @@ def stack(
     >>> both = esteq.stack({"crude": esteq.ols("y ~ x", data), "adjusted": esteq.ols("y ~ x + z", data)})
     >>> change = both.transform(lambda t: t["crude"]["x"] - t["adjusted"]["x"])
     >>> change.params.round(3), change.se.round(3)
-    (array([0.152]), array([0.158]))
+    (array([0.154]), array([0.169]))
     """
     members = members_of(estimates, "stack")
     steps = paired(members, units, states_clusters(cov, cluster))

@@ -45,6 +45,7 @@ class Step:
     known: Variance | None = None
     covariance: Any = None  # whose columns have a value for each of its rows, as given or as kept
     declared: Covariance | None = None  # the last one that declared dependence
+    rivals: tuple[Step, ...] = ()  # other copies of it, which declare dependence too
     given: Given | None = None
     # Steps of one group share a numbering of rows, and of units if some have several rows.
     group: object = field(default_factory=object)
@@ -54,7 +55,7 @@ class Step:
 
     @property
     def influence(self) -> Influence:
-        return self.origin._influence  # type: ignore[no-any-return]
+        return self.origin._influence
 
     @property
     def undetermined(self) -> int:
@@ -63,6 +64,11 @@ class Step:
     @property
     def numbers(self) -> Array:
         return np.arange(self.sampled.given.n) if self.rows is None else self.rows
+
+    def require_rows(self) -> None:
+        """Refuse to pair rows that are not in memory."""
+        instead = 'Fit their equations as one psi, or pass units="independent" if they share no unit.'
+        self.influence.data.require_all_rows("Joining fits", "it pairs their rows", instead)
 
     def stored(self, values: Array) -> Array:
         """From a value for each row given, those of the rows that its influence has."""
@@ -137,7 +143,12 @@ def _without_errors(name: str, token: Token, estimate: Estimate) -> Step:
     k = estimate._contrast.shape[1]
     hidden = NotEstimable(np.zeros((k, k)), np.eye(k), str(estimate._errors))
     return Step(
-        name, token, k, estimate._drift, known=Variance(np.eye(k), "withheld", "withheld").without(hidden)
+        name,
+        token,
+        k,
+        estimate._drift,
+        estimate,
+        known=Variance(np.eye(k), "withheld", "withheld").without(hidden),
     )
 
 
@@ -186,11 +197,11 @@ def distinct(members: Iterable[Member]) -> list[Step]:
     steps: dict[Token, Step] = {}
     for step in (step for member in members for step in member.steps):
         first = steps.setdefault(step.token, step)
-        if (
-            step.known is None
-            and step.covariance.declares_dependence
-            and not first.covariance.declares_dependence
-        ):
+        if step is first or step.known is not None or not step.covariance.declares_dependence:
+            continue
+        if first.covariance.declares_dependence:
+            steps[step.token] = replace(first, rivals=(*first.rivals, step))
+        else:
             steps[step.token] = replace(first, covariance=step.covariance, declared=step.declared)
     return list(steps.values())
 
@@ -202,3 +213,14 @@ def parts_under(key: str, estimate: Estimate, start: int) -> list[Part]:
     if not first.path and len(first.shape) == 1 and first.labels is None:
         return [Part((key,), start, first.shape, estimate.names)]
     return [replace(part, path=(key, *part.path), start=part.start + start) for part in layout.parts]
+
+
+def transfer_of(steps: Sequence[Step]) -> Array:
+    """The move of every direction when one step's own error moves one of its directions."""
+    spans = spans_by_token(steps)
+    transfer = np.eye(sum(step.k for step in steps))
+    for step in steps:
+        for token, tangents in step.given.tangents.items() if step.given else ():
+            if step.given and token in spans:
+                transfer[spans[step.token]] += step.given.slopes @ tangents @ transfer[spans[token]]
+    return transfer

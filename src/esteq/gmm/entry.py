@@ -44,7 +44,8 @@ _TITLES = {
 _NO_ROWS = (
     "Moments that are already summed or estimated, as in minimum distance, have no rows to give their "
     "covariance. Return each observation's own terms instead, such as Y - h(theta) for a matrix Y whose column "
-    "means are the statistics."
+    "means are the statistics. Or, for statistics that have been estimated, use their minimum_distance(f, init), "
+    "as in esteq.Estimate.from_cov(statistics, cov).minimum_distance(h, init)."
 )
 
 

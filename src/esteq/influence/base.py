@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,10 @@ class Influence:
     ) -> None:
         self.scores, self.params, self.basis = scores, params, basis
         self.bread, self.inverse, self.total = bread, inverse, total
-        self.meat = scores.outer()
+
+    @cached_property
+    def meat(self) -> Array:
+        return self.scores.outer()
 
     @property
     def data(self) -> Data:

@@ -8,8 +8,9 @@ estimates of another.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, combinations
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.passes import Factors
 from esteq.data.base import Data, Span
+from esteq.data.groups import Groups, Totals
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence, Need, Sample
+from esteq.influence.root import SystemScores
 from esteq.influence.scores import BLOCK_NUMBERS, Reader, Scores
 from esteq.influence.values import each_refit
 from esteq.limits import require_memory
@@ -38,7 +41,7 @@ class Feed(NamedTuple):
     tangents: Mapping[
         int, Array
     ]  # by the position of an earlier part: their (m, k) derivative in its directions
-    wide: Scores | None  # its equations, differentiated along its own directions and then the m values
+    wide: SystemScores | None  # its equations, differentiated along its own directions and then the m values
     refit: Callable[[Array, Mapping[int, Array]], Array] | None  # from multipliers and the earlier estimates
     lacks: Mapping[Need, str]
 
@@ -143,44 +146,58 @@ class JointScores(Scores):
         self.parts, self.spans = parts, spans_of([part.influence.k for part in parts])
         count = sum(min(part.influence.k, part.influence.scores.k) for part in parts)
         super().__init__(data, self._reduce, count)
+        self._meat: Array | None = None
 
     @staticmethod
     def _differentiated(part: Part) -> Scores:
         return (part.feed and part.feed.wide) or part.influence.scores
 
     def _reduce(self, f: Callable[..., Any], *aligned: Any) -> Any:
+        """The first pass also finds the meat between the parts, each of which knows its own already."""
         readers, k = [self._differentiated(part).reader() for part in self.parts], self.spans[-1].stop
+        pairs = list(combinations(range(len(self.parts)), 2)) if self._meat is None else []
 
-        def task(span: Span) -> tuple[Any, tuple[Any, ...]]:
-            block, sums = _Block(self, readers, span), []
-            counts = np.ones(len(block.pieces[0])) if span.freq is None else span.freq
-            for piece in block.pieces:
-                sums.append((counts @ piece, np.einsum("ij,ij->j", scale_rows(piece, span.freq), piece)))
-            return f(block, *(None if a is None else a[span.rows] for a in aligned)), tuple(sums)
+        def task(span: Span) -> tuple[Any, ...]:
+            block = _Block(self, readers, span)
+            pieces, ones = block.pieces, np.ones(len(block.pieces[0]))
+            counted = [scale_rows(piece, span.freq) for piece in pieces]
+            return (
+                f(block, *(None if a is None else a[span.rows] for a in aligned)),
+                np.concatenate([ones @ values for values in counted]),
+                np.concatenate([np.einsum("ij,ij->j", *two) for two in zip(counted, pieces, strict=True)]),
+                *(counted[i].T @ pieces[j] for i, j in pairs),
+            )
 
-        result, sums = map_sum(task, self.data.spans(max(BLOCK_NUMBERS // k, 4 * k)))
-        for part, (total, squares) in zip(self.parts, sums, strict=True):
+        result, total, squares, *products = map_sum(task, self.data.spans(max(2 * BLOCK_NUMBERS // k, 4 * k)))
+        for part, span in zip(self.parts, self.spans, strict=True):
             try:
-                part.influence.scores.require_same(total, squares)
+                part.influence.scores.require_same(total[span], squares[span])
             except InputError as error:
                 raise InputError(f"{part.name!r}: {error}") from None
+        if self._meat is None:
+            meat, spans = block_diagonal([part.influence.meat for part in self.parts]), self.spans
+            for (i, j), product in zip(pairs, products, strict=True):
+                meat[spans[i], spans[j]], meat[spans[j], spans[i]] = product, product.T
+            self._meat = meat
         return result
 
     def outer(self) -> Array:
-        return self._outer
+        if self._meat is None:
+            self._reduce(lambda block: None)
+        assert self._meat is not None
+        return self._meat
 
-    @cached_property
-    def _outer(self) -> Array:
-        """Each part knows its own block already."""
-        pairs = list(combinations(range(len(self.parts)), 2))
+    def totals(self, *groupings: Groups) -> list[Array]:
+        """Part by part, which spares joining their scores row by row."""
+        self._require_room(max(groups.size for groups in groupings))
 
-        def products(block: _Block) -> tuple[Array, ...]:
-            return tuple(scale_rows(block.pieces[i], block.freq).T @ block.pieces[j] for i, j in pairs)
+        def sums(block: _Block, *codes: Array) -> tuple[tuple[Totals, ...], ...]:
+            pieces = [scale_rows(piece, block.freq) for piece in block.pieces]
+            pairs = zip(codes, groupings, strict=True)
+            return tuple(tuple(Totals(own, piece, groups.size) for piece in pieces) for own, groups in pairs)
 
-        meat = block_diagonal([part.influence.meat for part in self.parts])
-        for (i, j), product in zip(pairs, self._reduce(products), strict=True):
-            meat[self.spans[i], self.spans[j]], meat[self.spans[j], self.spans[i]] = product, product.T
-        return meat
+        found = self._reduce(sums, *(groups.codes for groups in groupings))
+        return [np.hstack([totals.result() for totals in each]) for each in found]
 
     def bread(self, multipliers: Array) -> Array | None:
         bread = np.zeros((self.spans[-1].stop,) * 2)
@@ -196,6 +213,21 @@ class JointScores(Scores):
                 bread[span, self.spans[earlier]] = own[:, k:] @ tangents
         return bread
 
+    def moved(self, params: Array, multipliers: Array) -> Scores | None:
+        parts = []
+        for part, span in zip(
+            self.parts, spans_of([len(x.influence.params) for x in self.parts]), strict=True
+        ):
+            own, feed = part.multipliers(multipliers, self.data.freq), part.feed
+            if (scores := part.influence.scores.moved(params[span], own)) is None or (feed and not feed.wide):
+                return None
+            if feed and feed.wide:
+                feed = feed._replace(wide=SystemScores(feed.wide.system.reweighted(own), params[span]))
+            influence = copy(part.influence)
+            influence.scores = scores
+            parts.append(replace(part, influence=influence, feed=feed))
+        return _MovedScores(parts, self.data)
+
     def own_equations(self, count: int) -> Array:
         return block_diagonal([part.influence.scores.own_equations(part.influence.k) for part in self.parts])
 
@@ -205,6 +237,13 @@ class JointScores(Scores):
             own = combinations[:, span]
             marks &= part.influence.scores.deterministic(own) | ~own.any(axis=1)
         return marks
+
+
+class _MovedScores(JointScores):
+    """Away from the estimates, the parts do not know their own meats."""
+
+    def outer(self) -> Array:
+        return Scores.outer(self)
 
 
 class JointInfluence(Influence):

@@ -57,7 +57,8 @@ def _joined(estimates: Sequence[Any]) -> Estimate:
     if any(other._errors is not first._errors or other._noise is not None for other in estimates):
         raise InputError(
             "The covariance between these estimates is not known: they must be parts or functions of one "
-            "fit, under one covariance, and no predictions of new observations."
+            "fit, under one covariance, and no predictions of new observations. Join different fits first, with "
+            'esteq.stack({"a": a, "b": b}).'
         )
 
     def stacked(field: Callable[[Any], Any]) -> Any:

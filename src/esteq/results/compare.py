@@ -180,6 +180,8 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     model = next(filter(_is_model_based, columns), None)
     if model is None:
         return "No column is model-based. If psi is a likelihood score, add 'information'."
+    if not hasattr(fit, "_root"):
+        return "The RAV test and White's test are for a fit that was given no earlier estimates."
     root, covariance = fit._root, model._covariance
     if any(column._dependent for column in (fit, *columns)) or root.system.influence_rows:
         return "The RAV test and White's test need independent rows that psi does not mix."

@@ -51,7 +51,9 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     """
 
     __iter__ = None
-    _from_influence: ClassVar[Callable[..., Estimate]]  # set by the module that defines its result
+    # Each is set by the module that defines its kind of result.
+    _from_influence: ClassVar[Callable[..., Estimate]]
+    _minimum_distance: ClassVar[Callable[..., Estimate]]
 
     def __init__(self) -> None:
         raise TypeError("An Estimate comes from a fit, its transform(f) or [name], or Estimate.from_cov.")
@@ -249,6 +251,39 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         """
         return delta.transform(self, f, names, scale)
 
+    @checks_keywords
+    def minimum_distance(
+        self,
+        f: Callable[[Any], Any],
+        init: Any,
+        *,
+        names: Sequence[str] | None = None,
+        weight: Any = "efficient",
+    ) -> Estimate:
+        r"""The parameters θ at which `f(θ)` is nearest to these estimates b, in $(b - f)^\top W (b - f)$.
+
+        The result has `j_test()`, the test that `f` fits.
+
+        Parameters
+        ----------
+        f : callable
+            Gets θ in the structure of `init`. Returns a value for each estimate: in order, or in a dict by name.
+        init, names
+            As for `fit`.
+        weight : {"efficient", "diagonal", "identity"} or matrix
+            W is by default the inverse of the estimates' covariance. "diagonal" is safer for many estimates from
+            few observations. The errors and the test are valid with any.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> studies = esteq.Estimate.from_cov([1.0, 2.0], [[0.25, 0], [0, 1]])
+        >>> common = studies.minimum_distance(lambda mean: [mean, mean], init=0)
+        >>> common.params.round(3), common.se.round(3), round(common.j_test().statistic, 3)
+        (array([1.2]), array([0.447]), 0.8)
+        """
+        return Estimate._minimum_distance(self, f, init, names, weight)
+
     def exp(self) -> Estimate:
         """The exponential of each estimate, under its own name: odds, rate or hazard ratios.
 
@@ -338,6 +373,13 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         return plots.draw(self, x, ax, level, simultaneous, label)
 
     def _places(self, key: Any) -> list[int]:
+        if (
+            isinstance(key, str) and key not in self
+        ):  # a stack's "crude.x" is also "crude[x]" in its structure
+            for part in self._layout.parts:
+                labels = [f"{part.key}[{label}]" if part.path else label for label in part.labels or ()]
+                if key in labels:
+                    return [part.start + labels.index(key)]
         by_position = isinstance(key, slice | int | np.integer)  # which spares making many names
         return selection.places(key, self._layout, () if by_position else self.names)
 

@@ -145,7 +145,7 @@ class Fit(Estimate, kind="Fit"):
             raise Unavailable(
                 "This fit has no absorbed effects. Put esteq.Effects in init, or | in a formula."
             )
-        return absorbed.by_label  # type: ignore[no-any-return]
+        return absorbed.by_label
 
     @property
     def route_reason(self) -> str | None:

@@ -133,7 +133,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         values, (index, *columns), stored = plain["values"], plain["data"], plain["refit"]
 
         def refit(multipliers: Array) -> Array:  # opened only when needed, so that the numbers always load
-            return pickle.loads(stored)(multipliers)  # type: ignore[no-any-return]
+            return pickle.loads(stored)(multipliers)
 
         data = Data(Rows(len(values), index), *columns)
         return (

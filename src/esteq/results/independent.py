@@ -52,14 +52,14 @@ class Independent(Variance):
     ) -> Independent:
         pairs = list(zip(sources, loadings, strict=True))
         matrix = np.sum([loading @ source.matrix @ loading.T for source, loading in pairs], axis=0)
-        label = ", ".join(dict.fromkeys(source.label for source in sources))
+        label = " + ".join(dict.fromkeys(source.label for source in sources))
         each = "; ".join(
             f"{listing(own)} ({source.label})" for own, source in zip(names, sources, strict=True)
         )
         return cls(
             (matrix + matrix.T) / 2,
             label,
-            f"independent of one another are {each}",
+            f"independent sources: {each}",
             df=min(source.df for source in sources),
             notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
             rank=sum(min(source.rank, len(source.matrix)) for source in sources),

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -139,7 +139,7 @@ class Linearised(Frozen):
         by_row = {name: getattr(self, name) for name in ("_contrast", "_scale", "_drift", "_noise")}
         taken = {name: None if rows is None else rows[places] for name, rows in by_row.items()}
         some = self._with(self._point[places], _layout=layout, _labels=[named[i] for i in places], **taken)
-        return resampled.with_recipe(some, resampled.Recipe.of_places(places, self))
+        return resampled.with_recipe(some, resampled.Recipe.of_places(places, cast("Estimate", self)))
 
     @property
     def _tangents(self) -> Array:
@@ -214,7 +214,12 @@ class Linearised(Frozen):
         if not np.array_equal(origin._contrast, self._origin._contrast):  # as when a stored fit is revived
             contrast = contrast @ self._origin._coordinates(origin._contrast)
             drift = drift and origin._drift and replace(drift, spread=origin._drift.spread)
-        changes = {"_contrast": contrast, "_drift": drift, "_errors": origin._errors, "_derived_from": origin}
+        changes: dict[str, Any] = {
+            "_contrast": contrast,
+            "_drift": drift,
+            "_errors": origin._errors,
+            "_derived_from": origin,
+        }
         if (recipe := self._recipe) is not None:
             changes["_recipe"] = recipe._replace(
                 parts=tuple(part._following(origin) for part in recipe.parts)
@@ -242,7 +247,7 @@ class Linearised(Frozen):
             "title": self._title,
             "notes": self._notes,
             "nuisance": self._nuisance,
-            "replicates": resampled.to_store(self),
+            "replicates": resampled.to_store(cast("Estimate", self)),
         }
 
     @classmethod

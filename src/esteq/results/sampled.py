@@ -65,7 +65,7 @@ class Sampled:
 def sampled_of(origin: Any) -> Sampled:
     """That of a fit, or of any other estimate that has its own influence values."""
     if (own := getattr(origin, "_sampled", None)) is not None:
-        return replace(own, inputs=own.inputs or origin._inputs)  # type: ignore[no-any-return]
+        return replace(own, inputs=own.inputs or origin._inputs)
     rows = origin._influence.data.rows
     if origin._foreign is not None:
         return _of_foreign(origin._foreign, rows)
@@ -125,7 +125,7 @@ def stored_covariance(covariance: Covariance | None) -> str | bytes | None:
     if covariance is None:
         return None
     for name, named in NAMED.items():
-        if named == covariance:
+        if type(named) is type(covariance) and vars(named) == vars(covariance):
             return name
     columns = {role: (column.values, column.rows) for role, column in covariance._columns.items()}
     return dumps((covariance, columns))
