@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+import esteq
 from esteq.compiler.psi import Psi
 from esteq.data.params import flatten
 from esteq.system.build import choose_route
@@ -107,3 +108,17 @@ def test_equations_without_data(spread, number):
 
 def test_a_start_far_from_the_data_hides_no_data():
     assert not equations(lambda y, X, t: (y < t) - 0.5, 100).deterministic.any()
+
+
+@pytest.mark.parametrize(("seed", "start"), [(1, -1), (8, -3), (16, -3)])
+def test_a_pole_that_cancels_in_most_rows(seed, start):
+    rng = np.random.default_rng(seed)
+    X = np.c_[np.ones(200), rng.uniform(0, 1, 200)]
+    y = rng.random(200) < np.exp(X @ [-1.5, 1.2])
+
+    def log_binomial(y, X, beta):
+        risk = np.exp(X @ beta)
+        return X * ((y - risk) / (1 - risk))[:, None]
+
+    # The likelihood is concave, so there is one root at which every row without the event has a risk below 1.
+    assert (X[~y] @ esteq.fit(log_binomial, y, X, init=[start, 0]).params < 0).all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from typing import Any, cast
 
 import numpy as np
@@ -17,11 +18,14 @@ from esteq.compiler.passes import blocks
 from esteq.compiler.plan import GradientPlan, Plan, PlanPoint
 from esteq.compiler.psi import Psi
 from esteq.linalg.matrices import dense
+from esteq.linalg.tolerances import ROUNDING
 from esteq.system.numeric import Numeric
 from esteq.system.route import Equations, Point, Selection, Want
 
 _PLANS_KEPT = 8  # a solver moves among few branches, and each plan holds its constants
-_ROWS_TRIED = 4  # of those in which a denominator changes sign, before its zero is taken to be removable
+_ROWS_TRIED = 3  # of those in which a denominator changes sign: the roughest along the step
+_ROWS_CLEARED = 1000  # that have crossed a denominator's zero without a pole, before it is taken to have none
+_GRID = np.linspace(0, 1, 7)  # shares of a step, at which a row's roughness is measured
 
 
 class Recorded(Equations):
@@ -37,7 +41,7 @@ class Recorded(Equations):
         self.plan = self._record(beta)
         self.arrangement = self.plan.arrangement
         self._plans = [self.plan]
-        self._removable: dict[Any, set[int]] = {}  # denominators whose zeros are no poles
+        self._cleared: dict[Any, Counter[int]] = {}  # see _Segment.has_pole
 
     def _record(self, beta: Array) -> Plan:
         if self.values is None:
@@ -87,11 +91,10 @@ class Recorded(Equations):
         plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)
         if not plan.fact(Analysis.denominators_by_row):
             return False
-        removable = self._removable.setdefault(
-            (plan, None if equations is None else equations.tobytes()), set()
-        )
+        key = plan, None if equations is None else equations.tobytes()
+        cleared = self._cleared.setdefault(key, Counter())
         with np.errstate(all="ignore"):
-            return _Segment(plan, beta0, beta1, rows, equations).has_pole(removable)
+            return _Segment(plan, beta0, beta1, rows, equations).has_pole(cleared)
 
     def plan_at(self, beta: Array) -> Plan:
         for plan in self._plans:
@@ -142,10 +145,18 @@ class _Segment:
         zero = poles.zero_of(lambda share: self._at(share).denominators(among[0])[place].flat[entry])
         return poles.is_pole(total, zero)
 
-    def has_pole(self, removable: set[int]) -> bool:
-        """`removable` lists the denominators whose zeros are no poles, and gains those that are found."""
+    def _roughest(self, rows: Array) -> Array:
+        """Which of these rows are most like a pole. A zero may cancel in some, as in y / mean where y is 0."""
+        values = np.array([dense(self._at(share).scores(rows))[:, self._equations] for share in _GRID])
+        bends = abs(np.diff(values, 4, axis=0)).max(axis=0) / (abs(values).max(axis=0) + 1e-300)
+        roughness = np.where(np.isfinite(bends), bends, np.inf).max(axis=1)
+        roughest = np.argsort(-roughness)[:_ROWS_TRIED]
+        return roughest[roughness[roughest] > ROUNDING]
+
+    def has_pole(self, cleared: Counter[int]) -> bool:
+        """`cleared` counts, for each denominator, the rows that have crossed its zero without a pole."""
         by_row = self._plan.fact(Analysis.denominators_by_row)
-        if len(removable) == len(by_row):
+        if all(cleared[place] >= _ROWS_CLEARED for place in range(len(by_row))):
             return False
         first, last = self._at(0.0), self._at(1.0)
         for block in self._blocks if any(by_row) else self._blocks[:1]:
@@ -153,17 +164,15 @@ class _Segment:
                 zip(first.denominators(block), last.denominators(block), strict=True)
             ):
                 changed = np.flatnonzero(before * after < 0)
-                if place in removable or not len(changed):
+                if cleared[place] >= _ROWS_CLEARED or not len(changed):
                     continue
                 if by_row[place]:
                     numbers = np.arange(block.start, block.stop) if isinstance(block, slice) else block
                     row, entry = np.divmod(changed, before.size // len(numbers))
-                    # A row that is masked, or whose numerator is zero, shows nothing.
-                    tried = np.flatnonzero(dense(first.scores(numbers[row])).any(axis=1))[:_ROWS_TRIED]
+                    tried = self._roughest(numbers[row])
                     if any(self._is_pole(place, entry[i], [numbers[row[[i]]]]) for i in tried):
                         return True
-                    if len(tried) == _ROWS_TRIED:
-                        removable.add(place)
+                    cleared[place] += len(row) if len(tried) else 0  # masked rows show nothing
                 elif block is self._blocks[0] and any(self._is_pole(place, i, self._blocks) for i in changed):
                     return True
         return False
