@@ -14,7 +14,7 @@ from esteq._types import Array
 from esteq.cov.estimability import TOLERATED
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.variance import NotEstimable
-from esteq.data.arrays import as_vector
+from esteq.data.arrays import as_vector, read_only
 from esteq.data.groups import Groups
 from esteq.data.params import flatten
 from esteq.data.rows import Rows
@@ -53,9 +53,9 @@ class AbsorbedFit(Regression):
     @cached_property
     def _counting(self) -> Sample:
         """The sample in which singletons and separated rows do not count."""
-        sample, kept = self._sample, self._root.system.data.kept
+        sample = self._sample
         sample.require_all_rows("This statistic of a model with absorbed effects")
-        if kept is None:
+        if (kept := self._root.system.data.kept) is None:
             return sample
         freq = np.zeros(sample.rows.n)
         freq[kept] = 1 if sample.freq is None else sample.freq[kept]
@@ -64,6 +64,17 @@ class AbsorbedFit(Regression):
     @cached_property
     def _effect(self) -> Any:
         return fitted_effect(self._root, self._sample, lambda rows: self._link.link(self._outcome[rows]))
+
+    @cached_property
+    def fitted(self) -> Array:
+        """The prediction for each row used, effects included, on the scale of the outcome."""
+        self._sample.require_all_rows("A fitted value with absorbed effects")
+        return super().fitted
+
+    @cached_property
+    def residuals(self) -> Array:
+        """The outcome less `fitted`, for each row used."""
+        return read_only(-self.fitted + self._outcome)
 
     def _predictor(self, X: Any, offset: Any) -> Array:
         """For the fit's own rows."""

@@ -124,13 +124,12 @@ def read(
     if holds_lazy(y, X, designs):
         if why_not_dask is not None:
             raise InputError(by_partition_refusal("This model", why_not_dask))
-        if effects or factors:
-            raise InputError(by_partition_refusal("Absorbing effects", "their levels span the partitions"))
         if subset is not None:
             raise InputError(
                 "subset= needs data in memory. Filter the Dask frame first; or, for a survey's domain, give "
                 "the other rows a weight of zero."
             )
+        from esteq.dask.models.absorbed import read_with_effects
         from esteq.dask.models.reading import read_partitions
 
         options = {
@@ -139,7 +138,10 @@ def read(
             "binary": binary,
             "takes_offset": takes_offset,
         }
-        sample = read_partitions(y, X, given, designs or {}, covariance, **options)
+        reader = functools.partial(read_with_effects, effects) if effects or factors else read_partitions
+        sample = reader(y, X, given, designs or {}, covariance, **options)
+        if sample.source is not None:
+            sample = replace(sample, source=replace(sample.source, formula=written))
         return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
     source, chosen, notes, absorbed = None, None, list[str](), dict[str, Absorbed]()
     if isinstance(y, str):
