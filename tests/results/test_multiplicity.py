@@ -61,6 +61,14 @@ def test_copies_and_fixed_parameters_cost_nothing():
     assert_allclose(falling.adjusted_pvalues(alternative="less"), fit.pvalues[0] / 2, 0.02)
 
 
+def test_a_stack_has_the_pvalues_of_its_joint_fit():
+    rng = np.random.default_rng(0)
+    y = rng.normal(0.2, size=(60, 2)) + rng.normal(size=(60, 1))
+    parts = {name: esteq.fit(lambda y, t: y - t, y[:, i], init=0) for i, name in enumerate("ab")}
+    joint = esteq.fit(lambda y, t: y - t, y, init=[0, 0])
+    assert_allclose(esteq.stack(parts, units="rows").adjusted_pvalues(), joint.adjusted_pvalues(), 1e-6)
+
+
 @pytest.mark.parametrize("alternative", SIDES)
 def test_one_side_of_a_mean_agrees_with_scipy(alternative):
     y = np.random.default_rng(0).normal(0.3, size=15)

@@ -126,6 +126,8 @@ class Restricted:
         restricted, rows = cls(fit, named), np.eye(len(fit._point))[named]
         near, plain = restricted.predicted(rows, values - fit._point[named], fit._point), fit._point.copy()
         near[named] = plain[named] = values
+        if fit._root.system.route.linear and np.isfinite(near).all():
+            return near
         try:
             return restricted.from_nearby(rows, near)
         except SolverFailure:  # the prediction may have left the domain of ψ

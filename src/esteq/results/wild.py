@@ -10,6 +10,7 @@ this is the bootstrap of the restricted residuals exactly; otherwise it is the s
 from __future__ import annotations
 
 import secrets
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -30,7 +31,7 @@ from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.inversion import Untestable
 from esteq.results.nulls import Function, nulls_of, require_testable, under_null
-from esteq.results.restricted import Restricted, point_at
+from esteq.results.restricted import Restricted, apart, point_at
 from esteq.results.sides import TWO_SIDED, check_alternative, toward
 from esteq.results.test import BootstrapTest, Test
 from esteq.results.wald import alternative_facts, null_values
@@ -110,7 +111,9 @@ class WildBootstrap:
 
     def terms(self, beta: Array, rows: Array) -> Terms:
         """Those of the contrasts `rows @ beta`, at restricted estimates."""
-        point, groups = point_at(self._root.system, beta, self._root), self._groups
+        root, groups = self._root, self._groups
+        has_one_bread = root.system.route.linear
+        point = replace(root, system=apart(root.system)) if has_one_bread else point_at(root.system, beta, root)
         combinations, k = rows @ point.basis @ point.inverse, point.k
         require_memory(4 * self.count * k * len(rows), "Holding the scores that the wild bootstrap combines")
         # Rows without Jacobians of their own give nothing back, so each draw has the restricted scores' variance.
