@@ -9,15 +9,16 @@ from typing import Any, Unpack
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.homoskedastic import Homoskedastic
+from esteq.cov.options import one_of
 from esteq.data.formula.bars import with_instruments
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
 from esteq.models.absorbed import pose_linear
 from esteq.models.absorbed_fit import AbsorbedFit
 from esteq.models.arguments import Shared, model_entry, read
-from esteq.models.iv_fit import FirstStage, IVFit, mix_on_instruments, on_instruments
+from esteq.models.iv_fit import FirstStage, IVFit
 from esteq.models.least_squares import conditioned, regress
+from esteq.models.reduced_form import first_slopes
 from esteq.models.sample import Sample
 
 _SAME_SUM = 1e-9  # relative; random sums of two columns that are this close mark them for comparison
@@ -62,17 +63,11 @@ def _products(back: Array, pairs: Array, sample: Sample) -> tuple[Array, Array, 
     return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), differ
 
 
-def _slopes_with_effects(sample: Sample, endogenous: list[int]) -> Array:
-    """X̂ leaves out the first stage's effects, as the second stage's span them."""
-    mixes = np.eye(sample.X.shape[1])[endogenous]
-    return np.column_stack([on_instruments(sample, partial(mix_on_instruments, mix)) for mix in mixes])
-
-
 def _first_stage(sample: Sample) -> FirstStage:
-    if sample.absorbed:
+    if sample.absorbed:  # the fitted values leave out the effects, as those of the second stage span them
         pairs = _alike(sample)
         endogenous, excluded = _roles(sample, pairs[sample.map_reduce(partial(_differ, pairs)) == 0])
-        return FirstStage(endogenous, excluded, _slopes_with_effects(sample, endogenous), None)
+        return FirstStage(endogenous, excluded, first_slopes(sample, endogenous), None)
     back, pairs = conditioned(sample, "Z").back, _alike(sample)
     squares, products, differ = sample.map_reduce(partial(_products, back, pairs))
     endogenous, excluded = _roles(sample, pairs[differ == 0])
@@ -99,8 +94,9 @@ def _roles(sample: Sample, same: Array) -> tuple[list[int], list[int]]:
 def _both_stages(sample: Sample, first: FirstStage, times: Array) -> Array:
     """The estimates when each row counts so many `times` more."""
     sample = replace(sample, weights=times if sample.weights is None else times * sample.weights)
-    if sample.absorbed:
-        first = first._replace(slopes=_slopes_with_effects(sample, first.endogenous))
+    if sample.absorbed or first.kappa is not None:
+        first = first._replace(slopes=first_slopes(sample, first.endogenous))
+        first = first if first.kappa is None else first.for_liml(sample)
         return pose_linear(sample, first.arguments, sample.names)[0].solve().estimates
     rows = conditioned(sample, "Z")
     slopes = rows.back @ regress(rows.take(dense(sample.X[:, first.endogenous])), rows.X, rows.counts)
@@ -120,6 +116,7 @@ def iv(
     cluster: Any = None,
     cov: Any = None,
     absorb: Any = None,
+    method: str = "2sls",
     **shared: Unpack[Shared],
 ) -> IVFit:
     r"""Two-stage least squares: $\psi = \hat x\,(y - x^\top\beta)$, with X̂ the projection of X on Z.
@@ -134,6 +131,9 @@ def iv(
     absorb : names or columns, optional
         Factors whose effects both stages absorb. They may also follow the bracket form, as in
         `"y ~ x + [d ~ z] | firm"`, or be written as in fixest: `"y ~ x | firm | d ~ z"`.
+    method : {"2sls", "liml"}
+        Limited-information maximum likelihood is less biased with many or weak instruments. It has
+        (1 − κ)X + κX̂ in place of X̂.
 
     Examples
     --------
@@ -148,8 +148,10 @@ def iv(
     if "Z" not in sample.designs:
         raise InputError("iv needs instruments: write 'y ~ x + d | x + z', or pass the matrix Z after X.")
     sample.require_finite()
-    first = _first_stage(sample)
+    first, title = _first_stage(sample), "Two-stage least squares"
+    if one_of(method, "method", ("2sls", "liml")) == "liml":
+        first, title = first.for_liml(sample), "Limited-information maximum likelihood"
     problem, psi, data = pose_linear(sample, first.arguments, sample.names)
     root = replace(problem.solve(), refit=partial(_both_stages, sample, first))
-    title, result = "Two-stage least squares", AbsorbedIVFit if sample.absorbed else IVFit
-    return result(root, problem.layout, sample, psi, data, Homoskedastic(), title=title, first=first)
+    result = AbsorbedIVFit if sample.absorbed else IVFit
+    return result(root, problem.layout, sample, psi, data, first.classical(root), title=title, first=first)
