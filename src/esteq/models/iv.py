@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from esteq._revival import recalling
 from esteq._types import Array
 from esteq.cov.options import one_of
 from esteq.data.formula.bars import with_instruments
@@ -97,7 +98,8 @@ def _both_stages(sample: Sample, first: FirstStage, times: Array) -> Array:
     if sample.absorbed or first.kappa is not None:
         first = first._replace(slopes=first_slopes(sample, first.endogenous))
         first = first if first.kappa is None else first.for_liml(sample)
-        return pose_linear(sample, first.arguments, sample.names)[0].solve().estimates
+        with recalling((), times):  # any stored estimates are those of all the rows
+            return pose_linear(sample, first.arguments, sample.names)[0].solve().estimates
     rows = conditioned(sample, "Z")
     slopes = rows.back @ regress(rows.take(dense(sample.X[:, first.endogenous])), rows.X, rows.counts)
     _, (y, _, projected) = first._replace(slopes=slopes).arguments(sample)

@@ -50,7 +50,8 @@ def _mixed(mix: Array, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
 
 def _solved(sample: Sample, mix: Array) -> tuple[Root, Any]:
     """The regression of [y, X] @ mix on the instruments and any effects, and its layout."""
-    problem = pose_linear(sample, partial(_mixed, mix), sample.designs["Z"].names)[0]
+    on_instruments, data = regression_on(sample, "Z"), _mixed(mix, sample.pilot)[1]
+    problem = pose_linear(on_instruments, partial(_mixed, mix), on_instruments.names, data)[0]
     with recalling((), problem.start):  # any stored estimates of these names are the model's, and not these
         return problem.solve(), problem.layout
 
