@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +45,12 @@ class FirstStage(NamedTuple):
     def for_liml(self, sample: Sample) -> FirstStage:
         return self._replace(kappa=reduced_form.liml_kappa(sample, self.endogenous, self.excluded))
 
-    def classical(self, root: Root) -> Covariance:
+    def classical(self, sample: Sample, root: Root) -> Covariance:
         """The covariance that "model" stands for."""
         if self.kappa is None:
             return Homoskedastic()
         description = "constant error variance, σ̂²(Xᵀ(I−κM)X)⁻¹ with σ̂² = RSS/(n−k)"
-        return ModelBased(reduced_form.error_variance, description, root.nobs - estimated(root))
+        return ModelBased(partial(reduced_form.error_variance, sample), description, root.nobs - estimated(root))
 
     def arguments(self, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
         """y, X and X̂: X with each endogenous column replaced by its fitted values."""

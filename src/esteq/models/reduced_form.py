@@ -263,7 +263,8 @@ def liml_kappa(sample: Sample, endogenous: Sequence[int], excluded: Sequence[int
         ) from None
 
 
-def error_variance(root: Root) -> float:
+def error_variance(sample: Sample, root: Root) -> float:
     """σ̂², by which `ModelBased` multiplies the inverse of the bread."""
-    (n, squares, _), _ = influence_of(root).scores.residual_sums()
-    return squares / (n - estimated(root))
+    require_unchanged(root)
+    residuals = within(sample, np.where(sample.mass > 0, sample.y - sample.X @ root.params, 0))
+    return sample.total(residuals**2) / (root.nobs - estimated(root))
