@@ -156,4 +156,6 @@ def iv(
     problem, psi, data = pose_linear(sample, first.arguments, sample.names)
     root = replace(problem.solve(), refit=partial(_both_stages, sample, first))
     result = AbsorbedIVFit if sample.absorbed else IVFit
-    return result(root, problem.layout, sample, psi, data, first.classical(sample, root), title=title, first=first)
+    return result(
+        root, problem.layout, sample, psi, data, first.classical(sample, root), title=title, first=first
+    )

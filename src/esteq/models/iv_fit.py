@@ -50,7 +50,9 @@ class FirstStage(NamedTuple):
         if self.kappa is None:
             return Homoskedastic()
         description = "constant error variance, σ̂²(Xᵀ(I−κM)X)⁻¹ with σ̂² = RSS/(n−k)"
-        return ModelBased(partial(reduced_form.error_variance, sample), description, root.nobs - estimated(root))
+        return ModelBased(
+            partial(reduced_form.error_variance, sample), description, root.nobs - estimated(root)
+        )
 
     def arguments(self, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
         """y, X and X̂: X with each endogenous column replaced by its fitted values."""
@@ -165,7 +167,7 @@ class IVFit(Regression):
         tested = list(range(X.shape[1], X.shape[1] + errors.shape[1]))
         data, names = (y, _side_by_side(X, errors)), [*self.names, *(f"residual {place}" for place in tested)]
         problem = pose_linear(self._sample, lambda sample: (sample, data), names)[0]
-        fit = Fit(problem.solve(), problem.layout, reduced_form.auxiliary(self._covariance))
+        fit = Fit(problem.solve(), problem.layout, reduced_form.auxiliary(self._covariance, self._sample))
         return _f_test("Wu–Hausman test of exogeneity", fit, np.eye(len(names))[tested], len(tested))
 
     def sargan(self) -> Test:

@@ -113,7 +113,9 @@ class WildBootstrap:
         """Those of the contrasts `rows @ beta`, at restricted estimates."""
         root, groups = self._root, self._groups
         has_one_bread = root.system.route.linear
-        point = replace(root, system=apart(root.system)) if has_one_bread else point_at(root.system, beta, root)
+        point = (
+            replace(root, system=apart(root.system)) if has_one_bread else point_at(root.system, beta, root)
+        )
         combinations, k = rows @ point.basis @ point.inverse, point.k
         require_memory(4 * self.count * k * len(rows), "Holding the scores that the wild bootstrap combines")
         # Rows without Jacobians of their own give nothing back, so each draw has the restricted scores' variance.
