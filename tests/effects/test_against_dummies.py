@@ -38,7 +38,8 @@ def dummies(labels, slopes=None):
         for key, x in labels.items()
     ]
     D = np.hstack(parts)
-    return D[:, np.sort(qr(D, pivoting=True, mode="r")[1][: np.linalg.matrix_rank(D)])]
+    R, order = qr(D.T @ D, pivoting=True, mode="r")
+    return D[:, np.sort(order[abs(R.diagonal()) > 1e-10 * abs(R[0, 0])])]
 
 
 def both(y, X, labels, family="linear", Z=None, slopes=None, numeric=False, **options):
@@ -127,6 +128,9 @@ def test_every_covariance(family):
 def test_model_based_covariances():
     y, X, labels = panel(2)
     ours, explicit = both(y, X, labels)
+    assert_same(ours.with_cov("homoskedastic"), explicit.with_cov("homoskedastic"))
+    X[labels["unit"] < 3] = 1  # which leaves nothing of these rows' regressor
+    ours, explicit = both(y, X[:, :1], {"unit": labels["unit"]}, weights=1 + labels["time"])
     assert_same(ours.with_cov("homoskedastic"), explicit.with_cov("homoskedastic"))
     y, X, labels = panel(2, "poisson")
     ours, explicit = both(y, X, labels, "poisson")

@@ -215,7 +215,10 @@ def _finished(problem: Any, root: Root) -> Root:
     checks.require_own_effects(state)
     checks.require_slopes(state)
     checks.require_determined(state)
-    checks.on_each_part(state, require_no_hidden_nan)
+    if checks.on_each_part(
+        state, lambda own, theta: own.route.hidden_nan(theta, own.kept) is not None, lazily=True
+    ):
+        checks.on_each_part(state, require_no_hidden_nan)
     if (
         type(route.bordered.route.psi.function) is Gradient
         and min(map(np.min, state.bread.table.diagonals)) < 0

@@ -22,12 +22,12 @@ _UNEXPLAINED = 0.01  # the share of a probe's response that rows at a kink may l
 _SAMPLE = 2000  # rows
 
 
-def on_each_part(state: State, f: Callable[[System, Array], Any]) -> Any:
+def on_each_part(state: State, f: Callable[[System, Array], Any], *, lazily: bool = False) -> Any:
     """The sum over parts of `f(system, theta)`, with ψ itself as the system and the state's effects as offsets."""
     equations, alphas, theta = state.equations, state.alphas, state.equations.theta(state.beta)
 
     def task(part: Data) -> Any:
-        return f(System(equations.route_at(alphas, part), part), theta)
+        return f(System(equations.route_at(alphas, part, lazily=lazily), part), theta)
 
     return state.support.data.map_reduce(task)
 

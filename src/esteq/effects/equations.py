@@ -59,7 +59,7 @@ def with_offsets(function: Any, keys: tuple[Any, ...]) -> Any:
 
 def psi_with_offsets(psi: Psi, effects: Mapping[Any, Effects], n: int) -> Psi:
     """ψ on `n` rows, with each factor's start for its offset."""
-    offsets = [np.full(n, one.start) for one in effects.values()]
+    offsets = [np.broadcast_to(one.start, n) for one in effects.values()]
     psi = psi.with_function(with_offsets(psi.function, tuple(effects)), psi.equations)
     psi = psi.with_data([*psi.data, *offsets])
     psi.origins = [*psi.origins, *[None] * len(effects)]

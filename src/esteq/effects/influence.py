@@ -25,11 +25,14 @@ from esteq.cov.small_sample import SmallSample
 from esteq.cov.variance import NotEstimable, Variance
 from esteq.data.groups import Groups
 from esteq.effects.checks import on_each_part
+from esteq.effects.equations import Chunk
 from esteq.effects.profile import Profile
 from esteq.effects.result import Absorbed
+from esteq.effects.state import Partialled
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
-from esteq.influence.root import RootInfluence, SystemScores
+from esteq.influence.residuals import residual_sums
+from esteq.influence.root import RootInfluence, SystemScores, require_unchanged
 from esteq.influence.scores import Scores
 from esteq.limits import MAX_BYTES
 from esteq.linalg.matrices import dense, scale_rows
@@ -82,6 +85,33 @@ class PartialledScores(SystemScores):
 
     def _require_room(self, rows: int) -> None:
         Scores(self.data, self.reduce, self.system.k)._require_room(rows)
+
+    def residual_sums(self) -> tuple[tuple[float, float, Array], tuple[str, ...]]:
+        """An effect's own equation is the residual, which the partialled scores alone would not always show."""
+        profile, left = self.system.route.profile(self.beta), self.system.left  # type: ignore[attr-defined]
+        U, V = profile.state.bread.U, profile.V
+
+        def sums(chunk: Chunk) -> tuple[Any, ...]:
+            (term, *others), rows = chunk.terms, Partialled(chunk, U, V)
+            plain = [f for f, slope in enumerate(term.lefts) if isinstance(slope, float) and slope]
+            if others or not plain:
+                return np.nan, np.nan, np.nan
+            slope = term.lefts[plain[0]]
+            Z, r = rows.terms[0][0] * np.sign(slope), chunk.values[1][plain[0]] / abs(slope)
+            if not (
+                abs(rows.scores - Z * r[:, None]) <= NEGLIGIBLE_PART * abs(rows.scores).max(axis=0)
+            ).all():
+                return np.nan, np.nan, np.nan
+            weights = np.ones(len(r)) if chunk.weights is None else chunk.weights
+            return residual_sums(Z if left is None else Z @ left.T, r, weights, chunk.copies)
+
+        if self.system.route.linear:
+            if self.root is not None:
+                require_unchanged(self.root)
+            state = profile.state
+            if np.isfinite((found := state.on(replace(state.support, data=self.data)).reduce(sums))[0]):
+                return found, ()
+        return super().residual_sums()
 
     def nested(self, ways: Sequence[Groups]) -> list[int]:
         """The factors each of whose levels lies in one group, of any of these groupings."""
@@ -220,7 +250,7 @@ class EffectsInfluence(RootInfluence):
         needs = Need.LEVERAGE in covariance.needs
         gains = (
             isinstance(covariance, SmallSample)
-            or (isinstance(covariance, Jackknife) and self.system.route.linear)
+            or (isinstance(covariance, Jackknife) and self.system.route.linear and self.source.refit is None)
             or (isinstance(covariance, Bootstrap) and covariance.kind == "wild")
         )
         if self.data.pass_cost or not (needs or gains):
@@ -404,7 +434,7 @@ class Widened(Influence):
 
     @property
     def deletion_is_linear(self) -> bool:
-        return self.narrow.system.route.linear
+        return self.narrow.system.route.linear and self.narrow.source.refit is None
 
     def refits(
         self, multipliers: Callable[[int], Array], count: int, workers: int | None, label: str

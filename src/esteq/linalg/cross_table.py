@@ -69,6 +69,7 @@ class CrossTable:
         self._spans = {g: slice(*ends[place : place + 2]) for place, g in enumerate(self.rest)}
         self._size = int(ends[-1])
         self._tables: dict[tuple[int, int], Any] = {}
+        self._constants: dict[float, Array] = {}
 
     def only(self, chosen: Sequence[int]) -> CrossTable:
         """The block of some of the factors."""
@@ -104,17 +105,21 @@ class CrossTable:
         if rows.size * columns.size <= _DENSE * len(rows.codes):
             if rows is columns:
                 return np.diag(self._own(f, g))
-            cells = Groups(rows.codes * columns.size + columns.codes, rows.size * columns.size)
-            return level_sums(cells, weight).reshape(shape)
+            cells = rows.codes * columns.size
+            cells += columns.codes
+            return level_sums(Groups(cells, rows.size * columns.size), weight).reshape(shape)
         from scipy.sparse import coo_array, diags_array
 
         if rows is columns:
             return diags_array(self._own(f, g)).tocsr()
         if (f, g) not in self.weights:
             return coo_array(shape)
-        values = np.full(len(rows.codes), weight) if isinstance(weight, float) else weight
+        if isinstance(weight, float):
+            if weight not in self._constants:
+                self._constants[weight] = np.full(len(rows.codes), weight)
+            weight = self._constants[weight]
         return coo_array(
-            (values, (rows.codes, columns.codes)), shape
+            (weight, (rows.codes, columns.codes)), shape
         )  # unsorted, since a sort costs six products
 
     def _own(self, f: int, g: int) -> Array:
