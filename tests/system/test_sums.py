@@ -475,3 +475,18 @@ def test_a_missing_value_in_a_sum_is_named():
     d["x"][7] = np.nan
     with pytest.raises(esteq.InputError, match=r"x has NaN.*row 7"):
         esteq.fit(lambda x, y, b: y / x.mean() - b, d["x"], d["y"], init=0)
+
+
+def test_the_share_of_an_indicator_is_seen_without_a_record_however_it_falls():
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        y, a = rng.normal(3, size=60), rng.integers(0, 2, 60)
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(lambda y, a, mean: a * y / a.mean() - float(mean), y, a, init=0)
+
+
+def test_missing_counts_filled_with_zero_are_no_comparison():
+    counts = pd.Series([0, 2, np.nan, 1, 5, np.nan, 3, 0])
+    assert esteq.fit(lambda k, mean: k.fillna(0) - mean, counts, init=0).params[0] == pytest.approx(11 / 8)
+    with pytest.raises(esteq.InputError, match="NaN"):
+        esteq.fit(lambda k, share: (k == 0) - float(share), counts, init=0)

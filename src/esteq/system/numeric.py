@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -112,17 +113,27 @@ class Numeric(Equations):
         return inputs
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
-        """A NaN is being compared if some number in its place gives the same ψ and another does not."""
+        """A NaN is being compared if the numbers at and past one end of the range give its ψ, and not the other end.
+
+        A NaN that is filled with 0 in a column of counts matches the end alone.
+        """
         gappy = self.closure.has_nan if self.closure else any(has_nan(x) for _, x in self.psi.columns())
         if not gappy or (inputs := self.inputs()) is None or inputs.rows != self.arrangement.n:
             return None
         actual = self.at(beta).scores(slice(None))
 
-        def is_same_with(edge: np.ufunc) -> Array:
-            psi = inputs.changed(lambda x: np.where(np.isnan(x), edge.reduce(x), x) if has_nan(x) else x)
+        def is_same_with(edge: np.ufunc, past: float = 0.0) -> Array:
+            psi = inputs.changed(
+                lambda x: np.where(np.isnan(x), edge.reduce(x) + past, x) if has_nan(x) else x
+            )
             return (dense(psi.matrix(beta, self.arrangement)) == actual).all(axis=1)
 
-        compared = np.flatnonzero((is_same_with(np.fmin) != is_same_with(np.fmax)) & actual.any(axis=1))
+        low, high = is_same_with(np.fmin), is_same_with(np.fmax)
+        suspects = (low != high) & actual.any(axis=1)
+        if suspects.any():
+            with suppress(Exception), np.errstate(all="ignore"):  # ψ may refuse such numbers
+                suspects &= np.where(low, is_same_with(np.fmin, -1.0), is_same_with(np.fmax, 1.0))
+        compared = np.flatnonzero(suspects)
         compared = compared if rows is None else np.intersect1d(compared, rows)
         return int(compared[0]) if len(compared) else None
 

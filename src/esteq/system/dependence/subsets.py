@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -36,23 +37,24 @@ def halves(units: Array) -> Iterator[Array]:
 
 
 def rows_stand_alone(inputs: Inputs, arrangement: Arrangement, beta: Array, actual: Array) -> bool | None:
-    """Whether each half of the rows keeps its ψ, in reverse order, when the other half is gone: two calls.
+    """Whether each half of the rows keeps its ψ, in reverse order, when the other half is gone: three calls.
 
     The places left are filled with new rows, which have one row's labels and the next one's measurements. So
-    `len(y)` stays as it is, and every group gets a new member.
+    `len(y)` stays as it is, and every group gets a new member. That leaves the share of ones in an indicator as
+    it was about one time in ten, so the last call fills the places with copies of one row.
     """
     if inputs.rows != arrangement.n:
         return False
     turns = np.arange(arrangement.n)
     chosen = (turns + 1) ** 2 * _SCRAMBLE < 0  # the product wraps round
 
-    def keeps(half: Array) -> bool:
-        labels, measures = half.take((turns, turns + (turns >= len(half))), mode="wrap")
+    def keeps(half: Array, mode: Literal["wrap", "clip"] = "wrap") -> bool:
+        labels, measures = half.take((turns, turns + (turns >= len(half))), mode=mode)
         psi = inputs.changed(lambda x: x.take(measures if is_continuous(x, None) else labels, 0), labels)
         return agree(actual.take(half, 0), dense(psi.matrix(beta, arrangement)[: len(half)]))
 
     try:
-        return keeps(turns[chosen][::-1]) and keeps(turns[~chosen][::-1])
+        return keeps(turns[chosen][::-1]) and keeps(turns[~chosen][::-1]) and keeps(turns[chosen], "clip")
     except Exception:
         return None
 
