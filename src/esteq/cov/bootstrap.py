@@ -203,7 +203,8 @@ class Bootstrap(Resampling):
         require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")
         units, notes = self._population(influence.data), self._notes
         draw, words, df = self._scheme(influence.data, units)
-        lost, degrees, failures = np.zeros(len(influence.params), bool), None, {}
+        lost, degrees = np.zeros(len(influence.params), bool), None
+        failures: dict[int, str] = {}
         if self.kind == "wild":
             if units.count < 2:
                 raise CovarianceError("The wild bootstrap needs two rows or more.")

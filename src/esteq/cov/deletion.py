@@ -98,7 +98,7 @@ def _scatter(influence: Influence, groups: Groups) -> tuple[Array, Array]:
     values = scale_rows(influence.scores.gather(), None if data.freq is None else np.sqrt(data.freq))
     values = (values if data.kept is None else values[data.kept]) @ influence.inverse.T
     for members, index in _by_size(influence, groups):
-        own = values[index] if index.shape[1] <= influence.k else np.linalg.qr(values[index], mode="r")
+        own: Any = values[index] if index.shape[1] <= influence.k else np.linalg.qr(values[index], mode="r")
         roots.append(own.reshape(-1, influence.k))
         owners.append(np.repeat(members, own.shape[1]))
     order = np.argsort(np.concatenate(owners), kind="stable")

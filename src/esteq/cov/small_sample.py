@@ -89,7 +89,7 @@ class SmallSample(Resampling):
             f"For {len(failures):,} of the {self._noun}s there is no estimate without it, so its effect is "
             "approximate and these errors may be too small."
         )
-        return np.isnan(estimates[solved]).any(axis=0), (note,) if failures else ()
+        return np.isnan(estimates[solved].sum(axis=0)), (note,) if failures else ()
 
 
 def _worth_refitting(influence: Influence, units: Population, effects: Array) -> Array:
