@@ -70,6 +70,10 @@ class Totals:
     """
 
     def __init__(self, codes: Array, values: Array, size: int) -> None:
+        # Sorted rows fall in a short run of groups, so they need not wait.
+        if 0 < len(codes) < size and 2 * (span := np.ptp(codes) + 1) <= len(codes):
+            low = codes.min()
+            codes, values = np.arange(low, low + span), sum_by(codes - low, values, span)
         self._size, self._waiting, self._count = size, [(codes, values)], len(codes)
         self._sums: Array | None = None
         if self._count >= size:
