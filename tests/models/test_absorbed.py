@@ -285,6 +285,12 @@ def test_averages_under_clusters():
         ours.with_cov("model").marginal_effects().conf_int()
 
 
+def test_stack():
+    (a, b), (c, d) = (both(model, cluster="firm", cov="CR1") for model in ("ols", "poisson"))
+    ours, theirs = (esteq.stack({"a": one["x"], "b": other["x"]}) for one, other in ((a, c), (b, d)))
+    assert_allclose(ours.cov, theirs.cov, 1e-6)
+
+
 def test_table():
     data = load(castle)
     fits = [esteq.ols(f"l_homicide ~ post | {effects}", data) for effects in ("sid", "sid + region^year")]
