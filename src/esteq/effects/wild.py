@@ -43,7 +43,7 @@ def steps_of_effects(
             f"nested in its {units.size:,} units: too many. Cluster on the largest factor, or use a Bootstrap."
         )
 
-    def table(chunk: Chunk, by_factor: list[Any]) -> Any:
+    def table(chunk: Chunk, by_factor: Any) -> Any:
         rows = units.codes[chunk.rows]
         values = np.concatenate([np.broadcast_to(chunk.weighted(by_factor[f]), len(rows)) for f in moving])
         columns = np.concatenate([start + chunk.codes[f] for f, start in zip(moving, starts, strict=False)])
@@ -58,7 +58,7 @@ def steps_of_effects(
             ]
             for combination in combinations
         )
-        return tuple(table(chunk, by_factor) for by_factor in (chunk.values[1], *breads))
+        return tuple(table(chunk, by_factor) for by_factor in [chunk.values[1], *breads])
 
     totals, *breads = (found.toarray() for found in state.reduce(tables))
     # D is solved for a basis of the units' totals, since there may be far more units than that.

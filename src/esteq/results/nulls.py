@@ -185,9 +185,9 @@ class _Ratio(Nulls):
         return self.scale.direction * np.sign(1 + self._c * z)
 
     def values(self, pieces: Pieces) -> Array:
-        c, changes = self._c, []
-        if not c:
+        if not (c := self._c):
             return super().values(pieces)
+        changes: Pieces = []
         for piece in pieces:
             low, high = (1 / c if np.isinf(z) else z / (1 + c * z) for z in piece)
             changes += [(low, np.inf), (-np.inf, high)] if piece[0] < -1 / c < piece[1] else [(low, high)]

@@ -137,7 +137,10 @@ class WildBootstrap:
         if isinstance(route := point.system.route, Profiled):
             left, nested = point.system.left, cast(Any, self._influence.scores).nested([groups])
             more = steps_of_effects(
-                route.at(beta), combinations if left is None else combinations @ left, groups, nested
+                cast(Any, route.at(beta)),
+                combinations if left is None else combinations @ left,
+                groups,
+                nested,
             )
             terms = Terms(terms.shares, *map(np.dstack, zip(terms[1:], more, strict=True)))
         if (copies := self._copies) is None:
