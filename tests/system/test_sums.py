@@ -490,3 +490,9 @@ def test_missing_counts_filled_with_zero_are_no_comparison():
     assert esteq.fit(lambda k, mean: k.fillna(0) - mean, counts, init=0).params[0] == pytest.approx(11 / 8)
     with pytest.raises(esteq.InputError, match="NaN"):
         esteq.fit(lambda k, share: (k == 0) - float(share), counts, init=0)
+
+
+def test_the_share_of_a_category_of_one_is_seen():
+    y, a = np.random.default_rng(0).normal(3, size=200), 1 * (np.arange(200) == 50)
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda y, a, mean: a * y / a.mean() - mean, y, a, init=0)

@@ -87,7 +87,8 @@ class Probe:
             in_runs = np.count_nonzero(column[1:] != column[:-1]) < len(levels)  # as a panel's labels are
             changed[rows] = column[rows if in_runs else unlike.argmax()]
             return changed
-        ordered = np.sort(column[rows]) if column.ndim == 1 and column.dtype != object else column[rows]
+        values = column[levels if len(levels) == 2 else rows]  # these rows may lack an indicator's rare value
+        ordered = np.sort(values) if column.ndim == 1 and column.dtype != object else values
         changed[rows] = ordered[-1 if upward else 0]
         if self.aligned:  # a label of groups inside the units must stay in its own
             heads = column[self._heads]
