@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.special import expit, log_ndtr
 
 import esteq
@@ -205,10 +206,32 @@ def test_labels_as_people_have_them_and_a_psi_for_one_row():
 
 @pytest.mark.parametrize("mean", [lambda eta: eta, np.exp])
 def test_many_levels_in_any_order_of_rows(mean):
-    rng, X, eta, labels = panel(20_000, 3)
+    rng, X, eta, labels = panel(34_000, 3)
     y, order = 1.0 * rng.poisson(np.exp(eta)), rng.permutation(len(eta))
     first = fit(y, X, labels, mean=mean)
     second = fit(y[order], X[order], {key: x[order] for key, x in labels.items()}, mean=mean)
     assert first.nobs == second.nobs
     assert_allclose([first.params, first.se], [second.params, second.se], rtol=1e-9)
     assert_allclose(first.effects["unit"], second.effects["unit"], atol=1e-8)
+
+
+@pytest.mark.parametrize("seed", [21, 25, 26, 31, 59, 60])
+def test_the_separated_rows_are_those_that_a_linear_program_finds(seed):
+    rng, is_logit = np.random.default_rng(seed), seed % 2
+    n = int(rng.integers(120, 300))
+    labels = {"a": rng.integers(n // 4, size=n), "b": rng.integers(rng.integers(3, n // 6), size=n)}
+    X = rng.normal(size=(n, 1))
+    eta = 0.5 * X[:, 0] + 1.5 * rng.normal(size=n)[labels["a"]] + rng.normal(size=n)[labels["b"]]
+    y = 1.0 * (rng.random(n) < expit(eta) if is_logit else rng.poisson(np.exp(eta - 1)))
+    # The most rows that a direction can move toward their outcomes, while it moves none away.
+    D = (
+        np.hstack([X, *(x[:, None] == np.unique(x) for x in labels.values())])
+        * np.where(y > 0, 1, -1)[:, None]
+    )
+    free = (y == 0) | bool(is_logit)
+    constraints = LinearConstraint(np.hstack([D, -np.eye(n)]), 0, np.where(free, np.inf, 0))
+    bounds = Bounds(
+        np.r_[np.full(D.shape[1], -np.inf), np.zeros(n)], np.r_[np.full(D.shape[1], np.inf), free]
+    )
+    most = -milp(np.r_[np.zeros(D.shape[1]), -np.ones(n)], constraints=constraints, bounds=bounds).fun
+    assert f"{round(most)} separated rows" in str(fit(y, X, labels, mean=expit if is_logit else np.exp))

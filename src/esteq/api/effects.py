@@ -113,6 +113,7 @@ def paired_equations(system: System, beta: Array, free: Array, names: tuple[str,
 def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
     """`Problem.solve`: the root that `search` finds, with ψ's route checked against the plain function there."""
     route: Profiled = problem.system.route
+    failure: Exception | None
     with single_threaded_blas(), np.errstate(all="ignore"):
         try:
             root = _searched(problem, search)
@@ -120,7 +121,8 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
             failure, state = error, route.start
         else:
             failure, state = None, route.profile(root.params).state  # type: ignore[union-attr]
-        bordered, alphas = route.bordered, state.alphas
+        bordered: Any = route.bordered
+        alphas = state.alphas
         theta = bordered.theta(state.beta) + _off_zero(bordered)
         if state.support.data.pass_cost:
             state.support.data.map_reduce(lambda part: bordered.require_faithful(part, theta, alphas))
@@ -160,7 +162,7 @@ def near_root(problem: Any) -> Array:
         with suppress(SolverFailure):
             return route.settle(solved(route.start.moved(start, route.start.alphas), basis, cold=True)).beta
     require_effects(problem, start)
-    return start  # type: ignore[no-any-return]
+    return start
 
 
 def require_effects(problem: Any, beta: Array) -> None:
@@ -188,7 +190,7 @@ def _explained(problem: Any, error: Exception) -> Exception:
         state = state.moved(problem.start, state.alphas)
         faults = checks.on_each_part(state, lambda system, theta: [not_finite(system, theta)])
         if fault := next(filter(None, faults), None):
-            return fault  # type: ignore[no-any-return]
+            return fault
     for scale in _SCALES:
         checks.refuse_jumps(state, np.full(len(state.alphas), scale))
     with suppress(FloatingPointError, Unsolved):

@@ -58,10 +58,12 @@ def maximise(
     if problem.system.route.psi.stacks_sums:
         return maximise_with_sums(problem, function, sign, _require_continuous)
     if problem.has_effects:
-        root = problem.solve(
-            lambda posed: posed.search(objective=Objective(posed.system.route.objective, sign))
-        )  # type: ignore[attr-defined]
-        return root, root.system.route.objective(root.params)  # type: ignore[attr-defined]
+
+        def of(system: Any) -> Objective:
+            return Objective(system.route.objective, sign)
+
+        root = problem.solve(lambda posed: posed.search(objective=of(posed.system)))
+        return root, sign * of(root.system).at(root.params)
     objectives: list[Objective] = []
 
     def search(problem: Problem) -> Root:

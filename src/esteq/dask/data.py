@@ -142,7 +142,7 @@ class DaskData(Data):
             self.seal.checksums.require_same(part)
         if self.dropped is not None:
             low, high = np.searchsorted(self.dropped, [part.start, part.start + part.rows.n])
-            part = part.without(self.dropped[low:high] - part.start)  # type: ignore[assignment]
+            part = part.without(self.dropped[low:high] - part.start)
         return part if self.reweight is None else self.reweight(part)
 
     def over_parts(

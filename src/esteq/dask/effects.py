@@ -73,7 +73,7 @@ class PartitionedBordered(Bordered):
     def route_at(self, alphas: ByLevel, part: Any = None, *, lazily: bool = False) -> Equations:
         first = len(self.route.psi.data) - len(alphas)
         offsets = {(first + f,): alpha.take(part.codes[f]) for f, alpha in enumerate(alphas)}
-        return self.route.on({**part.arguments, **offsets}, part.rows, part.start)  # type: ignore[no-any-return]
+        return self.route.on({**part.arguments, **offsets}, part.rows, part.start)
 
     def require_faithful(self, part: Any, theta: Array, alphas: ByLevel) -> None:
         """Refuse a ψ whose record differs from the plain function in this partition."""

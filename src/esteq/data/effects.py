@@ -47,7 +47,8 @@ class Effects:
             raise InputError("Effects takes columns with a label for each row, as in Effects(df['firm']).")
         if not (isinstance(start, Real) and np.isfinite(start)):
             raise InputError(f"The start of Effects must be one finite number; got {start!r}.")
-        self.columns, self.start = labels, float(start)
+        self.columns: tuple[Any, ...] = labels
+        self.start: float = float(start)
         self._levels: Any = None
 
     @classmethod

@@ -50,13 +50,12 @@ def refuse_jumps(state: State, effects: Array, beta: Array | float = 0.0) -> Non
 
 def _responses(chunk: Chunk, moves: list[Array]) -> Array:
     """How each row of ψ responds, by its own slopes, to moves of its own effects."""
-    return sum(  # type: ignore[return-value]
-        np.column_stack([term.left, *(np.broadcast_to(x, len(term.left)) for x in term.lefts)])
-        * sum(
-            right * move[codes] for right, move, codes in zip(term.rights, moves, chunk.codes, strict=True)
-        )[:, None]
-        for term in chunk.terms
-    )
+    responses = []
+    for term in chunk.terms:
+        left = np.column_stack([term.left, *(np.broadcast_to(x, len(term.left)) for x in term.lefts)])
+        shifts = [x * move[codes] for x, move, codes in zip(term.rights, moves, chunk.codes, strict=True)]
+        responses.append(left * np.sum(shifts, axis=0)[:, None])
+    return np.sum(responses, axis=0)
 
 
 def _all_values(chunk: Chunk) -> Array:
@@ -106,8 +105,8 @@ def require_determined(state: State) -> None:
     if bread.symmetric:
         return
     null = bread.table.null_vector
-    moved = sum(x @ across for x, across in zip(null, bread.across, strict=True))
-    terms = sum(abs(x) @ abs(across) for x, across in zip(null, bread.across, strict=True))
+    moved: Any = sum(x @ across for x, across in zip(null, bread.across, strict=True))
+    terms: Any = sum(abs(x) @ abs(across) for x, across in zip(null, bread.across, strict=True))
     if (abs(moved) <= max(NEGLIGIBLE_PART, 100 * bread.table.error) * terms + 1e-300).all():
         return
 

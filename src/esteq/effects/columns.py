@@ -114,7 +114,7 @@ class Reader:
             plan._facts[Reader] = (
                 (Reader(scores, plan._places), Reader(every, plan._places)) if plain else None
             )
-        return plan._facts[Reader]  # type: ignore[no-any-return]
+        return plan._facts[Reader]
 
     def at(self, plan: Plan, theta: Array) -> Any:
         """The function from rows to pieces. It gives None where one is not finite, since that may be masked."""

@@ -33,7 +33,7 @@ from esteq.system.pool import map_sum
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
-_CHUNK_ROWS = 16_384  # so that a chunk's arrays stay in the processor's cache
+_CHUNK_ROWS = 32_768  # so that a chunk's arrays stay in the processor's cache
 _FEW_ROWS = 2000  # for which a sparse matrix costs more to make than it saves
 
 
@@ -314,9 +314,11 @@ class Chunk:
         for first in pieces:
             left, lefts = split(chain([first], pieces), equations.others[0], equations.own)
             right, rights = split(pieces, equations.others[1], equations.shifts)
-            left.weight, *lefts = distinct([left.weight, *lefts], noise)
-            right.weight, *rights = distinct([right.weight, *rights], noise)
-            terms.append(Term(left, right, self._live(lefts), self._live(rights), next(pieces).matrix))
+            left.weight, *own_lefts = distinct([left.weight, *lefts], noise)
+            right.weight, *own_rights = distinct([right.weight, *rights], noise)
+            terms.append(
+                Term(left, right, self._live(own_lefts), self._live(own_rights), next(pieces).matrix)
+            )
         return terms
 
     def weighted(self, values: Any) -> Any:

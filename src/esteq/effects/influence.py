@@ -73,7 +73,7 @@ class PartialledScores(SystemScores):
 
     @property
     def absorbed(self) -> Absorbed:
-        return self.system.route.result  # type: ignore[attr-defined, no-any-return]
+        return self.system.route.result  # type: ignore[attr-defined]
 
     @property
     def k(self) -> int:
@@ -146,7 +146,7 @@ class PartialledScores(SystemScores):
             times = times if block.freq is None else times * block.freq
             return -np.tensordot(scale_rows(left, times), right, ((0, 1), (0, 1)))
 
-        return self.system.reduce(self.beta, part, multipliers)  # type: ignore[no-any-return]
+        return self.system.reduce(self.beta, part, multipliers)
 
 
 class EffectsInfluence(RootInfluence):
@@ -159,7 +159,7 @@ class EffectsInfluence(RootInfluence):
 
     @cached_property
     def profile(self) -> Profile:
-        return self.system.route.profile(self.source.params)  # type: ignore[attr-defined, no-any-return]
+        return self.system.route.profile(self.source.params)  # type: ignore[attr-defined]
 
     @property
     def deletion_is_linear(self) -> bool:
@@ -216,7 +216,8 @@ class EffectsInfluence(RootInfluence):
 
         totals = add(lambda system, codes: np.bincount(codes, traces(system), groups.size))
         return [
-            (unit, np.concatenate(add(partial(rows_of, unit)))) for unit in np.flatnonzero(totals > _SUSPECT)
+            (unit, np.concatenate(add(partial(rows_of, unit))))
+            for unit in np.flatnonzero(totals > _SUSPECT).tolist()
         ]
 
     def _sample_is_spread(self, groups: Groups | None) -> bool:
@@ -344,7 +345,7 @@ class Widened(Influence):
 
         params, total = (np.append(x, np.zeros(extra)) for x in (narrow.params, narrow.total))
         matrices = (_beside(x, extra) for x in (narrow.basis, narrow.bread, narrow.inverse))
-        super().__init__(_WideScores(narrow.scores, reduce, extra), params, *matrices, total)  # type: ignore[call-arg, arg-type]
+        super().__init__(_WideScores(narrow.scores, reduce, extra), params, *matrices, total)  # type: ignore[call-arg]
         self.lacks = {need: why for need, why in narrow.lacks.items() if need is not Need.LEVERAGE}
         self.withheld, self._extra = narrow.withheld, extra
 

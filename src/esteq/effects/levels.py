@@ -18,12 +18,14 @@ from esteq.data.base import Data
 from esteq.effects.equations import Chunk, Evaluation, Support
 from esteq.effects.state import State
 from esteq.linalg.cross_table import ByLevel
+from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
 
 _MAX_PASSES = 60
 _NEAR = 0.3  # the change in the logarithm of the slope over a step, below which Newton's method is safe
 _AT_LIMIT = 1e-30  # the share of a level's ψ that is left where the search for a change of sign ends
 _FADED = 1e-10  # the share that may be left if it must end sooner, because ψ rounds to zero or to NaN
+_SPENT = 1e-8  # of the usual size of ψ and of its slopes, below which a row no longer links its levels
 _GRADUAL = 0.01  # the first step leaves more than this share of a tail, and none of a finite root
 _FAR = 48.0  # Newton's steps, which leave e⁻⁴⁸ of a tail
 _SETTLED = 0.01  # the change in a row's ψ over those steps, beside the usual size, if the row takes no part
@@ -76,7 +78,7 @@ def _solve_levels(state: State, f: int) -> tuple[State, Array]:
     total, size, slope = _own_sums(state, f, active)
     usual = -1.0 if slope.sum() <= 0 else 1.0
     places = np.flatnonzero(abs(total) > ROUNDING * size)
-    search = _Search(*(x[places] for x in (total, size, slope)), usual, np.maximum(abs(start[places]), 1))
+    search = _Search(total[places], size[places], slope[places], usual, np.maximum(abs(start[places]), 1))
     toward = -usual * np.sign(total[places])
     for _ in range(_MAX_PASSES):
         if not len(places):
@@ -175,6 +177,35 @@ def _without_levels(state: State, f: int, signs: Array) -> State:
     before = np.concatenate([sizes for *_, sizes in _with(limit, f, origin).reduce(rows_of)])
     spent = (after <= _FADED * np.nan_to_num(before).max(axis=0)).all(axis=1)
     return _dropped(state, rows[spent], copies[spent], signs=known, holds=support.holds or not spent.all())
+
+
+def without_faded_rows(state: State) -> State | None:
+    """Leave out the rows that are at their limit already: ψ and its slopes are rounding there, and no other row
+    holds their effects in place. None if there are none."""
+    table, nobs = state.bread.table, state.support.data.nobs
+    weights = [
+        abs(x) for f in range(len(state.alphas)) if not isinstance(x := table.weights.get((f, f), 0.0), float)
+    ]
+    if not any((x <= _SPENT * x.mean()).any() for x in weights):
+        return None
+    null, totals = table.null_vector, state.totals
+    squares = state.bread.sizes[0] ** 2
+    usual = [np.sqrt(totals.squares / nobs), totals.sizes / nobs, np.sqrt(squares / nobs)]
+    limits = _SPENT * np.concatenate([*usual, [abs(x).sum() / nobs for x in table.diagonals]])
+
+    def faded(chunk: Chunk) -> list[tuple[Array, Array]]:
+        moves = np.array(
+            [
+                [x * own[codes] for x, own, codes in zip(term.rights, null, chunk.codes, strict=True)]
+                for term in chunk.terms
+            ]
+        )
+        is_free = (abs(moves.sum(axis=1)) > _SETTLED * abs(moves).sum(axis=1)).any(axis=0)
+        marked = is_free & (scale_rows(_sizes(chunk), chunk.weights) <= limits).all(axis=1)
+        return [(chunk.positions[marked], chunk.copies[marked])]
+
+    rows, copies = map(np.concatenate, zip(*state.reduce(faded), strict=True))
+    return _dropped(state, rows, copies) if len(rows) else None
 
 
 def without_fading_rows(state: State, step: ByLevel) -> State | None:

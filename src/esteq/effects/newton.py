@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.effects.levels import AllSeparated, sweep, without_fading_rows
+from esteq.effects.levels import AllSeparated, sweep, without_faded_rows, without_fading_rows
 from esteq.effects.state import State, Totals
 from esteq.linalg.cross_table import TOLERANCE, ByLevel
 from esteq.linalg.graph_solver import Unsolved
@@ -41,7 +41,10 @@ def solved(state: State, basis: tuple[Array, Array] | None = None, *, cold: bool
                 state = sweep(state)
             method = _Newton(state, basis)
             try:
-                return method.run()
+                state = method.run()
+                if linear or (fewer := without_faded_rows(state)) is None:
+                    return state
+                return solved(fewer, basis)
             except SolverFailure as failure:
                 state = method.state
                 if failure.reason == "not finite":

@@ -72,7 +72,7 @@ class Profile:
             weighted = Scaled(scores.matrix, times(scores.weight, chunk.weights))
             return scores.total(chunk.counts), jacobian, gram(weighted.dense, chunk.freq)
 
-        return self.state.reduce(sums)  # type: ignore[no-any-return]
+        return self.state.reduce(sums)
 
     @cached_property
     def absorbed(self) -> tuple[Array, Array] | None:
@@ -229,9 +229,8 @@ class Profiled(Equations):
         inner, p = self.bordered.route.arrangement, len(start.beta)
         kept = [place for place, key in enumerate(inner.keys) if key not in map(str, self.bordered.effects)]
         if len(kept) + len(start.alphas) == len(inner.keys):
-            self.arrangement = Arrangement(
-                inner.n, *(tuple(x[i] for i in kept) for x in (inner.shapes, inner.axes, inner.keys))
-            )
+            shapes, axes, keys = (tuple(x[i] for i in kept) for x in (inner.shapes, inner.axes, inner.keys))
+            self.arrangement = Arrangement(inner.n, shapes, axes, keys)
         else:
             self.arrangement = Arrangement(inner.n, ((inner.n, p),), (0,), ("",))
         self.psi = Psi(self._all_rows, (), self.bordered.layout)
@@ -244,7 +243,7 @@ class Profiled(Equations):
 
     @property
     def underlying(self) -> Equations:
-        return self.bordered.route  # type: ignore[no-any-return]
+        return self.bordered.route
 
     reason = property(lambda self: self.underlying.reason)
     linear = property(lambda self: self.underlying.linear)
@@ -361,7 +360,7 @@ def _count_alike(data: Data, other: Data) -> bool:
     """Whether every row counts the same in both."""
     if data is other or data.pass_cost:
         return data is other
-    pairs = (data.weights, other.weights), (data.freq, other.freq)
+    pairs: Any = (data.weights, other.weights), (data.freq, other.freq)
     return (data.chosen is None or data.chosen is other.chosen) and all(
         x is y or np.array_equal(x, y) for x, y in pairs
     )

@@ -51,7 +51,7 @@ def _without_singletons(profile: Profile) -> tuple[Data, Array]:
         scores = scale_rows(rows.scores, rows.chunk.weights)
         return [
             rows.chunk.positions[
-                ((lefts <= small * whole.max(axis=0)) & (abs(scores) <= small * usual)).all(axis=1)
+                ((lefts <= small * np.max(whole, axis=0)) & (abs(scores) <= small * usual)).all(axis=1)
             ]
         ]
 
@@ -215,7 +215,9 @@ class Absorbed:
 
         both, rows = np.hstack(self.state.reduce(slopes)), slice(None) if data.kept is None else data.kept
         found = np.zeros(np.shape(columns))
-        found[rows] = residuals(np.asarray(columns, float)[rows], self.table, both[: len(m)], both[len(m) :])
+        found[rows] = residuals(
+            np.asarray(columns, float)[rows], self.table, [*both[: len(m)]], [*both[len(m) :]]
+        )
         return found
 
     def influence_of_sum(self, slopes: Mapping[Any, Array]) -> tuple[Array, Array]:

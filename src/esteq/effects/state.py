@@ -111,7 +111,7 @@ def _totals(chunk: Chunk) -> tuple[Any, ...]:
     )
 
 
-def _sizes(chunk: Chunk, corner: Array | None) -> Array:
+def _sizes(chunk: Chunk, corner: Any) -> Array:
     """The squared lengths of the columns of the left and right factors. A symmetric `corner` shows their product."""
     first = chunk.terms[0]
     if corner is not None and first.scaled_left.matrix is first.scaled_right.matrix:
@@ -286,7 +286,8 @@ class State:
         (total, levels, *spread), down, across, asymmetric, corner, sizes, cells = self.reduce(sums)
         self.__dict__["totals"] = Totals(total, list(levels), *spread)
         groups = equations.cells(self.support.data, [codes for codes, _ in cells])
-        table = _Table(groups, _joined(cells), equations.noise, known and known.table and known.table.learnt)
+        learnt = None if known is None or known.table is None else known.table.learnt  # a worker has no table
+        table = _Table(groups, _joined(cells), equations.noise, learnt)
         down = list(down)
         across = list(across) if asymmetric and not all(map(np.array_equal, across, down)) else down
         if not (
