@@ -20,6 +20,7 @@ from harness import PATIENCE, Peer, Race
 
 import esteq
 
+PROBLEMS = [*((10**6, firms) for firms in ("none", "at random", "chain", "few movers")), (10**4, "at random")]
 REGRESSORS = [f"x{j}" for j in range(5)]
 AGREEMENT = 1e-3  # the peers stop at their default tolerances, which on a chain leave three or four digits
 
@@ -142,10 +143,7 @@ def fixest(formula, frame, poisson):
 
 
 def races():
-    problems = [(10**6, firms) for firms in ("none", "at random", "chain", "few movers")] + [
-        (10**4, "at random")
-    ]
-    for n, firms in problems:
+    for n, firms in PROBLEMS:
         frame, factors = panel(n, firms), ["person", "year", "firm"][: 2 if firms == "none" else 3]
         where = f"{n:,} rows, people and years" + ("" if firms == "none" else f", firms: {firms}")
         # Alternating projections are pyfixest's faster method unless the levels are poorly connected.

@@ -190,7 +190,10 @@ def test_every_way_to_write_it():
         esteq.iv(
             "y ~ x + d | x + z", D.rename(columns={"firm": "a|b c"}), absorb=["a|b c", "I(region*9+year)"]
         ),
-        esteq.iv("y ~ x + [d ~ z] | firm + region:day", D.assign(day=pd.to_datetime(D.year, format="%Y"))),
+        esteq.iv(
+            "y ~ x + [d ~ z] | firm + region:day",
+            D.assign(day=pd.to_datetime(D.year.astype(str), format="%Y")),
+        ),
         esteq.iv(D.y, X, Z, absorb=[D.firm, cell]),
         esteq.iv(D.y, X, Z, absorb=pd.DataFrame({"firm": D.firm, "cell": cell})),
         esteq.iv(D.y, X, Z, absorb={"firm": list(D.firm), "cell": cell.to_numpy()}),
