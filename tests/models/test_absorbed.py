@@ -288,6 +288,12 @@ def test_averages_under_clusters():
         ours.with_cov("model").marginal_effects().conf_int()
 
 
+def test_classical_errors_with_slopes_alone():
+    assert_same(*both("ols", "region[[w]]", cov="model", weights="w", freq="f"))
+    with pytest.raises(CovarianceError, match="Use a sandwich"):
+        both("iv", "region[[w]]", cov="model")
+
+
 def test_stack():
     (a, b), (c, d) = (both(model, cluster="firm", cov="CR1") for model in ("ols", "poisson"))
     ours, theirs = (esteq.stack({"a": one["x"], "b": other["x"]}) for one, other in ((a, c), (b, d)))

@@ -13,14 +13,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.cov.homoskedastic import Homoskedastic
-from esteq.cov.variance import Variance
-from esteq.data.effects import Effects
 from esteq.effects import projection
-from esteq.effects.equations import Chunk
 from esteq.effects.result import effects_of
-from esteq.influence.base import Influence
-from esteq.influence.scores import Block
-from esteq.linalg.matrices import gram
 from esteq.models.least_squares import constant_column
 from esteq.models.sample import Arguments, Sample
 from esteq.solve.root import Root
@@ -63,34 +57,7 @@ def linear(y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
     return (instruments[0] if instruments else X) * residual[:, None], residual
 
 
-class Classical(Homoskedastic):
-    """`Homoskedastic` for `linear`, where it is known which factor of ψ is the residual.
-
-    Partialled scores alone cannot tell: they have no intercept, and vanish in a row whose regressors do.
-    """
-
-    def estimate(self, influence: Influence) -> Variance:
-        found, scores = effects_of(influence.source), copy.copy(influence.scores)
-        assert found is not None
-        sums = influence.data.nobs, found.state.reduce(_residual_squares), scores.reduce(_instrument_squares)
-        scores.residual_sums = lambda: (sums, ())  # type: ignore[method-assign]
-        influence = copy.copy(influence)
-        influence.scores = scores
-        return super().estimate(influence)
-
-
-def _residual_squares(chunk: Chunk) -> float:
-    """Σwr². Each equation of a row is r times its entry of `left`."""
-    (term,), (own, by_factor) = chunk.terms, chunk.values
-    squares = np.vecdot(own, own) + sum(column**2 for column in by_factor)
-    sizes = np.vecdot(term.left, term.left) + sum(np.square(left) for left in term.lefts)
-    return float(np.sum(chunk.weighted(squares / np.where(sizes > 0, sizes, 1))))
-
-
-def _instrument_squares(block: Block) -> Array:
-    """ZᵀWZ, with the effects partialled out of Z."""
-    counts = np.ones(len(block.rows)) if block.freq is None else block.freq
-    return gram(block.factors.left[0], counts if block.weights is None else counts / block.weights)
+Classical = Homoskedastic
 
 
 def slopes_of(sample: Sample) -> dict[str, Array]:
@@ -118,7 +85,8 @@ def pose_with_effects(
     init: dict[str, Any] = {psi.own: start} | {key: factor.effects for key, factor in sample.absorbed.items()}
     if intercepts := [key for key in psi.keys if key not in psi.sloped]:
         if level:
-            init[intercepts[0]] = Effects(*sample.absorbed[intercepts[0]].labels, start=level)
+            init[intercepts[0]] = first = copy.copy(init[intercepts[0]])
+            first.start = float(level)
         if sample.source is None and (constant := constant_column(sample.X)):  # a matrix keeps its intercept
             sample = replace(sample, declared_nuisance=(*sample.declared_nuisance, constant[0]))
     data = (*(arguments(sample)[1] if made is None else made), *slopes_of(sample).values())

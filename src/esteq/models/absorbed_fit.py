@@ -12,7 +12,6 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.estimability import TOLERATED
-from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.variance import NotEstimable
 from esteq.data.arrays import as_vector, read_only
 from esteq.data.groups import Groups
@@ -25,7 +24,7 @@ from esteq.linalg.matrices import across, gram, times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models import effects as designs
 from esteq.models.absorb_keyword import to_absorb
-from esteq.models.absorbed import Classical, fitted_effect, slopes_of, total_effect
+from esteq.models.absorbed import fitted_effect, slopes_of, total_effect
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
@@ -46,7 +45,6 @@ class AbsorbedFit(Regression):
     def __init__(
         self, root: Any, layout: Any, sample: Sample, psi: Any, data: Any, model: Any, **options: Any
     ) -> None:
-        model = Classical() if isinstance(model, Homoskedastic) else model
         super().__init__(root, flatten(np.zeros(layout.size))[1], sample, psi, data, model, **options)
         self._absorbed = tuple(sample.absorbed)
 

@@ -242,12 +242,14 @@ def _theta_with_effects(link: str, y: Any, X: Any, *rest: Any) -> tuple[Any, Any
     return own, family.score(y, X @ params[:-1] + shift)
 
 
-def _model(sample: Sample, family: Family, df: int) -> Covariance:
+def _model(sample: Sample, family: Family, root: Root) -> Covariance:
     if not family.has_dispersion:
         return Information("model", "inverse observed information")
     description = "inverse observed information, times Pearson's dispersion"
     notes = () if sample.weights is None else (_PRECISIONS,)
-    return ModelBased(partial(_dispersion, sample=sample, family=family), description, df, notes)
+    return ModelBased(
+        partial(_dispersion, sample=sample, family=family), description, root.nobs - estimated(root), notes
+    )
 
 
 def _require_inside(sample: Sample, family: Family, root: Root) -> None:
@@ -351,7 +353,7 @@ def glm(
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))
     title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
-    model = _model(sample, kind, root.nobs - estimated(root))
+    model = _model(sample, kind, root)
     if cov is None and cluster is None and _is_small_table(sample, kind, root):
         sample = replace(sample, covariance=Information("model", _SMALL_TABLE))
     result = AbsorbedGLMFit if sample.absorbed else GLMFit

@@ -205,7 +205,8 @@ class OLSFit(Regression):
         if self._root.system.data.pass_cost:  # too much for a line in the display
             return []
         kind = "" if self._squares.centred else ", about zero"
-        return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {np.sqrt(self.sigma2):.4g}")]
+        spread = f"{np.sqrt(self.sigma2):.4g}" + ("" if self._sample.weights is None else " at weight 1")
+        return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {spread}")]
 
 
 class AbsorbedOLSFit(AbsorbedFit, OLSFit):  # type: ignore[misc]
