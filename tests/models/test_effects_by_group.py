@@ -100,3 +100,23 @@ def test_the_unconditional_mean_prediction_is_the_mean():
 def test_refusals(options, call, words):
     with pytest.raises(esteq.EsteqError, match=words):
         esteq.ols("y ~ x", D, **options).marginal_effects(**call)
+
+
+@pytest.mark.parametrize("by", [None, "g"])
+def test_counts_average_as_their_trials_would(by):
+    people = D.assign(x=D.x.round())
+    cells = people.groupby(["x", "a", "g"]).y.agg(events="sum", n="size").reset_index()
+    each = esteq.glm("y ~ x + a", people, family="binomial", cov="model")
+    counts = esteq.glm("cbind(events, n - events) ~ x + a", cells, family="binomial", cov="model")
+    for average in (
+        lambda fit: fit.average_prediction({"a": [0, 1]}, by=by),
+        lambda fit: fit.marginal_effects(by=by),
+    ):
+        assert_allclose(average(counts).params, average(each).params, 1e-6)
+        assert_allclose(average(counts).se, average(each).se, 1e-6)
+    # Each cell is one unit, as a cluster of its people is.
+    clustered = each.with_cov("CR0", cluster=people.groupby(["x", "a", "g"]).ngroup().to_numpy())
+    found = [
+        fit.marginal_effects("a", by=by, unconditional=True) for fit in (counts.with_cov("HC0"), clustered)
+    ]
+    assert_allclose(found[0].se, found[1].se, 1e-6)

@@ -19,6 +19,18 @@ from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 
 
+def sizes_of(sample: Sample) -> Any:
+    """How many outcomes each row holds: its binomial trials, if it has any. A mean is over those."""
+    trials = sample.columns.get("trials")
+    return 1.0 if trials is None else np.where(sample.mass > 0, trials, 0.0)
+
+
+def spans(sizes: Any) -> Any:
+    """What to divide each row by, for it to count `sizes` times."""
+    with np.errstate(divide="ignore"):
+        return 1 / sizes
+
+
 @dataclass(frozen=True, eq=False)
 class Averaging:
     sample: Sample
@@ -31,13 +43,18 @@ class Averaging:
 
     def shares(self) -> Iterator[tuple[str, Any]]:
         """Each group's name, and what to divide each row by so that a mean over all rows is the group's."""
-        if self.groups is None:
+        sizes = sizes_of(self.sample)
+        if self.groups is None and not np.ndim(sizes):
             yield "", 1.0
             return
         mass = self.sample.mass
-        for code, name in enumerate(self.groups.values):
-            inside = self.groups.codes == code
-            yield name, np.where(inside, mass @ inside / mass.sum(), np.inf)
+        for code, name in enumerate([""] if self.groups is None else self.groups.values):
+            inside = (self._codes == code) * sizes
+            yield name, spans(inside) * (mass @ inside / mass.sum())
+
+    @property
+    def _codes(self) -> Array:
+        return np.zeros(self.sample.rows.n, int) if self.groups is None else self.groups.codes
 
     def with_sampling_error(self, fit: Any, means: Estimate, by_row: Sequence[Array]) -> Estimate:
         """Means of `by_row` in each group, whose error so far is that of the coefficients alone.
@@ -49,10 +66,11 @@ class Averaging:
                 "unconditional=True needs a sandwich or resampling covariance, and a model without absorbed effects."
             )
         counted = self.sample.mass > 0
-        codes = np.zeros(len(counted), int) if self.groups is None else self.groups.codes
-        members = codes[:, None] == np.arange(len(means.params) // len(by_row))
+        members = (np.arange(len(means.params) // len(by_row))[:, None] == self._codes) * sizes_of(
+            self.sample
+        )
         values = np.where(counted[:, None], np.column_stack(by_row), 0)
-        problem = self.sample.pose(_means_in_groups, (values, members * 1.0), means._point)
+        problem = self.sample.pose(_means_in_groups, (values, members.T), means._point)
         plain = Fit(problem.solve(), problem.layout, fit._covariance, withhold=False)
         rows = np.arange(len(counted))
         both = stack(

@@ -20,7 +20,7 @@ from esteq.limits import require_memory
 from esteq.linalg.matrices import across, dense, times
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models import effects
-from esteq.models.averaging import Averaging
+from esteq.models.averaging import Averaging, sizes_of, spans
 from esteq.models.base import ModelFit
 from esteq.models.over_rows import averaged, by_row, predicts
 from esteq.results.estimate import Estimate
@@ -94,7 +94,7 @@ class Regression(ModelFit):
     ) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`.
 
-        The limits are found on the scale of the link.
+        A row of binomial counts weighs as its trials do. The limits are found on the scale of the link.
 
         Parameters
         ----------
@@ -116,7 +116,8 @@ class Regression(ModelFit):
         names, _ = effects.grid(self._sample.pilot, at or {})
         title = "Average predictions"
         if by is None and not flag(unconditional, "unconditional"):
-            means = self._averages(names, self._average_at(at or {}), title)
+            table = self._average_at(at or {})
+            means = self._averages(names, table[:, :-1] / table[:, -1:], title)
         else:
             self._sample.require_all_rows("average_prediction with by= or unconditional=")
             settings = zip(names, effects.grid(self._sample, at or {})[1], strict=True)
@@ -131,7 +132,12 @@ class Regression(ModelFit):
 
     @averaged
     def _average_at(self, at: Mapping[str, Any]) -> Array:
-        return np.array([self._average(*rows) for rows in effects.grid(self._sample, at)[1]])
+        """For each setting, the `_average` of the predictions times their rows' sizes, and then the mean size."""
+        sample, sizes = self._sample, sizes_of(self._sample)
+        size = np.average(sizes, weights=sample.mass) if np.ndim(sizes) else sizes
+        return np.array(
+            [np.append(self._average(*rows, spans(sizes)), size) for rows in effects.grid(sample, at)[1]]
+        )
 
     @checks_keywords
     def marginal_effects(
