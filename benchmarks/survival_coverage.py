@@ -75,7 +75,7 @@ def late_entry(rng):
 def outcomes(design, rng):
     """Whether each interval covers, and whether each test rejects."""
     fit, truth = design(rng)
-    both = fit.survival(TIME, at={"arm": [0, 1]})
+    both = fit.survival(TIME, at={"arm": [0, 1]}, over=True)
     limits = np.vstack([both.conf_int(), (both[1] - both[0]).conf_int()])
     truth = np.append(truth, truth[1] - truth[0])
     return [*((limits[:, 0] < truth) & (truth < limits[:, 1])), fit.ph_test().pvalue < 0.05]

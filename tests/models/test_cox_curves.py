@@ -15,7 +15,7 @@ both_rules = pytest.mark.parametrize("ties", ["efron", "breslow"])
 
 
 def everything(fit):
-    standardised = [fit.survival(TIMES, at={"karno": [60, 90]}), fit.survival(TIMES, at={"sex": [1, 2]})]
+    standardised = [fit.survival(TIMES, at, over=True) for at in ({"karno": [60, 90]}, {"sex": [1, 2]})]
     return [fit.baseline_hazard(TIMES), fit.predict(NEW, times=TIMES), *standardised]
 
 
@@ -38,7 +38,7 @@ def test_predictions_match_r(ties):
     assert_allclose(np.exp(fit.predict(NEW, linear=True).conf_int()), fit.predict(NEW).conf_int())
     # R's errors assume the model, and ours do not.
     assert_allclose(fit.predict(NEW, times=TIMES).se, theirs["model_se"], rtol=0.2)
-    assert_allclose(fit.predict(times=365).params.mean(), fit.survival(365).params)
+    assert_allclose(fit.predict(times=365).params.mean(), fit.survival(365, over=True).params)
 
 
 @both_rules
@@ -86,9 +86,35 @@ def test_split_follow_up_needs_one_row_of_each_subject():
     fit, whole = esteq.cox(LATE, split, cluster="id", cov="CR0"), esteq.cox(SIMPLE, frame)
     assert_same(fit.survival(TIMES, {"age": 60}, over=split.entry == 0), whole.survival(TIMES, {"age": 60}))
     late = split.assign(entry=np.maximum(split.entry, split.id / 100))
-    for other in esteq.cox(LATE, split), esteq.cox(LATE, late, cluster="id"):
+    gaps = split.assign(entry=split.entry * 1.005, ward=split.id % 20)
+    for rows, cluster in (split, None), (late, "id"), (late, None), (gaps, None), (gaps, "ward"):
         with pytest.raises(esteq.InputError, match="several rows"):
-            other.survival(365)
+            esteq.cox(LATE, rows, cluster=cluster).survival(365)
+
+
+def test_late_entrants_are_averaged_once_they_are_known_to_be_subjects():
+    frame = lung().assign(id=np.arange(228), entry=lambda d: d.time / 2)
+    said = esteq.cox(LATE, frame).survival(365, over=True)
+    assert_same(esteq.cox(LATE, frame, cluster="id", cov="CR0").survival(365), said)
+
+
+def test_over_takes_an_expression_and_leaves_out_missing_flags():
+    frame = lung().convert_dtypes()
+    frame["score"] = frame.age.mask(frame.index % 7 == 0)
+    fit = esteq.cox(SIMPLE, frame)
+    expected = fit.survival(365, over=(frame.score > 65).fillna(False).to_numpy(bool))
+    for over in "score > 65", frame.score > 65:
+        assert_same(fit.survival(365, over=over), expected)
+
+
+@pytest.mark.parametrize("strata", [None, "sex", "block"])
+@pytest.mark.parametrize("reference", [False, True])
+def test_a_category_of_one_is_withheld_whatever_the_strata(strata, reference):
+    frame = lung().assign(block=np.arange(228) % 12)
+    alone = frame.index == frame.index[(frame.died == 1) & (frame.time == 118)][0]
+    frame["level"] = np.where(alone, "a" if reference else "z", np.where(frame.age > 60, "m", "n"))
+    fit = esteq.cox("Surv(time, died) ~ level + age", frame, strata=strata)
+    assert np.isnan(fit.se).tolist() == [reference, True, False]
 
 
 def test_offsets_arrays_and_a_far_origin():

@@ -138,8 +138,9 @@ class CoxFit(ModelFit):
         at : dict, optional
             A value or a list for some variables, or for the column of the strata. There is an estimate for each
             combination and time.
-        over : column of flags, optional
-            Average over these rows alone: the treated, say, or the first row of each subject.
+        over : column of flags, expression or True, optional
+            Average over these rows alone: the treated, say, or the first row of each subject. It is needed where
+            entry times allow a subject several rows; True then says that each row is a subject.
 
         Examples
         --------

@@ -208,36 +208,47 @@ def _standardised(settings: Sequence[Setting], rows: Array, times: Array, baseli
     )
 
 
-def _has_split_rows(fit: CoxFit) -> bool:
-    """Whether rows look like the pieces of subjects' follow-up, and not like subjects who entered late."""
+def _may_be_split(fit: CoxFit) -> bool:
+    """Whether one subject could have several rows. Times cannot tell a return after a gap from a late entry."""
     cohort = fit._cohort
     if cohort.entry is None:
         return False
     entry, time = take(cohort.kept, cohort.entry, cohort.time)
+    entry = with_slack(entry, time)
+    # A subject lies inside one cluster, and a later row of theirs starts no sooner than an earlier one ends.
     for units in cluster_codes(fit._declared or fit._covariance, fit._influence.data):
-        order = np.lexsort((entry, units))
-        same = np.diff(units[order]) == 0
-        if same.any() and (with_slack(entry[order], time)[1:] >= time[order][:-1])[same].all():
-            return True  # no two rows of a cluster are at risk together
-    starts, counts = np.unique(entry[entry > entry.min()], return_counts=True)
-    ends = np.sort(time)  # each late entry may go on from a row of its own that ends just then
-    return bool(
-        len(starts) and (ends.searchsorted(starts, "right") - ends.searchsorted(starts) >= counts).all()
-    )
+        first_end = np.full(units.max() + 1, np.inf)
+        np.minimum.at(first_end, units, time)
+        if (entry < first_end[units]).all():
+            return False
+    return bool(entry.max() >= time.min())
+
+
+def _flagged(fit: CoxFit, over: Any) -> Array:
+    """The positions of the rows in which `over` is true. One in which it is missing is left out, as by `subset=`."""
+    import pandas as pd
+
+    from esteq.models.from_formula import _subset
+
+    source = fit._sample.source
+    if isinstance(over, str) and source is not None and over not in source.frame.names:
+        over = np.isin(np.arange(source.frame.rows.n), _subset(source.frame, over)[0])
+    flags = pd.Series(fit.column(over)).dropna()
+    if not flags.astype(object).isin([0, 1]).all():
+        raise InputError('over must be true or false in each row, as in over="arm == 1".')
+    return flags.index[flags.astype(bool)].to_numpy()
 
 
 def _population(fit: CoxFit, over: Any) -> Array:
     """The positions of the rows to average over."""
-    cohort, chosen = fit._cohort, np.arange(len(fit._cohort.time))
-    if over is None and _has_split_rows(fit):
+    cohort = fit._cohort
+    if over is None and _may_be_split(fit):
         raise InputError(
-            "Subjects seem to have several rows, and a mean over rows would favour those followed longest. Flag one "
-            "row of each with over=, as in over=frame['start'] == 0; or pass over=True if each row is a subject."
+            "Some rows start after others end, so a subject may have several rows, and a mean over rows would favour "
+            "those followed longest. Pass over=True if each row is a subject. Otherwise flag one row of each, as in "
+            "over=~frame['id'].duplicated() on a frame that is sorted by time."
         )
-    if over is not None and over is not True:
-        if (flags := fit.column(over)).dtype.kind not in "biuf" or not np.isin(flags, (0, 1)).all():
-            raise InputError("over must be true or false in each row, as in frame['arm'] == 1.")
-        chosen = np.flatnonzero(flags)
+    chosen = np.arange(len(cohort.time)) if over is None or over is True else _flagged(fit, over)
     if not len(chosen := chosen[(cohort.weights * cohort.freq)[chosen] > 0]):
         raise InputError("The group that over= flags is empty: it is false in every row that counts.")
     return chosen

@@ -77,6 +77,23 @@ class Cohort:
         centred[:, squares <= CONSTANT**2 * before] = 0
         return orthonormal(centred)
 
+    def baselines(self, informative: Array) -> Array:
+        """Columns that stand for the baselines' dummies, which may be too many to hold.
+
+        They span a constant and all that `basis` took off, so that with it they span a row's or a cluster's dummy
+        wherever the design does. They have full rank on the `informative` rows.
+        """
+        groups = self.sets.components()
+        if groups.min() == groups.max():
+            return np.ones((len(groups), 1))
+        (X,), sizes = take(self.kept, self.X), np.bincount(groups)
+        used = np.bincount(groups, informative) > 0
+        means = sum_by(groups, X, len(sizes))[used] / sizes[used, None]
+        spanning = np.linalg.qr(np.column_stack([np.ones(len(means)), means]))[0]
+        columns = np.zeros((len(sizes), spanning.shape[1]))
+        columns[used] = spanning
+        return columns[groups]
+
     def at(self, beta: Array) -> PartialLikelihood:
         """The partial likelihood, with derivatives in Rβ."""
         (Z, upper, _), (offset,) = self.basis, take(self.kept, self.offset)
@@ -170,10 +187,10 @@ class CoxEquations(Equations):
         return point
 
     def design(self, beta: Array, directions: Array) -> Array:
-        """A least-squares design with about the leverages of the rows that count. A constant is the baseline."""
+        """A least-squares design with about the leverages of the rows that count. Further columns are the baselines."""
         Z, upper, _ = self.cohort.basis
         size = np.sqrt(self.at(beta).likelihood.curvatures())[:, None]
-        return np.hstack([Z @ (upper @ directions) * size, size])
+        return np.hstack([Z @ (upper @ directions), self.cohort.baselines(size[:, 0] > 0)]) * size
 
     def reweighted(self, weights: Array) -> CoxEquations:
         return CoxEquations(replace(self.cohort, weights=self.cohort.weights * weights), self.psi)
