@@ -283,6 +283,8 @@ def test_predictions():
 def test_averages_under_clusters():
     ours, dummies = both("poisson", cluster="firm", cov="CR1")
     assert_same(ours.marginal_effects("x"), dummies.marginal_effects("x"), 1e-6)
+    scaled = ours.with_cov("CR1S")
+    assert_allclose(scaled.marginal_effects().se / ours.marginal_effects().se, scaled.se / ours.se)
     assert np.isnan(ours.average_prediction().se).all()  # the firms' own effects make up the mean
     with pytest.raises(CovarianceError, match="no model error"):
         ours.with_cov("model").marginal_effects().conf_int()

@@ -48,7 +48,7 @@ def _read(result: Any, kind: str) -> ForeignModel:
     from pyfixest.estimation.formula.model_matrix import create_model_matrix
 
     frame, coefficients = result._data, result.coef()
-    matrices = create_model_matrix(
+    matrices: Any = create_model_matrix(
         formula=result.FixestFormula,
         data=frame.copy(deep=False),
         drop_singletons=False,

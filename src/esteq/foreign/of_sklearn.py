@@ -36,7 +36,8 @@ def read(model: Any, X: Any, y: Any, weights: Any) -> ForeignModel:
     if kind == "LogisticRegression":
         y, weights = _classes(model, as_vector(y, "y"), weights)
     family, penalties = _objective(model, kind, weights.sum(), len(params))
-    method, options = "ols" if family["family"] == "gaussian" else "glm", weighting(weights)
+    method = "ols" if family["family"] == "gaussian" else "glm"
+    options: dict[str, Any] = weighting(weights)
     if penalties.any():
         method, options = "penalised", options | family | {"shares": penalties / weights.sum()}
     elif method == "glm":

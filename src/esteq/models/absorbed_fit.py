@@ -17,7 +17,7 @@ from esteq.data.arrays import as_vector, read_only
 from esteq.data.groups import Groups
 from esteq.data.params import flatten
 from esteq.data.rows import Rows
-from esteq.effects.result import effects_of
+from esteq.effects.result import Absorbed, effects_of
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.scores import Block, Scores
 from esteq.linalg.matrices import across, gram, times
@@ -47,6 +47,12 @@ class AbsorbedFit(Regression):
     ) -> None:
         super().__init__(root, flatten(np.zeros(layout.size))[1], sample, psi, data, model, **options)
         self._absorbed = tuple(sample.absorbed)
+
+    @property
+    def _levels(self) -> Absorbed:
+        found = effects_of(self._root)
+        assert found is not None
+        return found
 
     @cached_property
     def _counting(self) -> Sample:
@@ -79,7 +85,7 @@ class AbsorbedFit(Regression):
         return super()._predictor(X, offset) + self._effect
 
     @checks_keywords
-    def predict(  # type: ignore[override]
+    def predict(
         self, new: Any = None, *, absorb: Any = None, offset: Any = None, linear: bool = False
     ) -> Estimate:
         """A prediction for each row, effects included. It has no error, as the effect of one level has none.
@@ -109,8 +115,7 @@ class AbsorbedFit(Regression):
         X, offset, labels = designs.new_rows(sample, new, offset)
         effect = self._effect if new is None else self._new_effect(new, absorb, X.shape[0])
         eta = super()._predictor(X, offset) + effect
-        if self._drift is not None:  # a coefficient without one value must not show through
-            eta = np.where(self._depends_on_undetermined(X, new, absorb), np.nan, eta)
+        eta = np.where(self._depends_on_undetermined(X, new, absorb), np.nan, eta)
         with np.errstate(all="ignore"):
             values = eta if linear else self._link.inverse(eta)
         flat = flatten(np.zeros(len(values)))[1]
@@ -121,7 +126,7 @@ class AbsorbedFit(Regression):
 
     def _new_levels(self, new: Any, absorb: Any, n: int) -> tuple[dict[str, Array], dict[str, Array]]:
         """For each key, the numbers of the new rows' levels; and the columns that effects multiply."""
-        sample, found = self._sample, effects_of(self._root)
+        sample, found = self._sample, self._levels
         terms = [factor.term for factor in sample.absorbed.values() if factor.term is not None]
         keys = [key for key, factor in sample.absorbed.items() if factor.term is None]
         texts, given = to_absorb(absorb)
@@ -132,7 +137,8 @@ class AbsorbedFit(Regression):
             raise InputError(f"For these new rows, absorb= must give {needed}.")
         named = {role.partition(" ")[2]: column for role, column in given.items()}
         columns = named if named.keys() == set(keys) else dict(zip(keys, given.values(), strict=True))
-        labels, slopes, kept = {key: (as_vector(x, key),) for key, x in columns.items()}, {}, None
+        labels: dict[str, tuple[Any, ...]] = {key: (as_vector(x, key),) for key, x in columns.items()}
+        slopes, kept = dict[str, Array](), None
         if sample.source is not None:
             scenario = sample.source.other(
                 new, [*sample.designs["X"].encoding.factors, *sample.source.offsets]
@@ -145,12 +151,12 @@ class AbsorbedFit(Regression):
             labels[key] = (column if kept is None else column[kept],)
         for term in terms:
             labels[term.name] = term.labels_in(evaluated)
-            if term.slope is not None:
-                slopes[term.name] = term.slope_in(evaluated)
+            if (slope := term.slope_in(evaluated)) is not None:
+                slopes[term.name] = slope
         return {key: found.codes(key, *labels[key]) for key in sample.absorbed}, slopes
 
     def _new_effect(self, new: Any, absorb: Any, n: int) -> Array:
-        found, (codes, slopes) = effects_of(self._root), self._new_levels(new, absorb, n)
+        found, (codes, slopes) = self._levels, self._new_levels(new, absorb, n)
         total = total_effect({key: found.values[key][levels] for key, levels in codes.items()}, slopes)
         if (unknown := np.isnan(total) | ~(np.isinf(total) | found.is_determined(codes, slopes))).any():
             raise InputError(
@@ -161,9 +167,9 @@ class AbsorbedFit(Regression):
 
     def _depends_on_undetermined(self, X: Any, new: Any, absorb: Any) -> Array:
         """Which predictions move along a direction that the fit leaves open, once the effects have followed."""
-        if new is None:
+        if new is None or self._drift is None:
             return np.zeros(X.shape[0], bool)
-        found, (codes, slopes) = effects_of(self._root), self._new_levels(new, absorb, X.shape[0])
+        found, (codes, slopes) = self._levels, self._new_levels(new, absorb, X.shape[0])
         moves, width = self._drift.moves, X.shape[1]
         direct, size = times(X, moves[:width]), times(abs(X), abs(moves[:width]))
         for key, levels in codes.items():
@@ -229,7 +235,7 @@ class AbsorbedFit(Regression):
         table, by_row = np.hsplit(np.array(list(rows)), [1 + self._sample.X.shape[1]])
         if not by_row.any():
             return super()._averages(names, table, title)
-        found, slopes = effects_of(self._root), slopes_of(self._sample)
+        found, slopes = self._levels, slopes_of(self._sample)
         parts = [
             found.influence_of_sum({key: row * slopes.get(key, 1.0) for key in self._absorbed})
             for row in by_row
@@ -280,7 +286,7 @@ class _Extended:
 class _OfAverages(Scores):
     """Extended blocks, whose small-sample factors count what the fit's do."""
 
-    def __init__(self, scores: Scores, to_averages: Array, own: Array) -> None:
+    def __init__(self, scores: Any, to_averages: Array, own: Array) -> None:
         def reduce(f: Callable[..., Any], *aligned: Any) -> Any:
             def on_block(block: Block, part: Array, *slices: Any) -> Any:
                 return f(_Extended(block, np.hstack([block.scores @ to_averages + part, part])), *slices)

@@ -11,7 +11,6 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.data.arrays import read_only
 from esteq.data.rows import Rows
-from esteq.effects.result import effects_of
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
@@ -227,11 +226,11 @@ class AbsorbedOLSFit(AbsorbedFit, OLSFit):  # type: ignore[misc]
         """The R² of the regressors once the effects have been partialled out of them and of the outcome."""
         sample = self._counting
         y = np.where(sample.mass > 0, sample.y - sample.shift, 0)
-        total = sample.total(effects_of(self._root).partial_out(y) ** 2)
+        total = sample.total(self._levels.partial_out(y) ** 2)
         return 1 - self.rss / total if total else np.nan
 
     @property
-    def leverage(self) -> Array:  # type: ignore[override]
+    def leverage(self) -> Array:
         """Not available, as that of crossed effects would take a solve for every row."""
         raise Unavailable("A fit with absorbed effects has no .leverage. Write C(name) among the regressors.")
 
