@@ -277,7 +277,9 @@ def test_pyfixest_is_never_paired_by_label():
 
 
 def test_a_stack_keeps_its_independent_samples_apart():
-    halves = stack({"a": mean(df.y[:100]), "b": mean(df.y[100:].reset_index(drop=True))}, units="independent")
+    halves = stack(
+        {"a": mean(df.y[:100]), "b": mean(df.y[100:].rename("v").reset_index(drop=True))}, units="independent"
+    )
     with pytest.raises(InputError, match="different units in 'halves'"):
         stack({"halves": halves, "all": crude}, units="rows")
 

@@ -33,6 +33,7 @@ from esteq.compiler.gradient import Gradient
 from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS
+from esteq.cov.resampling import Resampling
 from esteq.cov.weighting import plain_meat
 from esteq.data.arrays import as_data
 from esteq.data.effects import Effects
@@ -204,6 +205,8 @@ def _own_dependence(cov: Any, cluster: Any, arguments: Sequence[Any]) -> dict[st
     if cov is None and cluster is None:
         return {}
     if cluster is False or (isinstance(cov, str) and (cov == "model" or (cov in KINDS and cluster is None))):
+        return {}
+    if cluster is None and isinstance(cov, Resampling) and cov.takes_clusters:  # strata alone join no rows
         return {}
     covariance = plain_meat(choose(cov, cluster))
     with suppress(InputError):  # a name may be that of a column of an earlier fit's frame

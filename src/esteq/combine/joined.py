@@ -24,7 +24,7 @@ from esteq.results.drift import Drift
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
 from esteq.results.independent import variance_from_plain
-from esteq.results.sampled import loaded_covariance, stored_covariance
+from esteq.results.sampled import Sampled, loaded_covariance, stored_covariance
 from esteq.results.statistics import to_store
 
 
@@ -193,6 +193,7 @@ def _stored_step(step: Step, place: Mapping[Token, int]) -> dict[str, Any]:
         "covariances": None
         if is_own
         else (stored_covariance(step.covariance), stored_covariance(step.declared)),
+        "sampled": step.sampled.plain(),  # its own pickle may not know the rows that it dropped
         "pairing": (step.rows, step.units, step.by_label),
     }
 
@@ -212,7 +213,9 @@ def _loaded_step(
     if not np.array_equal(basis[: len(origin.params)], origin._contrast):
         origin = origin.with_cov(origin._covariance, withhold=False)
     rows, units, by_label = stored["pairing"]
-    step = replace(step_of(stored["name"], origin), rows=rows, units=units, by_label=by_label)
+    step, before = step_of(stored["name"], origin), Sampled.from_plain(stored["sampled"])
+    sampled = replace(step.sampled, given=before.given, kept=before.kept)
+    step = replace(step, sampled=sampled, rows=rows, units=units, by_label=by_label)
     if stored["covariances"]:
         covariance, declared = map(loaded_covariance, stored["covariances"])
         step = replace(step, covariance=covariance, declared=declared)

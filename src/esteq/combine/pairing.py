@@ -16,7 +16,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.combine.columns import Supplied, by_key, by_name, coded, on_given
-from esteq.combine.same_data import have_same_data
+from esteq.combine.same_data import require_not_renumbered, rows_in_same_data
 from esteq.combine.steps import Member, Step, Token, distinct
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError, listing
@@ -75,8 +75,8 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
     for first, second in combinations(fitted, 2) if own or not independent else ():
         tokens = {first.token, second.token}
         is_settled = tokens & apart or tokens <= supplied.keys() or _meet(tokens, members.values())
-        if not is_settled and have_same_data(first, second):
-            links.append({first.token: None, second.token: None})
+        if not is_settled and (shared := rows_in_same_data(first, second)):
+            links.append(dict(zip((first.token, second.token), shared, strict=True)))
     groups = _groups(fitted, links)
     if units is None:
         _require_known(groups, members.values())
@@ -99,9 +99,9 @@ def _require_rows(steps: Sequence[Step]) -> None:
     sampled = [s for s in steps if s.known is None or s.known.label not in ("given", "withheld")]
     if len(sampled) > 1 and (lost := [step.name for step in sampled if step.known is not None]):
         raise InputError(
-            f"{listing(lost)} has no influence values, as a pooled or unpickled function of a fit has none, so its "
-            "covariance with the others is unknown. Join the fits first, and then transform, pool or pickle. If it "
-            'comes from other data, pass units="independent", or remake it with Estimate.from_cov.'
+            f"{lost[0]!r} has no influence values, so its covariance with the others is unknown. If it was pooled or "
+            "pickled, join the fits first. If it is an average over absorbed effects, fit those as C(name) instead. "
+            'If it comes from other data, pass units="independent", or remake it with Estimate.from_cov.'
         )
 
 
@@ -153,6 +153,8 @@ def _indexes(steps: Sequence[Step]) -> Supplied:
             )
     indexes = {step.token: step.sampled.given.index for step in steps}
     if not (bare := [step for step in steps if indexes[step.token] is None]):
+        for pair in combinations(steps, 2):
+            require_not_renumbered(*pair)
         return indexes
     first, *others = [index for index in indexes.values() if index is not None] or [None]
     sizes = {step.sampled.given.n for step in steps}

@@ -133,9 +133,20 @@ def step_of(name: str, origin: Any) -> Step:
     token = influence.source or influence
     if isinstance(origin._errors, str):
         return _without_errors(name, token, origin)
+    sampled = sampled_of(origin)
+
+    def on_known_rows(covariance: Any) -> Any:
+        """Another library's model may have columns for dropped rows whose labels are lost."""
+        columns = (
+            {} if covariance is None or getattr(origin, "_foreign", None) is None else covariance.columns
+        )
+        if all(len(values) <= sampled.given.n for values in columns.values()):
+            return covariance
+        return covariance.with_columns({role: origin._foreign.column(x) for role, x in columns.items()})
+
     return Step(
-        name, token, influence.k, origin._drift, origin, sampled_of(origin),
-        covariance=origin._covariance, declared=origin._declared,
+        name, token, influence.k, origin._drift, origin, sampled,
+        covariance=on_known_rows(origin._covariance), declared=on_known_rows(origin._declared),
     )  # fmt: skip
 
 
@@ -175,15 +186,15 @@ def member_of(name: str, estimate: Estimate) -> Member:
 
 
 def members_of(estimates: Any, what: str) -> dict[str, Member]:
-    if not (
-        isinstance(estimates, Mapping)
-        and estimates
-        and all(isinstance(key, str) and key for key in estimates)
-    ):
+    if not (isinstance(estimates, Mapping) and estimates):
         raise InputError(
             f'{what} takes a dict of esteq results by name, such as {{"first": a, "second": b}}.'
         )
     for key, estimate in estimates.items():
+        if not (isinstance(key, str) and key):
+            raise InputError(
+                f"The keys of {what} name its estimates, so they must be text; got {key!r}. Use str(key)."
+            )
         if not isinstance(estimate, Estimate):
             raise InputError(
                 f"{key!r} is a {type(estimate).__name__}, but {what} takes results of esteq. Use esteq.sandwich(model) "

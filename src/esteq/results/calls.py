@@ -37,7 +37,7 @@ class Call(NamedTuple):
     def of(cls, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Call:
         """The call as it is now, whatever the user does next. Like the fit, it copies no array of data."""
         options = {key: _private(value) for key, value in keywords.items()}
-        return cls(name, [_snapshot(value) for value in arguments], options)
+        return cls(name, [snapshot_of(value) for value in arguments], options)
 
     def with_cov(self, cov: Any, cluster: Any) -> Call:
         """A covariance without `cluster` may take the clusters before it, so those must be kept."""
@@ -77,19 +77,19 @@ def dumps(value: Any) -> bytes:
 
 
 def _private(value: Any) -> Any:
-    """A `_snapshot` of an option. A column of weights or labels is copied, as the fit copies it."""
+    """A `snapshot_of` of an option. A column of weights or labels is copied, as the fit copies it."""
     shared = type(value) is np.ndarray or (
         library(value) == "pandas" and sys.modules["pandas"].__version__.startswith("2.")
     )
-    return value.copy() if shared and getattr(value, "ndim", 2) < 2 else _snapshot(value)
+    return value.copy() if shared and getattr(value, "ndim", 2) < 2 else snapshot_of(value)
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot_of(value: Any) -> Any:
     """A copy of the container alone. pandas 3 and polars share each column until it is written to."""
     if type(value) is np.ndarray:
         return value
     if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
+        return {key: snapshot_of(item) for key, item in value.items()}
     if library(value) == "pandas" and hasattr(value, "index"):
         return value.copy(deep=False)
     return copy.copy(value) if type(value) is list or library(value) == "polars" else value

@@ -321,8 +321,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         """
         if self._origin is None:
             raise CovarianceError(
-                "This estimate is known only by its covariance, as a pooled or unpickled one is, so it can "
-                "have no other. Call with_cov on the fit, and derive the estimate from that."
+                "This estimate is known only by its covariance, as is a pooled or unpickled one, or an average over "
+                "absorbed effects, so it can have no other. Call with_cov on the fit, and derive it from that."
             )
         return self._following(self._origin.with_cov(cov, cluster=cluster, withhold=withhold))
 
