@@ -82,7 +82,7 @@ def check_distinct(symbols: set[sp.Expr]) -> None:
 def has_surplus(equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> bool:
     """Whether there may be more equations than parameters, as with q instruments for p coefficients."""
     surplus = sum(size(equation)[0] for equation in equations) - sum(size(param)[0] for param in params)
-    return not surplus.is_nonpositive
+    return not sp.sympify(surplus).is_nonpositive
 
 
 def check_shapes(equations: Sequence[sp.Expr], params: Sequence[sp.Expr]) -> None:
