@@ -227,3 +227,22 @@ def test_pickles():
 def test_refusals(call, message):
     with pytest.raises(esteq.EsteqError, match=message):
         call(esteq.cox(SIMPLE, lung(), strata="sex"))
+
+
+def test_strata_of_several_columns_are_their_combinations():
+    frame = lung().assign(old=lambda d: np.where(d.age > 62, "yes", "no"))
+    frame["both"] = frame.sex.astype(str) + frame.old
+    crossed, joined = (esteq.cox("Surv(time, died) ~ age", frame, strata=s) for s in (["sex", "old"], "both"))
+    assert_same(crossed, joined)
+    assert "sex = 1, old = yes, time = 100" in crossed.baseline_hazard(100).names
+    assert_same(crossed.predict(frame[:9], times=300), joined.predict(frame[:9], times=300))
+    assert_same(
+        crossed.survival(300, {"sex": 2}, over="old == 'yes'"),
+        joined.survival(300, {"both": "2yes"}, over="old == 'yes'"),
+    )
+    with pytest.raises(esteq.InputError, match=r"Unknown stratum \(3, "):
+        crossed.survival(300, {"sex": 3})
+    frame["arm"] = np.arange(228) % 2
+    assert_same(
+        *(esteq.ate("died ~ age", frame, treatment="arm", strata=s)[0] for s in (["sex", "old"], "both"))
+    )

@@ -16,7 +16,7 @@ from esteq.data.arrays import as_numbers
 from esteq.data.rows import pandas_index
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
 from esteq.models.arguments import Shared, model_entry, read
-from esteq.models.grouping import by_columns, groups_of
+from esteq.models.grouping import by_columns, groups_of, strata_roles, with_crossed_strata
 from esteq.models.sample import Sample
 from esteq.models.treatment import learners, working
 from esteq.models.treatment.result import AteFit
@@ -99,7 +99,7 @@ def ate(
         The design of the logistic model for the treatment. By default, the outcome model's confounders.
     known_propensity : number, column or dict, optional
         The probability of treatment in a trial, in place of a model; with more arms, a dict of each one's.
-    strata : column, optional
+    strata : column, or names of columns, optional
         The strata of a stratified randomisation. Each one's observed shares are then its propensities.
     censoring : formula or matrix, optional
         The design of a logistic model for whether the outcome is observed. Rows without one are then kept.
@@ -145,7 +145,7 @@ def ate(
 
     columns = {
         "treatment": treatment,
-        "strata": strata,
+        **strata_roles(strata, y),
         "known_propensity": None if isinstance(known_propensity, Mapping) else known_propensity,
         "folds": None if isinstance(folds, Real) or not learns else folds,
         **{f"by {name}": column for name, column in by_columns(by).items()},
@@ -227,6 +227,7 @@ def _study(
             sample = reader(designs=designs | {"propensity": _confounders(sample)})
         else:
             sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
+    sample = with_crossed_strata(sample)
     sample.require_finite()
     if sample.source is None:
         sample = replace(

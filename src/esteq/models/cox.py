@@ -26,6 +26,7 @@ from esteq.models.cox_proportional import proportional_hazards_test
 from esteq.models.cox_search import cox_root
 from esteq.models.cox_system import Cohort, CoxEquations
 from esteq.models.follow_up import read_follow_up
+from esteq.models.grouping import strata_roles, with_crossed_strata
 from esteq.models.risk_sets import PartialLikelihood
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
@@ -211,7 +212,7 @@ def cox(
         1 for an event and 0 for a censored time, unless it is in the outcome.
     entry : column, optional
         A row is at risk over (entry, time]. Where a subject has several rows, pass `cluster` too.
-    strata : column, optional
+    strata : column, or names of columns, optional
         Labels of the groups that have a baseline hazard of their own.
     ties : {"efron", "breslow"}
     offset, weights, freq, cluster, cov, subset, nuisance, withhold
@@ -233,12 +234,13 @@ def cox(
         cluster=cluster,
         cov=cov,
         offset=offset,
-        columns={"event": event, "entry": entry, "strata": strata},
+        columns={"event": event, "entry": entry, **strata_roles(strata, y)},
         intercept=False,
         outcomes=3,
         takes_offset=True,
         **shared,
     )
+    sample = with_crossed_strata(sample)
     sample.require_finite()
     cohort = _cohort(sample, ties == "efron")
     data, (start, layout) = (cohort.time, cohort.event, cohort.X), flatten(np.zeros(cohort.X.shape[1]))

@@ -26,6 +26,7 @@ from esteq.models.follow_up import (
     time_names,
     with_slack,
 )
+from esteq.models.grouping import STRATA
 from esteq.results.drift import UNNOTICED
 from esteq.results.estimate import Estimate
 from esteq.results.scale import Scale
@@ -50,27 +51,42 @@ class Setting(NamedTuple):
 # Strata.
 
 
-def _strata_column(fit: CoxFit) -> str | None:
-    return None if fit._sample.source is None else fit._sample.source.named.get("strata")
+def _strata_roles(fit: CoxFit) -> list[str]:
+    """Those of the columns whose combinations are the strata."""
+    return [role for role in fit._sample.columns if role.startswith(STRATA)] or ["strata"]
 
 
-def _strata_labels(fit: CoxFit) -> pd.Index:
+def _strata_columns(fit: CoxFit) -> list[str]:
+    """Their names, if they came from the frame."""
+    named = {} if fit._sample.source is None else fit._sample.source.named
+    return [named[role] for role in _strata_roles(fit) if role in named]
+
+
+def _strata_labels(fit: CoxFit, role: str = "strata") -> Array:
     """In the order of their codes."""
-    import pandas as pd
-
-    return pd.Index(np.asarray(fit._sample.columns["strata"][compact(fit._cohort.stratum).first_rows()]))
+    return np.asarray(fit._sample.columns[role][compact(fit._cohort.stratum).first_rows()])
 
 
 def _strata_names(fit: CoxFit) -> list[str]:
     if fit._cohort.strata is None:
         return [""]
-    return [f"{_strata_column(fit) or 'stratum'} = {label}" for label in _strata_labels(fit)]
+    columns = zip(_strata_columns(fit) or ["stratum"], _strata_roles(fit), strict=True)
+    parts = ([f"{name} = {label}" for label in _strata_labels(fit, role)] for name, role in columns)
+    return [named(*stratum) for stratum in zip(*parts, strict=True)]
 
 
-def _strata_codes(fit: CoxFit, labels: Any) -> Array:
-    known, labels = _strata_labels(fit), np.asarray(labels, object)
-    if ((codes := known.astype(object).get_indexer(labels)) < 0).any():
-        raise unknown("stratum", labels[codes.argmin()], map(str, known))
+def _strata_codes(fit: CoxFit, columns: Sequence[Any]) -> Array:
+    """From the labels in each of the columns that make the strata."""
+    import pandas as pd
+
+    known, given = (
+        pd.MultiIndex.from_arrays([pd.Index(np.asarray(labels, object), object) for labels in table])
+        for table in ([_strata_labels(fit, role) for role in _strata_roles(fit)], columns)
+    )
+    if ((codes := known.get_indexer(given)) < 0).any():
+        missed = given[codes.argmin()]
+        choices = (str(labels if len(labels) > 1 else labels[0]) for labels in known)
+        raise unknown("stratum", missed if len(missed) > 1 else missed[0], choices)
     return codes
 
 
@@ -160,14 +176,18 @@ def _new_strata(fit: CoxFit, new: Any, strata: Any, n: int) -> Array:
         return np.zeros(n, np.intp)
     if strata is None and new is None:
         return fit._cohort.strata
-    if strata is None and (name := _strata_column(fit)) is not None:
+    if strata is None and (names := _strata_columns(fit)):
         scenario = effects._other(fit._sample, new)
-        (strata,) = take(scenario.kept, scenario.frame[name])
+        return _strata_codes(fit, take(scenario.kept, *(scenario.frame[name] for name in names)))
+    if len(_strata_roles(fit)) > 1:
+        raise InputError(
+            "These strata are made of several columns. Put those in the new data, and leave strata= out."
+        )
     if strata is None or (np.ndim(strata) and len(strata) != n):
         raise InputError(
             f"The model has strata. Pass strata=, with one label, or one for each of the {n} rows."
         )
-    return _strata_codes(fit, as_vector(strata, "strata") if np.ndim(strata) else [strata] * n)
+    return _strata_codes(fit, [as_vector(strata, "strata") if np.ndim(strata) else [strata] * n])
 
 
 def predict(fit: CoxFit, new: Any, times: Any, offset: Any, strata: Any, linear: bool) -> Estimate:
@@ -255,16 +275,19 @@ def _population(fit: CoxFit, over: Any) -> Array:
 
 
 def _settings(fit: CoxFit, at: Mapping[str, Any], rows: Array) -> dict[str, Setting]:
-    """Some of the fit's rows under each combination of values. The column of the strata may be set too."""
-    column, sample, found = _strata_column(fit), fit._sample, {}
+    """Some of the fit's rows under each combination of values. The columns of the strata may be set too."""
+    columns, sample, found = _strata_columns(fit), fit._sample, {}
     names = effects.grid(sample, at)[0]
     choices = product(*(list(values) if np.ndim(values) else [values] for values in at.values()))
     for name, values in zip(names, choices, strict=True):
         point, strata = dict(zip(at, values, strict=True)), fit._cohort.stratum[rows]
-        if column in point:
-            strata = _strata_codes(fit, [point[column]]).repeat(len(rows))
-            if column not in sample.designs["X"].encoding.variables:
-                del point[column]
+        if not point.keys().isdisjoint(columns):
+            labels = [
+                [point[column]] * len(rows) if column in point else sample.columns[role][rows]
+                for column, role in zip(columns, _strata_roles(fit), strict=True)
+            ]
+            strata, regressors = _strata_codes(fit, labels), sample.designs["X"].encoding.variables
+            point = {key: value for key, value in point.items() if key in regressors or key not in columns}
         X, offset = next(effects.grid(sample, point)[1])
         found[name if at else ""] = Setting(
             *take(rows, dense_design(X), 0.0 if offset is None else offset), strata

@@ -1,8 +1,9 @@
-"""Rows in named groups, as `by=` asks for them."""
+"""Rows in named groups, as `by=` and `strata=` ask for them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from esteq._types import Array
 from esteq.cov.columns import are_names
 from esteq.data.labels import encode
 from esteq.errors import InputError, listing
+from esteq.models.sample import Sample
+
+STRATA = "strata "  # leads the role of each of several columns whose combinations are the strata
 
 
 class Levels(NamedTuple):
@@ -61,3 +65,22 @@ def groups_of(columns: Mapping[str, Any], counts: Array | None) -> Levels:
         empty = listing(name for name, total in zip(names, totals, strict=True) if not total)
         raise InputError(f"The group {empty} is empty: all its rows have a weight of zero. Leave them out.")
     return Levels(codes, names)
+
+
+def strata_roles(strata: Any, y: Any) -> dict[str, Any]:
+    """The columns to read for `strata=`, which after a formula may be a list of names."""
+    if isinstance(y, str) and are_names(strata):
+        return {STRATA + name: name for name in strata}
+    return {"strata": strata}
+
+
+def with_crossed_strata(sample: Sample) -> Sample:
+    """The sample with one column of strata, if `strata_roles` read several."""
+    parts = {role.removeprefix(STRATA): x for role, x in sample.columns.items() if role.startswith(STRATA)}
+    if not parts:
+        return sample
+    import pandas as pd
+
+    return replace(
+        sample, columns=sample.columns | {"strata": pd.Categorical.from_codes(*groups_of(parts, None))}
+    )
