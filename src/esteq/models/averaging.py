@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.combine.stack import stack
+from esteq.cov.choose import choose
 from esteq.data.arrays import as_vector
 from esteq.errors import CovarianceError, InputError
 from esteq.linalg.matrices import dense
 from esteq.models.grouping import Levels, by_columns, groups_of
 from esteq.models.sample import Sample
+from esteq.results.calls import Call
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.results.sampled import sampled_of
 
 
 def sizes_of(sample: Sample) -> Any:
@@ -71,8 +74,14 @@ class Averaging:
         )
         values = np.where(counted[:, None], np.column_stack(by_row), 0)
         problem = self.sample.pose(_means_in_groups, (values, members.T), means._point)
-        plain = Fit(problem.solve(), problem.layout, fit._covariance, withhold=False)
-        rows = np.arange(len(counted))
+        # The plain means have the model's rows, so that those it dropped stay in a design, and a call for pickles.
+        sampled = sampled_of(fit)
+        options = {"init": means._point, "weights": self.sample.weights, "freq": self.sample.freq}
+        plain = Fit(problem.solve(), problem.layout, choose(None), withhold=False)._replace(
+            _sampled=replace(sampled, resolver=None),
+            _call=Call.of("fit", [_means_in_groups, values, members.T], options),
+        )
+        rows = np.arange(sampled.given.n)
         both = stack(
             {"model": means, "rows": plain}, units={"model": rows, "rows": rows}, cov=fit._covariance
         )
