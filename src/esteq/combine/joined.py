@@ -13,7 +13,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.combine.covariances import Request, Source, sources_of, variance_of
-from esteq.combine.steps import Given, Step, Token, step_of
+from esteq.combine.steps import Given, Step, Token, known_step, step_of
 from esteq.cov.base import Covariance
 from esteq.cov.options import flag
 from esteq.data.arrays import read_only
@@ -203,9 +203,9 @@ def _loaded_step(
 ) -> tuple[Step, Array]:
     """The step, and the matrix that takes a contrast in its stored directions to those that it has now."""
     if "known" in stored:
-        known = variance_from_plain(stored["known"])
-        k, drift = len(known.matrix), stored["drift"] and Drift(**stored["drift"])
-        return Step(stored["name"], known, k, drift, known=known), np.eye(k)
+        drift = stored["drift"] and Drift(**stored["drift"])
+        step = known_step(stored["name"], variance_from_plain(stored["known"]), drift)
+        return step, np.eye(step.k)
     origin = stored["origin"]
     basis = origin._influence.basis
     is_same = np.array_equal(basis, stored["basis"])

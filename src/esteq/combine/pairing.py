@@ -30,6 +30,8 @@ CHOICES = (
 )
 # Labels that repeat in more than this share of a fit's rows show a finer level, and not a faulty merge.
 _FINER_LEVEL = 0.5
+# Two samples never agree so closely, in relative terms, in every estimate and in the spread of every score.
+_SAME_FIT = 1e-7
 
 
 def labelled_steps(member: Member) -> list[Step]:
@@ -58,6 +60,8 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
     independent = isinstance(units, str) and units == "independent"
     if not independent:
         _require_rows(steps)
+    else:
+        _require_no_copies(fitted, members.values())
     if not isinstance(units, str | Mapping | None):
         raise InputError(f"units cannot be a {type(units).__name__}. {CHOICES}")
     for step in fitted if len(fitted) > 1 and not independent else ():
@@ -103,6 +107,22 @@ def _require_rows(steps: Sequence[Step]) -> None:
             "pickled, join the fits first. If it is an average over absorbed effects, fit those as C(name) instead. "
             'If it comes from other data, pass units="independent", or remake it with Estimate.from_cov.'
         )
+
+
+def _require_no_copies(steps: Sequence[Step], members: Collection[Member]) -> None:
+    """Refuse to take a first step for independent of its own copy, as from a pickle, which the user may not see."""
+    given = {token for step in steps if step.given for token in step.given.tangents}
+    for pair in combinations(steps, 2):
+        first, second = (step.influence for step in pair)
+        tokens = {step.token for step in pair}
+        if not tokens & given or _meet(tokens, members) or first.basis.shape != second.basis.shape:
+            continue
+        one, other = (np.r_[x.params, x.meat.diagonal()] for x in (first, second))
+        if np.allclose(one, other, _SAME_FIT, 0, equal_nan=True):
+            raise InputError(
+                f"{pair[0].name!r} and {pair[1].name!r} are copies of one fit, so they are not independent. Give one "
+                "object to every later step, and pickle the stack rather than its members."
+            )
 
 
 def _meet(tokens: Collection[Token], members: Collection[Member]) -> bool:

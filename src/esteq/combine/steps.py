@@ -17,9 +17,10 @@ from esteq.influence.base import Influence
 from esteq.influence.joint import spans_of
 from esteq.results.drift import Drift
 from esteq.results.estimate import Estimate
+from esteq.results.independent import Published
 from esteq.results.sampled import Sampled, sampled_of
 
-Token = Any  # the same object in every copy of a step
+Token = Any  # equal in every copy of a step
 
 
 class Given(NamedTuple):
@@ -150,6 +151,12 @@ def step_of(name: str, origin: Any) -> Step:
     )  # fmt: skip
 
 
+def known_step(name: str, variance: Variance, drift: Drift | None) -> Step:
+    """The step of an estimate that is known only by its covariance."""
+    token = variance.identity if isinstance(variance, Published) else variance
+    return Step(name, token, len(variance.matrix), drift, known=variance)
+
+
 def _without_errors(name: str, token: Token, estimate: Estimate) -> Step:
     k = estimate._contrast.shape[1]
     hidden = NotEstimable(np.zeros((k, k)), np.eye(k), str(estimate._errors))
@@ -168,7 +175,7 @@ def member_of(name: str, estimate: Estimate) -> Member:
     if origin is None:
         if isinstance(errors := estimate._errors, str):
             return Member(estimate, (_without_errors(name, object(), estimate),))
-        return Member(estimate, (Step(name, errors, len(errors.matrix), estimate._drift, known=errors),))
+        return Member(estimate, (known_step(name, errors, estimate._drift),))
     # An estimate from a pickle may have been stored in other directions than its fit has now.
     if hasattr(type(origin), "_steps"):
         current = origin._revived()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -97,8 +98,17 @@ class Independent(Variance):
         return Joint("F", 1 / spread) if spread else Joint("chi-squared", np.inf)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Published(Variance):
+    """A covariance that the user stated. Its copies from pickles have its `identity`, so are not independent of it."""
+
+    identity: bytes = field(default_factory=lambda: os.urandom(16))
+
+
 def variance_from_plain(plain: dict[str, Any]) -> Variance:
     """Any kind of variance, from its `plain()`."""
     if "sources" in plain:
         return Independent.from_plain(plain | {"sources": [*map(variance_from_plain, plain["sources"])]})
+    if "identity" in plain:
+        return Published.from_plain(plain)
     return Pooled(**plain) if "imputations" in plain else Variance.from_plain(plain)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.variance import Variance
 from esteq.data.arrays import NUMERIC, as_data, read_only
 from esteq.data.params import flatten
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.results.independent import Published
 
 
 def check_df(df: float) -> float:
@@ -72,7 +72,7 @@ def published_state(params: Any, cov: Any, names: Sequence[str] | None, df: floa
         "params": point,
         "_point": point,
         "_contrast": np.diag(matrix.diagonal() > 0).astype(float),
-        "_errors": Variance(matrix, "given", "given", np.inf if df is None else check_df(df)),
+        "_errors": Published(matrix, "given", "given", np.inf if df is None else check_df(df)),
         "_layout": layout,
         "_labels": names,
     }

@@ -1,0 +1,48 @@
+"""An estimate is not independent of its own copy from a pickle."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import esteq
+from esteq import Estimate, InputError, stack
+from esteq.cov import Bootstrap
+
+x, y, z = np.random.default_rng(0).normal(size=(3, 60))
+
+
+def loaded(result):
+    return pickle.loads(pickle.dumps(result))
+
+
+def less(first, y=y, **options):
+    return esteq.fit(
+        lambda y, t: y - t["first"]["m"] - t["gap"], y, init={"gap": 0}, given={"first": first}, **options
+    )
+
+
+def test_a_published_estimate_keeps_its_identity():
+    def paper():
+        return Estimate.from_cov({"m": 0.9, "other": 1}, [[0.01, 0.005], [0.005, 0.01]])
+
+    one = paper()
+    assert_allclose(stack({"a": loaded(one["m"]), "b": loaded(one["other"])}).cov, one.cov)
+    assert_allclose(stack({"a": loaded(less(one)), "b": loaded(one)}).cov[0, 1:], [-0.01, -0.005])
+    assert stack({"a": loaded(one["m"]), "b": paper()["m"]}).cov[0, 1] == 0
+
+
+def test_a_first_step_is_not_independent_of_its_copy():
+    first = esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})
+    a, b = less(first, units="independent"), less(first, z, units="independent")
+    assert_allclose(stack({"a": a, "b": b}, units="independent").cov[0, 1], first.cov[0, 0])
+    with pytest.raises(InputError, match="copies of one fit"):
+        stack({"a": loaded(a), "b": loaded(b)}, units="independent")
+
+
+def test_both_steps_are_resampled_within_strata():
+    drawn = Bootstrap(30, strata=np.arange(60) % 3, seed=1, workers=1)
+    first = esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})
+    by_hand = esteq.fit(lambda d, gap: d - gap, y - x, init=0, cov=drawn)
+    assert_allclose(less(first, units="rows", cov=drawn).se, by_hand.se)
