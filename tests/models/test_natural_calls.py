@@ -103,3 +103,19 @@ def test_a_model_gives_the_textbook_error_if_asked(model):
     assert np.isnan(model("y ~ alone", data).se[1])
     others = np.array(data["y"][1:])
     assert model("y ~ alone", data, withhold=False).se[1] == pytest.approx(others.std() / np.sqrt(5))
+
+
+def test_names_with_dots_need_no_backticks_inside_a_call():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"y": rng.random(40), "wt.loss": rng.random(40), "a.b.c": [1, 2] * 20})
+    plain = esteq.ols("y ~ log(wt.loss) + C(a.b.c) + I(wt.loss.clip(0, 0.5))", frame, subset="wt.loss > 0.1")
+    quoted = esteq.ols(
+        "y ~ log(`wt.loss`) + C(`a.b.c`) + I(`wt.loss`.clip(0, 0.5))", frame, subset="`wt.loss` > 0.1"
+    )
+    assert np.allclose(plain.predict(frame).params, quoted.predict(frame).params)
+
+
+def test_an_event_that_is_text_is_told_how_to_be_named():
+    frame = {"t": [1, 2, 3, 4], "how": ["dead", "alive"] * 2, "x": [0, 1, 1, 0]}
+    with pytest.raises(esteq.InputError, match="holds text"):
+        esteq.cox("Surv(t, how) ~ x", frame)

@@ -95,10 +95,30 @@ def _local_names(scope: ast.AST) -> list[ast.AST]:
     return [node for node in ast.walk(scope) if getattr(node, "id", None) in bound and node not in outside]
 
 
+class _DottedNames(ast.NodeTransformer):
+    """Reads `wt.loss` as one name, as R does, unless `loss` is called or is an attribute of a column."""
+
+    def __init__(self, tree: ast.expr) -> None:
+        nodes = list(ast.walk(tree))
+        self.spared = {node.func for node in nodes if isinstance(node, ast.Call)}
+        self.spared |= {name for scope in nodes for name in _local_names(scope)}
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        owner = node.value
+        if not isinstance(owner, ast.Name) or owner.id in ("np", "contr") or {node, owner} & self.spared:
+            return node
+        if hasattr(pd.Series, node.attr):
+            return node
+        name = f"{_unquoted(owner.id).strip('`')}.{node.attr}"
+        return ast.copy_location(ast.Name(f"_quoted_{name.encode().hex()}", ast.Load()), node)
+
+
 @lru_cache(1024)
 def syntax(text: str) -> Syntax:
     """A name is a column unless its place says otherwise, so that a column may be called `Treatment`."""
     tree = ast.parse(QUOTED.sub(lambda name: f"_quoted_{name[1].encode().hex()}", text), mode="eval").body
+    tree = _DottedNames(tree).visit(tree)
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     others: set[ast.AST] = {call.func for call in calls}

@@ -33,7 +33,12 @@ def _side_by_side(*columns: Any) -> Array:
         raise InputError(
             "An outcome of dates or durations has no one unit. Turn it into numbers, such as days since the start."
         )
-    return np.column_stack(columns)
+    matrix = np.column_stack(columns)
+    if matrix.dtype.kind in "OU" and any(isinstance(value, str) for value in matrix[:1].ravel()):
+        raise InputError(
+            "A column of the outcome holds text. Name the event, as in Surv(time, status == 'dead')."
+        )
+    return matrix
 
 
 def lag(values: Any, k: int = 1, *, by: Any = None, offset: int | None = None) -> Any:
