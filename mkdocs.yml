@@ -87,7 +87,8 @@ plugins:
           options:
             docstring_style: numpy
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
+            # The models take subset, nuisance and withhold as **shared.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             filters: ["!^_"]
             members_order: source
             separate_signature: true
