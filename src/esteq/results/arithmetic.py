@@ -104,7 +104,7 @@ def _applied(ufunc: np.ufunc, given: Sequence[Any]) -> Estimate:
     sizes = [len(x.params) if isinstance(x, Arithmetic) else x.size for x in operands]
     if len({*sizes} - {1}) > 1 or not min(sizes):
         raise InputError(f"{min(sizes)} values cannot be combined with {max(sizes)}. Select some with [...].")
-    estimates = list(dict.fromkeys(x for x in operands if isinstance(x, Arithmetic)))
+    estimates: list[Any] = list(dict.fromkeys(x for x in operands if isinstance(x, Arithmetic)))
     ends = accumulate(len(estimate.params) for estimate in estimates)
     spans = {id(e): slice(end - len(e.params), end) for e, end in zip(estimates, ends, strict=True)}
 

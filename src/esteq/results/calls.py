@@ -111,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, Covariance) and type(obj).__name__ in public("cov.__all__"):
             return made, (f"cov.{type(obj).__name__}", *obj._arguments())
         if type(obj) is Effects:
-            return made, ("Effects", obj.columns, {"start": obj.start})  # type: ignore[has-type]
+            return made, ("Effects", obj.columns, {"start": obj.start})
         if isinstance(obj, CodeType):
             return bytecode.reduced(obj)
         if type(obj) is Gradient and obj.sign == 1:
