@@ -218,3 +218,14 @@ def test_learners_with_the_other_options_revive_from_a_pickle(options):
 def test_refusals(options, words):
     with pytest.raises(esteq.EsteqError, match=words):
         esteq.ate("y ~ x", D, **{"treatment": "a", **options})
+
+
+@pytest.mark.parametrize("method", ["aipw", "ipw", "gformula"])
+@pytest.mark.parametrize("same", [0, 1])
+def test_an_arm_without_events_has_no_error_of_zero(method, same):
+    place = np.arange(120)
+    frame = pd.DataFrame({"a": place % 2, "site": place // 60, "y": 1 * (place % 6 == 0) * (place < 60)})
+    fit = esteq.ate("y ~ 1", frame.assign(y=abs(same - frame.y)), treatment="a", by="site", method=method)
+    assert np.isnan(fit.se[:6]).tolist() == [False, True, True, True, False, True]
+    assert np.isclose(fit.se[0], np.sqrt(2 / 9 / 30))
+    assert np.isnan(fit.with_cov("HC1").se[1])

@@ -15,6 +15,7 @@ from esteq.cov.options import one_of
 from esteq.data.arrays import as_numbers
 from esteq.data.rows import pandas_index
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
+from esteq.influence.base import to_directions
 from esteq.models.arguments import Shared, model_entry, read
 from esteq.models.grouping import by_columns, groups_of, strata_roles, with_crossed_strata
 from esteq.models.sample import Sample
@@ -43,6 +44,7 @@ _NOT_ON_DASK = (
     "its checks of overlap look at all the propensities. esteq.fit takes equations.aipw, ipw and gformula "
     "on Dask"
 )
+_NO_ERROR = 1e-10  # a single event gives a risk an error of about 1/n, which is far above this
 _NO_CHANCE = 1e-6  # a separated model's probability, or a learner's, that is below this is zero
 
 
@@ -353,7 +355,17 @@ def _solved(study: Study, psi: Effect, data: dict[str, Any], models: working.Wor
         raise
     if any(found.infinite for found in root.undetermined) and (psi.method != "gformula"):
         _require_overlap(psi, data, problem.layout.unpack(root.params), sample, learnt=False)
-    return root, problem.layout
+    return _without_certainties(root, len(labels) - len(models.names), sample), problem.layout
+
+
+def _without_certainties(root: Root, count: int, sample: Sample) -> Root:
+    """Withhold the error of any of the first `count` parameters that has none only because an arm has no events."""
+    nearest = np.minimum(abs(root.params[:count]), abs(root.params[:count] - 1))
+    if nearest.min() > _NO_CHANCE or not np.isin(sample.y[sample.mass > 0], (0, 1)).all():
+        return root
+    floor = _NO_ERROR * to_directions(root.basis)[:, :count]
+    reason = "In an arm whose outcomes are all 0 or all 1, the scores cannot tell the error of the risk."
+    return replace(root, thin=(root.inverse @ root.meat @ root.inverse.T, floor @ floor.T, reason))
 
 
 def _require_means_in_range(study: Study, psi: Effect, data: dict[str, Any], models: working.Working) -> None:
