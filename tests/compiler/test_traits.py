@@ -39,6 +39,7 @@ def of_residual(f):
         lambda r, x, b: np.minimum(1, 1.3 / abs(r)) * r,
         lambda r, x, b: r + (x > b[1]) * (x - b[1]),
         lambda r, x, b: r + np.sign(b[0]) * abs(b[0]),
+        lambda r, x, b: r * x / (b[1] + x) ** 2,
     ],
 )
 def test_a_kink_is_proved_continuous(f):
@@ -60,6 +61,10 @@ def test_a_kink_is_proved_continuous(f):
         lambda r, x, b: r + (r > 0) * (x > b[0] + 50),
         lambda r, x, b: r + np.logical_not(np.maximum(r, 0)),
         lambda r, x, b: np.round(r, 3),
+        lambda r, x, b: abs(r) / r,
+        lambda r, x, b: np.sqrt(r**2) / r,
+        lambda r, x, b: r * abs(r) / r**2,
+        lambda r, x, b: r / r**2 * np.sqrt(r**2),
         lambda r, x, b: (r > 0) * r[::-1],
     ],
 )
@@ -81,6 +86,8 @@ def test_a_jump_is_never_proved_continuous(f):
         (lambda y, X, b: (np.exp(b * y) - 1) / b - 1, 1, -2, False),
         (lambda y, X, b: (y - b) * np.minimum(1, 1 / abs(y - b)), 3, -2, False),
         (lambda y, X, b: y - 1 / (1 + np.exp(-b)), 3, -2, False),
+        (lambda y, X, b: y - 1 / np.where(y > 1, special.expit(b), 1 - special.expit(b)), 3, -2, False),
+        (lambda y, X, b: y - 1 / np.where(y > 1, special.expit(b), b), 3, -2, True),
         (lambda y, X, b: 1 / float(b) - y, 1, -2, True),
         (lambda y, X, b: math.expm1(b) / b - y, 1, -2, False),
     ],

@@ -44,6 +44,9 @@ _ROUNDING = 1e-13  # relative, in a value that took a few dozen operations
 def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
     """The operations whose result can jump as the parameters move. With `by_row`, any value may hold rows."""
     lengths: set[Node] = set()  # nodes made from something like |r|, which can be zero where r is
+    # To divide by r² is to divide by r twice, which makes a pole and no jump, unless |r| may cancel it.
+    is_smooth = not may_kink(nodes) and not any(node.function is np.sqrt for node in nodes)
+    signed = set(filter(None, map(_under_absolute_value, nodes)))  # |r| / r is a sign, as r / |r| is
     for node in nodes:
         if not node.deps & BETA:
             continue
@@ -55,7 +58,12 @@ def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
             or function in _JUMPING
             or (made_discrete and function not in elementwise.NAN_TESTS)
             or (function is np.arctan and args[0].function is np.divide and args[0].args[1].deps & BETA)
-            or (function is np.divide and args[1] in lengths)
+            or (
+                function is np.divide
+                and args[1] in lengths
+                and not (is_smooth and args[1].function is np.square)
+            )
+            or (function is np.divide and args[1] in signed and (by_row or args[1].deps & BLOCK))
             or (function is np.power and args[0] in lengths)
         ):
             yield node
@@ -64,6 +72,15 @@ def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
         kept = all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
         if (by_row or node.deps & BLOCK) and (function in _LENGTHS or squared or kept):
             lengths.add(node)
+
+
+def _under_absolute_value(node: Node) -> Node | None:
+    """r, if it moves with the parameters and the node is |r| or √r²."""
+    if not node.deps & BETA:
+        return None
+    if node.function is np.sqrt and node.args[0].function is np.square:
+        return node.args[0].args[0]
+    return node.args[0] if node.function in _ABSOLUTE else None
 
 
 def may_jump(nodes: list[Node], *, by_row: bool = False) -> bool:
