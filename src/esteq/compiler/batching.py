@@ -108,10 +108,12 @@ class _Units:
             if values.dtype == bool:
                 found += [*values.argmin(axis=1), *values.argmax(axis=1)]
             elif values.dtype.kind in "if" and values.size:
-                flat = [values.argmin(), values.argmax(), abs(values).argmin()]
-                if np.isnan(values.flat[flat[0]]):  # all three have found it
-                    flat += [np.nan_to_num(values).argmin(), np.nan_to_num(values).argmax()]
-                found += [place % values.shape[1] for place in flat]
+                order: Any = "F" if values.flags.f_contiguous else "C"  # the other would need a copy
+                entries = values.ravel(order)
+                flat = [entries.argmin(), entries.argmax(), abs(entries).argmin()]
+                if np.isnan(entries[flat[0]]):  # all three have found it
+                    flat += [np.nan_to_num(entries).argmin(), np.nan_to_num(entries).argmax()]
+                found += [*np.unravel_index(flat, values.shape, order)[1]]
         return found
 
 

@@ -45,6 +45,8 @@ def _range(node: Node, known: dict[Node, tuple[float, float]]) -> tuple[float, f
         return parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]
     if name == "subtract":
         return parts[0][0] - parts[1][1], parts[0][1] - parts[1][0]
+    if name == "where":
+        return min(parts[1][0], parts[2][0]), max(parts[1][1], parts[2][1])
     if name in ("maximum", "minimum"):
         pick = max if name == "maximum" else min
         return pick(parts[0][0], parts[1][0]), pick(parts[0][1], parts[1][1])

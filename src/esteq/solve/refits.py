@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,8 @@ _LEAST_UNIT = 1e-7  # of a parameter's size, in place of a smaller error, so tha
 Multipliers = Callable[[int], Array]
 
 
-class Staged(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Staged:
     """A `Root.refit` that begins by solving for another root, which batches may do ahead of it."""
 
     first: Root
