@@ -326,3 +326,25 @@ def test_a_fit_without_errors_leaves_the_others_theirs():
     for result in joined, pickle.loads(pickle.dumps(joined)).with_cov("HC0"):
         assert_allclose(result.se, [np.nan, *crude.se])
         assert "too few rows" in " ".join(str(result).split())
+
+
+def test_a_psi_that_reorders_its_rows_is_not_paired_by_its_data():
+    order, ids = np.argsort(df.t.to_numpy()), df.id.to_numpy()
+    expected = stack({"a": mean(df.y), "b": crude}).cov
+    for psi, rows in (lambda y, m: (y - m)[order], order), (lambda y, m: y[::-1] - m, slice(None, None, -1)):
+        moved = esteq.fit(psi, df.y, init=0)
+        for units in None, "rows":
+            with pytest.raises(InputError, match="another order"):
+                stack({"a": moved, "b": crude}, units=units)
+        assert_allclose(stack({"a": moved, "b": crude}, units={"a": ids[rows], "b": ids}).cov, expected)
+
+
+def test_rows_that_mix_in_place_are_paired():
+    def within(y, x, g, slope):
+        x = x - (np.bincount(g, x) / np.bincount(g))[g]
+        return x * (y - slope * x)
+
+    demeaned = esteq.fit(within, df.y, df.x, df.g, init=0, cluster=df.g)
+    scaled = esteq.fit(lambda y, x, m: y / x.std() - m, df.y, df.x, init=0)
+    both = stack({"a": demeaned, "b": scaled, "c": esteq.ols("y ~ x | g", df)})
+    assert_allclose(both.cov[0, 2], demeaned.cov[0, 0])

@@ -16,6 +16,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.combine.columns import Supplied, by_key, by_name, coded, on_given
+from esteq.combine.row_order import require_in_order
 from esteq.combine.same_data import require_not_renumbered, rows_in_same_data
 from esteq.combine.steps import Member, Step, Token, distinct
 from esteq.data.labels import require_distinct
@@ -71,6 +72,7 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
         return steps
     earlier = [link for member in members.values() for link in _links_of(member.fitted)]
     links, unit_links = [rows for rows, _ in earlier if len(rows) > 1], [keys for _, keys in earlier if keys]
+    known = len(links)
     if supplied:
         labelled = [step for step in fitted if step.token in supplied]
         rows, keys = _links_from_labels(labelled, supplied, units == "rows", clustered)
@@ -81,6 +83,10 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
         is_settled = tokens & apart or tokens <= supplied.keys() or _meet(tokens, members.values())
         if not is_settled and (shared := rows_in_same_data(first, second)):
             links.append(dict(zip((first.token, second.token), shared, strict=True)))
+    for step in fitted:
+        is_labelled = isinstance(units, Mapping) and step.token in supplied
+        if not is_labelled and any(step.token in link for link in links[known:]):
+            require_in_order(step)
     groups = _groups(fitted, links)
     if units is None:
         _require_known(groups, members.values())
