@@ -56,7 +56,10 @@ def _tags(estimate: Estimate) -> Array:
     if estimate._noise is not None:
         return rng.uniform(0.5, 1.5, len(contrast))
     along, length = np.vecdot(contrast, rng.uniform(-0.5, 0.5, contrast.shape[1])), abs(contrast).sum(axis=1)
-    return np.where(estimate._fixed, 0, 1 + along / np.where(length > 0, length, 1))
+    # Among estimates on a scale, a fixed one without it is at that scale's bound, as survival is before any event.
+    # Taken for a constant, it would lend a difference the other estimate's scale, and so the wrong null.
+    plain = estimate._working.is_identity
+    return np.where(estimate._fixed & (plain.all() | ~plain), 0, 1 + along / np.where(length > 0, length, 1))
 
 
 def linearised(estimate: Estimate, f: Function, layout: Layout | None, directions: Array) -> Linearisation:
