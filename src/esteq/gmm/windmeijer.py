@@ -13,17 +13,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.independent import HC0
 from esteq.gmm.distance import Minimum
 from esteq.gmm.steps import Steps
 from esteq.influence.root import scores_at
 from esteq.linalg.matrices import dense, gram, scale_rows
 from esteq.solve.root import Root
+from esteq.system.recorded import Recorded
 from esteq.system.route import Factors, Partial, Point, Selection, Want
 from esteq.system.system import Block
 
@@ -68,18 +71,43 @@ def _fixed_weights_map(minimum: Minimum) -> Array:
 def _sensitivity(run: Steps, beta: Array, minimum: Minimum) -> Array:
     """D, the derivative of `minimum` in the estimates `beta` at which its weights were computed.
 
-    Differences serve every way to estimate S, even one that chooses a bandwidth or prewhitens.
+    Differences serve every way to estimate S, even one that chooses a bandwidth or prewhitens. They take two
+    passes over the rows for each parameter, so the default S is differentiated in one pass instead.
     """
 
     def shift(beta: Array) -> Array:
         whiten = run.efficient(beta)
         return run.decompose(whiten @ minimum.jacobian).step(whiten @ minimum.total)
 
-    moves = DIFFERENCE * (run.system.directions @ minimum.parts.axes).T
-    along_axes = np.column_stack([shift(beta + move) - shift(beta - move) for move in moves]) / (
-        2 * DIFFERENCE
-    )
+    axes = minimum.parts.axes
+    if _is_sum_of_squares(run):
+        whiten = run.efficient(beta)
+        weighed_moments = whiten.T @ (whiten @ minimum.total)
+        slopes = run.system.reduce(beta, partial(_slopes_of_squares, weighed_moments))
+        along_axes = -run.decompose(whiten @ minimum.jacobian).step(whiten @ slopes @ axes)
+    else:
+        moves = DIFFERENCE * (run.system.directions @ axes).T
+        changes = [shift(beta + move) - shift(beta - move) for move in moves]
+        along_axes = np.column_stack(changes) / (2 * DIFFERENCE)
     return along_axes @ (minimum.parts.U.T @ minimum.whiten @ minimum.jacobian)
+
+
+def _is_sum_of_squares(run: Steps) -> bool:
+    """Whether S is Σψψᵀ of all the moments, in rows that have exact Jacobians of their own."""
+    system, route = run.system, run.system.route
+    is_plain = type(run.covariance) is HC0 and not run.centred and run.weighting.random.all()
+    has_slopes = isinstance(route, Recorded) and route.name == "factored" and not route.may_jump
+    return bool(is_plain and has_slopes and run.weighed is system)
+
+
+def _slopes_of_squares(vector: Array, block: Block) -> Array:
+    """The Jacobian of Σψψᵀv, for a fixed vector v."""
+    scores, (lefts, rights, _) = scale_rows(block.scores, block.freq), block.factors
+    along = scores @ vector
+    return sum(
+        (scale_rows(left, along) + scale_rows(scores, left @ vector)).T @ right
+        for left, right in zip(lefts, rights, strict=True)
+    )
 
 
 class _Displaced:
