@@ -348,3 +348,27 @@ def test_rows_that_mix_in_place_are_paired():
     scaled = esteq.fit(lambda y, x, m: y / x.std() - m, df.y, df.x, init=0)
     both = stack({"a": demeaned, "b": scaled, "c": esteq.ols("y ~ x | g", df)})
     assert_allclose(both.cov[0, 2], demeaned.cov[0, 0])
+
+
+def test_a_column_of_the_data_does_not_line_up_with_reordered_rows():
+    order = np.argsort(df.t.to_numpy())
+
+    def fit(order=order, **options):
+        return esteq.fit(lambda data, m: (data["y"].to_numpy() - m)[order], df, init=0, **options)
+
+    for call in (
+        lambda: fit(cluster="g"),
+        lambda: fit(weights=df.t),
+        lambda: fit().with_cov(HAC(lags=1, time=df.id)),
+    ):
+        with pytest.raises(InputError, match="another order"):
+            call()
+    expected = mean(df.y, cluster=df.g).se
+    assert_allclose(fit(cluster=df.g.to_numpy()[order]).se, expected)
+    assert_allclose(fit(np.roll(np.arange(N), 25), cluster="g").se, expected)  # each row stays in its cluster
+
+
+def test_a_psi_with_a_row_for_each_group_joins_by_labels():
+    by_group = esteq.fit(esteq.rowwise(lambda y, m: (y - m).sum(), by=df.g), df.y, init=0)
+    both = stack({"a": by_group, "b": crude}, units={"a": np.arange(25), "b": df.g})
+    assert_allclose(both.cov, stack({"a": mean(df.y), "b": crude}, cluster="g", cov="CR0").cov)

@@ -16,11 +16,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.combine.columns import Supplied, by_key, by_name, coded, on_given
-from esteq.combine.row_order import require_in_order
 from esteq.combine.same_data import require_not_renumbered, rows_in_same_data
 from esteq.combine.steps import Member, Step, Token, distinct
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError, listing
+from esteq.system.dependence.order import displaced_rows
 
 Link = dict[Token, Array | None]  # None stands for each row's position
 
@@ -86,7 +86,7 @@ def paired(members: Mapping[str, Member], units: Any, clustered: bool, own: str 
     for step in fitted:
         is_labelled = isinstance(units, Mapping) and step.token in supplied
         if not is_labelled and any(step.token in link for link in links[known:]):
-            require_in_order(step)
+            _require_in_order(step)
     groups = _groups(fitted, links)
     if units is None:
         _require_known(groups, members.values())
@@ -129,6 +129,16 @@ def _require_no_copies(steps: Sequence[Step], members: Collection[Member]) -> No
                 f"{pair[0].name!r} and {pair[1].name!r} are copies of one fit, so they are not independent. Give one "
                 "object to every later step, and pickle the stack rather than its members."
             )
+
+
+def _require_in_order(step: Step) -> None:
+    """Refuse a fit whose ψ returns its rows in another order, as `r[np.argsort(time)]` does."""
+    if (root := step.influence.source) is not None and displaced_rows(root.system.route, root.params):
+        raise InputError(
+            f"The psi of {step.name!r} returns its rows in another order than its data has, so the data cannot pair "
+            "them with those of another fit. Sort the data before the fit, and not inside psi; or pass units= a dict "
+            "of labels, in the order of each psi's rows."
+        )
 
 
 def _meet(tokens: Collection[Token], members: Collection[Member]) -> bool:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from esteq._keywords import checks_keywords
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import DEFAULT, NAMED, choose, estimate
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
+from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 from esteq.influence.base import Influence
 from esteq.influence.root import influence_of
@@ -29,6 +31,7 @@ from esteq.results.sides import TWO_SIDED
 from esteq.results.test import Test
 from esteq.results.wild import wild_test
 from esteq.solve.root import Root
+from esteq.system.dependence.order import displaced_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -184,6 +187,7 @@ class Fit(Estimate, kind="Fit"):
             covariance, call = self._covariance, self._call
         else:
             covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
+            _require_lined_up(self._root, covariance.columns)
         root, drift = self._root, self._drift
         return self._under(covariance)._replace(
             _errors=_errors_of(covariance, self._influence, withhold),
@@ -435,6 +439,21 @@ class Fit(Estimate, kind="Fit"):
         return super()._plain() | known | matrices | shown | {"call": call}
 
 
+def _require_lined_up(root: Root, columns: Mapping[str, Any]) -> None:
+    """Refuse a column that has the data's index, and so their order, where ψ returns its rows in another."""
+    indexed = {role: column for role, column in columns.items() if pandas_index(column) is not None}
+    if not indexed or root.system.data.pass_cost or root.system.rows.index is None:
+        return
+    for reach in displaced_rows(root.system.route, root.params):
+        for role, column in indexed.items():
+            if len(column) == root.system.n and column.iloc[reach.own] not in column.iloc[reach.rows].array:
+                raise InputError(
+                    f"psi returns its rows in another order than its data has, so {role} would go with the wrong "
+                    "rows. Sort the data before the fit, and not inside psi; or pass it as a NumPy array, in the "
+                    "order of psi's rows."
+                )
+
+
 def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> R:
     """The result of `esteq.name(...)`. A fit keeps that call for its pickles, and its data for `stack`."""
     call = Call.of(name, arguments, keywords)
@@ -444,6 +463,9 @@ def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[s
         origin._inputs = (*zip(arguments, call.arguments, strict=True), *named)
     if isinstance(result, Fit):
         result._call = call
+        weights = {key: keywords.get(key) for key in ("weights", "freq")}
+        if arguments and callable(arguments[0]) and not is_reviving():
+            _require_lined_up(result._root, {**weights, **result._covariance.columns})
         if (keys := keywords.get("nuisance")) is not None:
             with suppress(InputError):  # it names none
                 result._nuisance = tuple(result._places(keys))

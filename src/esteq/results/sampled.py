@@ -71,6 +71,8 @@ def sampled_of(origin: Any) -> Sampled:
         return _of_foreign(origin._foreign, rows)
     if (sample := getattr(origin, "_sample", None)) is not None and not origin._influence.data.pass_cost:
         return replace(Sampled.of_sample(sample), inputs=origin._inputs)
+    if rows.index is not None and len(rows.index) != rows.n:  # ψ has lags, or a row for each group
+        rows = Rows(rows.n)
     return Sampled(rows, lookup=partial(_among_arguments, origin._inputs, rows.n), inputs=origin._inputs)
 
 
