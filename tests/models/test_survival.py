@@ -237,3 +237,11 @@ def test_plot():
 def test_refusals(call, message):
     with pytest.raises(esteq.EsteqError, match=message):
         call(lung())
+
+
+def test_a_difference_from_an_arm_without_events_is_tested_against_zero():
+    frame = {"t": [*range(1, 11), *[20] * 10], "died": [1] * 10 + [0] * 10, "arm": [0] * 10 + [1] * 10}
+    both = survival("Surv(t, died) ~ arm", frame).at(6)
+    for gap in both[1] - both[0], both.transform(lambda s: s[1] - s[0]):
+        assert gap.null == 0
+        assert_allclose(gap.statistic, 0.6 / np.sqrt(0.6 * 0.4 / 10))
