@@ -373,13 +373,17 @@ def _require_means_in_range(study: Study, psi: Effect, data: dict[str, Any], mod
     root, layout = _solved(study, replace(psi, contrast="difference"), data, models)
     theta = layout.unpack(root.params)
     means = np.hstack([theta[key] for key in ("treated", "control", "mean") if key in theta])
-    positive = means * (1 - means) if psi.contrast == "log_odds_ratio" else means * np.sign(means[-1])
+    positive = (
+        means * (1 - means)
+        if psi.contrast == "log_odds_ratio"
+        else means * np.sign(means[abs(means).argmax()])
+    )
     negligible = _NO_CHANCE * abs(means).max()
     if (outside := ~(positive > negligible)).any():
-        names = np.array(root.names[np.size(theta["difference"]) :][: len(means)])
+        names = np.array(root.names[np.size(theta["difference"]) :][: len(means)])[outside].tolist()
         shown = np.where(abs(means) > negligible, means, 0)[outside]
         raise InputError(
-            f"The {psi.contrast[4:].replace('_', ' ')} has no logarithm, since the mean of {listing(names[outside].tolist())} "
+            f"The {psi.contrast[4:].replace('_', ' ')} has no logarithm, since the mean of {listing(names)} "
             f"is {listing(float(f'{mean:.4g}') for mean in shown)}. Use contrast='difference'."
         ) from None
 

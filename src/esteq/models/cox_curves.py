@@ -252,7 +252,9 @@ def _flagged(fit: CoxFit, over: Any) -> Array:
 
     source = fit._sample.source
     if isinstance(over, str) and source is not None and over not in source.frame.names:
-        over = np.isin(np.arange(source.frame.rows.n), _subset(source.frame, over)[0])
+        inside, _ = _subset(source.frame, over)
+        over = np.zeros(source.frame.rows.n, bool)
+        over[slice(None) if inside is None else inside] = True
     flags = pd.Series(fit.column(over)).dropna()
     if not flags.astype(object).isin([0, 1]).all():
         raise InputError('over must be true or false in each row, as in over="arm == 1".')

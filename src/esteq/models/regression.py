@@ -184,7 +184,8 @@ class Regression(ModelFit):
     def _by_group(self, sums: Iterable[Sum], by: Any, unconditional: bool, title: str) -> Estimate:
         """The mean of each sum of predictions, in each group."""
         groups = Averaging.of(self._sample, by)
-        names, table, by_row = [], [], []
+        names, table = [], []
+        by_row: list[Any] = []
         for name, terms in sums:
             for group, share in groups.shares():
                 names.append(f"{name}, {group}".removeprefix("average, ") if group else name)

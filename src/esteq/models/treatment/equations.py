@@ -72,12 +72,12 @@ class Effect:
             treated = expit(data["W"] @ theta["propensity"])
             return [treated, 1 - treated]
         odds = [np.exp(data["W"] @ alpha) for alpha in theta["propensity"]]
-        control = 1 / (1 + sum(odds))
+        control: Any = 1 / (1 + sum(odds))
         return [*(odd * control for odd in odds), control]
 
     def weights(self, data: Mapping[str, Any], theta: Mapping[str, Any]) -> tuple[Array, Any]:
         """Each row's weight in its own arm, and the tilting function."""
-        e = self.propensities(data, theta)
+        e: Any = self.propensities(data, theta)
         if self.clip is not None:
             low, high = self.clip
             e = (

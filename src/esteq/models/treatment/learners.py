@@ -45,7 +45,7 @@ def folds_of(study: Study, folds: Any, seed: int) -> Array:
     clusters = cluster_codes(sample, sample.covariance)
     if "folds" in sample.columns:
         codes = levels_of(sample.columns["folds"], "folds", sample.counts).codes
-    elif not (isinstance(folds, Integral) and folds >= 2):
+    elif not (isinstance(folds, Integral) and int(folds) >= 2):
         raise InputError(f"folds is a whole number of 2 or more, or a label for each row; got {folds!r}.")
     else:
         units = clusters[0] if clusters else np.arange(sample.rows.n)
@@ -53,7 +53,7 @@ def folds_of(study: Study, folds: Any, seed: int) -> Array:
         shuffled = np.random.default_rng(seed).permutation(len(first))
         order = np.lexsort([shuffled, study.arms.codes[counted][first]])
         codes = np.zeros(sample.rows.n, int)
-        codes[counted] = (np.argsort(order) % folds)[unit]
+        codes[counted] = (np.argsort(order) % int(folds))[unit]
     codes = np.where(counted, codes, -1)
     if any(splits(codes, column) for column in clusters):
         raise InputError(

@@ -89,7 +89,7 @@ def known_propensities(study: Study, given: Any) -> Array:
     """(rows, arms), from the probability of the first of two arms, or from a dict with every arm's."""
     sample, arms = study.sample, study.arms.values
     if isinstance(given, Mapping):
-        valid = set(given) == set(arms) and all(isinstance(p, Real) and p > 0 for p in given.values())
+        valid = set(given) == set(arms) and all(isinstance(p, Real) and float(p) > 0 for p in given.values())
         if not (valid and abs(sum(given.values()) - 1) < _SUMS_TO_ONE):
             raise InputError(
                 f"The known propensity needs a probability for each of {listing(arms)}, with a sum of 1."
