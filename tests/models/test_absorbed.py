@@ -138,6 +138,13 @@ def test_dummies_give_the_same(seed, model, effects, options):
     assert_allclose(ours.fitted, dummies.fitted, 1e-7)
 
 
+@pytest.mark.parametrize("seed", range(90, 96))
+def test_redundant_dummies_are_found(seed):
+    dummies = esteq.ols("y ~ x + offset(z) + C(firm) + C(region):C(year)", panel(seed), cov="HC1")
+    absorbed = esteq.ols("y ~ x + offset(z) | firm + region:year", panel(seed))
+    assert_allclose(dummies["x"].se, absorbed.se, 1e-8)
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_each_model(model):
     ours, dummies = both(model)

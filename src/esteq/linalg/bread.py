@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.linalg.tolerances import ASYMMETRY, SINGULAR_CONDITION
+from esteq.linalg.tolerances import ASYMMETRY, EPS, SINGULAR_CONDITION
 
 # Each sweep of equilibration halves the logarithm of the imbalance, so these cover all of double precision.
 _SWEEPS = 12
@@ -24,6 +24,20 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
         )
         size, rows, columns = size * across[:, None] * down, rows * across, columns * down
     return rows, columns
+
+
+def condition_number(matrix: Array, inverse: Array) -> Array:
+    """The condition number in the best units, roughly, of a matrix or of each in a stack.
+
+    This is the norm of the relative gain array A⁻ᵀ ∘ A (Bristol, 1966), which no scaling of rows or columns
+    changes. LAPACK's estimate would call a stack of equations in very different units ill-conditioned.
+
+    Rounding can give a singular matrix an "inverse" whose huge entries all meet zeros of A. So the inverse is
+    checked too: the gains sum to the trace of A⁻¹A, which then misses k by about one for each null direction.
+    """
+    gains = inverse * matrix.mT
+    missed = abs(gains.sum(axis=(-2, -1)) - matrix.shape[-1])
+    return np.maximum(abs(gains).sum(axis=-1).max(axis=-1), missed / EPS)
 
 
 class Bread:
@@ -68,12 +82,8 @@ class Bread:
 
     @property
     def condition(self) -> float:
-        """The condition number in the best units, roughly; infinite if the matrix is singular or not finite.
-
-        This is the norm of the relative gain array A⁻ᵀ ∘ A (Bristol, 1966), which no scaling of rows or columns
-        changes. LAPACK's estimate would call a stack of equations in very different units ill-conditioned.
-        """
-        condition = float(abs(self.inverse * self.matrix.T).sum(axis=1).max())
+        """The `condition_number`; infinite if the matrix is singular or not finite."""
+        condition = float(condition_number(self.matrix, self.inverse))
         return condition if condition < np.inf else np.inf
 
     @property

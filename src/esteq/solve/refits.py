@@ -27,6 +27,7 @@ from esteq.compiler.graph import Unrecordable
 from esteq.compiler.secants import mixture
 from esteq.data.base import product
 from esteq.errors import EsteqError
+from esteq.linalg.bread import condition_number
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.linearization import ILL_CONDITIONED
 from esteq.solve.loop import NEAR, SolverFailure, Step, iterate
@@ -169,7 +170,7 @@ class _Problem:
         return BatchSums(total, slopes @ right if jacobian and right is not None else slopes, probed, crossed)
 
     def inverses(self, breads: Array) -> Array:
-        """NaN for those that are singular or ill-conditioned, by the measure of `Bread.condition`."""
+        """NaN for those that are singular or ill-conditioned."""
         scaled = breads * self.row_scale[:, None]
         try:
             inverses = np.linalg.inv(scaled)
@@ -177,8 +178,7 @@ class _Problem:
             is_regular = np.isfinite(np.linalg.slogdet(scaled)[1])
             inverses = np.full(scaled.shape, np.nan)
             inverses[is_regular] = np.linalg.inv(scaled[is_regular])
-        condition = np.einsum("cij,cji->ci", abs(inverses), abs(scaled)).max(axis=1)
-        inverses[~(condition < ILL_CONDITIONED)] = np.nan
+        inverses[~(condition_number(scaled, inverses) < ILL_CONDITIONED)] = np.nan
         return inverses * self.row_scale
 
     def lengths(self, steps: Array) -> Array:
