@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import esteq
 from esteq import Estimate, InputError, stack
-from esteq.cov import HAC, Bootstrap, Jackknife, Survey
+from esteq.cov import HAC, Bootstrap, Jackknife, Replicates, Survey
 
 N = 200
 rng = np.random.default_rng(0)
@@ -372,3 +372,15 @@ def test_a_psi_with_a_row_for_each_group_joins_by_labels():
     by_group = esteq.fit(esteq.rowwise(lambda y, m: (y - m).sum(), by=df.g), df.y, init=0)
     both = stack({"a": by_group, "b": crude}, units={"a": np.arange(25), "b": df.g})
     assert_allclose(both.cov, stack({"a": mean(df.y), "b": crude}, cluster="g", cov="CR0").cov)
+
+
+def test_replicate_weights_are_not_divided_by_a_mixture_of_weights():
+    draws = np.random.default_rng(1)
+    w, times = draws.uniform(0.7, 1.5, N), draws.uniform(0.5, 1.5, (N, 6))
+    whole, parts = Replicates(times * w[:, None], scale=1), Replicates(times, scale=1, combined=False)
+    fits = {"a": esteq.ols("y ~ gappy", df, weights=w), "b": crude}
+    with pytest.raises(InputError, match="combined=False"):
+        stack(fits, cov=whole)
+    assert_allclose(stack(fits, cov=parts)["b"].se, crude.with_cov(parts).se)
+    fits["b"] = esteq.ols("y ~ x", df, weights=w, subset="g > 2")
+    assert_allclose(stack(fits, cov=whole).cov, stack(fits, cov=parts).cov)

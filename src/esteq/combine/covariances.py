@@ -337,6 +337,11 @@ def _together(steps: Sequence[Step], plan: Plan, withhold: bool) -> Source:
             columns, np.arange(rows.size) if rows.kept is None else rows.kept
         )
     _require_design(steps, covariance)
+    if isinstance(covariance, Replicates) and covariance.combined and not rows.has_one_weight():
+        raise InputError(
+            f"{listing(step.name for step in steps)} have different weights, so one set of replicate weights cannot "
+            "replace them all. Divide the columns by the full-sample weights, and set combined=False."
+        )
     influence = rows.influence
     after = [
         _with(

@@ -131,6 +131,20 @@ class JointRows:
                 )
         return units
 
+    def has_one_weight(self) -> bool:
+        """Whether the joint rows' weights are all one step's, or else are those of every step that has the row."""
+        joint = np.ones(self.data.rows.n) if self.data.weights is None else self.data.weights
+        agree = []
+        for step, rows in zip(self.steps, self._own_rows, strict=True):
+            data = step.influence.data
+            own = np.ones(data.rows.n) if data.weights is None else data.weights
+            own = own if rows is None else np.where(rows < 0, 0, own[rows])
+            same = np.isclose(own, joint, atol=0)
+            if same.all():
+                return True
+            agree.append(same[own > 0].all())
+        return all(agree)
+
     def is_in_order(self) -> bool:
         """Whether every step's rows come in the order of their numbers."""
         return all(step.rows is None or (np.diff(step.counted(step.rows)) > 0).all() for step in self.steps)
