@@ -116,7 +116,7 @@ def _rebuilt(values: Array, origin: Origin) -> Any:
         return pd.DataFrame(values, index, origin.axes[1], copy=True)
     series = pd.Series(values, index, name=origin.name, copy=True)
     if getattr(dtype, "tz", None) is not None:  # the array holds universal time
-        return series.dt.tz_localize("UTC").dt.tz_convert(dtype.tz)
+        return pd.to_datetime(series, utc=True).dt.tz_convert(dtype.tz)
     return series if dtype is None else series.astype(dtype)
 
 

@@ -100,7 +100,7 @@ class _DottedNames(ast.NodeTransformer):
 
     def __init__(self, tree: ast.expr) -> None:
         nodes = list(ast.walk(tree))
-        self.spared = {node.func for node in nodes if isinstance(node, ast.Call)}
+        self.spared: set[ast.AST] = {node.func for node in nodes if isinstance(node, ast.Call)}
         self.spared |= {name for scope in nodes for name in _local_names(scope)}
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
