@@ -38,8 +38,10 @@ def _range(node: Node, known: dict[Node, tuple[float, float]]) -> tuple[float, f
     """Bounds on a node's entries, by interval arithmetic."""
     if node.kind == "constant" and not node.shape and node.dtype.kind in "fi":
         return float(node.known), float(node.known)
+    if node.dtype.kind == "b":
+        return 0, 1
     name, parts = _name(node), [known.get(arg, _ANY) for arg in node.args]
-    if node.kind in ("reshape", "broadcast", "slice", "take", "transpose", "source"):
+    if node.kind in ("reshape", "broadcast", "slice", "take", "transpose", "source") or name == "as_float":
         return parts[0]
     if name == "add":
         return parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]
