@@ -104,10 +104,11 @@ def _slopes_of_squares(vector: Array, block: Block) -> Array:
     """The Jacobian of Σψψᵀv, for a fixed vector v."""
     scores, (lefts, rights, _) = scale_rows(block.scores, block.freq), block.factors
     along = scores @ vector
-    return sum(
+    terms = [
         (scale_rows(left, along) + scale_rows(scores, left @ vector)).T @ right
         for left, right in zip(lefts, rights, strict=True)
-    )
+    ]
+    return np.sum(terms, axis=0)
 
 
 class _Displaced:

@@ -19,11 +19,14 @@ from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import inverse_root
 from esteq.solve.refits import refits
 from esteq.solve.root import Root
+from esteq.system.recorded import Recorded
 from esteq.system.system import Block as SystemBlock
 from esteq.system.system import System
 
 _SAMPLE_ROWS = 1000  # in the two samples together, unless there are many parameters
 _CHEAP_FACTORS = 100  # parameters; with more, a design is often sparse, and its factors are not
+_CHEAP_RANK = 8  # linear predictors; the factors cost as much as a Jacobian for each
+_FEW_ENTRIES = 2_000_000  # in all the rows' Jacobians, which then cost little whatever their rank
 _NO_SPREAD = 1e-8  # of an equation's response to one standard error; the solver's tolerance leaves as much
 _JUMPS = "psi jumps, as it does for a quantile. Use a plain sandwich, such as 'HC0' or 'CR1', or a Bootstrap."
 _NO_FACTORS = "these rows have no Jacobians of their own. Use a plain sandwich or a Jackknife."
@@ -116,7 +119,16 @@ class RootInfluence(Influence):
         if isinstance(root.refit, str):
             lacks[Need.REFITS] = root.refit
         self.lacks = lacks
-        self.leverage_is_cheap = self.system.route.name == "factored" and root.k <= _CHEAP_FACTORS
+
+    @cached_property
+    def leverage_is_cheap(self) -> bool:  # type: ignore[override]
+        system, route, k = self.system, self.system.route, self.source.k
+        if route.name != "factored" or k > _CHEAP_FACTORS:
+            return False
+        if not isinstance(route, Recorded) or system.data.pass_cost or system.size * k**2 <= _FEW_ENTRIES:
+            return True
+        with np.errstate(all="ignore"):
+            return len(route.at(self.source.params).factors(slice(0, 2)).left) <= _CHEAP_RANK
 
     def magnitude(self) -> Array:
         return self.system.magnitude(self.source.params)
