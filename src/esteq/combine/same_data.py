@@ -140,7 +140,7 @@ def rows_in_same_data(first: Step, second: Step) -> tuple[Array | None, Array | 
 
 
 def _named_columns(step: Step) -> dict[Any, Any]:
-    found = {}
+    found: dict[Any, Any] = {}
     for _, data, rows in _objects(step):
         if rows is None and library(data) == "pandas":
             found.update(data.items() if data.ndim == 2 else [(data.name, data)])
