@@ -257,3 +257,14 @@ def test_a_threshold_is_found_whichever_way_the_estimates_are_correlated(seed, s
         fit = esteq.fit(lambda y, share: (y > y.mean()) - share, y, init=0)
     # With the mean taken as known, the error would be 1.66 times as large.
     assert fit.se[0] == pytest.approx(np.sqrt((0.25 - 0.5 / np.pi) / 120), rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_threshold_that_several_parameters_set_is_found_in_a_loss(seed):
+    y, z = np.random.default_rng(seed).normal(size=(2, 120))
+
+    def loss(y, z, t):
+        return (y - t[0]) ** 2 + (z - t[1]) ** 2 + ((y > t[0] + t[1]) - t[2]) ** 2
+
+    with pytest.raises(esteq.PsiError, match="itself jumps"):
+        esteq.minimize(loss, y + seed % 3, z, init=[0, 0, 0.5])

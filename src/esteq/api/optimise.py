@@ -10,7 +10,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
-from esteq.api.sums import maximise_with_sums
+from esteq.api.sums import maximise_with_sums, reaches_from
 from esteq.compiler.gradient import Gradient
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
@@ -18,7 +18,7 @@ from esteq.cov.model import Information
 from esteq.errors import ConvergenceError, IdentificationError, PsiError
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Likelihood
-from esteq.solve.jumps import find_jump, generic_direction
+from esteq.solve.jumps import find_jump
 from esteq.solve.maximize import Objective
 from esteq.solve.root import Root
 from esteq.system.system import System
@@ -75,8 +75,7 @@ def maximise(
             _require_continuous(values, start, problem.system.nudged(start, 0.5) - start)
             raise
         if values.route.may_jump and not root.withheld:
-            reach = 3 * root.basis @ (root.direction_errors() * generic_direction(root.k))
-            if (abs(reach) > 1e-8 * abs(root.params)).any():  # at a perfect fit, only rounding is that near
+            for reach in reaches_from(root):
                 _require_continuous(values, root.params, reach)
         return root
 

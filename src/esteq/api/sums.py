@@ -13,7 +13,7 @@ from esteq._types import Array
 from esteq.errors import ConvergenceError, IdentificationError
 from esteq.linalg.bread import Bread
 from esteq.solve.diagnosis import wrong_extremum
-from esteq.solve.jumps import generic_direction
+from esteq.solve.jumps import search_directions
 from esteq.solve.loop import Search
 from esteq.solve.maximize import LevenbergMarquardt, Objective
 from esteq.solve.root import Root
@@ -22,6 +22,7 @@ from esteq.system.stacking import settled, stacked_route
 from esteq.system.system import Sums, System
 
 _REACH = 3  # standard errors, within which the function itself must not jump
+_PERFECT_FIT = 1e-8  # errors under this share of the estimates are rounding, in which no jump can be told
 _HELD = 1e5  # times the largest weight's root; the other moments then move a sum by 1e-10 of its error
 _LEAST_SPREAD = 1e-3  # relative; a sum whose terms are all equal has no spread to be measured by
 
@@ -95,6 +96,13 @@ def _values(stack: System, function: Callable[..., Any], start: Array) -> System
     return System(equations_with_sums(stack.data, own, start), stack.data)  # type: ignore[arg-type]
 
 
+def reaches_from(root: Root) -> list[Array]:
+    """The moves from an optimum along which a jump of its function is looked for."""
+    axes = _REACH * root.basis * root.direction_errors()
+    reaches = (axes @ direction for direction in search_directions(root.k))
+    return [reach for reach in reaches if (abs(reach) > _PERFECT_FIT * abs(root.params)).any()]
+
+
 def maximise_with_sums(
     problem: Any, function: Callable[..., Any], sign: int, require_continuous: Callable[..., None]
 ) -> tuple[Root, float]:
@@ -120,6 +128,6 @@ def maximise_with_sums(
         if not is_maximum(root := replace(problem, start=settled(stack, top)).solve()):
             raise wrong_extremum()
     at = settled(values, root.params[:shown])
-    reach = _REACH * root.basis[:shown] @ (root.direction_errors() * generic_direction(root.k))
-    require_continuous(values, at, np.pad(reach, (0, len(at) - shown)))
+    for reach in reaches_from(root):
+        require_continuous(values, at, np.pad(reach[:shown], (0, len(at) - shown)))
     return root, sign * objective.at(root.params)

@@ -86,7 +86,8 @@ class Effect:
                 else np.clip(e, low, high)
             )
         tilt = self.tilt(e)
-        weight = tilt / sum(data["assigned"][:, arm] * own for arm, own in enumerate(e))
+        # As booleans, the indicators show that this denominator cannot change sign, so no pole is sought.
+        weight = tilt / sum((data["assigned"][:, arm] > 0) * own for arm, own in enumerate(e))
         if "seen" in data or "C" in data:
             seen = data["seen"] if "seen" in data else expit(data["C"] @ theta["censoring"])
             weight = weight * data["observed"] / seen
