@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import Information
 from esteq.data.arrays import is_sparse, library
+from esteq.data.rows import pandas_index
 from esteq.errors import InputError, NotARootError
 from esteq.foreign import of_linearmodels, of_pyfixest, of_sklearn, of_statsmodels
 from esteq.foreign.model import ForeignModel, unsupported
@@ -115,7 +117,8 @@ def _read(result: Any, X: Any, y: Any, weights: Any) -> ForeignModel:
         raise InputError(
             f"A model of {library(result)} holds its own data and weights, so leave out X, y and weights."
         )
-    return _READERS[library(result)](result)
+    model = _READERS[library(result)](result)
+    return replace(model, index=pandas_index(model.frame))
 
 
 def _verified(model: ForeignModel, covariance: Covariance | str, shared: dict[str, Any]) -> Fit:

@@ -10,6 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.cov.survey import Survey
 from esteq.data.arrays import as_vector, library
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError, unknown
@@ -49,6 +50,7 @@ class ForeignModel(Stored, kind="ForeignModel"):
     labels: Any = None  # the pandas index of the rows used, if the library kept it
     used: Array | None = None  # which rows of the user's data those are, if some were dropped
     frame: Any = None  # the user's data, in which a column may be named
+    index: Any = None  # its pandas index, which a pickle keeps
     named: dict[str, Any] = field(default_factory=dict)  # the columns that have been, for pickles
     dependence: str | None = None  # the library's name for its covariance, if that allows for dependent rows
 
@@ -56,15 +58,33 @@ class ForeignModel(Stored, kind="ForeignModel"):
         return {**vars(self), "frame": None}
 
     def resolve(self, covariance: Covariance) -> Covariance:
-        """The covariance with its columns on the rows used."""
+        """The covariance with its columns lined up. Dropped rows stay in them, and so in a survey's design."""
         if not covariance.columns:
             return covariance
-        return covariance.with_columns({role: self.column(x) for role, x in covariance.columns.items()})
+        whole = {role: self.whole_column(x) for role, x in covariance.columns.items()}
+        if self.used is not None and all(map(self._has_every_row, whole.values())):
+            return covariance.with_columns(whole, np.flatnonzero(self.used))
+        named = any(isinstance(values, str) for values in covariance.columns.values())
+        if named and self.used is not None and self.library == "pyfixest" and isinstance(covariance, Survey):
+            raise InputError(
+                "pyfixest does not keep the rows that it dropped, but they belong to the survey's design. Give Survey "
+                "the columns of the whole frame, as in psu=df['psu'], and not their names."
+            )
+        return covariance.with_columns({role: self.column(x) for role, x in whole.items()})
+
+    def _has_every_row(self, values: Any) -> bool:
+        if self.used is None or not hasattr(values, "__len__") or len(values) != len(self.used):
+            return False
+        index = pandas_index(values)
+        return index is None or self.labels is None or bool(index[self.used].equals(self.labels))
+
+    def whole_column(self, values: Any) -> Any:
+        """A column with any dropped rows, from its name or its values."""
+        return self._by_name(values) if isinstance(values, str) else values
 
     def column(self, values: Any) -> Any:
         """A column on the rows used, from its name, or from its values on those rows or on all."""
-        if isinstance(values, str):
-            values = self._by_name(values)
+        values = self.whole_column(values)
         if not hasattr(values, "__len__"):
             return values
         indexed = pandas_index(values) is not None

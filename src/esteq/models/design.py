@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from esteq.api.keywords import entry_point
+from esteq.combine.same_data import note_built
 from esteq.errors import InputError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
@@ -88,4 +89,6 @@ def design(
             is_categorical = isinstance(own, pd.Categorical) and not sample.source.frame.is_text(name)
             values = sample.source.take(own) if is_categorical else sample.columns[role]
             found.append(pd.Series(values, index, name=name))
+    if at is None or isinstance(at, Mapping):
+        note_built(found, frame, sample.given.n, sample.kept)
     return found[0] if len(found) == 1 else tuple(found)

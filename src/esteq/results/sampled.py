@@ -97,14 +97,18 @@ def _of_foreign(model: Any, rows: Rows) -> Sampled:
     """Another library's frame is the user's own, so it is relied on only while it has the model's rows."""
     kept = None if model.used is None else np.flatnonzero(model.used)
     n, frame = rows.n if model.used is None else len(model.used), model.frame
-    if frame is not None and not _still_holds(model, n, slice(None) if kept is None else kept):
-        return Sampled(Rows(rows.n, model.labels), None, _changed, model.resolve, model.labels is not None)
+    used = slice(None) if kept is None else kept
+    is_changed = frame is not None and not _still_holds(model, n, used)
+    lookup = _changed if is_changed else model.whole_column
     if model.labels is None:  # it was fitted to arrays, or else it has lost the index
         arrays = ((model.y, model.y), (model.X, model.X)) if kept is None else ()
-        return Sampled(Rows(n), kept, model.column, model.resolve, model.library != "pyfixest", arrays)
-    if (index := pandas_index(frame)) is None:
-        return Sampled(Rows(rows.n, model.labels), None, model.column, model.resolve)
-    return Sampled(Rows(n, index), kept, model.column, model.resolve, inputs=((frame, frame),))
+        return Sampled(Rows(n), kept, lookup, model.resolve, model.library != "pyfixest", arrays)
+    if model.index is None or len(model.index) != n or not model.index[used].equals(model.labels):
+        return Sampled(
+            Rows(rows.n, model.labels), None, _changed if is_changed else model.column, model.resolve
+        )
+    inputs = () if is_changed or frame is None else ((frame, frame),)
+    return Sampled(Rows(n, model.index), kept, lookup, model.resolve, inputs=inputs)
 
 
 def _still_holds(model: Any, n: int, rows: Any) -> bool:
