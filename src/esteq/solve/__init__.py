@@ -1,12 +1,14 @@
 """A system and a start become a verified root, or an error that names the cause.
 
-Read in this order:
+An ordinary fit goes `search.solve` → `newton.newton` → `loop.iterate` → `verify.verify` → `Root`. A method that
+fails raises `SolverFailure`, which the user never sees: the next is tried. Read in this order:
 
-    search          the methods, tried one after another until one gives a root
-    loop            the one loop in which every method takes its steps
+    root            what is returned: the estimates, the bread and the meat
+    loop            the one loop in which the methods take their steps
     linearization   Newton's step and the standard errors at a point
     newton          the first method, which nearly always suffices
-    verify          the checks that every root must pass, and `root`, what is kept of it
+    verify          the checks that a root must pass
+    search          the entry points, and the methods in the order in which they are tried
 
 For harder problems:
 
@@ -14,7 +16,26 @@ For harder problems:
     maximize        the same where ψ is the gradient of a known objective
     undetermined    directions in which the root is not unique or not finite
     diagnosis       the error, when every method has failed
-    jumps           whether ψ jumps near a point; if so `secants` finds the root, and `smoothing` its bread
-    refits          the roots of many reweighted copies, in batches
+
+Where ψ jumps, as for a quantile:
+
+    jumps           whether it does so near a point
+    secants         the root, with the help of the line searches in `brackets`
+    smoothing       its bread
+
+Before and after a search:
+
     pairing         which equation goes when a parameter is held fixed
+    refits          the roots of many reweighted copies, in batches
+
+Words used throughout:
+
+    bread, meat     A = −Σ∂ψ/∂β and Σψψᵀ: sums over rows, not means
+    spread          the standard error of an equation's sum, which is the root of the meat's diagonal
+    directions      the k coordinates in which a `System` is free. A step is in these, and `beta` is always the
+                    user's full vector; `linearization.moved` takes the one to the other.
+    precise         said of a system that is preconditioned row by row, before the rows are summed
+    rough           said of a Jacobian that may come from one-sided differences
+    pilot           the same equations on a sample of the rows
+    pass            one evaluation on all the rows. It is dear where `data.pass_cost` says so, as on Dask.
 """

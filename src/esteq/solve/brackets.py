@@ -9,6 +9,8 @@ import numpy as np
 
 from esteq._types import Array
 
+_NEAR_ENOUGH = 0.05  # the share of a sum that a rough search may leave, since later sweeps undo finer work
+
 Along = Callable[[Array], float]  # a sum of ψ, as a function of the parameters
 
 
@@ -28,7 +30,7 @@ def _bracket(value: Along, beta: Array, step: Array, slack: float) -> tuple[Arra
 
 def near_crossing(value: Along, beta: Array, step: Array) -> Array | None:
     """A point on the line where `value` is a small part of what it is at `beta`, or changes sign."""
-    enough = 0.05 * abs(value(beta))
+    enough = _NEAR_ENOUGH * abs(value(beta))
     if (ends := _bracket(value, beta, step, enough)) is None:
         return None
     above, below = ends

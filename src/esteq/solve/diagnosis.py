@@ -17,6 +17,8 @@ from esteq.system.system import System
 
 _NEARLY_ZERO = 1e-3  # a sum this small beside its standard error is not blamed for a failure
 _ON_BOUND = 1e-9  # the relative distance at which a parameter is taken to lie on its bound
+_ON_ZERO_BOUND = 1e-12  # the absolute distance, which a bound of zero needs
+_SLIGHT, _MODERATE = 1e-6, 1e-2  # relative moves from the start, whose own bread may be singular by accident
 
 
 def _named(search: Search, marked: Array) -> str:
@@ -59,9 +61,10 @@ def explained(null: NullSpace, search: Search) -> Undetermined:
 
 
 def on_bound(search: Search, beta: Array) -> EsteqError | None:
+    """The error for a point that lies on a bound, or None if it does not."""
     if search.bounds is None:
         return None
-    pressed = np.isclose(beta, np.array(search.bounds), _ON_BOUND, 1e-12).any(axis=0)
+    pressed = np.isclose(beta, np.array(search.bounds), _ON_BOUND, _ON_ZERO_BOUND).any(axis=0)
     if not pressed.any():
         return None
     name, value = search.names[pressed.argmax()], beta[pressed.argmax()]
@@ -122,8 +125,8 @@ def wrong_extremum() -> EsteqError:
 
 def unidentified(system: System, start: Array, search: Search) -> EsteqError | None:
     """The error for a bread that is singular wherever it is looked at, or None if it is not."""
-    points = [system.nudged(start, by) for by in (1e-6, 1e-2, 1.0)]
-    points.append(system.nudged(np.where(system.directions.any(axis=1), 0, start), 1e-6))
+    points = [system.nudged(start, by) for by in (_SLIGHT, _MODERATE, 1.0)]
+    points.append(system.nudged(np.where(system.directions.any(axis=1), 0, start), _SLIGHT))
     for point in points:
         try:
             Linearization(system, point)

@@ -9,13 +9,20 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.solve.linearization import moved
-from esteq.solve.loop import Search, SolverFailure, Step, crosses_pole, iterate
+from esteq.solve.loop import TINIEST, Search, SolverFailure, Step, crosses_pole, iterate
 from esteq.solve.newton import Evaluation
 from esteq.system.system import System
 
 _HANDOVER = 1e-6  # standard errors of the sums, from where Newton's method takes over
 _MAX_SURPRISE = 0.8  # the share of Σψ by which a time step may miss its linear prediction
-_MAX_CROSSINGS = 10
+_FIRST_DAMPING = 1e-2  # of the bread's diagonal, so that the first step is nearly Newton's
+_LEAST_DAMPING = 1e-14  # above zero, so that a refused step can still raise it
+
+_NEAREST, _FURTHEST = 1e-10, 1e15  # the distances that a scan covers, since the parameter's scale is unknown
+_MAX_CROSSINGS = 10  # each costs a run of Newton's method
+
+# Relative moves: an ordinary one that is no round number, and huge ones that leave any flat stretch.
+_SPARSITY_MOVES = (0.37, 1e12, -1e12)
 
 
 class PseudoTransient:
@@ -28,7 +35,7 @@ class PseudoTransient:
 
     def __init__(self, system: System, signs: Array) -> None:
         self.system, self.signs = system, signs
-        self.damping, self.diagonal = 1e-2, np.zeros(system.k)
+        self.damping, self.diagonal = _FIRST_DAMPING, np.zeros(system.k)
 
     def run(self, start: Array, search: Search) -> Array:
         steps = 300 if self.system.size < 5000 else 60
@@ -59,7 +66,7 @@ class PseudoTransient:
             shifted = scaled + (2 * instability + self.damping) * np.eye(len(total))
             return moved(self.system, np.linalg.solve(shifted, self.push / self.units) / self.units)
 
-        length = np.max(abs(total) / (np.sqrt(meat.diagonal()) + 1e-300))
+        length = np.max(abs(total) / (np.sqrt(meat.diagonal()) + TINIEST))
         return Step(shortened(1), length, shortened=shortened)
 
     def accept(self, point: Evaluation, step: Step, trial: Evaluation, fraction: float) -> bool:
@@ -70,7 +77,7 @@ class PseudoTransient:
             return False
         if crosses_pole(self.system, point.beta, trial.beta):
             return False
-        self.damping = max(self.damping / (5 if surprise < allowed / 2 else 1.5), 1e-14)
+        self.damping = max(self.damping / (5 if surprise < allowed / 2 else 1.5), _LEAST_DAMPING)
         return True
 
 
@@ -84,14 +91,14 @@ def sign_changes(system: System, beta: Array, search: Search) -> list[Array]:
     def total(distance: float) -> float:
         return float(system.total(at(distance))[0])
 
-    reach = np.geomspace(1e-10, 1e15, 600 if system.nobs < 50_000 else 60)
+    reach = np.geomspace(_NEAREST, _FURTHEST, 600 if system.nobs < 50_000 else 60)
     grid = np.concatenate([-reach[::-1], reach])
     signs = np.sign([total(distance) for distance in grid])
     grid, signs = grid[signs != 0], signs[signs != 0]
     found = []
     for place in np.flatnonzero(signs[1:] * signs[:-1] < 0)[:_MAX_CROSSINGS]:
         with suppress(ValueError):  # ψ is NaN in between
-            found.append(at(brentq(total, grid[place], grid[place + 1], xtol=1e-300, disp=False)))
+            found.append(at(brentq(total, grid[place], grid[place + 1], xtol=TINIEST, disp=False)))
     return [point for point in found if not crosses_pole(system, beta, point)]
 
 
@@ -101,7 +108,7 @@ def sparsity(system: System, beta: Array) -> Array:
     centre = system.total(base)
     changes = np.zeros((len(centre), directions.shape[1]), bool)
     for place, direction in enumerate(directions.T):
-        for size in (0.37, 1e12, -1e12):
+        for size in _SPARSITY_MOVES:
             total = system.total(base + size * (abs(base) @ abs(direction) or 1) * direction)
             changes[:, place] |= (total != centre) & ~(np.isnan(total) & np.isnan(centre))
             if changes[:, place].all():

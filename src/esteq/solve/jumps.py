@@ -31,6 +31,11 @@ _SMALLEST, _SMALLEST_WITH_DIFFERENCES = 1e-4, 2e-2
 _POLE = 100  # a second difference that grows so many times over is at a pole
 _ALONE = 20  # a jump is so many times the second differences beside it, unlike rounding, which is everywhere
 _UNEXPLAINED = 0.02  # the share of a short secant that the derivative may miss
+_ROUNDING_OF_PSI = 1e-9  # relative; generous, since a short secant magnifies it
+_SOLVED = 1e-3  # of its change over the reach; a constant equation that is smaller counts as zero
+
+# Short secants on both sides, as shares of the reach. Fine steps must show in all of them.
+_SHORT_SECANTS = (1e-2, -1e-2, 1e-3, -1e-3)
 
 # Rows that jump by at least this share of the largest jump take part in it.
 _TAKES_PART = 0.01
@@ -129,9 +134,9 @@ def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump |
     """
     total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
     step = np.linalg.lstsq(system.directions, reach)[0]
-    rounding = 1e-9 * (np.sqrt(meat.diagonal()) + abs(jacobian) @ system.magnitude(beta))
+    rounding = _ROUNDING_OF_PSI * (np.sqrt(meat.diagonal()) + abs(jacobian) @ system.magnitude(beta))
     allowed = _UNEXPLAINED * abs(jacobian) @ abs(step) + rounding
-    for share in (1e-2, -1e-2, 1e-3, -1e-3):
+    for share in _SHORT_SECANTS:
         secant = (system.total(beta + share * reach) - total) / share
         if not (among := among & (abs(secant - jacobian @ step) > allowed)).any():
             return None
@@ -139,13 +144,14 @@ def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump |
 
 
 def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
+    """The search that the module describes. Places on the line are multiples of `reach`, from −1 to 1."""
     smallest = _SMALLEST if system.route.exact else _SMALLEST_WITH_DIFFERENCES
     reach = reach if system.route.exact else reach / 2
     values = {at: _rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
     size = np.sqrt(np.mean(values[0.0] ** 2, axis=0))
     # A solved equation without data is zero in every row, and so has no size to compare a jump with.
-    varies = np.ptp(values[0.0], axis=0) > 1e-9 * size
-    has_size = varies | (size > 1e-3 * abs(values[1.0] - values[0.0]).max(axis=0))
+    varies = np.ptp(values[0.0], axis=0) > _ROUNDING_OF_PSI * size
+    has_size = varies | (size > _SOLVED * abs(values[1.0] - values[0.0]).max(axis=0))
     scale = np.where(has_size & among, size, np.inf)
 
     def second_differences(centre: float, half: float) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.linalg.bread import Bread, equilibrate
 from esteq.linalg.tolerances import EPS
-from esteq.solve.loop import SolverFailure
+from esteq.solve.loop import TINY, SolverFailure
 from esteq.system.system import Sums, System
 
 # Past these condition numbers the bread loses too many digits, and the system is preconditioned.
@@ -29,6 +29,9 @@ ROUNDING_MARGIN = 100
 
 # A sum may be this many times further from zero, in its standard errors, than the step is long in its own.
 _SUM_MARGIN = 1e3
+
+# Where a standard error is zero, these shares of the parameter and of its step stand in as the unit of length.
+_UNIT_OF_SIZE, _UNIT_OF_STEP = 1e-12, 1e-6
 
 # Iterative refinement pays above this condition number, and is quick enough for so many entries of ψ.
 _REFINE_ABOVE = 1e4
@@ -73,7 +76,7 @@ class Linearization:
         self.se = np.sqrt(abs(np.vecdot(inverse.dot(self.sums.meat), inverse)))
         self.magnitude = self.system.magnitude(beta)
         # The unit in which steps are measured: the standard error, with floors for where that is zero.
-        self.unit = self.se + (1e-12 * self.magnitude + 1e-6 * abs(self.step) + 1e-150)
+        self.unit = self.se + (_UNIT_OF_SIZE * self.magnitude + _UNIT_OF_STEP * abs(self.step) + TINY)
         self.distance = self.length(self.step)
         if not self.distance + self.se.dot(self.se) < np.inf:
             raise SolverFailure("not finite", beta)

@@ -27,6 +27,9 @@ TOLERANCE = 1e-8  # standard errors; far below any digit that is reported
 NEAR = 1e-5  # standard errors; if a step this short gains nothing, rounding is the reason
 MAX_STEPS = 200
 
+TINY = 1e-150  # keeps a divisor above zero, and can be squared without underflow
+TINIEST = 1e-300  # the same, where nothing is squared
+
 _SHORTEST = 1e-14  # the fraction of a step at which the line search gives up
 _ARMIJO = 0.05  # the share of the gain that the slope promises which a step must deliver
 
@@ -109,7 +112,10 @@ def iterate(
 ) -> tuple[P, Step]:
     """The first point whose step is at most `tolerance` long, and that step, which has not been taken.
 
-    Raises `SolverFailure` if there is none. Call it with NumPy's floating-point warnings off.
+    It also stops at a step within `NEAR` that `accept` refuses. A refusal at `step.min_fraction` calls `propose`
+    again at the same point, which must then offer another step.
+
+    Raises `SolverFailure` if there is no such point. Call it with NumPy's floating-point warnings off.
     """
     search = search or Search()
     steps_left = search.max_iter or max_steps

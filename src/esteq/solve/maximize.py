@@ -13,14 +13,16 @@ from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.brackets import ellipsoid_method
 from esteq.solve.linearization import moved
-from esteq.solve.loop import NEAR, Search, SolverFailure, Step, crosses_pole, iterate
+from esteq.solve.loop import NEAR, TINY, Search, SolverFailure, Step, crosses_pole, iterate
 from esteq.solve.secants import square_root
 from esteq.system.system import System
 
-_POOR_GAIN, _GOOD_GAIN = (
-    0.05,
-    0.7,
-)  # shares of the predicted gain: to accept a step, and to damp the next less
+_POOR_GAIN = 0.05  # the share of the predicted gain that a step must deliver
+_GOOD_GAIN = 0.7  # the share above which the next step is damped less
+_FIRST_DAMPING = 1e-3  # of the scaled curvature, so that the first step is nearly Newton's
+_LEAST_DAMPING = 1e-18  # above zero, so that a refused step can still raise it
+_LEAST_SIZE = 1e-3  # of a parameter's start, added to its size so that relative steps can cross zero
+_TOUCHING = 1e-9  # a relative move uphill that only a parameter on its bound cannot make
 _MAX_ELLIPSOID_PARAMETERS = 15  # the method takes 36k² passes over the rows
 _UNBOUNDED = 1e12  # an objective that has grown so many times over, and still curves upward, has no maximum
 
@@ -68,7 +70,7 @@ def top_of_kink(system: System, objective: Objective, near: Array, search: Searc
     return max(near, search.inside(near + moved(system, step)), key=objective.at)
 
 
-class _Height(NamedTuple):
+class _Value(NamedTuple):
     beta: Array
     objective: float
 
@@ -83,12 +85,12 @@ class LevenbergMarquardt:
     def __init__(self, system: System, objective: Objective, search: Search, *, relative: bool) -> None:
         self.system, self.objective, self.search, self.relative = system, objective, search, relative
         self.slopes = objective.slopes() if objective.slopes else None
-        self.damping, self.scale = 1e-3, np.zeros(system.k)
+        self.damping, self.scale = _FIRST_DAMPING, np.zeros(system.k)
 
     def run(self, start: Array) -> Array:
         level, size = self.objective.at(start), self.system.magnitude(start)
         self.ceiling = level + _UNBOUNDED * abs(level or np.inf)
-        self.least_size = 1e-3 * np.where(size > 0, size, 1.0)
+        self.least_size = _LEAST_SIZE * np.where(size > 0, size, 1.0)
         steps = 5000 if self.system.size < 500 else 200
         try:
             point, _ = iterate(
@@ -98,10 +100,10 @@ class LevenbergMarquardt:
             return failure.at
         return point.beta
 
-    def evaluate(self, beta: Array) -> _Height:
-        return _Height(beta, self.objective.at(beta))
+    def evaluate(self, beta: Array) -> _Value:
+        return _Value(beta, self.objective.at(beta))
 
-    def propose(self, point: _Height) -> Step:
+    def propose(self, point: _Value) -> Step:
         system, beta = self.system, point.beta
         self.gradient, jacobian, meat, _ = system.sums(
             beta, jacobian=self.slopes is None, meat=True, rough=True
@@ -127,15 +129,15 @@ class LevenbergMarquardt:
             self.damping = damping * 3 ** -np.log2(fraction)  # trebled at each refusal
             return moved(system, axes @ (slopes / (abs(values) + self.damping)))
 
-        return Step(shortened(1), np.max(abs(slopes) / (spreads + 1e-150), initial=0), shortened=shortened)
+        return Step(shortened(1), np.max(abs(slopes) / (spreads + TINY), initial=0), shortened=shortened)
 
     def _free(self, beta: Array) -> Array:
         """Marks the directions in which no bound stops a step uphill."""
         system = self.system
-        tiny = moved(system, 1e-9 * np.sign(self.gradient) * (1 + system.magnitude(beta)))
+        tiny = moved(system, _TOUCHING * np.sign(self.gradient) * (1 + system.magnitude(beta)))
         return (self.search.inside(beta + tiny) != beta) @ abs(system.directions) > 0
 
-    def accept(self, point: _Height, step: Step, trial: _Height, fraction: float) -> bool:
+    def accept(self, point: _Value, step: Step, trial: _Value, fraction: float) -> bool:
         move = (trial.beta - point.beta) @ self.system.directions
         gain, predicted = (
             trial.objective - point.objective,
@@ -146,5 +148,5 @@ class LevenbergMarquardt:
         ):
             return False
         if gain > _GOOD_GAIN * predicted:
-            self.damping = max(self.damping / 4, 1e-18)
+            self.damping = max(self.damping / 4, _LEAST_DAMPING)
         return True

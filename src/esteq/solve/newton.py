@@ -41,6 +41,8 @@ _PILOT_EVIDENCE = 5.0  # standard errors; a pilot's step that is shorter may be 
 
 
 class Evaluation(NamedTuple):
+    """The sums at one point."""
+
     beta: Array
     sums: Sums
 
@@ -110,7 +112,7 @@ class _Newton:
         self.passes_are_dear = system.data.pass_cost > 1  # then each pass computes all that may be needed
         self.broyden = not (_has_cheap_jacobian(system) or route.linear or self.passes_are_dear)
         self.rough = not route.exact  # whether one-sided differences still serve
-        self.fixed: Sums | None = None  # the Jacobian of linear equations
+        self.linear_sums: Sums | None = None  # holds the Jacobian of linear equations, which never changes
         self.known: Evaluation | None = None  # sums that need not be computed again
 
         self.full: Linearization  # the latest, whose standard errors measure every step
@@ -118,13 +120,15 @@ class _Newton:
         self.step: Array | None = None  # the latest, in the system's directions
         self.length = np.inf  # of that step
         self.rate = 1.0  # the share of its length that the next step is expected to have
-        self.closing_in = self.was_near = False
+        self.closing_in = False  # whether the last step did well enough for a quick one to follow
+        self.was_near = False  # whether the last full step was within `NEAR`, or within rounding
         self.previous: Evaluation | None = None
         self.pilot: System | None = None  # for the curvature, where that may save a dear pass
 
     def run(self, start: Array, max_steps: int, sums: Sums | None = None) -> Solution:
         if sums is not None:
             self.known = Evaluation(start, sums)
+        # The tolerance is applied in `_full_step`, so that the loop ends only at a full linearization.
         iterate(
             self.evaluate, self.propose, self.accept, start, self.search, tolerance=0, max_steps=max_steps
         )
@@ -135,7 +139,7 @@ class _Newton:
         if self.search.bounds is not None:
             return self.run(start, MAX_STEPS)
         first = Linearization(self.system, start, self.system.sums(start, jacobian=True))
-        self.system, self.fixed = first.system, first.sums
+        self.system, self.linear_sums = first.system, first.sums
         self.search.visit(start)
         return self.run(start + self._move(start, first.step), MAX_STEPS)
 
@@ -155,15 +159,15 @@ class _Newton:
             return self.known
         is_first = self.step is None and not self.closing_in
         is_last = self.length * self.rate <= self.tolerance
-        if is_first or is_last or self.passes_are_dear or self.fixed:
+        if is_first or is_last or self.passes_are_dear or self.linear_sums:
             return Evaluation(beta, self._all_sums(beta, rough=self.rough and not is_last))
         return Evaluation(beta, self.system.sums(beta, jacobian=not self.broyden))
 
     def _all_sums(self, beta: Array, *, rough: bool) -> Sums:
-        if self.fixed is None:
+        if self.linear_sums is None:
             return self.system.sums(beta, jacobian=True, meat=True, rough=rough)
         sums = self.system.sums(beta, meat=True)
-        return Sums(sums.total, self.fixed.jacobian, sums.meat, self.fixed.error)
+        return Sums(sums.total, self.linear_sums.jacobian, sums.meat, self.linear_sums.error)
 
     def propose(self, point: Evaluation) -> Step:
         if self.closing_in and point.sums.meat is None and (step := self._quick_step(point)):
@@ -209,7 +213,7 @@ class _Newton:
         full = Linearization(self.system, beta, sums)
         if full.system is not self.system:  # it has been preconditioned
             self.system = full.system
-            self.fixed = self.fixed and full.sums
+            self.linear_sums = self.linear_sums and full.sums
         if self.definite and not is_maximum(self.system, full.bread.matrix):
             raise SolverFailure("indefinite", beta)
         self.full, self.inverse, self.step, self.length = full, full.bread.inverse, full.step, full.distance

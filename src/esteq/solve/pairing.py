@@ -15,6 +15,7 @@ from esteq.errors import InputError, listing
 from esteq.linalg.tolerances import ASYMMETRY
 from esteq.solve.fallbacks import sparsity, triangular_blocks
 from esteq.solve.jumps import generic_direction
+from esteq.solve.loop import TINIEST
 from esteq.system.system import Block, System
 
 _FAR = 1e6  # a move that takes nearly every row across its jump, in units of its equation's size
@@ -73,7 +74,7 @@ def _by_symmetry(jacobian: Array, free: Array) -> Array | None:
     from scipy.optimize import linear_sum_assignment
 
     size = abs(jacobian)
-    order = linear_sum_assignment(np.log(size.T + 1e-300), maximize=True)[1]
+    order = linear_sum_assignment(np.log(size.T + TINIEST), maximize=True)[1]
     size = size[order]
     mirrored = (abs(size - size.T) < ASYMMETRY * size) & ~np.eye(len(size), dtype=bool)
     is_score = mirrored.any(axis=1)

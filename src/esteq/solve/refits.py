@@ -1,7 +1,7 @@
 """The roots of many reweighted copies of a system, as for a bootstrap.
 
 Where ψ is recorded and continuous, Newton's method steps a whole batch of copies at once, from the root that is
-known. A copy's root is kept only if it passes the checks of `verify` with room to spare:
+known. A copy does not go through `verify`. Its root is kept only if it passes these counterparts of those checks:
 
 1. every step was much shorter than the one before and crossed no pole, and the last is negligible;
 2. the bread is well conditioned, and the last step barely changed it, so the root is isolated (Kantorovich);
@@ -30,7 +30,7 @@ from esteq.errors import EsteqError
 from esteq.linalg.bread import condition_number
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.linearization import ILL_CONDITIONED
-from esteq.solve.loop import NEAR, SolverFailure, Step, iterate
+from esteq.solve.loop import NEAR, TINY, SolverFailure, Step, iterate
 from esteq.solve.newton import to_zero_exactly
 from esteq.solve.root import Root
 from esteq.solve.search import resolve
@@ -46,9 +46,8 @@ _MAX_THREADS = 4  # each holds a batch in memory
 
 _MAX_STEPS = 12  # Newton's method needs about four from here. A copy that needs more may be diverging.
 _MAX_RATE = 0.75  # the most that a step may leave of itself, as in the ordinary search
-_MAX_CHANGE = (
-    0.01  # of the bread over the last step; the step that is then taken leaves about its fourth power
-)
+# Of the bread over the last step; the step that is then taken leaves about its fourth power.
+_MAX_CHANGE = 0.01
 _MAX_KINK_CHANGE = 0.5  # of the bread across a kink beside the root: Kantorovich's bound
 _VANISHING = 10 * NEAR  # of an equation's standard error; a point this near such a root leaves no more
 _LEAST_UNIT = 1e-7  # of a parameter's size, in place of a smaller error, so that rounding is negligible
@@ -148,7 +147,7 @@ class _Problem:
         assert probe is not None
         self.batch = Batch(route.plan, root.params, system.kept, probe, copies)
         se, spread = root.direction_errors(), np.sqrt(root.meat.diagonal())
-        self.unit = se + _LEAST_UNIT * system.magnitude(root.params) + 1e-150
+        self.unit = se + _LEAST_UNIT * system.magnitude(root.params) + TINY
         self.row_scale = abs(root.bread).max(axis=1) ** -0.5  # for pivoting
         # An equation that is zero in every row of the known root has been verified as such.
         has_data = spread > NEGLIGIBLE_PART * abs(root.bread).dot(self.unit)

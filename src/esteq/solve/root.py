@@ -15,7 +15,7 @@ from esteq.linalg.subspace import Undetermined
 from esteq.linalg.tolerances import EPS
 from esteq.system.system import Block, System
 
-_ROUNDING_OF_PARAMETERS = 1e-13  # relative
+_ROUNDING_OF_PARAMETERS = 1e-13  # relative; a few hundred roundings, as a solve may leave
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +30,14 @@ class Root:
     system: System
     params: Array
     names: tuple[str, ...]
-    total: Array  # Σψ
+    total: Array  # Σψ, taken as exactly zero where Newton's method found the root
     bread: Array  # −Σ∂ψ/∂β
     inverse: Array  # of the bread
     meat: Array  # Σψψᵀ
     smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
     withheld: str | None = None  # why the estimate has no valid errors
-    thin: tuple[Array, Array, str] | None = (
-        None  # what too few rows carry, as the fields of a `cov.variance.Blind`
-    )
+    # The directions in which too few rows lie beside a jump for an error, as in `Influence.not_estimable`.
+    thin: tuple[Array, Array, str] | None = None
     sealed: bool = False  # the user has had a chance to change the data since the fit
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.

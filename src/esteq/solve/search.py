@@ -42,6 +42,9 @@ _FIRST_STEPS = 50
 # From an early point, a ray may carry along parameters that have yet to settle, so a few are tried.
 _MAX_RAYS = 4
 
+_OFF_SYMMETRY = 1e-2  # a relative move that leaves a special start, such as all zeros, and stays near it
+_RUNAWAY = 1e6  # an objective that has gained so many times its size at the start is taken to be unbounded
+
 Method = tuple[str, Callable[[], Root]]
 
 
@@ -73,7 +76,7 @@ def resolve(root: Root, multipliers: Array) -> Array:
 
 
 def resolved(root: Root, multipliers: Array) -> Root:
-    """The root when each row counts so many times."""
+    """The root, solved for again from `root`, when each row counts so many times. No bounds apply."""
     # Other weights may settle what was not unique. What was infinite stays so, since no row speaks against it.
     keeps_limit = any(subspace.infinite for subspace in root.undetermined)
     system = root.system if keeps_limit else root.unrestricted or root.system
@@ -148,6 +151,7 @@ class _Solver:
     # The list of methods.
 
     def _methods(self) -> Iterator[Method]:
+        """Each is chosen only when the one before has failed, so the choice can read `attempts` and `ray`."""
         system, start = self.system, self.start
         yield "Newton", partial(self._newton, start, _FIRST_STEPS, uphill=True)
         if (pilot := pilot_of(system)) and pilot.size < system.size / 2 and not system.route.linear:
@@ -162,6 +166,7 @@ class _Solver:
         yield from self._fallbacks() if self.objective is None else self._ascents(self.objective)
 
     def _fallbacks(self) -> Iterator[Method]:
+        """The methods after Newton's, where there is no objective."""
         system, start, search, first = self.system, self.start, self.search, self.attempts[0].failure
         if system.route.linear and first.reason == "singular":
             return
@@ -176,7 +181,7 @@ class _Solver:
             yield "secants", partial(root_by_secants, system, start, search)
         if bad_start := first.at is start or first.reason == "degenerate":
             yield "Newton from nearby", partial(self._newton, search.inside(system.nudged(start, 1.0)))
-            start = search.inside(system.nudged(start, 1e-2))
+            start = search.inside(system.nudged(start, _OFF_SYMMETRY))
             yield "Newton from nearby", partial(self._newton, start)
         if system.k == 1:
             yield "a scan for changes of sign", partial(self._by_scan, start)
@@ -192,6 +197,7 @@ class _Solver:
                 yield "Newton from zero", partial(self._newton, origin, _FIRST_STEPS)
 
     def _ascents(self, objective: Objective) -> Iterator[Method]:
+        """The methods after Newton's, where there is an objective to maximise."""
         system, start, first = self.system, self.start, self.attempts[0].failure
         values = objective.values if isinstance(objective.values, System) else system
         if not np.isfinite(objective.at(start)) and (error := not_finite(values, start)):
@@ -201,7 +207,9 @@ class _Solver:
         for relative in (True, False):
             yield "Levenberg–Marquardt", partial(self._by_ascent, objective, start, relative)
         if any(failure.reason == "degenerate" or failure.at is start for _, failure in self.attempts[1:]):
-            nearby = self.search.inside(system.nudged(start, 1e-2))  # the gradient may vanish by symmetry
+            nearby = self.search.inside(
+                system.nudged(start, _OFF_SYMMETRY)
+            )  # the gradient may vanish by symmetry
             yield "Levenberg–Marquardt from nearby", partial(self._by_ascent, objective, nearby, False)
 
     # The methods. Each ends with Newton's, or with secants, and so with `verify`.
@@ -246,6 +254,7 @@ class _Solver:
         return self._if_maximum(root_by_secants(self.system, top, self.search))
 
     def _by_scan(self, start: Array) -> Root:
+        """The root of a single equation among its changes of sign. Several are an error."""
         roots, failure = [], SolverFailure("no progress", self.attempts[0].failure.at)
         for crossing in sign_changes(self.system, start, self.search):
             try:
@@ -262,6 +271,7 @@ class _Solver:
         return roots[0]
 
     def _from_pilot(self, on_pilot: _Solver) -> Root:
+        """Search a sample by every method, and finish on all the rows from its root."""
         try:
             rough = on_pilot.solve()
         except EsteqError:  # a sample rules nothing out
@@ -397,7 +407,7 @@ class _Solver:
                     "0 * log(0). Write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy, or set bounds."
                 )
             level, top = objective.at(start), objective.at(failures[-1].at)
-            if ends or (failures[0].reason == "indefinite" and not top < level + 1e6 * abs(level)):
+            if ends or (failures[0].reason == "indefinite" and not top < level + _RUNAWAY * abs(level)):
                 return diagnosis.wrong_extremum()
         last = next((failure for failure in failures[1:] if failure.reason == "singular"), failures[0])
         return diagnosis.unidentified(system, start, search) or diagnosis.no_root(system, search, last.at)

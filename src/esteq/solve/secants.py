@@ -25,7 +25,7 @@ from esteq.compiler.gradient import Gradient
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
 from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization
-from esteq.solve.loop import Search, SolverFailure, Step, iterate
+from esteq.solve.loop import TINIEST, Search, SolverFailure, Step, iterate
 from esteq.solve.root import Root
 from esteq.solve.smoothing import Smoothing
 from esteq.system.system import Block, System
@@ -42,6 +42,33 @@ _AVERAGED_STEPS = 40
 _SMALL_PARAMETERS, _SMALL_ROWS = 6, 20_000  # with more rows, the corner is near already
 _MAX_ELLIPSOID_WORK = 1e6  # parameters² × rows
 _TIED_SHARE = 0.6  # of a secant's span, which a single jump must make for ties to matter
+
+_RIDGES = (1e-15, 1e-12, 1e-8, 1e-4, 1.0)  # added to a correlation matrix in turn, until it can be factorised
+_LEAST_SPREAD = 1e-100  # gives a grain to an equation that is zero in every row
+
+# Condition numbers.
+_COLLINEAR = 1e4  # of the first steps, above which the system is preconditioned
+_STILL_COLLINEAR = 1e6  # of the meat after that, when it should be near the identity
+_DEPENDENT_STEPS, _DEPENDENT_CHANGES = 1e11, 1e12  # of the secants, which then leave only a few digits
+
+# What rounding can account for.
+_ROUNDING_OF_TERMS = 1e-10  # of an equation's terms
+_ROUNDING_OF_SUM = 1e-11  # of its spread; bisection takes a smaller sum for zero
+_SHORTEST_SECANT = 1e-10  # of the parameters' size
+_LEAST_FACTOR, _MAX_FACTOR = 1e-30, 1e30  # on a secant, which ends the scaling where ψ never responds
+_STALLED = 1e-9  # the relative move of a sweep that has gone nowhere
+
+_FIRST_PROBE = 1e-3  # the first step of a bracket where no scale is known; it grows fourfold at each try
+# In place of a standard error of zero: a share of the parameter's size, and an amount if that is zero too.
+_ERROR_OF_SIZE, _ERROR_AT_ZERO = 1e-4, 1e-8
+
+# Moves that are meant to cross only the jumps that pass through a point. As shares of the parameters' size:
+_LAST_DIGITS = 3e-14  # to leave a corner
+_ACROSS_APEX = 1e-13  # to span one that the ellipsoid method has found
+_ACROSS_ROOT = 1e-12  # to see both signs at the root
+# And as shares of a secant, or of the ellipsoid that was searched:
+_OFF_CORNER, _BESIDE_ROOT, _BESIDE_APEX = 2e-7, 1e-7, 1e-6
+_CROSSED = 1e-4  # of their spread; sums that change by more in the last digits have crossed a jump
 
 _TIES = """\
 psi jumps in the parameters, and many rows jump together, as they do for a quantile of counts or of coarsely \
@@ -66,7 +93,7 @@ def square_root(covariance: Array) -> Array:
     scale = np.sqrt(abs(covariance.diagonal()))
     scale = np.where(scale > 0, scale, 1.0)
     correlation = covariance / scale / scale[:, None]
-    for ridge in (1e-15, 1e-12, 1e-8, 1e-4, 1.0):
+    for ridge in _RIDGES:
         with suppress(np.linalg.LinAlgError):
             return scale[:, None] * np.linalg.cholesky(correlation + ridge * np.eye(len(scale)))
     return np.diag(scale)
@@ -84,11 +111,15 @@ def _rounded(sums: Array, grain: Array) -> Array:
 
 
 def _condition_of_rows(matrix: Array) -> float:
-    return float(np.linalg.cond(matrix / (abs(matrix).max(axis=1, keepdims=True) + 1e-300)))
+    return float(np.linalg.cond(matrix / (abs(matrix).max(axis=1, keepdims=True) + TINIEST)))
 
 
 class Secants:
-    """A search on one system, at the point `beta`. `steps` are the secants' half-steps, as columns."""
+    """A search on one system, at the point `beta`. `steps` are the secants' half-steps, as columns.
+
+    Its methods change it, and their order matters: `solve`, or `measure` to stay at `beta`, sets the bread that
+    `changes_sign`, `jumps` and `root` need. A bread from elsewhere takes `count_rows` and then `adopt`.
+    """
 
     def __init__(self, system: System, beta: Array, search: Search, steps: Array | None = None) -> None:
         self.system, self.search, self.width = system, search, half_width(system)
@@ -102,12 +133,12 @@ class Secants:
     def _first_steps(self) -> Array:
         """Steps that move a regression's fitted values in orthogonal ways. A collinear one is preconditioned."""
         steps = np.linalg.inv(square_root(self.meat)).T
-        if not (self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > 1e4):
+        if not (self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > _COLLINEAR):
             return steps
         steps = np.linalg.inv(square_root(self.system.sums(self.beta, meat=True).meat)).T  # not rounded
         self.system = self.system.restricted(steps.T, steps, precise=True)
         self._move_to(self.beta)
-        if not np.linalg.cond(self.meat) < 1e6:  # an equation is the others' rounding error
+        if not np.linalg.cond(self.meat) < _STILL_COLLINEAR:  # an equation is the others' rounding error
             raise SolverFailure("singular", self.beta)
         return np.eye(self.system.k)
 
@@ -116,7 +147,7 @@ class Secants:
     def _move_to(self, beta: Array) -> Secants:
         self.beta = beta
         total, _, meat, _ = self.system.sums(beta, meat=True)
-        unit = np.ldexp(1.0, np.frexp(np.sqrt(meat.diagonal()) + 1e-100)[1])
+        unit = np.ldexp(1.0, np.frexp(np.sqrt(meat.diagonal()) + _LEAST_SPREAD)[1])
         self._grain = _GRAIN_OF_SUMS * unit
         self.total = _rounded(total, self._grain)
         self.meat = _rounded(meat, _GRAIN_OF_MEAT * np.outer(unit, unit))
@@ -135,7 +166,7 @@ class Secants:
         if not one_sided.any():
             return one_sided
         terms = abs(self.system.jacobian(self.beta)) @ self.system.magnitude(self.beta)
-        return one_sided & (self.spread * self.system.nobs**0.5 < 1e-10 * terms)
+        return one_sided & (self.spread * self.system.nobs**0.5 < _ROUNDING_OF_TERMS * terms)
 
     def _total_at(self, beta: Array) -> Array:
         return _rounded(self.system.total(beta), self._grain)
@@ -175,10 +206,11 @@ class Secants:
             more, changes[:, place] = self._scale(factor * steps[:, place], closely=not self._scaled)
             steps[:, place] *= factor * more
             factor, self._scaled = factor if place else more, True
-        if not _condition_of_rows((self.basis @ steps)[self.basis.any(axis=1)]) < 1e11:
+        if not _condition_of_rows((self.basis @ steps)[self.basis.any(axis=1)]) < _DEPENDENT_STEPS:
             raise SolverFailure("singular", self.beta)  # only rounding answers to one of the steps
         self._spans = steps
-        if widening < 2 and _condition_of_rows(changes) > 1e12:  # two secants crossed the same few rows
+        # Two secants may have crossed the same few rows.
+        if widening < 2 and _condition_of_rows(changes) > _DEPENDENT_CHANGES:
             self.measure(1.5 * widening)
         else:
             self.adopt(np.linalg.solve(steps.T, changes.T).T)
@@ -190,9 +222,12 @@ class Secants:
         """
         low, high, found = 0.0, np.inf, None
         moving = step != 0
-        least = max(1e-30, 1e-10 * np.min(self.system.magnitude(self.beta)[moving] / abs(step[moving])))
+        least = max(
+            _LEAST_FACTOR,
+            _SHORTEST_SECANT * np.min(self.system.magnitude(self.beta)[moving] / abs(step[moving])),
+        )
         factor = max(1.0, least)
-        while factor < 1e30:
+        while factor < _MAX_FACTOR:
             change = (self._total_after(-factor * step) - self._total_after(factor * step)) / 2
             size = self._size(change) / self.width if np.isfinite(change).all() else np.inf
             if (size == 0 and change.any()) or (not closely and 0.5 <= size <= 2):
@@ -218,7 +253,8 @@ class Secants:
         if not np.isfinite(se).all():
             raise SolverFailure("singular", self.beta)
         self.bread, self.inverse, self.se = bread, inverse, se
-        stand_in = _STAND_IN * abs(bread) @ (se + 1e-4 * self.system.magnitude(self.beta) + 1e-8 * (se == 0))
+        errors = se + _ERROR_OF_SIZE * self.system.magnitude(self.beta) + _ERROR_AT_ZERO * (se == 0)
+        stand_in = _STAND_IN * abs(bread) @ errors
         self._root_meat = square_root(self.meat + np.diag(np.where(self.varies, 0, stand_in**2)))
         self.steps = inverse @ self._root_meat * self._widths
 
@@ -247,9 +283,9 @@ class Secants:
             raise SolverFailure("no progress", self.beta)
 
     def _bisect(self) -> None:
-        step = self.basis[:, 0] * (abs(self.steps[0, 0]) / 16 if self._scaled else 1e-3)
+        step = self.basis[:, 0] * (abs(self.steps[0, 0]) / 16 if self._scaled else _FIRST_PROBE)
         found = exact_crossing(
-            lambda beta: self.system.total(beta)[0], self.beta, step, 1e-11 * self.spread[0]
+            lambda beta: self.system.total(beta)[0], self.beta, step, _ROUNDING_OF_SUM * self.spread[0]
         )
         if found is None:
             raise SolverFailure("no progress", self.beta)
@@ -273,10 +309,10 @@ class Secants:
         if not (size := abs(whitening @ self.total).max()) > self.width / 4:
             return Step(0 * beta, 0.0)
         for row in whitening:
-            step = self.basis @ row * self.spread.max() * 1e-3
+            step = self.basis @ row * self.spread.max() * _FIRST_PROBE
             found = near_crossing(lambda b, row=row: row @ self._total_at(b), beta, step)  # type: ignore[misc]
             beta = beta if found is None else self.search.inside(found)
-        return Step(beta - self.beta, 0.0 if np.allclose(beta, self.beta, rtol=1e-9, atol=0) else size)
+        return Step(beta - self.beta, 0.0 if np.allclose(beta, self.beta, rtol=_STALLED, atol=0) else size)
 
     def _newton_step(self, _: Secants) -> Step:
         """The part of Newton's step after which the sums cross those at its start."""
@@ -296,6 +332,7 @@ class Secants:
         return Step(self.basis @ (fraction * step), size)
 
     def _close_in(self) -> None:
+        """Stages 2 to 4 of the module's description."""
         self._run(self._newton_step, _NEWTON_UNTIL, 30)
         beta, total, points = self.beta, self.total, []
         for turn in range(_AVERAGED_STEPS):
@@ -318,7 +355,7 @@ class Secants:
         """A point by the corner in an ellipsoid, far enough from it that no row's side is left to chance."""
         move = ellipsoid_method(lambda step: signs * self._total_after(step), axes)
         return self.search.inside(
-            self.beta + self.basis @ (move + 2e-7 * axes @ generic_direction(len(axes)))
+            self.beta + self.basis @ (move + _OFF_CORNER * axes @ generic_direction(len(axes)))
         )
 
     def changes_sign(self, within: float) -> bool:
@@ -330,7 +367,7 @@ class Secants:
             return True
         steps = [*self._spans.T, *(self._spans @ generic_direction(self.system.k, turn) for turn in range(4))]
         totals = [self._total_after(sign * within * step) for step in steps for sign in (-1, 1)]
-        totals += [self.system.total(self.beta * (1 + sign * 1e-12)) for sign in (-1, 1)]
+        totals += [self.system.total(self.beta * (1 + sign * _ACROSS_ROOT)) for sign in (-1, 1)]
         slack = within * self.spread
         return bool(((np.min(totals, axis=0) <= slack) & (np.max(totals, axis=0) >= -slack)).all())
 
@@ -375,14 +412,14 @@ class Secants:
     def _leave_corner(self) -> None:
         """Change the last digits of the estimates if rounding decides on which side of a jump a row falls."""
         p = len(self.beta)
-        move = 3e-14 * self.beta * self.basis.any(axis=1) * generic_direction(p) * p**0.5
-        if self._size(self.system.total(self.beta + move) - self.system.total(self.beta - move)) > 1e-4:
+        move = _LAST_DIGITS * self.beta * self.basis.any(axis=1) * generic_direction(p) * p**0.5
+        if self._size(self.system.total(self.beta + move) - self.system.total(self.beta - move)) > _CROSSED:
             self._move_to(self.search.inside(self.beta + move))
             self.measure()
 
     def _has_ties(self, jumps: list[Jump], jumping: Array) -> bool:
         """Whether many rows jump together at or by the root, so that no density stands behind its errors."""
-        system, tiny = self.system, 1e-7 * self._reach()
+        system, tiny = self.system, _BESIDE_ROOT * self._reach()
         for jump in (Jump(jumping, self.beta - tiny, self.beta + tiny), *jumps):
             gap = self._size(system.total(jump.after) - system.total(jump.before))
             if gap >= _TIED_SHARE * self.width and is_tied(system, jump):
@@ -407,5 +444,5 @@ class Secants:
             lambda step: signs * sample.total(self.beta + self.basis @ step), span * self.steps
         )
         apex = self.beta + self.basis @ move
-        tiny = 1e-6 * reach + 1e-13 * self.beta * generic_direction(len(reach))
+        tiny = _BESIDE_APEX * reach + _ACROSS_APEX * self.beta * generic_direction(len(reach))
         return is_tied(sample, Jump(jumping, apex - tiny, apex + tiny))

@@ -16,7 +16,12 @@ from esteq._types import Array
 from esteq.linalg.matrices import gram
 from esteq.solve.root import Root
 
-_CRITICAL = 1.96
+_CRITICAL = 1.96  # of a two-sided test at 5%
+
+# Relative changes of the errors in one round. The rounds stop at the first, or at the second after three rounds.
+_STEADY, _STEADY_LATER = 0.02, 0.08
+_SETTLED = 0.15  # an error that still changes by more is not reported
+
 _REMEDY = "Merge small groups, rein in extreme regressors, or use more data or a less extreme quantile."
 _THIN = (
     "psi jumps in the parameters, and too few rows lie on one side of the estimate to bound it, as for the "
@@ -87,9 +92,13 @@ class Smoothing:
             inverse = np.linalg.inv(bread)
             centre = centre + inverse @ (self.jumping * total)
             before, se = se, np.sqrt(abs(root.variances(inverse @ root.meat @ inverse.T)))
-            if (abs(se - before) <= (0.02 if turn < 3 else 0.08) * se).all():
+            if (abs(se - before) <= (_STEADY if turn < 3 else _STEADY_LATER) * se).all():
                 break
-        return replace(root, bread=bread, inverse=inverse), abs(se - before) <= 0.15 * se, self._thin(inverse)
+        return (
+            replace(root, bread=bread, inverse=inverse),
+            abs(se - before) <= _SETTLED * se,
+            self._thin(inverse),
+        )
 
     def _smoothed(self, centre: Array, steps: Array, turn: int, apart: Array) -> tuple[Array, Array]:
         """The bread and Σψ, averaged over the ellipsoid with this centre and these half-axes.
@@ -105,6 +114,7 @@ class Smoothing:
         return np.linalg.solve(steps.T, (low - high) / 2).T, (low + high)[turned].mean(axis=0) / 2
 
     def _thin(self, inverse: Array) -> Array:
+        """Marks the axes that are thin: too few rows lie on one side of the estimate to bound it."""
         return np.array([self._is_thin(*axis) for axis in enumerate((inverse @ self.spread).T)])
 
     def _is_thin(self, place: int, axis: Array) -> bool:

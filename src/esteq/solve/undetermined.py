@@ -18,11 +18,12 @@ from esteq._types import Array
 from esteq.linalg.bread import Bread, equilibrate
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
 from esteq.solve.linearization import MAX_BREAD_ERROR, MAX_CONDITION, Linearization, moved, preconditioners
-from esteq.solve.loop import Search, SolverFailure
+from esteq.solve.loop import TINY, Search, SolverFailure
 from esteq.system.system import System
 
 _FLOOR = 1e-10  # smaller singular values are not scaled up to one, which would make rounding as large
 _NULL_BY_DIFFERENCES = 1e-8  # a singular value that finite differences cannot tell from zero
+_SHORTEST_STRETCH = 1e-7  # of the largest parameter; a flat stretch that is shorter counts as none
 
 _CANDIDATES = 24  # points of a failed search from which a ray is followed
 _FADED = 0.01  # the share of Newton's step that is left where ψ counts as having faded
@@ -86,7 +87,7 @@ class NullSpace:
         if self.infinite or not system.route.may_kink:
             return beta
         total, size = system.total(beta), abs(beta).max() or 1.0
-        distances = size * np.geomspace(1e-7, 1, 16)
+        distances = size * np.geomspace(_SHORTEST_STRETCH, 1, 16)
 
         def extent(direction: Array) -> float:
             def has_changed(distance: float) -> bool:
@@ -201,7 +202,7 @@ class Ray:
         """Marks the parameters that run off, as opposed to those that only settle."""
         origin, basis = self.origin, self.origin.system.directions
         se = np.sqrt(abs(np.vecdot(basis @ origin.bread.sandwich(origin.sums.meat), basis)))
-        distances = abs(self.move) / (se + ROUNDING * abs(origin.beta) + 1e-150)
+        distances = abs(self.move) / (se + ROUNDING * abs(origin.beta) + TINY)
         return distances > _FADED * distances.max()
 
     def limit(self) -> NullSpace | None:
@@ -268,7 +269,7 @@ def partialled_out(restricted: System, null: NullSpace, beta: Array) -> Array | 
     assert restricted.left is not None
     both = System(restricted.route, restricted.data, np.vstack([dropped, restricted.left]), restricted.right)
     meat, d = both.sums(beta, meat=True).meat, len(dropped)
-    sizes = abs(own) @ np.sqrt(null.system.sums(beta, meat=True).meat.diagonal()) + 1e-150
+    sizes = abs(own) @ np.sqrt(null.system.sums(beta, meat=True).meat.diagonal()) + TINY
     values, vectors = np.linalg.eigh(meat[:d, :d] / np.outer(sizes, sizes))
     if not (varies := values > NEGLIGIBLE_PART**2).any():
         return None

@@ -1,4 +1,4 @@
-"""The checks that a point must pass to be reported as a root. They are made here and nowhere else.
+"""The checks that a point must pass to be reported as a root. Only `refits` has its own, for batches.
 
 1. The bread is invertible and accurate, and Newton's step is negligible. A `Solution` has shown this.
 2. The root is isolated: ψ responds to a small move as the bread says. That is the Newton–Kantorovich condition
@@ -6,6 +6,9 @@
    and where the sums are zero by an accident of rounding.
 3. The data have a say: no equation vanishes there whatever they are.
 4. If ψ jumps nearby, the bread is that of secants, since the pointwise derivative misses the jumps.
+
+Linear equations need only the first. A root on a jump has no derivative to check: it must instead be a point
+where every sum changes sign (`Secants.changes_sign`).
 """
 
 from __future__ import annotations
@@ -34,27 +37,19 @@ from esteq.solve.secants import Secants, secant_steps
 from esteq.system.changes import Inputs, arguments_of, closed_over
 from esteq.system.system import System
 
-_PROBE = (
-    1e-5  # standard errors: far above rounding, and far below any curvature that leaves errors meaningful
-)
-_LEAST_UNIT = (
-    1e-6  # of a parameter's size, in place of a smaller error, so that rounding cannot swallow the probe
-)
+_PROBE = 1e-5  # standard errors: far above rounding, far below any curvature that leaves errors meaningful
+_LEAST_UNIT = 1e-6  # of a parameter's size, in place of a smaller error, lest rounding swallow the probe
 _MAX_SURPRISE = 0.3  # the share of a probe by which the response may differ; Kantorovich's bound is a half
 _MAX_SURPRISE_OF_LAST_STEP = 0.1  # stricter, since the probe is the second chance
 _WELL_CONDITIONED = 1e4  # below this, one direction speaks for all
 _ALL_BUT_ZERO = 1e-4  # of a parameter's error, or of its size before the last step
 _CANCELLED = 1e-3  # the least share of its terms that a standard error is taken to have
-_ROWS_PER_GROUP = (
-    200  # with more rows than this for each parameter, a small group is unlikely and dear to seek
-)
+_ROWS_PER_GROUP = 200  # with more rows for each parameter, a small group is unlikely and dear to seek
 _MAX_KINK = 1e3  # the factor by which the slope may change at a kink that passes through the root
 
 GIVEN_TOLERANCE = 0.1  # standard errors, within which a point from elsewhere counts as a root
 _OWN_TOLERANCE = 0.05  # of the secants' steps, within which Newton's root stands although ψ jumps
-_GIVEN_DIGITS = (
-    1e-8  # the relative error of estimates from elsewhere, which matters where their errors are zero
-)
+_GIVEN_DIGITS = 1e-8  # the relative error of estimates from elsewhere, for those whose errors are zero
 _JUMP_MARGIN = 1e5  # how far a row of ψ must be above rounding for a jump to show in it
 
 
@@ -184,6 +179,7 @@ def small_move(unit: Array) -> Array:
 
 
 def _require_isolated(solution: Solution) -> None:
+    """Fail unless Σψ responds to a small move, or did to the last step, as the bread says."""
     here = solution.last
     # At a kink ψ may be flat on one side alone, as Huber's is where a step has just pushed a residual out.
     sides = (1, -1) if here.system.route.may_kink and here.system.data.pass_cost <= 1 else (1,)
