@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import esteq
 from esteq import InputError, stack
-from esteq.cov import Survey
+from esteq.cov import HAC, Survey
 
 N = 120
 rng = np.random.default_rng(0)
@@ -118,3 +118,9 @@ def test_pyfixest_needs_the_design_of_the_rows_that_it_dropped():
     assert_allclose(esteq.sandwich(model, cov=Survey(df.stratum, df.psu)).se, ours(cov=DESIGN).se)
     with pytest.raises(InputError, match="whole frame"):
         esteq.sandwich(model, cov=DESIGN)
+
+
+def test_matrices_keep_their_frames_order_in_time():
+    others = {"b": whole, "c": esteq.ols("a ~ z", df)}
+    built, direct = esteq.ols(*esteq.design("y ~ gappy", df)), esteq.ols("y ~ gappy", df)
+    assert_allclose(*(stack({"a": fit, **others}, cov=HAC(lags=2)).cov for fit in (built, direct)))

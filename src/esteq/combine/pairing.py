@@ -320,7 +320,12 @@ def _components(steps: Sequence[Step], links: Sequence[Link]) -> list[Array | No
         size = max(own.max() for own in keys) + 1
     edges = np.concatenate(rows), np.concatenate(keys)
     numbers = connected_components(coo_array((np.ones(len(edges[0]), bool), edges), (size, size)), False)[1]
-    return [*np.split(numbers[: starts[-1]].astype(np.intp), starts[1:-1])]
+    each = np.split(numbers[: starts[-1]], starts[1:-1])
+    # The longest step sets their order, which may be that of time.
+    found, first = np.unique(np.concatenate(sorted(each, key=len, reverse=True)), return_index=True)
+    ranks = np.zeros(size, np.intp)
+    ranks[found[first.argsort()]] = np.arange(len(found))
+    return [ranks[own] for own in each]
 
 
 def _numbered(
