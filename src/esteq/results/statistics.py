@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -58,7 +59,19 @@ def absorbed(estimate: Any) -> list[str]:
     """The names of the factors whose effects the fit absorbed."""
     if (stored := _stored(estimate)) is not None:
         return list(stored.get("absorbed", ()))
-    return list(getattr(estimate._origin, "_absorbed", ()))
+    fit = estimate._origin
+    return [str(factor) for factor in getattr(fit, "_absorbed", None) or getattr(fit, "effects", ())]
+
+
+def has_effects(estimate: Any, factor: str) -> str:
+    """Whether the fit has a factor's effects, absorbed or as dummies. Nothing, if no one fit made the estimate."""
+    if not statistic(estimate, "nobs"):
+        return ""
+    name = re.escape(factor)
+    dummy = re.compile(rf"({name}|C\({name}(,[^:]*)?\))\[[^\]]*\]")
+    return (
+        "Yes" if factor in absorbed(estimate) or any(map(dummy.fullmatch, estimate._origin.names)) else "No"
+    )
 
 
 def to_store(fit: Any) -> dict[str, Any]:

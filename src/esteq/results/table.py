@@ -225,10 +225,12 @@ class _Style:
 
 def _statistics(results: list[Estimate], asked: list[str], labels: Mapping[str, str]) -> list[list[str]]:
     asked = [one_of(name, "statistic", statistics.STATISTICS) for name in asked]
-    factors = [statistics.absorbed(fit) for fit in results]
     rows = [
-        [str(labels.get(factor, f"{factor} effects")), *("Yes" if factor in own else "No" for own in factors)]
-        for factor in dict.fromkeys(factor for own in factors for factor in own)
+        [
+            str(labels.get(factor, f"{factor} effects")),
+            *(statistics.has_effects(fit, factor) for fit in results),
+        ]
+        for factor in dict.fromkeys(factor for fit in results for factor in statistics.absorbed(fit))
     ]
     for name, (heading, _, usual) in statistics.STATISTICS.items():
         if usual or name in asked:

@@ -53,7 +53,18 @@ def _latex_column(cells: Sequence[str]) -> list[str]:
             return f"${head}{tail}$"
         return rf"${head}$\rlap{{${tail or '{}'}$}}\hphantom{{${longest}$}}"
 
-    return [_latex(cell) if part is None else padded(*part) for cell, part in zip(cells, parts, strict=True)]
+    return [
+        _latex_cell(cell) if part is None else padded(*part) for cell, part in zip(cells, parts, strict=True)
+    ]
+
+
+def _latex_cell(text: str) -> str:
+    """An interval in mathematics, so that its minus signs are no hyphens. Anything else is text."""
+    if text[:1] + text[-1:] == "[]":
+        ends = [_latex_number(end) for end in text[1:-1].split(", ")]
+        if all(ends):
+            return "$[" + r",\ ".join("".join(end) for end in ends if end) + "]$"
+    return _latex(text)
 
 
 def _printed_length(mathematics: str) -> int:
