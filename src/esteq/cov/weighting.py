@@ -13,10 +13,12 @@ from esteq.cov.survey import Survey
 def plain_meat(covariance: Covariance) -> Covariance:
     """The covariance with the same dependence and no small-sample correction, which has a meat."""
     has_meat = type(covariance).variance_of_sum is not Covariance.variance_of_sum
+    held = covariance._columns  # and not their values, since they know which rows a formula dropped
     if isinstance(covariance, Bootstrap) and covariance.block:
-        return HAC(covariance.block - 1, time=covariance.columns.get("time"))
-    if "strata" in covariance.columns and not has_meat:  # a stratified resampling
-        return Survey(covariance.columns["strata"], covariance.columns.get("cluster"))
-    if isinstance(covariance, Cluster) or (covariance.columns and not has_meat):
-        return Cluster(*covariance.columns.values(), kind="CR0")
+        return HAC(covariance.block - 1)._holding({"time": held["time"]} if "time" in held else {})
+    if "strata" in held and not has_meat:  # a stratified resampling
+        units = {"psu": held["cluster"]} if "cluster" in held else {}
+        return Survey()._holding({"strata": held["strata"], **units})
+    if isinstance(covariance, Cluster) or (held and not has_meat):
+        return Cluster((), kind="CR0")._holding(held)
     return covariance if has_meat and not isinstance(covariance, HC1) else HC0()

@@ -167,7 +167,7 @@ class IVFit(Regression):
         tested = list(range(X.shape[1], X.shape[1] + errors.shape[1]))
         data, names = (y, _side_by_side(X, errors)), [*self.names, *(f"residual {place}" for place in tested)]
         problem = pose_linear(self._sample, lambda sample: (sample, data), names)[0]
-        fit = Fit(problem.solve(), problem.layout, reduced_form.auxiliary(self._covariance, self._sample))
+        fit = Fit(problem.solve(), problem.layout, reduced_form.auxiliary(self._covariance))
         return _f_test("Wu–Hausman test of exogeneity", fit, np.eye(len(names))[tested], len(tested))
 
     def sargan(self) -> Test:

@@ -23,7 +23,7 @@ from esteq.influence.root import influence_of, require_unchanged
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense, gram, inverse_root
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
-from esteq.models.absorbed import Classical, estimated, pose_linear, within
+from esteq.models.absorbed import estimated, pose_linear, within
 from esteq.models.least_squares import regression_on
 from esteq.models.sample import Sample
 from esteq.results.confidence_sets import TOLERANCE, score_at
@@ -80,11 +80,9 @@ def _spread(root: Root, rows: Array) -> Array:
     return contrasts @ np.asarray(influence_of(root).information()) @ contrasts.T
 
 
-def auxiliary(covariance: Covariance, sample: Sample) -> Covariance:
+def auxiliary(covariance: Covariance) -> Covariance:
     """A fit's covariance, for another regression on its rows."""
-    if not covariance.model_based:
-        return covariance
-    return Classical() if sample.absorbed else Homoskedastic()
+    return Homoskedastic() if covariance.model_based else covariance
 
 
 class ReducedForm(Fit):
@@ -96,7 +94,7 @@ class ReducedForm(Fit):
     def of(cls, fit: IVFit, mix: Array, covariance: Covariance, withhold: bool = False) -> ReducedForm:
         require_unchanged(fit._root)
         root, layout = _solved(fit._sample, mix)
-        result = cls(root, layout, auxiliary(covariance, fit._sample), withhold=withhold)
+        result = cls(root, layout, auxiliary(covariance), withhold=withhold)
         result.rows = _testable(root, fit._excluded)
         return result
 

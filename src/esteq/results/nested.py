@@ -116,7 +116,8 @@ def score_df(fit: Fit) -> float:
 def _free_parameters(fit: Fit) -> int:
     """An infinite estimate is that of a parameter like any other; a redundant one adds nothing."""
     root = fit._root
-    return root.k + sum(len(subspace.directions) for subspace in root.undetermined if subspace.infinite)
+    infinite = sum(len(subspace.directions) for subspace in root.undetermined if subspace.infinite)
+    return fit._influence.scores.k + infinite  # that k counts absorbed effects
 
 
 def require_likelihood(fit: Fit) -> None:

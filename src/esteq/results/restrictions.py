@@ -121,6 +121,11 @@ def _matched(values: list[Any], text: str) -> list[Any]:
 
 
 def _unreadable(text: str) -> InputError:
+    if "<" in text or ">" in text:
+        return InputError(
+            f"The restriction {text!r} cannot be read. For a one-sided test, write the null hypothesis as an "
+            "equation such as 'a = 0', and pass alternative='less' or 'greater'."
+        )
     return InputError(
         f"The restriction {text!r} cannot be read. Write an equation such as 'a = 2 * b', with + - * / ^, "
         "exp, log and sqrt, and put backticks around an odd name; or pass a function of the parameters."
