@@ -67,7 +67,21 @@ def search_directions(size: int, turn: int = 0) -> Iterator[Array]:
 
 
 def _rows_at(system: System, beta: Array) -> Array:
-    return np.concatenate(system.reduce(beta, lambda block: [block.scores]))
+    blocks = system.reduce(beta, lambda block: [block.scores])
+    # Without a record each block is a copy already.
+    return blocks[0] if len(blocks) == 1 and system.route.name == "numeric" else np.concatenate(blocks)
+
+
+def _scales(at_root: Array, away: Array) -> Array:
+    """The size of each equation, with which a jump is compared; infinite for one that has none."""
+    size = np.sqrt(np.einsum("ij,ij->j", at_root, at_root) / len(at_root))
+    # A solved equation without data is zero in every row. Two rows show most equations to be no such thing.
+    for place in np.flatnonzero(~(abs(at_root[-1] - at_root[0]) > _ROUNDING_OF_PSI * size)):
+        column = at_root[:, place]
+        varies = np.ptp(column) > _ROUNDING_OF_PSI * size[place]
+        if not (varies or size[place] > _SOLVED * abs(away[:, place] - column).max()):
+            size[place] = np.inf
+    return size
 
 
 def find_jump(
@@ -148,11 +162,7 @@ def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump
     smallest = _SMALLEST if system.route.exact else _SMALLEST_WITH_DIFFERENCES
     reach = reach if system.route.exact else reach / 2
     values = {at: _rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
-    size = np.sqrt(np.mean(values[0.0] ** 2, axis=0))
-    # A solved equation without data is zero in every row, and so has no size to compare a jump with.
-    varies = np.ptp(values[0.0], axis=0) > _ROUNDING_OF_PSI * size
-    has_size = varies | (size > _SOLVED * abs(values[1.0] - values[0.0]).max(axis=0))
-    scale = np.where(has_size & among, size, np.inf)
+    scale = np.where(among, _scales(values[0.0], values[1.0]), np.inf)
 
     def second_differences(centre: float, half: float) -> Array:
         for at in {centre - half, centre, centre + half} - values.keys():
