@@ -368,6 +368,18 @@ def test_a_column_of_the_data_does_not_line_up_with_reordered_rows():
     assert_allclose(fit(np.roll(np.arange(N), 25), cluster="g").se, expected)  # each row stays in its cluster
 
 
+@pytest.mark.parametrize("labels", [df.g.to_numpy(), df.g.to_numpy().astype(str)])
+def test_an_argument_of_psi_does_not_line_up_with_reordered_rows(labels):
+    def psi(y, g, m):
+        return (y - m)[np.argsort(g, kind="stable")]
+
+    y = df.y.to_numpy()
+    with pytest.raises(InputError, match="another order"):
+        esteq.fit(psi, y[::-1], labels[::-1], init=0, cluster=labels[::-1])
+    fit = esteq.fit(psi, y, labels, init=0, cluster=np.sort(labels))
+    assert_allclose(fit.se, mean(df.y, cluster=df.g).se)
+
+
 def test_a_psi_with_a_row_for_each_group_joins_by_labels():
     by_group = esteq.fit(esteq.rowwise(lambda y, m: (y - m).sum(), by=df.g), df.y, init=0)
     both = stack({"a": by_group, "b": crude}, units={"a": np.arange(25), "b": df.g})

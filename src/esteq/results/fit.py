@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import numpy as np
+
 from esteq._keywords import checks_keywords
 from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
-from esteq.cov.by_name import with_named_columns
+from esteq.cov.by_name import is_column_of, with_named_columns
 from esteq.cov.choose import DEFAULT, NAMED, choose, estimate
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
@@ -31,7 +33,7 @@ from esteq.results.sides import TWO_SIDED
 from esteq.results.test import Test
 from esteq.results.wild import wild_test
 from esteq.solve.root import Root
-from esteq.system.dependence.order import displaced_rows
+from esteq.system.dependence.order import displaced_rows, may_reorder
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -187,7 +189,7 @@ class Fit(Estimate, kind="Fit"):
             covariance, call = self._covariance, self._call
         else:
             covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
-            _require_lined_up(self._root, covariance.columns)
+            _require_lined_up(self._root, call.arguments[1:] if call else (), covariance.columns)
         root, drift = self._root, self._drift
         return self._under(covariance)._replace(
             _errors=_errors_of(covariance, self._influence, withhold),
@@ -439,14 +441,24 @@ class Fit(Estimate, kind="Fit"):
         return super()._plain() | known | matrices | shown | {"call": call}
 
 
-def _require_lined_up(root: Root, columns: Mapping[str, Any]) -> None:
-    """Refuse a column that has the data's index, and so their order, where ψ returns its rows in another."""
-    indexed = {role: column for role, column in columns.items() if pandas_index(column) is not None}
-    if not indexed or root.system.data.pass_cost or root.system.rows.index is None:
+def _require_lined_up(root: Root, data: Sequence[Any], columns: Mapping[str, Any]) -> None:
+    """Refuse a column that is in the data's order, where ψ returns its rows in another.
+
+    A column shows that order by having the data's index, or by being one of the data's own columns.
+    """
+    system = root.system
+    if system.data.pass_cost or not may_reorder(system.route):
         return
-    for reach in displaced_rows(root.system.route, root.params):
-        for role, column in indexed.items():
-            if len(column) == root.system.n and column.iloc[reach.own] not in column.iloc[reach.rows].array:
+    has_index = system.rows.index is not None
+    ordered = {
+        role: np.asarray(column)
+        for role, column in columns.items()
+        if np.shape(column) == (system.n,)
+        and ((has_index and pandas_index(column) is not None) or is_column_of(data, column))
+    }
+    for reach in displaced_rows(system.route, root.params) if ordered else ():
+        for role, column in ordered.items():
+            if column[reach.own] not in column[reach.rows]:
                 raise InputError(
                     f"psi returns its rows in another order than its data has, so {role} would go with the wrong "
                     "rows. Sort the data before the fit, and not inside psi; or pass it as a NumPy array, in the "
@@ -465,7 +477,7 @@ def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[s
         result._call = call
         weights = {key: keywords.get(key) for key in ("weights", "freq")}
         if arguments and callable(arguments[0]) and not is_reviving():
-            _require_lined_up(result._root, {**weights, **result._covariance.columns})
+            _require_lined_up(result._root, arguments[1:], {**weights, **result._covariance.columns})
         if (keys := keywords.get("nuisance")) is not None:
             with suppress(InputError):  # it names none
                 result._nuisance = tuple(result._places(keys))

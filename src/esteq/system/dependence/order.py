@@ -17,11 +17,16 @@ from esteq.system.recorded import Recorded
 _TRIED = 7  # rows of the data; another order may leave a few of them in place
 
 
+def may_reorder(route: Any) -> bool:
+    route = getattr(route, "underlying", route)
+    return isinstance(route, Recorded | Numeric) and route.may_mix
+
+
 def displaced_rows(route: Any, beta: Array) -> list[Reach]:
     """Some rows of the data that move other rows of ψ and not their own; or none, unless most rows do so."""
-    route = getattr(route, "underlying", route)
-    if not (isinstance(route, Recorded | Numeric) and route.may_mix):
+    if not may_reorder(route):
         return []
+    route = getattr(route, "underlying", route)
     n = route.arrangement.n
     if (inputs := arguments_of(route.psi, n)) is None or inputs.rows != n:
         return []
@@ -29,12 +34,16 @@ def displaced_rows(route: Any, beta: Array) -> list[Reach]:
     def scores(change: Change) -> Array:
         return dense(inputs.changed(change).matrix(beta, route.arrangement))
 
+    def moving(probe: Probe, *, labels_too: bool) -> list[Reach]:
+        tried = np.linspace(0, n - 1, _TRIED).astype(int)
+        return [reach for row in tried if len((reach := probe.reach(row, labels_too=labels_too)).rows)]
+
     with np.errstate(all="ignore"):
         try:
             probe = Probe(scores, n, None)
         except Exception:  # a copy of ψ does not run; `check` has decided whether such a one is accepted
             return []
-        reaches = [probe.reach(row, labels_too=True) for row in np.linspace(0, n - 1, _TRIED).astype(int)]
-    felt = [reach for reach in reaches if len(reach.rows)]
+        # Labels are changed only if nothing else moves ψ, since the order itself may come from them.
+        felt = moving(probe, labels_too=False) or moving(probe, labels_too=True)
     displaced = [reach for reach in felt if reach.own not in reach.rows]
     return displaced if 2 * len(displaced) > len(felt) else []
