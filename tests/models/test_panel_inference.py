@@ -43,3 +43,24 @@ def test_a_likelihood_ratio_counts_absorbed_levels(panel):
 def test_an_inequality_is_answered_with_the_keyword(panel):
     with pytest.raises(esteq.InputError, match="alternative="):
         esteq.ols("y ~ d", panel).wald("d > 0")
+
+
+@pytest.mark.parametrize("cov", ["CR1", "small-sample"])
+def test_one_sided_simultaneous_limits_mirror_each_other(panel, cov):
+    fit = esteq.ols("y ~ d + z1 | year", panel, cluster="firm", cov=cov)
+    upper = fit.conf_int(simultaneous=True, alternative="less")[:, 1]
+    lower = fit.conf_int(simultaneous=True, alternative="greater")[:, 0]
+    np.testing.assert_allclose(upper - fit.params, fit.params - lower, rtol=0.01)
+    assert (fit.conf_int(alternative="less")[:, 1] < upper).all()
+    assert (upper < fit.conf_int(simultaneous=True)[:, 1]).all()
+
+
+def test_a_gravity_model_has_the_wild_test_of_its_dummies():
+    rng, n = np.random.default_rng(0), 16
+    trade = pd.DataFrame(np.argwhere(np.ones((n, n, 7))), columns=["o", "d", "t"]).query("o != d")
+    trade["tariff"], sizes = rng.normal(size=len(trade)), 2 * rng.normal(size=n)
+    noise = 0.5 * rng.normal(size=len(trade))
+    trade["flow"] = np.exp(15 + sizes[trade.o] + sizes[trade.d] + noise) * (rng.random(len(trade)) > 0.2)
+    fit = esteq.glm("flow ~ tariff | o^t + d^t + o^d", trade, family="poisson", cluster="o")
+    # "flow ~ tariff + C(d):C(t) | o^t + o^d" takes half a minute to give this.
+    assert fit.wild_test("tariff", draws=999, seed=0).pvalue == pytest.approx(0.936, abs=0.002)

@@ -16,10 +16,13 @@ from esteq.data.groups import Groups
 from esteq.effects.equations import Chunk
 from esteq.effects.profile import Profile
 from esteq.effects.state import Partialled
-from esteq.errors import CovarianceError
+from esteq.errors import ConvergenceError, CovarianceError
+from esteq.linalg.graph_solver import Unsolved
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 
 MOST_CELLS = 10**7  # of the table of units by the levels that are not nested in them
+# The effects' own equations hold only to their solver's tolerance, so this share of the totals may have no solution.
+_OUT_OF_RANGE = 1e-7
 
 
 def steps_of_effects(
@@ -65,11 +68,18 @@ def steps_of_effects(
     scale = np.linalg.norm(totals, axis=0)
     mixes, values, basis = np.linalg.svd(totals / np.where(scale > 0, scale, 1), full_matrices=False)
     kept = values >= NEGLIGIBLE_PART * values[0]
-    parts = dict(zip(moving, np.split((basis[kept] * scale).T, starts[1:-1]), strict=True))
-    solved = state.bread.table.solve(
-        [parts.get(f, np.zeros((size, kept.sum()))) for f, size in enumerate(sizes)]
+    parts = dict(zip(moving, np.split((basis * scale * values[:, None])[kept].T, starts[1:-1]), strict=True))
+    sides, cross = (
+        [parts.get(f, np.zeros((size, kept.sum()))) for f, size in enumerate(sizes)],
+        state.bread.table,
     )
-    steps = (mixes * values)[:, kept] @ np.vstack([solved[f] for f in moving]).T
+    try:
+        solved = cross.solve(sides, floor=_OUT_OF_RANGE * cross.norms(sides).max())
+    except Unsolved:
+        raise ConvergenceError(
+            "The effects could not be estimated again for the wild bootstrap. Use with_cov('small-sample')."
+        ) from None
+    steps = mixes[:, kept] @ np.vstack([solved[f] for f in moving]).T
     if starts[-1] <= units.size:
         return np.array([steps] * len(breads)), np.array(breads)
     return np.array([steps @ bread.T for bread in breads]), np.array([np.eye(units.size)] * len(breads))

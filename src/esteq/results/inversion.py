@@ -100,7 +100,8 @@ def _march(
                 break
         except Untestable:
             failures, is_rejected = failures + 1, known[last] > critical
-            if failures > (_HALVINGS_ONCE_REJECTED if is_rejected else _HALVINGS):
+            has_rejected = any(z * unit > 0 and value > critical for z, value in known.items())
+            if failures > (_HALVINGS_ONCE_REJECTED if has_rejected else _HALVINGS):
                 return None if is_rejected else last
             waiting.append((last + waiting[-1]) / 2)
     return None

@@ -99,7 +99,7 @@ def pointwise_alpha(estimate: Estimate, level: float, alternative: str = TWO_SID
     low, high = (statistics.quantile(alpha, alternative) for alpha in (most, least))
     if excess(low) <= 0 or excess(high) >= 0:
         return sides * (most if excess(low) <= 0 else least)
-    return sides * float(tail(np.array(brentq(excess, low, high)), np.array(statistics.df), alternative))
+    return 2 * float(tail(np.array(brentq(excess, low, high)), np.array(statistics.df), "greater"))
 
 
 def _of_the_largest(estimate: Estimate, order: Array, pvalues: Array, alternative: str) -> Array:
