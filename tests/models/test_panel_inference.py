@@ -64,3 +64,22 @@ def test_a_gravity_model_has_the_wild_test_of_its_dummies():
     fit = esteq.glm("flow ~ tariff | o^t + d^t + o^d", trade, family="poisson", cluster="o")
     # "flow ~ tariff + C(d):C(t) | o^t + o^d" takes half a minute to give this.
     assert fit.wild_test("tariff", draws=999, seed=0).pvalue == pytest.approx(0.936, abs=0.002)
+
+
+@pytest.mark.parametrize("k", [1, 2, -1])
+def test_a_lag_by_time_needs_no_order_and_sees_gaps(panel, k):
+    gappy = panel.sample(frac=0.8, random_state=0).assign(firm=lambda frame: "f" + frame.firm.astype(str))
+    moved = gappy[["firm", "year", "y"]].assign(year=gappy.year + k).rename(columns={"y": "other"})
+    by_hand = esteq.ols("y ~ other + d | year", gappy.merge(moved, how="left"), cluster="firm")
+    fit = esteq.ols(f"y ~ lag(y, {k}, by=firm, time=year) + d | year", gappy, cluster="firm")
+    assert fit.nobs == by_hand.nobs
+    np.testing.assert_allclose([fit.params, fit.se], [by_hand.params, by_hand.se])
+
+
+def test_the_time_of_a_lag_is_no_regressor_and_must_name_one_row(panel):
+    fit = esteq.ols("y ~ lag(d, by=firm, time=year)", panel)
+    np.testing.assert_allclose(fit.marginal_effects().params, fit.params[1:], rtol=1e-6)
+    with pytest.raises(esteq.InputError, match="ambiguous"):
+        esteq.ols("y ~ lag(d, time=year)", panel)
+    with pytest.raises(esteq.InputError, match="whole numbers"):
+        esteq.ols("y ~ lag(d, by=firm, time=year / 4)", panel)

@@ -12,7 +12,6 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.problem import Problem
-from esteq.cov.homoskedastic import Homoskedastic
 from esteq.effects import projection
 from esteq.effects.result import effects_of
 from esteq.models.least_squares import constant_column
@@ -55,9 +54,6 @@ def linear(y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
     *instruments, beta, effects = rest
     residual = y - X @ beta - effects
     return (instruments[0] if instruments else X) * residual[:, None], residual
-
-
-Classical = Homoskedastic
 
 
 def slopes_of(sample: Sample) -> dict[str, Array]:

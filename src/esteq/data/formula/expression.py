@@ -83,6 +83,12 @@ def _groupers(call: ast.Call) -> list[ast.expr]:
     return [item for node in given for item in getattr(node, "elts", [node])]
 
 
+def _placers(call: ast.Call) -> list[ast.expr]:
+    """The arguments that only say where a row lies in a panel: its units, and the time of a lag."""
+    times = [keyword.value for keyword in call.keywords if keyword.arg == "time" and _called(call) == "lag"]
+    return _groupers(call) + times
+
+
 def _local_names(scope: ast.AST) -> list[ast.AST]:
     """The uses of the names that a lambda or a comprehension binds."""
     if isinstance(scope, ast.Lambda):
@@ -131,7 +137,7 @@ def syntax(text: str) -> Syntax:
         options = [*call.args[isinstance(call.func, ast.Name) :], *(k.value for k in call.keywords)]
         names = known.CONTRASTS if _called(call) == "C" else known.TYPES
         others |= {node for node in options if getattr(node, "id", None) in names}
-    groupers = [node for call in calls for node in _groupers(call)]
+    groupers = [node for call in calls for node in _placers(call)]
     columns: dict[ast.AST, str] = {}
     for node in nodes:
         match node:
@@ -342,7 +348,7 @@ class Evaluation:
             return result
 
         subject = operands[0].value
-        within_units = "by" in options or isinstance(subject, SeriesGroupBy)
+        within_units = "by" in options or "time" in options or isinstance(subject, SeriesGroupBy)
         if name in known.NEIGHBOURS | known.RUNNING and not within_units:
             others = _rows_read(name, subject, values[1 - first :], options, self.n)
             self.reads.lags += [(_text(node), rows) for rows in others]

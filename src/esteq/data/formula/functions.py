@@ -41,16 +41,44 @@ def _side_by_side(*columns: Any) -> Array:
     return matrix
 
 
-def lag(values: Any, k: int = 1, *, by: Any = None, offset: int | None = None) -> Any:
-    """The value k rows before, among the rows that agree in the columns `by`. formulaic calls k `offset`."""
+def lag(values: Any, k: int = 1, *, by: Any = None, time: Any = None, offset: int | None = None) -> Any:
+    """The value k rows before, or at `time` − k, among the rows that agree in the columns `by`.
+
+    formulaic calls k `offset`.
+    """
     if not isinstance(k, Integral):
         raise InputError("lag takes a whole number of rows, and its units by keyword: lag(x, 2, by=firm).")
     if isinstance(values, Mapping):  # a spline's columns
-        return {name: lag(column, k, by=by, offset=offset) for name, column in values.items()}
+        return {name: lag(column, k, by=by, time=time, offset=offset) for name, column in values.items()}
     values = pd.DataFrame(values) if np.ndim(values) == 2 else pd.Series(values)
+    k = k if offset is None else offset
+    if time is not None:
+        return values.reindex(_earlier_rows(pd.Series(time), k, by)).set_axis(values.index)
     if by is not None:
         values = values.groupby(by, sort=False, observed=True)
-    return values.shift(k if offset is None else offset)
+    return values.shift(k)
+
+
+def _earlier_rows(time: pd.Series, k: int, by: Any) -> Array:
+    """The position of each row's unit k periods before, or -1 if it has no row then."""
+    periods = np.asarray(time)
+    if periods.dtype.kind not in "iuf" or (periods % 1 > 0).any():
+        raise InputError(
+            "The time of a lag must be whole numbers that count the periods, such as the year, or "
+            "12 * date.dt.year + date.dt.month."
+        )
+    units = np.zeros(len(time)) if by is None else time.groupby(by, observed=True).ngroup().to_numpy(float)
+    known = np.flatnonzero(~np.isnan(periods + units))
+    units, periods = units[known], periods[known].astype(float)
+    cells = pd.MultiIndex.from_arrays([units, periods])
+    if not cells.is_unique:
+        raise InputError(
+            f"Two rows of one unit have the time {periods[cells.duplicated()][0]:.0f}, so a lag is ambiguous. "
+            "Name the units, as in lag(x, by=firm, time=year), or drop the repeated rows."
+        )
+    found, rows = cells.get_indexer(pd.MultiIndex.from_arrays([units, periods - k])), np.full(len(time), -1)
+    rows[known] = np.where(found < 0, -1, known[found])
+    return rows
 
 
 def _words(text: str) -> frozenset[str]:
