@@ -18,6 +18,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
+from esteq.data.gaps import GAP_METHODS, watching
 from esteq.data.labelled import Labelled, position
 from esteq.errors import InputError
 
@@ -158,6 +159,8 @@ def _call_own(function: Callable[..., Any], /, *args: Any, **options: Any) -> An
 def _own_attribute(value: Any, name: str) -> Any:
     if name.startswith("_") or value.origin is None:
         raise AttributeError(f"This array has no attribute or column {name!r}.")
+    if name in GAP_METHODS and value.origin.library == "pandas" and (gaps := watching.get()):
+        return partial(_call_own, gaps.call, name, value)
     found = getattr(own(value), name)
     return partial(_call_own, found) if hasattr(found, "__func__") else _adopted(found)
 

@@ -255,6 +255,12 @@ class Profiled(Equations):
         labels = self.underlying.labels()
         return {i: labels[place] for i, place in enumerate(self.bordered.others[1]) if place in labels}
 
+    def with_effects_given(self, beta: Array) -> tuple[Equations, Array, list[int]] | None:
+        if self.data.pass_cost or (profile := self.profile(beta)) is None:
+            return None
+        bordered = self.bordered
+        return bordered.route_at(profile.state.alphas), bordered.theta(beta), bordered.others[0]
+
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         return None  # it is looked for in ψ itself
 

@@ -17,7 +17,6 @@ from esteq.system.system import System
 
 _NEARLY_ZERO = 1e-3  # a sum this small beside its standard error is not blamed for a failure
 _ON_BOUND = 1e-9  # the relative distance at which a parameter is taken to lie on its bound
-_ON_ZERO_BOUND = 1e-12  # the absolute distance, which a bound of zero needs
 _SLIGHT, _MODERATE = 1e-6, 1e-2  # relative moves from the start, whose own bread may be singular by accident
 
 
@@ -60,11 +59,14 @@ def explained(null: NullSpace, search: Search) -> Undetermined:
     return Undetermined(directions, cause, null.infinite)
 
 
-def on_bound(search: Search, beta: Array) -> EsteqError | None:
-    """The error for a point that lies on a bound, or None if it does not."""
+def on_bound(search: Search, beta: Array, scale: Array | float = 0.0) -> EsteqError | None:
+    """The error for a point that lies on a bound, or None if it does not.
+
+    A bound of zero has no size of its own, so nearness to it is judged by each parameter's `scale`.
+    """
     if search.bounds is None:
         return None
-    pressed = np.isclose(beta, np.array(search.bounds), _ON_BOUND, _ON_ZERO_BOUND).any(axis=0)
+    pressed = np.isclose(beta, np.array(search.bounds), _ON_BOUND, _ON_BOUND * scale).any(axis=0)
     if not pressed.any():
         return None
     name, value = search.names[pressed.argmax()], beta[pressed.argmax()]

@@ -65,8 +65,10 @@ def solve(
     with progress("Solving", None) as advance, np.errstate(all="ignore"), Reuse():
         search = Search(names, bounds, max_iter, nuisance, advance=advance)
         root = _Solver(system, start, search, objective).solve()
-        if error := diagnosis.on_bound(search, root.params):
-            raise error
+        if bounds is not None:
+            se = np.sqrt(abs(root.variances(root.sandwich(root.meat))))
+            if error := diagnosis.on_bound(search, root.params, np.nan_to_num(se, posinf=0)):
+                raise error
         return root
 
 
@@ -393,7 +395,7 @@ class _Solver:
         system, start, search, objective = self.system, self.start, self.search, self.objective
         failures = [failure for _, failure in self.attempts]
         for failure in failures:
-            if error := diagnosis.on_bound(search, failure.at):
+            if error := diagnosis.on_bound(search, failure.at, abs(start)):
                 return error
         if self.ray:
             return diagnosis.diverges(search, self.ray.moves, self.ray.origin.beta)

@@ -25,7 +25,7 @@ from esteq.compiler.gradient import Gradient
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
 from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization
-from esteq.solve.loop import TINIEST, Search, SolverFailure, Step, iterate
+from esteq.solve.loop import TINIEST, Search, SolverFailure, Step, crosses_pole, iterate
 from esteq.solve.root import Root
 from esteq.solve.smoothing import Smoothing
 from esteq.system.system import Block, System
@@ -262,6 +262,18 @@ class Secants:
 
     def solve(self) -> None:
         """Move to where every equation changes sign, and measure the bread there."""
+        start = self.beta
+        try:
+            self._find_crossing()
+        except SolverFailure as failure:
+            if not crosses_pole(self.system, start, failure.at):  # other methods go on from there
+                raise
+        else:
+            if not crosses_pole(self.system, start, self.beta):
+                return
+        raise SolverFailure("no progress", start)  # what lies beyond a pole does not belong to the start
+
+    def _find_crossing(self) -> None:
         if self.system.k == 1:
             self._bisect()
         else:
@@ -311,7 +323,8 @@ class Secants:
         for row in whitening:
             step = self.basis @ row * self.spread.max() * _FIRST_PROBE
             found = near_crossing(lambda b, row=row: row @ self._total_at(b), beta, step)  # type: ignore[misc]
-            beta = beta if found is None else self.search.inside(found)
+            if found is not None and not crosses_pole(self.system, beta, found := self.search.inside(found)):
+                beta = found
         return Step(beta - self.beta, 0.0 if np.allclose(beta, self.beta, rtol=_STALLED, atol=0) else size)
 
     def _newton_step(self, _: Secants) -> Step:

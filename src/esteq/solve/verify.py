@@ -23,6 +23,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.agreement import nudged
 from esteq.compiler.psi import Psi
+from esteq.compiler.returns import Arrangement
 from esteq.compiler.secants import across_steps
 from esteq.errors import CovarianceError, NotARootError
 from esteq.linalg.bread import Bread
@@ -35,6 +36,7 @@ from esteq.solve.newton import Solution, newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, secant_steps
 from esteq.system.changes import Inputs, arguments_of, closed_over
+from esteq.system.route import Equations
 from esteq.system.system import System
 
 _PROBE = 1e-5  # standard errors: far above rounding, far below any curvature that leaves errors meaningful
@@ -244,15 +246,8 @@ def _require_data(here: Linearization) -> None:
         return
     beta = np.where(to_zero, 0.0, here.beta)
     sample = system.pilot(0, above=system.size) or system  # rows at hand
-    route, beside = sample.route, nudged(beta)
-
-    def vanishing(psi: Psi) -> Array:
-        """Marks the equations that are zero in every row at the root, but not beside it."""
-        sizes = [abs(dense(psi.matrix(at, route.arrangement))) for at in (beta, beside)]
-        at_root, nearby = (np.max(size, axis=0, where=np.isfinite(size), initial=0) for size in sizes)
-        return at_root <= NEGLIGIBLE_PART * nearby
-
-    suspects = vanishing(route.psi) & ~route.deterministic
+    route = sample.route
+    suspects = _vanishing(route.psi, route.arrangement, beta) & ~route.deterministic
     suspects[len(suspects) - route.psi.hidden :] = False  # a sum of constants has no other root
     if system.left is not None:
         suspects &= system.left.any(axis=0)
@@ -262,16 +257,25 @@ def _require_data(here: Linearization) -> None:
     is_linear = (abs(twice - 2 * once) <= NEGLIGIBLE_PART * abs(once).max(axis=0)).all(axis=0)
     if is_linear[suspects].all():
         return
-    for psi in _with_other_data(sample, beside):
+    # Profiled equations have no data to change, so ψ itself is asked. The effects are no data, and stay.
+    plain, at, equations = route.with_effects_given(beta) or (route, beta, slice(None))
+    for psi in _with_other_data(plain, nudged(at), spared=len(at) - len(beta)):
         with suppress(Exception):  # ψ may refuse such data
-            if not vanishing(psi)[suspects].all():
+            if not _vanishing(psi, plain.arrangement, at)[equations][suspects].all():
                 return
     raise SolverFailure("degenerate", beta)
 
 
-def _with_other_data(system: System, beta: Array) -> Iterator[Psi]:
-    """ψ with each of its columns in turn reordered, or moved out of its range."""
-    psi, arrangement = system.route.psi, system.route.arrangement
+def _vanishing(psi: Psi, arrangement: Arrangement, beta: Array) -> Array:
+    """Marks the equations that are zero in every row at `beta`, but not beside it."""
+    sizes = [abs(dense(psi.matrix(at, arrangement))) for at in (beta, nudged(beta))]
+    at_root, nearby = (np.max(size, axis=0, where=np.isfinite(size), initial=0) for size in sizes)
+    return at_root <= NEGLIGIBLE_PART * nearby
+
+
+def _with_other_data(route: Equations, beta: Array, spared: int) -> Iterator[Psi]:
+    """ψ with each column in turn, but for the last `spared`, reordered or moved out of its range."""
+    psi, arrangement = route.psi, route.arrangement
     inputs = arguments_of(psi, arrangement.n)
     if inputs is None:
         closure = closed_over(psi, beta, arrangement, psi.matrix(beta, arrangement))
@@ -291,6 +295,6 @@ def _with_other_data(system: System, beta: Array) -> Iterator[Psi]:
         for target in count():
             places = count()
             changed = inputs.changed(lambda x: change(x) if next(places) == target else x)  # noqa: B023
-            if next(places) <= target:
+            if next(places) - spared <= target:
                 break
             yield changed

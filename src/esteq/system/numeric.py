@@ -16,6 +16,7 @@ from esteq.compiler.poles import is_pole
 from esteq.compiler.psi import Psi
 from esteq.compiler.returns import Arrangement
 from esteq.data.arrays import Table
+from esteq.data.gaps import Gaps
 from esteq.errors import EsteqError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
@@ -120,13 +121,19 @@ class Numeric(Equations):
         gappy = self.closure.has_nan if self.closure else any(has_nan(x) for _, x in self.psi.columns())
         if not gappy or (inputs := self.inputs()) is None or inputs.rows != self.arrangement.n:
             return None
-        actual = self.at(beta).scores(slice(None))
+        gaps = Gaps()
+
+        def scores(psi: Psi) -> Array:
+            with gaps.run():
+                return dense(psi.matrix(beta, self.arrangement))
+
+        actual = scores(self.psi).copy()
 
         def is_same_with(edge: np.ufunc, past: float = 0.0) -> Array:
             psi = inputs.changed(
                 lambda x: np.where(np.isnan(x), edge.reduce(x) + past, x) if has_nan(x) else x
             )
-            return (dense(psi.matrix(beta, self.arrangement)) == actual).all(axis=1)
+            return (scores(psi) == actual).all(axis=1)
 
         low, high = is_same_with(np.fmin), is_same_with(np.fmax)
         suspects = (low != high) & actual.any(axis=1)

@@ -92,6 +92,10 @@ class Equations(Protocol):
     def labels(self) -> dict[int, str]:
         """The label of the column that each parameter multiplies, where there is just one."""
 
+    def with_effects_given(self, beta: Array) -> tuple[Equations, Array, list[int]] | None:
+        """If effects are profiled out: ψ with them as its last arguments, its point, and β's equations in it."""
+        return None
+
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         """One of `rows` in which a NaN in the data affects ψ without making it NaN."""
 
