@@ -103,3 +103,9 @@ def test_a_missing_extra_names_its_command(fit, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         fit.plot()
+
+
+def test_ratios_are_not_exponentiated_again():
+    fit = esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0)
+    with pytest.raises(esteq.InputError, match="'ratio' a second time"):
+        esteq.table({"log": fit, "ratio": fit.exp()}, exp=True)

@@ -11,12 +11,12 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq.cov.options import one_of
-from esteq.errors import InputError, unknown
+from esteq.errors import InputError, listing, unknown
 from esteq.results import numbers, statistics
 from esteq.results.coefficients import status
 from esteq.results.distributions import check_level
 from esteq.results.estimate import Estimate
-from esteq.results.scale import IDENTITY
+from esteq.results.scale import IDENTITY, LOG
 from esteq.results.sheet import Sheet
 from esteq.results.table_formats import Table
 
@@ -92,6 +92,14 @@ def table(
     Standard errors in parentheses.
     """
     columns, labels = _columns(fits), labels or {}
+    ratios = [
+        name for name, fit in columns.items() if fit._scale is not None and (fit._scale.link == LOG).all()
+    ]
+    if exp and ratios:
+        raise InputError(
+            f"exp=True would exponentiate {listing(ratios)} a second time. Leave it out, and call .exp() on "
+            "any other results."
+        )
     results = [fit.exp() if exp else fit for fit in columns.values()]
     style = _Style.of("ci" if exp and show is None else show, level, stars, digits, decimals)
     names = _names(results, keep, drop, labels)
