@@ -22,6 +22,9 @@ from esteq.system.dependence.check import require_independent
 from esteq.system.pool import map_sum, single_threaded_blas
 from esteq.system.route import Equations, Factors, Point, Want
 
+# Each thread holds a few arrays of a block's size. With fewer rows, the time would go to Python.
+_DENSE_ENTRIES, _DENSE_ROWS = 2**19, 2048
+
 
 class Sums(NamedTuple):
     """Sums over all rows. What was not asked for is None."""
@@ -162,7 +165,7 @@ class System:
             def task(span: Span) -> Any:
                 return f(Block(local, point, span), *(None if a is None else a[span.rows] for a in aligned))
 
-            return map_sum(task, local._spans)
+            return map_sum(task, local._dense_spans)
 
         return self.map_reduce(over_blocks)
 
@@ -315,6 +318,14 @@ class System:
     @property
     def _spans(self) -> list[Span]:
         return self.data.spans(self.route.block_rows)
+
+    @property
+    def _dense_spans(self) -> list[Span]:
+        """For `Block`s, whose rows are dense even where the design is sparse and its own blocks are long."""
+        if self.route.name != "factored":
+            return self._spans
+        most = max(_DENSE_ENTRIES // self.route.arrangement.q, _DENSE_ROWS)
+        return self.data.spans(min(self.route.block_rows, most))
 
     def keeping_cores(self) -> AbstractContextManager[Any]:
         """A context for work between passes, after which BLAS's own threads would spin on the pool's cores."""
