@@ -118,17 +118,21 @@ def _require_known(cov: Any, cluster: Any) -> None:
         raise InputError(f"cluster= takes labels. Pass {cluster!r} as cov= instead.")
 
 
-def estimate(covariance: Covariance, influence: Influence, withhold: bool = True) -> Variance:
+def estimate(
+    covariance: Covariance, influence: Influence, withhold: bool = True, declared: Covariance | None = None
+) -> Variance:
     """The variance of an estimate, after the checks that every covariance shares.
 
-    Without `withhold`, contrasts that are not estimable get the formula's number, and are marked.
+    Without `withhold`, contrasts that are not estimable get the formula's number, and are marked. `declared` is
+    an earlier covariance of the fit. A likelihood may combine rows inside its clusters, as conditional logit does.
     """
     if influence.withheld is not None:
         raise CovarianceError(influence.withheld)
     if hasattr(influence, "widened") and (wider := influence.widened(covariance)) is not None:
-        return wider.narrowed(estimate(covariance, wider, withhold))  # with the leverage of absorbed effects
+        return wider.narrowed(estimate(covariance, wider, withhold, declared))  # with the effects' leverage
     covariance.require(influence)
-    covariance.require_independent(influence)
+    grouping = declared if declared is not None and isinstance(covariance, Information) else covariance
+    grouping.require_independent(influence)
     variance = covariance.estimate(influence)
     if not np.isfinite(variance.matrix).all():
         raise CovarianceError(

@@ -53,7 +53,7 @@ def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
     point = point_at(fit._root.system, beta, fit._root)
     contrasts, matrix = (
         rows @ point.basis,
-        estimate(fit._covariance, influence_of(point), withhold=False).matrix,
+        estimate(fit._covariance, influence_of(point), withhold=False, declared=fit._declared).matrix,
     )
     return contrasts @ point.inverse @ point.total, contrasts @ matrix @ contrasts.T
 

@@ -91,7 +91,7 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
         point = _released(fit, tested, beta)
     else:
         point = point_at(fit._root.system, Restricted.holding(fit, tested, beta[tested]), fit._root)
-    variance = estimate(fit._covariance, influence_of(point), fit._variance.withhold)
+    variance = estimate(fit._covariance, influence_of(point), fit._variance.withhold, fit._declared)
     contrasts = point.basis[tested]
     gaps = contrasts @ point.inverse @ point.total
     statistic, joint = quadratic_form(gaps, contrasts, variance)
