@@ -93,7 +93,9 @@ def _of_model(
     covariance = "model" if by_model else model.resolve(choose(cov, cluster))
     options = {"nuisance": nuisance, "withhold": withhold}
     try:
-        fit = _verified(model, covariance, options)
+        declared = list(nuisance) if np.iterable(nuisance) and not isinstance(nuisance, str) else [nuisance]
+        levels = {"nuisance": [*model.nuisance, *(key for key in declared if key is not None)]}
+        fit = _verified(model, covariance, options | levels)
     except NotARootError as error:
         raise InputError(
             f"This {model.title} does not solve its own equations on these data: {error.finding}. Either the data "

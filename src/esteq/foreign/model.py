@@ -53,6 +53,7 @@ class ForeignModel(Stored, kind="ForeignModel"):
     index: Any = None  # its pandas index, which a pickle keeps
     named: dict[str, Any] = field(default_factory=dict)  # the columns that have been, for pickles
     dependence: str | None = None  # the library's name for its covariance, if that allows for dependent rows
+    nuisance: tuple[str, ...] = ()  # the columns that go with the levels of a formula's categorical terms
 
     def _plain(self) -> dict[str, Any]:
         return {**vars(self), "frame": None}

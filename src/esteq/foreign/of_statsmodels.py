@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from esteq.data.arrays import library
 from esteq.foreign.model import ForeignModel, not_fitted, unsupported, weighting
 
 _FAMILIES = {
@@ -37,9 +38,11 @@ def read(result: Any) -> ForeignModel:
         raise unsupported(f"a {kind} of several outcomes")
     if kind == "GLS":
         y, X = model.wendog, model.wexog
+    levels = _level_columns(model)
     if kind == "MNLogit":
         categories = list(model._ynames_map.values())[1:]
         names = [f"{category}: {name}" for category in categories for name in names]
+        levels = [f"{category}: {name}" for category in categories for name in levels]
     dropped = getattr(model.data, "missing_row_idx", [])
     used = np.ones(len(y) + len(dropped), bool)
     used[dropped] = False
@@ -58,7 +61,51 @@ def read(result: Any) -> ForeignModel:
         used=None if used.all() else used,
         frame=getattr(model.data, "frame", None),
         dependence=cov_type if cov_type.lower().startswith(("cluster", "hac", "nw-")) else None,
+        nuisance=tuple(levels),
     )
+
+
+def _level_columns(model: Any) -> list[str]:
+    """The columns that are nuisances unasked, by the rule for esteq's own formulas."""
+    terms = _terms(model.data)
+    if not terms:
+        return []
+    absorbed = {numeric for numeric, is_categorical, _ in terms if is_categorical}
+    X, places = model.exog, np.arange(model.exog.shape[1])
+    chosen = np.zeros(len(places), bool)
+    for numeric, _, columns in terms:
+        chosen[columns] = numeric in absorbed
+    for numeric, is_categorical, columns in terms:
+        if is_categorical and not numeric and not chosen.all():
+            # A random mixture of the term's columns has one value in each of its cells.
+            mixture = (X[:, columns] * np.random.default_rng(0).normal(size=len(places))[columns]).sum(axis=1)
+            _, first, cells = np.unique(mixture, return_index=True, return_inverse=True)
+            others = X[:, ~chosen]
+            chosen[~chosen] = (others == others[first[cells]]).all(axis=0)
+    return [model.exog_names[place] for place in places[chosen]]
+
+
+def _terms(data: Any) -> list[tuple[frozenset[Any], bool, slice]]:
+    """For each term of a formula, its numeric factors, whether it has others, and its columns."""
+    spec = getattr(data, "model_spec", None) or getattr(data, "design_info", None)
+    if spec is None or len(spec.column_names) != data.exog.shape[1]:
+        return []
+    if library(spec) == "patsy":
+        kinds = {factor: info.type for factor, info in spec.factor_infos.items()}
+    else:
+        kinds = {
+            factor: spec.encoder_state[factor.expr][0].value
+            for factor in spec.factors
+            if factor.expr in spec.encoder_state
+        }
+    return [
+        (
+            frozenset(factor for factor in term.factors if kinds.get(factor) == "numerical"),
+            any(kinds.get(factor) == "categorical" for factor in term.factors),
+            columns,
+        )
+        for term, columns in spec.term_slices.items()
+    ]
 
 
 def _method(model: Any, kind: str) -> tuple[str, dict[str, Any]]:
