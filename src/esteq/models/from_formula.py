@@ -15,10 +15,10 @@ from esteq.cov.base import Covariance
 from esteq.data.arrays import as_numbers, read_only
 from esteq.data.effects import Effects
 from esteq.data.formula.absorbed import EffectTerm, effect_terms
-from esteq.data.formula.coding import evaluate
+from esteq.data.formula.conditions import truth
 from esteq.data.formula.encoding import Evaluated, factors_of
-from esteq.data.formula.frame import Frame, missing, plain, take
-from esteq.data.formula.terms import Factor, Formula, expression, parse
+from esteq.data.formula.frame import Frame, plain, take
+from esteq.data.formula.terms import Factor, Formula, parse
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError
 from esteq.models.absorb_keyword import ABSORB, holds_labels
@@ -84,20 +84,12 @@ def _subset(frame: Frame, subset: Any) -> tuple[Array | None, tuple[str, ...]]:
     if not isinstance(subset, str):
         return None if subset is None else chosen_rows(subset, frame.rows), ()
     try:
-        factor = Factor(subset, (subset,)) if subset in frame.names else expression(subset.strip())
+        found = truth(subset, frame)
     except SyntaxError as error:
         raise InputError(
             f'subset={subset!r} cannot be read: {error.msg}. Write it as in "age >= 18".'
         ) from None
-    values = evaluate(factor, frame, {})
-    gaps = (
-        values.gaps
-        if factor.looks_along_rows
-        else np.any([missing(frame[x]) for x in factor.variables], axis=0)
-    )
-    return chosen_rows(
-        plain(values.column), frame.rows, False if factor.fills_gaps else gaps
-    ), factor.variables
+    return chosen_rows(found.true, frame.rows), found.variables
 
 
 def complete_rows(

@@ -72,7 +72,13 @@ def _unquoted(text: str) -> str:
     return _ALIAS.sub(lambda alias: f"`{bytes.fromhex(alias[1]).decode()}`", text)
 
 
-def _text(node: ast.AST) -> str:
+def aliased(text: str) -> str:
+    """The text with each name in backticks as a name that Python can parse."""
+    return QUOTED.sub(lambda name: f"_quoted_{name[1].encode().hex()}", text)
+
+
+def written(node: ast.AST) -> str:
+    """A node's text, with its backticks back."""
     return _unquoted(ast.unparse(node))
 
 
@@ -123,7 +129,7 @@ class _DottedNames(ast.NodeTransformer):
 @lru_cache(1024)
 def syntax(text: str) -> Syntax:
     """A name is a column unless its place says otherwise, so that a column may be called `Treatment`."""
-    tree = ast.parse(QUOTED.sub(lambda name: f"_quoted_{name[1].encode().hex()}", text), mode="eval").body
+    tree = ast.parse(aliased(text), mode="eval").body
     tree = _DottedNames(tree).visit(tree)
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
@@ -231,7 +237,7 @@ class Evaluation:
         inner, self.reads = self.reads, outer
         if operand.per_row and (whatever_its_shape or _is_one_value(operand.value)):
             self.state[key] = {"statistic": operand.value}
-            outer.statistics.append(_text(node))
+            outer.statistics.append(written(node))
             return Operand(operand.value)
         for name, steps in vars(inner).items():
             getattr(outer, name).extend(steps)
@@ -282,7 +288,7 @@ class Evaluation:
 
     def _noting(self, node: ast.AST, result: Operand, *, row_wise: bool) -> Operand:
         if result.per_row and not row_wise:
-            self.reads.mixing.append(_text(node))
+            self.reads.mixing.append(written(node))
             if self.tracks_gaps and getattr(result.value, "shape", None) == (self.n,):
                 return result._replace(gaps=_absent(result.value))  # a lag may be hidden in the step
         return result
@@ -351,7 +357,7 @@ class Evaluation:
         within_units = "by" in options or "time" in options or isinstance(subject, SeriesGroupBy)
         if name in known.NEIGHBOURS | known.RUNNING and not within_units:
             others = _rows_read(name, subject, values[1 - first :], options, self.n)
-            self.reads.lags += [(_text(node), rows) for rows in others]
+            self.reads.lags += [(written(node), rows) for rows in others]
         if name == "rolling":  # whose values come from the next call
             return result
         if name in known.NEIGHBOURS or isinstance(subject, Rolling):
@@ -374,7 +380,7 @@ class Evaluation:
 
     def _learn(self, node: ast.Call, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
         """Call one of formulaic's stateful transforms, on the rows in which its argument is not missing."""
-        name, text = _called(node), _text(node)
+        name, text = _called(node), written(node)
         subject, *rest = values or [options.pop("x", options.pop("data", None))]
         state = self.state.setdefault(text, {})
         absent = missing(np.asarray(subject))
