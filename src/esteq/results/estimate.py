@@ -34,6 +34,19 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+def _only_of_a_fit(method: str) -> Any:
+    """Stands for a method of `Fit`, to say where it is. `hasattr` remains false."""
+
+    def refuse(estimate: Estimate) -> None:
+        raise AttributeError(
+            f"{method} needs the estimating equations, so only a fit has it. Call it on the fit, with a name or a "
+            f"function of the parameters, as in fit.{method}(lambda b: np.exp(b[1])). To compare several "
+            "models, write their equations in one psi."
+        )
+
+    return property(refuse, doc="Only a fit has this method.")
+
+
 class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     """Some estimates and their covariance. Immutable; made by a fit, `transform` or `[...]`.
 
@@ -51,6 +64,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     """
 
     __iter__ = None
+    confidence_set: Any = _only_of_a_fit("confidence_set")
+    wild_test: Any = _only_of_a_fit("wild_test")
     # Each is set by the module that defines its kind of result.
     _from_influence: ClassVar[Callable[..., Estimate]]
     _minimum_distance: ClassVar[Callable[..., Estimate]]

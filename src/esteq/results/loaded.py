@@ -14,7 +14,11 @@ from esteq.results.fit import Fit, Unavailable
 from esteq.results.linearised import Linearised
 
 _STORED = ("nobs", "route", "route_reason", "bread", "meat")
-_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates"} - {"with_cov"}
+_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates"} - {
+    "with_cov",
+    "confidence_set",
+    "wild_test",
+}
 _KEPT = ("params", "_point", "_contrast", "_errors", "_drift")  # exactly as stored, even when revived
 
 # The revived fit may have the stored estimates back from one more step, and a bread from other differences.
