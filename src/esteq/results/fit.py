@@ -125,6 +125,10 @@ class Fit(Estimate, kind="Fit"):
     def _origin(self) -> Self:
         return self
 
+    def _limited(self, errors: Variance | str, covariance: Covariance) -> Variance | str:
+        """These errors, less any that the model knows this covariance cannot tell."""
+        return errors
+
     @cached_property
     def _influence(self) -> Influence:
         return influence_of(self._root)
@@ -192,7 +196,7 @@ class Fit(Estimate, kind="Fit"):
             _require_lined_up(self._root, call.arguments[1:] if call else (), covariance.columns)
         root, drift = self._root, self._drift
         return self._under(covariance)._replace(
-            _errors=_errors_of(covariance, self._influence, withhold),
+            _errors=self._limited(_errors_of(covariance, self._influence, withhold), covariance),
             _call=call,
             # A stored fit's errors were in the directions that it was stored with.
             _contrast=root.basis,
