@@ -60,9 +60,11 @@ def _settled(covariance: Covariance, root: Root) -> Covariance:
     return NAMED["HC1"] if covariance is DEFAULT and _absorbed(root) else covariance
 
 
-def _errors_of(covariance: Covariance, influence: Influence, withhold: bool) -> Variance | str:
+def _errors_of(
+    covariance: Covariance, influence: Influence, withhold: bool, declared: Covariance | None = None
+) -> Variance | str:
     """The variance, or the reason why there is none."""
-    return influence.withheld or estimate(covariance, influence, withhold)
+    return influence.withheld or estimate(covariance, influence, withhold, declared)
 
 
 class Fit(Estimate, kind="Fit"):
@@ -196,7 +198,9 @@ class Fit(Estimate, kind="Fit"):
             _require_lined_up(self._root, call.arguments[1:] if call else (), covariance.columns)
         root, drift = self._root, self._drift
         return self._under(covariance)._replace(
-            _errors=self._limited(_errors_of(covariance, self._influence, withhold), covariance),
+            _errors=self._limited(
+                _errors_of(covariance, self._influence, withhold, self._declared), covariance
+            ),
             _call=call,
             # A stored fit's errors were in the directions that it was stored with.
             _contrast=root.basis,
