@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
@@ -12,6 +13,8 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.compiler.psi import Psi
+from esteq.cov.base import Covariance
+from esteq.cov.cluster import Cluster
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.data.arrays import as_numbers, read_only
@@ -38,6 +41,8 @@ if TYPE_CHECKING:
 
 _TIES = ("efron", "breslow")
 _MODEL = Information("model", "inverse information of the partial likelihood")
+_SMALL_STRATUM = 20  # rows on average. HC0 loses about one part in m of the variance in strata of m rows
+_MANY_STRATA = 10  # enough to serve as clusters
 
 
 class CoxFit(ModelFit):
@@ -202,6 +207,7 @@ def cox(
 
     Each row of ψ is a score residual, $\int (x_i - \bar x(t))\,dM_i(t)$, so the default covariance
     is Lin and Wei's. `"model"` is the inverse information. Corrections for leverage are refused.
+    Many small strata, such as matched sets, are also the clusters, unless `cov` or `cluster` is given.
 
     Parameters
     ----------
@@ -243,6 +249,8 @@ def cox(
     sample = with_crossed_strata(sample)
     sample.require_finite()
     cohort = _cohort(sample, ties == "efron")
+    if cov is None and cluster is None and (matched := _for_matched_sets(sample, cohort)):
+        sample = replace(sample, covariance=matched)
     data, (start, layout) = (cohort.time, cohort.event, cohort.X), flatten(np.zeros(cohort.X.shape[1]))
     psi = Psi(cohort.psi, data, layout)
     psi.index = sample.rows.index
@@ -256,6 +264,18 @@ def cox(
     return CoxFit(
         root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", problem=problem
     )
+
+
+def _for_matched_sets(sample: Sample, cohort: Cohort) -> Covariance | None:
+    """The default covariance for many small strata, or None for any other design.
+
+    The score residuals of a small stratum are correlated: in matched pairs, HC0 is half of the true variance.
+    """
+    sizes = np.bincount(cohort.stratum, cohort.freq * (cohort.weights > 0))
+    sizes = sizes[np.bincount(cohort.stratum, cohort.event * cohort.freq * cohort.weights) > 0]
+    if len(sizes) < _MANY_STRATA or sizes.mean() >= _SMALL_STRATUM:
+        return None
+    return Cluster(sample.columns["strata"])
 
 
 def _cohort(sample: Sample, efron: bool) -> Cohort:
