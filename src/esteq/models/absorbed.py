@@ -123,7 +123,12 @@ def estimated(root: Root) -> int:
 def total_effect(values: Mapping[str, Array], slopes: Mapping[str, Array]) -> Array:
     """Each row's sum of effects, from its value for each key."""
     with np.errstate(invalid="ignore"):
-        return sum((value * slopes.get(key, 1.0) for key, value in values.items()), np.zeros(1))
+        # A level whose column is all zero has no slope, and needs none.
+        parts = (
+            np.where(slopes[key] == 0, 0.0, x * slopes[key]) if key in slopes else x
+            for key, x in values.items()
+        )
+        return sum(parts, np.zeros(1))
 
 
 def fitted_effect(root: Root, sample: Sample, limits: Callable[[Array], Array]) -> Array | float:

@@ -27,6 +27,7 @@ from esteq.models.absorb_keyword import to_absorb
 from esteq.models.absorbed import fitted_effect, slopes_of, total_effect
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
+from esteq.models.trends import as_written, new_slopes
 from esteq.results.estimate import Estimate
 
 _ONE_ROW = (
@@ -64,6 +65,14 @@ class AbsorbedFit(Regression):
         freq = np.zeros(sample.rows.n)
         freq[kept] = 1 if sample.freq is None else sample.freq[kept]
         return replace(sample, freq=freq)
+
+    @property
+    def effects(self) -> dict[Any, Any]:
+        """Each key's absorbed effects, as a pandas Series by label. A separated level's is infinite.
+
+        Where levels are redundant, this is one solution of many.
+        """
+        return as_written(self._sample.absorbed, super().effects)
 
     @cached_property
     def _effect(self) -> Any:
@@ -153,7 +162,12 @@ class AbsorbedFit(Regression):
             labels[term.name] = term.labels_in(evaluated)
             if (slope := term.slope_in(evaluated)) is not None:
                 slopes[term.name] = slope
-        return {key: found.codes(key, *labels[key]) for key in sample.absorbed}, slopes
+        first: dict[int, str] = {}  # keys with the same labels share their levels
+        for key in sorted(sample.absorbed, key=lambda key: sample.absorbed[key].slope is not None):
+            first.setdefault(id(sample.absorbed[key].effects), key)
+        levels = {shared: found.codes(key, *labels[key]) for shared, key in first.items()}
+        codes = {key: levels[id(factor.effects)] for key, factor in sample.absorbed.items()}
+        return codes, new_slopes(sample.absorbed, codes, slopes)
 
     def _new_effect(self, new: Any, absorb: Any, n: int) -> Array:
         found, (codes, slopes) = self._levels, self._new_levels(new, absorb, n)

@@ -23,6 +23,7 @@ from esteq.errors import InputError, listing
 from esteq.models.absorb_keyword import ABSORB, holds_labels, to_absorb
 from esteq.models.keyword_columns import chosen_rows, repeated, rows_among
 from esteq.models.sample import USE_A_FORMULA, Absorbed, Design, Learnt, Sample
+from esteq.models.trends import well_conditioned
 
 
 class Shared(TypedDict, total=False):
@@ -159,7 +160,7 @@ def read(
             effects=effects,
         )
         source = source if written is y else replace(source, formula=written)
-        rows = source.rows
+        rows, absorbed = source.rows, well_conditioned(absorbed, is_partition=learnt is not None)
     else:
         found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given, on_disk)
         if subset is not None:

@@ -59,6 +59,9 @@ class Absorbed:
     effects: Effects
     slope: Array | None = None
     term: EffectTerm | None = None  # how a formula made it
+    overlap: dict[str, Array] = field(
+        default_factory=dict
+    )  # by level, the multiples of other keys taken off `slope`
 
 
 @dataclass(frozen=True, eq=False)
