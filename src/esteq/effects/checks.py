@@ -13,6 +13,7 @@ from esteq.effects.equations import Chunk, Evaluation
 from esteq.effects.profile import Profile
 from esteq.effects.state import State
 from esteq.errors import IdentificationError, PsiError, listing
+from esteq.linalg.lost_slopes import factors_with_lost_slopes
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.jumps import find_jump, generic_direction
 from esteq.system.system import System
@@ -97,6 +98,13 @@ def require_slopes(state: State) -> None:
                 f"The equation of the effects {key!r} does not depend on them. psi gets each row's effect under that "
                 "key of the parameters, and must return one number for each row under the same key."
             )
+    if lost := factors_with_lost_slopes(state.bread.table):
+        keys = list(state.equations.effects)
+        raise IdentificationError(
+            f"The effects {listing(keys[place] for place in lost)} multiply columns that are all but collinear within "
+            "each level, as a calendar year and its square are, so they cannot be solved for accurately. Centre "
+            "those columns first, as in year - 2000."
+        )
 
 
 def require_determined(state: State) -> None:

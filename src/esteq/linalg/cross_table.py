@@ -59,7 +59,7 @@ class CrossTable:
         noise: float = EPS,
         learnt: Learnt | None = None,
     ) -> None:
-        self.factors, self.weights, self._noise, self._learnt = factors, weights, noise, learnt
+        self.factors, self.weights, self.noise, self._learnt = factors, weights, noise, learnt
         self.diagonals = [level_sums(groups, weights.get((f, f), 0.0)) for f, groups in enumerate(factors)]
         largest = max(factors, key=lambda groups: groups.size)
         self.first = [f for f, groups in enumerate(factors) if groups is largest]
@@ -78,14 +78,14 @@ class CrossTable:
             for (i, f), (j, g) in product(enumerate(chosen), repeat=2)
             if (f, g) in self.weights
         }
-        return CrossTable([self.factors[f] for f in chosen], weights, self._noise)
+        return CrossTable([self.factors[f] for f in chosen], weights, self.noise)
 
     @cached_property
     def transposed(self) -> CrossTable:
         if self.symmetric:
             return self
         weights = {(g, f): weight for (f, g), weight in self.weights.items()}
-        return CrossTable(self.factors, weights, self._noise)
+        return CrossTable(self.factors, weights, self.noise)
 
     @property
     def learnt(self) -> Learnt | None:
@@ -129,7 +129,7 @@ class CrossTable:
     # The largest factor.
 
     @cached_property
-    def _blocks(self) -> Array:
+    def blocks(self) -> Array:
         return np.array([[self._own(f, g) for g in self.first] for f in self.first]).transpose(2, 0, 1)
 
     @cached_property
@@ -138,18 +138,18 @@ class CrossTable:
         if len(self.first) == 1:
             diagonal = self.diagonals[self.first[0]]
             inverse = np.divide(1, diagonal, out=np.zeros(len(diagonal)), where=diagonal != 0)
-            return inverse[:, None, None], int(np.count_nonzero(diagonal)), self._noise
-        scale = np.column_stack([_unit_scale(self.diagonals[f]) for f in self.first])
+            return inverse[:, None, None], int(np.count_nonzero(diagonal)), self.noise
+        scale = np.column_stack([unit_scale(self.diagonals[f]) for f in self.first])
         scale = scale[:, :, None] * scale[:, None, :]
         if self.symmetric:
-            values, left = np.linalg.eigh(self._blocks * scale)
+            values, left = np.linalg.eigh(self.blocks * scale)
             right = left.transpose(0, 2, 1)
         else:
-            left, values, right = np.linalg.svd(self._blocks * scale)
-        kept = abs(values) > max(ROUNDING, self._noise)
+            left, values, right = np.linalg.svd(self.blocks * scale)
+        kept = abs(values) > max(ROUNDING, self.noise)
         inverse = np.where(kept, 1 / np.where(kept, values, 1), 0)
         blocks = ((left * inverse[:, None, :]) @ right).transpose(0, 2, 1) * scale
-        return blocks, int(kept.sum()), max(self._noise, EPS * abs(inverse).max())
+        return blocks, int(kept.sum()), max(self.noise, EPS * abs(inverse).max())
 
     @property
     def first_inverse(self) -> Array:
@@ -164,7 +164,7 @@ class CrossTable:
 
     @cached_property
     def _scale(self) -> Array:
-        return np.concatenate([_unit_scale(self.diagonals[g]) for g in self.rest])[:, None]
+        return np.concatenate([unit_scale(self.diagonals[g]) for g in self.rest])[:, None]
 
     @cached_property
     def _signed_scale(self) -> Array:
@@ -220,7 +220,7 @@ class CrossTable:
     def norms(self, b: ByLevel) -> Array:
         """The length of each column of sums by level, on the scale on which D has a diagonal of one."""
         return np.sqrt(
-            _total([_unit_scale(d) ** 2 @ part**2 for d, part in zip(self.diagonals, b, strict=True)])
+            _total([unit_scale(d) ** 2 @ part**2 for d, part in zip(self.diagonals, b, strict=True)])
         )
 
     def solve(
@@ -330,7 +330,7 @@ class CrossTable:
         ]
 
 
-def _unit_scale(diagonal: Array) -> Array:
+def unit_scale(diagonal: Array) -> Array:
     """One over the square root of a diagonal's size, and zero for a level without weight."""
     return np.divide(1, np.sqrt(abs(diagonal)), out=np.zeros(len(diagonal)), where=diagonal != 0)
 
