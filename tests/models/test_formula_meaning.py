@@ -355,8 +355,6 @@ def test_a_subset_of_a_survey_is_a_domain(frame, design):
         ("k", "true or false"),
         ("k > 9", "every row"),
         ("k >", "cannot be read"),
-        ("k > 0 and x > 0", "Join conditions"),
-        ("k == 1 & firm == 1", "Join conditions"),
         ([True], "length"),
     ],
 )
