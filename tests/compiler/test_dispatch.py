@@ -10,11 +10,11 @@ from scipy import integrate, special, stats
 
 import esteq
 from esteq.api.problem import pose
-from esteq.compiler.graph import ancestors
-from esteq.compiler.provenance import data_of, span
+from esteq.compiler.graph.nodes import ancestors
+from esteq.compiler.graph.traced import FUNCTIONS, as_node
+from esteq.compiler.plans.provenance import data_of, span
 from esteq.compiler.trace.frames import traced
 from esteq.compiler.trace.recording import attempt
-from esteq.compiler.tracer import FUNCTIONS, as_node
 
 N, rng = 12, np.random.default_rng(0)
 X0, AT = rng.normal(size=(N, 3)), np.array([0.3, -0.5, 0.8])

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import esteq
 from esteq.api.problem import pose
-from esteq.compiler import plan
+from esteq.compiler.plans import plan
 
 
 def data(n, p=3, seed=0):

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 from scipy import special
 from scipy.stats import norm
 
-from esteq.compiler import ops
 from esteq.compiler.differentiate import forward
 from esteq.compiler.differentiate import rules as slopes
-from esteq.compiler.graph import BETA, Tape, Unrecordable, leaf
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import BETA, Tape, Unrecordable, leaf
 
 UFUNCS = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
 NUMPY = {f for f in UFUNCS if "d" * f.nin + "->d" in f.types}

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import esteq
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
 from esteq.data.params import flatten
 from esteq.system.build import choose_route
 

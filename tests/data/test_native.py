@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.special import expit
 
 import esteq
-from esteq.compiler.usage import only_used
+from esteq.compiler.plain.usage import only_used
 
 n, rng = 60, np.random.default_rng(0)
 LEVELS = ["low", "medium", "high"]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.gradient import Gradient
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.effects import Effects, shared_groups

@@ -11,7 +11,7 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.api.sums import maximise_with_sums, reaches_from
-from esteq.compiler.gradient import Gradient
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import Information

@@ -13,7 +13,7 @@ from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api import effects as absorbing
 from esteq.api.sums import extended, with_sums
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.effects import effects_in

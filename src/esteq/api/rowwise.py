@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from esteq.api.keywords import entry_point
-from esteq.compiler.batching import Batched
+from esteq.compiler.transforms.rowwise import Batched
 from esteq.data.arrays import as_vector
 from esteq.errors import InputError
 

@@ -28,8 +28,8 @@ from esteq.combine.steps import (
     spans_by_token,
     step_of,
 )
-from esteq.compiler.arguments import length
-from esteq.compiler.gradient import Gradient
+from esteq.compiler.plain.arguments import length
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS

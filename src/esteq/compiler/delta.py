@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import by_autograd, differences, ops, secants
 from esteq.compiler.differentiate import forward
-from esteq.compiler.graph import BETA, Node, Tape, ancestors, leaf
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import BETA, Node, Tape, ancestors, leaf
+from esteq.compiler.graph.traced import Traced, as_node
 from esteq.compiler.lower.continuity import may_jump
 from esteq.compiler.trace.recording import attempt, unless_unrecordable
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.tracer import Traced, as_node
+from esteq.compiler.unrecorded import by_autograd, differences, secants
 from esteq.data.params import Layout, flatten, leaves
 from esteq.errors import InputError
 

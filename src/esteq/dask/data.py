@@ -10,8 +10,8 @@ import numpy as np
 
 from esteq._packing import AtHome
 from esteq._types import Array
-from esteq.compiler.agreement import spread_rows
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.agreement import spread_rows
+from esteq.compiler.plain.psi import Psi
 from esteq.dask.cells import collapse
 from esteq.dask.first_pass import Part, Summary
 from esteq.dask.jobs import Job

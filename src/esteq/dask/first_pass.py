@@ -12,7 +12,7 @@ import numpy as np
 
 from esteq._packing import StaysHome
 from esteq._types import Array
-from esteq.compiler.agreement import spread_rows
+from esteq.compiler.plain.agreement import spread_rows
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import join, take
 from esteq.data.arrays import NUMERIC

@@ -11,10 +11,10 @@ import numpy as np
 
 from esteq._packing import AtHome
 from esteq._types import Array
-from esteq.compiler.graph import Unrecordable
-from esteq.compiler.lines import line_of
-from esteq.compiler.plan import PlanPoint
-from esteq.compiler.psi import Psi
+from esteq.compiler.graph.nodes import Unrecordable
+from esteq.compiler.plain.lines import line_of
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plans.plan import PlanPoint
 from esteq.data.arrays import Table
 from esteq.data.lazy import by_partition_refusal
 from esteq.data.rows import Rows

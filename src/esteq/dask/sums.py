@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from esteq._types import Array
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
 from esteq.compiler.trace.recording import unless_unrecordable
 from esteq.dask.data import CHECKED_ROWS, DaskData
 from esteq.dask.route import Windowed, bound

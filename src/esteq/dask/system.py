@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.psi import Psi, argument_names
+from esteq.compiler.plain.psi import Psi, argument_names
 from esteq.dask.data import DaskData
 from esteq.dask.effects import Coder, PartitionedBordered, label_columns
 from esteq.dask.first_pass import Part, summarise

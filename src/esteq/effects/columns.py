@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import ops
-from esteq.compiler.graph import ROWS, Node
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import ROWS, Node
 from esteq.compiler.lower.program import Program
-from esteq.compiler.plan import Plan
+from esteq.compiler.plans.plan import Plan
 from esteq.linalg.cross_table import Weight
 
 

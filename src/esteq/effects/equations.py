@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.batching import Batched
-from esteq.compiler.gradient import Gradient
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.transforms.gradient import Gradient
+from esteq.compiler.transforms.rowwise import Batched
 from esteq.data.base import Data, Span
 from esteq.data.effects import Effects
 from esteq.data.groups import Groups

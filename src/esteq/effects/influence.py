@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import spread_rows
 from esteq.compiler.passes import Factors
+from esteq.compiler.plain.agreement import spread_rows
 from esteq.cov.base import Covariance
 from esteq.cov.bootstrap import Bootstrap
 from esteq.cov.cluster import clusters

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
 from esteq.data.base import Data, Span
 from esteq.data.params import flatten
 from esteq.effects.columns import Scaled, times

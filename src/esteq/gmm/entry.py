@@ -15,7 +15,7 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
 from esteq.api.sums import holding_sums
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.cluster import KINDS

@@ -12,7 +12,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.api.problem import Problem
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
 from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster
 from esteq.cov.model import Information

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
 from esteq.data.groups import sum_by
 from esteq.errors import CovarianceError, InputError
 from esteq.linalg.tolerances import EPS

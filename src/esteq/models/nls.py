@@ -16,7 +16,7 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.optimise import maximise, score
 from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
-from esteq.compiler.gradient import Gradient, Values
+from esteq.compiler.transforms.gradient import Gradient, Values
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased

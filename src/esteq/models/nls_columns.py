@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from esteq.compiler.arguments import plain
+from esteq.compiler.plain.arguments import plain
 from esteq.data.arrays import Table, as_data, library
 from esteq.data.labelled import is_label
 from esteq.errors import InputError, listing

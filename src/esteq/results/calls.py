@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from esteq.compiler.batching import Batched
-from esteq.compiler.gradient import Gradient
-from esteq.compiler.usage import only_used
+from esteq.compiler.plain.usage import only_used
+from esteq.compiler.transforms.gradient import Gradient
+from esteq.compiler.transforms.rowwise import Batched
 from esteq.cov.base import Covariance
 from esteq.data.arrays import Table, library
 from esteq.data.effects import Effects

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.gradient import Gradient
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.cov.choose import estimate
 from esteq.cov.options import one_of
 from esteq.errors import EsteqError

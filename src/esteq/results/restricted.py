@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.gradient import Gradient
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.effects.profile import Profiled
 from esteq.errors import IdentificationError, InputError
 from esteq.linalg.bread import Bread, equilibrate

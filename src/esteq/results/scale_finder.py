@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import elementwise
-from esteq.compiler.graph import BETA, Node, ancestors
+from esteq.compiler.graph import elementwise
+from esteq.compiler.graph.nodes import BETA, Node, ancestors
 from esteq.linalg.tolerances import EPS
 from esteq.results.scale import CLOGLOG, IDENTITY, LOG, LOGIT, PROBIT, Scale
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from esteq._revival import is_reviving
 from esteq._types import Array
-from esteq.compiler.gradient import Gradient
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.errors import InputError, listing
 from esteq.linalg.tolerances import ASYMMETRY
 from esteq.solve.fallbacks import sparsity, triangular_blocks

@@ -22,9 +22,9 @@ import numpy as np
 from esteq._progress import progress
 from esteq._types import Array
 from esteq._workers import run_all
-from esteq.compiler.batch import Batch, BatchSums
-from esteq.compiler.graph import Unrecordable
-from esteq.compiler.secants import mixture
+from esteq.compiler.graph.nodes import Unrecordable
+from esteq.compiler.plans.batch import Batch, BatchSums
+from esteq.compiler.unrecorded.secants import mixture
 from esteq.data.base import product
 from esteq.errors import EsteqError
 from esteq.linalg.bread import condition_number

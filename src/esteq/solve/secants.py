@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.gradient import Gradient
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
 from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization

@@ -21,10 +21,10 @@ from itertools import count
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import nudged
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
-from esteq.compiler.secants import across_steps
+from esteq.compiler.plain.agreement import nudged
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
+from esteq.compiler.unrecorded.secants import across_steps
 from esteq.errors import CovarianceError, NotARootError
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import by_autograd, secants
-from esteq.compiler.agreement import agree, nudged
-from esteq.compiler.returns import blocks_of
+from esteq.compiler.plain.agreement import agree, nudged
+from esteq.compiler.plain.returns import blocks_of
 from esteq.compiler.trace.recording import unless_unrecordable
+from esteq.compiler.unrecorded import by_autograd, secants
 from esteq.limits import require_memory
 from esteq.system.numeric import Numeric, NumericPoint
 from esteq.system.route import Factors, Partial, Selection, Want

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import agree, nudged
-from esteq.compiler.arguments import has_rows
-from esteq.compiler.by_autograd import uses_autograd
-from esteq.compiler.graph import Unrecordable
-from esteq.compiler.lines import line_of
+from esteq.compiler.graph.nodes import Unrecordable
+from esteq.compiler.graph.traced import Traced
 from esteq.compiler.passes import Want, blocks
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
-from esteq.compiler.secants import mixture
-from esteq.compiler.tracer import Traced
+from esteq.compiler.plain.agreement import agree, nudged
+from esteq.compiler.plain.arguments import has_rows
+from esteq.compiler.plain.lines import line_of
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
+from esteq.compiler.unrecorded.by_autograd import uses_autograd
+from esteq.compiler.unrecorded.secants import mixture
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
 from esteq.linalg.matrices import dense

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.agreement import agree
-from esteq.compiler.arguments import held, is_by_unit, length, mapped
 from esteq.compiler.passes import Change
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
-from esteq.compiler.trace.copying import Copier
+from esteq.compiler.plain.agreement import agree
+from esteq.compiler.plain.arguments import held, is_by_unit, length, mapped
+from esteq.compiler.plain.copying import Copier
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
 from esteq.data.arrays import Table, as_data, is_sparse, library
 from esteq.data.native import origin_of, own, stand_in
 

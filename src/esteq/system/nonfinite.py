@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.lines import line_of
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.lines import line_of
+from esteq.compiler.plain.psi import Psi
 from esteq.data.rows import Rows
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.linalg.matrices import dense

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import AGREEMENT
-from esteq.compiler.differences import LEAST_STEP, are_slight, extrapolate, find_step
-from esteq.compiler.poles import is_pole
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.lower.poles import is_pole
+from esteq.compiler.plain.agreement import AGREEMENT
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
+from esteq.compiler.unrecorded.differences import LEAST_STEP, are_slight, extrapolate, find_step
 from esteq.data.arrays import Table
 from esteq.data.gaps import Gaps
 from esteq.errors import EsteqError

@@ -9,14 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import poles
-from esteq.compiler.gradient import Gradient
-from esteq.compiler.inspection import hidden_nan, labels
-from esteq.compiler.lower import reuse
+from esteq.compiler.lower import poles, reuse
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.passes import blocks
-from esteq.compiler.plan import GradientPlan, Plan, PlanPoint
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plans.inspection import hidden_nan, labels
+from esteq.compiler.plans.plan import GradientPlan, Plan, PlanPoint
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import ROUNDING
 from esteq.system.numeric import Numeric

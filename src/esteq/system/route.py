@@ -8,8 +8,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.passes import Change, Factors, Partial, Selection, Want
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement
 
 __all__ = ["Change", "Equations", "Factors", "Partial", "Point", "Selection", "Want"]
 

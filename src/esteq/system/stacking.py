@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph import BETA, Node
+from esteq.compiler.graph.nodes import BETA, Node
 from esteq.compiler.passes import blocks
-from esteq.compiler.stacked import StackedPsi
-from esteq.compiler.totals import summed_axis
 from esteq.compiler.trace.recording import unless_unrecordable
+from esteq.compiler.transforms.stacked import StackedPsi
+from esteq.compiler.transforms.totals import summed_axis
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense
 from esteq.system.recorded import Recorded

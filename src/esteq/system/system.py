@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import nudged, spread_rows
+from esteq.compiler.plain.agreement import nudged, spread_rows
 from esteq.data.base import Data, Span
 from esteq.data.rows import Rows
 from esteq.errors import CovarianceError

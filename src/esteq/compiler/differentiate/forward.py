@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from esteq._types import Shape
-from esteq.compiler import elementwise, ops
 from esteq.compiler.differentiate.rules import slope
-from esteq.compiler.graph import FLOAT, ZERO, Node, Unrecordable, ancestors, current
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import FLOAT, ZERO, Node, Unrecordable, ancestors, current
 
 Tangents = Sequence[Node | None]
 REARRANGING = frozenset(["slice", "take", "reshape", "transpose", "broadcast", "concatenate"])

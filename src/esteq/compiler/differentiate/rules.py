@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import Node, Unrecordable
-from esteq.compiler.tracer import Traced, as_node
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import Node, Unrecordable
+from esteq.compiler.graph.traced import Traced, as_node
 
 Rule = Callable[..., Any]  # (result, *arguments) -> the derivative in one argument; None is zero
 Rules = dict[Callable[..., Any], tuple[Rule | None, ...]]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from esteq.compiler import elementwise
 from esteq.compiler.differentiate import forward
-from esteq.compiler.graph import Node, ancestors
+from esteq.compiler.graph import elementwise
+from esteq.compiler.graph.nodes import Node, ancestors
+from esteq.compiler.graph.ops import PRODUCTS, SUMS
 from esteq.compiler.lower.lowering import Lowering
-from esteq.compiler.ops import PRODUCTS, SUMS
 
 
 def affine(output: Node, rows: Lowering, *, at_sources: bool = False) -> set[Node]:

@@ -9,15 +9,26 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import ops, poles
-from esteq.compiler.elementwise import as_dense
-from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, Record, Unrecordable, ancestors, leaf, make
-from esteq.compiler.lower import continuity
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.elementwise import as_dense
+from esteq.compiler.graph.nodes import (
+    BLOCK,
+    FLOAT,
+    ONE,
+    ROWS,
+    Node,
+    Record,
+    Unrecordable,
+    ancestors,
+    leaf,
+    make,
+)
+from esteq.compiler.lower import continuity, poles
 from esteq.compiler.lower.affine import affine
 from esteq.compiler.lower.factoring import Factoring
 from esteq.compiler.lower.lowering import Lowering
 from esteq.compiler.lower.program import WEIGHTS
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.plain.returns import Arrangement
 from esteq.limits import MAX_BYTES, require_memory
 
 _BLOCK_ENTRIES = 2**18  # of the widest array in a block, which then stays in cache

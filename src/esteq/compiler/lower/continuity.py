@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import elementwise
 from esteq.compiler.differentiate.rules import is_step
-from esteq.compiler.graph import BETA, BLOCK, FLOAT, ROWS, ZERO, Node, ancestors
+from esteq.compiler.graph import elementwise
+from esteq.compiler.graph.nodes import BETA, BLOCK, FLOAT, ROWS, ZERO, Node, ancestors
 
 _JUMPING = (np.remainder, np.fmod, np.copysign, np.arctan2)  # besides the steps
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)

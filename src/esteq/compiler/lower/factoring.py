@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import elementwise, ops
 from esteq.compiler.differentiate import forward
-from esteq.compiler.graph import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
+from esteq.compiler.graph.ops import PRODUCTS, SUMS
 from esteq.compiler.lower.affine import affine
 from esteq.compiler.lower.lowering import LinearPredictor, Lowering, raised
 from esteq.compiler.lower.terms import joined
-from esteq.compiler.ops import PRODUCTS, SUMS
 
 
 def _in_block(node: Node) -> bool:

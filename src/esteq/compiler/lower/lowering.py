@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler import elementwise, ops
 from esteq.compiler.differentiate import forward
-from esteq.compiler.graph import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
+from esteq.compiler.graph.ops import ALL
 from esteq.compiler.lower import terms
-from esteq.compiler.ops import ALL
 
 _DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
 _DEEPEST = 60  # nested rules; each takes five of the thousand frames that Python allows

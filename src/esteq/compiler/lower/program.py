@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
+from esteq.compiler.graph.nodes import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
+from esteq.compiler.graph.products import Kernel
 from esteq.compiler.lower.reuse import Reuse
 from esteq.compiler.passes import Selection
-from esteq.compiler.products import Kernel
 
 Step = tuple[Kernel, tuple[int, ...], int]
 

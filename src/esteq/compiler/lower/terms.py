@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import ONE, ROWS, Node
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import ONE, ROWS, Node
 
 FEWEST = 3  # terms, for a matrix to be worth building
 Moves = Callable[[Node], bool]

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.elementwise import chain
-from esteq.compiler.graph import BLOCK, FLOAT, ROWS, Node, Unrecordable, ancestors
-from esteq.compiler.kernels import quickest
+from esteq.compiler.graph.elementwise import chain
+from esteq.compiler.graph.kernels import quickest
+from esteq.compiler.graph.nodes import BLOCK, FLOAT, ROWS, Node, Unrecordable, ancestors
+from esteq.compiler.graph.products import Kernel, careful_chain, with_careful
 from esteq.compiler.lower.program import WEIGHTS
-from esteq.compiler.products import Kernel, careful_chain, with_careful
 
 
 def vectorised(outputs: Sequence[Node], beta: Node) -> list[Node]:

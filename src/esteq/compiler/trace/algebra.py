@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BETA, Node
-from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BETA, Node
+from esteq.compiler.graph.traced import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
 
 _SMALL_MATRIX = 64  # rows, up to which an inverse costs nothing beside a pass over the data
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler import ops
-from esteq.compiler.graph import Node
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import Node
+from esteq.compiler.graph.traced import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
 from esteq.compiler.trace.shapes import cast
-from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, as_traced, concrete, stands_for
 
 
 @stands_for(np.where)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy import special as sp
 
-from esteq.compiler import ops
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.traced import Traced, as_node, holds_traced
 from esteq.compiler.trace import algebra
-from esteq.compiler.tracer import Traced, as_node, holds_traced
 
 Formulas = dict[str, Callable[..., Any]]
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Shape
-from esteq.compiler.graph import current, leaf, refuse
-from esteq.compiler.tracer import Traced, widened
+from esteq.compiler.graph.nodes import current, leaf, refuse
+from esteq.compiler.graph.traced import Traced, widened
 from esteq.data import native
 from esteq.data.arrays import Table, as_data, is_sparse, library
 from esteq.data.labelled import is_label, position

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
+from esteq.compiler.graph.ops import ALL
+from esteq.compiler.graph.traced import Traced, as_node, concrete, stands_for
 from esteq.compiler.lower.lowering import Lowering, raised
-from esteq.compiler.ops import ALL
-from esteq.compiler.tracer import Traced, as_node, concrete, stands_for
 
 
 def _entry(part: Any) -> Any:

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.arguments import has_rows, held, length
-from esteq.compiler.graph import BETA, DATA, Node, Record, Tape, TooLong, ancestors, leaf, refuse
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import blocks_of
+from esteq.compiler.graph.nodes import BETA, DATA, Node, Record, Tape, TooLong, ancestors, leaf, refuse
+from esteq.compiler.graph.traced import Traced, as_node
+from esteq.compiler.plain.arguments import has_rows, held, length
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import blocks_of
 from esteq.compiler.trace.frames import traced
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.tracer import Traced, as_node
 from esteq.data.arrays import as_data
 from esteq.errors import PsiError
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Shape
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BOOL, FLOAT, INT, Node, scalar
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BOOL, FLOAT, INT, Node, scalar
+from esteq.compiler.graph.traced import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
 from esteq.compiler.trace.indexing import getitem, pick, rearranged
-from esteq.compiler.tracer import FUNCTIONS, METHODS, Traced, as_node, concrete, stands_for
 
 
 def _shape(shape: Any) -> Shape:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import special as sp
 
-from esteq.compiler import elementwise, ops
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.traced import Traced, as_node, as_traced, concrete
 from esteq.compiler.trace import algebra
 from esteq.compiler.trace.sums import logsumexp
-from esteq.compiler.tracer import Traced, as_node, as_traced, concrete
 
 _MOST_NODES = 2000  # of an integral, whose weights come from an identity matrix of that size
 

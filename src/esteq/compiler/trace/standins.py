@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler.graph import current, refuse
+from esteq.compiler.graph.nodes import current, refuse
+from esteq.compiler.graph.traced import Traced, as_node, holds_traced, wrap
 from esteq.compiler.lower.continuity import switches
+from esteq.compiler.plain.copying import Copier, Proxy, module_of
 from esteq.compiler.trace import (
     algebra,
     choices,  # noqa: F401  (they fill the tracer's tables)
     shapes,
     sums,  # noqa: F401  (they fill the tracer's tables)
 )
-from esteq.compiler.trace.copying import Copier, Proxy, module_of
 from esteq.compiler.trace.frames import traced
-from esteq.compiler.tracer import Traced, as_node, holds_traced, wrap
 from esteq.data.arrays import is_sparse
 
 _WRAPPED = ("numpy", "scipy", "autograd")  # the libraries whose functions may have stand-ins

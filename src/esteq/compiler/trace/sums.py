@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BETA, Node, current, leaf
-from esteq.compiler.trace.shapes import cast
-from esteq.compiler.tracer import (
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BETA, Node, current, leaf
+from esteq.compiler.graph.traced import (
     FRAME_METHODS,
     FUNCTIONS,
     METHODS,
@@ -21,6 +20,7 @@ from esteq.compiler.tracer import (
     concrete,
     stands_for,
 )
+from esteq.compiler.trace.shapes import cast
 
 
 def _axes(x: Any, axis: Any) -> list[int]:

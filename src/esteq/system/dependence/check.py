@@ -10,13 +10,13 @@ import numpy as np
 
 from esteq._revival import is_reviving
 from esteq._types import Array
-from esteq.compiler.agreement import nudged
-from esteq.compiler.arguments import is_by_unit
-from esteq.compiler.batching import Batched
-from esteq.compiler.gradient import Gradient
-from esteq.compiler.inspection import Constants, constants
 from esteq.compiler.passes import Change
-from esteq.compiler.provenance import data_of
+from esteq.compiler.plain.agreement import nudged
+from esteq.compiler.plain.arguments import is_by_unit
+from esteq.compiler.plans.inspection import Constants, constants
+from esteq.compiler.plans.provenance import data_of
+from esteq.compiler.transforms.gradient import Gradient
+from esteq.compiler.transforms.rowwise import Batched
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, arguments_of, is_continuous, is_grid

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.agreement import nudged
-from esteq.compiler.graph import FLOAT
+from esteq.compiler.graph.nodes import FLOAT
+from esteq.compiler.plain.agreement import nudged
 from esteq.system.changes import Inputs, glimpse, is_continuous, is_grid
 from esteq.system.dependence.probe import HARMLESS, Probe
 from esteq.system.dependence.subsets import halves

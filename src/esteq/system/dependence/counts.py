@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import AGREEMENT, agree, departure, spread_rows
-from esteq.compiler.arguments import held
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.agreement import AGREEMENT, agree, departure, spread_rows
+from esteq.compiler.plain.arguments import held
+from esteq.compiler.plain.psi import Psi
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, closed_over_shapes

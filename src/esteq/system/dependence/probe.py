@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import departure
 from esteq.compiler.passes import Change
+from esteq.compiler.plain.agreement import departure
 from esteq.system.changes import glimpse, is_continuous
 from esteq.system.dependence.subsets import halves
 

@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph import Node
-from esteq.compiler.plan import Plan
-from esteq.compiler.provenance import span
+from esteq.compiler.graph.nodes import Node
+from esteq.compiler.plans.plan import Plan
+from esteq.compiler.plans.provenance import span
 
 LONGEST_LAG = 1 / 3  # as a share of the rows; beyond it, a window is a statistic of the sample
 

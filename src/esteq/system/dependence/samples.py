@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import agree, departure, nudged
-from esteq.compiler.arguments import held
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import TWO_SAMPLES, Arrangement
+from esteq.compiler.plain.agreement import agree, departure, nudged
+from esteq.compiler.plain.arguments import held
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import TWO_SAMPLES, Arrangement
 from esteq.data.arrays import NUMERIC, Table
 from esteq.errors import PsiError, listing
 from esteq.linalg.matrices import dense

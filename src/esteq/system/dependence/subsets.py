@@ -13,8 +13,8 @@ from typing import Literal
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.agreement import agree
-from esteq.compiler.returns import Arrangement
+from esteq.compiler.plain.agreement import agree
+from esteq.compiler.plain.returns import Arrangement
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, is_continuous
 

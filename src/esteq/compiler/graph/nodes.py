@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.kernels import kernel
-from esteq.compiler.lines import is_users, quote_line
+from esteq.compiler.graph.kernels import kernel
+from esteq.compiler.plain.lines import is_users, quote_line
 from esteq.data.arrays import is_sparse, wide_dtype
 from esteq.data.window import Window
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.elementwise import scale_sparse
+from esteq.compiler.graph.elementwise import scale_sparse
 from esteq.linalg.matrices import dense, gram, product, scale_rows
 
 Kernel = Callable[..., Any]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from esteq.compiler.agreement import nudged
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.agreement import nudged
+from esteq.compiler.plain.psi import Psi
 from esteq.data.arrays import Table, as_data
 from esteq.data.params import flatten
 from esteq.linalg.matrices import dense

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BETA, BOOL, DATA, FLOAT, INT, ZERO, Node, Tape, ancestors, make, scalar
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BETA, BOOL, DATA, FLOAT, INT, ZERO, Node, Tape, ancestors, make, scalar
 from esteq.compiler.trace.indexing import unmasked
 
 _SCALINGS = (np.multiply, np.divide, elementwise.chain)

@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph import BETA, DATA, Node, ancestors
-from esteq.compiler.plan import Plan
+from esteq.compiler.graph.nodes import BETA, DATA, Node, ancestors
+from esteq.compiler.plans.plan import Plan
 
 Marks = Sequence[Array | None]  # each has its node's axes, with length one where it does not vary
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.lines import is_installed
-from esteq.compiler.returns import Arrangement
-from esteq.compiler.trace.copying import Copier
+from esteq.compiler.plain.copying import Copier
+from esteq.compiler.plain.lines import is_installed
+from esteq.compiler.plain.returns import Arrangement
 from esteq.data.params import Layout, leaves
 
 

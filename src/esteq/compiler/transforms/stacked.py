@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import ops
-from esteq.compiler.agreement import agree
-from esteq.compiler.graph import Node, Record, refuse
-from esteq.compiler.psi import Psi
-from esteq.compiler.returns import Arrangement, Blocks
-from esteq.compiler.totals import Rewriting, Total
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import Node, Record, refuse
+from esteq.compiler.plain.agreement import agree
+from esteq.compiler.plain.psi import Psi
+from esteq.compiler.plain.returns import Arrangement, Blocks
 from esteq.compiler.trace.recording import record_as_written
+from esteq.compiler.transforms.totals import Rewriting, Total
 from esteq.data.params import Layout
 from esteq.linalg.matrices import dense
 

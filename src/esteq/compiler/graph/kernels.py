@@ -11,9 +11,16 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.elementwise import chain
-from esteq.compiler.products import Kernel, careful_chain, chain_dot, contract, gram_kernel, with_careful
-from esteq.compiler.returns import side_by_side
+from esteq.compiler.graph.elementwise import chain
+from esteq.compiler.graph.products import (
+    Kernel,
+    careful_chain,
+    chain_dot,
+    contract,
+    gram_kernel,
+    with_careful,
+)
+from esteq.compiler.plain.returns import side_by_side
 from esteq.linalg.matrices import NARROW, product
 
 _MANY = 1500  # entries, from which several quick NumPy calls beat one slow one

@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import ops
-from esteq.compiler.graph import Node, Record, ancestors
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import Node, Record, ancestors
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.lower.lowering import is_plain_index
 from esteq.compiler.lower.program import Program
 from esteq.compiler.lower.reuse import Reuse
 from esteq.compiler.passes import Factors, Partial, Selection, Want
-from esteq.compiler.psi import Psi
+from esteq.compiler.plain.psi import Psi
 from esteq.compiler.trace.recording import record
 
 T = TypeVar("T")

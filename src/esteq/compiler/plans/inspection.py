@@ -9,12 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler import elementwise
-from esteq.compiler.graph import BETA, BOOL, FLOAT, ROWS, Node, ancestors
+from esteq.compiler.graph import elementwise
+from esteq.compiler.graph.nodes import BETA, BOOL, FLOAT, ROWS, Node, ancestors
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.program import Program
 from esteq.compiler.passes import Change
-from esteq.compiler.plan import Plan
+from esteq.compiler.plans.plan import Plan
 from esteq.data.arrays import NUMERIC
 from esteq.linalg.matrices import dense
 

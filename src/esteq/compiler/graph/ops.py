@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.elementwise import as_dense, as_float, chain, scale_sparse, without_overflow
-from esteq.compiler.graph import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
+from esteq.compiler.graph.elementwise import as_dense, as_float, chain, scale_sparse, without_overflow
+from esteq.compiler.graph.nodes import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
 
 ALL = slice(None)
 SUMS = (np.add, np.subtract, np.negative)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _NOT_THE_USERS = (
     *(str(_PACKAGE / name) for name in ("data", "compiler", "system", "api", "gmm", "dask", "_keywords.py")),
     str(Path(np.__file__).parent),

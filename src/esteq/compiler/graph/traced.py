@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler import elementwise, ops
-from esteq.compiler.graph import BETA, DATA, FLOAT, Node, current, leaf, refuse, require_at_hand, scalar
+from esteq.compiler.graph import elementwise, ops
+from esteq.compiler.graph.nodes import BETA, DATA, FLOAT, Node, current, leaf, refuse, require_at_hand, scalar
 from esteq.data.arrays import Table, as_data, is_sparse, wide_dtype
 from esteq.data.labelled import is_label, position, with_labels
 

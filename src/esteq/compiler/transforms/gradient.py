@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import by_autograd, differences, ops, secants
-from esteq.compiler.agreement import nudged
-from esteq.compiler.graph import FLOAT, Node, Tape, TooLong, current, refuse
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import FLOAT, Node, Tape, TooLong, current, refuse
+from esteq.compiler.graph.traced import Traced, as_node
 from esteq.compiler.lower.factoring import row_gradients
-from esteq.compiler.returns import as_block
+from esteq.compiler.plain.agreement import nudged
+from esteq.compiler.plain.returns import as_block
 from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins, unless_unrecordable
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.tracer import Traced, as_node
+from esteq.compiler.unrecorded import by_autograd, differences, secants
 from esteq.data.params import Layout, leaves
 from esteq.errors import PsiError
 

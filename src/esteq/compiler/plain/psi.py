@@ -12,10 +12,18 @@ import numpy as np
 
 from esteq._pickling import Portable
 from esteq._types import Array
-from esteq.compiler.agreement import agree
-from esteq.compiler.arguments import length, mapped
-from esteq.compiler.lines import line_of
-from esteq.compiler.returns import TWO_SAMPLES, Arrangement, Blocks, arrange, as_block, blocks_of, readings
+from esteq.compiler.plain.agreement import agree
+from esteq.compiler.plain.arguments import length, mapped
+from esteq.compiler.plain.lines import line_of
+from esteq.compiler.plain.returns import (
+    TWO_SAMPLES,
+    Arrangement,
+    Blocks,
+    arrange,
+    as_block,
+    blocks_of,
+    readings,
+)
 from esteq.data.arrays import Table, as_data
 from esteq.data.native import LabelsOrPositions, Origin, origin_of, own, stand_in
 from esteq.data.params import Layout

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import ops
-from esteq.compiler.agreement import agree, spread_rows
-from esteq.compiler.arguments import length, plain
 from esteq.compiler.differentiate import forward
-from esteq.compiler.gradient import Gradient
-from esteq.compiler.graph import DATA, Node, Tape, ancestors, current, refuse
-from esteq.compiler.returns import as_block, blocks_of
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import DATA, Node, Tape, ancestors, current, refuse
+from esteq.compiler.graph.traced import Traced, as_node, as_traced
+from esteq.compiler.plain.agreement import agree, spread_rows
+from esteq.compiler.plain.arguments import length, plain
+from esteq.compiler.plain.returns import as_block, blocks_of
 from esteq.compiler.trace.frames import TracedTable
 from esteq.compiler.trace.indexing import pick
 from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins
 from esteq.compiler.trace.standins import StandIns
-from esteq.compiler.tracer import Traced, as_node, as_traced
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.arrays import Table, as_data
 from esteq.data.labelled import is_label, with_labels
 from esteq.data.params import Layout

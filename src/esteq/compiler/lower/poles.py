@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph import BETA, FLOAT, Node
+from esteq.compiler.graph.nodes import BETA, FLOAT, Node
 
 Along = Callable[[float], Any]  # a function of the share of the way from one point to the other
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler import poles
-from esteq.compiler.graph import ROWS, ancestors
+from esteq.compiler.graph.nodes import ROWS, ancestors
+from esteq.compiler.lower import poles
 from esteq.compiler.lower.program import Program
 from esteq.compiler.lower.reuse import Reuse
 from esteq.compiler.lower.vectorise import vectorised
 from esteq.compiler.passes import Selection, blocks
-from esteq.compiler.plan import Plan, PlanPoint
+from esteq.compiler.plans.plan import Plan, PlanPoint
 
 _BLOCK_ENTRIES = 2**16  # rows × copies; a few such arrays stay in the processor's cache
 _MOST_ENTRIES = 2**21  # of the widest array in a block

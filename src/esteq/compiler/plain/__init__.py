@@ -1,0 +1,1 @@
+"""The user's function as plain Python: its arguments, its calls and what it returns."""

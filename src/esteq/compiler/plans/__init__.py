@@ -1,0 +1,1 @@
+"""A compiled record, and what can be read from it."""

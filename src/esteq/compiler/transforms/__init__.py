@@ -1,0 +1,1 @@
+"""Functions that make one ψ from another function, by rewriting its record."""

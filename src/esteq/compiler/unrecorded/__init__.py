@@ -1,0 +1,1 @@
+"""Derivatives of code that cannot be recorded."""
