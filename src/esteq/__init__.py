@@ -32,10 +32,10 @@ from esteq.models.robust import robust
 from esteq.models.survival import survival
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
-from esteq.results.pool import pool
-from esteq.results.table import table
-from esteq.results.test import Test
-from esteq.results.total import total
+from esteq.results.hypotheses.test import Test
+from esteq.results.kinds.pool import pool
+from esteq.results.kinds.total import total
+from esteq.results.tables.table import table
 from esteq.simulation.run import simulate
 from esteq.simulation.summary import Simulation
 

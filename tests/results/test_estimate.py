@@ -16,7 +16,7 @@ from scipy import stats
 import esteq
 from esteq.api.problem import pose
 from esteq.cov.choose import choose
-from esteq.results.numbers import measured
+from esteq.results.display.numbers import measured
 from esteq.solve.search import solve
 
 Y = np.array([1.0, 2, 4, 7])

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import esteq
 from esteq import Estimate
 from esteq.cov import HAC, Bootstrap, Jackknife, Survey
-from esteq.results.from_influence import InfluenceEstimate
+from esteq.results.kinds.from_influence import InfluenceEstimate
 
 rng = np.random.default_rng(0)
 N = 120

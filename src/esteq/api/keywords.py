@@ -13,7 +13,7 @@ from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import choose
 from esteq.data.lazy import holds_lazy, refuse_all_rows
 from esteq.results.fit import noting_call
-from esteq.results.hidden import hiding_sums
+from esteq.results.kinds.hidden import hiding_sums
 
 P = ParamSpec("P")
 R = TypeVar("R")

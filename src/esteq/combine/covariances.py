@@ -29,8 +29,8 @@ from esteq.cov.variance import NotEstimable, Variance
 from esteq.data.rows import pandas_index
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.base import Influence, Need
-from esteq.results.independent import Independent, embedded
-from esteq.results.total import Total
+from esteq.results.kinds.total import Total
+from esteq.results.variances import Independent, embedded
 
 _AGAIN = (
     "State the clusters, or other columns, for all the fits: by a column's name, or as a dict with each fit's "

@@ -43,8 +43,8 @@ from esteq.errors import CovarianceError, InputError, PsiError, listing
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
-from esteq.results.from_influence import InfluenceEstimate
-from esteq.results.test import Test
+from esteq.results.hypotheses.test import Test
+from esteq.results.kinds.from_influence import InfluenceEstimate
 
 OWN = "psi"  # the key of the second step in a dict of columns, unless the user has chosen another
 

@@ -20,12 +20,12 @@ from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, to_directions
 from esteq.influence.joint import block_diagonal
-from esteq.results.drift import Drift
+from esteq.results.derived.drift import Drift
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
-from esteq.results.independent import variance_from_plain
-from esteq.results.sampled import Sampled, loaded_covariance, stored_covariance
-from esteq.results.statistics import to_store
+from esteq.results.kinds.sampled import Sampled, loaded_covariance, stored_covariance
+from esteq.results.tables.statistics import to_store
+from esteq.results.variances import variance_from_plain
 
 
 def joined_drift(steps: Sequence[Step], moves: Array, settled: Array) -> Drift | None:

@@ -17,9 +17,9 @@ from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout, Part
 from esteq.errors import InputError, listing
+from esteq.results.derived.resampled import Recipe, _values_at
 from esteq.results.estimate import Estimate
-from esteq.results.resampled import Recipe, _values_at
-from esteq.results.scale import Scale
+from esteq.results.scales.scale import Scale
 from esteq.results.selection import one_array
 
 

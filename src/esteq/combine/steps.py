@@ -15,10 +15,10 @@ from esteq.data.params import Layout, Part
 from esteq.errors import InputError
 from esteq.influence.base import Influence
 from esteq.influence.joint import spans_of
-from esteq.results.drift import Drift
+from esteq.results.derived.drift import Drift
 from esteq.results.estimate import Estimate
-from esteq.results.independent import Published
-from esteq.results.sampled import Sampled, sampled_of
+from esteq.results.kinds.sampled import Sampled, sampled_of
+from esteq.results.variances import Published
 
 Token = Any  # equal in every copy of a step
 

@@ -21,7 +21,7 @@ from esteq.gmm.weighting import Weighting
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import gram
 from esteq.results.fit import Fit
-from esteq.results.test import Test
+from esteq.results.hypotheses.test import Test
 from esteq.solve.root import Root
 from esteq.system.system import System
 

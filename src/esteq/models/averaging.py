@@ -19,7 +19,7 @@ from esteq.models.sample import Sample
 from esteq.results.calls import Call
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
-from esteq.results.sampled import sampled_of
+from esteq.results.kinds.sampled import sampled_of
 
 
 def sizes_of(sample: Sample) -> Any:

@@ -33,7 +33,7 @@ from esteq.models.grouping import strata_roles, with_crossed_strata
 from esteq.models.risk_sets import PartialLikelihood
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
-from esteq.results.test import Test
+from esteq.results.hypotheses.test import Test
 from esteq.system.system import System
 
 if TYPE_CHECKING:

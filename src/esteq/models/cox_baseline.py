@@ -28,8 +28,8 @@ from esteq.models.cox_search import refitted
 from esteq.models.cox_system import Cohort, CoxEquations
 from esteq.models.follow_up import with_slack
 from esteq.models.risk_sets import PartialLikelihood
-from esteq.results.drift import Drift
-from esteq.results.from_influence import InfluenceEstimate
+from esteq.results.derived.drift import Drift
+from esteq.results.kinds.from_influence import InfluenceEstimate
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:

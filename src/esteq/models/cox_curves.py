@@ -27,9 +27,9 @@ from esteq.models.follow_up import (
     with_slack,
 )
 from esteq.models.grouping import STRATA
-from esteq.results.drift import UNNOTICED
+from esteq.results.derived.drift import UNNOTICED
 from esteq.results.estimate import Estimate
-from esteq.results.scale import Scale
+from esteq.results.scales.scale import Scale
 
 if TYPE_CHECKING:
     import pandas as pd

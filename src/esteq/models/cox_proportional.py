@@ -19,11 +19,11 @@ from esteq.linalg.bread import Bread
 from esteq.models.columns import take
 from esteq.models.cox_system import Cohort
 from esteq.models.product_limit import SURVIVAL, ProductLimit
-from esteq.results.from_influence import InfluenceEstimate
-from esteq.results.nested import score_df
+from esteq.results.hypotheses.nested import score_df
+from esteq.results.hypotheses.test import Test
+from esteq.results.hypotheses.wald import TWO_SIDED, quadratic_form, referred
+from esteq.results.kinds.from_influence import InfluenceEstimate
 from esteq.results.selection import term_of
-from esteq.results.test import Test
-from esteq.results.wald import TWO_SIDED, quadratic_form, referred
 
 if TYPE_CHECKING:
     from esteq.models.cox import CoxFit

@@ -12,7 +12,7 @@ from esteq.errors import InputError
 from esteq.models.risk_sets import resolution
 from esteq.models.sample import Sample
 from esteq.results.estimate import Estimate
-from esteq.results.scale import Scale
+from esteq.results.scales.scale import Scale
 
 
 def read_follow_up(sample: Sample) -> tuple[Array, Any, Array | None]:

@@ -22,11 +22,11 @@ from esteq.models import reduced_form
 from esteq.models.absorbed import estimated, pose_linear, within
 from esteq.models.regression import Regression
 from esteq.models.sample import Sample
-from esteq.results.confidence_sets import TESTS
-from esteq.results.distributions import check_level
 from esteq.results.fit import Fit
-from esteq.results.nulls import Function
-from esteq.results.test import Test
+from esteq.results.hypotheses.confidence_sets import TESTS
+from esteq.results.hypotheses.distributions import check_level
+from esteq.results.hypotheses.nulls import Function
+from esteq.results.hypotheses.test import Test
 from esteq.solve.root import Root
 
 WEAK = 10  # Staiger and Stock's rule of thumb for the first-stage F

@@ -26,12 +26,12 @@ from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models.absorbed import estimated, pose_linear, within
 from esteq.models.least_squares import regression_on
 from esteq.models.sample import Sample
-from esteq.results.confidence_sets import TOLERANCE, score_at
 from esteq.results.fit import Fit
-from esteq.results.inversion import quadratic_set, searched_set
-from esteq.results.nested import score_df
-from esteq.results.nulls import require_testable
-from esteq.results.restricted import Restricted
+from esteq.results.hypotheses.confidence_sets import TOLERANCE, score_at
+from esteq.results.hypotheses.inversion import quadratic_set, searched_set
+from esteq.results.hypotheses.nested import score_df
+from esteq.results.hypotheses.nulls import require_testable
+from esteq.results.hypotheses.restricted import Restricted
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:

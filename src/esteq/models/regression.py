@@ -24,7 +24,7 @@ from esteq.models.averaging import Averaging, sizes_of, spans
 from esteq.models.base import ModelFit
 from esteq.models.over_rows import averaged, by_row, predicts
 from esteq.results.estimate import Estimate
-from esteq.results.scale import Scale
+from esteq.results.scales.scale import Scale
 
 if TYPE_CHECKING:
     from esteq.equations.families import Link

@@ -17,12 +17,12 @@ from esteq.models.columns import take
 from esteq.models.follow_up import as_probabilities, as_times, fixed_note, named, require_followed, time_names
 from esteq.models.product_limit import SURVIVAL, ProductLimit
 from esteq.models.sample import Sample
-from esteq.results import numbers, step_plot
-from esteq.results.distributions import check_level
+from esteq.results.display import numbers, step_plot
+from esteq.results.display.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
 from esteq.results.estimate import Estimate
-from esteq.results.from_influence import InfluenceEstimate
 from esteq.results.frozen import Frozen
-from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
+from esteq.results.hypotheses.distributions import check_level
+from esteq.results.kinds.from_influence import InfluenceEstimate
 
 if TYPE_CHECKING:
     import pandas as pd

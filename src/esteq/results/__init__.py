@@ -1,4 +1,4 @@
 """Estimates, fits, tests, tables and plots."""
 
 # These are built on `Estimate` and `Fit`, which reach them only by what importing them registers.
-from esteq.results import distance, from_influence, loaded  # noqa: F401
+from esteq.results.kinds import distance, from_influence, loaded  # noqa: F401

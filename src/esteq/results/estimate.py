@@ -15,19 +15,21 @@ from esteq.cov.variance import quadratic
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError
 from esteq.limits import require_memory
-from esteq.results import delta, plots, resampled, selection
-from esteq.results.arithmetic import Arithmetic
-from esteq.results.coefficients import coefficient_sheet
-from esteq.results.distributions import critical, two_sided
-from esteq.results.few_units import notes_on_few_units
-from esteq.results.linearised import Linearised
-from esteq.results.multiplicity import adjusted_pvalues, pointwise_alpha
+from esteq.results import selection
+from esteq.results.derived import delta, resampled
+from esteq.results.derived.arithmetic import Arithmetic
+from esteq.results.derived.linearised import Linearised
+from esteq.results.display import plots
+from esteq.results.display.coefficients import coefficient_sheet
+from esteq.results.display.few_units import notes_on_few_units
+from esteq.results.display.sheet import MOST_ROWS, Displayed, Sheet
+from esteq.results.hypotheses.distributions import critical, two_sided
+from esteq.results.hypotheses.multiplicity import adjusted_pvalues, pointwise_alpha
+from esteq.results.hypotheses.sides import TWO_SIDED, opened, two_sided_alpha
+from esteq.results.hypotheses.test import Test
+from esteq.results.hypotheses.wald import wald
 from esteq.results.published import published_state
-from esteq.results.scale import Scale
-from esteq.results.sheet import MOST_ROWS, Displayed, Sheet
-from esteq.results.sides import TWO_SIDED, opened, two_sided_alpha
-from esteq.results.test import Test
-from esteq.results.wald import wald
+from esteq.results.scales.scale import Scale
 
 if TYPE_CHECKING:
     import pandas as pd

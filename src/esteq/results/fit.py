@@ -22,16 +22,18 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 from esteq.influence.base import Influence
 from esteq.influence.root import influence_of
-from esteq.results import plots, sandwich_parts, statistics
+from esteq.results import sandwich_parts
 from esteq.results.calls import Call
-from esteq.results.compare import Comparison, compare
-from esteq.results.confidence_sets import confidence_set
-from esteq.results.drift import Drift
+from esteq.results.cross_check.compare import Comparison, compare
+from esteq.results.derived.drift import Drift
+from esteq.results.display import plots
 from esteq.results.estimate import Estimate
-from esteq.results.nested import likelihood_ratio, score_test
-from esteq.results.sides import TWO_SIDED
-from esteq.results.test import Test
-from esteq.results.wild import wild_test
+from esteq.results.hypotheses.confidence_sets import confidence_set
+from esteq.results.hypotheses.nested import likelihood_ratio, score_test
+from esteq.results.hypotheses.sides import TWO_SIDED
+from esteq.results.hypotheses.test import Test
+from esteq.results.hypotheses.wild import wild_test
+from esteq.results.tables import statistics
 from esteq.solve.root import Root
 from esteq.system.dependence.order import displaced_rows, may_reorder
 

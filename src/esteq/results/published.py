@@ -15,7 +15,7 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
-from esteq.results.independent import Published
+from esteq.results.variances import Published
 
 
 def check_df(df: float) -> float:

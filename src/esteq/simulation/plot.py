@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from esteq.errors import InputError
-from esteq.results.plots import COLOURS, _axes, _legend, _listed, _literal
+from esteq.results.display.plots import COLOURS, _axes, _legend, _listed, _literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,8 +12,8 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.params import Layout
 from esteq.errors import EsteqError, InputError
-from esteq.results.distributions import critical
 from esteq.results.estimate import Estimate
+from esteq.results.hypotheses.distributions import critical
 
 FAILURES = (EsteqError, np.linalg.LinAlgError)  # what a bad draw can cause; anything else is a bug to show
 

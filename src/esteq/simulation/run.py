@@ -17,7 +17,7 @@ from esteq.cov.options import whole
 from esteq.data.params import flatten
 from esteq.errors import EsteqError, InputError
 from esteq.limits import require_memory
-from esteq.results.distributions import check_level
+from esteq.results.hypotheses.distributions import check_level
 from esteq.simulation.replicate import Experiment, Fault, Outcome
 from esteq.simulation.summary import Simulation
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import read_only
-from esteq.results import numbers
+from esteq.results.display import numbers
+from esteq.results.display.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
 from esteq.results.frozen import Frozen
-from esteq.results.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
 from esteq.simulation.replicate import Experiment, Fault, Outcome, Result, drawn
 
 if TYPE_CHECKING:

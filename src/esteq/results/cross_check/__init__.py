@@ -1,0 +1,1 @@
+"""Standard errors side by side, with tests of the model-based ones."""

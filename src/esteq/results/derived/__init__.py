@@ -1,0 +1,1 @@
+"""What an estimate is made of, and how one is derived from another."""

@@ -1,0 +1,115 @@
+"""Arithmetic on estimates, and NumPy's elementwise functions of them, are `transform`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.data.arrays import NUMERIC, as_data
+from esteq.errors import InputError
+from esteq.results.derived.resampled import Recipe, with_recipe
+from esteq.results.scales.scale import Scale
+from esteq.results.selection import one_array
+
+if TYPE_CHECKING:
+    from esteq.results.estimate import Estimate
+
+_SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.power: "**"}
+
+
+def _operator(ufunc: np.ufunc) -> tuple[Callable[..., Estimate], Callable[..., Estimate]]:
+    return lambda self, other: _applied(ufunc, [self, other]), lambda self, other: _applied(
+        ufunc, [other, self]
+    )
+
+
+class Arithmetic:
+    """The operators of an `Estimate`."""
+
+    params: Array
+    __pandas_priority__ = 10_000  # so that a Series on the left leaves the work to the estimate
+
+    __add__, __radd__ = _operator(np.add)
+    __sub__, __rsub__ = _operator(np.subtract)
+    __mul__, __rmul__ = _operator(np.multiply)
+    __truediv__, __rtruediv__ = _operator(np.divide)
+    __pow__, __rpow__ = _operator(np.power)
+
+    def __neg__(self) -> Estimate:
+        return _applied(np.negative, [self])
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        elementwise = method == "__call__" and not options and not ufunc.signature and ufunc.nout == 1
+        if not (elementwise and any(types.endswith("->d") for types in ufunc.types)):  # no test, as isnan is
+            return NotImplemented
+        return _applied(ufunc, operands)
+
+
+def _joined(estimates: Sequence[Any]) -> Estimate:
+    """Estimates of one fit, end to end."""
+    first: Estimate = estimates[0]
+    if len(estimates) == 1:
+        return first._with(first._point, _layout=first._flat, _labels=first.names)
+    if any(other._errors is not first._errors or other._noise is not None for other in estimates):
+        raise InputError(
+            "The covariance between these estimates is not known: they must be parts or functions of one "
+            "fit, under one covariance, and no predictions of new observations. Join different fits first, with "
+            'esteq.stack({"a": a, "b": b}).'
+        )
+
+    def stacked(field: Callable[[Any], Any]) -> Any:
+        return np.concatenate([field(estimate) for estimate in estimates])
+
+    point = stacked(lambda e: e._point)
+    return first._with(
+        point,
+        _contrast=stacked(lambda e: e._contrast),
+        _scale=Scale.joined(*(estimate._working for estimate in estimates)),
+        _drift=first._drift and first._drift.following(stacked(lambda e: e._drift.moves)),
+        _layout=one_array(point.shape),
+        _labels=None,
+        _notes=tuple(dict.fromkeys(note for estimate in estimates for note in estimate._caveats())),
+    )
+
+
+def _numbers(operand: Any) -> Any:
+    numbers = np.asarray(as_data(operand))
+    if numbers.dtype.kind not in NUMERIC or numbers.ndim > 1:
+        raise InputError(
+            f"An estimate combines with a number, a vector or another estimate; got {operand!r}."
+        )
+    return numbers.astype(float)
+
+
+def _names(ufunc: np.ufunc, operands: Sequence[Any], size: int) -> list[str] | None:
+    """The calculation in words, for each value, unless two would have the same name."""
+    words = [
+        [f"{number:g}" for number in operand.flat] if isinstance(operand, np.ndarray) else operand.names
+        for operand in operands
+    ]
+    rows = zip(*(texts * (size // len(texts)) for texts in words), strict=True)
+    if ufunc in _SIGNS:
+        names = [f" {_SIGNS[ufunc]} ".join(f"({w})" if " " in w else w for w in row) for row in rows]
+    else:
+        names = [f"{'-' if ufunc is np.negative else ufunc.__name__}({', '.join(row)})" for row in rows]
+    return names if len(set(names)) == size else None
+
+
+def _applied(ufunc: np.ufunc, given: Sequence[Any]) -> Estimate:
+    operands: list[Any] = [x if isinstance(x, Arithmetic) else _numbers(x) for x in given]
+    sizes = [len(x.params) if isinstance(x, Arithmetic) else x.size for x in operands]
+    if len({*sizes} - {1}) > 1 or not min(sizes):
+        raise InputError(f"{min(sizes)} values cannot be combined with {max(sizes)}. Select some with [...].")
+    estimates: list[Any] = list(dict.fromkeys(x for x in operands if isinstance(x, Arithmetic)))
+    ends = accumulate(len(estimate.params) for estimate in estimates)
+    spans = {id(e): slice(end - len(e.params), end) for e, end in zip(estimates, ends, strict=True)}
+
+    def function(joined: Any) -> Any:
+        return ufunc(*(joined[spans[id(x)]] if id(x) in spans else x for x in operands))
+
+    joined = with_recipe(_joined(estimates), Recipe.of_places(slice(None), *estimates))
+    return joined.transform(function, names=_names(ufunc, operands, max(sizes)))

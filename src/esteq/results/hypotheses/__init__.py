@@ -1,0 +1,1 @@
+"""Tests of hypotheses, and the confidence sets that invert them."""

@@ -1,0 +1,291 @@
+"""The null hypotheses g(β) = t for every t, with the estimates under each.
+
+They are numbered by z, which is about the distance of t from the estimate in standard errors. If g is linear, or a
+ratio of linear functions, each null hypothesis is a hyperplane. Any other is solved on its tangent planes in turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.compiler.delta import differentiate
+from esteq.cov.variance import quadratic
+from esteq.data.params import Layout, flatten
+from esteq.errors import CovarianceError, EsteqError, InputError
+from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
+from esteq.results.derived import delta
+from esteq.results.hypotheses.inversion import Pieces, Untestable, joined
+from esteq.results.hypotheses.restricted import Restricted
+from esteq.results.hypotheses.restrictions import Restrictions
+from esteq.results.scales.scale import Scale
+from esteq.solve.loop import SolverFailure
+
+if TYPE_CHECKING:
+    from esteq.results.fit import Fit
+
+_PROBES = (1.0, -3.0, 10.0, -40.0)  # standard errors, at which a function that seems a ratio is checked
+_SAME_VALUE = 1e-7  # relative; what a gradient by differences leaves
+_APPROACH = (0.125, 0.25, 0.5, 0.75)  # shares of the way to a null value, at which to solve first
+_TANGENT_PLANES = 60
+_SETTLED = 1e-8  # standard errors
+_RELAXATION = (0.02, 5.0)  # the bounds on Aitken's factor; a negative one would lead to the farthest point
+_SINGULAR_SLOPE = 100  # a gradient that has grown or shrunk so many times marks the end of a function's range
+
+
+class Function(NamedTuple):
+    """What a user's key, text or function means. `named` are its positions, if it is just some parameters."""
+
+    words: str
+    f: Callable[[Any], Any]
+    layout: Layout
+    named: list[int] | None = None
+
+    @classmethod
+    def of(cls, fit: Fit, what: Any) -> Function:
+        if callable(what):
+            return cls("the function given", what, delta._argument(fit))
+        if isinstance(what, str) and what not in fit:
+            return cls(what, Restrictions([what], fit._layout, fit.names), fit._flat)
+        places = fit._places(what)
+        return cls(
+            ", ".join(fit.names[i] for i in places), lambda beta: beta[np.array(places)], fit._flat, places
+        )
+
+    def among(self, whole: Fit) -> Function:
+        """The same, for a fit that may have further parameters after the user's."""
+        if (size := self.layout.size) == len(whole._point):
+            return self
+        return self._replace(f=lambda beta: self.f(self.layout.unpack(beta[:size])), layout=whole._flat)
+
+
+def under_null(fit: Fit, what: Any) -> tuple[Fit, Function]:
+    """The fit to take to a null hypothesis, and the function of its parameters that the user means."""
+    function, whole = Function.of(fit, what), fit._under_null()
+    return whole, function.among(whole)
+
+
+def require_testable(fit: Fit, rows: Array, words: str, *, wald: bool) -> Array:
+    """The textbook standard errors of `rows @ beta`. They need be valid only for a test that uses them, as Wald's does.
+
+    A row's leverage can be one by chance where instruments are weak, which is just where a score test is wanted.
+    """
+    tested = fit._derived(rows @ fit._point, rows)
+    se = np.sqrt(abs(quadratic(tested._contrast, fit._variance.matrix)))
+    is_unusable = (
+        wald | tested._undetermined.any(axis=1) | (se <= NEGLIGIBLE_PART * abs(rows) @ abs(fit._point))
+    )
+    if (tested._unknown & is_unusable).any():
+        raise CovarianceError(f"There is no test of {words}. {tested._why_unknown}")
+    if tested._fixed.any():
+        raise InputError(f"There is no test of {words}, which does not depend on any free parameter.")
+    if not (se > 0).all():
+        raise CovarianceError(f"There is no test of {words}, whose standard error is zero.")
+    return se
+
+
+class Nulls:
+    """For a function that is linear on its working scale. The subclasses are for the rest."""
+
+    unit = 1.0  # the change in z over which the test can change much
+    is_linear = True
+
+    def __init__(self, fit: Fit, scale: Scale, gradient: Array, se: float) -> None:
+        self.scale, self._se, self._row, self._estimates = scale, se, gradient / se, fit._point
+        involved = np.flatnonzero(gradient).tolist()
+        self._restricted = Restricted(fit, involved if len(involved) == 1 else None)
+        self._solved = {0.0: fit._point}
+        self._is_exact, self._jumps = fit._root.system.route.linear, fit._root.smoothed
+
+    def position(self, value: float) -> float:
+        """The z of a value of the function."""
+        return float((self.scale.working(value) - self.scale.inner)[0] / self._se)
+
+    def values(self, pieces: Pieces) -> Array:
+        """Intervals of z, as intervals of the function's values."""
+        ends = self.scale.inner[0] + self._se * np.array(pieces).ravel()
+        if len(ends) and not self.scale.is_identity[0]:
+            ends = self.scale[np.zeros(len(ends), int)].natural(ends)
+        return np.array(joined(list(map(tuple, np.sort(ends.reshape(-1, 2)))))).reshape(-1, 2)
+
+    def ends_at(self, z: float) -> bool:
+        """Whether the function itself goes no further than this value, which is the last that was solved."""
+        return False
+
+    def at(self, z: float) -> tuple[Array, Array]:
+        """The estimates under one null hypothesis, and its (1, p) gradient there."""
+        try:
+            with np.errstate(all="ignore"):
+                self._solved[z], row = self._solve(z, self._start(z))
+        except (SolverFailure, EsteqError, ArithmeticError, ValueError) as error:
+            raise Untestable(z) from error
+        return self._solved[z], row
+
+    def reached(self, z: float) -> tuple[Array, Array]:
+        """`at`, by way of nearer values."""
+        for share in _APPROACH:
+            if not self._is_exact and share * abs(z) > self.unit:
+                with suppress(Untestable):
+                    self.at(share * z)
+        return self.at(z)
+
+    def direction(self, z: float) -> Array:
+        """The sign of the function's gap from its null value, where the step along the gradient is positive."""
+        return self.scale.direction
+
+    def _start(self, z: float) -> Array:
+        """The line through the two nearest solutions."""
+        if self._is_exact or self._jumps:  # where ψ jumps, the root depends a little on the start
+            return self._estimates
+        near, *others = sorted(self._solved, key=lambda other: abs(other - z))
+        if not others:
+            return self._solved[near]
+        return self._solved[near] + (z - near) / (others[0] - near) * (
+            self._solved[others[0]] - self._solved[near]
+        )
+
+    def _gradient(self, z: float) -> Array:
+        return self._row
+
+    def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
+        row = self._gradient(z)[None]
+        start = self._restricted.predicted(row, z - row @ (start - self._estimates), start)
+        return start if self._is_exact else self._restricted.from_nearby(row, start), row
+
+
+class _Ratio(Nulls):
+    """For a function that a move d changes by Gd / (1 + bd).
+
+    With G in standard errors, and b = cG + b⊥, that change is z / (1 + cz) on the hyperplane (G − z b⊥)d = z.
+    Making b⊥ uncorrelated with G puts the hyperplane that is farthest from the estimates at z = ±∞.
+    """
+
+    def __init__(self, fit: Fit, scale: Scale, gradient: Array, se: float, denominator: Array) -> None:
+        super().__init__(fit, scale, gradient, se)
+        both = np.array([self._row, denominator]) @ fit._contrast
+        (_, self._c), (_, spread) = both @ fit._variance.matrix @ both.T
+        self._across = denominator - self._c * self._row
+        self.unit = 1 / np.sqrt(max(1.0, spread - self._c**2))
+        self.is_linear = False
+        if np.count_nonzero((gradient != 0) | (denominator != 0)) > 1:
+            self._restricted = Restricted(fit, None)
+
+    def _gradient(self, z: float) -> Array:
+        return self._row - z * self._across
+
+    def position(self, value: float) -> float:
+        change = super().position(value)
+        return change / ((1 - self._c * change) or ROUNDING)
+
+    def direction(self, z: float) -> Array:
+        return self.scale.direction * np.sign(1 + self._c * z)
+
+    def values(self, pieces: Pieces) -> Array:
+        if not (c := self._c):
+            return super().values(pieces)
+        changes: Pieces = []
+        for piece in pieces:
+            low, high = (1 / c if np.isinf(z) else z / (1 + c * z) for z in piece)
+            changes += [(low, np.inf), (-np.inf, high)] if piece[0] < -1 / c < piece[1] else [(low, high)]
+        return super().values(changes)
+
+
+class _Curved(Nulls):
+    """For any other function. The fixed-point iteration over tangent planes has Aitken's acceleration."""
+
+    is_linear = False
+
+    def __init__(self, fit: Fit, scale: Scale, gradient: Array, se: float, function: Function) -> None:
+        super().__init__(fit, scale, gradient, se)
+        self._function, self._errors = function, np.nan_to_num(fit.se)
+        self._weights = np.divide(1, self._errors, np.zeros(len(gradient)), where=self._errors > 0)
+
+    def _tangent(self, beta: Array) -> tuple[float, Array]:
+        """The z of the function's value at `beta`, and the gradient of that."""
+        found = differentiate(self._function.f, self._function.layout, beta, self._errors)
+        scale = self.scale
+        slope = Scale(scale.link, scale.working(found.value), scale.low, scale.high).slope
+        return self.position(found.value[0]), found.derivative / (slope * self._se)
+
+    def ends_at(self, z: float) -> bool:
+        steepness = [
+            np.linalg.norm(row * self._errors) for row in (self._tangent(self._solved[z])[1], self._row)
+        ]
+        return bool(max(steepness) > _SINGULAR_SLOPE * min(steepness))
+
+    def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
+        beta, factor, last = start, 1.0, None
+        for _ in range(_TANGENT_PLANES):
+            here, row = self._tangent(beta)
+            if not (np.isfinite(here) and np.isfinite(row).all() and row.any()):
+                break
+            on_plane = self._restricted.predicted(row, np.array([z - here]), beta)
+            step = self._restricted.from_nearby(row, on_plane) - beta
+            scaled = step * self._weights
+            if abs(scaled).max() <= _SETTLED * (1 + abs(z)):
+                return beta + step, row
+            if last is not None and (change := scaled - last).any():
+                factor = float(np.clip(-factor * (last @ change) / (change @ change), *_RELAXATION))
+            beta, last = beta + factor * step, scaled
+        raise SolverFailure("no progress", beta)
+
+
+def _denominator(fit: Fit, function: Function, scale: Scale, gradient: Array) -> Array | None:
+    """The b for which a move d changes the function's working value by Gd / (1 + bd), if there is one."""
+    root, rng, centre = fit._root, np.random.default_rng(0), scale.inner[0]
+    moves = [root.basis @ (size * root.direction_errors() * rng.standard_normal(root.k)) for size in _PROBES]
+
+    def change(move: Array) -> float:
+        return float(
+            scale.working(flatten(function.f(function.layout.unpack(fit._point + move)))[0])[0] - centre
+        )
+
+    def holds(b: Array) -> bool:
+        return all(
+            abs(found * (1 + b @ d) - gradient @ d)
+            <= _SAME_VALUE * abs(gradient @ d) + ROUNDING * (abs(found) + abs(centre)) * (1 + abs(b @ d))
+            for d, found in zip(moves, changes, strict=True)
+        )
+
+    try:
+        with np.errstate(all="ignore"):
+            if not np.isfinite(changes := [change(move) for move in moves]).all():
+                return None
+            if holds(np.zeros(len(gradient))):
+                return np.zeros(len(gradient))
+            there = differentiate(function.f, function.layout, fit._point + moves[0], np.nan_to_num(fit.se))
+            slope = Scale(scale.link, scale.working(there.value), scale.low, scale.high).slope
+            ratio = gradient @ moves[0] / np.float64(changes[0])  # 1 + bd
+            b = (gradient * ratio - there.derivative[0] / slope * ratio**2) / (gradient @ moves[0])
+            return b if holds(b) else None
+    except (ArithmeticError, ValueError):  # a ratio is defined nearly everywhere
+        return None
+
+
+def nulls_of(fit: Fit, function: Function, *, wald: bool) -> Nulls:
+    """The null hypotheses about a function that has one value."""
+    identity = np.eye(len(fit._point))
+    if function.named is None:
+        value, derivative, _, scale = delta.linearised(fit, function.f, function.layout, identity)
+    else:
+        value, derivative = fit._point[function.named], identity[function.named]
+        scale = Scale.of("identity", value)
+    if len(value) != 1:
+        raise InputError(
+            f"Name one parameter, or give a function with one value; {function.words} has {len(value)}."
+        )
+    gradient = np.where(fit._fixed, 0, derivative[0]) / scale.slope
+    (se,) = require_testable(fit, gradient[None], function.words, wald=wald)
+    denominator = np.zeros(len(gradient)) if function.named else _denominator(fit, function, scale, gradient)
+    if denominator is None:
+        return _Curved(fit, scale, gradient, se, function)
+    denominator = np.where(fit._fixed, 0, denominator)
+    return (
+        _Ratio(fit, scale, gradient, se, denominator)
+        if denominator.any()
+        else Nulls(fit, scale, gradient, se)
+    )

@@ -1,0 +1,1 @@
+"""The further kinds of estimate and fit."""

@@ -1,0 +1,1 @@
+"""Working scales, and how a function's is found."""
