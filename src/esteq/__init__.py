@@ -19,17 +19,17 @@ from esteq.errors import (
 )
 from esteq.foreign.entry import sandwich
 from esteq.gmm.entry import gmm
-from esteq.models.ate import ate
-from esteq.models.cox import cox
 from esteq.models.design import design
-from esteq.models.gee import gee
-from esteq.models.glm import glm
-from esteq.models.iv import iv
-from esteq.models.nls import nls
-from esteq.models.ols import ols
-from esteq.models.quantile import quantile
-from esteq.models.robust import robust
-from esteq.models.survival import survival
+from esteq.models.nonlinear.nls import nls
+from esteq.models.regression.gee import gee
+from esteq.models.regression.glm import glm
+from esteq.models.regression.iv import iv
+from esteq.models.regression.ols import ols
+from esteq.models.regression.quantile import quantile
+from esteq.models.regression.robust import robust
+from esteq.models.survival.cox import cox
+from esteq.models.survival.kaplan_meier import survival
+from esteq.models.treatment.ate import ate
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.results.hypotheses.test import Test

@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 from scipy.stats import norm
 
 import esteq
-from esteq.models.linear_program import _solve, check_loss, minimise
+from esteq.models.regression.linear_program import _solve, check_loss, minimise
 
 
 @pytest.mark.parametrize("percent", [25, 50, 90])

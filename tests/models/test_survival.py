@@ -10,7 +10,7 @@ from survival_data import TIMES, R, assert_same, lung, mgus
 import esteq
 from esteq import survival
 from esteq.cov import Bootstrap, Jackknife, Survey
-from esteq.models import survival_curves
+from esteq.models.survival import curves as survival_curves
 
 BY_SEX, COMPETING = "Surv(time, died) ~ sex", "Surv(t, why) ~ sex"
 CLUSTERED = {"weights": "w", "cluster": "site", "cov": "CR0"}

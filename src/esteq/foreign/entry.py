@@ -21,10 +21,10 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError, NotARootError
 from esteq.foreign import of_linearmodels, of_pyfixest, of_sklearn, of_statsmodels
 from esteq.foreign.model import ForeignModel, unsupported
-from esteq.models.arguments import as_matrix
-from esteq.models.glm import glm
-from esteq.models.iv import iv
-from esteq.models.ols import ols
+from esteq.models.inputs.arguments import as_matrix
+from esteq.models.regression.glm import glm
+from esteq.models.regression.iv import iv
+from esteq.models.regression.ols import ols
 from esteq.results.calls import Call
 from esteq.results.fit import Fit
 

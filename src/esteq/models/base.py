@@ -13,8 +13,8 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.data.arrays import as_data, as_vector, read_only
 from esteq.data.params import Layout
-from esteq.models.over_rows import summed
-from esteq.models.sample import Sample
+from esteq.models.inputs.over_rows import summed
+from esteq.models.inputs.sample import Sample
 from esteq.results.calls import Call
 from esteq.results.fit import Fit
 from esteq.solve.root import Root

@@ -13,8 +13,8 @@ from esteq.data.groups import compact
 from esteq.errors import InputError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense, gram
+from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import stable_inverse_root
-from esteq.models.sample import Sample
 
 # A column that is this close to the span of the others differs from it by little more than rounding.
 COLLINEAR = 1e-10

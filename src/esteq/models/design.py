@@ -10,7 +10,7 @@ from esteq.combine.same_data import note_built
 from esteq.errors import InputError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
-from esteq.models.arguments import read
+from esteq.models.inputs.arguments import read
 
 
 @entry_point

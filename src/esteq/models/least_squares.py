@@ -12,7 +12,7 @@ from esteq._types import Array
 from esteq.data.arrays import is_sparse
 from esteq.linalg.matrices import across, dense, gram, inverse_root, scale_rows
 from esteq.linalg.subspace import Undetermined
-from esteq.models.sample import Sample
+from esteq.models.inputs.sample import Sample
 
 MISSES_CONSTANT = 1e-7  # relative; regressors that fit a constant no better than this do not span it
 _MAX_INFLATION = 1e5  # the variance inflation factor at which normal equations have lost five digits

@@ -21,10 +21,31 @@ _MOVED = {
     },
 }
 
+_MOVED_MODULES = {
+    f"esteq.models.{name}": f"esteq.models.{folder}.{name}"
+    for folder, names in {
+        "regression": (
+            "ols",
+            "gls",
+            "glm",
+            "robust",
+            "quantile",
+            "iv",
+            "gee",
+            "gee_panel",
+            "working_correlation",
+        ),
+        "nonlinear": ("nls",),
+        "survival": ("cox", "cox_system", "risk_sets"),
+        "treatment": ("ate",),
+    }.items()
+    for name in names
+}
+
 
 class Format1Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(*_MOVED.get((module, name), (module, name)))
+        found = super().find_class(*_MOVED.get((module, name), (_MOVED_MODULES.get(module, module), name)))
         if (module.partition(".")[0], name) == ("cloudpickle", "_builtin_type"):
             return lambda kind: unstamped_code if kind == "CodeType" else found(kind)
         return found

@@ -23,7 +23,7 @@ from esteq.data.labels import require_distinct
 from esteq.data.lazy import by_partition_refusal
 from esteq.effects.profile import profiled_system
 from esteq.errors import InputError
-from esteq.models.sample import Arguments, Sample
+from esteq.models.inputs.sample import Arguments, Sample
 
 
 def read_with_effects(

@@ -21,9 +21,9 @@ from esteq.data.formula.terms import Factor, parse
 from esteq.data.lazy import is_lazy_frame
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.errors import InputError
-from esteq.models.arguments import read
-from esteq.models.from_formula import complete_rows
-from esteq.models.sample import Arguments, Design, Learnt, Sample
+from esteq.models.inputs.arguments import read
+from esteq.models.inputs.from_formula import complete_rows
+from esteq.models.inputs.sample import Arguments, Design, Learnt, Sample
 
 _KEYWORDS = ("weights", "freq", "offset")
 

@@ -21,8 +21,8 @@ from esteq.data.lazy import is_lazy, is_lazy_frame, refuse_all_rows
 from esteq.data.rows import Rows
 from esteq.data.window import Absent
 from esteq.errors import InputError, unknown
-from esteq.models.sample import Arguments, Sample
-from esteq.models.source import dropped_rows
+from esteq.models.inputs.sample import Arguments, Sample
+from esteq.models.inputs.source import dropped_rows
 from esteq.results.estimate import Estimate
 from esteq.system.system import System
 

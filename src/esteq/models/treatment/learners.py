@@ -18,16 +18,16 @@ from esteq.cov.base import Covariance
 from esteq.data.labels import encode
 from esteq.errors import InputError
 from esteq.models.columns import dense_design
-from esteq.models.grouping import levels_of
+from esteq.models.inputs.grouping import levels_of
+from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import constant_column
-from esteq.models.sample import Sample
 from esteq.models.treatment.study import Study
 from esteq.models.treatment.working import counterfactual_designs
 
 
 def cluster_codes(sample: Sample, covariance: Covariance | None) -> list[Array]:
     """For each dimension of a covariance's clusters, the code of each of the sample's rows."""
-    from esteq.models.source import clusters_of
+    from esteq.models.inputs.source import clusters_of
 
     codes = [encode(labels, "cluster") for labels in ([] if covariance is None else clusters_of(covariance))]
     return [column if len(column) == sample.rows.n else column[sample.kept] for column in codes]

@@ -11,8 +11,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import InputError, listing
-from esteq.models.grouping import Levels, levels_of
-from esteq.models.sample import Sample
+from esteq.models.inputs.grouping import Levels, levels_of
+from esteq.models.inputs.sample import Sample
 
 MOST_ARMS = 20  # a treatment with more values is a dose, and needs a model of its own
 

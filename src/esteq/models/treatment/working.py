@@ -13,10 +13,10 @@ from esteq._types import Array
 from esteq.errors import InputError, listing
 from esteq.limits import require_memory
 from esteq.models.columns import dense_design, positive, take
-from esteq.models.glm_start import starting_values
-from esteq.models.grouping import levels_of
+from esteq.models.inputs.grouping import levels_of
+from esteq.models.inputs.sample import Design, Sample
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
-from esteq.models.sample import Design, Sample
+from esteq.models.regression.glm_start import starting_values
 from esteq.models.treatment.study import Study
 
 if TYPE_CHECKING:

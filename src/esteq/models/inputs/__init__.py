@@ -1,0 +1,1 @@
+"""From a model's arguments to a `Sample`: aligned arrays, and where they came from."""

@@ -1,0 +1,1 @@
+"""What follows a regression: predictions, their averages and marginal effects."""

@@ -1,0 +1,181 @@
+"""The designs at which a regression predicts: new rows, and the fit's own with some values changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.data.arrays import as_numbers, is_sparse
+from esteq.data.labelled import position
+from esteq.data.rows import Rows, pandas_index
+from esteq.errors import InputError, listing, unknown
+from esteq.linalg.matrices import dense
+from esteq.models.inputs.arguments import as_matrix
+from esteq.models.inputs.sample import Sample
+
+if TYPE_CHECKING:
+    from esteq.models.inputs.source import Scenario
+
+Setting = tuple[Any, Any]  # a design matrix and its offset
+STEP = 1e-5  # of a central difference, in standard deviations
+
+
+def new_rows(sample: Sample, new: Any, offset: Any) -> tuple[Any, Any, Any]:
+    """The design matrix, offset and labels of some new rows, or else of the sample's own."""
+    source = sample.source
+    if offset is not None and sample.offset is None:
+        raise InputError("The model was fitted without an offset, so its predictions take none.")
+    if new is None:
+        X, rows, own = sample.X, sample.rows, sample.offset
+    elif source is None:
+        X = _new_matrix(sample, new)
+        rows, own = Rows(X.shape[0], pandas_index(new) if np.ndim(new) == 2 else None), None
+    else:
+        scenario = _other(sample, new)
+        X, rows = scenario.matrix(sample.designs["X"]), scenario.rows
+        own = scenario.offset() if offset is None else None
+    if offset is not None:
+        own = new_column(sample, new, offset, rows, "offset")
+    elif own is None and sample.offset is not None:
+        raise InputError("The model has an offset. Give that of the new rows as offset=, or 0 for a rate.")
+    return X, own, range(rows.n) if rows.index is None else rows.index
+
+
+def _other(sample: Sample, new: Any) -> Scenario:
+    assert sample.source is not None
+    return sample.source.other(new, [*sample.designs["X"].encoding.factors, *sample.source.offsets])
+
+
+def new_column(sample: Sample, new: Any, value: Any, rows: Rows, what: str) -> Array:
+    """A finite number for each of the rows to predict, from one number, a column or a column's name."""
+    if sample.source is not None and new is None and isinstance(value, str):
+        value = sample.source.align(value, what)
+    elif sample.source is not None and new is not None and (isinstance(value, str) or np.ndim(value)):
+        scenario = _other(sample, new)
+        if isinstance(value, str) or len(value) == scenario.frame.rows.n:
+            value = scenario.frame.column(value, what)
+            value = value if scenario.kept is None else value[scenario.kept]
+    values = as_numbers(np.full(rows.n, value) if np.ndim(value) == 0 else value, what)
+    if len(values) != rows.n or not np.isfinite(values).all():
+        raise InputError(f"{what} must be one number, or a finite number for each of the {rows.n} rows.")
+    rows.check(value, rows.n, what)
+    return values
+
+
+def _new_matrix(sample: Sample, new: Any) -> Any:
+    design, labels, width = as_matrix(new, "The new data"), sample.designs["X"].labels, sample.X.shape[1]
+    X = design.X.T if np.ndim(new) == 1 and width > 1 else design.X
+    if labels and design.labels and np.ndim(new) == 2:
+        X = X[:, position(design.labels, list(labels))]
+    if X.shape[1] != width:
+        raise InputError(f"The new data have {X.shape[1]} columns, but X has {width}. Give the same columns.")
+    if not np.isfinite(X.data if is_sparse(X) else X).all():
+        raise InputError("The new data have missing or infinite values. Drop or fill them.")
+    return X
+
+
+def _variables(sample: Sample) -> list[str]:
+    encoding = sample.designs["X"].encoding
+    return list(sample.names) if encoding is None else encoding.variables
+
+
+def _setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
+    """The design and offset of the sample's rows, with other values in some columns."""
+    known = _variables(sample) + ([] if sample.source is None else sample.source.offset_variables)
+    for name in values:
+        if name not in known:
+            raise unknown("variable of the model", name, known)
+    if not values:
+        return sample.X, sample.offset
+    if sample.source is not None:
+        scenario = sample.source.changed(values)
+        return scenario.matrix(sample.designs["X"]), scenario.offset(sample.offset)
+    X = sample.X.tolil() if is_sparse(sample.X) else sample.X.astype(float)
+    for name, value in values.items():
+        X[:, [known.index(name)]] = as_numbers(np.broadcast_to(value, sample.rows.n), name)[:, None]
+    return X.tocsr() if is_sparse(X) else X, sample.offset
+
+
+def grid(sample: Sample, at: Mapping[str, Any]) -> tuple[list[str], Iterator[Setting]]:
+    """A name and a setting for each combination of the values in `at`."""
+    if not isinstance(at, Mapping):
+        raise InputError(f"at must be a dict of columns and values, such as {{'dose': [0, 1]}}; got {at!r}.")
+    choices = (list(value) if np.ndim(value) else [value] for value in at.values())
+    points = [dict(zip(at, values, strict=True)) for values in product(*choices)]
+    if not points:
+        raise InputError("at has an empty list of values.")
+    names = [", ".join(f"{name} = {value}" for name, value in point.items()) or "average" for point in points]
+    return names, (_setting(sample, point) for point in points)
+
+
+def contrasts(
+    sample: Sample, variables: str | Sequence[str] | None, at: Mapping[str, Any]
+) -> Iterator[tuple[str, Setting, Setting, Any]]:
+    """For each effect: its name, the two settings that it compares, and the distance between them."""
+    if any(map(np.ndim, at.values())):
+        raise InputError("For marginal effects, at takes one value for each column.")
+    encoding = sample.designs["X"].encoding
+    known = _variables(sample) if encoding is None else encoding.regressors
+    chosen = [variables] if isinstance(variables, str) else known if variables is None else list(variables)
+    found = False
+    for name in chosen:
+        if name not in known:
+            raise unknown("variable of the model", name, known)
+        values, levels = _values(sample, name)
+        if levels is None:
+            if sample.source is not None:
+                sample.source.require_slope(sample.designs["X"], name, *_neighbours(sample, name, values))
+            high, low = _neighbours(sample, name, values, at.get(name))
+            span = high - low if sample.source is None else sample.source.take(high - low)
+            pair = [_setting(sample, {**at, name: value}) for value in (high, low)]
+            yield name, pair[0], pair[1], span
+        elif len(levels) > 1:
+            first = _setting(sample, {**at, name: levels[0]})
+            for level in levels[1:]:
+                label = name if levels == [0, 1] else f"{name}: {level} vs {levels[0]}"
+                yield label, _setting(sample, {**at, name: level}), first, 1.0
+        found |= levels is None or len(levels) > 1
+    if not found:
+        raise InputError(
+            f"There is no effect to report: none of {listing(chosen) or 'the regressors'} varies."
+        )
+
+
+def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
+    """A variable's values on every row that `_setting` needs, and its levels if it is discrete."""
+    if sample.source is None:
+        values = used = dense(sample.X[:, [sample.names.index(name)]])[:, 0]
+    else:
+        values, used = sample.source.frame[name], sample.source.take(sample.source.frame[name])
+    used = used if sample.counts is None else used[sample.counts > 0]
+    if sample.source is not None and (levels := sample.designs["X"].encoding.levels(name, used)):
+        return values, levels
+    if used.dtype.kind not in "biuf":
+        raise InputError(f"{name!r} does not hold numbers, so it has no slope. Name the other variables.")
+    if used.min() == used.max():
+        return values, [used[0]]
+    return values, np.array([0, 1], used.dtype).tolist() if np.isin(used, (0, 1)).all() else None
+
+
+def _neighbours(sample: Sample, name: str, values: Array, at: float | None = None) -> tuple[Array, Array]:
+    """Points just above and below each value: never across zero, nor outside the range of a spline."""
+    encoding = sample.designs["X"].encoding
+    factors = [f for f in (encoding.factors if encoding else ()) if name in f.variables]
+    lagged = any(factor.looks_along_rows for factor in factors)
+    used = (values if sample.source is None or lagged else sample.source.take(values)).astype(float)
+    least, most = np.nanmin(used), np.nanmax(used)
+    centre = values.astype(float) if at is None else np.full(len(values), float(at))
+    step = STEP * (np.minimum(np.nanstd(used), abs(centre)) if least > 0 else np.nanstd(used))
+    if lagged:  # a row's prediction moves with other rows, so all must take one step
+        step = np.nanmin(step)
+    if least != 0 and not any(factor.learns for factor in factors):
+        return centre + step, centre - step
+    bounds = [learnt for learnt in encoding.state.values() if "upper_bound" in learnt] if lagged else []
+    at_top = np.isin(centre, [most, *(learnt["upper_bound"] for learnt in bounds)])
+    at_foot = np.isin(centre, [least, *(learnt["lower_bound"] for learnt in bounds)])
+    inwards = 1.0 * at_foot - at_top  # at an end, a difference of the same width lies all on one side
+    return centre + step * (1 + inwards), centre - step * (1 - inwards)

@@ -1,0 +1,1 @@
+"""The models in which an outcome follows a linear predictor."""

@@ -1,0 +1,317 @@
+"""What absorbed effects change in a regression's result: fitted values, predictions and their averages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from esteq._keywords import checks_keywords
+from esteq._types import Array
+from esteq.cov.estimability import TOLERATED
+from esteq.cov.variance import NotEstimable
+from esteq.data.arrays import as_vector, read_only
+from esteq.data.groups import Groups
+from esteq.data.params import flatten
+from esteq.data.rows import Rows
+from esteq.effects.result import Absorbed, effects_of
+from esteq.errors import CovarianceError, InputError, listing
+from esteq.influence.scores import Block, Scores
+from esteq.linalg.matrices import across, gram, times
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.models.inputs.absorb_keyword import to_absorb
+from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.trends import as_written, new_slopes
+from esteq.models.prediction import scenarios as designs
+from esteq.models.prediction.result import Regression
+from esteq.models.regression.absorbed import fitted_effect, slopes_of, total_effect
+from esteq.results.estimate import Estimate
+
+_ONE_ROW = (
+    "A prediction includes the effects of its own levels, which rest on too few rows to have a valid error. "
+    "Use average_prediction or marginal_effects; or, if each level has many rows, write C(name) as a regressor."
+)
+_NESTED = (
+    "This average depends on the absorbed effects, whose error the covariance cannot tell: their scores sum "
+    "to zero within its groups. The coefficients, and differences that the effects cancel from, have errors."
+)
+
+
+class AbsorbedFit(Regression):
+    """A regression with absorbed effects. Singletons and separated rows keep their places, and fit exactly."""
+
+    def __init__(
+        self, root: Any, layout: Any, sample: Sample, psi: Any, data: Any, model: Any, **options: Any
+    ) -> None:
+        super().__init__(root, flatten(np.zeros(layout.size))[1], sample, psi, data, model, **options)
+        self._absorbed = tuple(sample.absorbed)
+
+    @property
+    def _levels(self) -> Absorbed:
+        found = effects_of(self._root)
+        assert found is not None
+        return found
+
+    @cached_property
+    def _counting(self) -> Sample:
+        """The sample in which singletons and separated rows do not count."""
+        sample = self._sample
+        sample.require_all_rows("This statistic of a model with absorbed effects")
+        if (kept := self._root.system.data.kept) is None:
+            return sample
+        freq = np.zeros(sample.rows.n)
+        freq[kept] = 1 if sample.freq is None else sample.freq[kept]
+        return replace(sample, freq=freq)
+
+    @property
+    def effects(self) -> dict[Any, Any]:
+        """Each key's absorbed effects, as a pandas Series by label. A separated level's is infinite.
+
+        Where levels are redundant, this is one solution of many.
+        """
+        return as_written(self._sample.absorbed, super().effects)
+
+    @cached_property
+    def _effect(self) -> Any:
+        return fitted_effect(self._root, self._sample, lambda rows: self._link.link(self._outcome[rows]))
+
+    @cached_property
+    def fitted(self) -> Array:
+        """The prediction for each row used, effects included, on the scale of the outcome."""
+        self._sample.require_all_rows("A fitted value with absorbed effects")
+        return super().fitted
+
+    @cached_property
+    def residuals(self) -> Array:
+        """The outcome less `fitted`, for each row used."""
+        return read_only(-self.fitted + self._outcome)
+
+    def _predictor(self, X: Any, offset: Any) -> Array:
+        """For the fit's own rows."""
+        return super()._predictor(X, offset) + self._effect
+
+    @checks_keywords
+    def predict(
+        self, new: Any = None, *, absorb: Any = None, offset: Any = None, linear: bool = False
+    ) -> Estimate:
+        """A prediction for each row, effects included. It has no error, as the effect of one level has none.
+
+        Parameters
+        ----------
+        new : frame or matrix, optional
+            A frame if the model has a formula, and otherwise rows of X. By default, the rows used.
+        absorb : columns, optional
+            The labels of the new rows, where the model's `absorb=` gave values and not names.
+        offset : column or number, optional
+            That of the new rows, where the model's was not taken from the frame.
+        linear : bool
+            Predict the sum of Xβ, the effects and the offset, not the outcome.
+
+        Examples
+        --------
+        >>> import esteq
+        >>> data = {"y": [1, 2, 4, 7, 3, 9], "x": [0, 1, 2, 3, 1, 4], "firm": list("aaabbb")}
+        >>> esteq.ols("y ~ x | firm", data).predict({"x": [2], "firm": ["b"]}).params.round(4)
+        array([5.1])
+        """
+        sample = self._sample
+        sample.require_all_rows("predict with absorbed effects")
+        if new is None and absorb is not None:
+            raise InputError("absorb= gives the labels of new rows. Pass those rows too.")
+        X, offset, labels = designs.new_rows(sample, new, offset)
+        effect = self._effect if new is None else self._new_effect(new, absorb, X.shape[0])
+        eta = super()._predictor(X, offset) + effect
+        eta = np.where(self._depends_on_undetermined(X, new, absorb), np.nan, eta)
+        with np.errstate(all="ignore"):
+            values = eta if linear else self._link.inverse(eta)
+        flat = flatten(np.zeros(len(values)))[1]
+        return self._with(
+            values, _contrast=np.zeros((len(values), 0)), _errors=_ONE_ROW, _layout=flat, _labels=labels,
+            _title="Predictions", _scale=None, _drift=None, _derived_from=None,
+        )  # fmt: skip
+
+    def _new_levels(self, new: Any, absorb: Any, n: int) -> tuple[dict[str, Array], dict[str, Array]]:
+        """For each key, the numbers of the new rows' levels; and the columns that effects multiply."""
+        sample, found = self._sample, self._levels
+        terms = [factor.term for factor in sample.absorbed.values() if factor.term is not None]
+        keys = [key for key, factor in sample.absorbed.items() if factor.term is None]
+        texts, given = to_absorb(absorb)
+        if texts or len(given) != len(keys):
+            needed = (
+                f"the labels of {listing(keys)}, in that order" if keys else "nothing: the frame has them all"
+            )
+            raise InputError(f"For these new rows, absorb= must give {needed}.")
+        named = {role.partition(" ")[2]: column for role, column in given.items()}
+        columns = named if named.keys() == set(keys) else dict(zip(keys, given.values(), strict=True))
+        labels: dict[str, tuple[Any, ...]] = {key: (as_vector(x, key),) for key, x in columns.items()}
+        slopes, kept = dict[str, Array](), None
+        if sample.source is not None:
+            scenario = sample.source.other(
+                new, [*sample.designs["X"].encoding.factors, *sample.source.offsets]
+            )
+            evaluated = scenario.evaluated([factor for term in terms for factor in term.factors])
+            evaluated.require_finite()
+            n, kept = scenario.frame.rows.n, scenario.kept
+        for key, (column,) in labels.items():
+            Rows(n).check(None, len(column), f"the labels of {key!r}")
+            labels[key] = (column if kept is None else column[kept],)
+        for term in terms:
+            labels[term.name] = term.labels_in(evaluated)
+            if (slope := term.slope_in(evaluated)) is not None:
+                slopes[term.name] = slope
+        first: dict[int, str] = {}  # keys with the same labels share their levels
+        for key in sorted(sample.absorbed, key=lambda key: sample.absorbed[key].slope is not None):
+            first.setdefault(id(sample.absorbed[key].effects), key)
+        levels = {shared: found.codes(key, *labels[key]) for shared, key in first.items()}
+        codes = {key: levels[id(factor.effects)] for key, factor in sample.absorbed.items()}
+        return codes, new_slopes(sample.absorbed, codes, slopes)
+
+    def _new_effect(self, new: Any, absorb: Any, n: int) -> Array:
+        found, (codes, slopes) = self._levels, self._new_levels(new, absorb, n)
+        total = total_effect({key: found.values[key][levels] for key, levels in codes.items()}, slopes)
+        if (unknown := np.isnan(total) | ~(np.isinf(total) | found.is_determined(codes, slopes))).any():
+            raise InputError(
+                f"The data do not determine the sum of the effects in {unknown.sum():,} of the new rows, first "
+                f"at position {unknown.argmax()}: no chain of rows in the fit links its levels. Leave such rows out."
+            )
+        return total
+
+    def _depends_on_undetermined(self, X: Any, new: Any, absorb: Any) -> Array:
+        """Which predictions move along a direction that the fit leaves open, once the effects have followed."""
+        if new is None or self._drift is None:
+            return np.zeros(X.shape[0], bool)
+        found, (codes, slopes) = self._levels, self._new_levels(new, absorb, X.shape[0])
+        moves, width = self._drift.moves, X.shape[1]
+        direct, size = times(X, moves[:width]), times(abs(X), abs(moves[:width]))
+        for key, levels in codes.items():
+            part = (found.slopes[key] @ moves)[levels] * np.reshape(slopes.get(key, 1.0), (-1, 1))
+            direct, size = direct + part, size + abs(part)
+        return (abs(direct) > NEGLIGIBLE_PART * size.max(axis=0)).any(axis=1)
+
+    # Averages over the fit's rows.
+
+    def _require_apart(self, names: Iterable[str]) -> None:
+        if shared := [name for name in names if name in self._in_effects]:
+            raise InputError(
+                f"The absorbed effects depend on {listing(shared)}, so it cannot be set to other values here. "
+                "Use predict on a frame with those values."
+            )
+
+    @property
+    def _in_effects(self) -> set[str]:
+        return {
+            name for f in self._sample.absorbed.values() if f.term is not None for name in f.term.variables
+        }
+
+    @checks_keywords
+    def average_prediction(
+        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool = False
+    ) -> Estimate:
+        """As without effects. Each row keeps its own, and singletons and separated rows count."""
+        self._sample.require_all_rows("average_prediction with absorbed effects")
+        self._require_apart(at if isinstance(at, Mapping) else ())
+        return super().average_prediction(at, by=by, unconditional=unconditional)
+
+    @checks_keywords
+    def marginal_effects(
+        self,
+        variables: str | Sequence[str] | None = None,
+        *,
+        at: Mapping[str, Any] | None = None,
+        by: Any = None,
+        unconditional: bool = False,
+    ) -> Estimate:
+        """As without effects, for the variables that no effect depends on. Each row keeps its own effects."""
+        encoding = self._sample.designs["X"].encoding
+        if variables is None and encoding is not None:
+            variables = [name for name in encoding.regressors if name not in self._in_effects]
+        self._require_apart([*([variables] if isinstance(variables, str) else variables or ()), *(at or ())])
+        return super().marginal_effects(variables, at=at, by=by, unconditional=unconditional)
+
+    def _average(self, X: Any, offset: Any, span: Any = 1.0) -> Array:
+        """The mean and its gradient in β, followed by its derivative in each row's effect."""
+        sample = self._sample
+        eta = self._predictor(X, offset)
+        value, slope = self._mean(eta)
+        counted = sample.mass > 0
+        shares = (sample.mass / sample.total_mass / span)[counted]
+        if not np.isfinite(value[counted]).all():
+            raise InputError(f"The {self._link.name} link gives no prediction at some of these values.")
+        by_row = np.zeros(len(eta))
+        by_row[counted] = shares * np.where(np.isinf(eta), 0, slope)[counted]
+        return np.concatenate([[shares @ value[counted]], across(X[counted], by_row[counted]), by_row])
+
+    def _averages(self, names: Sequence[str], rows: Any, title: str) -> Estimate:
+        """The delta method, in which the effects move with the coefficients and have errors of their own."""
+        table, by_row = np.hsplit(np.array(list(rows)), [1 + self._sample.X.shape[1]])
+        if not by_row.any():
+            return super()._averages(names, table, title)
+        found, slopes = self._levels, slopes_of(self._sample)
+        parts = [
+            found.influence_of_sum({key: row * slopes.get(key, 1.0) for key in self._absorbed})
+            for row in by_row
+        ]
+        gradients, own = (np.array(part) for part in zip(*parts, strict=True))
+        table = np.hstack([table[:, :1], self._padded(table[:, 1:]) + gradients])
+        return self._with_own_error(super()._averages(names, table, title), own.T)
+
+    def _with_own_error(self, averages: Estimate, own: Array) -> Estimate:
+        """Averages whose errors are so far those of β alone, with the effects' `own` influence of each row."""
+        influence, count = self._influence, own.shape[1]
+        if isinstance(self._errors, str):
+            return averages
+        to_averages = (averages._contrast @ influence.inverse).T
+        scores = _OfAverages(influence.scores, to_averages, own)
+        try:
+            both = self._covariance.variance_of_sum(scores)
+        except CovarianceError:
+            why = (
+                f"With absorbed effects, these averages have no {self._errors.label} error. Derive them from the "
+                "fit under HC0, HC1, clusters of kind CR0, CR1 or CR1S, HAC, DriscollKraay, Conley or Survey."
+            )
+            return averages._with(averages._point, _errors=why, _derived_from=None)
+        matrix, doubts = both[:count, :count], []
+        if self._dependent:
+            unseen = gram(own, self._sample.freq) - both[count:, count:]
+            doubts.append(NotEstimable(matrix, unseen / TOLERATED, _NESTED))
+        contrast = averages._contrast
+        for seen, floor, reason in self._errors.not_estimable:
+            doubts.append(NotEstimable(contrast @ seen @ contrast.T, contrast @ floor @ contrast.T, reason))
+        variance = replace(self._errors, matrix=matrix, not_estimable=tuple(doubts))
+        drift = averages._drift and replace(averages._drift, spread=np.sqrt(abs(matrix.diagonal())))
+        changes = {"_contrast": np.eye(count), "_errors": variance, "_drift": drift, "_derived_from": None}
+        return averages._with(averages._point, **changes)
+
+
+@dataclass(frozen=True)
+class _Extended:
+    """A block whose scores are the whole influence on some averages, and then the effects' part of that."""
+
+    block: Block
+    scores: Array
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.block, name)
+
+
+class _OfAverages(Scores):
+    """Extended blocks, whose small-sample factors count what the fit's do."""
+
+    def __init__(self, scores: Any, to_averages: Array, own: Array) -> None:
+        def reduce(f: Callable[..., Any], *aligned: Any) -> Any:
+            def on_block(block: Block, part: Array, *slices: Any) -> Any:
+                return f(_Extended(block, np.hstack([block.scores @ to_averages + part, part])), *slices)
+
+            return scores.reduce(on_block, own, *aligned)
+
+        super().__init__(scores.data, reduce, scores.k)
+        self._scores, self._width = scores, 2 * own.shape[1]
+
+    def counted(self, ways: Sequence[Groups]) -> int:
+        return self._scores.counted(ways)
+
+    def _require_room(self, rows: int) -> None:
+        Scores(self.data, self.reduce, self._width)._require_room(rows)

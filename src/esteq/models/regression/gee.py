@@ -1,0 +1,238 @@
+"""Generalised estimating equations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from esteq._revival import recalled
+from esteq._types import Array
+from esteq.api.problem import Problem
+from esteq.cov.base import Covariance, Variance
+from esteq.cov.choose import FOR_CLUSTERS
+from esteq.cov.columns import are_names, several
+from esteq.cov.model import Information
+from esteq.cov.options import one_of
+from esteq.cov.resampling import Resampling
+from esteq.data.arrays import as_numbers
+from esteq.errors import InputError
+from esteq.influence.base import Influence, Need
+from esteq.models.columns import dense_design, group_codes
+from esteq.models.inputs.arguments import Shared, model_entry, read
+from esteq.models.inputs.sample import Sample
+from esteq.models.prediction.result import Regression
+from esteq.models.regression.gee_panel import Panel, Solution
+from esteq.models.regression.glm_start import starting_values
+from esteq.solve.refits import Staged
+from esteq.solve.root import Root
+from esteq.solve.search import solve
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Family
+
+_CORRELATIONS = ("independence", "exchangeable", "ar1")
+
+
+def _psi(
+    y: Array, X: Array, D: Array, offset: Array, beta: Array, *, mean: Callable[[Array], Array]
+) -> Array:
+    """D holds the rows of V⁻¹ ∂μ/∂β at the estimates, which serve as instruments."""
+    return D * (y - mean(X @ beta + offset))[:, None]
+
+
+@dataclass(frozen=True)
+class _Working(Covariance):
+    """(DᵀV⁻¹D)⁻¹, which is right if the working covariance is."""
+
+    scale: float
+    needs = (Need.MODEL,)
+
+    def __repr__(self) -> str:
+        return "'model'"
+
+    def units(self, influence: Influence) -> Array | None:
+        return influence.data.units
+
+    def estimate(self, influence: Influence) -> Variance:
+        variance = Information("model", "the working covariance, taken as true").estimate(influence)
+        return replace(variance, matrix=self.scale * variance.matrix)
+
+
+_WHOLE_CLUSTERS = (
+    "a working correlation takes the rows of a cluster together. Under independence, glm with cluster= is "
+    "the same model"
+)
+
+
+class GeeFit(Regression):
+    """A marginal regression for clustered rows.
+
+    Attributes
+    ----------
+    alpha : float
+        The working correlation: of any two rows, or for AR(1) of rows that are the median gap apart.
+    scale : float
+        The mean squared Pearson residual.
+    """
+
+    def __init__(self, *args: Any, solution: Solution, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.alpha, self.scale = solution.alpha, solution.scale
+        self._correlation = solution.working.describe(solution.alpha)
+
+    def _chosen(self, cov: Any, cluster: Any) -> Covariance:
+        """The kinds "CR0" to "CR3", and resampling that names no clusters, use the model's clusters."""
+        if cluster is None and _takes_clusters(cov):
+            cluster = self._root.system.data.units
+        return super()._chosen(cov, cluster)
+
+    def _details(self) -> list[tuple[str, str]]:
+        return [
+            *super()._details(),
+            ("Working correlation", f"{self._correlation}; scale {self.scale:.4g}"),
+            ("Bread", "Liang and Zeger's DᵀV⁻¹D"),
+        ]
+
+
+def _takes_clusters(cov: Any) -> bool:
+    if isinstance(cov, Resampling):
+        return cov.takes_clusters
+    return cov is None or (isinstance(cov, str) and cov in FOR_CLUSTERS)
+
+
+@model_entry
+def gee(
+    y: Any,
+    X: Any,
+    *,
+    cluster: Any = None,
+    correlation: str = "independence",
+    time: Any = None,
+    alpha: float | None = None,
+    family: str = "gaussian",
+    link: str | None = None,
+    power: float | None = None,
+    theta: float | None = None,
+    offset: Any = None,
+    weights: Any = None,
+    freq: Any = None,
+    cov: Any = None,
+    **shared: Unpack[Shared],
+) -> GeeFit:
+    r"""Generalised estimating equations: $\sum_g D_g^\top V_g^{-1} (y_g - \mu_g) = 0$.
+
+    D is ∂μ/∂β, and V is the family's variance with a working correlation. The bread is Liang and
+    Zeger's, DᵀV⁻¹D. The errors are always clustered, and hold even if the working correlation is wrong.
+
+    Parameters
+    ----------
+    y, X
+        An outcome and a design matrix, or a formula and a frame.
+    cluster : column
+        The label of each row's cluster. Rows may be in any order.
+    correlation : {"independence", "exchangeable", "ar1"}
+    time : column
+        For "ar1", when each row was observed. Gaps may be uneven.
+    alpha : float, optional
+        A known working correlation. By default it is estimated as in R's geepack without weights.
+    family, link, power, theta, offset, subset, nuisance, withhold
+        As in `glm`, but a negative binomial's `theta` must be given.
+    weights, freq : column, optional
+        Weights must be constant within a cluster, unless the correlation is "independence". `freq`
+        repeats a row inside its cluster.
+    cov : str or Covariance, optional
+        A kind from "CR0" to "CR3", by default "CR1"; "model"; or a covariance that keeps clusters whole.
+
+    Examples
+    --------
+    >>> data = {"y": [1, 2, 4, 7, 3, 9], "site": list("aabbcc")}
+    >>> gee("y ~ 1", data, cluster="site", correlation="exchangeable").se.round(4)
+    array([1.424])
+    """
+    from esteq.equations.families import family_of
+
+    correlation = {"independent": "independence", "ar(1)": "ar1"}.get(str(correlation).lower(), correlation)
+    correlation = one_of(correlation, "correlation", _CORRELATIONS)
+    kind = family_of(family, link, power=power, theta=theta)
+    _check_options(cluster, correlation, time, alpha, kind, formula=isinstance(y, str))
+    sample = read(
+        y,
+        X,
+        why_not_dask=_WHOLE_CLUSTERS,
+        weights=weights,
+        freq=freq,
+        cluster=cluster if _takes_clusters(cov) else None,
+        cov=cov,
+        offset=offset,
+        columns={"cluster": cluster, "time": time},
+        binary=kind.name == "binomial",
+        takes_offset=True,
+        **shared,
+    )
+    sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
+    sample.require_finite()
+    y, X, clusters = sample.y, dense_design(sample.X), group_codes(sample, "cluster")
+    assert clusters is not None
+    offset = np.zeros(len(y)) if sample.offset is None else sample.offset
+
+    def under_independence(y: Array, X: Array, offset: Array, beta: Array) -> Array:
+        return X * kind.score(y, X @ beta + offset)[:, None]
+
+    first = sample.pose(under_independence, (y, X, offset), starting_values(sample, kind), sample.names)
+    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)
+    # The root under independence is the start, and shows what the data leave undetermined.
+    independent = solve(first.system, first.start, first.names, nuisance=first.nuisance)
+    solution = panel.solve(independent, known=recalled(sample.names))
+    psi, data = partial(_psi, mean=kind.link.inverse), (y, X, solution.instruments, offset)
+    problem = sample.pose(psi, data, solution.beta, sample.names)
+    root = _verified(problem, independent, clusters)
+    root = replace(root, refit=Staged(independent, partial(panel.refit, independent)))
+    title, model = f"GEE ({kind.name}, {kind.link.name} link)", _Working(solution.scale)
+    return GeeFit(
+        root, problem.layout, sample, psi, data, model, title=title, link=kind.link, solution=solution
+    )
+
+
+def _verified(problem: Problem, independent: Root, clusters: Array) -> Root:
+    """The root at the problem's start, in the directions that are determined under independence."""
+    whole = replace(problem.system, data=replace(problem.system.data, units=clusters))
+    if not independent.undetermined:
+        return replace(problem, system=whole).solve(Problem.accept)
+    system = whole.restricted(independent.basis.T, independent.basis)
+    root = replace(problem, system=system).solve(Problem.accept)
+    return replace(root, undetermined=independent.undetermined, unrestricted=whole)
+
+
+def _check_options(
+    cluster: Any, correlation: str, time: Any, alpha: Any, family: Family, *, formula: bool
+) -> None:
+    if cluster is None:
+        raise InputError("gee needs cluster=, the label of each row's cluster. Without clusters, use glm.")
+    if len(several("cluster", cluster)) > 1 and (formula or not are_names(cluster)):
+        raise InputError(
+            "A working correlation takes one column of clusters. For errors clustered in more dimensions, "
+            "add cov=Cluster(first, second)."
+        )
+    if correlation == "ar1" and time is None:
+        raise InputError(
+            "correlation='ar1' needs time=, to order the rows of each cluster and show any gaps."
+        )
+    if alpha is not None and (correlation == "independence" or not isinstance(alpha, Real)):
+        raise InputError(f"alpha= is a number, for correlation='exchangeable' or 'ar1'; got {alpha!r}.")
+    if getattr(family, "theta", 1) is None:
+        raise InputError("gee needs theta= for the negative binomial family. Take it from esteq.glm.")
+
+
+def _times(sample: Sample) -> Array | None:
+    """The times as numbers; dates are in days."""
+    time = sample.columns.get("time")
+    if time is None or time.dtype.kind not in "mM":
+        return sample.numbers("time")
+    days = as_numbers((time - time[np.argmin(np.isnat(time))]) / np.timedelta64(1, "D"), "time")
+    sample.require(np.isfinite(days), days, "time", "must be known")
+    return days

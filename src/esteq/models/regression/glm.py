@@ -1,0 +1,360 @@
+"""Generalised linear models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from esteq._revival import is_reviving
+from esteq._types import Array
+from esteq.api.problem import Problem
+from esteq.cov.base import Covariance
+from esteq.cov.model import Information, ModelBased
+from esteq.data.formula.bars import with_effects
+from esteq.errors import ConvergenceError, InputError
+from esteq.influence.root import require_unchanged
+from esteq.linalg.matrices import times
+from esteq.models.inputs.arguments import Shared, model_entry, read
+from esteq.models.inputs.over_rows import summed
+from esteq.models.inputs.sample import Sample
+from esteq.models.prediction.result import Regression
+from esteq.models.regression.absorbed import estimated, fitted_effect, pose_with_effects
+from esteq.models.regression.absorbed_fit import AbsorbedFit
+from esteq.models.regression.glm_start import starting_level, starting_theta, starting_values, typical_offset
+from esteq.solve.root import Root
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Family
+
+_EDGED = {"binomial": ("log", "identity"), "gaussian": ()}  # links that can reach the end of the range
+_ON_BOUND = 1e-7  # beside the largest predictor, one this small is zero within the solver's tolerance
+_PRECISIONS = "Weights are read as precisions: the variance of a row is divided by its weight."
+
+# With fewer rows than this beyond the parameters, the sandwich of a table of counts is often far too small.
+_SPARE_ROWS = 10
+_SMALL_TABLE = (
+    f"inverse observed information, the default with fewer than {_SPARE_ROWS} more rows than parameters. It "
+    "assumes that the counts are not overdispersed"
+)
+
+
+class GLMFit(Regression):
+    """The result of `glm`. With `trials`, fitted values, residuals and predictions are proportions."""
+
+    def __init__(self, *arguments: Any, family: Family, **options: Any) -> None:
+        super().__init__(*arguments, link=family.link, **options)
+        self._family = family
+
+    @property
+    def _trials(self) -> Array | None:
+        return self._sample.columns.get("trials")
+
+    @property
+    def _outcome(self) -> Array:
+        return _proportions(self._sample, self._trials).y
+
+    @cached_property
+    @summed
+    def deviance(self) -> float:
+        """The residual deviance, weighted, and not divided by the dispersion."""
+        with np.errstate(all="ignore"):
+            rows = self._family.deviance(self._outcome, self.fitted)
+        return _proportions(self._sample, self._trials).total(rows)
+
+    @cached_property
+    def dispersion(self) -> float:
+        """Pearson's χ²/(n − p). "model" assumes it is 1 for binomial, Poisson and negative binomial data."""
+        return _dispersion(self._root, self._sample, self._family)
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood of a binomial, Poisson or negative binomial fit without sampling weights."""
+        if self._family.has_dispersion or self._sample.weights is not None:
+            return super().loglik
+        return self._loglik
+
+    @cached_property
+    @summed
+    def _loglik(self) -> float:
+        with np.errstate(all="ignore"):
+            trials = 1 if self._trials is None else self._trials
+            return self._total(self._family.loglik(self._sample.y, self.fitted, trials))
+
+    def _total(self, rows: Array) -> float:
+        return self._sample.total(rows)
+
+    def _statistics(self) -> list[tuple[str, str]]:
+        if self._root.system.data.pass_cost:  # too much for a line in the display
+            return []
+        dispersion = "" if np.isnan(self.dispersion) else f"; Pearson dispersion {self.dispersion:.4g}"
+        return [("Deviance", f"{self.deviance:,.6g}{dispersion}")]
+
+
+class AbsorbedGLMFit(AbsorbedFit, GLMFit):
+    """The result of `glm` with absorbed effects. Its log-likelihood leaves out singletons, as `nobs` does."""
+
+    def _total(self, rows: Array) -> float:
+        return self._counting.total(rows)
+
+
+def _predictor(family: Family, root: Root, sample: Sample) -> Array:
+    """η at the estimates."""
+    outcome = _proportions(sample, sample.columns.get("trials")).y
+    effects = fitted_effect(root, sample, lambda rows: family.link.link(outcome[rows]))
+    return times(sample.X, root.params[: sample.X.shape[1]]) + (sample.shift + effects)
+
+
+def _pearson(family: Family, root: Root, sample: Sample, *_: Any) -> float:
+    """Pearson's χ²."""
+    require_unchanged(root)
+    eta, sample = _predictor(family, root, sample), _proportions(sample, sample.columns.get("trials"))
+    with np.errstate(all="ignore"):
+        mu = family.link.inverse(eta)
+        return sample.total(np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu)))
+
+
+def _dispersion(root: Root, sample: Sample, family: Family) -> float:
+    others = len(root.params) - sample.X.shape[1]  # the negative binomial's θ
+    infinite = sum(len(found.directions) for found in root.undetermined if found.infinite)
+    spare = root.nobs - (estimated(root) + infinite - others)
+    return sample.sum_at(root, partial(_pearson, family)) / spare if spare > 0 else np.nan
+
+
+def _with_outcome(sample: Sample, y: Array, **changes: Any) -> Sample:
+    return replace(sample, designs={**sample.designs, "X": replace(sample.designs["X"], y=y)}, **changes)
+
+
+def _proportions(sample: Sample, trials: Array | None) -> Sample:
+    """Counts of successes as proportions, weighted by their trials."""
+    if trials is None:
+        return sample
+    weights = trials if sample.weights is None else trials * sample.weights
+    return _with_outcome(sample, sample.y / np.where(trials > 0, trials, np.nan), weights=weights)
+
+
+def _checked(sample: Sample, family: Family) -> tuple[Sample, Array | None]:
+    """The sample with one valid outcome, and the trials if there are any."""
+    y, trials, name = sample.y, sample.numbers("trials"), sample.outcome
+    if (trials is not None or y.ndim == 2) and family.name != "binomial":
+        raise InputError(
+            f"Trials, or an outcome of two columns, need family='binomial', not {family.name!r}."
+        )
+    if y.ndim == 2:
+        if trials is not None:
+            raise InputError("Give the trials as trials=, or through cbind(successes, failures); not both.")
+        sample, trials = _with_outcome(sample, y[:, 0].copy()), y.sum(axis=1)
+    if trials is None:
+        remedy = (
+            "For counts of successes, pass trials=." if family.name == "binomial" else "Use another family."
+        )
+        sample.require(family.allows(y), y, name, f"{family.rule} in a {family.name} model", remedy)
+        return sample, None
+    y = sample.y
+    sample.require((y >= 0) & (y <= trials), y, name, "must count successes, from 0 to the row's trials")
+    if (y != np.round(y)).any() and y.max() <= 1 < trials.max():
+        raise InputError(
+            f"With trials, {name!r} must count successes, but it holds proportions. Multiply them."
+        )
+    if not trials.all():  # such a row is no observation
+        sample = replace(sample, freq=(trials > 0) * (1.0 if sample.freq is None else sample.freq))
+    return sample, trials
+
+
+def _extras(sample: Sample) -> dict[str, Array]:
+    """The columns that ψ takes by keyword."""
+    columns = {"offset": sample.offset, "trials": sample.columns.get("trials")}
+    return {role: column for role, column in columns.items() if column is not None}
+
+
+def _arguments(family: Family, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
+    sample, trials = _checked(sample, family)
+    sample = sample if trials is None else replace(sample, columns={**sample.columns, "trials": trials})
+    return sample, (sample.y, sample.X, *_extras(sample).values())
+
+
+def _binding(equation: Callable[..., Any], roles: Sequence[str]) -> Callable[..., Any]:
+    """An equation as a ψ whose data are y, X and the columns that it takes by keyword."""
+
+    def psi(y: Any, X: Any, *rest: Any) -> Any:
+        return equation(y, X, rest[-1], **dict(zip(roles, rest[:-1], strict=True)))
+
+    return psi
+
+
+def _with_effects(family: Family, roles: Sequence[str], y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
+    """The equations of the coefficients, and each row's score in η."""
+    *values, beta, effects = rest
+    columns = dict(zip(roles, values, strict=True))
+    eta = X @ beta + (effects + columns["offset"] if "offset" in columns else effects)
+    trials = columns.get("trials")
+    score = family.score(y, eta) if trials is None else trials * family.score(y / trials, eta)
+    return X * score[:, None], score
+
+
+def _pose(sample: Sample, family: Family, data: tuple[Any, ...]) -> tuple[Problem, Any, tuple[Any, ...]]:
+    """The problem for a family that has no parameter of its own, with its ψ and data."""
+    from esteq.equations import linear
+
+    arguments, roles, trials = (
+        partial(_arguments, family),
+        list(_extras(sample)),
+        sample.columns.get("trials"),
+    )
+    options: dict[str, Any] = {"made": data, "recount": trials is not None}
+    proportions, family = _proportions(sample, trials), replace(family, vetted=True)
+    if sample.absorbed:
+        level = starting_level(proportions, family) - typical_offset(sample, family)
+        equations, start = partial(_with_effects, family, roles), np.zeros(len(sample.names))
+        return pose_with_effects(sample, equations, arguments, start, sample.names, level=level, **options)
+    psi, start = _binding(partial(linear.glm, family=family), roles), starting_values(proportions, family)
+    return sample.pose_by_part(psi, arguments, start, sample.names, **options), psi, data
+
+
+def _pose_theta(sample: Sample, poisson: Family, root: Root) -> tuple[Problem, Any, tuple[Any, ...]]:
+    """The same for the negative binomial and its θ, starting from the Poisson estimates."""
+    from esteq.equations import linear
+
+    arguments, roles, link = partial(_arguments, poisson), list(_extras(sample)), poisson.link.name
+    data, names = arguments(sample)[1], sample.names_with("theta")
+    start = np.append(
+        root.params, starting_theta(sample, poisson.link.inverse(_predictor(poisson, root, sample)))
+    )
+    if sample.absorbed:
+        level = starting_level(sample, poisson) - typical_offset(sample, poisson)
+        return pose_with_effects(
+            sample, partial(_theta_with_effects, link), arguments, start, names, level=level
+        )
+    psi = _binding(partial(linear.negative_binomial, link=link), roles)
+    return sample.pose_by_part(psi, arguments, start, names, made=data), psi, data
+
+
+def _theta_with_effects(link: str, y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
+    from esteq.equations import families, linear
+
+    *offset, params, effects = rest
+    shift = sum(offset, effects)
+    family = replace(families.family_of("negative_binomial", link), theta=params[-1])  # type: ignore[call-arg]
+    own = np.column_stack(linear.negative_binomial(y, X, params, link=link, offset=shift))
+    return own, family.score(y, X @ params[:-1] + shift)
+
+
+def _model(sample: Sample, family: Family, root: Root) -> Covariance:
+    if not family.has_dispersion:
+        return Information("model", "inverse observed information")
+    description = "inverse observed information, times Pearson's dispersion"
+    notes = () if sample.weights is None else (_PRECISIONS,)
+    return ModelBased(
+        partial(_dispersion, sample=sample, family=family), description, root.nobs - estimated(root), notes
+    )
+
+
+def _require_inside(sample: Sample, family: Family, root: Root) -> None:
+    """Refuse a fitted mean of zero. Under the square root alone, ψ vanishes there as it does at a root."""
+    if family.link.name != "sqrt" or not family.power or is_reviving():
+        return
+    eta = abs(_predictor(family, root, sample))[sample.mass > 0]
+    if eta.min() <= _ON_BOUND * eta.max():
+        raise ConvergenceError("Some fitted means are zero, where no standard error is valid.", [root.params])
+
+
+def _is_small_table(sample: Sample, family: Family, root: Root) -> bool:
+    """Whether the data are counts in so few rows that their residuals cannot estimate a variance."""
+    if family.name not in ("binomial", "poisson") or root.nobs - estimated(root) >= _SPARE_ROWS:
+        return False
+    used = sample.mass > 0
+    counts = sample.y[used]
+    return bool((counts == np.round(counts)).all() and (sample.weights_and_freq[0][used] == 1).all())
+
+
+@model_entry
+def glm(
+    y: Any,
+    X: Any,
+    *,
+    family: str = "gaussian",
+    link: str | None = None,
+    absorb: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+    power: float | None = None,
+    theta: float | None = None,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: Any = None,
+    **shared: Unpack[Shared],
+) -> GLMFit:
+    r"""A generalised linear model: $\psi = x\,(y - \mu)\,\mu'(\eta)/V(\mu)$, with η = Xβ + offset.
+
+    Parameters
+    ----------
+    y, X
+        A formula and a frame; or the outcome and a design matrix, which is used as given.
+    family : str
+        "gaussian", "binomial", "poisson", "gamma", "inverse_gaussian", "tweedie" or "negative_binomial".
+    link : str, optional
+        "identity", "log", "logit", "probit", "cloglog", "cauchit", "sqrt", "inverse" or "inverse_squared".
+        By default the canonical link, and the logarithm for Tweedie and negative binomial models.
+    absorb : names or columns, optional
+        Factors whose effects are absorbed, as are those after a bar: `"y ~ x | firm + region:year"`.
+    offset : column, optional
+        A term of η whose coefficient is 1, such as the logarithm of exposure.
+    trials : column or number, optional
+        For binomial data whose outcome counts successes. Each row is still one independent unit.
+    power : float
+        For Tweedie models, the p in the variance μᵖ.
+    theta : float, optional
+        For negative binomial models, the θ in the variance μ + μ²/θ. By default it is estimated jointly,
+        as the last parameter.
+    weights, freq, cluster, cov, subset, nuisance, withhold
+        As in `fit`, and with a formula they may name columns. `cov="model"` is the inverse observed
+        information, times Pearson's dispersion if the family has one. It is the default for binomial or
+        Poisson counts with fewer than ten more rows than parameters.
+
+    Examples
+    --------
+    >>> fit = glm("y ~ x", {"y": [1, 2, 4, 7], "x": [0, 0, 1, 1]}, family="poisson")
+    >>> fit.transform(np.exp).params.round(4)
+    array([1.5   , 3.6667])
+    """
+    from esteq.equations import families
+
+    kind = families.family_of(family, link, power=power, theta=theta)
+    sample = read(
+        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
+        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True, absorb=absorb,
+        bars=with_effects, **shared,
+    )  # fmt: skip
+    (sample, data), names = _arguments(kind, sample), sample.names
+    if isinstance(kind, families.Binomial) and "trials" not in sample.columns:
+        kind = replace(kind, binary=sample.known_for_all((sample.y == 0) | (sample.y == 1)))
+    joint = kind.name == "negative_binomial" and theta is None
+    first = families.family_of("poisson", link) if joint else kind
+    known = tuple(key for key in sample.declared_nuisance if not joint or key not in ("theta", len(names)))
+    problem, psi, data = _pose(replace(sample, declared_nuisance=known), first, data)
+    try:
+        root = problem.solve()
+        _require_inside(sample, first, root)
+    except ConvergenceError as error:
+        if kind.link.name not in _EDGED.get(kind.name, ("identity", "sqrt")):
+            raise
+        remedy = "the logit link, or family='poisson'" if kind.name == "binomial" else "the log link"
+        raise ConvergenceError(
+            f"{error} The {kind.link.name} link can take the mean out of the family's range, so the best fit "
+            f"may lie on the edge of it. Try {remedy}.",
+            error.history,
+        ) from None
+    if joint:
+        problem, psi, data = _pose_theta(sample, first, root)
+        root = problem.solve()
+        kind = families.family_of(family, link, theta=float(root.params[-1]))
+    title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
+    model = _model(sample, kind, root)
+    if cov is None and cluster is None and _is_small_table(sample, kind, root):
+        sample = replace(sample, covariance=Information("model", _SMALL_TABLE))
+    result = AbsorbedGLMFit if sample.absorbed else GLMFit
+    return result(root, problem.layout, sample, psi, data, model, title=title, family=kind)

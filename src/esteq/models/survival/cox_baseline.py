@@ -1,0 +1,162 @@
+"""A Cox model's baseline hazard, and the influence values of whatever is computed from it.
+
+The hazard jumps at each event, by Breslow's (1972) estimator or by its counterpart under Efron's rule for ties.
+An estimate depends on a row's mass in three ways: through those jumps, through β, and directly if it is a mean
+over the rows. Its influence is the sum of the three derivatives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.api.problem import Problem
+from esteq.cov.base import Covariance, Sandwich
+from esteq.cov.choose import estimate
+from esteq.cov.variance import NotEstimable
+from esteq.data.base import Data
+from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import gram
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.models.columns import take
+from esteq.models.survival.cox_search import refitted
+from esteq.models.survival.cox_system import Cohort, CoxEquations
+from esteq.models.survival.follow_up import with_slack
+from esteq.models.survival.risk_sets import PartialLikelihood
+from esteq.results.derived.drift import Drift
+from esteq.results.kinds.from_influence import InfluenceEstimate
+from esteq.solve.root import Root
+
+if TYPE_CHECKING:
+    from esteq.models.survival.cox import CoxFit
+
+_ONE_CLUSTER = (
+    "A stratum lies within one cluster, so clusters cannot tell the error of its baseline hazard: the scores "
+    "sum to zero within every stratum."
+)
+
+
+class Baseline:
+    """The cumulative hazard in each stratum, of a row at the `centre` of the regressors and with no offset."""
+
+    def __init__(self, cohort: Cohort, beta: Array, centre: Array) -> None:
+        self.cohort, self.beta, self.centre = cohort, beta, centre
+        X, offset, time, strata = take(cohort.kept, cohort.X, cohort.offset, cohort.time, cohort.stratum)
+        X, examples = X - centre, cohort.sets.examples
+        self.likelihood = PartialLikelihood(cohort.sets, X, X @ beta + offset)
+        self.times, self.strata = time[examples], strata[examples]
+        self._starts = self.strata.searchsorted(np.arange(cohort.stratum.max() + 2))
+        # In logarithms, since the hazards of a model with extreme risks can span more than a float does.
+        jumps = np.split(self.likelihood.log_hazards, self._starts[1:-1])
+        self.log_cumulative = np.concatenate([np.logaddexp.accumulate(part) for part in jumps])
+
+    def at(self, times: Array) -> tuple[Array, Array]:
+        """The log cumulative hazard, (strata, times), and its derivative in each log jump, (jumps, times)."""
+        passed = self.times[:, None] <= with_slack(times, self.times)
+        counts = np.diff(np.vstack([np.zeros(len(times), int), passed.cumsum(axis=0)])[self._starts], axis=0)
+        logs = np.where(counts > 0, self.log_cumulative[self._starts[:-1, None] + counts - 1], -np.inf)
+        shares = np.where(passed, self.likelihood.log_hazards[:, None] - logs[self.strata], -np.inf)
+        return logs, np.exp(shares)
+
+
+class Derivatives(NamedTuple):
+    """m estimates, and their partial derivatives."""
+
+    values: Array
+    by_hazard: Array  # (jumps, m), in the logarithm of each jump of the baseline
+    by_beta: Array  # (m, p), with the baseline held
+    by_row: Array | float = 0.0  # (stored rows, m), in each row's mass, with both held
+
+
+Estimator = Callable[[Baseline], Derivatives]
+
+
+def _refit(problem: Problem, fitted: Root, centre: Array, estimator: Estimator, multipliers: Array) -> Array:
+    """The estimates on a resample; NaN for any that it does not determine."""
+    root, step = refitted(problem, fitted, multipliers)
+    baseline = Baseline(cast(CoxEquations, root.system.route).cohort, root.params + step, centre)
+    found = estimator(baseline)
+    missing = ~np.isfinite(found.values)
+    if root.undetermined:
+        gradient = found.by_beta + baseline.likelihood.through_hazards(found.by_hazard)[1]
+        moves = Drift.of(root.undetermined, root.params, root.basis, root.direction_errors()).moves
+        missing |= (abs(gradient @ moves) > NEGLIGIBLE_PART).any(axis=1)
+    return np.where(missing, np.nan, found.values)
+
+
+def cluster_codes(covariance: Covariance, data: Data) -> list[Array]:
+    """For each way in which a covariance puts rows in clusters, the code of each row that counts."""
+    columns = [*covariance._role("cluster", data), *covariance._role("psu", data)[:1]]
+    return take(data.kept, *(column.groups(data).codes for column in columns))
+
+
+class CoxEstimate(InfluenceEstimate):
+    """Estimates that withhold an error where the Cox fit behind them would, under whatever covariance."""
+
+    _fit: CoxFit | None = None
+    _along: Array  # (k, the fit's k): the derivative of these estimates in the fit's directions
+    _rest: Array  # (k, k): their plain variance, were β known
+    _stratum: Array  # (k,): the one stratum whose baseline each rests on, or −1
+
+    @classmethod
+    def of_fit(cls, fit: CoxFit, estimator: Estimator, names: Sequence[str] | None, title: str) -> Self:
+        cohort, root, baseline = fit._cohort, fit._root, fit._baseline
+        found = estimator(baseline)
+        through_hazards, gradient = baseline.likelihood.through_hazards(found.by_hazard)
+        gradient, direct = gradient + found.by_beta, cohort.spread(through_hazards) + found.by_row
+        along, directions = gradient @ root.basis, cohort.basis[1] @ root.basis
+        likelihood = fit._likelihood
+        effects = directions @ Bread(directions.T @ likelihood.information @ directions).solve(along.T)
+        result = cls.of(
+            found.values,
+            direct + cohort.spread(likelihood.residuals @ effects),
+            names,
+            like=fit,
+            refit=partial(_refit, fit._problem, root, baseline.centre, estimator),
+            count=root.k,
+            title=title,
+        )
+        influence, varies = result._influence, result._contrast.T
+        if fit._drift is not None:
+            drift = fit._drift.following(gradient @ fit._drift.moves)
+            result = result._replace(_drift=replace(drift, spread=np.sqrt(influence.meat.diagonal())))
+            result = result._replace(params=result._reported())
+        uses = found.by_hazard @ varies.T != 0
+        first, last = (np.where(uses, baseline.strata[:, None], end) for end in (len(cohort.time), -1))
+        result = result._replace(
+            _fit=fit,
+            _along=varies @ along,
+            _rest=varies @ gram(direct, cohort.weights**2 * cohort.freq) @ varies.T,
+            _stratum=np.where(first.min(axis=0) == last.max(axis=0), last.max(axis=0), -1),
+        )
+        doubts = result._doubts(result._covariance)
+        influence.not_estimable = doubts  # for a stack, which sees the influence alone
+        return result._replace(_errors=result._variance.without(*doubts))
+
+    def _under(self, covariance: Covariance, withhold: bool) -> Self:
+        result = super()._under(covariance, withhold)
+        return result._replace(_errors=result._variance.without(*self._doubts(covariance)))
+
+    def _doubts(self, covariance: Covariance) -> tuple[NotEstimable, ...]:
+        """What this covariance cannot see of the errors of β and of the baselines."""
+        if (fit := self._fit) is None:
+            return ()
+        doubts, along = [], self._along
+        if isinstance(covariance, Sandwich):  # a resample shows for itself what it leaves undetermined
+            doubts += [
+                NotEstimable(along @ seen @ along.T + self._rest, along @ floor @ along.T, reason)
+                for seen, floor, reason in estimate(covariance, fit._influence, False).not_estimable
+            ]
+        (strata,) = take(fit._cohort.kept, fit._cohort.stratum)
+        for units in cluster_codes(covariance, self._influence.data):
+            example = np.zeros(strata.max() + 1, units.dtype)
+            example[strata] = units
+            alone = np.flatnonzero(np.bincount(strata, units != example[strata]) == 0)
+            if (hidden := np.isin(self._stratum, alone)).any():
+                doubts.append(NotEstimable(np.zeros(self._rest.shape), np.diag(hidden * 1.0), _ONE_CLUSTER))
+        return tuple(doubts)

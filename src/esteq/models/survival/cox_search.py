@@ -1,0 +1,124 @@
+"""Maximise Cox's partial likelihood."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from esteq._revival import recalled
+from esteq._types import Array
+from esteq.api.problem import Problem
+from esteq.errors import ConvergenceError, IdentificationError, listing
+from esteq.linalg.bread import Bread
+from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
+from esteq.models.survival.cox_system import CoxEquations, CoxPoint
+from esteq.solve.loop import NEAR, TOLERANCE, Search, SolverFailure, Step, armijo, iterate
+from esteq.solve.root import Root
+from esteq.solve.undetermined import diverging_ray
+
+# Newton's method needs about five steps. One that needs more than this may be diverging, at a unit a step.
+QUICK_STEPS = 12
+# The information is a second moment less squared means. This much of it may be lost in that difference.
+MAX_CANCELLATION = 1e-4
+
+
+def cox_root(problem: Problem, tolerance: float = TOLERANCE) -> Root:
+    """The verified maximum, for a problem whose equations are `CoxEquations`."""
+    equations = cast(CoxEquations, problem.system.route)
+    with np.errstate(all="ignore"):
+        _require_varying(equations, problem)
+        try:
+            near = _maximum(equations, problem, tolerance)
+            root = problem.search() if near is None else problem.accept(near)
+        except ConvergenceError as error:
+            raise _explained(problem, error) from None
+        _require_accurate(equations, root)
+    return replace(root, refit=partial(_refit, problem, root))
+
+
+def _maximum(equations: CoxEquations, problem: Problem, tolerance: float) -> Array | None:
+    """Newton's steps without the score residuals, which cost the most. None unless they soon converge."""
+    back, mean_weight = equations.cohort.basis[2], equations.cohort.sets.mean_weight
+
+    def newton(point: CoxPoint) -> Step:
+        move = Bread(point.likelihood.information).solve(point.likelihood.score)
+        slope = float(move @ point.likelihood.score)
+        return Step(back @ move, np.sqrt(slope / mean_weight), slope)
+
+    if recalled(problem.names) is None and back.shape[0] == back.shape[1]:
+        with suppress(SolverFailure):
+            point, _ = iterate(
+                equations.at, newton, armijo, problem.start, tolerance=tolerance, max_steps=QUICK_STEPS
+            )
+            return point.beta
+    return None
+
+
+def _explained(problem: Problem, error: ConvergenceError) -> ConvergenceError:
+    """The solver's error in the terms of survival analysis, where its cause can be shown."""
+    system, names = problem.system, np.array(problem.names)
+    if ray := diverging_ray(system, list(error.history), Search()):
+        return ConvergenceError(
+            f"The estimate for {listing(names[ray.moves])} runs off to infinity: the partial likelihood has no "
+            "maximum, as when a group has no events, or a regressor orders the events perfectly (separation). "
+            "Merge such groups or leave the regressor out; to estimate only the others, name it in nuisance=.",
+            error.history,
+        )
+    return error
+
+
+def _require_varying(equations: CoxEquations, problem: Problem) -> None:
+    """Refuse columns that the baseline hazards make redundant, unless they are nuisances."""
+    _, upper, back = equations.cohort.basis
+    redundant = abs(1 - np.vecdot(back, upper.T)) > NEGLIGIBLE_PART  # the diagonal of a projection
+    if (redundant := redundant if problem.nuisance is None else redundant & ~problem.nuisance).any():
+        raise IdentificationError(
+            f"{listing([np.array(problem.names)[redundant][-1]])} is constant among the rows at risk at each event, or "
+            "a combination of other columns. Leave it out: the baseline hazard takes the place of an "
+            "intercept and of the strata's own effects."
+        )
+
+
+def _require_accurate(equations: CoxEquations, root: Root) -> None:
+    likelihood, along = equations.at(root.params).likelihood, equations.cohort.basis[1] @ root.basis
+    information, second_moment = (
+        along.T @ matrix @ along for matrix in (likelihood.information, likelihood.second_moment)
+    )
+    if not EPS * abs(np.trace(Bread(information).solve(second_moment))) < MAX_CANCELLATION:
+        raise ConvergenceError(
+            "A regressor varies about a million times more over all the rows than among those that carry each "
+            "risk set, so its information is lost in rounding. Correct any wild values, such as codes for "
+            "missing data, or take any common trend in time off the regressors."
+        )
+
+
+def _refit(problem: Problem, root: Root, multipliers: Array) -> Array:
+    near, step = refitted(problem, root, multipliers)
+    return near.estimates + step
+
+
+def refitted(problem: Problem, root: Root, multipliers: Array) -> tuple[Root, Array]:
+    """A point near the root of a resample, and the step from there to the root.
+
+    Whole multipliers are copies of rows, whose events are tied.
+    """
+    system, equations = problem.system, cast(CoxEquations, problem.system.route)
+    start = problem.start
+    if not root.undetermined:  # the influence values give the first step for nothing
+        gained = (multipliers - 1) * equations.cohort.weights * equations.cohort.freq
+        total = gained @ equations.at(root.params).scores(slice(None))
+        start = root.params + root.influence(total if root.system.left is None else root.system.left @ total)
+    if (multipliers == np.round(multipliers)).all():
+        cohort = replace(equations.cohort, freq=equations.cohort.freq * multipliers)
+        system = replace(
+            system, route=CoxEquations(cohort, equations.psi), data=replace(system.data, freq=cohort.freq)
+        )
+    else:
+        system = system.reweighted(multipliers)
+    # No bread is reported, so the root is verified a short step early.
+    near = cox_root(replace(problem, system=system, start=start, nuisance=np.ones(len(start), bool)), NEAR)
+    return near, near.influence(near.total)

@@ -1,0 +1,413 @@
+"""The average effect of a treatment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.cov.options import one_of
+from esteq.data.arrays import as_numbers
+from esteq.data.rows import pandas_index
+from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
+from esteq.influence.base import to_directions
+from esteq.models.inputs.arguments import Shared, model_entry, read
+from esteq.models.inputs.grouping import by_columns, groups_of, strata_roles, with_crossed_strata
+from esteq.models.inputs.sample import Sample
+from esteq.models.treatment import learners, working
+from esteq.models.treatment.result import AteFit
+from esteq.models.treatment.study import Study, arms_of
+from esteq.solve.root import Root
+
+if TYPE_CHECKING:
+    from esteq.equations.families import Family
+    from esteq.models.treatment.equations import Effect
+
+_METHODS = {
+    "aipw": "augmented weighting",
+    "ipw": "inverse probability weighting",
+    "gformula": "the g-formula",
+}
+_ESTIMANDS = {
+    "ate": "",
+    "att": " on the treated",
+    "atc": " on the controls",
+    "overlap": " in the overlap population",
+}
+_CONTRASTS = {"difference": "difference", "ratio": "log_ratio", "odds_ratio": "log_odds_ratio"}
+_NOT_ON_DASK = (
+    "its checks of overlap look at all the propensities. esteq.fit takes equations.aipw, ipw and gformula "
+    "on Dask"
+)
+_NO_ERROR = 1e-10  # a single event gives a risk an error of about 1/n, which is far above this
+_NO_CHANCE = 1e-6  # a separated model's probability, or a learner's, that is below this is zero
+
+
+@model_entry
+def ate(
+    y: Any,
+    X: Any,
+    *,
+    treatment: Any = None,
+    treated: Any = None,
+    control: Any = None,
+    estimand: str = "ate",
+    contrast: str = "difference",
+    by: Any = None,
+    method: str = "aipw",
+    propensity: Any = None,
+    known_propensity: Any = None,
+    strata: Any = None,
+    censoring: Any = None,
+    family: str | None = None,
+    link: str | None = None,
+    normalize: bool = True,
+    clip: tuple[float, float] | None = None,
+    outcome_model: Any = None,
+    propensity_model: Any = None,
+    folds: Any = 5,
+    seed: int = 0,
+    weights: Any = None,
+    freq: Any = None,
+    cluster: Any = None,
+    cov: Any = None,
+    **shared: Unpack[Shared],
+) -> AteFit:
+    """The average effect of a treatment, with errors that allow for the fitted working models.
+
+    Parameters
+    ----------
+    y, X
+        The outcome model: a formula and a frame, or an outcome and a matrix of confounders, which gets
+        an intercept if it has none.
+        A formula that names the treatment is fitted as written; otherwise each arm has its own.
+    treatment : column
+        0 or 1; any two values, of which `treated` or `control` is one; or up to 20, each of which is compared
+        with `control`, by default the first in order.
+    estimand : {"ate", "att", "atc", "overlap"}
+        The population: everyone, the `treated` arm, the controls, or those who could have been in any arm.
+    contrast : {"difference", "ratio", "odds_ratio"}
+        A ratio is estimated and tested as its logarithm, `log_ratio` or `log_odds_ratio`.
+    by : column, or names of columns, optional
+        Groups, each of which gets its own effect and its own parametric working models.
+    method : {"aipw", "ipw", "gformula"}
+        Weighting needs the propensity model to be right, the g-formula the outcome model, and AIPW either.
+    propensity : formula or matrix, optional
+        The design of the logistic model for the treatment. By default, the outcome model's confounders.
+    known_propensity : number, column or dict, optional
+        The probability of treatment in a trial, in place of a model; with more arms, a dict of each one's.
+    strata : column, or names of columns, optional
+        The strata of a stratified randomisation. Each one's observed shares are then its propensities.
+    censoring : formula or matrix, optional
+        The design of a logistic model for whether the outcome is observed. Rows without one are then kept.
+    family, link : str, optional
+        Of the outcome model: by default logistic for a 0/1 outcome, and linear for any other.
+    normalize : bool
+        For "ipw": Hájek's weighted means, or with False Horvitz and Thompson's.
+    clip : (float, float), optional
+        Bounds for the propensity in the weights.
+    outcome_model, propensity_model : scikit-learn estimators, optional
+        Learners for "aipw". With either, every working model is cross-fitted.
+    folds, seed
+        For learners: the number of folds, which keep clusters whole, or a label for each row; and their seed.
+    weights, freq, cluster, cov, subset, nuisance, withhold
+        As in `fit`.
+
+    Examples
+    --------
+    >>> data = {"y": [1, 2, 4, 7, 3, 9, 2, 6] * 2, "a": [0, 0, 1, 1, 0, 1, 0, 1] * 2, "x": [0, 1] * 8}
+    >>> round(ate("y ~ a + x", data, treatment="a").effect, 6)
+    3.666667
+    """
+    from esteq.models.treatment.equations import Effect
+
+    method, estimand = one_of(method, "method", _METHODS), one_of(estimand, "estimand", _ESTIMANDS)
+    key = _CONTRASTS[one_of(contrast, "contrast", _CONTRASTS)]
+    if isinstance(propensity, Real | Mapping):
+        propensity, known_propensity = None, propensity
+    if hasattr(propensity, "fit") and propensity_model is None:
+        propensity, propensity_model = None, propensity
+    learns = outcome_model is not None or propensity_model is not None
+    _check_options(treatment, method, learns, clip, {
+        "family= or link=": (family or link) and (method == "ipw" or learns),
+        "normalize=": not normalize and method != "ipw",
+        "clip=": clip is not None and method == "gformula",
+        "strata= or known_propensity=": method == "gformula" and not (strata is None and known_propensity is None),
+    })  # fmt: skip
+    modelled = propensity if propensity_model is None else propensity_model
+    if sum(source is not None for source in (modelled, known_propensity, strata)) > 1:
+        raise InputError(
+            "A model for the propensity, known_propensity= and strata= each decide it. Give one."
+        )
+
+    columns = {
+        "treatment": treatment,
+        **strata_roles(strata, y),
+        "known_propensity": None if isinstance(known_propensity, Mapping) else known_propensity,
+        "folds": None if isinstance(folds, Real) or not learns else folds,
+        **{f"by {name}": column for name, column in by_columns(by).items()},
+    }
+    options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _NOT_ON_DASK}
+    reader = partial(read, columns=columns, binary=True, **options, **shared)
+    study = _study(reader, y, X, {"propensity": propensity, "censoring": censoring}, treated, control)
+    if estimand == "att" and treated is None and len(study.arms.values) > 2:
+        raise InputError(
+            f"Say which of the arms {listing(study.arms.values)} is the population, with treated=."
+        )
+
+    models, fold_of, kind = working.Working(), None, None
+    if known_propensity is not None:
+        models.data["e"] = working.known_propensities(study, known_propensity)
+    elif strata is not None or not (learns or (method == "gformula" and estimand != "overlap")):
+        working.add_propensity(models, study)
+    if learns:
+        fold_of = learners.folds_of(study, folds, seed)
+        _cross_fit(models, learners.CrossFitting(study, fold_of, seed), outcome_model, propensity_model)
+    else:
+        if study.observed is not None and method != "gformula":
+            working.add_censoring(models, study)
+        if method != "ipw":
+            working.add_outcome(models, study, kind := _family(study, family, link, method == "gformula"))
+
+    indicators = {
+        "assigned": study.assigned,
+        "groups": study.groups and study.groups.indicators,
+        "observed": study.observed,
+    }
+    data = {
+        "y": study.sample.y,
+        **{role: x for role, x in indicators.items() if x is not None},
+        **models.data,
+    }
+    psi = Effect(
+        tuple(data),
+        method,
+        estimand,
+        key,
+        kind,
+        normalize,
+        clip,
+        cross_fitted="W" not in data and learns and known_propensity is None,
+    )
+    root, layout = _solved(study, psi, data, models)
+    title = f"Average treatment effect{_ESTIMANDS[estimand]} by {_METHODS[method]}{', cross-fitted' if learns else ''}"
+    return AteFit(
+        root, layout, study.sample, psi, list(data.values()), title=title, study=study, folds=fold_of
+    )
+
+
+def _check_options(treatment: Any, method: str, learns: bool, clip: Any, unused: Mapping[str, Any]) -> None:
+    if treatment is None or (isinstance(treatment, str) and "~" in treatment):
+        raise InputError("ate needs treatment=, the treatment's column. Its model goes in propensity=.")
+    if learns and method != "aipw":
+        raise InputError(
+            f"Learners need method='aipw'. With {method!r}, their errors would pass into the effect."
+        )
+    if clip is not None and (np.shape(clip) != (2,) or not 0 <= clip[0] < clip[1] <= 1):
+        raise InputError(f"clip must be two probabilities in order, such as (0.01, 0.99); got {clip!r}.")
+    for option, is_unused in unused.items():
+        if is_unused:
+            raise InputError(
+                f"{'A learner' if learns else f'method={method!r}'} has no use for {option}. Leave it out."
+            )
+
+
+def _study(
+    reader: Callable[..., Sample], y: Any, X: Any, designs: dict[str, Any], treated: Any, control: Any
+) -> Study:
+    censored = designs["censoring"] is not None
+    designs = designs if censored else {"propensity": designs["propensity"]}
+    reader = partial(_with_missing_outcomes, reader, y, X) if censored else partial(reader, y, X)
+    sample = reader(designs=designs)
+    if "propensity" not in sample.designs:
+        if working.names_treatment(sample):
+            sample = reader(designs=designs | {"propensity": _confounders(sample)})
+        else:
+            sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
+    sample = with_crossed_strata(sample)
+    sample.require_finite()
+    if sample.source is None:
+        sample = replace(
+            sample, designs={role: working.with_intercept(d, sample) for role, d in sample.designs.items()}
+        )
+    by = {
+        role.removeprefix("by "): column for role, column in sample.columns.items() if role.startswith("by ")
+    }
+    observed = sample.columns.get("observed")
+    if observed is not None and observed[sample.mass > 0].all():
+        raise InputError(
+            "censoring= models the rows whose outcome is missing, and there are none. Set those to NaN."
+        )
+    return Study(
+        sample, arms_of(sample, treated, control), groups_of(by, sample.counts) if by else None, observed
+    )
+
+
+def _with_missing_outcomes(reader: Callable[..., Sample], y: Any, X: Any, designs: dict[str, Any]) -> Sample:
+    """A sample that keeps the rows without an outcome. They get one that was seen, which counts for nothing."""
+    if isinstance(y, str):
+        if designs["censoring"].partition("~")[0].strip() and "~" in designs["censoring"]:
+            raise InputError(
+                "censoring= has no left side, as in '~ a + x'. A missing outcome marks a censored row."
+            )
+        seen = reader(y, X, designs=designs)
+        sample = reader("~" + y.partition("~")[2], X, designs=designs, outcomes=None)
+        assert sample.source is not None
+        rows, known = (np.arange(s.rows.n) if s.kept is None else s.kept for s in (sample, seen))
+        observed, outcome = np.isin(rows, known), np.full(len(rows), seen.y[0])
+        outcome[observed] = seen.y
+        design = replace(
+            sample.designs["X"], y=outcome, outcome=seen.outcome, levels=seen.designs["X"].levels
+        )
+        sample = replace(
+            sample, designs=sample.designs | {"X": design}, notes=seen.notes,
+            source=replace(sample.source, formula=y, columns=seen.source.columns),  # type: ignore[union-attr]
+        )  # fmt: skip
+    else:
+        import pandas as pd
+
+        values = as_numbers(y, "y")
+        observed = ~np.isnan(values)
+        filled = np.where(observed, values, values[observed.argmax()])
+        sample = reader(
+            filled if (index := pandas_index(y)) is None else pd.Series(filled, index), X, designs=designs
+        )
+        observed = observed if sample.kept is None else observed[sample.kept]
+    note = f"{np.count_nonzero(~observed):,} rows have no outcome, and count through the other rows."
+    return replace(sample, columns=sample.columns | {"observed": observed * 1.0}, notes=[*sample.notes, note])
+
+
+def _confounders(sample: Sample) -> str:
+    """The outcome's formula, without the outcome and without the treatment in any term."""
+    assert sample.source is not None
+    name, terms = sample.source.named["treatment"], sample.designs["X"].encoding.coding.terms
+    products = (
+        ":".join(
+            f"`{f.text}`" if f.calls is None else f"{{{f.text}}}" for f in term if name not in f.variables
+        )
+        for term in terms
+    )
+    return " + ".join(["~ 1", *filter(None, products)])
+
+
+def _is_binary(sample: Sample) -> bool:
+    return bool(((sample.y == 0) | (sample.y == 1) | (sample.mass == 0)).all())
+
+
+def _family(study: Study, family: str | None, link: str | None, alone: bool) -> Family:
+    from esteq.equations.families import family_of
+
+    sample = study.sample
+    adjusts = not working.names_treatment(sample) or len(sample.designs["X"].encoding.variables) > 1
+    if alone and not (sample.X.shape[1] > 1 and adjusts) and len(sample.designs["propensity"].names) > 1:
+        raise InputError(
+            "The g-formula adjusts only for what is in the outcome model. Put the confounders there."
+        )
+    kind = family_of(family or ("binomial" if _is_binary(sample) else "gaussian"), link)
+    sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
+    return replace(kind, vetted=True)
+
+
+def _cross_fit(
+    models: working.Working, fitting: learners.CrossFitting, outcome: Any, propensity: Any
+) -> None:
+    study = fitting.study
+    propensity = learners.plain_learner(classifies=True) if propensity is None else propensity
+    outcome = learners.plain_learner(classifies=_is_binary(study.sample)) if outcome is None else outcome
+    if not models.data:
+        models.data["e"] = fitting.propensities(propensity)
+    if study.observed is not None:
+        models.data["seen"] = fitting.chance_of_an_outcome(propensity)
+    models.data["m"] = fitting.outcomes(outcome)
+
+
+def _solved(study: Study, psi: Effect, data: dict[str, Any], models: working.Working) -> tuple[Root, Any]:
+    sample, (*others, control) = study.sample, study.arm_names
+    middle = np.average(sample.y[sample.mass > 0], weights=sample.mass[sample.mass > 0]) or 0.5
+    if len(others) == 1:
+        names = {key: study.labelled(key) for key in (psi.contrast, "treated", "control")}
+    else:
+        pairs = [f"{arm} vs {control}" for arm in others]
+        names = {
+            psi.contrast: study.labelled(psi.contrast, pairs),
+            "mean": study.labelled("mean", study.arm_names),
+        }
+    init: dict[str, Any] = {}
+    for key, labels in names.items():
+        start = 0.0 if key == psi.contrast else middle
+        init[key] = start if labels == [key] else np.full(len(labels), start)
+    declared = tuple(key for key in sample.declared_nuisance if key not in sample.names)  # those are covered
+    pose = partial(replace(sample, declared_nuisance=declared).pose, nuisance=list(models.init))
+    labels = [*(label for own in names.values() for label in own), *models.names]
+    if psi.cross_fitted:
+        _require_overlap(psi, data, {}, sample, learnt=True)
+    problem = pose(psi, list(data.values()), init | models.init, labels)
+    try:
+        root = problem.solve()
+    except (ConvergenceError, IdentificationError):
+        if psi.contrast != "difference":
+            _require_means_in_range(study, psi, data, models)
+        raise
+    if any(found.infinite for found in root.undetermined) and (psi.method != "gformula"):
+        _require_overlap(psi, data, problem.layout.unpack(root.params), sample, learnt=False)
+    return _without_certainties(root, len(labels) - len(models.names), sample), problem.layout
+
+
+def _without_certainties(root: Root, count: int, sample: Sample) -> Root:
+    """Withhold the error of any of the first `count` parameters that has none only because an arm has no events."""
+    nearest = np.minimum(abs(root.params[:count]), abs(root.params[:count] - 1))
+    if nearest.min() > _NO_CHANCE or not np.isin(sample.y[sample.mass > 0], (0, 1)).all():
+        return root
+    floor = _NO_ERROR * to_directions(root.basis)[:, :count]
+    reason = "In an arm whose outcomes are all 0 or all 1, the scores cannot tell the error of the risk."
+    return replace(root, thin=(root.inverse @ root.meat @ root.inverse.T, floor @ floor.T, reason))
+
+
+def _require_means_in_range(study: Study, psi: Effect, data: dict[str, Any], models: working.Working) -> None:
+    """Explain why a ratio has no logarithm, if its means do."""
+    root, layout = _solved(study, replace(psi, contrast="difference"), data, models)
+    theta = layout.unpack(root.params)
+    means = np.hstack([theta[key] for key in ("treated", "control", "mean") if key in theta])
+    positive = (
+        means * (1 - means)
+        if psi.contrast == "log_odds_ratio"
+        else means * np.sign(means[abs(means).argmax()])
+    )
+    negligible = _NO_CHANCE * abs(means).max()
+    if (outside := ~(positive > negligible)).any():
+        names = np.array(root.names[np.size(theta["difference"]) :][: len(means)])[outside].tolist()
+        shown = np.where(abs(means) > negligible, means, 0)[outside]
+        raise InputError(
+            f"The {psi.contrast[4:].replace('_', ' ')} has no logarithm, since the mean of {listing(names)} "
+            f"is {listing(float(f'{mean:.4g}') for mean in shown)}. Use contrast='difference'."
+        ) from None
+
+
+def _require_overlap(psi: Effect, data: dict[str, Any], theta: Any, sample: Sample, *, learnt: bool) -> None:
+    """Refuse rows of the target population that have no chance of some arm, or of an outcome."""
+    from scipy.special import expit
+
+    e: Array = np.array(psi.propensities(data, theta))
+    if learnt and psi.clip is not None:
+        e = np.clip(e, min(psi.clip[0], 1 - psi.clip[1]), 1)
+    with np.errstate(all="ignore"):
+        targeted = (sample.mass > 0) & (psi.tilt(e) > _NO_CHANCE)
+    seen = expit(data["C"] @ theta["censoring"]) if "C" in data else data.get("seen", np.ones(len(targeted)))
+    if (rows := targeted & (seen < _NO_CHANCE)).any():
+        raise IdentificationError(
+            f"The censoring model gives {sample.rows.label(int(rows.argmax()))} no chance of an outcome, so no "
+            "other row can stand for it. Drop such rows, merge their levels, or use method='gformula'."
+        )
+    if (rows := (targeted & (e.min(axis=0) < _NO_CHANCE)) if targeted.any() else sample.mass > 0).any():
+        remedy = "clip=(0.01, 0.99) or a smoother learner" if learnt else "merged levels or method='gformula'"
+        first = sample.rows.label(int(rows.argmax()))
+        raise IdentificationError(
+            f"The propensity model rules out an arm in {rows.sum():,} rows, first {first}"
+            f"{'' if learnt else ', by separation'}. The arms do not overlap there, so no weighting can compare "
+            f"them. Drop those rows, or use estimand='overlap', {remedy}."
+        )
