@@ -13,8 +13,8 @@ from esteq.data.arrays import NUMERIC, Table
 from esteq.data.window import FrameWindow, Window
 from esteq.errors import CovarianceError, PsiError, listing
 from esteq.influence.root import scores_at
-from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
+from esteq.linalg.rank import SVD, pivots
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.jumps import find_jump
 from esteq.system.system import Block, System
@@ -87,14 +87,10 @@ def deterministic_weights(system: System, start: Array) -> Array:
 
 def redundant_moments(system: System, start: Array, among: Array) -> Array:
     """Marks moments that are combinations of the unmarked ones in every row, as with a full set of dummies."""
-    from scipy.linalg import qr
-
     meat = selected(system, among).sums(system.nudged(start, GENERIC), meat=True).meat
     redundant = np.zeros(len(among), bool)
-    if np.isfinite(meat).all() and (null := Bread(meat).null_space()).size:
-        size = np.sqrt(meat.diagonal())
-        pivots = qr(null.T * np.where(size > 0, size, 1), mode="r", pivoting=True)[1]
-        redundant[np.flatnonzero(among)[pivots[: null.shape[1]]]] = True
+    if np.isfinite(meat).all() and (parts := SVD.equilibrated(meat)).rank < len(meat):
+        redundant[np.flatnonzero(among)[pivots(parts.null_space.T * parts.columns)]] = True
     return redundant
 
 

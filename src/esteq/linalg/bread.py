@@ -8,22 +8,17 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.linalg.tolerances import ASYMMETRY, EPS, SINGULAR_CONDITION
+from esteq.linalg.rank import equilibrate
+from esteq.linalg.tolerances import ASYMMETRY, EPS, SINGULAR_CONDITION, TINY
 
-# Each sweep of equilibration halves the logarithm of the imbalance, so these cover all of double precision.
-_SWEEPS = 12
+__all__ = ["Bread", "condition_number", "equilibrate", "is_symmetric"]
 
 
-def equilibrate(matrix: Array) -> tuple[Array, Array]:
-    """Factors for the rows and the columns that bring the largest entry of each near one (Ruiz, 2001)."""
-    size = abs(matrix)
-    rows, columns = np.ones(len(size)), np.ones(size.shape[1])
-    for _ in range(_SWEEPS):
-        across, down = (
-            1 / np.sqrt(np.where(top > 0, top, 1)) for top in (size.max(axis=1), size.max(axis=0))
-        )
-        size, rows, columns = size * across[:, None] * down, rows * across, columns * down
-    return rows, columns
+def is_symmetric(matrix: Array) -> bool:
+    """Whether a matrix is symmetric, or every one in a stack."""
+    diagonal = np.sqrt(abs(matrix.diagonal(axis1=-2, axis2=-1)))
+    scale = np.maximum(diagonal[..., None] * diagonal[..., None, :], abs(matrix))
+    return bool((abs(matrix - matrix.mT) <= ASYMMETRY * scale).all())
 
 
 def condition_number(matrix: Array, inverse: Array) -> Array:
@@ -60,7 +55,7 @@ class Bread:
     def inverse(self) -> Array:
         if self._inverse is None:
             # Pivoting compares the rows, so they are scaled first. The columns' units do not affect it.
-            rows = (abs(self.matrix).max(axis=1) + 1e-300) ** -0.5
+            rows = (abs(self.matrix).max(axis=1) + TINY**2) ** -0.5
             try:
                 self._inverse = np.linalg.inv(self.matrix * rows[:, None]) * rows
             except np.linalg.LinAlgError:
@@ -70,10 +65,6 @@ class Bread:
     def solve(self, b: Array) -> Array:
         """A⁻¹b."""
         return self.inverse.dot(b)
-
-    def solve_transposed(self, b: Array) -> Array:
-        """A⁻ᵀb."""
-        return self.inverse.T.dot(b)
 
     def sandwich(self, meat: Array) -> Array:
         """A⁻¹MA⁻ᵀ."""
@@ -91,20 +82,9 @@ class Bread:
         with np.errstate(all="ignore"):
             return self.condition > SINGULAR_CONDITION
 
-    def null_space(self, tolerance: float = 1 / SINGULAR_CONDITION) -> Array:
-        """The directions v with Av = 0, as the columns of a (k, d) array.
-
-        They are those whose singular values, after equilibration, are under `tolerance` times the largest.
-        """
-        rows, columns = equilibrate(self.matrix)
-        _, values, vectors = np.linalg.svd(self.matrix * rows[:, None] * columns)
-        return columns[:, None] * vectors[values <= tolerance * values[0]].T
-
     @property
     def is_symmetric(self) -> bool:
-        size, diagonal = abs(self.matrix), np.sqrt(abs(self.matrix.diagonal()))
-        scale = np.maximum(np.outer(diagonal, diagonal), size)
-        return bool((abs(self.matrix - self.matrix.T) <= ASYMMETRY * scale).all())
+        return is_symmetric(self.matrix)
 
     @property
     def is_definite(self) -> bool:

@@ -18,6 +18,11 @@ def dense(X: Any) -> Array:
     return X.toarray() if type(X) is not np.ndarray and is_sparse(X) else X
 
 
+def or_one(size: Array) -> Array:
+    """Sizes to divide by: one in place of each that is zero."""
+    return np.where(size > 0, size, 1.0)
+
+
 def scale_rows(X: Any, by: Array | None) -> Any:
     """Each row multiplied by its entry of `by`, if there is one."""
     if by is None:

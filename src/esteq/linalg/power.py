@@ -11,8 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.linalg.tolerances import ROUNDING
 
 NEAR_ONE = 1e-7  # the error of a leverage, where the bread is ill-conditioned or comes from differences
+
+_NEAR_ZERO = 1e-6  # below this, two terms of g's series are more accurate than its formula
+_SMALL_FOR_SERIES = 0.1  # the squared size of K below which the binomial series converges quickly
+_MAX_TERMS = 60
+_DEFECTIVE = 1e5  # the condition number of eigenvectors that would lose five digits
 
 
 class Excess(NamedTuple):
@@ -34,7 +40,7 @@ def excess(K: Array, power: float | Array) -> Excess:
 
 def _scalar(x: Array, power: Array) -> tuple[Array, Array]:
     """g(x), and where x is one."""
-    one, small = abs(1 - x) < NEAR_ONE, abs(x) < 1e-6
+    one, small = abs(1 - x) < NEAR_ONE, abs(x) < _NEAR_ZERO
     with np.errstate(all="ignore"):
         values = np.where(small, power * (1 + (power + 1) / 2 * x), ((1 - x) ** -power - 1) / x)
     return np.where(one, -1, values), one
@@ -43,16 +49,17 @@ def _scalar(x: Array, power: Array) -> tuple[Array, Array]:
 def _by_series(K: Array, powers: Array, out: Array) -> Array:
     """Fill `out` where the binomial series converges quickly, which is nearly everywhere, and say where."""
     done = np.zeros(len(K), bool)
-    active = np.flatnonzero(np.einsum("gij,gji->g", abs(K), abs(K)) < 0.1)  # a size that is free of units
+    size = np.einsum("gij,gji->g", abs(K), abs(K))  # which is free of units
+    active = np.flatnonzero(size < _SMALL_FOR_SERIES)
     K, powers = K[active], powers[active, None, None]
     term = total = powers * np.eye(K.shape[1])
-    for order in range(1, 61):
+    for order in range(1, _MAX_TERMS + 1):
         if not len(active):
             break
         term = term @ K * ((powers + order) / (order + 1))
         total = total + term
         if order % 3 == 0:
-            settled = (abs(term) <= 1e-12 * abs(total)).all(axis=(1, 2))
+            settled = (abs(term) <= ROUNDING * abs(total)).all(axis=(1, 2))
             out[active[settled]], done[active[settled]] = total[settled], True
             active, K, powers, term, total = (part[~settled] for part in (active, K, powers, term, total))
     return done
@@ -61,7 +68,7 @@ def _by_series(K: Array, powers: Array, out: Array) -> Array:
 def _by_eigenvectors(K: Array, powers: Array) -> tuple[Array, Array]:
     values, vectors = np.linalg.eig(K)
     largest = values.real.max(axis=1)
-    defective = ~(np.linalg.cond(vectors) < 1e5)
+    defective = ~(np.linalg.cond(vectors) < _DEFECTIVE)
     vectors[defective] = np.eye(K.shape[1])
     inverse = np.linalg.inv(vectors)
     scalars, one = _scalar(values, powers[:, None])
