@@ -38,6 +38,8 @@ class Root:
     withheld: str | None = None  # why the estimate has no valid errors
     # The directions in which too few rows lie beside a jump for an error, as in `Influence.not_estimable`.
     thin: tuple[Array, Array, str] | None = None
+    # Rows on which alone some parameters rest, as an arm's mean does: `influence.base.Domain`s.
+    domains: tuple[Any, ...] = ()
     sealed: bool = False  # the user has had a chance to change the data since the fit
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
