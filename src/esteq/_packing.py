@@ -7,6 +7,7 @@ import pickle
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -15,7 +16,6 @@ import cloudpickle
 import numpy as np
 
 from esteq._pickling import Portable
-from esteq.data.lazy import is_lazy
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _registry = threading.Lock()  # cloudpickle's list of modules to send by value is global
@@ -47,9 +47,10 @@ def _is_users(module: Any) -> bool:
 
 class _Packer(cloudpickle.Pickler):
     by_value = True
+    stays: Callable[[Any], bool] | None = None
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, StaysHome) or is_lazy(value):
+        if isinstance(value, StaysHome) or (self.stays and self.stays(value)):
             return type(None), ()
         if isinstance(value, Portable):
             return _same, (value.function,)
@@ -67,14 +68,17 @@ class _Packer(cloudpickle.Pickler):
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def packed(value: Any, *, by_value: bool = True) -> bytes:
-    """A pickle in which the user's functions come whole, with their globals as those are now."""
+def packed(value: Any, *, by_value: bool = True, stays: Callable[[Any], bool] | None = None) -> bytes:
+    """A pickle in which the user's functions come whole, with their globals as those are now.
+
+    Whatever `stays` is left out, like a `StaysHome`.
+    """
     packer = _Packer(buffer := io.BytesIO())
-    packer.by_value = by_value
+    packer.by_value, packer.stays = by_value, stays
     try:
         packer.dump(value)
     except (TypeError, pickle.PicklingError):  # a global that cannot be; the workers may have its module
         if not by_value:
             raise
-        return packed(value, by_value=False)
+        return packed(value, by_value=False, stays=stays)
     return buffer.getvalue()

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from esteq._keywords import checks_keywords
 from esteq.combine.given import two_step
-from esteq.cov.base import Covariance
 from esteq.cov.by_name import with_named_columns
-from esteq.cov.choose import choose
-from esteq.data.lazy import holds_lazy, refuse_all_rows
+from esteq.data.lazy import overridable
 from esteq.results.fit import noting_call
 from esteq.results.kinds.hidden import hiding_sums
 
@@ -19,11 +17,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _refuse_early(keywords: Mapping[str, Any]) -> None:
-    """Refuse a covariance that partitions cannot give before the data are read, not after."""
-    cov = keywords.get("cov")
-    if isinstance(cov, Covariance) or keywords.get("cluster") is not None:
-        choose(cov, keywords.get("cluster")).require_rows(refuse_all_rows)
+@overridable("refuse_early", lambda arguments, keywords: arguments)
+def _refuse_early(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """Refuse options that these data cannot serve, before they are read. Data in memory serve all."""
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
@@ -35,8 +31,7 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
         if keywords.get("given") is not None or keywords.get("units") is not None:
             return two_step(checked, args, keywords)  # type: ignore[arg-type, return-value]
         keywords = with_named_columns(args, keywords)  # type: ignore[assignment]
-        if holds_lazy(*args):
-            _refuse_early(keywords)
+        _refuse_early(args, keywords)
         return hiding_sums(noting_call(function(*args, **keywords), function.__name__, args, keywords))
 
     return checked

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from esteq.api.sums import extended, with_sums
 from esteq.compiler.plain.psi import Psi
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
-from esteq.data.effects import effects_in
-from esteq.data.lazy import holds_lazy
+from esteq.data.effects import Effects, effects_in
+from esteq.data.lazy import overridable
 from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.errors import EsteqError, InputError, listing
@@ -25,8 +25,9 @@ from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
 from esteq.solve.search import accept, solve
 from esteq.system.build import choose_route, fallback
-from esteq.system.nonfinite import require_no_hidden_nan
+from esteq.system.nonfinite import check_rows
 from esteq.system.own_weights import require_own_weights
+from esteq.system.passes import keeping_cores
 from esteq.system.system import System
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
@@ -72,7 +73,7 @@ class Problem:
         """The root that `search` finds, once the route has been checked against the plain ψ there."""
         if self.has_effects:
             return absorbing.solve_with_effects(self, search)
-        with self.system.keeping_cores():
+        with keeping_cores(self.system.route, self.system.data):
             return self._checked(search)
 
     def _checked(self, search: Callable[[Problem], Root]) -> Root:
@@ -87,7 +88,7 @@ class Problem:
         else:
             route = fallback(self.system.route, root.params)
             if route is None:
-                self.system.verify(root.params, require_no_hidden_nan)
+                check_rows(self.system.route, self.system.data, root.params)
                 return _with_own_weights(root)
         if route is None:
             raise next(iter(self.system.route.psi.raised), failure)
@@ -97,10 +98,46 @@ class Problem:
 def _with_own_weights(root: Root) -> Root:
     """Refuse rows like Cox's that ψ has weighted outside their risk sets, and mark them as beyond refitting."""
     system = root.system
-    if system.data.pass_cost or not (system.route.name == "numeric" or system.influence_rows):
+    if not (system.route.name == "numeric" or system.influence_rows):
         return root
     why = require_own_weights(system, root.params)
     return replace(root, refit=why) if why else root
+
+
+class Call(NamedTuple):
+    """The arguments of `pose` from which a system is made. `start` and `layout` leave out the `effects`."""
+
+    function: Callable[..., Any]
+    data: Sequence[Any]
+    init: Any
+    effects: Mapping[Any, Effects]
+    start: Array
+    layout: Layout
+    weights: Any
+    freq: Any
+    equations: int | None
+    extra: bool
+    sums: bool
+    influence_rows: bool
+
+    def columns(self) -> Sequence[Any]:
+        """The data, and the labels of any effects."""
+        return [*self.data, *(column for one in self.effects.values() for column in one.columns)]
+
+
+@overridable("system_of", Call.columns)
+def _system_of(call: Call) -> System:
+    function, data, weights, freq = call.function, call.data, call.weights, call.freq
+    if call.effects:
+        system = absorbing.system_with_effects(function, data, call.init, call.effects, weights, freq)
+        return replace(system, influence_rows=call.influence_rows)
+    psi = Psi(function, data, call.layout, call.equations, extra=call.extra)
+    psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
+    route = choose_route(psi, call.start)
+    rows = Rows(route.arrangement.n, psi.index)
+    weighted = Data(rows, as_weights(weights, rows), as_freq(freq, rows))
+    system = System(route, weighted, influence_rows=call.influence_rows)
+    return with_sums(system, call.start) if call.sums else system
 
 
 def pose(
@@ -127,28 +164,17 @@ def pose(
     if max_iter is not None and not (isinstance(max_iter, int | np.integer) and max_iter > 0):
         raise InputError(f"max_iter must be a whole number above zero, not {max_iter!r}.")
     effects = effects_in(init)
+    if effects and extra:
+        raise InputError(
+            "Effects need one equation for each parameter, so they work in fit, mle and minimize."
+        )
     start, layout = flatten(absorbing.without_effects(init, effects) if effects else init)
-    system: System
-    if effects:
-        if extra:
-            raise InputError(
-                "Effects need one equation for each parameter, so they work in fit, mle and minimize."
-            )
-        system = absorbing.system_with_effects(function, data, init, effects, weights, freq)
-        system = replace(system, influence_rows=influence_rows)
-    elif holds_lazy(*data):
-        from esteq.dask.system import partitioned_system
-
-        system = partitioned_system(function, data, layout, start, weights, freq, extra=extra, sums=sums)
-    else:
-        # Fixed parameters need no moments, and whether there are enough for the others shows in the Jacobian.
-        psi = Psi(function, data, layout, 1 if extra and fixed is not None else None, extra=extra)
-        psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
-        route = choose_route(psi, start)
-        rows = Rows(route.arrangement.n, psi.index)
-        weighted = Data(rows, as_weights(weights, rows), as_freq(freq, rows))
-        system = System(route, weighted, influence_rows=influence_rows)
-        system = with_sums(system, start) if sums else system
+    # Fixed parameters need no moments, and whether there are enough for the others shows in the Jacobian.
+    equations = 1 if extra and fixed is not None else None
+    call = Call(
+        function, data, init, effects, start, layout, weights, freq, equations, extra, sums, influence_rows
+    )
+    system = _system_of(call)
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)
@@ -160,8 +186,8 @@ def pose(
         start, labels, limits, free, marked = extended(system, start, labels, limits, free, marked)
     if free is not None:
         pairing = absorbing.paired_equations if effects else equations_for
-        equations = None if extra else pairing(system, start, free, labels)
-        system = system.restricted(equations, np.eye(len(start))[:, free])
+        kept = None if extra else pairing(system, start, free, labels)
+        system = system.restricted(kept, np.eye(len(start))[:, free])
         limits = limits and (np.where(free, limits[0], -np.inf), np.where(free, limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
         raise InputError(

@@ -17,7 +17,7 @@ from esteq.solve.jumps import search_directions
 from esteq.solve.loop import Search
 from esteq.solve.maximize import LevenbergMarquardt, Objective
 from esteq.solve.root import Root
-from esteq.system.build import choose_route
+from esteq.system.build import route_like
 from esteq.system.stacking import settled, stacked_route
 from esteq.system.system import Sums, System
 
@@ -89,11 +89,7 @@ def _values(stack: System, function: Callable[..., Any], start: Array) -> System
     """The system of a loss or a log-likelihood, which has other sums than its gradient has."""
     psi: Any = stack.route.psi
     own, start = psi.as_written().with_function(function, 1), start[: psi.shown]
-    if not stack.data.pass_cost:
-        return System(choose_route(own, start), stack.data)
-    from esteq.dask.sums import equations_with_sums
-
-    return System(equations_with_sums(stack.data, own, start), stack.data)  # type: ignore[arg-type]
+    return System(route_like(stack.route, stack.data, own, start), stack.data)
 
 
 def reaches_from(root: Root) -> list[Array]:

@@ -12,11 +12,11 @@ import numpy as np
 
 from esteq._packing import StaysHome
 from esteq._types import Array
-from esteq.compiler.plain.agreement import spread_rows
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import join, take
 from esteq.data.arrays import NUMERIC
 from esteq.data.base import Data
+from esteq.data.rows import spread_rows
 from esteq.errors import InputError, listing
 
 SAMPLE_ROWS = 100_000
@@ -53,11 +53,6 @@ class Part(Data):
     def in_piece(self, rows: Array) -> Array:
         """Where some of these rows are in the partition."""
         return rows if self.complete is None else self.complete[rows]
-
-    @property
-    def counted(self) -> Array:
-        """The positions of the rows whose weight is not zero."""
-        return np.arange(self.rows.n) if self.kept is None else self.kept
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 
 from esteq._packing import packed
+from esteq.data.lazy import is_lazy
 from esteq.errors import InputError
 
 
@@ -29,7 +30,7 @@ class Job:
         return function(*arguments)
 
     def __getstate__(self) -> bytes:
-        return self._function if isinstance(self._function, bytes) else packed(self._function)
+        return self._function if isinstance(self._function, bytes) else packed(self._function, stays=is_lazy)
 
     def __setstate__(self, state: bytes) -> None:
         self._function = state

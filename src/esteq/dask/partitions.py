@@ -15,7 +15,7 @@ from esteq._packing import StaysHome
 from esteq.dask.jobs import Job
 from esteq.dask.pieces import SHUFFLED, Column, pieces_of, shuffles
 from esteq.dask.tasks import Failure, add_up
-from esteq.data.lazy import is_lazy
+from esteq.data.lazy import is_lazy, require_needed_pass
 from esteq.errors import EsteqError, InputError
 from esteq.system.allocator import reusing_memory
 
@@ -98,6 +98,7 @@ class Partitions(StaysHome):
         return da.concatenate(chunks or [np.empty((0, *shape))])
 
     def _pass(self, tasks: list[Any]) -> Any:
+        require_needed_pass()
         self.passes += 1
         return add_up(tasks, f"Pass {self.passes}")
 

@@ -13,13 +13,26 @@ import dask
 import numpy as np
 
 from esteq.data.arrays import from_library, is_sparse, library
-from esteq.data.lazy import is_lazy, is_lazy_array
+from esteq.data.lazy import is_lazy
 from esteq.errors import InputError, listing
 
 SHUFFLED = "Dask's merge, set_index, sort_values and shuffle may leave rows in another order each time"
 # Dask tells of these steps only through the names of its tasks.
 _ON_DISK = "zpartd-"  # a shuffle that delivers rows as they come; the others keep them in a fixed order
 _ANY_SORT, _INDEX_SORT = "set_partitions_pre-", "sort_index-"
+
+
+def is_lazy_array(value: Any) -> bool:
+    return is_lazy(value) and hasattr(type(value), "chunks")
+
+
+def is_lazy_frame(value: Any) -> bool:
+    return is_lazy(value) and not is_lazy_array(value) and value.ndim == 2
+
+
+def is_lazy_number(value: Any) -> bool:
+    """Whether this is a statistic of a Dask frame, such as `frame["x"].mean()`."""
+    return type(value).__module__.startswith("dask") and type(value).__name__ == "Scalar"
 
 
 def take(value: Any, rows: Any) -> Any:

@@ -15,17 +15,23 @@ from esteq.compiler.graph.nodes import Unrecordable
 from esteq.compiler.plain.lines import line_of
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plans.plan import PlanPoint
+from esteq.compiler.trace.recording import unless_unrecordable
+from esteq.dask.data import DaskData
 from esteq.data.arrays import Table
 from esteq.data.lazy import by_partition_refusal
 from esteq.data.rows import Rows
 from esteq.data.window import FrameWindow, Window, needs_all_rows
 from esteq.errors import EsteqError, PsiError
-from esteq.system.build import choose_route, fallback
+from esteq.limits import require_parameters
+from esteq.system.build import choose_route, companion, fallback, route_like
 from esteq.system.recorded import Recorded
 from esteq.system.route import Factors, Partial, Point, Selection, Want
+from esteq.system.stacking import stacked_route, weights_refusal
 
 # An argument of ψ is known by its position, and an item of a dict by its key too.
 Arguments = Mapping[tuple[Any, ...], Any]
+
+CHECKED_ROWS = 2000  # of the sample, on which ψ is tried before any pass
 
 _ROW_WISE = (
     "Each row of psi must come from its own data, by NumPy operations that esteq can record. Compute a "
@@ -137,19 +143,43 @@ class _Replayed:
     def _in_memory(self) -> AtHome:
         return AtHome(Recorded(self._at_hand.value, self._whole.start))
 
-    def crosses_pole(self, *arguments: Any, **options: Any) -> bool:
-        """In the rows at hand, since a pass for each step would double the cost of a fit."""
-        return self._in_memory.value.crosses_pole(*arguments, **options)
+    def crosses_pole(self, beta0: Array, beta1: Array, data: Any = None, equations: Any = None) -> bool:
+        return self._in_memory.value.crosses_pole(beta0, beta1, data, equations)
+
+    def subsample(self, rows: Array) -> tuple[Any, Array]:
+        return self, rows
+
+
+class _Elsewhere:
+    """A point none of whose rows is here."""
+
+    sums = scores = factors = needs_all_rows
 
 
 class Windowed(_Replayed):
     """The equations on all `n` rows, none of which is here. `few` is ψ on some, and `head` its arguments on two."""
 
-    at = hidden_nan = subsample = needs_all_rows
+    hidden_nan = needs_all_rows
 
     def __init__(self, few: Psi, head: Arguments, n: int, beta: Array) -> None:
         super().__init__(_record(_windowed(few, head, n), few, beta), few)
         require_faithful(few, beta)
+        self.checksums = AtHome()  # of the last pass that checked the rows
+
+    @property
+    def few(self) -> Psi:
+        return self._at_hand.value
+
+    def at(self, beta: Array) -> Point:
+        return _Elsewhere()
+
+    def crosses_pole(self, beta0: Array, beta1: Array, data: Any = None, equations: Any = None) -> bool:
+        """It takes a pass if a denominator differs between rows. Any rows show the poles of the others."""
+        if not self._whole.may_have_poles:
+            return False
+        if data is None or not self._whole.may_have_poles_by_row:
+            return super().crosses_pole(beta0, beta1, None, equations)
+        return bool(data.map_reduce(lambda part: part.bind(self).crosses_pole(beta0, beta1, part, equations)))
 
     def on(self, arguments: Arguments, rows: Rows, start: int) -> Excerpt:
         """The equations on the `rows` that begin at `start`."""
@@ -183,5 +213,35 @@ class Excerpt(_Replayed):
         found = self._whole.hidden_nan(beta, rows + self._start)
         return None if found is None else found - self._start
 
-    def subsample(self, rows: Array) -> tuple[Excerpt, Array]:
-        return self, rows
+
+def _few(data: DaskData, psi: Psi) -> Psi:
+    return bound(psi, *data.few(max(CHECKED_ROWS, 4 * psi.equations)))
+
+
+def windowed(data: DaskData, psi: Psi, beta: Array) -> Windowed:
+    """The record of a ψ whose arguments with rows are replaced by these data's."""
+    require_parameters(len(beta))
+    return Windowed(_few(data, psi), data.few(2)[0], data.n, beta)
+
+
+def windowed_with_sums(data: DaskData, psi: Psi, beta: Array) -> Windowed:
+    """The same with the equations of any sums over rows in ψ. The sample shows which there are."""
+    try:
+        return windowed(data, psi, beta)
+    except PsiError:
+        in_memory = unless_unrecordable(choose_route, _few(data, psi), beta)
+        if in_memory is None or (stacked := stacked_route(in_memory, beta)) is None:
+            raise
+    if data.counts is not None:
+        raise weights_refusal(stacked)
+    return windowed(data, stacked.psi, stacked.start)
+
+
+@companion.register
+def _companion(route: Windowed, data: Any, function: Any, beta: Array, equations: int) -> Any:
+    return windowed(data, route.psi.with_function(function, equations), beta)
+
+
+@route_like.register
+def _route_like(route: Windowed, data: Any, psi: Psi, beta: Array) -> Any:
+    return windowed_with_sums(data, psi, beta)

@@ -8,22 +8,38 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.api.problem import Call
 from esteq.compiler.plain.psi import Psi, argument_names
 from esteq.dask.data import DaskData
 from esteq.dask.effects import Coder, PartitionedBordered, label_columns
 from esteq.dask.first_pass import Part, summarise
 from esteq.dask.partitions import Partitions, Piece
-from esteq.dask.pieces import row_count, take
-from esteq.dask.route import filled
-from esteq.dask.sums import equations_with_sums
+from esteq.dask.pieces import is_lazy_number, row_count, take
+from esteq.dask.route import filled, windowed, windowed_with_sums
 from esteq.data.arrays import as_data
 from esteq.data.effects import Effects
-from esteq.data.lazy import is_lazy, is_lazy_number
-from esteq.data.params import Layout
+from esteq.data.lazy import holds_lazy, is_lazy
+from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.effects.equations import psi_with_offsets
 from esteq.effects.profile import profiled_system
+from esteq.errors import InputError
 from esteq.system.system import System
+
+
+def system_of(call: Call) -> System:
+    """For `api.problem.pose`."""
+    if not holds_lazy(*call.data):
+        raise InputError(
+            "The labels of Effects are in Dask partitions, but the data are not. Call .compute() on them."
+        )
+    start, layout = call.start, call.layout
+    if call.effects:
+        start, layout = flatten({key: 0.0 if key in call.effects else x for key, x in call.init.items()})
+    return partitioned_system(
+        call.function, call.data, layout, start, call.weights, call.freq,
+        extra=call.extra, sums=call.sums, effects=call.effects,
+    )  # fmt: skip
 
 
 def partitioned_system(
@@ -78,7 +94,7 @@ def partitioned_system(
     psi = Psi(function, filled(tuple(data), head), layout, extra=extra)
     rows = DaskData.of(partitions, summary, read)
     if effects and coder:
-        route = rows.equations(psi_with_offsets(psi, effects, 2), start)
+        route = windowed(rows, psi_with_offsets(psi, effects, 2), start)
         bordered = PartitionedBordered.of(route, effects, coder.levels, layout.without(effects))
         return profiled_system(bordered, rows, start[bordered.others[1]])
-    return System(equations_with_sums(rows, psi, start) if sums else rows.equations(psi, start), rows)
+    return System((windowed_with_sums if sums else windowed)(rows, psi, start), rows)

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.rows import Rows
-from esteq.errors import InputError
+from esteq.data.rows import Rows, spread_rows
 
 T = TypeVar("T")
 
@@ -46,10 +45,24 @@ class Data:
     chosen: Array | None = None  # use these rows only
     _spans: dict[int, list[Span]] = field(default_factory=dict, init=False, repr=False)
 
+    start = 0  # the position of a part's first row among all the rows
+
     @property
     def pass_cost(self) -> float:
-        """The rough cost of reading all the rows once, as a multiple of the work of one Jacobian."""
+        """Going: see `cost`."""
         return 0.0
+
+    @property
+    def n(self) -> int:
+        """The number of stored rows, with those of weight zero."""
+        return self.rows.n
+
+    def cost(self, entries: float) -> float:
+        """The rough work of a pass that computes so many numbers in each row, counted in such numbers.
+
+        `cost(0)` is that of reaching the rows at all.
+        """
+        return self.size * entries
 
     @property
     def passes(self) -> int | None:
@@ -70,6 +83,11 @@ class Data:
         return np.flatnonzero(counts) if self.chosen is None else self.chosen[counts[self.chosen] != 0]
 
     @property
+    def counted(self) -> Array:
+        """The positions of the rows that count."""
+        return np.arange(self.n) if self.kept is None else self.kept
+
+    @property
     def size(self) -> int:
         """The number of stored rows that count."""
         return self.rows.n if self.kept is None else len(self.kept)
@@ -85,6 +103,13 @@ class Data:
     def has_sampling_weights(self) -> bool:
         """Whether the weights do more than leave rows out."""
         return self.weights is not None and bool(((self.weights != 0) & (self.weights != 1)).any())
+
+    def counts_like(self, other: Data) -> bool:
+        """Whether every row is known to count the same here as in `other`, which has the same rows."""
+        pairs: Any = (self.weights, other.weights), (self.freq, other.freq)
+        return (self.chosen is None or self.chosen is other.chosen) and all(
+            x is y or np.array_equal(x, y) for x, y in pairs
+        )
 
     def spans(self, length: int) -> list[Span]:
         """The rows that count, in blocks of about this length."""
@@ -142,27 +167,18 @@ class Data:
         """The equations of the whole, on this part."""
         return equations
 
-    def add_sums(self, system: Any, beta: Array, want: Any) -> Any:
-        """The pass for `System.sums`. Data that are dear to read make their checks on the way."""
-        return system.sums_at_hand(beta, want)
-
-    def verify(self, system: Any, beta: Array, check: Callable[[Any, Array], None]) -> None:
-        """Run `check(system, beta)` at a root that is about to be reported."""
-        check(system, beta)
-
-    def pilot(self, system: Any, size: int, above: int) -> Any:
-        """For `System.pilot`."""
-        return system.on_sample(size) if self.size > above else None
-
-    def companion(self, system: Any, function: Callable[..., Any], beta: Array, equations: int) -> Any:
-        """For `System.companion`: the equations of another function of these rows."""
-        return system.companion_at_hand(function, beta, equations)
+    def sample(self, size: int, above: int = 0) -> Data | None:
+        """A part with about `size` rows from all through the data; None if no more than `above` are at hand."""
+        if self.size <= above:
+            return None
+        rows = spread_rows(self.size, size)
+        return self.only(rows if self.kept is None else self.kept[rows])
 
     def collapse(self, scores: T, columns: Mapping[str, Any]) -> tuple[T, Mapping[str, Any]]:
         """Scores and labels in memory, with the same sum as these for each combination of the labels."""
         return scores, columns
 
     def require_all_rows(
-        self, what: str, why: str, instead: str = "", error: type[Exception] = InputError
+        self, what: str, why: str, instead: str = "", error: type[Exception] | None = None
     ) -> None:
         """Refuse work that needs every row in memory at once, unless they are."""

@@ -12,6 +12,20 @@ from esteq._types import Array
 from esteq.data.arrays import as_numbers, library
 from esteq.errors import InputError
 
+_GOLDEN = 0.6180339887  # the golden ratio, whose multiples repeat least
+
+
+def spread_rows(n: int, size: int) -> Array:
+    """`size` rows from all through the data, at uneven steps so that no period in the data is followed."""
+    return ((np.arange(size) + np.arange(size) ** 2 * _GOLDEN % 1) * (n / size)).astype(np.intp)
+
+
+def is_nested(inner: Array, outer: Array) -> bool:
+    """Whether all the rows with one `inner` code have the same `outer` code."""
+    outer_of = np.empty(inner.max() + 1, outer.dtype)
+    outer_of[inner] = outer
+    return bool((outer == outer_of[inner]).all())
+
 
 def pandas_index(value: Any) -> Any:
     """The index of a pandas Series or frame, or None."""

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from esteq._types import Array
-from esteq.errors import InputError
+from esteq.data.lazy import NeedsAllRows
 
 
-class NeedsAllRows(InputError, AttributeError):
+class _AbsentAttribute(NeedsAllRows, AttributeError):
     """It is an AttributeError so that `hasattr` answers."""
 
 
@@ -24,7 +24,7 @@ _NEEDS_ALL_ROWS = (
 
 
 def needs_all_rows(*_: Any, **__: Any) -> NoReturn:
-    raise InputError(_NEEDS_ALL_ROWS)
+    raise NeedsAllRows(_NEEDS_ALL_ROWS)
 
 
 class Absent(NDArrayOperatorsMixin):
@@ -36,7 +36,7 @@ class Absent(NDArrayOperatorsMixin):
         self.shape = shape
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise NeedsAllRows(_NEEDS_ALL_ROWS)
+        raise _AbsentAttribute(_NEEDS_ALL_ROWS)
 
 
 class Window:

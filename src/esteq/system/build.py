@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, singledispatch
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.unrecorded.by_autograd import uses_autograd
 from esteq.compiler.unrecorded.secants import mixture
+from esteq.data.base import Data
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
 from esteq.linalg.matrices import dense
@@ -80,7 +81,8 @@ def _by_autograd(route: Numeric, beta: Array) -> Numeric:
     return exact if exact.is_confirmed(nudged(beta)) else route
 
 
-def companion(route: Equations, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
+@singledispatch
+def companion(route: Any, data: Data, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
     """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
     if isinstance(route, Recorded) and route.values and route.values.psi.function is function:
         return route.values
@@ -88,6 +90,12 @@ def companion(route: Equations, function: Callable[..., Any], beta: Array, equat
     if isinstance(route, Recorded):
         return Recorded(psi, beta)
     return Numeric(psi, psi.arrange(psi.blocks(beta)))
+
+
+@singledispatch
+def route_like(route: Any, data: Data, psi: Psi, beta: Array) -> Equations:
+    """A route for another ψ of the same data, which may hold sums over its rows."""
+    return choose_route(psi, beta)
 
 
 def numeric_route(psi: Psi, beta: Array, reason: str) -> Numeric:

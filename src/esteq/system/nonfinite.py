@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import partial, singledispatch
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.plain.lines import line_of
 from esteq.compiler.plain.psi import Psi
+from esteq.data.base import Data
 from esteq.data.rows import Rows
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.linalg.matrices import dense
@@ -122,3 +124,9 @@ def require_no_hidden_nan(system: System, beta: Array) -> None:
     raise InputError(
         f"{value}, and it affects psi: a comparison such as y > 0 quietly counts a missing value as False. {_MASK}"
     )
+
+
+@singledispatch
+def check_rows(route: Any, data: Data, beta: Array) -> None:
+    """The checks of the rows at a root that is about to be reported."""
+    require_no_hidden_nan(System(route, data), beta)

@@ -16,6 +16,7 @@ from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.unrecorded.differences import LEAST_STEP, are_slight, extrapolate, find_step
 from esteq.data.arrays import Table
+from esteq.data.base import Data
 from esteq.data.gaps import Gaps
 from esteq.errors import EsteqError
 from esteq.limits import require_memory
@@ -45,6 +46,7 @@ class Numeric(Equations):
     may_jump = True
     may_kink = True
     may_mix = True
+    may_have_poles = True
 
     @property
     def block_rows(self) -> int:
@@ -71,9 +73,10 @@ class Numeric(Equations):
             self.varied[~self.varied] = (abs(same - same[0]) > _SAME * abs(same[0])).any(axis=0)
 
     def crosses_pole(
-        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None
+        self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
         """Without a record, the only denominators that can be named are the parameters themselves."""
+        rows = data.kept if isinstance(data, Data) else data
         wanted = slice(None) if equations is None else equations
 
         def total(share: float) -> Array:

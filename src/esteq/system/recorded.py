@@ -16,6 +16,7 @@ from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plans.inspection import hidden_nan, labels
 from esteq.compiler.plans.plan import GradientPlan, Plan, PlanPoint
 from esteq.compiler.transforms.gradient import Gradient
+from esteq.data.base import Data
 from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import ROUNDING
 from esteq.system.numeric import Numeric
@@ -84,12 +85,22 @@ class Recorded(Equations):
     def deterministic(self) -> Array:
         return functools.reduce(np.logical_and, [plan.deterministic for plan in self._plans])
 
+    @property
+    def may_have_poles(self) -> bool:
+        return any(plan.fact(Analysis.denominators_by_row) for plan in self._plans)
+
+    @property
+    def may_have_poles_by_row(self) -> bool:
+        """Whether a denominator that can vanish differs between rows."""
+        return any(any(plan.fact(Analysis.denominators_by_row)) for plan in self._plans)
+
     def crosses_pole(
-        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None
+        self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
         plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)
         if not plan.fact(Analysis.denominators_by_row):
             return False
+        rows = data.kept if isinstance(data, Data) else data
         key = plan, None if equations is None else equations.tobytes()
         cleared = self._cleared.setdefault(key, Counter())
         with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ from esteq._types import Array
 from esteq.compiler.passes import Change, Factors, Partial, Selection, Want
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
+from esteq.data.base import Data
 
 __all__ = ["Change", "Equations", "Factors", "Partial", "Point", "Selection", "Want"]
 
@@ -77,10 +78,15 @@ class Equations(Protocol):
         """Which equations have no data: those that are the same in every row, whatever the parameters."""
         return np.zeros(self.arrangement.q, bool)
 
+    @property
+    def may_have_poles(self) -> bool:
+        """False where ψ is known to have no denominator that can vanish."""
+        return False
+
     def crosses_pole(
-        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Array | None = None
+        self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
-        """Whether ψ has a pole on the segment between two points: in one of `rows`, and in a marked equation."""
+        """Whether ψ has a pole on the segment between two points: in a row that counts, and a marked equation."""
         return False
 
     @property

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.plain.agreement import nudged, spread_rows
+from esteq.compiler.plain.agreement import nudged
 from esteq.data.base import Data, Span
-from esteq.data.rows import Rows
-from esteq.errors import CovarianceError
+from esteq.data.rows import Rows, is_nested
 from esteq.linalg.matrices import dense, gram, scale_rows
 from esteq.linalg.tolerances import EPS
 from esteq.system.build import companion
 from esteq.system.dependence.check import require_independent
-from esteq.system.pool import map_sum, single_threaded_blas
+from esteq.system.passes import Sums, add_blocks, span_sums, sums_of
 from esteq.system.route import Equations, Factors, Point, Want
 
 # Each thread holds a few arrays of a block's size. With fewer rows, the time would go to Python.
 _DENSE_ENTRIES, _DENSE_ROWS = 2**19, 2048
 
 
-class Sums(NamedTuple):
-    """Sums over all rows. What was not asked for is None."""
+__all__ = ["Block", "Sums", "System"]
 
-    total: Array  # Σψ
-    jacobian: Any  # Σ∂ψ/∂β
-    meat: Any  # Σψψᵀ
-    error: Array | None  # a bound on the Jacobian's error, where that exceeds plain rounding
+_nested = is_nested  # going
 
 
 def _combined(values: Any, by: Array | None) -> Any:
@@ -43,19 +37,6 @@ def _combined(values: Any, by: Array | None) -> Any:
     return values @ by.T if used.all() else values[..., used] @ by[:, used].T
 
 
-def _span_sums(point: Point, want: Want, span: Span) -> tuple[Any, ...]:
-    """The sums over one block, in ψ's own equations."""
-    total, jacobian, scores, error = point.sums(span.rows, span.counts, want)
-    return total, jacobian, gram(scale_rows(scores, span.weights), span.freq) if want.scores else None, error
-
-
-def _nested(inner: Array, outer: Array) -> bool:
-    """Whether all the rows with one `inner` code have the same `outer` code."""
-    outer_of = np.empty(inner.max() + 1, outer.dtype)
-    outer_of[inner] = outer
-    return bool((outer == outer_of[inner]).all())
-
-
 class Block:
     """Some rows of a system at one value of the parameters, computed on request.
 
@@ -63,14 +44,15 @@ class Block:
     and in the system's own equations and directions. Rows of weight zero are never in a block.
     """
 
-    def __init__(self, system: System, point: Point, span: Span) -> None:
-        self._system, self._point, self._span = system, point, span
+    def __init__(self, system: System, point: Point, span: Span, start: int = 0) -> None:
+        self._system, self._point, self._span, self._start = system, point, span, start
         self._rows, self.weights, self.freq, _ = span
 
     @property
     def rows(self) -> Array:
-        """The positions of these rows among all stored rows."""
-        return np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
+        """The positions of these rows among the system's stored rows."""
+        rows = np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
+        return rows + self._start if self._start else rows
 
     @property
     def scores(self) -> Array:
@@ -100,7 +82,9 @@ class Block:
         if not want.jacobian:
             return total, None, meat, None
         if not (self._system.route.exact and self._system.route.has_factors):
-            _, jacobian, _, error = self._system._project(*_span_sums(self._point, want, self._span))
+            _, jacobian, _, error = self._system._project(
+                *span_sums(want, self._system.data, self._point, self._span)
+            )
             return total, jacobian, meat, error
         raw = self._point.factors(self._rows)
         left, right, _ = self._projected(raw)
@@ -136,10 +120,9 @@ class System:
     def sums(self, beta: Array, *, jacobian: bool = False, meat: bool = False, rough: bool = False) -> Sums:
         """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
         want = Want(jacobian, meat, rough, self.right)
-        is_summed = self.route.name == "profiled" and not self.precise  # in solving for the effects
-        if is_summed and (sums := self.route.sums_of_all(self.data, beta, want)):  # type: ignore[attr-defined]
-            return self._project(*sums)
-        return self.data.add_sums(self, beta, want)
+        if self.precise:
+            return Sums(*self.reduce(beta, lambda block: block._precise_sums(want)))
+        return self._project(*sums_of(self.route, self.data, beta, want))
 
     def total(self, beta: Array) -> Array:
         return self.sums(beta).total
@@ -156,18 +139,14 @@ class System:
         if any(column is not None for column in aligned):
             self.data.require_all_rows("This", "it pairs the rows with a column in memory")
 
-        if self.route.name == "profiled":
-            self.route.at(beta)  # the effects are solved for on all the rows, before any part is read
+        def of_block(part: Data, point: Point, span: Span) -> Any:
+            block = Block(self, point, span, part.start - self.data.start)
+            return f(block, *(None if a is None else a[span.rows] for a in aligned))
 
-        def over_blocks(local: System) -> Any:
-            point = local.route.at(beta)
-
-            def task(span: Span) -> Any:
-                return f(Block(local, point, span), *(None if a is None else a[span.rows] for a in aligned))
-
-            return map_sum(task, local._dense_spans)
-
-        return self.map_reduce(over_blocks)
+        length = self.route.block_rows
+        if self.route.name == "factored":  # a `Block` is dense, even where a sparse design has long blocks
+            length = min(length, max(_DENSE_ENTRIES // self.route.arrangement.q, _DENSE_ROWS))
+        return add_blocks(self.route, self.data, beta, of_block, length)
 
     def map_reduce(self, f: Callable[[System], Any]) -> Any:
         """Add up `f` over systems that share out the rows, each of which has its own in memory."""
@@ -184,6 +163,12 @@ class System:
             return np.concatenate(local.reduce(beta, lambda block: [block.scores]))
 
         return System(self.route, self.data.unweighted()).per_row(rows, (self.route.arrangement.q,))
+
+    def crosses_pole(self, beta: Array, other: Array) -> bool:
+        """Whether a step would pass through infinite values of ψ, to a root that does not belong to the start."""
+        return self.route.crosses_pole(
+            beta, other, self.data, None if self.left is None else self.left.any(axis=0)
+        )
 
     # Other systems.
 
@@ -215,31 +200,24 @@ class System:
 
         None if that saves nothing: the equations need all the rows, or no more than `above` are at hand.
         """
-        return self.data.pilot(self, size, above)
+        sample = self.data.sample(size, above)
+        if sample is None or (cheaper := self.route.subsample(rows := sample.counted)) is None:
+            return None
+        route, chosen = cheaper
+        if chosen is not None:
+            return replace(self, route=sample.bind(route), data=sample)
+        weights, freq = (None if column is None else column[rows] for column in (sample.weights, sample.freq))
+        return replace(self, route=route, data=Data(Rows(route.arrangement.n), weights, freq))
 
     def companion(self, function: Callable[..., Any], beta: Array, equations: int) -> System:
         """The system of another function of the same rows, with the same weights."""
-        return System(self.data.companion(self, function, beta, equations), self.data)
+        return System(companion(self.route, self.data, function, beta, equations), self.data)
 
     # Checks.
 
-    def verify(self, beta: Array, check: Callable[[System, Array], None]) -> None:
-        """Make a `check` of the rows at a root that is about to be reported, with any that the data need."""
-        self.data.verify(self, beta, check)
-
     def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
-        """Refuse rows of ψ that depend on one another, unless through lags or inside `units`."""
-        if self.data.units is not None:
-            codes, rows = units(), slice(None) if self.kept is None else self.kept
-            if codes is None or not _nested(self.data.units[rows], codes[rows]):
-                raise CovarianceError(
-                    "The rows of this fit are dependent within its clusters, which this covariance would treat "
-                    "as independent. Use 'model', 'CR0' to 'CR3', or a covariance that is given these clusters "
-                    "or larger ones."
-                )
-        else:
-            route = getattr(self.route, "underlying", self.route)  # the user's own, if these wrap them
-            require_independent(route, beta, units, self.data.counts, influence_rows=self.influence_rows)
+        """Going: see `dependence.check.require_independent`."""
+        require_independent(self, beta, units)
 
     # The rows, as `Data` has them.
 
@@ -313,30 +291,6 @@ class System:
         """The size of `beta` in each of the system's directions, to which its rounding is proportional."""
         return abs(beta) if self.right is None else self._coordinates @ abs(beta)
 
-    # The work on rows in memory, which `Data` calls for.
-
-    @property
-    def _spans(self) -> list[Span]:
-        return self.data.spans(self.route.block_rows)
-
-    @property
-    def _dense_spans(self) -> list[Span]:
-        """For `Block`s, whose rows are dense even where the design is sparse and its own blocks are long."""
-        if self.route.name != "factored":
-            return self._spans
-        most = max(_DENSE_ENTRIES // self.route.arrangement.q, _DENSE_ROWS)
-        return self.data.spans(min(self.route.block_rows, most))
-
-    def keeping_cores(self) -> AbstractContextManager[Any]:
-        """A context for work between passes, after which BLAS's own threads would spin on the pool's cores."""
-        threaded = self.route.name == "factored" and len(self._spans) > 1
-        return single_threaded_blas() if threaded else nullcontext()
-
-    def sums_at_hand(self, beta: Array, want: Want) -> Sums:
-        if self.precise:
-            return Sums(*self.reduce(beta, lambda block: block._precise_sums(want)))
-        return self._project(*map_sum(partial(_span_sums, self.route.at(beta), want), self._spans))
-
     def _project(self, total: Array, jacobian: Any, meat: Any, error: Array | None) -> Sums:
         if (left := self.left) is not None:
             total, meat = (
@@ -345,18 +299,3 @@ class System:
             )
             jacobian, error = (None if x is None else _combined(x.T, left).T for x in (jacobian, error))
         return Sums(total, jacobian, meat, None if error is None else abs(error))
-
-    def companion_at_hand(self, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
-        return companion(self.route, function, beta, equations)
-
-    def on_sample(self, size: int) -> System | None:
-        rows = spread_rows(self.size, size)
-        rows = rows if self.kept is None else self.kept[rows]
-        cheaper = self.route.subsample(rows)
-        if cheaper is None:
-            return None
-        route, chosen = cheaper
-        if chosen is not None:
-            return replace(self, route=route, data=self.data.only(chosen))
-        weights, freq = (None if column is None else column[rows] for column in (self.weights, self.freq))
-        return replace(self, route=route, data=Data(Rows(route.arrangement.n), weights, freq))

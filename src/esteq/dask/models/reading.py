@@ -15,10 +15,10 @@ from esteq.dask.first_pass import Part, summarise
 from esteq.dask.models.sample import DaskSample, narrowed
 from esteq.dask.models.terms import one_of_each_level, pooled_moments
 from esteq.dask.partitions import Partitions, Piece
+from esteq.dask.pieces import is_lazy_frame
 from esteq.data.arrays import as_data
 from esteq.data.formula.encoding import NoRows, factors_of
 from esteq.data.formula.terms import Factor, parse
-from esteq.data.lazy import is_lazy_frame
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.errors import InputError
 from esteq.models.inputs.arguments import read

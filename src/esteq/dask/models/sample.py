@@ -16,8 +16,9 @@ from esteq.cov.base import Covariance
 from esteq.dask.data import DaskData
 from esteq.dask.first_pass import Part, Summary, summarise
 from esteq.dask.partitions import Partitions, Piece
-from esteq.dask.pieces import take
-from esteq.data.lazy import is_lazy, is_lazy_frame, refuse_all_rows
+from esteq.dask.pieces import is_lazy_frame, take
+from esteq.dask.route import windowed
+from esteq.data.lazy import is_lazy, refuse_all_rows
 from esteq.data.rows import Rows
 from esteq.data.window import Absent
 from esteq.errors import InputError, unknown
@@ -151,7 +152,7 @@ class DaskSample(Sample, StaysHome):
     ) -> Problem:
         problem = self.pilot.pose_by_part(psi, arguments, init, names, made=made)
         data = self._data(arguments, recount=recount)
-        return replace(problem, system=System(data.equations(problem.system.route.psi, problem.start), data))
+        return replace(problem, system=System(windowed(data, problem.system.route.psi, problem.start), data))
 
     def map_reduce(self, f: Callable[[Any], Any]) -> Any:
         return self._data(None).map_reduce(lambda part: f(part.source))

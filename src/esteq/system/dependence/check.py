@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from esteq.compiler.plans.inspection import Constants, constants
 from esteq.compiler.plans.provenance import data_of
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.compiler.transforms.rowwise import Batched
-from esteq.errors import PsiError
+from esteq.data.rows import is_nested
+from esteq.errors import CovarianceError, PsiError
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, arguments_of, is_continuous, is_grid
 from esteq.system.dependence import counts as size_checks
@@ -31,6 +33,9 @@ from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 from esteq.system.stacking import stacked_route, weights_refusal
+
+if TYPE_CHECKING:
+    from esteq.system.system import System
 
 _DECLARE = "If each row already is all that its unit adds to the sum of psi, say so with influence_rows=True."
 
@@ -61,19 +66,20 @@ esteq cannot tell whether rows of psi depend on other rows, which would make the
 data as arguments, check them before the fit and not inside psi, and stack the equation of any statistic such as \
 x.mean(). {_DECLARE}"""
 
+_SPLIT_UNITS = """\
+The rows of this fit are dependent within its clusters, which this covariance would treat as independent. Use \
+'model', 'CR0' to 'CR3', or a covariance that is given these clusters or larger ones."""
 
-def require_independent(
-    route: Equations,
-    beta: Array,
-    units: Callable[[], Array | None],
-    counts: Array | None = None,
-    *,
-    influence_rows: bool = False,
-) -> None:
-    """Refuse rows that depend on others, unless through lags or inside the groups that `units` gives.
 
-    `counts` are the rows' weights. With `influence_rows`, the user has said that the rows allow for it.
-    """
+def require_independent(system: System, beta: Array, units: Callable[[], Array | None]) -> None:
+    """Refuse rows of ψ that depend on one another, unless through lags or inside the groups that `units` gives."""
+    data = system.data
+    if data.units is not None:
+        if (groups := units()) is None or not is_nested(data.units[data.counted], groups[data.counted]):
+            raise CovarianceError(_SPLIT_UNITS)
+        return
+    route = getattr(system.route, "underlying", system.route)  # the user's own, if these wrap them
+    counts, influence_rows = data.counts, system.influence_rows
     if not isinstance(route, Recorded | Numeric) or is_reviving():
         return  # esteq's own equations, and fits that were accepted when they were stored
     with np.errstate(all="ignore"):
