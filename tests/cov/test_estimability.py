@@ -186,3 +186,44 @@ def test_one_inflated_row_costs_the_other_group_no_digits():
     z[1] = 30
     fit = esteq.ols(z + rng.normal(size=400), np.column_stack([z**0, group, z, group * z]), cov="HC5")
     assert_allclose(fit.se[[0, 2]], [0.0739, 0.0784], atol=5e-5)  # in 100-digit arithmetic
+
+
+def test_a_singleton_is_found_beside_equations_of_the_other_sign():
+    X = np.column_stack([x**0, ONE])
+
+    def psi(y, x, X, t):
+        return 30 * x - t[0], X * (X @ t[1:] - y)[:, None]
+
+    assert np.isnan(esteq.fit(psi, Y, x, X, init=np.zeros(3)).se).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("order", [slice(None), np.argsort(Y)])
+def test_rows_that_cancel_leave_no_other_fitting_itself(order):
+    z = np.sign(x)
+    z[1:] -= (z[1:] @ Y[1:] - 0.005 * Y[0]) / Y[1:].sum()  # the first row has a leverage of 0.995
+    z[0] = 1
+    fit = esteq.fit(lambda y, x, z, b: z * (y - b * x), x[order], Y[order], z[order], init=0)
+    residuals = x - Y * (z @ x) / (z @ Y)
+    assert_allclose(fit.se, np.linalg.norm(z * residuals) / abs(z @ Y))
+
+
+def test_replicate_weights_cannot_tell_what_one_psu_determines():
+    from scipy.linalg import hadamard
+
+    fay = 1 + hadamard(8)[:, 1:7].T[g // 2] * np.where(g % 2, 0.5, -0.5)[:, None]
+    fit = esteq.ols(Y, np.column_stack([1 - TREATED, TREATED]), cov=esteq.cov.Replicates(fay, scale=1 / 2))
+    assert np.isnan(fit.se).tolist() == [False, True]
+
+
+def test_a_block_bootstrap_keeps_the_slope_beside_period_dummies():
+    fit = esteq.ols("y ~ x + C(g)", PANEL, cov=Bootstrap(99, block=2, time="g", seed=0, workers=1))
+    assert np.isfinite(fit.se).sum() == 1
+    assert_allclose(fit["x"].se, fit.with_cov(esteq.cov.DriscollKraay("g", lags=1))["x"].se, rtol=0.3)
+
+
+@pytest.mark.parametrize("cov", [esteq.cov.Cluster("g"), esteq.cov.DriscollKraay("g", lags=1)], ids=repr)
+def test_a_member_within_one_group_is_withheld_with_its_contrasts(cov):
+    one = esteq.quantile("y ~ 1", PANEL, subset=g == 3)
+    both = esteq.stack({"one": one, "all": esteq.ols("y ~ 1", PANEL)}, cov=cov)
+    assert np.isnan(both.se).tolist() == [True, False]
+    assert np.isnan(both.transform(lambda t: t["one"][0] - t["all"][0]).se)

@@ -20,17 +20,15 @@ from esteq.combine.steps import Step, Token, spans_by_token, transfer_of
 from esteq.cov.base import Covariance
 from esteq.cov.choose import FOR_CLUSTERS, NAMED, choose, estimate
 from esteq.cov.cluster import KINDS, Cluster
-from esteq.cov.estimability import in_rows
-from esteq.cov.independent import HC1
 from esteq.cov.replicates import Replicates
 from esteq.cov.resampling import Resampling
 from esteq.cov.survey import Survey
-from esteq.cov.variance import NotEstimable, Variance
+from esteq.cov.variance import Variance
 from esteq.data.rows import pandas_index
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.influence.base import Influence, Need
+from esteq.influence.base import Influence
 from esteq.results.kinds.total import Total
-from esteq.results.variances import Independent, embedded
+from esteq.results.variances import Independent
 
 _AGAIN = (
     "State the clusters, or other columns, for all the fits: by a column's name, or as a dict with each fit's "
@@ -353,42 +351,9 @@ def _together(steps: Sequence[Step], plan: Plan, withhold: bool) -> Source:
         for s in steps
     ]
     variance = estimate_with_effects(covariance, influence, after, withhold)
-    hidden, matrix = [], counting_effects(after, variance, influence)
-    for step, now, span in zip(steps, after, influence.spans, strict=True):
-        # The joint check sees what a step passes on to a later one, unless it has no leverage to go by.
-        loading = np.eye(influence.k)[:, span]
-        if Need.LEVERAGE in influence.lacks:
-            loading = transfer_of(steps)[:, span]
-        parts = _own_limits(now, plan, step.origin._covariance)
-        hidden += [embedded(part, loading, matrix[span, span], matrix) for part in parts]
+    matrix = counting_effects(after, variance, influence)
     variance = replace(variance, matrix=matrix, notes=(*variance.notes, *rows.notes))
-    return Source(after, variance.without(*hidden), influence, covariance)
-
-
-def _own_limits(step: Step, plan: Plan, original: Covariance) -> Sequence[NotEstimable]:
-    """What a step would withhold by itself, under the dependence that it now has."""
-    covariance, influence = step.covariance, step.influence
-    is_same = _signature(original) == _signature(covariance) and all(
-        plan.columns.get(role, {}).get(step.token) is values for role, values in original.columns.items()
-    )
-    if is_same:
-        return step.origin._errors.not_estimable
-    found = [NotEstimable(*part) for part in influence.not_estimable]
-    found += in_rows(influence, covariance.gap, isinstance(covariance, HC1))
-    if labels := _labels(covariance) or [
-        x for role, x in covariance.columns.items() if role in ("psu", "psu 1")
-    ]:
-        if "strata" in covariance.columns:  # the labels of PSUs may repeat between strata
-            (strata,), (units,) = coded([covariance.columns["strata"]], "strata")[0], coded(labels, "psu")[0]
-            labels = [strata * (units.max() + 1) + units]
-        for one in labels:
-            try:
-                found += step.sampled.resolve(Cluster(one, kind="CR0")).estimate(influence).not_estimable
-            except CovarianceError as error:  # as when all of its rows are in one cluster
-                found.append(
-                    NotEstimable(np.zeros((step.k, step.k)), np.eye(step.k), f"{step.name!r}: {error}")
-                )
-    return found
+    return Source(after, variance, influence, covariance)
 
 
 def variance_of(steps: Sequence[Step], sources: Sequence[Source], withhold: bool) -> Variance:

@@ -40,6 +40,7 @@ from esteq.data.effects import Effects
 from esteq.data.lazy import holds_lazy
 from esteq.data.params import Layout, flatten, leaves
 from esteq.errors import CovarianceError, InputError, PsiError, listing
+from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
@@ -263,11 +264,7 @@ def _axes(members: Mapping[str, Member]) -> Array:
             blocks.append(np.zeros((len(estimate.params), 1)))
             continue
         tangents = estimate._tangents[:, : estimate._contrast.shape[1]]
-        matrix = tangents @ estimate._errors.matrix @ tangents.T
-        scale = np.sqrt(abs(matrix.diagonal()))
-        values, vectors = np.linalg.eigh(matrix / np.maximum(np.outer(scale, scale), np.finfo(float).tiny))
-        varies = values > ROUNDING
-        blocks.append(scale[:, None] * vectors[:, varies] * np.sqrt(values[varies]))
+        blocks.append(square_root(tangents @ estimate._errors.matrix @ tangents.T, ROUNDING).factor)
     return np.asarray(block_diag(*blocks))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import CovarianceError
+from esteq.linalg.rank import SVD
 from esteq.solve.jumps import find_jump, is_tied, search_directions
 from esteq.solve.root import Root
 from esteq.solve.search import resolve
@@ -55,10 +56,8 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
             secants = np.column_stack(
                 [_secant(system, beta, move, np.sqrt(meat.diagonal())) for move in moves.T]
             )
-            scale = np.linalg.norm(axes, axis=1)
-            scale[scale == 0] = 1
-            jacobian = jacobian + (secants - jacobian @ axes) @ (
-                np.linalg.pinv(axes / scale[:, None]) / scale
+            jacobian = (
+                jacobian + (secants - jacobian @ axes) @ SVD(axes, np.linalg.norm(axes, axis=1)).inverse
             )
     if not np.isfinite(jacobian).all():
         raise CovarianceError(

@@ -11,6 +11,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.kernels import Kernel, Series
 from esteq.errors import CovarianceError
+from esteq.linalg.matrices import or_one
+
+_MOST_CORRELATION = 0.999  # keeps Andrews' formula finite at a unit root
+_COLLINEAR = 1e-10  # a combination of standardised equations that is this small is rounding
 
 
 def _neighbours(series: Series, least: int, purpose: str, remedy: str) -> tuple[Array, Array]:
@@ -26,15 +30,17 @@ def _neighbours(series: Series, least: int, purpose: str, remedy: str) -> tuple[
 def andrews(series: Series, kernel: Kernel, importance: Array | None, periods: int) -> float:
     """Andrews (1991), from an AR(1) fitted to each equation."""
     x, y = _neighbours(series, 3, "An automatic bandwidth", "pass lags=")
-    sums = np.ones(len(x)) @ x, np.ones(len(y)) @ y
-    xx, xy, yy = (
-        np.einsum("ij,ij->j", (x, y)[i], (x, y)[j]) - sums[i] * sums[j] / len(x)
-        for i, j in ((0, 0), (0, 1), (1, 1))
-    )
-    rho = xy / np.where(xx > 0, xx, 1)
+
+    def products(first: Array, second: Array) -> Array:
+        """About their means, column by column."""
+        ones = np.ones(len(first))
+        return np.einsum("ij,ij->j", first, second) - (ones @ first) * (ones @ second) / len(first)
+
+    xx, xy, yy = products(x, x), products(x, y), products(y, y)
+    rho = xy / or_one(xx)
     noise = yy - rho * xy
-    rho = rho.clip(-0.999, 0.999)
-    weights = (noise / np.where(yy > 0, yy, 1)) ** 2 if importance is None else importance * noise**2
+    rho = rho.clip(-_MOST_CORRELATION, _MOST_CORRELATION)
+    weights = (noise / or_one(yy)) ** 2 if importance is None else importance * noise**2
     weights = weights / (1 - rho) ** 4
     bend = 2 * rho / ((1 - rho**2) if kernel.order == 1 else (1 - rho) ** 2)
     return _optimal(kernel, weights @ bend**2 / (weights.sum() or 1), len(series.steps))
@@ -64,7 +70,7 @@ def prewhiten(series: Series, live: Array) -> tuple[Series, Array]:
     past, present = _neighbours(series, live.sum() + 2, "Prewhitening", "set prewhite=False")
     size = np.linalg.norm(series.values[:, live], axis=0)
     past, present = past[:, live] / size, present.copy()
-    slopes = np.linalg.lstsq(past, present[:, live] / size, rcond=1e-10)[0]
+    slopes = np.linalg.lstsq(past, present[:, live] / size, rcond=_COLLINEAR)[0]
     if (root := abs(np.linalg.eigvals(slopes)).max(initial=0)) >= 1:
         raise CovarianceError(
             f"Prewhitening found a root of {root:.3g} in the scores, so they are not stationary and have no "

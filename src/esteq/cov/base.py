@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -14,10 +14,11 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.clipping import clip_negative
 from esteq.cov.columns import Column, are_names
-from esteq.cov.estimability import Units, in_groups, vanishing
-from esteq.cov.self_fitted import HIDDEN, self_fitted_groups
+from esteq.cov.estimability import Units, vanishing
+from esteq.cov.self_fitted import HIDDEN
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
+from esteq.data.groups import Groups
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Scores
@@ -30,9 +31,8 @@ class Covariance(ABC):
 
     needs: tuple[Need, ...] = ()  # of the influence, beyond its scores
     model_based = False  # whether a model says what the meat is, so that the scores need not
-    gap = (
-        HIDDEN  # a unit fits itself if its leverage is this near one; a correction for leverage sees further
-    )
+    # A unit fits itself if its leverage is this near one. A correction for leverage sees further.
+    gap = HIDDEN
     _needs_all_rows = ""  # why it needs the rows together and in order, if it does
     _columns: Mapping[str, Column] = {}
 
@@ -117,10 +117,10 @@ class Meat(NamedTuple):
     """The variance of Σψ, and what it was made of."""
 
     variance: Variance  # whose matrix is the meat
-    units: tuple[Units, ...] = ()  # the groups whose totals it uses, if not the rows themselves
-    cancels: str = ""  # why a variance may come out as zero, if it can
-    clip: bool = False  # whether it may have negative eigenvalues, which are to be set to zero
-    unshrunk: Array | None = None  # the meat without factors that can rightly be zero, as in a census
+    # Each way in which it groups the rows: the word for a group, the groups, and their totals of ψ.
+    groupings: Sequence[tuple[str, Groups, Array]] = ()
+    negative: str = ""  # why it may have negative eigenvalues, if it can
+    clip: bool = False  # whether those are set to zero
 
 
 class Sandwich(Covariance):
@@ -147,22 +147,15 @@ class Sandwich(Covariance):
 
     def estimate(self, influence: Influence) -> Variance:
         scores, meat = self._at_hand(influence.scores)
-        fitted = [self_fitted_groups(influence, scores, u.groups, u.totals, self.gap) for u in meat.units]
+        units = tuple(Units(influence, self.gap, *grouping, scores) for grouping in meat.groupings)
         middle, notes = meat.variance.matrix, meat.variance.notes
         if meat.clip:
-            directions = [found.right[: influence.k] for found in fitted if found is not None]
+            directions = [way.self_fitted.right[: influence.k] for way in units if way.self_fitted]
             apart = (influence, np.hstack(directions)) if directions else None
             middle, notes = clip_negative(influence.scores, middle, apart)
         matrix = influence.sandwich(middle)
-        hidden = [
-            part
-            for pair in zip(meat.units, fitted, strict=True)
-            for part in in_groups(influence, scores, *pair)
-        ]
-        if meat.cancels:
-            whole = matrix if meat.unshrunk is None else influence.sandwich(meat.unshrunk)
-            hidden += vanishing(influence, whole, meat.cancels)
-        return replace(meat.variance, matrix=matrix, notes=notes, not_estimable=tuple(hidden))
+        negative = vanishing(influence, matrix, meat.negative) if meat.negative else ()
+        return replace(meat.variance, matrix=matrix, notes=notes, not_estimable=negative, units=units)
 
 
 def residual_df(nobs: int, k: int, label: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from numbers import Real
@@ -155,10 +156,6 @@ class Bootstrap(Resampling):
         corrected = survey.fpc or any(what.startswith("fpc") for what in survey.columns)
         return ("The survey's PSUs are resampled without regard to fpc.",) if corrected else ()
 
-    def units(self, influence: Influence) -> Array | None:
-        grouped = self.is_clustered or "time" in self._columns
-        return self._population(influence.data).groups.codes if grouped else None
-
     def _population(self, data: Data) -> Population:
         """For blocks, the periods in order. Copies of a row share its period."""
         if not self.block:
@@ -201,7 +198,7 @@ class Bootstrap(Resampling):
 
     def estimate(self, influence: Influence) -> Variance:
         require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")
-        units, notes = self._population(influence.data), self._notes
+        units, notes = self._population(influence.data), tuple[str, ...]()
         draw, words, df = self._scheme(influence.data, units)
         lost, degrees = np.zeros(len(influence.params), bool), None
         failures: dict[int, str] = {}
@@ -221,25 +218,16 @@ class Bootstrap(Resampling):
                 lost = missing.sum(axis=0) > len(failures)
             for number in np.flatnonzero(missing[:, ~lost].any(axis=1)).tolist():
                 failures.setdefault(number, "It leaves a parameter undetermined.")
-            notes += self._report(failures)
+            notes = self._report(failures)
             shifts = shifts_of(estimates, influence)
             shifts[list(failures)] = np.nan
         solved = np.delete(shifts, list(failures), axis=0)
         matrix = gram(solved - solved.mean(axis=0)) / (len(solved) - 1)
         factor = "corrected for leverage" if degrees else "no small-sample factor"
-        return Variance(
-            matrix,
-            "bootstrap",
-            f"{KINDS[self.kind]}, {words}, {len(solved):,} replicates, seed {self.seed}, {factor}",
-            df=df,
-            notes=notes,
-            rank=min(units.count, len(solved)) - 1,
-            not_estimable=self._not_estimable(influence, units, matrix, lost),
-            replicates=estimates,
-            clusters=(units.count,) if self.is_clustered else (),
-            degrees=degrees,
-            shifts=shifts,
-        )
+        description = f"{KINDS[self.kind]}, {words}, {len(solved):,} replicates, seed {self.seed}, {factor}"
+        variance = Variance(matrix, "bootstrap", description, df, notes, rank=len(solved) - 1)
+        variance = replace(variance, replicates=estimates, degrees=degrees, shifts=shifts)
+        return self._finished(variance, influence, units, lost)
 
     def _wild_sums(self, copies: Array) -> Iterator[Array]:
         """Batches of replicates, each with the sum of the random weights of the copies of each unit."""

@@ -10,7 +10,7 @@ import numpy as np
 from esteq.cov.base import Covariance, Variance
 from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.columns import several
-from esteq.cov.estimability import in_rows
+from esteq.cov.estimability import Units, judged
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.independent import HC0, HC1, POWERS, Leveraged
 from esteq.cov.model import Information
@@ -128,7 +128,7 @@ def estimate(
     """
     if influence.withheld is not None:
         raise CovarianceError(influence.withheld)
-    if hasattr(influence, "widened") and (wider := influence.widened(covariance)) is not None:
+    if (wider := influence.widened(covariance)) is not None:
         return wider.narrowed(estimate(covariance, wider, withhold, declared))  # with the effects' leverage
     covariance.require(influence)
     grouping = declared if declared is not None and isinstance(covariance, Information) else covariance
@@ -138,14 +138,8 @@ def estimate(
         raise CovarianceError(
             f"The {variance.label} covariance overflows. Rescale the data or the parameters."
         )
-    if influence.not_estimable:
-        variance = variance.without(*(NotEstimable(*part) for part in influence.not_estimable))
     if withhold is not True and not flag(withhold, "withhold"):
         variance = replace(variance, withhold=False, description=f"{variance.description}; withhold=False")
-    if withhold and covariance.declares_dependence:
-        for part in variance.not_estimable:
-            if part.hides_all:
-                raise CovarianceError(f"No parameter has a {variance.label} error. {part.reason}")
     if covariance.model_based:
-        return variance
-    return variance.without(*in_rows(influence, covariance.gap, isinstance(covariance, HC1)))
+        return variance.without(*(NotEstimable(*part) for part in influence.not_estimable))
+    return judged(variance, Units(influence, covariance.gap, inflated=isinstance(covariance, HC1)), withhold)

@@ -17,7 +17,6 @@ from esteq._types import Array
 from esteq.cov.base import Covariance, Meat, Sandwich, residual_df
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import fay_graubard, leverage_corrected
-from esteq.cov.estimability import Units, alone
 from esteq.cov.options import flag, one_of
 from esteq.cov.self_fitted import HIDDEN
 from esteq.cov.variance import Variance
@@ -128,16 +127,15 @@ class Cluster(Sandwich):
             terms.append((-1) ** (len(subset) + 1) * factor * gram(totals))
         meat = np.sum(terms, axis=0)
         if self.kind == "CR1S":
-            k = scores.counted(ways) if hasattr(scores, "counted") else scores.k  # less any nested effects
-            meat *= (data.nobs - 1) / residual_df(data.nobs, k, "CR1S")
+            meat *= (data.nobs - 1) / residual_df(data.nobs, scores.counted(ways), "CR1S")
 
         sizes = [groups.size for groups in ways]
         description = f"{' × '.join(f'{size:,}' for size in sizes)} clusters, {FACTORS[self.kind]}"
-        units = tuple(Units("cluster", groups, totals) for groups, totals in zip(ways, sums, strict=False))
+        units = [("cluster", groups, totals) for groups, totals in zip(ways, sums, strict=False)]
         variance = Variance(meat, self.kind, description, min(sizes) - 1, clusters=tuple(sizes))
         if len(ways) > 1:
             return Meat(variance, units, NEGATIVE, self.clip)
-        return Meat(replace(variance, rank=sizes[0] - 1), units, alone("cluster"))
+        return Meat(replace(variance, rank=sizes[0] - 1), units)
 
 
 def clusters(column: Column, data: Data) -> Groups:

@@ -10,7 +10,6 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Meat, Sandwich
-from esteq.cov.estimability import Units
 from esteq.cov.kernels import bartlett
 from esteq.cov.options import flag, one_of, positive
 from esteq.cov.variance import Variance
@@ -101,7 +100,7 @@ class Conley(Sandwich):
             "no small-sample factor"
         )
         variance = Variance((meat + meat.T) / 2, "Conley", description, rank=len(points) - 1)
-        units = (Units("location", places, totals),) if places.size < data.nobs else ()
+        units = [("location", places, totals)] if places.size < data.nobs else []
         return Meat(variance, units, CANCELLED, self.clip)
 
     def _weights(self, chords: Array) -> Array:

@@ -6,12 +6,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.columns import Column
-from esteq.cov.estimability import Units, alone, in_groups, vanishing
+from esteq.cov.estimability import Units
 from esteq.cov.leverage import batches
-from esteq.cov.pairing import working_covariance
+from esteq.cov.recombined import working_covariance
 from esteq.cov.satterthwaite import Satterthwaite
-from esteq.cov.self_fitted import HIDDEN, self_fitted_groups
-from esteq.cov.variance import NotEstimable, Variance, quadratic
+from esteq.cov.self_fitted import HIDDEN
+from esteq.cov.variance import Variance, quadratic
 from esteq.data.groups import Groups, Totals
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence
@@ -47,23 +47,15 @@ def leverage_corrected(influence: Influence, column: Column, groups: Groups, kin
         df=groups.size - 1,
         rank=groups.size - 1,
         clusters=(groups.size,),
-        not_estimable=_not_estimable(influence, Units("cluster", groups, totals), matrix, NEAR_ONE),
+        units=(Units(influence, NEAR_ONE, "cluster", groups, totals),),
         satterthwaite=Satterthwaite(factors, scale, working_covariance(influence)) if kind == "CR2" else None,
-    )
-
-
-def _not_estimable(influence: Influence, units: Units, matrix: Array, gap: float) -> tuple[NotEstimable, ...]:
-    fitted = self_fitted_groups(influence, influence.scores, units.groups, units.totals, gap)
-    return *in_groups(influence, influence.scores, units, fitted), *vanishing(
-        influence, matrix, alone("cluster")
     )
 
 
 def fay_graubard(influence: Influence, groups: Groups) -> Variance:
     """Equation j of each cluster's score divided by √(1 − min(0.75, [AgA⁻¹]jj))."""
-    there = influence.scores.own_equations(
-        influence.k
-    )  # the diagonal belongs to the equations as they were written
+    # The diagonal belongs to the equations as they were written.
+    there = influence.scores.own_equations(influence.k)
     back = np.linalg.inv(there)
 
     def sums(block: Block, codes: Array) -> Totals:
@@ -73,16 +65,13 @@ def fay_graubard(influence: Influence, groups: Groups) -> Variance:
 
     totals, diagonals = np.hsplit(influence.scores.reduce(sums, groups.codes).result(), 2)
     corrected = totals @ there.T / np.sqrt(1 - np.minimum(FAY_GRAUBARD_BOUND, diagonals)) @ back.T
-    meat, matrix = gram(totals), influence.sandwich(gram(corrected))
-    plain, notes = influence.sandwich(meat), tuple[str, ...]()
-    if (
-        quadratic(influence.basis, matrix) > quadratic(influence.basis, plain) / (1 - FAY_GRAUBARD_BOUND)
-    ).any():
+    matrix, notes = influence.sandwich(gram(corrected)), tuple[str, ...]()
+    before, after = (quadratic(influence.basis, x) for x in (influence.sandwich(gram(totals)), matrix))
+    if (after > before / (1 - FAY_GRAUBARD_BOUND)).any():
         notes += (
             "The correction has more than doubled some errors. It depends on how the regressors are centred: "
             "centre them, or use CR2, which does not.",
         )
     description = f"{groups.size:,} clusters, Fay–Graubard correction with bound {FAY_GRAUBARD_BOUND}"
-    df = groups.size - 1
-    hidden = _not_estimable(influence, Units("cluster", groups, totals), plain, HIDDEN)
-    return Variance(matrix, "FG", description, df, notes, df, hidden, clusters=(groups.size,))
+    df, units = groups.size - 1, Units(influence, HIDDEN, "cluster", groups, totals)
+    return Variance(matrix, "FG", description, df, notes, df, clusters=(groups.size,), units=(units,))

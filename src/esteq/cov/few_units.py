@@ -16,7 +16,7 @@ from esteq.data.groups import Totals
 from esteq.errors import EsteqError, listing
 from esteq.influence.base import Influence
 from esteq.influence.scores import Block
-from esteq.linalg.matrices import scale_rows
+from esteq.linalg.matrices import or_one, scale_rows
 
 # With no more, t's 95% limits are over 15% further out than the normal's, and a plain interval covers about 91%.
 FEW = 10
@@ -34,7 +34,7 @@ def effective_units(covariance: Covariance, influence: Influence, contrasts: Arr
     if data.pass_cost or not (by_rows or (by_clusters and len(covariance._role("cluster", data)) == 1)):
         return None
     size = np.sqrt(quadratic(contrasts @ influence.inverse, influence.meat).clip(0))
-    loadings = (contrasts @ influence.inverse).T / np.where(size > 0, size, 1)
+    loadings = (contrasts @ influence.inverse).T / or_one(size)
     sums = rows = scores.reduce(lambda block: power_sums(block.scores @ loadings, block.freq))
     count, shares = data.nobs, rows[2]
     if by_clusters:

@@ -12,7 +12,6 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
 from esteq.cov.base import Meat, Sandwich, residual_df
-from esteq.cov.estimability import Units, alone
 from esteq.cov.kernels import KERNELS, Kernel, Series, long_run
 from esteq.cov.options import flag, one_of, positive, whole
 from esteq.cov.periods import Periods, periods
@@ -25,6 +24,7 @@ from esteq.influence.scores import Scores
 from esteq.linalg.matrices import scale_rows
 
 _UNITS_APART = 2  # spans from the start of one unit's series to the next, so that no bandwidth joins them
+_LEAST_BANDWIDTH = 1e-3  # a rule may give zero, which the kernels divide by
 
 
 class HAC(Sandwich):
@@ -159,7 +159,7 @@ class HAC(Sandwich):
             "factor n/(n−k)" if self.adjust else "no small-sample factor",
         ]
         variance = Variance(meat, self._label, ", ".join(part for part in parts if part), rank=count - 1)
-        return Meat(variance, (Units("period", groups, series.values),) if count < n else (), alone("period"))
+        return Meat(variance, [("period", groups, series.values)] if count < n else [])
 
     def _long_run(self, series: Series, scores: Scores, span: float) -> tuple[Array, float]:
         """The long-run variance of series that each cover `span` at most, and its bandwidth."""
@@ -176,7 +176,7 @@ class HAC(Sandwich):
         if isinstance(bandwidth, str):
             guide = series if live.all() else series._replace(values=series.values[:, live])
             chosen = RULES[bandwidth](guide, kernel, self._importance(live), count) if live.any() else 1.0
-            bandwidth = float(min(max(chosen, 1e-3), span))
+            bandwidth = float(min(max(chosen, _LEAST_BANDWIDTH), span))
         return back @ _within_units(series, kernel, bandwidth, span) @ back.T, bandwidth
 
     def _importance(self, live: Array) -> Array | None:

@@ -10,7 +10,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance, Meat, Sandwich, residual_df
 from esteq.cov.leverage import row_hats, row_scores
-from esteq.cov.variance import NotEstimable, Variance, quadratic
+from esteq.cov.variance import NotEstimable, Variance
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Block, Scores
@@ -38,7 +38,7 @@ class HC0(Sandwich):
 
     def estimate(self, influence: Influence) -> Variance:
         """The default, so by the shortest way."""
-        return Variance(influence.sandwich(influence.meat), "HC0", _PLAIN)
+        return Variance(influence.plain, "HC0", _PLAIN)
 
 
 class HC1(Sandwich):
@@ -91,7 +91,7 @@ class Leveraged(Covariance):
         description = f"sandwich, scores times (1−h)^(−s) with s = {POWERS[self.label]}"
         variance = Variance(influence.scores.reduce(squares), self.label, description)
         variances = variance.matrix.diagonal()
-        swamped = variances > _SWAMPED * quadratic(influence.inverse, influence.meat)
+        swamped = variances > _SWAMPED * influence.plain.diagonal()
         if not swamped.any():
             return variance
         reason = f"{self.label} inflates one row so much that this error is lost in its rounding. Use 'HC3'."

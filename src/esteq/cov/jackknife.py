@@ -63,17 +63,8 @@ class Jackknife(Resampling):
         centre = units.copies @ shifts / count if self.center == "mean" else 0
         matrix = (count - 1) / count * gram(shifts - centre, units.copies)
         description = f"{count:,} {self._noun}s, about the {self.center}, factor (G−1)/G"
-        return Variance(
-            matrix,
-            "jackknife",
-            description,
-            df=count - 1,
-            rank=count - 1,
-            notes=self._notes,
-            not_estimable=self._not_estimable(influence, units, matrix, np.isnan(estimates.sum(axis=0))),
-            replicates=estimates,
-            clusters=(count,) if self.is_clustered else (),
-        )
+        variance = Variance(matrix, "jackknife", description, count - 1, replicates=estimates)
+        return self._finished(variance, influence, units, np.isnan(estimates.sum(axis=0)))
 
     def _leave_out(self, influence: Influence, units: Population) -> Array:
         if units.count < 2:

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from esteq._types import Array
 from esteq.errors import InputError
 
-MAX_PAIRS = 1e9
+MAX_PAIRS = 1e9  # a minute's work or so
+_SMALL_ANGLE = 1e-2  # below this, the quadratic-spectral kernel loses digits, and its series has them all
 
 
 class Kernel(NamedTuple):
@@ -35,8 +36,10 @@ def _parzen(x: Array) -> Array:
 
 def _quadratic_spectral(x: Array) -> Array:
     z = 6 * np.pi / 5 * x
-    safe = np.maximum(z, 1e-2)
-    return np.where(z < 1e-2, 1 - z**2 / 10 + z**4 / 280, 3 * (np.sin(safe) / safe - np.cos(safe)) / safe**2)
+    safe = np.maximum(z, _SMALL_ANGLE)
+    return np.where(
+        z < _SMALL_ANGLE, 1 - z**2 / 10 + z**4 / 280, 3 * (np.sin(safe) / safe - np.cos(safe)) / safe**2
+    )
 
 
 KERNELS = {

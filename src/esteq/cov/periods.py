@@ -14,6 +14,12 @@ from esteq.data.groups import Groups, compact
 from esteq.errors import InputError
 
 DAYS_IN_MONTH = 30.436875
+# How far a time may lie from a whole number of steps, in steps, and still count as one.
+_YEAR_FRACTION_SLACK = 0.09  # months written as years to two decimals, 2001.08 and 2001.17
+_GRID_SLACK = 0.02  # other rounded fractions
+_MONTH_SLACK = 0.2  # months differ in length, and a date may be the last working day
+_DAY_SLACK = 0.05  # clocks change by an hour
+_MOST_STEPS = 1000  # in one gap; any fractions lie on a grid that is fine enough
 
 
 class Periods(NamedTuple):
@@ -32,9 +38,7 @@ def periods(column: Column, data: Data) -> Periods:
     if times.dtype.kind not in "iu":  # dates of rows that do not count still show how far apart periods are
         dated = np.flatnonzero(column.codes >= 0)
         known = _comparable(column.array[compact(column.codes, dated).first_rows(dated)], column.what)
-    known = np.unique(known, return_counts=True)[
-        0
-    ]  # this sorts; without counts NumPy hashes, far more slowly
+    known, _ = np.unique(known, return_counts=True)  # without counts NumPy hashes, far more slowly
     dates = known if known.dtype.kind in "mM" else _spelt_dates(known)
     steps, unit = _from_numbers(known, column.what) if dates is None else _from_dates(dates)
     steps, codes = np.unique(steps[np.searchsorted(known, times)], return_inverse=True)
@@ -86,11 +90,12 @@ def _from_numbers(times: Array, what: str) -> tuple[Array, str]:
     if len(times) == 1 or (elapsed == np.round(elapsed)).all():
         return elapsed.astype(np.int64), ""
     gaps, months = np.diff(elapsed), 12 * elapsed
-    if len(times) >= 12 and 0.07 < gaps.min() < 0.1 and abs(months - np.round(months)).max() < 0.09:
-        return _in_common_steps(np.round(months), "month")  # as 2001.08 and 2001.17, too rounded for a grid
+    is_monthly = len(times) >= 12 and round(12 * gaps.min()) == 1
+    if is_monthly and _are_whole(months, _YEAR_FRACTION_SLACK):
+        return _in_common_steps(np.round(months), "month")
     step = gaps[gaps < 1.2 * gaps.min()].mean()
     counts = np.round(gaps / step)
-    if counts.max() < 1000 and abs(gaps / step - counts).max() < 0.02:
+    if counts.max() < _MOST_STEPS and _are_whole(gaps / step, _GRID_SLACK):
         return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64), f"{step:.3g} in time"
     return elapsed, "1 in time, which is irregular"
 
@@ -104,9 +109,9 @@ def _from_dates(times: Array) -> tuple[Array, str]:
     elapsed = times - times[0]
     days = elapsed / np.timedelta64(1, "D")
     months, closest = days / DAYS_IN_MONTH, np.diff(days).min()
-    if closest > 25 and abs(months - np.round(months)).max() < 0.2:
+    if closest > (1 - _MONTH_SLACK) * DAYS_IN_MONTH and _are_whole(months, _MONTH_SLACK):
         return _in_common_steps(np.round(months), "month")
-    if closest > 0.95 and abs(days - np.round(days)).max() < 0.05:  # clocks change by an hour
+    if closest > 1 - _DAY_SLACK and _are_whole(days, _DAY_SLACK):
         whole = np.round(days).astype(np.int64)
         weekdays = np.unique(whole % 7)
         if len(weekdays) == 5 and len(whole) >= 10 and closest < 1.5:
@@ -115,6 +120,10 @@ def _from_dates(times: Array) -> tuple[Array, str]:
     ticks = elapsed.astype(np.int64)
     step = np.gcd.reduce(ticks)
     return ticks // step, f"{np.array(step).astype(elapsed.dtype) / np.timedelta64(1, 's'):g} s"
+
+
+def _are_whole(values: Array, slack: float) -> bool:
+    return bool(abs(values - np.round(values)).max() < slack)
 
 
 def _in_common_steps(counts: Array, unit: str) -> tuple[Array, str]:

@@ -9,22 +9,26 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.cov.estimability import Units, lost_parameters
 from esteq.cov.options import flag, positive, whole
-from esteq.cov.resampling import lost_parameters, shifts_of
+from esteq.cov.resampling import shifts_of
 from esteq.cov.variance import Variance
 from esteq.data.arrays import as_numbers, from_library
 from esteq.data.base import Data
+from esteq.data.groups import Groups, compact
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Scores
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram, scale_rows
+from esteq.linalg.rank import SVD
 
 _ROLE = "replicate_weights"
 _RANK_TOLERANCE = 1e-5  # as in R's survey package; published weights are rounded
 # A row's multipliers average the same in every row, but for chance and for calibration. This allows for that.
 _CALIBRATION = 0.1
 _CHANCE = 2  # standard errors of such an average
+_LEVELS = 12 * np.pi  # to which multipliers are rounded; being irrational, it puts none halfway between two
 
 
 class Replicates(Covariance):
@@ -144,9 +148,8 @@ class Replicates(Covariance):
                 )
             shifts = shifts_of(estimates, influence)
         matrix, lost = self._squares(shifts), np.isnan(estimates).any(axis=0)
-        singular = np.linalg.svd(scale_rows(multipliers.T, data.weights), compute_uv=False)
-        rank = max(int((singular > _RANK_TOLERANCE * singular[0]).sum()) - 1, 1)
-        centre = "estimate" if self.mse else "mean"
+        rank = max(SVD(scale_rows(multipliers.T, data.weights), tolerance=_RANK_TOLERANCE).rank - 1, 1)
+        centre, psus = "estimate" if self.mse else "mean", _treated_alike(multipliers, data)
         return Variance(
             matrix,
             "replicate weights",
@@ -155,7 +158,15 @@ class Replicates(Covariance):
             rank=min(count - (not self.mse), rank + 1),
             not_estimable=lost_parameters(influence, matrix, lost, "PSU", "Merge rare categories."),
             replicates=estimates,
+            units=(Units.of(influence, self.gap, "PSU", psus),) if 1 < psus.size < data.size else (),
         )
+
+
+def _treated_alike(multipliers: Array, data: Data) -> Groups:
+    """The groups of rows that every replicate multiplies alike, as it does those of one PSU."""
+    mixture = np.random.default_rng(0).uniform(1, 2, len(multipliers))
+    rounded = np.round(multipliers / multipliers.max() * _LEVELS)
+    return compact(np.unique((rounded.T * mixture).sum(axis=1), return_inverse=True)[1], data.kept)
 
 
 def _columns_of(weights: Any) -> list[Any]:

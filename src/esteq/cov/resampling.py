@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +12,10 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster, clusters
 from esteq.cov.columns import several
-from esteq.cov.estimability import TOLERATED, Units, alone, in_groups, vanishing
+from esteq.cov.estimability import Units, lost_parameters
 from esteq.cov.options import whole
-from esteq.cov.self_fitted import SelfFitted, self_fitted_groups, self_fitted_rows
 from esteq.cov.survey import Survey
-from esteq.cov.variance import NotEstimable
+from esteq.cov.variance import Variance
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross
 from esteq.errors import InputError
@@ -100,11 +99,11 @@ class Resampling(Covariance):
         return ("The survey's PSUs are resampled without regard to strata or fpc.",)
 
     def units(self, influence: Influence) -> Array | None:
-        return self._population(influence.data).groups.codes if self.is_clustered else None
+        return None if self._noun == "row" else self._population(influence.data).groups.codes
 
     @property
     def _noun(self) -> str:
-        return "cluster" if self.is_clustered else "row"
+        return "cluster" if self.is_clustered else "period" if "time" in self._columns else "row"
 
     def _too_many_dimensions(self, count: int) -> str:
         name = type(self).__name__
@@ -130,6 +129,11 @@ class Resampling(Covariance):
         copies = np.ones(groups.size) if columns or data.freq is None else data.freq[first]
         return Population(Groups(codes[groups.codes], groups.size), first, copies)
 
+    def _units(self, influence: Influence, population: Population, gap: float) -> Units:
+        if self._noun == "row":
+            return Units(influence, gap)
+        return Units.of(influence, gap, self._noun, population.groups)
+
     def _refit(
         self, influence: Influence, population: Population, multipliers: Callable[[int], Array], count: int
     ) -> tuple[Array, dict[int, str]]:
@@ -144,48 +148,25 @@ class Resampling(Covariance):
 
     def _least(self, influence: Influence, population: Population) -> Array:
         """The multiplier of each unit in a replicate that leaves it out."""
-        codes, least = population.groups.codes, np.zeros(population.groups.size)
-        trace = _ROUGH_TRACE if Need.LEVERAGE in influence.lacks else _TRACE
-        if self.is_clustered:
-            fitted = self._self_fitted(influence, population, NEAR_ONE)[1]
-            least[[] if fitted is None else fitted.units] = trace
-        elif (fitted := self_fitted_rows(influence, NEAR_ONE)) is not None:
-            least[codes[fitted.units]] = trace
+        units, least = self._units(influence, population, NEAR_ONE), np.zeros(population.groups.size)
+        if fitted := units.self_fitted:
+            places = fitted.units if units.groups else population.groups.codes[fitted.units]
+            least[places] = _ROUGH_TRACE if Need.LEVERAGE in influence.lacks else _TRACE
         return least
 
-    @staticmethod
-    def _self_fitted(
-        influence: Influence, population: Population, gap: float
-    ) -> tuple[Units, SelfFitted | None]:
-        groups, scores = population.groups, influence.scores
-        (totals,) = scores.totals(groups)
-        return Units("cluster", groups, totals), self_fitted_groups(influence, scores, groups, totals, gap)
-
-    def _not_estimable(
-        self, influence: Influence, population: Population, matrix: Array, lost: Array
-    ) -> tuple[NotEstimable, ...]:
-        """What clusters absorb, and what rests on the parameters that are `lost` in too many replicates."""
-        found: tuple[NotEstimable, ...] = ()
-        if self.is_clustered:
-            found += in_groups(
-                influence, influence.scores, *self._self_fitted(influence, population, self.gap)
-            )
-            found += vanishing(influence, matrix, alone("cluster"))
+    def _finished(
+        self, variance: Variance, influence: Influence, population: Population, lost: Array
+    ) -> Variance:
+        """With its units, and without what rests on the parameters that are `lost` in too many replicates."""
         remedy = "Use a plain sandwich, or Bootstrap(kind='bayesian'), which leaves no row out."
-        return found + lost_parameters(influence, matrix, lost, self._noun, remedy)
-
-
-def lost_parameters(
-    influence: Influence, matrix: Array, lost: Array, noun: str, remedy: str
-) -> tuple[NotEstimable, ...]:
-    """Marks what rests on the parameters that resamples have `lost`."""
-    if not lost.any():
-        return ()
-    part = to_directions(influence.basis)[:, lost] @ influence.basis[lost]
-    reason = (
-        f"Some parameters rest on so few {noun}s that resamples leave them undetermined or infinite. {remedy}"
-    )
-    return (NotEstimable(matrix, part @ influence.sandwich(influence.meat) @ part.T / TOLERATED, reason),)
+        return replace(
+            variance,
+            notes=self._notes + variance.notes,
+            rank=min(variance.rank, population.count - 1),
+            not_estimable=lost_parameters(influence, variance.matrix, lost, self._noun, remedy),
+            clusters=(population.count,) if self.is_clustered else (),
+            units=() if self._noun == "row" else (self._units(influence, population, self.gap),),
+        )
 
 
 def shifts_of(estimates: Array, influence: Influence) -> Array:

@@ -2,9 +2,9 @@
 
 Both match the variance of the estimated covariance to that of a Wishart matrix (Pustejovsky and Tipton,
 2018). That needs a working model for the variance Ωg of each cluster's influence. Where the clusters'
-breads are information matrices, however they are written (see `pairing`), it is
- A⁻¹AgA⁻¹, which for least squares is independent errors of equal
-variance. For any other ψ it is independent rows with the scores that were observed.
+breads are information matrices, however they are written (see recombined.py), it is A⁻¹AgA⁻¹,
+which for least squares is independent errors of equal variance.
+For any other ψ it is independent rows with the scores that were observed.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.low_rank import LowRank, flip
+from esteq.linalg.matrices import or_one
+from esteq.linalg.tolerances import ASYMMETRY
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +70,11 @@ class Satterthwaite:
 
 def _could_be_variances(parts: LowRank, total: Array) -> bool:
     """Whether the matrices are symmetric along a generic direction, with no negative diagonal."""
-    size = np.sqrt(np.diag(total))
-    size[size == 0] = 1
+    size = or_one(np.sqrt(np.diag(total)))
     probe = (1 + np.sqrt(np.arange(len(size)) + 0.5) % 1)[None] / size
     gap = (parts.after(probe) - LowRank(parts.right, parts.left).after(probe)) / size
     diagonals = np.einsum("gri,gri->gi", parts.left, parts.right) / size**2
-    tolerance = 1e-6 * abs(diagonals).max()
+    tolerance = ASYMMETRY * abs(diagonals).max()
     return bool(abs(gap).max() <= tolerance and diagonals.min() >= -tolerance)
 
 

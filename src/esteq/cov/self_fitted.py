@@ -17,10 +17,11 @@ from esteq._types import Array
 from esteq.data.groups import Groups
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Block, Scores
-from esteq.linalg.bread import Bread, equilibrate
-from esteq.linalg.matrices import gram, inverse_root
+from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import gram, inverse_root, scale_rows
 from esteq.linalg.power import NEAR_ONE
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.rank import equilibrate
+from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
 
 # A score shows the share 1 − h of its unit's noise. Within this of h = 1 it shows next to none.
 HIDDEN = 0.01
@@ -90,11 +91,17 @@ def _exceeds(meat: Array, least: Array, influence: Influence) -> bool:
 
 
 def _meat_is_full(influence: Influence) -> bool:
-    """The meat of a gradient is about its bread times a dispersion. Is it nowhere far below that?"""
-    bread, meat, k = influence.bread, influence.meat, influence.k
-    if not (1 < k < influence.data.nobs and Bread(bread).is_symmetric):
+    """The meat M of a gradient is about its bread A times a dispersion. Is it nowhere far below that?"""
+    bread, meat, plain, k = influence.bread, influence.meat, influence.plain, influence.k
+    if not 1 < k < influence.data.nobs:
         return False
-    return _exceeds(meat, _SMALL_MEAT * np.vdot(influence.inverse, meat) / k * bread, influence)
+    # The eigenvalues of A⁻¹M are those of K = √M·A⁻¹·√M. None is further from their mean than the Frobenius
+    # norm of K less that mean, and ‖K‖² = tr(A⁻¹MA⁻ᵀM). That settles most small fits in two products.
+    mean = float(np.vdot(influence.inverse, meat)) / k
+    if np.vdot(plain, meat) < (k + (1 - _SMALL_MEAT) ** 2) * mean**2:
+        return bool(plain[0, 0] > (NEGLIGIBLE_PART * influence.magnitude()[0]) ** 2)  # or M may be rounding
+    least = _SMALL_MEAT * mean * bread
+    return Bread(bread).is_symmetric and least.diagonal().min() > 0 and _exceeds(meat, least, influence)
 
 
 def _samples_are_full(influence: Influence) -> bool:
@@ -122,7 +129,7 @@ def _by_factors(influence: Influence, gap: float) -> SelfFitted | None:
     """Each row's H = LᵀR has the eigenvalues of the small matrix RLᵀ."""
     to_influence = -influence.inverse.T
 
-    def search(block: Block) -> list[tuple[Array, Array, int]]:
+    def search(block: Block) -> list[tuple[Array, Array, int, complex]]:
         left, right, found = block.factors.left @ to_influence, block.factors.right, []
         for row in np.flatnonzero(np.einsum("rij,rij->i", left, right) > 0.5):
             L, R = left[:, row], right[:, row]
@@ -130,15 +137,25 @@ def _by_factors(influence: Influence, gap: float) -> SelfFitted | None:
                 continue
             values, v, c = (L[0] @ R.T, np.eye(1), np.eye(1)) if len(L) == 1 else _eigen(R @ L.T)
             found += [
-                (L.T @ v[:, j], R.T @ c[:, j], block.rows[row])
+                (L.T @ v[:, j], R.T @ c[:, j], block.rows[row], values[j])
                 for j in np.flatnonzero(abs(values - 1) <= gap)
             ]
         return found
 
     if not (found := influence.scores.reduce(search)):
         return None
-    right, left, rows = map(np.array, zip(*found, strict=True))
-    return SelfFitted(right.T, left.T, rows)
+    right, left, rows, values = map(np.array, zip(*found, strict=True))
+    fits = abs(values - 1) <= NEAR_ONE
+    if not fits.all():
+        # With instruments the other rows' parts of a direction have either sign, and may cancel by chance.
+        v, c = right[~fits].T, left[~fits].T
+
+        def sizes(block: Block) -> Array:
+            parts = np.einsum("rij,rij->ij", block.factors.left @ (to_influence @ c), block.factors.right @ v)
+            return abs(scale_rows(parts, block.freq)).sum(axis=0)
+
+        fits[~fits] = influence.scores.reduce(sizes) <= (1 + _SAMPLE_SHARE) * abs(np.vecdot(c.T, v.T))
+    return SelfFitted(right[fits].T, left[fits].T, rows[fits]) if fits.any() else None
 
 
 def _by_random_weights(

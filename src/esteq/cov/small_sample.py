@@ -11,7 +11,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster
 from esteq.cov.deletion import Deletion, has_leverage, shares_of
 from esteq.cov.resampling import Population, Resampling, shifts_of
-from esteq.cov.variance import Variance, quadratic
+from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence, Need
 from esteq.linalg.matrices import gram
@@ -50,7 +50,7 @@ class SmallSample(Resampling):
         return f"{NAME!r} takes one dimension of clusters, and there are {count}. Name one with cluster=, or use CR1."
 
     def estimate(self, influence: Influence) -> Variance:
-        units, by_rows = self._population(influence.data), not self.is_clustered
+        units = self._population(influence.data)
         if units.count < 2:
             raise CovarianceError(f"{NAME!r} needs two rows or more.")
         deletion = Deletion(influence, units.groups, units.copies)
@@ -62,18 +62,10 @@ class SmallSample(Resampling):
                 how = "corrected by refits"
                 lost, notes = self._put_refits(influence, units, chosen, effects)
         degrees = deletion.degrees()
+        description = f"{units.count:,} {self._noun}s, {how}, degrees of freedom from their effects"
         matrix = gram(degrees.effects, units.copies)
-        return Variance(
-            matrix,
-            NAME,
-            f"{units.count:,} {self._noun}s, {how}, degrees of freedom from their effects",
-            df=units.count - 1,
-            notes=notes,
-            rank=units.count - 1,
-            not_estimable=self._not_estimable(influence, units, matrix, lost),
-            clusters=() if by_rows else (units.count,),
-            degrees=degrees,
-        )
+        variance = Variance(matrix, NAME, description, units.count - 1, notes, degrees=degrees)
+        return self._finished(variance, influence, units, lost)
 
     def _put_refits(
         self, influence: Influence, units: Population, chosen: Array, effects: Array
@@ -96,8 +88,7 @@ def _worth_refitting(influence: Influence, units: Population, effects: Array) ->
     """The units whose deletion is to be found exactly. For a ψ that jumps, that would not be consistent."""
     if Need.REFITS in influence.lacks or Need.DERIVATIVES in influence.lacks:
         return np.arange(0)
-    variances = quadratic(influence.inverse, influence.meat)
-    if ((influence.inverse @ influence.total) ** 2).sum() > _AT_A_ROOT**2 * variances.sum():
+    if ((influence.inverse @ influence.total) ** 2).sum() > _AT_A_ROOT**2 * np.trace(influence.plain):
         return np.arange(0)
     if len(effects) <= MOST_REFITS:
         return np.arange(len(effects))

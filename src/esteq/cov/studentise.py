@@ -7,9 +7,9 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.groups import Groups
 from esteq.influence.base import Influence
-from esteq.linalg.bread import Bread, equilibrate
+from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
-from esteq.linalg.tolerances import SINGULAR_CONDITION
+from esteq.linalg.rank import SVD
 
 
 def replicate_sandwich(
@@ -26,15 +26,10 @@ def replicate_sandwich(
     scores = influence.scores.moved(point, multipliers[groups.codes])
     if scores is not None and (bread := scores.bread(np.ones(len(groups.codes)))) is not None:
         (sums,) = scores.totals(groups)
-        return gram(sums @ _inverse(bread).T, 1 / np.where(counts > 0, counts, np.inf))
+        # A resample may have lost a category. What is still determined gets its variance.
+        operator = Bread(bread)
+        is_deficient = operator.is_singular and np.isfinite(bread).all()
+        inverse = SVD.equilibrated(bread).inverse if is_deficient else operator.inverse
+        return gram(sums @ inverse.T, 1 / np.where(counts > 0, counts, np.inf))
     each = totals / copies[:, None]
     return influence.sandwich(gram(each - counts @ each / counts.sum(), counts))
-
-
-def _inverse(bread: Array) -> Array:
-    """A generalised one where the resample has lost a category. What is still determined gets its variance."""
-    operator = Bread(bread)
-    if not (operator.is_singular and np.isfinite(bread).all()):
-        return operator.inverse
-    rows, columns = equilibrate(bread)
-    return columns[:, None] * np.linalg.pinv(bread * rows[:, None] * columns, 1 / SINGULAR_CONDITION) * rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Meat, Sandwich
 from esteq.cov.columns import Column, several
-from esteq.cov.estimability import Units, alone
 from esteq.cov.options import one_of, positive
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
@@ -23,6 +23,7 @@ from esteq.influence.scores import Scores
 from esteq.linalg.matrices import gram, scale_rows
 
 LONELY = ("fail", "remove", "certainty", "adjust", "average")
+_CERTAIN = 1e-7  # a sampling fraction this near one is one, as in R's survey package
 
 
 class Stage(NamedTuple):
@@ -110,13 +111,12 @@ class Survey(Sandwich):
         )
         # A unit that was taken with certainty owes its variance to the next stage.
         drawn = next((depth for depth, stage in enumerate(stages) if stage.factors.any()), 0)
-        units = (Units("PSU", stages[drawn].units, totals[drawn]),) if self._role("psu", data) else ()
-        rank, psus = (
-            rank if len(stages) == 1 and not count else np.inf,
-            (stages[0].units.size,) if units else (),
-        )
-        variance = Variance(meat, "survey", description, df, notes, rank=rank, clusters=psus)
-        return Meat(variance, units, alone("PSU"), unshrunk=gram(totals[drawn]))
+        rank = rank if len(stages) == 1 and not count else np.inf
+        variance = Variance(meat, "survey", description, df, notes, rank)
+        if not self._role("psu", data):
+            return Meat(variance)
+        variance = replace(variance, clusters=(stages[0].units.size,))
+        return Meat(variance, [("PSU", stages[drawn].units, totals[drawn])])
 
     def _of_lonely(self, stage: Stage, totals: Array) -> Array | float:
         """What the strata with one PSU add to the meat."""
@@ -157,7 +157,7 @@ class Survey(Sandwich):
                     )
                 fractions = _fractions(given[example], sizes, labels, example)
             shares = reached * (1 - fractions)
-            if (lonely := (sizes == 1) & (shares > 1e-7)).any() and self.lonely == "fail":
+            if (lonely := (sizes == 1) & (shares > _CERTAIN)).any() and self.lonely == "fail":
                 others = f" (as have {lonely.sum() - 1} more)" if lonely.sum() > 1 else ""
                 place = _place(labels, example[lonely.argmax()])
                 raise CovarianceError(
@@ -193,7 +193,7 @@ def _place(labels: list[Column], position: int) -> str:
 def _fractions(given: Array, sizes: Array, labels: list[Column], example: Array) -> Array:
     if given.min() >= 0 and given.max() <= 1:
         return given
-    if (short := given < sizes * (1 - 1e-9)).any():
+    if (short := given < sizes * (1 - _CERTAIN)).any():
         at = short.argmax()
         raise InputError(
             f"fpc is {given[at]:g} in {_place(labels, example[at])}, from which {sizes[at]:g} units were "

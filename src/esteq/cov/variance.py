@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,17 @@ from esteq.cov.degrees import Degrees
 from esteq.cov.satterthwaite import Satterthwaite
 from esteq.errors import CovarianceError, listing
 from esteq.linalg.bread import Bread
-from esteq.linalg.tolerances import EPS
+from esteq.linalg.matrices import or_one
+from esteq.linalg.tolerances import EPS, ROUNDING
+
+if TYPE_CHECKING:
+    from esteq.cov.estimability import Units
 
 NEGLIGIBLE = 1e-11  # a variance this far below the plain sandwich's is rounding
+# The most variance that may go unseen, as a share of that which is seen. A 95% interval then covers 89%:
+# at a quarter it would cover 92%, and at 0.85 it would cover 85%.
+TOLERATED = 0.5
+_EIGENVALUE_ERROR = 50 * EPS  # of a small matrix whose entries are about one
 
 
 def quadratic(contrasts: Array, matrix: Array) -> Array:
@@ -54,8 +62,20 @@ class NotEstimable(NamedTuple):
     def hides_a_mix(self, contrasts: Array) -> bool:
         """Whether any combination of the contrasts is hidden."""
         size = np.sqrt(abs(quadratic(contrasts, self.seen)) + abs(quadratic(contrasts, self.floor)))
-        scaled = contrasts / np.where(size > 0, size, 1)[:, None]
-        return bool(np.linalg.eigvalsh(scaled @ (self.seen - self.floor) @ scaled.T)[0] < -50 * EPS)
+        scaled = contrasts / or_one(size)[:, None]
+        return bool(np.linalg.eigvalsh(scaled @ (self.seen - self.floor) @ scaled.T)[0] < -_EIGENVALUE_ERROR)
+
+    def embedded(self, loading: Array, own: Array, whole: Array) -> NotEstimable:
+        """The same among more directions, where a contrast c is `c @ loading` of those that it has now.
+
+        `own` and `whole` are the two covariances. Rounding in a contrast that does not involve these directions
+        must not count, so every other one is seen a little, on the scale of `seen`.
+        """
+        size, variances = abs(self.seen.diagonal()) + abs(self.floor.diagonal()), own.diagonal()
+        scale = np.median(size[variances > 0] / variances[variances > 0]) if (variances > 0).any() else 1.0
+        elsewhere = ROUNDING**2 * scale * abs(whole.diagonal()) * ~loading.any(axis=1)
+        seen, floor = (loading @ form @ loading.T for form in (self.seen, self.floor))
+        return NotEstimable(seen + np.diag(elsewhere), floor, self.reason)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +94,8 @@ class Variance:
     clusters: tuple[int, ...] = ()  # how many there are in each dimension
     withhold: bool = True  # or give the formula's number for what is not estimable
     degrees: Degrees | None = None
-    shifts: Array | None = (
-        None  # of each bootstrap replicate, in the working directions; NaN where one failed
-    )
+    shifts: Array | None = None  # of each bootstrap replicate, in the working directions; NaN if it failed
+    units: tuple[Units, ...] = ()  # the groups that it takes together, until `estimability` has judged them
 
     def plain(self) -> dict[str, Any]:
         """The fields in built-in types and arrays, as pickles hold them."""
@@ -85,6 +104,7 @@ class Variance:
             "satterthwaite": law and (law.batches, law.scale, law.information),
             "degrees": self.degrees and self.degrees.plain(),
         }
+        del plain["units"]
         plain["blind"] = [tuple(part) for part in plain.pop("not_estimable")]
         return plain
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.base import Data
 from esteq.influence.scores import Scores
+from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import scale_rows
 from esteq.linalg.subspace import Undetermined
 
 
@@ -31,6 +33,27 @@ class Sample(NamedTuple):
     meat: Array
 
 
+class Domain(NamedTuple):
+    """A model's statement that some parameters rest on these rows alone, as an arm's mean does.
+
+    Scores cannot always show it: those of one treated row are the same as those of one event.
+    """
+
+    rows: Array  # their positions among the stored rows
+    parameters: Array  # positions among the user's
+    reason: str  # why the errors are withheld, if the rows turn out to be one unit
+
+
+class Component(NamedTuple):
+    """Another influence, whose error is part of this one's. A contrast c is `c @ loading` of the other."""
+
+    influence: Influence
+    loading: Array
+    own: Callable[[Array], Array] | None = None  # takes a column to its rows, unless they are the same
+    span: slice | None = None  # its equations and directions, where they are among this one's
+    rest: Array | None = None  # the variance from elsewhere, where that may outweigh what it cannot tell
+
+
 class Influence:
     """Estimates whose error is about `basis @ inverse @ Σψ`.
 
@@ -46,6 +69,8 @@ class Influence:
     withheld: str | None = None  # why no estimate has a valid error
     undetermined: tuple[Undetermined, ...] = ()  # directions that are left out of `basis`
     not_estimable: tuple[tuple[Array, Array, str], ...] = ()  # any known so far, as in `cov.variance`
+    domains: Sequence[Domain] = ()
+    components: Sequence[Component] = ()
     source: Any = None  # what the model's own covariance is computed from
     leverage_is_cheap = False  # whether the blocks' factors cost no more than a few Jacobians
 
@@ -58,6 +83,11 @@ class Influence:
     @cached_property
     def meat(self) -> Array:
         return self.scores.outer()
+
+    @cached_property
+    def plain(self) -> Array:
+        """The plain sandwich, HC0."""
+        return self.sandwich(self.meat)
 
     @property
     def data(self) -> Data:
@@ -80,8 +110,12 @@ class Influence:
         """Refuse rows that depend on one another, unless inside the groups whose codes `units` gives."""
 
     def samples(self) -> tuple[Sample, ...]:
-        """Two samples with no row in common, where they are far cheaper than a pass over all rows."""
+        """Two samples with no row in common, where they are far cheaper than every row's own Jacobian."""
         return ()
+
+    def widened(self, covariance: Any) -> Any:
+        """The same with further directions, if this covariance needs the leverage of absorbed parameters."""
+        return None
 
     def design(self) -> Any:
         """Where rows have no Jacobians, a matrix whose leverage stands in for theirs, if there is one.
@@ -89,6 +123,17 @@ class Influence:
         It has the rows that count, and a column for each direction, perhaps followed by others.
         """
         return None
+
+    def at(self, params: Array) -> Influence | None:
+        """The same equations at other parameters, where they are smooth and can be had. It cannot refit."""
+        ones = np.ones(self.data.rows.n)
+        if (scores := self.scores.moved(params, ones)) is None or (bread := scores.bread(ones)) is None:
+            return None
+        total = scores.reduce(lambda block: scale_rows(block.scores, block.freq).sum(axis=0))
+        moved = Influence(scores, params, self.basis, bread, Bread(bread).inverse, total)
+        moved.lacks = dict.fromkeys((Need.REFITS, Need.MODEL), "this is no root.") | dict(self.lacks)
+        moved.leverage_is_cheap = self.leverage_is_cheap
+        return moved
 
     # Need.REFITS
 

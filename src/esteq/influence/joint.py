@@ -21,7 +21,7 @@ from esteq.compiler.passes import Factors
 from esteq.data.base import Data, Span
 from esteq.data.groups import Groups, Totals
 from esteq.errors import CovarianceError, InputError
-from esteq.influence.base import Influence, Need, Sample
+from esteq.influence.base import Component, Influence, Need, Sample
 from esteq.influence.root import SystemScores
 from esteq.influence.scores import BLOCK_NUMBERS, Reader, Scores
 from esteq.influence.values import each_refit
@@ -266,6 +266,13 @@ class JointInfluence(Influence):
         super().__init__(scores, params, block_diagonal([x.basis for x in each]), bread, inverse, total)
         self.leverage_is_cheap = self.k <= _CHEAP_FACTORS and all(x.leverage_is_cheap for x in each)
         self._is_fed = any(part.feed for part in parts)
+        self.components = [self._component(*pair) for pair in zip(parts, self.spans, strict=True)]
+
+    def _component(self, part: Part, span: slice) -> Component:
+        """A part's error moves its own directions, and those of any later part that was given it."""
+        loading = self.inverse[:, span] @ part.influence.bread
+        loading[span] = np.eye(part.influence.k)
+        return Component(part.influence, loading, None if part.rows is None else part.own, span)
 
     def magnitude(self) -> Array:
         return np.concatenate([part.influence.magnitude() for part in self.parts])

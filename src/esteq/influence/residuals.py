@@ -11,7 +11,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import CovarianceError
-from esteq.linalg.matrices import gram, scale_rows
+from esteq.linalg.bread import is_symmetric
+from esteq.linalg.matrices import gram, or_one, scale_rows
+from esteq.linalg.tolerances import TINY
 from esteq.system.system import Block, System
 
 TOLERANCE = 1e-6  # the relative gap that finite differences can leave between values that should agree
@@ -97,7 +99,7 @@ def _reader(system: System, beta: Array) -> tuple[Callable[[Block], Array], tupl
 
     def summary(block: Block) -> list[tuple[Array, Array, bool]]:
         J = _jacobians(block)
-        return [(J.min(axis=0), J.max(axis=0), _is_symmetric(J))]
+        return [(J.min(axis=0), J.max(axis=0), J.shape[1] == J.shape[2] > 1 and is_symmetric(J))]
 
     lows, highs, symmetric = zip(*system.reduce(beta, summary), strict=True)
     low, high = np.min(lows, axis=0), np.max(highs, axis=0)
@@ -120,7 +122,7 @@ def _ratios(block: Block) -> list[tuple[float, float] | None]:
     if Z.shape != X.shape or X.shape[1] == 1:
         return [(np.nan, np.nan)]
     squares = np.einsum("ij,ij->i", X, X)
-    ratio = np.einsum("ij,ij->i", Z, X) / np.where(squares > 0, squares, 1)
+    ratio = np.einsum("ij,ij->i", Z, X) / or_one(squares)
     if not _agree(Z, X * ratio[:, None]):
         return [(np.nan, np.nan)]
     return [(ratio.min(where=ratio != 0, initial=np.inf), ratio.max(where=ratio != 0, initial=-np.inf))]
@@ -128,10 +130,6 @@ def _ratios(block: Block) -> list[tuple[float, float] | None]:
 
 def _agree(first: Array, second: Array) -> bool:
     return bool((abs(first - second).max(axis=0) <= TOLERANCE * abs(first).max(axis=0)).all())
-
-
-def _is_symmetric(J: Array) -> bool:
-    return J.shape[1] == J.shape[2] > 1 and _agree(J, J.transpose(0, 2, 1))
 
 
 def _require_rank_one(J: Array, Z: Array, X: Array) -> None:
@@ -149,16 +147,16 @@ def _beside_intercept(equation: int, parameter: int, block: Block) -> Array:
 def _square_root(block: Block) -> Array:
     J = _jacobians(block)
     rows, diagonal = np.arange(len(J)), np.einsum("ijj->ij", J)
-    pivot = (abs(diagonal) / (abs(diagonal).max(axis=0) + 1e-300)).argmax(axis=1)
+    pivot = (abs(diagonal) / (abs(diagonal).max(axis=0) + TINY**2)).argmax(axis=1)
     size = np.sqrt(abs(diagonal[rows, pivot]))
-    Z = J[rows, pivot] / np.where(size > 0, size, 1)[:, None]
+    Z = J[rows, pivot] / or_one(size)[:, None]
     _require_rank_one(J, Z, np.sign(diagonal.sum()) * Z)
     return Z
 
 
 def _residuals(Z: Array, scores: Array, block: Block) -> Array:
     """r, which is NaN in the rows that ψ masks."""
-    scaled = Z / (np.einsum("ij,ij->j", Z, Z) + 1e-300)
+    scaled = Z / (np.einsum("ij,ij->j", Z, Z) + TINY**2)
     squares = np.einsum("ij,ij->i", scaled, Z)
     told = squares > 0
     r = np.einsum("ij,ij->i", scaled, scores) / np.where(told, squares, 1)
@@ -170,7 +168,7 @@ def _residuals(Z: Array, scores: Array, block: Block) -> Array:
     (ratios,), (_, right, predictors) = _ratios(block), block.factors
     if ratios is not None:
         masked = ~told & (right[0].any(axis=1) | np.isnan(predictors[0])) & ~np.isnan(ratios[0])
-        scale = np.linalg.norm(r) / (np.linalg.norm(predictors[0, told]) + 1e-300)
+        scale = np.linalg.norm(r) / (np.linalg.norm(predictors[0, told]) + TINY**2)
         shown = told.any() and _agree(abs(r[told]), scale * abs(predictors[0, told]))
         if shown or (told | masked).all():
             return np.where(told, r, np.where(masked, np.nan, scale * predictors[0]))

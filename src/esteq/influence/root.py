@@ -17,6 +17,7 @@ from esteq.influence.residuals import residual_sums, split
 from esteq.influence.scores import Block, Reader, Scores
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import inverse_root
+from esteq.linalg.tolerances import is_deterministic
 from esteq.solve.refits import refits
 from esteq.solve.root import Root
 from esteq.system.recorded import Recorded
@@ -27,7 +28,6 @@ _SAMPLE_ROWS = 1000  # in the two samples together, unless there are many parame
 _CHEAP_FACTORS = 100  # parameters; with more, a design is often sparse, and its factors are not
 _CHEAP_RANK = 8  # linear predictors; the factors cost as much as a Jacobian for each
 _FEW_ENTRIES = 2_000_000  # in all the rows' Jacobians, which then cost little whatever their rank
-_NO_SPREAD = 1e-8  # of an equation's response to one standard error; the solver's tolerance leaves as much
 _JUMPS = "psi jumps, as it does for a quantile. Use a plain sandwich, such as 'HC0' or 'CR1', or a Bootstrap."
 _NO_FACTORS = "these rows have no Jacobians of their own. Use a plain sandwich or a Jackknife."
 
@@ -83,7 +83,7 @@ class SystemScores(Scores):
         size, errors = (
             np.sqrt(abs(np.vecdot(rows @ root.meat, rows))) for rows in (combinations, root.inverse)
         )
-        return size <= _NO_SPREAD * abs(combinations @ root.bread) @ errors
+        return is_deterministic(size, combinations @ root.bread, errors)
 
     def residual_sums(self) -> tuple[tuple[float, float, Array], tuple[str, ...]]:
         if self.root is not None:
@@ -112,7 +112,8 @@ class RootInfluence(Influence):
         )
         self.source, self.system = root, root.system
         self.withheld, self.undetermined = root.withheld, root.undetermined
-        self.not_estimable = () if root.thin is None else (root.thin,)
+        self.not_estimable, self.domains = () if root.thin is None else (root.thin,), root.domains
+        self.meat = root.meat
         lacks = dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS) if root.smoothed else {}
         if not getattr(self.system.route, "has_factors", True):
             lacks[Need.LEVERAGE] = f"{_NO_FACTORS} {self.system.route.reason}"
@@ -141,15 +142,25 @@ class RootInfluence(Influence):
 
     @cached_property
     def _samples(self) -> tuple[Sample, ...]:
-        size = max(_SAMPLE_ROWS, 40 * self.k)
+        """The halves of a pilot sample, or else of all the rows, of which the second is what the first leaves."""
+        size, params = max(_SAMPLE_ROWS, 40 * self.k), self.source.params
         pilot = self.system.pilot(size, above=10 * size)
-        if pilot is None or pilot.size < 2:
+        if pilot is None and (self.system.route.name != "factored" or self.data.pass_cost):
             return ()
-        rows, found = np.arange(pilot.n) if pilot.kept is None else pilot.kept, []
-        for half in (pilot.only(rows[0::2]), pilot.only(rows[1::2])):
-            sums, factor = half.sums(self.source.params, jacobian=True, meat=True), self.data.nobs / half.nobs
-            found.append(Sample(-factor * sums.jacobian, factor * sums.meat))
-        return tuple(found)
+        system = pilot or self.system
+        if system.size < 2:
+            return ()
+        rows = np.arange(system.n) if system.kept is None else system.kept
+
+        def sample(half: System, factor: float) -> Sample:
+            sums = half.sums(params, jacobian=True, meat=True)
+            return Sample(-factor * sums.jacobian, factor * sums.meat)
+
+        if pilot is None:
+            first = sample(system.only(rows[0::2]), 2)
+            return first, Sample(2 * self.bread - first.bread, 2 * self.meat - first.meat)
+        halves = pilot.only(rows[0::2]), pilot.only(rows[1::2])
+        return tuple(sample(half, self.data.nobs / half.nobs) for half in halves)
 
     def design(self) -> Any:
         """The first argument of ψ that has a column for each parameter."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -108,6 +108,10 @@ class Scores:
         require_memory(rows * self.k, "Holding the scores that this covariance combines")
 
     # What only some scores know.
+
+    def counted(self, ways: Sequence[Groups]) -> int:
+        """`k`, less any absorbed parameters that are nested in these clusters."""
+        return self.k
 
     def bread(self, multipliers: Array) -> Array | None:
         """ΣmᵢAᵢ, with a multiplier for each stored row, where the rows have Jacobians of their own."""
