@@ -18,6 +18,7 @@ from esteq.compiler.plans.plan import PlanPoint
 from esteq.compiler.trace.recording import unless_unrecordable
 from esteq.dask.data import DaskData
 from esteq.data.arrays import Table
+from esteq.data.base import Data
 from esteq.data.lazy import by_partition_refusal
 from esteq.data.rows import Rows
 from esteq.data.window import FrameWindow, Window, needs_all_rows
@@ -131,20 +132,13 @@ class _Replayed:
 
     name, reason, may_mix = "factored", None, False
 
-    def __init__(self, whole: Recorded, at_hand: Psi) -> None:
-        self._whole, self._at_hand = whole, AtHome(at_hand)
+    def __init__(self, whole: Recorded) -> None:
+        self._whole = whole
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._whole, name)
-
-    @cached_property
-    def _in_memory(self) -> AtHome:
-        return AtHome(Recorded(self._at_hand.value, self._whole.start))
-
-    def crosses_pole(self, beta0: Array, beta1: Array, data: Any = None, equations: Any = None) -> bool:
-        return self._in_memory.value.crosses_pole(beta0, beta1, data, equations)
 
     def subsample(self, rows: Array) -> tuple[Any, Array]:
         return self, rows
@@ -162,13 +156,18 @@ class Windowed(_Replayed):
     hidden_nan = needs_all_rows
 
     def __init__(self, few: Psi, head: Arguments, n: int, beta: Array) -> None:
-        super().__init__(_record(_windowed(few, head, n), few, beta), few)
+        super().__init__(_record(_windowed(few, head, n), few, beta))
+        self._few = AtHome(few)
         require_faithful(few, beta)
         self.checksums = AtHome()  # of the last pass that checked the rows
 
     @property
     def few(self) -> Psi:
-        return self._at_hand.value
+        return self._few.value
+
+    @cached_property
+    def _on_few(self) -> AtHome:
+        return AtHome(Recorded(self.few, self._whole.start))
 
     def at(self, beta: Array) -> Point:
         return _Elsewhere()
@@ -178,7 +177,7 @@ class Windowed(_Replayed):
         if not self._whole.may_have_poles:
             return False
         if data is None or not self._whole.may_have_poles_by_row:
-            return super().crosses_pole(beta0, beta1, None, equations)
+            return self._on_few.value.has_pole_in(None, beta0, beta1, equations)
         return bool(data.map_reduce(lambda part: part.bind(self).crosses_pole(beta0, beta1, part, equations)))
 
     def on(self, arguments: Arguments, rows: Rows, start: int) -> Excerpt:
@@ -195,7 +194,7 @@ class Excerpt(_Replayed):
 
     def __init__(self, whole: Recorded, psi: Psi, start: int) -> None:
         assert psi.n_data is not None
-        super().__init__(whole, psi)
+        super().__init__(whole)
         self.psi, self._start = psi, start
         self.arrangement = replace(whole.arrangement, n=psi.n_data)
 
@@ -207,6 +206,10 @@ class Excerpt(_Replayed):
         if plan.mixes:
             raise refusal(f"rows are combined with other rows at {plan.analysis.culprit().where()}")
         return _Shifted(PlanPoint(plan, beta), self._start)
+
+    def crosses_pole(self, beta0: Array, beta1: Array, data: Any = None, equations: Any = None) -> bool:
+        rows = data.counted if isinstance(data, Data) else np.arange(self.arrangement.n)
+        return self._whole.has_pole_in(rows + self._start, beta0, beta1, equations)
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         rows = np.arange(self.arrangement.n) if rows is None else rows

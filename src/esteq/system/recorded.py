@@ -97,10 +97,12 @@ class Recorded(Equations):
     def crosses_pole(
         self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
+        return self.has_pole_in(data.kept if isinstance(data, Data) else data, beta0, beta1, equations)
+
+    def has_pole_in(self, rows: Array | None, beta0: Array, beta1: Array, equations: Array | None) -> bool:
         plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)
         if not plan.fact(Analysis.denominators_by_row):
             return False
-        rows = data.kept if isinstance(data, Data) else data
         key = plan, None if equations is None else equations.tobytes()
         cleared = self._cleared.setdefault(key, Counter())
         with np.errstate(all="ignore"):
