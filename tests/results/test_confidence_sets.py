@@ -215,3 +215,28 @@ def test_what_has_no_set_is_refused():
     y[:] = 1 - y
     with pytest.raises(InputError, match="changed"):
         fit.confidence_set(1)
+
+
+@pytest.mark.parametrize("test", ["score", "wild"])
+@pytest.mark.parametrize("function", [lambda b: b[1], lambda b: b[0] * np.exp(b[1]) - b[0]])
+def test_values_where_the_test_has_no_power_add_no_piece(function, test):
+    """Far from the estimate one row dominates exp(bx), and the statistic falls to one however bad the fit."""
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=300)
+    y = 2 * np.exp(x / 2) + rng.normal(size=300)
+    fit = esteq.nls(lambda x, b: b[0] * np.exp(b[1] * x), y, x, init=[1, 0.1])
+    assert fit.score_test(1, value=6).pvalue > 0.05
+    wald = fit.transform(function)
+    found = fit.confidence_set(function, test=test, draws=499)
+    assert_allclose(found, wald.conf_int(), atol=1.5 * wald.se[0])
+
+
+@pytest.mark.parametrize("top", [2, 50])
+def test_a_weakly_identified_nonlinear_psi_keeps_its_far_piece(top):
+    rng = np.random.default_rng(3)
+    y, x = top + rng.normal(size=100), rng.normal(size=100)
+    x += 0.18 * x.std() - x.mean()  # 1.8 standard errors from zero
+    fit = esteq.fit(lambda y, x, r: y - (r + np.tanh(r)) * x, y, x, init=1)
+    found = fit.confidence_set(0)
+    assert_allclose(found + np.tanh(found), fieller(y, x), rtol=1e-6)
+    assert len(found) == 2

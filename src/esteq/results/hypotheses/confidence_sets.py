@@ -26,6 +26,8 @@ from esteq.results.hypotheses.wild import Terms, WildBootstrap
 if TYPE_CHECKING:
     from esteq.results.fit import Fit
 
+Statistic = Callable[[float], float]  # χ² with one degree of freedom, for each null hypothesis z
+
 TESTS = ("score", "wild", "likelihood")
 TOLERANCE = 1e-9  # standard errors, to which a limit is found
 _WILD_TOLERANCE = 1e-5  # a bootstrap's p-value moves in steps that are wider
@@ -46,6 +48,32 @@ def _testing(statistic: Callable[[float], Any]) -> Callable[[float], Any]:
         return value
 
     return guarded
+
+
+def _settling(statistic: Statistic, nulls: Nulls, limit: float) -> Statistic:
+    """The same statistic, but a rejection that has settled holds for every hypothesis further from the estimates.
+
+    For a linear ψ, the score grows as the distance d from the estimates, and its standard deviation is a norm
+    of a linear function of d. By the triangle inequality, a statistic T at d is then followed by none whose root
+    is under 1 / (1/√T + 1/d). If that still rejects, the set has no further piece of the kind that weak
+    identification gives. A nonlinear ψ may have others: at another root, or where one row has come to dominate
+    the scores, as in exp(bx), so that the test has no power. Neither is evidence for a value.
+    """
+    if nulls.psi_is_linear:
+        return statistic
+    settled: dict[bool, tuple[float, float]] = {}  # for each side, the distance and the statistic there
+
+    def held(z: float) -> float:
+        distance = nulls.distance(z)
+        beyond, last = settled.get(z > 0, (np.inf, 0.0))
+        if distance > beyond:
+            return last
+        value = statistic(z)
+        if value > limit and distance * (limit**-0.5 - value**-0.5) > 1:
+            settled[z > 0] = distance, value
+        return value
+
+    return held
 
 
 def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
@@ -70,19 +98,16 @@ def _by_score(fit: Fit, nulls: Nulls, alpha: float) -> Found:
         return float(gaps[0] ** 2 / variance[0, 0])
 
     with suppress(Untestable):
-        if (
-            fit._root.system.route.linear
-            and (pieces := quadratic_set(_testing(score), limit, unit)) is not None
-        ):
+        if nulls.psi_is_linear and (pieces := quadratic_set(_testing(score), limit, unit)) is not None:
             return Found(pieces)
-    return searched_set(_testing(statistic), limit, TOLERANCE, unit)
+    return searched_set(_settling(_testing(statistic), nulls, limit), limit, TOLERANCE, unit)
 
 
 def _by_wild_bootstrap(fit: Fit, nulls: Nulls, alpha: float, bootstrap: WildBootstrap) -> Found:
     def moments(z: float) -> Any:
         return bootstrap.moments(bootstrap.terms(*nulls.at(z)))
 
-    if fit._root.system.route.linear and nulls.is_linear:  # so the terms are linear in z, and are drawn once
+    if nulls.psi_is_linear and nulls.is_linear:  # so the terms are linear in z, and are drawn once
         here, there = (bootstrap.terms(*nulls.at(z)) for z in (0.0, 1.0))
         changes = there.shares - here.shares, there.steps - here.steps, here.slopes
         both = bootstrap.moments(Terms(*map(np.concatenate, zip(here, changes, strict=True))))
@@ -98,7 +123,7 @@ def _by_wild_bootstrap(fit: Fit, nulls: Nulls, alpha: float, bootstrap: WildBoot
     total = bootstrap.draws + (not bootstrap.is_enumerated)
     threshold = (np.floor(alpha * total + TOLERANCE) + 0.5) / total
     limit = float(critical(threshold, np.array([np.inf]))[0] ** 2)
-    return searched_set(_testing(statistic), limit, _WILD_TOLERANCE, nulls.unit)
+    return searched_set(_settling(_testing(statistic), nulls, limit), limit, _WILD_TOLERANCE, nulls.unit)
 
 
 def _fall(fit: Fit) -> Callable[[Array], float]:

@@ -98,8 +98,9 @@ class Nulls:
         self.scale, self._se, self._row, self._estimates = scale, se, gradient / se, fit._point
         involved = np.flatnonzero(gradient).tolist()
         self._restricted = Restricted(fit, involved if len(involved) == 1 else None)
-        self._solved = {0.0: fit._point}
-        self._is_exact, self._jumps = fit._root.system.route.linear, fit._root.smoothed
+        self._fit, self._solved = fit, {0.0: fit._point}
+        self._gradients: dict[float, Array] = {}
+        self.psi_is_linear, self._jumps = fit._root.system.route.linear, fit._root.smoothed
 
     def position(self, value: float) -> float:
         """The z of a value of the function."""
@@ -118,17 +119,25 @@ class Nulls:
 
     def at(self, z: float) -> tuple[Array, Array]:
         """The estimates under one null hypothesis, and its (1, p) gradient there."""
-        try:
-            with np.errstate(all="ignore"):
-                self._solved[z], row = self._solve(z, self._start(z))
-        except (SolverFailure, EsteqError, ArithmeticError, ValueError) as error:
-            raise Untestable(z) from error
-        return self._solved[z], row
+        if z not in self._gradients:
+            try:
+                with np.errstate(all="ignore"):
+                    self._solved[z], self._gradients[z] = self._solve(z, self._start(z))
+            except (SolverFailure, EsteqError, ArithmeticError, ValueError) as error:
+                raise Untestable(z) from error
+        return self._solved[z], self._gradients[z]
+
+    def distance(self, z: float) -> float:
+        """That of a null hypothesis from the estimates, in standard errors."""
+        return abs(z) / self._error(self._gradient(z)[None])
+
+    def _error(self, row: Array) -> float:
+        return float(np.sqrt(quadratic(row @ self._fit._contrast, self._fit._variance.matrix)[0]))
 
     def reached(self, z: float) -> tuple[Array, Array]:
         """`at`, by way of nearer values."""
         for share in _APPROACH:
-            if not self._is_exact and share * abs(z) > self.unit:
+            if not self.psi_is_linear and share * abs(z) > self.unit:
                 with suppress(Untestable):
                     self.at(share * z)
         return self.at(z)
@@ -139,7 +148,7 @@ class Nulls:
 
     def _start(self, z: float) -> Array:
         """The line through the two nearest solutions."""
-        if self._is_exact or self._jumps:  # where ψ jumps, the root depends a little on the start
+        if self.psi_is_linear or self._jumps:  # where ψ jumps, the root depends a little on the start
             return self._estimates
         near, *others = sorted(self._solved, key=lambda other: abs(other - z))
         if not others:
@@ -154,7 +163,7 @@ class Nulls:
     def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
         row = self._gradient(z)[None]
         start = self._restricted.predicted(row, z - row @ (start - self._estimates), start)
-        return start if self._is_exact else self._restricted.from_nearby(row, start), row
+        return start if self.psi_is_linear else self._restricted.from_nearby(row, start), row
 
 
 class _Ratio(Nulls):
@@ -210,6 +219,10 @@ class _Curved(Nulls):
         scale = self.scale
         slope = Scale(scale.link, scale.working(found.value), scale.low, scale.high).slope
         return self.position(found.value[0]), found.derivative / (slope * self._se)
+
+    def distance(self, z: float) -> float:
+        beta, row = self.at(z)
+        return float(abs(row[0] @ (beta - self._estimates))) / self._error(row)
 
     def ends_at(self, z: float) -> bool:
         steepness = [
