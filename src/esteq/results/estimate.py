@@ -23,12 +23,10 @@ from esteq.results.display import plots
 from esteq.results.display.coefficients import coefficient_sheet
 from esteq.results.display.few_units import notes_on_few_units
 from esteq.results.display.sheet import MOST_ROWS, Displayed, Sheet
-from esteq.results.hypotheses.distributions import critical, two_sided
+from esteq.results.hypotheses.distributions import TWO_SIDED, critical, opened, two_sided, two_sided_alpha
 from esteq.results.hypotheses.multiplicity import adjusted_pvalues, pointwise_alpha
-from esteq.results.hypotheses.sides import TWO_SIDED, opened, two_sided_alpha
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import wald
-from esteq.results.published import published_state
 from esteq.results.scales.scale import Scale
 
 if TYPE_CHECKING:
@@ -68,7 +66,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
     __iter__ = None
     confidence_set: Any = _only_of_a_fit("confidence_set")
     wild_test: Any = _only_of_a_fit("wild_test")
-    # Each is set by the module that defines its kind of result.
+    # Each is set by its module in `kinds`, which is built on this class.
+    _from_cov: ClassVar[Callable[..., Estimate]]
     _from_influence: ClassVar[Callable[..., Estimate]]
     _minimum_distance: ClassVar[Callable[..., Estimate]]
 
@@ -98,7 +97,7 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         >>> (paper["a"] / paper["b"]).se.round(4)
         array([0.0661])
         """
-        return Estimate._of(**published_state(params, cov, names, df))
+        return Estimate._from_cov(params, cov, names, df)
 
     @staticmethod
     @checks_keywords

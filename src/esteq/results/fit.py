@@ -29,8 +29,8 @@ from esteq.results.derived.drift import Drift
 from esteq.results.display import plots
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.confidence_sets import confidence_set
+from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.nested import likelihood_ratio, score_test
-from esteq.results.hypotheses.sides import TWO_SIDED
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wild import wild_test
 from esteq.results.tables import statistics
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
+KEPT_IN_PICKLES = ("nobs", "route", "route_reason", "_residual_df")
 _SMOOTHED = "psi jumps in the parameters, so the bread was smoothed: it is a secant, not a derivative."
 
 
@@ -141,6 +142,11 @@ class Fit(Estimate, kind="Fit"):
     def nobs(self) -> int:
         """The number of observations: a row of weight zero counts for none, and one with `freq` for many."""
         return self._root.nobs
+
+    @property
+    def _residual_df(self) -> int:
+        """What `pool` takes for the degrees of freedom of complete data, where the reference is normal."""
+        return self.nobs - self._contrast.shape[1]
 
     @property
     def route(self) -> str:
@@ -439,7 +445,7 @@ class Fit(Estimate, kind="Fit"):
         return call
 
     def _plain(self) -> dict[str, Any]:
-        known = {"nobs": self.nobs, "route": self.route, "route_reason": self.route_reason}
+        known = {name: getattr(self, name) for name in KEPT_IN_PICKLES}
         at_hand = not (isinstance(self._errors, str) or self._drift)  # or they are lacking, or need a pass
         matrices = {"bread": self.bread, "meat": self.meat} if at_hand else {}
         call = (

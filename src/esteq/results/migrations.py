@@ -12,7 +12,6 @@ from esteq.results.bytecode import unstamped_code
 
 # A model's psi and data, when stacked by the user, name these. Each has moved since format 1.
 _MOVED = {
-    ("esteq.inputs.arrays", "as_data"): ("esteq.data.arrays", "as_data"),
     ("esteq.models.ate", "_psi"): (__name__, "ate_of_format_1"),
     # A Cox psi held these as a cache, which it never reads.
     **{

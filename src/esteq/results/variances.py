@@ -1,4 +1,4 @@
-"""The covariance of estimates that rest on several independent sources, each with a covariance of its own."""
+"""The variances that come from no one set of scores: stated by the user, pooled, or summed over independent sources."""
 
 from __future__ import annotations
 
@@ -12,8 +12,55 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.variance import Joint, NotEstimable, Variance, quadratic
 from esteq.errors import listing
+from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import ROUNDING
-from esteq.results.rubin import Pooled
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pooled(Variance):
+    """Rubin's rules: the mean covariance within the imputations, plus `between`.
+
+    The degrees of freedom are Barnard and Rubin's (1999).
+    """
+
+    imputations: int
+    between: Array  # (1 + 1/imputations) times the covariance of the estimates across them
+    complete_df: Array  # of each estimate, had nothing been missing
+    lacking: Array  # marks the estimates that have no error in some imputation
+    reason: str
+
+    def plain(self) -> dict[str, Any]:
+        names = "matrix label description imputations between complete_df lacking reason"
+        return {name: getattr(self, name) for name in names.split()}
+
+    def doubtful(self, contrasts: Array) -> Array:
+        return np.asarray(contrasts[:, self.lacking].any(axis=1))
+
+    def why(self, contrasts: Array) -> str:
+        return self.reason if self.withheld(contrasts).any() else ""
+
+    def remarks(self, contrasts: Array, names: Sequence[str]) -> list[str]:
+        return [f"Some errors are withheld. {why}"] if (why := self.why(contrasts)) else []
+
+    def _df(self, missing: Any, complete: Any) -> Any:
+        """From the share of the variance that is due to the missing data."""
+        with np.errstate(divide="ignore"):
+            observed = (1 - 2 / (complete + 3)) * complete * (1 - missing)
+            return 1 / (missing**2 / (self.imputations - 1) + 1 / observed)
+
+    def _complete(self, contrasts: Array) -> Array:
+        return np.where(contrasts != 0, self.complete_df, np.inf).min(axis=1)
+
+    def dfs(self, contrasts: Array) -> Array:
+        total = quadratic(contrasts, self.matrix)
+        missing = np.divide(quadratic(contrasts, self.between), total, np.zeros(len(total)), where=total > 0)
+        return self._df(missing, self._complete(contrasts))
+
+    def joint(self, contrasts: Array) -> Joint:
+        """F, with the degrees of freedom of the contrasts' mean share of missing information."""
+        total, between = (contrasts @ matrix @ contrasts.T for matrix in (self.matrix, self.between))
+        missing = np.trace(square_root(total).inverse @ between) / len(contrasts)
+        return Joint("F", float(self._df(missing, self._complete(contrasts).min())))
 
 
 def embedded(part: NotEstimable, loading: Array, own: Array, whole: Array) -> NotEstimable:
@@ -87,7 +134,7 @@ class Independent(Variance):
     def joint(self, contrasts: Array) -> Joint:
         """That of the one source involved, or else F with Welch's formula on the sources' mean shares."""
         super().joint(contrasts)  # for its refusals
-        inverse = np.linalg.pinv(contrasts @ self.matrix @ contrasts.T, hermitian=True)
+        inverse = square_root(contrasts @ self.matrix @ contrasts.T).inverse
         spread = 0.0
         for source, loading in zip(self.sources, self.loadings, strict=True):
             own = contrasts @ loading

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.delta import differentiate
+from esteq.compiler.delta import Derivative, differentiate
 from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.limits import require_memory
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results.derived.resampled import Recipe, with_recipe
 from esteq.results.scales.fitted import fitted_scale
-from esteq.results.scales.recorded import recorded_scale
+from esteq.results.scales.recorded import has_link, recorded_scale
 from esteq.results.scales.scale import Scale
 
 if TYPE_CHECKING:
@@ -39,10 +39,10 @@ class Linearisation(NamedTuple):
 
 def _errors(estimate: Estimate) -> Array:
     """The distances over which a function of the estimates should be smooth; zero where none is known."""
-    return np.zeros(len(estimate.params)) if isinstance(estimate._errors, str) else np.nan_to_num(estimate.se)
+    return np.zeros(len(estimate.params)) if isinstance(estimate._errors, str) else np.fmax(estimate.se, 0)
 
 
-def _argument(estimate: Estimate) -> Layout:
+def argument_of(estimate: Estimate) -> Layout:
     """The structure that a function gets. A plain vector also answers to its names."""
     part = estimate._layout.parts[0]
     if not part.path and len(part.shape) == 1 and part.labels is None:
@@ -66,22 +66,30 @@ def linearised(estimate: Estimate, f: Function, layout: Layout | None, direction
     """`f` of the estimates, in `layout` or else their own, and its derivative along each of `directions`."""
     if not callable(f):
         raise InputError(f"Give a function of the parameters, such as lambda b: b[0] / b[1]; got {f!r}.")
-    argument, se, given = layout or _argument(estimate), _errors(estimate), estimate._working
-    delta = differentiate(f, argument, estimate._point.copy(), se, directions)
+    argument = layout or argument_of(estimate)
+    delta = differentiate(f, argument, estimate._point.copy(), _errors(estimate), directions)
     if not (smooth := np.isfinite(delta.derivative).all(axis=1)).all():
         where = listing(np.array(delta.layout.names(stem="value"))[~smooth])
         raise CovarianceError(
             f"The function has no finite derivative at the estimates, in {where}, so the delta method does "
             "not apply."
         )
-    if delta.record is not None:
-        scale = recorded_scale(delta.record, delta.value, given, _tags(estimate))
-    else:
+    scale = _scale_of(estimate, f, argument, delta)
+    return Linearisation(delta.value, delta.derivative, delta.layout, scale)
+
+
+def _scale_of(estimate: Estimate, f: Function, argument: Layout, delta: Derivative) -> Scale:
+    plain = Scale.of("identity", delta.value)
+    if delta.record is None:
+        given, se = estimate._working, _errors(estimate)
         step = np.divide(se, given.slope, np.zeros(len(se)), where=se > 0) * _tags(estimate)
         scale = fitted_scale(lambda at: flatten(f(argument.unpack(at)))[0], delta.value, given, step)
+    elif estimate._scale is not None or has_link(delta.record):
+        scale = recorded_scale(delta.record, delta.value, estimate._working, _tags(estimate))
+    else:
+        return plain
     # Where a link is flat to rounding, the working value's derivative cannot be had from the function's.
-    scale = scale.where(scale.slope != 0, Scale.of("identity", delta.value))
-    return Linearisation(delta.value, delta.derivative, delta.layout, scale)
+    return scale.where(scale.slope != 0, plain)
 
 
 def _asked_scale(name: str, plain: Estimate) -> Scale:
@@ -100,7 +108,7 @@ def _asked_scale(name: str, plain: Estimate) -> Scale:
 def _own_errors(estimate: Estimate, f: Function, layout: Layout | None, size: int) -> Array:
     """What new observations' own errors add to a function's covariance: a matrix, or else its diagonal."""
     assert estimate._noise is not None
-    argument, at, se = layout or _argument(estimate), estimate._point.copy(), _errors(estimate)
+    argument, at, se = layout or argument_of(estimate), estimate._point.copy(), _errors(estimate)
     spread, count = estimate._working.slope * np.sqrt(estimate._noise), len(at)
     if size == count:  # a function is elementwise if weighting each argument weights its own value alike
         weights = np.column_stack([np.ones(count), np.random.default_rng(0).uniform(1, 2, count)])
@@ -137,5 +145,5 @@ def transform(estimate: Estimate, f: Function, names: Sequence[str] | None, scal
     if result._errors is not estimate._errors:  # new observations have errors of their own
         return result
     return with_recipe(
-        result, Recipe.of_function(estimate, f, layout or _argument(estimate), len(found.value))
+        result, Recipe.of_function(estimate, f, layout or argument_of(estimate), len(found.value))
     )

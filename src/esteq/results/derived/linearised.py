@@ -21,7 +21,7 @@ from esteq.data.arrays import read_only
 from esteq.data.params import Layout, Part
 from esteq.errors import CovarianceError
 from esteq.limits import require_memory
-from esteq.linalg.bread import equilibrate
+from esteq.linalg.rank import equilibrate
 from esteq.results.derived import resampled
 from esteq.results.derived.drift import Drift
 from esteq.results.frozen import Frozen

@@ -18,6 +18,7 @@ from esteq.cov.variance import quadratic
 from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, InputError, unknown
 from esteq.limits import require_memory
+from esteq.linalg.tolerances import TINY
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
@@ -71,15 +72,7 @@ def _values_at(estimate: Estimate, shifts: Array) -> Array:
         with np.errstate(all="ignore"):
             return recipe.function(np.hstack([_values_at(part, shifts) for part in recipe.parts]))
     working = estimate._working.inner + shifts @ estimate._contrast.T
-    return _each_row(estimate, "natural", working)
-
-
-def _each_row(estimate: Estimate, method: str, rows: Array) -> Array:
-    """Rows of values, taken to the working scale or back."""
-    if estimate._scale is None:
-        return rows
-    every = estimate._scale[np.tile(np.arange(rows.shape[1]), len(rows))]
-    return getattr(every, method)(rows.ravel()).reshape(rows.shape)
+    return working if estimate._scale is None else estimate._scale.natural(working)
 
 
 def _require_unchanged(estimate: Estimate) -> None:
@@ -154,16 +147,16 @@ def limits(estimate: Estimate, method: str, alpha: float, simultaneous: bool) ->
             )
         found[told] = _quantiles(values[:, told], alpha).T
         return found
-    inner = estimate._working.inner
+    scale = estimate._working
     errors = np.array(list(_errors(estimate)))
-    distances = _each_row(estimate, "working", values) - inner
+    distances = scale.working(values) - scale.inner
     # A replicate without spread is infinitely far off, unless it is the estimate itself.
     errors[1:][errors[1:] < _ROUNDING * errors[0]] = 0
     with np.errstate(divide="ignore", invalid="ignore"):
         t = np.where(abs(distances) <= _ROUNDING * errors[0], 0, distances / errors[1:])
-    ends = np.tile(inner, (2, 1))
+    ends = np.tile(scale.inner, (2, 1))
     ends[:, told] -= _quantiles(t[:, told], alpha) * errors[0, told]
-    found[told] = np.sort(_each_row(estimate, "natural", ends), axis=0).T[told]
+    found[told] = np.sort(scale.natural(ends), axis=0).T[told]
     return found
 
 
@@ -191,9 +184,9 @@ def _errors(estimate: Estimate) -> Iterator[Array]:
             matrix = turn @ matrix @ turn.T
         slopes = contrast
         if estimate._recipe is not None:
-            steps = _STEP * np.sqrt(variance.matrix.diagonal().clip(1e-300))
+            steps = _STEP * np.sqrt(abs(variance.matrix.diagonal())).clip(TINY)
             around = _values_at(estimate, np.vstack([shift, shift + np.diag(steps)]))
-            around = _each_row(estimate, "working", around)
+            around = estimate._working.working(around)
             with np.errstate(invalid="ignore"):
                 slopes = (around[1:] - around[0]).T / steps
         yield np.sqrt(quadratic(slopes, matrix).clip(0))

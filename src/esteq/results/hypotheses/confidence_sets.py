@@ -16,7 +16,7 @@ from esteq.cov.choose import estimate
 from esteq.cov.options import one_of
 from esteq.errors import EsteqError
 from esteq.influence.root import influence_of, require_unchanged
-from esteq.results.hypotheses.distributions import check_level, critical
+from esteq.results.hypotheses.distributions import check_level, chi_squared
 from esteq.results.hypotheses.inversion import Found, Untestable, quadratic_set, searched_set
 from esteq.results.hypotheses.nested import require_likelihood, require_no_resampling, score_df
 from esteq.results.hypotheses.nulls import Nulls, nulls_of, under_null
@@ -88,7 +88,7 @@ def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
 
 def _by_score(fit: Fit, nulls: Nulls, alpha: float) -> Found:
     require_no_resampling(fit)
-    limit, unit = float(critical(alpha, np.array([score_df(fit)]))[0] ** 2), nulls.unit
+    limit, unit = chi_squared(alpha, score_df(fit)), nulls.unit
 
     def score(z: float) -> tuple[Array, Array]:
         return score_at(fit, *nulls.at(z))
@@ -117,12 +117,12 @@ def _by_wild_bootstrap(fit: Fit, nulls: Nulls, alpha: float, bootstrap: WildBoot
 
     def statistic(z: float) -> float:
         """The χ² that has the bootstrap's p-value."""
-        return float(critical(bootstrap.pvalue(moments(z).statistics()), np.array([np.inf]))[0] ** 2)
+        return chi_squared(bootstrap.pvalue(moments(z).statistics()))
 
     # A p-value of exactly α rejects. Half a draw more keeps that from turning on rounding.
     total = bootstrap.draws + (not bootstrap.is_enumerated)
     threshold = (np.floor(alpha * total + TOLERANCE) + 0.5) / total
-    limit = float(critical(threshold, np.array([np.inf]))[0] ** 2)
+    limit = chi_squared(threshold)
     return searched_set(_settling(_testing(statistic), nulls, limit), limit, _WILD_TOLERANCE, nulls.unit)
 
 
@@ -155,8 +155,7 @@ def _by_likelihood(fit: Fit, nulls: Nulls, alpha: float) -> Found:
         # For least squares that is the rise in RSS, and the variance has been maximised out.
         return twice if rss is None else float(fit.nobs * np.log1p(twice / rss))
 
-    limit = float(critical(alpha, np.array([np.inf]))[0] ** 2)
-    return searched_set(_testing(statistic), limit, TOLERANCE, nulls.unit)
+    return searched_set(_testing(statistic), chi_squared(alpha), TOLERANCE, nulls.unit)
 
 
 def _reported(found: Found, nulls: Nulls, words: str) -> Array:

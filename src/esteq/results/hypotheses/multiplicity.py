@@ -15,8 +15,14 @@ from esteq._types import Array
 from esteq.cov.options import one_of
 from esteq.limits import require_memory
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
-from esteq.results.hypotheses.distributions import critical
-from esteq.results.hypotheses.sides import TWO_SIDED, check_alternative, tail, toward, two_sided_alpha
+from esteq.results.hypotheses.distributions import (
+    TWO_SIDED,
+    check_alternative,
+    critical,
+    tail,
+    toward,
+    two_sided_alpha,
+)
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate

@@ -13,8 +13,8 @@ from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.root import influence_of, require_unchanged
+from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.restricted import Restricted, apart, point_at
-from esteq.results.hypotheses.sides import TWO_SIDED
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import null_values, quadratic_form, referred
 from esteq.solve.pairing import equations_for

@@ -48,7 +48,7 @@ class Function(NamedTuple):
     @classmethod
     def of(cls, fit: Fit, what: Any) -> Function:
         if callable(what):
-            return cls("the function given", what, delta._argument(fit))
+            return cls("the function given", what, delta.argument_of(fit))
         if isinstance(what, str) and what not in fit:
             return cls(what, Restrictions([what], fit._layout, fit.names), fit._flat)
         places = fit._places(what)
@@ -109,8 +109,7 @@ class Nulls:
     def values(self, pieces: Pieces) -> Array:
         """Intervals of z, as intervals of the function's values."""
         ends = self.scale.inner[0] + self._se * np.array(pieces).ravel()
-        if len(ends) and not self.scale.is_identity[0]:
-            ends = self.scale[np.zeros(len(ends), int)].natural(ends)
+        ends = self.scale.natural(ends[:, None])
         return np.array(joined(list(map(tuple, np.sort(ends.reshape(-1, 2)))))).reshape(-1, 2)
 
     def ends_at(self, z: float) -> bool:
@@ -216,8 +215,7 @@ class _Curved(Nulls):
     def _tangent(self, beta: Array) -> tuple[float, Array]:
         """The z of the function's value at `beta`, and the gradient of that."""
         found = differentiate(self._function.f, self._function.layout, beta, self._errors)
-        scale = self.scale
-        slope = Scale(scale.link, scale.working(found.value), scale.low, scale.high).slope
+        slope = self.scale.at(found.value).slope
         return self.position(found.value[0]), found.derivative / (slope * self._se)
 
     def distance(self, z: float) -> float:
@@ -271,7 +269,7 @@ def _denominator(fit: Fit, function: Function, scale: Scale, gradient: Array) ->
             if holds(np.zeros(len(gradient))):
                 return np.zeros(len(gradient))
             there = differentiate(function.f, function.layout, fit._point + moves[0], np.nan_to_num(fit.se))
-            slope = Scale(scale.link, scale.working(there.value), scale.low, scale.high).slope
+            slope = scale.at(there.value).slope
             ratio = gradient @ moves[0] / np.float64(changes[0])  # 1 + bd
             b = (gradient * ratio - there.derivative[0] / slope * ratio**2) / (gradient @ moves[0])
             return b if holds(b) else None

@@ -21,8 +21,9 @@ from esteq._types import Array
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.effects.profile import Profiled
 from esteq.errors import IdentificationError, InputError
-from esteq.linalg.bread import Bread, equilibrate
+from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
+from esteq.linalg.rank import equilibrate
 from esteq.solve.loop import Search, SolverFailure
 from esteq.solve.newton import newton
 from esteq.solve.pairing import equations_for

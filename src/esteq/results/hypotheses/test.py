@@ -11,7 +11,7 @@ import numpy as np
 from esteq.results.display import numbers
 from esteq.results.display.sheet import Displayed, Sheet
 from esteq.results.frozen import Stored
-from esteq.results.hypotheses.sides import TWO_SIDED, tail
+from esteq.results.hypotheses.distributions import TWO_SIDED, tail
 
 
 def _p(pvalue: float) -> str:

@@ -12,11 +12,12 @@ from esteq.data.arrays import NUMERIC, Table, as_data
 from esteq.data.rows import pandas_index
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.limits import require_memory
-from esteq.linalg.bread import equilibrate
+from esteq.linalg.matrices import or_one
+from esteq.linalg.rank import equilibrate
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
 from esteq.results.derived.delta import linearised
+from esteq.results.hypotheses.distributions import TWO_SIDED, check_alternative
 from esteq.results.hypotheses.restrictions import Restrictions
-from esteq.results.hypotheses.sides import TWO_SIDED, check_alternative
 from esteq.results.hypotheses.test import Test
 from esteq.results.scales.scale import Scale
 
@@ -73,28 +74,38 @@ def _matrix(given: Any, estimate: Estimate) -> Array:
 
 def _linear(estimate: Estimate, matrix: Array, words: str) -> Hypothesis:
     """A row that has one estimate alone keeps that one's scale."""
-    place = abs(matrix).argmax(axis=1)
-    multiples = estimate._working[place].times(matrix[np.arange(len(matrix)), place])
     sums = Scale.of("identity", matrix @ estimate._point)
+    if estimate._scale is None:
+        return Hypothesis(sums, matrix, words)
+    place = abs(matrix).argmax(axis=1)
+    multiples = estimate._scale[place].times(matrix[np.arange(len(matrix)), place])
     return Hypothesis(multiples.where(np.count_nonzero(matrix, axis=1) == 1, sums), matrix, words)
+
+
+def _selecting(estimate: Estimate, places: Any) -> Array:
+    """These rows of the identity matrix."""
+    m, remedy = len(estimate.params), "Select some with [...], or transform them, and test the result."
+    require_memory(4 * len(places) * m, f"A test among {m:,} estimates", remedy)
+    return (np.arange(m) == np.asarray(places)[:, None]).astype(float)
 
 
 def _each_free(estimate: Estimate) -> Array:
     """The identity matrix, with zeros for the estimates that are fixed."""
-    m, remedy = len(estimate.params), "Select some with [...], or transform them, and test the result."
-    require_memory(4 * m * m, f"A test among {m:,} estimates", remedy)
-    return np.diag(~estimate._fixed).astype(float)
+    return _selecting(estimate, range(len(estimate.params))) * ~estimate._fixed
 
 
 def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
     if restrictions is None:
-        return _linear(estimate, _each_free(estimate)[~estimate._fixed], "every estimate")
+        return _linear(estimate, _selecting(estimate, np.flatnonzero(~estimate._fixed)), "every estimate")
     if callable(restrictions):
         found = linearised(estimate, restrictions, None, _each_free(estimate))
         return Hypothesis(found.scale, found.derivative, "the function given")
     texts = [restrictions] if isinstance(restrictions, str) else restrictions
     listed = np.iterable(texts) and not isinstance(texts, dict) and not hasattr(texts, "columns")
     if listed and len(texts := list(texts)) and all(isinstance(text, str) for text in texts):
+        if all(text in estimate for text in texts):  # names alone, which need no derivative
+            places = [place for text in texts for place in estimate._places(text)]
+            return _linear(estimate, _selecting(estimate, places), "; ".join(texts))
         gaps = Restrictions(texts, estimate._layout, estimate.names)
         found = linearised(estimate, gaps, estimate._flat, _each_free(estimate))
         return Hypothesis(found.scale, found.derivative, "; ".join(texts), gaps.equated())
@@ -103,7 +114,7 @@ def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
 
 def _gaps(estimate: Estimate, hypothesis: Hypothesis, null: Array) -> tuple[Array, Array]:
     """How far each function is from its null value on its working scale, and the Jacobian of that."""
-    scale, own = hypothesis.scale, estimate._working
+    scale, own = hypothesis.scale, estimate._scale
     gaps = np.where(null == scale.null, scale.direction * scale.from_null, scale.inner - scale.working(null))
     if not np.isfinite(gaps).all():
         raise InputError(
@@ -111,6 +122,8 @@ def _gaps(estimate: Estimate, hypothesis: Hypothesis, null: Array) -> tuple[Arra
             "ratio cannot be 0. Test a ratio against 1, or give no value to test for no effect."
         )
     jacobian = np.where(estimate._fixed, 0, hypothesis.jacobian) / scale.slope[:, None]
+    if own is None:
+        return gaps, jacobian
     # Two estimates on one scale are equal just where their working values are.
     for row in np.flatnonzero(scale.is_identity & (np.count_nonzero(jacobian, axis=1) == 2)):
         pair = np.flatnonzero(jacobian[row])
@@ -127,6 +140,8 @@ def _independent(gaps: Array, jacobian: Array, se: Array) -> Array:
 
     if not jacobian.any():
         raise InputError("The restrictions do not depend on any free parameter, so there is nothing to test.")
+    if jacobian.any(axis=1).all() and np.count_nonzero(jacobian, axis=0).max() == 1:  # they share no estimate
+        return np.arange(len(gaps))
     rows, columns = equilibrate(jacobian)  # so that neither parameters' nor restrictions' units decide
     _, triangle, order = qr((jacobian * columns * rows[:, None]).T, mode="economic", pivoting=True)
     rank = np.count_nonzero(abs(np.diag(triangle)) > REDUNDANT)
@@ -142,8 +157,7 @@ def _independent(gaps: Array, jacobian: Array, se: Array) -> Array:
 
 def quadratic_form(gaps: Array, contrasts: Array, variance: Variance) -> tuple[float, Joint]:
     """gapsᵀ (C V Cᵀ)⁻¹ gaps and its distribution. C is made orthonormal first, which keeps the digits."""
-    size = np.sqrt(abs(np.diag(variance.matrix)))
-    size[size == 0] = 1
+    size = or_one(np.sqrt(abs(variance.matrix.diagonal())))
     lengths = np.linalg.norm(contrasts * size, axis=1)
     axes, triangle = np.linalg.qr((contrasts * size / lengths[:, None]).T)
     if len(gaps) <= len(size) and abs(np.diag(triangle)).min() > NO_VARIANCE:

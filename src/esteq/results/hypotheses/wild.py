@@ -29,10 +29,10 @@ from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
+from esteq.results.hypotheses.distributions import TWO_SIDED, check_alternative, toward
 from esteq.results.hypotheses.inversion import Untestable
 from esteq.results.hypotheses.nulls import Function, nulls_of, require_testable, under_null
 from esteq.results.hypotheses.restricted import Restricted, apart, point_at
-from esteq.results.hypotheses.sides import TWO_SIDED, check_alternative, toward
 from esteq.results.hypotheses.test import BootstrapTest, Test
 from esteq.results.hypotheses.wald import alternative_facts, null_values
 from esteq.system.system import Block

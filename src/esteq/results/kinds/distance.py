@@ -17,7 +17,7 @@ from esteq.errors import ConvergenceError, CovarianceError, IdentificationError,
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
 from esteq.results.estimate import Estimate
-from esteq.results.hypotheses.sides import TWO_SIDED
+from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import quadratic_form, referred
 

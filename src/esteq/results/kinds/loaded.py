@@ -11,10 +11,10 @@ from esteq.errors import EsteqError
 from esteq.results.calls import Call, made
 from esteq.results.derived.linearised import Linearised
 from esteq.results.estimate import Estimate
-from esteq.results.fit import Fit, Unavailable
+from esteq.results.fit import KEPT_IN_PICKLES, Fit, Unavailable
 
-_STORED = ("nobs", "route", "route_reason", "bread", "meat")
-_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates"} - {
+_STORED = (*KEPT_IN_PICKLES, "bread", "meat")
+_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates", "_residual_df"} - {
     "with_cov",
     "confidence_set",
     "wild_test",

@@ -12,9 +12,9 @@ from esteq.errors import InputError, listing
 from esteq.results.derived.drift import Drift
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
-from esteq.results.published import check_df
-from esteq.results.rubin import Pooled
+from esteq.results.kinds.published import check_df
 from esteq.results.scales.scale import Scale
+from esteq.results.variances import Pooled
 
 
 def _matched(fits: Iterable[Estimate]) -> list[Estimate]:
@@ -47,7 +47,7 @@ def _within(fit: Estimate) -> Array:
 def _complete_df(fit: Estimate) -> Array:
     """Its own, or where the reference is normal the residual degrees of freedom, as in R's mice."""
     origin = fit._origin
-    residual = origin.nobs - origin._contrast.shape[1] if isinstance(origin, Fit) else 0
+    residual = origin._residual_df if isinstance(origin, Fit) else 0
     return np.where(np.isinf(fit.df) & (residual > 0), residual, fit.df)
 
 
@@ -75,7 +75,7 @@ def pool(fits: Iterable[Estimate], *, df: float | None = None) -> Estimate:
         The same fit, or function of one, for each data set.
     df : float, optional
         The degrees of freedom that complete data would have. By default those of the fits or, where their
-        reference is normal, the observations less the parameters.
+        reference is normal, the observations less the parameters; for Cox's model, the events less those.
 
     Examples
     --------

@@ -19,6 +19,7 @@ from esteq.results.scales.scale import LOG, Scale
 STEPS = np.linspace(-1, 1, 5)[:, None]  # along the line, in standard errors unless the line is stretched
 LEAST_CHANGE = 0.01  # relative; over less, any smooth function would pass for a rescaled exponential
 STRETCHES = 3  # the most times that the line is drawn, each for the values that have changed too little
+MARGIN = 1.5  # a stretch goes so many times further than seems needed, since the function bends
 STRAIGHT = 1e-6  # the share of a function's curvature that its own scale may leave
 CURVED = 1e3 * EPS / STRAIGHT  # the least relative curvature of which that share can be seen past rounding
 ROUNDED_CURVE = 30  # a rounded function must bend by this many units of its last decimal place
@@ -47,13 +48,12 @@ def _off_line(scale: Scale, values: Array) -> Array:
     """How far the values are from the straight line, on this scale, between the first and the last."""
     first, last = scale.working(values[0]), scale.working(values[-1])
     line = (first + last) / 2 + STEPS * (last - first) / 2
-    return abs(values - [scale.natural(inner) for inner in line]).max(axis=0)
+    return abs(values - scale.natural(line)).max(axis=0)
 
 
 def _with_origin(scale: Scale, value: Array, origin: Array) -> Scale:
     """A multiple of an exponential is 1 at a working value of zero: take that to be where all are zero."""
-    moved = replace(scale, high=np.where(abs(origin) <= STRAIGHT * abs(scale.low), 0.0, origin))
-    moved = replace(moved, inner=moved.working(value))
+    moved = replace(scale, high=np.where(abs(origin) <= STRAIGHT * abs(scale.low), 0.0, origin)).at(value)
     return moved.where((scale.link == LOG) & np.isfinite(moved.inner), scale)
 
 
@@ -82,5 +82,5 @@ def fitted_scale(function: Callable[[Array], Array], value: Array, given: Scale,
             waiting &= (short > 1) & np.isfinite(short)
             if not waiting.any():
                 break
-            step = step * 1.5 * short[waiting].min()
+            step = step * MARGIN * short[waiting].min()
         return _with_origin(found, value, at(0 * given.inner)) if (found.link == LOG).any() else found

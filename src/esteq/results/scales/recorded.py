@@ -60,6 +60,9 @@ def _constant(value: Any) -> Form:
 
 
 def _where(chosen: Any, yes: Form, no: Form = _UNKNOWN) -> Form:
+    count = np.count_nonzero(chosen)
+    if count in (0, np.size(chosen)):
+        return yes if count else no
     return Form(*(np.where(chosen, *pair) for pair in zip(yes, no, strict=True)))
 
 
@@ -247,19 +250,20 @@ def _as_scale(form: Form, plain: Scale) -> Scale:
     return found.where((link > IDENTITY) & (logistic | (c == 0)) & finite & (found.low != found.high), plain)
 
 
+def has_link(record: Node) -> bool:
+    """Whether any entry of a record may end in an inverse link."""
+    return any(_function(node) in _inverse_links() for node in ancestors([record], _is_opaque))
+
+
 def recorded_scale(record: Node, value: Array, given: Scale, tags: Array) -> Scale:
     """The scale of each entry of a record, whose parameters have the `given` scales.
 
     `tags` has a number near 1 for each parameter, which only copies of it share, and 0 for a fixed one.
     """
-    plain, order = Scale.of("identity", value), ancestors([record], _is_opaque)
-    starts = (_function(node) in _inverse_links() for node in order)
-    if given.is_identity.all() and not any(starts):
-        return plain
     forms: dict[Node, Form] = {}
     with np.errstate(all="ignore"):
         values = _values(record, tags)
-        for node in order:
+        for node in ancestors([record], _is_opaque):
             if node.deps < BETA:
                 forms[node] = _constant(values[node].here)
             elif not node.args:
@@ -268,7 +272,7 @@ def recorded_scale(record: Node, value: Array, given: Scale, tags: Array) -> Sca
                 forms[node] = _UNKNOWN
             else:
                 forms[node] = _applied(node, [forms[arg] for arg in node.args], values)
-        return _as_scale(forms[record], plain)
+        return _as_scale(forms[record], Scale.of("identity", value))
 
 
 def _applied(node: Node, forms: list[Form], values: dict[Node, Value]) -> Form:

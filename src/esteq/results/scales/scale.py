@@ -7,65 +7,42 @@ percentage change, `100 * (exp(u) - 1)`, has low = -100 and high = 0.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from esteq._types import Array
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from esteq._links import Link
+
 # Pickles hold positions in this tuple, so a new link goes at its end.
 LINKS = ("identity", "log", "logit", "probit", "cloglog", "cauchit", "sqrt", "inverse", "inverse_squared")
 IDENTITY, LOG, LOGIT, PROBIT, CLOGLOG = range(5)
+_POWERS = ("sqrt", "inverse", "inverse_squared")  # whose u and h are both positive
 
 
-class Link(NamedTuple):
-    link: Callable[[Array], Array]  # not finite outside the range of h
-    inverse: Callable[[Array], Array]  # h
-    complement: Callable[[Array], Array]  # 1 − h, with all its digits where h is near 1
-    derivative: Callable[[Array], Array]  # of h
+def _working(link: Link, share: Array) -> Array:
+    """u from h; not finite outside the range of h."""
+    return link.link(np.where(share < 0, np.nan, share) if link.name in _POWERS else share)
 
 
-def _power(exponent: float) -> Link:
-    """h(u) = u to a power, for positive u. A limit past zero stops there."""
-
-    def inverse(u: Array) -> Array:
-        return np.maximum(u, 0) ** exponent
-
-    return Link(
-        lambda mu: np.where(mu < 0, np.nan, mu) ** (1 / exponent),
-        inverse,
-        lambda u: 1 - inverse(u),
-        lambda u: exponent * u ** (exponent - 1),
-    )
+def _share(link: Link, inner: Array) -> Array:
+    """h. The limit of a power stops at zero."""
+    return link.inverse(np.maximum(inner, 0) if link.name in _POWERS else inner)
 
 
-@cache
-def _functions() -> tuple[Link, ...]:
-    """Those of `LINKS`, in its order."""
-    from scipy.special import expit, logit, ndtr, ndtri
+def _rest(link: Link, inner: Array) -> Array:
+    """1 − h."""
+    return 1 - _share(link, inner) if link.complement is None else link.complement(inner)
 
-    return (
-        Link(lambda mu: mu, lambda u: u, lambda u: 1 - u, np.ones_like),
-        Link(np.log, np.exp, lambda u: -np.expm1(u), np.exp),
-        Link(logit, expit, lambda u: expit(-u), lambda u: expit(u) * expit(-u)),
-        Link(ndtri, ndtr, lambda u: ndtr(-u), lambda u: np.exp(-(u**2) / 2) / np.sqrt(2 * np.pi)),
-        Link(
-            lambda mu: np.log(-np.log1p(-mu)),
-            lambda u: -np.expm1(-np.exp(u)),
-            lambda u: np.exp(-np.exp(u)),
-            lambda u: np.exp(u - np.exp(u)),
-        ),
-        Link(
-            lambda mu: np.where((mu > 0) & (mu < 1), np.tan(np.pi * (mu - 0.5)), np.nan),
-            lambda u: np.arctan2(1, -u) / np.pi,
-            lambda u: np.arctan2(1, u) / np.pi,
-            lambda u: 1 / (np.pi * (1 + u**2)),
-        ),
-        *map(_power, (2, -1, -0.5)),
-    )
+
+def _derivative(link: Link, inner: Array) -> Array:
+    return np.ones(inner.shape) if link.name == "identity" else link.derivative(inner)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +59,15 @@ class Scale:
         """One link for all, from the working values."""
         if link == "inverse":  # its two branches are mirror images
             inner, high = abs(inner), np.where(inner < 0, 2 * low - high, high)
-        return cls(*(np.broadcast_to(field, inner.shape) for field in (LINKS.index(link), inner, low, high)))
+        size = len(inner)
+        return cls(
+            np.full(size, LINKS.index(link)), inner, np.full(size, low, float), np.full(size, high, float)
+        )
 
     @classmethod
     def around(cls, link: str, values: Array, low: Any = 0.0, high: Any = 1.0) -> Scale:
         """One link for all, from the estimates. Those outside its range have no finite working value."""
-        scale = cls.of(link, values, low, high)
-        return replace(scale, inner=scale.working(values))
+        return cls.of(link, values, low, high).at(values)
 
     @classmethod
     def joined(cls, *scales: Scale) -> Scale:
@@ -102,6 +81,8 @@ class Scale:
 
     def where(self, chosen: Array, other: Scale) -> Scale:
         """This scale for the chosen estimates, and the other for the rest."""
+        if chosen.all():
+            return self
         return Scale(*(np.where(chosen, *pair) for pair in zip(self.plain(), other.plain(), strict=True)))
 
     def times(self, factor: Array) -> Scale:
@@ -113,50 +94,66 @@ class Scale:
     def is_identity(self) -> Array:
         return np.asarray(self.link == IDENTITY)
 
-    def _apply(self, function: str, values: Array) -> Array:
-        result = np.empty(len(self.link))
-        with np.errstate(all="ignore"):
-            for link in np.flatnonzero(np.bincount(self.link)):
-                chosen = self.link == link
-                result[chosen] = getattr(_functions()[link], function)(values[chosen])
+    @cached_property
+    def _links(self) -> list[tuple[Link, Any]]:
+        """Each link in use, and the estimates that have it."""
+        from esteq._links import LINKS as FUNCTIONS  # which imports SciPy's special functions
+
+        used = np.bincount(self.link).nonzero()[0]
+        return [(FUNCTIONS[LINKS[k]], slice(None) if len(used) == 1 else self.link == k) for k in used]
+
+    @np.errstate(all="ignore")
+    def _apply(self, function: Callable[[Link, Array], Array], values: Array) -> Array:
+        result = np.empty(values.shape)
+        for link, chosen in self._links:
+            result[..., chosen] = function(link, values[..., chosen])
         return result
 
+    @np.errstate(all="ignore")
     def natural(self, inner: Array) -> Array:
-        """The estimates that have these working values."""
-        share, rest = self._apply("inverse", inner), self._apply("complement", inner)
-        with np.errstate(all="ignore"):
-            values = self.low * rest + self.high * share
-            return np.where(np.isinf(share), (self.high - self.low) * share, values)
+        """The estimates that have these working values, which may have further axes before the last."""
+        share, rest = self._apply(_share, inner), self._apply(_rest, inner)
+        return np.where(np.isinf(share), (self.high - self.low) * share, self.low * rest + self.high * share)
 
     def working(self, values: Any) -> Array:
         """The working values of these estimates; not finite for one that the estimate cannot take."""
-        return self._apply("link", (values - self.low) / (self.high - self.low))
+        return self._apply(_working, (values - self.low) / (self.high - self.low))
+
+    def at(self, values: Array) -> Scale:
+        """The same scale, for other estimates."""
+        return replace(self, inner=self.working(values))
 
     @cached_property
     def slope(self) -> Array:
         """The derivative of each estimate in its working value."""
-        return (self.high - self.low) * self._apply("derivative", self.inner)
+        return (self.high - self.low) * self._apply(_derivative, self.inner)
 
     @cached_property
     def direction(self) -> Array:
         """The sign of `slope`, which is known even where that underflows."""
-        return np.sign(self.high - self.low) * np.sign(self._apply("derivative", np.ones(len(self.link))))
+        return np.sign((self.high - self.low) * self._apply(_derivative, np.ones(len(self.link))))
+
+    @cached_property
+    def _working_null(self) -> tuple[Array, Array]:
+        """Whether each estimate can be zero, and the working value of its null."""
+        zero = self.working(0.0)
+        can_be_zero = np.isfinite(zero)
+        return can_be_zero, np.where(can_be_zero, zero, 0.0)
 
     @cached_property
     def null(self) -> Array:
         """Zero if the estimate can take that value, and otherwise the image of a working value of zero."""
-        return np.where(np.isfinite(self.working(0.0)), 0.0, self.natural(np.zeros(len(self.link))))
+        can_be_zero, inner = self._working_null
+        return np.zeros(len(inner)) if can_be_zero.all() else np.where(can_be_zero, 0.0, self.natural(inner))
 
     @cached_property
     def from_null(self) -> Array:
         """How far each working value is from that of the null, signed as the estimate's own distance is."""
-        zero = self.working(0.0)
-        return self.direction * (self.inner - np.where(np.isfinite(zero), zero, 0.0))
+        return self.direction * (self.inner - self._working_null[1])
 
     def limits(self, reach: Array) -> Array:
         """The (m, 2) limits that lie `reach` to each side of the working values."""
-        reach = self.direction * reach
-        return np.column_stack([self.natural(self.inner - reach), self.natural(self.inner + reach)])
+        return self.natural(self.inner + np.outer([-1, 1], self.direction * reach)).T
 
     def names(self) -> list[str]:
         """The name of each estimate's scale. A logit between −c and c is Fisher's z, but for a factor."""

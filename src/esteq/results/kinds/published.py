@@ -15,6 +15,7 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.results.estimate import Estimate
 from esteq.results.variances import Published
 
 
@@ -46,18 +47,13 @@ def _matrix(cov: Any, size: int) -> Array:
     if not (np.isfinite(matrix).all() and Bread(matrix).is_symmetric):
         raise InputError("cov must be symmetric, with no missing or infinite values.")
     varies = matrix.any(axis=1)
-    if (
-        varies.any()
-        and not Bread(
-            (matrix + NEGLIGIBLE_PART * np.diag(matrix.diagonal()))[np.ix_(varies, varies)]
-        ).is_definite
-    ):
+    padded = matrix + NEGLIGIBLE_PART * np.diag(matrix.diagonal())  # so that a singular one passes
+    if varies.any() and not Bread(padded[np.ix_(varies, varies)]).is_definite:
         raise InputError("cov gives a negative variance to an estimate, or to some combination of them.")
     return (matrix + matrix.T) / 2
 
 
-def published_state(params: Any, cov: Any, names: Sequence[str] | None, df: float | None) -> dict[str, Any]:
-    """The state of an `Estimate`."""
+def from_cov(params: Any, cov: Any, names: Sequence[str] | None, df: float | None) -> Estimate:
     point, layout = flatten(params, "params")
     own, matrix = layout.names(), _matrix(cov, len(point))
     names = own if names is None else layout.names(names)
@@ -68,11 +64,14 @@ def published_state(params: Any, cov: Any, names: Sequence[str] | None, df: floa
         order = _order(cov, *([own] if labelled else []), names)
         matrix = matrix[np.ix_(order, order)]
     point = read_only(point)
-    return {
-        "params": point,
-        "_point": point,
-        "_contrast": np.diag(matrix.diagonal() > 0).astype(float),
-        "_errors": Published(matrix, "given", "given", np.inf if df is None else check_df(df)),
-        "_layout": layout,
-        "_labels": names,
-    }
+    return Estimate._of(
+        params=point,
+        _point=point,
+        _contrast=np.diag(matrix.diagonal() > 0).astype(float),
+        _errors=Published(matrix, "given", "given", np.inf if df is None else check_df(df)),
+        _layout=layout,
+        _labels=names,
+    )
+
+
+Estimate._from_cov = staticmethod(from_cov)

@@ -1,0 +1,1 @@
+"""Where version 0.1 kept a function that its pickles name."""
