@@ -15,7 +15,6 @@ from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.effects import Effects, shared_groups
-from esteq.data.lazy import holds_lazy
 from esteq.data.params import flatten
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.effects import checks
@@ -31,7 +30,7 @@ from esteq.solve.diagnosis import wrong_extremum
 from esteq.solve.loop import SolverFailure
 from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
-from esteq.system.build import choose_route, fallback
+from esteq.system.build import choose_route
 from esteq.system.nonfinite import not_finite, require_no_hidden_nan
 from esteq.system.pool import single_threaded_blas
 from esteq.system.system import System
@@ -57,14 +56,6 @@ def system_with_effects(
 ) -> System:
     """The system for the other parameters, in which the effects are profiled out."""
     theta, whole = flatten({key: 0.0 if key in effects else value for key, value in init.items()})
-    if holds_lazy(*data):
-        from esteq.dask.system import partitioned_system
-
-        return partitioned_system(function, data, whole, theta, weights, freq, extra=False, effects=effects)
-    if holds_lazy(*(column for one in effects.values() for column in one.columns)):
-        raise InputError(
-            "The labels of Effects are in Dask partitions, but the data are not. Call .compute() on them."
-        )
     psi, factors = Psi(function, data, whole), shared_groups(effects)
     n = len(factors[0].codes)
     rows = Rows(psi.n_data if psi.n_data is not None and psi.n_data != n else n, psi.index)
@@ -124,15 +115,9 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
         bordered: Any = route.bordered
         alphas = state.alphas
         theta = bordered.theta(state.beta) + _off_zero(bordered)
-        if state.support.data.pass_cost:
-            state.support.data.map_reduce(lambda part: bordered.require_faithful(part, theta, alphas))
-        else:
-            other = fallback(bordered.route_at(alphas), theta)
-            if other is not None:
-                again = profiled_system(replace(bordered, route=other), route.data, route.start.beta).route
-                return solve_with_effects(
-                    replace(problem, system=replace(problem.system, route=again)), search
-                )
+        if (other := bordered.fallback(state.support.data, alphas, theta)) is not None:
+            again = profiled_system(replace(bordered, route=other), route.data, route.start.beta).route
+            return solve_with_effects(replace(problem, system=replace(problem.system, route=again)), search)
         if failure is not None:
             raise _explained(problem, failure)
         return _finished(problem, root)

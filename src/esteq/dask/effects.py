@@ -71,14 +71,20 @@ class PartitionedBordered(Bordered):
         return cls(route, coded, [one.groups for one in coded.values()], layout)
 
     def route_at(self, alphas: ByLevel, part: Any = None, *, lazily: bool = False) -> Equations:
+        if part is None:
+            return self.route
         first = len(self.route.psi.data) - len(alphas)
         offsets = {(first + f,): alpha.take(part.codes[f]) for f, alpha in enumerate(alphas)}
         return self.route.on({**part.arguments, **offsets}, part.rows, part.start)
 
-    def require_faithful(self, part: Any, theta: Array, alphas: ByLevel) -> None:
-        """Refuse a ψ whose record differs from the plain function in this partition."""
-        if part.rows.n > 2 * len(theta):  # with fewer rows, the axes of ψ's result are ambiguous
-            require_faithful(self.route_at(alphas, part).psi, theta)
+    def fallback(self, data: Any, alphas: ByLevel, theta: Array) -> None:
+        """Partitions have no other route, so a record that differs from the plain ψ is refused."""
+
+        def check(part: Any) -> None:
+            if part.n > 2 * len(theta):  # with fewer rows, the axes of ψ's result are ambiguous
+                require_faithful(self.route_at(alphas, part).psi, theta)
+
+        data.map_reduce(check)
 
     def codes(self, part: Any) -> list[Array]:
         return list(part.codes)

@@ -28,6 +28,7 @@ from esteq.effects.columns import Reader, Scaled, distinct, is_zero, split, time
 from esteq.errors import InputError
 from esteq.linalg.cross_table import ByLevel, Weight
 from esteq.linalg.matrices import dense
+from esteq.system.build import fallback
 from esteq.system.numeric import Numeric
 from esteq.system.pool import map_sum
 from esteq.system.recorded import Recorded
@@ -191,6 +192,10 @@ class Bordered:
         if isinstance(self.route, Numeric):
             return replace(self.route, psi=psi)
         return Recorded(psi, self.route.start)
+
+    def fallback(self, data: Data, alphas: ByLevel, theta: Array) -> Equations | None:
+        """Another route, if this one is not the plain ψ in every row."""
+        return fallback(self.route_at(alphas), theta)
 
     def codes(self, part: Data) -> list[Array]:
         """The level of each stored row of a part."""

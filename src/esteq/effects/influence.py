@@ -24,7 +24,7 @@ from esteq.cov.self_fitted import SelfFitted
 from esteq.cov.small_sample import SmallSample
 from esteq.cov.variance import NotEstimable, Variance
 from esteq.data.groups import Groups
-from esteq.effects.checks import on_each_part
+from esteq.data.lazy import if_at_hand
 from esteq.effects.equations import Chunk
 from esteq.effects.profile import Profile
 from esteq.effects.result import Absorbed
@@ -38,6 +38,7 @@ from esteq.limits import MAX_BYTES
 from esteq.linalg.matrices import dense, scale_rows
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.root import Root
+from esteq.system.dependence.check import require_independent
 from esteq.system.system import Block, System
 
 MAX_EXPLICIT = 1000  # levels that are given columns of their own; the work grows as the square
@@ -82,6 +83,10 @@ class PartialledScores(SystemScores):
     @k.setter
     def k(self, value: int) -> None:
         pass
+
+    def add(self, f: Callable[[System, Any], Any]) -> Any:
+        """`f(system, cells)`, as for collapsed scores. Here each row is a cell of its own."""
+        return f(self.system, slice(None))
 
     def _require_room(self, rows: int) -> None:
         Scores(self.data, self.reduce, self.system.k)._require_room(rows)
@@ -166,11 +171,10 @@ class EffectsInfluence(RootInfluence):
         return False
 
     def require_independent(self, units: Callable[[], Array | None]) -> None:
-        def check(system: System, theta: Array) -> None:
-            replace(system, influence_rows=self.system.influence_rows).require_independent(theta, units)
-
-        if not self.data.pass_cost:  # on Dask, ψ has been shown to be row-wise
-            on_each_part(self.profile.state, check)
+        state = self.profile.state
+        own = System(state.equations.route_at(state.alphas), state.support.data)
+        theta = state.equations.theta(state.beta)
+        require_independent(replace(own, influence_rows=self.system.influence_rows), theta, units)
 
     # Units that fit themselves.
 
@@ -179,10 +183,10 @@ class EffectsInfluence(RootInfluence):
 
         Partialling spreads such a unit's leverage over the others, so each suspect is deleted in turn.
         """
-        if not self.data.pass_cost and self._sample_is_spread(groups):
+        if if_at_hand(partial(self._sample_is_spread, groups)):
             return None
         found = []
-        for unit, rows in self._suspects(groups, scores):
+        for unit, rows in self._suspects(groups, scores or self.scores):
             values, vectors = np.linalg.eig(self.inverse @ self._bread_without(rows))
             lost = abs(values) <= max(gap, NEGLIGIBLE_PART)
             found += [(vector.real + vector.imag, unit) for vector in vectors.T[lost]]
@@ -202,17 +206,15 @@ class EffectsInfluence(RootInfluence):
         if groups is None:
 
             def high(system: Any) -> list[int]:
-                return (np.flatnonzero(traces(system) > _SUSPECT) + getattr(system.data, "start", 0)).tolist()
+                return (np.flatnonzero(traces(system) > _SUSPECT) + system.data.start).tolist()
 
             return [(row, np.array([row])) for row in self.system.map_reduce(high)]
 
         def add(f: Callable[[Any, Array], Any]) -> Any:
-            if self.data.pass_cost:
-                return cells.add(lambda system, own: f(system, groups.codes[own]))
-            return f(self.system, groups.codes)
+            return cells.add(lambda system, own: f(system, groups.codes[own]))
 
         def rows_of(unit: int, system: Any, codes: Array) -> list[Array]:
-            return [np.flatnonzero(codes == unit) + getattr(system.data, "start", 0)]
+            return [np.flatnonzero(codes == unit) + system.data.start]
 
         totals = add(lambda system, codes: np.bincount(codes, traces(system), groups.size))
         return [
@@ -254,8 +256,10 @@ class EffectsInfluence(RootInfluence):
             or (isinstance(covariance, Jackknife) and self.system.route.linear and self.source.refit is None)
             or (isinstance(covariance, Bootstrap) and covariance.kind == "wild")
         )
-        if self.data.pass_cost or not (needs or gains):
+        if not (needs or gains):
             return None
+        why, instead = "the leverage of effects needs all their rows", "Use HC0, HC1, CR0, CR1 or CR1S."
+        self.data.require_all_rows(repr(covariance), why, instead, CovarianceError)
         columns = covariance._role("cluster", self.data)
         if (
             len(columns) > 1

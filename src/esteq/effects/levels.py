@@ -15,6 +15,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.base import Data
+from esteq.data.lazy import if_at_hand
 from esteq.effects.equations import Chunk, Evaluation, Support
 from esteq.effects.state import State
 from esteq.linalg.cross_table import ByLevel
@@ -47,12 +48,13 @@ def _own_sums(state: State, f: int, active: Array) -> tuple[Array, Array, Array]
 
 def _on_levels(state: State, f: int, marked: Array) -> State:
     """The state on the rows of some levels, where leaving out the others saves time."""
-    data = state.support.data
-    if data.pass_cost or marked.mean() > 0.5:
-        return state
-    codes, kept = state.equations.factors[f].codes, data.kept
-    rows = np.flatnonzero(marked[codes]) if kept is None else kept[marked[codes[kept]]]
-    return state.on(replace(state.support, data=data.only(rows)))
+
+    def narrowed() -> State:
+        data = state.support.data
+        counted, codes = data.counted, state.equations.factors[f].codes
+        return state.on(replace(state.support, data=data.only(counted[marked[codes[counted]]])))
+
+    return state if marked.mean() > 0.5 else if_at_hand(narrowed) or state
 
 
 def sweep(state: State) -> State:

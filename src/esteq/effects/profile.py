@@ -22,6 +22,7 @@ from esteq.linalg.cross_table import ByLevel
 from esteq.linalg.matrices import gram, scale_rows
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
 from esteq.solve.loop import SolverFailure
+from esteq.system.passes import sums_of
 from esteq.system.route import Equations, Factors, Partial, Point, Selection, Want
 from esteq.system.system import Sums, System
 
@@ -256,7 +257,7 @@ class Profiled(Equations):
         return {i: labels[place] for i, place in enumerate(self.bordered.others[1]) if place in labels}
 
     def with_effects_given(self, beta: Array) -> tuple[Equations, Array, list[int]] | None:
-        if self.data.pass_cost or (profile := self.profile(beta)) is None:
+        if (profile := self.profile(beta)) is None:
             return None
         bordered = self.bordered
         return bordered.route_at(profile.state.alphas), bordered.theta(beta), bordered.others[0]
@@ -267,13 +268,12 @@ class Profiled(Equations):
     def subsample(self, rows: Array) -> None:
         return None
 
-    def crosses_pole(
-        self, beta0: Array, beta1: Array, rows: Array | None = None, equations: Any = None
-    ) -> bool:
-        if self.linear or self.anchor is None or self.data.pass_cost:
+    def crosses_pole(self, beta0: Array, beta1: Array, data: Any = None, equations: Any = None) -> bool:
+        if self.linear or self.anchor is None or not self.underlying.may_have_poles:
             return False
-        route = self.bordered.route_at(self.anchor.state.alphas)
-        return route.crosses_pole(self.bordered.theta(beta0), self.bordered.theta(beta1), rows)
+        bordered, alphas = self.bordered, self.anchor.state.alphas
+        ends = bordered.theta(beta0), bordered.theta(beta1)
+        return bool(data.map_reduce(lambda part: bordered.route_at(alphas, part).crosses_pole(*ends, part)))
 
     def reweighted(self, weights: Array) -> Profiled:
         state = self.start if self.anchor is None else self.anchor.state
@@ -321,7 +321,7 @@ class Profiled(Equations):
 
     def sums_of_all(self, data: Data, beta: Array, want: Want) -> Sums | None:
         """What `System.sums` asks for, if it is over the rows that the effects are solved on."""
-        if not any(_count_alike(data, own) for own in (self.data, self.reported) if own is not None):
+        if not any(data.counts_like(own) for own in (self.data, self.reported) if own is not None):
             return None
         if (
             not (want.jacobian or want.scores)
@@ -362,14 +362,10 @@ class Profiled(Equations):
         return float(state.support.data.map_reduce(total)[0])
 
 
-def _count_alike(data: Data, other: Data) -> bool:
-    """Whether every row counts the same in both."""
-    if data is other or data.pass_cost:
-        return data is other
-    pairs: Any = (data.weights, other.weights), (data.freq, other.freq)
-    return (data.chosen is None or data.chosen is other.chosen) and all(
-        x is y or np.array_equal(x, y) for x, y in pairs
-    )
+@sums_of.register
+def _sums(route: Profiled, data: Data, beta: Array, want: Want) -> tuple[Any, ...]:
+    """Solving for the effects has given the sums already, unless the rows count otherwise."""
+    return route.sums_of_all(data, beta, want) or sums_of.dispatch(object)(route, data, beta, want)
 
 
 class _OnPart:

@@ -16,6 +16,7 @@ from esteq.dask.first_pass import Part
 from esteq.dask.models.reading import read_partitions
 from esteq.dask.models.sample import DaskSample
 from esteq.dask.partitions import Piece
+from esteq.dask.route import windowed
 from esteq.data.effects import Effects, effects_in
 from esteq.data.formula.absorbed import effect_terms
 from esteq.data.formula.encoding import Evaluated
@@ -63,7 +64,7 @@ class AbsorbingSample(DaskSample):
             _coded, partial(self.reader.part, arguments), levels, [x.start for x in effects.values()]
         )
         rows = DaskData.of(self.partitions, self._data(arguments, recount=recount).summary, read)
-        route = rows.equations(bordered.route.psi, bordered.theta(problem.start))
+        route = windowed(rows, bordered.route.psi, bordered.theta(problem.start))
         whole = PartitionedBordered.of(route, effects, levels, problem.layout)
         return replace(problem, system=profiled_system(whole, rows, problem.start))
 
