@@ -15,6 +15,11 @@ from esteq.errors import InputError, listing, unknown
 
 Supplied = dict[Token, Any]  # a column for some of the steps, each as long as its rows given or kept
 
+RESTATE = (
+    "State the clusters, or other columns, for all the fits: by a column's name, or as a dict with each fit's "
+    'own, as in cluster={"a": labels, "b": labels}.'
+)
+
 
 def lined_up(step: Step, values: Any) -> Any:
     """`values` if it has an entry for each of the step's rows, given or kept, and no other index; else None."""
@@ -70,12 +75,6 @@ def by_key(columns: Mapping[Any, Any], members: Mapping[str, Sequence[Step]], wh
     return found
 
 
-def _table_of(column: Any) -> Any:
-    import pyarrow
-
-    return pyarrow.table({"x": column})
-
-
 def as_series(values: Any, what: str) -> Any:
     """Any library's column in pandas, with its type, numbered from 0."""
     import pandas as pd
@@ -83,7 +82,7 @@ def as_series(values: Any, what: str) -> Any:
     if library(values) in ("polars", "pyarrow"):
         from esteq.data.formula.frame import Frame
 
-        values = Frame(values.to_frame("x") if library(values) == "polars" else _table_of(values))["x"]
+        values = Frame({"x": values})["x"]
     elif isinstance(values, pd.MultiIndex):
         values = values.to_flat_index()
     elif isinstance(values, np.ndarray):

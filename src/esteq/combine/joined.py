@@ -12,8 +12,9 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.combine.covariances import Request, Source, sources_of, variance_of
-from esteq.combine.steps import Given, Step, Token, known_step, step_of
+from esteq.combine.plans import Request, kept_plans
+from esteq.combine.sources import Source, source_of, variance_of
+from esteq.combine.steps import Given, Step, Token, known_step, places_of, step_of
 from esteq.cov.base import Covariance
 from esteq.cov.options import flag
 from esteq.data.arrays import read_only
@@ -51,8 +52,12 @@ class Joined(Estimate, kind="Joined"):
         return self
 
     def _estimated(self, cov: Any, cluster: Any, withhold: bool, keep: bool) -> Self:
-        request = Request(cov, cluster, flag(withhold, "withhold"), self._members, self._own, keep)
-        sources = sources_of(self._steps, request)
+        """With `keep`, and neither keyword, each step keeps its covariance."""
+        withhold, fitted = flag(withhold, "withhold"), [step for step in self._steps if step.known is None]
+        request = Request(fitted, cov, cluster, self._members, self._own)
+        plans = kept_plans(fitted) if keep and cov is None and cluster is None else request.plans()
+        sources = [source_of(plan, withhold) for plan in plans]
+        sources += [Source([step], step.known) for step in self._steps if step.known is not None]
         after = {step.token: step for source in sources for step in source.steps}
         steps = tuple(after[step.token] for step in self._steps)
         errors = variance_of(steps, sources, withhold)
@@ -88,6 +93,20 @@ class Joined(Estimate, kind="Joined"):
                 "influence values."
             )
         return source
+
+    def _independent(self) -> list[tuple[Array, Influence | None, Covariance | None, Covariance | None]]:
+        """For each source: the places of its directions, its influence and covariance, and any dependence."""
+        found = []
+        for steps, _, influence, covariance in self._sources:
+            tokens = {step.token for step in steps}
+            if any(step.given and not tokens >= step.given.tangents.keys() for step in steps):
+                raise CovarianceError(
+                    "This test needs the equations of every step together, but one was given an estimate from other "
+                    "units, or one known only by its covariance. Use wald or conf_int."
+                )
+            declared = covariance if covariance and covariance.declares_dependence else None
+            found.append((places_of(steps, self._steps), influence, covariance, declared))
+        return found
 
     @property
     def _influence(self) -> Influence:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.combine.columns import Supplied, as_series, coded, decoded, on_given
+from esteq.combine.columns import RESTATE, Supplied, as_series, coded, decoded, on_given
 from esteq.combine.given_system import solved_again, widened
 from esteq.combine.steps import Given, Step
 from esteq.data.base import Data
@@ -151,7 +151,7 @@ class JointRows:
 
     # Columns.
 
-    def column(self, supplied: Supplied, what: str, remedy: str) -> Any:
+    def column(self, supplied: Supplied, what: str) -> Any:
         """One value for each numbered row, from the columns of some of the steps."""
         steps = [step for step in self.steps if step.token in supplied]
         columns = [supplied[step.token] for step in steps]
@@ -173,7 +173,7 @@ class JointRows:
                 ours, theirs = labels[[own[row], codes[numbers[row]]]].tolist()
                 raise InputError(
                     f"{what} is {ours!r} in {step.sampled.given.label(int(row))} of {step.name!r}, but {theirs!r} for "
-                    f"the same unit in {steps[source[numbers[row]]].name!r}. {remedy}"
+                    f"the same unit in {steps[source[numbers[row]]].name!r}. {RESTATE}"
                 )
             codes[numbers[rows]], source[numbers[rows]] = own[rows], place
         if self.units is not None and (codes < 0).any():  # a row takes its unit's value
@@ -189,7 +189,7 @@ class JointRows:
                 row = step.counted(np.arange(step.sampled.given.n))[lacking.argmax()]
                 raise InputError(
                     f"{what} is not known for {lacking.sum():,} rows of {step.name!r}, the first of which is "
-                    f"{step.sampled.given.label(int(row))}. {remedy}"
+                    f"{step.sampled.given.label(int(row))}. {RESTATE}"
                 )
         return decoded(codes, labels)
 

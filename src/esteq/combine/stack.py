@@ -11,8 +11,9 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.combine.joined import Joined, joined_drift
-from esteq.combine.pairing import labelled_steps, paired
-from esteq.combine.steps import Member, Step, members_of, parts_under, spans_by_token
+from esteq.combine.labels import labelled_steps
+from esteq.combine.pairing import paired
+from esteq.combine.steps import Member, Step, members_of, parts_under, places_of
 from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout, Part
@@ -23,21 +24,10 @@ from esteq.results.scales.scale import Scale
 from esteq.results.selection import one_array
 
 
-def states_clusters(cov: Any, cluster: Any) -> bool:
-    return cluster is not None or (isinstance(cov, Covariance) and bool(cov.columns))
-
-
-def moves_of(member: Member) -> Array:
-    """The change in its working values along each undetermined direction of its steps."""
-    drift = member.estimate._drift
-    return np.zeros((len(member.estimate.params), 0)) if drift is None else drift.moves
-
-
 def _names(key: str, estimate: Estimate) -> list[str]:
-    """ "key.name", or the key alone for one estimate that has no name of its own."""
-    return (
-        [key] if estimate.names in (("value",), ("beta",)) else [f"{key}.{name}" for name in estimate.names]
-    )
+    """Each name after the key and a dot, or the key alone for one estimate that has no name of its own."""
+    is_nameless = estimate.names in (("value",), ("beta",))
+    return [key] if is_nameless else [f"{key}.{name}" for name in estimate.names]
 
 
 def _recipe(members: Sequence[Member], steps: Sequence[Step], joined: Joined) -> Recipe:
@@ -47,8 +37,7 @@ def _recipe(members: Sequence[Member], steps: Sequence[Step], joined: Joined) ->
         params=np.zeros(k), _point=np.zeros(k), _contrast=np.eye(k), _errors="", _layout=one_array((k,)),
         _labels=None, _derived_from=joined,
     )  # fmt: skip
-    spans = spans_by_token(steps)
-    places = [np.r_[tuple(spans[step.token] for step in member.steps)] for member in members]
+    places = [places_of(member.steps, steps) for member in members]
 
     def function(shifts: Array) -> Array:
         return np.hstack(
@@ -93,7 +82,7 @@ def stack(
     (array([0.154]), array([0.169]))
     """
     members = members_of(estimates, "stack")
-    steps = paired(members, units, states_clusters(cov, cluster))
+    steps = paired(members, units, cov, cluster)
     each = [member.estimate for member in members.values()]
     parts: list[Part] = []
     for key, member in members.items():
@@ -104,24 +93,20 @@ def stack(
     starts = np.cumsum([0, *(len(one.params) for one in each)])
     nuisance = [start + place for one, start in zip(each, starts, strict=False) for place in one._nuisance]
     point = read_only(np.concatenate([one._point for one in each]))
-    moves = np.vstack(
-        [member.widened(moves_of(member), steps, "undetermined") for member in members.values()]
-    )
+    moves = np.vstack([member.widened(member.moves, steps, "undetermined") for member in members.values()])
     settled = [np.zeros(len(one.params), bool) if one._drift is None else one._drift.settled for one in each]
     noise = [np.zeros(len(one.params)) if one._noise is None else one._noise for one in each]
+    contrasts = [member.widened(member.estimate._contrast, steps) for member in members.values()]
+    has_scale = any(one._scale is not None for one in each)
     result = Joined._of(
         _point=point,
-        _contrast=np.vstack(
-            [member.widened(member.estimate._contrast, steps) for member in members.values()]
-        ),
+        _contrast=np.vstack(contrasts),
         _layout=Layout(tuple(parts)),
         _labels=names,
         _title="Stacked estimates",
         _notes=tuple(dict.fromkeys(note for one in each for note in one._caveats())),
         _nuisance=tuple(map(int, nuisance)),
-        _scale=Scale.joined(*(one._working for one in each))
-        if any(one._scale is not None for one in each)
-        else None,
+        _scale=Scale.joined(*(one._working for one in each)) if has_scale else None,
         _drift=joined_drift(steps, moves, np.concatenate(settled)),
         _noise=np.concatenate(noise) if any(one._noise is not None for one in each) else None,
         _steps=tuple(steps),

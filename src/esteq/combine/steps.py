@@ -66,6 +66,10 @@ class Step:
     def numbers(self) -> Array:
         return np.arange(self.sampled.given.n) if self.rows is None else self.rows
 
+    def under(self, covariance: Covariance) -> Step:
+        declared = covariance if covariance.declares_dependence else self.declared
+        return replace(self, covariance=covariance, declared=declared, rivals=())
+
     def require_rows(self) -> None:
         """Refuse to pair rows that are not in memory."""
         instead = 'Fit their equations as one psi, or pass units="independent" if they share no unit.'
@@ -93,39 +97,55 @@ class Member(NamedTuple):
     def fitted(self) -> list[Step]:
         return [step for step in self.steps if step.known is None]
 
+    @property
+    def tangents(self) -> Array:
+        """The derivative of its estimates in those directions."""
+        return self.estimate._tangents[:, : self.estimate._contrast.shape[1]]
+
+    @property
+    def moves(self) -> Array:
+        """The change in its working values along each undetermined direction of its steps."""
+        drift = self.estimate._drift
+        return np.zeros((len(self.estimate.params), 0)) if drift is None else drift.moves
+
     def widened(self, matrix: Array, steps: Sequence[Step], size: str = "k") -> Array:
         """A matrix with columns for each of its own steps, with zeros for the others among `steps`."""
         wide = np.zeros((len(matrix), sum(getattr(step, size) for step in steps)))
-        places = spans_by_token(steps, size)
-        for token, span in spans_by_token(self.steps, size).items():
-            wide[:, places[token]] = matrix[:, span]
+        wide[:, places_of(self.steps, steps, size)] = matrix
         return wide
 
     def sources(self) -> list[tuple[Token, int] | None]:
         """For each estimate, the step and the position of the parameter that it is, unless it is none."""
-        estimate, found = self.estimate, {}
-        tangents, spans = estimate._tangents, spans_by_token(self.steps)
+        found: dict[tuple[float, bytes], tuple[Token, int]] = {}
+
+        def key(value: float, tangent: Array) -> tuple[float, bytes]:
+            return value, (tangent + 0.0).tobytes()  # the sum turns −0 into 0
+
         for step in self.fitted:
-            for place, (value, row) in enumerate(
-                zip(step.influence.params, step.influence.basis, strict=True)
-            ):
-                found[value, spans[step.token].start, (row + 0.0).tobytes()] = step.token, place
-
-        def source(value: float, row: Array) -> tuple[Token, int] | None:
-            moved = [span for span in spans.values() if row[span].any()]
-            return (
-                found.get((value, moved[0].start, (row[moved[0]] + 0.0).tobytes()))
-                if len(moved) == 1
-                else None
-            )
-
-        return [source(*pair) for pair in zip(estimate._point, tangents, strict=True)]
+            basis = Member(self.estimate, (step,)).widened(step.influence.basis, self.steps)
+            for place, pair in enumerate(zip(step.influence.params, basis, strict=True)):
+                found[key(*pair)] = step.token, place
+        return [found.get(key(*pair)) for pair in zip(self.estimate._point, self.tangents, strict=True)]
 
 
 def spans_by_token(steps: Sequence[Step], size: str = "k") -> dict[Token, slice]:
-    return dict(
-        zip((step.token for step in steps), spans_of([getattr(step, size) for step in steps]), strict=True)
-    )
+    spans = spans_of([getattr(step, size) for step in steps])
+    return {step.token: span for step, span in zip(steps, spans, strict=True)}
+
+
+def places_of(some: Sequence[Step], steps: Sequence[Step], size: str = "k") -> Array:
+    """Where the directions of some steps are, among those of all."""
+    spans = spans_by_token(steps, size)
+    return np.r_[tuple(spans[step.token] for step in some)]
+
+
+def grouped(steps: Iterable[Step]) -> list[list[Step]]:
+    """The steps that have rows, in the groups that share units."""
+    groups: dict[object, list[Step]] = {}
+    for step in steps:
+        if step.known is None:
+            groups.setdefault(step.group, []).append(step)
+    return list(groups.values())
 
 
 def step_of(name: str, origin: Any) -> Step:
@@ -160,14 +180,8 @@ def known_step(name: str, variance: Variance, drift: Drift | None) -> Step:
 def _without_errors(name: str, token: Token, estimate: Estimate) -> Step:
     k = estimate._contrast.shape[1]
     hidden = NotEstimable(np.zeros((k, k)), np.eye(k), str(estimate._errors))
-    return Step(
-        name,
-        token,
-        k,
-        estimate._drift,
-        estimate,
-        known=Variance(np.eye(k), "withheld", "withheld").without(hidden),
-    )
+    withheld = Variance(np.eye(k), "withheld", "withheld").without(hidden)
+    return Step(name, token, k, estimate._drift, estimate, known=withheld)
 
 
 def member_of(name: str, estimate: Estimate) -> Member:
@@ -238,7 +252,7 @@ def transfer_of(steps: Sequence[Step]) -> Array:
     spans = spans_by_token(steps)
     transfer = np.eye(sum(step.k for step in steps))
     for step in steps:
-        for token, tangents in step.given.tangents.items() if step.given else ():
-            if step.given and token in spans:
-                transfer[spans[step.token]] += step.given.slopes @ tangents @ transfer[spans[token]]
+        if given := step.given:
+            for token in (token for token in given.tangents if token in spans):
+                transfer[spans[step.token]] += given.slopes @ given.tangents[token] @ transfer[spans[token]]
     return transfer

@@ -84,6 +84,8 @@ class Covariance(ABC):
         )
 
     def _holding(self, columns: Mapping[str, Column]) -> Self:
+        if not (columns or self._columns):
+            return self
         other = copy.copy(self)
         other._columns = columns
         return other

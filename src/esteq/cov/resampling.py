@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -81,9 +82,8 @@ class Resampling(Covariance):
                 )
             units = columns.get("psu") or columns.get("psu 1") or columns.get("cluster")
             design = {"cluster": units, "strata": columns.get("strata")}
-            other = self._holding(
-                {role: x for role, x in design.items() if x is not None} | {**self._columns}
-            )
+            other = copy(self)
+            other._columns = {role: x for role, x in design.items() if x is not None} | {**self._columns}
             if isinstance(declared, Survey):
                 other._notes = self._notes_on(declared)
             other._labels_repeat = isinstance(declared, Survey) or declared._labels_repeat

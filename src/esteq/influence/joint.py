@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, combinations
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Feed(NamedTuple):
     slopes: Array  # (k, m): the derivative of its directions in those values
     tangents: Mapping[
         int, Array
-    ]  # by the position of an earlier part: their (m, k) derivative in its directions
+    ]  # their (m, k) derivative in the directions of each earlier part, by position
     wide: SystemScores | None  # its equations, differentiated along its own directions and then the m values
     refit: Callable[[Array, Mapping[int, Array]], Array] | None  # from multipliers and the earlier estimates
     lacks: Mapping[Need, str]
@@ -52,6 +52,11 @@ class Part:
     influence: Influence
     rows: Array | None  # its own row in each joint row, or -1; None if they are the same rows
     feed: Feed | None = None
+
+    @property
+    def differentiated(self) -> Scores:
+        """Its scores, with derivatives in its own directions and then in any values that it was given."""
+        return (self.feed and self.feed.wide) or self.influence.scores
 
     def own(self, values: Array, fill: float = 0) -> Array:
         """A column of the joint rows, on this part's."""
@@ -110,34 +115,24 @@ class _Block:
             piece[places] = reader.scores(rows)
         return piece
 
-    @property
+    @cached_property
     def scores(self) -> Array:
-        if "_scores" not in self.__dict__:
-            self._scores = np.hstack(self.pieces)
-        return self._scores
+        return np.hstack(self.pieces)
 
-    @property
+    @cached_property
     def factors(self) -> Factors:
-        if "_factors" not in self.__dict__:
-            self._factors = self._joined_factors()
-        return self._factors
-
-    def _joined_factors(self) -> Factors:
         joint, found = self._joint, []
-        for part, reader, span in zip(joint.parts, self._readers, joint.spans, strict=True):
-            places, rows = self._own_rows(part)
+        for place, (part, reader) in enumerate(zip(joint.parts, self._readers, strict=True)):
+            here, rows = self._own_rows(part)
             if rows is not None:
-                found.append((part, span, places, reader.factors(rows)))
+                found.append((place, here, reader.factors(rows)))
         ranks = [len(factors.left) for *_, factors in found]
         shape = sum(ranks), self._size, joint.spans[-1].stop
         require_memory(2 * int(np.prod(shape)), "The leverage of these fits together", "Use 'HC1' or 'CR1'.")
         left, right, predictors = np.zeros(shape), np.zeros(shape), np.zeros(shape[:2])
-        for terms, (part, span, places, factors) in zip(spans_of(ranks), found, strict=True):
-            k = part.influence.k
-            left[terms, places, span], predictors[terms, places] = factors.left, factors.predictors
-            right[terms, places, span] = factors.right[..., :k]
-            for earlier, tangents in part.feed.tangents.items() if part.feed else ():
-                right[terms, places, joint.spans[earlier]] = factors.right[..., k:] @ tangents
+        for terms, (place, here, factors) in zip(spans_of(ranks), found, strict=True):
+            left[terms, here, joint.spans[place]], predictors[terms, here] = factors.left, factors.predictors
+            right[terms, here] = joint.chained(place, factors.right)
         return Factors(left, right, predictors)
 
 
@@ -148,13 +143,17 @@ class JointScores(Scores):
         super().__init__(data, self._reduce, count)
         self._meat: Array | None = None
 
-    @staticmethod
-    def _differentiated(part: Part) -> Scores:
-        return (part.feed and part.feed.wide) or part.influence.scores
+    def chained(self, place: int, slopes: Array) -> Array:
+        """Derivatives in the directions of all the parts, from those of one part's `differentiated` scores."""
+        part, joint = self.parts[place], np.zeros((*slopes.shape[:-1], self.spans[-1].stop))
+        joint[..., self.spans[place]], in_given = np.split(slopes, [part.influence.k], axis=-1)
+        for earlier, tangents in part.feed.tangents.items() if part.feed else ():
+            joint[..., self.spans[earlier]] = in_given @ tangents
+        return joint
 
     def _reduce(self, f: Callable[..., Any], *aligned: Any) -> Any:
         """The first pass also finds the meat between the parts, each of which knows its own already."""
-        readers, k = [self._differentiated(part).reader() for part in self.parts], self.spans[-1].stop
+        readers, k = [part.differentiated.reader() for part in self.parts], self.spans[-1].stop
         pairs = list(combinations(range(len(self.parts)), 2)) if self._meat is None else []
 
         def task(span: Span) -> tuple[Any, ...]:
@@ -200,24 +199,17 @@ class JointScores(Scores):
         return [np.hstack([totals.result() for totals in each]) for each in found]
 
     def bread(self, multipliers: Array) -> Array | None:
-        bread = np.zeros((self.spans[-1].stop,) * 2)
-        for part, span in zip(self.parts, self.spans, strict=True):
-            own, k = (
-                self._differentiated(part).bread(part.multipliers(multipliers, self.data.freq)),
-                part.influence.k,
-            )
+        rows = []
+        for place, part in enumerate(self.parts):
+            own = part.differentiated.bread(part.multipliers(multipliers, self.data.freq))
             if own is None or (part.feed and not part.feed.wide):
                 return None
-            bread[span, span] = own[:, :k]
-            for earlier, tangents in part.feed.tangents.items() if part.feed else ():
-                bread[span, self.spans[earlier]] = own[:, k:] @ tangents
-        return bread
+            rows.append(self.chained(place, own))
+        return np.vstack(rows)
 
     def moved(self, params: Array, multipliers: Array) -> Scores | None:
-        parts = []
-        for part, span in zip(
-            self.parts, spans_of([len(x.influence.params) for x in self.parts]), strict=True
-        ):
+        parts, spans = [], spans_of([len(part.influence.params) for part in self.parts])
+        for part, span in zip(self.parts, spans, strict=True):
             own, feed = part.multipliers(multipliers, self.data.freq), part.feed
             if (scores := part.influence.scores.moved(params[span], own)) is None or (feed and not feed.wide):
                 return None
@@ -254,12 +246,13 @@ class JointInfluence(Influence):
         self.parts, self.spans = parts, scores.spans
         bread, inverse = block_diagonal([x.bread for x in each]), block_diagonal([x.inverse for x in each])
         self.lacks = lacks = {Need.MODEL: _NO_MODEL}
-        for part, span in zip(parts, self.spans, strict=True):
-            for earlier, tangents in part.feed.tangents.items() if part.feed else ():
-                assert part.feed is not None
-                slopes = part.feed.slopes @ tangents
-                bread[span, self.spans[earlier]] = -part.influence.bread @ slopes
-                inverse[span] += slopes @ inverse[self.spans[earlier]]
+        for place, (part, span) in enumerate(zip(parts, self.spans, strict=True)):
+            if part.feed:  # its directions follow those of the earlier parts
+                follows = scores.chained(
+                    place, np.hstack([np.zeros_like(each[place].bread), part.feed.slopes])
+                )
+                bread[span] -= part.influence.bread @ follows
+                inverse[span] += follows @ inverse
             for need, why in {**part.influence.lacks, **(part.feed.lacks if part.feed else {})}.items():
                 lacks.setdefault(need, f"in {part.name!r}, {why}")
         params, total = np.concatenate([x.params for x in each]), np.concatenate([x.total for x in each])

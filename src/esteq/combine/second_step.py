@@ -1,0 +1,135 @@
+"""Pose the second step as an ordinary fit, with the given parameters after its own, held fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.combine.steps import (
+    Member,
+    parts_under,
+)
+from esteq.compiler.plain.arguments import length
+from esteq.compiler.transforms.gradient import Gradient
+from esteq.cov.by_name import with_named_columns
+from esteq.cov.choose import choose
+from esteq.cov.cluster import KINDS
+from esteq.cov.resampling import Resampling
+from esteq.cov.weighting import plain_meat
+from esteq.data.arrays import as_data
+from esteq.data.effects import Effects
+from esteq.data.lazy import holds_lazy
+from esteq.data.params import Layout, flatten, leaves
+from esteq.errors import InputError, PsiError
+from esteq.results.estimate import Estimate
+from esteq.results.fit import Fit
+
+
+def _tree(key: str, estimate: Estimate) -> Any:
+    """An estimate's values as a branch of `init`."""
+    import pandas as pd
+
+    tree: dict[Any, Any] = {}
+    for part in parts_under(key, estimate, 0):
+        branch, values = tree, estimate._point[part.span].reshape(part.shape)
+        for name in part.path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[part.path[-1]] = values if part.labels is None else pd.Series(values, part.labels)
+    return tree[key]
+
+
+def _with_their_equations(psi: Callable[..., Any], keys: Sequence[str]) -> Callable[..., Any]:
+    """ψ with a stand-in equation for each given parameter, which holding it fixed leaves out again."""
+
+    def with_given(*arguments: Any) -> Any:
+        own, held = psi(*arguments), {key: arguments[-1][key] for key in keys}
+        return {**own, **held} if hasattr(own, "keys") and not hasattr(own, "shape") else (own, held)
+
+    vars(with_given).update(__wrapped__=psi, aligned=getattr(psi, "aligned", {}))
+    return with_given
+
+
+def _shifted(keywords: Mapping[str, Any], own: Layout, values: Array) -> dict[str, Any]:
+    """The keywords that refer to parameters, with the given ones after the user's, and fixed."""
+
+    def key(one: Any) -> Any:
+        return (
+            own.locate(one, ())[0] if isinstance(one, int | np.integer) and not isinstance(one, bool) else one
+        )
+
+    def keys(some: Any) -> list[Any]:
+        return [key(one) for one in ([some] if isinstance(some, str | int | np.integer) else some)]
+
+    held, fixed, bounds = dict(enumerate(values, own.size)), keywords.get("fixed"), keywords.get("bounds")
+    changed: dict[str, Any] = {"nuisance": keys(keywords.get("nuisance", ()))}
+    if isinstance(fixed, Mapping):
+        changed["fixed"] = {key(one): value for one, value in fixed.items()} | held
+    else:
+        changed["fixed"] = [*keys(() if fixed is None else fixed), *held]
+    if isinstance(bounds, Mapping):
+        changed["bounds"] = {key(one): pair for one, pair in bounds.items()}
+    elif bounds is not None and len(bounds) == own.size:
+        changed["bounds"] = dict(enumerate(bounds))
+    if keywords.get("names") is not None:
+        changed["names"] = [
+            *own.names(keywords["names"]),
+            *(f"given[{place}]" for place in range(len(values))),
+        ]
+    return changed
+
+
+def own_dependence(cov: Any, cluster: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+    """What the second step's own fit needs to know of the covariance: which of its rows are dependent."""
+    if cov is None and cluster is None:
+        return {}
+    if cluster is False or (isinstance(cov, str) and (cov == "model" or (cov in KINDS and cluster is None))):
+        return {}
+    if cluster is None and isinstance(cov, Resampling) and cov.takes_clusters:  # strata alone join no rows
+        return {}
+    covariance = plain_meat(choose(cov, cluster))
+    with suppress(InputError):  # a name may be that of a column of an earlier fit's frame
+        covariance = with_named_columns(arguments, {"cov": covariance})["cov"]
+    if holds_lazy(*arguments):
+        return {"cov": covariance}
+    # So may values be for an earlier fit's rows. Those of a psi without data cannot be told before it has run.
+    sizes = {length(as_data(value)) for _, value in leaves(dict(enumerate(arguments[1:])))}
+    for values in covariance.columns.values():
+        if isinstance(values, str | Mapping) or (sizes and len(values) not in sizes):
+            return {}
+    return {"cov": covariance}
+
+
+def _own_layout(init: Mapping[str, Any]) -> Layout:
+    return flatten({key: value for key, value in init.items() if not isinstance(value, Effects)})[1]
+
+
+def fit_second_step(
+    entry: Callable[..., Fit],
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    members: Mapping[str, Member],
+) -> Fit:
+    function, *data = arguments
+    trees = {key: _tree(key, member.estimate) for key, member in members.items()}
+    init, values = keywords["init"], np.concatenate([member.estimate._point for member in members.values()])
+    options = (
+        keywords
+        | _shifted(keywords, _own_layout(init), values)
+        | {"init": {**init, **trees}, "withhold": False}
+    )
+    posed = (
+        _with_their_equations(function, list(trees))
+        if entry.__name__ == "fit" and callable(function) and not isinstance(function, Gradient)
+        else function
+    )
+    try:
+        return entry(posed, *data, **options)
+    except PsiError:
+        if posed is not function:  # the same fault, in a message that counts the user's equations alone
+            constants = flatten(trees)[1].unpack(values)
+            entry(lambda *given: function(*given[:-1], {**given[-1], **constants}), *data, **keywords)
+        raise
