@@ -227,3 +227,9 @@ def test_a_member_within_one_group_is_withheld_with_its_contrasts(cov):
     both = esteq.stack({"one": one, "all": esteq.ols("y ~ 1", PANEL)}, cov=cov)
     assert np.isnan(both.se).tolist() == [True, False]
     assert np.isnan(both.transform(lambda t: t["one"][0] - t["all"][0]).se)
+
+
+def test_the_display_doubts_the_zero_error_of_a_group_without_events():
+    events = (Y > 5) * (1 - TREATED)
+    fit = esteq.fit(lambda y, a, p: (a * (y - p[0]), (1 - a) * (y - p[1])), events, TREATED, init=[0.5, 0.5])
+    assert "The error of 'beta[0]' is zero" in words(fit) and "is zero" not in words(fit[1])

@@ -17,6 +17,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import FOR_CLUSTERS, NAMED, choose
 from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.resampling import Resampling
+from esteq.data.lazy import if_at_hand
 from esteq.data.rows import pandas_index
 from esteq.errors import CovarianceError, InputError, listing
 
@@ -125,6 +126,11 @@ def _require_separate_clusters(groups: Sequence[Group], *, last: bool = False) -
 # What the user asks for.
 
 
+def _can_join(steps: Sequence[Step]) -> bool:
+    """Whether their rows are at hand, to be put end to end."""
+    return if_at_hand(lambda: [step.require_rows() for step in steps]) is not None
+
+
 @dataclass(frozen=True)
 class Request:
     """The keywords `cov` and `cluster`, for steps that have rows.
@@ -162,16 +168,15 @@ class Request:
         def can_describe(group: Group) -> bool:
             if columns:
                 return any(step.token in supplied for supplied in columns.values() for step in group)
-            return not any(
-                _dependence(step)
-                or step.influence.data.pass_cost
-                or step.influence.lacks.keys() & covariance.needs
-                for step in group
-            )
+            has_all = not any(step.influence.lacks.keys() & covariance.needs for step in group)
+            return has_all and not any(map(_dependence, group)) and _can_join(group)
 
-        others = [group for group in groups if not (self._is_for(group) or can_describe(group))]
-        meant = [step for step in self.steps if not any(step in group for group in others)]
-        return [Plan(meant, covariance, columns), *map(_kept, others)]
+        meant = [group for group in groups if self._is_for(group) or can_describe(group)]
+        others = [_kept(group) for group in groups if group not in meant]
+        steps = [step for step in self.steps if any(step in group for group in meant)]
+        if columns or _can_join(steps):
+            return [Plan(steps, covariance, columns), *others]
+        return [*(Plan(group, covariance) for group in meant), *others]  # they share no unit
 
     def _is_for(self, group: Group) -> bool:
         return self.own is None or any(step.token is self.own for step in group)

@@ -22,7 +22,7 @@ from esteq.cov.resampling import Resampling
 from esteq.cov.weighting import plain_meat
 from esteq.data.arrays import as_data
 from esteq.data.effects import Effects
-from esteq.data.lazy import holds_lazy
+from esteq.data.lazy import overridable
 from esteq.data.params import Layout, flatten, leaves
 from esteq.errors import InputError, PsiError
 from esteq.results.estimate import Estimate
@@ -82,6 +82,11 @@ def _shifted(keywords: Mapping[str, Any], own: Layout, values: Array) -> dict[st
     return changed
 
 
+@overridable("row_counts", lambda data: data)
+def _row_counts(data: Sequence[Any]) -> set[int | None]:
+    return {length(as_data(value)) for _, value in leaves(dict(enumerate(data)))}
+
+
 def own_dependence(cov: Any, cluster: Any, arguments: Sequence[Any]) -> dict[str, Any]:
     """What the second step's own fit needs to know of the covariance: which of its rows are dependent."""
     if cov is None and cluster is None:
@@ -93,10 +98,8 @@ def own_dependence(cov: Any, cluster: Any, arguments: Sequence[Any]) -> dict[str
     covariance = plain_meat(choose(cov, cluster))
     with suppress(InputError):  # a name may be that of a column of an earlier fit's frame
         covariance = with_named_columns(arguments, {"cov": covariance})["cov"]
-    if holds_lazy(*arguments):
-        return {"cov": covariance}
     # So may values be for an earlier fit's rows. Those of a psi without data cannot be told before it has run.
-    sizes = {length(as_data(value)) for _, value in leaves(dict(enumerate(arguments[1:])))}
+    sizes = _row_counts(arguments[1:])
     for values in covariance.columns.values():
         if isinstance(values, str | Mapping) or (sizes and len(values) not in sizes):
             return {}

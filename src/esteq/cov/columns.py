@@ -13,7 +13,7 @@ from esteq.data.arrays import as_numbers, as_vector, from_library, library
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact
 from esteq.data.labels import encode
-from esteq.data.lazy import holds_lazy, is_lazy
+from esteq.data.lazy import overridable
 from esteq.data.rows import Rows
 from esteq.errors import InputError
 
@@ -105,15 +105,14 @@ def are_names(value: Any) -> bool:
     )
 
 
+def _possible_columns(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) and len(value) <= MAX_COLUMNS else [value]
+
+
+@overridable("split_columns", _possible_columns)
 def _split(value: Any) -> list[Any]:
     """The columns in a frame, a matrix or a list of columns; anything else is one column."""
-    if is_lazy(value):
-        if value.ndim < 2:
-            return [value]
-        return list(value.T) if hasattr(type(value), "chunks") else [value[name] for name in value.columns]
     if isinstance(value, list | tuple):
-        if len(value) <= MAX_COLUMNS and holds_lazy(*value):
-            return list(value)
         if not value or not hasattr(value[0], "__len__") or isinstance(value[0], str | bytes):
             return [value]
         if len(value) <= len(value[0]):

@@ -153,8 +153,6 @@ def _one_group(noun: str) -> str:
 def _exact_rows(influence: Influence, rows: Array) -> str:
     first, *others = np.unique(rows).tolist()
     which = influence.data.rows.label(first) + (f" and {len(others):,} more" if others else "")
-    if influence.data.pass_cost:  # a position within a partition would not identify the row
-        which = "some rows"
     return (
         f"The fit is exact in {which}: such a row alone determines a parameter, as in a category of one, so the "
         "scores cannot tell its error. Merge the category, or use a model-based covariance."

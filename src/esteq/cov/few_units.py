@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from esteq.cov.degrees import df_from_sums, power_sums
 from esteq.cov.independent import HC0, HC1, Leveraged
 from esteq.cov.variance import quadratic
 from esteq.data.groups import Totals
+from esteq.data.lazy import if_at_hand
 from esteq.errors import EsteqError, listing
 from esteq.influence.base import Influence
 from esteq.influence.scores import Block
 from esteq.linalg.matrices import or_one, scale_rows
+from esteq.linalg.tolerances import ROUNDING
 
 # With no more, t's 95% limits are over 15% further out than the normal's, and a plain interval covers about 91%.
 FEW = 10
@@ -31,9 +34,9 @@ def effective_units(covariance: Covariance, influence: Influence, contrasts: Arr
     data, scores = influence.data, influence.scores
     by_rows = isinstance(covariance, HC0 | HC1 | Leveraged)
     by_clusters = isinstance(covariance, Cluster) and covariance.kind in FACTORS
-    if data.pass_cost or not (by_rows or (by_clusters and len(covariance._role("cluster", data)) == 1)):
+    if not (by_rows or (by_clusters and len(covariance._role("cluster", data)) == 1)):
         return None
-    size = np.sqrt(quadratic(contrasts @ influence.inverse, influence.meat).clip(0))
+    size = np.sqrt(quadratic(contrasts, influence.plain).clip(0))
     loadings = (contrasts @ influence.inverse).T / or_one(size)
     sums = rows = scores.reduce(lambda block: power_sums(block.scores @ loadings, block.freq))
     count, shares = data.nobs, rows[2]
@@ -55,15 +58,23 @@ def effective_units(covariance: Covariance, influence: Influence, contrasts: Arr
 def few_units_note(
     covariance: Covariance, influence: Influence, contrasts: Array, names: Sequence[str]
 ) -> list[str]:
-    """The note, if any of these contrasts needs it."""
+    """The notes that any of these contrasts need."""
+    notes, size = [], np.sqrt(quadratic(contrasts, influence.plain).clip(0))
+    is_zero = size <= ROUNDING * abs(contrasts) @ influence.magnitude()
+    if is_zero.any() and not covariance.model_based:
+        notes.append(
+            f"The error of {listing(compress(names, is_zero))} is zero because no row differs from another in its "
+            "effect there. If that is only so in this sample, as when a group has no events, the interval and the "
+            "p-value are not valid: use an exact method."
+        )
     try:
-        units = effective_units(covariance, influence, contrasts)
+        units = if_at_hand(lambda: effective_units(covariance, influence, contrasts))
     except EsteqError:  # the data have been edited since the fit, which must not stop its display
-        return []
-    if units is None or not (few := np.flatnonzero(units.round() <= FEW).tolist()):
-        return []
-    noun = "clusters" if isinstance(covariance, Cluster) else "rows"
-    return [
-        f"At most {FEW} effective {noun} carry the error of {listing(names[place] for place in few)}, so the "
-        'interval may be too short. Use with_cov("small-sample").'
-    ]
+        return notes
+    if units is not None and (are_few := (units.round() <= FEW) & ~is_zero).any():
+        noun = "clusters" if isinstance(covariance, Cluster) else "rows"
+        notes.append(
+            f"At most {FEW} effective {noun} carry the error of {listing(compress(names, are_few))}, so the "
+            'interval may be too short. Use with_cov("small-sample").'
+        )
+    return notes

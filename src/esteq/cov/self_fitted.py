@@ -15,6 +15,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.groups import Groups
+from esteq.data.lazy import if_at_hand
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Block, Scores
 from esteq.linalg.bread import Bread
@@ -52,7 +53,7 @@ def self_fitted_rows(influence: Influence, gap: float) -> SelfFitted | None:
         found = None if _design_is_spread(X) else _in_design(X, influence, Groups(np.arange(n), n))
     elif Need.LEVERAGE in influence.lacks or _meat_is_full(influence) or _samples_are_full(influence):
         return None
-    elif influence.leverage_is_cheap or data.pass_cost:
+    elif influence.leverage_is_cheap or if_at_hand(lambda: data.counted) is None:
         return _by_factors(influence, gap)
     else:
         found = _by_random_weights(influence.bread, scores.bread, n, scores.gather, gap)

@@ -38,10 +38,7 @@ def seen_and_unseen(
     inverse, multipliers = Bread(bread).inverse, _working_multipliers(scores, groups)
     working: Any = bread
     if multipliers is not None:
-        kept = scores.data.kept
-        working = (
-            scores.bread(multipliers) if X is None else gram(X, multipliers[... if kept is None else kept])
-        )
+        working = scores.bread(multipliers) if X is None else gram(X, multipliers[scores.data.counted])
     inside = _projector(fitted, bread)
     outside = np.eye(len(inside)) - inside
     information = influence.information() if X is None else inverse
@@ -63,9 +60,9 @@ def _working_multipliers(scores: Scores, groups: Groups | None) -> Array | None:
     that independent rows would have, of which √m is the middle.
     """
     data = scores.data
-    multipliers = data.weights if not data.pass_cost and data.has_sampling_weights else None
+    multipliers = data.weights if data.has_sampling_weights else None
     if groups is not None:
-        rows = ... if data.kept is None else data.kept
+        rows = data.counted
         sizes = np.bincount(groups.codes[rows], None if data.freq is None else data.freq[rows], groups.size)
         if np.ptp(sizes):
             return product(multipliers, np.sqrt(sizes / sizes.mean())[groups.codes])

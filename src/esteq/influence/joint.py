@@ -20,6 +20,7 @@ from esteq._types import Array
 from esteq.compiler.passes import Factors
 from esteq.data.base import Data, Span
 from esteq.data.groups import Groups, Totals
+from esteq.data.rows import is_nested
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Component, Influence, Need, Sample
 from esteq.influence.root import SystemScores
@@ -28,7 +29,6 @@ from esteq.influence.values import each_refit
 from esteq.limits import require_memory
 from esteq.linalg.matrices import scale_rows
 from esteq.system.pool import map_sum
-from esteq.system.system import _nested
 
 _CHEAP_FACTORS = 100  # directions in all, as for one fit
 _NO_MODEL = "no one model describes several fits. Use a sandwich, such as 'HC0'."
@@ -274,7 +274,7 @@ class JointInfluence(Influence):
         data = self.data
         if data.units is not None:
             codes, rows = units(), slice(None) if data.kept is None else data.kept
-            if codes is None or not _nested(data.units[rows], codes[rows]):
+            if codes is None or not is_nested(data.units[rows], codes[rows]):
                 raise CovarianceError(
                     "Some units have several rows, which this covariance would treat as independent. Cluster by "
                     "the units, or by groups of whole units."

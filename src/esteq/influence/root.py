@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, is_sparse
+from esteq.data.lazy import if_at_hand
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need, Sample, to_directions
 from esteq.influence.residuals import residual_sums, split
@@ -20,6 +21,7 @@ from esteq.linalg.matrices import inverse_root
 from esteq.linalg.tolerances import is_deterministic
 from esteq.solve.refits import refits
 from esteq.solve.root import Root
+from esteq.system.dependence.check import require_independent
 from esteq.system.recorded import Recorded
 from esteq.system.system import Block as SystemBlock
 from esteq.system.system import System
@@ -126,7 +128,7 @@ class RootInfluence(Influence):
         system, route, k = self.system, self.system.route, self.source.k
         if route.name != "factored" or k > _CHEAP_FACTORS:
             return False
-        if not isinstance(route, Recorded) or system.data.pass_cost or system.size * k**2 <= _FEW_ENTRIES:
+        if not isinstance(route, Recorded) or system.size * k**2 <= _FEW_ENTRIES:
             return True
         with np.errstate(all="ignore"):
             return len(route.at(self.source.params).factors(slice(0, 2)).left) <= _CHEAP_RANK
@@ -135,32 +137,29 @@ class RootInfluence(Influence):
         return self.system.magnitude(self.source.params)
 
     def require_independent(self, units: Callable[[], Array | None]) -> None:
-        self.system.require_independent(self.source.params, units)
+        require_independent(self.system, self.source.params, units)
 
     def samples(self) -> tuple[Sample, ...]:
         return self._samples
 
     @cached_property
     def _samples(self) -> tuple[Sample, ...]:
-        """The halves of a pilot sample, or else of all the rows, of which the second is what the first leaves."""
-        size, params = max(_SAMPLE_ROWS, 40 * self.k), self.source.params
-        pilot = self.system.pilot(size, above=10 * size)
-        if pilot is None and (self.system.route.name != "factored" or self.data.pass_cost):
+        size = max(_SAMPLE_ROWS, 40 * self.k)
+        if (pilot := self.system.pilot(size, above=10 * size)) is None:
+            return if_at_hand(self._halves, tuple) if self.system.route.name == "factored" else ()
+        if pilot.size < 2:
             return ()
-        system = pilot or self.system
-        if system.size < 2:
-            return ()
-        rows = np.arange(system.n) if system.kept is None else system.kept
+        halves = (_every_other_row(pilot, first) for first in (0, 1))
+        return tuple(self._sample(half, self.data.nobs / half.nobs) for half in halves)
 
-        def sample(half: System, factor: float) -> Sample:
-            sums = half.sums(params, jacobian=True, meat=True)
-            return Sample(-factor * sums.jacobian, factor * sums.meat)
+    def _halves(self) -> tuple[Sample, ...]:
+        """Those of all the rows. The second is what the first leaves."""
+        first = self._sample(_every_other_row(self.system, 0), 2)
+        return first, Sample(2 * self.bread - first.bread, 2 * self.meat - first.meat)
 
-        if pilot is None:
-            first = sample(system.only(rows[0::2]), 2)
-            return first, Sample(2 * self.bread - first.bread, 2 * self.meat - first.meat)
-        halves = pilot.only(rows[0::2]), pilot.only(rows[1::2])
-        return tuple(sample(half, self.data.nobs / half.nobs) for half in halves)
+    def _sample(self, system: System, factor: float) -> Sample:
+        sums = system.sums(self.source.params, jacobian=True, meat=True)
+        return Sample(-factor * sums.jacobian, factor * sums.meat)
 
     def design(self) -> Any:
         """The first argument of ψ that has a column for each parameter."""
@@ -172,8 +171,8 @@ class RootInfluence(Influence):
         for X in system.route.psi.data:
             X = X.matrix if isinstance(X, Table) and not X.text_columns else X
             is_matrix = (isinstance(X, np.ndarray) or is_sparse(X)) and X.dtype.kind in NUMERIC
-            if is_matrix and X.shape == (system.n, len(self.params)):
-                X = (X if system.kept is None else X[system.kept]).astype(float, copy=False)
+            if is_matrix and X.shape == (system.data.n, len(self.params)):
+                X = (X if system.data.kept is None else X[system.data.kept]).astype(float, copy=False)
                 lacks_intercept = not (self.source.smoothed or is_sparse(X)) and np.ptp(X, axis=0).all()
                 X = X if system.right is None else X @ self.basis
                 if lacks_intercept:  # a baseline hazard takes its place
@@ -197,6 +196,11 @@ class RootInfluence(Influence):
             return inverse_information(self.source)
         except CovarianceError as error:
             return str(error)
+
+
+def _every_other_row(system: System, first: int) -> System:
+    kept = system.data.kept
+    return system.only(np.arange(first, system.data.n, 2) if kept is None else kept[first::2])
 
 
 def influence_of(root: Root, estimate: Array | None = None) -> Influence:

@@ -109,8 +109,8 @@ class Scores:
 
     # What only some scores know.
 
-    def counted(self, ways: Sequence[Groups]) -> int:
-        """`k`, less any absorbed parameters that are nested in these clusters."""
+    def counted(self, ways: Sequence[Groups], cells: Any = None) -> int:
+        """`k`, less any absorbed parameters nested in these clusters, which may be groups of `cells` of rows."""
         return self.k
 
     def bread(self, multipliers: Array) -> Array | None:
