@@ -45,7 +45,7 @@ def test_a_rule_is_right_or_absent(function):
 
 @pytest.mark.parametrize("function", [np.exp, np.log1p, np.tanh, np.arctan, np.maximum, np.square])
 def test_autograd_still_gives_its_rules(function):
-    assert slopes._from_autograd(function, 0) is not None
+    assert slopes._from_autograd(function, 0) is not slopes._missing
 
 
 @pytest.mark.parametrize("x", [-1e4, -45.0, -29.0, -3.0, 0.0, 8.0, 45.0])

@@ -49,7 +49,7 @@ def _recorded(f: Callable[[Any], Any], layout: Layout, at: Array, directions: Ar
         variable, batch = leaf(at.copy(), BETA, kind="variable"), directions.shape[1:]
         parts = [as_node(part) for _, part in leaves(stand_in(f)(layout.unpack(Traced(variable))))]
         flat = ops.floats(ops.concatenate([ops.reshape(part, (part.size,)) for part in parts], 0))
-        (tangent,) = forward.jvp([flat], {variable: leaf(directions)}, batch)
+        tangent = forward.jvp(flat, {variable: leaf(directions)}, batch)
         return flat, forward.spread(tangent, flat, batch), bool(tape.guards) or tape.printed
 
     flat, tangent, branches = attempt(run)

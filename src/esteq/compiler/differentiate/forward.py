@@ -6,17 +6,19 @@ at once. It may be any node that broadcasts to that shape. None is a tangent of 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from esteq._types import Shape
 from esteq.compiler.differentiate.rules import slope
 from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import FLOAT, ZERO, Node, Unrecordable, ancestors, current
+from esteq.compiler.graph.nodes import ONE, ZERO, Node, Unrecordable, ancestors, current
+from esteq.compiler.graph.primitives import LINEAR, REARRANGING
 
 Tangents = Sequence[Node | None]
-REARRANGING = frozenset(["slice", "take", "reshape", "transpose", "broadcast", "concatenate"])
+
+_UNIT_SLOPE = (np.add, np.subtract, np.positive, elementwise.as_float, elementwise.as_dense)
 
 
 def lift(x: Node, batch: Shape) -> Node:
@@ -25,38 +27,42 @@ def lift(x: Node, batch: Shape) -> Node:
 
 
 def _times(factor: Node, tangent: Node, batch: Shape) -> Node:
-    return ops.each(elementwise.chain, lift(ops.floats(ops.dense(factor)), batch), tangent)
+    """The product, with any sign outermost. There it may cancel, or be changed once in a sum over rows."""
+    is_negative = False
+    if factor.function is np.negative:
+        factor, is_negative = factor.args[0], True
+    if tangent.function is np.negative and (tangent.shape or tangent.args[0] is ONE):
+        tangent, is_negative = tangent.args[0], not is_negative
+    factor = lift(ops.floats(ops.dense(factor)), batch)
+    product = factor if tangent is ONE else ops.each(elementwise.chain, factor, tangent)
+    return ops.negative(product) if is_negative else product
 
 
 def _slope(node: Node, place: int) -> Node | None:
     tape = current.get()
     assert tape is not None
-    if (node, place) not in tape.nodes:
-        tape.nodes[node, place] = slope(node, place) or ZERO
-    return None if tape.nodes[node, place] is ZERO else tape.nodes[node, place]
+    if (node, place) not in tape.slopes:
+        tape.slopes[node, place] = slope(node, place)
+    return tape.slopes[node, place]
 
 
 def _each(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
-    function, args = node.static, node.args
-    filled = [tangent or ZERO for tangent in tangents]
+    function, args = node.function, node.args
     if function is np.where:
-        return ops.where(lift(args[0], batch), *filled[1:]) if any(tangents[1:]) else None
-    if getattr(function, "func", None) is np.nan_to_num:
-        return ops.where(lift(ops.each(np.isfinite, args[0]), batch), filled[0], ZERO)
-    if function in (np.positive, elementwise.as_float, elementwise.as_dense):
-        return filled[0]
-    if function is np.negative or (function is np.subtract and tangents[0] is None):
-        return ops.each(np.negative, filled[-1])
-    if function is np.subtract:
-        return ops.each(np.subtract, *filled)
+        _, yes, no = tangents
+        return ops.where(lift(args[0], batch), yes or ZERO, no or ZERO) if yes or no else None
     terms = []
     for place, tangent in enumerate(tangents):
         if tangent is None:
             continue
-        if function is np.add:
-            terms.append(tangent)
-        elif function in ops.PRODUCTS:
+        if function in ops.PRODUCTS:
             terms.append(_times(args[1 - place], tangent, batch))
+        elif function is np.negative or (function is np.subtract and place):
+            terms.append(ops.negative(tangent))
+        elif function in _UNIT_SLOPE:
+            terms.append(tangent)
+        elif getattr(function, "func", None) is np.nan_to_num:
+            terms.append(ops.where(lift(ops.each(np.isfinite, args[0]), batch), tangent, ZERO))
         elif (factor := _slope(node, place)) is not None:
             terms.append(_times(factor, tangent, batch))
     return ops.total(terms) if terms else None
@@ -108,6 +114,8 @@ def _reduce(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
     (ufunc, axes), x = node.static, node.args[0]
     if ufunc is np.add:
         return _linear(node, tangents, batch)
+    if ufunc not in (np.maximum, np.minimum):
+        raise Unrecordable(f"there is no derivative rule for {ufunc.__name__}.reduce")
     kept = ops.reshape(node, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
     chosen = ops.floats(ops.each(np.equal, x, kept))
     share = ops.each(np.divide, chosen, ops.reshape(ops.reduce(np.add, chosen, axes), kept.shape))
@@ -134,7 +142,7 @@ def _logdet(node: Node, tangents: Tangents, batch: Shape) -> Node | None:
 
 
 _RULES: dict[str, Callable[[Node, Tangents, Shape], Node | None]] = {
-    **dict.fromkeys([*REARRANGING, "cumsum", "scatter"], _linear),
+    **dict.fromkeys(LINEAR, _linear),
     **dict.fromkeys(["variable", "source"], lambda node, tangents, batch: tangents[0]),
     "discrete": lambda node, tangents, batch: None,
     "each": _each,
@@ -145,24 +153,29 @@ _RULES: dict[str, Callable[[Node, Tangents, Shape], Node | None]] = {
 }
 
 
-def jvp(
-    outputs: Sequence[Node], seeds: Mapping[Node, Node | None], batch: Shape = (), held: Collection[Node] = ()
-) -> list[Node | None]:
-    """Jacobian-vector products: the tangents of `outputs` from those of `seeds`, with `held` kept fixed."""
-    tangents = dict(seeds)
-    first = min(node.serial for node in seeds)
-    for node in ancestors(outputs, lambda node: node.serial <= first or node in seeds or node in held):
-        if node.dtype != FLOAT or node in seeds or node in held:
+def propagate(
+    order: Sequence[Node], seeds: Mapping[Node, Node | None], batch: Shape
+) -> dict[Node, Node | None]:
+    """The tangents of the nodes in `order` that the `seeds` reach. A seed of None holds its node fixed."""
+    tangents = {node: tangent for node, tangent in seeds.items() if tangent is not None}
+    reached = tangents.keys()
+    for node in order:
+        if reached.isdisjoint(node.args) or not node.moves or node in seeds:
             continue
-        incoming = [tangents.get(arg) for arg in node.args]
-        if any(incoming):
-            if node.kind not in _RULES:
-                raise Unrecordable(f"there is no derivative rule for {node.kind}")
-            tangents[node] = _RULES[node.kind](node, incoming, batch)
-    return [tangents.get(node) for node in outputs]
+        if node.kind not in _RULES:
+            raise Unrecordable(f"there is no derivative rule for {node.kind}")
+        if tangent := _RULES[node.kind](node, [*map(tangents.get, node.args)], batch):
+            tangents[node] = tangent
+    return tangents  # type: ignore[return-value]
+
+
+def jvp(output: Node, seeds: Mapping[Node, Node | None], batch: Shape = ()) -> Node | None:
+    """The Jacobian-vector product: the tangent of `output`, from those of `seeds`."""
+    order = ancestors([output], lambda node: not node.moves or node in seeds)
+    return propagate(order, seeds, batch).get(output)
 
 
 def jacobian(output: Node, variable: Node) -> Node:
     """The derivative of `output` in the vector `variable`, along a new last axis."""
-    (tangent,) = jvp([output], {variable: ops.identity(variable.size)}, variable.shape)
+    tangent = jvp(output, {variable: ops.identity(variable.size)}, variable.shape)
     return spread(tangent, output, variable.shape)

@@ -48,7 +48,7 @@ def _chain(a: Any, b: Any) -> Traced:
 
 
 _OURS: Rules = {
-    np.divide: (lambda ans, x, y: 1.0 / y, lambda ans, x, y: -ans / y),
+    np.divide: (lambda ans, x, y: 1.0 / y, lambda ans, x, y: -(ans / y)),
     np.power: (
         lambda ans, x, y: _chain(y, x ** (y - 1.0)),
         lambda ans, x, y: _chain(ans, np.log(x)),
@@ -60,12 +60,14 @@ _OURS: Rules = {
     np.copysign: (lambda ans, x, y: np.sign(x) * np.sign(ans), None),
     np.remainder: (lambda ans, x, y: 1.0, lambda ans, x, y: -np.floor(x / y)),
     np.fmod: (lambda ans, x, y: 1.0, lambda ans, x, y: -np.trunc(x / y)),
+    np.heaviside: (None, lambda ans, x, at_zero: 1.0 * (x == 0)),
     np.expm1: (lambda ans, x: np.exp(x),),
     np.logaddexp: (
         lambda ans, x, y: _apply(elementwise.logistic, x - y),
         lambda ans, x, y: _apply(elementwise.logistic, y - x),
     ),
     elementwise.logistic: (lambda ans, x: ans * (1.0 - ans),),
+    elementwise.log_expit: (lambda ans, x: _apply(elementwise.logistic, -x),),
     elementwise.shift: (None,),
 }
 _OURS[np.float_power] = _OURS[np.power]
@@ -102,7 +104,7 @@ def _special() -> Rules:
 
     return {
         sp.expit: _OURS[elementwise.logistic],
-        sp.log_expit: (lambda ans, x: _apply(elementwise.logistic, -x),),
+        sp.log_expit: _OURS[elementwise.log_expit],
         sp.logit: (lambda ans, x: 1 / (x * (1.0 - x)),),
         sp.ndtr: (lambda ans, x: density(x),),
         sp.log_ndtr: (lambda ans, x: _apply(elementwise.inverse_mills, x),),
@@ -156,7 +158,8 @@ def _special() -> Rules:
     }
 
 
-def _from_autograd(function: Callable[..., Any], place: int) -> Rule | None:
+@cache
+def _from_autograd(function: Callable[..., Any], place: int) -> Rule:
     import autograd.numpy
     from autograd.core import primitive_jvps
 
@@ -165,23 +168,23 @@ def _from_autograd(function: Callable[..., Any], place: int) -> Rule | None:
     if autograd.numpy.exp not in primitive_jvps:
         raise ImportError("esteq cannot read the derivative rules of this version of autograd.")
     if getattr(np, name, None) is not function or primitive not in primitive_jvps:
-        return None
+        return _missing
     return lambda ans, *args: primitive_jvps[primitive]((place,), (1.0,), ans, args, {})
 
 
 def slope(node: Node, place: int) -> Node | None:
     """The derivative of an elementwise node in one of its arguments, or None if that is zero."""
     function = node.static
-    if is_step(function):
-        return None
     rules = _OURS.get(function)
+    if rules is None and is_step(function):
+        return None
     if rules is None and "scipy.special" in sys.modules:
         rules = _special().get(function)
     rule = _from_autograd(function, place) if rules is None else rules[place]
-    if rule is _missing or (rule is None and rules is None):
+    if rule is _missing:
         name = getattr(function, "__name__", "a function")
         raise Unrecordable(
             f"there is no derivative rule for argument {place + 1} of {name}, at {node.where()}"
         )
-    operands = (Traced(ops.floats(arg)) for arg in node.args)
+    operands = [Traced(ops.floats(arg)) for arg in node.args]
     return None if rule is None else as_node(rule(Traced(node), *operands))

@@ -31,6 +31,10 @@ def logistic(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
+def log_expit(x: Array) -> Array:
+    return -np.logaddexp(0.0, -x)
+
+
 def shift(top: Array) -> Array:
     """What is taken out before exponentiating. It cancels, so its derivative is taken as zero."""
     return np.where(np.isfinite(top), top, 0.0)

@@ -7,23 +7,21 @@ import math
 import sys
 from collections.abc import Callable, Container, Iterable
 from contextvars import ContextVar
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.graph.kernels import kernel
+from esteq.compiler.graph.primitives import PRIMITIVES
+from esteq.compiler.graph.primitives import ROWS as ROWS
 from esteq.compiler.plain.lines import is_users, quote_line
 from esteq.data.arrays import is_sparse, wide_dtype
 from esteq.data.window import Window
 
-# What a node depends on, as bits. Each variable that `score` differentiates takes a further bit.
-DATA, BLOCK, BETA = 1, 2, 4
-
-# The number of rows in a block, whatever it turns out to be. No real axis has this length.
-ROWS = 2**31 + 11
+# What a node depends on, as bits: the data arguments, the block of rows, its weights, and the parameters.
+# Each variable that `score` differentiates takes a further bit.
+DATA, BLOCK, WEIGHTED, BETA = 1, 2, 4, 8
 
 FLOAT, BOOL, INT = np.dtype(float), np.dtype(bool), np.dtype(np.int64)
 
@@ -43,9 +41,12 @@ class TooLong(Unrecordable):
 
 
 class Node:
-    """One operation. `kind` picks its kernel and its rules; `static` holds its fixed options."""
+    """One operation. `kind` names its primitive, and `static` holds its fixed options."""
 
-    __slots__ = ("args", "deps", "dtype", "kind", "known", "line", "serial", "shape", "sparse", "static")
+    __slots__ = (
+        *("args", "deps", "dtype", "function", "kind", "known"),
+        *("line", "moves", "serial", "shape", "sparse", "static"),
+    )
 
     def __init__(
         self,
@@ -56,10 +57,20 @@ class Node:
         dtype: np.dtype[Any],
         deps: int = 0,
     ) -> None:
+        moves = deps if deps >= BETA else 0
         for arg in args:
             deps |= arg.deps
-        self.kind, self.args, self.static, self.shape, self.dtype = kind, args, static, shape, dtype
+            moves |= arg.moves
+        self.kind = kind
+        self.args = args
+        self.static = static
+        self.shape = shape
+        self.dtype = dtype
         self.deps: int = deps
+        self.moves: int = (
+            moves if dtype is FLOAT or dtype == FLOAT else 0
+        )  # the variables that it has slopes in
+        self.function = static if kind == "each" else None  # what an elementwise node applies
         self.serial = next(_serial)
         self.known: Any = None  # the value at the parameters of the recording, once computed
         self.line: tuple[str, int] | None = None
@@ -74,15 +85,13 @@ class Node:
         return math.prod(self.shape)
 
     @property
-    def function(self) -> Any:
-        """The function that an elementwise node applies, and None for any other."""
-        return self.static if self.kind == "each" else None
+    def name(self) -> str:
+        """That of an elementwise node's function, by which SciPy's are known without importing it."""
+        return getattr(self.function, "__name__", "")
 
     def runner(self) -> Callable[..., Any]:
         """The function from the arguments' values to this node's."""
-        if self.kind == "unit":
-            raise refuse("it needs one row's own values, as `if y > 0` does; np.where would not")
-        return kernel(self.kind, self.static, _with_free_rows(self.shape))
+        return PRIMITIVES[self.kind].kernel(self.static, self.shape)
 
     def where(self) -> str:
         return quote_line(*self.line) if self.line else "psi"
@@ -109,36 +118,35 @@ class Node:
         return self.known
 
 
-@lru_cache(maxsize=1024)
-def _with_free_rows(shape: Shape) -> Shape:
-    return tuple(-1 if size == ROWS else size for size in shape)
+def is_at_hand(nodes: Iterable[Node]) -> bool:
+    """False if any of them holds data of which only one partition is here, or stands for any one unit's."""
+    return all(type(node.known) is not Window and node.kind != "unit" for node in nodes)
 
 
 def require_at_hand(nodes: Iterable[Node]) -> None:
-    """Refuse to compute whole values from data of which only one partition is here."""
     for node in nodes:
+        if node.kind == "unit":
+            raise refuse("it needs one row's own values, as `if y > 0` does; np.where would not")
         if type(node.known) is Window:
             raise refuse("it uses the values of the data in a way that cannot be recorded")
 
 
 def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """`nodes` and all that they are computed from, arguments first, not looking behind a `stop`."""
-    seen, waiting = set(), list(nodes)
-    while waiting:
-        node = waiting.pop()
+    seen, found = set(), list(nodes)
+    for node in found:  # which grows as it is read
         if node not in seen:
             seen.add(node)
             if stop is None or not stop(node):
-                waiting += node.args
+                found += node.args
     return sorted(seen, key=_by_serial)
 
 
 def leaf(value: Any, deps: int = 0, labels: Any = None, kind: str = "constant") -> Node:
     node = Node(kind, (), labels, value.shape, value.dtype, deps)
-    node.known, node.sparse = (
-        value,
-        not isinstance(value, np.ndarray) and is_sparse(value.values if type(value) is Window else value),
-    )
+    node.known = value
+    if not isinstance(value, np.ndarray):
+        node.sparse = is_sparse(value.values if type(value) is Window else value)
     return node
 
 
@@ -154,6 +162,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.nodes: dict[Any, Node] = {}
+        self.slopes: dict[tuple[Node, int], Node | None] = {}  # of elementwise nodes, in each argument
         self.recording = False  # the user's code is running
         self.guards: list[tuple[Node, bool]] = []  # the branches taken on values that depend on β
         self.escaped = False  # the data reached code that the record cannot see into
@@ -215,6 +224,12 @@ def refuse(why: str, kind: type[Unrecordable] = Unrecordable) -> Unrecordable:
     if tape is not None and tape.refusal is None:
         tape.refusal = error
     return error
+
+
+def may_move(node: Node) -> bool:
+    """Whether a node depends on the parameters, or might once the sums over rows have become parameters."""
+    tape = current.get()
+    return node.deps >= BETA or bool(node.deps and tape is not None and tape.rows)
 
 
 def _users_line() -> tuple[str, int] | None:

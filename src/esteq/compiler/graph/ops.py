@@ -18,18 +18,24 @@ SUMS = (np.add, np.subtract, np.negative)
 PRODUCTS = (np.multiply, chain, scale_sparse)
 _GROWING = {ufunc: partial(without_overflow, ufunc) for ufunc in (np.multiply, np.power, np.square)}
 UNGUARDED = {guarded: ufunc for ufunc, guarded in _GROWING.items()}
+_NEUTRAL: dict[Any, int] = {np.add: 0, np.subtract: 0, np.multiply: 1, chain: 1, np.divide: 1, np.power: 1}
+_COMMUTING = (np.add, np.multiply, chain)
+_FEW_DIRECTIONS = 64  # up to which an identity matrix is kept for good
 _PICKED = 10_007  # more than any number of parameters
 
 
-@lru_cache(maxsize=4096)
-def _signature(function: Callable[..., Any], *operands: tuple[Shape, np.dtype[Any]]) -> tuple[Shape, Any]:
+@lru_cache(maxsize=1024)
+def _result_type(function: Callable[..., Any], *dtypes: np.dtype[Any]) -> np.dtype[Any]:
     with np.errstate(all="ignore"):
-        dtype = function(*(np.ones(1, dtype) for _, dtype in operands)).dtype
-    return np.broadcast_shapes(*(shape for shape, _ in operands)), dtype
+        return function(*(np.ones(1, dtype) for dtype in dtypes)).dtype
+
+
+_broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 def equals(node: Node, number: int) -> bool:
-    return node.kind == "constant" and not node.shape and node.dtype.kind in "fi" and node.known == number
+    is_number = node.kind == "constant" and not node.shape and node.dtype.kind in "fi"
+    return is_number and float(node.known) == number
 
 
 def dense(x: Node) -> Node:
@@ -50,26 +56,43 @@ def floats(x: Node) -> Node:
 
 def each(function: Callable[..., Any], *args: Node) -> Node:
     """An elementwise function, with NumPy's broadcasting."""
-    shape, dtype = _signature(function, *[(arg.shape, arg.dtype) for arg in args])
+    shape: Shape = ()
+    dtypes, is_special = [], False
     for arg in args:
-        if arg.kind == "broadcast":  # compute on the small value, and broadcast the result
-            return broadcast(each(function, *(a.args[0] if a is arg else a for a in args)), shape)
-        if arg.sparse:
-            return _each_sparse(function, args, shape)
-    if len(args) == 2:
-        a, b = args
-        if function is np.multiply or function is chain:
-            if equals(a, 1) and b.dtype == dtype:
-                return b
-            if equals(b, 1) and a.dtype == dtype:
-                return a
-        elif (function is np.add or function is np.subtract) and equals(b, 0) and a.dtype == dtype:
-            return a
-        elif function is np.power and equals(b, 2) and a.dtype == dtype:
-            return each(np.square, a)
-    if dtype == INT:
+        if arg.shape and arg.shape != shape:
+            shape = _broadcast_shapes(shape, arg.shape) if shape else arg.shape
+        if arg.kind == "broadcast" or arg.sparse or not (arg.shape or arg.args):
+            is_special = True
+        dtypes.append(arg.dtype)
+    dtype = _result_type(function, *dtypes)
+    if is_special and (simpler := _simplified(function, args, shape, dtype)):
+        return simpler
+    if dtype is not FLOAT and dtype == INT:
         function = _GROWING.get(function, function)  # type: ignore[call-overload]
     return make("each", args, function, shape, dtype)
+
+
+def _simplified(
+    function: Callable[..., Any], args: tuple[Node, ...], shape: Shape, dtype: Any
+) -> Node | None:
+    """A cheaper node with the same values, where an operand is broadcast, sparse or a constant number."""
+    for arg in args:
+        if arg.kind == "broadcast":  # compute on the small value, and broadcast the result
+            return broadcast(each(function, *[a.args[0] if a is arg else a for a in args]), shape)
+        if arg.sparse:
+            return _each_sparse(function, args, shape)
+    if len(args) != 2:
+        return None
+    x, number = args[::-1] if function in _COMMUTING and equals(args[0], _NEUTRAL[function]) else args
+    if x.dtype != dtype:
+        return None
+    if function in _NEUTRAL and equals(number, _NEUTRAL[function]):
+        return x
+    return each(np.square, x) if function is np.power and equals(number, 2) else None
+
+
+def negative(x: Node) -> Node:
+    return x.args[0] if x.function is np.negative else each(np.negative, x)
 
 
 def _each_sparse(function: Callable[..., Any], args: tuple[Node, ...], shape: Shape) -> Node:
@@ -86,9 +109,17 @@ def where(condition: Node, yes: Node, no: Node) -> Node:
 
 
 def total(terms: Sequence[Node]) -> Node:
+    """The sum, in which a negated term is subtracted, and any sign that is left is outermost."""
     result = terms[0]
     for term in terms[1:]:
-        result = each(np.add, result, term)
+        if result.function is term.function is np.negative:
+            result = negative(each(np.add, result.args[0], term.args[0]))
+        elif result.function is np.negative:
+            result = each(np.subtract, term, result.args[0])
+        elif term.function is np.negative:
+            result = each(np.subtract, result, term.args[0])
+        else:
+            result = each(np.add, result, term)
     return result
 
 
@@ -109,12 +140,14 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
         x, order = x.args[0], [x.static[axis] for axis in order]
     if list(order) == list(range(x.ndim)):
         return x
-    node = make("transpose", (x,), tuple(order), tuple(x.shape[axis] for axis in order), x.dtype)
+    node = make("transpose", (x,), tuple(order), tuple([x.shape[axis] for axis in order]), x.dtype)
     node.sparse = x.sparse
     return node
 
 
 def move(x: Node, source: int, destination: int) -> Node:
+    if source == destination:
+        return x
     order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
     order.insert(destination % x.ndim, source % x.ndim)
     return transpose(x, order)
@@ -123,7 +156,7 @@ def move(x: Node, source: int, destination: int) -> Node:
 def broadcast(x: Node, shape: Shape) -> Node:
     if x.shape == shape:
         return x
-    if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+    if x.shape and _broadcast_shapes(x.shape, shape) != shape:
         raise ValueError(f"cannot broadcast {x.shape} to {shape}")
     return make("broadcast", (x.args[0] if x.kind == "broadcast" else dense(x),), None, shape, x.dtype)
 
@@ -142,7 +175,7 @@ def _small_identity(size: int) -> Node:
 
 
 def identity(size: int) -> Node:
-    return _small_identity(size) if size <= 64 else leaf(np.eye(size))
+    return _small_identity(size) if size <= _FEW_DIRECTIONS else leaf(np.eye(size))
 
 
 def cut(x: Node, key: Sequence[int | slice]) -> Node:
@@ -175,21 +208,26 @@ def take(x: Node, places: Node | Array, axis: int) -> Node:
 
 
 def concatenate(parts: Sequence[Node], axis: int) -> Node:
-    axis = range(parts[0].ndim)[axis]
-    if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
-        raise ValueError("the arrays to join have different shapes")
+    first = parts[0].shape
+    axis = range(len(first))[axis]
+    before, after, length, dtypes = first[:axis], first[axis + 1 :], 0, set()
+    for part in parts:
+        shape = part.shape
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+            raise ValueError("the arrays to join have different shapes")
+        length += shape[axis]
+        dtypes.add(part.dtype)
     parts = [part for part in parts if part.shape[axis]] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
-    dtype = np.result_type(*{part.dtype for part in parts})
-    return make("concatenate", tuple(map(dense, parts)), axis, shape, dtype)
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*{part.dtype for part in parts})
+    return make("concatenate", tuple(map(dense, parts)), axis, (*before, length, *after), dtype)
 
 
 def reduce(ufunc: np.ufunc, x: Node, axes: Sequence[int]) -> Node:
     axes = tuple(sorted(range(x.ndim)[axis] for axis in axes))
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-    if ufunc is np.add and x.kind == "each" and x.static is np.multiply and axes == (x.ndim - 1,):
+    if ufunc is np.add and x.function is np.multiply and axes == (x.ndim - 1,):
         for matrix, vector in (x.args, x.args[::-1]):
             if matrix.shape == x.shape and x.ndim > 1 and vector.shape[-1:] == (vector.size,) == x.shape[-1:]:
                 return dot(matrix, reshape(vector, (vector.size,)))
@@ -208,7 +246,7 @@ def dot(a: Node, b: Node, in_chain: bool = False) -> Node:
         raise ValueError(f"cannot multiply {a.shape} by {b.shape}")
     if a.sparse and b.sparse:
         b = dense(b)
-    dtype = np.result_type(a.dtype, b.dtype)
+    dtype = np.promote_types(a.dtype, b.dtype)
     args = (floats(a), floats(b)) if dtype == FLOAT else (a, b)
     return make("dot", args, in_chain, (*a.shape[:-1], *b.shape[1:]), dtype)
 

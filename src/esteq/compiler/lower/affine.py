@@ -4,40 +4,36 @@ from __future__ import annotations
 
 import numpy as np
 
-from esteq.compiler.differentiate import forward
 from esteq.compiler.graph import elementwise
-from esteq.compiler.graph.nodes import Node, ancestors
+from esteq.compiler.graph.nodes import BETA, Node
 from esteq.compiler.graph.ops import PRODUCTS, SUMS
+from esteq.compiler.graph.primitives import LINEAR
 from esteq.compiler.lower.lowering import Lowering
 
 
-def affine(output: Node, rows: Lowering, *, at_sources: bool = False) -> set[Node]:
-    """The nodes that are affine in the variable, or `at_sources` in the sources."""
-    found = {rows.variable}
-    if at_sources:
-        found = {node for source in rows.sources.values() for node in source.seeds if node.kind != "dot"}
-    bit = rows.bit
-    for node in ancestors([output], lambda node: node in found or not node.deps & bit):
-        varying = [arg for arg in node.args if arg.deps & bit]
-        if at_sources and node in rows.sources:
-            varying = varying[:-1]
-        elif not varying:
-            continue
-        if all(arg in found for arg in varying) and _keeps_affine(node, bit):
-            found.add(node)
-    return found  # type: ignore[return-value]
-
-
-def _keeps_affine(node: Node, bit: int) -> bool:
-    varying = [bool(arg.deps & bit) for arg in node.args]
-    function = node.static if node.kind == "each" else None
+def keeps_affine(node: Node) -> bool:
+    """Whether a node is affine in the parameters, if its arguments are."""
+    function = node.function
     if node.kind == "dot" or function in PRODUCTS:
-        return not all(varying)
+        return not all(arg.deps & BETA for arg in node.args)
     if function is np.divide:
-        return not varying[1]
+        return not node.args[1].deps & BETA
     if function is np.where or node.kind == "solve":
-        return not varying[0]
+        return not node.args[0].deps & BETA
     if node.kind == "reduce":
         return node.static[0] is np.add
-    simple = node.kind in (*forward.REARRANGING, "cumsum", "scatter", "rows", "source", "variable")
-    return simple or function in (*SUMS, np.positive, elementwise.as_dense)
+    if function is None:
+        return node.kind in LINEAR or node.kind in ("rows", "source", "variable")
+    return function in (*SUMS, np.positive, elementwise.as_dense)
+
+
+def affine_in_sources(nodes: list[Node], rows: Lowering) -> set[Node]:
+    """Those of `nodes`, which are in the order of their making, that are affine in the sources."""
+    found = {node for source in rows.sources.values() for node in source.seeds if node.kind != "dot"}
+    for node in nodes:
+        if node.deps & BETA:
+            operands = node.args[:-1] if node in rows.sources else node.args  # but for its coefficient
+            varying = [arg for arg in operands if arg.deps & BETA]
+            if (varying or node in rows.sources) and found.issuperset(varying) and keeps_affine(node):
+                found.add(node)
+    return found

@@ -12,6 +12,7 @@ from esteq._types import Array
 from esteq.compiler.graph import ops
 from esteq.compiler.graph.elementwise import as_dense
 from esteq.compiler.graph.nodes import (
+    BETA,
     BLOCK,
     FLOAT,
     ONE,
@@ -24,7 +25,7 @@ from esteq.compiler.graph.nodes import (
     make,
 )
 from esteq.compiler.lower import continuity, poles
-from esteq.compiler.lower.affine import affine
+from esteq.compiler.lower.affine import keeps_affine
 from esteq.compiler.lower.factoring import Factoring
 from esteq.compiler.lower.lowering import Lowering
 from esteq.compiler.lower.program import WEIGHTS
@@ -44,7 +45,7 @@ def _without_dense_copies(scores: Node) -> Node:
     def parts(node: Node) -> list[Node]:
         if node.kind == "concatenate":
             return [part for arg in node.args for part in parts(arg)]
-        return [node.args[0] if node.kind == "each" and node.static is as_dense else node]
+        return [node.args[0] if node.function is as_dense else node]
 
     if scores.sparse or not any(part.sparse for part in parts(scores)):
         return scores
@@ -102,7 +103,7 @@ class Analysis:
         if what == "scores":
             return [self._compact]
         if what == "denominators":
-            return poles.denominators(self.nodes)
+            return self.denominators
         with self._tape:
             if what == "factors":
                 return [part for term in self._factoring.factors(self.scores) for part in term]
@@ -127,7 +128,7 @@ class Analysis:
         return bool(self.rows.mixing)
 
     def is_linear(self) -> bool:
-        return self.scores in affine(self.scores, self.rows)
+        return all(keeps_affine(node) for node in self.nodes if node.deps & BETA)
 
     def may_jump(self) -> bool:
         return continuity.may_jump(self.nodes, by_row=self.mixes())
@@ -135,9 +136,13 @@ class Analysis:
     def may_kink(self) -> bool:
         return continuity.may_kink(self.nodes)
 
+    @functools.cached_property
+    def denominators(self) -> list[Node]:
+        return poles.denominators(self.nodes)
+
     def denominators_by_row(self) -> tuple[bool, ...]:
         """For each denominator that can change sign, whether each row has its own."""
-        return tuple(bool(node.deps & BLOCK) for node in poles.denominators(self.nodes))
+        return tuple(bool(node.deps & BLOCK) for node in self.denominators)
 
     def deterministic(self, uniform: Container[Node]) -> Array:
         """Which equations read no rows but those of the `uniform` arrays, whose entries are all equal."""

@@ -93,7 +93,7 @@ def may_jump(nodes: list[Node], *, by_row: bool = False) -> bool:
 def may_kink(nodes: list[Node]) -> bool:
     """Whether any operation on the parameters is made of pieces."""
     return any(
-        getattr(node.function, "__name__", None) in _PIECEWISE
+        node.name in _PIECEWISE
         or (node.kind == "reduce" and node.static[0] is not np.add)
         or node.dtype != FLOAT
         for node in nodes

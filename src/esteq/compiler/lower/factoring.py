@@ -7,6 +7,7 @@ A term `X * r[:, None]` sums to Xᵀr. If r depends on β through the sources η
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,9 @@ from esteq.compiler.differentiate import forward
 from esteq.compiler.graph import elementwise, ops
 from esteq.compiler.graph.nodes import BLOCK, FLOAT, ONE, ROWS, Node, ancestors, make
 from esteq.compiler.graph.ops import PRODUCTS, SUMS
-from esteq.compiler.lower.affine import affine
+from esteq.compiler.graph.primitives import LINEAR
+from esteq.compiler.lower.affine import affine_in_sources
+from esteq.compiler.lower.logarithms import without_logs_of_exponentials
 from esteq.compiler.lower.lowering import LinearPredictor, Lowering, raised
 from esteq.compiler.lower.terms import joined
 
@@ -36,9 +39,9 @@ def _matrix(x: Node) -> Node:
 
 def _column_sum(x: Node) -> Node:
     """The sum of a column, with signs and shared factors taken out, and a last product left to BLAS."""
-    function = x.static if x.kind == "each" else None
+    function = x.function
     if function is np.negative:
-        return ops.each(function, _column_sum(x.args[0]))
+        return ops.negative(_column_sum(x.args[0]))
     if function in (np.multiply, elementwise.chain) and all(arg.dtype == FLOAT for arg in x.args):
         a, b = sorted(x.args, key=_in_block)
         if not a.shape:
@@ -48,13 +51,9 @@ def _column_sum(x: Node) -> Node:
     return make("reduce", (x,), (np.add, (0,)), (), FLOAT)
 
 
-def _opposite(x: Node) -> Node | None:
-    """−x, if that is one operation less than x."""
-    if x.function is np.negative:
-        return x.args[0]
-    if x.function is elementwise.chain and x.args[1].function is np.negative:
-        return ops.each(elementwise.chain, x.args[0], x.args[1].args[0])
-    return None
+def _order(outputs: list[Node], held: Container[Node] = ()) -> list[Node]:
+    """The nodes through which the sources reach `outputs`."""
+    return ancestors(outputs, lambda node: not node.moves or node.kind in ("rows", "source") or node in held)
 
 
 class Term(NamedTuple):
@@ -108,21 +107,21 @@ class Factoring:
         shape = (1, *x.shape[1:])
         if x.kind == "broadcast":
             return ops.broadcast(self._operand(x.args[0], weight), shape)
-        if x.kind == "each" and x.static is elementwise.as_dense:
+        if x.function is elementwise.as_dense:
             return self.sum(x.args[0], weight)
         if x.size == ROWS or x.dtype != FLOAT:
             return None
-        if x.kind == "each" and x.static in (*PRODUCTS, np.divide):
+        if x.function in (*PRODUCTS, np.divide):
             return self._product(x, weight)
         if not self.rows.moves(x):
             return None
-        if x.kind == "each" and x.static in SUMS:
+        if x.function in SUMS:
             return ops.each(x.static, *(self._operand(arg, weight) for arg in x.args))
         if x.kind == "concatenate":
             parts = joined(x.args, self.rows.moves) if x.ndim == 2 else x.args
             return ops.concatenate([self.sum(part, weight) for part in parts], x.static)
-        linear = x.kind in ("reshape", "transpose", "slice", "take", "dot", "cumsum")
-        if (linear or (x.kind == "reduce" and x.static[0] is np.add)) and not any(map(_in_block, x.args[1:])):
+        is_linear = x.kind in LINEAR or x.kind == "dot" or (x.kind == "reduce" and x.static[0] is np.add)
+        if is_linear and not any(map(_in_block, x.args[1:])):
             return ops.rebuilt(x, [self.sum(x.args[0], weight), *x.args[1:]], shape)
         return None
 
@@ -153,21 +152,17 @@ class Factoring:
         used = set(ancestors([total], lambda node: node in self._contractions))
         sums = [node for node in self._contractions if node in used]
         pieces: dict[Node, list[tuple[Array, Node]]] = {node: [] for node in sums}
-        everything = np.arange(self.p)
+        order = _order([node.args[0] for node in sums])
         for source in self.rows.sources.values():
-            target = self._target(source)
-            slopes = forward.jvp([node.args[0] for node in sums], source.seeds, source.batch)
-            for node, slope in zip(sums, slopes, strict=True):
-                if slope is not None:
+            target, slopes = self._target(source), forward.propagate(order, source.seeds, source.batch)
+            for node in sums:
+                if slope := slopes.get(node.args[0]):
                     gram = self._gram(node, slope, source)
-                    piece = (
-                        (everything, ops.dot(gram, target, True))
-                        if isinstance(target, Node)
-                        else (target, gram)
-                    )
-                    pieces[node].append(piece)
+                    if isinstance(target, Node):
+                        gram = ops.dot(ops.reshape(gram, (*node.shape, target.shape[0])), target, True)
+                    pieces[node].append((np.arange(self.p) if isinstance(target, Node) else target, gram))
         seeds = {node: self._placed(node, found) for node, found in pieces.items()}
-        (tangent,) = forward.jvp([total], {**seeds, self.variable: ops.identity(self.p)}, (self.p,))
+        tangent = forward.jvp(total, {**seeds, self.variable: ops.identity(self.p)}, (self.p,))
         return forward.spread(tangent, total, (self.p,))
 
     def fused(self, total: Node) -> Node:
@@ -176,20 +171,21 @@ class Factoring:
         for node in ancestors([total], lambda node: node in self._contractions or not _in_block(node)):
             if node in self._contractions and [arg.shape for arg in node.args] == [(ROWS,)]:
                 twins[node] = ops.reshape(_column_sum(node.args[0]), node.shape)
-            elif any(arg in twins for arg in node.args):
+            elif not twins.keys().isdisjoint(node.args):
                 twins[node] = ops.rebuilt(node, [twins.get(arg, arg) for arg in node.args], node.shape)
         return twins.get(total, total)
 
     def _gram(self, contraction: Node, slope: Node, source: LinearPredictor) -> Node:
-        if (opposite := _opposite(slope)) is not None:  # the sign is changed once, and not in every row
-            return ops.each(np.negative, self._gram(contraction, opposite, source))
+        """The derivative of a contraction in a source's coefficients, which is a number if both are."""
+        if slope.function is np.negative:  # the sign is changed once, and not in every row
+            return ops.negative(self._gram(contraction, slope.args[0], source))
         right, *matrices = contraction.args
         matrices += [] if source.design is None else [source.design]
         columns, directions = right.size // ROWS, math.prod(source.batch)
         if slope.shape or len(matrices) < 2 or columns * directions > 1:
             slope = forward.spread(slope, right, source.batch)
-        if not matrices and slope.shape == (ROWS,):
-            return ops.reshape(_column_sum(slope), (1, 1, 1))
+        if not matrices and slope.size == ROWS:
+            return _column_sum(_flat(slope))
         static = len(contraction.args) == 2, source.design is not None, columns, directions
         return make("gram", (slope, *matrices), static, (*contraction.shape, source.coefficient.size), FLOAT)
 
@@ -198,15 +194,14 @@ class Factoring:
             return None
         spans = tuple(_as_slice(places) for places, _ in pieces)
         if len(pieces) == 1 and isinstance(spans[0], slice) and spans[0] == slice(0, self.p):
-            return pieces[0][1]
+            return ops.reshape(pieces[0][1], (*contraction.shape, self.p))
         return Node("place", tuple(piece for _, piece in pieces), spans, (*contraction.shape, self.p), FLOAT)
 
     def gradient(self, x: Node) -> Node:
         """The derivative of one number in each row: (rows, p)."""
-        terms = []
+        terms, order = [], _order([x])
         for source in self.rows.sources.values():
-            (slope,) = forward.jvp([x], source.seeds, source.batch)
-            if slope is not None:
+            if slope := forward.propagate(order, source.seeds, source.batch).get(x):
                 slope = _matrix(forward.spread(slope, x, source.batch))
                 terms.append((self._target(source), self._outer(source.design, slope)))
         return self._gathered(terms)
@@ -238,29 +233,29 @@ class Factoring:
                 selection = ops.take(ops.identity(self.p), np.array(key), 0)
                 products.append(ops.dot(ops.total(by_place[key]), selection, True))
         if parts or not products:
-            places += sorted(set(range(self.p)).difference(places))
-            wide = ops.concatenate([*parts, ops.zeros((ROWS, self.p - sum(x.shape[1] for x in parts)))], 1)
+            first, others = min(places, default=0), sorted(set(range(self.p)).difference(places))
+            places = [*others[:first], *places, *others[first:]]
+            before, after = (ops.zeros((ROWS, count)) for count in (first, len(others) - first))
+            wide = ops.concatenate([before, *parts, after], 1)
             products.append(wide if places == sorted(places) else ops.take(wide, np.argsort(places), 1))
         return ops.total(products)
 
     def factors(self, scores: Node) -> list[Term]:
         """Each row's Jacobian in low rank, through the fewest linear predictors."""
-        linear = affine(scores, self.rows, at_sources=True)
+        affine = affine_in_sources(_order([scores]), self.rows)
 
         def is_predictor(node: Node) -> bool:
-            summed = node.kind == "each" and node.static in (np.add, np.subtract)
-            return node.size == ROWS and node in linear and (summed or node in self.rows.sources)
+            summed = node.function in (np.add, np.subtract)
+            return node in affine and node.size == ROWS and (summed or node in self.rows.sources)
 
-        predictors = [node for node in ancestors([scores], is_predictor) if is_predictor(node)]
-        terms = []
-        for node in predictors:
-            (slope,) = forward.jvp([scores], {node: ONE}, held=predictors)
-            if slope is not None:
+        held = dict.fromkeys(node for node in ancestors([scores], is_predictor) if is_predictor(node))
+        terms, order = [], _order([scores], held)
+        for node in held:
+            if slope := forward.propagate(order, held | {node: ONE}, ()).get(scores):
                 parts = forward.spread(slope, scores, ()), self.gradient(node), _flat(node)
                 terms.append(Term(*(ops.reshape(part, (1, *part.shape)) for part in parts)))
         for source in self.rows.sources.values():
-            seeds = {node: seed for node, seed in source.seeds.items() if node not in predictors}
-            if seeds and (slope := forward.jvp([scores], seeds, source.batch, predictors)[0]) is not None:
+            if slope := forward.propagate(order, source.seeds | held, source.batch).get(scores):
                 terms.append(self._term(source, forward.spread(slope, scores, source.batch)))
         return terms or [Term(*(ops.zeros((1, *shape)) for shape in (scores.shape, (ROWS, self.p), (ROWS,))))]
 
@@ -279,8 +274,8 @@ class Factoring:
 
 def row_gradients(values: Node, variable: Node, sign: int) -> Node:
     """`sign` times the derivative of each entry of the vector `values`: (n, p)."""
-    rows = Lowering(values.size, variable)
-    lowered = rows.lower(values if sign > 0 else ops.each(np.negative, values), 0)
+    rows, values = Lowering(values.size, variable), without_logs_of_exponentials(values)
+    lowered = rows.lower(values if sign > 0 else ops.negative(values), 0)
     return raised(Factoring(rows).gradient(lowered), values.size)
 
 

@@ -21,6 +21,7 @@ from esteq.compiler.differentiate import forward
 from esteq.compiler.graph import elementwise, ops
 from esteq.compiler.graph.nodes import BLOCK, DATA, FLOAT, ONE, ROWS, Node, ancestors, leaf, make
 from esteq.compiler.graph.ops import ALL
+from esteq.compiler.graph.primitives import REARRANGING
 from esteq.compiler.lower import terms
 
 _DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
@@ -64,6 +65,32 @@ def is_plain_index(node: Node, p: int) -> bool:
     return not node.args and not node.deps and node.dtype.kind != "f" and node.size <= p and not node.sparse
 
 
+def _positions(node: Node, variable: Node) -> Array | None:
+    p = variable.size
+
+    def rearranges(part: Node) -> bool:
+        if part.kind == "take":
+            return is_plain_index(part.args[1], p)
+        if part.kind == "concatenate":
+            return all(arg.dtype == FLOAT for arg in part.args)
+        return bool(part.args) and (part.kind in REARRANGING or part.kind in ("variable", "source"))
+
+    if node.size > p:
+        return None
+    known = {variable: np.arange(p)}
+    for part in ancestors([node], lambda part: part is variable or not rearranges(part)):
+        if part is variable:
+            continue
+        if rearranges(part):
+            known[part] = part.runner()(*[known[arg] for arg in part.args])
+        elif is_plain_index(part, p):
+            known[part] = part.known
+        else:
+            return None
+    places = known[node].ravel()
+    return places if len(set(places.tolist())) == len(places) else None
+
+
 class Lowering:
     """The block form of nodes with `n` rows, and the sources through which `variable` reaches them."""
 
@@ -72,7 +99,7 @@ class Lowering:
         self.bit = 0 if variable is None else 1 << variable.deps.bit_length() - 1
         self.sources: dict[object, LinearPredictor] = {}
         self.mixing: list[Node] = []  # where rows may depend on other rows
-        self._moves: dict[Node | None, bool] = {variable: True}
+        self._positions: dict[Node, Array | None] = {}
         self._bases: dict[Node | None, Node | None] = {
             variable: variable if variable is not None and variable.size == 1 else None
         }
@@ -81,12 +108,7 @@ class Lowering:
 
     def moves(self, node: Node) -> bool:
         """Whether a node has a derivative in the variable."""
-        known = self._moves
-        if node not in known:
-            for part in ancestors([node], lambda part: part in known or not part.deps & self.bit):
-                if part not in known:
-                    known[part] = part.dtype == FLOAT and any(map(known.get, part.args))
-        return known[node]
+        return bool(node.moves & self.bit)
 
     def lower(self, node: Node, axis: int) -> Node:
         """`node` on a block of the rows that lie along `axis`."""
@@ -143,13 +165,12 @@ class Lowering:
         if node.deps & DATA or not node.deps:
             return bool(node.deps)
         parameters = 0 if self.variable is None else self.variable.size  # there may be as many as rows
-        sizes = {
-            size
-            for other in ancestors([node], lambda node: not node.deps)
-            for size in other.shape
-            if not other.deps or size != parameters
-        }
-        return any(size == self.n or (size > self.n and size not in grid) for size in sizes)
+        for other in ancestors([node], lambda node: not node.deps):
+            for size in other.shape:
+                is_long = size == self.n or (size > self.n and size not in grid)
+                if is_long and not (other.deps and size == parameters):
+                    return True
+        return False
 
     def watched(self, node: Node) -> Node:
         if self.spans_rows(node, grid=node.shape):  # every row gets the whole of such an axis
@@ -165,7 +186,7 @@ class Lowering:
         if (base := self._scalar_base(node)) is not None:
             places = self.positions(base)
             source = self._source(base if places is None else int(places[0]), base, ())
-            source.seeds[marker] = forward.jvp([node], {base: ONE})[0]
+            source.seeds[marker] = forward.jvp(node, {base: ONE})
         elif node.size > self.variable.size:
             source = self._source(self.variable, self.variable, self.variable.shape)
             source.seeds[marker] = forward.jacobian(node, self.variable)
@@ -192,28 +213,10 @@ class Lowering:
 
     def positions(self, node: Node) -> Array | None:
         """Which entries of the variable `node` consists of, if it only rearranges distinct ones."""
-        assert self.variable is not None
-        p = self.variable.size
-
-        def rearranges(part: Node) -> bool:
-            if part.kind == "take":
-                return is_plain_index(part.args[1], p)
-            if part.kind == "concatenate":
-                return all(arg.dtype == FLOAT for arg in part.args)
-            return part.kind in (*forward.REARRANGING, "variable", "source") and bool(part.args)
-
-        if node.size > p:
-            return None
-        known = {self.variable: np.arange(p)}
-        for part in ancestors([node], lambda part: part in known or not rearranges(part)):
-            if part.dtype != FLOAT and is_plain_index(part, p):
-                known[part] = part.known
-            elif part not in known:
-                if not rearranges(part):
-                    return None
-                known[part] = part.runner()(*(known[arg] for arg in part.args))
-        places = known[node]
-        return None if len(set(places.flat)) < places.size else places.ravel()
+        if node not in self._positions:
+            assert self.variable is not None
+            self._positions[node] = _positions(node, self.variable)
+        return self._positions[node]
 
     def operand(self, arg: Node, node: Node, axis: int) -> Node:
         """An argument that NumPy broadcasts against `node`."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph.nodes import BETA, FLOAT, Node
+from esteq.compiler.graph.nodes import BETA, FLOAT, Node, ancestors
 
 Along = Callable[[float], Any]  # a function of the share of the way from one point to the other
 
@@ -30,17 +30,13 @@ _ZERO = 1e-13  # of a denominator's change over the step, which places its zero 
 _MOST_SECANTS = 60
 
 
-def _name(node: Node) -> str:
-    return getattr(node.function, "__name__", "")
-
-
 def _range(node: Node, known: dict[Node, tuple[float, float]]) -> tuple[float, float]:
     """Bounds on a node's entries, by interval arithmetic."""
     if node.kind == "constant" and not node.shape and node.dtype.kind in "fi":
         return float(node.known), float(node.known)
     if node.dtype.kind == "b":
         return 0, 1
-    name, parts = _name(node), [known.get(arg, _ANY) for arg in node.args]
+    name, parts = node.name, [known.get(arg, _ANY) for arg in node.args]
     if node.kind in ("reshape", "broadcast", "slice", "take", "transpose", "source") or name == "as_float":
         return parts[0]
     if name == "add":
@@ -60,23 +56,31 @@ def _range(node: Node, known: dict[Node, tuple[float, float]]) -> tuple[float, f
     return _RANGES.get(name, _ANY)
 
 
+def _ranges(nodes: list[Node]) -> dict[Node, tuple[float, float]]:
+    known: dict[Node, tuple[float, float]] = {}
+    for node in ancestors(nodes, lambda node: not node.deps or node.name in _RANGES or node.kind == "dot"):
+        known[node] = _range(node, known)
+    return known
+
+
+def bounds(node: Node) -> tuple[float, float]:
+    """Numbers between which a node's entries lie, whatever the data and the parameters, unless they are NaN."""
+    return _ranges([node])[node]
+
+
 def denominators(nodes: list[Node]) -> list[Node]:
     """The factors of denominators that move with the parameters and can change sign."""
     waiting = []
     for node in nodes:
         if node.function is np.divide:
             waiting.append(node.args[1])
-        elif _name(node) in _POLE_AT_ZERO:
-            waiting.append(node.args[0])
         elif node.function is np.power:
             base, exponent = node.args
             if exponent.kind != "constant" or exponent.shape or exponent.known < 0:
                 waiting.append(base)
-    ranges: dict[Node, tuple[float, float]] = {}
-    for node in nodes if waiting else ():
-        for part in (*(arg for arg in node.args if not arg.args), node):
-            ranges[part] = _range(part, ranges)
-    found, seen = [], set()
+        elif node.function is not None and node.name in _POLE_AT_ZERO:
+            waiting.append(node.args[0])
+    factors, seen = [], set()
     while waiting:
         node = waiting.pop()
         if node in seen or not node.deps & BETA or node.dtype != FLOAT:
@@ -84,11 +88,12 @@ def denominators(nodes: list[Node]) -> list[Node]:
         seen.add(node)
         if node.function is np.multiply:
             waiting += node.args
-        elif _name(node) in _ZERO_WITH_ARGUMENT or node.kind in ("reshape", "broadcast", "source"):
+        elif node.name in _ZERO_WITH_ARGUMENT or node.kind in ("reshape", "broadcast", "source"):
             waiting.append(node.args[0])
-        elif ranges[node][0] < 0 < ranges[node][1]:
-            found.append(node)
-    return found
+        else:
+            factors.append(node)
+    ranges = _ranges(factors)
+    return [node for node in factors if ranges[node][0] < 0 < ranges[node][1]]
 
 
 def zero_of(denominator: Along) -> float:

@@ -1,40 +1,37 @@
-"""Nodes compiled to three lists of calls: for each β, for each block of rows, and for each of both."""
+"""Nodes compiled to lists of NumPy calls.
+
+A step reads numbered slots and writes one. There are three lists of steps: the `shared` ones run once for each β,
+the `fixed` ones once for each block of rows, and the `moving` ones for each of both.
+"""
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph.nodes import BETA, BLOCK, DATA, FLOAT, ROWS, Node, ancestors
+from esteq.compiler.graph.nodes import BETA, BLOCK, DATA, FLOAT, ROWS, WEIGHTED, Node, ancestors
 from esteq.compiler.graph.products import Kernel
 from esteq.compiler.lower.reuse import Reuse
 from esteq.compiler.passes import Selection
 
-Step = tuple[Kernel, tuple[int, ...], int]
+Step = tuple[Kernel, list[int], int]  # a function, the slots of its operands, and the slot of its result
 
-WEIGHTS = Node("weights", (), None, (ROWS,), FLOAT, BLOCK)
-_BETA, _SELECTION, _COUNT, _WEIGHTS = range(4)
-
-
-def _rows_of(whole: Any, rows: Selection) -> Any:
-    if not isinstance(rows, slice) and isinstance(whole, np.ndarray) and whole.flags.c_contiguous:
-        return whole.take(rows, axis=0)
-    return whole[rows]
+WEIGHTS = Node("weights", (), None, (ROWS,), FLOAT, BLOCK | WEIGHTED)
+_BETA, _SELECTION, _COUNT, _WEIGHTS, _FIRST_FREE = range(5)  # the slots that each pass fills itself
 
 
 def _run(steps: list[Step], slots: list[Any]) -> list[Any]:
-    for function, inputs, output in steps:
-        if len(inputs) == 2:
-            slots[output] = function(slots[inputs[0]], slots[inputs[1]])
-        elif len(inputs) == 1:
-            slots[output] = function(slots[inputs[0]])
+    for function, operands, result in steps:
+        if len(operands) == 2:
+            slots[result] = function(slots[operands[0]], slots[operands[1]])
+        elif len(operands) == 1:
+            slots[result] = function(slots[operands[0]])
         else:
-            slots[output] = function(*[slots[place] for place in inputs])
+            slots[result] = function(*[slots[place] for place in operands])
     return slots
 
 
@@ -50,7 +47,7 @@ def _leading_to(needed: set[int], steps: list[Step]) -> list[Step]:
 
 
 def _careful(steps: list[Step]) -> list[Step]:
-    return [(getattr(function, "careful", function), inputs, output) for function, inputs, output in steps]
+    return [(getattr(function, "careful", function), *places) for function, *places in steps]  # type: ignore[misc]
 
 
 def _numbers(value: Any) -> Array:
@@ -66,24 +63,11 @@ def _are_finite(slots: list[Any], places: list[int]) -> bool:
     return True
 
 
-def _of_data_alone(order: list[Node]) -> dict[Node, None]:
-    """The nodes of a block that are the same in every pass, in order."""
-    found: dict[Node, None] = {}
-    for node in order:
-        still = node.args and node.deps & BLOCK and node.deps < BETA
-        if still and all(arg in found or not arg.deps & BLOCK for arg in node.args):
-            found[node] = None
-    return found
-
-
-def _views(nodes: Iterable[Node]) -> set[Node]:
-    """Those of a block's nodes that, on a slice of rows, only look at the data."""
-    views: set[Node] = set()
-    for node in nodes:
-        rearranged = node.kind in ("slice", "reshape", "transpose") and node.args[0] in views
-        if (node.kind == "rows" or rearranged) and not node.sparse:
-            views.add(node)
-    return views
+def _is_view(node: Node) -> bool:
+    """Whether a node of a block, on a slice of rows, only looks at the data."""
+    while node.kind in ("slice", "reshape", "transpose"):
+        node = node.args[0]
+    return node.kind == "rows" and not node.sparse
 
 
 class Program:
@@ -99,75 +83,48 @@ class Program:
         replace: Mapping[Node, Any] | None = None,
         inputs: Mapping[Node, int] | None = None,
     ) -> None:
-        replace = replace or {}
-        live = BETA | BLOCK | (DATA if replace else 0)
+        live, replace = BETA | BLOCK | (DATA if replace else 0), replace or {}
 
         def is_given(node: Node) -> bool:
-            if not node.deps & live:
-                return inputs is None or node in inputs or not node.args
-            return not node.args
+            return not node.args or (not node.deps & live and (inputs is None or node in inputs))
 
-        nodes = ancestors(outputs, is_given)
-        fixed = _of_data_alone(nodes)
-        moving = [node for node in nodes if node.deps & BLOCK and node not in fixed]
-        order = [*(node for node in nodes if not node.deps & BLOCK), *fixed, *moving]
-        last_use = {arg: node for node in order for arg in node.args} | dict.fromkeys(outputs)
-        self._start: list[Any] = [None] * 4
-        self._inputs: list[tuple[int, int]] = []
-        self._shared: list[Step] = []
-        self._fixed: list[Step] = []
-        self._moving: list[Step] = []
-        self._looks: set[Step] = set()  # the steps that give views of the data
-        slot, views = {WEIGHTS: _WEIGHTS}, _views(fixed)
-        free: list[int] = []  # reusing a block's slots frees its memory while it is still in cache
-        for node in order:
-            if node is WEIGHTS:
-                continue
-            given = is_given(node)
-            if node.kind in ("variable", "source") and not (node.args and given):
-                slot[node] = slot[node.args[0]] if node.args else _BETA
-            elif given:
-                slot[node] = self._new_slot()
-                if inputs and node in inputs:
-                    self._inputs.append((slot[node], inputs[node]))
-                else:
-                    self._start[slot[node]] = replace[node] if node in replace else node.value()
+        given, shared, fixed, moving = [], [], [], []
+        for node in ancestors(outputs, is_given):
+            if node.deps & BLOCK:
+                (fixed if node.deps < WEIGHTED else moving).append(node)
             else:
-                for arg in node.args:
-                    if last_use[arg] is node and arg.deps & BLOCK and arg.args and slot[arg] not in free:
-                        free.append(slot[arg])
-                slot[node] = free.pop() if free else self._new_slot()
-                steps = self._fixed if node in fixed else self._moving if node.deps & BLOCK else self._shared
-                steps.append(step := self._step(node, replace.get(node), slot))
-                if node in views:
-                    self._looks.add(step)
-        self._outputs = [slot[node] for node in outputs]
-        self._kept = [slot[node] for node in fixed if last_use[node] not in fixed]
-        self._views = {slot[node] for node in views if last_use[node] not in fixed}
+                (given if is_given(node) else shared).append(node)
+
+        slots = _Slots(given, outputs)
+        self._outputs = [slots.of[node] for node in outputs]
+        self._moving = slots.steps([node for node in moving if node is not WEIGHTS], replace)
+        kept = [node for node in fixed if node in slots.of]
+        self._kept = [slots.of[node] for node in kept]
+        self._views = {slots.of[node] for node in kept if _is_view(node)}
+        self._fixed, self._shared = slots.steps(fixed, replace), slots.steps(shared, replace)
+
+        self._start: list[Any] = [None] * slots.count
+        self._inputs: list[tuple[int, int]] = []
+        for node in given:
+            if (slot := slots.of[node]) == _BETA:
+                continue
+            if inputs and node in inputs:
+                self._inputs.append((slot, inputs[node]))
+            else:
+                self._start[slot] = replace[node] if node in replace else node.value()
         # Sums come first, and a NaN in the rows shows in them.
         self._telling = self._outputs[: sum(ROWS not in node.shape for node in outputs) or None]
-        self._finish()
-
-    def _finish(self) -> None:
-        self._only_views = self._looks.issuperset(self._fixed)
-        self._masks = any(hasattr(step[0], "careful") for step in self._shared + self._fixed + self._moving)
+        self._masks = any(hasattr(step[0], "careful") for step in self._moving + self._shared + self._fixed)
         self._identity = object()
 
-    def _new_slot(self) -> int:
-        self._start.append(None)
-        return len(self._start) - 1
-
-    @staticmethod
-    def _step(node: Node, kernel: Kernel | None, slot: Mapping[Node, int]) -> Step:
-        operands = tuple([slot[arg] for arg in node.args])
-        if node.kind == "rows":
-            return _rows_of, (*operands, _SELECTION), slot[node]
-        counted = (_COUNT,) if node.kind == "broadcast" and node.deps & BLOCK else ()
-        return kernel or node.runner(), operands + counted, slot[node]
+    def _twin(self) -> Program:
+        twin = object.__new__(Program)
+        twin.__dict__.update(self.__dict__, _identity=object())
+        return twin
 
     def only(self, places: Sequence[int]) -> Program:
         """The program for the outputs at these places. Dropping steps is far quicker than compiling afresh."""
-        twin = copy.copy(self)
+        twin = self._twin()
         twin._outputs = [self._outputs[place] for place in places]
         twin._telling = [slot for slot in twin._outputs if slot in self._telling] or twin._outputs
         needed = set(twin._outputs)
@@ -176,34 +133,37 @@ class Program:
         twin._fixed = _leading_to(needed, self._fixed)
         twin._shared = _leading_to(needed, self._shared)
         twin._inputs = [pair for pair in self._inputs if pair[0] in needed]
-        twin._finish()
+        steps = twin._moving + twin._shared + twin._fixed
+        twin._masks = self._masks and any(hasattr(step[0], "careful") for step in steps)
         return twin
 
     def given(self, nodes: Sequence[Node]) -> Program:
         """The program with the values of these nodes for its inputs."""
-        twin = object.__new__(Program)
-        twin.__dict__.update(self.__dict__, _start=self._start.copy(), _identity=object())
+        twin = self._twin()
+        twin._start = self._start.copy()
         for slot, place in self._inputs:
             twin._start[slot] = nodes[place].value()
         return twin
 
     def at(self, beta: Array, kept: Reuse | None = None) -> Callable[[Selection, Array | None], list[Any]]:
         """The function from rows and their weights to the outputs."""
-        shared = _run(self._shared, [beta, *self._start[1:]])
-        careful: list[Any] = []
+        start = self._start.copy()
+        start[_BETA] = beta
+        shared = _run(self._shared, start.copy())
 
-        def outputs(rows: Selection, weights: Array | None) -> list[Any]:
-            sliced = isinstance(rows, slice)
-            block = [beta, rows, rows.stop - rows.start if sliced else len(rows), weights]  # type: ignore[arg-type, union-attr]
-            slots = block + shared[4:]
-            if kept is None or (sliced and self._only_views):
+        def outputs(rows: Any, weights: Array | None) -> list[Any]:
+            is_slice = type(rows) is slice
+            slots = shared.copy()
+            block = rows, rows.stop - rows.start if is_slice else len(rows), weights
+            slots[_SELECTION:_FIRST_FREE] = block
+            if kept is None or (is_slice and self._views.issuperset(self._kept)):
                 _run(self._fixed, slots)
             else:
                 self._recall(kept, rows, slots)
             _run(self._moving, slots)
             if self._masks and not _are_finite(slots, self._telling):
-                careful[:] = careful or _run(_careful(self._shared), [beta, *self._start[1:]])
-                slots = _run(_careful(self._fixed + self._moving), block + careful[4:])
+                slots = [beta, *block, *start[_FIRST_FREE:]]
+                _run(_careful(self._shared + self._fixed + self._moving), slots)
             return [slots[place] for place in self._outputs]
 
         return outputs
@@ -219,3 +179,40 @@ class Program:
         else:
             for place, value in zip(self._kept, values, strict=True):
                 slots[place] = value
+
+
+class _Slots:
+    """Assigns slots to nodes, from the last step to the first.
+
+    A block's value takes a slot from the step that makes it to the last that reads it. The next value to be
+    written there frees its memory, while that is still in cache.
+    """
+
+    def __init__(self, given: Sequence[Node], outputs: Sequence[Node]) -> None:
+        self.of = {WEIGHTS: _WEIGHTS} | {x: _BETA for x in given if x.kind == "variable" and not x.args}
+        self.count = _FIRST_FREE
+        self._free: list[int] = []
+        for node in (*given, *outputs):
+            if node not in self.of:
+                self.of[node], self.count = self.count, self.count + 1
+
+    def steps(self, nodes: Sequence[Node], replace: Mapping[Node, Kernel]) -> list[Step]:
+        """The steps for `nodes`, which come just before those of the last call."""
+        slot, free, steps = self.of, self._free, []
+        for node in reversed(nodes):
+            operands = []
+            if node.deps & BLOCK:
+                free.append(slot[node])
+            for arg in node.args:
+                if arg not in slot:
+                    if free and arg.deps & BLOCK:
+                        slot[arg] = free.pop()
+                    else:
+                        slot[arg], self.count = self.count, self.count + 1
+                operands.append(slot[arg])
+            if node.kind == "rows":
+                operands.append(_SELECTION)
+            elif node.kind == "broadcast" and node.deps & BLOCK:
+                operands.append(_COUNT)
+            steps.append((replace[node] if node in replace else node.runner(), operands, slot[node]))
+        return steps[::-1]

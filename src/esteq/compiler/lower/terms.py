@@ -24,12 +24,12 @@ class Term(NamedTuple):
 
 
 def is_sum(node: Node) -> bool:
-    return node.kind == "each" and node.static in ops.SUMS
+    return node.function in ops.SUMS
 
 
 def _factors(node: Node) -> list[tuple[Node, ...]]:
     """Both orders of the factors of a product."""
-    product = node.kind == "each" and node.static in (np.multiply, elementwise.chain)
+    product = node.function in (np.multiply, elementwise.chain)
     return [node.args, node.args[::-1]] if product else []
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.compiler.graph.elementwise import chain
-from esteq.compiler.graph.kernels import quickest
 from esteq.compiler.graph.nodes import BLOCK, FLOAT, ROWS, Node, Unrecordable, ancestors
+from esteq.compiler.graph.primitives import quickest
 from esteq.compiler.graph.products import Kernel, careful_chain, with_careful
 from esteq.compiler.lower.program import WEIGHTS
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.rows import spread_rows as spread_rows
 from esteq.linalg.matrices import dense
 
 AGREEMENT = 1e-9  # relative; another order of operations, or another formula for a density, differs by less
 _HUGE = 1e150  # stands for infinity, and can still be squared
 _FEW = 10_000  # entries, up to which a test for equal bytes is worth trying first
-_GOLDEN = 0.6180339887  # the golden ratio, whose multiples repeat least
 
 
 def departure(actual: Any, other: Any) -> Array:
@@ -51,8 +51,3 @@ def agree(actual: Any, other: Any) -> bool:
 def nudged(beta: Array, by: float = 1e-3) -> Array:
     """A point near `beta` with no special structure."""
     return beta + by * np.where(beta == 0, 1, beta) * (1.5 + np.cos(np.arange(1.0, len(beta) + 1) ** 2)) / 2
-
-
-def spread_rows(n: int, size: int) -> Array:
-    """`size` rows from all through the data, at uneven steps so that no period in the data is followed."""
-    return ((np.arange(size) + np.arange(size) ** 2 * _GOLDEN % 1) * (n / size)).astype(np.intp)

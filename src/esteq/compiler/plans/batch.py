@@ -8,7 +8,6 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph.nodes import ROWS, ancestors
-from esteq.compiler.lower import poles
 from esteq.compiler.lower.program import Program
 from esteq.compiler.lower.reuse import Reuse
 from esteq.compiler.lower.vectorise import vectorised
@@ -36,7 +35,7 @@ class Batch:
         with plan.lock:
             analysis = plan.analysis
             total, jacobian = analysis.outputs("sums", weighted=True, jacobian=True)
-            outputs = [total, jacobian, analysis.total_with(probe), *poles.denominators(analysis.nodes)]
+            outputs = [total, jacobian, analysis.total_with(probe), *analysis.denominators]
         twins = vectorised(outputs, plan.record.beta)
         whole = Program(twins)
         self._programs = {

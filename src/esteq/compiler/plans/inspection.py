@@ -23,7 +23,7 @@ _CASTS = (elementwise.as_float, elementwise.as_int, np.negative)
 
 def _column_labels(node: Node) -> list[str | None]:
     """The label of each number in a row of a lowered node."""
-    while node.kind in ("rows", "reshape") or (node.kind == "each" and node.static in _CASTS):
+    while node.kind in ("rows", "reshape") or node.function in _CASTS:
         node = node.args[0]
     if node.kind == "constant" and node.static:
         return list(node.static)
@@ -40,7 +40,7 @@ def labels(analysis: Analysis) -> dict[int, str]:
         (source.design, source.coefficient) for source in analysis.rows.sources.values() if source.design
     ]
     for node in analysis.nodes:
-        if node.kind == "each" and node.static is np.multiply:
+        if node.function is np.multiply:
             for column, marker in (node.args, node.args[::-1]):
                 if marker.kind == "source" and column.size == ROWS * marker.size:
                     products.append((column, marker.args[0]))

@@ -6,8 +6,9 @@ and reused by later records of the same form, as in a simulation.
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph import ops
-from esteq.compiler.graph.nodes import Node, Record, ancestors
+from esteq.compiler.graph.nodes import Node, Record, ancestors, leaf
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.lower.lowering import is_plain_index
@@ -38,16 +39,16 @@ def _facts_of(form: Hashable) -> dict[Any, Any]:
 
 def _form(nodes: list[Node], places: dict[Node, int], p: int) -> Hashable:
     """All that the analysis can depend on: the operations, the numbers, and any positions of parameters."""
-
-    def detail(node: Node) -> Hashable:
-        if node.args:
-            return repr(node.static) if node.kind == "slice" else node.static
-        fixed = (not node.deps and not node.shape) or is_plain_index(node, p)
-        return node.static, node.sparse, node.known.tobytes() if fixed else None
-
-    return tuple(
-        [(n.kind, n.shape, n.dtype, n.deps, detail(n), *[places[arg] for arg in n.args]) for n in nodes]
-    )
+    form: list[Hashable] = []
+    for node in nodes:
+        if node.args:  # its type and what it depends on follow from these
+            static = repr(node.static) if node.kind == "slice" else node.static
+            form.append((node.kind, node.shape, static, *map(places.get, node.args)))
+        else:
+            is_read = not node.deps and (not node.shape or is_plain_index(node, p))
+            content = node.known.tobytes() if is_read else None
+            form.append((node.kind, node.shape, node.dtype, node.deps, node.static, node.sparse, content))
+    return tuple(form)
 
 
 def _any_nan(nodes: list[Node]) -> bool:
@@ -134,6 +135,26 @@ class Plan:
                         self._facts[key] = self._compiled(key)
                     self._programs[key] = self._facts[key].given(self._nodes)
         return self._programs[key]
+
+    def custom(self, find: Callable[[Analysis], tuple[list[Node], T] | None]) -> tuple[Program, T] | None:
+        """The program for the nodes that `find` gives, and whatever it gives beside them, which is a fact."""
+        with self.lock:
+            if find not in self._facts:
+                found = find(self.analysis)
+                self._facts[find] = found and (Program(found[0], inputs=self._places), found[1])
+        compiled = self._facts[find]
+        return compiled and (compiled[0].given(self._nodes), compiled[1])
+
+    def with_data(self, old: Sequence[Any], new: Sequence[Any]) -> Plan:
+        """A twin that reads each `new` array in the place of an `old` one, which only β-dependent nodes may use.
+
+        The rows must not mix, and ψ must not branch on the parameters.
+        """
+        swaps = {id(before): after for before, after in zip(old, new, strict=True)}
+        twin = copy.copy(self)
+        twin._programs = {}
+        twin._nodes = [leaf(swaps[id(x.known)], x.deps) if id(x.known) in swaps else x for x in self._nodes]
+        return twin
 
     def _compiled(self, key: tuple[Any, ...]) -> Program:
         """A search begins by asking for all the sums, whose program has the others within it."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import BETA, Node
+from esteq.compiler.graph.nodes import Node, may_move
 from esteq.compiler.graph.traced import FUNCTIONS, METHODS, Traced, as_node, as_traced, stands_for
 
 _SMALL_MATRIX = 64  # rows, up to which an inverse costs nothing beside a pass over the data
@@ -169,7 +169,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 @stands_for(np.linalg.pinv)
 def _pinv(a: Any) -> Any:
     """As the inverse. If the matrix is singular, the record differs from ψ and is not used."""
-    if a.shape[-1] != a.shape[-2] or not (a.node.deps >= BETA or (a.node.deps and a.tape.rows)):
+    if a.shape[-1] != a.shape[-2] or not may_move(a.node):
         raise NotImplementedError
     return inverse(a)
 

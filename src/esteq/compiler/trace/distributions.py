@@ -10,7 +10,9 @@ import numpy as np
 from scipy import special as sp
 
 from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import ancestors, is_at_hand, may_move
 from esteq.compiler.graph.traced import Traced, as_node, holds_traced
+from esteq.compiler.lower.poles import bounds
 from esteq.compiler.trace import algebra
 
 Formulas = dict[str, Callable[..., Any]]
@@ -127,22 +129,35 @@ def _multivariate_normal(x: Any, mean: Any = 0.0, cov: Any = 1.0) -> Any:
     return -(distance + 2 * np.sum(np.log(np.diagonal(algebra.cholesky(cov)))) + x.shape[-1] * _LOG_2PI) / 2
 
 
+def _otherwise(is_outside: Any, constant: float, value: Any) -> Any:
+    """`constant` where `is_outside`. The choice is left out of the record if the data show that it is never made."""
+    node = is_outside.node
+    if not may_move(node) and is_at_hand(ancestors([node])) and not node.value().any():
+        return value
+    return np.where(is_outside, constant, value)
+
+
 def _inside(real: Any, method: str, x: Any, scale: Any, top: Any, value: Any) -> Any:
     """`value`, but for SciPy's own constants outside the support. `x` is not yet divided by its scale."""
     below, above = _BEYOND[method.removeprefix("log")]
     if method.startswith("log"):
         below, above = (0.0 if limit else -np.inf for limit in (below, above))
     if real.a > -np.inf:
-        value = np.where(x <= 0 if real.name in _OPEN_AT_ZERO else x < real.a, below, value)
+        value = _otherwise(x <= 0 if real.name in _OPEN_AT_ZERO else x < real.a, below, value)
     if top is not None:
-        value = np.where(x > top * scale, above, value)
-    return np.where(x > np.floor(x), below, value) if method.endswith("pmf") else value
+        value = _otherwise(x > top * scale, above, value)
+    return _otherwise(x > np.floor(x), below, value) if method.endswith("pmf") else value
 
 
 def _possible(real: Any, given: dict[str, Any]) -> Any:
     """One, or NaN where a parameter is outside its domain. It makes no comparison, which would count as a jump."""
     free = ("x", "loc", "a") if real.name == "skewnorm" else ("x", "loc")
-    roots = [np.sqrt(x * (1 - x) if name == "p" else x) for name, x in given.items() if name not in free]
+    roots = []
+    for name, x in given.items():
+        if name not in free:
+            low, high = bounds(x.node)
+            if low < 0 or (name == "p" and high > 1):
+                roots.append(np.sqrt(x * (1 - x) if name == "p" else x))
     return np.where(np.isnan(sum(roots)), np.nan, 1.0) if roots else 1.0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import BETA, Node, current, leaf
+from esteq.compiler.graph.nodes import BETA, Node, current, leaf, may_move
 from esteq.compiler.graph.traced import (
     FRAME_METHODS,
     FUNCTIONS,
@@ -37,7 +37,7 @@ def _count(x: Any, axis: Any) -> Any:
 def _reduce(ufunc: np.ufunc, x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     x = as_node(x) if dtype is None else cast(x, dtype)
     axes = _axes(x, axis)
-    if ufunc is np.multiply and x.deps >= BETA:  # factor by factor, which has a derivative at zero too
+    if ufunc is np.multiply and may_move(x):  # factor by factor, which has a derivative at zero too
         for place in sorted(axes, reverse=True):
             product = math.prod(Traced(ops.move(x, place, 0)))
             x = ops.reshape(as_node(product), (*x.shape[:place], 1, *x.shape[place + 1 :]))

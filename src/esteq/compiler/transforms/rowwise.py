@@ -12,8 +12,9 @@ from esteq._types import Array
 from esteq.compiler.differentiate import forward
 from esteq.compiler.graph import ops
 from esteq.compiler.graph.nodes import DATA, Node, Tape, ancestors, current, refuse
+from esteq.compiler.graph.primitives import REARRANGING
 from esteq.compiler.graph.traced import Traced, as_node, as_traced
-from esteq.compiler.plain.agreement import agree, spread_rows
+from esteq.compiler.plain.agreement import agree
 from esteq.compiler.plain.arguments import length, plain
 from esteq.compiler.plain.returns import as_block, blocks_of
 from esteq.compiler.trace.frames import TracedTable
@@ -24,6 +25,7 @@ from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.arrays import Table, as_data
 from esteq.data.labelled import is_label, with_labels
 from esteq.data.params import Layout
+from esteq.data.rows import spread_rows
 from esteq.errors import InputError, PsiError
 
 _SPREAD = 16  # units from all through the data, besides the extreme ones, on which the function itself is run
@@ -62,7 +64,7 @@ def _batched(node: Node, batched: Sequence[Node | None], n: int) -> Node:
     whole = [forward.spread(twin, arg, (n,)) for twin, arg in zip(lifted, node.args, strict=True)]
     if node.kind in ("solve", "logdet"):
         return ops.move(ops.rebuilt(node, [ops.move(x, -1, 0) for x in whole], (n, *node.shape)), 0, -1)
-    if node.kind not in (*forward.REARRANGING, "reduce", "cumsum"):
+    if node.kind not in (*REARRANGING, "reduce", "cumsum"):
         raise refuse(f"{node.kind} cannot be applied to all units at once")
     return forward.linear(node, whole, (n,))
 
