@@ -132,7 +132,7 @@ def check(psi, source, *, sums=False):
 
 
 FORMS = "np.column_stack([M, C])", "[M * C[:, None], y - S]", "[C, C * y, C, y * S - S]"
-SEEDS = range(int(__import__("os").environ.get("SEEDS", 25)))
+SEEDS = range(25)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
