@@ -69,19 +69,11 @@ class ModelFit(Fit):
     @property
     def rows(self) -> Array:
         """The positions, in the data as given, of the rows used: the complete ones in any subset."""
-        kept = self._sample.kept
-        return np.arange(self._sample.rows.n) if kept is None else read_only(kept)
+        return read_only(self._sample.selection.positions)
 
     def column(self, column: Any) -> Array:
         """A column on the rows used, from its name in the frame or from a value for each row of the frame."""
-        source = self._sample.source
-        column = column if source is None else source.align(column, "the column")
-        values = as_vector(column, "the column")
-        if (subset := self._sample.subset) and len(values) == subset[0].n:
-            subset[0].check(column, len(values), "the column")
-            return values[subset[1]]
-        self._sample.rows.check(column, len(values), "the column")
-        return values
+        return as_vector(self._sample.selection.align(column, "the column"), "the column")
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         """A covariance whose columns may be names in the frame."""
@@ -97,8 +89,7 @@ class ModelFit(Fit):
         return np.array([sample.total(y**power) for y in columns for power in (1, 2)])
 
     def _details(self) -> list[tuple[str, str]]:
-        lines = {"Subset": self._sample.selected(), "Missing": self._sample.missing()}
-        return [*((label, line) for label, line in lines.items() if line), *super()._details()]
+        return [*self._sample.left_out(), *super()._details()]
 
 
 def _labelled(value: Any, labels: Sequence[str] | None) -> Any:

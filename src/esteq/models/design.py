@@ -85,9 +85,9 @@ def design(
                 0, pd.Series(y, index, name=sample.outcome) if y.ndim == 1 else pd.DataFrame(y, index)
             )
         for role, name in roles.items():
-            own = sample.source.frame[name]
-            is_categorical = isinstance(own, pd.Categorical) and not sample.source.frame.is_text(name)
-            values = sample.source.take(own) if is_categorical else sample.columns[role]
+            values = (
+                sample.columns[role] if sample.source.frame.is_text(name) else sample.source.align(name, role)
+            )
             found.append(pd.Series(values, index, name=name))
     if at is None or isinstance(at, Mapping):
         note_built(found, frame, sample.given.n, sample.kept)

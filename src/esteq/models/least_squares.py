@@ -11,10 +11,15 @@ from esteq._revival import recalling
 from esteq._types import Array
 from esteq.data.arrays import is_sparse
 from esteq.linalg.matrices import across, dense, gram, inverse_root, scale_rows
+from esteq.linalg.rank import SVD, pivots
 from esteq.linalg.subspace import Undetermined
+from esteq.models.columns import take
 from esteq.models.inputs.sample import Sample
 
 MISSES_CONSTANT = 1e-7  # relative; regressors that fit a constant no better than this do not span it
+_COLLINEAR = (
+    1e-10  # a column this close to the span of the others differs from it by little more than rounding
+)
 _MAX_INFLATION = 1e5  # the variance inflation factor at which normal equations have lost five digits
 
 
@@ -31,6 +36,19 @@ def stable_inverse_root(squares: Array) -> Array | None:
     except np.linalg.LinAlgError:
         return None
     return root if (np.diag(squares) * (root**2).sum(axis=1)).max() < _MAX_INFLATION else None
+
+
+def orthonormal(X: Array) -> tuple[Array, Array, Array]:
+    """Z, R and a right inverse of R, where X = ZR, ZᵀZ = nI, and Z has as many columns as X has rank.
+
+    Steps in Rβ are free of units, and lose no digits to collinearity.
+    """
+    if (root := stable_inverse_root(gram(X) / len(X))) is not None:
+        return X @ root, np.linalg.inv(root), root
+    upper = np.linalg.qr(X, "r") / np.sqrt(len(X))
+    parts = SVD.of_columns(upper, _COLLINEAR)
+    back = parts.axes * upper.any(axis=0)[:, None]
+    return X @ back, parts.U.T @ upper, back
 
 
 def constant_column(X: Any) -> tuple[int, float] | None:
@@ -65,9 +83,8 @@ class Conditioned:
 def conditioned(sample: Sample, role: str = "X") -> Conditioned:
     """Prepare a design for `regress`, refusing gaps, and redundant columns that are not nuisances."""
     sample.require_finite()
-    design, counts = sample.designs[role], sample.counts
-    kept = None if counts is None or counts.all() else np.flatnonzero(counts)
-    X, counts = (design.X, counts) if kept is None or counts is None else (design.X[kept], counts[kept])
+    kept = sample.counted
+    X, counts = take(kept, sample.designs[role].X, sample.counts)
     if stable_inverse_root(gram(X, counts)) is not None and X.shape[0] > X.shape[1]:
         return Conditioned(X, np.eye(X.shape[1]), counts, kept)
     back, undetermined = _determined(sample, role)
@@ -91,8 +108,6 @@ def regression_on(sample: Sample, role: str) -> Sample:
 
 def _determined(sample: Sample, role: str) -> tuple[Array, tuple[Undetermined, ...]]:
     """The columns of the identity that pick regressors which span the design, and the undetermined nuisances."""
-    from scipy.linalg import qr
-
     from esteq.equations.linear import ols
 
     sample = regression_on(sample, role)
@@ -103,5 +118,4 @@ def _determined(sample: Sample, role: str) -> tuple[Array, tuple[Undetermined, .
     if not root.undetermined:
         return identity, ()
     redundant = np.vstack([found.directions for found in root.undetermined])
-    dropped = qr(redundant, mode="r", pivoting=True)[1][: len(redundant)]
-    return np.delete(identity, dropped, axis=1), root.undetermined
+    return np.delete(identity, pivots(redundant), axis=1), root.undetermined

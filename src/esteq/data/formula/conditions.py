@@ -27,22 +27,26 @@ _WORDS = {"&": "and", "|": "or"}  # so that they bind less tightly than a compar
 
 
 class Truth(NamedTuple):
-    """The rows in which a condition is known to be true or false, and the columns that it read."""
+    """The rows in which a condition is known to be true, and those in which it is known to be false."""
 
     true: Array
     false: Array
-    variables: tuple[str, ...]
 
     def negated(self) -> Truth:
-        return Truth(self.false, self.true, self.variables)
+        return Truth(self.false, self.true)
 
 
-def truth(text: str, frame: Frame) -> Truth:
-    """Evaluate a column's name or a condition. Raises SyntaxError if it is neither."""
+def truth(text: str, frame: Frame, what: str) -> Truth:
+    """Evaluate a column's name or a condition, which was given as the keyword `what`."""
     if text in frame.names:
         return _of_factor(Factor(text, (text,)), frame)
     source = aliased(text := text.strip())
-    ast.parse(source, mode="eval")
+    try:
+        ast.parse(source, mode="eval")
+    except SyntaxError as error:
+        raise InputError(
+            f'{what}={text!r} cannot be read: {error.msg}. Write it as in "age >= 18".'
+        ) from None
     tokens = [token.string for token in tokenize.generate_tokens(io.StringIO(source).readline)]
     if "lambda" in tokens or "for" in tokens:  # plain Python, whose operators keep their meaning
         return _of_factor(expression(text), frame)
@@ -62,8 +66,8 @@ def _of_node(node: ast.expr, frame: Frame) -> Truth:
 
 
 def _all(parts: list[Truth]) -> Truth:
-    true, false, variables = zip(*parts, strict=True)
-    return Truth(np.all(true, axis=0), np.any(false, axis=0), tuple(dict.fromkeys(sum(variables, ()))))
+    true, false = zip(*parts, strict=True)
+    return Truth(np.all(true, axis=0), np.any(false, axis=0))
 
 
 def _of_factor(factor: Factor, frame: Frame) -> Truth:
@@ -75,7 +79,7 @@ def _of_factor(factor: Factor, frame: Frame) -> Truth:
     if not factor.fills_gaps:
         gaps = [values.gaps] if factor.looks_along_rows else [missing(frame[x]) for x in factor.variables]
         known &= ~np.any(gaps, axis=0)
-    return Truth(known & (flags == 1), known & (flags == 0), factor.variables)
+    return Truth(known & (flags == 1), known & (flags == 0))
 
 
 class _Comparisons(ast.NodeTransformer):

@@ -10,13 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from esteq._revival import is_reviving
 from esteq._types import Array
+from esteq.data.arrays import read_only
 from esteq.data.formula.coding import Categorical, Coding, Numeric, Product, evaluate, learn
 from esteq.data.formula.expression import State
 from esteq.data.formula.frame import Column, Frame, missing, take
+from esteq.data.formula.lags import require_time_order
 from esteq.data.formula.terms import Factor, Term, full_rank
 from esteq.data.lazy import by_partition_refusal
 from esteq.errors import InputError, listing
+from esteq.limits import require_memory, require_parameters
+
+# Sparse arithmetic is the faster for a design of more cells than this, with so many for each that is stored.
+_SPARSE_CELLS, _SPARSE_WIDTH = 10**6, 10
 
 
 def factors_of(terms: Iterable[Term]) -> list[Factor]:
@@ -97,6 +104,13 @@ class Evaluated:
                     f"{text!r} is infinite or undefined in {bad.sum()} of the rows, first in {where}, where "
                     f"it is {column[row]}. Correct those rows, leave them out, or change the term."
                 )
+
+    def require_time_order(self) -> None:
+        """Refuse a lag without `time=`, if the rows are seen to be out of order."""
+        remedy = "name the time, as in lag(x, by=firm, time=year). If they are in order, write time=None."
+        for values in () if is_reviving() else self.values.values():
+            for step, units in values.reads.untimed:
+                require_time_order(self.frame, units, step, remedy)
 
     def require_replayed(self, factors: Iterable[Factor]) -> None:
         """Refuse a factor that does not mean on these rows what it meant at the fit."""
@@ -198,7 +212,11 @@ class Encoding:
             else None
         )
 
-    def is_sparse(self, n: int) -> bool:
-        """Whether n rows are large enough, and empty enough, for sparse arithmetic to be the faster."""
-        width = len(self.coding.names)
-        return n * width > 10**6 and width > 10 * self.coding.stored
+    def matrix(self, evaluated: Evaluated, counted: Array | None = None) -> Any:
+        """The design matrix, unless it would be past the limits."""
+        n, width, stored = evaluated.n, len(self.coding.names), self.coding.stored
+        require_parameters(width)
+        sparse = n * width > _SPARSE_CELLS and width > _SPARSE_WIDTH * stored
+        require_memory(n * (stored if sparse else width), "The design matrix")
+        matrix = self.coding.matrix(evaluated.values, n, sparse, counted)
+        return matrix if sparse else read_only(matrix)

@@ -28,6 +28,7 @@ from pandas.api.typing import Rolling, SeriesGroupBy
 from esteq._types import Array
 from esteq.data.formula import functions as known
 from esteq.data.formula.frame import Frame, missing, take
+from esteq.data.formula.lags import Reach, unit_codes
 from esteq.errors import InputError, unknown
 
 QUOTED = re.compile(r"`([^`]*)`")
@@ -164,8 +165,10 @@ class Reads:
     statistics: list[str] = field(default_factory=list)  # computed here, not recalled
     bases: list[str] = field(default_factory=list)  # learnt, and not as moments that partitions can pool
     mixing: list[str] = field(default_factory=list)
-    # For steps that run along the rows without saying within what: the other row that each row reads, or -1.
-    lags: list[tuple[str, Array]] = field(default_factory=list)
+    lags: list[Reach] = field(default_factory=list)  # the steps along the rows that do not name their units
+    untimed: list[tuple[str, Array]] = field(
+        default_factory=list
+    )  # the lags that name no time, and their units
 
 
 class Operand(NamedTuple):
@@ -354,10 +357,14 @@ class Evaluation:
             return result
 
         subject = operands[0].value
-        within_units = "by" in options or "time" in options or isinstance(subject, SeriesGroupBy)
+        if function is known.lag and "time" not in options:
+            self.reads.untimed.append((written(node), unit_codes(options.get("by"), self.n)))
+        within_units = (
+            "by" in options or options.get("time") is not None or isinstance(subject, SeriesGroupBy)
+        )
         if name in known.NEIGHBOURS | known.RUNNING and not within_units:
             others = _rows_read(name, subject, values[1 - first :], options, self.n)
-            self.reads.lags += [(written(node), rows) for rows in others]
+            self.reads.lags += [Reach(written(node), rows) for rows in others]
         if name == "rolling":  # whose values come from the next call
             return result
         if name in known.NEIGHBOURS or isinstance(subject, Rolling):

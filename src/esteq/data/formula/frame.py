@@ -125,6 +125,12 @@ def _in_zone(column: Column, name: str, zone: Any) -> Column:
 _READERS = {"pandas": _from_pandas, "polars": _from_polars, "pyarrow": _from_arrow}
 
 
+def as_categorical(value: Any) -> Column:
+    """A categorical column from any library, with its categories in their order."""
+    series = from_library(value).to_native()
+    return _READERS[library(series)](series)[0]
+
+
 class Frame:
     """Named columns, each read when first used: numbers and dates as arrays, the rest as categoricals."""
 
@@ -161,6 +167,11 @@ class Frame:
             self._read[name] = _READERS[library(self._native)](column)
         return self._read[name]
 
+    @property
+    def used(self) -> frozenset[str]:
+        """The names of the columns that have been read so far."""
+        return frozenset(self._read)
+
     def as_read(self, wanted: Collection[str]) -> Any:
         """The `wanted` columns alone, each as it was when first used."""
         names = [name for name in self.names if name in wanted]
@@ -168,6 +179,10 @@ class Frame:
             return self._native.select(names)
         columns = {name: self._copies.get(name, self._native[name]).array for name in names}
         return pd.DataFrame(columns, self._native.index, copy=False)
+
+    def only(self, rows: Array | None) -> Frame:
+        """The rows at these positions, or all. What is read from them does not count as `used`."""
+        return Frame(self._native if rows is None else from_library(self._native)[rows].to_native())
 
     def __getitem__(self, name: str) -> Column:
         return self._column(name)[0]
@@ -216,9 +231,9 @@ class Frame:
             return self[value]
         if isinstance(value, list) and any(isinstance(item, str | tuple) for item in value):
             value = pd.Series(value, self.rows.index if len(value) == self.rows.n else None, object)
-        values = as_vector(value, what)
+        values = as_categorical(value) if is_categorical(value) else as_vector(value, what)
         self.require_rows(value, what)
-        return categorise(values) if is_categorical(value) else values
+        return values
 
     def require_rows(self, column: Any, what: str) -> None:
         if len(column) != self.rows.n:

@@ -5,17 +5,15 @@ Whatever is not listed here can still be called, but is taken to mix the rows.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from esteq._types import Array
+from esteq.data.formula.lags import lag
 from esteq.errors import InputError
 
 
@@ -33,52 +31,7 @@ def _side_by_side(*columns: Any) -> Array:
         raise InputError(
             "An outcome of dates or durations has no one unit. Turn it into numbers, such as days since the start."
         )
-    matrix = np.column_stack(columns)
-    if matrix.dtype.kind in "OU" and any(isinstance(value, str) for value in matrix[:1].ravel()):
-        raise InputError(
-            "A column of the outcome holds text. Name the event, as in Surv(time, status == 'dead')."
-        )
-    return matrix
-
-
-def lag(values: Any, k: int = 1, *, by: Any = None, time: Any = None, offset: int | None = None) -> Any:
-    """The value k rows before, or at `time` − k, among the rows that agree in the columns `by`.
-
-    formulaic calls k `offset`.
-    """
-    if not isinstance(k, Integral):
-        raise InputError("lag takes a whole number of rows, and its units by keyword: lag(x, 2, by=firm).")
-    if isinstance(values, Mapping):  # a spline's columns
-        return {name: lag(column, k, by=by, time=time, offset=offset) for name, column in values.items()}
-    values = pd.DataFrame(values) if np.ndim(values) == 2 else pd.Series(values)
-    k = k if offset is None else offset
-    if time is not None:
-        return values.reindex(_earlier_rows(pd.Series(time), k, by)).set_axis(values.index)
-    if by is not None:
-        values = values.groupby(by, sort=False, observed=True)
-    return values.shift(k)
-
-
-def _earlier_rows(time: pd.Series, k: int, by: Any) -> Array:
-    """The position of each row's unit k periods before, or -1 if it has no row then."""
-    periods = np.asarray(time)
-    if periods.dtype.kind not in "iuf" or (periods % 1 > 0).any():
-        raise InputError(
-            "The time of a lag must be whole numbers that count the periods, such as the year, or "
-            "12 * date.dt.year + date.dt.month."
-        )
-    units = np.zeros(len(time)) if by is None else time.groupby(by, observed=True).ngroup().to_numpy(float)
-    known = np.flatnonzero(~np.isnan(periods + units))
-    units, periods = units[known], periods[known].astype(float)
-    cells = pd.MultiIndex.from_arrays([units, periods])
-    if not cells.is_unique:
-        raise InputError(
-            f"Two rows of one unit have the time {periods[cells.duplicated()][0]:.0f}, so a lag is ambiguous. "
-            "Name the units, as in lag(x, by=firm, time=year), or drop the repeated rows."
-        )
-    found, rows = cells.get_indexer(pd.MultiIndex.from_arrays([units, periods - k])), np.full(len(time), -1)
-    rows[known] = np.where(found < 0, -1, known[found])
-    return rows
+    return np.column_stack(columns)
 
 
 def _words(text: str) -> frozenset[str]:
@@ -102,7 +55,6 @@ FUNCTIONS: dict[str, Any] = {
     "C": Marked,
     "lag": lag,
     "cbind": _side_by_side,
-    "Surv": _side_by_side,
     "offset": TRANSFORMS["I"],
 }
 ELSEWHERE = {  # what users of R write
@@ -110,6 +62,7 @@ ELSEWHERE = {  # what users of R write
     "ns": "For a natural spline, write cr(x, df=...).",
     "strata": "For a Cox model, pass strata= to esteq.cox.",
     "cluster": "Pass cluster=.",
+    "Surv": "Write it alone on the left and with no keywords, as Surv(time, event) or Surv(entry, time, event).",
 }
 
 # The rest are names of functions and of methods alike.
@@ -128,7 +81,7 @@ COUNTING = _words("add radd sub rsub subtract negative")
 
 # A row's result comes from that row of each argument, as in any ufunc.
 ELEMENTWISE = FILL_GAPS | COUNTING | _words("""
-    I offset cbind Surv exp10 column_stack where mask select choose clip abs round around fix isclose sinc
+    I offset cbind exp10 column_stack where mask select choose clip abs round around fix isclose sinc
     real eq ne lt le gt ge between mul rmul multiply div rdiv divide truediv floordiv mod pow rpow astype
     to_numpy copy array asarray float64 float32 int64 int32 ones_like zeros_like full_like
 """)  # fmt: skip

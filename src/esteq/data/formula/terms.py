@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
-from esteq.data.formula.expression import QUOTED, syntax
+from esteq.data.formula.expression import QUOTED, syntax, written
 from esteq.data.formula.functions import FILL_GAPS, LEARNERS, NEIGHBOURS
 from esteq.errors import InputError
 
@@ -61,6 +62,17 @@ def _factor(parsed: Any) -> Factor:
     if parsed.eval_method.value == "literal":
         raise InputError(f"The formula has the constant {text} as a term. Put arithmetic inside I(...).")
     return expression(text)
+
+
+def _outcomes(factor: Factor) -> list[Factor]:
+    """The arguments of `Surv(time, event)` are outcomes of their own, so that the event may be text."""
+    read = syntax(factor.text) if factor.calls else None
+    match read and read.tree:
+        case ast.Call(func=ast.Name(id="Surv"), args=arguments, keywords=[]) if read and arguments:
+            names = [read.columns.get(node) for node in arguments]
+            pairs = zip(names, arguments, strict=True)
+            return [Factor(name, (name,)) if name else expression(written(node)) for name, node in pairs]
+    return [factor]
 
 
 Term = tuple[Factor, ...]  # a product of factors; the empty one is the intercept
@@ -121,7 +133,8 @@ def _parse(text: str, others: tuple[str, ...]) -> Formula:
     parts[0] = [term for term in parts[0] if term not in offsets]
     if any(factor.text.startswith("offset(") for part in parts for term in part for factor in term):
         raise InputError(f"In {text!r}, offset(...) must be a term of its own among the regressors.")
-    return Formula(tuple(t[0] for t in outcomes), tuple(map(tuple, parts)), tuple(t[0] for t in offsets))
+    columns = tuple(column for (factor,) in outcomes for column in _outcomes(factor))
+    return Formula(columns, tuple(map(tuple, parts)), tuple(factor for (factor,) in offsets))
 
 
 def parse(text: str, columns: tuple[str, ...]) -> Formula:

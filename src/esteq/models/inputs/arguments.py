@@ -13,17 +13,18 @@ import numpy as np
 from esteq._keywords import P, R
 from esteq.api.keywords import entry_point
 from esteq.cov.choose import choose
-from esteq.data.arrays import NUMERIC, Table, as_data, as_numbers, as_vector, is_sparse, read_only
+from esteq.data.arrays import as_numbers
 from esteq.data.effects import Effects
 from esteq.data.formula.bars import Parts
-from esteq.data.labels import is_categorical
 from esteq.data.lazy import by_partition_refusal, holds_lazy
-from esteq.data.rows import Rows, as_freq, as_weights, shared_index
-from esteq.errors import InputError, listing
-from esteq.models.inputs.absorb_keyword import ABSORB, holds_labels, to_absorb
-from esteq.models.inputs.keyword_columns import chosen_rows, repeated, rows_among
+from esteq.data.rows import as_freq, as_weights
+from esteq.errors import InputError
+from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
+from esteq.models.inputs.from_arrays import as_matrix, from_arrays
 from esteq.models.inputs.sample import USE_A_FORMULA, Absorbed, Design, Learnt, Sample
 from esteq.models.inputs.trends import well_conditioned
+
+__all__ = ["Shared", "as_matrix", "model_entry", "read"]
 
 
 class Shared(TypedDict, total=False):
@@ -75,6 +76,9 @@ def read(
     intercept: bool = True,
     outcomes: int | None = 1,
     binary: bool = False,
+    follow_up: bool = False,
+    grouped: bool = False,
+    may_lack_outcome: bool = False,
     takes_offset: bool = False,
     on_disk: bool = False,
     why_not_dask: str | None = None,
@@ -100,6 +104,12 @@ def read(
         the formula needs no outcome.
     binary
         Whether an outcome with two categories is read as 0 for the first and 1 for the second.
+    follow_up
+        Whether the outcome is a time to an event, whose last column may hold labels. They are coded likewise.
+    grouped
+        Whether the right of the formula names groups, as `by=` does. The design is then a column of ones.
+    may_lack_outcome
+        Whether to keep the rows whose outcome is missing, with NaN for it.
     takes_offset
         Whether the model has any use for `offset(...)` in the formula.
     on_disk
@@ -144,32 +154,23 @@ def read(
         if sample.source is not None:
             sample = replace(sample, source=replace(sample.source, formula=written))
         return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
-    source, chosen, notes, absorbed = None, None, list[str](), dict[str, Absorbed]()
+    source, absorbed = None, dict[str, Absorbed]()
     if isinstance(y, str):
-        from esteq.models.inputs.from_formula import from_formula
+        from esteq.models.inputs.from_formula import Outcome, from_formula
 
-        source, found, given, notes, absorbed = from_formula(
-            {"X": y, **(designs or {})},
-            X,
-            given,
-            covariance,
-            intercept=intercept,
-            binary=binary,
-            subset=subset,
-            learnt=learnt,
-            effects=effects,
-        )
+        source, found, given, absorbed = from_formula(
+            {"X": y, **(designs or {})}, X, given, covariance, Outcome(binary, follow_up, may_lack_outcome),
+            intercept=intercept, grouped=grouped, subset=subset, learnt=learnt, effects=effects,
+        )  # fmt: skip
         source = source if written is y else replace(source, formula=written)
-        rows, absorbed = source.rows, well_conditioned(absorbed, is_partition=learnt is not None)
+        rows, chosen, absorbed = (
+            source.rows,
+            None,
+            well_conditioned(absorbed, is_partition=learnt is not None),
+        )
     else:
-        found, rows, given = _from_arrays(y, {"X": X, **(designs or {})}, given, on_disk)
-        if subset is not None:
-            chosen = rows, (kept := chosen_rows(subset, rows))
-            found = {
-                role: replace(d, X=d.X[kept], y=None if d.y is None else d.y[kept])
-                for role, d in found.items()
-            }
-            rows, given = rows_among(rows, kept), {role: column[kept] for role, column in given.items()}
+        chosen, found, given = from_arrays(y, {"X": X, **(designs or {})}, given, subset, on_disk)
+        rows = chosen.rows
     rows = rows if learnt is None else replace(rows, partial=True)
     if "offset" in given and offset is None and not takes_offset:
         raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
@@ -191,14 +192,15 @@ def read(
     weights, freq = as_weights(given.pop("weights", None), rows), as_freq(given.pop("freq", None), rows)
     offset = as_numbers(given.pop("offset"), "offset") if "offset" in given else None
     sample = Sample(
-        found, rows, weights, freq, offset, given, covariance, source, notes,
-        declared_nuisance=_declared(nuisance, own), withhold=withhold, subset=chosen, absorbed=absorbed,
+        found, rows, weights, freq, offset, given, covariance, source, None if subset is None else chosen,
+        _declared(nuisance, own), withhold, absorbed,
     )  # fmt: skip
     if covariance is not None and (covariance.columns or subset is not None):
         sample = replace(sample, covariance=sample.resolve(covariance))
     if source is None:
         for column in own.y.reshape(rows.n, -1).T:
-            sample.require(np.isfinite(column), column, own.outcome, "must be finite", USE_A_FORMULA)
+            known = ~np.isinf(column) if may_lack_outcome else np.isfinite(column)
+            sample.require(known, column, own.outcome, "must be finite", USE_A_FORMULA)
     if offset is not None:
         sample.require(np.isfinite(offset), offset, "offset", "must be finite")
     return sample
@@ -208,64 +210,6 @@ def _declared(nuisance: Any, design: Design) -> tuple[Any, ...]:
     """The names and positions in `nuisance=`, where a term of the formula stands for all its columns."""
     if nuisance is None:
         return ()
-    terms, keys = (
-        design.terms,
-        list(nuisance) if np.iterable(nuisance) and not isinstance(nuisance, str) else [nuisance],
-    )
+    terms = design.terms
+    keys = nuisance if np.iterable(nuisance) and not isinstance(nuisance, str) else [nuisance]
     return tuple(name for key in keys for name in (terms.get(key, [key]) if isinstance(key, str) else [key]))
-
-
-def as_matrix(value: Any, what: str, *, on_disk: bool = False) -> Design:
-    """A matrix of floats, with its column labels. With `on_disk`, a memmap keeps its own type."""
-    data, labels = as_data(value), None
-    if isinstance(data, Table):
-        labels, data = data.columns, data.matrix
-    elif isinstance(data, np.ndarray) and data.ndim == 1:
-        data, labels = data[:, None], (name,) if (name := _name(value)) else None
-    if (
-        not (isinstance(data, np.ndarray) or is_sparse(data))
-        or data.ndim != 2
-        or data.dtype.kind not in NUMERIC
-    ):
-        got = f"{data.dtype} of shape {data.shape}" if isinstance(data, np.ndarray) else repr(value)[:60]
-        raise InputError(f"{what} must be a matrix of numbers, with a row for each observation; got {got}.")
-    return Design(
-        data if on_disk and isinstance(value, np.memmap) else data.astype(float, copy=False), labels
-    )
-
-
-def _name(column: Any) -> str | None:
-    name = getattr(column, "name", None)
-    return name if isinstance(name, str) and name else None
-
-
-def _from_arrays(
-    y: Any, matrices: Mapping[str, Any], given: Mapping[str, Any], on_disk: bool
-) -> tuple[dict[str, Design], Rows, dict[str, Any]]:
-    if named := [role for role, value in {**matrices, **given}.items() if isinstance(value, str)]:
-        raise InputError(
-            f"{listing(named)} is given as text, which needs the form (formula, frame). "
-            "Beside (y, X), pass the values themselves."
-        )
-    found = {
-        key: as_matrix(X, key, on_disk=on_disk) for key, X in matrices.items() if X is not None or key == "X"
-    }
-    outcome = as_matrix(y, _name(y) or "y")
-    rows = Rows(found["X"].X.shape[0], shared_index({"y": y, **matrices, **given}))
-    columns = {role: as_vector(repeated(value, rows.n), role) for role, value in given.items()}
-    for role in filter(holds_labels, given):
-        if is_categorical(given[role]):
-            import pandas as pd
-
-            columns[role] = pd.Categorical(columns[role])
-    for role, array in {"y": outcome.X, **{key: d.X for key, d in found.items()}, **columns}.items():
-        if array.shape[0] != rows.n:
-            raise InputError(
-                f"The data have unequal lengths: {role} has {array.shape[0]} rows and X has {rows.n}. "
-                "Pass the same rows of each."
-            )
-    if not rows.n:
-        raise InputError("The data have no rows.")
-    values = read_only(outcome.X[:, 0] if outcome.X.shape[1] == 1 else outcome.X)
-    found["X"] = Design(found["X"].X, found["X"].labels, values, ", ".join(outcome.labels or "y"))
-    return found, rows, columns

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,17 +15,17 @@ from esteq.cov.base import Covariance
 from esteq.data.arrays import as_numbers, read_only
 from esteq.data.effects import Effects
 from esteq.data.formula.absorbed import EffectTerm, effect_terms
-from esteq.data.formula.conditions import truth
 from esteq.data.formula.encoding import Evaluated, factors_of
-from esteq.data.formula.frame import Frame, plain, take
+from esteq.data.formula.frame import Frame, categorise, plain, take
 from esteq.data.formula.terms import Factor, Formula, parse
 from esteq.data.labels import require_distinct
 from esteq.errors import InputError
-from esteq.models.inputs.absorb_keyword import ABSORB, holds_labels
-from esteq.models.inputs.keyword_columns import chosen_rows, column_names, repeated
+from esteq.models.inputs.absorb_keyword import ABSORB
+from esteq.models.inputs.keyword_columns import clusters_of, holds_labels, repeated
 from esteq.models.inputs.nuisance import nuisance_columns
 from esteq.models.inputs.sample import Absorbed, Design, Learnt
-from esteq.models.inputs.source import Source, build, clusters_of
+from esteq.models.inputs.selection import Selection
+from esteq.models.inputs.source import Source
 
 
 def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, Formula]:
@@ -50,26 +50,43 @@ def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, F
     return found
 
 
-def _two_levels(evaluated: Evaluated, formula: Formula) -> tuple[Any, Any] | None:
-    """The categories of an outcome that has just two."""
-    column = evaluated.values[formula.outcomes[0].text].column if len(formula.outcomes) == 1 else None
-    levels: Any = column.remove_unused_categories().categories if isinstance(column, pd.Categorical) else ()
-    if len(levels) and evaluated.values[formula.outcomes[0].text].is_text:
-        require_distinct(levels.tolist(), repr(formula.outcomes[0].text))
-    return (levels[0], levels[1]) if len(levels) == 2 else None
+class Outcome(NamedTuple):
+    """How to read the left of a formula. See `arguments.read`."""
 
+    binary: bool
+    follow_up: bool
+    may_be_missing: bool
 
-def _outcome(
-    evaluated: Evaluated, formula: Formula, levels: tuple[Any, Any] | None, notes: list[str]
-) -> Array | None:
-    if not formula.outcomes:
-        return None
-    factor, *others = formula.outcomes
-    if levels is not None:
-        notes.append(f"{factor.text} is coded 1 for {levels[1]} and 0 for {levels[0]}.")
-        return read_only((evaluated.values[factor.text].column == levels[1]).astype(float))
-    columns = [evaluated.numbers(factor) for factor in formula.outcomes]
-    return read_only(np.column_stack(columns) if others else columns[0])
+    def levels(self, evaluated: Evaluated, factors: Sequence[Factor]) -> list[Any] | None:
+        """The categories of its last column, if it may have any."""
+        is_allowed = len(factors) > 1 if self.follow_up else self.binary and len(factors) == 1
+        values = evaluated.values[factors[-1].text] if is_allowed else None
+        if values is None or not isinstance(values.column, pd.Categorical):
+            return None
+        levels = values.column.remove_unused_categories().categories.tolist()
+        if values.is_text:
+            require_distinct(levels, repr(factors[-1].text))
+        return levels if self.follow_up or len(levels) == 2 else None
+
+    def read(self, evaluated: Evaluated, factors: Sequence[Factor], learnt: Design | None) -> tuple[Any, Any]:
+        """Its values on the rows of `evaluated`, and its levels."""
+        if not factors:
+            return None, None
+        seen = evaluated
+        if self.may_be_missing:
+            seen = Evaluated(evaluated.frame, factors, only=evaluated.kept)
+            seen.require_finite()
+        levels = self.levels(seen, factors) if learnt is None else learnt.levels
+        columns = [seen.numbers(factor) for factor in (factors if levels is None else factors[:-1])]
+        if levels is not None:
+            labels = pd.Categorical(seen.values[factors[-1].text].column)
+            columns.append(labels.set_categories(levels).codes.astype(float))
+        y = np.column_stack(columns) if len(columns) > 1 else columns[0]
+        if seen.n < evaluated.n:
+            y, known = np.full(evaluated.frame.rows.n, np.nan), y
+            y[seen.kept] = known
+            y = take(y, evaluated.kept)
+        return read_only(y), levels
 
 
 def _counted(given: Mapping[str, Any], partial: bool) -> Array | None:
@@ -77,19 +94,6 @@ def _counted(given: Mapping[str, Any], partial: bool) -> Array | None:
     flags = [as_numbers(given[role], role) != 0 for role in ("weights", "freq") if role in given]
     counted = np.all(flags, axis=0) if flags else None
     return None if counted is None or counted.all() or not (partial or counted.any()) else counted
-
-
-def _subset(frame: Frame, subset: Any) -> tuple[Array | None, tuple[str, ...]]:
-    """The positions of the rows in the subset, and the columns that say so. One that cannot tell is out."""
-    if not isinstance(subset, str):
-        return None if subset is None else chosen_rows(subset, frame.rows), ()
-    try:
-        found = truth(subset, frame)
-    except SyntaxError as error:
-        raise InputError(
-            f'subset={subset!r} cannot be read: {error.msg}. Write it as in "age >= 18".'
-        ) from None
-    return chosen_rows(found.true, frame.rows), found.variables
 
 
 def complete_rows(
@@ -100,20 +104,26 @@ def complete_rows(
     state: dict[str, Any] | None = None,
     only: Array | None = None,
     effects: Sequence[EffectTerm] = (),
+    *,
+    needs_outcome: bool = True,
 ) -> tuple[dict[str, Formula], Evaluated, dict[str, Any]]:
     """The parsed formulas, and their factors and the `given` columns on the rows that have them all."""
     frame = data if isinstance(data, Frame) else Frame(data)
-    given = {role: repeated(value, frame.rows.n) for role, value in given.items()}
-    beside = {
-        value if isinstance(value, str) else role: frame.column(value, role)
-        for role, value in {**(covariance.columns if covariance else {}), **given}.items()
-    }
+    labels = {} if covariance is None else covariance.columns
+    beside = {x if isinstance(x, str) else role: frame.column(x, role) for role, x in labels.items()}
+    columns = {}
+    for role, value in given.items():
+        is_name = isinstance(value, str)
+        if is_name and holds_labels(role):
+            columns[role] = frame.labels(value)
+        else:
+            columns[role] = frame.column(repeated(value, frame.rows.n), role)
+        beside[value if is_name else role] = columns[role]
     beside |= {name: frame[name] for term in effects for name in term.columns}
-    columns = {role: frame.column(value, role) for role, value in given.items()}
-    for role in filter(holds_labels, given):
-        columns[role] = frame.labels(given[role]) if isinstance(given[role], str) else columns[role]
     parsed = _split(formulas, tuple(name for name in frame.names if name not in beside))
-    terms = [term for f in parsed.values() for term in (f.outcomes, f.offsets, *f.parts[0])]
+    terms = [
+        t for f in parsed.values() for t in (f.outcomes if needs_outcome else (), f.offsets, *f.parts[0])
+    ]
     terms += [term.factors for term in effects]
     evaluated = Evaluated(frame, factors_of(terms), beside, state, only)
     columns = {role: take(column, evaluated.kept) for role, column in columns.items()}
@@ -132,70 +142,85 @@ def _absorbed(effects: Sequence[EffectTerm], evaluated: Evaluated) -> dict[str, 
     return absorbed
 
 
+def _groups(evaluated: Evaluated, formula: Formula) -> dict[str, Any]:
+    """The factors on the right as columns of labels, in the role that `by=` would give them."""
+    columns = {}
+    for factor in factors_of(formula.parts[0]):
+        values = evaluated.values[factor.text]
+        if values.column.ndim > 1:
+            raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
+        name = factor.variables[0] if [f"C({x})" for x in factor.variables] == [factor.text] else factor.text
+        if values.is_text:
+            require_distinct(
+                categorise(values.column).remove_unused_categories().categories.tolist(), repr(name)
+            )
+        columns[f"by {name}"] = values.column
+    return columns
+
+
 def from_formula(
     formulas: Mapping[str, Any],
     data: Any,
     given: Mapping[str, Any],
     covariance: Covariance | None,
+    outcome: Outcome,
     *,
     intercept: bool,
-    binary: bool,
-    subset: Any = None,
-    learnt: Learnt | None = None,
-    effects: Sequence[str] = (),
-) -> tuple[Source, dict[str, Design], dict[str, Any], list[str], dict[str, Absorbed]]:
-    """The source, designs, columns, notes and absorbed effects of a sample."""
+    grouped: bool,
+    subset: Any,
+    learnt: Learnt | None,
+    effects: Sequence[str],
+) -> tuple[Source, dict[str, Design], dict[str, Any], dict[str, Absorbed]]:
+    """The rows chosen, and the designs, columns and absorbed effects on those rows."""
     frame = Frame(data)
     terms = effect_terms(effects, frame.names)
     absorbs_intercept = any(term.slope is None for term in terms) or any(x.startswith(ABSORB) for x in given)
-    only, deciding = _subset(frame, subset)
+    only = Selection(frame.rows, frame=frame).subset(subset)
     parsed, evaluated, columns = complete_rows(
-        formulas, frame, given, covariance, learnt.state if learnt else None, only, terms
-    )
+        formulas, frame, given, covariance, learnt.state if learnt else None, only, terms,
+        needs_outcome=not outcome.may_be_missing,
+    )  # fmt: skip
     counted = _counted(columns, partial=learnt is not None)
     evaluated.require_finite(counted)
-    designs: dict[str, Design] = {}
-    notes: list[str] = []
+    evaluated.require_time_order()
+    if grouped:
+        columns |= _groups(evaluated, parsed["X"])
+        parsed["X"] = replace(parsed["X"], parts=(((),),))
+
+    designs = {}
     for role, formula in parsed.items():
-        if learnt is not None and learnt.designs:
-            levels, encoding = learnt.designs[role].levels, learnt.designs[role].encoding
-            y = _outcome(evaluated, formula, levels, notes)
-        else:
-            levels = _two_levels(evaluated, formula) if binary else None
-            y = _outcome(evaluated, formula, levels, notes)
-            has_intercept = (intercept or role != "X") and not absorbs_intercept
-            encoding = evaluated.encoding(formula.parts[0], counted, has_intercept)
-        outcome = ", ".join(factor.text for factor in formula.outcomes)
-        X = build(encoding, evaluated, counted)
-        nuisance = (
-            () if learnt and learnt.designs else nuisance_columns(encoding.coding, evaluated, X, counted)
-        )
-        designs[role] = Design(X, encoding.coding.names, y, outcome, encoding, levels, nuisance)
+        known = learnt.designs.get(role) if learnt else None
+        y, levels = outcome.read(evaluated, formula.outcomes, known)
+        has_intercept = (intercept or role != "X") and not absorbs_intercept
+        encoding = known.encoding if known else evaluated.encoding(formula.parts[0], counted, has_intercept)
+        X, name = encoding.matrix(evaluated, counted), ", ".join(f.text for f in formula.outcomes)
+        nuisance = () if known else nuisance_columns(encoding.coding, evaluated, X, counted)
+        designs[role] = Design(X, encoding.coding.names, y, name, encoding, levels, nuisance)
+
     if offsets := parsed["X"].offsets:
         keyword = as_numbers(columns["offset"], "offset") if "offset" in columns else 0.0
         columns["offset"] = sum(map(evaluated.numbers, offsets), keyword)
     named = {role: value for role, value in given.items() if isinstance(value, str)}
-    offsets += (Factor(named["offset"], (named["offset"],)),) if "offset" in named else ()
-    in_frame = "offset" in named or "offset" not in given
-    used = {*deciding, *named.values(), *(name for factor in evaluated.factors for name in factor.variables)}
-    used.update(name for term in terms for name in term.columns)
+    if "offset" in named:
+        offsets += (Factor(named["offset"], (named["offset"],)),)
     lags = [lag for values in evaluated.values.values() for lag in values.reads.lags]
-    if is_reviving() and ("cluster" in given or (covariance and clusters_of(covariance))):
+    if is_reviving() and ("cluster" in given or clusters_of(covariance)):
         lags = []  # they were accepted beside these clusters when the fit was made
     source = Source(
-        formula=formulas["X"],
+        frame.rows,
+        evaluated.kept,
         frame=frame,
-        kept=evaluated.kept,
+        incomplete=(frame.rows.n if only is None else len(only)) - evaluated.n,
         gaps=evaluated.gaps,
-        named=named,
-        offsets=offsets,
-        offset_is_in_frame=in_frame,
-        counted=counted,
+        formula=formulas["X"],
         state=evaluated.state,
+        named=named,
+        columns=frame.used,
+        offsets=offsets,
+        offset_is_in_frame="offset" in named or "offset" not in given,
+        counted=counted,
         lags=lags,
-        columns=frozenset(used | column_names(covariance)),
-        selected=frame.rows.n if only is None else len(only),
     )
     if "cluster" in given:
         source.require_lags_within(frame.column(given["cluster"], "cluster"))
-    return source, designs, columns, notes, _absorbed(terms, evaluated)
+    return source, designs, columns, _absorbed(terms, evaluated)

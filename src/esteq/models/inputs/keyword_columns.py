@@ -1,4 +1,4 @@
-"""The columns that a model is given beside its design: labels, subsets and single numbers."""
+"""The columns that a model is given beside its design. Each has a role, such as "weights" or "by sex"."""
 
 from __future__ import annotations
 
@@ -7,14 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.columns import are_names
-from esteq.data.arrays import NUMERIC, as_vector
-from esteq.data.rows import Rows
-from esteq.errors import InputError
 
-LABELS = frozenset({"cluster", "strata"})  # the roles whose columns stay categorical, if they are
+# A role that starts with one of these words holds labels. Its text must have one spelling for each label, and
+# its categories keep their order.
+LABELS = frozenset({"absorb", "by", "cluster", "folds", "strata", "treatment"})
+
+
+def holds_labels(role: str) -> bool:
+    return role.partition(" ")[0] in LABELS
+
+
+def headed(value: Any, heading: str) -> dict[str, Any]:
+    """From `by=` or `strata=`, which is a column, a name or a list of names, each column under its heading."""
+    if value is None:
+        return {}
+    if isinstance(value, str) or are_names(value):
+        return {name: name for name in ([value] if isinstance(value, str) else value)}
+    return {str(getattr(value, "name", None) or heading): value}
+
+
+def roles_for(keyword: str, value: Any, heading: str, *, formula: bool) -> dict[str, Any]:
+    """The same columns by role, for `read`. `Sample.labels(keyword)` gives them back."""
+    if are_names(value) and not formula:  # a few rows' own labels
+        value = np.array(value)
+    return {f"{keyword} {name}": column for name, column in headed(value, heading).items()}
 
 
 def repeated(value: Any, n: int) -> Any:
@@ -22,28 +40,14 @@ def repeated(value: Any, n: int) -> Any:
     return np.full(n, value) if isinstance(value, Real) else value
 
 
-def chosen_rows(subset: Any, rows: Rows, gaps: Any = False) -> Array:
-    """The positions where `subset` is true. Where it is missing, or has `gaps`, it is not."""
-    if isinstance(subset, str):
-        raise InputError("subset is given as text, which needs the form (formula, frame). Pass its values.")
-    flags = as_vector(subset, "subset")
-    rows.check(subset, len(flags), "subset")
-    if flags.dtype.kind not in NUMERIC or not (np.isin(flags, (0, 1)) | np.isnan(flags)).all():
-        raise InputError("subset must be true or false in each row, as in frame['age'] >= 18.")
-    if not len(kept := np.flatnonzero((flags == 1) & np.logical_not(gaps))):
-        raise InputError("subset is false in every row, so no data are left.")
-    return kept
-
-
-def rows_among(rows: Rows, kept: Array) -> Rows:
-    """Some of the rows, under the labels that they had."""
-    import pandas as pd
-
-    return Rows(len(kept), pd.Index(kept) if rows.index is None else rows.index[kept])
-
-
 def column_names(value: Any) -> set[str]:
     """The columns that a covariance, or a value of `cluster=`, refers to by name."""
     if isinstance(value, Covariance):
         return {name for name in value.columns.values() if isinstance(name, str)}
     return {value} if isinstance(value, str) else set(value) if are_names(value) else set()
+
+
+def clusters_of(covariance: Covariance | None) -> list[Any]:
+    """The columns of labels within which a covariance lets rows depend on one another."""
+    columns = {} if covariance is None else covariance.columns
+    return [labels for role, labels in columns.items() if role.split()[0] in ("cluster", "psu", "unit")]

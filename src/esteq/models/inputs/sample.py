@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
-from esteq.cov.survey import Survey
 from esteq.data.arrays import as_numbers
 from esteq.data.effects import Effects
 from esteq.data.rows import Rows
@@ -20,6 +19,7 @@ from esteq.errors import InputError
 from esteq.linalg.matrices import dense
 from esteq.models.inputs.keyword_columns import column_names
 from esteq.models.inputs.over_rows import RowAccess
+from esteq.models.inputs.selection import Selection
 from esteq.results.calls import Call
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Design:
     y: Any = None
     outcome: str = "y"
     encoding: Any = None  # how a formula made it
-    levels: tuple[Any, Any] | None = None  # the categories that the outcome codes as 0 and 1
+    levels: Any = None  # the categories that the outcome's last column codes as 0, 1 and so on
     nuisance: tuple[str, ...] = ()  # the columns that go with the levels of a categorical term
 
     @property
@@ -59,9 +59,8 @@ class Absorbed:
     effects: Effects
     slope: Array | None = None
     term: EffectTerm | None = None  # how a formula made it
-    overlap: dict[str, Array] = field(
-        default_factory=dict
-    )  # by level, the multiples of other keys taken off `slope`
+    # By level, the multiples of other keys that were taken off `slope`.
+    overlap: dict[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +83,9 @@ class Sample(RowAccess):
     columns: dict[str, Any]
     covariance: Covariance | None  # None stands for "model", which is known only after the fit
     source: Source | None = None  # the frame, if there was a formula
-    notes: list[str] = field(default_factory=list)
+    subset: Selection | None = None  # the rows chosen, if there was none
     declared_nuisance: tuple[Any, ...] = ()  # the user's nuisance=, as names or positions
     withhold: bool = True
-    subset: tuple[Rows, Array] | None = None  # without a formula: the rows given, and the positions chosen
     absorbed: dict[str, Absorbed] = field(default_factory=dict)  # by the key of their effects
 
     @property
@@ -103,41 +101,47 @@ class Sample(RowAccess):
         return self.designs["X"].names
 
     @property
+    def outcome(self) -> str:
+        return self.designs["X"].outcome
+
+    @property
+    def notes(self) -> list[str]:
+        """For the display."""
+        levels = self.designs["X"].levels
+        is_binary = levels is not None and self.y.ndim == 1
+        return [f"{self.outcome} is coded 1 for {levels[1]} and 0 for {levels[0]}."] if is_binary else []
+
+    def with_design(self, **changes: Any) -> Self:
+        """With other values for some fields of the model's own design."""
+        return replace(self, designs={**self.designs, "X": replace(self.designs["X"], **changes)})
+
+    # Where the rows came from.
+
+    @property
+    def selection(self) -> Selection:
+        return self.source or self.subset or Selection(self.rows)
+
+    @property
     def given(self) -> Rows:
-        """The rows of the data as given, before any were left out."""
-        if self.source is not None:
-            return self.source.frame.rows
-        return self.rows if self.subset is None else self.subset[0]
+        return self.selection.given
 
     @property
     def kept(self) -> Array | None:
-        """The positions of the rows in the data as given, or None if they are all of those."""
-        return self.source.kept if self.source else self.subset and self.subset[1]
+        return self.selection.kept
 
     def resolve(self, covariance: Covariance) -> Covariance:
-        """A covariance whose columns, which may be as long as the data given, line up with the rows."""
-        if isinstance(covariance, Survey) and not covariance.columns and self.selected():
-            # One stratum of all the rows given, so that those outside the subset stay in the design.
-            covariance = covariance.with_columns({"strata": np.zeros(self.given.n, np.intp)})
-        if self.source is not None:
-            return self.source.resolve(covariance)
-        if self.subset is None or all(len(x) == self.rows.n for x in covariance.columns.values()):
-            return covariance
-        for role, values in covariance.columns.items():
-            if not isinstance(values, str):
-                self.given.check(values, len(values), role)
-        return covariance.with_columns({}, self.kept)
+        return self.selection.resolve(covariance)
 
     def selected(self) -> str | None:
-        """The size of the subset, in words, if there is one."""
-        if self.source is None and self.subset is None:
-            return None
-        chosen = self.rows.n if self.source is None else self.source.selected
-        return f"{chosen:,} of {self.given.n:,} rows" if chosen < self.given.n else None
+        return self.selection.selected()
 
     def missing(self) -> str | None:
-        """The incomplete rows that a formula dropped, in words."""
-        return None if self.source is None else self.source.missing()
+        return self.selection.missing()
+
+    def left_out(self) -> list[tuple[str, str]]:
+        """The display's lines on the rows that are not used."""
+        lines = {"Subset": self.selected(), "Missing": self.missing()}
+        return [(label, line) for label, line in lines.items() if line]
 
     def as_read(self, call: Call) -> Call:
         """The call to store, with only those columns of its frame that it uses, as they were when read."""
@@ -162,9 +166,7 @@ class Sample(RowAccess):
             extra += "_"
         return *self.names, extra
 
-    @property
-    def outcome(self) -> str:
-        return self.designs["X"].outcome
+    # How much each row counts.
 
     @cached_property
     def counts(self) -> Array | None:
@@ -172,6 +174,11 @@ class Sample(RowAccess):
         if self.weights is None or self.freq is None:
             return self.freq if self.weights is None else self.weights
         return self.weights * self.freq
+
+    @cached_property
+    def counted(self) -> Array | None:
+        """The positions of the rows that count, or None if all do."""
+        return None if self.counts is None or self.counts.all() else np.flatnonzero(self.counts)
 
     @property
     def mass(self) -> Array:
@@ -196,6 +203,13 @@ class Sample(RowAccess):
             return float(values.sum())
         values, by = np.where(counts > 0, values, 0), counts if weighted else self.freq
         return float(values.sum() if by is None else by @ values)
+
+    # Further columns, and checks.
+
+    def labels(self, keyword: str) -> dict[str, Any]:
+        """The columns that `by=` or `strata=` gave, each under its heading."""
+        start = keyword + " "
+        return {role.removeprefix(start): x for role, x in self.columns.items() if role.startswith(start)}
 
     def numbers(self, name: str) -> Array | None:
         """One of `columns` as finite floats, or None if it was not given."""

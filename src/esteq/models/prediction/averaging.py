@@ -11,10 +11,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.combine.stack import stack
 from esteq.cov.choose import choose
-from esteq.data.arrays import as_vector
 from esteq.errors import CovarianceError, InputError
 from esteq.linalg.matrices import dense
-from esteq.models.inputs.grouping import Levels, by_columns, groups_of
+from esteq.models.inputs.grouping import Grouping, indicators
+from esteq.models.inputs.keyword_columns import headed
 from esteq.models.inputs.sample import Sample
 from esteq.results.calls import Call
 from esteq.results.estimate import Estimate
@@ -37,27 +37,24 @@ def spans(sizes: Any) -> Any:
 @dataclass(frozen=True, eq=False)
 class Averaging:
     sample: Sample
-    groups: Levels | None
+    groups: Grouping
 
     @classmethod
     def of(cls, sample: Sample, by: Any) -> Averaging:
-        columns = {name: _column(sample, column) for name, column in by_columns(by).items()}
-        return cls(sample, groups_of(columns, sample.counts) if columns else None)
+        groups = Grouping.of(sample, {name: _column(sample, x) for name, x in headed(by, "group").items()})
+        groups.require_counted(sample.counts)
+        return cls(sample, groups)
 
     def shares(self) -> Iterator[tuple[str, Any]]:
         """Each group's name, and what to divide each row by so that a mean over all rows is the group's."""
         sizes = sizes_of(self.sample)
-        if self.groups is None and not np.ndim(sizes):
-            yield "", 1.0
+        if self.groups.size == 1 and not np.ndim(sizes):
+            yield self.groups.names[0], 1.0
             return
         mass = self.sample.mass
-        for code, name in enumerate([""] if self.groups is None else self.groups.values):
-            inside = (self._codes == code) * sizes
+        for code, name in enumerate(self.groups.names):
+            inside = (self.groups.codes == code) * sizes
             yield name, spans(inside) * (mass @ inside / mass.sum())
-
-    @property
-    def _codes(self) -> Array:
-        return np.zeros(self.sample.rows.n, int) if self.groups is None else self.groups.codes
 
     def with_sampling_error(self, fit: Any, means: Estimate, by_row: Sequence[Array]) -> Estimate:
         """Means of `by_row` in each group, whose error so far is that of the coefficients alone.
@@ -69,17 +66,15 @@ class Averaging:
                 "unconditional=True needs a sandwich or resampling covariance, and a model without absorbed effects."
             )
         counted = self.sample.mass > 0
-        members = (np.arange(len(means.params) // len(by_row))[:, None] == self._codes) * sizes_of(
-            self.sample
-        )
+        members = indicators(self.groups.codes, self.groups.size) * np.reshape(sizes_of(self.sample), (-1, 1))
         values = np.where(counted[:, None], np.column_stack(by_row), 0)
-        problem = self.sample.pose(_means_in_groups, (values, members.T), means._point)
+        problem = self.sample.pose(_means_in_groups, (values, members), means._point)
         # The plain means have the model's rows, so that those it dropped stay in a design, and a call for pickles.
         sampled = sampled_of(fit)
         options = {"init": means._point, "weights": self.sample.weights, "freq": self.sample.freq}
         plain = Fit(problem.solve(), problem.layout, choose(None), withhold=False)._replace(
             _sampled=replace(sampled, resolver=None),
-            _call=Call.of("fit", [_means_in_groups, values, members.T], options),
+            _call=Call.of("fit", [_means_in_groups, values, members], options),
         )
         rows = np.arange(sampled.given.n)
         both = stack(
@@ -96,14 +91,9 @@ def _means_in_groups(values: Array, members: Array, means: Array) -> Array:
 
 
 def _column(sample: Sample, column: Any) -> Any:
-    """A column on the rows used. A categorical one stays so."""
-    if isinstance(column, str):
-        if sample.source is None:
-            if column not in sample.names:
-                raise InputError(f"by={column!r} is no column of X. Pass its values.")
-            return dense(sample.X[:, [sample.names.index(column)]])[:, 0]
-        return sample.source.take(sample.source.frame.labels(column))
-    rows = sample.rows if len(column) == sample.rows.n else sample.given
-    rows.check(column, len(column), "by")
-    values = column.array if hasattr(column, "iloc") else as_vector(column, "by")
-    return values if rows is sample.rows else values[sample.kept]
+    """A column of labels on the rows used. Without a formula, a name is that of a column of X."""
+    if sample.source is not None or not isinstance(column, str):
+        return sample.selection.align(column, "by", labels=True)
+    if column not in sample.names:
+        raise InputError(f"by={column!r} is no column of X. Pass its values.")
+    return dense(sample.X[:, [sample.names.index(column)]])[:, 0]

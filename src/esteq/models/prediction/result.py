@@ -13,6 +13,8 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.options import flag
+from esteq.cov.replicates import Replicates
+from esteq.cov.survey import Survey
 from esteq.data.arrays import read_only
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
@@ -37,6 +39,8 @@ _FIXED = (
     "unconditional=True allows for their sampling too."
 )
 _SAMPLED = "The errors are unconditional: they allow for the sampling of the regressors too."
+
+_BY_ROW = "average_prediction with by= or unconditional=True, which is the default for a survey,"
 
 
 class Regression(ModelFit):
@@ -90,7 +94,7 @@ class Regression(ModelFit):
 
     @checks_keywords
     def average_prediction(
-        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool = False
+        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool | None = None
     ) -> Estimate:
         """The mean prediction over the rows used, had every row the values in `at`.
 
@@ -102,9 +106,9 @@ class Regression(ModelFit):
             A list of values gives an estimate for each; several lists, one for each combination.
         by : column, or names of columns, optional
             Average within each of these groups of rows.
-        unconditional : bool
+        unconditional : bool, optional
             Allow for the sampling of the regressors, so that the average is that of the population and not
-            of these rows, as Stata's `vce(unconditional)` does.
+            of these rows, as Stata's `vce(unconditional)` does. That is the default under a survey's design.
 
         Examples
         --------
@@ -113,31 +117,35 @@ class Regression(ModelFit):
         >>> fit.average_prediction({"g": ["a", "b"]}).params
         array([1.5, 5.5])
         """
-        names, _ = scenarios.grid(self._sample.pilot, at or {})
-        title = "Average predictions"
-        if by is None and not flag(unconditional, "unconditional"):
-            table = self._average_at(at or {})
-            means = self._averages(names, table[:, :-1] / table[:, -1:], title)
-        else:
-            self._sample.require_all_rows("average_prediction with by= or unconditional=")
-            settings = zip(names, scenarios.grid(self._sample, at or {})[1], strict=True)
-            means = self._by_group(
-                [(name, [(*rows, 1.0)]) for name, rows in settings], by, unconditional, title
+        points, title = scenarios.grid(at), "Average predictions"
+        if not (unconditional := self._is_unconditional(unconditional)) and by is None:
+            table = self._average_at([point for _, point in points])
+            means = self._averages(
+                [name or "average" for name, _ in points], table[:, :-1] / table[:, -1:], title
             )
+        else:
+            self._sample.require_all_rows(_BY_ROW)
+            sums = ((name, [(*scenarios.setting(self._sample, point), 1.0)]) for name, point in points)
+            means = self._by_group(sums, by, unconditional, title)
         if self._link.name == "identity":
             return means
         # A probability that has been rounded to 1 is just short of it.
         scale = Scale.around(self._link.name, np.where(means._point == 1, 1 - EPS, means._point))
         return self._in_the_limit(means._on_scale(scale.where(np.isfinite(scale.inner), means._working)))
 
+    def _is_unconditional(self, unconditional: bool | None) -> bool:
+        """A survey estimates its population's average, as R's `svypredmeans` does. Absorbed effects have none."""
+        if unconditional is None:
+            return isinstance(self._covariance, Survey | Replicates) and not self._sample.absorbed
+        return flag(unconditional, "unconditional")
+
     @averaged
-    def _average_at(self, at: Mapping[str, Any]) -> Array:
+    def _average_at(self, points: Sequence[Mapping[str, Any]]) -> Array:
         """For each setting, the `_average` of the predictions times their rows' sizes, and then the mean size."""
         sample, sizes = self._sample, sizes_of(self._sample)
         size = np.average(sizes, weights=sample.mass) if np.ndim(sizes) else sizes
-        return np.array(
-            [np.append(self._average(*rows, spans(sizes)), size) for rows in scenarios.grid(sample, at)[1]]
-        )
+        settings = (scenarios.setting(sample, point) for point in points)
+        return np.array([np.append(self._average(*rows, spans(sizes)), size) for rows in settings])
 
     @checks_keywords
     def marginal_effects(
@@ -146,7 +154,7 @@ class Regression(ModelFit):
         *,
         at: Mapping[str, Any] | None = None,
         by: Any = None,
-        unconditional: bool = False,
+        unconditional: bool | None = None,
     ) -> Estimate:
         """The average effect of each variable on the prediction, through every term that it enters.
 
@@ -161,9 +169,9 @@ class Regression(ModelFit):
             One value for each of some columns, to which they are set first.
         by : column, or names of columns, optional
             Average within each of these groups of rows.
-        unconditional : bool
+        unconditional : bool, optional
             Allow for the sampling of the regressors, so that the average is that of the population and not
-            of these rows, as Stata's `vce(unconditional)` does.
+            of these rows, as Stata's `vce(unconditional)` does. That is the default under a survey's design.
 
         Examples
         --------
@@ -178,7 +186,7 @@ class Regression(ModelFit):
             for name, high, low, span in scenarios.contrasts(self._sample, variables, at or {})
         )
         return self._by_group(
-            differences, by, flag(unconditional, "unconditional"), "Average marginal effects"
+            differences, by, self._is_unconditional(unconditional), "Average marginal effects"
         )
 
     def _by_group(self, sums: Iterable[Sum], by: Any, unconditional: bool, title: str) -> Estimate:
@@ -188,7 +196,7 @@ class Regression(ModelFit):
         by_row: list[Any] = []
         for name, terms in sums:
             for group, share in groups.shares():
-                names.append(f"{name}, {group}".removeprefix("average, ") if group else name)
+                names.append(", ".join(filter(None, [name, group])) or "average")
                 table.append(sum(self._average(X, offset, span * share) for X, offset, span in terms))
             if unconditional:
                 by_row.append(

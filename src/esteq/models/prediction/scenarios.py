@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,56 +14,62 @@ from esteq.data.labelled import position
 from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, listing, unknown
 from esteq.linalg.matrices import dense
-from esteq.models.inputs.arguments import as_matrix
+from esteq.models.inputs.from_arrays import as_matrix
 from esteq.models.inputs.sample import Sample
-
-if TYPE_CHECKING:
-    from esteq.models.inputs.source import Scenario
+from esteq.models.inputs.selection import Selection
 
 Setting = tuple[Any, Any]  # a design matrix and its offset
 STEP = 1e-5  # of a central difference, in standard deviations
+_JUMP = 1e-3  # a term that moves by more than this share of its range in such a step has jumped
 
 
-def new_rows(sample: Sample, new: Any, offset: Any) -> tuple[Any, Any, Any]:
-    """The design matrix, offset and labels of some new rows, or else of the sample's own."""
-    source = sample.source
+class NewRows(NamedTuple):
+    """Rows to predict for."""
+
+    X: Any
+    offset: Any
+    selection: Selection
+
+    @property
+    def labels(self) -> Any:
+        rows = self.selection.rows
+        return range(rows.n) if rows.index is None else rows.index
+
+    def numbers(self, value: Any, what: str) -> Array:
+        """A finite number for each row, from one number, a column or a column's name."""
+        n = self.selection.rows.n
+        is_one = not isinstance(value, str) and np.ndim(value) == 0
+        values = as_numbers(np.full(n, value) if is_one else self.selection.align(value, what), what)
+        if not np.isfinite(values).all():
+            raise InputError(f"{what} must be one number, or a finite number for each of the {n} rows.")
+        return values
+
+
+def to_predict(sample: Sample, new: Any, offset: Any) -> NewRows:
+    """Some new rows, or else the sample's own."""
+    source, design = sample.source, sample.designs["X"]
     if offset is not None and sample.offset is None:
         raise InputError("The model was fitted without an offset, so its predictions take none.")
     if new is None:
-        X, rows, own = sample.X, sample.rows, sample.offset
+        rows = NewRows(sample.X, sample.offset, sample.selection)
     elif source is None:
         X = _new_matrix(sample, new)
-        rows, own = Rows(X.shape[0], pandas_index(new) if np.ndim(new) == 2 else None), None
+        rows = NewRows(X, None, Selection(Rows(X.shape[0], pandas_index(new) if np.ndim(new) == 2 else None)))
     else:
-        scenario = _other(sample, new)
-        X, rows = scenario.matrix(sample.designs["X"]), scenario.rows
-        own = scenario.offset() if offset is None else None
+        scenario = source.other(new, [*design.encoding.factors, *source.offsets])
+        is_in_frame = offset is None and source.offsets and source.offset_is_in_frame
+        rows = NewRows(scenario.matrix(design), scenario.offset() if is_in_frame else None, scenario)
     if offset is not None:
-        own = new_column(sample, new, offset, rows, "offset")
-    elif own is None and sample.offset is not None:
+        return rows._replace(offset=rows.numbers(offset, "offset"))
+    if rows.offset is None and sample.offset is not None:
         raise InputError("The model has an offset. Give that of the new rows as offset=, or 0 for a rate.")
-    return X, own, range(rows.n) if rows.index is None else rows.index
+    return rows
 
 
-def _other(sample: Sample, new: Any) -> Scenario:
-    assert sample.source is not None
-    return sample.source.other(new, [*sample.designs["X"].encoding.factors, *sample.source.offsets])
-
-
-def new_column(sample: Sample, new: Any, value: Any, rows: Rows, what: str) -> Array:
-    """A finite number for each of the rows to predict, from one number, a column or a column's name."""
-    if sample.source is not None and new is None and isinstance(value, str):
-        value = sample.source.align(value, what)
-    elif sample.source is not None and new is not None and (isinstance(value, str) or np.ndim(value)):
-        scenario = _other(sample, new)
-        if isinstance(value, str) or len(value) == scenario.frame.rows.n:
-            value = scenario.frame.column(value, what)
-            value = value if scenario.kept is None else value[scenario.kept]
-    values = as_numbers(np.full(rows.n, value) if np.ndim(value) == 0 else value, what)
-    if len(values) != rows.n or not np.isfinite(values).all():
-        raise InputError(f"{what} must be one number, or a finite number for each of the {rows.n} rows.")
-    rows.check(value, rows.n, what)
-    return values
+def new_rows(sample: Sample, new: Any, offset: Any) -> tuple[Any, Any, Any]:
+    """The design matrix, offset and labels of `to_predict`."""
+    rows = to_predict(sample, new, offset)
+    return rows.X, rows.offset, rows.labels
 
 
 def _new_matrix(sample: Sample, new: Any) -> Any:
@@ -83,7 +89,7 @@ def _variables(sample: Sample) -> list[str]:
     return list(sample.names) if encoding is None else encoding.variables
 
 
-def _setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
+def setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
     """The design and offset of the sample's rows, with other values in some columns."""
     known = _variables(sample) + ([] if sample.source is None else sample.source.offset_variables)
     for name in values:
@@ -92,24 +98,26 @@ def _setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
     if not values:
         return sample.X, sample.offset
     if sample.source is not None:
-        scenario = sample.source.changed(values)
-        return scenario.matrix(sample.designs["X"]), scenario.offset(sample.offset)
+        scenario, offset = sample.source.changed(values), sample.offset
+        if not values.keys().isdisjoint(sample.source.offset_variables):
+            offset = offset + (scenario.offset() - sample.source.changed({}).offset())
+        return scenario.matrix(sample.designs["X"]), offset
     X = sample.X.tolil() if is_sparse(sample.X) else sample.X.astype(float)
     for name, value in values.items():
         X[:, [known.index(name)]] = as_numbers(np.broadcast_to(value, sample.rows.n), name)[:, None]
     return X.tocsr() if is_sparse(X) else X, sample.offset
 
 
-def grid(sample: Sample, at: Mapping[str, Any]) -> tuple[list[str], Iterator[Setting]]:
-    """A name and a setting for each combination of the values in `at`."""
+def grid(at: Mapping[str, Any] | None) -> list[tuple[str, dict[str, Any]]]:
+    """Each combination of the values in `at`, under its name."""
+    at = {} if at is None else at
     if not isinstance(at, Mapping):
         raise InputError(f"at must be a dict of columns and values, such as {{'dose': [0, 1]}}; got {at!r}.")
     choices = (list(value) if np.ndim(value) else [value] for value in at.values())
     points = [dict(zip(at, values, strict=True)) for values in product(*choices)]
     if not points:
         raise InputError("at has an empty list of values.")
-    names = [", ".join(f"{name} = {value}" for name, value in point.items()) or "average" for point in points]
-    return names, (_setting(sample, point) for point in points)
+    return [(", ".join(f"{name} = {value}" for name, value in point.items()), point) for point in points]
 
 
 def contrasts(
@@ -127,17 +135,16 @@ def contrasts(
             raise unknown("variable of the model", name, known)
         values, levels = _values(sample, name)
         if levels is None:
-            if sample.source is not None:
-                sample.source.require_slope(sample.designs["X"], name, *_neighbours(sample, name, values))
+            _require_slope(sample, name, values)
             high, low = _neighbours(sample, name, values, at.get(name))
             span = high - low if sample.source is None else sample.source.take(high - low)
-            pair = [_setting(sample, {**at, name: value}) for value in (high, low)]
+            pair = [setting(sample, {**at, name: value}) for value in (high, low)]
             yield name, pair[0], pair[1], span
         elif len(levels) > 1:
-            first = _setting(sample, {**at, name: levels[0]})
+            first = setting(sample, {**at, name: levels[0]})
             for level in levels[1:]:
                 label = name if levels == [0, 1] else f"{name}: {level} vs {levels[0]}"
-                yield label, _setting(sample, {**at, name: level}), first, 1.0
+                yield label, setting(sample, {**at, name: level}), first, 1.0
         found |= levels is None or len(levels) > 1
     if not found:
         raise InputError(
@@ -146,7 +153,7 @@ def contrasts(
 
 
 def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
-    """A variable's values on every row that `_setting` needs, and its levels if it is discrete."""
+    """A variable's values on every row that `setting` needs, and its levels if it is discrete."""
     if sample.source is None:
         values = used = dense(sample.X[:, [sample.names.index(name)]])[:, 0]
     else:
@@ -159,6 +166,31 @@ def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
     if used.min() == used.max():
         return values, [used[0]]
     return values, np.array([0, 1], used.dtype).tolist() if np.isin(used, (0, 1)).all() else None
+
+
+def _require_slope(sample: Sample, name: str, values: Array) -> None:
+    """Refuse a term such as I(x > 3), which moves only in steps as x does."""
+    source, encoding = sample.source, sample.designs["X"].encoding
+    factors = [
+        f for f in (encoding.factors if encoding else ()) if f.calls is not None and name in f.variables
+    ]
+    if source is None or not factors:
+        return
+    share = np.random.default_rng(0).uniform(0.5, 1, len(values))  # or x.diff() would not move at all
+    ends = [
+        source.changed({name: values + share * (end - values)}).evaluated(factors).values
+        for end in _neighbours(sample, name, values)
+    ]
+    for factor in factors:
+        above, below = (end[factor.text].column for end in ends)
+        if isinstance(above, np.ndarray):
+            above = above.astype(float)
+            if 0 < np.nanmax(abs(above - below)) < _JUMP * (np.nanmax(above) - np.nanmin(above)):
+                continue
+        raise InputError(
+            f"The term {factor.text} jumps as {name!r} changes, so there is no derivative. "
+            "Compare values of it with average_prediction, or name the other variables."
+        )
 
 
 def _neighbours(sample: Sample, name: str, values: Array, at: float | None = None) -> tuple[Array, Array]:

@@ -20,9 +20,11 @@ from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.cov.resampling import Resampling
 from esteq.data.arrays import as_numbers
+from esteq.data.groups import compact
+from esteq.data.labels import encode
 from esteq.errors import InputError
 from esteq.influence.base import Influence, Need
-from esteq.models.columns import dense_design, group_codes
+from esteq.models.columns import dense_design
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.sample import Sample
 from esteq.models.prediction.result import Regression
@@ -176,8 +178,7 @@ def gee(
     )
     sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
     sample.require_finite()
-    y, X, clusters = sample.y, dense_design(sample.X), group_codes(sample, "cluster")
-    assert clusters is not None
+    y, X, clusters = sample.y, dense_design(sample.X), _cluster_codes(sample)
     offset = np.zeros(len(y)) if sample.offset is None else sample.offset
 
     def under_independence(y: Array, X: Array, offset: Array, beta: Array) -> Array:
@@ -226,6 +227,14 @@ def _check_options(
         raise InputError(f"alpha= is a number, for correlation='exchangeable' or 'ar1'; got {alpha!r}.")
     if getattr(family, "theta", 1) is None:
         raise InputError("gee needs theta= for the negative binomial family. Take it from esteq.glm.")
+
+
+def _cluster_codes(sample: Sample) -> Array:
+    codes = encode(sample.columns["cluster"], "cluster")
+    sample.require(
+        codes >= 0, np.broadcast_to(np.nan, len(codes)), "cluster", "must have a label in every row"
+    )
+    return compact(np.maximum(codes, 0)).codes
 
 
 def _times(sample: Sample) -> Array | None:

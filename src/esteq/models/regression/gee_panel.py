@@ -12,8 +12,9 @@ from esteq._types import Array
 from esteq.errors import ConvergenceError, InputError
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import ROUNDING
-from esteq.models.columns import orthonormal, positive, take
+from esteq.models.columns import positive, take
 from esteq.models.inputs.sample import Sample
+from esteq.models.least_squares import orthonormal
 from esteq.models.regression.working_correlation import Autoregressive, Exchangeable, Independent
 from esteq.solve.loop import TOLERANCE, Search, SolverFailure, Step, iterate
 from esteq.solve.root import Root

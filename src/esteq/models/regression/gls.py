@@ -26,9 +26,7 @@ def known(sample: Sample, sigma: Any) -> Whiten:
     """The whitening for errors whose covariance is a multiple of `sigma`: a matrix, or its diagonal."""
     from scipy.linalg import solve_triangular
 
-    sigma, kept = np.asarray(dense(as_data(sigma))), sample.kept
-    n = sample.rows.n if sample.subset is None else sample.subset[0].n
-    n = n if sample.source is None else sample.source.frame.rows.n
+    sigma, kept, n = np.asarray(dense(as_data(sigma))), sample.kept, sample.given.n
     if sigma.shape not in ((n,), (n, n)) or sigma.dtype.kind not in "iuf":
         raise InputError(
             f"sigma must be an ({n}, {n}) matrix of numbers, or its diagonal; got {sigma.shape}."

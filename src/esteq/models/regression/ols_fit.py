@@ -10,7 +10,6 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.data.arrays import read_only
-from esteq.data.rows import Rows
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
@@ -173,21 +172,23 @@ class OLSFit(Regression):
         """
         if interval not in ("mean", "observation"):
             raise InputError(f"interval must be 'mean' or 'observation'; got {interval!r}.")
-        X, offset, labels = scenarios.new_rows(self._sample, new, offset)
+        rows = scenarios.to_predict(self._sample, new, offset)
         if interval == "mean":
             if weights is not None:
                 raise InputError("weights= plays no part in an interval for the mean.")
-            return self._predictions(X, offset, labels)
+            return self._predictions(rows.X, rows.offset, rows.labels)
         if self._ones is not None or self._ridge:
             raise InputError(
                 "An interval for a new observation needs unbiased estimates and an error that is independent "
                 "of the data's, which ridge and generalised least squares do not give. Use interval='mean'."
             )
-        noise = self.sigma2 / self._precisions(new, weights, Rows(X.shape[0]))
+        noise = self.sigma2 / self._precisions(new, weights, rows)
         note = "For a new observation, this assumes normal errors of constant variance."
-        return self.with_cov("model")._predictions(X, offset, labels, noise=noise, notes=[note])
+        return self.with_cov("model")._predictions(
+            rows.X, rows.offset, rows.labels, noise=noise, notes=[note]
+        )
 
-    def _precisions(self, new: Any, weights: Any, rows: Rows) -> Array:
+    def _precisions(self, new: Any, weights: Any, rows: scenarios.NewRows) -> Array:
         source = self._sample.source
         if weights is None and self.weights is not None:
             weights = self.weights if new is None else source and source.named.get("weights")
@@ -195,9 +196,7 @@ class OLSFit(Regression):
                 raise InputError(
                     "The fit is weighted, so a new observation needs its own weight. Pass weights=."
                 )
-        precisions = scenarios.new_column(
-            self._sample, new, 1 if weights is None else weights, rows, "weights"
-        )
+        precisions = rows.numbers(1 if weights is None else weights, "weights")
         if not (precisions > 0).all():
             raise InputError("The weight of a new observation must be positive, or its variance is infinite.")
         return precisions

@@ -13,17 +13,18 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.compiler.plain.psi import Psi
-from esteq.cov.base import Covariance
 from esteq.cov.cluster import Cluster
 from esteq.cov.model import Information
 from esteq.cov.options import one_of
-from esteq.data.arrays import as_numbers, read_only
+from esteq.data.arrays import NUMERIC, read_only
 from esteq.data.base import Data
 from esteq.data.params import flatten
+from esteq.errors import InputError
 from esteq.models.base import ModelFit
-from esteq.models.columns import dense_design, group_codes, take
+from esteq.models.columns import dense_design, take
 from esteq.models.inputs.arguments import Shared, model_entry, read
-from esteq.models.inputs.grouping import strata_roles, with_crossed_strata
+from esteq.models.inputs.grouping import Grouping
+from esteq.models.inputs.keyword_columns import roles_for
 from esteq.models.inputs.sample import Sample
 from esteq.models.survival import cox_curves
 from esteq.models.survival.cox_baseline import Baseline
@@ -54,8 +55,9 @@ class CoxFit(ModelFit):
         The maximised log partial likelihood.
     """
 
-    def __init__(self, *args: Any, problem: Problem, **options: Any) -> None:
+    def __init__(self, *args: Any, problem: Problem, strata: Grouping, **options: Any) -> None:
         super().__init__(*args, **options)
+        self._strata = strata
         self._problem, self._equations_used = problem, cast(CoxEquations, problem.system.route)
         self._cohort, self.partial_loglik = self._equations_used.cohort, self._likelihood.loglik
 
@@ -231,26 +233,21 @@ def cox(
     array([1.0731])
     """
     ties = one_of(ties, "method for ties", _TIES)
+    columns = {
+        "event": event,
+        "entry": entry,
+        **roles_for("strata", strata, "stratum", formula=isinstance(y, str)),
+    }
     sample = read(
-        y,
-        X,
-        why_not_dask="each event is compared with all the rows still at risk",
-        weights=weights,
-        freq=freq,
-        cluster=cluster,
-        cov=cov,
-        offset=offset,
-        columns={"event": event, "entry": entry, **strata_roles(strata, y)},
-        intercept=False,
-        outcomes=3,
-        takes_offset=True,
-        **shared,
-    )
-    sample = with_crossed_strata(sample)
+        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns=columns,
+        intercept=False, outcomes=3, follow_up=True, takes_offset=True,
+        why_not_dask="each event is compared with all the rows still at risk", **shared,
+    )  # fmt: skip
     sample.require_finite()
-    cohort = _cohort(sample, ties == "efron")
-    if cov is None and cluster is None and (matched := _for_matched_sets(sample, cohort)):
-        sample = replace(sample, covariance=matched)
+    groups = Grouping.of(sample, sample.labels("strata"))
+    cohort = _cohort(sample, None if strata is None else groups.codes, ties == "efron")
+    if cov is None and cluster is None and _has_matched_sets(cohort):
+        sample = replace(sample, covariance=Cluster(groups.codes))
     data, (start, layout) = (cohort.time, cohort.event, cohort.X), flatten(np.zeros(cohort.X.shape[1]))
     psi = Psi(cohort.psi, data, layout)
     psi.index = sample.rows.index
@@ -262,27 +259,37 @@ def cox(
     problem = Problem(system, start, layout, sample.names, nuisance=nuisance)
     root = cox_root(problem)
     return CoxFit(
-        root, layout, sample, cohort.psi, data, model=_MODEL, title="Cox regression", problem=problem
+        root,
+        layout,
+        sample,
+        cohort.psi,
+        data,
+        model=_MODEL,
+        title="Cox regression",
+        problem=problem,
+        strata=groups,
     )
 
 
-def _for_matched_sets(sample: Sample, cohort: Cohort) -> Covariance | None:
-    """The default covariance for many small strata, or None for any other design.
+def _has_matched_sets(cohort: Cohort) -> bool:
+    """Whether there are many small strata, which are then the clusters by default.
 
     The score residuals of a small stratum are correlated: in matched pairs, HC0 is half of the true variance.
     """
     sizes = np.bincount(cohort.stratum, cohort.freq * (cohort.weights > 0))
     sizes = sizes[np.bincount(cohort.stratum, cohort.event * cohort.freq * cohort.weights) > 0]
-    if len(sizes) < _MANY_STRATA or sizes.mean() >= _SMALL_STRATUM:
-        return None
-    return Cluster(sample.columns["strata"])
+    return len(sizes) >= _MANY_STRATA and sizes.mean() < _SMALL_STRATUM
 
 
-def _cohort(sample: Sample, efron: bool) -> Cohort:
+def _cohort(sample: Sample, strata: Array | None, efron: bool) -> Cohort:
     """The sample's columns, checked."""
     time, event, entry = read_follow_up(sample)
-    event = as_numbers(event, "event")
+    if event.dtype.kind not in NUMERIC:
+        raise InputError(
+            f"The event holds text, such as {str(event[0])!r}. Name the event, as in Surv(time, status == 'dead')."
+        )
+    event = event.astype(float, copy=False)
     remedy = "Code an event as 1 and a censored time as 0, as in Surv(time, status == 2)."
     sample.require((event == 0) | (event == 1), event, "event", "must be 0 or 1", remedy)
-    X, strata = dense_design(sample.X), group_codes(sample, "strata")
+    X = dense_design(sample.X)
     return Cohort(time, event, X, entry, strata, sample.shift, *sample.weights_and_freq, efron, sample.names)

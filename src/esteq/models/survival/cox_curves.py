@@ -11,11 +11,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import as_vector
-from esteq.data.groups import compact, sum_by
-from esteq.errors import InputError, unknown
+from esteq.data.groups import sum_by
+from esteq.errors import InputError
 from esteq.limits import require_memory
 from esteq.models.columns import dense_design, take
-from esteq.models.inputs.grouping import STRATA
+from esteq.models.inputs.selection import Selection
 from esteq.models.prediction import scenarios
 from esteq.models.survival.cox_baseline import Baseline, CoxEstimate, Derivatives, cluster_codes
 from esteq.models.survival.follow_up import (
@@ -51,43 +51,10 @@ class Setting(NamedTuple):
 # Strata.
 
 
-def _strata_roles(fit: CoxFit) -> list[str]:
-    """Those of the columns whose combinations are the strata."""
-    return [role for role in fit._sample.columns if role.startswith(STRATA)] or ["strata"]
-
-
 def _strata_columns(fit: CoxFit) -> list[str]:
-    """Their names, if they came from the frame."""
+    """The names of the columns whose combinations are the strata, if they came from the frame."""
     named = {} if fit._sample.source is None else fit._sample.source.named
-    return [named[role] for role in _strata_roles(fit) if role in named]
-
-
-def _strata_labels(fit: CoxFit, role: str = "strata") -> Array:
-    """In the order of their codes."""
-    return np.asarray(fit._sample.columns[role][compact(fit._cohort.stratum).first_rows()])
-
-
-def _strata_names(fit: CoxFit) -> list[str]:
-    if fit._cohort.strata is None:
-        return [""]
-    columns = zip(_strata_columns(fit) or ["stratum"], _strata_roles(fit), strict=True)
-    parts = ([f"{name} = {label}" for label in _strata_labels(fit, role)] for name, role in columns)
-    return [named(*stratum) for stratum in zip(*parts, strict=True)]
-
-
-def _strata_codes(fit: CoxFit, columns: Sequence[Any]) -> Array:
-    """From the labels in each of the columns that make the strata."""
-    import pandas as pd
-
-    known, given = (
-        pd.MultiIndex.from_arrays([pd.Index(np.asarray(labels, object), object) for labels in table])
-        for table in ([_strata_labels(fit, role) for role in _strata_roles(fit)], columns)
-    )
-    if ((codes := known.get_indexer(given)) < 0).any():
-        missed = given[codes.argmin()]
-        choices = (str(labels if len(labels) > 1 else labels[0]) for labels in known)
-        raise unknown("stratum", missed if len(missed) > 1 else missed[0], choices)
-    return codes
+    return [name for name in fit._strata.levels if f"strata {name}" in named]
 
 
 def _require_followed(fit: CoxFit, times: Array, strata: Array) -> None:
@@ -98,9 +65,9 @@ def _require_followed(fit: CoxFit, times: Array, strata: Array) -> None:
     shortest = used[last[used].argmin()]
     if last[shortest] == -np.inf:
         raise InputError(
-            f"The stratum {_strata_names(fit)[shortest]} is empty: all its rows have a weight of zero."
+            f"The stratum {fit._strata.names[shortest]} is empty: all its rows have a weight of zero."
         )
-    require_followed(times, last[shortest], _strata_names(fit)[shortest])
+    require_followed(times, last[shortest], fit._strata.names[shortest])
 
 
 def _require_room(fit: CoxFit, count: int) -> None:
@@ -152,14 +119,16 @@ def _cumulative_hazards(
 def baseline_hazard(fit: CoxFit, times: Any) -> Estimate | pd.DataFrame:
     cohort, baseline = fit._cohort, fit._baseline
     if times is not None:
-        strata, names = np.unique(take(cohort.kept, cohort.stratum)[0]), _strata_names(fit)
+        strata, names = np.unique(take(cohort.kept, cohort.stratum)[0]), fit._strata.names
         rows = Setting(np.zeros((len(strata), cohort.X.shape[1])), 0.0, strata)
         return _cumulative_hazards(
             fit, rows, [names[code] for code in strata], as_times(times), surviving=False
         )
     import pandas as pd
 
-    columns = {} if cohort.strata is None else {"stratum": _strata_labels(fit)[baseline.strata]}
+    labels = list(fit._strata.labels.values())
+    labels = labels[0] if len(labels) == 1 else fit._strata.names
+    columns = {} if cohort.strata is None else {"stratum": pd.Index(labels)[baseline.strata]}
     with np.errstate(over="ignore"):
         hazard = np.exp(baseline.log_cumulative - baseline.centre @ baseline.beta)
     if fit._drift is not None:
@@ -169,17 +138,16 @@ def baseline_hazard(fit: CoxFit, times: Any) -> Estimate | pd.DataFrame:
     return pd.DataFrame(columns | {"time": baseline.times, "cumulative_hazard": hazard})
 
 
-def _new_strata(fit: CoxFit, new: Any, strata: Any, n: int) -> Array:
-    if fit._cohort.strata is None:
+def _new_strata(fit: CoxFit, rows: Selection, strata: Any) -> Array:
+    """The codes of the strata of the rows to predict for, from the keyword or else from their frame."""
+    n, count = rows.rows.n, len(fit._strata.levels)
+    if not count:
         if strata is not None:
             raise InputError("The model was fitted without strata, so its predictions take none.")
         return np.zeros(n, np.intp)
-    if strata is None and new is None:
-        return fit._cohort.strata
     if strata is None and (names := _strata_columns(fit)):
-        scenario = scenarios._other(fit._sample, new)
-        return _strata_codes(fit, take(scenario.kept, *(scenario.frame[name] for name in names)))
-    if len(_strata_roles(fit)) > 1:
+        return fit._strata.find([rows.align(name, name) for name in names], "stratum")
+    if count > 1:
         raise InputError(
             "These strata are made of several columns. Put those in the new data, and leave strata= out."
         )
@@ -187,12 +155,12 @@ def _new_strata(fit: CoxFit, new: Any, strata: Any, n: int) -> Array:
         raise InputError(
             f"The model has strata. Pass strata=, with one label, or one for each of the {n} rows."
         )
-    return _strata_codes(fit, [as_vector(strata, "strata") if np.ndim(strata) else [strata] * n])
+    return fit._strata.find([as_vector(strata, "strata") if np.ndim(strata) else [strata] * n], "stratum")
 
 
 def predict(fit: CoxFit, new: Any, times: Any, offset: Any, strata: Any, linear: bool) -> Estimate:
-    X, offset, labels = scenarios.new_rows(fit._sample, new, offset)
-    X, offset = dense_design(X), 0.0 if offset is None else offset
+    rows = scenarios.to_predict(fit._sample, new, offset)
+    X, offset, labels = dense_design(rows.X), 0.0 if rows.offset is None else rows.offset, rows.labels
     if times is None:
         eta = fit._derived(X @ fit._point + offset, X, labels, title="Log relative hazards")
         return eta if linear else eta.exp()._replace(_title="Relative hazards")
@@ -200,8 +168,10 @@ def predict(fit: CoxFit, new: Any, times: Any, offset: Any, strata: Any, linear:
         raise InputError(
             "linear=True gives the log relative hazard, which is the same at all times. Leave out one."
         )
-    rows = Setting(X, offset, _new_strata(fit, new, strata, len(X)))
-    return _cumulative_hazards(fit, rows, list(map(str, labels)), as_times(times), surviving=True)
+    codes = fit._strata.codes if new is None and strata is None else _new_strata(fit, rows.selection, strata)
+    return _cumulative_hazards(
+        fit, Setting(X, offset, codes), list(map(str, labels)), as_times(times), surviving=True
+    )
 
 
 # Standardised curves.
@@ -244,23 +214,6 @@ def _may_be_split(fit: CoxFit) -> bool:
     return bool(entry.max() >= time.min())
 
 
-def _flagged(fit: CoxFit, over: Any) -> Array:
-    """The positions of the rows in which `over` is true. One in which it is missing is left out, as by `subset=`."""
-    import pandas as pd
-
-    from esteq.models.inputs.from_formula import _subset
-
-    source = fit._sample.source
-    if isinstance(over, str) and source is not None and over not in source.frame.names:
-        inside, _ = _subset(source.frame, over)
-        over = np.zeros(source.frame.rows.n, bool)
-        over[slice(None) if inside is None else inside] = True
-    flags = pd.Series(fit.column(over)).dropna()
-    if not flags.astype(object).isin([0, 1]).all():
-        raise InputError('over must be true or false in each row, as in over="arm == 1".')
-    return flags.index[flags.astype(bool)].to_numpy()
-
-
 def _population(fit: CoxFit, over: Any) -> Array:
     """The positions of the rows to average over."""
     cohort = fit._cohort
@@ -270,36 +223,34 @@ def _population(fit: CoxFit, over: Any) -> Array:
             "those followed longest. Pass over=True if each row is a subject. Otherwise flag one row of each, as in "
             "over=~frame['id'].duplicated() on a frame that is sorted by time."
         )
-    chosen = np.arange(len(cohort.time)) if over is None or over is True else _flagged(fit, over)
+    is_all = over is None or over is True
+    chosen = np.arange(len(cohort.time)) if is_all else fit._sample.selection.where(over, "over")
     if not len(chosen := chosen[(cohort.weights * cohort.freq)[chosen] > 0]):
         raise InputError("The group that over= flags is empty: it is false in every row that counts.")
     return chosen
 
 
-def _settings(fit: CoxFit, at: Mapping[str, Any], rows: Array) -> dict[str, Setting]:
-    """Some of the fit's rows under each combination of values. The columns of the strata may be set too."""
-    columns, sample, found = _strata_columns(fit), fit._sample, {}
-    names = scenarios.grid(sample, at)[0]
-    choices = product(*(list(values) if np.ndim(values) else [values] for values in at.values()))
-    for name, values in zip(names, choices, strict=True):
-        point, strata = dict(zip(at, values, strict=True)), fit._cohort.stratum[rows]
-        if not point.keys().isdisjoint(columns):
-            labels = [
-                [point[column]] * len(rows) if column in point else sample.columns[role][rows]
-                for column, role in zip(columns, _strata_roles(fit), strict=True)
-            ]
-            strata, regressors = _strata_codes(fit, labels), sample.designs["X"].encoding.variables
-            point = {key: value for key, value in point.items() if key in regressors or key not in columns}
-        X, offset = next(scenarios.grid(sample, point)[1])
-        found[name if at else ""] = Setting(
-            *take(rows, dense_design(X), 0.0 if offset is None else offset), strata
-        )  # type: ignore[call-arg]
-    return found
+def _setting(fit: CoxFit, point: Mapping[str, Any], rows: Array) -> Setting:
+    """Some of the fit's rows, with other values in some columns. Those of the strata may be among them."""
+    columns, sample, strata = _strata_columns(fit), fit._sample, fit._strata.codes[rows]
+    if not point.keys().isdisjoint(columns):
+        present, place = np.unique(strata, return_inverse=True)
+        labels = [
+            [point.get(name, own[code]) for code in present] for name, own in fit._strata.labels.items()
+        ]
+        strata, regressors = (
+            fit._strata.find(labels, "stratum")[place],
+            sample.designs["X"].encoding.variables,
+        )
+        point = {key: value for key, value in point.items() if key in regressors or key not in columns}
+    X, offset = scenarios.setting(sample, point)
+    X, offset = take(rows, dense_design(X), 0.0 if offset is None else offset)
+    return Setting(X, offset, strata)
 
 
 def standardised_survival(fit: CoxFit, times: Any, at: Mapping[str, Any] | None, over: Any) -> Estimate:
     times, rows = as_times(times), _population(fit, over)
-    settings = _settings(fit, {} if at is None else at, rows)
+    settings = {name: _setting(fit, point, rows) for name, point in scenarios.grid(at)}
     _require_followed(fit, times, np.concatenate([setting.strata for setting in settings.values()]))
     names = [named(name, time) for name, time in product(settings, time_names(times))]
     _require_room(fit, len(names))

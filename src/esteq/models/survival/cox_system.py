@@ -14,7 +14,8 @@ from esteq.compiler.plain.returns import Arrangement
 from esteq.data.groups import sum_by
 from esteq.errors import CovarianceError, InputError
 from esteq.linalg.tolerances import EPS
-from esteq.models.columns import orthonormal, positive, take
+from esteq.models.columns import positive, take
+from esteq.models.least_squares import orthonormal
 from esteq.models.survival.risk_sets import PartialLikelihood, RiskSets
 from esteq.system.own_weights import OwnWeights
 from esteq.system.route import Equations, Factors, Partial, Selection, Want

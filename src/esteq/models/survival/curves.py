@@ -96,8 +96,7 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
         origin = InfluenceEstimate.of(
             np.zeros(1), np.zeros((sample.rows.n, 1)), sample=sample, refit=_constant, count=1
         )
-        lines = {"Subset": sample.selected(), "Missing": sample.missing()}
-        left_out = tuple((label, line) for label, line in lines.items() if line)
+        left_out = tuple(sample.left_out())
         return cls._of(_follow_up=follow_up, _origin=origin, _formula=formula, _left_out=left_out)
 
     def _plain(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.arrays import NUMERIC
+from esteq.data.arrays import NUMERIC, as_vector
 from esteq.errors import InputError
 from esteq.models.inputs.sample import Sample
 from esteq.models.survival.risk_sets import resolution
@@ -28,6 +28,8 @@ def read_follow_up(sample: Sample) -> tuple[Array, Any, Array | None]:
         raise InputError(
             "Nothing says which times are events. Write 'Surv(time, event) ~ x', or pass event=."
         )
+    if (levels := sample.designs["X"].levels) is not None:
+        event = as_vector(levels, "event")[event.astype(np.intp)]
     if (entry := columns.get("entry", sample.numbers("entry"))) is not None:
         gap = resolution(np.append(time, entry))[: len(time)]
         sample.require(time - entry > gap, entry, "entry", "must come before the row's time")

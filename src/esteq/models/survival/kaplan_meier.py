@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
-from esteq.data.groups import compact
-from esteq.data.labels import encode, require_distinct
-from esteq.data.lazy import by_partition_refusal, holds_lazy
 from esteq.errors import CovarianceError, InputError, listing, unknown
-from esteq.models.columns import positive, take
+from esteq.models.columns import take
 from esteq.models.inputs.arguments import read
+from esteq.models.inputs.grouping import Grouping, levels_of
 from esteq.models.inputs.sample import Sample
 from esteq.models.survival.curves import FollowUp, SurvivalCurves
-from esteq.models.survival.follow_up import named, read_follow_up
-
-if TYPE_CHECKING:
-    from esteq.data.formula.terms import Factor
+from esteq.models.survival.follow_up import read_follow_up
 
 # More codes than this are not causes. They are likely to be times, in the wrong place.
 MAX_CAUSES = 30
 # More curves than this come from a continuous variable.
 MAX_GROUPS = 1_000
-
-_NAMED_EVENT = re.compile(r"Surv\((?P<times>.+),\s*(?:`(?P<quoted>[^`]+)`|(?P<name>\w+))\s*\)", re.S)
 
 
 @entry_point
@@ -76,8 +67,11 @@ def survival(
         raise InputError(
             "survival takes a formula and a frame, as in survival('Surv(time, event) ~ arm', frame)."
         )
-    shared = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "subset": subset}
-    sample, factors = _read(formula, data, {"event": event, "entry": entry}, withhold=withhold, **shared)
+    sample = read(
+        formula, data, weights=weights, freq=freq, cluster=cluster, cov=cov, subset=subset, withhold=withhold,
+        columns={"event": event, "entry": entry}, outcomes=3, follow_up=True, grouped=True,
+        why_not_dask="each event is compared with all the rows at risk",
+    )  # fmt: skip
     if sample.covariance is None:
         raise CovarianceError(
             "These curves have no model, so leave cov='model' out. For independent rows that enter at time "
@@ -85,77 +79,22 @@ def survival(
         )
     time, events, entry = read_follow_up(sample)
     sample.require(time >= 0, time, "time", "must be zero or more")
-    kept = positive(sample.mass)
-    cause, causes = _causes(take(kept, events)[0], censored)
-    group, groups = _groups(sample, factors, kept, subset is None)
-    time, entry = take(kept, time, entry)
-    follow_up = FollowUp(time, cause, entry, group, causes, groups)
+    groups = _groups(sample, whole_frame=subset is None)
+    time, events, entry, group = take(sample.counted, time, events, entry, groups.codes)
+    cause, causes = _causes(events, censored)
+    follow_up = FollowUp(time, cause, entry, group, causes, tuple(groups.names))
     return SurvivalCurves._of_sample(follow_up, sample, formula)
-
-
-def _read(formula: str, data: Any, columns: dict[str, Any], **options: Any) -> tuple[Sample, list[Factor]]:
-    """The sample, and the factors that name the groups. Those are labels, so they are not coded as regressors."""
-    from formulaic.parser.algos.tokenize import tokenize
-
-    from esteq.data.formula.encoding import factors_of
-    from esteq.data.formula.frame import Frame
-    from esteq.data.formula.terms import parse
-
-    if holds_lazy(data):
-        raise InputError(
-            by_partition_refusal("A survival curve", "each event is compared with all the rows at risk")
-        )
-    frame = Frame(data)
-    parsed = parse(formula, frame.names)
-    if not parsed.outcomes or parsed.offsets or len(parsed.parts) > 1:
-        raise InputError(
-            f"Write the formula as 'Surv(time, event) ~ group', with no offset or '|'; got {formula!r}."
-        )
-    factors = factors_of(parsed.parts[0])
-    outcome = formula[: next(t.source_start for t in tokenize(formula) if t.token.startswith("~"))]
-    # An outcome is a matrix of numbers, so an event that is text is read beside it.
-    match = _NAMED_EVENT.fullmatch(outcome.strip()) if columns["event"] is None else None
-    event = match and (match["quoted"] or match["name"])
-    if apart := event in frame.names and hasattr(frame[str(event)], "categories"):
-        outcome, columns = f"Surv({match and match['times']})", columns | {"event": event}
-    variables = {f"group {name}": name for f in factors if not f.fills_gaps for name in f.variables}
-    sample = read(f"{outcome} ~ 1", data, columns=columns | variables, outcomes=3, **options)
-    if apart and columns["entry"] is None and sample.y.shape[1:] == (2,):  # the outcome is (entry, time)
-        design = replace(sample.designs["X"], y=sample.y[:, 1])
-        sample = replace(sample, designs={"X": design}, columns=sample.columns | {"entry": sample.y[:, 0]})
-    return sample, factors
-
-
-def _plain_label(label: Any) -> Any:
-    """A whole number as an int, whatever the type of its column."""
-    return int(label) if isinstance(label, float) and label.is_integer() else label
-
-
-def _levels(column: Any) -> tuple[Array, Any]:
-    """A code for each row, and the values that occur, in order."""
-    from esteq.data.formula.frame import categorise
-
-    if column.dtype.kind in "biuf":
-        groups = compact(encode(column, "labels"))
-        examples = np.empty(groups.size, column.dtype)
-        examples[groups.codes] = column
-        return groups.codes, examples
-    column = categorise(column)
-    groups = compact(column.codes.astype(np.intp))
-    return groups.codes, column[groups.first_rows()]
 
 
 def _causes(events: Array, censored: Any) -> tuple[Array, tuple[Any, ...]]:
     """A code for each row, which is 0 if it is censored, and the label of each cause."""
-    codes, found = _levels(events)
-    labels = [_plain_label(label) for label in found[: MAX_CAUSES + 2].tolist()]
+    codes, labels = levels_of(events, "The event")
     odd = [x for x in labels if x != censored and (isinstance(x, float) or (isinstance(x, int) and x < 0))]
     if odd or len(labels) > MAX_CAUSES + 1:
         raise InputError(
             f"The event has the values {listing(odd or labels)}. It must be 0 for a censored time, or one of at "
             f"most {MAX_CAUSES} causes, coded 1, 2 and so on. The order is Surv(time, event)."
         )
-    require_distinct(labels, "The event")
     if censored is None and 0 not in labels and labels != [1]:
         raise InputError(
             f"The event has the values {listing(labels)}, and no 0 to mark a censored time. Say which does, as "
@@ -168,51 +107,24 @@ def _causes(events: Array, censored: Any) -> tuple[Array, tuple[Any, ...]]:
     return (np.cumsum(is_cause) * is_cause)[codes], causes or (1,)
 
 
-def _groups(
-    sample: Sample, factors: list[Factor], kept: Array | None, whole_frame: bool
-) -> tuple[Array, tuple[str, ...]]:
-    """A code for each row that counts, and the name of each group."""
+def _groups(sample: Sample, *, whole_frame: bool) -> Grouping:
     assert sample.source is not None
-    evaluated = sample.source.changed({}).evaluated(factors)
-    evaluated.require_finite()
-    values, codes, names = evaluated.values, np.zeros(sample.rows.n, np.intp), [""]
-    for factor in factors:
-        if (column := values[factor.text].column).ndim > 1:
-            raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
-        own, levels = _levels(column)
-        plain = factor.calls is None or factor.text in (f"C({name})" for name in factor.variables)
-        name = factor.variables[0] if plain else factor.text
-        if whole_frame and plain:
-            _require_every_level(name, levels.tolist(), sample.source.frame[name], sample.source.kept is None)
-        codes, cells = (
-            (own, np.arange(len(levels))) if len(names) == 1 else _levels(codes * len(levels) + own)
+    groups, frame = Grouping.of(sample, sample.labels("by")), sample.source.frame
+    if groups.size > MAX_GROUPS:
+        raise InputError(
+            f"{', '.join(groups.levels)} makes {groups.size:,} groups, and the most is {MAX_GROUPS:,}. Cut a "
+            "continuous variable into a few, or use esteq.cox."
         )
-        if len(cells) > MAX_GROUPS:
+    groups.require_counted(sample.counts)
+    for name, used in groups.levels.items():
+        if not (whole_frame and name in frame.names):
+            continue
+        levels = getattr(frame[name], "categories", None)
+        if levels is None:
+            levels = () if sample.kept is None else levels_of(frame[name], name).values
+        if absent := [level for level in levels if level not in used.values]:
             raise InputError(
-                f"{factor.text} makes {len(cells):,} groups, and the most is {MAX_GROUPS:,}. Cut a continuous "
-                "variable into a few, or use esteq.cox."
+                f"The group {name} = {absent[0]} is empty: no complete row has that level. "
+                "Leave it out with subset=, or remove the unused category from the column."
             )
-        if values[factor.text].is_text:
-            require_distinct(levels.tolist(), repr(name))
-        labels = [f"{name} = {_plain_label(level)}" for level in levels.tolist()]
-        names = [named(names[cell // len(labels)], labels[cell % len(labels)]) for cell in cells]
-    if kept is not None and not (sizes := np.bincount(codes := codes[kept], minlength=len(names))).all():
-        raise InputError(
-            f"The group {names[sizes.argmin()]} is empty: all its rows have a weight of zero. "
-            "Leave it out with subset=."
-        )
-    return codes, tuple(names)
-
-
-def _require_every_level(name: str, used: list[Any], whole: Any, complete: bool) -> None:
-    """Refuse a category, or a value in the frame, that none of the complete rows has."""
-    from esteq.data.formula.frame import categorise
-
-    if complete and not hasattr(whole, "categories"):
-        return
-    levels = categorise(whole).categories
-    if len(absent := levels[~levels.isin(used)].tolist()):
-        raise InputError(
-            f"The group {name} = {_plain_label(absent[0])} is empty: no complete row has that level. "
-            "Leave it out with subset=, or remove the unused category from the column."
-        )
+    return groups

@@ -12,12 +12,11 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.options import one_of
-from esteq.data.arrays import as_numbers
-from esteq.data.rows import pandas_index
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
 from esteq.influence.base import to_directions
 from esteq.models.inputs.arguments import Shared, model_entry, read
-from esteq.models.inputs.grouping import by_columns, groups_of, strata_roles, with_crossed_strata
+from esteq.models.inputs.grouping import Grouping
+from esteq.models.inputs.keyword_columns import roles_for
 from esteq.models.inputs.sample import Sample
 from esteq.models.treatment import learners, working
 from esteq.models.treatment.result import AteFit
@@ -147,14 +146,14 @@ def ate(
 
     columns = {
         "treatment": treatment,
-        **strata_roles(strata, y),
+        **roles_for("strata", strata, "stratum", formula=isinstance(y, str)),
         "known_propensity": None if isinstance(known_propensity, Mapping) else known_propensity,
         "folds": None if isinstance(folds, Real) or not learns else folds,
-        **{f"by {name}": column for name, column in by_columns(by).items()},
+        **roles_for("by", by, "group", formula=isinstance(y, str)),
     }
     options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _NOT_ON_DASK}
-    reader = partial(read, columns=columns, binary=True, **options, **shared)
-    study = _study(reader, y, X, {"propensity": propensity, "censoring": censoring}, treated, control)
+    reader = partial(read, y, X, columns=columns, binary=True, **options, **shared)
+    study = _study(reader, propensity, censoring, treated, control)
     if estimand == "att" and treated is None and len(study.arms.values) > 2:
         raise InputError(
             f"Say which of the arms {listing(study.arms.values)} is the population, with treated=."
@@ -176,7 +175,7 @@ def ate(
 
     indicators = {
         "assigned": study.assigned,
-        "groups": study.groups and study.groups.indicators,
+        "groups": study.in_each_group(np.ones((study.sample.rows.n, 1))) if study.is_grouped else None,
         "observed": study.observed,
     }
     data = {
@@ -196,8 +195,21 @@ def ate(
     )
     root, layout = _solved(study, psi, data, models)
     title = f"Average treatment effect{_ESTIMANDS[estimand]} by {_METHODS[method]}{', cross-fitted' if learns else ''}"
+    notes = []
+    if study.observed is not None:
+        notes.append(
+            f"{np.sum(study.observed == 0):,} rows have no outcome, and count through the other rows."
+        )
     return AteFit(
-        root, layout, study.sample, psi, list(data.values()), title=title, study=study, folds=fold_of
+        root,
+        layout,
+        study.sample,
+        psi,
+        list(data.values()),
+        title=title,
+        notes=notes,
+        study=study,
+        folds=fold_of,
     )
 
 
@@ -218,68 +230,38 @@ def _check_options(treatment: Any, method: str, learns: bool, clip: Any, unused:
 
 
 def _study(
-    reader: Callable[..., Sample], y: Any, X: Any, designs: dict[str, Any], treated: Any, control: Any
+    reader: Callable[..., Sample], propensity: Any, censoring: Any, treated: Any, control: Any
 ) -> Study:
-    censored = designs["censoring"] is not None
-    designs = designs if censored else {"propensity": designs["propensity"]}
-    reader = partial(_with_missing_outcomes, reader, y, X) if censored else partial(reader, y, X)
+    designs = {"propensity": propensity}
+    if censoring is not None:
+        if isinstance(censoring, str) and censoring.rpartition("~")[0].strip():
+            raise InputError(
+                "censoring= has no left side, as in '~ a + x'. A missing outcome marks a censored row."
+            )
+        designs["censoring"], reader = censoring, partial(reader, may_lack_outcome=True)
     sample = reader(designs=designs)
     if "propensity" not in sample.designs:
         if working.names_treatment(sample):
             sample = reader(designs=designs | {"propensity": _confounders(sample)})
         else:
             sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
-    sample = with_crossed_strata(sample)
     sample.require_finite()
     if sample.source is None:
         sample = replace(
             sample, designs={role: working.with_intercept(d, sample) for role, d in sample.designs.items()}
         )
-    by = {
-        role.removeprefix("by "): column for role, column in sample.columns.items() if role.startswith("by ")
-    }
-    observed = sample.columns.get("observed")
-    if observed is not None and observed[sample.mass > 0].all():
-        raise InputError(
-            "censoring= models the rows whose outcome is missing, and there are none. Set those to NaN."
-        )
-    return Study(
-        sample, arms_of(sample, treated, control), groups_of(by, sample.counts) if by else None, observed
-    )
-
-
-def _with_missing_outcomes(reader: Callable[..., Sample], y: Any, X: Any, designs: dict[str, Any]) -> Sample:
-    """A sample that keeps the rows without an outcome. They get one that was seen, which counts for nothing."""
-    if isinstance(y, str):
-        if designs["censoring"].partition("~")[0].strip() and "~" in designs["censoring"]:
+    observed = None
+    if censoring is not None:
+        seen = ~np.isnan(sample.y)
+        if seen[sample.mass > 0].all():
             raise InputError(
-                "censoring= has no left side, as in '~ a + x'. A missing outcome marks a censored row."
+                "censoring= models the rows whose outcome is missing, and there are none. Set those to NaN."
             )
-        seen = reader(y, X, designs=designs)
-        sample = reader("~" + y.partition("~")[2], X, designs=designs, outcomes=None)
-        assert sample.source is not None
-        rows, known = (np.arange(s.rows.n) if s.kept is None else s.kept for s in (sample, seen))
-        observed, outcome = np.isin(rows, known), np.full(len(rows), seen.y[0])
-        outcome[observed] = seen.y
-        design = replace(
-            sample.designs["X"], y=outcome, outcome=seen.outcome, levels=seen.designs["X"].levels
-        )
-        sample = replace(
-            sample, designs=sample.designs | {"X": design}, notes=seen.notes,
-            source=replace(sample.source, formula=y, columns=seen.source.columns),  # type: ignore[union-attr]
-        )  # fmt: skip
-    else:
-        import pandas as pd
-
-        values = as_numbers(y, "y")
-        observed = ~np.isnan(values)
-        filled = np.where(observed, values, values[observed.argmax()])
-        sample = reader(
-            filled if (index := pandas_index(y)) is None else pd.Series(filled, index), X, designs=designs
-        )
-        observed = observed if sample.kept is None else observed[sample.kept]
-    note = f"{np.count_nonzero(~observed):,} rows have no outcome, and count through the other rows."
-    return replace(sample, columns=sample.columns | {"observed": observed * 1.0}, notes=[*sample.notes, note])
+        # The others get an outcome that was seen, which counts for nothing.
+        sample, observed = sample.with_design(y=np.where(seen, sample.y, sample.y[seen.argmax()])), seen * 1.0
+    return Study(
+        sample, arms_of(sample, treated, control), Grouping.of(sample, sample.labels("by")), observed
+    )
 
 
 def _confounders(sample: Sample) -> str:

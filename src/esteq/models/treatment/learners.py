@@ -18,7 +18,8 @@ from esteq.cov.base import Covariance
 from esteq.data.labels import encode
 from esteq.errors import InputError
 from esteq.models.columns import dense_design
-from esteq.models.inputs.grouping import levels_of
+from esteq.models.inputs.grouping import Grouping, indicators
+from esteq.models.inputs.keyword_columns import clusters_of
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import constant_column
 from esteq.models.treatment.study import Study
@@ -27,9 +28,7 @@ from esteq.models.treatment.working import counterfactual_designs
 
 def cluster_codes(sample: Sample, covariance: Covariance | None) -> list[Array]:
     """For each dimension of a covariance's clusters, the code of each of the sample's rows."""
-    from esteq.models.inputs.source import clusters_of
-
-    codes = [encode(labels, "cluster") for labels in ([] if covariance is None else clusters_of(covariance))]
+    codes = [encode(labels, "cluster") for labels in clusters_of(covariance)]
     return [column if len(column) == sample.rows.n else column[sample.kept] for column in codes]
 
 
@@ -44,7 +43,7 @@ def folds_of(study: Study, folds: Any, seed: int) -> Array:
     sample, counted = study.sample, study.sample.mass > 0
     clusters = cluster_codes(sample, sample.covariance)
     if "folds" in sample.columns:
-        codes = levels_of(sample.columns["folds"], "folds", sample.counts).codes
+        codes = Grouping.of(sample, {"folds": sample.columns["folds"]}).codes
     elif not (isinstance(folds, Integral) and int(folds) >= 2):
         raise InputError(f"folds is a whole number of 2 or more, or a label for each row; got {folds!r}.")
     else:
@@ -96,13 +95,11 @@ class CrossFitting:
 
     def _features(self, X: Any, like: Any = None) -> Array:
         """A design without its intercept, and with the groups' indicators."""
-        constant = constant_column(X if like is None else like)
-        X = (
-            np.delete(dense_design(X), constant[0], axis=1)
-            if constant and X.shape[1] > 1
-            else dense_design(X)
-        )
-        return X if self.study.groups is None else np.hstack([X, self.study.groups.indicators[:, 1:]])
+        constant, groups = constant_column(X if like is None else like), self.study.groups
+        X = dense_design(X)
+        if constant and X.shape[1] > 1:
+            X = np.delete(X, constant[0], axis=1)
+        return np.hstack([X, indicators(groups.codes, groups.size)[:, 1:]])
 
     def _predict(
         self, learner: Any, role: str, X: Array, y: Array, usable: Any, at: list[Array], classes: int | None

@@ -62,7 +62,7 @@ class AteFit(ModelFit):
         def is_lone(rows: Array) -> bool:
             return freq[rows].sum() <= 1 or any(np.ptp(codes[rows]) == 0 for codes in clusters)
 
-        groups = [np.arange(len(seen))[rows] for _, rows in study.each_group()]
+        groups = study.groups.members()
         return np.array(
             [[is_lone(rows[seen[rows] & (arm[rows] == 1)]) for rows in groups] for arm in study.assigned.T]
         )
@@ -146,8 +146,7 @@ class AteFit(ModelFit):
             "weighted": self._row_weights * self._sample.weights_and_freq[1],
         }
         tables = {}
-        for group, rows in study.each_group():
-            chosen = np.arange(len(X))[rows]
+        for group, chosen in zip(study.groups.names, study.groups.members(), strict=True):
             *arms, control = (chosen[counted[chosen] & (arm[chosen] == 1)] for arm in study.assigned.T)
             for name, arm in zip(study.arm_names, arms, strict=False):
                 tables[group, name] = _differences(X, arm, control, weightings)

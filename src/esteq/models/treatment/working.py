@@ -11,9 +11,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import InputError, listing
-from esteq.limits import require_memory
-from esteq.models.columns import dense_design, positive, take
-from esteq.models.inputs.grouping import levels_of
+from esteq.linalg.matrices import or_one
+from esteq.models.columns import dense_design, take
+from esteq.models.inputs.grouping import Grouping, indicators
 from esteq.models.inputs.sample import Design, Sample
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.regression.glm_start import starting_values
@@ -38,15 +38,9 @@ class Working:
     ) -> None:
         """A model with a coefficient for each label, in each row of `start`, in each group."""
         for role, X in designs.items():
-            self.data[role] = X if study.groups is None else _in_each(X, study.groups.indicators)
-        self.init[key] = start.repeat(len(study.each_group()), axis=-1)
+            self.data[role] = study.in_each_group(X)
+        self.init[key] = start.repeat(study.groups.size, axis=-1)
         self.names += study.labelled(key, labels)
-
-
-def _in_each(X: Any, indicators: Array) -> Array:
-    """Each column of X times each indicator."""
-    require_memory(X.shape[1] * indicators.size, "The working models of the groups", "Use fewer groups.")
-    return (dense_design(X)[:, :, None] * indicators[:, None, :]).reshape(len(indicators), -1)
 
 
 def labels_of(design: Design) -> list[str]:
@@ -58,8 +52,8 @@ def with_intercept(design: Design, sample: Sample) -> Design:
     if constant_column(design.X):
         return design
     X = dense_design(design.X)
-    (rows,) = take(None if sample.counts is None else positive(sample.counts), X)
-    rows = rows / np.maximum(abs(rows).max(axis=0), np.finfo(float).tiny)
+    (rows,) = take(sample.counted, X)
+    rows = rows / or_one(abs(rows).max(axis=0))
     if abs(1 - rows @ np.linalg.lstsq(rows, np.ones(len(rows)))[0]).max() < MISSES_CONSTANT:
         return design
     return replace(design, X=np.column_stack([np.ones(len(X)), X]), labels=("Intercept", *labels_of(design)))
@@ -75,9 +69,10 @@ def add_propensity(working: Working, study: Study) -> None:
     """A logistic or multinomial model; under stratified randomisation, each stratum's own shares."""
     design, others = study.sample.designs["propensity"], study.arm_names[:-1]
     W, labels = design.X, labels_of(design)
-    if "strata" in study.sample.columns:
-        strata = levels_of(study.sample.columns["strata"], "strata", study.sample.counts)
-        W, labels = strata.indicators, [f"stratum {value}" for value in strata.values]
+    if columns := study.sample.labels("strata"):
+        strata = Grouping.of(study.sample, columns)
+        names = next(iter(strata.labels.values())) if len(columns) == 1 else strata.names
+        W, labels = indicators(strata.codes, strata.size), [f"stratum {name}" for name in names]
     if len(others) == 1:
         working.add(study, "propensity", {"W": W}, np.zeros(len(labels)), labels)
     else:

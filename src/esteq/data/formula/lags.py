@@ -1,0 +1,163 @@
+"""Terms that read other rows: `lag`, and the checks that those rows are the ones meant."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from esteq._types import Array
+from esteq.data.formula.frame import Column, Frame, plain
+from esteq.data.rows import Rows
+from esteq.errors import InputError
+
+_FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
+_FEWEST_STEPS = 8  # between times; fewer may be even by chance
+_SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
+
+
+def lag(values: Any, k: int = 1, *, by: Any = None, time: Any = None, offset: int | None = None) -> Any:
+    """The value k rows before, or at `time` − k, among the rows that agree in the columns `by`.
+
+    formulaic calls k `offset`.
+    """
+    if not isinstance(k, Integral):
+        raise InputError("lag takes a whole number of rows, and its units by keyword: lag(x, 2, by=firm).")
+    if isinstance(values, Mapping):  # a spline's columns
+        return {name: lag(column, k, by=by, time=time, offset=offset) for name, column in values.items()}
+    values = pd.DataFrame(values) if np.ndim(values) == 2 else pd.Series(values)
+    k = k if offset is None else offset
+    if time is not None:
+        return values.reindex(_earlier_rows(pd.Series(time), k, by)).set_axis(values.index)
+    if by is not None:
+        values = values.groupby(by, sort=False, observed=True)
+    return values.shift(k)
+
+
+def unit_codes(by: Any, n: int) -> Array:
+    """A number for each row's unit, or NaN if it has none."""
+    if by is None:
+        return np.zeros(n)
+    return pd.Series(0, range(n)).groupby(by, observed=True).ngroup().to_numpy(float)
+
+
+def _earlier_rows(time: pd.Series, k: int, by: Any) -> Array:
+    """The position of each row's unit k periods before, or -1 if it has no row then."""
+    periods = np.asarray(time)
+    if periods.dtype.kind not in "iuf" or (periods % 1 > 0).any():
+        raise InputError(
+            "The time of a lag must be whole numbers that count the periods, such as the year, or "
+            "12 * date.dt.year + date.dt.month."
+        )
+    units = unit_codes(by, len(time))
+    known = np.flatnonzero(~np.isnan(periods + units))
+    units, periods = units[known], periods[known].astype(float)
+    cells = pd.MultiIndex.from_arrays([units, periods])
+    if not cells.is_unique:
+        raise InputError(
+            f"Two rows of one unit have the time {periods[cells.duplicated()][0]:.0f}, so a lag is ambiguous. "
+            "Name the units, as in lag(x, by=firm, time=year), or drop the repeated rows."
+        )
+    found, rows = cells.get_indexer(pd.MultiIndex.from_arrays([units, periods - k])), np.full(len(time), -1)
+    rows[known] = np.where(found < 0, -1, known[found])
+    return rows
+
+
+# Lags that do not name their units.
+
+
+class Reach(NamedTuple):
+    """A step that runs along the rows without saying within what, and the row that each row reads, or -1."""
+
+    step: str
+    others: Array
+
+    def require_within(self, clusters: Array, used: Array, rows: Rows) -> None:
+        """Refuse a `used` row whose value comes from another cluster. A row in none has NaN in `clusters`."""
+        labels, others = pd.Series(clusters), self.others[used]
+        before, after = labels.ffill().bfill().to_numpy(), labels.bfill().ffill().to_numpy()
+        # A row with no label may belong to the cluster on its far side.
+        theirs = np.where(others < used, before[others], after[others])
+        if (crosses := (others >= 0) & (theirs != before[used])).any():
+            raise InputError(
+                f"{self.step} runs from one cluster into another, first in "
+                f"{rows.label(int(used[crosses.argmax()]))}. To stay within units, write "
+                "lag(x, by=unit) or I(x.groupby(unit).diff()) and the like. If the rows are one series, "
+                "write lag(x, by=None), or compute the term beforehand."
+            )
+
+
+# Lags that do not name their time.
+
+
+def require_time_order(frame: Frame, units: Array, what: str, remedy: str) -> None:
+    """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
+
+    It does so if it has columns that could be the time, and the rows follow none of them. Without such a
+    column, the rows must follow the index, or any column by which they may have been sorted.
+    """
+    order = np.argsort(units, kind="stable")[: np.count_nonzero(~np.isnan(units))]
+    units, against, is_sorted = units[order], [], False
+    for name, column in _could_be_times(frame, order[:_FIRST_LOOK], units[:_FIRST_LOOK]):
+        times = _as_times(column)[order]
+        steps, is_time = _steps(times, units), _counts_periods(column, times, units)
+        if len(steps) and (steps > 0).all():
+            numbers_the_rows = np.isin(times - order, (0, 1)).all()  # whatever their order
+            if is_time and not numbers_the_rows:
+                return
+            is_sorted = True
+        elif is_time:
+            against.append(name)
+    index = frame.rows.index
+    is_numbered = index is not None and index.dtype.kind in "iu"
+    if is_numbered and not (against or is_sorted) and (_steps(index.to_numpy(float)[order], units) < 0).any():
+        against.append("the index")
+    if against:
+        raise InputError(
+            f"{what} takes the rows to be in order of time, but they are not in the order of {against[-1]}. "
+            f"Sort them, or {remedy}"
+        )
+
+
+def _could_be_times(frame: Frame, first: Array, units: Array) -> Iterator[tuple[str, Column]]:
+    """The columns, and the index unless it just numbers the rows, with no repeat in the `first` rows of a unit."""
+    index = frame.rows.index
+    if index is not None and (any(index.names) or index.dtype.kind not in "iu"):
+        for level in range(index.nlevels):
+            yield "the index", Frame({"level": index.get_level_values(level)})["level"]
+    head, whole = frame.only(first), frame.only(None)
+    for name in frame.names:
+        try:
+            times = _as_times(head[name])
+        except TypeError:  # it holds lists or the like
+            continue
+        if _steps(times[np.lexsort([times, units])], units).all() and not np.isnan(times).all():
+            yield repr(name), whole[name]
+
+
+def _as_times(column: Any) -> Array:
+    """Numbers in the order of the values; NaN for categories that are no periods."""
+    if isinstance(column, pd.Categorical):
+        levels = column.categories
+        are_periods = column.ordered or all(_SPELT_PERIOD.fullmatch(str(level)) for level in levels)
+        return np.where(are_periods & (column.codes >= 0), column.codes, np.nan)
+    values = plain(column)
+    return np.where(pd.isna(values), np.nan, values.astype(float))
+
+
+def _steps(times: Array, units: Array) -> Array:
+    """From each known time to the next in its unit."""
+    known = ~np.isnan(times)
+    return np.diff(times[known])[np.diff(units[known]) == 0]
+
+
+def _counts_periods(column: Column, times: Array, units: Array) -> bool:
+    """Whether no time repeats in a unit, and they are dates, or numbers that are mostly one step apart."""
+    steps = _steps(times[np.lexsort([times, units])], units)
+    if len(steps) < _FEWEST_STEPS or not steps.all():
+        return False
+    return column.dtype.kind == "M" or 2 * np.isclose(steps, steps.min()).sum() > len(steps)
