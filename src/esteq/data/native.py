@@ -41,6 +41,11 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 # The methods that both an array and a Series have, with other defaults or another treatment of gaps.
 _BY_AXIS = "sum", "prod", "mean", "var", "std", "min", "max", "all", "any", "cumsum", "cumprod"
 _SHARED_METHODS = (*_BY_AXIS, "argmin", "argmax", "argsort", "clip", "round", "searchsorted")
+# NumPy hands these to a pandas object's own methods, which skip missing values, with these defaults.
+_DELEGATED: dict[Any, dict[str, int]] = {
+    **{function: {} for function in (np.sum, np.prod, np.mean, np.min, np.max)},
+    **{function: {"ddof": 0} for function in (np.var, np.std)},
+}
 
 
 class LabelsOrPositions(Exception):
@@ -248,7 +253,15 @@ class StandIn(Labelled):
             else ufunc(other, self)
         )
 
+    @property
+    def _may_skip_gaps(self) -> bool:
+        is_pandas = self.origin is not None and self.origin.library == "pandas" and self.dtype.kind == "f"
+        return is_pandas and bool(watching.get() or np.isnan(_array(self)).any())
+
     def __array_function__(self, function: Any, types: Any, args: Any, options: Mapping[str, Any]) -> Any:
+        if function in _DELEGATED and 0 < len(args) <= 2 and args[0] is self and self._may_skip_gaps:
+            defaults = {"axis": args[1] if len(args) == 2 else None} | _DELEGATED[function]
+            return self._shared_method(function.__name__, **defaults | dict(options))
         return function(*_array(args), **{key: _array(value) for key, value in options.items()})
 
     def __iter__(self) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from esteq.errors import InputError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
 from esteq.models.inputs.arguments import read
+from esteq.models.inputs.sample import Form
 
 
 @entry_point
@@ -57,10 +58,9 @@ def design(
     sample = read(
         formula,
         frame,
+        Form(outcomes=None, binary=True),
         columns=roles,
         designs=parts,
-        outcomes=None,
-        binary=True,
         why_not_dask="its matrices are in memory",
     )
     assert sample.source is not None

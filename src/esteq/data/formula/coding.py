@@ -45,7 +45,19 @@ class Values:
     gaps: Any = False  # the rows that a lag in it leaves without a value
 
     def take(self, rows: Array | None) -> Values:
-        return replace(self, column=take(self.column, rows))
+        return self if rows is None else replace(self, column=take(self.column, rows))
+
+    def levels(self, name: str, counted: Array | None = None) -> list[Any]:
+        """The categories that occur in the rows that count. Text must have one spelling for each."""
+        column: Any = self.column
+        levels = column.categories[
+            np.bincount(take(column.codes, counted), minlength=len(column.categories)) > 0
+        ].tolist()
+        if self.is_text and (self.marked is None or self.marked.levels is None):
+            require_distinct(levels, repr(name))
+        if all(isinstance(level, float) and level.is_integer() for level in levels):
+            return [int(level) for level in levels]  # integers with gaps are stored as floats
+        return levels
 
 
 def evaluate(factor: Factor, frame: Frame, state: State, rows: Array | None = None) -> Values:
@@ -210,14 +222,9 @@ def learn(text: str, values: Values, counted: Array | None, *, free_text: bool) 
     if not isinstance(column, pd.Categorical):
         spans = values.is_basis and np.abs(take(column, counted).sum(axis=1) - 1).max(initial=0) < _UNIT_SUM
         return Numeric(text, values.fields, bool(spans))
-    met = np.bincount(take(column.codes, counted), minlength=len(column.categories)) > 0
-    levels = column.categories[met].tolist()
-    if all(isinstance(level, float) and level.is_integer() for level in levels):
-        levels = [int(level) for level in levels]  # integers with gaps are stored as floats
+    levels = values.levels(text, counted)
     if free_text:
         _refuse_numbers_as_text(text, levels)
-    if values.is_text and (marked is None or marked.levels is None):
-        require_distinct(levels, repr(text))
     contrasts = TreatmentContrasts() if marked is None or marked.contrasts is None else marked.contrasts
     contrasts = contrasts() if isinstance(contrasts, type) else contrasts
     levels = levels if marked is None or marked.levels is None else list(marked.levels)

@@ -16,7 +16,6 @@ from esteq.data.arrays import read_only
 from esteq.data.formula.coding import Categorical, Coding, Numeric, Product, evaluate, learn
 from esteq.data.formula.expression import State
 from esteq.data.formula.frame import Column, Frame, missing, take
-from esteq.data.formula.lags import require_time_order
 from esteq.data.formula.terms import Factor, Term, full_rank
 from esteq.data.lazy import by_partition_refusal
 from esteq.errors import InputError, listing
@@ -109,8 +108,8 @@ class Evaluated:
         """Refuse a lag without `time=`, if the rows are seen to be out of order."""
         remedy = "name the time, as in lag(x, by=firm, time=year). If they are in order, write time=None."
         for values in () if is_reviving() else self.values.values():
-            for step, units in values.reads.untimed:
-                require_time_order(self.frame, units, step, remedy)
+            for reach, units in values.reads.untimed:
+                reach.require_time_order(self.frame, units, remedy)
 
     def require_replayed(self, factors: Iterable[Factor]) -> None:
         """Refuse a factor that does not mean on these rows what it meant at the fit."""
@@ -212,11 +211,14 @@ class Encoding:
             else None
         )
 
+    def is_sparse(self, n: int) -> bool:
+        width = len(self.coding.names)
+        return n * width > _SPARSE_CELLS and width > _SPARSE_WIDTH * self.coding.stored
+
     def matrix(self, evaluated: Evaluated, counted: Array | None = None) -> Any:
         """The design matrix, unless it would be past the limits."""
-        n, width, stored = evaluated.n, len(self.coding.names), self.coding.stored
+        n, width, sparse = evaluated.n, len(self.coding.names), self.is_sparse(evaluated.n)
         require_parameters(width)
-        sparse = n * width > _SPARSE_CELLS and width > _SPARSE_WIDTH * stored
-        require_memory(n * (stored if sparse else width), "The design matrix")
+        require_memory(n * (self.coding.stored if sparse else width), "The design matrix")
         matrix = self.coding.matrix(evaluated.values, n, sparse, counted)
         return matrix if sparse else read_only(matrix)

@@ -166,7 +166,7 @@ class Reads:
     bases: list[str] = field(default_factory=list)  # learnt, and not as moments that partitions can pool
     mixing: list[str] = field(default_factory=list)
     lags: list[Reach] = field(default_factory=list)  # the steps along the rows that do not name their units
-    untimed: list[tuple[str, Array]] = field(
+    untimed: list[tuple[Reach, Array]] = field(
         default_factory=list
     )  # the lags that name no time, and their units
 
@@ -358,7 +358,8 @@ class Evaluation:
 
         subject = operands[0].value
         if function is known.lag and "time" not in options:
-            self.reads.untimed.append((written(node), unit_codes(options.get("by"), self.n)))
+            others = function(np.arange(self.n), *values[1:], **options).fillna(-1).to_numpy(np.intp)
+            self.reads.untimed.append((Reach(written(node), others), unit_codes(options.get("by"), self.n)))
         within_units = (
             "by" in options or options.get("time") is not None or isinstance(subject, SeriesGroupBy)
         )

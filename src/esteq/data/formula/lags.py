@@ -20,7 +20,7 @@ _FEWEST_STEPS = 8  # between times; fewer may be even by chance
 _SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
 
 
-def lag(values: Any, k: int = 1, *, by: Any = None, time: Any = None, offset: int | None = None) -> Any:
+def lag(values: Any, /, k: int = 1, *, by: Any = None, time: Any = None, offset: int | None = None) -> Any:
     """The value k rows before, or at `time` − k, among the rows that agree in the columns `by`.
 
     formulaic calls k `offset`.
@@ -67,11 +67,8 @@ def _earlier_rows(time: pd.Series, k: int, by: Any) -> Array:
     return rows
 
 
-# Lags that do not name their units.
-
-
 class Reach(NamedTuple):
-    """A step that runs along the rows without saying within what, and the row that each row reads, or -1."""
+    """A step that runs along the rows in their order, and the row that each row reads, or -1."""
 
     step: str
     others: Array
@@ -90,37 +87,41 @@ class Reach(NamedTuple):
                 "write lag(x, by=None), or compute the term beforehand."
             )
 
+    def require_time_order(self, frame: Frame, units: Array, remedy: str) -> None:
+        """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
 
-# Lags that do not name their time.
+        It does so if it has columns that could be the time, and the rows follow none of them. Without such a
+        column, the rows must follow the index, or any column by which they may have been sorted.
+        """
+        rows = np.flatnonzero(self.others >= 0)
+        others, order = self.others[rows], np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
 
+        def advances(times: Array) -> Array:
+            steps = (times[rows] - times[others]) * np.sign(rows - others)
+            return steps[~np.isnan(steps) & (rows != others)]
 
-def require_time_order(frame: Frame, units: Array, what: str, remedy: str) -> None:
-    """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
-
-    It does so if it has columns that could be the time, and the rows follow none of them. Without such a
-    column, the rows must follow the index, or any column by which they may have been sorted.
-    """
-    order = np.argsort(units, kind="stable")[: np.count_nonzero(~np.isnan(units))]
-    units, against, is_sorted = units[order], [], False
-    for name, column in _could_be_times(frame, order[:_FIRST_LOOK], units[:_FIRST_LOOK]):
-        times = _as_times(column)[order]
-        steps, is_time = _steps(times, units), _counts_periods(column, times, units)
-        if len(steps) and (steps > 0).all():
-            numbers_the_rows = np.isin(times - order, (0, 1)).all()  # whatever their order
-            if is_time and not numbers_the_rows:
-                return
-            is_sorted = True
-        elif is_time:
-            against.append(name)
-    index = frame.rows.index
-    is_numbered = index is not None and index.dtype.kind in "iu"
-    if is_numbered and not (against or is_sorted) and (_steps(index.to_numpy(float)[order], units) < 0).any():
-        against.append("the index")
-    if against:
-        raise InputError(
-            f"{what} takes the rows to be in order of time, but they are not in the order of {against[-1]}. "
-            f"Sort them, or {remedy}"
-        )
+        against, is_sorted = [], False
+        for name, column in _could_be_times(frame, order[:_FIRST_LOOK], units[order[:_FIRST_LOOK]]):
+            times = _as_times(column)
+            steps, is_time = advances(times), _counts_periods(column, times[order], units[order])
+            if len(steps) and (steps > 0).all():
+                numbers_the_rows = np.isin(
+                    times - np.arange(len(times)), (0, 1)
+                ).all()  # in any order of them
+                if is_time and not numbers_the_rows:
+                    return
+                is_sorted = True
+            elif is_time and len(steps):
+                against.append(name)
+        index = frame.rows.index
+        is_numbered = index is not None and index.dtype.kind in "iu"
+        if is_numbered and not (against or is_sorted) and (advances(index.to_numpy(float)) < 0).any():
+            against.append("the index")
+        if against:
+            raise InputError(
+                f"{self.step} takes the rows to be in order of time, but they are not in the order of "
+                f"{against[-1]}. Sort them, or {remedy}"
+            )
 
 
 def _could_be_times(frame: Frame, first: Array, units: Array) -> Iterator[tuple[str, Column]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -12,16 +12,17 @@ import numpy as np
 
 from esteq._keywords import P, R
 from esteq.api.keywords import entry_point
+from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.data.arrays import as_numbers
 from esteq.data.effects import Effects
 from esteq.data.formula.bars import Parts
-from esteq.data.lazy import by_partition_refusal, holds_lazy
+from esteq.data.lazy import overridable, require_in_memory
 from esteq.data.rows import as_freq, as_weights
 from esteq.errors import InputError
 from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
 from esteq.models.inputs.from_arrays import as_matrix, from_arrays
-from esteq.models.inputs.sample import USE_A_FORMULA, Absorbed, Design, Learnt, Sample
+from esteq.models.inputs.sample import USE_A_FORMULA, Absorbed, Design, Form, Learnt, Sample
 from esteq.models.inputs.trends import well_conditioned
 
 __all__ = ["Shared", "as_matrix", "model_entry", "read"]
@@ -57,9 +58,13 @@ def model_entry(function: Callable[P, R]) -> Callable[P, R]:
     return renamed
 
 
+_REGRESSION = Form()
+
+
 def read(
     y: Any,
     X: Any,
+    form: Form = _REGRESSION,
     *,
     weights: Any = None,
     freq: Any = None,
@@ -73,13 +78,6 @@ def read(
     designs: Mapping[str, Any] | None = None,
     absorb: Any = None,
     bars: Callable[[str], Parts] | None = None,
-    intercept: bool = True,
-    outcomes: int | None = 1,
-    binary: bool = False,
-    follow_up: bool = False,
-    grouped: bool = False,
-    may_lack_outcome: bool = False,
-    takes_offset: bool = False,
     on_disk: bool = False,
     why_not_dask: str | None = None,
     learnt: Learnt | None = None,
@@ -88,8 +86,8 @@ def read(
 
     Parameters
     ----------
-    subset, nuisance, withhold
-        The `Shared` keywords, as the user gave them.
+    weights, freq, cluster, cov, offset, subset, nuisance, withhold
+        As the user gave them.
     columns
         Further columns by role, each a name, values or None.
     designs
@@ -97,21 +95,6 @@ def read(
         formula's parts after `|` in turn, and are absent from the sample if there is none.
     absorb, bars
         For a model that absorbs effects: the user's keyword, and what finds more of them in the formula.
-    intercept
-        False to code the regressors as if beside an intercept, and leave it out.
-    outcomes
-        The most columns that the outcome may have. With more than one, `y` is a matrix. With None,
-        the formula needs no outcome.
-    binary
-        Whether an outcome with two categories is read as 0 for the first and 1 for the second.
-    follow_up
-        Whether the outcome is a time to an event, whose last column may hold labels. They are coded likewise.
-    grouped
-        Whether the right of the formula names groups, as `by=` does. The design is then a column of ones.
-    may_lack_outcome
-        Whether to keep the rows whose outcome is missing, with NaN for it.
-    takes_offset
-        Whether the model has any use for `offset(...)` in the formula.
     on_disk
         Whether the model can use a memmap of any type as it is, through `matrices.times` and the like.
     why_not_dask
@@ -132,78 +115,81 @@ def read(
     given = {"weights": weights, "freq": freq, "offset": offset, **(columns or {}), **factors}
     given = {role: value for role, value in given.items() if value is not None}
     covariance = None if cluster is None and isinstance(cov, str) and cov == "model" else choose(cov, cluster)
-    if holds_lazy(y, X, designs):
-        if why_not_dask is not None:
-            raise InputError(by_partition_refusal("This model", why_not_dask))
-        if subset is not None:
-            raise InputError(
-                "subset= needs data in memory. Filter the Dask frame first; or, for a survey's domain, give "
-                "the other rows a weight of zero."
-            )
-        from esteq.dask.models.absorbed import read_with_effects
-        from esteq.dask.models.reading import read_partitions
+    if why_not_dask is not None:
+        require_in_memory((y, X, designs), "This model", why_not_dask)
+    sample = _read_rows(
+        y, X, designs or {}, given, covariance,
+        form=form, effects=effects, written=written, subset=subset, on_disk=on_disk, learnt=learnt,
+    )  # fmt: skip
+    if nuisance is None and withhold is True:
+        return sample
+    return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
 
-        options = {
-            "intercept": intercept,
-            "outcomes": outcomes,
-            "binary": binary,
-            "takes_offset": takes_offset,
-        }
-        reader = functools.partial(read_with_effects, effects) if effects or factors else read_partitions
-        sample = reader(y, X, given, designs or {}, covariance, **options)
-        if sample.source is not None:
-            sample = replace(sample, source=replace(sample.source, formula=written))
-        return replace(sample, declared_nuisance=_declared(nuisance, sample.designs["X"]), withhold=withhold)
-    source, absorbed = None, dict[str, Absorbed]()
+
+@overridable("read_rows", lambda y, X, designs, *_: (y, X, designs))
+def _read_rows(
+    y: Any,
+    X: Any,
+    designs: Mapping[str, Any],
+    given: Mapping[str, Any],
+    covariance: Covariance | None,
+    *,
+    form: Form,
+    effects: Sequence[str],
+    written: Any,
+    subset: Any,
+    on_disk: bool,
+    learnt: Learnt | None,
+) -> Sample:
+    source, chosen, absorbed = None, None, dict[str, Absorbed]()
     if isinstance(y, str):
-        from esteq.models.inputs.from_formula import Outcome, from_formula
+        from esteq.models.inputs.from_formula import from_formula
 
-        source, found, given, absorbed = from_formula(
-            {"X": y, **(designs or {})}, X, given, covariance, Outcome(binary, follow_up, may_lack_outcome),
-            intercept=intercept, grouped=grouped, subset=subset, learnt=learnt, effects=effects,
-        )  # fmt: skip
+        source, found, columns, absorbed = from_formula(
+            {"X": y, **designs}, X, given, covariance, form, subset=subset, learnt=learnt, effects=effects
+        )
         source = source if written is y else replace(source, formula=written)
-        rows, chosen, absorbed = (
-            source.rows,
-            None,
-            well_conditioned(absorbed, is_partition=learnt is not None),
-        )
+        rows, absorbed = source.rows, well_conditioned(absorbed, is_partition=learnt is not None)
     else:
-        chosen, found, given = from_arrays(y, {"X": X, **(designs or {})}, given, subset, on_disk)
-        rows = chosen.rows
-    rows = rows if learnt is None else replace(rows, partial=True)
-    if "offset" in given and offset is None and not takes_offset:
-        raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
-    own = found["X"]
-    if outcomes and own.y is None:
-        raise InputError(f"The formula {y!r} has no outcome. Write it as 'outcome ~ regressors'.")
-    if outcomes and own.y.ndim == 2 and own.y.shape[1] > outcomes:
-        raise InputError(
-            f"The outcome {own.outcome!r} has {own.y.shape[1]} columns; this model takes {outcomes}."
-        )
-    for role in [role for role in given if role.startswith(ABSORB)]:
-        labels = given.pop(role)
+        selection, found, columns = from_arrays(y, {"X": X, **designs}, given, subset, on_disk)
+        rows, chosen = selection.rows, None if subset is None else selection
+    for role in [role for role in columns if role.startswith(ABSORB)]:
+        labels = columns.pop(role)
         if (key := role.removeprefix(ABSORB)) in absorbed:
             raise InputError(f"The effects of {key!r} are given twice. Leave one out, or name it otherwise.")
         absorbed[key] = Absorbed((labels,), Effects(labels))
-    if not own.X.shape[1]:
-        instead = "beside the effects" if absorbed else "or an intercept"
-        raise InputError(f"The model has no regressors. Give at least one, {instead}.")
-    weights, freq = as_weights(given.pop("weights", None), rows), as_freq(given.pop("freq", None), rows)
-    offset = as_numbers(given.pop("offset"), "offset") if "offset" in given else None
+    rows = rows if learnt is None else replace(rows, partial=True)
+    weights, freq = as_weights(columns.pop("weights", None), rows), as_freq(columns.pop("freq", None), rows)
+    offset = as_numbers(columns.pop("offset"), "offset") if "offset" in columns else None
     sample = Sample(
-        found, rows, weights, freq, offset, given, covariance, source, None if subset is None else chosen,
-        _declared(nuisance, own), withhold, absorbed,
-    )  # fmt: skip
-    if covariance is not None and (covariance.columns or subset is not None):
+        found, rows, weights, freq, offset, columns, covariance, source, chosen, absorbed=absorbed
+    )
+    _require_form(sample, form)
+    if covariance is not None and (subset is not None or (source is not None and covariance.columns)):
         sample = replace(sample, covariance=sample.resolve(covariance))
-    if source is None:
-        for column in own.y.reshape(rows.n, -1).T:
-            known = ~np.isinf(column) if may_lack_outcome else np.isfinite(column)
-            sample.require(known, column, own.outcome, "must be finite", USE_A_FORMULA)
-    if offset is not None:
-        sample.require(np.isfinite(offset), offset, "offset", "must be finite")
     return sample
+
+
+def _require_form(sample: Sample, form: Form) -> None:
+    y, source = sample.y, sample.source
+    if form.outcomes and y is None and source is not None:
+        raise InputError(
+            f"The formula {source.formula!r} has no outcome. Write it as 'outcome ~ regressors'."
+        )
+    if form.outcomes and y.ndim == 2 and y.shape[1] > form.outcomes:
+        raise InputError(
+            f"The outcome {sample.outcome!r} has {y.shape[1]} columns; this model takes {form.outcomes}."
+        )
+    if not sample.X.shape[1]:
+        instead = "beside the effects" if sample.absorbed else "or an intercept"
+        raise InputError(f"The model has no regressors. Give at least one, {instead}.")
+    for column in y.reshape(len(y), -1).T if source is None else ():  # a formula has checked its own
+        valid = ~np.isinf(column) if form.may_lack_outcome else np.isfinite(column)
+        sample.require(valid, column, sample.outcome, "must be finite", USE_A_FORMULA)
+    if sample.offset is not None:
+        if not form.takes_offset:
+            raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
+        sample.require(np.isfinite(sample.offset), sample.offset, "offset", "must be finite")
 
 
 def _declared(nuisance: Any, design: Design) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,14 +16,13 @@ from esteq.data.arrays import as_numbers, read_only
 from esteq.data.effects import Effects
 from esteq.data.formula.absorbed import EffectTerm, effect_terms
 from esteq.data.formula.encoding import Evaluated, factors_of
-from esteq.data.formula.frame import Frame, categorise, plain, take
+from esteq.data.formula.frame import Frame, plain, take
 from esteq.data.formula.terms import Factor, Formula, parse
-from esteq.data.labels import require_distinct
 from esteq.errors import InputError
 from esteq.models.inputs.absorb_keyword import ABSORB
 from esteq.models.inputs.keyword_columns import clusters_of, holds_labels, repeated
 from esteq.models.inputs.nuisance import nuisance_columns
-from esteq.models.inputs.sample import Absorbed, Design, Learnt
+from esteq.models.inputs.sample import Absorbed, Design, Form, Learnt
 from esteq.models.inputs.selection import Selection
 from esteq.models.inputs.source import Source
 
@@ -50,43 +49,37 @@ def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, F
     return found
 
 
-class Outcome(NamedTuple):
-    """How to read the left of a formula. See `arguments.read`."""
+def _levels(evaluated: Evaluated, factors: Sequence[Factor], form: Form) -> list[Any] | None:
+    """The categories of the outcome's last column, if it has any and may."""
+    is_allowed = len(factors) > 1 if form.follow_up else form.binary and len(factors) == 1
+    values = evaluated.values[factors[-1].text]
+    if not (is_allowed and isinstance(values.column, pd.Categorical)):
+        return None
+    levels = values.levels(factors[-1].text)
+    return levels if form.follow_up or len(levels) == 2 else None
 
-    binary: bool
-    follow_up: bool
-    may_be_missing: bool
 
-    def levels(self, evaluated: Evaluated, factors: Sequence[Factor]) -> list[Any] | None:
-        """The categories of its last column, if it may have any."""
-        is_allowed = len(factors) > 1 if self.follow_up else self.binary and len(factors) == 1
-        values = evaluated.values[factors[-1].text] if is_allowed else None
-        if values is None or not isinstance(values.column, pd.Categorical):
-            return None
-        levels = values.column.remove_unused_categories().categories.tolist()
-        if values.is_text:
-            require_distinct(levels, repr(factors[-1].text))
-        return levels if self.follow_up or len(levels) == 2 else None
-
-    def read(self, evaluated: Evaluated, factors: Sequence[Factor], learnt: Design | None) -> tuple[Any, Any]:
-        """Its values on the rows of `evaluated`, and its levels."""
-        if not factors:
-            return None, None
-        seen = evaluated
-        if self.may_be_missing:
-            seen = Evaluated(evaluated.frame, factors, only=evaluated.kept)
-            seen.require_finite()
-        levels = self.levels(seen, factors) if learnt is None else learnt.levels
-        columns = [seen.numbers(factor) for factor in (factors if levels is None else factors[:-1])]
-        if levels is not None:
-            labels = pd.Categorical(seen.values[factors[-1].text].column)
-            columns.append(labels.set_categories(levels).codes.astype(float))
-        y = np.column_stack(columns) if len(columns) > 1 else columns[0]
-        if seen.n < evaluated.n:
-            y, known = np.full(evaluated.frame.rows.n, np.nan), y
-            y[seen.kept] = known
-            y = take(y, evaluated.kept)
-        return read_only(y), levels
+def _outcome(
+    evaluated: Evaluated, factors: Sequence[Factor], form: Form, learnt: Design | None
+) -> tuple[Any, Any]:
+    """The outcome on the rows of `evaluated`, and its levels."""
+    if not factors:
+        return None, None
+    seen = evaluated
+    if form.may_lack_outcome:
+        seen = Evaluated(evaluated.frame, factors, only=evaluated.kept)
+        seen.require_finite()
+    levels = _levels(seen, factors, form) if learnt is None else learnt.levels
+    columns = [seen.numbers(factor) for factor in (factors if levels is None else factors[:-1])]
+    if levels is not None:
+        labels = pd.Categorical(seen.values[factors[-1].text].column)
+        columns.append(labels.set_categories(levels).codes.astype(float))
+    y = np.column_stack(columns) if len(columns) > 1 else columns[0]
+    if seen.n < evaluated.n:
+        whole = np.full((evaluated.frame.rows.n, *y.shape[1:]), np.nan)
+        whole[seen.kept] = y
+        y = take(whole, evaluated.kept)
+    return read_only(y), levels
 
 
 def _counted(given: Mapping[str, Any], partial: bool) -> Array | None:
@@ -150,10 +143,8 @@ def _groups(evaluated: Evaluated, formula: Formula) -> dict[str, Any]:
         if values.column.ndim > 1:
             raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
         name = factor.variables[0] if [f"C({x})" for x in factor.variables] == [factor.text] else factor.text
-        if values.is_text:
-            require_distinct(
-                categorise(values.column).remove_unused_categories().categories.tolist(), repr(name)
-            )
+        if isinstance(values.column, pd.Categorical):
+            values.levels(name)  # which must be spelt one way
         columns[f"by {name}"] = values.column
     return columns
 
@@ -163,10 +154,8 @@ def from_formula(
     data: Any,
     given: Mapping[str, Any],
     covariance: Covariance | None,
-    outcome: Outcome,
+    form: Form,
     *,
-    intercept: bool,
-    grouped: bool,
     subset: Any,
     learnt: Learnt | None,
     effects: Sequence[str],
@@ -178,20 +167,20 @@ def from_formula(
     only = Selection(frame.rows, frame=frame).subset(subset)
     parsed, evaluated, columns = complete_rows(
         formulas, frame, given, covariance, learnt.state if learnt else None, only, terms,
-        needs_outcome=not outcome.may_be_missing,
+        needs_outcome=not form.may_lack_outcome,
     )  # fmt: skip
     counted = _counted(columns, partial=learnt is not None)
     evaluated.require_finite(counted)
     evaluated.require_time_order()
-    if grouped:
+    if form.grouped:
         columns |= _groups(evaluated, parsed["X"])
         parsed["X"] = replace(parsed["X"], parts=(((),),))
 
     designs = {}
     for role, formula in parsed.items():
         known = learnt.designs.get(role) if learnt else None
-        y, levels = outcome.read(evaluated, formula.outcomes, known)
-        has_intercept = (intercept or role != "X") and not absorbs_intercept
+        y, levels = _outcome(evaluated, formula.outcomes, form, known)
+        has_intercept = (form.intercept or role != "X") and not absorbs_intercept
         encoding = known.encoding if known else evaluated.encoding(formula.parts[0], counted, has_intercept)
         X, name = encoding.matrix(evaluated, counted), ", ".join(f.text for f in formula.outcomes)
         nuisance = () if known else nuisance_columns(encoding.coding, evaluated, X, counted)

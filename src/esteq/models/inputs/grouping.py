@@ -12,7 +12,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.groups import Groups, compact, cross
 from esteq.data.labels import encode
-from esteq.errors import InputError, listing, unknown
+from esteq.errors import InputError, unknown
 from esteq.models.inputs.sample import Sample
 
 
@@ -61,7 +61,7 @@ class Grouping:
         for name, levels in each.items():
             labelled &= levels.codes >= 0
             sample.require(
-                labelled, np.broadcast_to(np.nan, len(labelled)), name, "must have a label in every row"
+                labelled, np.broadcast_to(np.nan, len(labelled)), name, "may have no missing label"
             )
         known = None if labelled.all() else np.flatnonzero(labelled)
         parts = (compact(levels.codes, known) for levels in each.values())
@@ -90,7 +90,7 @@ class Grouping:
     def require_counted(self, counts: Array | None) -> None:
         if counts is not None and len(empty := np.flatnonzero(np.bincount(self.codes, counts) == 0)):
             raise InputError(
-                f"The group {listing(self.names[code] for code in empty)} is empty: all its rows have a weight "
+                f"The group {self.names[empty[0]]!r} is empty: all its rows have a weight "
                 "of zero. Leave it out with subset=."
             )
 
@@ -100,7 +100,7 @@ class Grouping:
 
         known, given = (
             pd.MultiIndex.from_arrays(
-                [pd.Index(list(labels), object, tupleize_cols=False) for labels in table]
+                [pd.Index(pd.Series(labels).tolist(), object, tupleize_cols=False) for labels in table]
             )
             for table in (self.labels.values(), columns)
         )

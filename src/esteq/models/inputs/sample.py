@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,18 @@ from esteq.results.calls import Call
 if TYPE_CHECKING:
     from esteq.data.formula.absorbed import EffectTerm
     from esteq.models.inputs.source import Source
+
+
+class Form(NamedTuple):
+    """What a model expects of its outcome and its regressors."""
+
+    outcomes: int | None = 1  # the most columns that the outcome may have; None if it needs none
+    binary: bool = False  # an outcome with two categories is read as 0 for the first and 1 for the second
+    follow_up: bool = False  # the outcome is a time and an event, whose labels are coded likewise
+    may_lack_outcome: bool = False  # rows whose outcome is missing are kept, with NaN for it
+    intercept: bool = True  # False to code the regressors as if beside an intercept, and leave it out
+    grouped: bool = False  # the right of the formula names groups, as `by=` does, and the design is ones
+    takes_offset: bool = False
 
 
 @dataclass(frozen=True, eq=False)

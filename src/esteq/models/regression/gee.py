@@ -26,7 +26,7 @@ from esteq.errors import InputError
 from esteq.influence.base import Influence, Need
 from esteq.models.columns import dense_design
 from esteq.models.inputs.arguments import Shared, model_entry, read
-from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.sample import Form, Sample
 from esteq.models.prediction.result import Regression
 from esteq.models.regression.gee_panel import Panel, Solution
 from esteq.models.regression.glm_start import starting_values
@@ -165,6 +165,7 @@ def gee(
     sample = read(
         y,
         X,
+        Form(binary=kind.name == "binomial", takes_offset=True),
         why_not_dask=_WHOLE_CLUSTERS,
         weights=weights,
         freq=freq,
@@ -172,8 +173,6 @@ def gee(
         cov=cov,
         offset=offset,
         columns={"cluster": cluster, "time": time},
-        binary=kind.name == "binomial",
-        takes_offset=True,
         **shared,
     )
     sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")

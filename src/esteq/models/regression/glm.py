@@ -15,12 +15,13 @@ from esteq.api.problem import Problem
 from esteq.cov.base import Covariance
 from esteq.cov.model import Information, ModelBased
 from esteq.data.formula.bars import with_effects
+from esteq.data.lazy import if_at_hand
 from esteq.errors import ConvergenceError, InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import times
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.over_rows import summed
-from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.sample import Form, Sample
 from esteq.models.prediction.result import Regression
 from esteq.models.regression.absorbed import estimated, fitted_effect, pose_with_effects
 from esteq.models.regression.absorbed_fit import AbsorbedFit
@@ -88,8 +89,9 @@ class GLMFit(Regression):
         return self._sample.total(rows)
 
     def _statistics(self) -> list[tuple[str, str]]:
-        if self._root.system.data.pass_cost:  # too much for a line in the display
-            return []
+        return if_at_hand(self._goodness_of_fit, list)
+
+    def _goodness_of_fit(self) -> list[tuple[str, str]]:
         dispersion = "" if np.isnan(self.dispersion) else f"; Pearson dispersion {self.dispersion:.4g}"
         return [("Deviance", f"{self.deviance:,.6g}{dispersion}")]
 
@@ -325,9 +327,9 @@ def glm(
 
     kind = families.family_of(family, link, power=power, theta=theta)
     sample = read(
-        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
-        outcomes=2, binary=kind.name == "binomial", takes_offset=True, on_disk=True, absorb=absorb,
-        bars=with_effects, **shared,
+        y, X, Form(outcomes=2, binary=kind.name == "binomial", takes_offset=True),
+        weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
+        on_disk=True, absorb=absorb, bars=with_effects, **shared,
     )  # fmt: skip
     (sample, data), names = _arguments(kind, sample), sample.names
     if isinstance(kind, families.Binomial) and "trials" not in sample.columns:

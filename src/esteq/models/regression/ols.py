@@ -15,7 +15,7 @@ from esteq.cov.model import ModelBased
 from esteq.data.formula.bars import with_effects
 from esteq.errors import InputError
 from esteq.models.inputs.arguments import Shared, model_entry, read
-from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.sample import Form, Sample
 from esteq.models.least_squares import constant_column
 from esteq.models.regression import gls
 from esteq.models.regression.absorbed import pose_linear
@@ -126,7 +126,7 @@ def ols(
 
     row_wise = sigma is None and ar1 is None
     sample = read(
-        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, takes_offset=True,
+        y, X, Form(takes_offset=True), weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset,
         absorb=absorb, bars=with_effects, on_disk=row_wise,
         why_not_dask=None if row_wise else "sigma and ar1 mix each row with others", **shared,
     )  # fmt: skip

@@ -10,6 +10,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.data.arrays import read_only
+from esteq.data.lazy import if_at_hand
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
@@ -18,7 +19,7 @@ from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.prediction import scenarios
 from esteq.models.prediction.result import Regression
-from esteq.models.regression.absorbed import estimated, slopes_of
+from esteq.models.regression.absorbed import estimated, slopes_of, within
 from esteq.models.regression.absorbed_fit import AbsorbedFit
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Unavailable
@@ -202,8 +203,9 @@ class OLSFit(Regression):
         return precisions
 
     def _statistics(self) -> list[tuple[str, str]]:
-        if self._root.system.data.pass_cost:  # too much for a line in the display
-            return []
+        return if_at_hand(self._goodness_of_fit, list)
+
+    def _goodness_of_fit(self) -> list[tuple[str, str]]:
         kind = "" if self._squares.centred else ", about zero"
         spread = f"{np.sqrt(self.sigma2):.4g}" + ("" if self._sample.weights is None else " at weight 1")
         return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {spread}")]
@@ -227,7 +229,7 @@ class AbsorbedOLSFit(AbsorbedFit, OLSFit):  # type: ignore[misc]
         """The R² of the regressors once the effects have been partialled out of them and of the outcome."""
         sample = self._counting
         y = np.where(sample.mass > 0, sample.y - sample.shift, 0)
-        total = sample.total(self._levels.partial_out(y) ** 2)
+        total = sample.total(within(sample, y) ** 2)
         return 1 - self.rss / total if total else np.nan
 
     @property

@@ -25,7 +25,7 @@ from esteq.models.columns import dense_design, take
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.grouping import Grouping
 from esteq.models.inputs.keyword_columns import roles_for
-from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.sample import Form, Sample
 from esteq.models.survival import cox_curves
 from esteq.models.survival.cox_baseline import Baseline
 from esteq.models.survival.cox_proportional import proportional_hazards_test
@@ -239,15 +239,20 @@ def cox(
         **roles_for("strata", strata, "stratum", formula=isinstance(y, str)),
     }
     sample = read(
-        y, X, weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns=columns,
-        intercept=False, outcomes=3, follow_up=True, takes_offset=True,
+        y, X, Form(outcomes=3, follow_up=True, intercept=False, takes_offset=True),
+        weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns=columns,
         why_not_dask="each event is compared with all the rows still at risk", **shared,
     )  # fmt: skip
     sample.require_finite()
     groups = Grouping.of(sample, sample.labels("strata"))
     cohort = _cohort(sample, None if strata is None else groups.codes, ties == "efron")
     if cov is None and cluster is None and _has_matched_sets(cohort):
-        sample = replace(sample, covariance=Cluster(groups.codes))
+        first, *others = sample.labels(
+            "strata"
+        ).values()  # labels, so that a stack can match them to another fit's
+        sample = replace(
+            sample, covariance=Cluster(np.array(groups.names)[groups.codes] if others else first)
+        )
     data, (start, layout) = (cohort.time, cohort.event, cohort.X), flatten(np.zeros(cohort.X.shape[1]))
     psi = Psi(cohort.psi, data, layout)
     psi.index = sample.rows.index

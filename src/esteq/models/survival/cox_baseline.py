@@ -16,10 +16,10 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.problem import Problem
-from esteq.cov.base import Covariance, Sandwich
-from esteq.cov.choose import estimate
-from esteq.cov.variance import NotEstimable
+from esteq.cov.base import Covariance
+from esteq.cov.choose import NAMED
 from esteq.data.base import Data
+from esteq.influence.base import Component, Domain
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
@@ -98,11 +98,6 @@ def cluster_codes(covariance: Covariance, data: Data) -> list[Array]:
 class CoxEstimate(InfluenceEstimate):
     """Estimates that withhold an error where the Cox fit behind them would, under whatever covariance."""
 
-    _fit: CoxFit | None = None
-    _along: Array  # (k, the fit's k): the derivative of these estimates in the fit's directions
-    _rest: Array  # (k, k): their plain variance, were β known
-    _stratum: Array  # (k,): the one stratum whose baseline each rests on, or −1
-
     @classmethod
     def of_fit(cls, fit: CoxFit, estimator: Estimator, names: Sequence[str] | None, title: str) -> Self:
         cohort, root, baseline = fit._cohort, fit._root, fit._baseline
@@ -117,6 +112,7 @@ class CoxEstimate(InfluenceEstimate):
             direct + cohort.spread(likelihood.residuals @ effects),
             names,
             like=fit,
+            covariance=NAMED["HC0"],  # until the influence knows what it rests on
             refit=partial(_refit, fit._problem, root, baseline.centre, estimator),
             count=root.k,
             title=title,
@@ -128,35 +124,15 @@ class CoxEstimate(InfluenceEstimate):
             result = result._replace(params=result._reported())
         uses = found.by_hazard @ varies.T != 0
         first, last = (np.where(uses, baseline.strata[:, None], end) for end in (len(cohort.time), -1))
-        result = result._replace(
-            _fit=fit,
-            _along=varies @ along,
-            _rest=varies @ gram(direct, cohort.weights**2 * cohort.freq) @ varies.T,
-            _stratum=np.where(first.min(axis=0) == last.max(axis=0), last.max(axis=0), -1),
-        )
-        doubts = result._doubts(result._covariance)
-        influence.not_estimable = doubts  # for a stack, which sees the influence alone
-        return result._replace(_errors=result._variance.without(*doubts))
-
-    def _under(self, covariance: Covariance, withhold: bool) -> Self:
-        result = super()._under(covariance, withhold)
-        return result._replace(_errors=result._variance.without(*self._doubts(covariance)))
-
-    def _doubts(self, covariance: Covariance) -> tuple[NotEstimable, ...]:
-        """What this covariance cannot see of the errors of β and of the baselines."""
-        if (fit := self._fit) is None:
-            return ()
-        doubts, along = [], self._along
-        if isinstance(covariance, Sandwich):  # a resample shows for itself what it leaves undetermined
-            doubts += [
-                NotEstimable(along @ seen @ along.T + self._rest, along @ floor @ along.T, reason)
-                for seen, floor, reason in estimate(covariance, fit._influence, False).not_estimable
-            ]
-        (strata,) = take(fit._cohort.kept, fit._cohort.stratum)
-        for units in cluster_codes(covariance, self._influence.data):
-            example = np.zeros(strata.max() + 1, units.dtype)
-            example[strata] = units
-            alone = np.flatnonzero(np.bincount(strata, units != example[strata]) == 0)
-            if (hidden := np.isin(self._stratum, alone)).any():
-                doubts.append(NotEstimable(np.zeros(self._rest.shape), np.diag(hidden * 1.0), _ONE_CLUSTER))
-        return tuple(doubts)
+        first, last = first.min(axis=0), last.max(axis=0)
+        stratum = np.where(first == last, last, -1)  # of each estimate, if it rests on one alone
+        (strata,), places = take(cohort.kept, cohort.stratum), varies.argmax(axis=1)
+        rows = np.arange(len(strata)) if influence.data.kept is None else influence.data.kept
+        influence.domains = [
+            Domain(rows[strata == one], places[stratum == one], _ONE_CLUSTER)
+            for one in np.unique(stratum[stratum >= 0])
+        ]
+        rest = varies @ gram(direct, cohort.weights**2 * cohort.freq) @ varies.T  # the variance, were β known
+        influence.components = [Component(fit._influence, varies @ along, rest=rest)]
+        covariance = fit._declared if fit._covariance.model_based else fit._covariance
+        return result._under(covariance or NAMED["HC0"], fit._variance.withhold)

@@ -9,11 +9,12 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
+from esteq.data.formula.bars import split
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.models.columns import take
 from esteq.models.inputs.arguments import read
 from esteq.models.inputs.grouping import Grouping, levels_of
-from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.sample import Form, Sample
 from esteq.models.survival.curves import FollowUp, SurvivalCurves
 from esteq.models.survival.follow_up import read_follow_up
 
@@ -67,10 +68,14 @@ def survival(
         raise InputError(
             "survival takes a formula and a frame, as in survival('Surv(time, event) ~ arm', frame)."
         )
+    if len(split(formula, "|")) > 1 or "offset(" in formula:
+        raise InputError(
+            f"Write the formula as 'Surv(time, event) ~ group', with no offset or '|'; got {formula!r}."
+        )
     sample = read(
-        formula, data, weights=weights, freq=freq, cluster=cluster, cov=cov, subset=subset, withhold=withhold,
-        columns={"event": event, "entry": entry}, outcomes=3, follow_up=True, grouped=True,
-        why_not_dask="each event is compared with all the rows at risk",
+        formula, data, Form(outcomes=3, follow_up=True, grouped=True),
+        weights=weights, freq=freq, cluster=cluster, cov=cov, subset=subset, withhold=withhold,
+        columns={"event": event, "entry": entry}, why_not_dask="each event is compared with all the rows at risk",
     )  # fmt: skip
     if sample.covariance is None:
         raise CovarianceError(

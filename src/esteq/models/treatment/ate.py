@@ -13,11 +13,11 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.options import one_of
 from esteq.errors import ConvergenceError, IdentificationError, InputError, listing
-from esteq.influence.base import to_directions
+from esteq.influence.base import Domain, to_directions
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.grouping import Grouping
 from esteq.models.inputs.keyword_columns import roles_for
-from esteq.models.inputs.sample import Sample
+from esteq.models.inputs.sample import Form, Sample
 from esteq.models.treatment import learners, working
 from esteq.models.treatment.result import AteFit
 from esteq.models.treatment.study import Study, arms_of
@@ -44,6 +44,7 @@ _NOT_ON_DASK = (
     "on Dask"
 )
 _NO_ERROR = 1e-10  # a single event gives a risk an error of about 1/n, which is far above this
+_LONE_ARM = "One row or cluster alone has an arm's outcomes, so the scores cannot tell the error of its mean."
 _NO_CHANCE = 1e-6  # a separated model's probability, or a learner's, that is below this is zero
 
 
@@ -152,7 +153,8 @@ def ate(
         **roles_for("by", by, "group", formula=isinstance(y, str)),
     }
     options = {"weights": weights, "freq": freq, "cluster": cluster, "cov": cov, "why_not_dask": _NOT_ON_DASK}
-    reader = partial(read, y, X, columns=columns, binary=True, **options, **shared)
+    form = Form(binary=True, may_lack_outcome=censoring is not None)
+    reader = partial(read, y, X, form, columns=columns, **options, **shared)
     study = _study(reader, propensity, censoring, treated, control)
     if estimand == "att" and treated is None and len(study.arms.values) > 2:
         raise InputError(
@@ -238,7 +240,7 @@ def _study(
             raise InputError(
                 "censoring= has no left side, as in '~ a + x'. A missing outcome marks a censored row."
             )
-        designs["censoring"], reader = censoring, partial(reader, may_lack_outcome=True)
+        designs["censoring"] = censoring
     sample = reader(designs=designs)
     if "propensity" not in sample.designs:
         if working.names_treatment(sample):
@@ -337,7 +339,28 @@ def _solved(study: Study, psi: Effect, data: dict[str, Any], models: working.Wor
         raise
     if any(found.infinite for found in root.undetermined) and (psi.method != "gformula"):
         _require_overlap(psi, data, problem.layout.unpack(root.params), sample, learnt=False)
+    if not psi.normalize:
+        root = replace(root, domains=_arms(study))
     return _without_certainties(root, len(labels) - len(models.names), sample), problem.layout
+
+
+def _arms(study: Study) -> tuple[Domain, ...]:
+    """The rows that hold each arm's outcomes in each group, with its mean and the contrasts that use it.
+
+    An unnormalised mean of one unit has an error that is just its size. With every other method such a unit fits
+    itself, which the covariance finds unaided.
+    """
+    seen = (study.sample.mass > 0) & (True if study.observed is None else study.observed > 0)
+    groups = study.groups.members()
+    arms = study.assigned.shape[1]
+    contrasts, means = np.split(np.arange((2 * arms - 1) * len(groups)).reshape(-1, len(groups)), [arms - 1])
+    domains = []
+    for arm, assigned in enumerate(study.assigned.T):
+        using = contrasts if arm == arms - 1 else contrasts[[arm]]  # the last arm is the reference
+        for group, rows in enumerate(groups):
+            parameters = np.append(using[:, group], means[arm, group])
+            domains.append(Domain(rows[seen[rows] & (assigned[rows] == 1)], parameters, _LONE_ARM))
+    return tuple(domains)
 
 
 def _without_certainties(root: Root, count: int, sample: Sample) -> Root:

@@ -10,10 +10,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.variance import NEGLIGIBLE, NotEstimable, Variance
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError, EsteqError
-from esteq.influence.base import to_directions
 from esteq.models.base import ModelFit
 from esteq.models.columns import dense_design
 from esteq.models.treatment.learners import cluster_codes, splits
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
     from esteq.models.treatment.equations import Effect
 
 _RATIOS = {"log_ratio": "Ratio", "log_odds_ratio": "Odds ratio"}
-_LONE_ARM = "One row or cluster alone has an arm's outcomes, so the scores cannot tell the error of its mean."
 
 
 class AteFit(ModelFit):
@@ -39,33 +36,6 @@ class AteFit(ModelFit):
         self._study, self._folds = study, folds
         first_model = min((part.start for part in self._layout.parts if _is_model(part.path)), default=None)
         self._nuisance = () if first_model is None else tuple(range(first_model, len(self.params)))
-        self._errors = self._limited(self._errors, self._covariance)
-
-    def _limited(self, errors: Variance | str, covariance: Covariance) -> Variance | str:
-        """Withhold an unnormalised mean that rests on one unit, and its contrasts: its error is just its size.
-
-        With every other method such a unit fits itself, which the covariance finds unaided.
-        """
-        if self.psi.normalize or isinstance(errors, str) or not (lone := self._lone_arms(covariance)).any():
-            return errors
-        places = np.flatnonzero(np.vstack([lone[:-1] | lone[-1], lone]))  # the contrasts, and then the means
-        back = to_directions(self._root.basis)
-        floor = back[:, places] @ back[:, places].T
-        return errors.without(NotEstimable(NEGLIGIBLE * back @ back.T, floor, _LONE_ARM))
-
-    def _lone_arms(self, covariance: Covariance) -> Array:
-        """(arms, groups): whether all the outcomes there come from one row or one cluster."""
-        study, sample = self._study, self._sample
-        seen = (sample.mass > 0) & (True if study.observed is None else study.observed > 0)
-        freq, clusters = sample.weights_and_freq[1], cluster_codes(sample, covariance)
-
-        def is_lone(rows: Array) -> bool:
-            return freq[rows].sum() <= 1 or any(np.ptp(codes[rows]) == 0 for codes in clusters)
-
-        groups = study.groups.members()
-        return np.array(
-            [[is_lone(rows[seen[rows] & (arm[rows] == 1)]) for rows in groups] for arm in study.assigned.T]
-        )
 
     @property
     def effect(self) -> Any:
