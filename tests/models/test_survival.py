@@ -211,7 +211,7 @@ def test_plot():
         (lambda d: survival(BY_SEX, d).at(-1), "before the start"),
         (lambda d: survival(BY_SEX, d).at("365"), "must be a number"),
         (lambda d: survival(BY_SEX, d).at(365, cause=2), "Unknown cause 2"),
-        (lambda d: survival(BY_SEX, d, weights=d.sex - 1), "group sex = 1 is empty"),
+        (lambda d: survival(BY_SEX, d, weights=d.sex - 1), "'sex = 1' is empty"),
         (
             lambda d: survival(BY_SEX, d.assign(sex=pd.Categorical(d.sex, [1, 2, 3]))),
             "group sex = 3 is empty",

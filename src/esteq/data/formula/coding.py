@@ -50,9 +50,8 @@ class Values:
     def levels(self, name: str, counted: Array | None = None) -> list[Any]:
         """The categories that occur in the rows that count. Text must have one spelling for each."""
         column: Any = self.column
-        levels = column.categories[
-            np.bincount(take(column.codes, counted), minlength=len(column.categories)) > 0
-        ].tolist()
+        met = np.bincount(take(column.codes, counted), minlength=len(column.categories)) > 0
+        levels = column.categories[met].tolist()
         if self.is_text and (self.marked is None or self.marked.levels is None):
             require_distinct(levels, repr(name))
         if all(isinstance(level, float) and level.is_integer() for level in levels):

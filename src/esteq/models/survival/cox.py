@@ -82,6 +82,11 @@ class CoxFit(ModelFit):
         cohort = self._cohort
         return round(cohort.freq[(cohort.event == 1) & (cohort.weights > 0)].sum())
 
+    @property
+    def _residual_df(self) -> int:
+        """The events carry the information, so R's mice counts those."""
+        return max(self.events - self._contrast.shape[1], 1)
+
     @cached_property
     def residuals(self) -> Array:
         """The martingale residuals: each row's events less its expected number."""
