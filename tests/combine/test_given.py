@@ -257,3 +257,13 @@ def test_a_first_step_with_further_rows_is_paired_with_other_fits():
     assert_allclose(esteq.stack(fits, units="rows").cov, expected.cov)
     with pytest.raises(InputError, match="do not cover"):
         esteq.stack(fits, units={"fit": some.index, "ols": df.index[::-1]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_given_estimate_that_psi_never_reads():
+    y = np.array([1.0, 2, 4, 9])
+    first = esteq.fit(lambda y, m: y - m, y, init=0)
+    with pytest.warns(RuntimeWarning, match=r"does not depend on t\['m'\]"):
+        esteq.fit(lambda y, t: (y - first.params[0]) ** 2 - t["v"], y, init={"v": 1}, given={"m": first})
+    orthogonal = esteq.fit(lambda y, t: (y - t["m"]) ** 2 - t["v"], y, init={"v": 1}, given={"m": first})
+    assert_allclose(orthogonal.se, np.std((y - 4) ** 2) / 2)

@@ -396,3 +396,17 @@ def test_replicate_weights_are_not_divided_by_a_mixture_of_weights():
     assert_allclose(stack(fits, cov=parts)["b"].se, crude.with_cov(parts).se)
     fits["b"] = esteq.ols("y ~ x", df, weights=w, subset="g > 2")
     assert_allclose(stack(fits, cov=whole).cov, stack(fits, cov=parts).cov)
+
+
+def test_a_block_bootstrap_follows_what_the_members_declared():
+    blocks, timed = Bootstrap(30, block=5, seed=1), crude.with_cov(HAC(2, time=df.t.rank()))
+    assert_allclose(stack({"a": timed, "b": adjusted}, cov=blocks)["a"].se, timed.with_cov(blocks).se)
+    with pytest.raises(InputError, match="one series in order"):
+        stack({"a": crude.with_cov(cluster="g"), "b": adjusted}, cov=blocks)
+
+
+def test_clusters_that_a_members_folds_split_are_refused():
+    models = pytest.importorskip("sklearn.linear_model")
+    fit = esteq.ate("y ~ z", df, treatment="a", outcome_model=models.LinearRegression())
+    with pytest.raises(esteq.CovarianceError, match=r"'effect'.*split these clusters"):
+        stack({"effect": fit, "crude": crude}, cluster="g")

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import esteq
 from esteq import CovarianceError, InputError
 from esteq.cov import HAC, Bootstrap, Survey
-from esteq.cov.bootstrap import _draw
+from esteq.cov.draws import simple
 
 rng = np.random.default_rng(3)
 N = 60
@@ -75,7 +75,7 @@ def test_bootstrap_t_against_statsmodels_on_copied_rows(clustered):
     units = np.unique(labels)
     value, se = fitted(units)
     draws = (
-        np.repeat(units, _draw("pairs", 1, np.ones(len(units)), len(units), i).astype(int))
+        np.repeat(units, simple("pairs", 1, np.ones(len(units)), len(units), i).astype(int))
         for i in range(199)
     )
     t = np.array([(v - value) / s for v, s in map(fitted, draws)])

@@ -9,7 +9,7 @@ from scipy.linalg import fractional_matrix_power
 
 import esteq
 from esteq.cov import HAC, Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
-from esteq.cov.bootstrap import _draw
+from esteq.cov.draws import simple
 
 N = 48
 rng = np.random.default_rng(11)
@@ -223,7 +223,7 @@ def test_bootstrap_replicates_solve_their_own_equations(cluster, scheme, kind, r
     )
     replicates, copies = [], 1.0 * freq if cluster is None else np.ones(12)
     for number in range(4):
-        m = _draw(scheme, 5, copies, round(copies.sum()), number)[order][dense.rows]
+        m = simple(scheme, 5, copies, round(copies.sum()), number)[order][dense.rows]
         b = fit.params + dense.inverse @ (m @ dense.S)
         for _ in range(12):
             b = b + np.linalg.solve(np.tensordot(m, dense.jacobians(b), 1), m @ dense.scores(b))

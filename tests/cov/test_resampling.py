@@ -95,3 +95,21 @@ def test_declared_clusters_are_resampled(make):
 def test_bad_options(options):
     with pytest.raises(InputError, match=next(iter(options))):
         Bootstrap(**options)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2**32 - 1, 2**32, 2**127, 2**130 + 5])
+def test_each_replicate_has_numpys_own_spawned_stream(seed):
+    from esteq.cov.draws import generator
+
+    children = np.random.default_rng(seed).spawn(3)
+    assert [generator(seed, number).random() for number in range(3)] == [one.random() for one in children]
+
+
+def test_cluster_false_asks_for_rows_under_any_covariance():
+    import pickle
+
+    clustered = mean(cluster=np.arange(len(mean().scores)) % 4)
+    for cov in None, "HC3", Bootstrap(20, seed=1):
+        rows = clustered.with_cov(cov, cluster=False)
+        assert_array_equal(rows.se, mean(cov=cov).se)
+        assert_array_equal(pickle.loads(pickle.dumps(rows)).with_cov(withhold=False).se, rows.se)

@@ -6,6 +6,7 @@ those (given_system.py) then joins it to the earlier steps.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.combine.given_system import derivative
+from esteq.combine.given_system import derivative, is_unread
 from esteq.combine.joined import joined_drift
 from esteq.combine.labels import check_units, labelled_steps
 from esteq.combine.pairing import paired
@@ -30,7 +31,7 @@ from esteq.combine.steps import (
 from esteq.combine.two_step_fit import TwoStepFit
 from esteq.data.params import Layout
 from esteq.errors import InputError, listing
-from esteq.influence.joint import block_diagonal
+from esteq.influence.joint import block_diagonal, spans_of
 from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.fit import Fit
@@ -117,6 +118,14 @@ def _dependence_on(
     """How the second step's root moves with the members, whose values are at these places among its parameters."""
     each = members.values()
     jacobian, is_smooth = derivative(root.system, root.params, places, block_diagonal([*map(_axes, each)]))
+    for (key, member), span in zip(members.items(), spans_of([len(m.tangents) for m in each]), strict=True):
+        if not jacobian[:, span].any() and is_unread(root, places[span], _axes(member)):
+            warnings.warn(
+                f"psi does not depend on t[{key!r}], so that estimate's error is not carried through. Values that were "
+                f"computed from it beforehand count as known: compute them inside psi, from t[{key!r}].",
+                RuntimeWarning,
+                stacklevel=2,
+            )
     tangents = np.vstack([member.widened(member.tangents, earlier) for member in each])
     by_step = {token: tangents[:, span] for token, span in spans_by_token(earlier).items()}
     sources = [

@@ -66,6 +66,15 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
     return jacobian, jump is None
 
 
+def is_unread(root: Root, places: Array, axes: Array) -> bool:
+    """Whether ψ stays just as it is when these given parameters move by their errors."""
+    moved = root.params.copy()
+    moved[places] += axes.sum(axis=1)
+    with np.errstate(all="ignore"):
+        meats = [root.system.sums(beta, meat=True).meat for beta in (root.params, moved)]
+    return bool(axes.any()) and np.array_equal(*meats)
+
+
 def _secant(system: System, beta: Array, move: Array, spread: Array) -> Array:
     """The slope along a move. It is widened if too few rows would cross their jumps for it to be precise."""
 

@@ -59,7 +59,8 @@ def paired(
 
     links, unit_links = [], []
     if supplied:
-        is_clustered = cluster is not None or (isinstance(cov, Covariance) and bool(cov.columns))
+        has_columns = isinstance(cov, Covariance) and bool(cov.columns)
+        is_clustered = has_columns or (cluster is not None and cluster is not False)
         labelled = [step for step in fitted if step.token in supplied]
         of_rows, of_units = links_from_labels(labelled, supplied, units == "rows", is_clustered)
         links, unit_links = [of_rows], [of_units] if of_units else []

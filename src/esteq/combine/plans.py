@@ -151,14 +151,13 @@ class Request:
             raise CovarianceError(
                 "These estimates are known only by their covariances, so they can have no other."
             )
-        if self.cluster is None and isinstance(cov, str) and cov in ("model", "information", "homoskedastic"):
+        has_clusters = self.cluster is not None and self.cluster is not False
+        if not has_clusters and isinstance(cov, str) and cov in ("model", "information", "homoskedastic"):
             return [self._model_based(group) for group in groups]
         if self._keeps_clusters():
             _require_separate_clusters(groups, last=True)
             return [self._with_declared_clusters(group) for group in groups]
-        covariance = (
-            _default(self.steps) if cov is None and self.cluster is None else choose(cov, self.cluster)
-        )
+        covariance = _default(self.steps) if cov is None and not has_clusters else choose(cov, self.cluster)
         columns = {
             role: self._supplied(values, role, self.steps) for role, values in covariance.columns.items()
         }
@@ -192,13 +191,9 @@ class Request:
         return Plan(group, choose(self.cov, None, getattr(group[0].origin, "_model", None)))
 
     def _keeps_clusters(self) -> bool:
-        """Whether this is a kind of cluster covariance, or a resampling, and the steps have clusters for it."""
+        """Whether this is a kind of cluster covariance, or a resampling, and the steps have units for it."""
         cov = self.cov
-        takes = (
-            cov in FOR_CLUSTERS
-            if isinstance(cov, str)
-            else isinstance(cov, Resampling) and cov.takes_clusters
-        )
+        takes = cov in FOR_CLUSTERS if isinstance(cov, str) else isinstance(cov, Resampling) and cov.inherits
         if self.cluster is not None or not takes:
             return False
         return any(step.units is not None or _dependence(step, last=True) for step in self.steps)

@@ -24,6 +24,7 @@ from esteq.cov.survey import Survey
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.base import Influence
+from esteq.results.fit import Fit
 from esteq.results.kinds.total import Total
 from esteq.results.variances import Independent
 
@@ -47,7 +48,7 @@ def _alone(plan: Plan, withhold: bool) -> Source:
         covariance = covariance.with_columns(columns)
     if covariance is step.origin._covariance and step.origin._errors.withhold == withhold:
         return Source([step], step.origin._errors, step.influence, covariance)
-    _require_design([step], covariance)
+    _require_accepted(step, covariance)
     covariance = step.sampled.resolve(covariance)
     variance = estimate(covariance, step.influence, withhold)
     return Source([step.under(covariance)], variance, step.influence, covariance)
@@ -58,25 +59,31 @@ def _together(plan: Plan, withhold: bool) -> Source:
     columns = {role: rows.column(supplied, role) for role, supplied in plan.columns.items()}
     if rows.units is not None and not columns and (kind := _BY_UNIT.get(repr(covariance))):
         covariance, columns = Cluster((), kind=kind), {"cluster": rows.units}
-    _require_design(plan.steps, covariance)
     _require_common_rows(rows, covariance)
     steps = [
         step.under(covariance.with_columns({role: rows.for_step(step, x) for role, x in columns.items()}))
         for step in plan.steps
     ]
+    for step in steps:
+        _require_accepted(step, step.covariance)
     covariance = covariance.with_columns(columns, np.arange(rows.size) if rows.kept is None else rows.kept)
     variance = estimate_with_effects(covariance, rows.influence, steps, withhold)
     matrix, notes = counting_effects(steps, variance, rows.influence), (*variance.notes, *rows.notes)
     return Source(steps, replace(variance, matrix=matrix, notes=notes), rows.influence, covariance)
 
 
-def _require_design(steps: Sequence[Step], covariance: Covariance) -> None:
-    for step in steps:
-        if isinstance(step.origin, Total) and not isinstance(covariance, Survey | Replicates):
-            raise CovarianceError(
-                f"{step.name!r} is a total, whose error depends on the design, which {covariance!r} does not give. "
-                "Use esteq.cov.Survey or esteq.cov.Replicates."
-            )
+def _require_accepted(step: Step, covariance: Covariance) -> None:
+    """Refuse a covariance that the step would refuse by itself, such as clusters that its folds split."""
+    if isinstance(step.origin, Total) and not isinstance(covariance, Survey | Replicates):
+        raise CovarianceError(
+            f"{step.name!r} is a total, whose error depends on the design, which {covariance!r} does not give. "
+            "Use esteq.cov.Survey or esteq.cov.Replicates."
+        )
+    if isinstance(step.origin, Fit) and any(role.startswith("cluster") for role in covariance.columns):
+        try:
+            step.origin._chosen(covariance, None)
+        except CovarianceError as error:
+            raise CovarianceError(f"{step.name!r}: {error}") from None
 
 
 def _require_common_rows(rows: JointRows, covariance: Covariance) -> None:

@@ -17,6 +17,7 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.deletion import Deletion
+from esteq.cov.draws import in_blocks, in_strata, simple
 from esteq.cov.hac import HAC
 from esteq.cov.options import one_of, whole
 from esteq.cov.periods import periods
@@ -136,11 +137,13 @@ class Bootstrap(Resampling):
     def draws_independently(self) -> bool:
         return super().draws_independently and not self.block
 
+    @property
+    def inherits(self) -> bool:
+        return self.cluster is not False and not self._columns if self.block else super().inherits
+
     def after(self, declared: Covariance) -> Self:
         if not self.block:
             return super().after(declared)
-        if self.cluster is False or self._columns:
-            return self
         if isinstance(declared, HAC | Bootstrap) and "time" in declared._columns:
             return self._holding({"time": declared._columns["time"]})
         if declared._columns:
@@ -173,11 +176,11 @@ class Bootstrap(Resampling):
         """Each replicate's multipliers by its number, the units in words, and their degrees of freedom."""
         if self.block:
             words = f"{units.count:,} periods in blocks of {self.block:,}"
-            return partial(_draw_blocks, self.seed, units.count, self.block), words, np.inf
+            return partial(in_blocks, self.seed, units.count, self.block), words, np.inf
         words = f"{units.count:,} {self._noun}s"
         if "strata" not in self._columns or self.kind != "pairs":
             df = units.count - 1 if self.is_clustered else np.inf
-            return partial(_draw, self.kind, self.seed, units.copies, units.count), words, df
+            return partial(simple, self.kind, self.seed, units.copies, units.count), words, df
         column = self._columns["strata"]
         # Numbered by first appearance, so that the draws do not depend on the labels.
         labels = column.groups(data).codes[units.first]
@@ -189,12 +192,9 @@ class Bootstrap(Resampling):
                 f"There is only one {self._noun} in stratum {column.label(int(units.first[lonely.argmax()]))}, so "
                 "it cannot be resampled. Merge it with a similar one."
             )
-        draw = _drawing_in_strata(self.seed, strata, units.copies)
-        return (
-            draw,
-            f"{words} in {len(sizes):,} strata",
-            units.count - len(sizes) if self.is_clustered else np.inf,
-        )
+        draw = in_strata(self.seed, strata, units.copies)
+        df = units.count - len(sizes) if self.is_clustered else np.inf
+        return draw, f"{words} in {len(sizes):,} strata", df
 
     def estimate(self, influence: Influence) -> Variance:
         require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")
@@ -211,13 +211,7 @@ class Bootstrap(Resampling):
             estimates = influence.params + shifts @ influence.basis.T
         else:
             estimates, failures = self._refit(influence, units, draw, self.replicates)
-            # A parameter that is often undetermined loses its own error. One that seldom is costs those replicates.
-            missing = np.isnan(estimates)
-            lost = missing.sum(axis=0) - len(failures) > self.max_failed * self.replicates
-            if missing[:, ~lost].any(axis=1).mean() > self.max_failed:  # as with many rare categories
-                lost = missing.sum(axis=0) > len(failures)
-            for number in np.flatnonzero(missing[:, ~lost].any(axis=1)).tolist():
-                failures.setdefault(number, "It leaves a parameter undetermined.")
+            lost = self._lost(estimates, failures)
             notes = self._report(failures)
             shifts = shifts_of(estimates, influence)
             shifts[list(failures)] = np.nan
@@ -228,6 +222,16 @@ class Bootstrap(Resampling):
         variance = Variance(matrix, "bootstrap", description, df, notes, rank=len(solved) - 1)
         variance = replace(variance, replicates=estimates, degrees=degrees, shifts=shifts)
         return self._finished(variance, influence, units, lost)
+
+    def _lost(self, estimates: Array, failures: dict[int, str]) -> Array:
+        """Marks the parameters that are often undetermined. One that seldom is adds those replicates to `failures`."""
+        missing = np.isnan(estimates)
+        lost = missing.sum(axis=0) - len(failures) > self.max_failed * self.replicates
+        if missing[:, ~lost].any(axis=1).mean() > self.max_failed:  # as with many rare categories
+            lost = missing.sum(axis=0) > len(failures)
+        for number in np.flatnonzero(missing[:, ~lost].any(axis=1)).tolist():
+            failures.setdefault(number, "It leaves a parameter undetermined.")
+        return lost
 
     def _wild_sums(self, copies: Array) -> Iterator[Array]:
         """Batches of replicates, each with the sum of the random weights of the copies of each unit."""
@@ -269,39 +273,3 @@ class Bootstrap(Resampling):
         note = f"{count} and were left out, so these errors may be too small."
         warnings.warn(note, RuntimeWarning, stacklevel=2)
         return (note,)
-
-
-def _generator(seed: int, number: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number]))
-
-
-def _draw_blocks(seed: int, count: int, length: int, number: int) -> Array:
-    """How often each period is drawn. The last block is cut short, so that there are as many as before."""
-    starts = _generator(seed, number).integers(count, size=-(-count // length))
-    drawn = (starts[:, None] + np.arange(length)).ravel()[:count] % count
-    return np.bincount(drawn, minlength=count).astype(float)
-
-
-def _drawing_in_strata(seed: int, strata: Array, copies: Array) -> Callable[[int], Array]:
-    """Multipliers from m − 1 draws among the m units of each stratum, scaled up to m."""
-    order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, copies).astype(int)
-    starts, widths = (np.repeat(column, sizes - 1) for column in (np.cumsum(sizes) - sizes, sizes))
-    ends, factors = np.cumsum(copies[order]), (sizes / (sizes - 1))[strata] / copies
-
-    def draw(number: int) -> Array:
-        places = starts + _generator(seed, number).integers(widths)
-        drawn = places if ends[-1] == len(copies) else np.searchsorted(ends, places, side="right")
-        return np.bincount(order[drawn], minlength=len(copies)) * factors
-
-    return draw
-
-
-def _draw(kind: str, seed: int, copies: Array, count: int, number: int) -> Array:
-    """One replicate's multiplier for each unit: the mean of those of its copies."""
-    rng = _generator(seed, number)
-    if kind == "bayesian":
-        weights = rng.standard_gamma(copies)
-        return weights * (count / weights.sum()) / copies
-    if count == len(copies):
-        return np.bincount(rng.integers(count, size=count), minlength=count).astype(float)
-    return rng.multinomial(count, copies / count) / copies

@@ -66,17 +66,18 @@ def choose(
     `model` is the one that "model" stands for. `current` is the last that declared dependence between the
     rows: a kind such as "CR2", a bootstrap or a jackknife keeps its clusters unless it is given others.
     """
+    if cluster is False:  # it asks for rows
+        cluster = current = None
     if cov is None and cluster is None:
         return DEFAULT
     _require_known(cov, cluster)
     if cov == SMALL_SAMPLE:
         cov = NAMED[SMALL_SAMPLE]
-        if cluster is False:
-            return cov
-    if isinstance(cov, Resampling) and not cov.is_clustered and (cluster is None or cov.takes_clusters):
-        if cluster is not None:
+    if isinstance(cov, Resampling):
+        if cluster is not None and cov.takes_clusters:
             return cov.with_columns(several("cluster", cluster))
-        return cov if current is None else cov.after(current)
+        if cluster is None and current is not None and cov.inherits:
+            return cov.after(current)
     if cluster is not None:
         if cov is None or cov in KINDS:
             return Cluster(cluster, kind=str(cov or "CR1"))

@@ -23,6 +23,10 @@ PAIRS_AT_ONCE = 2_000_000  # roughly
 MAX_PAIRS = 1e10  # several minutes' work
 MOST_OF_THE_MAP = 0.5  # as the mean weight of a pair of places
 _PREVIEW = 1000  # places, whose pairs give that mean within about 0.01
+_PATCH, _EVERY = (
+    4096,
+    16,
+)  # places that are searched together at most, and how sparsely their pairs are previewed
 CANCELLED = "The spatial variance is zero or negative, as it can be with a wide cutoff."
 
 
@@ -37,7 +41,7 @@ class Conley(Sandwich):
     lat, lon : column
         Latitude and longitude in degrees, or any two coordinates with `distance="euclidean"`.
     cutoff : float
-        In kilometres along a great circle, or in the units of Euclidean coordinates.
+        In kilometres along a great circle of the mean radius, 6,371.0088 km, or in the units of Euclidean coordinates.
     kernel : {"bartlett", "uniform"}
         Weights 1 − d/c, or 1, within the cutoff.
     distance : {"great-circle", "euclidean"}
@@ -150,10 +154,10 @@ def _neighbours(points: Array, reach: float) -> Iterator[tuple[Array, Array]]:
     from scipy.spatial import KDTree
 
     tree = KDTree(points, balanced_tree=False)
-    patches = np.array_split(tree.indices, len(points) // 4096 + 1)
+    patches = np.array_split(tree.indices, len(points) // _PATCH + 1)
     while patches:
         rows = patches.pop()
-        sampled = tree.query_ball_point(points[rows[::16]], reach, return_length=True)
+        sampled = tree.query_ball_point(points[rows[::_EVERY]], reach, return_length=True)
         if len(rows) > 1 and len(rows) * sampled.mean() > PAIRS_AT_ONCE:
             patches += np.array_split(rows, 2)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.degrees import Degrees
-from esteq.cov.leverage import batches, row_hats, row_scores
+from esteq.cov.leverage import batches, by_size, row_hats, row_scores
 from esteq.data.groups import Groups
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Block
@@ -23,6 +23,8 @@ from esteq.linalg.bread import Bread
 from esteq.linalg.low_rank import LowRank, flip
 from esteq.linalg.matrices import gram, scale_rows
 from esteq.linalg.power import NEAR_ONE, Excess, excess
+
+_DROPPED = 1e-10  # a singular value of I − H that is this share of the largest belongs to a leverage of one
 
 
 def has_leverage(influence: Influence) -> bool:
@@ -56,9 +58,8 @@ class Deletion:
             rest = 1 - shares_of(influence, groups, copies)[:, None]
             self.effects, self._deleted_roots = self._plain / rest, self._roots / rest[self._owners]
         if self._by_rows:  # such a leverage leaves out any absorbed parameters, so count them as HC1 does
-            self.effects *= np.sqrt(
-                max((data.nobs - influence.k) / max(data.nobs - influence.scores.k, 1), 1)
-            )
+            factor = (data.nobs - influence.k) / max(data.nobs - influence.scores.k, 1)
+            self.effects *= np.sqrt(max(factor, 1))
 
     def degrees(self) -> Degrees:
         """The effects whose sum of squares is the variance. Their factor makes it exact for a mean of equal units."""
@@ -81,23 +82,12 @@ def _of_rows(influence: Influence, groups: Groups) -> Array:
     return effects
 
 
-def _by_size(influence: Influence, groups: Groups) -> Iterator[tuple[Array, Array]]:
-    """The units of each size, and a matrix of their rows' positions among those that count."""
-    kept = influence.data.kept
-    codes = groups.codes if kept is None else groups.codes[kept]
-    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
-    starts = np.cumsum(sizes) - sizes
-    for size in np.flatnonzero(np.bincount(sizes)):
-        members = np.flatnonzero(sizes == size)
-        yield members, order[starts[members, None] + np.arange(size)]
-
-
 def _scatter(influence: Influence, groups: Groups) -> tuple[Array, Array]:
     """At most k rows for each unit with the same sum of squares as its rows' influence, and their units in order."""
     data, roots, owners = influence.data, [], []
     values = scale_rows(influence.scores.gather(), None if data.freq is None else np.sqrt(data.freq))
     values = (values if data.kept is None else values[data.kept]) @ influence.inverse.T
-    for members, index in _by_size(influence, groups):
+    for members, index in by_size(groups.codes[influence.data.counted]):
         own: Any = values[index] if index.shape[1] <= influence.k else np.linalg.qr(values[index], mode="r")
         roots.append(own.reshape(-1, influence.k))
         owners.append(np.repeat(members, own.shape[1]))
@@ -118,7 +108,7 @@ def _leverages(
             yield part.members, part.hat, _inverted(part.hat.right @ flip(part.hat.left), part.excess), scale
     elif (found := _design(influence)) is not None:
         X, left = found
-        for members, index in _by_size(influence, groups):
+        for members, index in by_size(groups.codes[influence.data.counted]):
             hat = LowRank(left[index] / copies[members, None, None], X[index]).compressed()
             K = hat.right @ flip(hat.left)
             yield members, hat, _inverted(K, excess(K, 1.0)), 1.0
@@ -129,7 +119,7 @@ def _design(influence: Influence) -> tuple[Array, Array] | None:
     data, X = influence.data, influence.design()
     if not isinstance(X, np.ndarray) or X.shape[1] != influence.k:
         return None
-    counts = data.counts if data.counts is None or data.kept is None else data.counts[data.kept]
+    counts = None if data.counts is None else data.counts[data.counted]
     bread = Bread(gram(X, counts))
     return None if bread.is_singular else (X, scale_rows(X @ bread.inverse, counts))
 
@@ -139,13 +129,12 @@ def _inverted(K: Array, found: Excess) -> Array:
     if not (above := found.largest > 1 + NEAR_ONE).any():
         return found.matrices
     matrices = found.matrices.copy()
-    matrices[above] = np.linalg.pinv(np.eye(K.shape[1]) - K[above], rcond=NEAR_ONE**1.5)
+    matrices[above] = np.linalg.pinv(np.eye(K.shape[1]) - K[above], rcond=_DROPPED)
     return matrices
 
 
 def shares_of(influence: Influence, groups: Groups, copies: Array) -> Array:
     """The share of the total weight that one copy of each unit has."""
-    data = influence.data
-    rows = ... if data.kept is None else data.kept
+    data, rows = influence.data, influence.data.counted
     sizes = np.bincount(groups.codes[rows], None if data.counts is None else data.counts[rows], groups.size)
     return sizes / sizes.sum() / copies

@@ -13,6 +13,13 @@ from esteq.errors import InputError
 
 MAX_PAIRS = 1e9  # a minute's work or so
 _SMALL_ANGLE = 1e-2  # below this, the quadratic-spectral kernel loses digits, and its series has them all
+# Gaps are filled with zeros, unless that makes the series both many times longer and no longer short.
+_SPARSE, _SHORT = 8, 1000
+# Of the three ways to sum over lags, each is at least twice as quick as the others somewhere.
+_CALL = 1500  # the entries that one product could go through in the time that it takes to call
+_LITTLE_WORK = 50_000  # entries, up to which a product for each lag is quickest
+_MANY_LAGS = 256  # past which Fourier transforms are
+_SLAB = 4096  # rows, which stay in the processor's cache
 
 
 class Kernel(NamedTuple):
@@ -74,19 +81,19 @@ class Series(NamedTuple):
 def long_run(series: Series, kernel: Kernel, bandwidth: float) -> Array:
     """Σ k(|t − s| / bandwidth) ψt ψsᵀ over all pairs of rows."""
     values, steps = series
-    if steps.dtype.kind == "f" or series.span > 8 * len(steps) + 1000:
+    if steps.dtype.kind == "f" or series.span > _SPARSE * len(steps) + _SHORT:
         return _scattered(series, kernel, bandwidth)
     if series.span > len(steps):
         values = np.zeros((int(series.span), values.shape[1]))
         values[steps - steps[0]] = series.values
     weights = kernel.weight(np.arange(np.ceil(min(kernel.reach * bandwidth, len(values)))) / bandwidth)
     weights[0] = 0.5
-    if len(weights) * (values.size + 1500) < 50_000:
+    if len(weights) * (values.size + _CALL) < _LITTLE_WORK:
         half = np.add.reduce(
             [w * (values[lag:].T @ values[: len(values) - lag]) for lag, w in enumerate(weights)]
         )
     else:
-        half = _banded(values, weights) if len(weights) <= 256 else _spectral(values, weights)
+        half = _banded(values, weights) if len(weights) <= _MANY_LAGS else _spectral(values, weights)
     return half + half.T
 
 
@@ -95,7 +102,7 @@ def _banded(values: Array, weights: Array) -> Array:
     lags, q = len(weights) - 1, values.shape[1]
     run = max(16, lags // 2)
     band = sliding_window_view(np.pad(weights, run - 1), run + lags)[::-1].copy()
-    half, slab = np.zeros((q, q)), run * (4096 // run)
+    half, slab = np.zeros((q, q)), run * (_SLAB // run)
     for start in range(0, len(values), slab):
         here, ahead = values[start : start + slab], values[start : start + slab + lags]
         if len(ahead) < slab + lags:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from esteq.influence.base import Influence
 from esteq.influence.scores import Block
 from esteq.limits import require_memory
 from esteq.linalg.low_rank import LowRank, flip
-from esteq.linalg.matrices import scale_rows
+from esteq.linalg.matrices import or_one, scale_rows
 from esteq.linalg.power import Excess, excess
 
 
@@ -49,45 +50,43 @@ def row_scores(block: Block, left: Array, right: Array, matrices: Array) -> Arra
     return adjusted
 
 
+def by_size(codes: Array) -> Iterator[tuple[Array, Array]]:
+    """The groups of each size, and a matrix with the positions of each one's rows."""
+    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+    starts = np.cumsum(sizes) - sizes
+    for size in np.flatnonzero(np.bincount(sizes)):
+        members = np.flatnonzero(sizes == size)
+        yield members, order[starts[members, None] + np.arange(size)]
+
+
 def batches(influence: Influence, groups: Groups, power: float) -> tuple[list[Batch], Array]:
     """Every cluster's leverage, and the unit in which each of the directions is measured there."""
-    scale = np.sqrt(influence.inverse**2 @ influence.meat.diagonal())
-    scale[scale == 0] = 1
-    require_memory(influence.data.rows.n * influence.k, "The leverage of the clusters", "Use CR1.")
+    scale = or_one(np.sqrt(influence.inverse**2 @ influence.meat.diagonal()))
     to_influence = influence.inverse.T / scale
 
     def rows(block: Block, codes: Array) -> list[tuple[Array, ...]]:
         left, right, _ = block.factors
-        require_memory(
-            influence.data.rows.n * influence.k * len(left), "The leverage of the clusters", "Use CR1."
-        )
+        require_memory(influence.data.n * influence.k * len(left), "The leverage of the clusters", "Use CR1.")
         copies = np.ones(len(codes)) if block.freq is None else np.sqrt(block.freq)
         left = left if block.freq is None else left * block.freq[:, None]
         values = scale_rows(block.scores @ to_influence, None if block.freq is None else copies)
-        return [
-            (codes, copies, values, (left @ -to_influence).swapaxes(0, 1), (right * scale).swapaxes(0, 1))
-        ]
+        left, right = (left @ -to_influence).swapaxes(0, 1), (right * scale).swapaxes(0, 1)
+        return [(codes, copies, values, left, right)]
 
-    codes, copies, values, left, right = map(
-        joined, zip(*influence.scores.reduce(rows, groups.codes), strict=True)
-    )
-    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
-    starts, alike = np.cumsum(sizes) - sizes, defaultdict(list)
-    for size in np.flatnonzero(np.bincount(sizes)):
-        members = np.flatnonzero(sizes == size)
-        index = order[starts[members, None] + np.arange(size)]
+    blocks = influence.scores.reduce(rows, groups.codes)
+    codes, copies, values, left, right = map(joined, zip(*blocks, strict=True))
+    del blocks  # they are as large again
+    alike = defaultdict(list)
+    for members, index in by_size(codes):
         own = values[index]
         hat = LowRank(*(part[index].reshape(len(members), -1, influence.k) for part in (left, right)))
         totals = (copies[index][:, None] @ own)[:, 0]
-        alike[min(size, influence.k)].append(
-            (members, totals, hat.compressed(), LowRank(own, own).compressed())
-        )
-
-    def batch(
-        members: list[Array], totals: list[Array], hats: list[LowRank], scatters: list[LowRank]
-    ) -> Batch:
+        rank = min(index.shape[1], influence.k)
+        alike[rank].append((members, totals, hat.compressed(), LowRank(own, own).compressed()))
+    found = []
+    for parts in alike.values():
+        each, sums, hats, scatters = map(list, zip(*parts, strict=True))
         hat = LowRank.join(hats)
         powers = excess(hat.right @ flip(hat.left), power)
-        return Batch(joined(members), joined(totals), hat, LowRank.join(scatters), powers)
-
-    return [batch(*map(list, zip(*parts, strict=True))) for parts in alike.values()], scale
+        found.append(Batch(joined(each), joined(sums), hat, LowRank.join(scatters), powers))
+    return found, scale

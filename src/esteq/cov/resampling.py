@@ -66,34 +66,33 @@ class Resampling(Covariance):
         """Whether the rows or clusters are taken to be a simple random sample."""
         return "strata" not in self._columns
 
+    @property
+    def inherits(self) -> bool:
+        """Whether an earlier covariance of the fit says what it resamples."""
+        return self.takes_clusters
+
     def after(self, declared: Covariance) -> Self:
         """This resampling, of the units that an earlier covariance declared."""
-        if self.cluster is False or not declared.declares_dependence:
-            return self
-        columns = declared._columns
-        if isinstance(declared, Cluster) or (
-            isinstance(declared, Resampling) and declared.draws_independently
-        ):
-            return self._holding({**columns, **self._columns})
-        if isinstance(declared, Survey) or (isinstance(declared, Resampling) and "strata" in columns):
-            if "strata" in columns and "strata" in self._columns and isinstance(declared, Survey):
+        other, columns = copy(self), declared._columns
+        if isinstance(declared, Survey):
+            if "strata" in columns and "strata" in self._columns:
                 raise InputError(
                     "This fit's survey has strata already. Leave out strata=, or name the PSUs too."
                 )
-            units = columns.get("psu") or columns.get("psu 1") or columns.get("cluster")
-            design = {"cluster": units, "strata": columns.get("strata")}
-            other = copy(self)
-            other._columns = {role: x for role, x in design.items() if x is not None} | {**self._columns}
-            if isinstance(declared, Survey):
-                other._notes = self._notes_on(declared)
-            other._labels_repeat = isinstance(declared, Survey) or declared._labels_repeat
-            return other
-        name = type(self).__name__
-        raise InputError(
-            f"This fit has {declared!r}, but {name} would treat its rows as independent. Resample stretches of "
-            f"time with Bootstrap(block=length), or long blocks of time or space with {name}(cluster=blocks), or "
-            f"ask for rows with {name}(cluster=False)."
-        )
+            design = {"cluster": columns.get("psu") or columns.get("psu 1"), "strata": columns.get("strata")}
+            columns = {role: column for role, column in design.items() if column is not None}
+            other._notes, other._labels_repeat = self._notes_on(declared), True
+        elif isinstance(declared, Resampling) and (declared.draws_independently or "strata" in columns):
+            other._labels_repeat = declared._labels_repeat
+        elif declared.declares_dependence and not isinstance(declared, Cluster):
+            name = type(self).__name__
+            raise InputError(
+                f"This fit has {declared!r}, but {name} would treat its rows as independent. Resample stretches of "
+                f"time with Bootstrap(block=length), or long blocks of time or space with {name}(cluster=blocks), or "
+                f"ask for rows with {name}(cluster=False)."
+            )
+        other._columns = {**columns, **self._columns}
+        return other
 
     def _notes_on(self, survey: Survey) -> tuple[str, ...]:
         return ("The survey's PSUs are resampled without regard to strata or fpc.",)
