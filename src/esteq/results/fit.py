@@ -463,7 +463,7 @@ def _require_lined_up(root: Root, data: Sequence[Any], columns: Mapping[str, Any
     A column shows that order by having the data's index, or by being one of the data's own columns.
     """
     system = root.system
-    if system.data.pass_cost or not may_reorder(system.route):
+    if not may_reorder(system.route):
         return
     has_index = system.rows.index is not None
     ordered = {

@@ -14,6 +14,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.choose import NAMED
 from esteq.cov.columns import Column
+from esteq.data.lazy import if_at_hand
 from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, unknown
 from esteq.results.calls import dumps
@@ -69,8 +70,9 @@ def sampled_of(origin: Any) -> Sampled:
     rows = origin._influence.data.rows
     if origin._foreign is not None:
         return _of_foreign(origin._foreign, rows)
-    if (sample := getattr(origin, "_sample", None)) is not None and not origin._influence.data.pass_cost:
-        return replace(Sampled.of_sample(sample), inputs=origin._inputs)
+    sample = getattr(origin, "_sample", None)
+    if sample is not None and (own := if_at_hand(partial(Sampled.of_sample, sample))):
+        return replace(own, inputs=origin._inputs)
     if rows.index is not None and len(rows.index) != rows.n:  # ψ has lags, or a row for each group
         rows = Rows(rows.n)
     return Sampled(rows, lookup=partial(_among_arguments, origin._inputs, rows.n), inputs=origin._inputs)
