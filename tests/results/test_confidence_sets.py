@@ -240,3 +240,30 @@ def test_a_weakly_identified_nonlinear_psi_keeps_its_far_piece(top):
     found = fit.confidence_set(0)
     assert_allclose(found + np.tanh(found), fieller(y, x), rtol=1e-6)
     assert len(found) == 2
+
+
+def test_a_set_stays_where_the_likelihood_is_finite():
+    y = np.r_[1.0, 1, np.zeros(28)]
+    fit = esteq.mle(lambda y, p: y * np.log(p) + (1 - y) * np.log(1 - p), y, init=0.5, cov="model")
+    assert_allclose(fit.confidence_set(0)[:, 0], [0], atol=1e-4)
+    with pytest.raises(InputError, match="not finite under this null"):
+        fit.score_test(0, value=-0.01)
+
+
+def test_a_variance_component_keeps_its_bounds_and_needs_information():
+    y, v = np.array([[0.1, 0.5, -0.2, 0.6, 0.3, 0, 0.75], [0.04, 0.05, 0.08, 0.1, 0.02, 0.06, 0.07]])
+    fit = esteq.mle(
+        lambda y, v, t: stats.norm.logpdf(y, t["mu"], np.sqrt(v + t["tau2"])), y, v,
+        init={"mu": 0, "tau2": 0.1}, bounds={"tau2": (0, None)}, cov="model",
+    )  # fmt: skip
+
+    def profile(tau2):
+        return stats.norm.logpdf(y, np.average(y, weights=1 / (v + tau2)), np.sqrt(v + tau2)).sum()
+
+    upper = optimize.brentq(lambda tau2: 2 * (fit.loglik - profile(tau2)) - CRITICAL, 0.05, 1)
+    assert_allclose(fit.confidence_set("tau2", test="likelihood"), [[0, upper]], atol=1e-7)
+    for value in 0.08, 0.1:  # the observed information passes through zero between these
+        with pytest.raises(CovarianceError, match="cannot be told from zero"):
+            fit.score_test("tau2", value)
+    with pytest.raises(CovarianceError, match="Use the likelihood ratio"):
+        fit.confidence_set("tau2")

@@ -12,7 +12,7 @@ import esteq
 def test_the_refusal_names_a_remedy_that_works(method):
     rng = np.random.default_rng(0)
     fit = esteq.ols("y ~ x", {"y": rng.normal(size=40), "x": rng.normal(size=40)})
-    for result in fit.exp(), fit["x"], esteq.stack({"a": fit}):
+    for result in fit.exp(), fit["x"]:
         assert not hasattr(result, method)
         with pytest.raises(AttributeError, match="Call it on the fit"):
             getattr(result, method)

@@ -39,9 +39,8 @@ def _only_of_a_fit(method: str) -> Any:
 
     def refuse(estimate: Estimate) -> None:
         raise AttributeError(
-            f"{method} needs the estimating equations, so only a fit has it. Call it on the fit, with a name or a "
-            f"function of the parameters, as in fit.{method}(lambda b: np.exp(b[1])). To compare several "
-            "models, write their equations in one psi."
+            f"{method} needs the estimating equations, so only a fit or a stack has it. Call it on the fit, with a "
+            f"name or a function of the parameters, as in fit.{method}(lambda b: np.exp(b[1]))."
         )
 
     return property(refuse, doc="Only a fit has this method.")

@@ -63,20 +63,6 @@ class Pooled(Variance):
         return Joint("F", float(self._df(missing, self._complete(contrasts).min())))
 
 
-def embedded(part: NotEstimable, loading: Array, own: Array, whole: Array) -> NotEstimable:
-    """What a source cannot tell, among more directions. A contrast c of those is `c @ loading` of its own.
-
-    `own` and `whole` are the two covariances. Rounding in a contrast that does not involve the source must not
-    count, so every other direction is seen a little, on the scale that `part` has.
-    """
-    size, variances = abs(part.seen.diagonal()) + abs(part.floor.diagonal()), own.diagonal()
-    scale = np.median(size[variances > 0] / variances[variances > 0]) if (variances > 0).any() else 1.0
-    elsewhere = ROUNDING**2 * scale * abs(whole.diagonal()) * ~loading.any(axis=1)
-    return NotEstimable(
-        loading @ part.seen @ loading.T + np.diag(elsewhere), loading @ part.floor @ loading.T, part.reason
-    )
-
-
 def _lacking(variance: Variance) -> tuple[NotEstimable, ...]:
     if isinstance(variance, Pooled) and variance.lacking.any():
         return (NotEstimable(0 * variance.matrix, np.diag(variance.lacking).astype(float), variance.reason),)
@@ -112,7 +98,7 @@ class Independent(Variance):
             notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
             rank=sum(min(source.rank, len(source.matrix)) for source in sources),
             not_estimable=tuple(
-                embedded(part, loading, source.matrix, matrix)
+                part.embedded(loading, source.matrix, matrix)
                 for source, loading in pairs
                 for part in _lacking(source)
             ),

@@ -66,17 +66,20 @@ def _is_linear(estimate: Estimate) -> bool:
     return estimate._recipe is None and estimate._replicates is None
 
 
-def _values_at(estimate: Estimate, shifts: Array) -> Array:
+def values_at(estimate: Estimate, shifts: Array) -> Array:
     """The estimates when the fit moves by each row of `shifts`."""
     if (recipe := estimate._recipe) is not None:
         with np.errstate(all="ignore"):
-            return recipe.function(np.hstack([_values_at(part, shifts) for part in recipe.parts]))
+            return recipe.function(np.hstack([values_at(part, shifts) for part in recipe.parts]))
     working = estimate._working.inner + shifts @ estimate._contrast.T
     return working if estimate._scale is None else estimate._scale.natural(working)
 
 
+_values_at = values_at  # as `combine` names it
+
+
 def _require_unchanged(estimate: Estimate) -> None:
-    again = _values_at(estimate, np.zeros((1, estimate._contrast.shape[1])))[0]
+    again = values_at(estimate, np.zeros((1, estimate._contrast.shape[1])))[0]
     if (abs(again - estimate._point) > _SAME * (abs(estimate._point) + np.nan_to_num(estimate.se))).any():
         raise InputError(
             "The function given to transform has changed since, so it cannot be applied to the replicates. Bind "
@@ -92,7 +95,7 @@ def replicates(estimate: Estimate) -> Array | None:
         return estimate._replicates
     require_memory(4 * len(shifts) * len(estimate.params), "The replicates", "Select some with [...].")
     _require_unchanged(estimate)
-    values = _values_at(estimate, shifts)
+    values = values_at(estimate, shifts)
     values[:, estimate._undetermined.any(axis=1)] = np.nan
     return values
 
@@ -109,7 +112,7 @@ def with_recipe(estimate: Estimate, recipe: Recipe | None) -> Estimate:
     if is_large and all(part._replicates is None for part in recipe.parts):
         return estimate
     parts: list[Any] = [
-        _values_at(part, shifts) if _is_linear(part) else replicates(part) for part in recipe.parts
+        values_at(part, shifts) if _is_linear(part) else replicates(part) for part in recipe.parts
     ]
     with np.errstate(all="ignore"):
         values = recipe.function(np.hstack(parts))
@@ -185,7 +188,7 @@ def _errors(estimate: Estimate) -> Iterator[Array]:
         slopes = contrast
         if estimate._recipe is not None:
             steps = _STEP * np.sqrt(abs(variance.matrix.diagonal())).clip(TINY)
-            around = _values_at(estimate, np.vstack([shift, shift + np.diag(steps)]))
+            around = values_at(estimate, np.vstack([shift, shift + np.diag(steps)]))
             around = estimate._working.working(around)
             with np.errstate(invalid="ignore"):
                 slopes = (around[1:] - around[0]).T / steps

@@ -4,6 +4,7 @@
 solve the equations again under the null hypothesis:
 
     restricted       the estimates under linear restrictions
+    equations        what these tests ask of a fit's equations; `stacked` is the same for a stack
     nulls            those under g(β) = t, for any function g and every t
     nested           the score and likelihood-ratio tests
     wild             the wild bootstrap test

@@ -11,16 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.transforms.gradient import Gradient
-from esteq.cov.choose import estimate
 from esteq.cov.options import one_of
-from esteq.errors import EsteqError
-from esteq.influence.root import influence_of, require_unchanged
+from esteq.errors import CovarianceError, EsteqError
 from esteq.results.hypotheses.distributions import check_level, chi_squared
+from esteq.results.hypotheses.equations import FitEquations
 from esteq.results.hypotheses.inversion import Found, Untestable, quadratic_set, searched_set
-from esteq.results.hypotheses.nested import require_likelihood, require_no_resampling, score_df
+from esteq.results.hypotheses.nested import require_likelihood
 from esteq.results.hypotheses.nulls import Nulls, nulls_of, under_null
-from esteq.results.hypotheses.restricted import apart, point_at
+from esteq.results.hypotheses.restricted import apart
 from esteq.results.hypotheses.wild import Terms, WildBootstrap
 
 if TYPE_CHECKING:
@@ -59,7 +57,7 @@ def _settling(statistic: Statistic, nulls: Nulls, limit: float) -> Statistic:
     identification gives. A nonlinear ψ may have others: at another root, or where one row has come to dominate
     the scores, as in exp(bx), so that the test has no power. Neither is evidence for a value.
     """
-    if nulls.psi_is_linear:
+    if nulls.equations.is_linear:
         return statistic
     settled: dict[bool, tuple[float, float]] = {}  # for each side, the distance and the statistic there
 
@@ -78,36 +76,35 @@ def _settling(statistic: Statistic, nulls: Nulls, limit: float) -> Statistic:
 
 def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
     """The Newton step of `rows @ beta` from restricted estimates, and its variance there."""
-    point = point_at(fit._root.system, beta, fit._root)
-    contrasts, matrix = (
-        rows @ point.basis,
-        estimate(fit._covariance, influence_of(point), withhold=False, declared=fit._declared).matrix,
-    )
-    return contrasts @ point.inverse @ point.total, contrasts @ matrix @ contrasts.T
+    return FitEquations(fit).score(beta, rows)
 
 
-def _by_score(fit: Fit, nulls: Nulls, alpha: float) -> Found:
-    require_no_resampling(fit)
-    limit, unit = chi_squared(alpha, score_df(fit)), nulls.unit
+def _searched(statistic: Statistic, nulls: Nulls, limit: float, tolerance: float = TOLERANCE) -> Found:
+    return searched_set(_settling(_testing(statistic), nulls, limit), limit, tolerance, nulls.unit)
+
+
+def _by_score(nulls: Nulls, alpha: float) -> Found:
+    equations = nulls.equations
+    limit = chi_squared(alpha, equations.score_df())
 
     def score(z: float) -> tuple[Array, Array]:
-        return score_at(fit, *nulls.at(z))
+        return equations.score(*nulls.at(z))
 
     def statistic(z: float) -> float:
         gaps, variance = score(z)
         return float(gaps[0] ** 2 / variance[0, 0])
 
     with suppress(Untestable):
-        if nulls.psi_is_linear and (pieces := quadratic_set(_testing(score), limit, unit)) is not None:
+        if equations.is_linear and (pieces := quadratic_set(_testing(score), limit, nulls.unit)) is not None:
             return Found(pieces)
-    return searched_set(_settling(_testing(statistic), nulls, limit), limit, TOLERANCE, unit)
+    return _searched(statistic, nulls, limit)
 
 
-def _by_wild_bootstrap(fit: Fit, nulls: Nulls, alpha: float, bootstrap: WildBootstrap) -> Found:
+def _by_wild_bootstrap(nulls: Nulls, alpha: float, bootstrap: WildBootstrap) -> Found:
     def moments(z: float) -> Any:
         return bootstrap.moments(bootstrap.terms(*nulls.at(z)))
 
-    if nulls.psi_is_linear and nulls.is_linear:  # so the terms are linear in z, and are drawn once
+    if nulls.equations.is_linear and nulls.is_linear:  # so the terms are linear in z, and are drawn once
         here, there = (bootstrap.terms(*nulls.at(z)) for z in (0.0, 1.0))
         changes = there.shares - here.shares, there.steps - here.steps, here.slopes
         both = bootstrap.moments(Terms(*map(np.concatenate, zip(here, changes, strict=True))))
@@ -122,20 +119,18 @@ def _by_wild_bootstrap(fit: Fit, nulls: Nulls, alpha: float, bootstrap: WildBoot
     # A p-value of exactly α rejects. Half a draw more keeps that from turning on rounding.
     total = bootstrap.draws + (not bootstrap.is_enumerated)
     threshold = (np.floor(alpha * total + TOLERANCE) + 0.5) / total
-    limit = chi_squared(threshold)
-    return searched_set(_settling(_testing(statistic), nulls, limit), limit, _WILD_TOLERANCE, nulls.unit)
+    return _searched(statistic, nulls, chi_squared(threshold), _WILD_TOLERANCE)
 
 
-def _fall(fit: Fit) -> Callable[[Array], float]:
+def _fall(equations: FitEquations) -> Callable[[Array], float]:
     """How far below its maximum the objective is, of which ψ is the gradient."""
     from scipy.integrate import quad
 
-    system, top = fit._root.system, fit._point
-    if isinstance(psi := system.route.psi.function, Gradient):
-        values = system.companion(psi.values, top, 1)
-        highest = values.total(top)[0]
-        return lambda beta: psi.sign * (highest - values.total(beta)[0])
-    scores = replace(system, left=None, right=None, precise=False)
+    top = equations.estimate._point
+    if (objective := equations.objective) is not None:
+        highest = objective(top)
+        return lambda beta: highest - objective(beta)
+    scores = replace(equations.estimate._root.system, left=None, right=None, precise=False)
 
     def integral(beta: Array) -> float:
         def slope(share: float) -> float:
@@ -146,42 +141,51 @@ def _fall(fit: Fit) -> Callable[[Array], float]:
     return integral
 
 
-def _by_likelihood(fit: Fit, nulls: Nulls, alpha: float) -> Found:
-    require_likelihood(fit)
-    fall, rss = _fall(fit), getattr(fit, "rss", None)
+def _by_likelihood(nulls: Nulls, alpha: float) -> Found:
+    equations: Any = nulls.equations
+    require_likelihood(fit := equations.estimate)
+    fall, rss = _fall(equations), getattr(fit, "rss", None)
 
     def statistic(z: float) -> float:
         twice = max(2 * float(fall(nulls.at(z)[0])), 0.0) if z else 0.0
         # For least squares that is the rise in RSS, and the variance has been maximised out.
         return twice if rss is None else float(fit.nobs * np.log1p(twice / rss))
 
-    return searched_set(_testing(statistic), chi_squared(alpha), TOLERANCE, nulls.unit)
+    return _searched(statistic, nulls, chi_squared(alpha))
 
 
 def _reported(found: Found, nulls: Nulls, words: str) -> Array:
-    pieces = found.pieces
+    """The set in the function's own values, within the user's bounds and the function's range."""
+    least, most = nulls.bounds()
     for z in found.untested:
+        if not least <= z <= most:
+            continue
         if nulls.ends_at(z):
-            pieces = [(low, min(high, z)) if z > 0 else (max(low, z), high) for low, high in pieces]
+            least, most = (least, z) if z > 0 else (z, most)
             continue
         warnings.warn(
             f"The test does not reject {nulls.values([(z, z)])[0, 0]:.4g} for {words}, and cannot be made further from "
-            "the estimate, where psi has no root or is not finite. The set includes all that lies beyond.",
+            "the estimate, where psi has no root, is not finite or has no information. The set includes all that "
+            "lies beyond.",
             RuntimeWarning,
             stacklevel=5,
         )
-    return nulls.values(pieces)
+    return nulls.values([(max(a, least), min(b, most)) for a, b in found.pieces if a <= most and b >= least])
 
 
 def confidence_set(
-    fit: Fit, what: Any, level: float, test: str, draws: int, seed: Any, weights: str
+    result: Any, what: Any, level: float, test: str, draws: int, seed: Any, weights: str
 ) -> Array:
     alpha, test = 1 - check_level(level), one_of(test, "test", TESTS)
-    fit, function = under_null(fit, what)
-    require_unchanged(fit._root)
-    nulls = nulls_of(fit, function, wald=test == "wild")
-    if test == "wild":
-        found = _by_wild_bootstrap(fit, nulls, alpha, WildBootstrap(fit, draws, seed, weights))
-    else:
-        found = (_by_score if test == "score" else _by_likelihood)(fit, nulls, alpha)
+    equations, function = under_null(result, what)
+    nulls = nulls_of(equations, function, wald=test == "wild")
+    try:
+        if test == "wild":
+            found = _by_wild_bootstrap(nulls, alpha, WildBootstrap(equations, draws, seed, weights))
+        else:
+            found = (_by_score if test == "score" else _by_likelihood)(nulls, alpha)
+    except Untestable as error:
+        raise CovarianceError(
+            f"The {test} test of {function.words} cannot be made even near the estimate. {error.__cause__ or ''}"
+        ) from error
     return _reported(found, nulls, function.words)

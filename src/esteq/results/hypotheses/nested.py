@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.choose import estimate
-from esteq.cov.survey import Survey
 from esteq.cov.variance import Joint
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.influence.root import influence_of, require_unchanged
+from esteq.linalg.rank import pivots
 from esteq.results.hypotheses.distributions import TWO_SIDED
-from esteq.results.hypotheses.restricted import Restricted, apart, point_at
+from esteq.results.hypotheses.equations import FitEquations
+from esteq.results.hypotheses.equations import score_df as score_df
+from esteq.results.hypotheses.restricted import apart, point_at
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import null_values, quadratic_form, referred
 from esteq.solve.pairing import equations_for
@@ -35,14 +35,6 @@ def _freeing(fit: Fit, free: Array) -> System:
     system, paired = apart(fit._root.system), fit._paired()
     left = equations_for(system, fit._point, free, fit.names) if paired is None else paired[free]
     return replace(system, left=left, right=np.eye(len(free))[:, free], precise=False)
-
-
-def _pinned(root: Root) -> Array:
-    """One parameter for each undetermined direction, such that holding them determines the rest."""
-    from scipy.linalg import qr
-
-    directions = np.vstack([subspace.directions for subspace in root.undetermined])
-    return qr(directions, mode="r", pivoting=True)[1][: len(directions)]
 
 
 def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
@@ -71,7 +63,7 @@ def _released(fit: Fit, tested: list[int], beta: Array) -> Root:
         missing[tested] = False
         beta[missing] = 0
     elif missing.any():
-        free[_pinned(root)] = False
+        free[pivots(np.vstack([subspace.directions for subspace in root.undetermined]))] = False
     active, nuisance = free.copy(), free.copy()
     active[tested], nuisance[tested] = True, False
     if nuisance.any() and (beta != fit._point).any():
@@ -81,36 +73,22 @@ def _released(fit: Fit, tested: list[int], beta: Array) -> Root:
 
 def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     """One Newton step from the restricted estimates, measured by the covariance there."""
-    require_no_resampling(fit)
     tested, beta = _null(fit, names, value)
-    fit = fit._under_null()
-    beta = np.append(beta, fit._point[len(beta) :])
+    equations = FitEquations(fit := fit._under_null())
+    df, beta = equations.score_df(), np.append(beta, fit._point[len(beta) :])
     null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
-    require_unchanged(fit._root)
     if (fit._fixed | np.isnan(fit.params))[tested].any():
         point = _released(fit, tested, beta)
     else:
-        point = point_at(fit._root.system, Restricted.holding(fit, tested, beta[tested]), fit._root)
-    variance = estimate(fit._covariance, influence_of(point), fit._variance.withhold, fit._declared)
-    contrasts = point.basis[tested]
-    gaps = contrasts @ point.inverse @ point.total
+        beta = equations.restriction(tested).holding(tested, beta[tested])
+        point = point_at(fit._root.system, beta, fit._root)
+    equations.require_possible(point.params)
+    gaps, contrasts, variance = equations.score_at(point, np.eye(len(beta))[tested], fit._variance.withhold)
     statistic, joint = quadratic_form(gaps, contrasts, variance)
-    if np.isinf(score_df(fit)):
+    if np.isinf(df):
         joint = Joint("chi-squared", np.inf)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
     return referred("Generalised score test", statistic, gaps, joint, facts, alternative)
-
-
-def require_no_resampling(fit: Fit) -> None:
-    if fit._variance.replicates is not None:
-        raise CovarianceError(
-            "A score test needs a sandwich or a model-based covariance, not resampling. Change it by with_cov."
-        )
-
-
-def score_df(fit: Fit) -> float:
-    """The scores under test are in their own variance, which bounds the statistic: F would hardly reject."""
-    return fit._variance.df if isinstance(fit._covariance, Survey) else np.inf
 
 
 def _free_parameters(fit: Fit) -> int:
@@ -144,7 +122,8 @@ def likelihood_ratio(first: Fit, second: Fit) -> Test:
     small, large = sorted((first, second), key=_free_parameters)
     if small.nobs != large.nobs:
         raise InputError(
-            f"The fits have {listing([first.nobs, second.nobs])} observations. Fit both to the same rows."
+            f"The fits have {listing([first.nobs, second.nobs])} observations. Fit both to the same rows; "
+            "those that absorbed effects fit perfectly are not counted."
         )
     ours, theirs = small._explains(), large._explains()
     if not (

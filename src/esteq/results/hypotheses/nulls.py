@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,21 +20,26 @@ from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, EsteqError, InputError
 from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
 from esteq.results.derived import delta
+from esteq.results.derived.resampled import values_at
+from esteq.results.hypotheses.equations import FitEquations, NullEquations
 from esteq.results.hypotheses.inversion import Pieces, Untestable, joined
-from esteq.results.hypotheses.restricted import Restricted
+from esteq.results.hypotheses.restricted import Restriction
 from esteq.results.hypotheses.restrictions import Restrictions
+from esteq.results.hypotheses.stacked import StackEquations
 from esteq.results.scales.scale import Scale
+from esteq.results.selection import one_array
 from esteq.solve.loop import SolverFailure
 
 if TYPE_CHECKING:
-    from esteq.results.fit import Fit
+    from esteq.results.estimate import Estimate
 
 _PROBES = (1.0, -3.0, 10.0, -40.0)  # standard errors, at which a function that seems a ratio is checked
 _SAME_VALUE = 1e-7  # relative; what a gradient by differences leaves
 _APPROACH = (0.125, 0.25, 0.5, 0.75)  # shares of the way to a null value, at which to solve first
-_TANGENT_PLANES = 60
+_TANGENT_PLANES = 60  # the most that are tried; the iteration converges linearly
 _SETTLED = 1e-8  # standard errors
 _RELAXATION = (0.02, 5.0)  # the bounds on Aitken's factor; a negative one would lead to the farthest point
+_JUST_PAST = 1e-3  # standard errors beyond the last value that was solved, where a domain may have ended
 _SINGULAR_SLOPE = 100  # a gradient that has grown or shrunk so many times marks the end of a function's range
 
 
@@ -44,32 +50,49 @@ class Function(NamedTuple):
     f: Callable[[Any], Any]
     layout: Layout
     named: list[int] | None = None
+    is_equation: bool = False  # so that its value is the gap between two sides
+    scale: Scale | None = None  # its working scale, if that cannot be found from `f`
 
     @classmethod
-    def of(cls, fit: Fit, what: Any) -> Function:
+    def of(cls, fit: Estimate, what: Any) -> Function:
         if callable(what):
             return cls("the function given", what, delta.argument_of(fit))
         if isinstance(what, str) and what not in fit:
-            return cls(what, Restrictions([what], fit._layout, fit.names), fit._flat)
+            gaps = Restrictions([what], fit._layout, fit.names)
+            return cls(what, gaps, fit._flat, is_equation=any(gaps.equated()))
         places = fit._places(what)
         return cls(
             ", ".join(fit.names[i] for i in places), lambda beta: beta[np.array(places)], fit._flat, places
         )
 
-    def among(self, whole: Fit) -> Function:
-        """The same, for a fit that may have further parameters after the user's."""
-        if (size := self.layout.size) == len(whole._point):
+    def of_first(self, size: int) -> Function:
+        """The same function, of `size` parameters that begin with the user's."""
+        if (own := self.layout.size) == size:
             return self
-        return self._replace(f=lambda beta: self.f(self.layout.unpack(beta[:size])), layout=whole._flat)
+        return self._replace(f=lambda beta: self.f(self.layout.unpack(beta[:own])), layout=one_array((size,)))
 
 
-def under_null(fit: Fit, what: Any) -> tuple[Fit, Function]:
-    """The fit to take to a null hypothesis, and the function of its parameters that the user means."""
-    function, whole = Function.of(fit, what), fit._under_null()
-    return whole, function.among(whole)
+def under_null(result: Any, what: Any) -> tuple[NullEquations, Function]:
+    """The equations of a fit or a stack, and the function of their parameters that the user means."""
+    function, whole = Function.of(result, what), result._under_null()
+    if not hasattr(type(whole), "_independent"):
+        return FitEquations(whole), function.of_first(len(whole._point))
+    tested = whole._with(whole._point, _layout=function.layout).transform(function.f)
+    if tested._undetermined.any():
+        raise CovarianceError(f"There is no test of {function.words}. {tested._why_unknown}")
+    equations, own = StackEquations(whole), len(whole._point)
+    if whole._scale is None and whole._recipe is None:
+        return equations, function.of_first(len(equations.estimate._point))
+
+    def of_shift(beta: Array) -> Any:
+        return function.f(function.layout.unpack(values_at(whole, beta[None, own:])[0]))
+
+    return equations, function._replace(
+        f=of_shift, layout=equations.estimate._flat, named=None, scale=tested._working
+    )
 
 
-def require_testable(fit: Fit, rows: Array, words: str, *, wald: bool) -> Array:
+def require_testable(fit: Estimate, rows: Array, words: str, *, wald: bool) -> Array:
     """The textbook standard errors of `rows @ beta`. They need be valid only for a test that uses them, as Wald's does.
 
     A row's leverage can be one by chance where instruments are weak, which is just where a score test is wanted.
@@ -94,13 +117,27 @@ class Nulls:
     unit = 1.0  # the change in z over which the test can change much
     is_linear = True
 
-    def __init__(self, fit: Fit, scale: Scale, gradient: Array, se: float) -> None:
-        self.scale, self._se, self._row, self._estimates = scale, se, gradient / se, fit._point
+    def __init__(self, equations: NullEquations, scale: Scale, gradient: Array, se: float) -> None:
+        self.equations, self.scale, self._se, self._row = equations, scale, se, gradient / se
+        self._fit, self._estimates = equations.estimate, equations.estimate._point
         involved = np.flatnonzero(gradient).tolist()
-        self._restricted = Restricted(fit, involved if len(involved) == 1 else None)
-        self._fit, self._solved = fit, {0.0: fit._point}
+        self._named = involved if len(involved) == 1 else None
+        self._solved = {0.0: self._estimates}
         self._gradients: dict[float, Array] = {}
-        self.psi_is_linear, self._jumps = fit._root.system.route.linear, fit._root.smoothed
+
+    @cached_property
+    def _restricted(self) -> Restriction:
+        return self.equations.restriction(self._named)
+
+    def bounds(self) -> tuple[float, float]:
+        """The range of z that the user's bounds allow, if the function has one parameter."""
+        if self._named is None or not self.is_linear:
+            return -np.inf, np.inf
+        (place,) = self._named
+        low, high = sorted(
+            self._row[place] * (np.array(self.equations.bounds(place)) - self._estimates[place])
+        )
+        return low, high
 
     def position(self, value: float) -> float:
         """The z of a value of the function."""
@@ -114,16 +151,20 @@ class Nulls:
 
     def ends_at(self, z: float) -> bool:
         """Whether the function itself goes no further than this value, which is the last that was solved."""
-        return False
+        beta, row = self.at(z)
+        return not self.equations.is_possible(beta + np.sign(z) * _JUST_PAST * row[0] / (row[0] @ row[0]))
 
     def at(self, z: float) -> tuple[Array, Array]:
         """The estimates under one null hypothesis, and its (1, p) gradient there."""
         if z not in self._gradients:
             try:
                 with np.errstate(all="ignore"):
-                    self._solved[z], self._gradients[z] = self._solve(z, self._start(z))
+                    beta, row = self._solve(z, self._start(z))
+                if not self.equations.is_possible(beta):
+                    raise Untestable(z)
             except (SolverFailure, EsteqError, ArithmeticError, ValueError) as error:
                 raise Untestable(z) from error
+            self._solved[z], self._gradients[z] = beta, row
         return self._solved[z], self._gradients[z]
 
     def distance(self, z: float) -> float:
@@ -136,7 +177,7 @@ class Nulls:
     def reached(self, z: float) -> tuple[Array, Array]:
         """`at`, by way of nearer values."""
         for share in _APPROACH:
-            if not self.psi_is_linear and share * abs(z) > self.unit:
+            if not self.equations.is_linear and share * abs(z) > self.unit:
                 with suppress(Untestable):
                     self.at(share * z)
         return self.at(z)
@@ -147,14 +188,15 @@ class Nulls:
 
     def _start(self, z: float) -> Array:
         """The line through the two nearest solutions."""
-        if self.psi_is_linear or self._jumps:  # where ψ jumps, the root depends a little on the start
+        if (
+            self.equations.is_linear or self.equations.jumps
+        ):  # where ψ jumps, the root depends a little on the start
             return self._estimates
         near, *others = sorted(self._solved, key=lambda other: abs(other - z))
         if not others:
             return self._solved[near]
-        return self._solved[near] + (z - near) / (others[0] - near) * (
-            self._solved[others[0]] - self._solved[near]
-        )
+        slope = (self._solved[others[0]] - self._solved[near]) / (others[0] - near)
+        return self._solved[near] + (z - near) * slope
 
     def _gradient(self, z: float) -> Array:
         return self._row
@@ -162,7 +204,7 @@ class Nulls:
     def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
         row = self._gradient(z)[None]
         start = self._restricted.predicted(row, z - row @ (start - self._estimates), start)
-        return start if self.psi_is_linear else self._restricted.from_nearby(row, start), row
+        return start if self.equations.is_linear else self._restricted.from_nearby(row, start), row
 
 
 class _Ratio(Nulls):
@@ -172,15 +214,16 @@ class _Ratio(Nulls):
     Making b⊥ uncorrelated with G puts the hyperplane that is farthest from the estimates at z = ±∞.
     """
 
-    def __init__(self, fit: Fit, scale: Scale, gradient: Array, se: float, denominator: Array) -> None:
-        super().__init__(fit, scale, gradient, se)
-        both = np.array([self._row, denominator]) @ fit._contrast
-        (_, self._c), (_, spread) = both @ fit._variance.matrix @ both.T
-        self._across = denominator - self._c * self._row
+    is_linear = False
+
+    def __init__(self, equations: NullEquations, scale: Scale, gradient: Array, se: float, b: Array) -> None:
+        super().__init__(equations, scale, gradient, se)
+        both = np.array([self._row, b]) @ self._fit._contrast
+        (_, self._c), (_, spread) = both @ self._fit._variance.matrix @ both.T
+        self._across = b - self._c * self._row
         self.unit = 1 / np.sqrt(max(1.0, spread - self._c**2))
-        self.is_linear = False
-        if np.count_nonzero((gradient != 0) | (denominator != 0)) > 1:
-            self._restricted = Restricted(fit, None)
+        if np.count_nonzero((gradient != 0) | (b != 0)) > 1:
+            self._named = None
 
     def _gradient(self, z: float) -> Array:
         return self._row - z * self._across
@@ -207,9 +250,11 @@ class _Curved(Nulls):
 
     is_linear = False
 
-    def __init__(self, fit: Fit, scale: Scale, gradient: Array, se: float, function: Function) -> None:
-        super().__init__(fit, scale, gradient, se)
-        self._function, self._errors = function, np.nan_to_num(fit.se)
+    def __init__(
+        self, equations: NullEquations, scale: Scale, gradient: Array, se: float, function: Function
+    ) -> None:
+        super().__init__(equations, scale, gradient, se)
+        self._function, self._errors = function, np.nan_to_num(self._fit.se)
         self._weights = np.divide(1, self._errors, np.zeros(len(gradient)), where=self._errors > 0)
 
     def _tangent(self, beta: Array) -> tuple[float, Array]:
@@ -226,7 +271,7 @@ class _Curved(Nulls):
         steepness = [
             np.linalg.norm(row * self._errors) for row in (self._tangent(self._solved[z])[1], self._row)
         ]
-        return bool(max(steepness) > _SINGULAR_SLOPE * min(steepness))
+        return bool(max(steepness) > _SINGULAR_SLOPE * min(steepness)) or super().ends_at(z)
 
     def _solve(self, z: float, start: Array) -> tuple[Array, Array]:
         beta, factor, last = start, 1.0, None
@@ -245,10 +290,14 @@ class _Curved(Nulls):
         raise SolverFailure("no progress", beta)
 
 
-def _denominator(fit: Fit, function: Function, scale: Scale, gradient: Array) -> Array | None:
+def _denominator(fit: Estimate, function: Function, scale: Scale, gradient: Array) -> Array | None:
     """The b for which a move d changes the function's working value by Gd / (1 + bd), if there is one."""
-    root, rng, centre = fit._root, np.random.default_rng(0), scale.inner[0]
-    moves = [root.basis @ (size * root.direction_errors() * rng.standard_normal(root.k)) for size in _PROBES]
+    rng, centre, errors = (
+        np.random.default_rng(0),
+        scale.inner[0],
+        np.sqrt(abs(fit._variance.matrix.diagonal())),
+    )
+    moves = [fit._contrast @ (size * errors * rng.standard_normal(len(errors))) for size in _PROBES]
 
     def change(move: Array) -> float:
         return float(
@@ -277,11 +326,13 @@ def _denominator(fit: Fit, function: Function, scale: Scale, gradient: Array) ->
         return None
 
 
-def nulls_of(fit: Fit, function: Function, *, wald: bool) -> Nulls:
+def nulls_of(equations: NullEquations, function: Function, *, wald: bool) -> Nulls:
     """The null hypotheses about a function that has one value."""
+    fit = equations.estimate
     identity = np.eye(len(fit._point))
     if function.named is None:
         value, derivative, _, scale = delta.linearised(fit, function.f, function.layout, identity)
+        scale = function.scale or scale
     else:
         value, derivative = fit._point[function.named], identity[function.named]
         scale = Scale.of("identity", value)
@@ -293,10 +344,7 @@ def nulls_of(fit: Fit, function: Function, *, wald: bool) -> Nulls:
     (se,) = require_testable(fit, gradient[None], function.words, wald=wald)
     denominator = np.zeros(len(gradient)) if function.named else _denominator(fit, function, scale, gradient)
     if denominator is None:
-        return _Curved(fit, scale, gradient, se, function)
-    denominator = np.where(fit._fixed, 0, denominator)
-    return (
-        _Ratio(fit, scale, gradient, se, denominator)
-        if denominator.any()
-        else Nulls(fit, scale, gradient, se)
-    )
+        return _Curved(equations, scale, gradient, se, function)
+    if (denominator := np.where(fit._fixed, 0, denominator)).any():
+        return _Ratio(equations, scale, gradient, se, denominator)
+    return Nulls(equations, scale, gradient, se)

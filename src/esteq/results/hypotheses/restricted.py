@@ -11,6 +11,7 @@ With q restrictions, Σψ can no longer be zero. It is allowed q directions, the
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -22,8 +23,8 @@ from esteq.compiler.transforms.gradient import Gradient
 from esteq.effects.profile import Profiled
 from esteq.errors import IdentificationError, InputError
 from esteq.linalg.bread import Bread
-from esteq.linalg.matrices import gram
-from esteq.linalg.rank import equilibrate
+from esteq.linalg.matrices import gram, or_one
+from esteq.linalg.rank import equilibrate, pivots
 from esteq.solve.loop import Search, SolverFailure
 from esteq.solve.newton import newton
 from esteq.solve.pairing import equations_for
@@ -33,10 +34,10 @@ from esteq.solve.verify import verify
 from esteq.system.system import Block, System
 
 if TYPE_CHECKING:
+    from esteq.results.estimate import Estimate
     from esteq.results.fit import Fit
 
-
-_STEPS_FROM_NEARBY = 20  # Newton's method needs fewer from a neighbouring solution, if it converges at all
+STEPS_FROM_NEARBY = 20  # Newton's method needs fewer from a neighbouring solution, if it converges at all
 
 
 def apart(system: System) -> System:
@@ -105,53 +106,72 @@ def _slack(fit: Fit, named: list[int] | None) -> Array:
 
 def _orthogonal(rows: Array, sizes: Array) -> Array:
     """Columns that span what is orthogonal to the rows. They are axes, as far as may be, so that zeros stay."""
-    from scipy.linalg import qr
-
-    pivots, rest = np.split(qr(rows * sizes, mode="r", pivoting=True)[1], [len(rows)])
-    columns = np.eye(rows.shape[1])[:, np.sort(rest)]
-    columns[pivots] = -np.linalg.solve(rows[:, pivots], rows[:, np.sort(rest)])
+    held = pivots(rows * sizes)
+    rest = np.delete(np.arange(rows.shape[1]), held)
+    columns = np.eye(rows.shape[1])[:, rest]
+    columns[held] = -np.linalg.solve(rows[:, held], rows[:, rest])
     return columns
 
 
-class Restricted:
-    """Finds a fit's estimates under restrictions. `named` are the parameters, if each restriction is on one."""
+class Restriction(ABC):
+    """Finds a result's estimates under restrictions on `rows @ beta`."""
 
-    def __init__(self, fit: Fit, named: list[int] | None) -> None:
-        self._root, self._slack = fit._root, _slack(fit, named)
-        errors = self._root.direction_errors()
-        self._errors = np.where(errors > 0, errors, 1)
+    estimate: Estimate
 
-    @classmethod
-    def holding(cls, fit: Fit, named: list[int], values: Array) -> Array:
-        """The estimates with some free parameters held at these values."""
-        restricted, rows = cls(fit, named), np.eye(len(fit._point))[named]
-        near, plain = restricted.predicted(rows, values - fit._point[named], fit._point), fit._point.copy()
-        near[named] = plain[named] = values
-        if fit._root.system.route.linear and np.isfinite(near).all():
-            return near
-        try:
-            return restricted.from_nearby(rows, near)
-        except SolverFailure:  # the prediction may have left the domain of ψ
-            return solve(restricted._system(rows), plain, fit.names).params
+    @abstractmethod
+    def moves(self, rows: Array) -> Array:
+        """A column for each restriction: how the estimates move, to first order, when it takes up slack."""
+
+    @abstractmethod
+    def from_nearby(self, rows: Array, start: Array) -> Array:
+        """The estimates at which `rows @ beta` is as at the start. Raises `SolverFailure` if none is near."""
 
     def predicted(self, rows: Array, changes: Array, beta: Array) -> Array:
         """`beta`, moved so that `rows @ beta` changes by so much. For a linear ψ, only the slack of Σψ changes."""
-        moves = self._root.basis @ (self._root.inverse @ (self._slack @ rows.T))
+        moves = self.moves(rows)
         return beta + moves @ Bread(rows @ moves).solve(changes)
 
+    def holding(self, named: list[int], values: Array) -> Array:
+        """The estimates with some free parameters held at these values."""
+        point = self.estimate._point
+        rows = np.eye(len(point))[named]
+        start = self.predicted(rows, values - point[named], point)
+        start[named] = values
+        return self.from_nearby(rows, start)
+
+
+class Restricted(Restriction):
+    """That of a fit. `named` are the parameters, if each restriction is on one."""
+
+    def __init__(self, fit: Fit, named: list[int] | None) -> None:
+        self.estimate, self._root, self._slack = fit, fit._root, _slack(fit, named)
+        self._errors = or_one(self._root.direction_errors())
+
+    def moves(self, rows: Array) -> Array:
+        return self._root.basis @ (self._root.inverse @ (self._slack @ rows.T))
+
+    def holding(self, named: list[int], values: Array) -> Array:
+        try:
+            return super().holding(named, values)
+        except SolverFailure:  # the prediction may have left the domain of ψ
+            start = self._root.params.copy()
+            start[named] = values
+            return solve(self._system(np.eye(len(start))[named]), start, self._root.names).params
+
     def from_nearby(self, rows: Array, start: Array) -> Array:
-        """The estimates at which `rows @ beta` is as at the start. Raises `SolverFailure` if none is near."""
         root = self._root
         if len(rows) == root.k:
             return start
         if not np.isfinite(start).all():
             raise SolverFailure("singular", start)
+        if root.system.route.linear:  # the start was predicted exactly
+            return start
         if root.smoothed:
             return solve(self._system(rows), start, root.names).params
         with np.errstate(all="ignore"):
             search = Search(root.names)
             return verify(
-                newton(self._system(rows), start, search, max_steps=_STEPS_FROM_NEARBY), search
+                newton(self._system(rows), start, search, max_steps=STEPS_FROM_NEARBY), search
             ).params
 
     def _system(self, rows: Array) -> System:

@@ -10,8 +10,7 @@ this is the bootstrap of the restricted residuals exactly; otherwise it is the s
 from __future__ import annotations
 
 import secrets
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,28 +19,31 @@ from esteq.cov.cluster import clusters
 from esteq.cov.options import one_of, whole
 from esteq.cov.resampling import Resampling
 from esteq.cov.wild import WEIGHTS, patterns, wild_weights
-from esteq.data.groups import Groups, Totals, compact
+from esteq.data.groups import Totals, compact
 from esteq.effects.profile import Profiled
 from esteq.effects.wild import steps_of_effects
 from esteq.errors import CovarianceError, IdentificationError, InputError
-from esteq.influence.root import require_unchanged
+from esteq.influence.base import Influence, Need
+from esteq.influence.root import RootInfluence
 from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.hypotheses.distributions import TWO_SIDED, check_alternative, toward
+from esteq.results.hypotheses.equations import NullEquations, Source
 from esteq.results.hypotheses.inversion import Untestable
 from esteq.results.hypotheses.nulls import Function, nulls_of, require_testable, under_null
-from esteq.results.hypotheses.restricted import Restricted, apart, point_at
 from esteq.results.hypotheses.test import BootstrapTest, Test
 from esteq.results.hypotheses.wald import alternative_facts, null_values
+from esteq.solve.loop import SolverFailure
 from esteq.system.system import Block
-
-if TYPE_CHECKING:
-    from esteq.results.fit import Fit
 
 _TIED = 1e-10  # relative; statistics this close differ by rounding alone
 _FEW_PATTERNS = 2**7  # with no more, p-values are too coarse for a test at 5%
+_NO_EQUATIONS = (
+    "The wild bootstrap of a stack needs smooth equations for each member, and one has only its covariance, its "
+    "influence values or steps of its own, as a quantile or GMM has. Use confidence_set, or with_cov('small-sample')."
+)
 
 
 class Terms(NamedTuple):
@@ -73,92 +75,96 @@ class Moments(NamedTuple):
         return np.einsum("bi,bij,bj->b", self.gaps / size, inverses, self.gaps / size) / count
 
 
-class WildBootstrap:
-    """A fit's units, and one set of draws for them."""
+class Units:
+    """The clusters of one source, or else its rows."""
 
-    def __init__(self, fit: Fit, draws: int, seed: Any, weights: str) -> None:
-        self._root, self._influence, data = fit._root, fit._influence, fit._root.system.data
-        self._draws, self._kind = whole(draws, "draws", 1), one_of(weights, "kind of weights", WEIGHTS)
-        if isinstance(seed, np.random.Generator):
-            seed = int(seed.integers(2**32))
-        self._seed = secrets.randbits(32) if seed is None else whole(seed, "seed", 0)
+    def __init__(self, source: Source) -> None:
+        if source.influence is None:
+            raise CovarianceError(_NO_EQUATIONS)
+        self.influence, self._places, declared = source.influence, source.places, source.declared
+        data = source.influence.data
         data.require_all_rows("The wild bootstrap", "it draws a weight for each unit")
-        require_unchanged(self._root)
-        self._groups, self._copies, self._noun = self._units(fit)
-        self.count = self._groups.size if self._copies is None else int(self._copies.sum())
-        self.is_enumerated = patterns(self._kind, self.count) <= self._draws
-        self.draws = int(min(self._draws, patterns(self._kind, self.count)))
-
-    def _units(self, fit: Fit) -> tuple[Groups, Array | None, str]:
-        """The clusters or rows, how many independent copies each stands for, and their name."""
-        data, declared = self._influence.data, fit._declared
+        self._copies = None  # how many independent units each row stands for, if not one
         if declared is None:
-            self._influence.require_independent(lambda: None)
-            rows = compact(np.arange(data.rows.n), data.kept)
-            return (
-                rows,
-                None if data.freq is None else data.freq[rows.first_rows(data.kept)].astype(int),
-                "row",
-            )
-        columns = declared._role("cluster", data)
-        if len(columns) != 1 or (isinstance(declared, Resampling) and not declared.draws_independently):
-            raise CovarianceError(
-                f"The wild bootstrap needs independent rows or one dimension of clusters, and this fit has "
-                f"{'several' if len(columns) > 1 else repr(declared)}. Name one, as in "
-                "fit.with_cov(cluster=labels).wild_test(...)."
-            )
-        return clusters(columns[0], data), None, "cluster"
+            self.influence.require_independent(lambda: None)
+            self.noun, self._groups = "row", compact(np.arange(data.rows.n), data.kept)
+            if data.freq is not None:
+                self._copies = data.freq[self._groups.first_rows(data.kept)].astype(int)
+        else:
+            columns = declared._role("cluster", data)
+            if len(columns) != 1 or (isinstance(declared, Resampling) and not declared.draws_independently):
+                raise CovarianceError(
+                    f"The wild bootstrap needs independent rows or one dimension of clusters, and this fit has "
+                    f"{'several' if len(columns) > 1 else repr(declared)}. Name one, as in "
+                    "fit.with_cov(cluster=labels).wild_test(...)."
+                )
+            self.noun, self._groups = "cluster", clusters(columns[0], data)
+        self.count = self._groups.size if self._copies is None else int(self._copies.sum())
 
-    def terms(self, beta: Array, rows: Array) -> Terms:
-        """Those of the contrasts `rows @ beta`, at restricted estimates."""
-        root, groups = self._root, self._groups
-        has_one_bread = root.system.route.linear
-        point = (
-            replace(root, system=apart(root.system)) if has_one_bread else point_at(root.system, beta, root)
-        )
-        combinations, k = rows @ point.basis @ point.inverse, point.k
-        require_memory(4 * self.count * k * len(rows), "Holding the scores that the wild bootstrap combines")
+    def terms(self, moved: Influence | None, contrasts: Array) -> Terms:
+        """Those of some contrasts of the result's directions, from this source's influence under the null."""
+        if moved is None:
+            raise CovarianceError(_NO_EQUATIONS)
+        combinations, groups = contrasts[:, self._places] @ moved.inverse, self._groups
+        require_memory(4 * self.count * contrasts.size, "Holding the scores that the wild bootstrap combines")
+        route = moved.system.route if isinstance(moved, RootInfluence) else None
         # Rows without Jacobians of their own give nothing back, so each draw has the restricted scores' variance.
-        has_slopes = point.system.route.has_factors and not point.smoothed
+        has_slopes = isinstance(route, Profiled) or Need.LEVERAGE not in moved.lacks
 
         def sums(block: Block, codes: Array) -> Totals:
             columns = [block.scores]
             if has_slopes:
                 left, right, _ = block.factors
-                columns += [
-                    np.einsum("ri,rij->ij", left @ -combination, right) for combination in combinations
-                ]
+                columns += [np.einsum("ri,rij->ij", left @ -row, right) for row in combinations]
             return Totals(codes, scale_rows(np.hstack(columns), block.freq), groups.size)
 
-        totals = point.system.reduce(beta, sums, groups.codes).result()
-        scores, *parts = np.hsplit(totals, totals.shape[1] // k)
-        steps = np.broadcast_to(scores @ point.inverse.T, (len(rows), *scores.shape))
-        terms = Terms(combinations @ scores.T, steps, np.array(parts) if parts else np.zeros(steps.shape))
-        if isinstance(route := point.system.route, Profiled):
-            left, nested = point.system.left, cast(Any, self._influence.scores).nested([groups])
-            more = steps_of_effects(
-                cast(Any, route.at(beta)),
-                combinations if left is None else combinations @ left,
-                groups,
-                nested,
-            )
-            terms = Terms(terms.shares, *map(np.dstack, zip(terms[1:], more, strict=True)))
+        totals = moved.scores.reduce(sums, groups.codes).result()
+        scores, *parts = np.hsplit(totals, totals.shape[1] // moved.k)
+        steps, slopes = np.zeros((2, len(contrasts), groups.size, contrasts.shape[1]))
+        steps[..., self._places], slopes[..., self._places] = scores @ moved.inverse.T, parts or 0
+        if isinstance(moved, RootInfluence) and isinstance(route, Profiled):
+            left, nested = moved.system.left, cast(Any, self.influence.scores).nested([groups])
+            own = combinations if left is None else combinations @ left
+            more = steps_of_effects(cast(Any, route.at(moved.params)), own, groups, nested)
+            steps, slopes = np.dstack([steps, more[0]]), np.dstack([slopes, more[1]])
+        terms = Terms(combinations @ scores.T, steps, slopes)
         if (copies := self._copies) is None:
             return terms
         return Terms(*(np.repeat((part.T / copies[:, None]).T, copies, axis=1) for part in terms))
 
     def factor(self, label: str) -> float:
         """The small-sample factor of a covariance, if that is all that sets it apart from the plain one."""
-        n, scores = self._influence.data.nobs, self._influence.scores
+        n, scores = self.influence.data.nobs, self.influence.scores
         if label == "HC1":
             return n / (n - scores.k)
         of_clusters = self.count / (self.count - 1) if label in ("CR1", "CR1S") else 1
-        if label != "CR1S":
-            return of_clusters
-        k = (
-            scores.counted([self._groups]) if hasattr(scores, "counted") else scores.k
-        )  # less any nested effects
-        return of_clusters * (n - 1) / (n - k)
+        return (
+            of_clusters * (n - 1) / (n - scores.counted([self._groups])) if label == "CR1S" else of_clusters
+        )
+
+
+class WildBootstrap:
+    """A result's units, and one set of draws for them."""
+
+    def __init__(self, equations: NullEquations, draws: int, seed: Any, weights: str) -> None:
+        self._draws, self._kind = whole(draws, "draws", 1), one_of(weights, "kind of weights", WEIGHTS)
+        if isinstance(seed, np.random.Generator):
+            seed = int(seed.integers(2**32))
+        self._seed = secrets.randbits(32) if seed is None else whole(seed, "seed", 0)
+        self._equations, self._units = equations, [Units(source) for source in equations.sources]
+        self.count = sum(units.count for units in self._units)
+        self.is_enumerated = patterns(self._kind, self.count) <= self._draws
+        self.draws = int(min(self._draws, patterns(self._kind, self.count)))
+
+    def terms(self, beta: Array, rows: Array) -> Terms:
+        """Those of the contrasts `rows @ beta`, at restricted estimates."""
+        contrasts, influences = self._equations.contrasts(rows), self._equations.influences(beta)
+        each = [units.terms(moved, contrasts) for units, moved in zip(self._units, influences, strict=True)]
+        return Terms(*(np.concatenate(parts, axis=1) for parts in zip(*each, strict=True)))
+
+    def factor(self) -> float:
+        """That by which the result's covariance exceeds the plain one. Several sources have no one factor."""
+        return self._units[0].factor(self._equations.estimate._variance.label) if len(self._units) == 1 else 1
 
     def moments(self, terms: Terms) -> Moments:
         """The products of the clusters' remaining shares are expanded, so that no draw needs a value for each."""
@@ -199,21 +205,32 @@ class WildBootstrap:
             if self.is_enumerated
             else f"{self.draws:,} draws, seed {self._seed}"
         )
-        facts = [("Bootstrap", f"{self._kind.capitalize()} weights on {self.count:,} {self._noun}s, {draws}")]
+        units = " and ".join(f"{units.count:,} {units.noun}s" for units in self._units)
+        facts = [("Bootstrap", f"{self._kind.capitalize()} weights on {units}, {draws}")]
         if self._kind == "rademacher" and patterns(self._kind, self.count) <= _FEW_PATTERNS:
             least = f"no two-sided p-value is under {2 / 2**self.count:.3g}; weights='webb' gives finer ones"
             facts.append(("Note", least))
         return facts
 
 
-def _restricted(fit: Fit, function: Function, value: Any) -> tuple[Array, Array, Array, Array]:
+def _restricted(
+    equations: NullEquations, function: Function, value: Any
+) -> tuple[Array, Array, Array, Array]:
     """The null values, the restricted estimates, the restrictions' gradients there, and the sign of their scale."""
     if (named := function.named) is not None:
-        rows, null = np.eye(len(fit._point))[named], null_values(0 if value is None else value, len(named))
-        require_testable(fit, rows, function.words, wald=True)
-        return null, Restricted.holding(fit, named, null), rows, np.ones(1)
-    nulls = nulls_of(fit, function, wald=True)
-    null = null_values(nulls.scale.null * ("=" not in function.words) if value is None else value, 1)
+        rows, null = (
+            np.eye(function.layout.size)[named],
+            null_values(0 if value is None else value, len(named)),
+        )
+        require_testable(equations.estimate, rows, function.words, wald=True)
+        try:
+            return null, equations.restriction(named).holding(named, null), rows, np.ones(1)
+        except SolverFailure as error:
+            raise _not_found(function, null) from error
+    nulls = nulls_of(equations, function, wald=True)
+    if value is None:
+        value = 0 if function.is_equation else nulls.scale.null
+    null = null_values(value, 1)
     if not np.isfinite(z := nulls.position(null[0])):
         raise InputError(
             f"The null hypothesis asks for {null[0]:g}, a value that {function.words} cannot take."
@@ -221,16 +238,22 @@ def _restricted(fit: Fit, function: Function, value: Any) -> tuple[Array, Array,
     try:
         beta, rows = nulls.reached(z)
     except Untestable as error:
-        raise IdentificationError(
-            f"No estimates were found at which {function.words} is {null[0]:g}, so the test does not apply. Use wald."
-        ) from error
+        raise _not_found(function, null) from error
     return null, beta, rows, nulls.direction(z)
 
 
-def wild_test(fit: Fit, what: Any, value: Any, draws: int, seed: Any, weights: str, alternative: str) -> Test:
-    fit, function = under_null(fit, what)
-    bootstrap = WildBootstrap(fit, draws, seed, weights)
-    null, beta, rows, direction = _restricted(fit, function, value)
+def _not_found(function: Function, null: Array) -> IdentificationError:
+    return IdentificationError(
+        f"No estimates were found at which {function.words} is {null[0]:g}, so the test does not apply. Use wald."
+    )
+
+
+def wild_test(
+    result: Any, what: Any, value: Any, draws: int, seed: Any, weights: str, alternative: str
+) -> Test:
+    equations, function = under_null(result, what)
+    bootstrap = WildBootstrap(equations, draws, seed, weights)
+    null, beta, rows, direction = _restricted(equations, function, value)
     alternative, q = check_alternative(alternative, len(rows)), len(rows)
     moments = bootstrap.moments(bootstrap.terms(beta, direction * rows))
     if q >= bootstrap.count or Bread(moments.variances[0]).is_singular:
@@ -238,11 +261,11 @@ def wild_test(fit: Fit, what: Any, value: Any, draws: int, seed: Any, weights: s
             f"{bootstrap.count} units are too few to test {function.words} together. Test fewer."
         )
     statistics = moments.statistics()
-    observed = float(statistics[0]) / bootstrap.factor(fit._variance.label) ** (0.5 if q == 1 else 1)
+    observed = float(statistics[0]) / bootstrap.factor() ** (0.5 if q == 1 else 1)
     words = function.words
-    if null.any() or function.named or "=" not in words:
+    if null.any() or not function.is_equation:
         words += " = " + ", ".join(f"{number:g}" for number in (null if np.ptp(null) else null[:1]))
     facts = [("Null", words), *alternative_facts(alternative), *bootstrap.facts()]
-    title = "Wild bootstrap-t test" if fit._root.system.route.linear else "Wild score bootstrap test"
+    title = "Wild bootstrap-t test" if equations.is_linear else "Wild score bootstrap test"
     share = bootstrap.pvalue(statistics, alternative)
     return BootstrapTest(title, observed, q, facts=facts, alternative=alternative, share=share)
