@@ -20,7 +20,7 @@ from esteq.data.effects import Effects, effects_in
 from esteq.data.lazy import overridable
 from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
-from esteq.errors import EsteqError, InputError, listing
+from esteq.errors import EsteqError, InputError, PsiError, listing
 from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
 from esteq.solve.search import accept, solve
@@ -134,10 +134,18 @@ def _system_of(call: Call) -> System:
     psi = Psi(function, data, call.layout, call.equations, extra=call.extra)
     psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
     route = choose_route(psi, call.start)
-    rows = Rows(route.arrangement.n, psi.index)
+    rows = Rows(route.arrangement.n, psi.index, keys=getattr(function, "row_keys", None))
     weighted = Data(rows, as_weights(weights, rows), as_freq(freq, rows))
     system = System(route, weighted, influence_rows=call.influence_rows)
     return with_sums(system, call.start) if call.sums else system
+
+
+def _without_held_equations(call: Call, fixed: Fixed, names: Sequence[str] | None) -> System | None:
+    """The system of a ψ that has equations for the free parameters alone, as in a sensitivity analysis."""
+    with suppress(EsteqError):
+        held = _hold(fixed, call.start.copy(), call.layout, call.layout.names(names))
+        return _system_of(call._replace(equations=int((~held).sum()), sums=False))
+    return None
 
 
 def pose(
@@ -174,7 +182,17 @@ def pose(
     call = Call(
         function, data, init, effects, start, layout, weights, freq, equations, extra, sums, influence_rows
     )
-    system = _system_of(call)
+    try:
+        system = _system_of(call)
+    except PsiError:
+        if (
+            fixed is None
+            or extra
+            or effects
+            or (found := _without_held_equations(call, fixed, names)) is None
+        ):
+            raise
+        system = found
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)
@@ -186,7 +204,8 @@ def pose(
         start, labels, limits, free, marked = extended(system, start, labels, limits, free, marked)
     if free is not None:
         pairing = absorbing.paired_equations if effects else equations_for
-        kept = None if extra else pairing(system, start, free, labels)
+        is_paired = (q := system.route.arrangement.q) == free.sum()
+        kept = None if extra else np.eye(q) if is_paired else pairing(system, start, free, labels)
         system = system.restricted(kept, np.eye(len(start))[:, free])
         limits = limits and (np.where(free, limits[0], -np.inf), np.where(free, limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():

@@ -41,5 +41,7 @@ def rowwise(f: Callable[..., Any], *, by: Any = None) -> Callable[..., Any]:
     labels = as_vector(by, "by")
     if (missing := (labels != labels) | np.equal(labels.astype(object), None)).any():  # type: ignore[call-overload]
         raise InputError(f"by has a missing label in row {missing.argmax()}. Fill it in, or drop such rows.")
-    codes = np.unique(labels, return_inverse=True)[1]
-    return Batched(f, np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]), by)
+    keys, codes = np.unique(labels, return_inverse=True)
+    psi = Batched(f, np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]), by)
+    vars(psi)["row_keys"] = keys
+    return psi

@@ -132,7 +132,7 @@ class _CellScores(Scores):
 
     def counted(self, ways: Sequence[Groups]) -> int:
         """The parameters that CR1S counts, which leaves out absorbed levels that are nested in the clusters."""
-        return self.whole.counted(ways, self) if hasattr(self.whole, "counted") else self.k
+        return self.whole.counted(ways, self)
 
     def bread(self, multipliers: Array) -> Array:
         beta = self.whole.beta

@@ -37,7 +37,7 @@ def system_of(call: Call) -> System:
     if call.effects:
         start, layout = flatten({key: 0.0 if key in call.effects else x for key, x in call.init.items()})
     return partitioned_system(
-        call.function, call.data, layout, start, call.weights, call.freq,
+        call.function, call.data, layout, start, call.weights, call.freq, equations=call.equations,
         extra=call.extra, sums=call.sums, effects=call.effects,
     )  # fmt: skip
 
@@ -51,6 +51,7 @@ def partitioned_system(
     freq: Any,
     *,
     extra: bool,
+    equations: int | None = None,
     sums: bool = False,
     effects: Mapping[Any, Effects] | None = None,
 ) -> System:
@@ -91,7 +92,7 @@ def partitioned_system(
 
     summary = summarise(partitions, read)
     head = {key: take(x, slice(0, 2)) for key, x in summary.sample.piece.items() if isinstance(key, tuple)}
-    psi = Psi(function, filled(tuple(data), head), layout, extra=extra)
+    psi = Psi(function, filled(tuple(data), head), layout, equations, extra=extra)
     rows = DaskData.of(partitions, summary, read)
     if effects and coder:
         route = windowed(rows, psi_with_offsets(psi, effects, 2), start)

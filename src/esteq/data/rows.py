@@ -39,6 +39,7 @@ class Rows:
     n: int
     index: Any = None
     partial: bool = False  # they are one partition, so it is no fault if none of them counts
+    keys: Array | None = None  # if each row is a whole group of the data, the groups' labels
 
     def label(self, row: int) -> str:
         """A row as the user knows it."""
@@ -55,6 +56,13 @@ class Rows:
             )
         if self.index is not None and len(self.index) == self.n:
             _require_same(self.index, pandas_index(column), "the data", what)
+        if self.keys is not None and (index := pandas_index(column)) is not None:
+            labels, keys = index.tolist(), self.keys.tolist()
+            if labels != keys and set(labels) == set(keys):
+                raise InputError(
+                    f"The index of {what} has the labels of the groups, but not in sorted order as the rows of psi "
+                    "are. Call .sort_index() on it, or pass .to_numpy() if it is in that order already."
+                )
 
 
 def _require_same(index: Any, other: Any, name: str, other_name: str) -> None:

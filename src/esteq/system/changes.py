@@ -20,6 +20,7 @@ from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
 from esteq.data.arrays import Table, as_data, is_sparse, library
 from esteq.data.native import origin_of, own, stand_in
+from esteq.linalg.matrices import dense
 
 _DEEPEST_CALL = 2  # functions inside functions
 _SHORTEST_LIST = 8  # of data; a shorter one holds options or arrays
@@ -151,6 +152,10 @@ class Inputs(NamedTuple):
         changed.n_data = len(rows) if rows is not None and psi.n_data == self.rows else psi.n_data
         return changed
 
+    def scores(self, arrangement: Arrangement, beta: Array, change: Change) -> Array:
+        """The (n, q) array of ψ on changed data. ψ may fill the same array again."""
+        return dense(self.changed(change).matrix(beta, arrangement))
+
     def only(self, rows: Array) -> Psi:
         """ψ on some of the rows."""
         return self.changed(lambda column: column[rows], rows)
@@ -195,8 +200,8 @@ def closed_over(psi: Psi, beta: Array, arrangement: Arrangement, expected: Any) 
     return Closure(rows, any(has_nan(column) for column in reached if len(column) == rows))
 
 
-def closed_over_shapes(function: Any, depth: int = _DEEPEST_CALL) -> Iterator[Shape]:
-    """The shapes of what a function names in its closure, defaults and globals, without calling it."""
+def closed_over_values(function: Any, depth: int = _DEEPEST_CALL) -> Iterator[Any]:
+    """The arrays, frames and long lists that a function names in its closure, defaults and globals."""
     function = getattr(function, "__wrapped__", function)
     if isinstance(function, partial):
         named = [function.func, *function.args, *function.keywords.values()]
@@ -212,10 +217,14 @@ def closed_over_shapes(function: Any, depth: int = _DEEPEST_CALL) -> Iterator[Sh
         named = [function]
     for value in named:
         if isinstance(value, FunctionType | partial):
-            yield from closed_over_shapes(value, depth - 1) if depth else ()
-        elif isinstance(shape := getattr(value, "shape", None), tuple):
-            yield shape
+            yield from closed_over_values(value, depth - 1) if depth else ()
+        elif isinstance(getattr(value, "shape", None), tuple):
+            yield value
         else:
             if isinstance(value, list | tuple | dict) and len(value) >= _SHORTEST_LIST:
-                yield (len(value),)
-            yield from (array.shape for array in held(value))
+                yield value
+            yield from held(value)
+
+
+def closed_over_shapes(function: Any) -> Iterator[Shape]:
+    return (x.shape if hasattr(x, "shape") else (len(x),) for x in closed_over_values(function))

@@ -18,7 +18,7 @@ from esteq.compiler.plans.plan import GradientPlan, Plan, PlanPoint
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.base import Data
 from esteq.linalg.matrices import dense
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.tolerances import ROUNDING, TINY
 from esteq.system.numeric import Numeric
 from esteq.system.route import Equations, Point, Selection, Want
 
@@ -160,7 +160,7 @@ class _Segment:
     def _roughest(self, rows: Array) -> Array:
         """Which of these rows are most like a pole. A zero may cancel in some, as in y / mean where y is 0."""
         values = np.array([dense(self._at(share).scores(rows))[:, self._equations] for share in _GRID])
-        bends = abs(np.diff(values, 4, axis=0)).max(axis=0) / (abs(values).max(axis=0) + 1e-300)
+        bends = abs(np.diff(values, 4, axis=0)).max(axis=0) / (abs(values).max(axis=0) + TINY)
         roughness = np.where(np.isfinite(bends), bends, np.inf).max(axis=1)
         roughest = np.argsort(-roughness)[:_ROWS_TRIED]
         return roughest[roughness[roughest] > ROUNDING]

@@ -11,6 +11,7 @@ from esteq.compiler.passes import Change, Factors, Partial, Selection, Want
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
 from esteq.data.base import Data
+from esteq.linalg.tolerances import EPS
 
 __all__ = ["Change", "Equations", "Factors", "Partial", "Point", "Selection", "Want"]
 
@@ -71,7 +72,7 @@ class Equations(Protocol):
     @property
     def jacobian_error(self) -> float:
         """The relative error to expect in the Jacobian's terms."""
-        return float(np.finfo(float).eps) if self.exact else _ERROR_OF_DIFFERENCES
+        return EPS if self.exact else _ERROR_OF_DIFFERENCES
 
     @property
     def deterministic(self) -> Array:

@@ -274,7 +274,9 @@ class System:
         move = np.where(self.directions.any(axis=1), nudged(beta, by) - beta, 0)
         if (beta[move != 0] == 0).any():
             _, jacobian, meat, _ = self.sums(beta, jacobian=True, meat=True, rough=True)
-            response = abs(jacobian) / np.sqrt(meat.diagonal() * self.nobs)[:, None]
+            spread = np.sqrt(meat.diagonal())
+            spread = np.where(spread > EPS * abs(jacobian).max(axis=1), spread, np.inf)  # noise sets no scale
+            response = abs(jacobian) / (spread * self.nobs**0.5)[:, None]
             strongest = abs(self.directions) @ np.max(
                 response, axis=0, where=np.isfinite(response), initial=1.0
             )

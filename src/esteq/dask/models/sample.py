@@ -23,7 +23,7 @@ from esteq.data.rows import Rows
 from esteq.data.window import Absent
 from esteq.errors import InputError, unknown
 from esteq.models.inputs.sample import Arguments, Sample
-from esteq.models.inputs.source import dropped_rows
+from esteq.models.inputs.selection import dropped_rows
 from esteq.results.estimate import Estimate
 from esteq.system.system import System
 

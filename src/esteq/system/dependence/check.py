@@ -24,9 +24,10 @@ from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, arguments_of, is_continuous, is_grid
 from esteq.system.dependence import counts as size_checks
 from esteq.system.dependence.closures import may_mix_columns, may_sum_with_the_parameters
+from esteq.system.dependence.draws import require_own_draws
 from esteq.system.dependence.lags import classify
 from esteq.system.dependence.probe import Probe
-from esteq.system.dependence.record import proves_valid
+from esteq.system.dependence.record import may_sum_a_subset, proves_valid
 from esteq.system.dependence.samples import require_one_sample
 from esteq.system.dependence.subsets import ends_stand_alone, rows_stand_alone, units_stand_alone
 from esteq.system.numeric import Numeric
@@ -57,9 +58,10 @@ An equation such as np.mean(y1 - y0) - t must be given by row: y1 - y0 - t.
 _IN_GROUPS = f"""\
 Rows of psi depend on other rows{{where}}: changing row {{0}} changes row {{1}}{{clusters}}. The sandwich \
 would ignore that, and its errors would be wrong.
-Cluster on the groups inside which rows are combined:
+If rows are combined inside groups, cluster on those, or have psi return one row for each group:
     esteq.fit(psi, ..., cluster=groups)
-or have psi return one row for each group. {_DECLARE}"""
+If psi takes a statistic of all rows, such as a median, stack its equation, or compute it outside psi if it is a \
+known constant. {_DECLARE}"""
 
 _CANNOT_TELL = f"""\
 esteq cannot tell whether rows of psi depend on other rows, which would make the errors wrong: {{why}}. Pass the \
@@ -88,6 +90,7 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
                 size_checks.require_whole_influence(route, beta)
             return
         require_one_sample(route.psi, beta, route.arrangement)
+        require_own_draws(route, beta)
         if isinstance(route.psi.function, Batched):  # it sees one unit at a time
             return
         groups = units()
@@ -96,6 +99,8 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
         try:
             if route.may_mix:
                 check(route, beta, groups)  # type: ignore[arg-type]
+            if isinstance(route, Recorded):
+                _check_subsets_of_closure(route, beta, groups)
         except PsiError:
             if counts is not None and not route.psi.stacks_sums and (stacked := stacked_route(route, beta)):
                 raise weights_refusal(stacked) from None
@@ -125,6 +130,15 @@ def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> None:
         if not proves_valid(plan, found.axes, found.rows, units):
             closure = Inputs(psi, found.rows, closure=True)
             _require_valid(route, beta, units, closure, partial(found.scores, beta))
+
+
+def _check_subsets_of_closure(route: Recorded, beta: Array, units: Array | None) -> None:
+    """To the record, `y[treated]` of a closed-over `y` is a known table, whose mean has no error."""
+    if route.psi.stacks_sums or not route.plan.fact(may_sum_a_subset):
+        return
+    closure = Inputs(route.psi, route.arrangement.n, closure=True)
+    if may_sum_with_the_parameters(closure, beta, only_data=False):
+        _require_valid(route, beta, units, closure, _calls(closure, route, beta), optional=True)
 
 
 def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
@@ -178,7 +192,7 @@ def _near(route: Equations, beta: Array) -> tuple[Array, Array]:
 
 
 def _calls(inputs: Inputs, route: Equations, beta: Array) -> Callable[[Change], Array]:
-    return lambda change: dense(inputs.changed(change).matrix(beta, route.arrangement))
+    return partial(inputs.scores, route.arrangement, beta)
 
 
 def _stands_alone(inputs: Inputs, route: Equations, beta: Array) -> bool:

@@ -25,24 +25,27 @@ _AT_THE_CUTS = 0.9  # the share of rows that lags may change when others are lef
 _WRONG_ERROR = 1.1  # the factor by which a standard error must be wrong to be refused
 _PROPORTIONAL = 0.9  # the squared correlation at which two sets of numbers differ by a factor alone
 
+_ONE_ROW = (
+    "The sandwich would take them for independent units. Add up each unit's terms in one row, or pass cluster= "
+    "with the unit of each row of psi. Return the rows alone, without their total."
+)
+
 
 def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) -> None:
     """ψ cannot have more independent rows than its data: the others are copies, pairs, totals or penalties."""
-    psi, n, longest = route.psi, route.arrangement.n, 0
+    psi, n = route.psi, route.arrangement.n
     if psi.n_data is not None and psi.n_data >= n:
         return
     given = [array.shape for value in psi.data for array in held(value)]
-    for shape in given or closed_over_shapes(psi.function):
-        if max(shape, default=0) >= n or (units is not None and np.prod(shape) == n):
-            return
-        longest = max((longest, *shape[:1]))
+    shapes = given or list(closed_over_shapes(psi.function))
+    if any(max(shape, default=0) >= n or (units is not None and np.prod(shape) == n) for shape in shapes):
+        return
+    *shorter, longest = sorted([0, *(shape[0] for shape in shapes if shape)])
     if longest < _ROWS_TRIED:
         return
     inputs = Inputs(psi, longest, closure=not given)
     try:
-        probe = Probe(
-            lambda change: dense(inputs.changed(change).matrix(beta, route.arrangement)), longest, units
-        )
+        probe = Probe.of(inputs, route.arrangement, beta, units)
     except Exception:  # a copy of ψ does not run, which the checks for dependence go on to refuse
         return
     used = probe.actual.any(axis=1)
@@ -63,22 +66,20 @@ def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) ->
             if len(set(probe.units[rows])) > 1 and len(rows) <= _SHARED * n:
                 raise PsiError(
                     f"psi returned {n} rows from {longest} rows of data, so rows depend on other rows: {rows[0]} and "
-                    f"{rows[-1]} both come from row {row} of the data. The sandwich would take them for independent "
-                    "units. Add up each unit's terms in one row, or pass cluster= with the unit of each row of psi. "
-                    "Return the rows alone, without their total."
+                    f"{rows[-1]} both come from row {row} of the data. {_ONE_ROW}"
                 )
-    # An array no longer than the rows that are left may be another sample, and their data.
-    others = [
-        shape for shape in given or closed_over_shapes(psi.function) if shape and shape[0] <= n - longest
-    ]
-    if (
-        any(count == longest for count, _ in singles)
-        and not others
-        and used.sum() > longest == reached(probe)
-    ):
+    # Another array, if it is no longer than the rows that are left, may be a second sample and their data.
+    if used.sum() <= longest or any(0 < length <= n - longest for length in shorter):
+        return
+    if any(count == longest for count, _ in singles) and reached(probe) == longest:
         raise PsiError(
             f"psi returned {n} rows from {longest} rows of data, and the others have no data. The sandwich would take "
             "them for observations. Share a penalty among the rows, as in y - b - penalty * b / len(y)."
+        )
+    closed = (max(shape, default=0) for shape in closed_over_shapes(psi.function))
+    if given and units is None and max(closed, default=0) < _ROWS_TRIED:
+        raise PsiError(
+            f"psi returned {n} rows from {longest} rows of data, so rows depend on other rows. {_ONE_ROW}"
         )
 
 

@@ -1,18 +1,30 @@
-"""Whether the rows of a user's ψ come in the order of its data, as anything that is lined up by the data assumes."""
+"""Whether ψ returns its rows in the order of its data, and if not, whether a column is in ψ's order.
+
+Clusters, weights and times go with the rows of ψ. Where ψ sorts its rows, a column in the data's order would go
+with the wrong ones, so a column is accepted only if something shows it to be in ψ's.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.passes import Change
+from esteq.compiler.plain.agreement import agree
+from esteq.data.arrays import as_vector
+from esteq.data.rows import pandas_index
+from esteq.errors import InputError
 from esteq.linalg.matrices import dense
-from esteq.system.changes import arguments_of
-from esteq.system.dependence.probe import Probe, Reach
+from esteq.system.changes import Inputs, arguments_of
+from esteq.system.dependence.probe import HARMLESS, Probe
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
+
+if TYPE_CHECKING:
+    from esteq.system.system import System
 
 _TRIED = 7  # rows of the data; another order may leave a few of them in place
 
@@ -22,28 +34,89 @@ def may_reorder(route: Any) -> bool:
     return isinstance(route, Recorded | Numeric) and route.may_mix
 
 
-def displaced_rows(route: Any, beta: Array) -> list[Reach]:
-    """Some rows of the data that move other rows of ψ and not their own; or none, unless most rows do so."""
+def _turns_with_its_data(inputs: Inputs, route: Any, beta: Array) -> bool:
+    """Whether rotating the rows of the data rotates those of ψ alike, which no sorting does. It takes two calls."""
+    rows = np.roll(np.arange(inputs.rows), inputs.rows // 3)
+    with suppress(Exception):  # ψ insists on the order of its data
+        expected = dense(route.psi.matrix(beta, route.arrangement)).take(rows, axis=0)
+        turned = inputs.changed(lambda column: column.take(rows, axis=0), rows)
+        return agree(expected, turned.matrix(beta, route.arrangement))
+    return False
+
+
+@np.errstate(all="ignore")
+def _probe_of_displaced(route: Any, beta: Array) -> tuple[Probe, bool] | None:
+    """If most rows of the data move other rows of ψ and not their own: a probe, and whether it must change labels."""
     if not may_reorder(route):
-        return []
+        return None
     route = getattr(route, "underlying", route)
     n = route.arrangement.n
-    if (inputs := arguments_of(route.psi, n)) is None or inputs.rows != n:
+    inputs = arguments_of(route.psi, n)
+    if inputs is None or inputs.rows != n or _turns_with_its_data(inputs, route, beta):
+        return None
+    try:
+        probe = Probe.of(inputs, route.arrangement, beta)
+    except Exception:  # a copy of ψ does not run; `check` has decided whether such a one is accepted
+        return None
+    # A row of ψ that is zero, as a control's is in conditional logit, would not move even in its own place.
+    used = np.flatnonzero(probe.actual.any(axis=1))
+    tried = used[np.linspace(0, len(used) - 1, min(_TRIED, len(used))).astype(int)]
+    for labels_too in (False, True):  # the order itself may come from the labels
+        reaches = (probe.reach(row, labels_too=labels_too) for row in tried)
+        if in_place := [reach.own in reach.rows for reach in reaches if len(reach.rows)]:
+            return (probe, labels_too) if 2 * sum(in_place) < len(in_place) else None
+    return None
+
+
+def displaced_rows(route: Any, beta: Array) -> list[Any]:
+    """Going: see `is_reordered` and `require_lined_up`."""
+    if (found := _probe_of_displaced(route, beta)) is None:
         return []
+    reaches = (found[0].reach(row, labels_too=found[1]) for row in range(0, found[0].n, 1 + found[0].n // 7))
+    return [reach for reach in reaches if len(reach.rows) and reach.own not in reach.rows]
 
-    def scores(change: Change) -> Array:
-        return dense(inputs.changed(change).matrix(beta, route.arrangement))
 
-    def moving(probe: Probe, *, labels_too: bool) -> list[Reach]:
-        tried = np.linspace(0, n - 1, _TRIED).astype(int)
-        return [reach for row in tried if len((reach := probe.reach(row, labels_too=labels_too)).rows)]
+def is_reordered(route: Any, beta: Array) -> bool:
+    """Whether ψ has a row for each row of its data, but in another order."""
+    return _probe_of_displaced(route, beta) is not None
 
-    with np.errstate(all="ignore"):
-        try:
-            probe = Probe(scores, n, None)
-        except Exception:  # a copy of ψ does not run; `check` has decided whether such a one is accepted
-            return []
-        # Labels are changed only if nothing else moves ψ, since the order itself may come from them.
-        felt = moving(probe, labels_too=False) or moving(probe, labels_too=True)
-    displaced = [reach for reach in felt if reach.own not in reach.rows]
-    return displaced if 2 * len(displaced) > len(felt) else []
+
+def _stays_with_its_rows(probe: Probe, labels_too: bool, values: Array) -> bool:
+    """Whether each row of ψ comes from data with its own value, as when ψ sorts inside clusters.
+
+    The values are numbered. For each bit, the rows that have it must move no row of ψ that lacks it, and so back.
+    """
+    codes = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)[1]
+    for bit in range(int(codes.max()).bit_length()):
+        for chosen in (codes >> bit & 1 == side for side in (0, 1)):
+            if (probe.moved(np.flatnonzero(chosen), labels_too=labels_too)[~chosen] > HARMLESS).any():
+                return False
+    return True
+
+
+def _is_reordered_column(probe: Probe, values: Array) -> bool:
+    """Whether these are a column of the data, which the user has put in another order."""
+    own = [column.astype(str) for column in probe.columns if column.ndim == 1]
+    text = values.astype(str)
+    alike = [column for column in own if np.array_equal(np.sort(column), np.sort(text))]
+    return bool(alike) and not any(np.array_equal(column, text) for column in alike)
+
+
+def require_lined_up(system: System, beta: Array, columns: Mapping[str, Any]) -> None:
+    """Refuse any of these columns, by role, that may be in the data's order where ψ's rows are in another."""
+    given = {role: column for role, column in columns.items() if not isinstance(column, str | None)}
+    if not given or (found := _probe_of_displaced(system.route, beta)) is None:
+        return
+    probe, labels_too = found
+    for role, column in given.items():
+        values = as_vector(column, role)
+        has_index = system.data.rows.index is not None and pandas_index(column) is not None
+        if len(values) != probe.n or (not has_index and _is_reordered_column(probe, values)):
+            continue
+        with np.errstate(all="ignore"):
+            if _stays_with_its_rows(probe, labels_too, values):
+                continue
+        raise InputError(
+            f"psi returns its rows in another order than its data has, and nothing shows {role} to be in psi's "
+            "order, so it could go with the wrong rows. Sort the data before the fit, and not inside psi."
+        )

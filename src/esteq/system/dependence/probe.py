@@ -16,7 +16,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.passes import Change
 from esteq.compiler.plain.agreement import departure
-from esteq.system.changes import glimpse, is_continuous
+from esteq.compiler.plain.returns import Arrangement
+from esteq.system.changes import Inputs, glimpse, is_continuous
 from esteq.system.dependence.subsets import halves
 
 _ROUNDING = 1e-10  # in units of an equation's typical size
@@ -55,6 +56,11 @@ class Probe:
             _, first, self.units = np.unique(units, return_index=True, return_inverse=True)
             self._heads = first[self.units]
         self._levels: dict[int, Array] = {}
+
+    @classmethod
+    def of(cls, inputs: Inputs, arrangement: Arrangement, beta: Array, units: Array | None = None) -> Probe:
+        """A probe that calls ψ itself."""
+        return cls(partial(inputs.scores, arrangement, beta), inputs.rows, units)
 
     def _noted(self, column: Array) -> Array:
         self.columns.append(column)

@@ -12,11 +12,13 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph.nodes import Node
+from esteq.compiler.graph.nodes import BETA, ROWS, Node
+from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.plans.plan import Plan
 from esteq.compiler.plans.provenance import span
 
 LONGEST_LAG = 1 / 3  # as a share of the rows; beyond it, a window is a statistic of the sample
+_FEWEST_IN_SUBSET = 5  # rows
 
 
 def proves_valid(plan: Plan, inputs: Mapping[Node, range], rows: int, units: Array | None) -> bool:
@@ -52,3 +54,13 @@ def _slides(first: Array, last: Array, from_the_middle: Callable[[], tuple[Array
     if not (wide := last > first.astype(int) + width).any():
         return True
     return (ends := from_the_middle()) is not None and bool((ends[1][wide] - ends[0][wide] <= width).all())
+
+
+def may_sum_a_subset(analysis: Analysis) -> bool:
+    """Whether ψ adds up, with the parameters, constants that could be some of the rows of closed-over data."""
+    for node in analysis.nodes:
+        if node.kind in ("reduce", "dot") and node.deps == BETA and ROWS not in node.shape:
+            summed = [axis % node.args[0].ndim for axis in node.static[1]] if node.kind == "reduce" else [-1]
+            if any(node.args[0].shape[axis] >= _FEWEST_IN_SUBSET for axis in summed):
+                return True
+    return False

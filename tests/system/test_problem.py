@@ -1,0 +1,61 @@
+"""The options of `fit`, as `pose` reads them."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from checks import unrecordable
+from numpy.testing import assert_allclose
+
+import esteq
+
+rng = np.random.default_rng(0)
+x = rng.normal(size=200)
+y = 1 + x + rng.normal(size=200)
+
+
+def corrected(y, x, t):
+    residual = y - t["a"] - t["b"] * x
+    return {"a": residual, "b": residual * x + t["b"] * t["noise"]}
+
+
+@pytest.mark.parametrize("psi", [corrected, unrecordable(corrected)])
+@pytest.mark.parametrize("cov", ["HC0", "HC3", esteq.cov.Jackknife()])
+def test_a_parameter_that_is_held_needs_no_equation(psi, cov):
+    known = esteq.fit(
+        lambda y, x, t: corrected(y, x, {**t, "noise": 0.2}), y, x, init={"a": 0, "b": 0}, cov=cov
+    )
+    held = esteq.fit(psi, y, x, init={"noise": 0, "a": 0, "b": 0}, fixed={"noise": 0.2}, cov=cov)
+    for fit in held, pickle.loads(pickle.dumps(held)).with_cov(cov):
+        assert_allclose(fit[["a", "b"]].params, known.params)
+        assert_allclose(fit[["a", "b"]].cov, known.cov, rtol=1e-6)
+        assert "noise" in str(fit)
+    assert_allclose(held.scores[:, 1:], known.scores, atol=1e-8)
+    assert_allclose(held.bread[1:, 1:], known.bread, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_iter": 0}, "whole number"),
+        ({"nuisance": [True, False]}, "not True and False"),
+        ({"fixed": {0: [1, 2]}}, "2 values for 1"),
+        ({"fixed": [0, 1]}, "Every parameter is fixed"),
+        ({"bounds": [(0, 1)]}, "pair for each"),
+        ({"bounds": {0: 3}}, "low < high"),
+        ({"bounds": {0: (1, 2)}}, "outside its bounds"),
+        ({"weights": x > 0, "freq": x <= 0}, "weight of zero"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(esteq.InputError, match=message):
+        esteq.fit(lambda y, x, t: (y - t[0], x - t[1]), y, x, init=[0, 0], **options)
+
+
+def test_weights_that_are_labelled_by_group_must_be_in_the_order_of_the_groups():
+    groups = np.arange(200) // 4
+    psi, weights = esteq.rowwise(lambda y, m: (y - m).sum(), by=groups), pd.Series(rng.uniform(1, 5, 50))
+    assert_allclose(esteq.fit(psi, y, init=0, weights=weights).params, np.average(y, weights=weights[groups]))
+    with pytest.raises(esteq.InputError, match="sort_index"):
+        esteq.fit(psi, y, init=0, weights=weights[::-1])
