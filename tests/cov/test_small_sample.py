@@ -174,3 +174,14 @@ def test_the_display_names_it_where_units_are_few():
 def test_one_row_is_refused():
     with pytest.raises(CovarianceError, match="two rows"):
         mean([1.0, 2.0], weights=[1, 0], cov="small-sample")
+
+
+@pytest.mark.parametrize(
+    ("n", "width", "noted"), [(400, 1e-3, True), (400, 0.2, False), (30_000, 1e-5, True)]
+)
+def test_the_display_says_when_few_rows_carry_the_bread(n, width, noted):
+    from scipy.special import expit
+
+    y = np.random.default_rng(0).lognormal(size=n)
+    median = esteq.fit(lambda y, q: 0.5 - expit((q - y) / width), y, init=np.median(y))
+    assert ("carry the slope" in " ".join(str(median).split())) == noted

@@ -104,9 +104,8 @@ def coded(columns: Collection[Any], what: str, *, sort: bool = False) -> tuple[l
         codes, labels = joined.factorize(sort=sort)
     except TypeError:
         raise InputError(f"{what} must hold labels of one type, such as numbers or strings.") from None
-    return np.split(
-        codes.astype(np.intp, copy=False), np.cumsum([len(column) for column in series])[:-1]
-    ), labels
+    ends = np.cumsum([len(column) for column in series])
+    return np.split(codes.astype(np.intp, copy=False), ends[:-1]), labels
 
 
 def decoded(codes: Array, labels: Any) -> Any:

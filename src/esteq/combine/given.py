@@ -9,6 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -101,9 +102,8 @@ def _checked(given: Any, units: Any, init: Any) -> dict[str, Member]:
 
 def _own_key(members: Mapping[str, Member], *columns: Any) -> str:
     """The one key in a dict of columns that names no given estimate."""
-    keys = list(
-        dict.fromkeys(key for one in columns if isinstance(one, Mapping) for key in one if key not in members)
-    )
+    dicts = [one for one in columns if isinstance(one, Mapping)]
+    keys = [key for key in dict.fromkeys(chain(*dicts)) if key not in members]
     if len(keys) > 1:
         raise InputError(
             f"The keys {listing(keys)} name nothing in given, which has {listing(members)}. One further key, such as "

@@ -100,7 +100,8 @@ def _are_alike(*pair: Covariance) -> bool:
 def _have_same_columns(step: Step, copy: Step) -> bool:
     for role, values in step.covariance.columns.items():
         both, _ = coded([values, copy.covariance.columns[role]], role)
-        if not np.array_equal(*(step.counted(on_given(step, codes)) for codes in both)):
+        ours, theirs = (step.counted(on_given(step, codes)) for codes in both)
+        if not np.array_equal(ours, theirs):
             return False
     return True
 
@@ -128,7 +129,7 @@ def _require_separate_clusters(groups: Sequence[Group], *, last: bool = False) -
 
 def _can_join(steps: Sequence[Step]) -> bool:
     """Whether their rows are at hand, to be put end to end."""
-    return if_at_hand(lambda: [step.require_rows() for step in steps]) is not None
+    return if_at_hand(lambda: [step.influence.data.kept for step in steps]) is not None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -12,13 +12,14 @@ import numpy as np
 from esteq._types import Array
 from esteq.combine.columns import RESTATE, Supplied, as_series, coded, decoded, on_given
 from esteq.combine.given_system import solved_again, widened
-from esteq.combine.steps import Given, Step
+from esteq.combine.steps import Given, Step, grouped
 from esteq.data.base import Data
 from esteq.data.rows import Rows
 from esteq.errors import ConvergenceError, InputError
 from esteq.influence.base import Need
 from esteq.influence.joint import Feed, JointInfluence, Part
 from esteq.influence.root import SystemScores
+from esteq.solve.root import Root
 
 _JUMPS = (
     "psi jumps as the given estimates move. Use a plain sandwich, such as 'HC0' or 'CR1', or a Bootstrap."
@@ -42,10 +43,8 @@ class JointRows:
         for step in steps:
             own = step.sampled.given.n if step.rows is None else int(step.rows.max()) + 1
             sizes[step.group] = max(sizes.get(step.group, 0), own)
-        self._starts, self.size = (
-            dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False)),
-            sum(sizes.values()),
-        )
+        self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self.size = sum(sizes.values())
         self.notes: tuple[str, ...] = ()
         self.kept: Array | None = None  # the number of each joint row, unless that is its position
         self.data, self._own_rows = self._same_rows() or self._any_rows()
@@ -69,17 +68,17 @@ class JointRows:
                 return None
         self.kept = first.sampled.kept
         weights = next((w for step in self.steps if (w := step.influence.data.weights) is not None), None)
-        return Data(Rows(data.rows.n, data.rows.index), weights, data.freq, chosen=data.kept), [None] * len(
-            self.steps
-        )
+        joint = Data(Rows(data.n, data.rows.index), weights, data.freq, chosen=data.kept)
+        return joint, [None] * len(self.steps)
 
     def _any_rows(self) -> tuple[Data, list[Array | None]]:
+        """The joint rows, and each step's own row in each of them. A row has the weight that some step gives it."""
         present, weights = np.zeros(self.size, bool), np.zeros(self.size)
         own_rows, copies = np.full((len(self.steps), self.size), -1), []
         for step, own in zip(self.steps, own_rows, strict=True):
             data, numbers = step.influence.data, step.stored(self.numbers(step))
             present[numbers[numbers >= 0]] = True
-            counted = np.arange(data.rows.n) if data.kept is None else data.kept
+            counted = data.counted
             own[numbers[counted]] = counted
             if data.weights is None:
                 weights[numbers[counted]] += weights[numbers[counted]] == 0
@@ -93,10 +92,9 @@ class JointRows:
             own_rows = own_rows[:, kept]
         self.kept, weights = None if len(kept) == self.size and present.all() else kept, weights[kept]
         index = next((s.sampled.given.index for s in self.steps if self._is_whole(s)), None)
-        rows, units = Rows(len(kept), None if index is None else index[kept]), self.units
-        return Data(
-            rows, None if (weights == 1).all() else weights, freq, None if units is None else units[kept]
-        ), [*own_rows]
+        rows = Rows(len(kept), None if index is None else index[kept])
+        units = None if self.units is None else self.units[kept]
+        return Data(rows, None if (weights == 1).all() else weights, freq, units), [*own_rows]
 
     def _by_copies(self, kept: Array, copies: Array, own_rows: Array) -> tuple[Array, Array, Array]:
         """Where a row has more copies in one step than in another, the further copies make a further joint row."""
@@ -119,25 +117,21 @@ class JointRows:
         """The unit of each numbered row, if some unit has several."""
         if all(step.units is None for step in self.steps):
             return None
-        units, room = (
-            np.arange(self.size),
-            self.size + max(s.units.max() for s in self.steps if s.units is not None) + 1,
-        )
-        for step in self.steps:
-            if step.units is not None:
+        units = np.arange(self.size)  # a row that is in no such unit is one by itself
+        for steps in grouped(step for step in self.steps if step.units is not None):
+            first = units.max() + 1
+            for step in steps:
                 has = (numbers := self.numbers(step)) >= 0
-                units[numbers[has]] = (
-                    self.size + room * list(self._starts).index(step.group) + step.units[has]
-                )
+                units[numbers[has]] = first + np.asarray(step.units)[has]
         return units
 
     def has_one_weight(self) -> bool:
         """Whether the joint rows' weights are all one step's, or else are those of every step that has the row."""
-        joint = np.ones(self.data.rows.n) if self.data.weights is None else self.data.weights
+        joint = np.ones(self.data.n) if self.data.weights is None else self.data.weights
         agree = []
         for step, rows in zip(self.steps, self._own_rows, strict=True):
             data = step.influence.data
-            own = np.ones(data.rows.n) if data.weights is None else data.weights
+            own = np.ones(data.n) if data.weights is None else data.weights
             own = own if rows is None else np.where(rows < 0, 0, own[rows])
             same = np.isclose(own, joint, atol=0)
             if same.all():
@@ -155,10 +149,7 @@ class JointRows:
         """One value for each numbered row, from the columns of some of the steps."""
         steps = [step for step in self.steps if step.token in supplied]
         columns = [supplied[step.token] for step in steps]
-        if (
-            all(self._is_whole(s) and len(c) == self.size for s, c in zip(steps, columns, strict=True))
-            and steps
-        ):
+        if steps and all(self._is_whole(step) and len(supplied[step.token]) == self.size for step in steps):
             first, *others = (as_series(column, what) for column in columns)
             if all(first.equals(other) for other in others) and not first.hasnans:
                 return first
@@ -181,9 +172,8 @@ class JointRows:
             of_unit[self.units[codes >= 0]] = codes[codes >= 0]
             codes = np.where(codes < 0, of_unit[self.units], codes)
             if what == "cluster" and len(np.unique(codes[codes >= 0])) == np.count_nonzero(of_unit >= 0):
-                return as_series(
-                    self.units, what
-                )  # the clusters are the units, so the other units are clusters too
+                # The clusters are the units, so the other units are clusters too.
+                return as_series(self.units, what)
         for step in self.steps:
             if (lacking := codes[step.counted(self.numbers(step))] < 0).any():
                 row = step.counted(np.arange(step.sampled.given.n))[lacking.argmax()]
@@ -220,10 +210,8 @@ def _feed(step: Step, given: Given, places: Mapping[Any, int]) -> Feed | None:
         return None
     if given.places is None:
         return Feed(given.slopes, tangents, None, None, {})
-    root, lacks = (
-        step.origin._root,
-        {} if given.smooth else dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS),
-    )
+    root = step.origin._root
+    lacks = {} if given.smooth else dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS)
     moving = np.flatnonzero(np.any([matrix.any(axis=1) for matrix in tangents.values()], axis=0)).tolist()
     sources = [given.sources[value] for value in moving]
     if None in sources:
@@ -232,21 +220,16 @@ def _feed(step: Step, given: Given, places: Mapping[Any, int]) -> Feed | None:
         (given.places[value], places[s[0]], s[1]) for value, s in zip(moving, sources, strict=True) if s
     ]
     wide = SystemScores(widened(root, given.places), root.params) if given.smooth else None
-    return Feed(
-        given.slopes, tangents, wide, partial(_refit, partial(solved_again, root), root.params, copies), lacks
-    )
+    return Feed(given.slopes, tangents, wide, partial(_refit, root, copies), lacks)
 
 
 def _refit(
-    solve: Callable[[Array, Array], Array],
-    params: Array,
-    copies: Sequence[tuple[int, int, int]],
-    multipliers: Array,
-    earlier: Mapping[int, Array],
+    root: Root, copies: Sequence[tuple[int, int, int]], multipliers: Array, earlier: Mapping[int, Array]
 ) -> Array:
-    start = params.copy()
+    """Each of `copies` is the place of a given value, and the earlier part and parameter that it is."""
+    start = root.params.copy()
     for place, part, source in copies:
         start[place] = earlier[part][source]
     if np.isnan(start).any():
         raise ConvergenceError("An estimate that it is given is undetermined in this replicate.")
-    return solve(start, multipliers)
+    return solved_again(root, start, multipliers)

@@ -57,9 +57,9 @@ def _shifted(keywords: Mapping[str, Any], own: Layout, values: Array) -> dict[st
     """The keywords that refer to parameters, with the given ones after the user's, and fixed."""
 
     def key(one: Any) -> Any:
-        return (
-            own.locate(one, ())[0] if isinstance(one, int | np.integer) and not isinstance(one, bool) else one
-        )
+        """A position may count from the end, where the given parameters now are."""
+        is_position = isinstance(one, int | np.integer) and not isinstance(one, bool)
+        return own.locate(one, ())[0] if is_position else one
 
     def keys(some: Any) -> list[Any]:
         return [key(one) for one in ([some] if isinstance(some, str | int | np.integer) else some)]
@@ -75,10 +75,8 @@ def _shifted(keywords: Mapping[str, Any], own: Layout, values: Array) -> dict[st
     elif bounds is not None and len(bounds) == own.size:
         changed["bounds"] = dict(enumerate(bounds))
     if keywords.get("names") is not None:
-        changed["names"] = [
-            *own.names(keywords["names"]),
-            *(f"given[{place}]" for place in range(len(values))),
-        ]
+        given = [f"given[{place}]" for place in range(len(values))]
+        changed["names"] = [*own.names(keywords["names"]), *given]
     return changed
 
 
@@ -119,16 +117,10 @@ def fit_second_step(
     function, *data = arguments
     trees = {key: _tree(key, member.estimate) for key, member in members.items()}
     init, values = keywords["init"], np.concatenate([member.estimate._point for member in members.values()])
-    options = (
-        keywords
-        | _shifted(keywords, _own_layout(init), values)
-        | {"init": {**init, **trees}, "withhold": False}
-    )
-    posed = (
-        _with_their_equations(function, list(trees))
-        if entry.__name__ == "fit" and callable(function) and not isinstance(function, Gradient)
-        else function
-    )
+    options = keywords | _shifted(keywords, _own_layout(init), values)
+    options |= {"init": {**init, **trees}, "withhold": False}
+    has_equations = entry.__name__ == "fit" and callable(function) and not isinstance(function, Gradient)
+    posed = _with_their_equations(function, list(trees)) if has_equations else function
     try:
         return entry(posed, *data, **options)
     except PsiError:

@@ -72,11 +72,10 @@ class TwoStepFit(Joined, Fit, kind="TwoStepFit"):  # type: ignore[override]
         current, step = self._revived(), self._step
         if step.given is None or not hasattr(step.origin, "_unfitted"):
             raise Unavailable("Only a fit by gmm has over-identifying restrictions to test.")
-        system, root = (
-            step.origin._outcome.system.restricted(step.origin._unfitted(), None),
-            step.origin._root,
-        )
+        system = step.origin._outcome.system.restricted(step.origin._unfitted(), None)
+        root = step.origin._root
         assert step.given.places is not None
+        # The moments that were not fitted take the second step's place, as one more estimate with influence values.
         values = system.values(root.params) @ system.left.T
         gaps = InfluenceEstimate.of(system.total(root.params), values, like=step.origin, withhold=False)
         slopes = derivative(system, root.params, step.given.places, np.zeros((len(step.given.places), 1)))[0]
@@ -90,9 +89,8 @@ class TwoStepFit(Joined, Fit, kind="TwoStepFit"):  # type: ignore[override]
             for s in steps
         ]
         contrast = np.eye(sum(one.k for one in steps))[-unfitted.k :]
-        joined = Joined._of(_point=gaps.params, _contrast=contrast, _steps=steps, _members={})._estimated(
-            None, None, False, keep=True
-        )
+        joined = Joined._of(_point=gaps.params, _contrast=contrast, _steps=steps, _members={})
+        joined = joined._estimated(None, None, False, keep=True)
         variance = contrast @ joined._variance.matrix @ contrast.T
         return Test("Hansen's J", float(gaps.params @ np.linalg.solve(variance, gaps.params)), unfitted.k)
 

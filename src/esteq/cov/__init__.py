@@ -1,4 +1,8 @@
-"""Covariances that take arguments. The others are chosen by name, as in `cov="HC3"`."""
+"""Covariances that take arguments. The others are chosen by name, as in `cov="HC3"`.
+
+Inside, choose.py is the way in. It turns the keywords into a `Covariance` (base.py), which makes a `Variance`
+(variance.py) of an `Influence`, and has estimability.py mark what that cannot tell.
+"""
 
 from esteq.cov.bootstrap import Bootstrap
 from esteq.cov.cluster import Cluster

@@ -43,7 +43,7 @@ def andrews(series: Series, kernel: Kernel, importance: Array | None, periods: i
     weights = (noise / or_one(yy)) ** 2 if importance is None else importance * noise**2
     weights = weights / (1 - rho) ** 4
     bend = 2 * rho / ((1 - rho**2) if kernel.order == 1 else (1 - rho) ** 2)
-    return _optimal(kernel, weights @ bend**2 / (weights.sum() or 1), len(series.steps))
+    return _optimal(kernel, float(weights @ bend**2 / (weights.sum() or 1)), len(series.steps))
 
 
 def newey_west(series: Series, kernel: Kernel, importance: Array | None, periods: int) -> float:

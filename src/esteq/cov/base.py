@@ -97,7 +97,7 @@ class Covariance(ABC):
         """The columns that `several` found for one role."""
         columns = [column for what, column in self._columns.items() if what.split()[0] == role]
         given = [column.values for column in columns]
-        if len(given) == data.rows.n and are_names(given):  # so few rows that their labels looked like names
+        if len(given) == data.n and are_names(given):  # so few rows that their labels looked like names
             return [Column(given, role)]
         return columns
 

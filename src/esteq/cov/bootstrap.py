@@ -164,7 +164,7 @@ class Bootstrap(Resampling):
         if not self.block:
             return super()._population(data)
         time = self._columns.get("time")
-        groups = periods(time, data).groups if time else compact(np.arange(data.rows.n), data.kept)
+        groups = periods(time, data).groups if time else compact(np.arange(data.n), data.kept)
         if 2 * self.block > groups.size:
             raise CovarianceError(
                 f"Blocks of {self.block:,} are over half of the {groups.size:,} periods, so every resample would "

@@ -81,11 +81,8 @@ class Cluster(Sandwich):
 
     @property
     def _needs_all_rows(self) -> str:  # type: ignore[override]
-        return (
-            ""
-            if self.kind in FACTORS
-            else "it corrects for each cluster's leverage, which takes its rows together"
-        )
+        why = "it corrects for each cluster's leverage, which takes its rows together"
+        return "" if self.kind in FACTORS else why
 
     @property
     def needs(self) -> tuple[Need, ...]:  # type: ignore[override]

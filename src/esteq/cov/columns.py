@@ -67,7 +67,7 @@ class Column:
             data.rows.check(self.values, len(values), self.what)
         else:
             values, missing = values[self.rows], missing[self.rows]
-            Rows(data.rows.n).check(None, len(values), self.what)
+            Rows(data.n).check(None, len(values), self.what)
         if missing.any():
             rows = np.flatnonzero(missing)
             rows = rows if data.kept is None else np.intersect1d(rows, data.kept)

@@ -100,7 +100,7 @@ class Conley(Sandwich):
         self._require_local(mass / len(points) ** 2)
         description = (
             f"{'Bartlett' if self.kernel == 'bartlett' else 'uniform'} kernel, "
-            f"cutoff {self.cutoff:g}{' km' * sphere}, {count / len(points) - 1:.3g} neighbours on average, "
+            f"cutoff {self.cutoff:g}{' km' if sphere else ''}, {count / len(points) - 1:.3g} neighbours on average, "
             "no small-sample factor"
         )
         variance = Variance((meat + meat.T) / 2, "Conley", description, rank=len(points) - 1)

@@ -39,7 +39,7 @@ class Deletion:
 
     def __init__(self, influence: Influence, groups: Groups, copies: Array) -> None:
         data = influence.data
-        require_memory(data.rows.n * influence.k, "The effect of each unit", "Use 'HC1' or CR1.")
+        require_memory(data.n * influence.k, "The effect of each unit", "Use 'HC1' or CR1.")
         self._copies, self._by_rows = copies, round(copies.sum()) == data.nobs
         if self._by_rows and has_leverage(influence):
             self.effects = _of_rows(influence, groups)

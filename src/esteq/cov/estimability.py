@@ -52,7 +52,7 @@ class Units:
 
     @classmethod
     def of(cls, influence: Influence, gap: float, noun: str, groups: Groups) -> Units:
-        return cls(influence, gap, noun, groups, *influence.scores.totals(groups))
+        return cls(influence, gap, noun, groups, influence.scores.totals(groups)[0])
 
     @cached_property
     def self_fitted(self) -> SelfFitted | None:

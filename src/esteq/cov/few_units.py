@@ -1,4 +1,7 @@
-"""Notice, for a display, that a plain sandwich rests on few units."""
+"""Notes for a display, on errors that are given but rest on few units.
+
+Nothing is withheld here: that is for what rests on one unit alone, and estimability.py decides it.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +19,16 @@ from esteq.cov.variance import quadratic
 from esteq.data.groups import Totals
 from esteq.data.lazy import if_at_hand
 from esteq.errors import EsteqError, listing
-from esteq.influence.base import Influence
+from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Block
 from esteq.linalg.matrices import or_one, scale_rows
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.tolerances import ROUNDING, TINY
 
 # With no more, t's 95% limits are over 15% further out than the normal's, and a plain interval covers about 91%.
 FEW = 10
+# With no more rows than this in the bread, it is uncertain by nearly half, and so is the error.
+_FEW_IN_BREAD = 5
+_MANY_ROWS = 20_000  # among so many, a sample would miss those few, and its bread be far from the whole
 
 
 def effective_units(covariance: Covariance, influence: Influence, contrasts: Array) -> Array | None:
@@ -55,6 +61,26 @@ def effective_units(covariance: Covariance, influence: Influence, contrasts: Arr
     return np.fmin(df_from_sums(sums, count) + 1, kish)
 
 
+def _rows_in_bread(influence: Influence, contrasts: Array) -> Array:
+    """Kish's count of how evenly the rows share the slope that each contrast is divided by."""
+    plenty = np.full(len(contrasts), np.inf)
+    if Need.LEVERAGE in influence.lacks or not influence.leverage_is_cheap or influence.deletion_is_linear:
+        return plenty
+    # Along the move that goes with a unit change in a contrast, the rows' shares of its slope sum to one.
+    equations, moves = (contrasts @ influence.inverse).T, influence.plain @ contrasts.T
+    moves /= or_one(quadratic(contrasts, influence.plain))
+    if influence.data.size > _MANY_ROWS and (samples := influence.samples()):
+        slopes = np.array([np.vecdot(equations.T, (sample.bread @ moves).T) for sample in samples])
+        if (abs(slopes - 1) < 1 / 2).all():
+            return plenty
+
+    def squares(block: Block) -> Array:
+        shares = (block.factors.left @ equations * (block.factors.right @ moves)).sum(axis=0)
+        return scale_rows(shares**2, block.freq).sum(axis=0)
+
+    return 1 / (influence.scores.reduce(squares) + TINY)
+
+
 def few_units_note(
     covariance: Covariance, influence: Influence, contrasts: Array, names: Sequence[str]
 ) -> list[str]:
@@ -69,12 +95,21 @@ def few_units_note(
         )
     try:
         units = if_at_hand(lambda: effective_units(covariance, influence, contrasts))
+        if units is None:
+            return notes
+        in_bread = _rows_in_bread(influence, contrasts)
     except EsteqError:  # the data have been edited since the fit, which must not stop its display
         return notes
-    if units is not None and (are_few := (units.round() <= FEW) & ~is_zero).any():
+    if (are_few := (units.round() <= FEW) & ~is_zero).any():
         noun = "clusters" if isinstance(covariance, Cluster) else "rows"
         notes.append(
             f"At most {FEW} effective {noun} carry the error of {listing(compress(names, are_few))}, so the "
             'interval may be too short. Use with_cov("small-sample").'
+        )
+    if (are_rough := (in_bread <= _FEW_IN_BREAD) & ~are_few & ~is_zero).any():
+        notes.append(
+            f"At most {_FEW_IN_BREAD} effective rows carry the slope of psi, so the error of "
+            f"{listing(compress(names, are_rough))} may be far off. If psi smooths an indicator, write the plain "
+            "indicator or smooth it more widely. confidence_set does not rest on that slope."
         )
     return notes

@@ -118,7 +118,7 @@ class HAC(Sandwich):
         if self._columns:
             groups, steps, unit = self._periods(scores.data)
             return Series(scores.totals(groups)[0], steps), groups, unit
-        values, n = scale_rows(scores.gather(), scores.data.freq), scores.data.rows.n
+        values, n = scale_rows(scores.gather(), scores.data.freq), scores.data.n
         return Series(values, np.arange(n)), Groups(np.arange(n), n), ""  # copies of a row share its time
 
     def meat(self, scores: Scores) -> Meat:
@@ -148,7 +148,7 @@ class HAC(Sandwich):
 
         width = f"bandwidth {bandwidth:.4g}"
         if bandwidth == int(bandwidth) and KERNELS[self.kernel].reach == 1:
-            width = f"{bandwidth - 1:.0f} lag{'s' * (bandwidth != 2)}"
+            width = "1 lag" if bandwidth == 2 else f"{bandwidth - 1:.0f} lags"
         parts = [
             f"{KERNELS[self.kernel].name} kernel",
             width + (f" by the {self.bandwidth.title()} rule" if isinstance(self.bandwidth, str) else ""),
@@ -174,8 +174,8 @@ class HAC(Sandwich):
             series, colour = prewhiten(series, live)
             back = back @ colour
         if isinstance(bandwidth, str):
-            guide = series if live.all() else series._replace(values=series.values[:, live])
-            chosen = RULES[bandwidth](guide, kernel, self._importance(live), count) if live.any() else 1.0
+            varying = series if live.all() else series._replace(values=series.values[:, live])
+            chosen = RULES[bandwidth](varying, kernel, self._importance(live), count) if live.any() else 1.0
             bandwidth = float(min(max(chosen, _LEAST_BANDWIDTH), span))
         return back @ _within_units(series, kernel, bandwidth, span) @ back.T, bandwidth
 

@@ -76,9 +76,8 @@ class Leveraged(Covariance):
         mean, hats = influence.scores.k / influence.data.nobs, partial(row_hats, inverse=influence.inverse)
         highest = 0.0
         if self.label == "HC5":
-            highest = (
-                max(influence.scores.reduce(lambda block: [np.einsum("irr->i", hats(block)[2]).max()])) / mean
-            )
+            tops = influence.scores.reduce(lambda block: [np.einsum("irr->i", hats(block)[2]).max()])
+            highest = max(tops) / mean
 
         def squares(block: Block) -> Array:
             """Of the rows' influence, so that one inflated row costs no digits to what it does not move."""

@@ -129,4 +129,4 @@ def _are_whole(values: Array, slack: float) -> bool:
 def _in_common_steps(counts: Array, unit: str) -> tuple[Array, str]:
     counts = counts.astype(np.int64)
     step = np.gcd.reduce(counts)
-    return counts // step, f"{step} {unit}{'s' * int(step > 1)}"
+    return counts // step, f"{step} {unit}{'s' if step > 1 else ''}"

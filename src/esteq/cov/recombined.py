@@ -28,7 +28,7 @@ def working_covariance(influence: Influence) -> Array | None:
         return None
     rng, mixes = np.random.default_rng(0), []
     for _ in range(2):  # two random sums of the rows' leverages show what all of them have in common
-        if (bread := scores.bread(rng.uniform(1, 3, influence.data.rows.n))) is None:
+        if (bread := scores.bread(rng.uniform(1, 3, influence.data.n))) is None:
             return None
         mixes.append((there @ bread @ influence.inverse @ back)[np.ix_(live, live)] * sizes / sizes[:, None])
     values, vectors = np.linalg.eig(mixes[0])

@@ -99,9 +99,9 @@ class Replicates(Covariance):
 
     def _multipliers(self, data: Data) -> Array:
         """(R, rows): what each replicate multiplies the fit's weights by. Rows that do not count get zero."""
-        require_memory(len(self._columns) * data.rows.n, "The replicate weights")
-        counted = np.zeros(data.rows.n, bool)
-        counted[... if data.kept is None else data.kept] = True
+        require_memory(len(self._columns) * data.n, "The replicate weights")
+        counted = np.zeros(data.n, bool)
+        counted[data.counted] = True
         multipliers = np.where(counted, [column.floats(data) for column in self._columns.values()], 0)
         if self.combined and data.weights is not None:
             multipliers /= np.where(counted, data.weights, 1)
@@ -153,7 +153,7 @@ class Replicates(Covariance):
         return Variance(
             matrix,
             "replicate weights",
-            f"{count:,} replicates{', linearised' * linearised}, about the {centre}, scale {self.scale:.4g}",
+            f"{count:,} replicates{', linearised' if linearised else ''}, about the {centre}, scale {self.scale:.4g}",
             df=self.df or rank,
             rank=min(count - (not self.mse), rank + 1),
             not_estimable=lost_parameters(influence, matrix, lost, "PSU", "Merge rare categories."),

@@ -115,7 +115,7 @@ class Resampling(Covariance):
         columns = self._role("cluster", data)
         if len(columns) > 1:
             raise InputError(self._too_many_dimensions(len(columns)))
-        groups = clusters(columns[0], data) if columns else compact(np.arange(data.rows.n), data.kept)
+        groups = clusters(columns[0], data) if columns else compact(np.arange(data.n), data.kept)
         for strata in self._role("strata", data):
             cells = cross(strata.groups(data), groups, data.kept)
             if cells.size > groups.size and not self._labels_repeat:

@@ -48,7 +48,7 @@ def self_fitted_rows(influence: Influence, gap: float) -> SelfFitted | None:
     if hasattr(influence, "self_fitted"):  # with absorbed effects, partialled leverage does not show it
         return influence.self_fitted(None, gap)
     data, scores, X = influence.data, influence.scores, influence.design()
-    n = data.rows.n
+    n = data.n
     if X is not None:
         found = None if _design_is_spread(X) else _in_design(X, influence, Groups(np.arange(n), n))
     elif Need.LEVERAGE in influence.lacks or _meat_is_full(influence) or _samples_are_full(influence):

@@ -176,8 +176,8 @@ def _design_rows(columns: list[Column], data: Data) -> tuple[Array, Array]:
     """Where ψ's rows are among the columns' rows, and how many times each of those is in the design."""
     for column in columns:
         column.align(column.codes, column.codes < 0, data)
-    counts = np.ones(len(columns[0].codes) if columns else data.rows.n)
-    rows = np.arange(data.rows.n) if not columns or columns[0].rows is None else columns[0].rows
+    counts = np.ones(len(columns[0].codes) if columns else data.n)
+    rows = np.arange(data.n) if not columns or columns[0].rows is None else columns[0].rows
     if data.freq is not None:
         counts[rows] = data.freq
     for column in columns:

@@ -126,7 +126,7 @@ class Influence:
 
     def at(self, params: Array) -> Influence | None:
         """The same equations at other parameters, where they are smooth and can be had. It cannot refit."""
-        ones = np.ones(self.data.rows.n)
+        ones = np.ones(self.data.n)
         if (scores := self.scores.moved(params, ones)) is None or (bread := scores.bread(ones)) is None:
             return None
         total = scores.reduce(lambda block: scale_rows(block.scores, block.freq).sum(axis=0))

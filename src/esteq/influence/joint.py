@@ -25,7 +25,7 @@ from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Component, Influence, Need, Sample
 from esteq.influence.root import SystemScores
 from esteq.influence.scores import BLOCK_NUMBERS, Reader, Scores
-from esteq.influence.values import each_refit
+from esteq.influence.values import SpanBlock, each_refit
 from esteq.limits import require_memory
 from esteq.linalg.matrices import scale_rows
 from esteq.system.pool import map_sum
@@ -62,7 +62,7 @@ class Part:
         """A column of the joint rows, on this part's."""
         if self.rows is None:
             return values
-        own, has = np.full(self.influence.data.rows.n, fill, values.dtype), self.rows >= 0
+        own, has = np.full(self.influence.data.n, fill, values.dtype), self.rows >= 0
         own[self.rows[has]] = values[has]
         return own
 
@@ -86,18 +86,14 @@ def spans_of(sizes: Sequence[int]) -> list[slice]:
     return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-class _Block:
+class _Block(SpanBlock):
     """Some joint rows."""
 
     def __init__(self, scores: JointScores, readers: Sequence[Reader], span: Span) -> None:
         self._joint, self._readers = scores, readers
-        self._rows, self.weights, self.freq, _ = span
+        super().__init__(span)
         self._size = self._rows.stop - self._rows.start if isinstance(self._rows, slice) else len(self._rows)
         self.pieces = [self._piece(*pair) for pair in zip(scores.parts, readers, strict=True)]
-
-    @property
-    def rows(self) -> Array:
-        return np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
 
     def _own_rows(self, part: Part) -> tuple[Any, Any]:
         """Where in this block the part has rows, and which those are. The second is None if it has none."""

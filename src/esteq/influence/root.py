@@ -14,10 +14,9 @@ from esteq.data.arrays import NUMERIC, Table, is_sparse
 from esteq.data.lazy import if_at_hand
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need, Sample, to_directions
+from esteq.influence.information import inverse_information
 from esteq.influence.residuals import residual_sums, split
 from esteq.influence.scores import Block, Reader, Scores
-from esteq.linalg.bread import Bread
-from esteq.linalg.matrices import inverse_root
 from esteq.linalg.tolerances import is_deterministic
 from esteq.solve.refits import refits
 from esteq.solve.root import Root
@@ -56,12 +55,9 @@ class SystemScores(Scores):
             return SystemBlock(system, point, system.data._span(rows))
 
         # Off the factored route, any few rows cost as much as all of them.
-        scores = (
-            (lambda rows: block(rows).scores)
-            if system.route.name == "factored"
-            else self.gather().__getitem__
-        )
-        return Reader(scores, lambda rows: block(rows).factors)
+        if system.route.name != "factored":
+            return Reader(self.gather().__getitem__, lambda rows: block(rows).factors)
+        return Reader(lambda rows: block(rows).scores, lambda rows: block(rows).factors)
 
     def require_same(self, total: Array, squares: Array) -> None:
         if self.root is not None:
@@ -77,15 +73,16 @@ class SystemScores(Scores):
         return SystemScores(self.system.reweighted(multipliers), params)
 
     def own_equations(self, count: int) -> Array:
-        return own_equations(self.system, count)
+        left = self.system.left
+        if left is None or left.any(axis=0).sum() != count:
+            return np.eye(count)
+        return np.linalg.inv(left[:, left.any(axis=0)])
 
     def deterministic(self, combinations: Array) -> Array:
         if (root := self.root) is None:
             return super().deterministic(combinations)
-        size, errors = (
-            np.sqrt(abs(np.vecdot(rows @ root.meat, rows))) for rows in (combinations, root.inverse)
-        )
-        return is_deterministic(size, combinations @ root.bread, errors)
+        size = np.sqrt(abs(np.vecdot(combinations @ root.meat, combinations)))
+        return is_deterministic(size, combinations @ root.bread, root.direction_errors())
 
     def residual_sums(self) -> tuple[tuple[float, float, Array], tuple[str, ...]]:
         if self.root is not None:
@@ -213,53 +210,6 @@ def require_unchanged(root: Root) -> None:
         root.reduce(lambda block: None)
 
 
-def own_equations(system: System, count: int) -> Array:
-    """The matrix that takes the system's equations back to the user's, where they are a change of basis."""
-    left = system.left
-    if left is None or left.any(axis=0).sum() != count:
-        return np.eye(count)
-    return np.linalg.inv(left[:, left.any(axis=0)])
-
-
 def from_parameters(root: Root) -> Array:
     """The matrix that takes a change in the user's parameters to the root's directions."""
     return to_directions(root.basis)
-
-
-def inverse_information(root: Root) -> Array:
-    """A⁻¹ in the root's directions, where A is symmetric and definite as that of a likelihood is.
-
-    A negative definite A belongs to the gradient of a loss, and changes sign.
-    """
-    if root.system.route.psi.stacks_sums:
-        raise CovarianceError(
-            "psi holds a sum over rows, whose error the information would leave out. Use a sandwich, such as 'HC0'."
-        )
-    information, left = root.bread, root.system.left
-    if left is not None and left.shape[1] != len(root.basis):
-        raise CovarianceError("There are more equations than parameters, so psi is no likelihood score.")
-    if left is None or not np.array_equal(left, root.basis.T):
-        information = _pairing(left, root.basis) @ information
-    if not (information.diagonal().all() and Bread(information).is_symmetric):
-        raise CovarianceError(
-            "The bread is not symmetric, so psi is not the score of a likelihood and has no information "
-            "matrix. Use a sandwich, such as 'HC0'."
-        )
-    try:
-        half = inverse_root((information + information.T) * (np.sign(information[0, 0]) / 2))
-    except np.linalg.LinAlgError:
-        raise CovarianceError(
-            "The bread is not definite, so this root is no maximum of a likelihood and has no information "
-            "matrix. Use a sandwich, such as 'HC0'."
-        ) from None
-    return half @ half.T
-
-
-def _pairing(left: Array | None, basis: Array) -> Array:
-    """T with T @ left = basisᵀ, which pairs each direction with its own equation."""
-    if left is None:
-        return basis.T
-    used = left.any(axis=0)
-    if used.sum() == len(left):
-        return np.linalg.solve(left[:, used].T, basis[used]).T
-    return np.linalg.lstsq(left.T, basis)[0].T

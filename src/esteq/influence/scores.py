@@ -70,7 +70,7 @@ class Scores:
 
     def gather(self) -> Array:
         """One copy of each stored row, with zeros for the rows of weight zero."""
-        n, kept = self.data.rows.n, self.data.kept
+        n, kept = self.data.n, self.data.kept
         self._require_room(n)
         values = np.concatenate(self.reduce(lambda block: [self._values(block)]))
         if kept is None:
@@ -86,7 +86,7 @@ class Scores:
         def factors() -> tuple[Any, Array]:
             blocks = self.reduce(lambda block: [(block.rows, block.factors)])
             rows, found = zip(*blocks, strict=True)
-            places = np.zeros(self.data.rows.n, np.intp)
+            places = np.zeros(self.data.n, np.intp)
             places[np.concatenate(rows)] = np.arange(self.data.size)
             return type(found[0])(*(np.concatenate(part, 1) for part in zip(*found, strict=True))), places
 

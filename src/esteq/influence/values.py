@@ -22,18 +22,21 @@ _NO_LEVERAGE = "only influence values are known. Use a plain sandwich, such as '
 _JUMPS = "this estimator jumps, as a quantile does. Use a plain sandwich or a Bootstrap."
 
 
-class ValueBlock:
-    """Some rows of an array of scores."""
+class SpanBlock:
+    """What a `Block` knows from its span alone."""
 
-    factors = None
-
-    def __init__(self, values: Array, span: Span) -> None:
+    def __init__(self, span: Span) -> None:
         self._rows, self.weights, self.freq, _ = span
-        self.scores = scale_rows(values[span.rows], span.weights)
 
     @property
     def rows(self) -> Array:
         return np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
+
+
+class _ValueBlock(SpanBlock):
+    def __init__(self, values: Array, span: Span) -> None:
+        super().__init__(span)
+        self.scores = scale_rows(values[span.rows], span.weights)
 
 
 class ValueInfluence(Influence):
@@ -59,7 +62,7 @@ class ValueInfluence(Influence):
 
         def reduce(f: Callable[..., Any], *aligned: Any) -> Any:
             def task(span: Span) -> Any:
-                return f(ValueBlock(moving, span), *(None if a is None else a[span.rows] for a in aligned))
+                return f(_ValueBlock(moving, span), *(None if a is None else a[span.rows] for a in aligned))
 
             return map_sum(task, data.spans(max(BLOCK_NUMBERS // k, 4 * k)))
 
