@@ -94,6 +94,11 @@ class Joined(Estimate, kind="Joined"):
             )
         return source
 
+    confidence_set, wild_test = Fit.confidence_set, Fit.wild_test
+
+    def _under_null(self) -> Estimate:
+        return self._revived()
+
     def _independent(self) -> list[tuple[Array, Influence | None, Covariance | None, Covariance | None]]:
         """For each source: the places of its directions, its influence and covariance, and any dependence."""
         found = []

@@ -29,7 +29,7 @@ from esteq.combine.same_data import rows_in_same_data
 from esteq.combine.steps import Member, Step, Token, distinct, grouped
 from esteq.cov.base import Covariance
 from esteq.errors import InputError
-from esteq.system.dependence.order import displaced_rows
+from esteq.system.dependence.order import is_reordered
 
 # Two samples never agree so closely, in relative terms, in every estimate and in the spread of every score.
 _SAME_FIT = 1e-7
@@ -179,7 +179,7 @@ def _require_no_copies(steps: Sequence[Step], members: Collection[Member]) -> No
 
 def _require_in_order(step: Step) -> None:
     """Refuse a fit whose ψ returns its rows in another order, as `r[np.argsort(time)]` does."""
-    if (root := step.influence.source) is not None and displaced_rows(root.system.route, root.params):
+    if (root := step.influence.source) is not None and is_reordered(root.system.route, root.params):
         raise InputError(
             f"The psi of {step.name!r} returns its rows in another order than its data has, so the data cannot pair "
             "them with those of another fit. Sort the data before the fit, and not inside psi; or pass units= a dict "

@@ -18,7 +18,7 @@ from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout, Part
 from esteq.errors import InputError, listing
-from esteq.results.derived.resampled import Recipe, _values_at
+from esteq.results.derived.resampled import Recipe, values_at
 from esteq.results.estimate import Estimate
 from esteq.results.scales.scale import Scale
 from esteq.results.selection import one_array
@@ -41,7 +41,7 @@ def _recipe(members: Sequence[Member], steps: Sequence[Step], joined: Joined) ->
 
     def function(shifts: Array) -> Array:
         return np.hstack(
-            [_values_at(m.estimate, shifts[:, own]) for m, own in zip(members, places, strict=True)]
+            [values_at(m.estimate, shifts[:, own]) for m, own in zip(members, places, strict=True)]
         )
 
     return Recipe((shift,), function)
