@@ -113,3 +113,17 @@ def test_a_perfect_fit_predicts():
     fit = esteq.nls(curve, emax(x, 1, 3, 1), x, init=[0, 1, 2])
     assert_allclose(fit.predict([1.0]).params, 2.5)
     assert_allclose(fit.with_cov("model").se, 0, atol=1e-10)
+
+
+def test_a_curve_that_solves_a_differential_equation():
+    from scipy.integrate import odeint
+
+    time = np.linspace(0.2, 5, 30)
+    y = 4 * np.exp(-0.6 * time) + np.random.default_rng(0).normal(0, 0.1, 30)
+
+    def decay(time, b):
+        return odeint(lambda c, _: -b[1] * c, b[0], np.r_[0, time], rtol=1e-12, atol=1e-12)[1:, 0]
+
+    fit = esteq.nls(decay, y, time, init=[3, 1])
+    closed = esteq.nls(lambda t, b: b[0] * np.exp(-b[1] * t), y, time, init=[3, 1])
+    assert_allclose([fit.params, fit.se], [closed.params, closed.se], rtol=1e-4)

@@ -181,3 +181,18 @@ def test_resampling_goes_through_batches(cov, searches):
     fit = FITS["logistic"]()
     assert_allclose(fit.with_cov(cov).se, fit.se, rtol=0.35)
     assert not searches
+
+
+def test_refits_keep_to_the_bounds():
+    y = np.random.default_rng(6).normal(size=240) * 1.5
+
+    def psi(y, b):
+        return y - b[0], (y - b[0]) ** 2 - 1.9 - b[1]
+
+    root = esteq.fit(psi, y, init=[0, 1], bounds={1: (0, None)})._root
+    counts = np.random.default_rng(1).multinomial(240, np.full(240, 1 / 240), 100)
+    excess = np.array([np.repeat(y, times).var() - 1.9 for times in counts])
+    estimates, failures = refits(root, counts.__getitem__, 100, 1, "")
+    assert failures and sorted(failures) == np.flatnonzero(excess < 0).tolist()
+    assert all("on its bound" in why for why in failures.values())
+    assert_allclose(estimates[excess > 0, 1], excess[excess > 0], rtol=1e-6)

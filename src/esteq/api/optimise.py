@@ -23,6 +23,8 @@ from esteq.solve.maximize import Objective
 from esteq.solve.root import Root
 from esteq.system.system import System
 
+_JUMP_REACH = 0.5  # of the parameters, so far that some row of any step function changes
+
 
 def score(f: Callable[..., Any]) -> Callable[..., Any]:
     """The gradient of each row of `f(*data, beta)`, as a ψ to fit or to stack.
@@ -52,7 +54,7 @@ def _require_continuous(sums: System, beta: Array, reach: Array) -> None:
 
 
 def maximise(
-    problem: Problem, function: Callable[..., Any], sign: int, slopes: Callable[[], System] | None = None
+    problem: Problem, function: Callable[..., Any], sign: int, *, is_least_squares: bool = False
 ) -> tuple[Root, float]:
     """The root of `problem` that maximises `sign` times the sum of `function`, and that sum."""
     if problem.system.route.psi.stacks_sums:
@@ -68,11 +70,12 @@ def maximise(
 
     def search(problem: Problem) -> Root:
         start, values = problem.start, problem.system.companion(function, problem.start, 1)
-        objectives.append(Objective(values, sign, slopes))
+        objectives.append(Objective(values, sign, is_least_squares))
         try:
             root = problem.search(objective=objectives[-1])
         except (ConvergenceError, IdentificationError):
-            _require_continuous(values, start, problem.system.nudged(start, 0.5) - start)
+            with np.errstate(all="ignore"):
+                _require_continuous(values, start, problem.system.nudged(start, _JUMP_REACH) - start)
             raise
         if values.route.may_jump and not root.withheld:
             for reach in reaches_from(root):

@@ -22,7 +22,6 @@ from esteq.cov.cluster import KINDS
 from esteq.cov.independent import HC0
 from esteq.cov.weighting import plain_meat
 from esteq.data.arrays import NUMERIC, as_data
-from esteq.data.lazy import holds_lazy
 from esteq.data.params import flatten
 from esteq.errors import InputError, PsiError, unknown
 from esteq.gmm.distance import Minimum
@@ -92,7 +91,7 @@ def _require_rows_of_moments(psi: Callable[..., Any], data: Sequence[Any], init:
     """Refuse a ψ that returns one vector, which is one moment or the sums of several."""
     start, layout = flatten(init)
     try:
-        blocks = [] if holds_lazy(*data) else Psi(psi, data, layout, extra=True).blocks(start)
+        blocks = Psi(psi, data, layout, extra=True).blocks(start)
     except Exception:  # so the cause is another
         return
     if len(blocks) == 1 and blocks[0][1].ndim == 1 and len(start) > 1:

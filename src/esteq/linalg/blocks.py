@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 
 import numpy as np
 
@@ -20,7 +21,11 @@ def may_be_reducible(matrix: Array) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class BlockTriangular:
-    """Iterating gives each block's equations, and the directions that they are paired with."""
+    """The form of Dulmage and Mendelsohn (1958).
+
+    Iterating gives each block's equations and the directions that they are paired with, in an order in which
+    a block needs only those before it.
+    """
 
     equations: Array  # the one paired with each direction
     pattern: Array  # whether the equation of each direction involves each other direction
@@ -28,18 +33,29 @@ class BlockTriangular:
 
     @classmethod
     def of(cls, matrix: Array) -> BlockTriangular:
-        """Pair so that the diagonal has the largest product (Duff and Koster, 2001), as a definite matrix's does."""
+        """Pair so that the diagonal has the largest product (Duff and Koster, 2001), as a definite matrix's does.
+
+        If every pairing has a zero on the diagonal, all is one block.
+        """
         from scipy.optimize import linear_sum_assignment
         from scipy.sparse.csgraph import connected_components
 
-        with np.errstate(divide="ignore"):
-            equations = linear_sum_assignment(-np.log(abs(matrix.T)))[1]
+        try:
+            with np.errstate(divide="ignore"):
+                equations = linear_sum_assignment(-np.log(abs(matrix.T), dtype=float))[1]
+        except ValueError:
+            return cls(np.arange(len(matrix)), matrix != 0, np.zeros(len(matrix), int))
         pattern = matrix[equations] != 0
         return cls(equations, pattern, connected_components(pattern, connection="strong")[1])
 
     def __iter__(self) -> Iterator[tuple[Array, Array]]:
-        for label in range(self.labels.max() + 1):
-            directions = np.flatnonzero(self.labels == label)
+        labels = self.labels
+        needs = {
+            label: set(labels[self.pattern[labels == label].any(axis=0)].tolist()) - {label}
+            for label in range(labels.max() + 1)
+        }
+        for label in TopologicalSorter(needs).static_order():
+            directions = np.flatnonzero(labels == label)
             yield self.equations[directions], directions
 
     def directions_of(self, equations: Array) -> Array:

@@ -5,6 +5,7 @@ Rank is always judged after the units of the rows and the columns have been divi
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from esteq.linalg.tolerances import NEGLIGIBLE_PART, SINGULAR
 # Each sweep of equilibration halves the logarithm of the imbalance, so these cover all of double precision.
 _SWEEPS = 12
 
+_RIDGES = (1e-15, 1e-12, 1e-8, 1e-4, 1.0)  # added to correlations in turn, until they can be factorised
 _TIE_BREAK = 0.01  # by which later columns are preferred as pivots, so that rounding never decides
 
 
@@ -120,6 +122,16 @@ def square_root(covariance: Array, tolerance: float = SINGULAR) -> SquareRoot:
     kept = variances > tolerance * variances.max(initial=0)
     axes, lengths = axes[:, kept], np.sqrt(variances[kept])
     return SquareRoot(size[:, None] * axes * lengths, (axes / lengths).T / size)
+
+
+def triangular_root(covariance: Array) -> Array:
+    """A Cholesky factor. That of a singular covariance gets the least ridge that makes it invertible."""
+    size = or_one(np.sqrt(abs(covariance.diagonal())))
+    correlation = covariance / size / size[:, None]
+    for ridge in _RIDGES:
+        with suppress(np.linalg.LinAlgError):
+            return size[:, None] * np.linalg.cholesky(correlation + ridge * np.eye(len(size)))
+    return np.diag(size)
 
 
 def pivots(rows: Array) -> Array:

@@ -4,18 +4,25 @@ An ordinary fit goes `search.solve` → `newton.newton` → `loop.iterate` → `
 fails raises `SolverFailure`, which the user never sees: the next is tried. Read in this order:
 
     root            what is returned: the estimates, the bread and the meat
-    loop            the one loop in which the methods take their steps
+    loop            the one loop in which every method takes its steps
     linearization   Newton's step and the standard errors at a point
     newton          the first method, which nearly always suffices
+    quasi_newton    its cheaper steps, once they close in
     verify          the checks that a root must pass
     search          the entry points, and the methods in the order in which they are tried
 
-For harder problems:
+Ways to a better start for Newton's method:
 
-    fallbacks       ways to a better start for Newton's method
-    maximize        the same where ψ is the gradient of a known objective
-    undetermined    directions in which the root is not unique or not finite
-    diagnosis       the error, when every method has failed
+    fallbacks       for any ψ
+    maximize        where ψ is the gradient of a known objective
+    gauss_newton    where that objective is a sum of squares
+
+Where there is no unique, finite root:
+
+    null_space      directions in which the root is not unique
+    rays            directions in which it runs off to infinity
+    nuisance        the root of the rest, if those directions move nuisance parameters alone
+    diagnosis       otherwise, the error
 
 Where ψ jumps, as for a quantile:
 
@@ -35,7 +42,6 @@ Words used throughout:
     directions      the k coordinates in which a `System` is free. A step is in these, and `beta` is always the
                     user's full vector; `linearization.moved` takes the one to the other.
     precise         said of a system that is preconditioned row by row, before the rows are summed
-    rough           said of a Jacobian that may come from one-sided differences
     pilot           the same equations on a sample of the rows
-    pass            one evaluation on all the rows. It is dear where `data.pass_cost` says so, as on Dask.
+    pass            one evaluation on all the rows
 """

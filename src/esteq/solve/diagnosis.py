@@ -5,19 +5,57 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.errors import ConvergenceError, EsteqError, IdentificationError, listing
-from esteq.linalg.bread import equilibrate
+from esteq.compiler.transforms.gradient import Gradient
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError, PsiError, listing
+from esteq.linalg.rank import SVD, equilibrate
 from esteq.linalg.subspace import Undetermined
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.fallbacks import sparsity
 from esteq.solve.linearization import Linearization
 from esteq.solve.loop import Search, SolverFailure
-from esteq.solve.undetermined import NullSpace, flat_directions
+from esteq.solve.maximize import Objective
+from esteq.solve.null_space import NullSpace, flat_directions
+from esteq.solve.rays import Ray
 from esteq.system.system import System
 
 _NEARLY_ZERO = 1e-3  # a sum this small beside its standard error is not blamed for a failure
 _ON_BOUND = 1e-9  # the relative distance at which a parameter is taken to lie on its bound
 _SLIGHT, _MODERATE = 1e-6, 1e-2  # relative moves from the start, whose own bread may be singular by accident
+_RUNAWAY = 100  # an objective that has gained so many times its size at the start is taken to be unbounded
+_BESIDE_EDGE = 1e-5  # the relative distance within which steps uphill stall at the edge of a domain
+
+
+def explain(
+    system: System,
+    start: Array,
+    search: Search,
+    failures: list[SolverFailure],
+    ray: Ray | None = None,
+    objective: Objective | None = None,
+) -> EsteqError:
+    """What some failed methods have shown, from the most specific cause to the least."""
+    for failure in failures:
+        if error := on_bound(search, failure.at, abs(start)):
+            return error
+    if objective and _is_unbounded(objective, start, failures):
+        return wrong_extremum()
+    if objective and (error := _on_edge(system, search, objective)):
+        return error
+    if ray:
+        # ψ may fade along a ridge too. Where there are nuisances, though, a ridge may be allowed.
+        has_nuisances = search.nuisance is not None and search.nuisance.any()
+        ridge = None if has_nuisances else _unidentified(system, start, search)
+        return ridge or _diverges(search, ray.moves, ray.origin.beta)
+    if ends := [failure.at for failure in failures if failure.reason == "degenerate"]:
+        return _degenerate(system, search, ends[-1])
+    if objective and (error := _not_a_maximum(objective, failures)):
+        return error
+    last = next((failure.at for failure in failures[1:] if failure.reason == "singular"), None)
+    if last is None and objective:
+        last = objective.highest()
+    return _unidentified(system, start, search) or _no_root(
+        system, search, failures[0].at if last is None else last
+    )
 
 
 def _named(search: Search, marked: Array) -> str:
@@ -85,7 +123,7 @@ def out_of_steps(search: Search) -> EsteqError:
     )
 
 
-def diverges(search: Search, marked: Array, last: Array) -> EsteqError:
+def _diverges(search: Search, marked: Array, last: Array) -> EsteqError:
     names = _named(search, marked)
     subject = f"estimates of {names} diverge" if marked.sum() > 1 else f"estimate of {names} diverges"
     return ConvergenceError(
@@ -106,7 +144,7 @@ def several_roots(search: Search, place: int, roots: list[Array]) -> EsteqError:
     )
 
 
-def degenerate(system: System, search: Search, beta: Array) -> EsteqError:
+def _degenerate(system: System, search: Search, beta: Array) -> EsteqError:
     _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
     vanishing = np.sqrt(meat.diagonal()) <= ROUNDING * abs(jacobian) @ system.magnitude(beta)
     marked = abs(system.directions) @ jacobian[vanishing].any(axis=0) > 0
@@ -117,6 +155,58 @@ def degenerate(system: System, search: Search, beta: Array) -> EsteqError:
     )
 
 
+def not_finite_downstream(block: System, start: Array, beta: Array, search: Search) -> EsteqError:
+    """For a step of a stack that is finite at the start, and not at `beta`, where the earlier steps are solved."""
+    moved = np.flatnonzero(beta != start)
+    is_needed = [
+        np.isfinite(block.total(np.where(np.arange(len(beta)) == j, start, beta))).all() for j in moved
+    ]
+    blamed = moved[is_needed] if any(is_needed) else moved
+    values = ", ".join(f"{search.names[place]!r} = {beta[place]:.4g}" for place in blamed[:6])
+    return PsiError(
+        f"psi is finite at the start, but not in {_equations(block, np.ones(block.k, bool))} once the equations "
+        f"before it are solved, with {values}. That happens to the logarithm of a risk without events, or a ratio "
+        "to one, which has no finite estimate. Leave it out, or use a difference."
+    )
+
+
+def _on_edge(system: System, search: Search, objective: Objective) -> EsteqError | None:
+    """The error for an objective that rises up to where it stops being finite, or None if it was not seen to."""
+    if (top := objective.highest()) is None:
+        return None
+    total, _, meat, _ = system.sums(top, meat=True)
+    uphill = system.directions @ np.sign(total) * (abs(total) > _NEARLY_ZERO * np.sqrt(meat.diagonal())).any()
+    moves = np.diag(uphill * _BESIDE_EDGE * (abs(top) + _BESIDE_EDGE))
+    marked = np.array([move.any() and not objective.at(top + move) > -np.inf for move in moves])
+    if not marked.any():
+        return None
+    return ConvergenceError(
+        f"The function improves right up to the edge of its domain, in {_parameters(search, marked)} at "
+        f"{np.array2string(top[marked], precision=4, threshold=8)}, as when a probability reaches 0 or 1 or the "
+        "support depends on a parameter. An optimum there is no root of the gradient, and has no normal limit. Hold "
+        "the parameter with fixed=, or use a model that stays inside, such as one with a logit link.",
+        [*search.history, top],
+    )
+
+
+def _is_unbounded(objective: Objective, start: Array, failures: list[SolverFailure]) -> bool:
+    """Whether an objective that curved upward near the start has since grown out of all proportion."""
+    if failures[0].reason != "indefinite" or (top := objective.highest()) is None:
+        return False
+    level = objective.at(start)
+    return objective.at(top) > level + _RUNAWAY * abs(level)
+
+
+def _not_a_maximum(objective: Objective, failures: list[SolverFailure]) -> EsteqError | None:
+    ends = [objective.at(failure.at) for failure in failures if failure.reason == "not a maximum"]
+    if np.isnan(ends).any():
+        return PsiError(
+            "The function is NaN where its gradient is zero, as when a probability rounds to 0 or 1 and gives "
+            "0 * log(0). Write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy, or set bounds."
+        )
+    return wrong_extremum() if ends else None
+
+
 def wrong_extremum() -> EsteqError:
     return IdentificationError(
         "No optimum was found: the function improves without limit, or its gradient is zero only at a saddle "
@@ -125,17 +215,12 @@ def wrong_extremum() -> EsteqError:
     )
 
 
-def unidentified(system: System, start: Array, search: Search) -> EsteqError | None:
+def _unidentified(system: System, start: Array, search: Search) -> EsteqError | None:
     """The error for a bread that is singular wherever it is looked at, or None if it is not."""
     points = [system.nudged(start, by) for by in (_SLIGHT, _MODERATE, 1.0)]
     points.append(system.nudged(np.where(system.directions.any(axis=1), 0, start), _SLIGHT))
-    for point in points:
-        try:
-            Linearization(system, point)
-        except SolverFailure:
-            continue
-        if system.route.exact or flat_directions(system, point) is None:  # differences may invert mere noise
-            return None
+    if any(_is_regular(system, point) for point in points):
+        return _curved_ridge(system, points, search)
     pattern = sparsity(system, start)
     if not pattern.any(axis=0).all():
         unused = abs(system.directions) @ ~pattern.any(axis=0) > 0
@@ -169,7 +254,34 @@ def unidentified(system: System, start: Array, search: Search) -> EsteqError | N
     )
 
 
-def no_root(system: System, search: Search, last: Array) -> EsteqError:
+def _is_regular(system: System, beta: Array) -> bool:
+    try:
+        Linearization(system, beta)
+    except SolverFailure:
+        return False
+    return system.route.exact or flat_directions(system, beta) is None  # differences may invert mere noise
+
+
+def _curved_ridge(system: System, points: list[Array], search: Search) -> EsteqError | None:
+    """The error for a function whose rows all stay level in some direction, wherever they are looked at.
+
+    If that direction turns, the bread is singular at the optimum alone. The gradients' meat is so everywhere.
+    """
+    if not isinstance(system.route.psi.function, Gradient) or system.nobs <= system.k:
+        return None
+    meats = (system.sums(point, meat=True).meat for point in points)
+    ranked = [SVD.equilibrated(meat) for meat in meats if np.isfinite(meat).all()]
+    best = max(ranked, key=lambda parts: parts.rank, default=None)
+    if best is None or best.rank == system.k:
+        return None
+    marked = abs(system.directions) @ best.undetermined > 0
+    return IdentificationError(
+        f"The function is level along a ridge, so {_parameters(search, marked)} cannot be told apart: other values "
+        f"fit every row as well. Hold one with fixed=, or leave it out.{_offer_nuisance(search, marked)}"
+    )
+
+
+def _no_root(system: System, search: Search, last: Array) -> EsteqError:
     """The error that says no more than how things stand at the last point."""
     history = [*search.history, last]
     total, jacobian, meat, _ = system.sums(last, jacobian=True, meat=True)

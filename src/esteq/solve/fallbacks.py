@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from graphlib import TopologicalSorter
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.linalg.blocks import BlockTriangular
+from esteq.linalg.matrices import or_one
+from esteq.linalg.tolerances import TINY
 from esteq.solve.linearization import moved
-from esteq.solve.loop import TINIEST, Search, SolverFailure, Step, crosses_pole, iterate
-from esteq.solve.newton import Evaluation
+from esteq.solve.loop import Search, SolverFailure, Step, approach
+from esteq.solve.quasi_newton import Evaluation
 from esteq.system.system import System
 
 _HANDOVER = 1e-6  # standard errors of the sums, from where Newton's method takes over
 _MAX_SURPRISE = 0.8  # the share of Σψ by which a time step may miss its linear prediction
 _FIRST_DAMPING = 1e-2  # of the bread's diagonal, so that the first step is nearly Newton's
 _LEAST_DAMPING = 1e-14  # above zero, so that a refused step can still raise it
+_MANY_STEPS, _FEW_STEPS, _FEW_ROWS = 300, 60, 5000  # with more rows, a pilot sample takes the many
 
 _NEAREST, _FURTHEST = 1e-10, 1e15  # the distances that a scan covers, since the parameter's scale is unknown
+_FINE_SCAN, _COARSE_SCAN, _ROWS_FOR_FINE_SCAN = 600, 60, 50_000  # points on each side; each takes a pass
 _MAX_CROSSINGS = 10  # each costs a run of Newton's method
 
 # Relative moves: an ordinary one that is no round number, and huge ones that leave any flat stretch.
@@ -38,14 +42,10 @@ class PseudoTransient:
         self.damping, self.diagonal = _FIRST_DAMPING, np.zeros(system.k)
 
     def run(self, start: Array, search: Search) -> Array:
-        steps = 300 if self.system.size < 5000 else 60
-        try:
-            point, _ = iterate(
-                self.evaluate, self.propose, self.accept, start, search, tolerance=_HANDOVER, max_steps=steps
-            )
-        except SolverFailure as failure:  # Newton's method may still finish from there
-            return failure.at
-        return point.beta
+        steps = _MANY_STEPS if self.system.size < _FEW_ROWS else _FEW_STEPS
+        return approach(
+            self.evaluate, self.propose, self.accept, start, search, tolerance=_HANDOVER, max_steps=steps
+        )
 
     def evaluate(self, beta: Array) -> Evaluation:
         return Evaluation(beta, self.system.sums(beta))
@@ -56,7 +56,7 @@ class PseudoTransient:
         if not np.isfinite(self.bread + meat).all():
             raise SolverFailure("not finite", point.beta)
         self.diagonal = np.maximum(self.diagonal / 2, abs(self.bread.diagonal()))
-        self.units = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1.0))
+        self.units = np.sqrt(or_one(self.diagonal))
         scaled = self.bread / self.units / self.units[:, None]
         instability = max(0.0, -np.linalg.eigvals(scaled).real.min())  # which the damping must exceed
         damping = self.damping
@@ -66,7 +66,7 @@ class PseudoTransient:
             shifted = scaled + (2 * instability + self.damping) * np.eye(len(total))
             return moved(self.system, np.linalg.solve(shifted, self.push / self.units) / self.units)
 
-        length = np.max(abs(total) / (np.sqrt(meat.diagonal()) + TINIEST))
+        length = np.max(abs(total) / (np.sqrt(meat.diagonal()) + TINY))
         return Step(shortened(1), length, shortened=shortened)
 
     def accept(self, point: Evaluation, step: Step, trial: Evaluation, fraction: float) -> bool:
@@ -75,7 +75,7 @@ class PseudoTransient:
         allowed = _MAX_SURPRISE * np.linalg.norm(self.push / self.units)
         if not surprise < allowed or (trial.beta == point.beta).all():
             return False
-        if crosses_pole(self.system, point.beta, trial.beta):
+        if self.system.crosses_pole(point.beta, trial.beta):
             return False
         self.damping = max(self.damping / (5 if surprise < allowed / 2 else 1.5), _LEAST_DAMPING)
         return True
@@ -91,15 +91,17 @@ def sign_changes(system: System, beta: Array, search: Search) -> list[Array]:
     def total(distance: float) -> float:
         return float(system.total(at(distance))[0])
 
-    reach = np.geomspace(_NEAREST, _FURTHEST, 600 if system.nobs < 50_000 else 60)
+    reach = np.geomspace(
+        _NEAREST, _FURTHEST, _FINE_SCAN if system.size < _ROWS_FOR_FINE_SCAN else _COARSE_SCAN
+    )
     grid = np.concatenate([-reach[::-1], reach])
     signs = np.sign([total(distance) for distance in grid])
     grid, signs = grid[signs != 0], signs[signs != 0]
     found = []
     for place in np.flatnonzero(signs[1:] * signs[:-1] < 0)[:_MAX_CROSSINGS]:
         with suppress(ValueError):  # ψ is NaN in between
-            found.append(at(brentq(total, grid[place], grid[place + 1], xtol=TINIEST, disp=False)))
-    return [point for point in found if not crosses_pole(system, beta, point)]
+            found.append(at(brentq(total, grid[place], grid[place + 1], xtol=TINY, disp=False)))
+    return [point for point in found if not system.crosses_pole(beta, point)]
 
 
 def sparsity(system: System, beta: Array) -> Array:
@@ -116,22 +118,8 @@ def sparsity(system: System, beta: Array) -> Array:
     return changes
 
 
-def triangular_blocks(pattern: Array) -> list[tuple[Array, Array]]:
-    """The block-triangular form of a sparsity pattern (Dulmage and Mendelsohn, 1958).
-
-    It lists the equations and the parameters of each block, in an order in which each needs only those before it.
-    """
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
-
-    equation_of = maximum_bipartite_matching(csr_array(pattern), perm_type="row")
-    if (equation_of < 0).any():
-        return [(np.arange(len(pattern)), np.arange(len(pattern)))]
-    needs = pattern[equation_of]
-    count, block_of = connected_components(csr_array(needs), connection="strong")
-    graph = {
-        block: set(block_of[needs[block_of == block].any(axis=0)].tolist()) - {block}
-        for block in range(count)
-    }
-    blocks = (np.flatnonzero(block_of == block) for block in TopologicalSorter(graph).static_order())
-    return [(np.sort(equation_of[parameters]), parameters) for parameters in blocks]
+def triangular_blocks(system: System, beta: Array) -> list[tuple[Array, Array]]:
+    """The equations and the directions of each step of a stack, in an order in which they can be solved."""
+    if system.k == 1:
+        return [(np.arange(1), np.arange(1))]
+    return [(np.sort(equations), own) for equations, own in BlockTriangular.of(sparsity(system, beta))]

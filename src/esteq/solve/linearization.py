@@ -8,9 +8,10 @@ from contextlib import suppress
 import numpy as np
 
 from esteq._types import Array
-from esteq.linalg.bread import Bread, equilibrate
-from esteq.linalg.tolerances import EPS
-from esteq.solve.loop import TINY, SolverFailure
+from esteq.linalg.bread import Bread
+from esteq.linalg.rank import equilibrate
+from esteq.linalg.tolerances import EPS, TINY
+from esteq.solve.loop import SolverFailure
 from esteq.system.system import Sums, System
 
 # Past these condition numbers the bread loses too many digits, and the system is preconditioned.
@@ -58,6 +59,11 @@ def moved(system: System, step: Array) -> Array:
     return step if system.right is None else system.right.dot(step)
 
 
+def length(step: Array, unit: Array) -> float:
+    scaled = step / unit
+    return math.sqrt(scaled.dot(scaled))
+
+
 class Linearization:
     """Newton's step from `beta`, and the standard errors there. Raises `SolverFailure` if there are none.
 
@@ -100,16 +106,13 @@ class Linearization:
             if is_noise or has_zeros or overall >= MAX_CONDITION or attempt == _MAX_PRECONDITIONINGS:
                 raise SolverFailure("singular", self.beta)
             self.system = self.system.restricted(*preconditioners(matrix), precise=True)
-            if not self.system.precise and self.bread.is_singular:  # the rows cannot restore its digits
-                raise SolverFailure("singular", self.beta)
             self.sums = self.system.sums(self.beta, jacobian=True, meat=self.sums.meat is not None)
         if error is not None and not np.vecdot(abs(self.bread.inverse), error.T).max() <= MAX_BREAD_ERROR:
             raise SolverFailure("singular" if self.system.precise else "inexact", self.beta)
 
     def length(self, step: Array) -> float:
         """The length of a step, in standard errors."""
-        scaled = step / self.unit
-        return math.sqrt(scaled.dot(scaled))
+        return length(step, self.unit)
 
     @property
     def spread(self) -> Array:

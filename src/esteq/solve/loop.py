@@ -27,9 +27,6 @@ TOLERANCE = 1e-8  # standard errors; far below any digit that is reported
 NEAR = 1e-5  # standard errors; if a step this short gains nothing, rounding is the reason
 MAX_STEPS = 200
 
-TINY = 1e-150  # keeps a divisor above zero, and can be squared without underflow
-TINIEST = 1e-300  # the same, where nothing is squared
-
 _SHORTEST = 1e-14  # the fraction of a step at which the line search gives up
 _ARMIJO = 0.05  # the share of the gain that the slope promises which a step must deliver
 
@@ -75,6 +72,13 @@ class Search:
     def inside(self, beta: Array) -> Array:
         return beta if self.bounds is None else np.clip(beta, *self.bounds)
 
+    def unblocked(self, system: System, beta: Array, push: Array) -> Array:
+        """Marks the system's directions in which no bound stops a move with the sign of `push`."""
+        if self.bounds is None:
+            return np.ones(len(push), bool)
+        blocked = np.where(system.directions @ push < 0, beta <= self.bounds[0], beta >= self.bounds[1])
+        return blocked @ abs(system.directions) == 0
+
     def visit(self, beta: Array) -> None:
         self.history.append(beta)
         self.advance(1)
@@ -94,7 +98,6 @@ class Step(NamedTuple):
     length: float  # in standard errors
     slope: float = 0.0  # of the objective along `move`, if there is one
     shortened: Callable[[float], Array] | None = None  # a fraction of the step, if not along a straight line
-    min_fraction: float = 0.0  # of a step from an approximation, below which a better one is asked for
 
 
 P = TypeVar("P", bound=Point)
@@ -103,7 +106,7 @@ P = TypeVar("P", bound=Point)
 def iterate(
     evaluate: Callable[[Array], P],
     propose: Callable[[P], Step],
-    accept: Callable[[P, Step, P, float], bool],
+    accept: Callable[[P, Step, P, float], bool] | None,
     start: Array,
     search: Search | None = None,
     *,
@@ -112,8 +115,7 @@ def iterate(
 ) -> tuple[P, Step]:
     """The first point whose step is at most `tolerance` long, and that step, which has not been taken.
 
-    It also stops at a step within `NEAR` that `accept` refuses. A refusal at `step.min_fraction` calls `propose`
-    again at the same point, which must then offer another step.
+    It also stops at a step within `NEAR` that `accept` refuses. Without `accept`, every step is taken whole.
 
     Raises `SolverFailure` if there is no such point. Call it with NumPy's floating-point warnings off.
     """
@@ -132,27 +134,25 @@ def iterate(
             raise SolverFailure("not finite", point.beta)
         if not steps_left:
             raise SolverFailure("out of steps", point.beta)
-        fraction, move = 1.0, step.move
-        while not accept(point, step, trial := evaluate(search.inside(point.beta + move)), fraction):
-            if fraction <= step.min_fraction:
-                break  # to propose a better step from the same point
+        fraction, trial = 1.0, evaluate(search.inside(point.beta + step.move))
+        while accept is not None and not accept(point, step, trial, fraction):
             if step.length <= NEAR:
                 return point, step
             if fraction < _SHORTEST or (trial.beta == point.beta).all():
                 raise SolverFailure("no progress", point.beta)
             fraction /= 2
             move = fraction * step.move if step.shortened is None else step.shortened(fraction)
-        else:
-            point, steps_left = trial, steps_left - 1
-            search.visit(point.beta)
+            trial = evaluate(search.inside(point.beta + move))
+        point, steps_left = trial, steps_left - 1
+        search.visit(point.beta)
 
 
-def crosses_pole(system: System, beta: Array, other: Array) -> bool:
-    """Whether a step would pass through infinite values of ψ, to a root that does not belong to the start."""
-    rows = None if system.data.pass_cost else system.kept
-    return system.route.crosses_pole(
-        beta, other, rows, None if system.left is None else np.any(system.left, axis=0)
-    )
+def approach(*method: Any, **options: Any) -> Array:
+    """Wherever `iterate` ends with these arguments, converged or not. That is a start for another method."""
+    try:
+        return iterate(*method, **options)[0].beta
+    except SolverFailure as failure:
+        return failure.at
 
 
 def armijo(point: Any, step: Step, trial: Any, fraction: float) -> bool:

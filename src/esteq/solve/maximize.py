@@ -10,11 +10,13 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.bread import Bread
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.matrices import or_one
+from esteq.linalg.rank import triangular_root
+from esteq.linalg.tolerances import ROUNDING, TINY
 from esteq.solve.brackets import ellipsoid_method
+from esteq.solve.gauss_newton import squares
 from esteq.solve.linearization import moved
-from esteq.solve.loop import NEAR, TINY, Search, SolverFailure, Step, crosses_pole, iterate
-from esteq.solve.secants import square_root
+from esteq.solve.loop import MAX_STEPS, NEAR, Search, SolverFailure, Step, approach
 from esteq.system.system import System
 
 _POOR_GAIN = 0.05  # the share of the predicted gain that a step must deliver
@@ -22,7 +24,7 @@ _GOOD_GAIN = 0.7  # the share above which the next step is damped less
 _FIRST_DAMPING = 1e-3  # of the scaled curvature, so that the first step is nearly Newton's
 _LEAST_DAMPING = 1e-18  # above zero, so that a refused step can still raise it
 _LEAST_SIZE = 1e-3  # of a parameter's start, added to its size so that relative steps can cross zero
-_TOUCHING = 1e-9  # a relative move uphill that only a parameter on its bound cannot make
+_MANY_STEPS, _FEW_ROWS = 5000, 500  # where steps are cheap, enough to follow a long curved valley
 _MAX_ELLIPSOID_PARAMETERS = 15  # the method takes 36k² passes over the rows
 _UNBOUNDED = 1e12  # an objective that has grown so many times over, and still curves upward, has no maximum
 
@@ -31,14 +33,18 @@ _UNBOUNDED = 1e12  # an objective that has grown so many times over, and still c
 class Objective:
     """A function to maximise, whose gradient is Σψ: `sign` times the total of `values`.
 
-    `values` is a system of one equation, or a plain function of the parameters. `slopes` makes a system whose
-    meat stands in for the bread far from the maximum, as JᵀJ does in the Gauss–Newton method.
+    `values` is a system of one equation, or a plain function of the parameters.
     """
 
     values: System | Callable[[Array], float]
     sign: int = 1
-    slopes: Callable[[], System] | None = None
+    is_least_squares: bool = False  # each value is −r²/2
     _known: dict[bytes, float] = field(default_factory=dict)
+
+    @property
+    def squares(self) -> System | None:
+        """The system of the values, where Gauss and Newton's JᵀJ can be had from it."""
+        return self.values if self.is_least_squares and isinstance(self.values, System) else None
 
     def at(self, beta: Array) -> float:
         if (key := beta.tobytes()) not in self._known:
@@ -52,10 +58,13 @@ class Objective:
         return bool(np.isfinite(top)) and not top < self.at(start) - ROUNDING * abs(top)
 
     def on_pilot(self, size: int) -> Objective | None:
-        values, slopes = self.values.pilot(size) if isinstance(self.values, System) else None, self.slopes
-        if values is None:
-            return None
-        return Objective(values, self.sign, slopes and (lambda: slopes().pilot(size) or slopes()))
+        values = self.values.pilot(size) if isinstance(self.values, System) else None
+        return values and Objective(values, self.sign, self.is_least_squares)
+
+    def highest(self) -> Array | None:
+        """The best of the points at which it has been evaluated."""
+        finite = [key for key, value in self._known.items() if np.isfinite(value)]
+        return np.frombuffer(max(finite, key=self._known.__getitem__)).copy() if finite else None
 
 
 def top_of_kink(system: System, objective: Objective, near: Array, search: Search) -> Array:
@@ -65,7 +74,7 @@ def top_of_kink(system: System, objective: Objective, near: Array, search: Searc
     bread = Bread(-system.jacobian(near))
     if not bread.is_definite:
         return near
-    axes = square_root(bread.sandwich(system.sums(near, meat=True).meat))
+    axes = triangular_root(bread.sandwich(system.sums(near, meat=True).meat))
     step = ellipsoid_method(lambda step: system.total(near + moved(system, step)), axes)
     return max(near, search.inside(near + moved(system, step)), key=objective.at)
 
@@ -78,74 +87,57 @@ class _Value(NamedTuple):
 class LevenbergMarquardt:
     """Steps (|H| + λD²)s = Σψ, where |H| is minus the Hessian with its eigenvalues made positive (Moré, 1978).
 
-    D holds each parameter back in proportion to its curvature or, if `relative`, to one over its size. The
-    result is a start for Newton's method.
+    D holds each parameter back in proportion to its curvature or, if `relative`, to one over its size. For least
+    squares, JᵀJ takes the place of |H|. The result is a start for Newton's method.
     """
 
     def __init__(self, system: System, objective: Objective, search: Search, *, relative: bool) -> None:
         self.system, self.objective, self.search, self.relative = system, objective, search, relative
-        self.slopes = objective.slopes() if objective.slopes else None
         self.damping, self.scale = _FIRST_DAMPING, np.zeros(system.k)
 
     def run(self, start: Array) -> Array:
         level, size = self.objective.at(start), self.system.magnitude(start)
         self.ceiling = level + _UNBOUNDED * abs(level or np.inf)
-        self.least_size = _LEAST_SIZE * np.where(size > 0, size, 1.0)
-        steps = 5000 if self.system.size < 500 else 200
-        try:
-            point, _ = iterate(
-                self.evaluate, self.propose, self.accept, start, self.search, tolerance=NEAR, max_steps=steps
-            )
-        except SolverFailure as failure:  # Newton's method may still finish from there
-            return failure.at
-        return point.beta
+        self.least_size = _LEAST_SIZE * or_one(size)
+        steps = _MANY_STEPS if self.system.size < _FEW_ROWS else MAX_STEPS
+        return approach(
+            self.evaluate, self.propose, self.accept, start, self.search, tolerance=NEAR, max_steps=steps
+        )
 
     def evaluate(self, beta: Array) -> _Value:
         return _Value(beta, self.objective.at(beta))
 
     def propose(self, point: _Value) -> Step:
         system, beta = self.system, point.beta
-        self.gradient, jacobian, meat, _ = system.sums(
-            beta, jacobian=self.slopes is None, meat=True, rough=True
+        values = self.objective.squares
+        self.gradient, jacobian, meat, _ = system.sums(beta, jacobian=values is None, meat=True, rough=True)
+        self.curvature = (
+            -(jacobian + jacobian.T) / 2 if values is None else squares(system, values, beta).curvature
         )
-        if self.slopes is None:
-            self.curvature = -(jacobian + jacobian.T) / 2
-        else:
-            self.curvature = self.slopes.sums(beta, meat=True).meat
         if not np.isfinite(self.curvature + meat).all():
             raise SolverFailure("not finite", beta)
         self.scale = np.maximum(self.scale / 2, np.sqrt(abs(self.curvature.diagonal())))
         if self.relative:
             size = system.magnitude(beta) + self.least_size
             self.scale = (self.scale * size).max() / size
-        scaling = np.diag(1 / np.where(self.scale > 0, self.scale, 1.0))[:, self._free(beta)]
-        values, vectors = np.linalg.eigh(scaling.T @ self.curvature @ scaling)
+        scaling = np.diag(1 / or_one(self.scale))[:, self.search.unblocked(system, beta, self.gradient)]
+        curvatures, vectors = np.linalg.eigh(scaling.T @ self.curvature @ scaling)
         axes, damping = scaling @ vectors, self.damping
         slopes, spreads = self.gradient @ axes, np.sqrt(abs((meat @ axes * axes).sum(axis=0)))
-        if point.objective > self.ceiling and values.min(initial=0) < 0:
+        if point.objective > self.ceiling and curvatures.min(initial=0) < 0:
             raise SolverFailure("indefinite", beta)
 
         def shortened(fraction: float) -> Array:
             self.damping = damping * 3 ** -np.log2(fraction)  # trebled at each refusal
-            return moved(system, axes @ (slopes / (abs(values) + self.damping)))
+            return moved(system, axes @ (slopes / (abs(curvatures) + self.damping)))
 
         return Step(shortened(1), np.max(abs(slopes) / (spreads + TINY), initial=0), shortened=shortened)
 
-    def _free(self, beta: Array) -> Array:
-        """Marks the directions in which no bound stops a step uphill."""
-        system = self.system
-        tiny = moved(system, _TOUCHING * np.sign(self.gradient) * (1 + system.magnitude(beta)))
-        return (self.search.inside(beta + tiny) != beta) @ abs(system.directions) > 0
-
     def accept(self, point: _Value, step: Step, trial: _Value, fraction: float) -> bool:
         move = (trial.beta - point.beta) @ self.system.directions
-        gain, predicted = (
-            trial.objective - point.objective,
-            move @ (self.gradient - self.curvature @ move / 2),
-        )
-        if not 0 < _POOR_GAIN * predicted < gain < np.inf or crosses_pole(
-            self.system, point.beta, trial.beta
-        ):
+        predicted = move @ (self.gradient - self.curvature @ move / 2)
+        gain = trial.objective - point.objective
+        if not 0 < _POOR_GAIN * predicted < gain < np.inf or self.system.crosses_pole(point.beta, trial.beta):
             return False
         if gain > _GOOD_GAIN * predicted:
             self.damping = max(self.damping / 4, _LEAST_DAMPING)

@@ -12,10 +12,11 @@ from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.errors import InputError, listing
+from esteq.linalg.blocks import BlockTriangular
+from esteq.linalg.matrices import or_one
 from esteq.linalg.tolerances import ASYMMETRY
-from esteq.solve.fallbacks import sparsity, triangular_blocks
+from esteq.solve.fallbacks import sparsity
 from esteq.solve.jumps import generic_direction
-from esteq.solve.loop import TINIEST
 from esteq.system.system import Block, System
 
 _FAR = 1e6  # a move that takes nearly every row across its jump, in units of its equation's size
@@ -40,8 +41,8 @@ def equations_for(system: System, beta: Array, free: Array, names: tuple[str, ..
         pattern = jacobian != 0 if has_slopes else sparsity(system, beta)
         kept: list[tuple[int, int]] = []
         # In block-triangular form, the equations of a block belong to its parameters.
-        for equations, parameters in triangular_blocks(pattern):
-            wanted = free[parameters]
+        for equations, parameters in BlockTriangular.of(pattern):
+            equations, wanted = np.sort(equations), free[parameters]
             if wanted.any() and not wanted.all():
                 order = _by_symmetry(jacobian[np.ix_(equations, parameters)], wanted)
                 if order is None and not _is_monotone(system, beta, equations, parameters):
@@ -71,11 +72,8 @@ def _by_symmetry(jacobian: Array, free: Array) -> Array | None:
     A definite Hessian has the largest product of entries on its diagonal, which finds the order. An equation is
     then a score if it is mirrored in another, as those of an IV's exogenous regressors are too.
     """
-    from scipy.optimize import linear_sum_assignment
-
-    size = abs(jacobian)
-    order = linear_sum_assignment(np.log(size.T + TINIEST), maximize=True)[1]
-    size = size[order]
+    order = BlockTriangular.of(jacobian).equations
+    size = abs(jacobian[order])
     mirrored = (abs(size - size.T) < ASYMMETRY * size) & ~np.eye(len(size), dtype=bool)
     is_score = mirrored.any(axis=1)
     return order if is_score[free].all() or is_score[~free].all() else None
@@ -89,7 +87,7 @@ def _is_monotone(system: System, beta: Array, equations: Array, parameters: Arra
     sizes = np.sqrt(system.sums(beta, meat=True).meat.diagonal()[equations] / system.nobs)
     for turn in range(4):
         move = np.zeros(len(beta))
-        move[parameters] = _FAR * generic_direction(len(parameters), turn) / np.where(sizes > 0, sizes, 1)
+        move[parameters] = _FAR * generic_direction(len(parameters), turn) / or_one(sizes)
 
         def work(local: System, move: Array = move) -> list[Array]:
             def along(block: Block) -> list[Array]:

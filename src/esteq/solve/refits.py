@@ -3,7 +3,7 @@
 Where ψ is recorded and continuous, Newton's method steps a whole batch of copies at once, from the root that is
 known. A copy does not go through `verify`. Its root is kept only if it passes these counterparts of those checks:
 
-1. every step was much shorter than the one before and crossed no pole, and the last is negligible;
+1. every step was much shorter than the one before and crossed no pole or bound, and the last is negligible;
 2. the bread is well conditioned, and the last step barely changed it, so the root is isolated (Kantorovich);
 3. no equation has come to vanish in every row.
 
@@ -28,9 +28,9 @@ from esteq.compiler.unrecorded.secants import mixture
 from esteq.data.base import product
 from esteq.errors import EsteqError
 from esteq.linalg.bread import condition_number
-from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.linalg.tolerances import TINY, is_deterministic
 from esteq.solve.linearization import ILL_CONDITIONED
-from esteq.solve.loop import NEAR, TINY, SolverFailure, Step, iterate
+from esteq.solve.loop import NEAR, Step, approach
 from esteq.solve.newton import to_zero_exactly
 from esteq.solve.root import Root
 from esteq.solve.search import resolve
@@ -106,7 +106,7 @@ def _batch_size(root: Root) -> int:
         return 0
     if root.refit is not None or system.precise or len(root.params) > _MAX_PARAMETERS:
         return 0
-    copies = min(_COPIES, _WEIGHT_ENTRIES // system.n)
+    copies = min(_COPIES, _WEIGHT_ENTRIES // system.data.n)
     return copies if copies >= _FEWEST_COPIES else 0
 
 
@@ -143,19 +143,18 @@ class _Problem:
         self.root, self.system = root, root.system
         system, route = root.system, root.system.route
         assert isinstance(route, Recorded)
-        probe = product(system.data.counts, mixture(system.n))
+        probe = product(system.data.counts, mixture(system.data.n))
         assert probe is not None
-        self.batch = Batch(route.plan, root.params, system.kept, probe, copies)
+        self.batch = Batch(route.plan, root.params, system.data.kept, probe, copies)
         se, spread = root.direction_errors(), np.sqrt(root.meat.diagonal())
         self.unit = se + _LEAST_UNIT * system.magnitude(root.params) + TINY
         self.row_scale = abs(root.bread).max(axis=1) ** -0.5  # for pivoting
         # An equation that is zero in every row of the known root has been verified as such.
-        has_data = spread > NEGLIGIBLE_PART * abs(root.bread).dot(self.unit)
-        self.least_probe = np.where(has_data, _VANISHING * spread, 0.0)
+        self.least_probe = np.where(is_deterministic(spread, root.bread, self.unit), 0.0, _VANISHING * spread)
 
     def weights(self, multipliers: Array) -> Array:
         """(rows that count, copies), from multipliers of shape (copies, stored rows)."""
-        counts, kept = self.system.data.counts, self.system.kept
+        counts, kept = self.system.data.counts, self.system.data.kept
         weights = multipliers if counts is None else multipliers * counts
         return np.ascontiguousarray((weights if kept is None else weights[:, kept]).T)
 
@@ -179,6 +178,10 @@ class _Problem:
             inverses[is_regular] = np.linalg.inv(scaled[is_regular])
         inverses[~(condition_number(scaled, inverses) < ILL_CONDITIONED)] = np.nan
         return inverses * self.row_scale
+
+    def is_inside(self, beta: Array) -> Array | bool:
+        bounds = self.root.bounds
+        return bounds is None or ((bounds[0] < beta) & (beta < bounds[1])).all(axis=1)
 
     def lengths(self, steps: Array) -> Array:
         return np.linalg.norm(steps / self.unit, axis=1)
@@ -210,8 +213,7 @@ class _Newton:
 
     def run(self) -> Array:
         start = np.broadcast_to(self.problem.root.params, self.roots.shape)
-        with suppress(SolverFailure):  # the copies that remain are out of steps
-            iterate(self.evaluate, self.propose, lambda *_: True, start, max_steps=_MAX_STEPS)
+        approach(self.evaluate, self.propose, None, start, max_steps=_MAX_STEPS)
         return self.roots
 
     def evaluate(self, beta: Array) -> _Points:
@@ -230,7 +232,7 @@ class _Newton:
         )
         step = np.vecdot(inverse, total[:, None])
         length, move = problem.lengths(step), to_zero_exactly(beta, problem.moved(step))
-        stays = np.isfinite(length) & ~crossed
+        stays = np.isfinite(length) & ~crossed & problem.is_inside(beta + move)
         if self.passes > 1:
             remainder = problem.lengths(np.vecdot(self.inverse, total[:, None]))
             stays &= remainder <= np.maximum(_MAX_RATE * self.length, NEAR)

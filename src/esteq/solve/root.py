@@ -49,6 +49,7 @@ class Root:
     # reached its limit, and `system` is `unrestricted` without these directions.
     undetermined: tuple[Undetermined, ...] = ()
     unrestricted: System | None = None
+    bounds: tuple[Array, Array] | None = None  # of the search, which hold for refits too
 
     @property
     def estimates(self) -> Array:
@@ -79,6 +80,10 @@ class Root:
     def direction_errors(self) -> Array:
         """The plain sandwich's standard error in each of the system's directions."""
         return np.sqrt(abs(self.sandwich(self.meat).diagonal()))
+
+    def errors(self) -> Array:
+        """The plain sandwich's standard error of each of the user's parameters."""
+        return np.sqrt(abs(self.variances(self.sandwich(self.meat))))
 
     def variances(self, matrix: Array) -> Array:
         """The variance of each of the user's parameters, given a covariance in the system's directions."""

@@ -22,10 +22,13 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.transforms.gradient import Gradient
+from esteq.linalg.rank import triangular_root
+from esteq.linalg.tolerances import TINY
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
 from esteq.solve.jumps import Jump, find_jump, generic_direction, is_tied, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization
-from esteq.solve.loop import TINIEST, Search, SolverFailure, Step, crosses_pole, iterate
+from esteq.solve.loop import Search, SolverFailure, Step, iterate
+from esteq.solve.newton import newton
 from esteq.solve.root import Root
 from esteq.solve.smoothing import Smoothing
 from esteq.system.system import Block, System
@@ -39,11 +42,11 @@ _REPEATS = 2e-6  # an equation with so little spread beyond that of those before
 _SOLVED = 0.1  # the share of the secants' steps within which every equation must change sign
 _NEWTON_UNTIL, _AVERAGE_UNTIL = 0.5, 0.01  # the size of the sums, in units of their spread
 _AVERAGED_STEPS = 40
+_POLISHING_STEPS = 6
 _SMALL_PARAMETERS, _SMALL_ROWS = 6, 20_000  # with more rows, the corner is near already
 _MAX_ELLIPSOID_WORK = 1e6  # parameters² × rows
 _TIED_SHARE = 0.6  # of a secant's span, which a single jump must make for ties to matter
 
-_RIDGES = (1e-15, 1e-12, 1e-8, 1e-4, 1.0)  # added to a correlation matrix in turn, until it can be factorised
 _LEAST_SPREAD = 1e-100  # gives a grain to an equation that is zero in every row
 
 # Condition numbers.
@@ -88,22 +91,11 @@ def half_width(system: System, rows: Any = np.inf) -> Any:
     return np.maximum(np.minimum(system.nobs, rows) ** 0.3 / 2, 1.0) * system.k**0.15
 
 
-def square_root(covariance: Array) -> Array:
-    """A Cholesky factor, also of a covariance that is singular because some equations have no data."""
-    scale = np.sqrt(abs(covariance.diagonal()))
-    scale = np.where(scale > 0, scale, 1.0)
-    correlation = covariance / scale / scale[:, None]
-    for ridge in _RIDGES:
-        with suppress(np.linalg.LinAlgError):
-            return scale[:, None] * np.linalg.cholesky(correlation + ridge * np.eye(len(scale)))
-    return np.diag(scale)
-
-
 def secant_steps(here: Linearization) -> Array:
     """Half-steps for secants, in the directions of `here.system`, from the pointwise bread."""
     has_data = here.spread > ROUNDING_MARGIN * here.rounding[0]
     stand_in = np.where(has_data, 0, _STAND_IN * abs(here.bread.matrix) @ here.se)
-    return half_width(here.system) * here.bread.solve(square_root(here.sums.meat + np.diag(stand_in**2)))
+    return half_width(here.system) * here.bread.solve(triangular_root(here.sums.meat + np.diag(stand_in**2)))
 
 
 def _rounded(sums: Array, grain: Array) -> Array:
@@ -111,7 +103,7 @@ def _rounded(sums: Array, grain: Array) -> Array:
 
 
 def _condition_of_rows(matrix: Array) -> float:
-    return float(np.linalg.cond(matrix / (abs(matrix).max(axis=1, keepdims=True) + TINIEST)))
+    return float(np.linalg.cond(matrix / (abs(matrix).max(axis=1, keepdims=True) + TINY)))
 
 
 class Secants:
@@ -132,10 +124,10 @@ class Secants:
 
     def _first_steps(self) -> Array:
         """Steps that move a regression's fitted values in orthogonal ways. A collinear one is preconditioned."""
-        steps = np.linalg.inv(square_root(self.meat)).T
+        steps = np.linalg.inv(triangular_root(self.meat)).T
         if not (self.varies.all() and np.linalg.cond(steps * self.spread[:, None]) > _COLLINEAR):
             return steps
-        steps = np.linalg.inv(square_root(self.system.sums(self.beta, meat=True).meat)).T  # not rounded
+        steps = np.linalg.inv(triangular_root(self.system.sums(self.beta, meat=True).meat)).T  # not rounded
         self.system = self.system.restricted(steps.T, steps, precise=True)
         self._move_to(self.beta)
         if not np.linalg.cond(self.meat) < _STILL_COLLINEAR:  # an equation is the others' rounding error
@@ -155,9 +147,9 @@ class Secants:
         self.varies = (self.spread > 0) & ~self._is_rounding()  # marks the equations that have data
         if self._scaled:  # far from the root, any two indicators may be alike
             own = meat[np.ix_(self.varies, self.varies)]
-            self.varies[self.varies] = square_root(own).diagonal() >= _REPEATS * np.sqrt(own.diagonal())
+            self.varies[self.varies] = triangular_root(own).diagonal() >= _REPEATS * np.sqrt(own.diagonal())
         own = np.nan_to_num(self.meat[np.ix_(self.varies, self.varies)])
-        self._whitening = np.linalg.inv(square_root(own))
+        self._whitening = np.linalg.inv(triangular_root(own))
         return self
 
     def _is_rounding(self) -> Array:
@@ -255,7 +247,7 @@ class Secants:
         self.bread, self.inverse, self.se = bread, inverse, se
         errors = se + _ERROR_OF_SIZE * self.system.magnitude(self.beta) + _ERROR_AT_ZERO * (se == 0)
         stand_in = _STAND_IN * abs(bread) @ errors
-        self._root_meat = square_root(self.meat + np.diag(np.where(self.varies, 0, stand_in**2)))
+        self._root_meat = triangular_root(self.meat + np.diag(np.where(self.varies, 0, stand_in**2)))
         self.steps = inverse @ self._root_meat * self._widths
 
     # The search.
@@ -266,12 +258,23 @@ class Secants:
         try:
             self._find_crossing()
         except SolverFailure as failure:
-            if not crosses_pole(self.system, start, failure.at):  # other methods go on from there
+            if not self.system.crosses_pole(start, failure.at):  # other methods go on from there
                 raise
         else:
-            if not crosses_pole(self.system, start, self.beta):
+            if not self.system.crosses_pole(start, self.beta):
                 return
         raise SolverFailure("no progress", start)  # what lies beyond a pole does not belong to the start
+
+    def polish(self) -> None:
+        """Move to an exact root close by, as there is if each equation is smooth in its own parameter."""
+        with suppress(SolverFailure):
+            last = newton(
+                self.system, self.beta, Search(bounds=self.search.bounds, max_iter=_POLISHING_STEPS)
+            ).last
+            exact = self.search.inside(last.refined())
+            if self._size(self.bread @ np.linalg.lstsq(self.basis, exact - self.beta)[0]) <= _NEWTON_UNTIL:
+                self._move_to(exact)
+                self.measure()
 
     def _find_crossing(self) -> None:
         if self.system.k == 1:
@@ -317,13 +320,13 @@ class Secants:
 
     def _sweep(self, _: Secants) -> Step:
         """Zero each orthogonalised equation in turn, along its own direction."""
-        whitening, beta = np.linalg.inv(square_root(self.meat)), self.beta
+        whitening, beta = np.linalg.inv(triangular_root(self.meat)), self.beta
         if not (size := abs(whitening @ self.total).max()) > self.width / 4:
             return Step(0 * beta, 0.0)
         for row in whitening:
             step = self.basis @ row * self.spread.max() * _FIRST_PROBE
             found = near_crossing(lambda b, row=row: row @ self._total_at(b), beta, step)  # type: ignore[misc]
-            if found is not None and not crosses_pole(self.system, beta, found := self.search.inside(found)):
+            if found is not None and not self.system.crosses_pole(beta, found := self.search.inside(found)):
                 beta = found
         return Step(beta - self.beta, 0.0 if np.allclose(beta, self.beta, rtol=_STALLED, atol=0) else size)
 

@@ -31,7 +31,7 @@ from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.jumps import find_jump, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization, moved
-from esteq.solve.loop import Search, SolverFailure, singular_as_failure
+from esteq.solve.loop import NEAR, Search, SolverFailure, singular_as_failure
 from esteq.solve.newton import Solution, newton
 from esteq.solve.root import Root
 from esteq.solve.secants import Secants, secant_steps
@@ -47,6 +47,7 @@ _WELL_CONDITIONED = 1e4  # below this, one direction speaks for all
 _ALL_BUT_ZERO = 1e-4  # of a parameter's error, or of its size before the last step
 _CANCELLED = 1e-3  # the least share of its terms that a standard error is taken to have
 _ROWS_PER_GROUP = 200  # with more rows for each parameter, a small group is unlikely and dear to seek
+_MAX_CHANGE = 2.0  # the factor by which the bread may change over the last step
 _MAX_KINK = 1e3  # the factor by which the slope may change at a kink that passes through the root
 
 GIVEN_TOLERANCE = 0.1  # standard errors, within which a point from elsewhere counts as a root
@@ -55,13 +56,15 @@ _GIVEN_DIGITS = 1e-8  # the relative error of estimates from elsewhere, for thos
 _JUMP_MARGIN = 1e5  # how far a row of ψ must be above rounding for a jump to show in it
 
 
-def verify(solution: Solution, search: Search) -> Root:
+def verify(solution: Solution, search: Search, *, seek_jumps: bool = True) -> Root:
     """The root where Newton's method stopped. Raises `SolverFailure` if it is none."""
     last = solution.last
     if not last.system.route.linear:
+        if last.distance > NEAR and not _keeps_its_bread(last):
+            raise SolverFailure("singular", last.beta)
         _require_isolated(solution)
         _require_data(last)
-        if _jumps_near(last):
+        if seek_jumps and _jumps_near(last):
             return root_by_secants(last.system, last.beta, search, secant_steps(last))
     return _root(last, search, search.inside(last.refined()), np.zeros(len(last.step)))
 
@@ -74,12 +77,10 @@ def root_by_secants(system: System, beta: Array, search: Search, steps: Array | 
             secants.measure()
         if steps is None or not secants.changes_sign(_OWN_TOLERANCE):
             secants.solve()
+            secants.polish()
         if jumps := secants.jumps():
             return secants.root(jumps)
-    solution = newton(system, secants.beta, search)  # ψ is continuous here after all
-    _require_isolated(solution)
-    _require_data(last := solution.last)
-    return _root(last, search, search.inside(last.refined()), np.zeros(len(last.step)))
+    return verify(newton(system, secants.beta, search), search, seek_jumps=False)  # continuous after all
 
 
 def verify_given(system: System, at: Array, search: Search) -> Root:
@@ -87,10 +88,8 @@ def verify_given(system: System, at: Array, search: Search) -> Root:
     here, failure = None, None
     try:
         here = Linearization(system, at)
-        if (
-            not system.route.linear
-            and (abs(here.step) <= GIVEN_TOLERANCE * here.unit + here.rounding[1]).all()
-        ):
+        is_near = (abs(here.step) <= GIVEN_TOLERANCE * here.unit + here.rounding[1]).all()
+        if is_near and not system.route.linear:
             _require_isolated(Solution(here))
             _require_data(here)
     except SolverFailure as error:
@@ -114,7 +113,7 @@ def verify_given(system: System, at: Array, search: Search) -> Root:
 
 def require_near(root: Root, other: Array, rounding: Array | float = 0.0) -> None:
     """Refuse estimates that are further from `other` than a small part of their standard errors."""
-    shift, se = other - root.params, np.sqrt(abs(root.variances(root.sandwich(root.meat))))
+    shift, se = other - root.params, root.errors()
     allowed = GIVEN_TOLERANCE * se + _GIVEN_DIGITS * abs(root.params) + rounding
     if (abs(shift) <= allowed).all():
         return
@@ -184,7 +183,7 @@ def _require_isolated(solution: Solution) -> None:
     """Fail unless Σψ responds to a small move, or did to the last step, as the bread says."""
     here = solution.last
     # At a kink ψ may be flat on one side alone, as Huber's is where a step has just pushed a residual out.
-    sides = (1, -1) if here.system.route.may_kink and here.system.data.pass_cost <= 1 else (1,)
+    sides = (1, -1) if here.system.route.may_kink else (1,)
     if len(sides) == 1 and _last_step_responded(solution):
         return
     unit = np.maximum(here.se, _LEAST_UNIT * here.magnitude)
@@ -195,6 +194,27 @@ def _require_isolated(solution: Solution) -> None:
     for side in sides:
         if not _responds(here, here.step + side * probe, unit, thorough=thorough):
             raise SolverFailure("singular", here.beta + moved(here.system, here.step + side * probe))
+
+
+def _keeps_its_bread(here: Linearization) -> bool:
+    """Kantorovich's condition itself, for a last step that is not short, and passed only as possible rounding.
+
+    No probe can tell there, since rounding could explain any response. A perfect fit is rounding throughout.
+    """
+    if (here.spread <= ROUNDING_MARGIN * here.rounding[0]).all():
+        return True
+    jacobian = here.system.jacobian(here.beta + moved(here.system, here.step))
+    return _is_within_factor(-here.bread.solve(jacobian), _MAX_CHANGE)
+
+
+def _is_within_factor(ratio: Array, factor: float) -> bool:
+    """Whether the eigenvalues of the ratio of two breads are within this factor of one."""
+    if abs(ratio - np.eye(len(ratio))).sum(axis=1).max() < 1 - 1 / factor:  # Gershgorin's bound
+        return True
+    if not np.isfinite(ratio).all():
+        return False
+    values = np.linalg.eigvals(ratio).real
+    return bool(values.min() > 1 / factor and values.max() < factor)
 
 
 def _last_step_responded(solution: Solution) -> bool:
@@ -214,7 +234,8 @@ def _last_step_responded(solution: Solution) -> bool:
 def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) -> bool:
     """Whether a move changes Σψ as the bread says, or as a comparable bread beyond a kink does."""
     system, beta = here.system, here.beta + moved(here.system, move)
-    response, expected = here.sums.total - system.total(beta), here.bread.matrix.dot(move)
+    total, jacobian, *_ = system.sums(beta, jacobian=thorough)
+    response, expected = here.sums.total - total, here.bread.matrix.dot(move)
     rounding = ROUNDING_MARGIN * here.rounding[0]
     # An equation that has rounded to its limit has a slope on paper only.
     if ((here.spread <= rounding) & (abs(expected) > rounding + _MAX_KINK * abs(response))).any():
@@ -226,11 +247,9 @@ def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) 
     as_expected = bool((abs(change - move) <= allowed).all())
     if system.precise or (as_expected and not thorough):
         return as_expected
-    ratio = -here.bread.solve(system.jacobian(beta))
-    if not (as_expected or (abs(change - ratio @ move) <= allowed).all()) or not np.isfinite(ratio).all():
-        return False
-    factors = np.linalg.eigvals(ratio).real
-    return bool(factors.min() > 1 / _MAX_KINK and factors.max() < _MAX_KINK)
+    ratio = -here.bread.solve(jacobian if thorough else system.jacobian(beta))
+    is_kink = not as_expected and bool((abs(change - ratio @ move) <= allowed).all())
+    return (as_expected or is_kink) and _is_within_factor(ratio, _MAX_KINK)
 
 
 # Do the data have a say?

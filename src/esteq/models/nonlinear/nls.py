@@ -4,38 +4,36 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.optimise import maximise, score
-from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
+from esteq.api.problem import Bounds, Fixed, Keys, pose
 from esteq.compiler.transforms.gradient import Gradient, Values
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.model import ModelBased
 from esteq.data.arrays import as_numbers, read_only
-from esteq.errors import EsteqError, InputError
+from esteq.data.lazy import if_at_hand
+from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import scale_rows
 from esteq.models.least_squares import stable_inverse_root
 from esteq.models.nonlinear.nls_columns import matched
-from esteq.models.nonlinear.nls_slopes import squares, warm_start
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.solve.gauss_newton import squares
 from esteq.solve.root import Root
 from esteq.system.system import Block, System
 
 # The same arithmetic is repeated, so only the order of a sum can differ. The sum of squares is flat at its
 # minimum, and would hide a change in the curve behind any looser tolerance.
 SAME_RSS = 1e-12
-STEPS_FROM_WARM_START = 20  # Newton's method needs a few, unless that start was a poor one
 
 
 def _loglik(curve: Callable[..., Any], y: Array, x: Any, beta: Any) -> Array:
@@ -57,21 +55,6 @@ def _slopes(curve: Callable[..., Any], system: System, beta: Array) -> System:
     return rows.restricted(None if system.right is None else system.right.T, None)
 
 
-def _least_squares(problem: Problem, curve: Callable[..., Any], loglik: Values) -> tuple[Root, float]:
-    """The root and −RSS/2: from Gauss and Newton's start if that serves, and otherwise from the user's."""
-    system, start = problem.system, problem.start
-    slopes = cache(partial(_slopes, curve, system, start))
-    if not (
-        problem.bounds or problem.max_iter or system.data.pass_cost or system.route.linear or is_reviving()
-    ):
-        with suppress(EsteqError):
-            if (near := warm_start(system, system.companion(loglik, start, 1), start)) is not None:
-                return maximise(
-                    replace(problem, start=near, max_iter=STEPS_FROM_WARM_START), loglik, 1, slopes
-                )
-    return maximise(problem, loglik, 1, slopes)
-
-
 def _require_same_curve(curve: Callable[..., Any], rss: float, root: Root) -> None:
     """Refuse a curve that no longer fits the data as it did, as when it reads a variable of a loop."""
     now = -2 * root.system.companion(Values(partial(_loglik, curve)), root.params, 1).total(root.params)[0]
@@ -91,10 +74,11 @@ def _classical(curve: Callable[..., Any], rss: float, df: int, root: Root) -> Ar
 
     system, beta, half = root.system, root.params, None
     require_unchanged(root)
-    if system.route.name == "factored" and not system.data.pass_cost:
+    if system.route.name == "factored":
         psi: Any = system.route.psi
-        found = squares(system, system.companion(psi.function.values, beta, 1), beta, psi.data[0])
-        half = None if found.unresolved else stable_inverse_root(found.curvature)
+        values = system.companion(psi.function.values, beta, 1)
+        found = if_at_hand(lambda: squares(system, values, beta, psi.data[0]))
+        half = None if found is None or found.unresolved else stable_inverse_root(found.curvature)
     if half is None:
         _require_same_curve(curve, rss, root)
         half = np.linalg.inv(
@@ -130,7 +114,7 @@ class CurveFit(Fit):
                 "errors need more rows; use more data or a smaller model."
             )
         classical = partial(_classical, curve, rss, df)
-        notes = () if root.system.weights is None else ("The weights are read as precisions.",)
+        notes = () if root.system.data.weights is None else ("The weights are read as precisions.",)
         model = ModelBased(classical, "σ̂²(JᵀJ)⁻¹, which assumes constant variance", df, notes)
         super().__init__(
             root,
@@ -211,7 +195,11 @@ def nls(
         psi, (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
         freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter, nuisance=nuisance,
     )  # fmt: skip
-    root, level = _least_squares(problem, f, psi.values)
+    if (
+        problem.system.route.name == "numeric"
+    ):  # only y is random, so a curve may mix the rows of x, as an ODE's does
+        problem = replace(problem, system=replace(problem.system, influence_rows=True))
+    root, level = maximise(problem, psi.values, 1, is_least_squares=True)
     return CurveFit(root, problem.layout, f, -2 * level, cov, cluster, withhold)
 
 

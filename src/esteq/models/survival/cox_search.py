@@ -17,8 +17,8 @@ from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models.survival.cox_system import CoxEquations, CoxPoint
 from esteq.solve.loop import NEAR, TOLERANCE, Search, SolverFailure, Step, armijo, iterate
+from esteq.solve.rays import diverging_ray
 from esteq.solve.root import Root
-from esteq.solve.undetermined import diverging_ray
 
 # Newton's method needs about five steps. One that needs more than this may be diverging, at a unit a step.
 QUICK_STEPS = 12
