@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, gammaln, log_ndtr, xlogy
+from scipy.special import digamma, expit, gammaln, log_ndtr, xlogy
 
 from esteq._links import LINKS, Link
 from esteq.cov.options import one_of
@@ -31,6 +31,11 @@ class Family:
     def has_dispersion(self) -> bool:
         """Whether the variance is known only up to a factor."""
         return self.name not in ("binomial", "poisson", "negative_binomial")
+
+    @property
+    def lacks_theta(self) -> bool:
+        """Whether it is a negative binomial whose θ is yet to be estimated."""
+        return getattr(self, "theta", 1) is None
 
     @property
     def is_concave(self) -> bool:
@@ -148,6 +153,11 @@ class NegativeBinomial(Family):
     def score(self, y: Any, eta: Any) -> Any:
         poisson = Family("poisson", self.link, power=1.0)
         return poisson.score(y, eta) / (1 + self.link.inverse(eta) / self.theta)
+
+    def theta_score(self, y: Any, eta: Any) -> Any:
+        """The derivative of the log-likelihood in θ."""
+        theta, mu = self.theta, self.link.inverse(eta)
+        return digamma(y + theta) - digamma(theta) - np.log1p(mu / theta) + (mu - y) / (mu + theta)
 
     def deviance(self, y: Any, mu: Any) -> Any:
         return 2 * (xlogy(y, y) - xlogy(y, mu) - (y + self.theta) * np.log1p((y - mu) / (mu + self.theta)))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import digamma, ndtr
+from scipy.special import ndtr
 
 from esteq.equations.families import Family, NegativeBinomial, family_of
 from esteq.equations.losses import LOSSES, bounded
@@ -51,7 +50,7 @@ def glm(
     array([1.2527...])
     """
     kind = family_of(family, link, power=power, theta=theta)
-    if isinstance(kind, NegativeBinomial) and kind.theta is None:
+    if kind.lacks_theta:
         raise InputError("Give theta=, or use equations.negative_binomial to estimate it.")
     eta = X @ beta if offset is None else X @ beta + offset
     score = (
@@ -64,12 +63,9 @@ def glm(
 
 def negative_binomial(y: Any, X: Any, params: Any, *, link: str | None = None, offset: Any = None) -> Any:
     """The score of counts with variance μ + μ²/θ. `params` holds the coefficients, then θ."""
-    beta, theta = params[:-1], params[-1]
-    kind = replace(family_of("negative_binomial", link), theta=theta)  # type: ignore[call-arg]
-    eta = X @ beta if offset is None else X @ beta + offset
-    y, mu = kind.checked(y), kind.link.inverse(eta)
-    spread = digamma(y + theta) - digamma(theta) - np.log1p(mu / theta) + (mu - y) / (mu + theta)
-    return X * kind.score(y, eta)[:, None], spread
+    kind = NegativeBinomial("negative_binomial", family_of("negative_binomial", link).link, theta=params[-1])
+    eta, y = X @ params[:-1] if offset is None else X @ params[:-1] + offset, kind.checked(y)
+    return X * kind.score(y, eta)[:, None], kind.theta_score(y, eta)
 
 
 def huber_variance(k: float = HUBER) -> float:

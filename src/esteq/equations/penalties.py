@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,15 @@ from esteq._types import Array
 from esteq.api.keywords import entry_point
 from esteq.api.problem import pose
 from esteq.data.arrays import as_numbers
+from esteq.data.base import Data
 from esteq.errors import ConvergenceError, InputError
-from esteq.system.system import Block
+from esteq.linalg.tolerances import EPS
+from esteq.solve.loop import SolverFailure, Step, iterate
+
+_SETTLED = 1e-10  # in standard errors of Σψ; far below any digit that is reported
+_ROUNDING = 50 * EPS  # of the terms of Σψ, for a fit so close that it has no spread
+_STEEP = 1.9  # a quadratic loss is back where it began when its slope has changed by twice the first
+_MAX_SWEEPS = 2000  # of coordinate descent, which converges only linearly
 
 
 def _strength(strength: Any, size: int, most_axes: int) -> Array:
@@ -110,33 +117,49 @@ def lasso(
     array([2.5, 0. ])
     """
     problem = pose(psi, data, init, weights=weights, freq=freq)
-    system, beta = problem.system, problem.start
-    mass = system.reduce(beta, _mass)
-    bound = mass * np.broadcast_to(_strength(strength, len(beta), 1), beta.shape)
-    for _ in range(200):
+    system, size = problem.system, len(problem.start)
+    bound = system.data.map_reduce(_mass) * np.broadcast_to(_strength(strength, size, 1), size)
+
+    def evaluate(beta: Array) -> _Point:
         total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
-        if not (np.isfinite(total).all() and (np.diag(jacobian) < 0).all()):
+        slack = _SETTLED * np.sqrt(meat.diagonal()) + _ROUNDING * abs(jacobian) @ abs(beta)
+        return _Point(beta, total, -jacobian, slack)
+
+    def propose(point: _Point) -> Step:
+        """The proximal Newton step of Lee, Sun and Saunders (2014)."""
+        beta, total, bread, slack = point
+        if not (np.isfinite(total).all() and (bread.diagonal() > 0).all()):
             raise InputError(
                 "lasso needs a psi that is finite and falls as each parameter rises. Check the data for "
                 "missing values and columns of zeros, and the sign of psi."
             )
-        tolerance = 1e-10 * np.sqrt(np.diag(meat)) + 1e-14 * abs(jacobian) @ abs(beta)
-        if (_violation(total, beta, bound) <= tolerance).all():
-            return beta
-        step = _quadratic_lasso(-jacobian, total, beta, bound, tolerance / 10) - beta
-        # Halve the step until the penalised loss is no longer rising steeply at its end.
-        descent = step @ total - bound @ (abs(beta + step) - abs(beta))
-        for _ in range(50):
-            if step @ (total - system.total(beta + step)) <= 1.9 * descent + abs(step) @ tolerance:
-                break
-            step, descent = step / 2, descent / 2
-        beta = beta + step
-    raise ConvergenceError("The lasso did not settle. Check that psi comes from a convex loss.", [beta])
+        if (_violation(total, beta, bound) <= slack).all():
+            return Step(0 * beta, 0.0)
+        move = _quadratic_lasso(bread, total, beta, bound, slack / 10) - beta
+        return Step(move, 1.0, move @ total - bound @ (abs(beta + move) - abs(beta)))
+
+    def accept(point: _Point, step: Step, trial: _Point, fraction: float) -> bool:
+        """Whether the penalised loss is not rising steeply at the end of the step."""
+        return step.move @ (point.total - trial.total) <= _STEEP * step.slope + abs(step.move) @ point.slack
+
+    try:
+        with np.errstate(all="ignore"):
+            return iterate(evaluate, propose, accept, problem.start)[0].beta
+    except SolverFailure as failure:
+        raise ConvergenceError(
+            "The lasso did not settle. Check that psi comes from a convex loss.", [failure.at]
+        ) from None
 
 
-def _mass(block: Block) -> float:
-    weights, freq = (1.0 if column is None else column for column in (block.weights, block.freq))
-    return float(np.sum(np.ones(len(block.rows)) * weights * freq))
+class _Point(NamedTuple):
+    beta: Array
+    total: Array
+    bread: Array
+    slack: Array  # how far each equation may be from the lasso's conditions
+
+
+def _mass(part: Data) -> float:
+    return float(part.size if part.counts is None else part.counts.sum())
 
 
 def _violation(total: Array, beta: Array, bound: Array) -> Array:
@@ -147,7 +170,7 @@ def _violation(total: Array, beta: Array, bound: Array) -> Array:
 def _quadratic_lasso(bread: Array, total: Array, beta: Array, bound: Array, tolerance: Array) -> Array:
     """The lasso solution of the equations' linearisation, by coordinate descent."""
     beta, total = beta.copy(), total.copy()
-    for _ in range(2000):
+    for _ in range(_MAX_SWEEPS):
         unsettled = np.flatnonzero(_violation(total, beta, bound) > tolerance)
         if not len(unsettled):
             break

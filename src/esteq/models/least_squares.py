@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,11 +54,14 @@ def orthonormal(X: Array) -> tuple[Array, Array, Array]:
 
 def constant_column(X: Any) -> tuple[int, float] | None:
     """The place and value of the first column that is constant and not zero."""
-    top = dense(X[:8])
-    for place in np.flatnonzero((top == top[0]).all(axis=0) & (top[0] != 0)):
-        column = dense(X[:, [place]]) if is_sparse(X) else X[:, place]
-        if ((column == top[0, place]) | np.isnan(column)).all():
-            return int(place), float(top[0, place])
+    first, last = dense(X[:1])[0].tolist(), dense(X[-1:])[0].tolist()
+    for place, value in enumerate(first):
+        if value and (
+            last[place] == value or math.isnan(last[place])
+        ):  # a row that does not count may be NaN
+            column = dense(X[:, [place]]) if is_sparse(X) else X[:, place]
+            if (same := column == value).all() or (same | np.isnan(column)).all():
+                return place, float(value)
     return None
 
 

@@ -243,7 +243,7 @@ class Sample(RowAccess):
     def require_finite(self) -> None:
         """Refuse gaps in a matrix that was given as such. For a model that computes with it outside ψ."""
         for key, design in self.designs.items():
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):  # a sum needs no copy of a matrix that is on disk
                 if design.encoding is not None or np.isfinite(design.X.sum()):
                     continue
             for place in np.flatnonzero(~np.isfinite(design.X.sum(axis=0))):

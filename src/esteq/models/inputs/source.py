@@ -58,6 +58,13 @@ class Source(Selection):
         for reach in self.lags:
             reach.require_within(labels, take(self.positions, self.counted), self.given)
 
+    def require_time_order(self, what: str, remedy: str) -> None:
+        """Refuse to take the kept rows for one series, if they are seen to be out of order."""
+        others = np.full(self.given.n, -1)
+        others[self.positions[1:]] = self.positions[:-1]
+        if not is_reviving():
+            Reach(what, others).require_time_order(self.frame, np.zeros(self.given.n), remedy)
+
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""
         for name in values:

@@ -224,7 +224,7 @@ def _check_options(
         )
     if alpha is not None and (correlation == "independence" or not isinstance(alpha, Real)):
         raise InputError(f"alpha= is a number, for correlation='exchangeable' or 'ar1'; got {alpha!r}.")
-    if getattr(family, "theta", 1) is None:
+    if family.lacks_theta:
         raise InputError("gee needs theta= for the negative binomial family. Take it from esteq.glm.")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.errors import ConvergenceError, InputError
 from esteq.linalg.bread import Bread
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.tolerances import ROUNDING, TINY
 from esteq.models.columns import positive, take
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import orthonormal
@@ -96,7 +96,7 @@ class _Scoring:
     def step(self, point: _Point) -> Step:
         move = Bread(point.bread).solve(point.score)
         rounding = (ROUNDING / TOLERANCE) ** 2 * (point.beta @ point.bread @ point.beta)  # for a perfect fit
-        variance = point.scale * self.mass.mean() + rounding + np.finfo(float).tiny
+        variance = point.scale * self.mass.mean() + rounding + TINY**2
         slope = float(move @ point.score)
         return Step(move, np.sqrt(abs(slope) / variance), slope)
 

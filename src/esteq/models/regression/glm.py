@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -51,12 +51,8 @@ class GLMFit(Regression):
         self._family = family
 
     @property
-    def _trials(self) -> Array | None:
-        return self._sample.columns.get("trials")
-
-    @property
     def _outcome(self) -> Array:
-        return _proportions(self._sample, self._trials).y
+        return _proportions(self._sample).y
 
     @cached_property
     @summed
@@ -64,7 +60,7 @@ class GLMFit(Regression):
         """The residual deviance, weighted, and not divided by the dispersion."""
         with np.errstate(all="ignore"):
             rows = self._family.deviance(self._outcome, self.fitted)
-        return _proportions(self._sample, self._trials).total(rows)
+        return _proportions(self._sample).total(rows)
 
     @cached_property
     def dispersion(self) -> float:
@@ -82,7 +78,7 @@ class GLMFit(Regression):
     @summed
     def _loglik(self) -> float:
         with np.errstate(all="ignore"):
-            trials = 1 if self._trials is None else self._trials
+            trials = self._sample.columns.get("trials", 1)
             return self._total(self._family.loglik(self._sample.y, self.fitted, trials))
 
     def _total(self, rows: Array) -> float:
@@ -105,7 +101,7 @@ class AbsorbedGLMFit(AbsorbedFit, GLMFit):
 
 def _predictor(family: Family, root: Root, sample: Sample) -> Array:
     """η at the estimates."""
-    outcome = _proportions(sample, sample.columns.get("trials")).y
+    outcome = _proportions(sample).y
     effects = fitted_effect(root, sample, lambda rows: family.link.link(outcome[rows]))
     return times(sample.X, root.params[: sample.X.shape[1]]) + (sample.shift + effects)
 
@@ -113,7 +109,7 @@ def _predictor(family: Family, root: Root, sample: Sample) -> Array:
 def _pearson(family: Family, root: Root, sample: Sample, *_: Any) -> float:
     """Pearson's χ²."""
     require_unchanged(root)
-    eta, sample = _predictor(family, root, sample), _proportions(sample, sample.columns.get("trials"))
+    eta, sample = _predictor(family, root, sample), _proportions(sample)
     with np.errstate(all="ignore"):
         mu = family.link.inverse(eta)
         return sample.total(np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu)))
@@ -126,20 +122,16 @@ def _dispersion(root: Root, sample: Sample, family: Family) -> float:
     return sample.sum_at(root, partial(_pearson, family)) / spare if spare > 0 else np.nan
 
 
-def _with_outcome(sample: Sample, y: Array, **changes: Any) -> Sample:
-    return replace(sample, designs={**sample.designs, "X": replace(sample.designs["X"], y=y)}, **changes)
-
-
-def _proportions(sample: Sample, trials: Array | None) -> Sample:
-    """Counts of successes as proportions, weighted by their trials."""
-    if trials is None:
+def _proportions(sample: Sample) -> Sample:
+    """Any counts of successes as proportions, weighted by their trials."""
+    if (trials := sample.columns.get("trials")) is None:
         return sample
     weights = trials if sample.weights is None else trials * sample.weights
-    return _with_outcome(sample, sample.y / np.where(trials > 0, trials, np.nan), weights=weights)
+    return replace(sample.with_design(y=sample.y / np.where(trials > 0, trials, np.nan)), weights=weights)
 
 
-def _checked(sample: Sample, family: Family) -> tuple[Sample, Array | None]:
-    """The sample with one valid outcome, and the trials if there are any."""
+def _checked(sample: Sample, family: Family) -> Sample:
+    """The sample with one valid outcome, and any trials among its columns."""
     y, trials, name = sample.y, sample.numbers("trials"), sample.outcome
     if (trials is not None or y.ndim == 2) and family.name != "binomial":
         raise InputError(
@@ -148,13 +140,13 @@ def _checked(sample: Sample, family: Family) -> tuple[Sample, Array | None]:
     if y.ndim == 2:
         if trials is not None:
             raise InputError("Give the trials as trials=, or through cbind(successes, failures); not both.")
-        sample, trials = _with_outcome(sample, y[:, 0].copy()), y.sum(axis=1)
+        sample, trials = sample.with_design(y=y[:, 0].copy()), y.sum(axis=1)
     if trials is None:
         remedy = (
             "For counts of successes, pass trials=." if family.name == "binomial" else "Use another family."
         )
         sample.require(family.allows(y), y, name, f"{family.rule} in a {family.name} model", remedy)
-        return sample, None
+        return sample
     y = sample.y
     sample.require((y >= 0) & (y <= trials), y, name, "must count successes, from 0 to the row's trials")
     if (y != np.round(y)).any() and y.max() <= 1 < trials.max():
@@ -163,7 +155,7 @@ def _checked(sample: Sample, family: Family) -> tuple[Sample, Array | None]:
         )
     if not trials.all():  # such a row is no observation
         sample = replace(sample, freq=(trials > 0) * (1.0 if sample.freq is None else sample.freq))
-    return sample, trials
+    return replace(sample, columns={**sample.columns, "trials": trials})
 
 
 def _extras(sample: Sample) -> dict[str, Array]:
@@ -173,75 +165,55 @@ def _extras(sample: Sample) -> dict[str, Array]:
 
 
 def _arguments(family: Family, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
-    sample, trials = _checked(sample, family)
-    sample = sample if trials is None else replace(sample, columns={**sample.columns, "trials": trials})
+    sample = _checked(sample, family)
     return sample, (sample.y, sample.X, *_extras(sample).values())
 
 
-def _binding(equation: Callable[..., Any], roles: Sequence[str]) -> Callable[..., Any]:
-    """An equation as a ψ whose data are y, X and the columns that it takes by keyword."""
+@dataclass(frozen=True)
+class _Equations:
+    """ψ(y, X, *columns, params), where `roles` names the columns. A θ that is not known is the last parameter."""
 
-    def psi(y: Any, X: Any, *rest: Any) -> Any:
-        return equation(y, X, rest[-1], **dict(zip(roles, rest[:-1], strict=True)))
+    family: Family
+    roles: tuple[str, ...]
 
-    return psi
+    def __call__(self, y: Any, X: Any, *rest: Any) -> Any:
+        return self._equations(y, X, rest[:-1], rest[-1])[0]
+
+    def with_effects(self, y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
+        """The same with each row's effects as a last argument; and each row's score in η."""
+        own, score = self._equations(y, X, rest[:-2], *rest[-2:])
+        return np.column_stack(own) if isinstance(own, tuple) else own, score
+
+    def _equations(
+        self, y: Any, X: Any, values: Sequence[Any], params: Any, effects: Any = None
+    ) -> tuple[Any, Any]:
+        columns, family = dict(zip(self.roles, values, strict=True)), self.family
+        if has_theta := family.lacks_theta:
+            params, family = params[:-1], replace(family, theta=params[-1])  # type: ignore[call-arg]
+        shifts = [shift for shift in (effects, columns.get("offset")) if shift is not None]
+        eta, trials = sum(shifts, X @ params), columns.get("trials")
+        score = family.score(y, eta) if trials is None else trials * family.score(y / trials, eta)
+        own = X * score[:, None]
+        return (own, family.theta_score(y, eta)) if has_theta else own, score  # type: ignore[attr-defined]
 
 
-def _with_effects(family: Family, roles: Sequence[str], y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
-    """The equations of the coefficients, and each row's score in η."""
-    *values, beta, effects = rest
-    columns = dict(zip(roles, values, strict=True))
-    eta = X @ beta + (effects + columns["offset"] if "offset" in columns else effects)
-    trials = columns.get("trials")
-    score = family.score(y, eta) if trials is None else trials * family.score(y / trials, eta)
-    return X * score[:, None], score
-
-
-def _pose(sample: Sample, family: Family, data: tuple[Any, ...]) -> tuple[Problem, Any, tuple[Any, ...]]:
-    """The problem for a family that has no parameter of its own, with its ψ and data."""
-    from esteq.equations import linear
-
-    arguments, roles, trials = (
+def _pose(
+    sample: Sample, family: Family, data: tuple[Any, ...], start: Array | None = None
+) -> tuple[Problem, Any, tuple[Any, ...]]:
+    """The problem, with its ψ and data. The negative binomial's θ needs a `start` for all the parameters."""
+    psi, arguments = (
+        _Equations(replace(family, vetted=True), tuple(_extras(sample))),
         partial(_arguments, family),
-        list(_extras(sample)),
-        sample.columns.get("trials"),
     )
-    options: dict[str, Any] = {"made": data, "recount": trials is not None}
-    proportions, family = _proportions(sample, trials), replace(family, vetted=True)
-    if sample.absorbed:
-        level = starting_level(proportions, family) - typical_offset(sample, family)
-        equations, start = partial(_with_effects, family, roles), np.zeros(len(sample.names))
-        return pose_with_effects(sample, equations, arguments, start, sample.names, level=level, **options)
-    psi, start = _binding(partial(linear.glm, family=family), roles), starting_values(proportions, family)
-    return sample.pose_by_part(psi, arguments, start, sample.names, **options), psi, data
-
-
-def _pose_theta(sample: Sample, poisson: Family, root: Root) -> tuple[Problem, Any, tuple[Any, ...]]:
-    """The same for the negative binomial and its θ, starting from the Poisson estimates."""
-    from esteq.equations import linear
-
-    arguments, roles, link = partial(_arguments, poisson), list(_extras(sample)), poisson.link.name
-    data, names = arguments(sample)[1], sample.names_with("theta")
-    start = np.append(
-        root.params, starting_theta(sample, poisson.link.inverse(_predictor(poisson, root, sample)))
-    )
-    if sample.absorbed:
-        level = starting_level(sample, poisson) - typical_offset(sample, poisson)
-        return pose_with_effects(
-            sample, partial(_theta_with_effects, link), arguments, start, names, level=level
-        )
-    psi = _binding(partial(linear.negative_binomial, link=link), roles)
-    return sample.pose_by_part(psi, arguments, start, names, made=data), psi, data
-
-
-def _theta_with_effects(link: str, y: Any, X: Any, *rest: Any) -> tuple[Any, Any]:
-    from esteq.equations import families, linear
-
-    *offset, params, effects = rest
-    shift = sum(offset, effects)
-    family = replace(families.family_of("negative_binomial", link), theta=params[-1])  # type: ignore[call-arg]
-    own = np.column_stack(linear.negative_binomial(y, X, params, link=link, offset=shift))
-    return own, family.score(y, X @ params[:-1] + shift)
+    names = sample.names_with("theta") if family.lacks_theta else sample.names
+    options: dict[str, Any] = {"made": data, "recount": "trials" in sample.columns}
+    if not sample.absorbed:
+        start = starting_values(_proportions(sample), family) if start is None else start
+        return sample.pose_by_part(psi, arguments, start, names, **options), psi, data
+    plain = replace(family, theta=np.inf) if family.lacks_theta else family  # type: ignore[call-arg]
+    level = starting_level(_proportions(sample), plain) - typical_offset(sample, plain)
+    start = np.zeros(len(names)) if start is None else start
+    return pose_with_effects(sample, psi.with_effects, arguments, start, names, level=level, **options)
 
 
 def _model(sample: Sample, family: Family, root: Root) -> Covariance:
@@ -331,13 +303,13 @@ def glm(
         weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns={"trials": trials},
         on_disk=True, absorb=absorb, bars=with_effects, **shared,
     )  # fmt: skip
-    (sample, data), names = _arguments(kind, sample), sample.names
-    if isinstance(kind, families.Binomial) and "trials" not in sample.columns:
+    (sample, made), names = _arguments(kind, sample), sample.names
+    if isinstance(kind, families.Binomial) and kind.link.name == "probit" and "trials" not in sample.columns:
         kind = replace(kind, binary=sample.known_for_all((sample.y == 0) | (sample.y == 1)))
-    joint = kind.name == "negative_binomial" and theta is None
+    joint = kind.lacks_theta
     first = families.family_of("poisson", link) if joint else kind
-    known = tuple(key for key in sample.declared_nuisance if not joint or key not in ("theta", len(names)))
-    problem, psi, data = _pose(replace(sample, declared_nuisance=known), first, data)
+    known = tuple(key for key in sample.declared_nuisance if key not in ("theta", len(names)))
+    problem, psi, data = _pose(replace(sample, declared_nuisance=known) if joint else sample, first, made)
     try:
         root = problem.solve()
         _require_inside(sample, first, root)
@@ -351,7 +323,8 @@ def glm(
             error.history,
         ) from None
     if joint:
-        problem, psi, data = _pose_theta(sample, first, root)
+        means = first.link.inverse(_predictor(first, root, sample))
+        problem, psi, data = _pose(sample, kind, made, np.append(root.params, starting_theta(sample, means)))
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))
     title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"

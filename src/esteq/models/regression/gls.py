@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from esteq._types import Array
 from esteq.data.arrays import as_data, is_sparse
 from esteq.errors import ConvergenceError, InputError
-from esteq.linalg.bread import Bread
+from esteq.linalg.bread import is_symmetric
 from esteq.linalg.matrices import dense, scale_rows
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import conditioned, regress
+from esteq.solve.loop import SolverFailure, Step, iterate
 
 _SETTLED = 1e-10  # a change in the autocorrelation far below any digit that is reported
-_MAX_ROUNDS = 200
 
 Whiten = Callable[[Any], Any]  # takes a matrix with the sample's rows to one with uncorrelated errors
 
@@ -39,7 +40,7 @@ def known(sample: Sample, sigma: Any) -> Whiten:
     if sigma.ndim == 1:
         return partial(scale_rows, by=variances**-0.5)
     try:
-        if not Bread(sigma).is_symmetric:
+        if not is_symmetric(sigma):
             raise np.linalg.LinAlgError
         factor = np.linalg.cholesky(sigma)
     except np.linalg.LinAlgError:
@@ -53,9 +54,8 @@ def autoregressive(sample: Sample, rho: Any) -> Whiten:
     """The whitening for errors with correlation `rho` to the power of the distance between rows."""
     if not (isinstance(rho, Real) and -1 < float(rho) < 1):
         raise InputError(f"ar1 must be a correlation between -1 and 1, or 'estimate'; got {rho!r}.")
-    kept, n = sample.kept, sample.rows.n
-    carried = np.append(0.0, float(rho) ** (np.ones(n - 1, int) if kept is None else np.diff(kept)))
-    scale, previous = 1 / np.sqrt(1 - carried**2), np.maximum(np.arange(n) - 1, 0)
+    carried = np.append(0.0, float(rho) ** np.diff(sample.selection.positions))
+    scale, previous = 1 / np.sqrt(1 - carried**2), np.maximum(np.arange(sample.rows.n) - 1, 0)
 
     def whiten(X: Any) -> Any:
         lagged = X[previous] if is_sparse(X) else np.roll(X, 1, axis=0)
@@ -64,23 +64,30 @@ def autoregressive(sample: Sample, rho: Any) -> Whiten:
     return whiten
 
 
+class _Point(NamedTuple):
+    beta: Array  # the autocorrelation alone
+
+
 def autocorrelation(sample: Sample) -> float:
     """The iterated Prais–Winsten estimate: the slope of each residual on the one before."""
-    X, kept = conditioned(sample).X, sample.kept
-    y = sample.y if sample.offset is None else sample.y - sample.offset
-    pairs = np.arange(1, len(y)) if kept is None else 1 + np.flatnonzero(np.diff(kept) == 1)
-    rho = 0.0
-    for _ in range(_MAX_ROUNDS):
-        whiten = autoregressive(sample, rho)
+    X, y = conditioned(sample).X, sample.y - sample.shift
+    pairs = 1 + np.flatnonzero(np.diff(sample.selection.positions) == 1)
+
+    def propose(point: _Point) -> Step:
+        whiten = autoregressive(sample, point.beta[0])
         residuals = y - X @ regress(whiten(y[:, None])[:, 0], whiten(X))
         before = residuals[pairs - 1]
-        with np.errstate(all="ignore"):
-            rho, last = float(residuals[pairs] @ before / (before @ before)), rho
+        rho = residuals[pairs] @ before / (before @ before)
         if not abs(rho) < 1:
-            break
-        if abs(rho - last) < _SETTLED:
-            return rho
-    raise ConvergenceError(
-        f"The residuals' autocorrelation does not settle between -1 and 1: it reached {rho:.4g}. The errors "
-        "may not be stationary. Difference the series, or give ar1 a value."
-    )
+            raise SolverFailure("no progress", np.array([rho]))
+        return Step(rho - point.beta, abs(rho - point.beta[0]))
+
+    try:
+        with np.errstate(all="ignore"):
+            point, step = iterate(_Point, propose, lambda *_: True, np.zeros(1), tolerance=_SETTLED)
+    except SolverFailure as failure:
+        raise ConvergenceError(
+            f"The residuals' autocorrelation does not settle between -1 and 1: it reached {failure.at[0]:.4g}. "
+            "The errors may not be stationary. Difference the series, or give ar1 a value."
+        ) from None
+    return float(point.beta[0] + step.move[0])

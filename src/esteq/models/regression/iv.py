@@ -14,15 +14,16 @@ from esteq.cov.options import one_of
 from esteq.data.formula.bars import with_instruments
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
+from esteq.models.columns import take
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.sample import Sample
-from esteq.models.least_squares import conditioned, regress
+from esteq.models.least_squares import conditioned, regress, stable_inverse_root
 from esteq.models.regression.absorbed import pose_linear
 from esteq.models.regression.absorbed_fit import AbsorbedFit
 from esteq.models.regression.iv_fit import FirstStage, IVFit
 from esteq.models.regression.reduced_form import first_slopes
 
-_SAME_SUM = 1e-9  # relative; random sums of two columns that are this close mark them for comparison
+_SAME_SUM = 1e-9  # relative; cross-products that are this close mark two columns for comparison
 _SAME_VALUE = 1e-14  # relative; the rounding in two ways of computing one column
 
 
@@ -30,62 +31,57 @@ class AbsorbedIVFit(AbsorbedFit, IVFit):
     """The result of `iv` with absorbed effects, which its auxiliary regressions absorb too."""
 
 
-def _counted(sample: Sample) -> tuple[Any, Any, Array | None]:
-    """X, Z and the counts, in the rows that count."""
-    X, Z, counts = sample.X, sample.designs["Z"].X, sample.counts
-    return (
-        (X, Z, counts)
-        if counts is None or counts.all()
-        else (X[counts > 0], Z[counts > 0], counts[counts > 0])
-    )
-
-
 def _alike(sample: Sample) -> Array:
-    """The pairs of a column of X and one of Z that may be equal, as they are in a random sum of the rows."""
-    X, Z, _ = _counted(sample)
-    probe = np.random.default_rng(0).random(X.shape[0])
-    of_X, of_Z = X.T @ probe, Z.T @ probe
+    """The pairs of a column of X and one of Z that may be equal, as they are in a weighted sum of the rows."""
+    X, Z = take(sample.counted, sample.X, sample.designs["Z"].X)
+    probe = np.sqrt(np.arange(1.0, X.shape[0] + 1))
+    of_X, of_Z = probe @ X, probe @ Z
     return np.argwhere(abs(of_X[:, None] - of_Z) <= _SAME_SUM * abs(of_Z))
 
 
 def _differ(pairs: Array, sample: Sample) -> Array:
     """For each of the pairs, 1 if its columns differ."""
-    sample.require_finite()
-    X, Z, _ = _counted(sample)
-    columns = ((dense(X[:, i : i + 1]), dense(Z[:, j : j + 1])) for i, j in pairs)
+    X, Z = take(sample.counted, sample.X, sample.designs["Z"].X)
+    columns = ((dense(X[:, i : i + 1]), dense(Z[:, j : j + 1])) for i, j in pairs.tolist())
     return np.array([not ((x == z).all() or np.allclose(x, z, _SAME_VALUE, 0)) for x, z in columns], int)
 
 
-def _products(back: Array, pairs: Array, sample: Sample) -> tuple[Array, Array, Array]:
+def _products(back: Array | None, pairs: Array, sample: Sample) -> tuple[Array, Array, Array]:
     """ZᵀWZ and ZᵀWX with Z in the columns `back`, and which of the `pairs` differ."""
-    differ, (X, Z, counts) = _differ(pairs, sample), _counted(sample)
-    if not np.array_equal(back, np.eye(len(back))):
-        Z = Z @ back
-    return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), differ
+    sample.require_finite()
+    X, Z, counts = take(sample.counted, sample.X, sample.designs["Z"].X, sample.counts)
+    Z = Z if back is None else Z @ back
+    return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), _differ(pairs, sample)
 
 
 def _first_stage(sample: Sample) -> FirstStage:
-    if sample.absorbed:  # the fitted values leave out the effects, as those of the second stage span them
+    with np.errstate(invalid="ignore"):  # gaps are refused below
         pairs = _alike(sample)
-        endogenous, excluded = _roles(sample, pairs[sample.map_reduce(partial(_differ, pairs)) == 0])
-        return FirstStage(endogenous, excluded, first_slopes(sample, endogenous), None)
-    back, pairs = conditioned(sample, "Z").back, _alike(sample)
-    squares, products, differ = sample.map_reduce(partial(_products, back, pairs))
+    squares, products, differ = sample.map_reduce(partial(_products, None, pairs))
     endogenous, excluded = _roles(sample, pairs[differ == 0])
-    half = inverse_root(squares)
+    if sample.absorbed:  # the fitted values leave out the effects, as those of the second stage span them
+        return FirstStage(endogenous, excluded, first_slopes(sample, endogenous), None)
+    back = None
+    if (half := stable_inverse_root(squares)) is None or sample.nobs <= len(squares):
+        back = conditioned(sample, "Z").back
+        squares, products, _ = sample.map_reduce(partial(_products, back, pairs[:0]))
+        half = inverse_root(squares)
     whitened = half.T @ products
-    return FirstStage(endogenous, excluded, back @ half @ whitened[:, endogenous], whitened.T @ whitened)
+    slopes = half @ whitened[:, endogenous]
+    return FirstStage(endogenous, excluded, slopes if back is None else back @ slopes, whitened.T @ whitened)
 
 
 def _roles(sample: Sample, same: Array) -> tuple[list[int], list[int]]:
     """The columns of X that are not in Z, and the columns of Z that are not in X."""
-    endogenous = np.setdiff1d(range(sample.X.shape[1]), same[:, 0]).tolist()
-    excluded = np.setdiff1d(range(sample.designs["Z"].X.shape[1]), same[:, 1]).tolist()
-    names = listing(sample.names[place] for place in endogenous)
+    endogenous, excluded = (
+        sorted(set(range(sample.designs[role].X.shape[1])).difference(shared))
+        for role, shared in zip("XZ", same.T.tolist(), strict=True)
+    )
     if len(excluded) < len(endogenous):
         raise IdentificationError(
-            f"{names} need at least {len(endogenous)} excluded instruments, and there are {len(excluded)}. "
-            "The instruments must also list every exogenous regressor, as in 'y ~ x + d | x + z'."
+            f"{listing(sample.names[place] for place in endogenous)} need at least {len(endogenous)} excluded "
+            f"instruments, and there are {len(excluded)}. The instruments must also list every exogenous "
+            "regressor, as in 'y ~ x + d | x + z'."
         )
     if not endogenous:
         raise InputError("Every regressor is among the instruments, so none is instrumented. Use esteq.ols.")
@@ -103,7 +99,7 @@ def _both_stages(sample: Sample, first: FirstStage, times: Array) -> Array:
     rows = conditioned(sample, "Z")
     slopes = rows.back @ regress(rows.take(dense(sample.X[:, first.endogenous])), rows.X, rows.counts)
     _, (y, _, projected) = first._replace(slopes=slopes).arguments(sample)
-    rows = conditioned(replace(sample, designs={"X": replace(sample.designs["X"], X=projected)}))
+    rows = conditioned(sample.with_design(X=projected))
     return rows.unique(rows.back @ regress(rows.take(y), rows.X, rows.counts))
 
 
@@ -149,7 +145,6 @@ def iv(
     )  # fmt: skip
     if "Z" not in sample.designs:
         raise InputError("iv needs instruments: write 'y ~ x + d | x + z', or pass the matrix Z after X.")
-    sample.require_finite()
     first, title = _first_stage(sample), "Two-stage least squares"
     if one_of(method, "method", ("2sls", "liml")) == "liml":
         first, title = first.for_liml(sample), "Limited-information maximum likelihood"

@@ -18,6 +18,7 @@ from esteq.data.arrays import is_sparse
 from esteq.errors import EsteqError, InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import dense, gram
+from esteq.linalg.rank import SVD, pivots, square_root
 from esteq.models.inputs.sample import Sample
 from esteq.models.prediction.result import Regression
 from esteq.models.regression import reduced_form
@@ -99,7 +100,7 @@ class IVFit(Regression):
             name, mix = self.names[place], np.eye(len(self.names))[place]
             if squares is not None and len(self._endogenous) > 1:
                 others = mix == 0
-                mix[others] = -_solve_normal(squares[others][:, others], squares[others, place])
+                mix[others] = -square_root(squares[others][:, others]).inverse @ squares[others, place]
             form = reduced_form.ReducedForm.of(self, np.append(0, mix), self._covariance, withhold=True)
             tests[name] = _f_test(
                 f"First stage of {name}", form, form.rows, len(form.rows) - len(self._endogenous) + 1
@@ -189,7 +190,7 @@ class IVFit(Regression):
         except EsteqError:  # as with fewer clusters than instruments
             return [("First stage", "no F under this covariance; .first_stage says why")]
         weak = ", so the instruments are weak and these intervals unreliable"
-        lines = [("First stage", words + weak * is_weak) for words, is_weak in strengths.values()]
+        lines = [("First stage", words + weak if is_weak else words) for words, is_weak in strengths.values()]
         for name in strengths if any(is_weak for _, is_weak in strengths.values()) else ():
             with suppress(EsteqError):
                 found = _in_words(self.confidence_set(name))
@@ -197,12 +198,13 @@ class IVFit(Regression):
         return lines
 
     def _statistics(self) -> list[tuple[str, str]]:
-        return [("Kappa", f"{self.kappa:.6g}")] * (self._first.kappa is not None) + self._diagnostics
+        kappa = [] if self._first.kappa is None else [("Kappa", f"{self.kappa:.6g}")]
+        return [*kappa, *self._diagnostics]
 
 
 def _in_words(intervals: Array) -> str:
     pieces = (
-        f"{'[('[low == -np.inf]}{low:.4g}, {high:.4g}{'])'[high == np.inf]}"
+        f"{'[' if np.isfinite(low) else '('}{low:.4g}, {high:.4g}{']' if np.isfinite(high) else ')'}"
         for low, high in intervals.tolist()
     )
     return " and ".join(pieces) or "empty, so the instruments contradict one another"
@@ -216,21 +218,12 @@ def _f_test(title: str, fit: Fit, restrictions: Array, df: int) -> Test:
     return Test(title, test.statistic * test.df / df, df, test.denominator)
 
 
-def _solve_normal(squares: Array, products: Array) -> Array:
-    """Any one solution of normal equations, which redundant columns leave singular."""
-    size = np.sqrt(squares.diagonal())
-    size[size == 0] = 1
-    return np.linalg.lstsq(squares / np.outer(size, size), products / size)[0] / size
-
-
 def _independent(errors: Array, regressors: Array, counts: Array) -> Array:
     """The positions of a largest set of first-stage residuals that are linearly independent."""
-    from scipy.linalg import qr
-
     used = counts > 0
     errors, regressors = (M[used] * np.sqrt(counts[used])[:, None] for M in (errors, regressors))
-    upper, order = qr(errors / np.linalg.norm(regressors, axis=0), mode="r", pivoting=True)
-    return np.sort(order[abs(upper.diagonal()) > _ROUNDED_RESIDUAL])
+    span = SVD(errors, None, np.linalg.norm(regressors, axis=0), tolerance=0, floor=_ROUNDED_RESIDUAL)
+    return pivots(span.V.T) if span.rank else np.arange(0)
 
 
 def _side_by_side(left: Any, right: Any) -> Any:

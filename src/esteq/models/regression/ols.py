@@ -62,6 +62,8 @@ def _whitening(sample: Sample, sigma: Any, ar1: Any) -> tuple[gls.Whiten, float 
     sample.require_finite()
     if sigma is not None:
         return gls.known(sample, sigma), None, "The rows were whitened by the given error covariance."
+    if sample.source is not None:
+        sample.source.require_time_order("ar1", "if they are in order, leave that out of the frame.")
     estimated = isinstance(ar1, str) and ar1 == "estimate"
     rho = gls.autocorrelation(sample) if estimated else ar1
     whiten = gls.autoregressive(sample, rho)

@@ -15,6 +15,8 @@ from esteq.api.problem import Problem
 from esteq.cov.model import ModelBased
 from esteq.errors import InputError
 from esteq.linalg.matrices import gram
+from esteq.linalg.tolerances import TINY
+from esteq.models.columns import take
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import Conditioned, conditioned
@@ -29,6 +31,7 @@ from esteq.system.system import Block, System
 
 _ON_PLANE = 1e-12  # relative; the rounding in a fitted value
 _ZERO_RESIDUAL = 1e-10  # beside the mean residual, that of a row which the plane passes through
+_LEAST_SHARE = 0.1  # of the residuals, from which a first density is taken
 _EXACT = (
     "its exact solution is a linear program in all the rows. esteq.fit with equations.quantile finds one "
     "that is as good statistically"
@@ -93,7 +96,7 @@ class _ByKernel(Smoothing):
         def sums(block: Block) -> tuple[Array, Array]:
             X, count = self.sample.X[block.rows], 1 if counts is None else counts[block.rows]
             moves = X @ axes
-            width = np.sqrt(np.einsum("ij,ij->i", moves, moves)) + np.finfo(float).tiny
+            width = np.sqrt(np.einsum("ij,ij->i", moves, moves)) + TINY
             z = (X @ beta - y[block.rows]) / width
             density = count * np.exp(-0.5 * z * z) / (np.sqrt(2 * np.pi) * width)
             return _outer(root.system, X, density), X.T @ (count * (self.tau - ndtr(z)))
@@ -109,8 +112,7 @@ def _outer(system: System, X: Any, weights: Array | None) -> Array:
 
 def _root(problem: Problem, sample: Sample, tau: float) -> Root:
     """The root at the linear program's solution, with a bread that starts from one density for all rows."""
-    beta, used = problem.start, slice(None) if sample.counts is None else sample.counts > 0
-    y, X, counts = sample.y[used], sample.X[used], None if sample.counts is None else sample.counts[used]
+    beta, (y, X, counts) = problem.start, take(sample.counted, sample.y, sample.X, sample.counts)
     with np.errstate(all="ignore"), suppress(SolverFailure, np.linalg.LinAlgError):
         secants = Secants(problem.system, beta, Search(problem.names))
         secants.count_rows()
@@ -123,7 +125,7 @@ def _root(problem: Problem, sample: Sample, tau: float) -> Root:
 
 def _density(residuals: Array, counts: Array | None, tau: float) -> float:
     """A rough density at zero, from the residuals that are nearest to it."""
-    share, gaps = max(min(tau, 1 - tau), 0.1), abs(residuals)
+    share, gaps = max(min(tau, 1 - tau), _LEAST_SHARE), abs(residuals)
     away = gaps > _ZERO_RESIDUAL * gaps.mean()
     if not away.any():
         return 1.0

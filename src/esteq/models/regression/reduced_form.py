@@ -22,6 +22,7 @@ from esteq.errors import CovarianceError, IdentificationError, InputError
 from esteq.influence.root import influence_of, require_unchanged
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense, gram, inverse_root
+from esteq.linalg.rank import SVD
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import regression_on
@@ -41,11 +42,9 @@ Score = Callable[[Array], tuple[Array, Array]]
 
 
 def _mixed(mix: Array, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
+    """The sample and the data for regressing [y, X] @ mix on the instruments."""
     outcome = sample.X @ mix[1:]
-    return regression_on(sample, "Z"), (
-        mix[0] * sample.y + outcome if mix[0] else outcome,
-        sample.designs["Z"].X,
-    )
+    return regression_on(sample, "Z"), (mix[0] * sample.y + outcome, sample.designs["Z"].X)
 
 
 def _solved(sample: Sample, mix: Array) -> tuple[Root, Any]:
@@ -65,16 +64,14 @@ def first_slopes(sample: Sample, endogenous: list[int]) -> Array:
 
 def _testable(root: Root, excluded: Sequence[int]) -> Array:
     """Rows that span the combinations of the excluded instruments' coefficients which are determined."""
-    from scipy.linalg import null_space
-
     rows = np.eye(len(root.params))[excluded]
     if not root.undetermined:
         return rows
     redundant = np.vstack([found.directions for found in root.undetermined])[:, excluded]
-    return null_space(redundant).T @ rows
+    return SVD(redundant).null_space.T @ rows
 
 
-def _spread(root: Root, rows: Array) -> Array:
+def _unscaled(root: Root, rows: Array) -> Array:
     """The inverse of ZᵀWZ for the excluded instruments, once the exogenous regressors are partialled out."""
     contrasts = rows @ root.basis
     return contrasts @ np.asarray(influence_of(root).information()) @ contrasts.T
@@ -142,7 +139,7 @@ def _residual(fit: IVFit) -> Array:
 
 def effective_f(fit: IVFit) -> float:
     first = ReducedForm.of(fit, regressor(fit, fit._endogenous[0]), fit._covariance)
-    (slopes, variance), spread = first.coefficients(), Bread(_spread(first._root, first.rows))
+    (slopes, variance), spread = first.coefficients(), Bread(_unscaled(first._root, first.rows))
     with np.errstate(divide="ignore"):
         return float(slopes @ spread.solve(slopes) / np.trace(spread.solve(variance)))
 
@@ -158,7 +155,7 @@ def _of_residuals(fit: IVFit, covariance: Covariance) -> tuple[ReducedForm, int]
 def sargan(fit: IVFit) -> tuple[float, int]:
     """n times the share of the residuals' squares that the instruments explain, and its degrees of freedom."""
     form, surplus = _of_residuals(fit, Homoskedastic())
-    explained = _form(form.rows @ form._point, _spread(form._root, form.rows))
+    explained = _form(form.rows @ form._point, _unscaled(form._root, form.rows))
     return fit.nobs * explained / (fit.sigma2 * (fit.nobs - estimated(fit._root))), surplus
 
 
@@ -254,7 +251,7 @@ def liml_kappa(sample: Sample, endogenous: Sequence[int], excluded: Sequence[int
         return 1.0
     residuals = np.column_stack([sample.y, dense(sample.X[:, endogenous])]) - sample.designs["Z"].X @ slopes
     unexplained = gram(within(sample, np.where(sample.mass[:, None] > 0, residuals, 0)), sample.counts)
-    explained = (rows @ slopes).T @ Bread(_spread(roots[0], rows)).solve(rows @ slopes)
+    explained = (rows @ slopes).T @ Bread(_unscaled(roots[0], rows)).solve(rows @ slopes)
     try:  # this ratio is finite even where the instruments fit some mix exactly
         return float(1 / eigvalsh(unexplained, unexplained + explained)[-1])
     except np.linalg.LinAlgError:

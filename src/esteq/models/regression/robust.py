@@ -12,7 +12,7 @@ from esteq.cov.model import ModelBased
 from esteq.cov.options import one_of, positive
 from esteq.data.arrays import read_only
 from esteq.errors import ConvergenceError, IdentificationError
-from esteq.influence.root import from_parameters
+from esteq.influence.base import to_directions
 from esteq.linalg.matrices import gram, inverse_root
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.over_rows import by_row
@@ -133,7 +133,7 @@ def _huber_covariance(root: Root, sample: Sample, scale: float, loss: str, k: fl
     half = rows.back @ inverse_root(gram(rows.X, rows.counts))
     matrix = np.diag(np.diag(root.basis @ root.sandwich(root.meat) @ root.basis.T))  # for the scale
     matrix[:width, :width] = variance * half @ half.T
-    back = from_parameters(root)
+    back = to_directions(root.basis)
     return back @ matrix @ back.T
 
 

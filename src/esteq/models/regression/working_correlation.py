@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.linalg.tolerances import EPS, ROUNDING
+from esteq.linalg.tolerances import EPS, ROUNDING, TINY
 
 _FURTHEST = 50  # rows further apart in a cluster say nothing more about an AR(1) correlation
 _FEW_LAGS = 20_000  # more take too long to sort, and are rounded to half precision instead
@@ -92,7 +92,7 @@ class Autoregressive(Independent):
             self._lags, self._lag = np.arange(1.0, lags.max(initial=0) + 1), lags.astype(np.intp) - 1
         else:
             self._lags, self._lag = _distinct(lags)
-        self.lowest = -1.0 if whole else -np.finfo(float).tiny  # a negative number has no fractional powers
+        self.lowest = -1.0 if whole else -TINY  # a negative number has no fractional powers
         self._first, self._second = self._order[first], self._order[second]
 
     def estimate(self, residuals: Array, weights: Array) -> float:

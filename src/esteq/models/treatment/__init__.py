@@ -1,1 +1,5 @@
-"""The parts of `ate`: the study, its equations, the working models and the result."""
+"""The average effect of a treatment.
+
+`ate` reads a `study` of arms and groups. It adds the `working` models, or cross-fits `learners` in their place,
+solves the one ψ of `equations`, and returns the `result`.
+"""
