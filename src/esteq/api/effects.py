@@ -21,8 +21,10 @@ from esteq.effects import checks
 from esteq.effects.equations import Bordered, psi_with_offsets
 from esteq.effects.influence import EffectsInfluence, PartialledScores
 from esteq.effects.newton import solved
+from esteq.effects.orthogonal import orthogonalised
 from esteq.effects.profile import Profiled, profiled_system
 from esteq.effects.result import Absorbed
+from esteq.effects.solution import PartialledRows, Solution
 from esteq.effects.state import State
 from esteq.errors import ConvergenceError, EsteqError, IdentificationError, InputError, PsiError, listing
 from esteq.linalg.graph_solver import Unsolved
@@ -36,6 +38,11 @@ from esteq.system.pool import single_threaded_blas
 from esteq.system.system import System
 
 _SCALES = 1.0, 1e3, 1e6  # of the moves in which a jump is looked for, before the effects' own scale is known
+_REACH = 3  # standard errors around a root, within which ψ must not jump
+_OFF_ZERO = (
+    1e-3  # a δ other than the one at which ψ was recorded, so that one comparison shows a lost derivative
+)
+_UNSOLVED = "The linear equations of the effects did not converge."
 
 
 def without_effects(init: Mapping[Any, Any], effects: Mapping[Any, Effects]) -> dict[Any, Any]:
@@ -77,7 +84,7 @@ def system_with_effects(
         )
     bordered = Bordered(route, effects, factors, whole.without(effects))
     return profiled_system(
-        bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.others[1]]
+        bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.betas]
     )
 
 
@@ -85,7 +92,7 @@ def paired_equations(system: System, beta: Array, free: Array, names: tuple[str,
     """`equations_for`, decided on ψ itself, in which each factor is one more free parameter."""
     route: Any = system.route
     bordered = route.bordered
-    equations, places = bordered.others
+    equations, places = bordered.beta_equations, bordered.betas
     wider, labels = (
         np.ones(bordered.route.arrangement.q, bool),
         np.full(bordered.route.arrangement.q, "", object),
@@ -104,37 +111,24 @@ def paired_equations(system: System, beta: Array, free: Array, names: tuple[str,
 def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
     """`Problem.solve`: the root that `search` finds, with ψ's route checked against the plain function there."""
     route: Profiled = problem.system.route
-    failure: Exception | None
+    bordered, state, failure = route.bordered, route.initial, None
     with single_threaded_blas(), np.errstate(all="ignore"):
         try:
-            root = _searched(problem, search)
+            if route.exact:
+                checks.refuse_jumps(state, 1.0)
+            root = search(problem)
         except (EsteqError, Unsolved) as error:
-            failure, state = error, route.start
+            failure = error
         else:
-            failure, state = None, route.profile(root.params).state  # type: ignore[union-attr]
-        bordered: Any = route.bordered
-        alphas = state.alphas
-        theta = bordered.theta(state.beta) + _off_zero(bordered)
-        if (other := bordered.fallback(state.support.data, alphas, theta)) is not None:
-            again = profiled_system(replace(bordered, route=other), route.data, route.start.beta).route
+            route.anchor = route.solution(root.params)
+            state = route.anchor.state  # type: ignore[union-attr]
+        if other := bordered.fallback(state.offsets, bordered.theta(state.beta, _OFF_ZERO), state.data):
+            again = profiled_system(replace(bordered, route=other), route.data, route.initial.beta).route
             return solve_with_effects(replace(problem, system=replace(problem.system, route=again)), search)
         if failure is not None:
             raise _explained(problem, failure)
-        return _finished(problem, root)
-
-
-def _off_zero(bordered: Bordered) -> Array:
-    """A value of each δ other than the one at which ψ was recorded, so that one comparison shows a lost derivative."""
-    theta = np.zeros(bordered.route.arrangement.q)
-    theta[bordered.shifts] = 1e-3
-    return theta
-
-
-def _searched(problem: Any, search: Callable[[Any], Root]) -> Root:
-    route: Profiled = problem.system.route
-    if route.bordered.route.exact:
-        checks.refuse_jumps(route.start, np.ones(len(route.start.alphas)))
-    return search(problem)
+        _check(state, root)
+        return _reported(route, root)
 
 
 def near_root(problem: Any) -> Array:
@@ -145,7 +139,9 @@ def near_root(problem: Any) -> Array:
         identity = np.eye(len(start))
         basis = identity if system.left is None else system.left, system.directions
         with suppress(SolverFailure):
-            return route.settle(solved(route.start.moved(start, route.start.alphas), basis, cold=True)).beta
+            return route.settle(
+                solved(route.initial.moved(start, route.initial.alphas), basis, cold=True)
+            ).state.beta
     require_effects(problem, start)
     return start
 
@@ -153,7 +149,7 @@ def near_root(problem: Any) -> Array:
 def require_effects(problem: Any, beta: Array) -> None:
     """Raise unless the effects can be solved for at a point, since a search from there would only fail slowly."""
     route = problem.system.route
-    if route.profile(beta) is None:
+    if route.solution(beta) is None:
         if route.failure.reason == "degenerate":
             raise IdentificationError(
                 "Every row is separated: each level's psi fades to zero as its effect goes to infinity, as when the "
@@ -170,49 +166,52 @@ def require_effects(problem: Any, beta: Array) -> None:
 def _explained(problem: Any, error: Exception) -> Exception:
     """The most specific cause of a failure that can be shown."""
     route: Profiled = problem.system.route
-    state: State = route.start if route.anchor is None else route.anchor.state
+    state: State = route.initial if route.anchor is None else route.anchor.state
     if route.anchor is None:
         state = state.moved(problem.start, state.alphas)
-        faults = checks.on_each_part(state, lambda system, theta: [not_finite(system, theta)])
+        faults = state.over_systems(lambda system, theta: [not_finite(system, theta)])
         if fault := next(filter(None, faults), None):
             return fault
     for scale in _SCALES:
-        checks.refuse_jumps(state, np.full(len(state.alphas), scale))
+        checks.refuse_jumps(state, scale)
     with suppress(FloatingPointError, Unsolved):
-        checks.require_own_effects(state)
-        checks.require_slopes(state)
-        checks.require_determined(state)
+        checks.require_sound(orthogonalised(state))
     if route.anchor is not None and not isinstance(error, InputError):
         free = problem.system.directions.any(axis=1)
         free &= True if problem.nuisance is None else ~problem.nuisance
         if absorbed := checks.absorbed_error(route.anchor, problem.names, free, problem.nuisance is not None):
             return error if "diverge" in str(error) else absorbed
     if isinstance(error, Unsolved):
-        return ConvergenceError("The linear equations of the effects did not converge.")
+        return ConvergenceError(_UNSOLVED)
     return error
 
 
-def _finished(problem: Any, root: Root) -> Root:
-    """The root after the checks that concern the effects, on the rows that count."""
-    route: Profiled = problem.system.route
-    profile = route.anchor = route.profile(root.params)
-    assert profile is not None
-    state = profile.state
-    checks.refuse_jumps(state, state.units, 3 * abs(root.basis) @ root.direction_errors())
-    checks.require_own_effects(state)
-    checks.require_slopes(state)
-    checks.require_determined(state)
-    if checks.on_each_part(
-        state, lambda own, theta: own.route.hidden_nan(theta, own.kept) is not None, lazily=True
-    ):
-        checks.on_each_part(state, require_no_hidden_nan)
-    if (
-        type(route.bordered.route.psi.function) is Gradient
-        and min(map(np.min, state.bread.table.diagonals)) < 0
-    ):
+def _check(state: State, root: Root) -> None:
+    """What concerns the effects at a root."""
+    checks.refuse_jumps(state, state.units, _REACH * abs(root.basis) @ root.direction_errors())
+    checks.require_sound(state)
+    state.over_systems(require_no_hidden_nan)
+    is_gradient = type(state.equations.route.psi.function) is Gradient
+    if is_gradient and min(map(np.min, state.bread.table.diagonals)) < 0:
         raise wrong_extremum()
-    route.result = result = Absorbed(profile, route.data)
-    route.reported = result.data
+
+
+def _reported(route: Profiled, root: Root) -> Root:
+    """The root on the rows that count, with what a fit and its covariances need of the effects."""
+    assert route.anchor is not None
+    route.result = Absorbed(route.anchor, route.data)
+    route.reported = data = route.result.data
     route.influence_type, route.scores_type = EffectsInfluence, PartialledScores
-    unrestricted = root.unrestricted and replace(root.unrestricted, data=result.data)
-    return replace(root, system=replace(root.system, data=result.data), unrestricted=unrestricted)
+    unrestricted = root.unrestricted and replace(root.unrestricted, data=data)
+    return replace(root, system=replace(root.system, data=data), unrestricted=unrestricted)
+
+
+def partialled_at_start(system: System) -> Array:
+    """The scores of a linear ψ at its start, in every stored row, with the effects partialled out."""
+    with np.errstate(all="ignore"):
+        state = orthogonalised(system.route.initial)  # type: ignore[attr-defined]
+        try:
+            state.effects_step()
+        except Unsolved:
+            raise ConvergenceError(_UNSOLVED) from None
+        return PartialledRows(Solution(state), state.data).partialled(slice(0, state.data.n)).scores.dense

@@ -70,14 +70,14 @@ class PartitionedBordered(Bordered):
             coded[key].groups = shared.setdefault(same, coded[key].groups)
         return cls(route, coded, [one.groups for one in coded.values()], layout)
 
-    def route_at(self, alphas: ByLevel, part: Any = None, *, lazily: bool = False) -> Equations:
+    def route_at(self, alphas: ByLevel, part: Any = None) -> Equations:
         if part is None:
             return self.route
         first = len(self.route.psi.data) - len(alphas)
         offsets = {(first + f,): alpha.take(part.codes[f]) for f, alpha in enumerate(alphas)}
         return self.route.on({**part.arguments, **offsets}, part.rows, part.start)
 
-    def fallback(self, data: Any, alphas: ByLevel, theta: Array) -> None:
+    def fallback(self, alphas: ByLevel, theta: Array, data: Any) -> None:
         """Partitions have no other route, so a record that differs from the plain ψ is refused."""
 
         def check(part: Any) -> None:

@@ -13,11 +13,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.groups import Groups
-from esteq.effects.equations import Chunk
-from esteq.effects.profile import Profile
-from esteq.effects.state import Partialled
+from esteq.effects.chunks import Chunk
+from esteq.effects.partialled import Partialled
+from esteq.effects.solution import PartialledRows
 from esteq.errors import ConvergenceError, CovarianceError
 from esteq.linalg.graph_solver import Unsolved
+from esteq.linalg.rank import SVD
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 
 MOST_CELLS = 10**7  # of the table of units by the levels that are not nested in them
@@ -26,7 +27,7 @@ _OUT_OF_RANGE = 1e-7
 
 
 def steps_of_effects(
-    profile: Profile, combinations: Array, units: Groups, nested: Sequence[int]
+    point: PartialledRows, combinations: Array, units: Groups, nested: Sequence[int]
 ) -> tuple[Array, Array]:
     """For each combination of β's equations and each unit: its share of the effects' step, and its bread in them.
 
@@ -34,7 +35,7 @@ def steps_of_effects(
     """
     from scipy.sparse import coo_array
 
-    state = profile.state
+    state = point.solution.state
     sizes = [groups.size for groups in state.equations.factors]
     moving = [f for f in range(len(sizes)) if f not in nested]
     starts = np.cumsum([0, *(sizes[f] for f in moving)])
@@ -52,34 +53,31 @@ def steps_of_effects(
         columns = np.concatenate([start + chunk.codes[f] for f, start in zip(moving, starts, strict=False)])
         return coo_array((values, (np.tile(rows, len(moving)), columns)), (units.size, starts[-1])).tocsr()
 
-    def tables(chunk: Chunk) -> tuple[Any, ...]:
-        terms = list(zip(Partialled(chunk, state.bread.U, profile.V).terms, chunk.terms, strict=True))
+    def tables(rows: Partialled) -> tuple[Any, ...]:
+        chunk, terms = rows.chunk, list(zip(rows.terms, rows.chunk.terms, strict=True))
         breads = (
             [
-                -sum((left @ combination) * term.rights[f] for (left, _), term in terms)
+                -sum((left.dense @ combination) * term.rights[f] for (left, _), term in terms)
                 for f in range(len(sizes))
             ]
             for combination in combinations
         )
-        return tuple(table(chunk, by_factor) for by_factor in [chunk.values[1], *breads])
+        return tuple(table(chunk, by_factor) for by_factor in [chunk.level_scores, *breads])
 
-    totals, *breads = (found.toarray() for found in state.reduce(tables))
+    totals, *breads = (found.toarray() for found in point.solution.reduce(tables))
     # D is solved for a basis of the units' totals, since there may be far more units than that.
-    scale = np.linalg.norm(totals, axis=0)
-    mixes, values, basis = np.linalg.svd(totals / np.where(scale > 0, scale, 1), full_matrices=False)
-    kept = values >= NEGLIGIBLE_PART * values[0]
-    parts = dict(zip(moving, np.split((basis * scale * values[:, None])[kept].T, starts[1:-1]), strict=True))
-    sides, cross = (
-        [parts.get(f, np.zeros((size, kept.sum()))) for f, size in enumerate(sizes)],
-        state.bread.table,
+    parts, cross = SVD.of_columns(totals, NEGLIGIBLE_PART), state.bread.table
+    basis = dict(
+        zip(moving, np.split(parts.columns[:, None] * parts.V * parts.values, starts[1:-1]), strict=True)
     )
+    sides = [basis.get(f, np.zeros((size, parts.rank))) for f, size in enumerate(sizes)]
     try:
         solved = cross.solve(sides, floor=_OUT_OF_RANGE * cross.norms(sides).max())
     except Unsolved:
         raise ConvergenceError(
             "The effects could not be estimated again for the wild bootstrap. Use with_cov('small-sample')."
         ) from None
-    steps = mixes[:, kept] @ np.vstack([solved[f] for f in moving]).T
+    steps = parts.U @ np.vstack([solved[f] for f in moving]).T
     if starts[-1] <= units.size:
         return np.array([steps] * len(breads)), np.array(breads)
     return np.array([steps @ bread.T for bread in breads]), np.array([np.eye(units.size)] * len(breads))

@@ -8,14 +8,8 @@ from typing import Any
 import numpy as np
 
 from esteq.cov.columns import MAX_COLUMNS, several
-from esteq.models.inputs.keyword_columns import LABELS
 
 ABSORB = "absorb "  # followed by a name, the role of a column whose effects are absorbed
-
-
-def holds_labels(role: str) -> bool:
-    """Whether the column of a role stays categorical, if it is."""
-    return role in LABELS or role.startswith(ABSORB)
 
 
 def to_absorb(absorb: Any) -> tuple[tuple[str, ...], dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.api.problem import Problem
-from esteq.effects import projection
+from esteq.api.effects import partialled_at_start
+from esteq.api.problem import Problem, pose
 from esteq.effects.result import effects_of
 from esteq.models.inputs.sample import Arguments, Sample
 from esteq.models.least_squares import constant_column
@@ -110,8 +110,17 @@ def within(sample: Sample, columns: Array) -> Array:
     """What is left of the columns once any effects are partialled out, by weighted least squares."""
     if not sample.absorbed:
         return columns
-    effects = {key: factor.effects for key, factor in sample.absorbed.items()}
-    return projection.partial_out(columns, effects, weights=sample.counts, times=slopes_of(sample))
+    matrix = np.asarray(columns, float).reshape(len(columns), -1)
+    psi = WithEffects(linear, tuple(sample.absorbed), tuple(slopes_of(sample)))
+    init = {psi.own: np.zeros(matrix.shape[1])} | {
+        key: factor.effects for key, factor in sample.absorbed.items()
+    }
+    data = (
+        np.ones(len(matrix)),
+        matrix,
+        *slopes_of(sample).values(),
+    )  # with a residual of one, the scores are X
+    return partialled_at_start(pose(psi, data, init, weights=sample.counts).system).reshape(columns.shape)
 
 
 def estimated(root: Root) -> int:
@@ -120,23 +129,12 @@ def estimated(root: Root) -> int:
     return root.k if found is None else root.k + found.count
 
 
-def total_effect(values: Mapping[str, Array], slopes: Mapping[str, Array]) -> Array:
-    """Each row's sum of effects, from its value for each key."""
-    with np.errstate(invalid="ignore"):
-        # A level whose column is all zero has no slope, and needs none.
-        parts = (
-            np.where(slopes[key] == 0, 0.0, x * slopes[key]) if key in slopes else x
-            for key, x in values.items()
-        )
-        return sum(parts, np.zeros(1))
-
-
 def fitted_effect(root: Root, sample: Sample, limits: Callable[[Array], Array]) -> Array | float:
     """The sum of each row's effects, or 0. Separated rows have theirs from `limits`, given their positions."""
     if (found := effects_of(root)) is None:
         return 0.0
     sample.require_all_rows("A figure for each row of a model with absorbed effects")
-    total = total_effect({key: found.rows(key) for key in sample.absorbed}, slopes_of(sample))
+    total = found.total([groups.codes for groups in found.equations.factors], slopes_of(sample))
     with np.errstate(divide="ignore"):
         total[found.separated] = limits(found.separated)
     return total

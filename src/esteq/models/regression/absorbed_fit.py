@@ -13,21 +13,19 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.estimability import TOLERATED
 from esteq.cov.variance import NotEstimable
-from esteq.data.arrays import as_vector, read_only
+from esteq.data.arrays import read_only
 from esteq.data.groups import Groups
 from esteq.data.params import flatten
-from esteq.data.rows import Rows
 from esteq.effects.result import Absorbed, effects_of
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.influence.scores import Block, Scores
 from esteq.linalg.matrices import across, gram, times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
-from esteq.models.inputs.absorb_keyword import to_absorb
+from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
 from esteq.models.inputs.sample import Sample
-from esteq.models.inputs.trends import as_written, new_slopes
-from esteq.models.prediction import scenarios as designs
 from esteq.models.prediction.result import Regression
-from esteq.models.regression.absorbed import fitted_effect, slopes_of, total_effect
+from esteq.models.prediction.scenarios import NewRows, to_predict
+from esteq.models.regression.absorbed import fitted_effect, slopes_of
 from esteq.results.estimate import Estimate
 
 _ONE_ROW = (
@@ -65,14 +63,6 @@ class AbsorbedFit(Regression):
         freq = np.zeros(sample.rows.n)
         freq[kept] = 1 if sample.freq is None else sample.freq[kept]
         return replace(sample, freq=freq)
-
-    @property
-    def effects(self) -> dict[Any, Any]:
-        """Each key's absorbed effects, as a pandas Series by label. A separated level's is infinite.
-
-        Where levels are redundant, this is one solution of many.
-        """
-        return as_written(self._sample.absorbed, super().effects)
 
     @cached_property
     def _effect(self) -> Any:
@@ -121,75 +111,59 @@ class AbsorbedFit(Regression):
         sample.require_all_rows("predict with absorbed effects")
         if new is None and absorb is not None:
             raise InputError("absorb= gives the labels of new rows. Pass those rows too.")
-        X, offset, labels = designs.new_rows(sample, new, offset)
-        effect = self._effect if new is None else self._new_effect(new, absorb, X.shape[0])
-        eta = super()._predictor(X, offset) + effect
-        eta = np.where(self._depends_on_undetermined(X, new, absorb), np.nan, eta)
+        rows = to_predict(sample, new, offset)
+        effect = self._effect if new is None else self._new_effect(rows, absorb)
+        eta = super()._predictor(rows.X, rows.offset) + effect
         with np.errstate(all="ignore"):
             values = eta if linear else self._link.inverse(eta)
         flat = flatten(np.zeros(len(values)))[1]
         return self._with(
-            values, _contrast=np.zeros((len(values), 0)), _errors=_ONE_ROW, _layout=flat, _labels=labels,
+            values, _contrast=np.zeros((len(values), 0)), _errors=_ONE_ROW, _layout=flat, _labels=rows.labels,
             _title="Predictions", _scale=None, _drift=None, _derived_from=None,
         )  # fmt: skip
 
-    def _new_levels(self, new: Any, absorb: Any, n: int) -> tuple[dict[str, Array], dict[str, Array]]:
-        """For each key, the numbers of the new rows' levels; and the columns that effects multiply."""
-        sample, found = self._sample, self._levels
-        terms = [factor.term for factor in sample.absorbed.values() if factor.term is not None]
-        keys = [key for key, factor in sample.absorbed.items() if factor.term is None]
+    def _given_labels(self, absorb: Any) -> dict[str, Any]:
+        """The new rows' labels for each factor that the model got as values: by name, or else in order."""
+        keys = [key for key, factor in self._sample.absorbed.items() if factor.term is None]
         texts, given = to_absorb(absorb)
         if texts or len(given) != len(keys):
             needed = (
                 f"the labels of {listing(keys)}, in that order" if keys else "nothing: the frame has them all"
             )
             raise InputError(f"For these new rows, absorb= must give {needed}.")
-        named = {role.partition(" ")[2]: column for role, column in given.items()}
-        columns = named if named.keys() == set(keys) else dict(zip(keys, given.values(), strict=True))
-        labels: dict[str, tuple[Any, ...]] = {key: (as_vector(x, key),) for key, x in columns.items()}
-        slopes, kept = dict[str, Array](), None
-        if sample.source is not None:
-            scenario = sample.source.other(
-                new, [*sample.designs["X"].encoding.factors, *sample.source.offsets]
-            )
-            evaluated = scenario.evaluated([factor for term in terms for factor in term.factors])
-            evaluated.require_finite()
-            n, kept = scenario.frame.rows.n, scenario.kept
-        for key, (column,) in labels.items():
-            Rows(n).check(None, len(column), f"the labels of {key!r}")
-            labels[key] = (column if kept is None else column[kept],)
-        for term in terms:
-            labels[term.name] = term.labels_in(evaluated)
-            if (slope := term.slope_in(evaluated)) is not None:
-                slopes[term.name] = slope
-        first: dict[int, str] = {}  # keys with the same labels share their levels
-        for key in sorted(sample.absorbed, key=lambda key: sample.absorbed[key].slope is not None):
-            first.setdefault(id(sample.absorbed[key].effects), key)
-        levels = {shared: found.codes(key, *labels[key]) for shared, key in first.items()}
-        codes = {key: levels[id(factor.effects)] for key, factor in sample.absorbed.items()}
-        return codes, new_slopes(sample.absorbed, codes, slopes)
+        named = {role.removeprefix(ABSORB): column for role, column in given.items()}
+        return named if named.keys() == set(keys) else dict(zip(keys, given.values(), strict=True))
 
-    def _new_effect(self, new: Any, absorb: Any, n: int) -> Array:
-        found, (codes, slopes) = self._levels, self._new_levels(new, absorb, n)
-        total = total_effect({key: found.values[key][levels] for key, levels in codes.items()}, slopes)
+    def _new_levels(self, selection: Any, absorb: Any) -> tuple[list[Array], dict[str, Array]]:
+        """For each factor, the numbers of the new rows' levels; and the columns that effects multiply."""
+        given, codes, slopes = self._given_labels(absorb), [], {}
+        for key, factor in self._sample.absorbed.items():
+            if (term := factor.term) is None:
+                labels: Any = [selection.align(given[key], f"the labels of {key!r}", labels=True)]
+            else:
+                evaluated = selection.evaluated(term.factors)
+                evaluated.require_finite()
+                labels = term.labels_in(evaluated)
+                if term.slope is not None:
+                    slopes[key] = term.slope_in(evaluated)
+            codes.append(self._levels.codes(key, *labels))
+        return codes, slopes
+
+    def _new_effect(self, rows: NewRows, absorb: Any) -> Array:
+        """The sum of each new row's effects; NaN if its prediction moves along a direction that the fit leaves open."""
+        found, (codes, slopes) = self._levels, self._new_levels(rows.selection, absorb)
+        total = found.total(codes, slopes)
         if (unknown := np.isnan(total) | ~(np.isinf(total) | found.is_determined(codes, slopes))).any():
             raise InputError(
                 f"The data do not determine the sum of the effects in {unknown.sum():,} of the new rows, first "
                 f"at position {unknown.argmax()}: no chain of rows in the fit links its levels. Leave such rows out."
             )
-        return total
-
-    def _depends_on_undetermined(self, X: Any, new: Any, absorb: Any) -> Array:
-        """Which predictions move along a direction that the fit leaves open, once the effects have followed."""
-        if new is None or self._drift is None:
-            return np.zeros(X.shape[0], bool)
-        found, (codes, slopes) = self._levels, self._new_levels(new, absorb, X.shape[0])
-        moves, width = self._drift.moves, X.shape[1]
-        direct, size = times(X, moves[:width]), times(abs(X), abs(moves[:width]))
-        for key, levels in codes.items():
-            part = (found.slopes[key] @ moves)[levels] * np.reshape(slopes.get(key, 1.0), (-1, 1))
-            direct, size = direct + part, size + abs(part)
-        return (abs(direct) > NEGLIGIBLE_PART * size.max(axis=0)).any(axis=1)
+        if self._drift is None:
+            return total
+        moves, parts = self._drift.moves[: rows.X.shape[1]], found.responses(self._drift.moves, codes, slopes)
+        change = times(rows.X, moves) + parts.sum(axis=0).T
+        size = times(abs(rows.X), abs(moves)) + abs(parts).sum(axis=0).T
+        return np.where((abs(change) > NEGLIGIBLE_PART * size.max(axis=0)).any(axis=1), np.nan, total)
 
     # Averages over the fit's rows.
 
@@ -208,7 +182,7 @@ class AbsorbedFit(Regression):
 
     @checks_keywords
     def average_prediction(
-        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool = False
+        self, at: Mapping[str, Any] | None = None, *, by: Any = None, unconditional: bool | None = None
     ) -> Estimate:
         """As without effects. Each row keeps its own, and singletons and separated rows count."""
         self._sample.require_all_rows("average_prediction with absorbed effects")
@@ -222,7 +196,7 @@ class AbsorbedFit(Regression):
         *,
         at: Mapping[str, Any] | None = None,
         by: Any = None,
-        unconditional: bool = False,
+        unconditional: bool | None = None,
     ) -> Estimate:
         """As without effects, for the variables that no effect depends on. Each row keeps its own effects."""
         encoding = self._sample.designs["X"].encoding
@@ -249,14 +223,9 @@ class AbsorbedFit(Regression):
         table, by_row = np.hsplit(np.array(list(rows)), [1 + self._sample.X.shape[1]])
         if not by_row.any():
             return super()._averages(names, table, title)
-        found, slopes = self._levels, slopes_of(self._sample)
-        parts = [
-            found.influence_of_sum({key: row * slopes.get(key, 1.0) for key in self._absorbed})
-            for row in by_row
-        ]
-        gradients, own = (np.array(part) for part in zip(*parts, strict=True))
+        gradients, own = self._levels.influence_of_sum(by_row.T, slopes_of(self._sample))
         table = np.hstack([table[:, :1], self._padded(table[:, 1:]) + gradients])
-        return self._with_own_error(super()._averages(names, table, title), own.T)
+        return self._with_own_error(super()._averages(names, table, title), own)
 
     def _with_own_error(self, averages: Estimate, own: Array) -> Estimate:
         """Averages whose errors are so far those of β alone, with the effects' `own` influence of each row."""

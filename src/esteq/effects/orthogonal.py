@@ -1,0 +1,107 @@
+"""Find the `Basis` of a state by modified Gram–Schmidt, in all the levels at once.
+
+Each projection is made twice, since the second removes the rounding of the first (Giraud, Langou and Rozložník, 2005).
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from esteq._types import Array
+from esteq.effects.chunks import Chunk
+from esteq.effects.state import State
+from esteq.effects.trends import MARGIN, Basis, combined, families, magnitudes, reduced
+from esteq.errors import IdentificationError, listing
+from esteq.linalg.cross_table import unit_scale
+
+# The determinant of a level's block, beside a diagonal of one. Above this, squaring loses under four digits.
+_WELL_CONDITIONED = 1e-4
+_WORST_ERROR = (
+    0.01  # of a basis, by a worst-case bound; the error of differences is about a thousandth of theirs
+)
+
+
+def _is_ill_conditioned(state: State, family: list[int]) -> bool:
+    table = state.bread.table.only(family)
+    scale = np.column_stack([unit_scale(diagonal) for diagonal in table.diagonals])
+    blocks = table.blocks * scale[:, :, None] * scale[:, None, :]
+    blocks += (scale == 0)[:, :, None] * np.eye(
+        len(family)
+    )  # a factor without weight in a level takes no part
+    return bool((abs(np.linalg.det(blocks)) < _WELL_CONDITIONED).any())
+
+
+def _level_sums(basis: Basis, family: list[int], chunk: Chunk) -> tuple[Any, ...]:
+    """In the basis: each entry of the levels' blocks; and for each factor, the sums that show its rounding."""
+    codes, slopes, bounds = (
+        chunk.codes,
+        dict.fromkeys(product(family, repeat=2), 0.0),
+        dict.fromkeys(family, 0.0),
+    )
+    for term in chunk.terms:
+        lefts, left_sizes = (make(basis.left, term.lefts, codes) for make in (combined, magnitudes))
+        rights, right_sizes = (make(basis.right, term.rights, codes) for make in (combined, magnitudes))
+        for f, g in slopes:
+            slopes[f, g] += lefts[f] * rights[g]
+        for f in family:
+            bounds[f] += left_sizes[f] * abs(rights[f]) + abs(lefts[f]) * right_sizes[f]
+    scores, score_sizes = (make(basis.left, chunk.level_scores, codes) for make in (combined, magnitudes))
+    columns = (
+        slopes.values(),
+        bounds.values(),
+        [abs(scores[f]) for f in family],
+        [score_sizes[f] for f in family],
+    )
+    return tuple(tuple(chunk.sums(family[0], column) for column in each) for each in columns)
+
+
+def _extended(basis: Basis, state: State, family: list[int], symmetric: bool) -> Basis:
+    """The basis with one more family in it. The state is in ψ's own."""
+    noise, size = state.equations.route.jacobian_error, len(family)
+
+    def measured(basis: Basis) -> tuple[Array, Array, Array]:
+        """The blocks, the error bounds of their diagonals, and where a factor is redundant; levels come last."""
+        blocks, bounds, scores, score_sizes = map(np.array, state.reduce(partial(_level_sums, basis, family)))
+        is_lost = abs(blocks[:: size + 1]) <= MARGIN * noise * bounds
+        # ψ must cancel too, for a slope may vanish in rows that still bear on the root, as Huber's does.
+        is_redundant = is_lost & (scores <= MARGIN * noise * score_sizes) & (bounds + score_sizes > 0)
+        blocks[:: size + 1][is_lost] = 0
+        return blocks.reshape(size, size, -1), noise * bounds, is_redundant
+
+    for i in np.repeat(range(size - 1), 2):
+        blocks, left, right = measured(basis)[0], basis.left, basis.right
+        pivots = np.where(blocks[i, i] == 0, np.inf, blocks[i, i])
+        for j in range(i + 1, size):
+            left = reduced(left, family[j], family[i], blocks[j, i] / pivots)
+            right = left if symmetric else reduced(right, family[j], family[i], blocks[i, j] / pivots)
+        basis = replace(basis, left=left, right=right)
+    blocks, bounds, is_redundant = measured(basis)
+    if state.equations.route.exact:  # differences cannot show that a column is redundant rather than slight
+        bounds[is_redundant] = 0
+    errors = bounds.sum(axis=1) / abs(blocks.diagonal()).sum(axis=0)
+    if (error := np.nanmax([basis.error, *errors])) > _WORST_ERROR:
+        keys = list(state.equations.effects)
+        raise IdentificationError(
+            f"The effects {listing(keys[f] for f in family)} multiply columns that are all but collinear within each "
+            "level, so they cannot be solved for accurately. Centre those columns first, as in year - 2000."
+        )
+    redundant = {f: levels for f, levels in zip(family, is_redundant, strict=True) if levels.any()}
+    return replace(basis, redundant={**basis.redundant, **redundant}, error=error)
+
+
+def orthogonalised(state: State) -> State:
+    """The same point in a basis that is well conditioned there; the state itself, if its own will do."""
+    found = families(state.equations.factors)
+    may_revive = state.basis.redundant and state.equations.route.may_kink  # flat rows can gain a slope
+    if not (may_revive or any(_is_ill_conditioned(state, family) for family in found)):
+        return state
+    basis = Basis()
+    plain = state.on(state.data, alphas=state.offsets, basis=basis)
+    for family in found:
+        basis = _extended(basis, plain, family, state.bread.table.symmetric)
+    return plain.on(state.data, alphas=basis.from_written(plain.alphas), basis=basis)
