@@ -1,6 +1,7 @@
 """How often each unit counts in a bootstrap replicate.
 
 Each replicate has a generator of its own, so that its draw depends on neither the batches nor the workers.
+Published results are reproduced from their seeds, so these streams must not change.
 """
 
 from __future__ import annotations
@@ -11,14 +12,10 @@ import numpy as np
 
 from esteq._types import Array
 
-_POOL_BYTES = 16  # of a SeedSequence
-
 
 def generator(seed: int, number: int) -> np.random.Generator:
-    """That of `SeedSequence(seed, spawn_key=[number])`, from the same words, which NumPy is slow to assemble."""
-    size = max(_POOL_BYTES, 4 * -(-seed.bit_length() // 32))
-    words = np.frombuffer(seed.to_bytes(size, "little") + int(number).to_bytes(4, "little"), "<u4")
-    return np.random.default_rng(np.random.SeedSequence(words))
+    """The child of this number that `default_rng(seed).spawn` would give."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[number]))
 
 
 def simple(kind: str, seed: int, copies: Array, count: int, number: int) -> Array:

@@ -22,6 +22,7 @@ from esteq.errors import EsteqError, listing
 from esteq.influence.base import Influence, Need
 from esteq.influence.scores import Block
 from esteq.linalg.matrices import or_one, scale_rows
+from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import ROUNDING, TINY
 
 # With no more, t's 95% limits are over 15% further out than the normal's, and a plain interval covers about 91%.
@@ -74,11 +75,15 @@ def _rows_in_bread(influence: Influence, contrasts: Array) -> Array:
         if (abs(slopes - 1) < 1 / 2).all():
             return plenty
 
-    def squares(block: Block) -> Array:
+    def sums(block: Block) -> tuple[Array, Array]:
         shares = (block.factors.left @ equations * (block.factors.right @ moves)).sum(axis=0)
-        return scale_rows(shares**2, block.freq).sum(axis=0)
+        counted = scale_rows(shares, block.freq)
+        return np.vecdot(counted.T, shares.T), block.scores.T @ counted
 
-    return 1 / (influence.scores.reduce(squares) + TINY)
+    # A part of the shares that is a combination of the scores sums to zero in every sample, so it is no noise.
+    squares, products = influence.scores.reduce(sums)
+    explained = ((square_root(influence.meat).whitening @ products) ** 2).sum(axis=0)
+    return 1 / np.maximum(squares - explained, TINY)
 
 
 def few_units_note(
