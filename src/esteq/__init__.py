@@ -29,12 +29,12 @@ from esteq.models.regression.quantile import quantile
 from esteq.models.regression.robust import robust
 from esteq.models.survival.cox import cox
 from esteq.models.survival.kaplan_meier import survival
+from esteq.models.total import total
 from esteq.models.treatment.ate import ate
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.results.hypotheses.test import Test
 from esteq.results.kinds.pool import pool
-from esteq.results.kinds.total import total
 from esteq.results.tables.table import table
 from esteq.simulation.run import simulate
 from esteq.simulation.summary import Simulation

@@ -183,3 +183,11 @@ def test_threads_may_revive_one_fit_together():
     with ThreadPoolExecutor(2) as pool:
         for _ in range(20):
             assert_allclose(list(pool.map(errors, [again(fit)] * 2)), [fit.with_cov("HC3").se] * 2)
+
+
+def test_the_frames_in_a_models_data_open():
+    """Version 0.1 pickled each of them as this call."""
+    stored = pickle.dumps(esteq.ols("y ~ x", DATA).data[1], protocol=0)
+    stored = stored.replace(b"esteq.data.arrays\n", b"esteq.inputs.arrays\n")
+    assert b"esteq.inputs.arrays" in stored
+    assert_allclose(np.asarray(pickle.loads(stored)), X)

@@ -222,3 +222,28 @@ def test_compare_matches_the_names_that_both_have(fit):
     assert_allclose(errors["renamed"], errors["theirs"])
     with pytest.raises(esteq.InputError, match="share some names"):
         fit.compare(pd.Series({"w": 1.0}))
+
+
+def test_pooled_cox_fits_count_their_events():
+    """mice 3.15: pool(as.mira(fits)) of coxph(Surv(t, e) ~ x) on these three frames."""
+    i = np.arange(1, 41)
+    frames = [
+        {"t": i * 7 % 41 + 1, "e": i % 3 > 0, "x": np.sin(i) + (i % 5 == 0) * np.cos(i * m)}
+        for m in (1, 2, 3)
+    ]
+    fits = [esteq.cox("Surv(t, e) ~ x", frame, cov="model") for frame in frames]
+    for pooled in esteq.pool(fits), esteq.pool(pickle.loads(pickle.dumps(fits))):
+        assert_allclose(
+            [pooled.params, pooled.se**2, pooled.df], [[0.6589761044], [0.254619078], [3.410890514]]
+        )
+
+
+def test_a_pooled_joint_test_does_not_depend_on_units():
+    frames = [DATA.sample(frac=1, replace=True, random_state=m) for m in range(4)]
+    tests = [
+        esteq.pool(esteq.ols("y ~ x + z", frame.assign(x=unit * frame.x)) for frame in frames).wald(
+            ["x", "z"]
+        )
+        for unit in (1, 1e12)
+    ]
+    assert_allclose(tests[0].denominator, tests[1].denominator)

@@ -289,3 +289,21 @@ def test_a_transform_of_many_predictions_is_linear_in_memory(interval):
             predicted.transform(np.mean)
     with pytest.raises(esteq.InputError, match="Select some"):
         predicted.wald()
+
+
+def test_a_rescaled_odds_ratio_is_tested_against_no_effect():
+    """Zhang and Yu's risk ratio is logistic in the log odds ratio, but is 1 where that is 0, not at its midpoint."""
+    fit = esteq.glm(y, X, family="binomial", cov="HC0")
+    ratio = fit.transform(lambda b: np.exp(b[1]) / (0.7 + 0.3 * np.exp(b[1])))
+    for one, null in (ratio, 1), (pickle.loads(pickle.dumps(100 * ratio)), 100):
+        assert_allclose([one.null[0], one.pvalues[0], one.wald().pvalue], [null, P[1], P[1]], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "truncated", [lambda b: np.maximum(b, 0), lambda b: np.clip(b, 0, 9), lambda b: max(b, 0)]
+)
+def test_a_truncated_estimate_near_its_bound_is_not_fixed(truncated):
+    paper = esteq.Estimate.from_cov([-0.02, -1, 3], 0.07**2 * np.eye(3))
+    found = paper.transform(lambda b: [truncated(b[0]), truncated(b[1]), truncated(b[2]), 5])
+    assert_allclose(found.se, [0.07, 0, 0.07, 0], atol=1e-9)
+    assert "bends nearby" in str(found)

@@ -20,8 +20,7 @@ from esteq.results.derived import delta, resampled
 from esteq.results.derived.arithmetic import Arithmetic
 from esteq.results.derived.linearised import Linearised
 from esteq.results.display import plots
-from esteq.results.display.coefficients import coefficient_sheet
-from esteq.results.display.few_units import notes_on_few_units
+from esteq.results.display.coefficients import coefficient_sheet, notes_on_few_units
 from esteq.results.display.sheet import MOST_ROWS, Displayed, Sheet
 from esteq.results.hypotheses.distributions import TWO_SIDED, critical, opened, two_sided, two_sided_alpha
 from esteq.results.hypotheses.multiplicity import adjusted_pvalues, pointwise_alpha
@@ -388,9 +387,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         return plots.draw(self, x, ax, level, simultaneous, label)
 
     def _places(self, key: Any) -> list[int]:
-        if (
-            isinstance(key, str) and key not in self
-        ):  # a stack's "crude.x" is also "crude[x]" in its structure
+        if isinstance(key, str) and key not in self:
+            # A stack's "crude.x" is also "crude[x]" in its structure.
             for part in self._layout.parts:
                 labels = [f"{part.key}[{label}]" if part.path else label for label in part.labels or ()]
                 if key in labels:
@@ -449,9 +447,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         ]
 
     def _plain(self) -> dict[str, Any]:
-        return super()._plain() | {
-            "few units": notes_on_few_units(self._of(**vars(self)))
-        }  # on a twin, to leave no trace
+        twin = self._of(**vars(self))  # so that pickling leaves no trace
+        return super()._plain() | {"few units": notes_on_few_units(twin)}
 
     def _sheet(self) -> Sheet:
         return coefficient_sheet(self, 0.95, MOST_ROWS)

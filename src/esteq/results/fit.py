@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import numpy as np
-
 from esteq._keywords import checks_keywords
 from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance, Variance
-from esteq.cov.by_name import is_column_of, with_named_columns
+from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import DEFAULT, NAMED, choose, estimate
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
-from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 from esteq.influence.base import Influence
 from esteq.influence.root import influence_of
@@ -35,7 +32,7 @@ from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wild import wild_test
 from esteq.results.tables import statistics
 from esteq.solve.root import Root
-from esteq.system.dependence.order import displaced_rows, may_reorder
+from esteq.system.dependence.order import require_lined_up
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -130,10 +127,6 @@ class Fit(Estimate, kind="Fit"):
     def _origin(self) -> Self:
         return self
 
-    def _limited(self, errors: Variance | str, covariance: Covariance) -> Variance | str:
-        """These errors, less any that the model knows this covariance cannot tell."""
-        return errors
-
     @cached_property
     def _influence(self) -> Influence:
         return influence_of(self._root)
@@ -203,12 +196,10 @@ class Fit(Estimate, kind="Fit"):
             covariance, call = self._covariance, self._call
         else:
             covariance, call = self._chosen(cov, cluster), self._call and self._call.with_cov(cov, cluster)
-            _require_lined_up(self._root, call.arguments[1:] if call else (), covariance.columns)
+            require_lined_up(self._root.system, self._root.params, covariance.columns)
         root, drift = self._root, self._drift
         return self._under(covariance)._replace(
-            _errors=self._limited(
-                _errors_of(covariance, self._influence, withhold, self._declared), covariance
-            ),
+            _errors=_errors_of(covariance, self._influence, withhold, self._declared),
             _call=call,
             # A stored fit's errors were in the directions that it was stored with.
             _contrast=root.basis,
@@ -457,31 +448,6 @@ class Fit(Estimate, kind="Fit"):
         return super()._plain() | known | matrices | shown | {"call": call}
 
 
-def _require_lined_up(root: Root, data: Sequence[Any], columns: Mapping[str, Any]) -> None:
-    """Refuse a column that is in the data's order, where ψ returns its rows in another.
-
-    A column shows that order by having the data's index, or by being one of the data's own columns.
-    """
-    system = root.system
-    if not may_reorder(system.route):
-        return
-    has_index = system.rows.index is not None
-    ordered = {
-        role: np.asarray(column)
-        for role, column in columns.items()
-        if np.shape(column) == (system.n,)
-        and ((has_index and pandas_index(column) is not None) or is_column_of(data, column))
-    }
-    for reach in displaced_rows(system.route, root.params) if ordered else ():
-        for role, column in ordered.items():
-            if column[reach.own] not in column[reach.rows]:
-                raise InputError(
-                    f"psi returns its rows in another order than its data has, so {role} would go with the wrong "
-                    "rows. Sort the data before the fit, and not inside psi; or pass it as a NumPy array, in the "
-                    "order of psi's rows."
-                )
-
-
 def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> R:
     """The result of `esteq.name(...)`. A fit keeps that call for its pickles, and its data for `stack`."""
     call = Call.of(name, arguments, keywords)
@@ -493,7 +459,9 @@ def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[s
         result._call = call
         weights = {key: keywords.get(key) for key in ("weights", "freq")}
         if arguments and callable(arguments[0]) and not is_reviving():
-            _require_lined_up(result._root, arguments[1:], {**weights, **result._covariance.columns})
+            require_lined_up(
+                result._root.system, result._root.params, {**weights, **result._covariance.columns}
+            )
         if (keys := keywords.get("nuisance")) is not None:
             with suppress(InputError):  # it names none
                 result._nuisance = tuple(result._places(keys))

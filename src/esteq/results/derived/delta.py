@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from esteq.compiler.delta import Derivative, differentiate
 from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.limits import require_memory
+from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results.derived.resampled import Recipe, with_recipe
 from esteq.results.scales.fitted import fitted_scale
@@ -27,6 +29,7 @@ Function = Callable[[Any], Any]
 # The scales that may be asked for, and the values that each can hold.
 SCALES = {"identity": "", "log": "positive", "logit": "between 0 and 1", "cloglog": "between 0 and 1"}
 MOST_NEW_OBSERVATIONS = 20_000  # in one function that mixes them, whose time goes as their number squared
+BEND_REACH = 3  # standard errors; the truth is seldom further from the estimates
 _BATCH = 2**21  # numbers held at once
 
 
@@ -105,10 +108,10 @@ def _asked_scale(name: str, plain: Estimate) -> Scale:
     return scale.where(~outside, plain._working)
 
 
-def _own_errors(estimate: Estimate, f: Function, layout: Layout | None, size: int) -> Array:
+def _own_errors(estimate: Estimate, f: Function, argument: Layout, size: int) -> Array:
     """What new observations' own errors add to a function's covariance: a matrix, or else its diagonal."""
     assert estimate._noise is not None
-    argument, at, se = layout or argument_of(estimate), estimate._point.copy(), _errors(estimate)
+    at, se = estimate._point.copy(), _errors(estimate)
     spread, count = estimate._working.slope * np.sqrt(estimate._noise), len(at)
     if size == count:  # a function is elementwise if weighting each argument weights its own value alike
         weights = np.column_stack([np.ones(count), np.random.default_rng(0).uniform(1, 2, count)])
@@ -129,21 +132,52 @@ def _own_errors(estimate: Estimate, f: Function, layout: Layout | None, size: in
     return total if size > 1 else total[0]
 
 
+def _steep_sides(estimate: Estimate, f: Function, layout: Layout, found: Linearisation) -> Array:
+    """For each value that is flat here but bends nearby, as max(b, 0) does, its derivative past the bend; else zero.
+
+    The delta method would give such a value no error at all. The steep side's is safe, and is what the value would
+    have had if the estimate had fallen just across the bend.
+    """
+    slopes, waiting = np.zeros(found.derivative.shape), ~found.derivative.any(axis=1)
+    if isinstance(estimate._errors, str) or not waiting.any():
+        return slopes
+    k, axes = estimate._contrast.shape[1], square_root(estimate._errors.matrix).factor
+    tangents, se = estimate._tangents, _errors(estimate)
+    far = (
+        BEND_REACH * np.sqrt(axes.shape[1]) * axes.T
+    )  # one of these passes any straight bend within that reach
+    for shift in (*far, *-far):
+        at = estimate._point + tangents[:, :k] @ shift
+        with suppress(Exception), np.errstate(all="ignore"):  # the function need be defined only nearby
+            if not (changed := waiting & (flatten(f(layout.unpack(at.copy())))[0] != found.value)).any():
+                continue
+            there = differentiate(f, layout, at, se, tangents)
+            gap = abs(there.value - there.derivative[:, :k] @ shift - found.value)
+            is_near = changed & (gap < BEND_REACH * np.linalg.norm(there.derivative[:, :k] @ axes, axis=1))
+            slopes[is_near], waiting = there.derivative[is_near], waiting & ~changed
+    return slopes
+
+
 def transform(estimate: Estimate, f: Function, names: Sequence[str] | None, scale: str | None) -> Estimate:
     if scale is not None and not (isinstance(scale, str) and scale in SCALES):
         raise unknown("scale", scale, SCALES)
     elementwise = isinstance(f, np.ufunc)
-    layout = estimate._flat if elementwise and estimate._layout.parts[0].path else None
+    layout = estimate._flat if elementwise and estimate._layout.parts[0].path else argument_of(estimate)
     found = linearised(estimate, f, layout, estimate._tangents)
     if names is not None:
         names = found.layout.names(names)
     elif elementwise and found.value.shape == estimate.params.shape:
         names = [f"{f.__name__}({name})" for name in estimate.names]
     own = None if estimate._noise is None else _own_errors(estimate, f, layout, len(found.value))
-    plain = estimate._from_tangents(found.value, found.derivative, own, names, found.layout, "Delta method")
-    result = plain._on_scale(found.scale if scale is None else _asked_scale(scale, plain))
+    steep = _steep_sides(estimate, f, layout, found)
+    result = estimate._from_tangents(
+        found.value, found.derivative + steep, own, names, found.layout, "Delta method"
+    )
+    if (bent := steep.any(axis=1)).any():
+        which = listing(np.array(result.names)[bent])
+        note = f"The function is flat at the estimates in {which}, but bends nearby. The error is that past the bend."
+        result = result._replace(_notes=(*result._notes, note))
+    result = result._on_scale(found.scale if scale is None else _asked_scale(scale, result))
     if result._errors is not estimate._errors:  # new observations have errors of their own
         return result
-    return with_recipe(
-        result, Recipe.of_function(estimate, f, layout or argument_of(estimate), len(found.value))
-    )
+    return with_recipe(result, Recipe.of_function(estimate, f, layout, len(found.value)))

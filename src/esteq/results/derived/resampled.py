@@ -75,9 +75,6 @@ def values_at(estimate: Estimate, shifts: Array) -> Array:
     return working if estimate._scale is None else estimate._scale.natural(working)
 
 
-_values_at = values_at  # as `combine` names it
-
-
 def _require_unchanged(estimate: Estimate) -> None:
     again = values_at(estimate, np.zeros((1, estimate._contrast.shape[1])))[0]
     if (abs(again - estimate._point) > _SAME * (abs(estimate._point) + np.nan_to_num(estimate.se))).any():

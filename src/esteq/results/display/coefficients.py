@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq.cov.few_units import few_units_note
 from esteq.errors import listing
 from esteq.results.display import numbers
-from esteq.results.display.sheet import Sheet, shown_rows
+from esteq.results.display.sheet import MOST_ROWS, Sheet, shown_rows
 from esteq.results.selection import term_of
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _folded(estimate: Estimate) -> tuple[Sequence[int], list[str]]:
     def is_categorical(term: str) -> bool:
         return any("[T." in estimate.names[place] for place in terms[term]) or term.startswith("C(")
 
-    declared = set(getattr(estimate, "_nuisance", ()))
+    declared = set(estimate._nuisance)
     of_interest = [
         term for term, rows in terms.items() if term != "Intercept" and not declared.issuperset(rows)
     ]
@@ -68,6 +69,25 @@ def _folded(estimate: Estimate) -> tuple[Sequence[int], list[str]]:
     hidden = {place for term in away for place in terms[term]}
     words = [f"{term} ({len(terms[term]):,} parameters)" if len(terms[term]) > 1 else term for term in away]
     return [place for place in every if place not in hidden], words
+
+
+def notes_on_few_units(estimate: Estimate) -> list[str]:
+    """Where a plain sandwich rests on few units, for the rows of the default display.
+
+    A pickle has its note with it, and reads no data for one.
+    """
+    origin: Any = estimate._origin
+    errors = estimate._errors
+    if estimate._stored_notes is not None and estimate._stored_notes[0] is errors:
+        return list(estimate._stored_notes[1])
+    if isinstance(errors, str) or origin is None or "_covariance" not in vars(origin):
+        return []
+    unfolded, told = _folded(estimate)[0], ~(estimate._fixed | estimate._unknown)
+    shown = [unfolded[row] for row in shown_rows(len(unfolded), MOST_ROWS) if row is not None]
+    if not (places := [place for place in shown if told[place]]) or estimate._noise is not None:
+        return []
+    names = [estimate.names[place] for place in places]
+    return few_units_note(origin._covariance, origin._influence, estimate._contrast[places], names)
 
 
 def status(estimate: Estimate, place: int) -> str:

@@ -97,7 +97,10 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         """The same estimates with another covariance. See `Fit.with_cov`."""
         if cov is None and cluster is None and not withhold:
             return self._under(self._covariance, withhold)
-        return self._under(self._sampled.resolve(choose(cov, cluster, None, self._declared)), withhold)
+        return self._under(self._chosen(cov, cluster), withhold)
+
+    def _chosen(self, cov: Any, cluster: Any) -> Covariance:
+        return self._sampled.resolve(choose(cov, cluster, None, self._declared))
 
     @property
     def nobs(self) -> int:
@@ -136,13 +139,14 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             return pickle.loads(stored)(multipliers)
 
         data = Data(Rows(len(values), index), *columns)
+        influence = ValueInfluence(
+            plain["point"], values, data, stored and refit, plain["smooth"], plain["count"]
+        )
         return (
             super()
             ._from_plain(plain)
             ._replace(
-                _influence=ValueInfluence(
-                    plain["point"], values, data, stored and refit, plain["smooth"], plain["count"]
-                ),
+                _influence=influence,
                 _sampled=Sampled.from_plain(plain["sampled"]),
                 _covariance=loaded_covariance(plain["covariance"]),
                 _declared=loaded_covariance(plain["declared"]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from esteq.results.derived.drift import Drift
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
 from esteq.results.kinds.published import check_df
-from esteq.results.scales.scale import Scale
 from esteq.results.variances import Pooled
 
 
@@ -91,20 +91,19 @@ def pool(fits: Iterable[Estimate], *, df: float | None = None) -> Estimate:
     values = np.array([fit._working.inner for fit in fits])
     between = (1 + 1 / count) * np.atleast_2d(np.cov(values - values[0], rowvar=False))
     labels = " and ".join(dict.fromkeys(fit._variance.label for fit in fits))
+    own_df = np.min([_complete_df(fit) for fit in fits], axis=0)
     variance = Pooled(
         within + between,
         f"{labels}, pooled",
         f"{labels}, pooled over {count} imputations by Rubin's rules",
         imputations=count,
         between=between,
-        complete_df=np.min([_complete_df(fit) for fit in fits], axis=0)
-        if df is None
-        else np.full(len(within), check_df(df)),
+        complete_df=own_df if df is None else np.full(len(within), check_df(df)),
         lacking=np.any([fit._unknown for fit in fits], axis=0),
         reason=" ".join(dict.fromkeys(filter(None, (fit._why_unknown for fit in fits)))),
     )
     fixed = np.all([fit._fixed for fit in fits], axis=0) & (between.diagonal() == 0)
-    scale = Scale(first._working.link, values.mean(axis=0), first._working.low, first._working.high)
+    scale = replace(first._working, inner=values.mean(axis=0))
     return first._with(
         scale.natural(scale.inner),
         _contrast=np.diag(~fixed).astype(float),

@@ -220,11 +220,12 @@ def _values(record: Node, tags: Array) -> dict[Node, Value]:
 
 def _of_parameters(scale: Scale, tags: Array, value: Value) -> Form:
     """The parameters start in the forms that their own scales give them."""
-    logistic = Form(LOG, scale.inner, scale.inner, scale.high, scale.low, 1.0)
+    inner, odds = scale.inner - scale.origin, np.exp(scale.origin)
+    logistic = Form(LOG, inner, inner, odds * scale.high, scale.low, odds)
     form = _where(
         scale.link == LOGIT, logistic, Form(scale.link, scale.inner, 0.0, scale.high - scale.low, scale.low)
     )
-    return _where(tags == 0, _constant(value.here), form._replace(nudged=_nudged(scale.inner, tags)))
+    return _where(tags == 0, _constant(value.here), form._replace(nudged=_nudged(inner, tags)))
 
 
 def _rearranged(node: Node, forms: list[Form], values: list[Value]) -> Form:
@@ -243,8 +244,9 @@ def _as_scale(form: Form, plain: Scale) -> Scale:
     form = _where(falling, Form(LOG, -form.inner, 0.0, form.b, form.a, form.d, form.c), form)
     link, inner, _, a, b, c, d = np.broadcast_arrays(*form, plain.inner)[:-1]
     logistic = (link == LOG) & (c * d > 0)
-    found = Scale(np.full(link.shape, LOGIT), inner + np.log(c / d), b / d, a / c).where(
-        logistic, Scale(link, inner, b / d, _sum(a, b) / d)
+    shift = np.log(c / d)
+    found = Scale(np.full(link.shape, LOGIT), inner + shift, b / d, a / c, shift).where(
+        logistic, Scale(link, inner, b / d, _sum(a, b) / d, np.zeros(link.shape))
     )
     finite = np.isfinite(found.inner) & np.isfinite(found.high - found.low)
     return found.where((link > IDENTITY) & (logistic | (c == 0)) & finite & (found.low != found.high), plain)

@@ -53,16 +53,17 @@ class Scale:
     inner: Array  # u
     low: Array  # the estimate where h is 0
     high: Array  # and where h is 1
+    origin: (
+        Array  # the u of no effect, which is zero unless the user's function shifts what is inside its link
+    )
 
     @classmethod
     def of(cls, link: str, inner: Array, low: Any = 0.0, high: Any = 1.0) -> Scale:
         """One link for all, from the working values."""
         if link == "inverse":  # its two branches are mirror images
             inner, high = abs(inner), np.where(inner < 0, 2 * low - high, high)
-        size = len(inner)
-        return cls(
-            np.full(size, LINKS.index(link)), inner, np.full(size, low, float), np.full(size, high, float)
-        )
+        zeros = np.zeros(len(inner))
+        return cls(np.full(len(inner), LINKS.index(link)), inner, zeros + low, zeros + high, zeros)
 
     @classmethod
     def around(cls, link: str, values: Array, low: Any = 0.0, high: Any = 1.0) -> Scale:
@@ -73,8 +74,8 @@ class Scale:
     def joined(cls, *scales: Scale) -> Scale:
         return cls(*map(np.concatenate, zip(*(scale.plain() for scale in scales), strict=True)))
 
-    def plain(self) -> tuple[Array, Array, Array, Array]:
-        return self.link, self.inner, self.low, self.high
+    def plain(self) -> tuple[Array, ...]:
+        return self.link, self.inner, self.low, self.high, self.origin
 
     def __getitem__(self, places: Any) -> Scale:
         return Scale(*(field[places] for field in self.plain()))
@@ -138,11 +139,11 @@ class Scale:
         """Whether each estimate can be zero, and the working value of its null."""
         zero = self.working(0.0)
         can_be_zero = np.isfinite(zero)
-        return can_be_zero, np.where(can_be_zero, zero, 0.0)
+        return can_be_zero, np.where(can_be_zero, zero, self.origin)
 
     @cached_property
     def null(self) -> Array:
-        """Zero if the estimate can take that value, and otherwise the image of a working value of zero."""
+        """Zero if the estimate can take that value, and otherwise the image of `origin`."""
         can_be_zero, inner = self._working_null
         return np.zeros(len(inner)) if can_be_zero.all() else np.where(can_be_zero, 0.0, self.natural(inner))
 
