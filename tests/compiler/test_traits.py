@@ -7,6 +7,7 @@ import pytest
 from scipy import special
 
 import esteq
+from esteq.api.problem import pose
 from esteq.compiler.plain.psi import Psi
 from esteq.data.params import flatten
 from esteq.system.build import choose_route
@@ -129,3 +130,16 @@ def test_a_pole_that_cancels_in_most_rows(seed, start):
 
     # The likelihood is concave, so there is one root at which every row without the event has a risk below 1.
     assert (X[~y] @ esteq.fit(log_binomial, y, X, init=[start, 0]).params < 0).all()
+
+
+def test_a_branch_is_no_jump_among_points_on_one_side_of_it():
+    def plan(condition):
+        def psi(y, b):
+            return y - b[0] * (1 if condition(b[0]) else 2)
+
+        return pose(psi, [np.arange(9.0)], [3.0]).system.route.plan
+
+    near, far = np.array([[3.0], [5.0]]), np.array([[-1.0], [5.0]])
+    assert not plan(lambda b: 2 * b > 1).may_jump_among(near)
+    assert plan(lambda b: 2 * b > 1).may_jump_among(far)
+    assert plan(lambda b: abs(b - 3.5) > 0.1).may_jump_among(near)

@@ -131,6 +131,12 @@ def require_at_hand(nodes: Iterable[Node]) -> None:
             raise refuse("it uses the values of the data in a way that cannot be recorded")
 
 
+def any_nan(nodes: Iterable[Node]) -> bool:
+    """Whether any array among the leaves holds a NaN."""
+    arrays = (node for node in nodes if not node.args and node.dtype.kind == "f" and node.shape and node.size)
+    return any(np.isnan(node.known.min()) for node in arrays)
+
+
 def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """`nodes` and all that they are computed from, arguments first, not looking behind a `stop`."""
     seen, found = set(), list(nodes)

@@ -15,6 +15,7 @@ from esteq.compiler.graph.nodes import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, 
 
 ALL = slice(None)
 SUMS = (np.add, np.subtract, np.negative)
+ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 PRODUCTS = (np.multiply, chain, scale_sparse)
 _GROWING = {ufunc: partial(without_overflow, ufunc) for ufunc in (np.multiply, np.power, np.square)}
 UNGUARDED = {guarded: ufunc for ufunc, guarded in _GROWING.items()}

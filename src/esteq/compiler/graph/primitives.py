@@ -33,10 +33,10 @@ ROWS = 2**31 + 11
 _MANY = 1500  # entries, from which several quick NumPy calls beat one slow one
 
 
-def _place(positions: tuple[Any, ...], shape: Shape, *pieces: Array) -> Array:
+def _place(spans: tuple[tuple[Any, bool], ...], shape: Shape, *pieces: Array) -> Array:
     placed = np.zeros(shape)
-    for columns, piece in zip(positions, pieces, strict=True):
-        placed[..., columns] += piece
+    for (columns, overlaps), piece in zip(spans, pieces, strict=True):
+        placed[..., columns] = placed[..., columns] + piece if overlaps else piece
     return placed
 
 
@@ -88,12 +88,24 @@ def _expit(expit: Kernel, x: Array) -> Array:
     return np.divide(1, values, out=values)
 
 
+def _gammaln(gammaln: Kernel, x: Array) -> Array:
+    """From a table where the entries are small counts, as in the factorials of a likelihood."""
+    if type(x) is not np.ndarray or x.size < _MANY or x.flat[0] % 1:
+        return gammaln(x)
+    counts = x.astype(np.intp)
+    if counts.min() < 0 or (top := counts.max()) > x.size // 2 or (counts != x).any():
+        return gammaln(x)
+    return gammaln(np.arange(top + 1.0)).take(counts)
+
+
+_QUICKER = {"expit": _expit, "gammaln": _gammaln}  # by name, so that SciPy need not be imported
+
+
 def quickest(function: Kernel) -> Kernel:
     """An elementwise function, or a quicker way to the same values."""
-    is_expit = (
-        isinstance(function, np.ufunc) and function.__name__ == "expit"
-    )  # so SciPy need not be imported
-    return partial(_expit, function) if is_expit else function
+    if isinstance(function, np.ufunc) and function.__name__ in _QUICKER:
+        return partial(_QUICKER[function.__name__], function)
+    return function
 
 
 @lru_cache(maxsize=1024)
@@ -118,17 +130,26 @@ def _reshape(static: None, shape: Shape) -> Kernel:
 def _concatenate(axis: int, shape: Shape) -> Kernel:
     if shape[0] != ROWS:
         return lambda *parts: np.concatenate(parts, axis)
-    is_narrow, width = _is_narrow(shape), math.prod(shape[1:])
+    width = math.prod(shape[1:])
+    is_narrow = _is_narrow(shape) or width <= 2 * NARROW
 
     def join(*parts: Array) -> Array:
         if not is_narrow and width > 2 * len(parts):
             return np.concatenate(parts, axis)
-        by_column = np.empty(
-            (len(parts[0]), *shape[1:]), np.result_type(*{x.dtype for x in parts}), order="F"
-        )
-        return np.concatenate(parts, axis, by_column)
+        dtype = np.result_type(*{part.dtype for part in parts})
+        return np.concatenate(parts, axis, np.empty((len(parts[0]), *shape[1:]), dtype, order="F"))
 
     return join
+
+
+def _product_by_column(a: Any, b: Any) -> Array:
+    return product(b.T, a.T).T if type(a) is np.ndarray and a.ndim == b.ndim == 2 else a @ b
+
+
+def _dot(in_chain: bool, shape: Shape) -> Kernel:
+    if in_chain:
+        return chain_dot
+    return _product_by_column if len(shape) == 2 and _is_narrow(shape) else product
 
 
 class Primitive(NamedTuple):
@@ -160,9 +181,7 @@ PRIMITIVES = {
     "reduce": Primitive(lambda static, shape: partial(static[0].reduce, axis=static[1])),  # x; a ufunc, axes
     "cumsum": Primitive(lambda axis, shape: methodcaller("cumsum", axis), adds=True),  # x; the axis
     "scatter": Primitive(lambda static, shape: partial(_scatter, shape[0]), adds=True),  # x, its rows' groups
-    "dot": Primitive(  # a, and a vector or matrix b; whether it is a product of the chain rule
-        lambda in_chain, shape: chain_dot if in_chain else product
-    ),
+    "dot": Primitive(_dot),  # a, and a vector or matrix b; whether it is a product of the chain rule
     "solve": Primitive(_always(_solve)),  # stacks of matrices a and b
     "logdet": Primitive(lambda part, shape: lambda a: np.linalg.slogdet(a)[part]),  # a; 0 for the sign, or 1
     "nonzero": Primitive(_always(np.flatnonzero)),  # a mask
@@ -173,7 +192,9 @@ PRIMITIVES = {
     "hstack": Primitive(_always(side_by_side)),  # matrices, some of them sparse
     "contract": Primitive(_always(contract)),  # right, and perhaps left: Σᵢ outer(leftᵢ, rightᵢ)
     "gram": Primitive(gram_kernel),  # slope, and perhaps left and design; see `gram_kernel`
-    "place": Primitive(lambda spans, shape: partial(_place, spans, shape)),  # the pieces; their columns
+    "place": Primitive(
+        lambda spans, shape: partial(_place, spans, shape)
+    ),  # the pieces; for each its columns, and whether an earlier one has any of them
     "call": Primitive(lambda function, shape: function),  # any; a function that `vectorise` made
 }
 REARRANGING = frozenset(kind for kind, primitive in PRIMITIVES.items() if primitive.rearranges)

@@ -18,6 +18,7 @@ from esteq.linalg.matrices import dense, gram, product, scale_rows
 
 Kernel = Callable[..., Any]
 
+_MOST_PAIRS = 144  # of columns, whose products are worth forming once for several slopes
 _WIDE = 8  # columns, beyond which a symmetric product repays the square roots that it needs
 
 
@@ -90,10 +91,16 @@ def _single_gram(careful: bool, slope: Array, left: Any, design: Any) -> Array:
 
 def _double_gram(columns: int, directions: int, careful: bool, slope: Array, left: Any, design: Any) -> Array:
     slope = slope.reshape(-1, columns, directions)
-    sums = np.zeros((left.shape[1], columns, design.shape[1], directions))
+    rows, k, m = len(slope), left.shape[1], design.shape[1]
+    is_dense = type(left) is type(design) is np.ndarray
+    if is_dense and not careful and k <= columns * directions and k * m <= _MOST_PAIRS:
+        pairs = np.multiply(left.T[:, None], design.T, order="C").reshape(k * m, rows)
+        by_slope = pairs.dot(slope.reshape(rows, -1, order="F")).reshape(k, m, directions, columns)
+        return by_slope.transpose(0, 3, 1, 2).reshape(k, columns, -1)
+    sums = np.zeros((k, columns, m, directions))
     for i, j in zip(*np.nonzero(slope.any(axis=0)), strict=True):
         sums[:, i, :, j] = _cross(left, slope[:, i, j], design, careful)
-    return sums.reshape(left.shape[1], columns, -1)
+    return sums.reshape(k, columns, -1)
 
 
 def _half_gram(

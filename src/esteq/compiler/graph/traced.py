@@ -135,7 +135,7 @@ def _inheriting(result: Any, operands: Sequence[Any], *, any_shape: bool = False
     """`result`, which is a column or a frame if an operand of its shape is, as it would be in a plain call."""
     for x in operands:
         if isinstance(x, Traced) and x.from_frame and (any_shape or x.node.shape == result.node.shape):
-            result.from_frame = result.ndim in (1, 2)
+            result.from_frame = x.from_frame if result.ndim in (1, 2) else ""
     return result
 
 
@@ -179,7 +179,7 @@ class Traced:
     __hash__ = None  # type: ignore[assignment]
     columns: tuple[str, ...] = ()
     shares_memory = False
-    from_frame = False  # it stands for a column or a frame of pandas or polars
+    from_frame = ""  # "pandas" or "polars", if it stands for a column or a frame of theirs
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -238,8 +238,12 @@ class Traced:
         if by_label := is_label(key):
             key = (..., position(self.columns, key))
         part = Traced(FUNCTIONS[operator.getitem](as_node(self), key))
-        if self.from_frame and part.ndim:
-            part.from_frame = by_label or (part.ndim == self.ndim and not isinstance(key, tuple))
+        if (
+            self.from_frame
+            and part.ndim
+            and (by_label or (part.ndim == self.ndim and type(key) is not tuple))
+        ):
+            part.from_frame = self.from_frame
         return part if part.node.kind == "take" and self.node.kind != "take" else self.viewed(part)
 
     def __setitem__(self, key: Any, value: Any) -> None:

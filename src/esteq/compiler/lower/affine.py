@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from esteq.compiler.graph import elementwise
-from esteq.compiler.graph.nodes import BETA, Node
-from esteq.compiler.graph.ops import PRODUCTS, SUMS
+from esteq.compiler.graph.nodes import BETA, Node, ancestors
+from esteq.compiler.graph.ops import ORDERINGS, PRODUCTS, SUMS
 from esteq.compiler.graph.primitives import LINEAR
 from esteq.compiler.lower.lowering import Lowering
 
@@ -25,6 +25,12 @@ def keeps_affine(node: Node) -> bool:
     if function is None:
         return node.kind in LINEAR or node.kind in ("rows", "source", "variable")
     return function in (*SUMS, np.positive, elementwise.as_dense)
+
+
+def is_half_space(condition: Node) -> bool:
+    """Whether a condition puts two affine functions of the parameters in order."""
+    operands = ancestors(condition.args, lambda node: not node.deps & BETA)
+    return condition.function in ORDERINGS and all(keeps_affine(x) for x in operands if x.deps & BETA)
 
 
 def affine_in_sources(nodes: list[Node], rows: Lowering) -> set[Node]:

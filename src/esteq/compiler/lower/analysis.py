@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Container
 from typing import Any
 
@@ -22,7 +23,6 @@ from esteq.compiler.graph.nodes import (
     Unrecordable,
     ancestors,
     leaf,
-    make,
 )
 from esteq.compiler.lower import continuity, poles
 from esteq.compiler.lower.affine import keeps_affine
@@ -67,7 +67,8 @@ class Analysis:
             self.nodes = ancestors([self.scores], lambda node: not node.deps)
             self._require_memory()
             self._factoring = Factoring(self.rows)
-            self._sums = {False: self._differentiate(ONE)}
+            self._sums: dict[tuple[Node, bool], Node] = {}
+        self._jacobian = self._sum(ONE, jacobian=True)
 
     def _lower(self, blocks: list[Node]) -> list[Node]:
         if self._arrangement.listed_rows:
@@ -89,12 +90,15 @@ class Analysis:
                 if self.rows.moves(node) and 8 * node.size * self._beta.size > MAX_BYTES // 4:
                     raise Unrecordable("rows mix, and the exact derivatives would need too much memory")
 
-    def _differentiate(self, weight: Node) -> tuple[Node, Node]:
-        total = self._factoring.sum(self.scores, weight)
-        q, p = self._arrangement.q, self._beta.size
-        return ops.reshape(self._factoring.fused(total), (q,)), ops.reshape(
-            self._factoring.jacobian(total), (q, p)
-        )
+    def _sum(self, weight: Node, *, jacobian: bool = False) -> Node:
+        """Σψ with a weight for each row, or its Jacobian."""
+        if (weight, jacobian) not in self._sums:
+            q, p, factoring = self._arrangement.q, self._beta.size, self._factoring
+            with self._tape:
+                total = factoring.sum(self.scores, weight)
+                found = factoring.jacobian(total) if jacobian else factoring.fused(total)
+                self._sums[weight, jacobian] = ops.reshape(found, (q, p) if jacobian else (q,))
+        return self._sums[weight, jacobian]
 
     def outputs(
         self, what: str, weighted: bool = False, jacobian: bool = False, scores: bool = False
@@ -104,18 +108,18 @@ class Analysis:
             return [self._compact]
         if what == "denominators":
             return self.denominators
-        with self._tape:
-            if what == "factors":
+        if what == "factors":
+            with self._tape:
                 return [part for term in self._factoring.factors(self.scores) for part in term]
-            if weighted not in self._sums:
-                self._sums[weighted] = self._differentiate(WEIGHTS)
-        return [*self._sums[weighted][: 1 + jacobian], *[self._compact] * scores]
+        weight = WEIGHTS if weighted else ONE
+        found = [self._sum(weight)]
+        if jacobian:
+            found.append(self._sum(weight, jacobian=True))
+        return [*found, self._compact] if scores else found
 
     def total_with(self, weights: Array) -> Node:
         """Σψ with these weights for the stored rows, whatever the weights of the pass."""
-        with self._tape:
-            total = self._factoring.sum(self.scores, make("rows", (leaf(weights),), None, (ROWS,), FLOAT))
-            return ops.reshape(self._factoring.fused(total), (self._arrangement.q,))
+        return self._sum(Node("rows", (leaf(weights),), None, (ROWS,), FLOAT, BLOCK))
 
     def culprit(self) -> Node:
         """The first operation that combines rows."""
@@ -146,27 +150,34 @@ class Analysis:
 
     def deterministic(self, uniform: Container[Node]) -> Array:
         """Which equations read no rows but those of the `uniform` arrays, whose entries are all equal."""
-        varies: dict[Node, Array] = {}  # for each node of a block, a mask with the shape of one row
+        varies: dict[Node, Any] = {}  # for each node of a block, a bool, or a mask with the shape of one row
 
-        for node in (node for node in self.nodes if node.deps & BLOCK):
+        def mask(node: Node) -> Array:
+            return np.full([1 if size == ROWS else size for size in node.shape], varies[node])
+
+        for node in self.nodes:
+            if not node.deps & BLOCK:
+                continue
+            parts = [varies[arg] for arg in node.args if arg in varies]
             if node.kind == "rows":
-                found: Any = any(not x.args and x.size > 1 and x not in uniform for x in ancestors([node]))
+                varies[node] = any(not x.args and x.size > 1 and x not in uniform for x in ancestors([node]))
             elif node.function in ops.PRODUCTS and any(ops.equals(arg, 0) for arg in node.args):
-                found = False
+                varies[node] = False
+            elif parts and all(part is True for part in parts):
+                varies[node] = True
             elif node.kind in ("each", "broadcast"):
-                found = functools.reduce(np.logical_or, [varies.get(arg, False) for arg in node.args])
+                varies[node] = functools.reduce(operator.or_, parts, False)
             elif node.kind in ("slice", "reshape", "transpose", "concatenate"):
-                found = node.runner()(*(varies[arg] for arg in node.args))
+                varies[node] = node.runner()(*map(mask, node.args))
             else:
-                found = any(varies[arg].any() for arg in node.args if arg in varies)
-            varies[node] = np.broadcast_to(found, [1 if size == ROWS else size for size in node.shape])
-        return ~varies[self.scores][0]
+                varies[node] = any(map(np.any, parts))
+        return ~mask(self.scores)[0]
 
     def block_rows(self) -> int:
         q = self._arrangement.q
         if self._compact.sparse:  # each block yields dense q × q sums, so they must be few
             return int(np.clip(_MOST_ENTRIES // q, *_BLOCK_ROWS))
-        nodes = ancestors([self.scores, *self._sums[False]], lambda node: not node.deps & BLOCK)
+        nodes = ancestors([self.scores, self._jacobian], lambda node: not node.deps & BLOCK)
         widest = max(node.size // ROWS for node in nodes if ROWS in node.shape and not node.sparse)
         rows = min(max(_BLOCK_ENTRIES // widest, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
         return max(_FEWEST_ROWS, min(rows, _MOST_ENTRIES // widest))

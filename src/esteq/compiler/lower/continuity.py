@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from esteq._types import Array
 from esteq.compiler.differentiate.rules import is_step
 from esteq.compiler.graph import elementwise
 from esteq.compiler.graph.nodes import BETA, BLOCK, FLOAT, ROWS, ZERO, Node, ancestors
+from esteq.compiler.graph.ops import ORDERINGS
 
 _JUMPING = (np.remainder, np.fmod, np.copysign, np.arctan2)  # besides the steps
-_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 _ABSOLUTE = (np.absolute, np.fabs)
 _LENGTHS = (*_ABSOLUTE, np.square, np.hypot)
 _PIECEWISE = ("absolute", "fabs", "maximum", "minimum", "fmax", "fmin", "sign", "heaviside", "hypot", "huber")
@@ -35,6 +36,7 @@ _INVERSES: dict[Any, Any] = {  # for each argument, its value given the result a
 }
 
 _DRAWS = 256  # they span both signs and many sizes, to reach each piece of a piecewise function
+_SPAN = 7  # of the logarithms of their sizes, on either side of zero
 _MOST_SWITCHES = 32  # each costs a walk over the record; a ψ with more is left to be measured
 _OFFSETS = np.array([[-1e-7], [1e-7], [-1e-10], [1e-10]])  # from the switch: a wide pair and a narrow one
 _SHRINKS = 0.1  # the narrow gap over the wide one: 1 at a jump, and at most 0.001 at a kink
@@ -43,41 +45,49 @@ _ROUNDING = 1e-13  # relative, in a value that took a few dozen operations
 
 def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
     """The operations whose result can jump as the parameters move. With `by_row`, any value may hold rows."""
-    lengths: set[Node] = set()  # nodes made from something like |r|, which can be zero where r is
-    # To divide by r² is to divide by r twice, which makes a pole and no jump, unless |r| may cancel it.
-    is_smooth = not may_kink(nodes) and not any(node.function is np.sqrt for node in nodes)
-    signed = set(filter(None, map(_under_absolute_value, nodes)))  # |r| / r is a sign, as r / |r| is
-    for node in nodes:
-        if not node.deps & BETA:
-            continue
-        function, args = node.function, node.args
-        made_discrete = node.dtype != FLOAT and any(arg.dtype == FLOAT and arg.deps & BETA for arg in args)
-        if (
-            node.kind == "discrete"
-            or is_step(function)
-            or function in _JUMPING
-            or (made_discrete and function not in elementwise.NAN_TESTS)
-            or (function is np.arctan and args[0].function is np.divide and args[0].args[1].deps & BETA)
-            or (
-                function is np.divide
-                and args[1] in lengths
-                and not (is_smooth and args[1].function is np.square)
-            )
-            or (function is np.divide and args[1] in signed and (by_row or args[1].deps & BLOCK))
-            or (function is np.power and args[0] in lengths)
-        ):
+    moving = [node for node in nodes if node.deps & BETA]
+    for node in moving:
+        if node.function in _JUMPING or is_step(node.function) or node.kind == "discrete":
             yield node
-        known = [arg in lengths for arg in args]
-        squared = function is np.multiply and args[0] is args[1]
-        kept = all(known) if function is np.add else function in (None, np.sqrt, np.multiply) and any(known)
-        if (by_row or node.deps & BLOCK) and (function in _LENGTHS or squared or kept):
+        elif node.dtype != FLOAT and node.function not in elementwise.NAN_TESTS:
+            if any(arg.dtype == FLOAT and arg.deps & BETA for arg in node.args):
+                yield node
+        elif node.function is np.arctan and node.args[0].function is np.divide:
+            if node.args[0].args[1].deps & BETA:  # it goes from π/2 to −π/2 as the denominator passes zero
+                yield node
+    if any(node.function in (np.divide, np.power) for node in moving):
+        yield from _signs(moving, by_row)
+
+
+def _signs(nodes: list[Node], by_row: bool) -> Iterator[Node]:
+    """The quotients and powers that may amount to a sign, as r / |r| and |r| / r do."""
+    lengths: set[Node] = set()  # nodes made from something like |r|, which can be zero where r is
+    signed = set(map(_under_absolute_value, nodes))
+    # To divide by r² is to divide by r twice, which makes a pole and no jump, unless |r| may cancel it.
+    has_roots = may_kink(nodes) or any(node.function is np.sqrt for node in nodes)
+    for node in nodes:
+        function, args = node.function, node.args
+        if function is np.divide:
+            by_length = args[1] in lengths and (has_roots or args[1].function is not np.square)
+            if by_length or (args[1] in signed and (by_row or args[1].deps & BLOCK)):
+                yield node
+        elif function is np.power:
+            if args[0] in lengths:
+                yield node
+        elif (by_row or node.deps & BLOCK) and _is_length(node, lengths):
             lengths.add(node)
 
 
+def _is_length(node: Node, lengths: set[Node]) -> bool:
+    if node.function in _LENGTHS or (node.function is np.multiply and node.args[0] is node.args[1]):
+        return True
+    if node.function is np.add:
+        return lengths.issuperset(node.args)
+    return node.function in (None, np.sqrt, np.multiply) and not lengths.isdisjoint(node.args)
+
+
 def _under_absolute_value(node: Node) -> Node | None:
-    """r, if it moves with the parameters and the node is |r| or √r²."""
-    if not node.deps & BETA:
-        return None
+    """r, if the node is |r| or √r²."""
     if node.function is np.sqrt and node.args[0].function is np.square:
         return node.args[0].args[0]
     return node.args[0] if node.function in _ABSOLUTE else None
@@ -112,11 +122,16 @@ def _apply(node: Node, operands: list[Any]) -> Any:
     return operands[0] if node.function is None else node.function(*operands)
 
 
+@lru_cache(maxsize=64)
+def _random_numbers(seed: int) -> Array:
+    random = np.random.default_rng(seed)
+    return random.normal(size=_DRAWS) * np.exp(random.uniform(-_SPAN, _SPAN, _DRAWS))
+
+
 class _Inputs:
     """Random values for nodes, which keep the algebraic relations among them."""
 
     def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
         self._values: dict[Node, Any] = {}
 
     def __getitem__(self, node: Node) -> Any:
@@ -133,7 +148,7 @@ class _Inputs:
     def _draw(self, node: Node) -> Any:
         if node.kind == "constant" and not node.shape and not node.deps:
             return node.known
-        values = self._random.normal(size=_DRAWS) * np.exp(self._random.uniform(-7, 7, _DRAWS))
+        values = _random_numbers(len(self._values))
         if node.function in (*_ABSOLUTE, np.exp, np.sqrt):
             return abs(values)
         return values > 0 if node.dtype.kind == "b" else values.astype(node.dtype)
@@ -141,7 +156,7 @@ class _Inputs:
 
 def _level(switch: Node) -> tuple[Node, Node] | None:
     """A value that moves, and the level at which it throws the switch."""
-    if switch.function in _ORDERINGS:
+    if switch.function in ORDERINGS:
         moving, level = sorted(switch.args, key=lambda arg: (arg.deps & BETA, arg.size), reverse=True)
         return moving, level
     if switch.function in (np.sign, np.heaviside):

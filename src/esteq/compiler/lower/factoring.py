@@ -39,6 +39,7 @@ def _matrix(x: Node) -> Node:
 
 def _column_sum(x: Node) -> Node:
     """The sum of a column, with signs and shared factors taken out, and a last product left to BLAS."""
+    x = x.args[0] if x.kind == "reshape" else x
     function = x.function
     if function is np.negative:
         return ops.negative(_column_sum(x.args[0]))
@@ -47,8 +48,8 @@ def _column_sum(x: Node) -> Node:
         if not a.shape:
             return ops.each(function, a, _column_sum(b))
         if a.shape == b.shape:
-            return ops.dot(a, b, function is elementwise.chain)
-    return make("reduce", (x,), (np.add, (0,)), (), FLOAT)
+            return ops.dot(_flat(a), _flat(b), function is elementwise.chain)
+    return make("reduce", (_flat(x),), (np.add, (0,)), (), FLOAT)
 
 
 def _order(outputs: list[Node], held: Container[Node] = ()) -> list[Node]:
@@ -185,17 +186,20 @@ class Factoring:
         if slope.shape or len(matrices) < 2 or columns * directions > 1:
             slope = forward.spread(slope, right, source.batch)
         if not matrices and slope.size == ROWS:
-            return _column_sum(_flat(slope))
+            return _column_sum(slope)
         static = len(contraction.args) == 2, source.design is not None, columns, directions
         return make("gram", (slope, *matrices), static, (*contraction.shape, source.coefficient.size), FLOAT)
 
     def _placed(self, contraction: Node, pieces: list[tuple[Array, Node]]) -> Node | None:
         if not pieces:
             return None
-        spans = tuple(_as_slice(places) for places, _ in pieces)
-        if len(pieces) == 1 and isinstance(spans[0], slice) and spans[0] == slice(0, self.p):
-            return ops.reshape(pieces[0][1], (*contraction.shape, self.p))
-        return Node("place", tuple(piece for _, piece in pieces), spans, (*contraction.shape, self.p), FLOAT)
+        spans, taken, shape = [], set[int](), (*contraction.shape, self.p)
+        for places, _ in pieces:
+            spans.append((_as_slice(places), not taken.isdisjoint(listed := places.tolist())))
+            taken.update(listed)
+        if len(pieces) == 1 and listed == list(range(self.p)):
+            return ops.reshape(pieces[0][1], shape)
+        return Node("place", tuple([piece for _, piece in pieces]), tuple(spans), shape, FLOAT)
 
     def gradient(self, x: Node) -> Node:
         """The derivative of one number in each row: (rows, p)."""

@@ -106,7 +106,7 @@ def _concatenate(axis: int, *parts: Array) -> Array:
 
 def _place(node: Node, *pieces: Array) -> Array:
     placed = np.zeros((*node.shape, max(piece.shape[-1] for piece in pieces)))
-    for columns, piece in zip(node.static, pieces, strict=True):
+    for (columns, _), piece in zip(node.static, pieces, strict=True):
         placed[..., columns, :] += piece
     return placed
 

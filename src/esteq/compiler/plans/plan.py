@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
@@ -16,7 +16,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph import ops
-from esteq.compiler.graph.nodes import Node, Record, ancestors, leaf
+from esteq.compiler.graph.nodes import Node, Record, ancestors, any_nan, leaf
+from esteq.compiler.lower.affine import is_half_space
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.lower.lowering import is_plain_index
@@ -49,11 +50,6 @@ def _form(nodes: list[Node], places: dict[Node, int], p: int) -> Hashable:
             content = node.known.tobytes() if is_read else None
             form.append((node.kind, node.shape, node.dtype, node.deps, node.static, node.sparse, content))
     return tuple(form)
-
-
-def _any_nan(nodes: list[Node]) -> bool:
-    arrays = (node for node in nodes if not node.args and node.dtype.kind == "f" and node.shape and node.size)
-    return any(np.isnan(node.known.min()) for node in arrays)
 
 
 def _is_uniform(values: Any) -> bool:
@@ -120,9 +116,17 @@ class Plan:
             outcomes = self._guards.at(beta)(slice(0, 0), None)
         return all(bool(now) == then for now, (_, then) in zip(outcomes, self.tape.guards, strict=True))
 
+    def may_jump_among(self, points: Iterable[Array]) -> bool:
+        """False if ψ is continuous in the convex hull of the points, as it is far from the limit of an `if`."""
+        if self._guards is None or self.tape.printed or self.fact(Analysis.may_jump):
+            return self.may_jump
+        return not (
+            all(is_half_space(node) for node, _ in self.tape.guards) and all(map(self.holds_at, points))
+        )
+
     def has_nan(self) -> bool:
         """Whether any array of floats that is compared, or that leads to one that is, holds a NaN."""
-        return _any_nan(ancestors(node for node in self._nodes if node.args and node.dtype.kind in "bi"))
+        return any_nan(ancestors(node for node in self._nodes if node.args and node.dtype.kind in "bi"))
 
     def program(self, key: tuple[Any, ...]) -> Program:
         """The program for `Analysis.outputs(*key)`."""
@@ -181,7 +185,7 @@ class GradientPlan(Plan):
             return Record(tape, beta, [("", row_gradients(values, beta, self._sign))])
 
     def has_nan(self) -> bool:
-        return _any_nan(self._nodes)  # derivatives make comparisons of their own
+        return any_nan(self._nodes)  # derivatives make comparisons of their own
 
 
 class PlanPoint:

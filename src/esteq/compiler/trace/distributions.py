@@ -41,6 +41,10 @@ def _mirrored(formula: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *shapes: formula(-x, *shapes)
 
 
+def _xlogy(x: Any, y: Any) -> Any:
+    return x * Traced(y.node.args[0]) if y.node.function is np.exp else sp.xlogy(x, y)
+
+
 def _gamma(x: Any, a: Any) -> Any:
     return sp.xlogy(a - 1.0, x) - x - sp.gammaln(a)
 
@@ -100,7 +104,7 @@ _DISTRIBUTIONS: dict[str, Formulas] = {
     "skewnorm": {"logpdf": lambda x, a: np.log(2) - 0.5 * x**2 - _LOG_2PI / 2 + sp.log_ndtr(a * x)},
     "betabinom": {"logpmf": lambda k, n, a, b: _choose(n, k) + sp.betaln(k + a, n - k + b) - sp.betaln(a, b)},
     "poisson": {
-        "logpmf": lambda k, mu: sp.xlogy(k, mu) - mu - sp.gammaln(k + 1.0),
+        "logpmf": lambda k, mu: _xlogy(k, mu) - mu - sp.gammaln(k + 1.0),
         "cdf": lambda k, mu: sp.gammaincc(np.floor(k) + 1.0, mu),
         "sf": lambda k, mu: sp.gammainc(np.floor(k) + 1.0, mu),
     },

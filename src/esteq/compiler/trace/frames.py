@@ -148,7 +148,7 @@ def traced(value: Any, deps: int, origin: Any = None, label: str | None = None) 
         return {key: traced(item, deps, (origin or {}).get(key), str(key)) for key, item in value.items()}
     result = _traced(value, deps, origin, label)
     if origin is not None and origin.library in native.WITH_METHODS:
-        result.from_frame = True
+        result.from_frame = origin.library
     return result
 
 

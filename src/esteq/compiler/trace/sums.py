@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import BETA, Node, current, leaf, may_move
+from esteq.compiler.graph.nodes import BETA, Node, ancestors, any_nan, current, is_at_hand, leaf, may_move
 from esteq.compiler.graph.traced import (
     FRAME_METHODS,
     FUNCTIONS,
@@ -90,6 +91,7 @@ def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> 
 
 @stands_for(np.nanvar)
 def _nanvar(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    x = as_traced(x)
     seen = ~np.isnan(x)
     squares = np.where(seen, np.where(seen, x, 0) - np.nanmean(x, axis, keepdims=True), 0) ** 2
     return np.sum(squares, axis, keepdims=keepdims) / (np.sum(seen, axis, keepdims=keepdims) - ddof)
@@ -204,19 +206,53 @@ _AS_METHODS = "sum", "prod", "max", "min", "all", "any", "mean", "var", "std", "
 METHODS.update({name: getattr(np, name) for name in _AS_METHODS})
 
 
+def _extreme(pick: Callable[..., Any], neutral: float, x: Any, axis: Any = None, **options: Any) -> Any:
+    x = as_traced(x)
+    if x.dtype.kind != "f":
+        return pick(x, axis, **options)
+    found = pick(np.where(np.isnan(x), neutral, x), axis, **options)
+    return np.where(np.all(np.isnan(x), axis, **options), np.nan, found)
+
+
+FUNCTIONS[np.nanmax] = partial(_extreme, np.max, -np.inf)
+FUNCTIONS[np.nanmin] = partial(_extreme, np.min, np.inf)
+FUNCTIONS[np.nanprod] = lambda x, *args, **options: np.prod(np.where(np.isnan(x), 1, x), *args, **options)
+
+
+def _may_have_gaps(node: Node) -> bool:
+    """Whether a value is made from data with a NaN in them, or from data that are not all here."""
+    nodes = ancestors([node])
+    return node.dtype.kind == "f" and (not is_at_hand(nodes) or any_nan(nodes))
+
+
 def _as_in_frames(name: str, x: Any, axis: Any = 0, **options: Any) -> Any:
     """The method of a pandas or polars object: by column, without gaps, and with n − 1 in a variance."""
     if options.keys() - {"ddof", "skipna"}:  # it was written for an array
-        return getattr(np, name)(x, axis, **options)
+        return getattr(np, name)(Traced(as_node(x)), axis, **options)
     axis, skips = {"index": 0, "columns": 1}.get(axis, axis), options.pop("skipna", True)
     options = {"ddof": 1} | options if name in ("var", "std") else options
-    # A gap in what depends on the parameters, or along a row, is rare. The plain call would show it.
-    skips = skips and axis == 0 and x.dtype.kind == "f" and as_node(x).deps < BETA
-    result = getattr(np, "nan" * skips + name)(x, axis, **options)
+    node = as_node(x)
+    # A NaN that ψ itself makes, out of the parameters or along a row, is rare. The plain call would show it.
+    skips = skips and ((axis == 0 and node.dtype.kind == "f" and node.deps < BETA) or _may_have_gaps(node))
+    result = getattr(np, "nan" * skips + name)(Traced(node), axis, **options)
     if result.ndim:
-        result.from_frame, result.columns = True, x.columns if axis == 0 else ()
+        result.from_frame, result.columns = x.from_frame, x.columns if axis == 0 else ()
     return result
 
 
-FRAME_METHODS.update({name: partial(_as_in_frames, name) for name in ("sum", "mean", "var", "std")})
+def _delegating(name: str, on_arrays: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's function, which hands a pandas object to its own method of that name, and so skips gaps."""
+
+    def reduce(x: Any, axis: Any = None, *args: Any, **options: Any) -> Any:
+        is_pandas = isinstance(x, Traced) and x.from_frame == "pandas"
+        if not is_pandas or args or options.keys() - {"ddof"} or not _may_have_gaps(as_node(x)):
+            return on_arrays(x, axis, *args, **options)
+        return _as_in_frames(name, x, axis, **({"ddof": 0} | options if name in ("var", "std") else options))
+
+    return reduce
+
+
+for _name in ("sum", "prod", "mean", "var", "std", "min", "max"):
+    FRAME_METHODS[_name] = partial(_as_in_frames, _name)
+    FUNCTIONS[getattr(np, _name)] = _delegating(_name, FUNCTIONS[getattr(np, _name)])
 FRAME_METHODS.update(cov=lambda x, y: _cov(x, y)[0, 1], corr=lambda x, y: _corrcoef(x, y)[0, 1])

@@ -1,0 +1,37 @@
+"""pandas skips missing values in its reductions, also where NumPy's functions hand a frame to them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import esteq
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(3, size=(60, 3)), columns=["a", "b", "c"])
+FRAME.iloc[::7, 1] = FRAME.iloc[::5, 2] = np.nan
+
+
+@pytest.mark.parametrize("name", ["mean", "sum", "prod", "min", "max", "std", "var"])
+@pytest.mark.parametrize("as_method", [False, True])
+def test_along_a_row(name, as_method):
+    def reduced(frame):
+        return getattr(frame, name)(axis=1) if as_method else getattr(np, name)(frame, axis=1)
+
+    frame = FRAME[FRAME.count(axis=1) > 1]
+    fit, values = esteq.fit(lambda d, b: reduced(d) - b, frame, init=1), reduced(frame)
+    assert fit.route == "factored"
+    assert_allclose([*fit.params, *fit.se], [values.mean(), values.std(ddof=0) / len(frame) ** 0.5])
+
+
+def test_of_values_that_depend_on_the_parameters():
+    fit = esteq.fit(lambda d, b: (d - b).sum(axis=1), FRAME, init=1)
+    assert fit.route == "factored"
+    assert_allclose(fit.params, np.nanmean(FRAME))
+
+
+def test_a_stacked_mean_of_a_column():
+    fits = [
+        esteq.fit(lambda d, b, mean=mean: (d["a"] - mean(d["b"])) ** 2 - b, FRAME, init=1)
+        for mean in (np.mean, np.nanmean)
+    ]
+    assert_allclose(fits[0].se, fits[1].se)
