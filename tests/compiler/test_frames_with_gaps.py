@@ -35,3 +35,9 @@ def test_a_stacked_mean_of_a_column():
         for mean in (np.mean, np.nanmean)
     ]
     assert_allclose(fits[0].se, fits[1].se)
+
+
+def test_filling_with_the_mean_carries_its_error():
+    fit = esteq.fit(lambda y, b: y.fillna(y.mean()) - b, FRAME["b"], init=1)
+    seen = FRAME["b"].dropna()
+    assert_allclose([*fit.params, *fit.se], [seen.mean(), seen.std(ddof=0) / len(seen) ** 0.5])

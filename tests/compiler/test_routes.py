@@ -357,3 +357,31 @@ def test_the_score_of_one_unit(by):
         logistic, y, X, init=np.zeros(3), cluster=np.arange(60) if by is None else by, cov="CR0"
     )
     assert_allclose(esteq.fit(psi, y, X, init=np.zeros(3)).cov, expected.cov)
+
+
+def test_pythons_sum_over_the_rows_is_stacked():
+    y = np.random.default_rng(0).gamma(3, size=80)
+    ours = esteq.fit(lambda y, b: y**2 / (sum(y) / 80) - b, y, init=1)
+    assert_allclose(ours.se, esteq.fit(lambda y, b: y**2 / y.mean() - b, y, init=1).se)
+
+
+def test_one_infinite_number_marks_impossible_parameters():
+    y = np.random.default_rng(0).normal(size=80) / 10
+
+    def loglik(y, t):
+        return -np.inf if t[1] <= 0 else -np.log(t[1]) - ((y - t[0]) / t[1]) ** 2 / 2
+
+    def psi(y, t):
+        return np.nan if t[0] <= 0 else np.log(y**2 / t[0])
+
+    assert_allclose(esteq.mle(loglik, y, init=[0, 5]).params, [y.mean(), y.std()])
+    assert_allclose(esteq.fit(psi, y, init=[5]).params, np.exp(np.log(y**2).mean()))
+    with pytest.raises(esteq.EsteqError, match="one number -inf"):
+        esteq.mle(loglik, y, init=[0, -1])
+
+
+def test_an_estimate_used_as_a_number_is_named():
+    y = np.arange(9.0)
+    first = esteq.fit(lambda y, b: y - b, y, init=0)
+    with pytest.raises(esteq.EsteqError, match="given="):
+        esteq.fit(lambda y, b: y - first - b, y, init=0)

@@ -46,17 +46,20 @@ _ROUNDING = 1e-13  # relative, in a value that took a few dozen operations
 def switches(nodes: list[Node], *, by_row: bool = False) -> Iterator[Node]:
     """The operations whose result can jump as the parameters move. With `by_row`, any value may hold rows."""
     moving = [node for node in nodes if node.deps & BETA]
-    for node in moving:
-        if node.function in _JUMPING or is_step(node.function) or node.kind == "discrete":
-            yield node
-        elif node.dtype != FLOAT and node.function not in elementwise.NAN_TESTS:
-            if any(arg.dtype == FLOAT and arg.deps & BETA for arg in node.args):
-                yield node
-        elif node.function is np.arctan and node.args[0].function is np.divide:
-            if node.args[0].args[1].deps & BETA:  # it goes from π/2 to −π/2 as the denominator passes zero
-                yield node
+    yield from filter(_is_discontinuous, moving)
     if any(node.function in (np.divide, np.power) for node in moving):
         yield from _signs(moving, by_row)
+
+
+def _is_discontinuous(node: Node) -> bool:
+    function, args = node.function, node.args
+    if function in _JUMPING or is_step(function) or node.kind == "discrete":
+        return True
+    if function is np.arctan:  # of a quotient, it goes from π/2 to −π/2 as the denominator passes zero
+        return args[0].function is np.divide and bool(args[0].args[1].deps & BETA)
+    if node.dtype == FLOAT or function in elementwise.NAN_TESTS:
+        return False
+    return any(arg.dtype == FLOAT and arg.deps & BETA for arg in args)
 
 
 def _signs(nodes: list[Node], by_row: bool) -> Iterator[Node]:

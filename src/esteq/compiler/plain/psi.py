@@ -22,6 +22,7 @@ from esteq.compiler.plain.returns import (
     arrange,
     as_block,
     blocks_of,
+    is_refusal,
     readings,
 )
 from esteq.data.arrays import Table, as_data
@@ -290,6 +291,8 @@ class Psi:
             [as_block(returned)] if type(returned) is np.ndarray else [x for _, x in self._blocks(returned)]
         )
         if tuple([value.shape for value in values]) != arrangement.shapes:
+            if len(values) == 1 and is_refusal(values[0]):
+                return np.full((arrangement.n, arrangement.q), np.nan)
             raise PsiError(
                 "The shape of psi changes with the parameters. Keep every row, and use np.where to set "
                 "those that do not contribute to zero."

@@ -30,6 +30,11 @@ or fit one first, and give its estimates to the psi of the other, which finds th
     esteq.fit(psi, u, init={"b": 0}, given={"v": fit_v}, units="independent")"""
 
 
+def is_refusal(value: Any) -> bool:
+    """Whether a function has marked its parameters as impossible, as by `return -np.inf if sigma <= 0 else rows`."""
+    return not value.shape and not np.isfinite(value)
+
+
 def blocks_of(returned: Any, layout: Layout) -> Blocks:
     """The arrays in a return value, each with its key. A key that `init` has too takes its place there."""
     return (
@@ -180,6 +185,11 @@ def as_block(value: Any) -> Any:
     if is_sparse(value):
         return value.tocsr()
     refuse_stray(value)
+    if hasattr(type(value), "conf_int"):
+        raise PsiError(
+            "psi computes with an esteq estimate. Pass that fit as given= to carry its error, or use its "
+            ".params to take it as known."
+        )
     if np.ma.is_masked(value):
         value = value.filled(np.nan)
     block: Array = np.asarray(value)

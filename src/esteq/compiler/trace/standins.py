@@ -36,6 +36,12 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(value, kinds)
 
 
+def _sum(values: Any, /, start: Any = 0) -> Any:
+    """Python's own, which would add the rows one at a time."""
+    is_array = isinstance(values, Traced) and (values.ndim == 1 or not values.from_frame)
+    return start + np.add.reduce(values) if is_array else sum(values, start)
+
+
 def _converter(real: Callable[..., Any], copies: bool) -> Callable[..., Any]:
     def convert(x: Any, dtype: Any = None, *, ndmin: int = 0, **options: Any) -> Any:
         if not holds_traced(x) and not hasattr(x, "columns"):
@@ -170,6 +176,7 @@ class StandIns(Copier):
         super().__init__(
             __import__=lambda *args, **options: self(builtins.__import__(*args, **options)),
             isinstance=_isinstance,
+            sum=_sum,
         )
         self.deep = deep
         self.could_go_deeper = False

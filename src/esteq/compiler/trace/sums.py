@@ -255,4 +255,15 @@ def _delegating(name: str, on_arrays: Callable[..., Any]) -> Callable[..., Any]:
 for _name in ("sum", "prod", "mean", "var", "std", "min", "max"):
     FRAME_METHODS[_name] = partial(_as_in_frames, _name)
     FUNCTIONS[getattr(np, _name)] = _delegating(_name, FUNCTIONS[getattr(np, _name)])
+
+
+def _fillna(x: Any, value: Any) -> Any:
+    if x.dtype.kind != "f" or isinstance(value, dict):
+        raise NotImplementedError("fillna is recorded only for numbers, filled with numbers")
+    filled = np.where(np.isnan(x), value, x)
+    filled.from_frame, filled.columns = x.from_frame, x.columns
+    return filled
+
+
+FRAME_METHODS.update(fillna=_fillna, isna=np.isnan, notna=lambda x: ~np.isnan(x), abs=abs)
 FRAME_METHODS.update(cov=lambda x, y: _cov(x, y)[0, 1], corr=lambda x, y: _corrcoef(x, y)[0, 1])

@@ -14,7 +14,7 @@ from esteq.compiler.graph.nodes import FLOAT, Node, Tape, TooLong, current, refu
 from esteq.compiler.graph.traced import Traced, as_node
 from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.plain.agreement import nudged
-from esteq.compiler.plain.returns import as_block
+from esteq.compiler.plain.returns import as_block, is_refusal
 from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins, unless_unrecordable
 from esteq.compiler.trace.standins import StandIns
 from esteq.compiler.unrecorded import by_autograd, differences, secants
@@ -24,6 +24,7 @@ from esteq.errors import PsiError
 _CHECK_STEP = 1e-5  # relative, for the secant that confirms a gradient
 _SAME_VALUE = 1e-9  # relative; a record may compute a density by another formula
 _LONGEST = 1000  # operations in the function; its second derivatives take some twenty times as many
+_IMPOSSIBLE = "The function returned the one number {}. Start where it returns a finite value for each row."
 
 
 def _require_rows(shape: tuple[int, ...]) -> None:
@@ -68,9 +69,13 @@ class Values:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if (tape := _recording()) is None:
             values = as_block(self.function(*arguments, **options))
+            if is_refusal(values):  # from which a solver backs off
+                raise FloatingPointError(_IMPOSSIBLE.format(values))
             _require_rows(values.shape)
             return values.ravel()
         before, node = len(tape.nodes), as_node(stand_ins.get()(self.function)(*arguments, **options))
+        if not node.deps and not node.shape and is_refusal(node.value()):
+            raise PsiError(_IMPOSSIBLE.format(node.value()))
         _require_rows(node.shape)
         if len(tape.nodes) - before > _LONGEST:
             raise refuse("it takes too many small steps, as a Python loop over rows does", TooLong)
