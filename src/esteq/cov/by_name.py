@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from esteq.cov.base import Covariance
 from esteq.cov.columns import are_names
 from esteq.data.arrays import library
@@ -30,12 +28,6 @@ def with_named_columns(arguments: Sequence[Any], options: Mapping[str, Any]) -> 
         elif any(name in labels for name in value for _, labels in frames):  # or they are a few rows' labels
             found[key] = [_column(frames, name) for name in value]
     return {**options, **found}
-
-
-def is_column_of(data: Sequence[Any], column: Any) -> bool:
-    """Whether a column has the values of one of ψ's data arguments, or of a column of a frame among them."""
-    own = (one for value in data for one in [value[label] for label in _labels(value)] or [value])
-    return any(getattr(one, "shape", None) == np.shape(column) and np.array_equal(one, column) for one in own)
 
 
 def _has_names(key: str, value: Any) -> bool:

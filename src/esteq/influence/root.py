@@ -13,7 +13,7 @@ from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, is_sparse
 from esteq.data.lazy import if_at_hand
 from esteq.errors import CovarianceError
-from esteq.influence.base import Influence, Need, Sample, to_directions
+from esteq.influence.base import Influence, Need, Sample
 from esteq.influence.information import inverse_information
 from esteq.influence.residuals import residual_sums, split
 from esteq.influence.scores import Block, Reader, Scores
@@ -208,8 +208,3 @@ def require_unchanged(root: Root) -> None:
     """Refuse data that have changed since the fit, before they are read by way of the system itself."""
     if root.sealed:
         root.reduce(lambda block: None)
-
-
-def from_parameters(root: Root) -> Array:
-    """The matrix that takes a change in the user's parameters to the root's directions."""
-    return to_directions(root.basis)
