@@ -82,6 +82,10 @@ def _require_distinct(names: Sequence[str]) -> None:
 def _from_series(series: Any) -> Array:
     if _holds_plain_numbers(native := series.to_native()):
         return native.to_numpy()
+    if getattr(
+        getattr(native, "dtype", None), "tz", None
+    ):  # narwhals 2.0 gives some of pandas' zones as objects
+        return native.dt.tz_convert(None).to_numpy()
     values = series.to_numpy()
     if series.null_count():  # pyarrow leaves any value at all in the gaps of a dictionary column
         values = _with_gaps(values, series.is_null().to_numpy())

@@ -9,6 +9,9 @@ import numpy as np
 
 from esteq._types import Array
 
+_SCATTERED = 8  # codes that span more than this for each row are sorted, not looked up in a table
+_FEW_ROWS = 2000  # below which a sparse matrix costs more to make than it saves
+
 
 class Groups(NamedTuple):
     """A code from 0 to `size` − 1 for each stored row. That of a row of weight zero means nothing."""
@@ -28,7 +31,7 @@ def compact(codes: Array, kept: Array | None = None) -> Groups:
     """Renumber codes of zero or more, in order, so that each is used by one of the `kept` rows."""
     used = codes if kept is None else codes[kept]
     top = int(used.max()) + 1
-    if top > 8 * len(codes):
+    if top > _SCATTERED * len(codes):
         labels, used = np.unique(used, return_inverse=True)
         size = len(labels)
     else:
@@ -55,7 +58,7 @@ def joined(parts: Sequence[Array]) -> Array:
 
 def sum_by(codes: Array, values: Array, size: int) -> Array:
     """The sum of the rows of `values` in each group."""
-    if len(codes) < 2000 or not values.flags.c_contiguous:
+    if len(codes) < _FEW_ROWS or not values.flags.c_contiguous:
         return np.array([np.bincount(codes, column, size) for column in values.T]).T
     from scipy.sparse import csc_array
 

@@ -15,6 +15,8 @@ from esteq._types import Array
 from esteq.data.arrays import as_vector, library
 from esteq.errors import InputError
 
+_CLOSE = 4  # whole numbers that span no more than this for each row are codes already
+_EXACT_DIFFERENCES = 2**52  # floats hold every whole number up to twice this
 _BETWEEN = "\0"  # parts the labels, so that all are folded in a few calls
 _INVISIBLE = "\u00ad\u200b\u2060\ufeff"  # a soft hyphen and the spaces of no width
 _SPACE_IN_NUMBER = re.compile(r" (?<=\d )(?=\d)")  # which counts: "1 23" is not "12 3"
@@ -72,9 +74,8 @@ def _factorise(values: Any, what: str) -> tuple[Array, Sequence[Any]]:
         return _factorise_objects(np.fromiter(values, object, len(values)), what)
     if source == "pandas" and not _is_plain_number(values.dtype):
         codes, labels = values.factorize()
-        return codes.astype(np.intp, copy=False), np.asarray(
-            labels, object
-        ).tolist() if labels.dtype.kind in "OU" else ()
+        may_be_text = labels.dtype.kind in "OU"
+        return codes.astype(np.intp, copy=False), np.asarray(labels, object).tolist() if may_be_text else ()
     if source == "polars" and not values.dtype.is_float():
         polars = sys.modules["polars"]
         is_text = values.dtype == polars.String
@@ -108,11 +109,10 @@ def _is_plain_number(dtype: Any) -> bool:
 
 
 def _encode_numbers(values: Array) -> Array:
+    """The codes are in the order of the values."""
     if values.dtype.kind in "biuf" and len(values):
         low, high = values.min().item(), values.max().item()
-        if abs(low) < 2**52 and high - low <= 4 * len(
-            values
-        ):  # whole numbers close together are codes already
+        if abs(low) < _EXACT_DIFFERENCES and high - low <= _CLOSE * len(values):
             whole = values.astype(np.intp, copy=False)
             if values.dtype.kind != "f" or np.array_equal(whole, values):
                 return whole - int(low)

@@ -59,16 +59,13 @@ def _from_pandas(series: pd.Series) -> tuple[Column, bool]:
     if dtype.kind in "bf" or (dtype.kind in "iu" and not (series.abs() > _EXACT).any()):
         return series.to_numpy(float, na_value=np.nan), False
     text = categorise(series)
-    if (
-        text.categories.inferred_type == "integer"
-        and series.hasnans
-        and (abs(text.categories) > _EXACT).any()
-    ):
+    kind = text.categories.inferred_type
+    if kind == "integer" and series.hasnans and (abs(text.categories) > _EXACT).any():
         return text, True
-    if text.categories.inferred_type in ("date", "datetime"):
+    if kind in ("date", "datetime"):
         zones = {str(getattr(time, "tzinfo", None)) for time in text.categories}
         return _from_pandas(pd.to_datetime(series, utc=len(zones) > 1))
-    if text.categories.inferred_type != "string":
+    if kind != "string":
         values = as_data(series.to_numpy(object))
         if values.dtype != object:
             return values, False
@@ -100,7 +97,9 @@ def _from_polars(series: Any) -> tuple[Column, bool]:
 
 
 def _from_columns(columns: Any) -> pd.DataFrame:
-    """A frame from a dict or a structured array."""
+    """A frame from a structured array, or from a dict of columns or of one row's values."""
+    if isinstance(columns, Mapping) and all(map(pd.api.types.is_scalar, columns.values())):
+        columns = {name: [value] for name, value in columns.items()}
     try:
         frame = pd.DataFrame(columns)
     except ValueError as error:
@@ -148,20 +147,26 @@ class Frame:
         self._native = native.copy(deep=False) if library(native) == "pandas" else native[:]
         self.names: tuple[str, ...] = tuple(wrapped.columns)
         self.rows = Rows(len(wrapped), pandas_index(self._native))
+        levels = () if self.rows.index is None else self.rows.index.names
+        # The named levels of an index can be used as columns, but `.` does not stand for them.
+        self._levels = tuple(name for name in levels if isinstance(name, str) and name not in self.names)
         self._read: dict[str, tuple[Column, bool]] = {}
         self._copies: dict[str, pd.Series] = {}
         self._from_pickle = is_reviving()
 
     def _column(self, name: str) -> tuple[Column, bool]:
         if name not in self._read:
-            if name not in self.names and self._from_pickle:
+            if name in self.names:
+                column = self._native[name]
+            elif name in self._levels:
+                column = pd.Series(self.rows.index.get_level_values(name), copy=False)
+            elif self._from_pickle:
                 raise InputError(
                     f"This fit was loaded from a pickle, which holds only the columns that it used: "
                     f"{listing(self.names)}. Pass the column itself, as in frame[{name!r}]."
                 )
-            if name not in self.names:
-                raise unknown("column", name, self.names)
-            column = self._native[name]
+            else:
+                raise unknown("column", name, [*self.names, *self._levels])
             if _SHARES_MEMORY and isinstance(column, pd.Series):
                 column = self._copies[name] = column.copy()
             self._read[name] = _READERS[library(self._native)](column)
@@ -212,11 +217,9 @@ class Frame:
                 )
             categories = dtype.categories.append(new) if len(new) else dtype.categories
             return column.set_categories(categories, ordered=dtype.ordered)
-        return (
-            column
-            if dtype is None or dtype == column.dtype
-            else _in_zone(column, name, getattr(dtype, "tz", None))
-        )
+        if dtype is None or dtype == column.dtype:
+            return column
+        return _in_zone(column, name, getattr(dtype, "tz", None))
 
     def labels(self, name: str) -> Column:
         """A column of labels, unless it is text with two spellings of one."""
@@ -249,10 +252,9 @@ class Frame:
         twin.__dict__.update(self.__dict__, _read=dict(self._read))
         twin.names = tuple(dict.fromkeys([*self.names, *values]))
         for name, value in values.items():
-            value = (
-                pd.Series([value]).repeat(self.rows.n).array
-                if np.ndim(value) == 0
-                else self.column(value, repr(name))
-            )
-            twin._read[name] = _from_pandas(pd.Series(value, copy=False))
+            if np.ndim(value):
+                column = pd.Series(self.column(value, repr(name)), copy=False)
+            else:
+                column = pd.Series([value]).repeat(self.rows.n)
+            twin._read[name] = _from_pandas(column)
         return twin

@@ -59,10 +59,15 @@ FUNCTIONS: dict[str, Any] = {
 }
 ELSEWHERE = {  # what users of R write
     "factor": "Write C(...).",
+    "relevel": "Write C(g, Treatment('b')).",
+    "ifelse": "Write np.where(condition, yes, no).",
+    "pmax": "Write np.maximum(a, b).",
+    "pmin": "Write np.minimum(a, b).",
+    "cut": "Write C(np.digitize(x, [low, high])), or add pandas' cut to the frame.",
     "ns": "For a natural spline, write cr(x, df=...).",
     "strata": "For a Cox model, pass strata= to esteq.cox.",
     "cluster": "Pass cluster=.",
-    "Surv": "Write it alone on the left and with no keywords, as Surv(time, event) or Surv(entry, time, event).",
+    "Surv": "Write it alone on the left, as Surv(time, event) or Surv(entry, time, event).",
 }
 
 # The rest are names of functions and of methods alike.

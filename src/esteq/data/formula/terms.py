@@ -68,7 +68,11 @@ def _outcomes(factor: Factor) -> list[Factor]:
     """The arguments of `Surv(time, event)` are outcomes of their own, so that the event may be text."""
     read = syntax(factor.text) if factor.calls else None
     match read and read.tree:
-        case ast.Call(func=ast.Name(id="Surv"), args=arguments, keywords=[]) if read and arguments:
+        case ast.Call(func=ast.Name(id="Surv"), args=arguments, keywords=keywords) if read:
+            named = {keyword.arg: keyword.value for keyword in keywords}
+            arguments = [*arguments, *(named.pop(key) for key in ("time", "time2", "event") if key in named)]
+            if named or not arguments:
+                return [factor]
             names = [read.columns.get(node) for node in arguments]
             pairs = zip(names, arguments, strict=True)
             return [Factor(name, (name,)) if name else expression(written(node)) for name, node in pairs]

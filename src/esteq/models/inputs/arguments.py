@@ -23,7 +23,6 @@ from esteq.errors import InputError
 from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
 from esteq.models.inputs.from_arrays import as_matrix, from_arrays
 from esteq.models.inputs.sample import USE_A_FORMULA, Absorbed, Design, Form, Learnt, Sample
-from esteq.models.inputs.trends import well_conditioned
 
 __all__ = ["Shared", "as_matrix", "model_entry", "read"]
 
@@ -149,7 +148,7 @@ def _read_rows(
             {"X": y, **designs}, X, given, covariance, form, subset=subset, learnt=learnt, effects=effects
         )
         source = source if written is y else replace(source, formula=written)
-        rows, absorbed = source.rows, well_conditioned(absorbed, is_partition=learnt is not None)
+        rows = source.rows
     else:
         selection, found, columns = from_arrays(y, {"X": X, **designs}, given, subset, on_disk)
         rows, chosen = selection.rows, None if subset is None else selection
@@ -181,8 +180,8 @@ def _require_form(sample: Sample, form: Form) -> None:
             f"The outcome {sample.outcome!r} has {y.shape[1]} columns; this model takes {form.outcomes}."
         )
     if not sample.X.shape[1]:
-        instead = "beside the effects" if sample.absorbed else "or an intercept"
-        raise InputError(f"The model has no regressors. Give at least one, {instead}.")
+        instead = ", beside the effects" if sample.absorbed else ", or an intercept" if form.intercept else ""
+        raise InputError(f"The model has no regressors. Give at least one{instead}.")
     for column in y.reshape(len(y), -1).T if source is None else ():  # a formula has checked its own
         valid = ~np.isinf(column) if form.may_lack_outcome else np.isfinite(column)
         sample.require(valid, column, sample.outcome, "must be finite", USE_A_FORMULA)

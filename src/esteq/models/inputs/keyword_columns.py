@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from esteq.cov.base import Covariance
-from esteq.cov.columns import are_names
+from esteq.cov.columns import are_names, several
 
 # A role that starts with one of these words holds labels. Its text must have one spelling for each label, and
 # its categories keep their order.
@@ -20,12 +20,14 @@ def holds_labels(role: str) -> bool:
 
 
 def headed(value: Any, heading: str) -> dict[str, Any]:
-    """From `by=` or `strata=`, which is a column, a name or a list of names, each column under its heading."""
+    """From `by=` or `strata=`, which is one or more columns or names, each column under its heading."""
     if value is None:
         return {}
-    if isinstance(value, str) or are_names(value):
-        return {name: name for name in ([value] if isinstance(value, str) else value)}
-    return {str(getattr(value, "name", None) or heading): value}
+    found = {}
+    for role, column in several(heading, value).items():
+        name = column if isinstance(column, str) else getattr(column, "name", None)
+        found[name if isinstance(name, str) and name and name not in found else role] = column
+    return found
 
 
 def roles_for(keyword: str, value: Any, heading: str, *, formula: bool) -> dict[str, Any]:

@@ -71,8 +71,6 @@ class Absorbed:
     effects: Effects
     slope: Array | None = None
     term: EffectTerm | None = None  # how a formula made it
-    # By level, the multiples of other keys that were taken off `slope`.
-    overlap: dict[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,9 +20,7 @@ from esteq.data.labels import encode
 from esteq.errors import InputError, listing
 from esteq.models.inputs.keyword_columns import clusters_of
 from esteq.models.inputs.sample import Design
-from esteq.models.inputs.selection import Selection, dropped_rows
-
-__all__ = ["Scenario", "Source", "dropped_rows"]
+from esteq.models.inputs.selection import Selection
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -90,7 +90,7 @@ class Regression(ModelFit):
         linear : bool
             Predict Xβ plus the offset, not the outcome.
         """
-        return self._predictions(*scenarios.new_rows(self._sample, new, offset), linear=linear)
+        return self._predictions(scenarios.to_predict(self._sample, new, offset), linear=linear)
 
     @checks_keywords
     def average_prediction(
@@ -166,7 +166,7 @@ class Regression(ModelFit):
         variables : str or list of str, optional
             By default, all of them.
         at : dict, optional
-            One value for each of some columns, to which they are set first.
+            Values to which some columns are set first. Lists give the effects at each combination.
         by : column, or names of columns, optional
             Average within each of these groups of rows.
         unconditional : bool, optional
@@ -181,9 +181,11 @@ class Regression(ModelFit):
         array([2.7])
         """
         self._sample.require_all_rows("marginal_effects")
+        points = scenarios.grid(at)
         differences = (
-            (name, [(*high, span), (*low, -span)])
-            for name, high, low, span in scenarios.contrasts(self._sample, variables, at or {})
+            (f"{name}, {where}" if len(points) > 1 else name, [(*high, span), (*low, -span)])
+            for where, point in points
+            for name, high, low, span in scenarios.contrasts(self._sample, variables, point)
         )
         return self._by_group(
             differences, by, self._is_unconditional(unconditional), "Average marginal effects"
@@ -220,9 +222,8 @@ class Regression(ModelFit):
         others = len(self.params) - jacobian.shape[1]
         return np.pad(jacobian, ((0, 0), (0, others))) if others else jacobian
 
-    def _predictions(
-        self, X: Any, offset: Any, labels: Any, *, linear: bool = False, **options: Any
-    ) -> Estimate:
+    def _predictions(self, rows: scenarios.NewRows, *, linear: bool = False, **options: Any) -> Estimate:
+        X, offset, labels = rows.X, rows.offset, rows.labels
         require_memory(
             X.shape[0] * X.shape[1], "The errors of these predictions", "Use .fitted, or fewer rows."
         )

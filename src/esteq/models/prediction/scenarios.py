@@ -66,12 +66,6 @@ def to_predict(sample: Sample, new: Any, offset: Any) -> NewRows:
     return rows
 
 
-def new_rows(sample: Sample, new: Any, offset: Any) -> tuple[Any, Any, Any]:
-    """The design matrix, offset and labels of `to_predict`."""
-    rows = to_predict(sample, new, offset)
-    return rows.X, rows.offset, rows.labels
-
-
 def _new_matrix(sample: Sample, new: Any) -> Any:
     design, labels, width = as_matrix(new, "The new data"), sample.designs["X"].labels, sample.X.shape[1]
     X = design.X.T if np.ndim(new) == 1 and width > 1 else design.X
@@ -124,8 +118,6 @@ def contrasts(
     sample: Sample, variables: str | Sequence[str] | None, at: Mapping[str, Any]
 ) -> Iterator[tuple[str, Setting, Setting, Any]]:
     """For each effect: its name, the two settings that it compares, and the distance between them."""
-    if any(map(np.ndim, at.values())):
-        raise InputError("For marginal effects, at takes one value for each column.")
     encoding = sample.designs["X"].encoding
     known = _variables(sample) if encoding is None else encoding.regressors
     chosen = [variables] if isinstance(variables, str) else known if variables is None else list(variables)

@@ -84,7 +84,7 @@ def autocorrelation(sample: Sample) -> float:
 
     try:
         with np.errstate(all="ignore"):
-            point, step = iterate(_Point, propose, lambda *_: True, np.zeros(1), tolerance=_SETTLED)
+            point, step = iterate(_Point, propose, None, np.zeros(1), tolerance=_SETTLED)
     except SolverFailure as failure:
         raise ConvergenceError(
             f"The residuals' autocorrelation does not settle between -1 and 1: it reached {failure.at[0]:.4g}. "

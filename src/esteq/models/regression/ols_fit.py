@@ -177,7 +177,7 @@ class OLSFit(Regression):
         if interval == "mean":
             if weights is not None:
                 raise InputError("weights= plays no part in an interval for the mean.")
-            return self._predictions(rows.X, rows.offset, rows.labels)
+            return self._predictions(rows)
         if self._ones is not None or self._ridge:
             raise InputError(
                 "An interval for a new observation needs unbiased estimates and an error that is independent "
@@ -185,9 +185,7 @@ class OLSFit(Regression):
             )
         noise = self.sigma2 / self._precisions(new, weights, rows)
         note = "For a new observation, this assumes normal errors of constant variance."
-        return self.with_cov("model")._predictions(
-            rows.X, rows.offset, rows.labels, noise=noise, notes=[note]
-        )
+        return self.with_cov("model")._predictions(rows, noise=noise, notes=[note])
 
     def _precisions(self, new: Any, weights: Any, rows: scenarios.NewRows) -> Array:
         source = self._sample.source

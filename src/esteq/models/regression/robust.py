@@ -103,9 +103,7 @@ def _reweighted(
 
     try:
         start = np.append(beta, first)
-        point, step = iterate(
-            _Point, propose, lambda *_: True, start, tolerance=tolerance, max_steps=_MAX_STEPS
-        )
+        point, step = iterate(_Point, propose, None, start, tolerance=tolerance, max_steps=_MAX_STEPS)
     except SolverFailure as failure:
         if failure.reason == "singular":
             raise IdentificationError(
