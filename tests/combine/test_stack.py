@@ -410,3 +410,28 @@ def test_clusters_that_a_members_folds_split_are_refused():
     fit = esteq.ate("y ~ z", df, treatment="a", outcome_model=models.LinearRegression())
     with pytest.raises(esteq.CovarianceError, match=r"'effect'.*split these clusters"):
         stack({"effect": fit, "crude": crude}, cluster="g")
+
+
+def test_clusters_that_independent_samples_share_stay_shared():
+    fits = {"a": esteq.ols("y ~ x", df[:100]), "b": esteq.ols("y ~ x", df[100:])}
+    both = stack(fits, units="independent", cluster="g")
+    by_hand = esteq.ols("y ~ 0 + a + a:x + b + b:x", df.assign(a=1 * (df.id < 1100), b=1 * (df.id >= 1100)))
+    order = [by_hand.names.index(name) for name in ("a", "a:x", "b", "b:x")]
+    for kind, again in [
+        ("CR1", both.with_cov(withhold=False)),
+        ("CR1", stack({"both": both, "paper": Estimate.from_cov(1, 1)})["both"]),
+        ("CR2", both.with_cov("CR2")),
+        ("CR3", pickle.loads(pickle.dumps(both)).with_cov("CR3")),
+    ]:
+        assert_allclose(again.cov, by_hand.with_cov(kind, cluster="g")[order].cov)
+    assert_allclose(both.with_cov("HC0").se, [*fits["a"].se, *fits["b"].se])
+    with pytest.raises(InputError, match="could belong to any"):
+        both.with_cov(cluster=np.arange(100) % 7)
+
+
+def test_one_column_is_not_taken_for_two_samples_of_its_length():
+    first, second = df[:100], df[100:].reset_index(drop=True)
+    fits = {"a": esteq.ols("y ~ x", first), "b": esteq.ols("y ~ x", second)}
+    for column in first.id % 7, first.id.to_numpy() % 7:
+        with pytest.raises(InputError, match="could belong to any"):
+            stack(fits, units="id", cluster=column)

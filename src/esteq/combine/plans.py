@@ -127,6 +127,18 @@ def _require_separate_clusters(groups: Sequence[Group], *, last: bool = False) -
 # What the user asks for.
 
 
+def _have_same_units(first: Step, second: Step, length: int) -> bool:
+    """Whether a column of this length, which lines up with either step, speaks of the same units in both."""
+    if first.rows is None and second.rows is None:
+        return True
+    ours, theirs = (
+        s.numbers if s.sampled.given.n == length else s.stored(s.numbers) for s in (first, second)
+    )
+    if len(ours) != len(theirs):  # another library's rows, some of whose labels are lost
+        return True
+    return bool(np.isin(ours[(ours >= 0) & (theirs >= 0)], theirs).all())
+
+
 def _can_join(steps: Sequence[Step]) -> bool:
     """Whether their rows are at hand, to be put end to end."""
     return if_at_hand(lambda: [step.influence.data.kept for step in steps]) is not None
@@ -229,11 +241,12 @@ class Request:
         for step, own in fitting.items():
             if step.token is self.own:
                 return {step.token: own}
+        is_ambiguous = not all(_have_same_units(*pair, len(values)) for pair in combinations(fitting, 2))
         if (index := pandas_index(values)) is not None and index.is_unique:
             for step in steps:
                 if step.by_label and (own := step.sampled.given.index) is not None and own.isin(index).all():
                     fitting.setdefault(step, values.loc[own])
-        if len({step.group for step in fitting}) > 1:
+        if is_ambiguous or len({step.group for step in fitting}) > 1:
             raise InputError(
                 f"{role} could belong to any of {listing(step.name for step in fitting)}. {RESTATE}"
             )

@@ -10,7 +10,7 @@ A covariance only names its units, and `judged` does the rest. What rests on one
 1. the unit has a leverage of one, and fits itself (self_fitted.py finds it, and unseen.py weighs it);
 2. it carries several equations of a stack (carried.py);
 3. the units' totals vanish, which needs no derivatives to see;
-4. the model says which rows a parameter rests on (a `Domain`), and they are one unit.
+4. the model says so: it names the rows that a parameter rests on (a `Domain`), or a variance that is `unseen`.
 
 An estimate that is made of others, as a stack is, also inherits what each `Component` cannot tell.
 """
@@ -110,7 +110,9 @@ def _shown(units: Units) -> list[NotEstimable]:
             seen = seen * (factor * (1 + TOLERATED) - 1) / TOLERATED
         reason = _exact_rows(influence, fitted.units) if totals is None else _one_group(units.noun)
         found.append(NotEstimable(seen, unseen / TOLERATED, reason))
-    if totals is not None:
+    if units.groups is not None and totals is not None:
+        for seen, unseen, reason in influence.unseen(units.groups, totals):
+            found.append(NotEstimable(seen, unseen / TOLERATED, reason))
         found += vanishing(influence, influence.sandwich(gram(totals)), _one_group(units.noun))
     return found
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.base import Data
+from esteq.data.groups import Groups
 from esteq.influence.scores import Scores
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import scale_rows
@@ -112,6 +113,10 @@ class Influence:
     def samples(self) -> tuple[Sample, ...]:
         """Two samples with no row in common, where they are far cheaper than every row's own Jacobian."""
         return ()
+
+    def unseen(self, groups: Groups, totals: Array) -> list[tuple[Array, Array, str]]:
+        """Any noise that only the model knows these groups' totals to hide: the variances seen and unseen, and why."""
+        return []
 
     def widened(self, covariance: Any) -> Any:
         """The same with further directions, if this covariance needs the leverage of absorbed parameters."""
