@@ -293,8 +293,29 @@ def test_averages_under_clusters():
     scaled = ours.with_cov("CR1S")
     assert_allclose(scaled.marginal_effects().se / ours.marginal_effects().se, scaled.se / ours.se)
     assert np.isnan(ours.average_prediction().se).all()  # the firms' own effects make up the mean
-    with pytest.raises(CovarianceError, match="no model error"):
-        ours.with_cov("model").marginal_effects().conf_int()
+    with pytest.raises(CovarianceError, match="only the influence values"):
+        ours.with_cov("CR2").marginal_effects().conf_int()
+    assert_same(ours.with_cov("model").marginal_effects().with_cov("CR1"), ours.marginal_effects())
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "w"}, {"freq": "f"}])
+def test_averages_take_other_covariances_and_join_stacks(options):
+    def derived(fit):
+        slope = fit.marginal_effects("x")
+        joined = esteq.stack({"slope": slope, "beta": fit["x"], "mean": fit.average_prediction()}, cov="HC0")
+        return (
+            slope.with_cov("HC0"),
+            slope.with_cov(cluster="region"),
+            joined,
+            fit.marginal_effects(unconditional=True),
+        )
+
+    for ours, theirs in zip(*map(derived, both("probit", **options, cov="HC0")), strict=True):
+        assert_allclose(ours.cov, theirs[list(ours.names)].cov, 1e-6)
+    nested = both("poisson", **options)[0].average_prediction()
+    assert np.isfinite(nested.se).all()
+    assert np.isnan(nested.with_cov(cluster="firm").se).all()
+    assert np.isnan(esteq.stack({"mean": nested, "y": both("ols")[0]["x"]}, cluster="firm").se[0])
 
 
 def test_classical_errors_with_slopes_alone():

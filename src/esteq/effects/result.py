@@ -11,7 +11,6 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.base import Data
 from esteq.data.effects import as_index
-from esteq.data.groups import sum_by
 from esteq.effects.chunks import Chunk
 from esteq.effects.partialled import Partialled
 from esteq.effects.solution import Solution
@@ -213,27 +212,6 @@ class Absorbed:
     def responses(self, moves: Array, codes: list[Array], slopes: Mapping[Any, Array]) -> Array:
         """How each factor's part follows some moves of β, as a (factors, moves, rows) array."""
         return self._terms([columns[:, 1:] @ moves for columns in self._normalised], codes, slopes)
-
-    def influence_of_sum(self, derivatives: Array, slopes: Mapping[Any, Array]) -> tuple[Array, Array]:
-        """For statistics with these (rows, statistics) derivatives in each stored row's sum of effects: their
-        gradients in β by way of the effects, and each row's influence on them through the effects at a fixed β."""
-        state, factors = self.state, self.equations.factors
-        columns = state.basis.columns(
-            [slopes.get(key, 1.0) for key in self.keys], self.equations.codes(state.data)
-        )
-        sums = [
-            sum_by(groups.codes, (derivatives.T * column).T, groups.size)
-            for groups, column in zip(factors, columns, strict=True)
-        ]
-        solved, rows = self._table.transposed.solve(sums), np.zeros(derivatives.shape)
-
-        def fill(chunk: Chunk) -> None:
-            parts = zip(solved, chunk.codes, chunk.level_scores, strict=True)
-            rows[chunk.rows] = sum(x[codes] * own[:, None] for x, codes, own in parts)
-
-        state.reduce(fill)
-        gradients = -sum(total.T @ U for total, U in zip(sums, state.bread.U, strict=True))
-        return np.asarray(gradients), scale_rows(rows, state.data.weights)
 
     # The display.
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,15 +11,12 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq._types import Array
-from esteq.cov.estimability import TOLERATED
-from esteq.cov.variance import NotEstimable
 from esteq.data.arrays import read_only
-from esteq.data.groups import Groups
 from esteq.data.params import flatten
+from esteq.effects.averages import AverageInfluence, through_effects
 from esteq.effects.result import Absorbed, effects_of
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.influence.scores import Block, Scores
-from esteq.linalg.matrices import across, gram, times
+from esteq.linalg.matrices import across, times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
 from esteq.models.inputs.sample import Sample
@@ -27,14 +24,13 @@ from esteq.models.prediction.result import Regression
 from esteq.models.prediction.scenarios import NewRows, to_predict
 from esteq.models.regression.absorbed import fitted_effect, slopes_of
 from esteq.results.estimate import Estimate
+from esteq.results.kinds.from_influence import InfluenceEstimate
+from esteq.results.kinds.sampled import sampled_of
+from esteq.results.selection import one_array
 
 _ONE_ROW = (
     "A prediction includes the effects of its own levels, which rest on too few rows to have a valid error. "
     "Use average_prediction or marginal_effects; or, if each level has many rows, write C(name) as a regressor."
-)
-_NESTED = (
-    "This average depends on the absorbed effects, whose error the covariance cannot tell: their scores sum "
-    "to zero within its groups. The coefficients, and differences that the effects cancel from, have errors."
 )
 
 
@@ -45,7 +41,6 @@ class AbsorbedFit(Regression):
         self, root: Any, layout: Any, sample: Sample, psi: Any, data: Any, model: Any, **options: Any
     ) -> None:
         super().__init__(root, flatten(np.zeros(layout.size))[1], sample, psi, data, model, **options)
-        self._absorbed = tuple(sample.absorbed)
 
     @property
     def _levels(self) -> Absorbed:
@@ -223,64 +218,27 @@ class AbsorbedFit(Regression):
         table, by_row = np.hsplit(np.array(list(rows)), [1 + self._sample.X.shape[1]])
         if not by_row.any():
             return super()._averages(names, table, title)
-        gradients, own = self._levels.influence_of_sum(by_row.T, slopes_of(self._sample))
-        table = np.hstack([table[:, :1], self._padded(table[:, 1:]) + gradients])
-        return self._with_own_error(super()._averages(names, table, title), own)
+        gradients, own = through_effects(self._levels.state, by_row.T, slopes_of(self._sample))
+        averages = super()._averages(
+            names, np.hstack([table[:, :1], self._padded(table[:, 1:]) + gradients]), title
+        )
+        return averages if isinstance(self._errors, str) else self._with_own_error(averages, own)
 
     def _with_own_error(self, averages: Estimate, own: Array) -> Estimate:
         """Averages whose errors are so far those of β alone, with the effects' `own` influence of each row."""
-        influence, count = self._influence, own.shape[1]
-        if isinstance(self._errors, str):
-            return averages
-        to_averages = (averages._contrast @ influence.inverse).T
-        scores = _OfAverages(influence.scores, to_averages, own)
+        influence, drift = AverageInfluence(self._influence, own), averages._drift
+        zeros = influence.params
+        drift = drift and replace(drift, spread=np.sqrt(influence.plain.diagonal()))
+        origin = InfluenceEstimate._of(
+            params=zeros, _point=zeros, _contrast=influence.basis, _layout=one_array(zeros.shape), _labels=None,
+            _drift=drift and drift.following(np.zeros((len(zeros), len(drift.causes)))), _influence=influence,
+            _sampled=sampled_of(self), _covariance=self._covariance, _declared=self._declared,
+        )  # fmt: skip
         try:
-            both = self._covariance.variance_of_sum(scores)
-        except CovarianceError:
-            why = (
-                f"With absorbed effects, these averages have no {self._errors.label} error. Derive them from the "
-                "fit under HC0, HC1, clusters of kind CR0, CR1 or CR1S, HAC, DriscollKraay, Conley or Survey."
-            )
-            return averages._with(averages._point, _errors=why, _derived_from=None)
-        matrix, doubts = both[:count, :count], []
-        if self._dependent:
-            unseen = gram(own, self._sample.freq) - both[count:, count:]
-            doubts.append(NotEstimable(matrix, unseen / TOLERATED, _NESTED))
-        contrast = averages._contrast
-        for seen, floor, reason in self._errors.not_estimable:
-            doubts.append(NotEstimable(contrast @ seen @ contrast.T, contrast @ floor @ contrast.T, reason))
-        variance = replace(self._errors, matrix=matrix, not_estimable=tuple(doubts))
-        drift = averages._drift and replace(averages._drift, spread=np.sqrt(abs(matrix.diagonal())))
-        changes = {"_contrast": np.eye(count), "_errors": variance, "_drift": drift, "_derived_from": None}
-        return averages._with(averages._point, **changes)
-
-
-@dataclass(frozen=True)
-class _Extended:
-    """A block whose scores are the whole influence on some averages, and then the effects' part of that."""
-
-    block: Block
-    scores: Array
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.block, name)
-
-
-class _OfAverages(Scores):
-    """Extended blocks, whose small-sample factors count what the fit's do."""
-
-    def __init__(self, scores: Any, to_averages: Array, own: Array) -> None:
-        def reduce(f: Callable[..., Any], *aligned: Any) -> Any:
-            def on_block(block: Block, part: Array, *slices: Any) -> Any:
-                return f(_Extended(block, np.hstack([block.scores @ to_averages + part, part])), *slices)
-
-            return scores.reduce(on_block, own, *aligned)
-
-        super().__init__(scores.data, reduce, scores.k)
-        self._scores, self._width = scores, 2 * own.shape[1]
-
-    def counted(self, ways: Sequence[Groups]) -> int:
-        return self._scores.counted(ways)
-
-    def _require_room(self, rows: int) -> None:
-        Scores(self.data, self.reduce, self._width)._require_room(rows)
+            origin = origin._under(self._covariance, self._variance.withhold)
+        except CovarianceError as error:
+            origin = origin._replace(_errors=str(error))
+        contrast = np.hstack([averages._contrast, np.eye(own.shape[1])]) @ influence.basis
+        return averages._replace(
+            _contrast=contrast, _drift=drift, _errors=origin._errors, _derived_from=origin
+        )
