@@ -68,3 +68,13 @@ def test_a_stratum_with_one_psu():
 def test_bad_designs(options, words):
     with pytest.raises(InputError, match=words):
         mean(cov=Survey(strata, psu, **options))
+
+
+def test_the_average_for_lonely_psus_is_over_the_strata_of_the_domain():
+    """With survey.lonely.psu = "average": svymean(~y, subset(svydesign(~psu, strata = ~s, weights = ~w,
+    nest = TRUE), i >= 12 & i < 47))."""
+    i = np.arange(60)
+    design = Survey(np.where(i < 40, i // 10, i // 5), np.where(i < 40, i // 3, 99), lonely="average")
+    weights = (1 + i % 3) * ((i >= 12) & (i < 47))
+    fit = esteq.fit(lambda y, mean: y - mean, np.sin(i), init=0, weights=weights, cov=design)
+    assert_allclose(fit.se, 0.12699090807)

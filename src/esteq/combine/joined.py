@@ -157,8 +157,7 @@ class Joined(Estimate, kind="Joined"):
         if self._pickled:
             return self._pickled
         place = {step.token: number for number, step in enumerate(self._steps)}
-        groups = [step.group for step in self._steps]
-        steps = [_stored_step(step, place) | {"group": groups.index(step.group)} for step in self._steps]
+        steps = [_stored_step(step, place) for step in self._steps]
         return Estimate._plain(self) | {
             "nobs": self.nobs,
             "facts": self._facts(),
@@ -180,11 +179,9 @@ class Joined(Estimate, kind="Joined"):
     def _from_steps(self) -> Self:
         plain, steps, turns = self._pickled, list[Step](), list[Array]()
         assert plain is not None
-        stored = pickle.loads(plain["steps"])
-        groups = [object() for _ in stored]
-        for one in stored:
-            step, turn = _loaded_step(one, steps, turns)
-            steps.append(replace(step, group=groups[one["group"]]))
+        for stored in pickle.loads(plain["steps"]):
+            step, turn = _loaded_step(stored, steps, turns)
+            steps.append(step)
             turns.append(turn)
         tokens = [step.token for step in steps]
         current = self._replace(
@@ -214,11 +211,10 @@ def _stored_step(step: Step, place: Mapping[Token, int]) -> dict[str, Any]:
     return stored | {
         "origin": step.origin,
         "basis": step.influence.basis,
-        "covariances": None
-        if is_own
-        else (stored_covariance(step.covariance), stored_covariance(step.declared)),
+        "covariances": () if is_own else tuple(map(stored_covariance, (step.covariance, step.declared))),
         "sampled": step.sampled.plain(),  # its own pickle may not know the rows that it dropped
-        "pairing": (step.rows, step.units, step.by_label),
+        # Pickled together, steps that shared a marker, such as their group, share its copy.
+        "pairing": {key: getattr(step, key) for key in ("group", "rows", "units", "by_label", "labels")},
     }
 
 
@@ -236,10 +232,9 @@ def _loaded_step(
     turn = np.eye(basis.shape[1]) if is_same else to_directions(stored["basis"]) @ basis
     if not np.array_equal(basis[: len(origin.params)], origin._contrast):
         origin = origin.with_cov(origin._covariance, withhold=False)
-    rows, units, by_label = stored["pairing"]
     step, before = step_of(stored["name"], origin), Sampled.from_plain(stored["sampled"])
     sampled = replace(step.sampled, given=before.given, kept=before.kept)
-    step = replace(step, sampled=sampled, rows=rows, units=units, by_label=by_label)
+    step = replace(step, sampled=sampled, **stored["pairing"])
     if stored["covariances"]:
         covariance, declared = map(loaded_covariance, stored["covariances"])
         step = replace(step, covariance=covariance, declared=declared)

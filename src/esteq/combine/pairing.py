@@ -26,7 +26,7 @@ from esteq.combine.labels import (
     links_from_labels,
 )
 from esteq.combine.same_data import rows_in_same_data
-from esteq.combine.steps import Member, Step, Token, distinct, grouped
+from esteq.combine.steps import Member, Step, Token, connected, distinct, grouped
 from esteq.cov.base import Covariance
 from esteq.errors import InputError
 from esteq.system.dependence.order import is_reordered
@@ -77,7 +77,7 @@ def paired(
             links.append({step.token: step.rows for step in group})
         unit_links.append({step.token: step.units for step in group if step.units is not None})
 
-    groups = _connected(fitted, links)
+    groups = connected(fitted, links)
     if units is None:
         _require_known(groups, each)
     numbered = {s.token: s for group in groups for s in _numbered(group, links, unit_links, units == "rows")}
@@ -94,15 +94,6 @@ def _have_met(first: Step, second: Step, members: Collection[Member]) -> bool:
 
 
 # From links to numbers.
-
-
-def _connected(steps: Sequence[Step], links: Sequence[Link]) -> list[list[Step]]:
-    """The steps that links connect."""
-    sets = [{step.token} for step in steps]
-    for link in links:
-        met = [tokens for tokens in sets if not tokens.isdisjoint(link)]
-        sets = [tokens for tokens in sets if tokens not in met] + [set().union(*met)]
-    return [[step for step in steps if step.token in tokens] for tokens in sets]
 
 
 def _components(steps: Sequence[Step], links: Sequence[Link]) -> list[Array | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
@@ -12,7 +13,7 @@ import numpy as np
 from esteq.combine.absorbed import absorbs
 from esteq.combine.columns import RESTATE, Supplied, by_key, by_name, coded, lined_up, on_given
 from esteq.combine.rows import JointRows
-from esteq.combine.steps import Step, Token, grouped
+from esteq.combine.steps import Step, Token, connected, grouped
 from esteq.cov.base import Covariance
 from esteq.cov.choose import FOR_CLUSTERS, NAMED, choose
 from esteq.cov.cluster import KINDS, Cluster
@@ -36,9 +37,7 @@ class Plan(NamedTuple):
 
 
 def kept_plans(steps: Sequence[Step]) -> list[Plan]:
-    groups = grouped(steps)
-    _require_separate_clusters(groups)
-    return [_kept(group) for group in groups]
+    return [_kept(group) for group in _independent_groups(steps)]
 
 
 def _kept(group: Group) -> Plan:
@@ -111,8 +110,18 @@ def _clusters(covariance: Covariance | None) -> list[Any]:
     return [values for role, values in columns.items() if role.split()[0] == "cluster"]
 
 
-def _require_separate_clusters(groups: Sequence[Group], *, last: bool = False) -> None:
-    """Men and women are different units, but their schools may be the same ones, or two lists numbered from 1."""
+def _independent_groups(steps: Sequence[Step], *, last: bool = False) -> list[list[Step]]:
+    """The steps that share units, or declared clusters whose labels were stated for them at once.
+
+    Other labels are not to be trusted: men and women are different units, but their schools may be the same ones,
+    or two lists numbered from 1.
+    """
+    links: dict[object, list[Token]] = defaultdict(list)
+    for step in steps:
+        links[step.group].append(step.token)
+        if step.labels is not None and _dependence(step, last=last):
+            links[step.labels].append(step.token)
+    groups = connected(steps, links.values())
     for one, other in (pair for two in combinations(groups, 2) for pair in product(*two)):
         for columns in product(*(_clusters(_dependence(step, last=last)) for step in (one, other))):
             (ours, theirs), labels = coded(columns, "cluster")
@@ -122,6 +131,7 @@ def _require_separate_clusters(groups: Sequence[Group], *, last: bool = False) -
                     f"{labels[shared].tolist()[0]!r}, which may or may not be the same one. {RESTATE} "
                     "A label then means one cluster in every fit."
                 )
+    return groups
 
 
 # What the user asks for.
@@ -168,8 +178,7 @@ class Request:
         if not has_clusters and isinstance(cov, str) and cov in ("model", "information", "homoskedastic"):
             return [self._model_based(group) for group in groups]
         if self._keeps_clusters():
-            _require_separate_clusters(groups, last=True)
-            return [self._with_declared_clusters(group) for group in groups]
+            return [self._with_declared_clusters(one) for one in _independent_groups(self.steps, last=True)]
         covariance = _default(self.steps) if cov is None and not has_clusters else choose(cov, self.cluster)
         columns = {
             role: self._supplied(values, role, self.steps) for role, values in covariance.columns.items()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -125,17 +124,6 @@ class JointRows:
                 has = (numbers := self.numbers(step)) >= 0
                 units[numbers[has]] = first + np.asarray(step.units)[has]
         return units
-
-    def as_one_group(self) -> Sequence[Step]:
-        """The steps with these numbers, as once a column of labels has tied their samples together."""
-        if len(self._starts) == 1:
-            return self.steps
-        group, found = object(), []
-        for step in self.steps:
-            rows = self.numbers(step)
-            units = None if self.units is None else np.where(rows < 0, -1, self.units[rows])
-            found.append(replace(step, group=group, rows=rows, units=units))
-        return found
 
     def has_one_weight(self) -> bool:
         """Whether the joint rows' weights are all one step's, or else are those of every step that has the row."""

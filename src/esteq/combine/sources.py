@@ -60,11 +60,11 @@ def _together(plan: Plan, withhold: bool) -> Source:
     if rows.units is not None and not columns and (kind := _BY_UNIT.get(repr(covariance))):
         covariance, columns = Cluster((), kind=kind), {"cluster": rows.units}
     _require_common_rows(rows, covariance)
-    steps = []
-    for step, tied in zip(plan.steps, rows.as_one_group() if plan.columns else plan.steps, strict=True):
+    steps, labels = [], object() if columns else None
+    for step in plan.steps:
         own = covariance.with_columns({role: rows.for_step(step, values) for role, values in columns.items()})
         _require_accepted(step, own)
-        steps.append(tied.under(own))
+        steps.append(step.under(own, labels))
     covariance = covariance.with_columns(columns, np.arange(rows.size) if rows.kept is None else rows.kept)
     variance = estimate_with_effects(covariance, rows.influence, steps, withhold)
     matrix, notes = counting_effects(steps, variance, rows.influence), (*variance.notes, *rows.notes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -46,6 +46,9 @@ class Step:
     known: Variance | None = None
     covariance: Any = None  # whose columns have a value for each of its rows, as given or as kept
     declared: Covariance | None = None  # the last one that declared dependence
+    labels: object = (
+        None  # the same in the steps for which that was stated at once, whose labels mean the same
+    )
     rivals: tuple[Step, ...] = ()  # other copies of it, which declare dependence too
     given: Given | None = None
     # Steps of one group share a numbering of rows, and of units if some have several rows.
@@ -66,9 +69,9 @@ class Step:
     def numbers(self) -> Array:
         return np.arange(self.sampled.given.n) if self.rows is None else self.rows
 
-    def under(self, covariance: Covariance) -> Step:
-        declared = covariance if covariance.declares_dependence else self.declared
-        return replace(self, covariance=covariance, declared=declared, rivals=())
+    def under(self, covariance: Covariance, labels: object = None) -> Step:
+        step = replace(self, covariance=covariance, rivals=())
+        return replace(step, declared=covariance, labels=labels) if covariance.declares_dependence else step
 
     def require_rows(self) -> None:
         """Refuse to pair rows that are not in memory."""
@@ -146,6 +149,16 @@ def grouped(steps: Iterable[Step]) -> list[list[Step]]:
         if step.known is None:
             groups.setdefault(step.group, []).append(step)
     return list(groups.values())
+
+
+def connected(steps: Sequence[Step], links: Iterable[Collection[Token]]) -> list[list[Step]]:
+    """The sets of steps that a chain of links joins, in the order of the steps."""
+    sets = {step.token: {step.token} for step in steps}
+    for link in links:
+        met = set().union(*(sets[token] for token in link))
+        sets |= dict.fromkeys(met, met)
+    distinct_sets = {id(tokens): tokens for tokens in sets.values()}.values()
+    return [[step for step in steps if step.token in tokens] for tokens in distinct_sets]
 
 
 def step_of(name: str, origin: Any) -> Step:
@@ -234,7 +247,9 @@ def distinct(members: Iterable[Member]) -> list[Step]:
         if first.covariance.declares_dependence:
             steps[step.token] = replace(first, rivals=(*first.rivals, step))
         else:
-            steps[step.token] = replace(first, covariance=step.covariance, declared=step.declared)
+            steps[step.token] = replace(
+                first, covariance=step.covariance, declared=step.declared, labels=step.labels
+            )
     return list(steps.values())
 
 

@@ -97,7 +97,7 @@ class Survey(Sandwich):
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)
         notes: tuple[str, ...] = ()
         if count := sum(int(stage.lonely.sum()) for stage in stages):
-            meat = meat + self._of_lonely(stages[0], totals[0])
+            meat = meat + self._of_lonely(stages[0], totals[0], data)
             notes = (
                 f"There is only one unit in {count:,} of the strata, treated as lonely={self.lonely!r}.",
             )
@@ -118,7 +118,7 @@ class Survey(Sandwich):
         variance = replace(variance, clusters=(stages[0].units.size,))
         return Meat(variance, [("PSU", stages[drawn].units, totals[drawn])])
 
-    def _of_lonely(self, stage: Stage, totals: Array) -> Array | float:
+    def _of_lonely(self, stage: Stage, totals: Array, data: Data) -> Array | float:
         """What the strata with one PSU add to the meat."""
         if self.lonely == "adjust":
             alone = stage.lonely[stage.strata]
@@ -128,8 +128,14 @@ class Survey(Sandwich):
                 "Every stratum has one PSU, so there is no variance within strata. Merge them in pairs, or use "
                 "lonely='adjust'."
             )
-        if self.lonely == "average":
-            return _between(stage, totals) * stage.lonely.sum() / (~stage.lonely).sum()
+        if self.lonely == "average":  # as in R, over the strata that the domain reaches
+            lonely = stage.lonely[np.unique(stage.strata[stage.units.codes[data.counted]])]
+            if lonely.all():
+                raise CovarianceError(
+                    "Every stratum that has a row of the domain has one PSU, so there is no variance to average. "
+                    "Merge them in pairs, or use lonely='adjust'."
+                )
+            return _between(stage, totals) * lonely.sum() / (~lonely).sum()
         return 0.0
 
     def _stages(self, data: Data) -> Iterator[Stage]:
