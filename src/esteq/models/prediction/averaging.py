@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from esteq._types import Array
 from esteq.combine.stack import stack
 from esteq.cov.choose import choose
 from esteq.errors import CovarianceError, InputError
-from esteq.linalg.matrices import dense
+from esteq.limits import require_memory
+from esteq.linalg.matrices import across, dense
+from esteq.models.columns import take
 from esteq.models.inputs.grouping import Grouping, indicators
 from esteq.models.inputs.keyword_columns import headed
 from esteq.models.inputs.sample import Sample
@@ -22,39 +25,45 @@ from esteq.results.fit import Fit
 from esteq.results.kinds.sampled import sampled_of
 
 
-def sizes_of(sample: Sample) -> Any:
-    """How many outcomes each row holds: its binomial trials, if it has any. A mean is over those."""
-    trials = sample.columns.get("trials")
-    return 1.0 if trials is None else np.where(sample.mass > 0, trials, 0.0)
-
-
-def spans(sizes: Any) -> Any:
-    """What to divide each row by, for it to count `sizes` times."""
-    with np.errstate(divide="ignore"):
-        return 1 / sizes
-
-
 @dataclass(frozen=True, eq=False)
 class Averaging:
     sample: Sample
     groups: Grouping
 
     @classmethod
-    def of(cls, sample: Sample, by: Any) -> Averaging:
+    def of(cls, sample: Sample, by: Any = None) -> Averaging:
         groups = Grouping.of(sample, {name: _column(sample, x) for name, x in headed(by, "group").items()})
-        groups.require_counted(sample.counts)
+        if by is not None:
+            groups.require_counted(sample.counts)
         return cls(sample, groups)
 
-    def shares(self) -> Iterator[tuple[str, Any]]:
-        """Each group's name, and what to divide each row by so that a mean over all rows is the group's."""
-        sizes = sizes_of(self.sample)
-        if self.groups.size == 1 and not np.ndim(sizes):
-            yield self.groups.names[0], 1.0
-            return
-        mass = self.sample.mass
-        for code, name in enumerate(self.groups.names):
-            inside = (self.groups.codes == code) * sizes
-            yield name, spans(inside) * (mass @ inside / mass.sum())
+    @cached_property
+    def _trials(self) -> Array:
+        """How many outcomes each row holds. A mean is over those."""
+        return np.where(self.sample.mass > 0, self.sample.columns.get("trials", 1.0), 0.0)
+
+    def weighted(self, values: Any) -> Array:
+        """Each row's value times its weight. A row that does not count has 0, whatever its value."""
+        return np.where(self._trials > 0, values, 0.0) * (self.sample.mass * self._trials)
+
+    def totals(self, values: Any) -> Array:
+        """(groups, 1): the weighted sum of the values in each group."""
+        return np.bincount(self.groups.codes, self.weighted(values), self.groups.size)[:, None]
+
+    def totals_times(self, values: Array, X: Any) -> Array:
+        """(groups, columns): the same for the values times each column of X."""
+        values, X, codes = take(self.sample.counted, self.weighted(values), X, self.groups.codes)
+        if self.groups.size == 1:
+            return across(X, values)[None]
+        from scipy.sparse import csc_array
+
+        return dense(
+            csc_array((values, codes, np.arange(len(codes) + 1)), (self.groups.size, len(codes))) @ X
+        )
+
+    def by_row(self, values: Array) -> Array:
+        """(groups, rows): each row's term in `totals`."""
+        return indicators(self.groups.codes, self.groups.size).T * self.weighted(values)
 
     def with_sampling_error(self, fit: Any, means: Estimate, by_row: Sequence[Array]) -> Estimate:
         """Means of `by_row` in each group, whose error so far is that of the coefficients alone.
@@ -63,11 +72,13 @@ class Averaging:
         """
         if means._origin is None or fit._covariance.model_based:
             raise CovarianceError(
-                "unconditional=True needs a sandwich or resampling covariance, and a model without absorbed effects."
+                "unconditional=True needs a sandwich or resampling covariance, under which these averages have errors."
             )
-        counted = self.sample.mass > 0
-        members = indicators(self.groups.codes, self.groups.size) * np.reshape(sizes_of(self.sample), (-1, 1))
-        values = np.where(counted[:, None], np.column_stack(by_row), 0)
+        require_memory(
+            self.sample.rows.n * len(means.params), "The unconditional errors", "Use fewer groups."
+        )
+        members = indicators(self.groups.codes, self.groups.size) * self._trials[:, None]
+        values = np.where(self._trials[:, None] > 0, np.column_stack(by_row), 0)
         problem = self.sample.pose(_means_in_groups, (values, members), means._point)
         # The plain means have the model's rows, so that those it dropped stay in a design, and a call for pickles.
         sampled = sampled_of(fit)

@@ -19,20 +19,20 @@ from esteq.data.arrays import read_only
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
-from esteq.linalg.matrices import across, dense, times
+from esteq.linalg.matrices import dense, times
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models.base import ModelFit
-from esteq.models.inputs.over_rows import averaged, by_row, predicts
+from esteq.models.inputs.over_rows import by_row, predicts, summed
 from esteq.models.prediction import scenarios
-from esteq.models.prediction.averaging import Averaging, sizes_of, spans
+from esteq.models.prediction.averaging import Averaging
 from esteq.results.estimate import Estimate
 from esteq.results.scales.scale import Scale
 
 if TYPE_CHECKING:
-    from esteq.equations.families import Link
+    from esteq._links import Link
 
-# A name, and terms whose predictions are each divided by a span and added: a design, its offset, and the span.
-Sum = tuple[str, list[tuple[Any, Any, Any]]]
+Term = tuple[Any, Any, Any]  # a design, its offset, and the span by which their predictions are divided
+Sum = tuple[str, list[Term]]  # a name, and the terms to add
 
 _FIXED = (
     "The errors are the delta method's, with the regressors held at the values in the data. "
@@ -47,7 +47,7 @@ class Regression(ModelFit):
     """A model in which the outcome follows a function of Xβ plus any offset. β leads the parameters."""
 
     def __init__(self, *arguments: Any, link: Link | None = None, **options: Any) -> None:
-        from esteq.equations.families import LINKS
+        from esteq._links import LINKS
 
         super().__init__(*arguments, **options)
         self._link = link or LINKS["identity"]
@@ -119,10 +119,8 @@ class Regression(ModelFit):
         """
         points, title = scenarios.grid(at), "Average predictions"
         if not (unconditional := self._is_unconditional(unconditional)) and by is None:
-            table = self._average_at([point for _, point in points])
-            means = self._averages(
-                [name or "average" for name, _ in points], table[:, :-1] / table[:, -1:], title
-            )
+            table, size = self._totals_at([point for _, point in points])
+            means = self._averages([name or "average" for name, _ in points], table / size, title)
         else:
             self._sample.require_all_rows(_BY_ROW)
             sums = ((name, [(*scenarios.setting(self._sample, point), 1.0)]) for name, point in points)
@@ -134,18 +132,17 @@ class Regression(ModelFit):
         return self._in_the_limit(means._on_scale(scale.where(np.isfinite(scale.inner), means._working)))
 
     def _is_unconditional(self, unconditional: bool | None) -> bool:
-        """A survey estimates its population's average, as R's `svypredmeans` does. Absorbed effects have none."""
+        """A survey estimates its population's average, as R's `svypredmeans` does."""
         if unconditional is None:
-            return isinstance(self._covariance, Survey | Replicates) and not self._sample.absorbed
+            return isinstance(self._covariance, Survey | Replicates)
         return flag(unconditional, "unconditional")
 
-    @averaged
-    def _average_at(self, points: Sequence[Mapping[str, Any]]) -> Array:
-        """For each setting, the `_average` of the predictions times their rows' sizes, and then the mean size."""
-        sample, sizes = self._sample, sizes_of(self._sample)
-        size = np.average(sizes, weights=sample.mass) if np.ndim(sizes) else sizes
-        settings = (scenarios.setting(sample, point) for point in points)
-        return np.array([np.append(self._average(*rows, spans(sizes)), size) for rows in settings])
+    @summed
+    def _totals_at(self, points: Sequence[Mapping[str, Any]]) -> tuple[Array, Array]:
+        """The `_totals` over all the rows at each point, and the total weight."""
+        over = Averaging.of(self._sample)
+        terms = ([(*scenarios.setting(self._sample, point), 1.0)] for point in points)
+        return np.vstack([self._totals(term, over)[0] for term in terms]), over.totals(1.0)
 
     @checks_keywords
     def marginal_effects(
@@ -193,30 +190,21 @@ class Regression(ModelFit):
 
     def _by_group(self, sums: Iterable[Sum], by: Any, unconditional: bool, title: str) -> Estimate:
         """The mean of each sum of predictions, in each group."""
-        groups = Averaging.of(self._sample, by)
-        names, table = [], []
-        by_row: list[Any] = []
+        over = Averaging.of(self._sample, by)
+        names, tables, by_row = [], [], []
         for name, terms in sums:
-            for group, share in groups.shares():
-                names.append(", ".join(filter(None, [name, group])) or "average")
-                table.append(sum(self._average(X, offset, span * share) for X, offset, span in terms))
-            if unconditional:
-                by_row.append(
-                    sum(self._mean(self._predictor(X, offset))[0] / span for X, offset, span in terms)
-                )
-        means = self._averages(names, table, title)
+            names += [", ".join(filter(None, [name, group])) or "average" for group in over.groups.names]
+            table, values = self._totals(terms, over)
+            tables.append(table / over.totals(1.0))
+            by_row += [values] if unconditional else []
+        means = self._averages(names, np.vstack(tables), title)
         if not unconditional:
             return means
-        means = groups.with_sampling_error(self, means, by_row)
+        means = over.with_sampling_error(self, means, by_row)
         return means._replace(_title=title, _notes=(_SAMPLED,))
 
     def _predictor(self, X: Any, offset: Any) -> Array:
         return times(X, self._beta) if offset is None else times(X, self._beta) + offset
-
-    def _mean(self, eta: Array) -> tuple[Array, Array]:
-        """The prediction and its derivative in η."""
-        with np.errstate(all="ignore"):
-            return self._link.inverse(eta), self._link.derivative(eta)
 
     def _padded(self, jacobian: Array) -> Array:
         others = len(self.params) - jacobian.shape[1]
@@ -231,7 +219,9 @@ class Regression(ModelFit):
         predictors = self._derived(eta, self._padded(dense(X)), labels, title="Predictions", **options)
         if linear or self._link.name == "identity":
             return predictors
-        return self._in_the_limit(predictors._with(self._mean(eta)[0], _scale=Scale.of(self._link.name, eta)))
+        with np.errstate(all="ignore"):
+            means = self._link.inverse(eta)
+        return self._in_the_limit(predictors._with(means, _scale=Scale.of(self._link.name, eta)))
 
     def _in_the_limit(self, predictions: Estimate) -> Estimate:
         """A prediction whose η runs off to infinity has no error, but it has a value: the bound that it nears."""
@@ -242,22 +232,25 @@ class Regression(ModelFit):
         drift = replace(predictions._drift, settled=settled & (abs(scale.inner) > 1))
         return predictions._with(predictions._point, _drift=drift)
 
-    def _average(self, X: Any, offset: Any, span: Any = 1.0) -> Array:
-        """The mean of the predictions, each divided by its `span`, and then the gradient of that."""
-        counts = self._sample.counts
-        shares = (1 / X.shape[0] if counts is None else counts / counts.sum()) / np.broadcast_to(
-            span, X.shape[0]
-        )
-        if not shares.all():
-            counted = np.flatnonzero(shares)
-            X, offset, shares = X[counted], offset[counted] if np.ndim(offset) else offset, shares[counted]
-        value, slope = self._mean(self._predictor(X, offset))
-        if not np.isfinite(value).all():
+    def _totals(self, terms: Sequence[Term], over: Averaging) -> tuple[Array, Array]:
+        """For each group, the weighted total of a sum of predictions and then its gradient; and each row's sum."""
+        values: Any = 0.0
+        gradient: Any = 0.0
+        for X, offset, span in terms:
+            eta = self._predictor(X, offset)
+            with np.errstate(all="ignore"):
+                values = values + self._link.inverse(eta) / span
+                slopes = np.where(np.isinf(eta), 0, self._link.derivative(eta)) / span
+            gradient = gradient + self._gradient(X, slopes, over)
+        if not np.isfinite(totals := over.totals(values)).all():
             raise InputError(f"The {self._link.name} link gives no prediction at some of these values.")
-        return np.append(shares @ value, across(X, shares * slope))
+        return np.hstack([totals, gradient]), values
 
-    def _averages(self, names: Sequence[str], rows: Any, title: str) -> Estimate:
-        table = np.array(list(rows))
+    def _gradient(self, X: Any, slopes: Array, over: Averaging) -> Array:
+        """That of each group's total, from each row's derivative in its η."""
+        return over.totals_times(slopes, X)
+
+    def _averages(self, names: Sequence[str], table: Array, title: str) -> Estimate:
         return self._derived(table[:, 0], self._padded(table[:, 1:]), names, title=title, notes=[_FIXED])
 
     def _statistics(self) -> list[tuple[str, str]]:

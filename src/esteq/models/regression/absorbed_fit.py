@@ -16,10 +16,11 @@ from esteq.data.params import flatten
 from esteq.effects.averages import AverageInfluence, through_effects
 from esteq.effects.result import Absorbed, effects_of
 from esteq.errors import CovarianceError, InputError, listing
-from esteq.linalg.matrices import across, times
+from esteq.linalg.matrices import times
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
 from esteq.models.inputs.sample import Sample
+from esteq.models.prediction.averaging import Averaging
 from esteq.models.prediction.result import Regression
 from esteq.models.prediction.scenarios import NewRows, to_predict
 from esteq.models.regression.absorbed import fitted_effect, slopes_of
@@ -200,22 +201,13 @@ class AbsorbedFit(Regression):
         self._require_apart([*([variables] if isinstance(variables, str) else variables or ()), *(at or ())])
         return super().marginal_effects(variables, at=at, by=by, unconditional=unconditional)
 
-    def _average(self, X: Any, offset: Any, span: Any = 1.0) -> Array:
-        """The mean and its gradient in β, followed by its derivative in each row's effect."""
-        sample = self._sample
-        eta = self._predictor(X, offset)
-        value, slope = self._mean(eta)
-        counted = sample.mass > 0
-        shares = (sample.mass / sample.total_mass / span)[counted]
-        if not np.isfinite(value[counted]).all():
-            raise InputError(f"The {self._link.name} link gives no prediction at some of these values.")
-        by_row = np.zeros(len(eta))
-        by_row[counted] = shares * np.where(np.isinf(eta), 0, slope)[counted]
-        return np.concatenate([[shares @ value[counted]], across(X[counted], by_row[counted]), by_row])
+    def _gradient(self, X: Any, slopes: Array, over: Averaging) -> Array:
+        """That in β, followed by the derivative in each row's effect."""
+        return np.hstack([super()._gradient(X, slopes, over), over.by_row(slopes)])
 
-    def _averages(self, names: Sequence[str], rows: Any, title: str) -> Estimate:
+    def _averages(self, names: Sequence[str], table: Array, title: str) -> Estimate:
         """The delta method, in which the effects move with the coefficients and have errors of their own."""
-        table, by_row = np.hsplit(np.array(list(rows)), [1 + self._sample.X.shape[1]])
+        table, by_row = np.hsplit(table, [1 + self._sample.X.shape[1]])
         if not by_row.any():
             return super()._averages(names, table, title)
         gradients, own = through_effects(self._levels.state, by_row.T, slopes_of(self._sample))
