@@ -143,3 +143,20 @@ def test_a_branch_is_no_jump_among_points_on_one_side_of_it():
     assert not plan(lambda b: 2 * b > 1).may_jump_among(near)
     assert plan(lambda b: 2 * b > 1).may_jump_among(far)
     assert plan(lambda b: abs(b - 3.5) > 0.1).may_jump_among(near)
+
+
+@pytest.mark.parametrize(
+    ("psi", "jumps"),
+    [
+        (lambda y, b: (y > b) * np.maximum(b - 1e4, 0) + y - b, True),
+        (lambda y, b: np.where(y > b, np.maximum(y - b / 2 - 1e4, 0), 0) + y - b, True),
+        (lambda y, b: np.maximum(y - b, 0) / (y - b) + y - b, True),
+        (lambda y, b: np.nansum([1 + np.sqrt(y - b), y - b], axis=0), True),
+        (lambda y, b: np.nan_to_num(1 + (y - b) ** 0.5) + y - b, True),
+        (lambda y, b: np.where(abs(y - b) < 1e4, y - b, 1e4 * np.sign(y - b)), False),
+        (lambda y, b: np.nan_to_num(np.log(y) - np.log(np.exp(b) + 1) ** 3), False),
+    ],
+)
+def test_jumps_among_large_numbers_and_at_the_edge_of_a_domain(psi, jumps):
+    route = pose(psi, [np.linspace(1, 9e4, 20)], 5.0).system.route
+    assert (route.name, route.may_jump) == ("factored", jumps)

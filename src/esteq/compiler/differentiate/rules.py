@@ -68,6 +68,7 @@ _OURS: Rules = {
     ),
     elementwise.logistic: (lambda ans, x: ans * (1.0 - ans),),
     elementwise.log_expit: (lambda ans, x: _apply(elementwise.logistic, -x),),
+    elementwise.one_unless_nan: (None,),
     elementwise.shift: (None,),
 }
 _OURS[np.float_power] = _OURS[np.power]

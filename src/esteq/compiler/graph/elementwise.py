@@ -40,6 +40,11 @@ def shift(top: Array) -> Array:
     return np.where(np.isfinite(top), top, 0.0)
 
 
+def one_unless_nan(x: Array) -> Array:
+    """A factor that spoils a value where a parameter is outside its domain. It is flat, and makes no jump."""
+    return np.where(np.isnan(x), np.nan, 1.0)
+
+
 def trigamma(x: Array) -> Array:
     """The derivative of digamma: several times faster than SciPy's, which goes through Hurwitz's zeta."""
     if np.any(x <= 0):  # by reflection, since zeta would take a step for each unit below zero

@@ -34,9 +34,12 @@ def _result_type(function: Callable[..., Any], *dtypes: np.dtype[Any]) -> np.dty
 _broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
+def is_number(node: Node) -> bool:
+    return node.kind == "constant" and not node.shape and node.dtype.kind in "fi"
+
+
 def equals(node: Node, number: int) -> bool:
-    is_number = node.kind == "constant" and not node.shape and node.dtype.kind in "fi"
-    return is_number and float(node.known) == number
+    return is_number(node) and float(node.known) == number
 
 
 def dense(x: Node) -> Node:

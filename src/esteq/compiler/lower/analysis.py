@@ -29,6 +29,7 @@ from esteq.compiler.lower.affine import keeps_affine
 from esteq.compiler.lower.factoring import Factoring
 from esteq.compiler.lower.lowering import Lowering
 from esteq.compiler.lower.program import WEIGHTS
+from esteq.compiler.lower.row_slopes import factors
 from esteq.compiler.plain.returns import Arrangement
 from esteq.limits import MAX_BYTES, require_memory
 
@@ -110,7 +111,7 @@ class Analysis:
             return self.denominators
         if what == "factors":
             with self._tape:
-                return [part for term in self._factoring.factors(self.scores) for part in term]
+                return [part for term in factors(self.rows, self.scores) for part in term]
         weight = WEIGHTS if weighted else ONE
         found = [self._sum(weight)]
         if jacobian:

@@ -19,13 +19,21 @@ from esteq._types import Array
 from esteq.compiler.differentiate.rules import is_step
 from esteq.compiler.graph import elementwise
 from esteq.compiler.graph.nodes import BETA, BLOCK, FLOAT, ROWS, ZERO, Node, ancestors
-from esteq.compiler.graph.ops import ORDERINGS
+from esteq.compiler.graph.ops import ORDERINGS, equals, is_number
+from esteq.compiler.lower.poles import bounds
 
 _JUMPING = (np.remainder, np.fmod, np.copysign, np.arctan2)  # besides the steps
 _ABSOLUTE = (np.absolute, np.fabs)
 _LENGTHS = (*_ABSOLUTE, np.square, np.hypot)
 _PIECEWISE = ("absolute", "fabs", "maximum", "minimum", "fmax", "fmin", "sign", "heaviside", "hypot", "huber")
 _ALGEBRAIC = (np.add, np.subtract, np.multiply, np.divide, np.negative, np.square, elementwise.as_float)
+_DOMAINS = {  # the argument that is restricted, and its limits
+    **dict.fromkeys(["sqrt", "log", "log2", "log10", "power"], (0, 0, np.inf)),
+    **dict.fromkeys(["arcsin", "arccos", "arctanh"], (0, -1, 1)),
+    **dict.fromkeys(["logit", "ndtri"], (0, 0, 1)),
+    "log1p": (0, -1, np.inf),
+    "xlogy": (1, 0, np.inf),
+}
 _INVERSES: dict[Any, Any] = {  # for each argument, its value given the result and the other argument
     np.positive: (np.positive,),
     np.negative: (np.negative,),
@@ -37,6 +45,7 @@ _INVERSES: dict[Any, Any] = {  # for each argument, its value given the result a
 
 _DRAWS = 256  # they span both signs and many sizes, to reach each piece of a piecewise function
 _SPAN = 7  # of the logarithms of their sizes, on either side of zero
+_LARGE = 10  # a number beyond this is not passed by enough of them
 _MOST_SWITCHES = 32  # each costs a walk over the record; a ψ with more is left to be measured
 _OFFSETS = np.array([[-1e-7], [1e-7], [-1e-10], [1e-10]])  # from the switch: a wide pair and a narrow one
 _SHRINKS = 0.1  # the narrow gap over the wide one: 1 at a jump, and at most 0.001 at a kink
@@ -57,9 +66,22 @@ def _is_discontinuous(node: Node) -> bool:
         return True
     if function is np.arctan:  # of a quotient, it goes from π/2 to −π/2 as the denominator passes zero
         return args[0].function is np.divide and bool(args[0].args[1].deps & BETA)
-    if node.dtype == FLOAT or function in elementwise.NAN_TESTS:
+    if function in elementwise.NAN_TESTS or getattr(function, "func", None) is np.nan_to_num:
+        return any(map(_may_leave_its_domain, ancestors(args, lambda part: not part.moves)))
+    if node.dtype == FLOAT:
         return False
     return any(arg.dtype == FLOAT and arg.deps & BETA for arg in args)
+
+
+def _may_leave_its_domain(node: Node) -> bool:
+    """Whether a move of the parameters can turn a node into NaN. The gaps in the data stay where they are."""
+    if node.name not in _DOMAINS:
+        return False
+    place, low, high = _DOMAINS[node.name]
+    if node.function is np.power and is_number(node.args[1]) and not node.args[1].known % 1:
+        return False
+    least, greatest = bounds(node.args[place])
+    return bool(node.args[place].moves) and (least < low or greatest > high)
 
 
 def _signs(nodes: list[Node], by_row: bool) -> Iterator[Node]:
@@ -90,7 +112,9 @@ def _is_length(node: Node, lengths: set[Node]) -> bool:
 
 
 def _under_absolute_value(node: Node) -> Node | None:
-    """r, if the node is |r| or √r²."""
+    """r, if the node is |r| or √r², or the positive or the negative part of r."""
+    if node.function in (np.maximum, np.minimum) and any(equals(arg, 0) for arg in node.args):
+        return node.args[1] if equals(node.args[0], 0) else node.args[0]
     if node.function is np.sqrt and node.args[0].function is np.square:
         return node.args[0].args[0]
     return node.args[0] if node.function in _ABSOLUTE else None
@@ -131,10 +155,19 @@ def _random_numbers(seed: int) -> Array:
     return random.normal(size=_DRAWS) * np.exp(random.uniform(-_SPAN, _SPAN, _DRAWS))
 
 
+def _sizes(nodes: list[Node]) -> Array:
+    """A size for each draw: one, or a larger number that the record has, since a piece may begin there."""
+    numbers = [abs(float(x.known)) for x in nodes if is_number(x)]
+    return np.resize([1.0, *{number for number in numbers if _LARGE < number < np.inf}], _DRAWS // 2).repeat(
+        2
+    )
+
+
 class _Inputs:
     """Random values for nodes, which keep the algebraic relations among them."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Array) -> None:
+        self._sizes = sizes
         self._values: dict[Node, Any] = {}
 
     def __getitem__(self, node: Node) -> Any:
@@ -151,7 +184,7 @@ class _Inputs:
     def _draw(self, node: Node) -> Any:
         if node.kind == "constant" and not node.shape and not node.deps:
             return node.known
-        values = _random_numbers(len(self._values))
+        values = _random_numbers(len(self._values)) * self._sizes
         if node.function in (*_ABSOLUTE, np.exp, np.sqrt):
             return abs(values)
         return values > 0 if node.dtype.kind == "b" else values.astype(node.dtype)
@@ -188,7 +221,7 @@ def _is_cancelled(switch: Node, nodes: list[Node]) -> bool:
     """Whether the jump in `switch` is gone before it meets anything but elementwise operations."""
     if (pair := _level(switch)) is None:
         return False
-    inputs = _Inputs()
+    inputs = _Inputs(_sizes(nodes))
     free, levels = _solved(pair[0], inputs[pair[1]] + np.zeros(_DRAWS), inputs)
     values = {free: levels + _OFFSETS * np.where(levels == 0, 1, abs(levels))}
     jumps: dict[Node, bool] = defaultdict(bool)

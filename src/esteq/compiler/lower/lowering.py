@@ -11,7 +11,7 @@ row is computed whole and then sliced: that is the general route.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +24,7 @@ from esteq.compiler.graph.ops import ALL
 from esteq.compiler.graph.primitives import REARRANGING
 from esteq.compiler.lower import terms
 
+_NO_VARIABLE = leaf(np.zeros(0))
 _DENSE_LEVELS = 40  # beyond so many, indicators are a sparse matrix
 _DEEPEST = 60  # nested rules; each takes five of the thousand frames that Python allows
 
@@ -43,6 +44,21 @@ class LinearPredictor:
     coefficient: Node
     batch: Shape
     seeds: dict[Node, Node | None] = field(default_factory=dict)
+
+
+def flat(x: Node) -> Node:
+    """(rows,) for one number in each row, and otherwise (rows, numbers)."""
+    return ops.reshape(x, (ROWS,) if x.size == ROWS else (ROWS, x.size // ROWS))
+
+
+def as_matrix(x: Node) -> Node:
+    """(rows, numbers)."""
+    return ops.reshape(x, (ROWS, x.size // ROWS))
+
+
+def reached(outputs: list[Node], held: Container[Node] = ()) -> list[Node]:
+    """The nodes through which the sources reach `outputs`."""
+    return ancestors(outputs, lambda node: not node.moves or node.kind in ("rows", "source") or node in held)
 
 
 def _without(shape: Shape, axis: int) -> Shape:
@@ -94,15 +110,13 @@ def _positions(node: Node, variable: Node) -> Array | None:
 class Lowering:
     """The block form of nodes with `n` rows, and the sources through which `variable` reaches them."""
 
-    def __init__(self, n: int, variable: Node | None = None) -> None:
-        self.n, self.variable = n, variable
-        self.bit = 0 if variable is None else 1 << variable.deps.bit_length() - 1
+    def __init__(self, n: int, variable: Node = _NO_VARIABLE) -> None:
+        self.n, self.variable, self.size = n, variable, variable.size
+        self.bit = 1 << variable.deps.bit_length() >> 1  # its own bit is the highest that it has
         self.sources: dict[object, LinearPredictor] = {}
         self.mixing: list[Node] = []  # where rows may depend on other rows
         self._positions: dict[Node, Array | None] = {}
-        self._bases: dict[Node | None, Node | None] = {
-            variable: variable if variable is not None and variable.size == 1 else None
-        }
+        self._bases: dict[Node, Node | None] = {variable: variable if self.size == 1 else None}
         self._depth = 0
         self._done: dict[tuple[Node, int], Node] = {}
 
@@ -143,11 +157,11 @@ class Lowering:
         rows.sparse = node.sparse
         if node.args and node.deps:
             self.mixing.append(node)
-        if self.variable is not None and self.moves(node):
+        if self.moves(node):
             slopes = forward.jacobian(whole, self.variable)
             slopes = make("rows", (slopes,), None, (ROWS, *slopes.shape[1:]), FLOAT)
             if rows.size == ROWS:
-                design = ops.reshape(slopes, (ROWS, self.variable.size))
+                design = ops.reshape(slopes, (ROWS, self.size))
                 self.sources[rows] = LinearPredictor(design, self.variable, (), {rows: ONE})
             else:
                 self._source(self.variable, self.variable, self.variable.shape).seeds[rows] = slopes
@@ -164,11 +178,10 @@ class Lowering:
         """
         if node.deps & DATA or not node.deps:
             return bool(node.deps)
-        parameters = 0 if self.variable is None else self.variable.size  # there may be as many as rows
         for other in ancestors([node], lambda node: not node.deps):
             for size in other.shape:
                 is_long = size == self.n or (size > self.n and size not in grid)
-                if is_long and not (other.deps and size == parameters):
+                if is_long and not (other.deps and size == self.size):  # parameters may be as many as rows
                     return True
         return False
 
@@ -181,13 +194,12 @@ class Lowering:
         """A value that all rows use."""
         if not self.moves(self.watched(node)):
             return node
-        assert self.variable is not None
         marker = make("source", (node,), None, node.shape, FLOAT)
         if (base := self._scalar_base(node)) is not None:
             places = self.positions(base)
             source = self._source(base if places is None else int(places[0]), base, ())
             source.seeds[marker] = forward.jvp(node, {base: ONE})
-        elif node.size > self.variable.size:
+        elif node.size > self.size:
             source = self._source(self.variable, self.variable, self.variable.shape)
             source.seeds[marker] = forward.jacobian(node, self.variable)
         else:
@@ -214,9 +226,15 @@ class Lowering:
     def positions(self, node: Node) -> Array | None:
         """Which entries of the variable `node` consists of, if it only rearranges distinct ones."""
         if node not in self._positions:
-            assert self.variable is not None
             self._positions[node] = _positions(node, self.variable)
         return self._positions[node]
+
+    def target(self, source: LinearPredictor) -> Array | Node:
+        """The parameters that a source's coefficients are, or else the coefficients' Jacobian."""
+        if (places := self.positions(source.coefficient)) is not None:
+            return places
+        slopes = forward.jacobian(source.coefficient, self.variable)
+        return ops.reshape(slopes, (source.coefficient.size, self.size))
 
     def operand(self, arg: Node, node: Node, axis: int) -> Node:
         """An argument that NumPy broadcasts against `node`."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph.nodes import BETA, FLOAT, Node, ancestors
+from esteq.compiler.graph.ops import is_number
 
 Along = Callable[[float], Any]  # a function of the share of the way from one point to the other
 
@@ -32,7 +33,7 @@ _MOST_SECANTS = 60
 
 def _range(node: Node, known: dict[Node, tuple[float, float]]) -> tuple[float, float]:
     """Bounds on a node's entries, by interval arithmetic."""
-    if node.kind == "constant" and not node.shape and node.dtype.kind in "fi":
+    if is_number(node):
         return float(node.known), float(node.known)
     if node.dtype.kind == "b":
         return 0, 1
@@ -76,7 +77,7 @@ def denominators(nodes: list[Node]) -> list[Node]:
             waiting.append(node.args[1])
         elif node.function is np.power:
             base, exponent = node.args
-            if exponent.kind != "constant" or exponent.shape or exponent.known < 0:
+            if not is_number(exponent) or exponent.known < 0:
                 waiting.append(base)
         elif node.function is not None and node.name in _POLE_AT_ZERO:
             waiting.append(node.args[0])

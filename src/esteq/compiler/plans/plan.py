@@ -19,10 +19,10 @@ from esteq.compiler.graph import ops
 from esteq.compiler.graph.nodes import Node, Record, ancestors, any_nan, leaf
 from esteq.compiler.lower.affine import is_half_space
 from esteq.compiler.lower.analysis import Analysis
-from esteq.compiler.lower.factoring import row_gradients
 from esteq.compiler.lower.lowering import is_plain_index
 from esteq.compiler.lower.program import Program
 from esteq.compiler.lower.reuse import Reuse
+from esteq.compiler.lower.row_slopes import row_gradients
 from esteq.compiler.passes import Factors, Partial, Selection, Want
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.trace.recording import record

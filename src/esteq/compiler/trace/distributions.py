@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import special as sp
 
-from esteq.compiler.graph import ops
+from esteq.compiler.graph import elementwise, ops
 from esteq.compiler.graph.nodes import ancestors, is_at_hand, may_move
 from esteq.compiler.graph.traced import Traced, as_node, holds_traced
 from esteq.compiler.lower.poles import bounds
@@ -162,7 +162,7 @@ def _possible(real: Any, given: dict[str, Any]) -> Any:
             low, high = bounds(x.node)
             if low < 0 or (name == "p" and high > 1):
                 roots.append(np.sqrt(x * (1 - x) if name == "p" else x))
-    return np.where(np.isnan(sum(roots)), np.nan, 1.0) if roots else 1.0
+    return Traced(ops.each(elementwise.one_unless_nan, as_node(sum(roots)))) if roots else 1.0
 
 
 def _evaluate(real: Any, method: str, formula: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reading and writing parts of a recorded array."""
+"""Reading parts of a recorded array."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from esteq._types import Array, Shape
-from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import BOOL, FLOAT, INT, ZERO, Node, current, leaf, refuse, scalar
+from esteq._types import Array
+from esteq.compiler.graph import ops
+from esteq.compiler.graph.nodes import BOOL, FLOAT, ZERO, Node, current, leaf, refuse, scalar
 from esteq.compiler.graph.ops import ALL
-from esteq.compiler.graph.traced import Traced, as_node, concrete, stands_for
-from esteq.compiler.lower.lowering import Lowering, raised
+from esteq.compiler.graph.traced import as_node, stands_for
+
+_ENTRIES_PER_OPERAND = 2000  # numbering so many takes about as long as recording one operand
 
 
 def _entry(part: Any) -> Any:
@@ -26,7 +27,7 @@ def _entry(part: Any) -> Any:
     return slice(*(None if x is None else operator.index(x) for x in (part.start, part.stop, part.step)))
 
 
-def _entries(x: Node, key: Any) -> list[Any]:
+def key_entries(x: Node, key: Any) -> list[Any]:
     """A key with an entry for every axis: an int, a slice, a node or None."""
     entries: list[Any] = []
     left, gap = x.ndim, None
@@ -35,7 +36,7 @@ def _entries(x: Node, key: Any) -> list[Any]:
             gap = len(entries)
         else:
             entries.append(entry)
-            left -= entry.ndim if _is_mask(entry) else entry is not None
+            left -= entry.ndim if is_mask(entry) else entry is not None
     if left < 0:
         raise IndexError("too many indices")
     gap = len(entries) if gap is None else gap
@@ -43,13 +44,13 @@ def _entries(x: Node, key: Any) -> list[Any]:
     return entries
 
 
-def _is_mask(entry: Any) -> bool:
+def is_mask(entry: Any) -> bool:
     return isinstance(entry, Node) and entry.dtype == BOOL
 
 
 @stands_for(operator.getitem)
 def getitem(x: Node, key: Any) -> Node:
-    entries = _entries(x, key)
+    entries = key_entries(x, key)
     if Node in map(type, entries):
         return _advanced(x, entries)
     axes = [entry for entry in entries if entry is not None]
@@ -69,19 +70,19 @@ def _advanced(x: Node, entries: list[Any]) -> Node:
     places = [entry for entry in entries if isinstance(entry, Node)]
     basic: list[Any] = []
     for entry in entries:
-        basic += [ALL] * entry.ndim if _is_mask(entry) else [ALL if isinstance(entry, Node) else entry]
+        basic += [ALL] * entry.ndim if is_mask(entry) else [ALL if isinstance(entry, Node) else entry]
     x, axis = getitem(x, tuple(basic)), picking[0]
-    if len(places) == 2 == x.ndim and not any(map(_is_mask, places)):
+    if len(places) == 2 == x.ndim and not any(map(is_mask, places)):
         for rows in (0, 1):
             if _is_every_row(places[rows], x.shape[rows]) and places[1 - rows].shape == places[rows].shape:
                 return pick(x, places[1 - rows], 1 - rows)
     flat, end = None, axis
     for entry in places:
-        span = entry.ndim if _is_mask(entry) else 1
-        if _is_mask(entry) and entry.shape != x.shape[end : end + span]:
+        span = entry.ndim if is_mask(entry) else 1
+        if is_mask(entry) and entry.shape != x.shape[end : end + span]:
             raise IndexError("the mask does not match the array")
         size = scalar(int(np.prod(x.shape[end : end + span])))
-        entry, end = ops.nonzero(entry) if _is_mask(entry) else entry, end + span
+        entry, end = ops.nonzero(entry) if is_mask(entry) else entry, end + span
         if flat is not None:
             entry = ops.each(np.add, ops.each(np.multiply, flat, size), ops.each(np.remainder, entry, size))
         flat = entry
@@ -110,7 +111,7 @@ def rearranged(x: Node, function: Callable[[Array], Array], axis: int | None = N
     if axis is not None:
         axis = range(x.ndim)[axis]
         return ops.take(x, np.asarray(function(np.arange(x.shape[axis]))), axis)
-    _spend(x.size)
+    spend_on_numbering(x.size)
     numbers = np.asarray(function(np.arange(1, x.size + 1).reshape(x.shape)))
     flat = ops.reshape(x, (x.size,))
     if numbers.all():
@@ -118,117 +119,6 @@ def rearranged(x: Node, function: Callable[[Array], Array], axis: int | None = N
     return ops.take(ops.concatenate([leaf(np.zeros(1, x.dtype)), flat], 0), numbers, 0)
 
 
-def _spend(entries: int) -> None:
+def spend_on_numbering(entries: int) -> None:
     if (tape := current.get()) is not None:
-        tape.spend(entries // 2000)  # numbering so many entries takes about as long as recording one operand
-
-
-@stands_for(operator.setitem)
-def setitem(x: Node, key: Any, value: Node) -> Node:
-    """A copy of `x` with `x[key] = value`."""
-    if x.dtype == FLOAT:
-        value = ops.floats(value)
-    elif not np.can_cast(value.dtype, x.dtype):
-        raise refuse(f"values of type {value.dtype} are written into an array of {x.dtype}")
-    elif x.dtype == INT != value.dtype:
-        value = ops.each(elementwise.as_int, value)
-    entries = [e.args[0] if isinstance(e, Node) and e.kind == "nonzero" else e for e in _entries(x, key)]
-    narrowing = [place for place, entry in enumerate(entries) if entry is not ALL]
-    if not narrowing:
-        return ops.broadcast(value, x.shape)
-    axis, entry = narrowing[0], entries[narrowing[0]]
-    masks = [place for place in narrowing if _is_mask(entries[place])]
-    if len(narrowing) == 1 and masks:
-        return _set_masked(x, entry, axis, value)
-    if len(narrowing) == 2 and len(masks) == 1 and entries[masks[0]].ndim == 1:
-        rest = tuple(ALL if place in masks else entry for place, entry in enumerate(entries))
-        if not any(isinstance(entry, Node) for entry in rest):
-            inner = tuple(entry if _is_mask(entry) else ALL for entry in entries if type(entry) is not int)
-            return setitem(x, rest, setitem(getitem(x, rest), inner, value))
-    if len(narrowing) == 1 and (type(entry) is int or (isinstance(entry, slice) and entry.step in (None, 1))):
-        return _splice(x, axis, entry, value)
-    return _set_by_number(x, entries, axis, value)
-
-
-def _splice(x: Node, axis: int, entry: int | slice, value: Node) -> Node:
-    """Replace a run along one axis, keeping the parts apart so that each is differentiated alone."""
-    span = range(x.shape[axis])[entry]
-    value = ops.broadcast(value, ops.along(x, axis, entry).shape)
-    if isinstance(span, int):
-        span, value = range(span, span + 1), ops.reshape(value, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-    before, after, start = [], [], 0
-    for part in x.args if x.kind == "concatenate" and x.static == axis else (x,):
-        size = part.shape[axis]
-        if start < span.start:
-            before.append(ops.along(part, axis, slice(span.start - start)))
-        if start + size > span.stop:
-            after.append(ops.along(part, axis, slice(max(span.stop - start, 0), None)))
-        start += size
-    return ops.concatenate([*before, value, *after], axis)
-
-
-def _set_masked(x: Node, mask: Node, axis: int, value: Node) -> Node:
-    """x[mask] = f(y[mask]) is where(mask, f(y), x), in which rows stay apart."""
-    trailing = x.shape[axis + mask.ndim :]
-    aligned = ops.reshape(mask, mask.shape + (1,) * len(trailing))
-    if value.ndim <= len(trailing):
-        return ops.where(aligned, value, x)
-    chosen = ops.nonzero(mask)
-    if not chosen.size:
-        if mask.deps:
-            raise refuse("a mask that depends on the data or the parameters picks no rows")
-        return x
-    value = ops.broadcast(value, (*x.shape[:axis], chosen.size, *trailing))
-    return ops.where(aligned, ops.reshape(ops.move(unmasked(value, axis, chosen), 0, axis), x.shape), x)
-
-
-def unmasked(value: Node, axis: int, chosen: Node) -> Node:
-    """`value`, which has the rows `chosen` by a mask along `axis`, with all the rows along its first axis."""
-    mask = chosen.args[0]
-    picked_so_far = ops.cumsum(ops.reshape(mask, (mask.size,)), 0)
-    position = ops.each(np.maximum, ops.each(np.subtract, picked_so_far, scalar(1)), scalar(0))
-
-    def of_input(picked: Node) -> Node:
-        node, place = (picked.args[0], picked.static[0]) if picked.kind == "transpose" else (picked, 0)
-        if node.kind == "take" and node.static == place and _same_places(node.args[1], chosen):
-            return ops.move(node.args[0], place, 0)
-        return ops.take(picked, position, 0)
-
-    if chosen.size == 1:  # an axis of length one cannot be told from one that is broadcast
-        return ops.move(ops.take(value, position, axis), axis, 0)
-    return raised(_Unmasking(chosen.size).lower(value, axis), mask.size, of_input)
-
-
-class _Unmasking(Lowering):
-    """Follows the picked rows back to where the mask picked them."""
-
-    def spans_rows(self, node: Node, grid: Shape = ()) -> bool:
-        return False
-
-    def lower(self, node: Node, axis: int) -> Node:
-        if node.kind == "take" and node.static == axis and node.args[1].kind == "nonzero":
-            return self._whole(node, axis)
-        return super().lower(node, axis)
-
-
-def _same_places(a: Node, b: Node) -> bool:
-    if a is b or a.kind != "nonzero" or a.deps or b.deps:
-        return a is b
-    return a.args[0].shape == b.args[0].shape and np.array_equal(a.value(), b.value())
-
-
-def _set_by_number(x: Node, entries: list[Any], lead: int, value: Node) -> Node:
-    """Any other assignment, as a choice among the old and new entries behind the first `lead` axes."""
-    key = tuple(
-        concrete(Traced(e), "used as a position to write to") if isinstance(e, Node) else e for e in entries
-    )
-    numbers = np.arange(int(np.prod(x.shape[lead:]))).reshape(x.shape[lead:])
-    _spend(numbers.size)
-    written = numbers[key[lead:]]
-    numbers[key[lead:]] = numbers.size + np.arange(written.size).reshape(written.shape)
-    value = ops.broadcast(value, x.shape[:lead] + written.shape)
-    flat = [
-        ops.reshape(x, (*x.shape[:lead], numbers.size)),
-        ops.reshape(value, (*x.shape[:lead], written.size)),
-    ]
-    return ops.take(ops.concatenate(flat, lead), numbers, lead)
+        tape.spend(entries // _ENTRIES_PER_OPERAND)

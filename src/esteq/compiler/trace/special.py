@@ -60,7 +60,7 @@ def _quadrature(name: str) -> Callable[..., Any]:
     return integrate
 
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+BY_NAME: dict[str, Callable[..., Any]] = {
     **{
         f"scipy.integrate.{name}": _quadrature(name)
         for name in ("simpson", "trapezoid", "cumulative_trapezoid")

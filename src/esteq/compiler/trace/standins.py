@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from esteq.compiler.graph.nodes import current, refuse
-from esteq.compiler.graph.traced import Traced, as_node, holds_traced, wrap
+from esteq.compiler.graph.traced import FUNCTIONS, Traced, as_node, holds_traced, wrap
 from esteq.compiler.lower.continuity import switches
 from esteq.compiler.plain.copying import Copier, Proxy, module_of
 from esteq.compiler.trace import (
     algebra,
+    assignment,  # noqa: F401  (they fill the tracer's tables)
     choices,  # noqa: F401  (they fill the tracer's tables)
     shapes,
     sums,  # noqa: F401  (they fill the tracer's tables)
@@ -108,18 +109,15 @@ _NUMPY = {
         for name, fill in (("zeros", 0.0), ("empty", 0.0), ("ones", 1.0))
     },
     **{name: _recorded_result(getattr(np, name)) for name in ("eye", "identity")},
-    **{
-        name: _nesting(getattr(np, name))
-        for name in (
-            *("sum", "mean", "prod", "max", "min", "dot", "diag", "transpose", "cumsum", "tile", "outer"),
-            *("vstack", "hstack", "stack", "column_stack", "concatenate", "atleast_1d", "atleast_2d"),
-        )
-    },
     "full": lambda *args, **options: Traced(shapes.full(*args, **options)),
     "c_": _Joiner(np.c_, np.column_stack),
     "r_": _Joiner(np.r_, _row_wise),
 }
-_BY_IDENTITY = {id(getattr(np, name)): stand_in for name, stand_in in _NUMPY.items()}
+_TAKE_LISTS = (np.block, np.select, np.choose, np.piecewise, np.polyval, np.linalg.multi_dot)
+_BY_IDENTITY = {
+    **{id(f): _nesting(f) for f in FUNCTIONS if type(f) is type(np.sum) and f not in _TAKE_LISTS},
+    **{id(getattr(np, name)): stand_in for name, stand_in in _NUMPY.items()},
+}
 
 
 def _either(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,7 +129,7 @@ def _either(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[
 
 def _from_scipy(value: Any, module: str) -> Any:
     from esteq.compiler.trace.distributions import Distribution
-    from esteq.compiler.trace.special import FUNCTIONS
+    from esteq.compiler.trace.special import BY_NAME
 
     if module.startswith("scipy.stats") and not isinstance(value, FunctionType | type):
         if isinstance(value, MethodType):
@@ -139,7 +137,7 @@ def _from_scipy(value: Any, module: str) -> Any:
         if hasattr(value, "dist") and hasattr(value, "kwds"):
             return Distribution(value.dist, *value.args, **value.kwds)
         return Distribution(value) if hasattr(value, "rvs") else value
-    recorded = FUNCTIONS.get(".".join([*module.split(".")[:2], getattr(value, "__name__", "")]))
+    recorded = BY_NAME.get(".".join([*module.split(".")[:2], getattr(value, "__name__", "")]))
     return value if recorded is None else _either(recorded, value)
 
 

@@ -12,7 +12,7 @@ from esteq._types import Array
 from esteq.compiler.graph import ops
 from esteq.compiler.graph.nodes import FLOAT, Node, Tape, TooLong, current, refuse
 from esteq.compiler.graph.traced import Traced, as_node
-from esteq.compiler.lower.factoring import row_gradients
+from esteq.compiler.lower.row_slopes import row_gradients
 from esteq.compiler.plain.agreement import nudged
 from esteq.compiler.plain.returns import as_block, is_refusal
 from esteq.compiler.trace.recording import attempt, recorded_argument, stand_ins, unless_unrecordable

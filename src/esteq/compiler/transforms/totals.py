@@ -15,7 +15,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.graph import elementwise, ops
 from esteq.compiler.graph.nodes import BETA, BOOL, DATA, FLOAT, INT, ZERO, Node, Tape, ancestors, make, scalar
-from esteq.compiler.trace.indexing import unmasked
+from esteq.compiler.trace.assignment import unmasked
 
 _SCALINGS = (np.multiply, np.divide, elementwise.chain)
 
