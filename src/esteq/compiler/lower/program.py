@@ -88,7 +88,7 @@ class Program:
         def is_given(node: Node) -> bool:
             return not node.args or (not node.deps & live and (inputs is None or node in inputs))
 
-        given, shared, fixed, moving = [], [], [], []
+        given, shared, fixed, moving = (list[Node]() for _ in range(4))
         for node in ancestors(outputs, is_given):
             if node.deps & BLOCK:
                 (fixed if node.deps < WEIGHTED else moving).append(node)

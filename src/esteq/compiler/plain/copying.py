@@ -96,6 +96,13 @@ class Copier:
             self._copies[key] = value, self.copy(value)
         return self._copies[key][1]
 
+    def forget(self) -> None:
+        """Drop the copies, which refer back to this and would keep the user's data until a collection."""
+        for namespace in self._namespaces.values():
+            for name in [name for name in namespace if not name.startswith("__")]:
+                del namespace[name]
+        self._copies, self._namespaces = {}, {}
+
     def copy(self, value: Any) -> Any:
         if type(value) is FunctionType:
             return self._function(value) if _is_users(value) else value

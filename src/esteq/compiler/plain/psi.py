@@ -197,23 +197,13 @@ class Psi:
             # pandas' functions, such as get_dummies, see a stand-in as an array, without its categories.
             if (
                 not self._ran
-                and self._has_categories()
+                and any(map(_has_categories, self.data, self.origins))
                 and (theirs := self._on_own_objects(beta)) is not None
             ):
                 self._wants_own = _contradicts(self._blocks(theirs), self._blocks(returned))
                 returned = theirs if self._wants_own else returned
         self._ran = True
         return returned
-
-    def _has_categories(self) -> bool:
-        def found(value: Any, origin: Any) -> bool:
-            if isinstance(origin, dict):
-                return any(map(found, value.values(), origin.values()))
-            if origin is None or origin.library != "pandas":
-                return False
-            return value.read_categories if isinstance(value, Table) else origin.is_categorical
-
-        return any(map(found, self.data, self.origins))
 
     def _on_own_objects(self, beta: Array) -> Any:
         """What ψ returns on real columns and frames, the first time that it is called; None if it fails."""
@@ -298,6 +288,14 @@ class Psi:
                 "those that do not contribute to zero."
             )
         return arrangement.matrix(values)
+
+
+def _has_categories(value: Any, origin: Any) -> bool:
+    if isinstance(origin, dict):
+        return any(map(_has_categories, value.values(), origin.values()))
+    if origin is None or origin.library != "pandas":
+        return False
+    return value.read_categories if isinstance(value, Table) else origin.is_categorical
 
 
 def _contradicts(theirs: Blocks, ours: Blocks) -> bool:

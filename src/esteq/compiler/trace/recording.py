@@ -36,6 +36,7 @@ def attempt(run: Callable[[Tape, StandIns], T]) -> T:
                 tape.check_borrowed()
         finally:
             stand_ins.reset(token)
+            stand_in.forget()
         if tape.refusal is not None:
             raise tape.refusal
         return result

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import sys
+import weakref
 from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -171,8 +172,9 @@ class StandIns(Copier):
     """
 
     def __init__(self, deep: bool = False) -> None:
+        replace = weakref.proxy(self)  # the globals of any copy that imports hold this too
         super().__init__(
-            __import__=lambda *args, **options: self(builtins.__import__(*args, **options)),
+            __import__=lambda *args, **options: replace(builtins.__import__(*args, **options)),
             isinstance=_isinstance,
             sum=_sum,
         )
