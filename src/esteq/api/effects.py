@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.api.sums import with_sums
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.effects import Effects, shared_groups
-from esteq.data.params import flatten
+from esteq.data.params import Layout, flatten
 from esteq.data.rows import Rows, as_freq, as_weights
 from esteq.effects import checks
 from esteq.effects.equations import Bordered, psi_with_offsets
@@ -45,32 +46,30 @@ _OFF_ZERO = (
 _UNSOLVED = "The linear equations of the effects did not converge."
 
 
-def without_effects(init: Mapping[Any, Any], effects: Mapping[Any, Effects]) -> dict[Any, Any]:
-    if len(effects) == len(init):
-        raise InputError(
-            "init has only Effects. It needs another parameter too, since effects get no errors."
-        )
-    return {key: value for key, value in init.items() if key not in effects}
+def other_parameters(init: Mapping[Any, Any], effects: Mapping[Any, Effects]) -> tuple[Array, Layout]:
+    """The start of the other parameters, of which there may be none, and their layout."""
+    theta, whole = _flattened(init, effects)
+    return np.delete(theta, [part.start for part in whole.parts if part.path[0] in effects]), whole.without(
+        effects
+    )
 
 
-def system_with_effects(
-    function: Callable[..., Any],
-    data: Sequence[Any],
-    init: Mapping[Any, Any],
-    effects: Mapping[Any, Effects],
-    weights: Any,
-    freq: Any,
-) -> System:
-    """The system for the other parameters, in which the effects are profiled out."""
-    theta, whole = flatten({key: 0.0 if key in effects else value for key, value in init.items()})
-    psi, factors = Psi(function, data, whole), shared_groups(effects)
+def _flattened(init: Mapping[Any, Any], effects: Mapping[Any, Effects]) -> tuple[Array, Layout]:
+    """With each factor's δ in the place of its `Effects`."""
+    return flatten({key: 0.0 if key in effects else value for key, value in init.items()})
+
+
+def system_of(call: Any) -> System:
+    """The system of a `Call` for its other parameters, in which the effects are profiled out."""
+    effects, (theta, whole) = call.effects, _flattened(call.init, call.effects)
+    psi, factors = Psi(call.function, call.data, whole), shared_groups(effects)
     n = len(factors[0].codes)
-    rows = Rows(psi.n_data if psi.n_data is not None and psi.n_data != n else n, psi.index)
+    rows = Rows(psi.n_data or n, psi.index)
     for (key, one), groups in zip(effects.items(), factors, strict=True):
         for column in one.columns:
             rows.check(column, len(groups.codes), f"the Effects {key!r}")
     psi = psi_with_offsets(psi, effects, n)
-    psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
+    psi.repeats = None if call.freq is None else len(as_vector(call.freq, "freq"))
     try:
         route = choose_route(psi, theta)
     except PsiError as error:
@@ -82,10 +81,12 @@ def system_with_effects(
         raise PsiError(
             f"psi returned {route.arrangement.n} rows, but its Effects have {n} labels. They must agree."
         )
-    bordered = Bordered(route, effects, factors, whole.without(effects))
-    return profiled_system(
-        bordered, Data(rows, as_weights(weights, rows), as_freq(freq, rows)), theta[bordered.betas]
-    )
+    data = Data(rows, as_weights(call.weights, rows), as_freq(call.freq, rows))
+    if call.sums and type(psi.function) is not Gradient:
+        route = with_sums(System(route, data, influence_rows=call.influence_rows), theta).route
+        theta = getattr(route, "start", theta)  # with the values of any sums
+    bordered = Bordered(route, effects, factors, call.layout)
+    return replace(profiled_system(bordered, data, theta[bordered.betas]), influence_rows=call.influence_rows)
 
 
 def paired_equations(system: System, beta: Array, free: Array, names: tuple[str, ...]) -> Array:
@@ -116,7 +117,7 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
         try:
             if route.exact:
                 checks.refuse_jumps(state, 1.0)
-            root = search(problem)
+            root = search(problem) if len(problem.start) else _of_effects_alone(problem)
         except (EsteqError, Unsolved) as error:
             failure = error
         else:
@@ -129,6 +130,12 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
             raise _explained(problem, failure)
         _check(state, root)
         return _reported(route, root)
+
+
+def _of_effects_alone(problem: Any) -> Root:
+    """The root where there is no other parameter, and so nothing for the solver to verify."""
+    require_effects(problem, problem.start)
+    return Root(problem.system, problem.start, (), problem.start, *np.zeros((3, 0, 0)))
 
 
 def near_root(problem: Any) -> Array:
@@ -215,3 +222,16 @@ def partialled_at_start(system: System) -> Array:
         except Unsolved:
             raise ConvergenceError(_UNSOLVED) from None
         return PartialledRows(Solution(state), state.data).partialled(slice(0, state.data.n)).scores.dense
+
+
+def without_effects(init: Any, effects: Any) -> Any:
+    """Going."""
+    return {key: value for key, value in init.items() if key not in effects}
+
+
+def system_with_effects(function: Any, data: Any, init: Any, effects: Any, weights: Any, freq: Any) -> System:
+    """Going."""
+    from types import SimpleNamespace
+
+    layout = other_parameters(init, effects)[1]
+    return system_of(SimpleNamespace(**locals(), sums=False, influence_rows=False))

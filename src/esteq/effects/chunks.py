@@ -211,7 +211,9 @@ class Chunk:
         if rows is None:
             sums = np.bincount(codes, values, size)
         elif len(codes) < _FEW_ROWS or not rows.matrix.flags.c_contiguous or rows.matrix.shape[1] == 1:
-            sums = np.column_stack([np.bincount(codes, column * values, size) for column in rows.matrix.T])
+            sums = np.empty((size, rows.matrix.shape[1]))
+            for place, column in enumerate(rows.matrix.T):
+                sums[:, place] = np.bincount(codes, column * values, size)
         else:
             from scipy.sparse import csc_array
 

@@ -105,7 +105,9 @@ def split(pieces: Iterator[Scaled], wanted: list[int], own: list[int]) -> tuple[
             whole, columns = piece, columns + [None] * len(wanted)
         else:
             columns += list(piece.dense.T)
-    return whole or Scaled(np.column_stack([columns[i] for i in wanted])), [columns[i] for i in own]
+    if whole is None:
+        whole = Scaled(np.column_stack([np.empty((len(piece.matrix), 0)), *(columns[i] for i in wanted)]))
+    return whole, [columns[i] for i in own]
 
 
 def _pieces(node: Node) -> Iterator[Node]:

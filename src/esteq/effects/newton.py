@@ -139,7 +139,7 @@ class _Newton:
     def _schur_inverse(self) -> Array:
         """What takes the partialled sums to β's step. It leaves alone what the effects absorb."""
         bread = self.state.bread
-        if self._free is None:
+        if self._free is None or not len(bread.corner):
             return np.zeros(bread.corner.shape)
         left, right = self._free
         rows, columns = or_one(abs(left) @ bread.sizes[0]), or_one(bread.sizes[1] @ abs(right))

@@ -47,7 +47,7 @@ def _arrangement(bordered: Bordered) -> Arrangement:
     """ψ's own blocks without those of the effects; or one block, if it has no keys to tell them by."""
     whole, keys = bordered.route.arrangement, [*map(str, bordered.effects)]
     kept = [place for place, key in enumerate(whole.keys) if key not in keys]
-    if len(kept) + len(keys) != len(whole.keys):
+    if not kept or len(kept) + len(keys) != len(whole.keys):
         return Arrangement(whole.n, ((whole.n, len(bordered.betas)),), (0,), ("",))
     return Arrangement(whole.n, *(tuple(x[i] for i in kept) for x in (whole.shapes, whole.axes, whole.keys)))
 
@@ -71,7 +71,15 @@ class Profiled(Equations):
         self.influence_type: Any = None
         self.scores_type: Any = None
         self.arrangement = _arrangement(self.bordered)
-        self.psi = Psi(self._all_rows, (), self.bordered.layout)
+        self.start, whole = initial.beta, self.bordered.route.psi
+        self.psi = Psi(
+            self._all_rows, (), flatten(self.start)[1] if whole.stacks_sums else self.bordered.layout
+        )
+        if whole.stacks_sums:  # their parameters end β, and have their values in `start` already
+            traits = {
+                name: getattr(whole, name) for name in ("stacks_sums", "sums", "hidden", "hidden_names")
+            }
+            vars(self.psi).update(traits, depths=0 * whole.depths)
 
     def _all_rows(self, params: Any) -> list[Array]:
         scores = self.at(flatten(params)[0]).scores(slice(0, self.arrangement.n))

@@ -55,6 +55,7 @@ def _without_singletons(solution: Solution) -> tuple[Data, ByLevel]:
     effects_each = [sum(other is groups for other in factors) for groups in factors]
     small = NEGLIGIBLE_PART + 100 * state.bread.table.error
     usual_score = np.sqrt(solution.sums.meat.diagonal() / data.nobs)
+    usual_residual = state.units * [abs(x).sum() / data.nobs for x in state.bread.table.diagonals]
 
     def singletons(are_short: ByLevel, chunk: Chunk) -> list[Array]:
         marked = np.any([levels[codes] for levels, codes in zip(are_short, chunk.codes, strict=True)], axis=0)
@@ -64,9 +65,9 @@ def _without_singletons(solution: Solution) -> tuple[Data, ByLevel]:
         slopes = sum(abs(left.dense) for left, _ in rows.terms)
         usual_slope = np.max(sum(abs(term.left.dense) for term in chunk.terms), axis=0)
         scores = abs(scale_rows(rows.scores.dense, chunk.weights))
-        return [
-            chunk.positions[((slopes <= small * usual_slope) & (scores <= small * usual_score)).all(axis=1)]
-        ]
+        is_spent = ((slopes <= small * usual_slope) & (scores <= small * usual_score)).all(axis=1)
+        residuals = abs(scale_rows(np.column_stack(chunk.level_scores), chunk.weights))
+        return [chunk.positions[is_spent & (residuals <= small * usual_residual).all(axis=1)]]
 
     while True:
         sizes = _level_sizes(state, data)

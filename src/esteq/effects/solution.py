@@ -90,7 +90,7 @@ class Solution:
     @once
     def absorption(self) -> Absorption | None:
         bread, jacobian = self.state.bread, self._raw_sums[1]
-        if not np.isfinite(jacobian).all():
+        if not (len(jacobian) and np.isfinite(jacobian).all()):
             return None
         error, (rows, columns) = bread.table.error, or_one(bread.sizes)
         floor = max(_ABSORBED, (_MARGIN * error) ** 2) * abs(bread.corner / rows[:, None] / columns).max()

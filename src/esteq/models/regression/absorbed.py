@@ -43,7 +43,8 @@ class WithEffects:
         count = len(data) - len(self.sloped)
         slopes = dict(zip(self.sloped, data[count:], strict=True))
         first, *others = (params[key] * slopes[key] if key in slopes else params[key] for key in self.keys)
-        own, residual = self.equations(*data[:count], params[self.own], sum(others, first))
+        beta = params[self.own] if params[self.own].size else np.zeros(0)  # a record has no empty parameter
+        own, residual = self.equations(*data[:count], beta, sum(others, first))
         return {self.own: own} | {
             key: residual * slopes[key] if key in slopes else residual for key in self.keys
         }
