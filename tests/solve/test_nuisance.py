@@ -129,3 +129,15 @@ def test_levels_that_start_at_their_limit_are_all_undetermined(depths):
     rest = esteq.fit(psi, y[level < 3], np.c_[x, np.eye(5)[level, :3]][level < 3], init=np.zeros(4))
     assert np.isnan(fit.params[1:]).all()
     assert (fit.params[0], fit.se[0]) == pytest.approx((rest.params[0], rest.se[0]), rel=1e-5)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+@pytest.mark.parametrize("rate", [1e-4, 1e-9])
+def test_a_level_that_is_far_out_is_not_infinite(level, rate):
+    flows = np.exp(x / 2 + np.cos(np.arange(n))) * np.where(site == level, rate, 1)
+
+    def psi(y, X, b):
+        return X * (y - np.exp(X @ b))[:, None]
+
+    fit = esteq.fit(psi, flows, X, init=np.zeros(5), nuisance=LEVELS)
+    assert_allclose(np.bincount(site, np.exp(X @ fit.params)), np.bincount(site, flows), rtol=1e-5)

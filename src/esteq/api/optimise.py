@@ -48,8 +48,8 @@ def _require_continuous(sums: System, beta: Array, reach: Array) -> None:
     if jumps:
         raise PsiError(
             "The function itself jumps as the parameters move, as with a threshold inside it, so its optimum is not "
-            "a root of its gradient and has no sandwich. Smooth the step, as in expit((x - threshold) / width), "
-            "or hold the threshold with fixed=."
+            "a root of its gradient and has no sandwich. Smooth the step, as in expit((x - threshold) / width) "
+            "with a width that spans a few dozen rows, or hold the threshold with fixed=."
         )
 
 

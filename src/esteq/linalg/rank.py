@@ -134,6 +134,12 @@ def triangular_root(covariance: Array) -> Array:
     return np.diag(size)
 
 
+def echelon(rows: Array) -> Array:
+    """The same span, in a basis where a row that involves few columns has exact zeros for the others."""
+    rows = np.linalg.solve(rows[:, pivots(rows)], rows)
+    return np.where(abs(rows) > NEGLIGIBLE_PART, rows, 0)
+
+
 def pivots(rows: Array) -> Array:
     """One column for each of these independent rows, as far from dependent as may be; among equals, the last.
 

@@ -43,8 +43,7 @@ def explain(
         return error
     if ray:
         # ψ may fade along a ridge too. Where there are nuisances, though, a ridge may be allowed.
-        has_nuisances = search.nuisance is not None and search.nuisance.any()
-        ridge = None if has_nuisances else _unidentified(system, start, search)
+        ridge = None if search.has_nuisances else _unidentified(system, start, search)
         return ridge or _diverges(search, ray.moves, ray.origin.beta)
     if ends := [failure.at for failure in failures if failure.reason == "degenerate"]:
         return _degenerate(system, search, ends[-1])
@@ -201,8 +200,9 @@ def _not_a_maximum(objective: Objective, failures: list[SolverFailure]) -> Esteq
     ends = [objective.at(failure.at) for failure in failures if failure.reason == "not a maximum"]
     if np.isnan(ends).any():
         return PsiError(
-            "The function is NaN where its gradient is zero, as when a probability rounds to 0 or 1 and gives "
-            "0 * log(0). Write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy, or set bounds."
+            "The function is NaN where its gradient is zero. If a probability only rounds to 0 or 1 there, and gives "
+            "0 * log(0), write it with np.logaddexp, scipy.special.log_expit, log_ndtr or xlogy. If one passes 1, or "
+            "a variance turns negative, the model leaves its domain: use one that stays inside, or set bounds."
         )
     return wrong_extremum() if ends else None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.bread import Bread
-from esteq.linalg.rank import equilibrate
+from esteq.linalg.rank import SVD, echelon, equilibrate
 from esteq.linalg.tolerances import EPS, TINY
 from esteq.solve.loop import SolverFailure
 from esteq.system.system import Sums, System
@@ -45,6 +45,22 @@ def preconditioners(bread: Array, floor: float = EPS) -> tuple[Array, Array]:
     left, values, right = np.linalg.svd(bread * rows[:, None] * columns)
     scale = 1 / np.sqrt(np.maximum(values, floor * (values[0] or 1)))
     return scale[:, None] * left.T * rows, columns[:, None] * right.T * scale
+
+
+def repetitions(system: System, beta: Array, bread: Array) -> SVD | None:
+    """The bread's decomposition, if all its ill-conditioning is that of equations which repeat others in every row.
+
+    That shows redundant dummies in one pass over the scores, without the Jacobian of every row.
+    """
+    parts = SVD.equilibrated(bread, 1 / ILL_CONDITIONED)
+    if parts.rank == len(bread):
+        return None
+    left = echelon(parts.left_null_space * parts.rows) / parts.rows
+    remainder, spread = (
+        np.sqrt(equations.sums(beta, meat=True).meat.diagonal())
+        for equations in (system.restricted(left, None, precise=True), system)
+    )
+    return parts if spread.any() and (remainder <= MAX_CONDITION**-0.5 * abs(left) @ spread).all() else None
 
 
 def is_maximum(system: System, bread: Array) -> bool:
@@ -104,6 +120,12 @@ class Linearization:
             is_noise = self.system.precise and error is not None and error.max() > MAX_BREAD_ERROR
             has_zeros = not (matrix.any(axis=0).all() and matrix.any(axis=1).all())
             if is_noise or has_zeros or overall >= MAX_CONDITION or attempt == _MAX_PRECONDITIONINGS:
+                raise SolverFailure("singular", self.beta)
+            if (
+                not self.system.precise
+                and self.bread.is_singular
+                and repetitions(self.system, self.beta, matrix)
+            ):
                 raise SolverFailure("singular", self.beta)
             self.system = self.system.restricted(*preconditioners(matrix), precise=True)
             self.sums = self.system.sums(self.beta, jacobian=True, meat=self.sums.meat is not None)

@@ -37,6 +37,7 @@ Reason = Literal[
     "indefinite",
     "degenerate",
     "not a maximum",
+    "drifting",
     "no progress",
     "out of steps",
 ]
@@ -68,6 +69,10 @@ class Search:
     nuisance: Array | None = None  # marks the parameters that may be undetermined, where the user can say so
     history: list[Array] = field(default_factory=list)
     advance: Callable[[int], None] = lambda steps: None  # moves the progress bar
+
+    @property
+    def has_nuisances(self) -> bool:
+        return self.nuisance is not None and bool(self.nuisance.any())
 
     def inside(self, beta: Array) -> Array:
         return beta if self.bounds is None else np.clip(beta, *self.bounds)

@@ -29,6 +29,8 @@ _LAST_DIGITS = 8 * EPS  # relative; no step can change a parameter by much less
 # zero, as for a proportion without events, would otherwise be approached for ever.
 _CANCELLATION = 1e-8
 
+_SAME_MOVE = 0.3  # the share by which successive steps along a tail of ψ may differ
+
 _PILOT_ENTRIES = 40_000  # rows × parameters, below which a pilot's calls cost more than its arithmetic saves
 _PILOT_TOLERANCE = 0.1  # of the pilot's standard errors; its root is further than that from the true one
 _PILOT_EVIDENCE = 5.0  # standard errors; a pilot's step that is shorter may be its own sampling error
@@ -41,18 +43,37 @@ class Solution(NamedTuple):
     previous: Evaluation | None = None
 
 
+class _Rules(NamedTuple):
+    """When a run stops."""
+
+    tolerance: float  # in standard errors
+    max_steps: int
+    definite: bool
+    stop_drift: bool
+
+
 def newton(
-    system: System, start: Array, search: Search, *, definite: bool = False, max_steps: int = MAX_STEPS
+    system: System,
+    start: Array,
+    search: Search,
+    *,
+    max_steps: int = MAX_STEPS,
+    definite: bool = False,
+    stop_drift: bool = False,
 ) -> Solution:
-    """The point where Newton's steps become negligible. With `definite`, it fails unless they go uphill."""
-    tolerance = _TOLERANCE * system.nobs**0.5
+    """The point where Newton's steps become negligible.
+
+    With `definite`, it fails unless they go uphill. With `stop_drift`, it fails as soon as they keep making the
+    same move outward, as they do under separation.
+    """
+    rules = _Rules(_TOLERANCE * system.nobs**0.5, search.max_iter or max_steps, definite, stop_drift)
     if system.route.linear and search.bounds is None:
-        return _Newton(system, search, tolerance, definite, max_steps).solve_linear(start)
+        return _Newton(system, search, rules).solve_linear(start)
     if search.max_iter is None and (pilot := pilot_of(system)) is not None:
         with suppress(SolverFailure):  # a pilot may lack a rare category, which costs time alone
-            near, rough = _pilot_fit(pilot, start, search, definite, max_steps)
-            return _Newton(system, search, tolerance, definite, max_steps).run_from_pilot(near, rough)
-    return _Newton(system, search, tolerance, definite, max_steps).run(start)
+            near, rough = _pilot_fit(pilot, start, Search(bounds=search.bounds), rules)
+            return _Newton(system, search, rules).run_from_pilot(near, rough)
+    return _Newton(system, search, rules).run(start)
 
 
 def pilot_of(system: System) -> System | None:
@@ -64,9 +85,7 @@ def pilot_of(system: System) -> System | None:
     return system.pilot(size, above=max(4 * size, int(_PILOT_ENTRIES / max(k, 2.5))))
 
 
-def _pilot_fit(
-    pilot: System, start: Array, search: Search, definite: bool, max_steps: int
-) -> tuple[Array, Linearization]:
+def _pilot_fit(pilot: System, start: Array, search: Search, rules: _Rules) -> tuple[Array, Linearization]:
     """A start for all the rows, and the pilot's linearization there.
 
     The user's start is kept unless the pilot shows that it is no root, lest noise lead away from the one meant.
@@ -75,7 +94,7 @@ def _pilot_fit(
         first = Linearization(pilot, start)
         if (abs(first.step) <= _PILOT_EVIDENCE * first.se).all():
             return start, first
-        method = _Newton(first.system, Search(bounds=search.bounds), _PILOT_TOLERANCE, definite, max_steps)
+        method = _Newton(first.system, search, rules._replace(tolerance=_PILOT_TOLERANCE))
         last = method.run(start, first.sums).last
     return search.inside(last.beta + moved(last.system, last.step)), last
 
@@ -85,18 +104,26 @@ def to_zero_exactly(beta: Array, move: Array) -> Array:
     return np.where(abs(beta + move) <= _CANCELLATION * abs(beta), -beta, move)
 
 
+def _is_drifting(moves: list[Array], beta: Array) -> bool:
+    if len(moves) < 3:
+        return False
+    before, last = moves[-2:]
+    return bool(last.dot(beta) > 0 and np.linalg.norm(last - before) < _SAME_MOVE * np.linalg.norm(last))
+
+
 class _Newton:
     """One run of the method: the three functions that `iterate` takes, and what they share."""
 
-    def __init__(self, system: System, search: Search, tolerance: float, definite: bool, max_steps: int):
-        self.system, self.search, self.tolerance, self.definite = system, search, tolerance, definite
-        self.steps_left = search.max_iter or max_steps  # which counts those inside leaps too
+    def __init__(self, system: System, search: Search, rules: _Rules) -> None:
+        self.system, self.search, self.rules = system, search, rules
+        self.steps_left = rules.max_steps  # which counts those inside leaps too
         # Where reaching the rows costs more than a Jacobian, each pass computes all that may be needed.
         self.passes_are_dear = system.data.cost(0) > system.size * system.k
         self.constant: Sums | None = None  # holds the Jacobian of linear equations
         self.pilot: System | None = None  # for the curvature, where that may save a dear pass
         self.known: Sums | None = None  # the sums at the start
         self.previous: Evaluation | None = None
+        self.moves: list[Array] = []  # of Newton's steps so far
 
         # Of the step that is being tried:
         self.here: Linearization
@@ -125,7 +152,7 @@ class _Newton:
         else:
             share = pilot.system.size / self.system.size
             method = QuasiNewton(self.system, share * pilot.bread.inverse, share**0.5 * pilot.unit)
-            leap = method.run(start, self.search, self.tolerance, self.steps_left)
+            leap = method.run(start, self.search, self.rules.tolerance, self.steps_left)
             if leap is not None and not self.system.crosses_pole(start, leap.end):
                 self._record(leap)
                 start = leap.end
@@ -151,9 +178,9 @@ class _Newton:
         )
         if here.system is not self.system:  # it has been preconditioned
             self.system, self.constant = here.system, self.constant and here.sums
-        if self.definite and not is_maximum(self.system, here.bread.matrix):
+        if self.rules.definite and not is_maximum(self.system, here.bread.matrix):
             raise SolverFailure("indefinite", beta)
-        if here.is_within(self.tolerance, _LAST_DIGITS * here.magnitude):
+        if here.is_within(self.rules.tolerance, _LAST_DIGITS * here.magnitude):
             return Step(here.step, 0.0)
         was_near, self.is_near = self.is_near, here.is_within(NEAR, here.rounding[1])
         if was_near and self.is_near:  # the steps are those of rounding
@@ -162,6 +189,9 @@ class _Newton:
             raise SolverFailure("out of steps", beta)
 
         move = to_zero_exactly(beta, moved(self.system, here.step))
+        self.moves.append(move)
+        if self.rules.stop_drift and _is_drifting(self.moves, beta):
+            raise SolverFailure("drifting", beta)
         self.leap, self.is_doubtful = None, False
         if self.is_near:  # with this length, the loop stops if the step gains nothing
             return Step(move, NEAR)
@@ -171,7 +201,7 @@ class _Newton:
         elif not (self.passes_are_dear or self.system.route.linear) and self.steps_left > 1:
             method = QuasiNewton(self.system, here.bread.inverse, here.unit, here.step)
             start = self.search.inside(beta + move)
-            self.leap = method.run(start, self.search, self.tolerance, self.steps_left - 1)
+            self.leap = method.run(start, self.search, self.rules.tolerance, self.steps_left - 1)
             self.is_doubtful = self.leap is None
             whole = move if self.leap is None else self.leap.end - beta
         return Step(whole, max(here.distance, 2 * NEAR), shortened=lambda fraction: fraction * move)

@@ -13,9 +13,9 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.matrices import or_one
-from esteq.linalg.rank import SVD, equilibrate, pivots
+from esteq.linalg.rank import SVD, echelon, equilibrate, pivots
 from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
-from esteq.solve.linearization import MAX_BREAD_ERROR, MAX_CONDITION, moved, preconditioners
+from esteq.solve.linearization import MAX_BREAD_ERROR, MAX_CONDITION, moved, preconditioners, repetitions
 from esteq.system.system import System
 
 FADED = 0.01  # the share of Σψ, or of its slope, that is left where it counts as having faded
@@ -45,12 +45,12 @@ class NullSpace:
         """The null space as a (d, p) array in the user's parameters, cleared of rounding."""
         basis = self.system.directions
         units = np.linalg.norm(basis * self.scales[1], axis=1)
-        return _echelon((basis @ self.right).T / or_one(units)) * units
+        return echelon((basis @ self.right).T / or_one(units)) * units
 
     @property
     def equations(self) -> Array:
         """`left`, cleared of rounding, which would otherwise be all there is of an equation that is zero."""
-        return _echelon(self.left / self.scales[0]) * self.scales[0]
+        return echelon(self.left / self.scales[0]) * self.scales[0]
 
     def complement(self) -> System:
         """The system with a parameter held, and an equation dropped, for each of these directions."""
@@ -98,12 +98,6 @@ class NullSpace:
         return bool((abs(self.left @ self.system.total(beta)) <= abs(self.left) @ self.slack).all())
 
 
-def _echelon(rows: Array) -> Array:
-    """The same span, in a basis where a row that involves few columns has exact zeros for the others."""
-    rows = np.linalg.solve(rows[:, pivots(rows)], rows)
-    return np.where(abs(rows) > NEGLIGIBLE_PART, rows, 0)
-
-
 def flat_directions(system: System, beta: Array) -> NullSpace | None:
     """The null space of the bread at a point, or None if it has none."""
     _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
@@ -115,6 +109,8 @@ def flat_directions(system: System, beta: Array) -> NullSpace | None:
         return _null_space(system, beta, SVD.equilibrated(meat, _NULL_IF_EXACT), slack)
     if not system.route.exact:
         return _null_space(system, beta, SVD.equilibrated(jacobian, _NULL_BY_DIFFERENCES), slack)
+    if (parts := repetitions(system, beta, jacobian)) is not None:
+        return _null_space(system, beta, parts, slack)
     # Preconditioned row by row, a design that is only nearly collinear keeps its smallest singular values.
     left, right = preconditioners(jacobian, _FLOOR)
     _, matrix, _, error = system.restricted(left, right, precise=True).sums(beta, jacobian=True)

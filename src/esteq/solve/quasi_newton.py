@@ -18,6 +18,7 @@ from esteq.system.system import Sums, System
 CLOSING_IN = 0.5  # a step closes in if it leaves under this share of itself to go
 
 _CHEAP_ENTRIES = 40_000  # rows × parameters, below which a Jacobian costs little more than the call for it
+_SHRINKING = 0.9  # steps that keep more of their length are following a tail of ψ, and not nearing a root
 _BEST_BROYDEN_RATE = 0.03  # no more is expected of Broyden's next step, however good the last
 _MARGIN = 10  # Newton's method doubles the digits, so one more is cheap, and saves stopping a step too soon
 
@@ -81,7 +82,7 @@ class QuasiNewton:
             self.inverse = _broyden(self.inverse, self.step, remainder, self.unit)
         self.step = self.inverse.dot(total)
         self.length = length(self.step, self.unit)
-        if not self.length < before:
+        if not self.length < _SHRINKING * before:
             raise SolverFailure("no progress", point.beta)
         rate = self.length / before if before < np.inf else 1.0
         rate = _MARGIN * rate**2 if self.is_exact else max(rate, _BEST_BROYDEN_RATE)

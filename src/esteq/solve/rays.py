@@ -20,6 +20,7 @@ _SLOWEST_APPROACH = 0.05
 _MAX_STEPS_TO_FADE = 256  # enough for a tail like 1/β
 _MAX_STEPS_TO_LIMIT = 2.0**20
 _AT_LIMIT = 1e-10  # the share of its slope that ψ may keep at what is taken for its limit
+_CHANGE_OF_SIGN = 1e-9  # the share of itself by which Σψ may pass zero there, through rounding
 
 
 class Ray:
@@ -70,7 +71,7 @@ class Ray:
         step = equations @ origin.sums.total
         # The ray also moves parameters that only settle. The second round goes along the flat directions alone.
         for _ in range(2):
-            beta = self._furthest(whitened, step)
+            beta, slope = self._furthest(whitened, step)
             if not np.isfinite(matrix := whitened.jacobian(beta)).all():
                 return None
             if (parts := SVD(matrix, tolerance=0, floor=FADED)).rank == system.k:
@@ -79,34 +80,43 @@ class Ray:
             step = flat @ flat.T @ step
         slack = FADED * (abs(origin.sums.total) + NEGLIGIBLE_PART * origin.spread) + origin.rounding[0]
         right, left = directions @ flat, parts.left_null_space @ equations
+        first, last = left @ origin.sums.total, left @ system.total(beta)
+        if first @ last < -max(slope, _CHANGE_OF_SIGN) * (first @ first):  # the root is far out, but finite
+            return None
         return NullSpace(system, beta, right, left, equilibrate(bread), slack, infinite=True)
 
-    def _furthest(self, whitened: System, step: Array) -> Array:
-        """Double a step until the slope along it has faded away, or rounding has taken over."""
+    def _furthest(self, whitened: System, step: Array) -> tuple[Array, float]:
+        """Double a step until the slope along it has faded away, or rounding has taken over: the point and slope."""
         beta, slope, times = self.origin.beta, 1.0, 2.0
         while slope > _AT_LIMIT and times <= _MAX_STEPS_TO_LIMIT:
             further = self.origin.beta + times * moved(whitened, step)
             if not (left := abs(step @ whitened.jacobian(further) @ step) / (step @ step)) < slope / 2:
                 break
             beta, slope, times = further, left, 2 * times
-        return beta
+        return beta, slope
 
 
-def diverging_ray(system: System, path: list[Array], search: Search) -> Ray | None:
-    return next(diverging_rays(system, path, search), None)
+def candidates(path: list[Array]) -> list[Array]:
+    """The points of a failed search from which to follow a ray.
 
-
-def diverging_rays(system: System, path: list[Array], search: Search) -> Iterator[Ray]:
-    """Rays along which ψ is shown to fade. The path of a failed search only suggests where to look.
-
-    Early points are tried first, since later ones may be so far out that ψ is rounding alone.
+    Early ones come first, since later ones may be so far out that ψ is rounding alone.
     """
-    if system.route.linear or len(path) < 3:
-        return
-    for place in np.unique(np.geomspace(2, len(path) - 1, _CANDIDATES).astype(int)):
+    if len(path) < 3:
+        return []
+    return [path[place] for place in np.unique(np.geomspace(2, len(path) - 1, _CANDIDATES).astype(int))]
+
+
+def diverging_rays(system: System, points: list[Array], search: Search) -> Iterator[Ray]:
+    """Rays from these points along which ψ is shown to fade."""
+    for beta in [] if system.route.linear else points:
         try:
-            ray = Ray(Linearization(system, path[place]), search)
+            ray = Ray(Linearization(system, beta), search)
         except SolverFailure:
             continue
         if ray.diverges():
             yield ray
+
+
+def diverging_ray(system: System, path: list[Array], search: Search) -> Ray | None:
+    """The first such ray from the path of a failed search."""
+    return next(diverging_rays(system, candidates(path), search), None)

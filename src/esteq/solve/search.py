@@ -23,7 +23,7 @@ from esteq.solve.loop import MAX_STEPS, Search, SolverFailure
 from esteq.solve.maximize import LevenbergMarquardt, Objective, top_of_kink
 from esteq.solve.newton import newton, pilot_of
 from esteq.solve.nuisance import Nuisances
-from esteq.solve.rays import Ray, diverging_ray, diverging_rays
+from esteq.solve.rays import Ray, candidates, diverging_ray, diverging_rays
 from esteq.solve.root import Root
 from esteq.solve.secants import half_width, secant_steps
 from esteq.solve.verify import require_near, root_by_secants, verify, verify_given
@@ -91,7 +91,7 @@ def accept(system: System, at: Array, names: tuple[str, ...], nuisance: Array | 
             error = not_finite(system, at) or diagnosis.explain(system, at, search, [failure])
         except InputError as too_far:
             error = too_far
-        if nuisance is None or not nuisance.any():
+        if nuisance is None or not search.has_nuisances:
             raise error
         # Other programs stop anywhere along a direction that is undetermined, so only the rest is compared.
         start = np.where(nuisance & system.directions.any(axis=1), 0.0, at)
@@ -136,7 +136,7 @@ class _Solver:
                 self.failures.append(failure)
                 if failure.reason == "out of steps" and self.search.max_iter is not None:
                     raise diagnosis.out_of_steps(self.search) from None
-                if root := self._without_undetermined(failure, history[first:]):
+                if root := self._without_undetermined(failure, candidates(history[first:])):
                     return root
         return None
 
@@ -214,11 +214,22 @@ class _Solver:
         if objective and objective.squares and not (system.route.linear or search.max_iter):
             with suppress(SolverFailure):
                 near = gauss_newton(system, objective.squares, self.start, Search(bounds=search.bounds))
-                return self._newton(near, _FIRST_STEPS, uphill=True)
-        return self._newton(self.start, _FIRST_STEPS, uphill=objective is not None)
+                return self._newton(near, _FIRST_STEPS, definite=True)
+        # Following a nuisance out to infinity takes many steps, with a bread that grows ever harder to invert.
+        start, uphill = self.start, objective is not None
+        for _ in range(_MAX_RAYS if search.has_nuisances else 0):
+            try:
+                return self._newton(start, _FIRST_STEPS, definite=uphill, stop_drift=True)
+            except SolverFailure as failure:
+                if failure.reason != "drifting":
+                    raise
+                if root := self._without_undetermined(failure, [failure.at]):
+                    return root
+                start, self.ray = failure.at, None
+        return self._newton(start, _FIRST_STEPS, definite=uphill)
 
-    def _newton(self, start: Array, max_steps: int = MAX_STEPS, *, uphill: bool = False) -> Root:
-        solution = newton(self.system, start, self.search, definite=uphill, max_steps=max_steps)
+    def _newton(self, start: Array, max_steps: int = MAX_STEPS, **rules: bool) -> Root:
+        solution = newton(self.system, start, self.search, max_steps=max_steps, **rules)
         return self._if_maximum(verify(solution, self.search))
 
     def _by_secants(self, start: Array, steps: Array | None = None, system: System | None = None) -> Root:
@@ -315,14 +326,14 @@ class _Solver:
 
     # After a failure.
 
-    def _without_undetermined(self, failure: SolverFailure, path: list[Array]) -> Root | None:
-        """The root of the rest, if the failure was due to nuisance parameters that are infinite or not unique."""
-        rays = diverging_rays(self.system, path, self.search)
+    def _without_undetermined(self, failure: SolverFailure, points: list[Array]) -> Root | None:
+        """The root of the rest, if nuisances that are not unique, or infinite beyond these points, were at fault."""
+        rays = diverging_rays(self.system, points, self.search)
         if (
             self.objective is not None
         ):  # downhill, ψ may fade too, as it does for the upper limit of a uniform
             rays = filter(partial(_leads_uphill, self.objective), rays)
-        if self.search.nuisance is None or not self.search.nuisance.any():
+        if not self.search.has_nuisances:
             self.ray = self.ray or next(rays, None)
             return None
         nuisances = Nuisances(self.system, self.search, self._solve_rest)
