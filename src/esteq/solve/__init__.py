@@ -27,8 +27,10 @@ Where there is no unique, finite root:
 Where ψ jumps, as for a quantile:
 
     jumps           whether it does so near a point
-    secants         the root, with the help of the line searches in `brackets`
-    smoothing       its bread
+    secants         a bread that spans the jumps
+    crossing        the root, with the help of the line searches in `brackets`
+    ties            whether many rows jump together there, so that it has no standard error
+    smoothing       its final bread
 
 Before and after a search:
 

@@ -23,6 +23,7 @@ _CHUNK_ENTRIES = 2**19  # of ψ, held at one time
 _TRACKED = 256  # rows that are followed once the first differences have picked them
 _DIRECTIONS = 3  # each misses a threshold among a few hundred rows about once in ten to thirty times
 _DEPTH = 14  # halvings after which a second difference that has not shrunk is a jump
+_DEPTH_PREFERENCE = 1.1  # keeps the search on one jump among many of the same size
 _SPLITS = 36  # halvings in all, so that a few false leads may be followed
 
 # The smallest jump that is looked for, beside the root mean square of its equation. Where the Jacobian comes
@@ -111,15 +112,11 @@ def is_tied(system: System, jump: Jump) -> bool:
 
     def count(local: System) -> float:
         together = (gaps(local) > _TAKES_PART * largest).any(axis=1)
-        counted = slice(None) if local.kept is None else local.kept
-        return together.sum() if local.freq is None else local.freq[counted][together].sum()
+        counted = slice(None) if local.data.kept is None else local.data.kept
+        return together.sum() if local.data.freq is None else local.data.freq[counted][together].sum()
 
     largest = np.max(system.map_reduce(lambda local: [gaps(local).max(axis=0)]), axis=0)
     return bool(system.map_reduce(count) > 2 * system.k + 1)
-
-
-def _positions(system: System) -> Array:
-    return np.arange(system.n) if system.kept is None else system.kept
 
 
 def _chunks(system: System) -> Iterator[System]:
@@ -127,7 +124,7 @@ def _chunks(system: System) -> Iterator[System]:
     if count == 1 or system.route.name != "factored":
         yield system
     else:
-        yield from map(system.only, np.array_split(_positions(system), count))
+        yield from map(system.only, np.array_split(system.data.counted, count))
 
 
 def _on_rows(system: System, rows: Array) -> System:
@@ -136,7 +133,9 @@ def _on_rows(system: System, rows: Array) -> System:
         return system.only(rows)
     if system.size <= 4 * _PILOT_ROWS or (cheaper := system.route.subsample(rows)) is None:
         return system
-    weights, freq = (None if column is None else column[rows] for column in (system.weights, system.freq))
+    weights, freq = (
+        None if column is None else column[rows] for column in (system.data.weights, system.data.freq)
+    )
     data = Data(Rows(len(rows)), weights, freq)
     return replace(system, route=cheaper[0], data=data)
 
@@ -176,7 +175,7 @@ def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump
     first = second_differences(0.0, 1.0).max(axis=1)
     if len(first) > _TRACKED:
         tracked = np.sort(np.argpartition(first, -_TRACKED)[-_TRACKED:])
-        if (fewer := _on_rows(system, _positions(system)[tracked])) is not system:
+        if (fewer := _on_rows(system, system.data.counted[tracked])) is not system:
             system, values = fewer, {}
     queue = [(-first.max(), 0, 0.0)]
     for _ in range(_SPLITS):
@@ -191,7 +190,6 @@ def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump
             ends = beta + (centre - half) * reach, beta + (centre + half) * reach
             return Jump(equations, *ends) if equations.any() else None
         for inner in (centre - half / 2, centre + half / 2):
-            # A slight preference for depth keeps the search on one jump among many of the same size.
-            bend = second_differences(inner, half / 2).max() * 1.1 ** (depth + 1)
+            bend = second_differences(inner, half / 2).max() * _DEPTH_PREFERENCE ** (depth + 1)
             heapq.heappush(queue, (-bend, depth + 1, inner))
     return None

@@ -149,6 +149,11 @@ class Linearization:
             self._rounding = in_sums, abs(self.bread.inverse).dot(in_sums)
         return self._rounding
 
+    @property
+    def is_rounding(self) -> Array:
+        """Marks the equations whose rows are all within rounding of zero: without data, or fitted perfectly."""
+        return self.spread <= ROUNDING_MARGIN * self.rounding[0]
+
     def is_within(self, errors: float, slack: Array) -> bool:
         """Whether the step is at most so many standard errors plus `slack`, and each sum about as small.
 

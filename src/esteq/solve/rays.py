@@ -8,7 +8,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.rank import SVD, equilibrate
-from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING, TINY
+from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING, TINY
 from esteq.solve.linearization import Linearization, moved, preconditioners
 from esteq.solve.loop import Search, SolverFailure
 from esteq.solve.null_space import FADED, NullSpace
@@ -65,9 +65,7 @@ class Ray:
         origin, bread = self.origin, self.origin.bread.matrix
         system, (equations, directions) = origin.system, preconditioners(bread)
         # In this basis the bread is the identity at the origin, so what has faded further out stands out.
-        # Row by row it is dense and dear, so it is changed there only if rounding in the sums would hide the limit.
-        precise = not system.route.exact or EPS * origin.condition > _AT_LIMIT
-        whitened = system.restricted(equations, directions, precise=precise)
+        whitened = system.restricted(equations, directions, precise=not system.route.exact)
         step = equations @ origin.sums.total
         # The ray also moves parameters that only settle. The second round goes along the flat directions alone.
         for _ in range(2):

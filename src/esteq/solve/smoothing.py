@@ -22,6 +22,13 @@ _CRITICAL = 1.96  # of a two-sided test at 5%
 _STEADY, _STEADY_LATER = 0.02, 0.08
 _SETTLED = 0.15  # an error that still changes by more is not reported
 
+_MAX_ROUNDS = 8
+_NARROWINGS = 1, 2, 4  # of the secants, tried in turn until the errors settle
+
+_ENOUGH_ROWS = 40  # effective rows behind an equation, with which a score test rejects on both sides
+_ENDLESS = 1e6  # standard errors: past every row
+_STRONG_TREND = 1.5  # by which a score that rises only far out must pass the critical value
+
 _REMEDY = "Merge small groups, rein in extreme regressors, or use more data or a less extreme quantile."
 _THIN = (
     "psi jumps in the parameters, and too few rows lie on one side of the estimate to bound it, as for the "
@@ -58,7 +65,7 @@ class Smoothing:
     def refined(self) -> Root:
         """The root with a bread that agrees with its own covariance, by narrower secants if need be."""
         reason, apart = _UNSETTLED, self._thin(self.root.inverse)
-        for narrowing in (1, 2, 4):
+        for narrowing in _NARROWINGS:
             try:
                 root, settled, thin = self._iterate(narrowing, apart)
             except np.linalg.LinAlgError:
@@ -83,7 +90,7 @@ class Smoothing:
         centre, se = np.zeros(root.k), np.full(len(root.params), np.inf)
         # Turning leaves a small group about 1/√k of its own axis, and its window must not close.
         widths = np.sqrt(np.minimum(root.nobs, 4 * self.rows) ** 0.6 / 4 + root.k + 1) / narrowing
-        for turn in range(8):
+        for turn in range(_MAX_ROUNDS):
             bread, total = self._smoothed(centre, inverse @ self.spread * widths, turn, apart)
             if not np.isfinite(bread).all():
                 raise np.linalg.LinAlgError
@@ -121,7 +128,9 @@ class Smoothing:
         """Whether a score test accepts points however far along an axis, so that no interval has an end."""
         equation = self._whitening[place]
         here = equation @ self.root.total
-        if not (self.jumping[place] and self.varies[place]) or (self.rows[place] > 40 and abs(here) < 1):
+        if not (self.jumping[place] and self.varies[place]) or (
+            self.rows[place] > _ENOUGH_ROWS and abs(here) < 1
+        ):
             return False
 
         def is_bounded(side: int) -> bool:
@@ -129,11 +138,11 @@ class Smoothing:
                 return side * equation @ self._total(-side * far * axis)
 
             needed = max(_CRITICAL, side * here + 1)
-            if score(3) >= needed or score(6) >= needed or (self.root.k == 1 and score(1e6) >= needed):
+            if score(3) >= needed or score(6) >= needed or (self.root.k == 1 and score(_ENDLESS) >= needed):
                 return True
             # Further out, rows that the axis barely moves add a trend, which counts only if it is strong.
             near, far = score(12), score(24)
-            return min(near, 2 * near - far) >= needed or far >= needed + 1.5
+            return min(near, 2 * near - far) >= needed or far >= needed + _STRONG_TREND
 
         return not (is_bounded(-1) and is_bounded(1))
 

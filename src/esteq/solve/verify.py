@@ -29,6 +29,7 @@ from esteq.errors import CovarianceError, NotARootError
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.solve.crossing import find_crossing
 from esteq.solve.jumps import find_jump, search_directions
 from esteq.solve.linearization import ROUNDING_MARGIN, Linearization, moved
 from esteq.solve.loop import NEAR, Search, SolverFailure, singular_as_failure
@@ -49,6 +50,7 @@ _CANCELLED = 1e-3  # the least share of its terms that a standard error is taken
 _ROWS_PER_GROUP = 200  # with more rows for each parameter, a small group is unlikely and dear to seek
 _MAX_CHANGE = 2.0  # the factor by which the bread may change over the last step
 _MAX_KINK = 1e3  # the factor by which the slope may change at a kink that passes through the root
+_FAR_OUT = 1e6  # times its range, by which a column is moved to leave any stretch where ψ ignores it
 
 GIVEN_TOLERANCE = 0.1  # standard errors, within which a point from elsewhere counts as a root
 _OWN_TOLERANCE = 0.05  # of the secants' steps, within which Newton's root stands although ψ jumps
@@ -76,8 +78,7 @@ def root_by_secants(system: System, beta: Array, search: Search, steps: Array | 
         if steps is not None:
             secants.measure()
         if steps is None or not secants.changes_sign(_OWN_TOLERANCE):
-            secants.solve()
-            secants.polish()
+            find_crossing(secants)
         if jumps := secants.jumps():
             return secants.root(jumps)
     return verify(newton(system, secants.beta, search), search, seek_jumps=False)  # continuous after all
@@ -201,7 +202,7 @@ def _keeps_its_bread(here: Linearization) -> bool:
 
     No probe can tell there, since rounding could explain any response. A perfect fit is rounding throughout.
     """
-    if (here.spread <= ROUNDING_MARGIN * here.rounding[0]).all():
+    if here.is_rounding.all():
         return True
     jacobian = here.system.jacobian(here.beta + moved(here.system, here.step))
     return _is_within_factor(-here.bread.solve(jacobian), _MAX_CHANGE)
@@ -222,7 +223,7 @@ def _last_step_responded(solution: Solution) -> bool:
     here, previous = solution
     if previous is None or here.system.precise or here.condition > _WELL_CONDITIONED:
         return False
-    if (here.spread <= ROUNDING_MARGIN * here.rounding[0]).any():  # zero in every row, perhaps by rounding
+    if here.is_rounding.any():  # zero in every row, perhaps by rounding
         return False
     step = here.bread.solve(previous.sums.total - here.sums.total)
     taken = here.beta - previous.beta
@@ -238,7 +239,7 @@ def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) 
     response, expected = here.sums.total - total, here.bread.matrix.dot(move)
     rounding = ROUNDING_MARGIN * here.rounding[0]
     # An equation that has rounded to its limit has a slope on paper only.
-    if ((here.spread <= rounding) & (abs(expected) > rounding + _MAX_KINK * abs(response))).any():
+    if (here.is_rounding & (abs(expected) > rounding + _MAX_KINK * abs(response))).any():
         return False
     change = here.bread.solve(response)
     # Where the terms of an error cancel, curvature is judged against the terms.
@@ -310,7 +311,7 @@ def _with_other_data(route: Equations, beta: Array, spared: int) -> Iterator[Psi
 
         return shift
 
-    for change in (shifted(1), lambda x: x[::-1], shifted(1e6), shifted(-1e6)):
+    for change in (shifted(1), lambda x: x[::-1], shifted(_FAR_OUT), shifted(-_FAR_OUT)):
         for target in count():
             places = count()
             changed = inputs.changed(lambda x: change(x) if next(places) == target else x)  # noqa: B023
