@@ -305,3 +305,13 @@ def test_a_full_set_of_dummies_may_be_nuisances(steps, mean):
     assert_allclose(pickle.loads(pickle.dumps(fit)).with_cov("HC0").se, fit.se, rtol=1e-6)
     with pytest.raises(esteq.IdentificationError, match="nuisance="):
         esteq.gmm(psi, Y, *full, init=np.zeros(5), steps=steps, nuisance=[2, 3, 4])
+
+
+@pytest.mark.parametrize("init", [[0.05, 1], [1, 1], [0.01, 2]])
+def test_no_step_crosses_a_pole(init):
+    t = 100 * np.random.default_rng(0).weibull(1.2, 200)
+
+    def score(t, b):
+        return 1 / b[0] - t ** b[1], 1 / b[1] + np.log(t) - b[0] * t ** b[1] * np.log(t)
+
+    assert_allclose(esteq.gmm(score, t, init=init).params, esteq.fit(score, t, init=[0.004, 1.2]).params, rtol=1e-6)

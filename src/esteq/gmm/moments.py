@@ -13,7 +13,7 @@ from esteq.data.arrays import NUMERIC, Table
 from esteq.data.window import FrameWindow, Window
 from esteq.errors import CovarianceError, PsiError, listing
 from esteq.influence.root import scores_at
-from esteq.linalg.matrices import gram
+from esteq.linalg.matrices import gram, or_one
 from esteq.linalg.rank import SVD, pivots
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.jumps import find_jump
@@ -52,7 +52,8 @@ def instrument_products(system: System, beta: Array) -> Array | None:
         if (
             isinstance(Z.values if isinstance(Z, Window) else Z, np.ndarray)
             and Z.dtype.kind in NUMERIC
-            and Z.shape == (system.n, system.route.arrangement.q if system.left is None else len(system.left))
+            and Z.shape
+            == (system.data.n, system.route.arrangement.q if system.left is None else len(system.left))
         ):
             products, (differ, told) = system.map_reduce(partial(summed, place))
             if told and not differ and np.isfinite(products).all():
@@ -74,7 +75,7 @@ def deterministic_weights(system: System, start: Array) -> Array:
     _, jacobian, meat, _ = system.sums(system.nudged(start, GENERIC), jacobian=True, meat=True)
     exact = system.route.deterministic  # the numeric route has now seen a second point
     spread = np.sqrt(np.diag(meat))[~exact, None]
-    lengths = np.linalg.norm(jacobian[~exact] / np.where(spread > 0, spread, 1), axis=0)
+    lengths = np.linalg.norm(jacobian[~exact] / or_one(spread), axis=0)
     if exact.all() or np.count_nonzero(lengths == 0) < exact.sum():
         raise PsiError(
             f"Equation {listing(np.flatnonzero(exact).tolist())} of psi (counting from 0) is the same in "
@@ -82,7 +83,7 @@ def deterministic_weights(system: System, start: Array) -> Array:
             "impose it, substitute it into the other equations; to test it, leave it out and use wald."
         )
     reach = abs(jacobian) @ (1 / np.where(lengths > 0, lengths, np.inf))
-    return exact / np.where(reach > 0, reach, 1)
+    return exact / or_one(reach)
 
 
 def redundant_moments(system: System, start: Array, among: Array) -> Array:

@@ -20,6 +20,7 @@ from esteq.gmm.steps import Steps
 from esteq.gmm.weighting import Weighting
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import gram
+from esteq.linalg.rank import complement
 from esteq.results.fit import Fit
 from esteq.results.hypotheses.test import Test
 from esteq.solve.root import Root
@@ -107,7 +108,7 @@ class GMMFit(Fit):
         if not self._overidentifying:
             raise CovarianceError("There are as many moments as parameters, so there is nothing to test.")
         minimum = self._outcome.minimum
-        return np.linalg.qr(minimum.parts.U, "complete")[0][:, self._root.k :].T @ minimum.whiten
+        return complement(minimum.parts.U).T @ minimum.whiten
 
     def j_test(self) -> Test:
         r"""Hansen's test of the over-identifying restrictions: $J = n \bar g^\top W \bar g$.

@@ -127,7 +127,7 @@ class Steps(Distance):
             return Step(move, float(np.max(abs(move) / unit, where=unit > 0, initial=0)))
 
         try:
-            point, _ = iterate(evaluate, propose, lambda *_: True, beta, search, max_steps=MAX_REWEIGHTINGS)
+            point, _ = iterate(evaluate, propose, None, beta, search, max_steps=MAX_REWEIGHTINGS)
         except SolverFailure:
             raise ConvergenceError(
                 f"The GMM weights did not settle in {len(search.history)} steps, which suggests wrong moments or "

@@ -51,9 +51,8 @@ class Weighting:
     covariance: Covariance
     centred: bool
     random: Array  # marks the moments that S weighs
-    deterministic: (
-        Array  # a weight for each equation without data, else 0. A moment with neither is redundant
-    )
+    # A weight for each equation without data, and otherwise zero. A moment with neither is redundant.
+    deterministic: Array
 
     @property
     def used(self) -> Array:

@@ -65,7 +65,7 @@ def _influence_map(run: Steps, minima: Sequence[Minimum], iterated: bool) -> tup
 
 
 def _fixed_weights_map(minimum: Minimum) -> Array:
-    return minimum.parts.step(minimum.whiten)
+    return -minimum.parts.inverse @ minimum.whiten
 
 
 def _sensitivity(run: Steps, beta: Array, minimum: Minimum) -> Array:
@@ -77,14 +77,14 @@ def _sensitivity(run: Steps, beta: Array, minimum: Minimum) -> Array:
 
     def shift(beta: Array) -> Array:
         whiten = run.efficient(beta)
-        return run.decompose(whiten @ minimum.jacobian).step(whiten @ minimum.total)
+        return -run.decompose(whiten @ minimum.jacobian).inverse @ (whiten @ minimum.total)
 
     axes = minimum.parts.axes
     if _is_sum_of_squares(run):
         whiten = run.efficient(beta)
         weighed_moments = whiten.T @ (whiten @ minimum.total)
         slopes = run.system.reduce(beta, partial(_slopes_of_squares, weighed_moments))
-        along_axes = -run.decompose(whiten @ minimum.jacobian).step(whiten @ slopes @ axes)
+        along_axes = run.decompose(whiten @ minimum.jacobian).inverse @ (whiten @ slopes @ axes)
     else:
         moves = DIFFERENCE * (run.system.directions @ axes).T
         changes = [shift(beta + move) - shift(beta - move) for move in moves]

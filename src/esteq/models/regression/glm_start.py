@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,13 +11,14 @@ from esteq.errors import IdentificationError
 from esteq.linalg.matrices import times
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import conditioned, constant_column, regress
-from esteq.solve.loop import Search, SolverFailure, Step, armijo, iterate
+from esteq.solve.loop import Step, approach, armijo
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
 
 _NEAR = 1e-3  # its square is about the share of the deviance that a further step would remove
 _MAX_STEPS = 50
+_THETA_TOLERANCE = 0.01  # relative; the means are only a start too
 _POISSON_THETA = 1e6  # times the mean; from here on, the excess variance is below a millionth
 
 
@@ -85,13 +85,11 @@ def _scoring(sample: Sample, family: Family, level: float) -> Array:
         slope = (counts * scores) @ times(X, move)
         return Step(move, np.sqrt(abs(slope / point.objective)), slope)
 
-    search = Search()
-    with np.errstate(all="ignore"), suppress(SolverFailure):  # wherever it stops is a start
+    with np.errstate(all="ignore"):
         shifts = (offset, np.max(offset), np.min(offset))
         starts = (evaluate(regress(np.full(len(y), level) - shift, X, counts)) for shift in shifts)
         start = max(starts, key=lambda point: point.objective).beta
-        iterate(evaluate, propose, armijo, start, search, tolerance=_NEAR, max_steps=_MAX_STEPS)
-    return rows.back @ search.history[-1]
+        return rows.back @ approach(evaluate, propose, armijo, start, tolerance=_NEAR, max_steps=_MAX_STEPS)
 
 
 def starting_theta(sample: Sample, mu: Array) -> float:
@@ -118,9 +116,8 @@ def starting_theta(sample: Sample, mu: Array) -> float:
             "infinite. Use family='poisson', whose sandwich errors hold at any dispersion."
         )
         sample.raise_if_conclusive(no_excess)
-        return float(
-            np.sqrt(len(mu)) * mu.mean()
-        )  # about the largest that these rows could tell from infinity
+        # This is about the largest that these rows could tell from infinity.
+        return float(np.sqrt(len(mu)) * mu.mean())
     while score(low) <= 0:
         low, high = low - 1, low
-    return float(np.exp(brentq(score, low, high, xtol=0.01)))
+    return float(np.exp(brentq(score, low, high, xtol=_THETA_TOLERANCE)))

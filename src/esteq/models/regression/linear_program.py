@@ -14,7 +14,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.arrays import is_sparse
 from esteq.errors import ConvergenceError
-from esteq.linalg.matrices import gram, inverse_root, scale_rows
+from esteq.linalg.matrices import gram, inverse_root, or_one, scale_rows
+from esteq.linalg.tolerances import TINY
 from esteq.models.least_squares import regress
 
 # Duality gaps. The first two are relative to a typical residual, and the others to the sum of the residuals.
@@ -25,6 +26,12 @@ _RIDGE = 1e-14  # relative; the normal equations are singular at a minimum that 
 _CANCELLED = 1e-12  # of a step, what is left of a coefficient that it takes to zero
 _SAME_LOSS = 1e-14  # relative; the rounding in a sum of residuals
 _TO_BOUNDARY = 0.995  # the share of the way to the boundary that a step may go
+_MAX_STEPS = 200  # the method usually takes under twenty
+
+_FEW_ROWS = 2000  # with no more, screening saves nothing
+# Rows that screening puts on the wrong side are taken back so many times, if they are under this share of the
+# subsample. Otherwise it starts again with a larger one.
+_MAX_CORRECTIONS, _MAX_MISPLACED = 3, 0.1
 
 
 def check_loss(residuals: Array, tau: float) -> Array:
@@ -39,7 +46,7 @@ def minimise(y: Array, X: Any, tau: float, weights: Array | None = None) -> Arra
         y, X = y[used] * weights, scale_rows(X[used], weights)
     n, p = X.shape
     size = round((n * p) ** (2 / 3))
-    while not is_sparse(X) and n > 2000 and 3 * size < n:
+    while not is_sparse(X) and n > _FEW_ROWS and 3 * size < n:
         with suppress(ConvergenceError):  # the subsample may miss a rare category
             if (beta := _by_screening(y, X, tau, size)) is not None:
                 return beta
@@ -52,17 +59,17 @@ def _by_screening(y: Array, X: Array, tau: float, size: int) -> Array | None:
     n = len(y)
     rows = np.random.default_rng(0).integers(n, size=size)
     distance = y - X @ _solve(y[rows], X[rows], tau, tolerance=_ROUGH_GAP)
-    distance /= np.linalg.norm(X @ inverse_root(gram(X)), axis=1) + np.finfo(float).tiny
+    distance /= np.linalg.norm(X @ inverse_root(gram(X)), axis=1) + TINY
     low, high = np.quantile(distance, np.clip([tau - size / n / 2, tau + size / n / 2], 0, 1))
     sides = np.array([distance < low, distance > high])
-    for _ in range(3):
+    for _ in range(_MAX_CORRECTIONS):
         near, merged = ~sides.any(axis=0), sides[sides.any(axis=1)].astype(float)
         beta = _solve(np.append(y[near], merged @ y), np.vstack([X[near], merged @ X]), tau)
         residuals = y - X @ beta
         wrong = sides & np.array([residuals > 0, residuals < 0])
         if not wrong.any():
             return beta
-        if wrong.sum() > size / 10:
+        if wrong.sum() > _MAX_MISPLACED * size:
             break
         sides &= ~wrong
     return None
@@ -86,7 +93,7 @@ def _solve(y: Array, X: Any, tau: float, tolerance: float = _GAP) -> Array:
     residuals = y - X @ beta
     a, s, margin = np.full(n, 1 - tau), np.full(n, tau), abs(residuals).mean()
     u, v, target = np.maximum(residuals, 0) + margin, np.maximum(-residuals, 0) + margin, X.T @ a
-    for _ in range(200):
+    for _ in range(_MAX_STEPS):
         gap = a @ v + s @ u
         typical = np.partition(u + v, n // 2)[n // 2]
         if gap <= max(tolerance * typical, _ROUNDED_GAP * n * margin):
@@ -120,7 +127,7 @@ def _snap(y: Array, X: Any, tau: float, beta: Array, on_plane: Array) -> Array:
     """Move the last few digits, so that the rows which the plane passes through have no residual."""
     residuals, rows = y - X @ beta, X[on_plane]
     squares = gram(rows)
-    size = np.sqrt(np.diag(squares)) + (np.diag(squares) == 0)
+    size = or_one(np.sqrt(np.diag(squares)))
     step = np.linalg.lstsq(squares / np.outer(size, size), rows.T @ residuals[on_plane] / size)[0] / size
     step = np.where(abs(beta + step) < _CANCELLED * abs(step), -beta, step)
     rise = (check_loss(residuals - X @ step, tau) - check_loss(residuals, tau)).sum()
