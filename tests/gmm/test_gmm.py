@@ -314,4 +314,6 @@ def test_no_step_crosses_a_pole(init):
     def score(t, b):
         return 1 / b[0] - t ** b[1], 1 / b[1] + np.log(t) - b[0] * t ** b[1] * np.log(t)
 
-    assert_allclose(esteq.gmm(score, t, init=init).params, esteq.fit(score, t, init=[0.004, 1.2]).params, rtol=1e-6)
+    assert_allclose(
+        esteq.gmm(score, t, init=init).params, esteq.fit(score, t, init=[0.004, 1.2]).params, rtol=1e-6
+    )

@@ -1,61 +1,38 @@
-"""Maximise Cox's partial likelihood."""
+"""The root of Cox's score, with the refusals and the refits that are particular to it."""
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
 import numpy as np
 
-from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.errors import ConvergenceError, IdentificationError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
-from esteq.models.survival.cox_system import CoxEquations, CoxPoint
-from esteq.solve.loop import NEAR, TOLERANCE, Search, SolverFailure, Step, armijo, iterate
+from esteq.models.survival.cox_system import CoxEquations
+from esteq.solve.loop import Search
 from esteq.solve.rays import diverging_ray
 from esteq.solve.root import Root
 
-# Newton's method needs about five steps. One that needs more than this may be diverging, at a unit a step.
-QUICK_STEPS = 12
 # The information is a second moment less squared means. This much of it may be lost in that difference.
 MAX_CANCELLATION = 1e-4
 
 
-def cox_root(problem: Problem, tolerance: float = TOLERANCE) -> Root:
+def cox_root(problem: Problem) -> Root:
     """The verified maximum, for a problem whose equations are `CoxEquations`."""
     equations = cast(CoxEquations, problem.system.route)
     with np.errstate(all="ignore"):
         _require_varying(equations, problem)
         try:
-            near = _maximum(equations, problem, tolerance)
-            root = problem.search() if near is None else problem.accept(near)
+            root = problem.search()
         except ConvergenceError as error:
             raise _explained(problem, error) from None
         _require_accurate(equations, root)
     return replace(root, refit=partial(_refit, problem, root))
-
-
-def _maximum(equations: CoxEquations, problem: Problem, tolerance: float) -> Array | None:
-    """Newton's steps without the score residuals, which cost the most. None unless they soon converge."""
-    back, mean_weight = equations.cohort.basis[2], equations.cohort.sets.mean_weight
-
-    def newton(point: CoxPoint) -> Step:
-        move = Bread(point.likelihood.information).solve(point.likelihood.score)
-        slope = float(move @ point.likelihood.score)
-        return Step(back @ move, np.sqrt(slope / mean_weight), slope)
-
-    if recalled(problem.names) is None and back.shape[0] == back.shape[1]:
-        with suppress(SolverFailure):
-            point, _ = iterate(
-                equations.at, newton, armijo, problem.start, tolerance=tolerance, max_steps=QUICK_STEPS
-            )
-            return point.beta
-    return None
 
 
 def _explained(problem: Problem, error: ConvergenceError) -> ConvergenceError:
@@ -97,15 +74,16 @@ def _require_accurate(equations: CoxEquations, root: Root) -> None:
 
 
 def _refit(problem: Problem, root: Root, multipliers: Array) -> Array:
-    near, step = refitted(problem, root, multipliers)
-    return near.estimates + step
+    return resampled(problem, root, multipliers).estimates
 
 
-def refitted(problem: Problem, root: Root, multipliers: Array) -> tuple[Root, Array]:
-    """A point near the root of a resample, and the step from there to the root.
+def refitted(problem: Problem, root: Root, multipliers: Array) -> tuple[Root, float]:
+    """Going: see `resampled`."""
+    return resampled(problem, root, multipliers), 0.0
 
-    Whole multipliers are copies of rows, whose events are tied.
-    """
+
+def resampled(problem: Problem, root: Root, multipliers: Array) -> Root:
+    """The root of a resample. Whole multipliers are copies of rows, whose events are tied."""
     system, equations = problem.system, cast(CoxEquations, problem.system.route)
     start = problem.start
     if not root.undetermined:  # the influence values give the first step for nothing
@@ -119,6 +97,4 @@ def refitted(problem: Problem, root: Root, multipliers: Array) -> tuple[Root, Ar
         )
     else:
         system = system.reweighted(multipliers)
-    # No bread is reported, so the root is verified a short step early.
-    near = cox_root(replace(problem, system=system, start=start, nuisance=np.ones(len(start), bool)), NEAR)
-    return near, near.influence(near.total)
+    return cox_root(replace(problem, system=system, start=start, nuisance=np.ones(len(start), bool)))
