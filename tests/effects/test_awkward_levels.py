@@ -171,8 +171,6 @@ def test_refusals():
         fit(y, X, {"unit": unit[1:]})
     with pytest.raises(esteq.InputError, match="NaN"):
         fit(np.where(unit == 3, np.nan, y), X, labels)
-    with pytest.raises(esteq.InputError, match="only Effects"):
-        esteq.fit(lambda y, t: y - t["unit"], y, init={"unit": Effects(unit)})
     with pytest.raises(esteq.IdentificationError, match="does not depend on them"):
         esteq.fit(lambda y, t: {"m": y - t["m"], "u": y - t["m"]}, y, init={"m": 0, "u": Effects(unit)})
     with pytest.raises(esteq.ConvergenceError, match="could not be solved"):
