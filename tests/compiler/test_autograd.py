@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import esteq
+from esteq.compiler.differentiate import rules
 from esteq.compiler.passes import Want
 from esteq.compiler.plain.psi import Psi
 from esteq.data.params import flatten
@@ -103,6 +104,7 @@ def test_a_wrong_rule_is_not_believed():
 
 def test_a_missing_name_in_autograd_is_not_hidden(monkeypatch):
     monkeypatch.delattr(autograd.core, "primitive_jvps")
+    rules._from_autograd.cache_clear()
     with pytest.raises(ImportError, match="primitive_jvps"):
         esteq.fit(lambda y, b: y - 3.217 * np.sinh(b), y, init=0)
 

@@ -19,6 +19,7 @@ from scipy.stats import norm
 
 import esteq
 from esteq.api.problem import pose
+from esteq.compiler.graph.primitives import quickest
 from esteq.system.build import fallback
 
 N = 40
@@ -372,3 +373,26 @@ def test_second_derivatives(name):
         esteq.score(f)(y0, X0, g0, AT), slopes(lambda b: f(y0, X0, g0, b), AT, 1e-4), rtol=1e-7, atol=1e-8
     )
     check(esteq.score(f), (y0, X0, g0), "factored")
+
+
+@pytest.mark.parametrize(
+    "loglik",
+    [
+        lambda y, X, g, b: stats.multivariate_normal.logpdf(X[:, 1:], b[:2], [[1 + b[0], b[2]], [b[2], 1]]),
+        lambda y, X, g, b: scipy.linalg.cho_solve(scipy.linalg.cho_factor(M + np.diag(b)), X.T)[0] * y,
+        lambda y, X, g, b: stats.poisson.logpmf(g, np.exp(X @ b)) + stats.binom.logpmf(g, 4, expit(X @ b)),
+        lambda y, X, g, b: g * np.log(expit(X @ b)) + y * np.log(1 - expit(X @ b)) + np.log(np.exp(b[0] * y)),
+        lambda y, X, g, b: np.nanmax([X @ b, b[0] * y], axis=0) * np.average([y, y * b[1]], axis=0),
+    ],
+)
+def test_likelihoods(loglik):
+    check(esteq.score(loglik), (y0, X0, g0), "factored")
+    expected = slopes(lambda b: loglik(y0, X0, g0, b), AT, 1e-5)
+    assert_allclose(esteq.score(loglik)(y0, X0, g0, AT), expected, rtol=1e-7, atol=1e-8)
+
+
+@pytest.mark.parametrize("shift", [0, 0.5, -30, 1e9])
+def test_gammaln_of_many_counts(shift):
+    x = np.arange(4000) % 17 + 1.0
+    x[-1] += shift
+    assert_allclose(quickest(sp.gammaln)(x), sp.gammaln(x), rtol=0)

@@ -11,7 +11,7 @@ from scipy import special as sp
 
 from esteq.compiler.graph import elementwise, ops
 from esteq.compiler.graph.nodes import ancestors, is_at_hand, may_move
-from esteq.compiler.graph.traced import Traced, as_node, holds_traced
+from esteq.compiler.graph.traced import Traced, as_node, as_traced, holds_traced
 from esteq.compiler.lower.poles import bounds
 from esteq.compiler.trace import algebra
 
@@ -126,8 +126,9 @@ def _standard(formulas: Formulas, method: str) -> Callable[..., Any] | None:
 
 
 def _multivariate_normal(x: Any, mean: Any = 0.0, cov: Any = 1.0) -> Any:
-    if np.ndim(cov) != 2:
-        cov = cov * np.eye(np.shape(mean)[-1])
+    x, mean, cov = map(as_traced, (x, mean, cov))
+    if cov.ndim != 2:
+        cov = cov * np.eye(mean.shape[-1])
     x = x - mean
     distance = np.sum(x @ algebra.inverse(cov) * x, -1)
     return -(distance + 2 * np.sum(np.log(np.diagonal(algebra.cholesky(cov)))) + x.shape[-1] * _LOG_2PI) / 2

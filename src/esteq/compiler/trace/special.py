@@ -38,11 +38,17 @@ def _log_softmax(x: Any, axis: Any = None) -> Any:
 
 
 def _cholesky(a: Any, lower: bool = False, **ignored: Any) -> Any:
-    return algebra.cholesky(a) if lower else algebra.cholesky(a.T).T
+    return algebra.cholesky(a) if lower else algebra.cholesky(as_traced(a).T).T
 
 
 def _solve_triangular(a: Any, b: Any, lower: bool = False, check_finite: bool = True) -> Any:
     return algebra.solve(np.tril(a) if lower else np.triu(a), b)
+
+
+def _cho_solve(c_and_lower: tuple[Any, bool], b: Any, check_finite: bool = True) -> Any:
+    factor, lower = c_and_lower
+    factor = np.tril(factor if lower else factor.T)
+    return algebra.solve(factor @ factor.T, b)
 
 
 def _quadrature(name: str) -> Callable[..., Any]:
@@ -80,6 +86,8 @@ BY_NAME: dict[str, Callable[..., Any]] = {
     "scipy.linalg.inv": algebra.inverse,
     "scipy.linalg.det": algebra.determinant,
     "scipy.linalg.solve": lambda a, b, assume_a=None: algebra.solve(a, b),
+    "scipy.linalg.cho_factor": lambda a, lower=False, **ignored: (_cholesky(a, lower), lower),
+    "scipy.linalg.cho_solve": _cho_solve,
     "scipy.linalg.cholesky": _cholesky,
     "scipy.linalg.solve_triangular": _solve_triangular,
 }
