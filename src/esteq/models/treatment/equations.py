@@ -19,7 +19,6 @@ from scipy.special import expit
 
 from esteq._types import Array
 from esteq.equations.families import Family
-from esteq.equations.linear import glm
 
 # Each contrast's parameter, and its equation in that and the means of an arm and of the control.
 CONTRASTS = {
@@ -33,9 +32,10 @@ CONTRASTS = {
 class Effect:
     """ψ, as a function of the arrays that `roles` names and then of the parameters.
 
-    The roles are "y"; "assigned", "groups" and "observed", which are indicators; the designs "W" and "C" of the
-    propensity and of censoring, and "X" of the outcome, with "X 0", "X 1", ... had everyone been in each arm;
-    and, in place of those models, their known or cross-fitted values "e", "seen" and "m".
+    The roles are "y"; "assigned", "groups" and "observed", which are indicators; the designs "W", "C" and "X" of
+    the propensity, of censoring and of the outcome; and, in place of those models, their known or cross-fitted
+    values "e", "seen" and "m". "X 0", "X 1", ... are the outcome's design had everyone been in each arm. Without
+    them, each arm has an outcome model of its own.
     """
 
     roles: tuple[str, ...]
@@ -49,19 +49,23 @@ class Effect:
 
     def __call__(self, *arguments: Any) -> dict[str, Any]:
         data, theta = dict(zip(self.roles, arguments[:-1], strict=True)), arguments[-1]
-        means, count = _arm_means(theta, data), data["assigned"].shape[1]
-        rows = [
-            row(mean) if "groups" not in data else data["groups"] * row(data["groups"] @ mean)[:, None]
-            for row, mean in zip(self._arm_equations(data, theta), means, strict=True)
-        ]
-        own = theta[self.contrast] if count == 2 else theta[self.contrast].reshape(count - 1, -1)
-        gaps = CONTRASTS[self.contrast](own, means[0] if count == 2 else _column(means[:-1]), means[-1])
-        blocks = {"treated": rows[0], "control": rows[1]} if count == 2 else {"mean": np.column_stack(rows)}
-        return {
-            self.contrast: gaps if count == 2 else gaps.ravel(),
-            **blocks,
-            **self.working_models(data, theta),
-        }
+        count, groups = data["assigned"].shape[1], data.get("groups")
+        if count == 2:
+            means = [theta["treated"], theta["control"]]
+        else:
+            means = [mean[0] if groups is None else mean for mean in theta["mean"].reshape(count, -1)]
+        rows = self._arm_equations(
+            data, theta, means if groups is None else [groups @ mean for mean in means]
+        )
+        rows = rows if groups is None else [groups * row[:, None] for row in rows]
+        contrast, own = CONTRASTS[self.contrast], theta[self.contrast]
+        if count == 2:
+            blocks = {self.contrast: contrast(own, *means), "treated": rows[0], "control": rows[1]}
+        else:
+            table = theta["mean"].reshape(count, -1)
+            gaps = contrast(own.reshape(count - 1, -1), table[:-1], table[-1])
+            blocks = {self.contrast: gaps.ravel(), "mean": tuple(rows)}
+        return blocks | self.working_models(data, theta)
 
     def propensities(self, data: Mapping[str, Any], theta: Mapping[str, Any]) -> list[Array]:
         """Each arm's, before any clipping."""
@@ -80,11 +84,8 @@ class Effect:
         e: Any = self.propensities(data, theta)
         if self.clip is not None:
             low, high = self.clip
-            e = (
-                [np.clip(e[0], low, high), np.clip(e[1], 1 - high, 1 - low)]
-                if len(e) == 2
-                else np.clip(e, low, high)
-            )
+            bounds = [(low, high), (1 - high, 1 - low)] if len(e) == 2 else [(low, high)] * len(e)
+            e = [np.clip(own, *bound) for own, bound in zip(e, bounds, strict=True)]
         tilt = self.tilt(e)
         # As booleans, the indicators show that this denominator cannot change sign, so no pole is sought.
         weight = tilt / sum((data["assigned"][:, arm] > 0) * own for arm, own in enumerate(e))
@@ -98,8 +99,10 @@ class Effect:
             return e[0] * e[1] if len(e) == 2 else 1 / sum(1 / own for own in e)
         return {"ate": 1.0, "att": e[0], "atc": e[-1]}[self.estimand]
 
-    def _arm_equations(self, data: Mapping[str, Any], theta: Mapping[str, Any]) -> list[Any]:
-        """For each arm, its equation as a function of its mean."""
+    def _arm_equations(
+        self, data: Mapping[str, Any], theta: Mapping[str, Any], means: list[Any]
+    ) -> list[Any]:
+        """Each arm's, given its mean in each row's group."""
         y, assigned = data["y"], data["assigned"]
         weight, tilt = self.weights(data, theta) if "W" in data or "e" in data else (0.0, 1.0)
         member = {"att": assigned[:, 0], "atc": assigned[:, -1]}.get(self.estimand, tilt)
@@ -107,46 +110,45 @@ class Effect:
             # h plus its first-order error, so that the learner's mistakes do not shift the population.
             member = self.weights({role: data[role] for role in ("assigned", "e")}, theta)[0] ** 2
 
-        def equation(arm: int) -> Any:
+        def equation(arm: int, mean: Any) -> Any:
             w = assigned[:, arm] * weight
             if self.method == "ipw":
-                return lambda mean: w * (y - mean) if self.normalize else w * y - member * mean
-            m = self._predicted(data, theta, arm)
-            if self.method == "gformula":
-                return lambda mean: member * (m - mean)
-            return lambda mean: member * (m - mean) + w * (y - m)
+                return w * (y - mean) if self.normalize else w * y - member * mean
+            m = (
+                data["m"][:, arm]
+                if self.family is None
+                else self.family.link.inverse(_predictor(data, theta, arm))
+            )
+            return member * (m - mean) if self.method == "gformula" else member * (m - mean) + w * (y - m)
 
-        return [equation(arm) for arm in range(assigned.shape[1])]
-
-    def _predicted(self, data: Mapping[str, Any], theta: Mapping[str, Any], arm: int) -> Array:
-        if "m" in data:
-            return data["m"][:, arm]
-        assert self.family is not None
-        return self.family.link.inverse(data[f"X {arm}"] @ theta["outcome"])
+        return [equation(arm, mean) for arm, mean in enumerate(means)]
 
     def working_models(self, data: Mapping[str, Any], theta: Mapping[str, Any]) -> dict[str, Any]:
-        blocks = {}
+        blocks: dict[str, Any] = {}
         if "W" in data:
             W, others = data["W"], self.propensities(data, theta)[:-1]
             scores = [W * (data["assigned"][:, arm] - e)[:, None] for arm, e in enumerate(others)]
-            blocks["propensity"] = scores[0] if len(scores) == 1 else np.hstack(scores)
+            blocks["propensity"] = scores[0] if len(scores) == 1 else tuple(scores)
         if "C" in data:
             C = data["C"]
             blocks["censoring"] = C * (data["observed"] - expit(C @ theta["censoring"]))[:, None]
-        if "X" in data:
-            assert self.family is not None
-            scores = glm(data["y"], data["X"], theta["outcome"], family=self.family)
-            blocks["outcome"] = scores * data["observed"][:, None] if "observed" in data else scores
+        if "X" in data and self.family is not None:
+            y, X, seen = data["y"], data["X"], data.get("observed", 1.0) > 0
+            if "X 0" in data:
+                score = self.family.score(y, X @ theta["outcome"])
+                blocks["outcome"] = X * (np.where(seen, score, 0.0) if "observed" in data else score)[:, None]
+            else:
+                fitted = [(data["assigned"][:, arm] > 0) & seen for arm in range(data["assigned"].shape[1])]
+                blocks["outcome"] = tuple(
+                    X * np.where(rows, self.family.score(y, _predictor(data, theta, arm)), 0.0)[:, None]
+                    for arm, rows in enumerate(fitted)
+                )
         return blocks
 
 
-def _arm_means(theta: Mapping[str, Any], data: Mapping[str, Any]) -> list[Any]:
-    """Each arm's mean: a number, or one for each group."""
-    if "mean" not in theta:
-        return [theta["treated"], theta["control"]]
-    means = theta["mean"].reshape(data["assigned"].shape[1], -1)
-    return [mean if "groups" in data else mean[0] for mean in means]
-
-
-def _column(means: list[Any]) -> Array:
-    return np.stack(means).reshape(len(means), -1)
+def _predictor(data: Mapping[str, Any], theta: Mapping[str, Any], arm: int) -> Array:
+    """That of the outcome, had everyone been in this arm."""
+    if f"X {arm}" in data:
+        return data[f"X {arm}"] @ theta["outcome"]
+    width = data["X"].shape[1]
+    return data["X"] @ theta["outcome"][arm * width : (arm + 1) * width]

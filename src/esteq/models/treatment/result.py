@@ -11,12 +11,14 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
+from esteq.data.params import Layout
 from esteq.errors import CovarianceError, EsteqError
 from esteq.models.base import ModelFit
 from esteq.models.columns import dense_design
 from esteq.models.treatment.learners import cluster_codes, splits
 from esteq.models.treatment.study import Arms, Study
 from esteq.models.treatment.working import Working, add_propensity, labels_of
+from esteq.solve.root import Root
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,8 +33,12 @@ class AteFit(ModelFit):
 
     psi: Effect
 
-    def __init__(self, *args: Any, study: Study, folds: Array | None, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self, root: Root, layout: Layout, study: Study, *args: Any, title: str, folds: Array | None
+    ) -> None:
+        unseen = 0 if study.observed is None else np.count_nonzero(study.observed == 0)
+        notes = [f"{unseen:,} rows have no outcome, and count through the other rows."] if unseen else []
+        super().__init__(root, layout, study.sample, *args, title=title, notes=notes)
         self._study, self._folds = study, folds
         first_model = min((part.start for part in self._layout.parts if _is_model(part.path)), default=None)
         self._nuisance = () if first_model is None else tuple(range(first_model, len(self.params)))

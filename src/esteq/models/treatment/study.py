@@ -71,6 +71,12 @@ class Study:
     def arm_names(self) -> Sequence[str]:
         return Arms._fields if len(self.arms.values) == 2 else [str(arm) for arm in self.arms.values]
 
+    def indicators(self) -> dict[str, Any]:
+        """Those of the arms, of any groups and of any censoring, by their roles in ψ."""
+        groups = self.in_each_group(np.ones((self.sample.rows.n, 1))) if self.is_grouped else None
+        found = {"assigned": self.assigned, "groups": groups, "observed": self.observed}
+        return {role: columns for role, columns in found.items() if columns is not None}
+
     def labelled(self, stem: str, labels: Sequence[str] = ("",)) -> list[str]:
         """Names for parameters that have these labels in each group."""
         inside = [": ".join(filter(None, [group, label])) for label in labels for group in self.groups.names]

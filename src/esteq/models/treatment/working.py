@@ -11,7 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.errors import InputError, listing
-from esteq.linalg.matrices import or_one
+from esteq.linalg.matrices import dense, or_one
 from esteq.models.columns import dense_design, take
 from esteq.models.inputs.grouping import Grouping, indicators
 from esteq.models.inputs.sample import Design, Sample
@@ -111,9 +111,9 @@ def counterfactual_designs(study: Study) -> list[Any] | None:
     if sample.source is not None and names_treatment(sample):
         name = sample.source.named["treatment"]
         return [sample.source.changed({name: arm}).matrix(design) for arm in study.arms.values]
-    X, treated = dense_design(design.X), study.assigned[:, 0]
-    for place in np.flatnonzero((X[:100] == treated[:100, None]).all(axis=0)):
-        if (X[:, place] == treated).all():
+    X, treated = design.X, study.assigned[:, 0]
+    for place in np.flatnonzero(treated @ X == treated.sum()):
+        if (dense(X[:, [place]])[:, 0] == treated).all():
             raise InputError(
                 f"Column {labels_of(design)[place]!r} of X is the treatment. X must hold the confounders alone; "
                 "with a formula, give treatment= as the column's name."
@@ -122,17 +122,16 @@ def counterfactual_designs(study: Study) -> list[Any] | None:
 
 
 def add_outcome(working: Working, study: Study, family: Family) -> None:
-    sample, count = study.sample, len(study.arms.values)
-    seen = (
-        sample if study.observed is None else replace(sample, weights=sample.mass * study.observed, freq=None)
+    seen = sample = study.sample
+    if study.observed is not None:
+        seen = replace(sample, weights=sample.mass * study.observed, freq=None)
+    labels, start, worlds = (
+        labels_of(sample.designs["X"]),
+        starting_values(seen, family),
+        counterfactual_designs(study),
     )
-    X, labels, start = sample.X, labels_of(sample.designs["X"]), starting_values(seen, family)
-    if (worlds := counterfactual_designs(study)) is None:
-        worlds = [np.kron(arm, dense_design(X)) for arm in np.eye(count)]
-        X = np.tile(dense_design(X), count) * study.assigned.repeat(len(labels), axis=1)
-        labels, start = (
-            [f"{arm}: {label}" for arm in study.arm_names for label in labels],
-            np.tile(start, count),
-        )
-    designs = {"X": X, **{f"X {arm}": world for arm, world in enumerate(worlds)}}
+    if worlds is None:
+        labels = [f"{arm}: {label}" for arm in study.arm_names for label in labels]
+        start = np.tile(start, len(study.arm_names))
+    designs = {"X": sample.X, **{f"X {arm}": world for arm, world in enumerate(worlds or ())}}
     working.add(study, "outcome", designs, start, labels)
