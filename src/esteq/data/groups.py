@@ -59,7 +59,7 @@ def joined(parts: Sequence[Array]) -> Array:
 def sum_by(codes: Array, values: Array, size: int) -> Array:
     """The sum of the rows of `values` in each group."""
     if len(codes) < _FEW_ROWS or not values.flags.c_contiguous:
-        return np.array([np.bincount(codes, column, size) for column in values.T]).T
+        return np.array([np.bincount(codes, column, size) for column in values.T]).reshape(-1, size).T
     from scipy.sparse import csc_array
 
     count = len(codes)

@@ -24,7 +24,7 @@ from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.models.columns import take
-from esteq.models.survival.cox_search import refitted
+from esteq.models.survival.cox_search import resampled
 from esteq.models.survival.cox_system import Cohort, CoxEquations
 from esteq.models.survival.follow_up import with_slack
 from esteq.models.survival.risk_sets import PartialLikelihood
@@ -78,8 +78,8 @@ Estimator = Callable[[Baseline], Derivatives]
 
 def _refit(problem: Problem, fitted: Root, centre: Array, estimator: Estimator, multipliers: Array) -> Array:
     """The estimates on a resample; NaN for any that it does not determine."""
-    root, step = refitted(problem, fitted, multipliers)
-    baseline = Baseline(cast(CoxEquations, root.system.route).cohort, root.params + step, centre)
+    root = resampled(problem, fitted, multipliers)
+    baseline = Baseline(cast(CoxEquations, root.system.route).cohort, root.params, centre)
     found = estimator(baseline)
     missing = ~np.isfinite(found.values)
     if root.undetermined:

@@ -91,9 +91,8 @@ class ProductLimit:
         """For each row of `coefficients @ curves[state]`, its derivative in the mass of each row of the data."""
         at_risk, failures, surviving, curves = self.steps
         curve, share = curves[state, 1:], 1 / at_risk
-        per_survivor = _ratio(
-            share, surviving
-        )  # where all at risk fail, no change of mass moves the total hazard
+        # Where all at risk fail, no change of mass moves the total hazard.
+        per_survivor = _ratio(share, surviving)
         for weights in coefficients[:, 1:]:
             if not weights[(curve > 0) & (curve < 1)].any():
                 yield 0.0

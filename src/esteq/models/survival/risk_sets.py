@@ -17,6 +17,8 @@ from esteq.linalg.matrices import gram
 SAME_TIME = 1e-11
 # The widest range of the linear predictor that one scale can serve: exp(-2 × this) is far from underflow.
 ONE_SCALE = 200.0
+# Keys that span more than this for each one are searched, and others are looked up in a table.
+_SCATTERED = 20
 
 
 def resolution(times: Array) -> Array:
@@ -129,11 +131,6 @@ class _TreeRisks:
 
 def _ranks(times: Array) -> tuple[Array, int]:
     """Whole numbers in the order of the times, equal where those are tied, and a bound on them."""
-    low, high = times.min(), times.max()
-    if high - low < 4 * len(times) and max(-low, high) < 0.5 / SAME_TIME:  # whole days need no sorting
-        whole = times.astype(np.intp)
-        if (whole == times).all():
-            return whole - int(low), int(high - low) + 1
     clock, rank = np.unique(times, return_inverse=True)
     if (same := np.diff(clock) <= resolution(clock)[1:]).any():
         rank = np.append(0, np.cumsum(~same))[rank]
@@ -191,9 +188,8 @@ class RiskSets:
         require_memory(8 * int(steps.sum()), "Efron's method for this many events", 'Use ties="breslow".')
         self.step_slot = np.arange(times).repeat(steps)
         self.step_mass = (self.failures / steps)[self.step_slot]
-        self.share = (np.arange(steps.sum()) - (steps.cumsum() - steps)[self.step_slot]) / steps[
-            self.step_slot
-        ]
+        first_steps = steps.cumsum() - steps
+        self.share = (np.arange(steps.sum()) - first_steps[self.step_slot]) / steps[self.step_slot]
         self.tied = np.flatnonzero(steps > 1)
         rows = self.failed[steps[self.slot] > 1]
         self.tied_rows, self._tied_slots = rows, stop[rows] - 1
@@ -212,9 +208,8 @@ class RiskSets:
         if not start.any():
             return at_risk.astype(np.intp)
         # A row links each of its times, but the first, to the time before.
-        links = np.bincount(start[at_risk] + 1, minlength=times + 1) - np.bincount(
-            stop[at_risk], minlength=times + 1
-        )
+        begun, ended = (np.bincount(ends[at_risk], minlength=times + 1) for ends in (start + 1, stop))
+        links = begun - ended
         return np.cumsum(links.cumsum() == 0)[start] * at_risk
 
     @cached_property
@@ -226,12 +221,9 @@ class RiskSets:
     @cached_property
     def _leaving(self) -> Any:
         """Adds up the rows by their last time at risk; None unless all are at risk from the first."""
-        rows = len(self._stop)
-        return (
-            None
-            if self._start.any()
-            else _grouping(self._stop, np.arange(rows), (len(self.failures) + 1, rows))
-        )
+        if self._start.any():
+            return None
+        return _grouping(self._stop, np.arange(len(self._stop)), (len(self.failures) + 1, len(self._stop)))
 
     @cached_property
     def _cover(self) -> Any:
@@ -252,7 +244,7 @@ class RiskSets:
 
 def _counter(keys: Array, size: int) -> Callable[[Any], Array]:
     """How many distinct `keys` lie below a value, for whole numbers from 0 to `size`."""
-    if size > 20 * len(keys):
+    if size > _SCATTERED * len(keys):
         return np.unique(keys).searchsorted
     return np.append(0, np.cumsum(np.bincount(keys, minlength=size) > 0)).take
 

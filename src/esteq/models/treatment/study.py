@@ -17,7 +17,7 @@ from esteq.models.inputs.grouping import Grouping, Levels, indicators
 from esteq.models.inputs.sample import Sample
 
 MOST_ARMS = 20  # a treatment with more values is a dose, and needs a model of its own
-_MANY_GROUPS = 8  # from here on, sparse arithmetic is the faster for their working models
+_MANY_GROUPS = 12  # from here on, sparse arithmetic is the faster for their working models
 
 
 class Arms(NamedTuple):
