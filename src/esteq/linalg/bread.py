@@ -55,7 +55,7 @@ class Bread:
     def inverse(self) -> Array:
         if self._inverse is None:
             # Pivoting compares the rows, so they are scaled first. The columns' units do not affect it.
-            rows = (abs(self.matrix).max(axis=1) + TINY**2) ** -0.5
+            rows = (abs(self.matrix).max(axis=1, initial=0) + TINY**2) ** -0.5
             try:
                 self._inverse = np.linalg.inv(self.matrix * rows[:, None]) * rows
             except np.linalg.LinAlgError:

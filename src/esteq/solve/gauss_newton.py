@@ -44,7 +44,8 @@ def squares(system: System, values: System, beta: Array, outcome: Array | None =
     """One pass over the rows. `system` has ψ, and `values` has ℓ."""
 
     def of_block(part: Data, psi: Point, span: Span) -> tuple[float, Array, Array, int]:
-        levels, scores = part.bind(values.route).at(beta).scores(span.rows)[:, 0], psi.scores(span.rows)
+        loglik = values.route if part is system.data else part.bind(values.route)
+        levels, scores = loglik.at(beta).scores(span.rows)[:, 0], psi.scores(span.rows)
         sizes = np.sqrt(-2 * levels)
         small = 0 if outcome is None else np.count_nonzero(sizes <= _RESOLVED * abs(outcome[span.rows]))
         counts = np.ones(len(levels)) if span.counts is None else span.counts

@@ -120,6 +120,6 @@ class Root:
         is_exact = np.sqrt(self.meat.diagonal()) <= NEGLIGIBLE_CHANGE * reach
         terms = size @ self.system.magnitude(self.params) + reach
         terms = np.where(
-            self.meat.diagonal() <= (EPS * terms.max()) ** 2, size @ abs(self.inverse) @ terms, terms
+            self.meat.diagonal() <= (EPS * terms.max(initial=0)) ** 2, size @ abs(self.inverse) @ terms, terms
         )
         return _ROUNDING_OF_PARAMETERS * terms + np.where(is_exact, 2 * NEGLIGIBLE_CHANGE * reach, 0)

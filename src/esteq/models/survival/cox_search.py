@@ -77,11 +77,6 @@ def _refit(problem: Problem, root: Root, multipliers: Array) -> Array:
     return resampled(problem, root, multipliers).estimates
 
 
-def refitted(problem: Problem, root: Root, multipliers: Array) -> tuple[Root, float]:
-    """Going: see `resampled`."""
-    return resampled(problem, root, multipliers), 0.0
-
-
 def resampled(problem: Problem, root: Root, multipliers: Array) -> Root:
     """The root of a resample. Whole multipliers are copies of rows, whose events are tied."""
     system, equations = problem.system, cast(CoxEquations, problem.system.route)
