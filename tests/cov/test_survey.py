@@ -78,3 +78,22 @@ def test_the_average_for_lonely_psus_is_over_the_strata_of_the_domain():
     weights = (1 + i % 3) * ((i >= 12) & (i < 47))
     fit = esteq.fit(lambda y, mean: y - mean, np.sin(i), init=0, weights=weights, cov=design)
     assert_allclose(fit.se, 0.12699090807)
+
+
+def test_several_columns_of_strata_are_crossed():
+    import pickle
+
+    frame = {"y": y, "w": w, "a": np.arange(24) % 2, "b": np.arange(24) // 12, "psu": np.arange(24) // 4}
+    frame["both"] = 2 * frame["a"] + frame["b"]
+    crossed, one = (
+        esteq.ols("y ~ 1", frame, weights="w", cov=Survey(s, "psu")) for s in (["a", "b"], "both")
+    )
+    assert_allclose([*crossed.se, *crossed.df], [*one.se, *one.df])
+    resampling = esteq.cov.Bootstrap(20, seed=1)
+    assert_allclose(pickle.loads(pickle.dumps(crossed)).with_cov(resampling).se, one.with_cov(resampling).se)
+
+
+def test_a_total_is_in_the_units_of_its_own_weights():
+    jackknife = esteq.cov.Replicates(w[:, None] * (1 - np.eye(24)) * 24 / 23, scale=23 / 24)
+    expected = np.sqrt(24) * np.std(w * y, ddof=1)
+    assert_allclose([esteq.total(y, weights=w / by, cov=jackknife).se[0] * by for by in (1, 2)], expected)

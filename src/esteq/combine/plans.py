@@ -106,8 +106,7 @@ def _have_same_columns(step: Step, copy: Step) -> bool:
 
 
 def _clusters(covariance: Covariance | None) -> list[Any]:
-    columns = {} if covariance is None else covariance.columns
-    return [values for role, values in columns.items() if role.split()[0] == "cluster"]
+    return [] if covariance is None else [column.values for column in covariance._named("cluster").values()]
 
 
 def _independent_groups(steps: Sequence[Step], *, last: bool = False) -> list[list[Step]]:

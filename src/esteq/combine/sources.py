@@ -78,7 +78,7 @@ def _require_accepted(step: Step, covariance: Covariance) -> None:
             f"{step.name!r} is a total, whose error depends on the design, which {covariance!r} does not give. "
             "Use esteq.cov.Survey or esteq.cov.Replicates."
         )
-    if isinstance(step.origin, Fit) and any(role.startswith("cluster") for role in covariance.columns):
+    if isinstance(step.origin, Fit) and covariance._named("cluster"):
         try:
             step.origin._chosen(covariance, None)
         except CovarianceError as error:

@@ -93,9 +93,13 @@ class Covariance(ABC):
     def _hold(self, columns: Mapping[str, Any]) -> None:
         self._columns = {what: Column(values, what) for what, values in columns.items() if values is not None}
 
+    def _named(self, role: str) -> dict[str, Column]:
+        """The columns that `several` found for one role, such as "cluster 1" and "cluster 2"."""
+        return {what: column for what, column in self._columns.items() if what.split()[0] == role}
+
     def _role(self, role: str, data: Data) -> list[Column]:
-        """The columns that `several` found for one role."""
-        columns = [column for what, column in self._columns.items() if what.split()[0] == role]
+        """The same, once the data are known."""
+        columns = list(self._named(role).values())
         given = [column.values for column in columns]
         if len(given) == data.n and are_names(given):  # so few rows that their labels looked like names
             return [Column(given, role)]
@@ -105,7 +109,7 @@ class Covariance(ABC):
         """Those that make this covariance again. Each is an attribute or a role of the same name."""
         keywords = {}
         for name in inspect.signature(type(self)).parameters:
-            if columns := [values for what, values in self.columns.items() if what.split()[0] == name]:
+            if columns := [column.values for column in self._named(name).values()]:
                 keywords[name] = columns if len(columns) > 1 else columns[0]
             elif hasattr(self, name):
                 keywords[name] = getattr(self, name)

@@ -16,6 +16,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.cov.columns import several
 from esteq.cov.deletion import Deletion
 from esteq.cov.draws import in_blocks, in_strata, simple
 from esteq.cov.hac import HAC
@@ -51,7 +52,7 @@ class Bootstrap(Resampling):
     cluster : column, optional
         Labels of the clusters to draw whole. Tests then use t(G−1). By default, those that the fit has, or
         else rows. `False` asks for rows in any case.
-    strata : column, optional
+    strata : column or list of columns, optional
         Draw within these groups, so that each keeps its size. Of m units, m − 1 are drawn and scaled up (Rao and
         Wu, 1988), which keeps the variance right in small strata.
     block : int, optional
@@ -107,7 +108,7 @@ class Bootstrap(Resampling):
             raise InputError(
                 "time= orders the rows for a block bootstrap. Give block=, its length in periods."
             )
-        self._hold({**self.columns, "strata": strata, "time": time})
+        self._hold({**self.columns, **({} if strata is None else several("strata", strata)), "time": time})
         if isinstance(seed, np.random.Generator):
             seed = int(seed.integers(2**32))
         self.seed = secrets.randbits(32) if seed is None else whole(seed, "seed", 0)
@@ -156,7 +157,7 @@ class Bootstrap(Resampling):
     def _notes_on(self, survey: Survey) -> tuple[str, ...]:
         if self.kind != "pairs":
             return super()._notes_on(survey)
-        corrected = survey.fpc or any(what.startswith("fpc") for what in survey.columns)
+        corrected = survey.fpc or survey._named("fpc")
         return ("The survey's PSUs are resampled without regard to fpc.",) if corrected else ()
 
     def _population(self, data: Data) -> Population:
@@ -178,18 +179,18 @@ class Bootstrap(Resampling):
             words = f"{units.count:,} periods in blocks of {self.block:,}"
             return partial(in_blocks, self.seed, units.count, self.block), words, np.inf
         words = f"{units.count:,} {self._noun}s"
-        if "strata" not in self._columns or self.kind != "pairs":
+        if not (columns := self._role("strata", data)) or self.kind != "pairs":
             df = units.count - 1 if self.is_clustered else np.inf
             return partial(simple, self.kind, self.seed, units.copies, units.count), words, df
-        column = self._columns["strata"]
         # Numbered by first appearance, so that the draws do not depend on the labels.
-        labels = column.groups(data).codes[units.first]
-        first, inverse = np.unique(labels, return_index=True, return_inverse=True)[1:]
-        strata = np.argsort(np.argsort(first))[inverse]
+        labels = np.column_stack([column.groups(data).codes[units.first] for column in columns])
+        first, inverse = np.unique(labels, axis=0, return_index=True, return_inverse=True)[1:]
+        strata = np.argsort(np.argsort(first))[inverse.ravel()]
         sizes = np.bincount(strata, units.copies)
         if (lonely := sizes[strata] < 2).any():
+            name = ", ".join(column.label(int(units.first[lonely.argmax()])) for column in columns)
             raise CovarianceError(
-                f"There is only one {self._noun} in stratum {column.label(int(units.first[lonely.argmax()]))}, so "
+                f"There is only one {self._noun} in stratum {name}, so "
                 "it cannot be resampled. Merge it with a similar one."
             )
         draw = in_strata(self.seed, strata, units.copies)

@@ -117,17 +117,19 @@ class Replicates(Covariance):
                 else "With combined=False each row's replicate weights should average about 1, but they differ "
                 "from row to row. If they include the sampling weights, leave combined=True."
             )
-        return multipliers
+        # The fit's weights may be in other units than the replicates', which matters for a total.
+        sizes = used.mean(axis=1)
+        is_rescaled = abs(sizes.mean() - 1) > _CALIBRATION + _CHANCE * sizes.std() / np.sqrt(len(sizes))
+        return multipliers / sizes.mean() if is_rescaled else multipliers
 
     def _squares(self, deviations: Array) -> Array:
         centre = 0 if self.mse else deviations[self.rscales > 0].mean(axis=0)
         return self.scale * gram(deviations - centre, self.rscales)
 
     def _changes_of_sum(self, scores: Scores, multipliers: Array) -> Array:
-        """How each replicate changes Σψ. The fit's weights may be in other units than the replicates'."""
+        """How each replicate changes Σψ."""
         values = scale_rows(scores.gather(), scores.data.freq)
-        unit = multipliers.sum() / (len(multipliers) * scores.data.size)
-        return multipliers @ values / (unit if abs(unit - 1) > _CALIBRATION else 1) - values.sum(axis=0)
+        return multipliers @ values - values.sum(axis=0)
 
     def variance_of_sum(self, scores: Scores) -> Array:
         self.require_rows(scores.data.require_all_rows)
@@ -142,6 +144,7 @@ class Replicates(Covariance):
         else:
             estimates, failures = influence.refits(multipliers.__getitem__, count, self.workers, "replicates")
             for number, why in failures.items():
+                why = why if multipliers[number].any() else "It gives no weight to any row of this domain."
                 raise CovarianceError(
                     f"Replicates needs an estimate under every column of weights, but {len(failures)} of {count} "
                     f"have none. Use a simpler model, or Survey if the design is known. Column {number + 1}: {why}"

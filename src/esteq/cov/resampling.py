@@ -54,7 +54,7 @@ class Resampling(Covariance):
 
     @property
     def is_clustered(self) -> bool:
-        return any(what.split()[0] == "cluster" for what in self._columns)
+        return bool(self._named("cluster"))
 
     @property
     def takes_clusters(self) -> bool:
@@ -64,7 +64,7 @@ class Resampling(Covariance):
     @property
     def draws_independently(self) -> bool:
         """Whether the rows or clusters are taken to be a simple random sample."""
-        return "strata" not in self._columns
+        return not self._named("strata")
 
     @property
     def inherits(self) -> bool:
@@ -75,15 +75,20 @@ class Resampling(Covariance):
         """This resampling, of the units that an earlier covariance declared."""
         other, columns = copy(self), declared._columns
         if isinstance(declared, Survey):
-            if "strata" in columns and "strata" in self._columns:
+            if declared._named("strata") and self._named("strata"):
                 raise InputError(
                     "This fit's survey has strata already. Leave out strata=, or name the PSUs too."
                 )
-            design = {"cluster": columns.get("psu") or columns.get("psu 1"), "strata": columns.get("strata")}
-            columns = {role: column for role, column in design.items() if column is not None}
+            psus = list(declared._named("psu").values())
+            columns = declared._named("strata") | ({"cluster": psus[0]} if psus else {})
             other._notes, other._labels_repeat = self._notes_on(declared), True
-        elif isinstance(declared, Resampling) and (declared.draws_independently or "strata" in columns):
+        elif isinstance(declared, Resampling) and (declared.draws_independently or declared._named("strata")):
             other._labels_repeat = declared._labels_repeat
+        elif declared._named("replicate_weights"):
+            raise InputError(
+                f"This fit has {declared!r}, whose design {self!r} would ignore. Keep the replicate weights, which "
+                "are resamples already, or name the PSUs as cluster=."
+            )
         elif declared.declares_dependence and not isinstance(declared, Cluster):
             name = type(self).__name__
             raise InputError(
@@ -91,6 +96,10 @@ class Resampling(Covariance):
                 f"time with Bootstrap(block=length), or long blocks of time or space with {name}(cluster=blocks), or "
                 f"ask for rows with {name}(cluster=False)."
             )
+        if self._named("strata"):  # they take the place of any earlier ones
+            columns = {
+                role: column for role, column in columns.items() if role not in declared._named("strata")
+            }
         other._columns = {**columns, **self._columns}
         return other
 

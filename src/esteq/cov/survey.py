@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial, reduce
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -50,7 +51,8 @@ class Survey(Sandwich):
 
     Parameters
     ----------
-    strata : column, optional
+    strata : column or list of columns, optional
+        Several are crossed.
     psu : column or list of columns, optional
         The primary sampling units, or the units of each stage in turn. Labels may repeat between strata.
         By default each row is a unit.
@@ -81,7 +83,7 @@ class Survey(Sandwich):
         sizes = {} if fpc is None or self.fpc else several("fpc", fpc)
         if len(sizes) > max(len(units), 1):
             raise InputError(f"fpc has {len(sizes)} columns, one for each stage, so psu needs as many.")
-        self._hold({"strata": strata, **units, **sizes})
+        self._hold(({} if strata is None else several("strata", strata)) | units | sizes)
 
     @property
     def declares_dependence(self) -> bool:
@@ -100,6 +102,10 @@ class Survey(Sandwich):
             meat = meat + self._of_lonely(stages[0], totals[0], data)
             notes = (
                 f"There is only one unit in {count:,} of the strata, treated as lonely={self.lonely!r}.",
+            )
+        if data.freq is not None and not self._role("psu", data):
+            notes += (
+                "Each copy under freq= counts as a unit that was drawn. Sampling weights go in weights=.",
             )
         rank, df = next((pair for stage in stages if (pair := _df(stage, data))[0]), (np.inf, np.inf))
         sizes, corrected = stages[0].sizes, self.fpc or self._role("fpc", data)
@@ -143,7 +149,10 @@ class Survey(Sandwich):
         strata, units, populations = (self._role(role, data) for role in ("strata", "psu", "fpc"))
         rows, counts = _design_rows(strata + units + populations, data)
         present = np.flatnonzero(counts)
-        parents = compact(strata[0].codes if strata else np.zeros(len(counts), np.intp), present)
+        ways = [compact(column.codes, present) for column in strata] or [
+            Groups(np.zeros(len(counts), np.intp), 1)
+        ]
+        parents = reduce(partial(cross, kept=present), ways)
         reached = np.ones(parents.size)  # the chance that each parent was drawn
         for depth in range(max(len(units), 1)):
             own = compact(units[depth].codes if units else np.arange(len(counts)), present)

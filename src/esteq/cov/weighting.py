@@ -16,9 +16,9 @@ def plain_meat(covariance: Covariance) -> Covariance:
     held = covariance._columns  # and not their values, since they know which rows a formula dropped
     if isinstance(covariance, Bootstrap) and covariance.block:
         return HAC(covariance.block - 1)._holding({"time": held["time"]} if "time" in held else {})
-    if "strata" in held and not has_meat:  # a stratified resampling
+    if (strata := covariance._named("strata")) and not has_meat:  # a stratified resampling
         units = {"psu": held["cluster"]} if "cluster" in held else {}
-        return Survey()._holding({"strata": held["strata"], **units})
+        return Survey()._holding(strata | units)
     if isinstance(covariance, Cluster) or (held and not has_meat):
         return Cluster((), kind="CR0")._holding(held)
     return covariance if has_meat and not isinstance(covariance, HC1) else HC0()
