@@ -233,3 +233,15 @@ def test_the_separated_rows_are_those_that_a_linear_program_finds(seed):
     )
     most = -milp(np.r_[np.zeros(D.shape[1]), -np.ones(n)], constraints=constraints, bounds=bounds).fun
     assert f"{round(most)} separated rows" in str(fit(y, X, labels, mean=expit if is_logit else np.exp))
+
+
+def test_labels_that_change_after_the_fit():
+    y, x, labels = np.array([1.0, 9, 2, 7, 4, 12]), np.array([0.0, 0, 1, 1, 2, 2]), np.array([3, 5] * 3)
+
+    def psi(y, x, t):
+        r = y - t["slope"] * x - t["unit"]
+        return {"slope": x * r, "unit": r}
+
+    result = esteq.fit(psi, y, x, init={"slope": 0, "unit": Effects(labels)})
+    labels[:] = labels[::-1]
+    assert result.effects["unit"].to_dict() == pytest.approx({3: 7 / 3 - 1.5, 5: 28 / 3 - 1.5})

@@ -86,6 +86,16 @@ def test_built_in_models(family, effects, origin):
     assert_allclose(far.marginal_effects("x").se, near.marginal_effects("x").se, rtol=1e-5)
 
 
+@pytest.mark.parametrize("effects", ["unit + state[[t, I(t**2)]]", "state[[t, I(t**2)]] + site + unit"])
+def test_trends_whose_constant_is_that_of_a_nested_factor(effects):
+    rows = frame.assign(state=unit // 5, u=t, t=t + 2000.0)
+    found = esteq.ols(f"y ~ x | {effects}", rows)
+    dummies = "C(unit) + C(state):u + C(state):I(u**2)" + " + C(site)" * ("site" in effects)
+    expected = esteq.ols(f"y ~ x + {dummies}", rows, cov="HC1")
+    assert_allclose([found.params, found.se], [expected[["x"]].params, expected[["x"]].se], rtol=1e-7)
+    assert_allclose(found.predict(rows).params, expected.fitted, atol=1e-6)
+
+
 def test_instruments_and_partitions():
     moved = frame.assign(t=t + 2000.0)
     near, far = (esteq.iv("y ~ [x ~ z + I(z**2)] | unit[t, I(t**2)]", rows) for rows in (frame, moved))

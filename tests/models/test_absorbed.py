@@ -209,7 +209,7 @@ def test_every_way_to_write_it():
         assert_same(fit, wanted)
     assert_same(esteq.iv("y ~ x | d ~ z", D), esteq.iv("y ~ x + d | x + z", D))
     assert esteq.ols("y ~ . | firm", D[["y", "x", "firm"]]).names == ("x",)
-    assert esteq.ols("y ~ I((x > 0) | (z > 0)) | firm", D)._absorbed == ("firm",)
+    assert list(esteq.ols("y ~ I((x > 0) | (z > 0)) | firm", D).effects) == ["firm"]
 
 
 @pytest.mark.parametrize(

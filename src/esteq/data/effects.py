@@ -79,6 +79,11 @@ class Effects:
                 )
             groups = compact(codes) if groups is None else cross(groups, compact(codes))
         assert groups is not None
+        one_of_each = np.empty(groups.size, np.intp)
+        one_of_each[groups.codes] = np.arange(len(groups.codes))
+        self._labels = [
+            _take(column, one_of_each) for column in self.columns
+        ]  # now, in case the user changes them
         return groups
 
     @cached_property
@@ -88,8 +93,8 @@ class Effects:
 
         if self._levels is not None:
             return self._levels if isinstance(self._levels, pd.Index) else pd.Index(list(self._levels))
-        first = self.groups.first_rows()
-        return as_index([_take(column, first) for column in self.columns])
+        self.groups  # noqa: B018 (it notes the labels)
+        return as_index(self._labels)
 
 
 def _take(column: Any, rows: Array) -> Any:

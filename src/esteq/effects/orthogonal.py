@@ -5,19 +5,23 @@ Each projection is made twice, since the second removes the rounding of the firs
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import product
+from operator import or_
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.rows import is_nested
 from esteq.effects.chunks import Chunk
+from esteq.effects.columns import identity
 from esteq.effects.state import State
-from esteq.effects.trends import MARGIN, Basis, combined, families, magnitudes, reduced
+from esteq.effects.trends import MARGIN, Basis, combined, magnitudes, reduced
 from esteq.errors import IdentificationError, listing
-from esteq.linalg.cross_table import unit_scale
+from esteq.linalg.cross_table import CrossTable, level_sums, unit_scale
 
 # The determinant of a level's block, beside a diagonal of one. Above this, squaring loses under four digits.
 _WELL_CONDITIONED = 1e-4
@@ -26,10 +30,28 @@ _WORST_ERROR = (
 )
 
 
-def _is_ill_conditioned(state: State, family: list[int]) -> bool:
-    table = state.bread.table.only(family)
-    scale = np.column_stack([unit_scale(diagonal) for diagonal in table.diagonals])
-    blocks = table.blocks * scale[:, :, None] * scale[:, None, :]
+def _families(table: CrossTable) -> Iterator[list[int]]:
+    """Two or more factors with the same labels, perhaps after a nested one whose column they lack."""
+    sharing: dict[int, list[int]] = {}
+    for f, groups in sorted(enumerate(table.factors), key=lambda pair: -pair[1].size):
+        sharing.setdefault(id(groups), []).append(f)
+    columns = [identity(table.weights.get((f, f), 0.0)) for f in range(len(table.factors))]
+    finer: list[int] = []
+    for family in sharing.values():
+        others = (g for g in finer if all(columns[g] != columns[f] for f in family))
+        nested = [g for g in others if is_nested(table.factors[g].codes, table.factors[family[0]].codes)]
+        if len(family) > 1 or nested:
+            yield [*nested[:1], *family]
+        finer.append(family[0])
+
+
+def _is_ill_conditioned(table: CrossTable, family: list[int]) -> bool:
+    groups = table.factors[family[-1]]
+    blocks = np.array(
+        [[level_sums(groups, table.weights.get((f, g), 0.0)) for g in family] for f in family]
+    ).T
+    scale = unit_scale(blocks.diagonal(axis1=1, axis2=2))
+    blocks = blocks * scale[:, :, None] * scale[:, None, :]
     blocks += (scale == 0)[:, :, None] * np.eye(
         len(family)
     )  # a factor without weight in a level takes no part
@@ -57,12 +79,12 @@ def _level_sums(basis: Basis, family: list[int], chunk: Chunk) -> tuple[Any, ...
         [abs(scores[f]) for f in family],
         [score_sizes[f] for f in family],
     )
-    return tuple(tuple(chunk.sums(family[0], column) for column in each) for each in columns)
+    return tuple(tuple(chunk.sums(family[-1], column) for column in each) for each in columns)
 
 
-def _extended(basis: Basis, state: State, family: list[int], symmetric: bool) -> Basis:
-    """The basis with one more family in it. The state is in ψ's own."""
-    noise, size = state.equations.route.jacobian_error, len(family)
+def _basis_of(state: State, family: list[int], table: CrossTable) -> Basis:
+    """For one family. The state is in ψ's own basis, and the table in any."""
+    noise, size, basis = state.equations.route.jacobian_error, len(family), Basis()
 
     def measured(basis: Basis) -> tuple[Array, Array, Array]:
         """The blocks, the error bounds of their diagonals, and where a factor is redundant; levels come last."""
@@ -78,30 +100,33 @@ def _extended(basis: Basis, state: State, family: list[int], symmetric: bool) ->
         pivots = np.where(blocks[i, i] == 0, np.inf, blocks[i, i])
         for j in range(i + 1, size):
             left = reduced(left, family[j], family[i], blocks[j, i] / pivots)
-            right = left if symmetric else reduced(right, family[j], family[i], blocks[i, j] / pivots)
+            right = left if table.symmetric else reduced(right, family[j], family[i], blocks[i, j] / pivots)
         basis = replace(basis, left=left, right=right)
     blocks, bounds, is_redundant = measured(basis)
     if state.equations.route.exact:  # differences cannot show that a column is redundant rather than slight
         bounds[is_redundant] = 0
     errors = bounds.sum(axis=1) / abs(blocks.diagonal()).sum(axis=0)
-    if (error := np.nanmax([basis.error, *errors])) > _WORST_ERROR:
+    if (error := np.nanmax([0.0, *errors])) > _WORST_ERROR:
         keys = list(state.equations.effects)
         raise IdentificationError(
             f"The effects {listing(keys[f] for f in family)} multiply columns that are all but collinear within each "
             "level, so they cannot be solved for accurately. Centre those columns first, as in year - 2000."
         )
     redundant = {f: levels for f, levels in zip(family, is_redundant, strict=True) if levels.any()}
-    return replace(basis, redundant={**basis.redundant, **redundant}, error=error)
+    first, last = table.factors[family[0]], table.factors[family[-1]]
+    parents = np.zeros(first.size, np.intp)
+    parents[first.codes] = last.codes
+    nested = {} if first is last else {(f, family[0]): parents for f in family[1:]}
+    return replace(basis, redundant=redundant, parents=nested, error=error)
 
 
 def orthogonalised(state: State) -> State:
     """The same point in a basis that is well conditioned there; the state itself, if its own will do."""
-    found = families(state.equations.factors)
+    table = state.bread.table
+    found = list(_families(table))
     may_revive = state.basis.redundant and state.equations.route.may_kink  # flat rows can gain a slope
-    if not (may_revive or any(_is_ill_conditioned(state, family) for family in found)):
+    if not (may_revive or any(_is_ill_conditioned(table, family) for family in found)):
         return state
-    basis = Basis()
-    plain = state.on(state.data, alphas=state.offsets, basis=basis)
-    for family in found:
-        basis = _extended(basis, plain, family, state.bread.table.symmetric)
+    plain = state.on(state.data, alphas=state.offsets, basis=Basis())
+    basis = reduce(or_, (_basis_of(plain, family, table) for family in found), Basis())
     return plain.on(state.data, alphas=basis.from_written(plain.alphas), basis=basis)

@@ -15,7 +15,6 @@ from esteq.effects.chunks import Chunk
 from esteq.effects.partialled import Partialled
 from esteq.effects.solution import Solution
 from esteq.effects.state import State
-from esteq.effects.trends import families
 from esteq.errors import InputError, listing
 from esteq.linalg.cross_table import ByLevel, level_sums
 from esteq.linalg.matrices import or_one, scale_rows
@@ -137,54 +136,48 @@ class Absorbed:
         """The positions of the rows that infinite effects fit exactly."""
         return np.setdiff1d(self._given.counted, self.state.data.counted, assume_unique=True)
 
-    # Values. Those `in_basis` keep their digits in a sum; the user sees those of the columns as written.
+    # Values.
 
     @cached_property
-    def _normalised(self) -> ByLevel:
-        """For each factor, a column of effects in the basis, followed by their slopes in β."""
-        columns = [
-            np.column_stack([alpha, -U])
-            for alpha, U in zip(self.state.alphas, self.state.bread.U, strict=True)
-        ]
-        levels = [effects.levels for effects in self.equations.effects.values()]
-        return self._table.normalised(columns, {g: _order(levels[g]) for g in self._table.rest})
+    def _written(self) -> ByLevel:
+        """For each factor, a column of effects followed by their slopes in β."""
+        state, levels = self.state, [effects.levels for effects in self.equations.effects.values()]
+        columns = [np.column_stack([alpha, -U]) for alpha, U in zip(state.alphas, state.bread.U, strict=True)]
+        orders = {g: _order(levels[g]) for g in self._table.rest}
+        return state.basis.as_written(self._table.normalised(columns, orders))
 
-    def _marked(self, effects: ByLevel) -> ByLevel:
-        """With NaN for a level that has no rows or no slope, and the sign of one that is infinite."""
+    @cached_property
+    def _values(self) -> ByLevel:
+        """The effects, with NaN for a level that has no rows or no slope, and the sign of one that is infinite."""
         found, state = [], self.state
-        for f, values in enumerate(effects):
+        for f, columns in enumerate(self._written):
             used = level_sums(self._table.factors[f], 1.0) > 0
             if (
                 not self.equations.route.may_kink
             ):  # a kink can leave a level that has its root without a slope
                 used &= (self._table.diagonals[f] != 0) | state.basis.redundant.get(f, False)
             signs = state.signs.get(f, 0)
-            found.append(np.where(signs != 0, np.copysign(np.inf, signs), np.where(used, values, np.nan)))
+            found.append(
+                np.where(signs != 0, np.copysign(np.inf, signs), np.where(used, columns[:, 0], np.nan))
+            )
         return found
-
-    @cached_property
-    def _in_basis(self) -> ByLevel:
-        return self._marked([columns[:, 0] for columns in self._normalised])
 
     @property
     def by_label(self) -> dict[Any, Any]:
         import pandas as pd
 
-        written = self._marked(self.state.basis.as_written([columns[:, 0] for columns in self._normalised]))
         return {
             key: pd.Series(values, effects.levels, name=key).take(_order(effects.levels))
-            for values, (key, effects) in zip(written, self.equations.effects.items(), strict=True)
+            for values, (key, effects) in zip(self._values, self.equations.effects.items(), strict=True)
         }
 
     def codes(self, key: Any, *columns: Any) -> Array:
         """The level of each of some new labels."""
         labels = as_index(columns)
         codes = self.equations.effects[key].levels.get_indexer(labels)
-        unseen, f = codes < 0, self.keys.index(key)
-        if not any(
-            f in family[1:] for family in families(self.equations.factors)
-        ):  # a trend may need no value
-            unseen |= np.isnan(self._in_basis[f][codes])
+        unseen, f, factors = codes < 0, self.keys.index(key), self.equations.factors
+        if not any(groups is factors[f] for groups in factors[:f]):  # a later trend may need no value
+            unseen |= np.isnan(self._values[f][codes])
         if unseen.any():
             raise InputError(
                 f"The fit has no effect of {key!r} for {listing(labels[unseen].unique().tolist())}. "
@@ -194,25 +187,22 @@ class Absorbed:
 
     # Sums of the effects in any rows, given their levels and the column that each sloped factor multiplies.
 
-    def _terms(self, by_level: ByLevel, codes: list[Array], slopes: Mapping[Any, Array]) -> Array:
-        """Each factor's part of such sums, as a (factors, ..., rows) array."""
-        columns = self.state.basis.columns([slopes.get(key, 1.0) for key in self.keys], codes)
-        with np.errstate(invalid="ignore"):  # a level whose column is zero has no slope, and needs none
-            pairs = zip(by_level, codes, columns, strict=True)
-            return np.array([np.where(column == 0, 0.0, x[own].T * column) for x, own, column in pairs])
+    def _columns(self, slopes: Mapping[Any, Array]) -> list[Any]:
+        return [slopes.get(key, 1.0) for key in self.keys]
 
     def total(self, codes: list[Array], slopes: Mapping[Any, Array]) -> Array:
+        terms = _terms(self._values, codes, self._columns(slopes))
         with np.errstate(invalid="ignore"):
-            return self._terms(self._in_basis, codes, slopes).sum(axis=0)
+            return np.where(np.isinf(terms).any(axis=0), np.nansum(terms, axis=0), terms.sum(axis=0))
 
     def is_determined(self, codes: list[Array], slopes: Mapping[Any, Array]) -> Array:
         """Whether each sum is the same in every solution."""
-        terms = self._terms(self._table.null_vector, codes, slopes)
+        terms = _terms(self._table.null_vector, codes, self.state.basis.columns(self._columns(slopes), codes))
         return abs(terms.sum(axis=0)) <= _UNLINKED * abs(terms).sum(axis=0)
 
     def responses(self, moves: Array, codes: list[Array], slopes: Mapping[Any, Array]) -> Array:
         """How each factor's part follows some moves of β, as a (factors, moves, rows) array."""
-        return self._terms([columns[:, 1:] @ moves for columns in self._normalised], codes, slopes)
+        return _terms([columns[:, 1:] @ moves for columns in self._written], codes, self._columns(slopes))
 
     # The display.
 
@@ -243,6 +233,13 @@ class Absorbed:
             f"psi is not linear in the effects, and there are only {each:.1f} rows for each, so the estimates have "
             "incidental-parameter bias. It is of the order of one over that number, and no error allows for it."
         ]
+
+
+@np.errstate(invalid="ignore")
+def _terms(by_level: ByLevel, codes: list[Array], columns: list[Any]) -> Array:
+    """Each row's own entries times its columns, as a (factors, ..., rows) array. A column of zero needs no entry."""
+    parts = zip(by_level, codes, columns, strict=True)
+    return np.array([np.where(column == 0, 0.0, x[own].T * column) for x, own, column in parts])
 
 
 def _order(levels: Any) -> Array:

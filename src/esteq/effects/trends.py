@@ -3,34 +3,25 @@
 The bread holds squares and products of their columns, which keep only half of the digits. So the square of a
 calendar year would look redundant beside the year and a constant. Within each level, each such factor is therefore
 made orthogonal to the earlier ones, row by row and before anything is summed. That changes no fitted value.
+A factor that is nested in their labels can be the first, as counties are for the trends of their states.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.groups import Groups
 from esteq.linalg.cross_table import ByLevel
 from esteq.linalg.tolerances import EPS
 
 MARGIN = 4  # times its error bound, under which what is left of a column is taken for rounding
 
-# For a factor f and an earlier g with the same labels: by level, the multiple of g that is added to f.
+# For a factor f and an earlier g: for each level of f, the multiple of g that is added to f.
 Multiples = Mapping[tuple[int, int], Array]
-
-
-def families(factors: Sequence[Groups]) -> list[list[int]]:
-    """The sets of two or more factors that have the same labels."""
-    found: dict[int, list[int]] = {}
-    for f, groups in enumerate(factors):
-        found.setdefault(id(groups), []).append(f)
-    return [family for family in found.values() if len(family) > 1]
 
 
 def combined(multiples: Multiples, columns: Sequence[Any], codes: Sequence[Array]) -> list[Any]:
@@ -67,7 +58,18 @@ class Basis:
     right: Multiples = field(default_factory=dict)
     # For some factors, the levels in which nothing but rounding is left, as of a trend in a single row.
     redundant: Mapping[int, Array] = field(default_factory=dict)
+    parents: Mapping[tuple[int, int], Array] = field(
+        default_factory=dict
+    )  # of f, for each level of a nested g
     error: float = 0.0  # a bound on the relative error that the subtractions leave in the bread
+
+    def __or__(self, other: Basis) -> Basis:
+        """Both, where they change different factors."""
+        parts = (
+            {**getattr(self, name), **getattr(other, name)}
+            for name in ("left", "right", "redundant", "parents")
+        )
+        return Basis(*parts, error=max(self.error, other.error))  # type: ignore[misc]
 
     def equations(self, columns: Sequence[Any], codes: Sequence[Array]) -> list[Any]:
         """A column for each factor's equation, in this basis. A redundant level has none."""
@@ -86,17 +88,20 @@ class Basis:
             )
         return found
 
-    def as_written(self, effects: ByLevel) -> ByLevel:
-        """The effects of ψ's own columns, from those in this basis. Each level may have a row of them."""
-        found = list(effects)
+    def _passed_on(self, effects: ByLevel) -> list[Any]:
+        """What the later factors' effects add to each factor's. Each level may have a row of them."""
+        found: list[Any] = [0.0] * len(effects)
         for (f, g), by_level in self.right.items():
-            found[g] = found[g] + (by_level * effects[f].T).T
+            found[g] += (by_level * effects[f].T).T[self.parents.get((f, g), slice(None))]
         return found
 
+    def as_written(self, effects: ByLevel) -> ByLevel:
+        """The effects of ψ's own columns, from those in this basis."""
+        return [*map(np.add, effects, self._passed_on(effects))] if self.right else effects
+
     def from_written(self, effects: ByLevel) -> ByLevel:
-        """The inverse of `as_written`, by back substitution."""
-        found = list(effects)
-        for f, g in combinations(reversed(range(len(effects))), 2):
-            if (f, g) in self.right:
-                found[g] = found[g] - self.right[f, g] * found[f]
+        """The inverse of `as_written`. It is triangular, so each round settles one more factor."""
+        found = effects
+        for _ in effects:
+            found = [*map(np.subtract, effects, self._passed_on(found))]
         return found

@@ -332,7 +332,7 @@ class CrossTable:
 
 def unit_scale(diagonal: Array) -> Array:
     """One over the square root of a diagonal's size, and zero for a level without weight."""
-    return np.divide(1, np.sqrt(abs(diagonal)), out=np.zeros(len(diagonal)), where=diagonal != 0)
+    return np.divide(1, np.sqrt(abs(diagonal)), out=np.zeros(diagonal.shape), where=diagonal != 0)
 
 
 def _total(terms: list[Any]) -> Any:

@@ -12,7 +12,6 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.data.arrays import read_only
-from esteq.data.params import flatten
 from esteq.effects.averages import AverageInfluence, through_effects
 from esteq.effects.result import Absorbed, effects_of
 from esteq.errors import CovarianceError, InputError, listing
@@ -41,7 +40,7 @@ class AbsorbedFit(Regression):
     def __init__(
         self, root: Any, layout: Any, sample: Sample, psi: Any, data: Any, model: Any, **options: Any
     ) -> None:
-        super().__init__(root, flatten(np.zeros(layout.size))[1], sample, psi, data, model, **options)
+        super().__init__(root, one_array((layout.size,)), sample, psi, data, model, **options)
 
     @property
     def _levels(self) -> Absorbed:
@@ -112,7 +111,7 @@ class AbsorbedFit(Regression):
         eta = super()._predictor(rows.X, rows.offset) + effect
         with np.errstate(all="ignore"):
             values = eta if linear else self._link.inverse(eta)
-        flat = flatten(np.zeros(len(values)))[1]
+        flat = one_array(values.shape)
         return self._with(
             values, _contrast=np.zeros((len(values), 0)), _errors=_ONE_ROW, _layout=flat, _labels=rows.labels,
             _title="Predictions", _scale=None, _drift=None, _derived_from=None,
