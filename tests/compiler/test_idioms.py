@@ -380,6 +380,7 @@ def test_second_derivatives(name):
     [
         lambda y, X, g, b: stats.multivariate_normal.logpdf(X[:, 1:], b[:2], [[1 + b[0], b[2]], [b[2], 1]]),
         lambda y, X, g, b: scipy.linalg.cho_solve(scipy.linalg.cho_factor(M + np.diag(b)), X.T)[0] * y,
+        lambda y, X, g, b: scipy.linalg.solve_triangular(scipy.linalg.cholesky(M + np.diag(b)), X.T)[0] * y,
         lambda y, X, g, b: stats.poisson.logpmf(g, np.exp(X @ b)) + stats.binom.logpmf(g, 4, expit(X @ b)),
         lambda y, X, g, b: g * np.log(expit(X @ b)) + y * np.log(1 - expit(X @ b)) + np.log(np.exp(b[0] * y)),
         lambda y, X, g, b: np.nanmax([X @ b, b[0] * y], axis=0) * np.average([y, y * b[1]], axis=0),

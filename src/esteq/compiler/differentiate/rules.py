@@ -28,6 +28,7 @@ _STEPS = frozenset(
 )
 
 _LOG_ROOT_2PI = 0.5 * np.log(2 * np.pi)
+_BOXCOX_SERIES = 0.1  # nearer zero the closed form cancels, and ten terms of the series are exact to rounding
 
 
 def is_step(function: Any) -> bool:
@@ -95,7 +96,7 @@ def _special() -> Rules:
 
     def boxcox_slope(log: Any, power: Any) -> Any:
         z = power * log
-        near = abs(z) < 0.1  # the closed form cancels there
+        near = abs(z) < _BOXCOX_SERIES
         series = np.polyval([(k + 1) / sp.gamma(k + 3) for k in range(9, -1, -1)], z)
         z = np.where(near, 1.0, z)
         return log**2 * np.where(near, series, (np.exp(z) * (z - 1) + 1) / z**2)

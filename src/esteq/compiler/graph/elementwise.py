@@ -12,6 +12,9 @@ from esteq._types import Array
 
 NAN_TESTS = (np.isnan, np.isfinite, np.isinf)
 
+_FAR_TAIL = -30  # a little further out, the normal density underflows
+_EXACT_INTEGERS = 2**53  # up to which a float holds every integer
+
 
 def chain(a: Array, b: Array) -> Array:
     """A product in the chain rule."""
@@ -22,7 +25,7 @@ def inverse_mills(x: Array) -> Array:
     """The normal density over its distribution function, to full precision in both tails."""
     from scipy.special import erfcx, ndtr
 
-    if np.min(x, initial=0) > -30:  # this is quicker, and underflows further out
+    if np.min(x, initial=0) > _FAR_TAIL:  # this is quicker
         return np.exp(-0.5 * x * x) / (np.sqrt(2 * np.pi) * ndtr(x))
     return np.sqrt(2 / np.pi) / erfcx(x * -np.sqrt(0.5))
 
@@ -102,4 +105,4 @@ def indicators(size: int) -> Callable[[Array], Any]:
 def without_overflow(ufunc: np.ufunc, *operands: Array) -> Array:
     """Integer arithmetic that moves to floats where it would wrap around."""
     result = ufunc(*operands, dtype=float)
-    return result.astype(np.int64) if np.max(abs(result), initial=0) < 2**53 else result
+    return result.astype(np.int64) if np.max(abs(result), initial=0) < _EXACT_INTEGERS else result

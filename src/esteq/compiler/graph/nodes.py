@@ -26,6 +26,7 @@ DATA, BLOCK, WEIGHTED, BETA = 1, 2, 4, 8
 FLOAT, BOOL, INT = np.dtype(float), np.dtype(bool), np.dtype(np.int64)
 
 _SMALL = 50_000  # entries; an array up to this size is cheap to copy or to keep
+_WATCHED = 256  # entries along each axis of a larger one, in which a write is looked for
 _BUDGET = 40_000  # operands; past this many, ψ is a Python loop and gains nothing from a record
 _NEVER_AT_FAULT = frozenset([np.add, np.subtract, np.multiply, np.divide, np.negative, np.exp, np.log])
 _serial = itertools.count()
@@ -160,7 +161,7 @@ ZERO, ONE = leaf(np.float64(0)), leaf(np.float64(1))
 
 
 def _fingerprint(array: Array) -> bytes:
-    return array[tuple(slice(None, None, 1 + size // 256) for size in array.shape)].tobytes()
+    return array[tuple(slice(None, None, 1 + size // _WATCHED) for size in array.shape)].tobytes()
 
 
 class Tape:

@@ -131,7 +131,7 @@ class Factoring:
         return forward.spread(tangent, total, (self.p,))
 
     def fused(self, total: Node) -> Node:
-        """A function of sums, once it has been differentiated, with its columns summed the quick way."""
+        """A function of sums, with its columns summed the quick way."""
         twins: dict[Node, Node] = {}
         for node in ancestors([total], lambda node: node in self._contractions or not _in_block(node)):
             if node in self._contractions and [arg.shape for arg in node.args] == [(ROWS,)]:

@@ -28,6 +28,7 @@ _DISTANCES = 1e-4 / 8.0 ** np.arange(5)  # shares of the step: near enough for a
 _LEAST_GROWTH = 2  # from one distance to the next: 8 at a simple pole, and 1/8 where ψ is smooth
 _STEADY = 0.1  # how far those ratios may differ; rounding near a removable zero grows too, but erratically
 _ZERO = 1e-13  # of a denominator's change over the step, which places its zero well inside the last distance
+_LOPSIDED = 1e3  # where one end is nearer zero by more than this factor, that end sets the scale
 _MOST_SECANTS = 60
 
 
@@ -100,7 +101,7 @@ def denominators(nodes: list[Node]) -> list[Node]:
 def zero_of(denominator: Along) -> float:
     """Where between 0 and 1 a number changes sign, by the Illinois method: in one step if it is linear."""
     a, b, at_a, at_b = 0.0, 1.0, denominator(0.0), denominator(1.0)
-    small = _ZERO * min(abs(at_a - at_b), 1e3 * min(abs(at_a), abs(at_b)))
+    small = _ZERO * min(abs(at_a - at_b), _LOPSIDED * min(abs(at_a), abs(at_b)))
     for _ in range(_MOST_SECANTS):
         share = (a * at_b - b * at_a) / (at_b - at_a)
         value = denominator(share)

@@ -47,7 +47,9 @@ def _leading_to(needed: set[int], steps: list[Step]) -> list[Step]:
 
 
 def _careful(steps: list[Step]) -> list[Step]:
-    return [(getattr(function, "careful", function), *places) for function, *places in steps]  # type: ignore[misc]
+    return [
+        (getattr(function, "careful", function), operands, result) for function, operands, result in steps
+    ]
 
 
 def _numbers(value: Any) -> Array:

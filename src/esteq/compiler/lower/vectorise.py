@@ -95,7 +95,10 @@ def _broadcast(copies: _Copies, node: Node) -> Node:
     def broadcast(x: Array, weights: Any = ()) -> Array:
         return np.broadcast_to(x, (*_free(node.shape, len(weights)), x.shape[-1]))
 
-    return _call(node, broadcast, copies.twins[node.args[0]], *[WEIGHTS] * bool(node.deps & BLOCK))
+    twin = copies.twins[node.args[0]]
+    if node.deps & BLOCK:  # the weights tell how many rows there are
+        return _call(node, broadcast, twin, WEIGHTS)
+    return _call(node, broadcast, twin)
 
 
 def _concatenate(axis: int, *parts: Array) -> Array:

@@ -32,7 +32,8 @@ def is_by_unit(value: Any, n: int | None) -> bool:
 def held(value: Any, n: int | None = None, depth: int = _DEEPEST) -> Iterator[Any]:
     """The arrays and frames in a list or an object of the user's, but for those that belong to one of `n` rows."""
     if isinstance(value, _WITH_ROWS) or hasattr(type(value), "iloc"):
-        yield from [value] * bool(value.shape)
+        if value.shape:
+            yield value
     elif depth and not is_by_unit(value, n):
         for item in _contents(value):
             yield from held(item, n, depth - 1)

@@ -18,6 +18,14 @@ _BLOCK_ENTRIES = 2**16  # rows × copies; a few such arrays stay in the processo
 _MOST_ENTRIES = 2**21  # of the widest array in a block
 _KEPT_BYTES = 2**26  # of what depends on the data alone, such as the products of pairs of columns
 
+_SUMS = _TOTAL, _JACOBIAN, _PROBE = range(3)  # the first outputs of the program; the denominators follow
+_PLACES = {  # those that are computed, by whether the Jacobian and the probe are asked for
+    (False, False): (_TOTAL,),
+    (True, False): (_TOTAL, _JACOBIAN),
+    (False, True): (_TOTAL, _PROBE),
+    (True, True): (_TOTAL, _JACOBIAN, _PROBE),
+}
+
 
 class BatchSums(NamedTuple):
     """Sums over the rows, with the copies along the first axis. What was not asked for is None."""
@@ -38,10 +46,8 @@ class Batch:
             outputs = [total, jacobian, analysis.total_with(probe), *analysis.denominators]
         twins = vectorised(outputs, plan.record.beta)
         whole = Program(twins)
-        self._programs = {
-            places: whole.only([*places, *range(3, len(twins))])
-            for places in [(0,), (0, 1), (0, 2), (0, 1, 2)]
-        }
+        denominators = range(len(_SUMS), len(twins))
+        self._programs = {asked: whole.only([*places, *denominators]) for asked, places in _PLACES.items()}
         widest = max(node.size // ROWS for node in ancestors(twins) if ROWS in node.shape)
         length = max(1, min(_BLOCK_ENTRIES // copies, _MOST_ENTRIES // (copies * widest)))
         self._spans = blocks(plan.arrangement.n if kept is None else len(kept), length)
@@ -51,8 +57,8 @@ class Batch:
 
     def sums(self, beta: Array, weights: Array, *, jacobian: bool, probe: bool) -> BatchSums:
         """`beta` is (copies, p), or (1, p) for a point that they share. `weights` is (kept rows, copies)."""
-        places, count = (0, *[1] * jacobian, *[2] * probe), weights.shape[1]
-        run = self._programs[places].at(np.ascontiguousarray(beta.T), self._reuse)
+        places, count = _PLACES[jacobian, probe], weights.shape[1]
+        run = self._programs[jacobian, probe].at(np.ascontiguousarray(beta.T), self._reuse)
         sums, crossed = [0.0] * len(places), np.zeros(count, bool)
         for span, rows in zip(self._spans, self._rows, strict=True):
             found = run(rows, weights[span])
@@ -61,7 +67,7 @@ class Batch:
                 for before, now in zip(self._reference.denominators(rows), denominators, strict=True):
                     crossed |= (before[..., None] * now < 0).reshape(-1, now.shape[-1]).any(axis=0)
         by_place = {place: _by_copy(np.asarray(x), count) for place, x in zip(places, sums, strict=True)}
-        return BatchSums(by_place[0], by_place.get(1), by_place.get(2), crossed)
+        return BatchSums(by_place[_TOTAL], by_place.get(_JACOBIAN), by_place.get(_PROBE), crossed)
 
 
 def _by_copy(values: Array, count: int) -> Array:

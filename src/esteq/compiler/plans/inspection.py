@@ -115,7 +115,7 @@ def _comparisons(analysis: Analysis) -> list[Node]:
     return [
         node
         for node in analysis.nodes
-        if node.kind == "each" and node.dtype.kind in "bi" and node.static not in elementwise.NAN_TESTS
+        if node.function and node.dtype.kind in "bi" and node.function not in elementwise.NAN_TESTS
         if any(arg.dtype == FLOAT for arg in node.args)
         and (len(node.args) == 1 or node.args[0] is not node.args[1])
     ]

@@ -20,6 +20,7 @@ Marks = Sequence[Array | None]  # each has its node's axes, with length one wher
 
 _NONE = np.iinfo(np.int32).max  # the mark of a value that depends on no row
 _WIDEST = 64  # marks for each row of the data, past which they would cost more than the fit
+_FEW = 2**20  # marks, which cost little however few the rows
 
 
 class _Unknown(Exception):
@@ -46,7 +47,7 @@ def _positions(node: Node) -> Array:
 
 class _Tracer:
     def __init__(self, rows: int) -> None:
-        self._most = max(_WIDEST * rows, 2**20)
+        self._most = max(_WIDEST * rows, _FEW)
 
     def _least(self, marks: Marks, ndim: int) -> Array:
         known = [_padded(mark, ndim) for mark in marks if mark is not None]
@@ -64,7 +65,8 @@ class _Tracer:
             case "each" | "broadcast" | "variable" | "source":
                 return self._least(marks, node.ndim)
             case "slice" | "transpose" | "reshape":
-                self._afford(node.size * (node.kind == "reshape"))
+                if node.kind == "reshape":  # the others give views
+                    self._afford(node.size)
                 return _compact(np.asarray(node.runner()(_whole(first, node.args[0]))))
             case "concatenate":
                 self._afford(node.size)

@@ -169,7 +169,7 @@ def _possible(real: Any, given: dict[str, Any]) -> Any:
 def _evaluate(real: Any, method: str, formula: Callable[..., Any], *args: Any, **options: Any) -> Any:
     names = (real.shapes or "").replace(",", " ").split()
     given = dict(zip(["x", *names, "loc", "scale"], args, strict=False)) | options
-    given = {"x" if name in "kq" else name: Traced(ops.floats(as_node(x))) for name, x in given.items()}
+    given = {"x" if name in ("k", "q") else name: Traced(ops.floats(as_node(x))) for name, x in given.items()}
     x, loc, scale = given["x"], given.get("loc", 0.0), given.get("scale", 1.0)
     shapes = [given[name] for name in names]
     if method == "ppf":

@@ -138,7 +138,8 @@ def _from_scipy(value: Any, module: str) -> Any:
         if hasattr(value, "dist") and hasattr(value, "kwds"):
             return Distribution(value.dist, *value.args, **value.kwds)
         return Distribution(value) if hasattr(value, "rvs") else value
-    recorded = BY_NAME.get(".".join([*module.split(".")[:2], getattr(value, "__name__", "")]))
+    home = getattr(value, "__module__", None) or module  # a decorator's globals are in another subpackage
+    recorded = BY_NAME.get(".".join([*home.split(".")[:2], getattr(value, "__name__", "")]))
     return value if recorded is None else _either(recorded, value)
 
 

@@ -234,7 +234,7 @@ def _as_in_frames(name: str, x: Any, axis: Any = 0, **options: Any) -> Any:
     node = as_node(x)
     # A NaN that ψ itself makes, out of the parameters or along a row, is rare. The plain call would show it.
     skips = skips and ((axis == 0 and node.dtype.kind == "f" and node.deps < BETA) or _may_have_gaps(node))
-    result = getattr(np, "nan" * skips + name)(Traced(node), axis, **options)
+    result = getattr(np, f"nan{name}" if skips else name)(Traced(node), axis, **options)
     if result.ndim:
         result.from_frame, result.columns = x.from_frame, x.columns if axis == 0 else ()
     return result

@@ -210,8 +210,9 @@ class Batched:
         } - {None}
         counts |= {sum(map(len, self.groups))} if self.groups else set()
         if len(counts) != 1:
+            what = "data arguments and by=" if self.groups else "data arguments"
             raise InputError(
-                f"rowwise needs data arguments{' and by=' * bool(self.groups)} of one length, not {sorted(counts)}. "  # type: ignore[type-var]
+                f"rowwise needs {what} of one length, not {sorted(counts)}. "  # type: ignore[type-var]
                 "Let the function close over anything that is not split by row."
             )
         return counts.pop()  # type: ignore[return-value]

@@ -19,9 +19,7 @@ _ROUNDING = 1e-13  # relative, in a value that took some hundreds of operations
 _AGREEMENT = 1e-5  # relative, between a derivative and a short secant; a lost term shows as far more
 _GRID = np.linspace(-1, 1, 9)  # where a function is looked at, in standard errors
 _NODES = np.linspace(-1.5, 1.5, 51)[1:-1]  # where its slope is fitted
-_TAPER = np.cos(
-    _NODES * np.pi / 3
-)  # Hann's window, so that the slope does not turn on where the end steps fall
+_TAPER = np.cos(_NODES * np.pi / 3)  # Hann's window, so that it does not matter where the end steps fall
 _REACHES = (1, 30, 1000)  # standard errors; the longer are for a value that is flat nearer in
 _LOCAL = 1e-6  # the step of a local slope, as a share of the reach; finer steps do not spoil differences
 _UNEXPLAINED = 0.02  # the share of a secant that curvature may add to the slopes at its ends
