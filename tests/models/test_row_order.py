@@ -71,3 +71,14 @@ def test_time_none_says_that_the_order_is_meant():
 def test_new_rows_must_be_in_order_too():
     with pytest.raises(InputError, match="order of 'year'"):
         esteq.ols(BY_FIRM, PANEL).predict(shuffled(PANEL))
+
+
+def test_a_skipped_period_is_ambiguous_in_a_panel():
+    with pytest.raises(InputError, match="'year' skips some"):
+        esteq.ols(BY_FIRM, PANEL.drop(index=[3, 50]))
+    assert esteq.ols(BY_FIRM, PANEL.drop(index=[0, 11])).nobs == 98  # a late start and an early end
+
+
+def test_autocorrelated_errors_need_the_rows_in_order():
+    with pytest.raises(InputError, match=r"ar1 takes .* order of 'day'"):
+        esteq.ols("y ~ x", shuffled(SERIES.assign(day=DAYS)), ar1="estimate")

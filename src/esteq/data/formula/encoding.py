@@ -106,7 +106,9 @@ class Evaluated:
 
     def require_time_order(self) -> None:
         """Refuse a lag without `time=`, if the rows are seen to be out of order."""
-        remedy = "name the time, as in lag(x, by=firm, time=year). If they are in order, write time=None."
+        remedy = (
+            "name the time, as in lag(x, by=firm, time=year). If the row before is meant, write time=None."
+        )
         for values in () if is_reviving() else self.values.values():
             for reach, units in values.reads.untimed:
                 reach.require_time_order(self.frame, units, remedy)

@@ -17,6 +17,7 @@ from esteq.errors import InputError
 
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
 _FEWEST_STEPS = 8  # between times; fewer may be even by chance
+_SAME_STEP = 0.1  # relative; twelfths of a year may have been rounded
 _SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
 
 
@@ -91,37 +92,43 @@ class Reach(NamedTuple):
         """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
 
         It does so if it has columns that could be the time, and the rows follow none of them. Without such a
-        column, the rows must follow the index, or any column by which they may have been sorted.
+        column, the rows must follow the index, or any column by which they may have been sorted. In a panel, a
+        period that a unit skips is refused too, as the row before it may be meant or may not.
         """
-        rows = np.flatnonzero(self.others >= 0)
-        others, order = self.others[rows], np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
-
-        def advances(times: Array) -> Array:
-            steps = (times[rows] - times[others]) * np.sign(rows - others)
-            return steps[~np.isnan(steps) & (rows != others)]
-
-        against, is_sorted = [], False
-        for name, column in _could_be_times(frame, order[:_FIRST_LOOK], units[order[:_FIRST_LOOK]]):
+        order = np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
+        is_panel, first = units[order].any(), order[:_FIRST_LOOK]
+        against, skipping, is_sorted = [], [], False
+        for name, column in _could_be_times(frame, first, units[first]):
             times = _as_times(column)
-            steps, is_time = advances(times), _counts_periods(column, times[order], units[order])
-            if len(steps) and (steps > 0).all():
-                numbers_the_rows = np.isin(
-                    times - np.arange(len(times)), (0, 1)
-                ).all()  # in any order of them
-                if is_time and not numbers_the_rows:
-                    return
+            advances, evenness = self._advances(times), _evenness(column, times[order], units[order])
+            is_time = len(advances) > 0 and evenness > 1 / 2
+            if not (len(advances) and (advances > 0).all()):
+                against += [name] if is_time else []
+            elif not is_time or np.isin(times - np.arange(len(times)), (0, 1)).all():  # it numbers the rows
                 is_sorted = True
-            elif is_time and len(steps):
-                against.append(name)
+            elif is_panel and evenness < 1:
+                skipping.append(name)
+            else:
+                return
         index = frame.rows.index
-        is_numbered = index is not None and index.dtype.kind in "iu"
-        if is_numbered and not (against or is_sorted) and (advances(index.to_numpy(float)) < 0).any():
-            against.append("the index")
+        if not (against or skipping or is_sorted) and index is not None and index.dtype.kind in "iu":
+            against += ["the index"] if (self._advances(index.to_numpy(float)) < 0).any() else []
+        if skipping:
+            raise InputError(
+                f"{self.step} takes a unit's row before for its period before, but {skipping[-1]} skips some. "
+                f"Add the missing rows, or {remedy}"
+            )
         if against:
             raise InputError(
                 f"{self.step} takes the rows to be in order of time, but they are not in the order of "
                 f"{against[-1]}. Sort them, or {remedy}"
             )
+
+    def _advances(self, times: Array) -> Array:
+        """For each row and the other that it reads, how much later in these times the lower of the two is."""
+        direction = np.sign(np.arange(len(times)) - self.others)
+        advances = ((times - times[self.others]) * direction)[(self.others >= 0) & (direction != 0)]
+        return advances[~np.isnan(advances)]
 
 
 def _could_be_times(frame: Frame, first: Array, units: Array) -> Iterator[tuple[str, Column]]:
@@ -156,9 +163,9 @@ def _steps(times: Array, units: Array) -> Array:
     return np.diff(times[known])[np.diff(units[known]) == 0]
 
 
-def _counts_periods(column: Column, times: Array, units: Array) -> bool:
-    """Whether no time repeats in a unit, and they are dates, or numbers that are mostly one step apart."""
+def _evenness(column: Column, times: Array, units: Array) -> float:
+    """The share of a unit's sorted times that are one step apart; 1 for dates, and 0 if a time is repeated."""
     steps = _steps(times[np.lexsort([times, units])], units)
     if len(steps) < _FEWEST_STEPS or not steps.all():
-        return False
-    return column.dtype.kind == "M" or 2 * np.isclose(steps, steps.min()).sum() > len(steps)
+        return 0.0
+    return 1.0 if column.dtype.kind == "M" else float(np.isclose(steps, steps.min(), _SAME_STEP, 0).mean())
