@@ -48,7 +48,7 @@ def widened(node: Node) -> Node:
 
 
 def holds_traced(value: Any) -> bool:
-    return isinstance(value, Traced) or (isinstance(value, list | tuple) and any(map(holds_traced, value)))
+    return isinstance(value, Traced) or (isinstance(value, (list, tuple)) and any(map(holds_traced, value)))
 
 
 def as_node(value: Any) -> Node:
@@ -57,11 +57,11 @@ def as_node(value: Any) -> Node:
         return value.node if value.tape is current.get() else leaf(np.asarray(value.node.value()))
     if isinstance(value, Node):
         return value
-    if isinstance(value, float | int | str | np.generic):
+    if isinstance(value, (float, int, str, np.generic)):
         return scalar(value)
-    if isinstance(value, list | tuple) and holds_traced(value):
+    if isinstance(value, (list, tuple)) and holds_traced(value):
         return ops.concatenate([ops.reshape(part, (1, *part.shape)) for part in map(as_node, value)], 0)
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray | np.matrix):
+    if type(value) is not np.ndarray and isinstance(value, (np.ma.MaskedArray, np.matrix)):
         raise refuse(f"a {type(value).__name__} follows other rules than an array")
     labels = None
     if not isinstance(value, np.ndarray):
@@ -79,14 +79,14 @@ def as_traced(value: Any) -> Any:
 
 
 def wrap(result: Any) -> Any:
-    if isinstance(result, list | tuple):
+    if isinstance(result, (list, tuple)):
         return (list if isinstance(result, list) else tuple)(map(wrap, result))
     return Traced(result) if isinstance(result, Node) else result
 
 
 def concrete(value: Any, use: str, *, escapes: bool = True) -> Any:
     """`value` with plain arrays for its recorded ones, none of which may depend on the parameters."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value)(concrete(item, use, escapes=escapes) for item in value)
     if not isinstance(value, Traced):
         return value
@@ -192,7 +192,7 @@ class Traced:
 
     def viewed(self, result: Any) -> Any:
         """`result`, noted as sharing memory with this array, as it would in NumPy."""
-        for part in result if isinstance(result, list | tuple) else (result,):
+        for part in result if isinstance(result, (list, tuple)) else (result,):
             if isinstance(part, Traced) and part.ndim:
                 part.shares_memory = self.shares_memory = True
         return result

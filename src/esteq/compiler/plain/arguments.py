@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -26,7 +27,7 @@ def length(value: Any) -> int | None:
 
 def is_by_unit(value: Any, n: int | None) -> bool:
     """Whether a container has an item for each of ψ's `n` rows, as a list of clusters does."""
-    return isinstance(value, list | tuple | dict) and len(value) == n != length(value)
+    return isinstance(value, (list, tuple, dict)) and len(value) == n != length(value)
 
 
 def held(value: Any, n: int | None = None, depth: int = _DEEPEST) -> Iterator[Any]:
@@ -44,13 +45,21 @@ def has_rows(value: Any, n: int | None) -> bool:
     return length(value) == n or (isinstance(value, dict) and n in map(length, held(value, n)))
 
 
-def _contents(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple | dict):
-        return list(value.values() if isinstance(value, dict) else value)
-    module = type(value).__module__
-    installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
-    if installed or module.startswith("esteq") or isinstance(value, FunctionType | ModuleType | type):
-        return []
+@lru_cache(maxsize=256)
+def _is_users(kind: type) -> bool:
+    """Whether objects of a class may hold the user's data as attributes."""
+    module = kind.__module__
+    is_installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+    return not (
+        is_installed or module.startswith("esteq") or issubclass(kind, (FunctionType, ModuleType, type))
+    )
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, (list, tuple, dict)):
+        return value.values() if isinstance(value, dict) else value
+    if not _is_users(type(value)):
+        return ()
     names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
     return [getattr(value, name, None) for name in names]
 

@@ -108,7 +108,7 @@ class Copier:
             return self._function(value) if _is_users(value) else value
         if isinstance(value, functools.partial):
             return functools.partial(self(value.func), *map(self, value.args), **self._items(value.keywords))
-        if isinstance(value, list | tuple) or type(value) is dict:
+        if isinstance(value, (list, tuple)) or type(value) is dict:
             return self._container(value)
         if not _is_users(value):
             return value

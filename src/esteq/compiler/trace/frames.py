@@ -153,11 +153,11 @@ def traced(value: Any, deps: int, origin: Any = None, label: str | None = None) 
 
 
 def _traced(value: Any, deps: int, origin: Origin | None, label: str | None) -> Any:
-    if isinstance(value, Table | FrameWindow):
+    if isinstance(value, (Table, FrameWindow)):
         return TracedTable(value, deps, origin)
     if library(value) == "pandas" and hasattr(value, "iloc"):
         return traced(as_data(value), deps, native.origin_of(value), label)
-    if not (isinstance(value, np.ndarray | Window) or is_sparse(value)) or not value.shape:
+    if not (isinstance(value, (np.ndarray, Window)) or is_sparse(value)) or not value.shape:
         return value
     label = label or (origin.name if origin and isinstance(origin.name, str) else None)
     labels = (label,) if label else None

@@ -64,7 +64,7 @@ def getitem(x: Node, key: Any) -> Node:
 
 def _advanced(x: Node, entries: list[Any]) -> Node:
     """Apply the basic entries, merge the axes that arrays pick from, and take from that one axis."""
-    picking = [place for place, entry in enumerate(entries) if isinstance(entry, Node | int)]
+    picking = [place for place, entry in enumerate(entries) if isinstance(entry, (Node, int))]
     if picking[-1] - picking[0] >= len(picking):
         raise refuse("arrays of positions are split by a slice")
     places = [entry for entry in entries if isinstance(entry, Node)]

@@ -16,7 +16,7 @@ from esteq.compiler.trace.indexing import getitem, pick, rearranged
 
 
 def _shape(shape: Any) -> Shape:
-    return tuple(map(int, shape)) if isinstance(shape, list | tuple) else (int(shape),)
+    return tuple(map(int, shape)) if isinstance(shape, (list, tuple)) else (int(shape),)
 
 
 def _outline(x: Any) -> Any:
@@ -165,7 +165,7 @@ def _repeated(x: Node, count: int, axis: int, at: int) -> Node:
 @stands_for(np.repeat)
 def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Node:
     x, axis = (_ravel(x), 0) if axis is None else (as_node(x), axis % np.ndim(x))
-    if isinstance(repeats, int | np.integer):
+    if isinstance(repeats, (int, np.integer)):
         return _repeated(x, int(repeats), axis, axis + 1)
     return rearranged(x, partial(np.repeat, repeats=concrete(repeats, "a number of repeats")), axis)
 

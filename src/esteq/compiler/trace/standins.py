@@ -90,10 +90,10 @@ def _nesting(real: Callable[..., Any]) -> Callable[..., Any]:
     """NumPy's dispatch does not look inside a list, as in np.sum([a, b], axis=0)."""
 
     def lifted(x: Any) -> Any:
-        return Traced(as_node(x)) if isinstance(x, list | tuple) and holds_traced(x) else x
+        return Traced(as_node(x)) if isinstance(x, (list, tuple)) and holds_traced(x) else x
 
     def lifted_items(x: Any) -> Any:
-        return list(map(lifted, x)) if isinstance(x, list | tuple) else x
+        return list(map(lifted, x)) if isinstance(x, (list, tuple)) else x
 
     lift = lifted_items if real.__name__.endswith(("stack", "concatenate")) else lifted
     return lambda *args, **options: real(*map(lift, args), **options)
@@ -132,7 +132,7 @@ def _from_scipy(value: Any, module: str) -> Any:
     from esteq.compiler.trace.distributions import Distribution
     from esteq.compiler.trace.special import BY_NAME
 
-    if module.startswith("scipy.stats") and not isinstance(value, FunctionType | type):
+    if module.startswith("scipy.stats") and not isinstance(value, (FunctionType, type)):
         if isinstance(value, MethodType):
             return getattr(_from_scipy(value.__self__, module), value.__name__)
         if hasattr(value, "dist") and hasattr(value, "kwds"):
