@@ -218,3 +218,30 @@ def test_likelihood_ratio(swiss):
     ]:
         with pytest.raises(esteq.EsteqError, match=words):
             first.lr_test(other)
+
+
+def small_fit():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(80, 3)), columns=["x", "w", "y"])
+    return esteq.ols("y ~ x + w", frame), frame
+
+
+def test_labelled_null_values_are_matched_by_name():
+    fit, _ = small_fit()
+    tests = fit.wald, fit.score_test, lambda names, value: fit.wild_test(names, value, draws=99, seed=1)
+    for test in tests:
+        expected = test(["x", "w"], [0.1, -0.2]).pvalue
+        for value in {"w": -0.2, "x": 0.1}, pd.Series({"Intercept": 5, "w": -0.2, "x": 0.1}):
+            assert test(["x", "w"], value).pvalue == expected
+        with pytest.raises(esteq.InputError, match="nothing for 'w'"):
+            test(["x", "w"], pd.Series({"x": 0, "z": 0}))
+    with pytest.raises(esteq.InputError, match="leave value= out"):
+        fit.score_test({"x": 1}, value=3)
+
+
+@pytest.mark.parametrize("alternative", ["two-sided", "less"])
+def test_the_score_test_of_an_equation_is_that_of_a_recoded_parameter(alternative):
+    fit, frame = small_fit()
+    expected = esteq.ols("y ~ x + I(x + w)", frame).score_test("x", alternative=alternative).pvalue
+    for what in "x = w", lambda b: np.exp(b[1] - b[2]):
+        assert_allclose(fit.score_test(what, alternative=alternative).pvalue, expected)

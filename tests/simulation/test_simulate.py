@@ -158,3 +158,16 @@ def test_the_plot_marks_each_coverage(result):
     assert_allclose(ax.collections[0].get_segments()[0][:, 0], 100 * np.array(exact), rtol=1e-6)
     with pytest.raises(esteq.InputError, match="No method gave intervals"):
         esteq.simulate(normal, np.mean, 2, reps=5).plot(ax)
+
+
+def test_a_series_of_estimates_is_matched_to_the_truth_by_name():
+    import pandas as pd
+
+    def estimator(y):
+        return pd.Series({"mean": y.mean(), "other": 9.0, "sd": y.std()}), pd.Series(
+            {"mean": 0.1, "sd": 0.07}
+        )
+
+    result = esteq.simulate(lambda rng: rng.normal(size=100), estimator, {"sd": 1, "mean": 0}, reps=30)
+    assert abs(result.bias).max() < 0.1
+    assert np.allclose(result.se, [[0.07, 0.1]])

@@ -21,7 +21,7 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError, NotARootError
 from esteq.foreign import of_linearmodels, of_pyfixest, of_sklearn, of_statsmodels
 from esteq.foreign.model import ForeignModel, unsupported
-from esteq.models.inputs.arguments import as_matrix
+from esteq.models.inputs.from_arrays import as_matrix
 from esteq.models.regression.glm import glm
 from esteq.models.regression.iv import iv
 from esteq.models.regression.ols import ols

@@ -11,7 +11,7 @@ from esteq.data.arrays import as_numbers, as_vector, from_library, is_sparse
 from esteq.data.rows import shared_index
 from esteq.errors import InputError, listing
 from esteq.foreign.model import ForeignModel, not_fitted, unsupported, weighting
-from esteq.models.inputs.arguments import as_matrix
+from esteq.models.inputs.from_arrays import as_matrix
 
 _GLMS = {"PoissonRegressor": "poisson", "GammaRegressor": "gamma"}
 _READABLE = ("LinearRegression", "Ridge", "RidgeCV", "LogisticRegression", *_GLMS)

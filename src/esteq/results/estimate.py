@@ -335,8 +335,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         """
         if self._origin is None:
             raise CovarianceError(
-                "This estimate is known only by its covariance, as is a pooled or unpickled one, or an average over "
-                "absorbed effects, so it can have no other. Call with_cov on the fit, and derive it from that."
+                "This estimate is known only by its covariance, as is a pooled or unpickled one, so it can have no "
+                "other. Call with_cov on the fit, and derive it from that."
             )
         return self._following(self._origin.with_cov(cov, cluster=cluster, withhold=withhold))
 

@@ -16,6 +16,7 @@ from esteq.cov.by_name import with_named_columns
 from esteq.cov.choose import DEFAULT, NAMED, choose, estimate
 from esteq.data.arrays import read_only
 from esteq.data.params import Layout
+from esteq.effects.result import effects_of
 from esteq.errors import InputError
 from esteq.influence.base import Influence
 from esteq.influence.root import influence_of
@@ -50,14 +51,9 @@ class Likelihood:
     loglik: float
 
 
-def _absorbed(root: Root) -> Any:
-    """The root's absorbed effects, if it has any."""
-    return getattr(root.system.route, "result", None)
-
-
 def _settled(covariance: Covariance, root: Root) -> Covariance:
     """With absorbed effects the default is HC1, since HC0 is too small when their groups are short."""
-    return NAMED["HC1"] if covariance is DEFAULT and _absorbed(root) else covariance
+    return NAMED["HC1"] if covariance is DEFAULT and effects_of(root) else covariance
 
 
 def _errors_of(
@@ -116,9 +112,8 @@ class Fit(Estimate, kind="Fit"):
             _title=title,
             _notes=tuple(notes),
         )
-        if absorbed := _absorbed(root):
+        if absorbed := effects_of(root):
             self._notes += tuple(absorbed.notes())
-            absorbed.release()
         if root.undetermined:
             self._drift = Drift.of(root.undetermined, root.params, root.basis, root.direction_errors())
         self.params = read_only(root.estimates) if root.undetermined else self._point
@@ -145,7 +140,7 @@ class Fit(Estimate, kind="Fit"):
     def route(self) -> str:
         """How ψ was differentiated: "factored", "general", "autograd" or "numeric"."""
         route = self._root.system.route
-        return route.underlying.name if _absorbed(self._root) else route.name  # type: ignore[attr-defined]
+        return route.underlying.name if effects_of(self._root) else route.name  # type: ignore[attr-defined]
 
     @property
     def effects(self) -> dict[Any, Any]:
@@ -153,7 +148,7 @@ class Fit(Estimate, kind="Fit"):
 
         Where levels are redundant, the largest factor has the constant, and the first level of another is zero.
         """
-        if (absorbed := _absorbed(self._root)) is None:
+        if (absorbed := effects_of(self._root)) is None:
             raise Unavailable(
                 "This fit has no absorbed effects. Put esteq.Effects in init, or | in a formula."
             )
@@ -245,8 +240,8 @@ class Fit(Estimate, kind="Fit"):
         Parameters
         ----------
         names
-            A name, key of `init` or term, a list of those, or a dict of null values by name. By default, the
-            parameters that this fit holds fixed, at those values.
+            A name, key of `init` or term, a list of those, or a dict of null values by name; or one equation,
+            or a function with one value. By default, the parameters that this fit holds fixed.
         value : float or array, optional
         alternative : {"two-sided", "less", "greater"}
             For one parameter, the side of `value` on which it may lie.
@@ -405,23 +400,19 @@ class Fit(Estimate, kind="Fit"):
         return [] if self._objective is None else [("Log-likelihood", f"{self._objective.loglik:,.3f}")]
 
     def _count(self) -> str:
-        system, count = self._root.system, f"{self.nobs:,}"
-        if system.freq is not None:
-            count += f" in {system.size:,} rows"
-        if system.weights is not None:
+        data, count = self._root.system.data, f"{self.nobs:,}"
+        if data.freq is not None:
+            count += f" in {data.size:,} rows"
+        if data.weights is not None:
             count += ", weighted"
-        absorbed = _absorbed(self._root)
-        if (
-            unused := system.n
-            - system.size
-            - (absorbed.n_separated + absorbed.n_singletons if absorbed else 0)
-        ):
-            count += f"; {unused:,} more of weight zero"
-        return count
+        unused = data.n - data.size
+        if absorbed := effects_of(self._root):
+            unused -= absorbed.n_separated + absorbed.n_singletons
+        return f"{count}; {unused:,} more of weight zero" if unused else count
 
     def _facts(self) -> list[tuple[str, str]]:
         facts, route = [("Observations", self._count()), *self._details(), *super()._facts()], self.route
-        if absorbed := _absorbed(self._root):
+        if absorbed := effects_of(self._root):
             facts[1:1] = absorbed.facts()
         if self._root.smoothed:
             facts.append(("Bread", _SMOOTHED))
@@ -439,10 +430,9 @@ class Fit(Estimate, kind="Fit"):
         known = {name: getattr(self, name) for name in KEPT_IN_PICKLES}
         at_hand = not (isinstance(self._errors, str) or self._drift)  # or they are lacking, or need a pass
         matrices = {"bread": self.bread, "meat": self.meat} if at_hand else {}
-        call = (
-            self._call
-            and self._as_read(self._call).without_unused(self._layout.unpack(self._point.copy())).dumps()
-        )
+        call = None
+        if self._call is not None:
+            call = self._as_read(self._call).without_unused(self._layout.unpack(self._point.copy())).dumps()
         twin = self._of(**vars(self))  # so that pickling leaves no trace
         shown = {"facts": twin._facts(), "statistics": statistics.to_store(twin)}
         return super()._plain() | known | matrices | shown | {"call": call}
@@ -457,11 +447,9 @@ def noting_call(result: R, name: str, arguments: Sequence[Any], keywords: dict[s
         origin._inputs = (*zip(arguments, call.arguments, strict=True), *named)
     if isinstance(result, Fit):
         result._call = call
-        weights = {key: keywords.get(key) for key in ("weights", "freq")}
         if arguments and callable(arguments[0]) and not is_reviving():
-            require_lined_up(
-                result._root.system, result._root.params, {**weights, **result._covariance.columns}
-            )
+            root, weights = result._root, {key: keywords.get(key) for key in ("weights", "freq")}
+            require_lined_up(root.system, root.params, {**weights, **result._covariance.columns})
         if (keys := keywords.get("nuisance")) is not None:
             with suppress(InputError):  # it names none
                 result._nuisance = tuple(result._places(keys))

@@ -78,8 +78,8 @@ def _rows(root: Root, system: System, matrix: Array, what: str) -> Any:
         return [(block.rows, block.scores @ matrix.T)]
 
     def gather(part: System) -> Array:
-        require_memory(part.n * len(matrix), what)
-        rows = np.zeros((part.n, len(matrix)))
+        require_memory(part.data.n * len(matrix), what)
+        rows = np.zeros((part.data.n, len(matrix)))
         for places, values in root.reduce(of_block) if part is root.system else part.reduce(beta, of_block):
             rows[places] = values
         return read_only(rows)

@@ -24,6 +24,8 @@ def one_array(shape: Shape) -> Layout:
 
 def _parsed(name: str) -> tuple[str, list[str]]:
     """A coefficient's name without its levels, and those levels."""
+    if "[" not in name:
+        return name, []
     term, levels, depth, place = "", [], 0, 0
     while place < len(name):
         if not depth and (level := _LEVEL.match(name, place)):
@@ -80,13 +82,15 @@ def is_known(key: object, layout: Layout, names: Sequence[str]) -> bool:
 
 
 def places(key: Any, layout: Layout, names: Sequence[str]) -> list[int]:
-    if isinstance(key, re.Pattern) or (
-        isinstance(key, str) and key not in names and not _is_key(key, layout)
-    ):
-        known = dict.fromkeys([*names, *map(term_of, names)])
-        if not (found := _matches(key, names)) and isinstance(key, re.Pattern):
-            raise unknown("parameter", key.pattern, known)
-        return found or layout.locate(key, list(known))
+    """The positions of the estimates that a key selects, in its order."""
+    is_term = isinstance(key, str) and key not in names and not _is_key(key, layout)
+    if is_term or isinstance(key, re.Pattern):
+        if found := _matches(key, names):
+            return found
+        known = list(dict.fromkeys([*names, *map(term_of, names)]))
+        if is_term:
+            return layout.locate(key, known)
+        raise unknown("parameter", key.pattern, known)
     if isinstance(key, slice):
         found = list(range(layout.size)[key])
     elif isinstance(key, str) or not np.iterable(key):

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from esteq.errors import InputError
-from esteq.results.display.plots import COLOURS, _axes, _legend, _listed, _literal
+from esteq.results.display.plots import COLOURS, axes_by_name, axes_for, literal, with_legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from esteq.simulation.summary import Simulation
 
-_Z = 1.959964
+_Z = 1.959964  # the normal quantile of a 95% interval
 
 
 def coverage(simulation: Simulation, ax: Axes | None) -> Axes:
@@ -27,7 +27,7 @@ def coverage(simulation: Simulation, ax: Axes | None) -> Axes:
     if len(names) == 1 and len(methods) > 1:  # a row for each method needs no legend
         shares, counts, methods, names = shares.T, counts.T, [""], tuple(methods)
     height = 1.4 + min(len(names) * max(0.3, 0.16 * len(methods)), 10)
-    ax, rows = _listed(_axes(ax, height), names), np.arange(len(names))
+    ax, rows = axes_by_name(axes_for(ax, height), names), np.arange(len(names))
     ax.axvline(100 * simulation.level, color="grey", linewidth=0.8)
     marks = []
     for j, colour, marker in zip(range(len(methods)), cycle(COLOURS), cycle("os^Dv"), strict=False):
@@ -39,4 +39,4 @@ def coverage(simulation: Simulation, ax: Axes | None) -> Axes:
         ax.hlines(heights, low, high, color=colour, linewidth=1.2)
         marks += ax.plot(100 * share, heights, marker, color=colour)
     ax.set_xlabel(f"Coverage of {100 * simulation.level:g}% intervals (%), with its Monte Carlo interval")
-    return _legend(ax, handles=marks, labels=list(map(_literal, methods))) if len(methods) > 1 else ax
+    return with_legend(ax, handles=marks, labels=list(map(literal, methods))) if len(methods) > 1 else ax

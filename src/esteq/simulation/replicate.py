@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.params import Layout
+from esteq.data.rows import pandas_index
 from esteq.errors import EsteqError, InputError
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.distributions import critical
@@ -91,9 +93,21 @@ class Experiment:
         fault = Fault("CovarianceError", value._why_unknown) if np.isnan(rows[1]).any() else None
         return Result(rows, True, names, value._variance.label, fault)
 
+    @cached_property
+    def _keys(self) -> list[str]:
+        """The names in `truth`, if it has any."""
+        return [key for part in self.truth.parts for key in ([part.key] if part.path else part.labels or ())]
+
+    def _by_name(self, values: Any) -> Any:
+        """Of a Series that has the names in `truth`, those values in that order."""
+        index = pandas_index(values)
+        is_named = index is not None and self._keys and all(key in index for key in self._keys)
+        return values.loc[self._keys] if is_named else values
+
     def _places(self, result: Estimate) -> list[int]:
-        keys = [key for part in self.truth.parts for key in ([part.key] if part.path else part.labels or ())]
-        places = [place for key in keys for place in result._places(key)] or list(range(len(result.params)))
+        places = [place for key in self._keys for place in result._places(key)] or list(
+            range(len(result.params))
+        )
         if len(places) != self.truth.size:
             raise InputError(
                 f"truth has {self.truth.size} values, for {len(places)} estimates. Give one for each, or a "
@@ -104,7 +118,7 @@ class Experiment:
     def _plain(self, value: Any, rows: Array) -> Result:
         paired = isinstance(value, tuple)
         try:
-            parts = np.array(value if paired else [value], float)
+            parts = np.array([self._by_name(part) for part in (value if paired else [value])], float)
         except (TypeError, ValueError):
             parts = np.empty(0)
         if len(parts) != 1 + paired or parts[0].size != self.truth.size or value is None:

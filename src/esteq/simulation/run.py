@@ -21,6 +21,7 @@ from esteq.results.hypotheses.distributions import check_level
 from esteq.simulation.replicate import Experiment, Fault, Outcome
 from esteq.simulation.summary import Simulation
 
+_REPEATED = 1e-7  # relative; threads may add in another order, which a solver's tolerance magnifies
 _TRIALS = 20  # replicates that must all refuse their input before the call is taken to be at fault
 
 
@@ -101,7 +102,7 @@ def _rehearse(experiment: Experiment, trials: int) -> None:
     else:
         raise InputError(f"Each of the first {trials} replicates was refused: {refusals[0].message}")
     first, again = _estimates(outcome), _estimates(experiment(replicate))
-    if first.shape != again.shape or not np.allclose(first, again, rtol=1e-7, atol=0, equal_nan=True):
+    if first.shape != again.shape or not np.allclose(first, again, rtol=_REPEATED, atol=0, equal_nan=True):
         raise InputError(
             "The same replicate gave different estimates when it was run twice. Draw every random number "
             "from the rng that generate receives, and pass that on to an estimator that needs one."

@@ -172,10 +172,12 @@ class Simulation(Frozen, Displayed, kind="Simulation"):
         places = shown_rows(len(self.names), max(6, MOST_ROWS // len(self.methods)))
         rows = [row for place in places for row in ([{"": "..."}] if place is None else self._rows(place))]
         header = [key for key in ["", "Truth", *self._figures((0, 0))] if any(row.get(key) for row in rows)]
-        se = "; SE is the root mean square of their estimated errors" * ("SE" in header)
+        se = "; SE is the root mean square of their estimated errors" if "SE" in header else ""
         notes = [f"SD is the spread of the estimates{se}. Monte Carlo errors are in parentheses."]
-        notes += ["Failed replicates are left out, which can flatter a figure."] * bool(self.failed.any())
-        notes += ["Some rows are not shown; .to_frame() has them all."] * (None in places)
+        if self.failed.any():
+            notes.append("Failed replicates are left out, which can flatter a figure.")
+        if None in places:
+            notes.append("Some rows are not shown; .to_frame() has them all.")
         table = [[row.get(column, "") for column in header] for row in rows]
         return Sheet("Simulation", header, table, self._facts(), notes)
 

@@ -135,7 +135,9 @@ class Comparison(Frozen, Displayed, kind="Comparison"):
 
     def _sheet(self, most: int | None = MOST_ROWS) -> Sheet:
         header = ["", "Estimate", self.labels[0], *(h for label in self.labels[1:] for h in (label, "ratio"))]
-        facts = [("ratio", f"the error to its left over the {self.labels[0]} error")] * (len(self.labels) > 1)
+        facts, notes = [], list(self._notes)
+        if len(self.labels) > 1:
+            facts.append(("ratio", f"the error to its left over the {self.labels[0]} error"))
         if isinstance(self._outcome, str):
             facts.append(("Not tested", self._outcome))
         else:
@@ -144,7 +146,8 @@ class Comparison(Frozen, Displayed, kind="Comparison"):
             facts.append(("RAV", f"the HC0 variance over {self._outcome.against}; small p: they differ"))
             facts.append(("Not tested", _NO_WHITE) if white is None else (white.title, white._outcome()))
         places = shown_rows(len(self.names), most)
-        notes = [*self._notes, *["Some rows are not shown; .summary() has them all."] * (None in places)]
+        if None in places:
+            notes.append("Some rows are not shown; .summary() has them all.")
         rows = [["..."] if place is None else self._row(place) for place in places]
         return Sheet("Standard errors compared", header, rows, facts, notes)
 
@@ -201,26 +204,31 @@ def _tests(fit: Fit, columns: list[Fit]) -> Callable[[], Checks] | str:
     return "The RAV test and White's test are for least squares, instruments and likelihoods."
 
 
+def _is_covariance(column: Any) -> bool:
+    return isinstance(column, str | Covariance)
+
+
+def _usual(fit: Fit) -> list[Fit]:
+    """The fit under the covariances that are compared unless others are given, with the model's first."""
+    found = [*_applicable(fit, "model", "homoskedastic"), *_applicable(fit, "HC0")]
+    if not fit._dependent:
+        found += _applicable(fit, "HC3")
+    if all(other._variance.label != fit._variance.label for other in found):
+        found.append(fit)
+    return sorted(found, key=lambda column: not _is_model_based(column))
+
+
 def compare(fit: Fit, unnamed: Sequence[Any], named: Mapping[str, Any]) -> Comparison:
     fit._require_errors()
-    if (
-        len(unnamed) == 1
-        and isinstance(unnamed[0], list | tuple)
-        and any(isinstance(c, str | Covariance) for c in unnamed[0])
-    ):
+    if len(unnamed) == 1 and isinstance(unnamed[0], list | tuple) and any(map(_is_covariance, unnamed[0])):
         unnamed = unnamed[0]
     given: list[tuple[str | None, Any]] = [*((None, column) for column in unnamed), *named.items()]
-    fits: list[Fit] = []
-    if not any(isinstance(column, str | Covariance) for _, column in given):
-        found = [*_applicable(fit, "model", "homoskedastic"), *_applicable(fit, "HC0")]
-        found += [] if fit._dependent else _applicable(fit, "HC3")
-        found += [fit] * all(other._variance.label != fit._variance.label for other in found)
-        fits = sorted(found, key=lambda column: not _is_model_based(column))
+    fits = [] if any(_is_covariance(column) for _, column in given) else _usual(fit)
     columns, notes = {column._variance.label: column.se for column in fits}, []
     if not given and fit._foreign is not None and fit._foreign.se is not None:
         columns[fit._foreign.library] = fit._foreign.se
     for label, column in given:
-        if isinstance(column, str | Covariance):
+        if _is_covariance(column):
             own = isinstance(column, str) and column == fit._variance.label
             fits.append(fit if own else fit.with_cov(column))
             label, se = label or fits[-1]._variance.label, fits[-1].se

@@ -13,7 +13,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.errors import CovarianceError
 from esteq.influence.root import inverse_information
-from esteq.linalg.matrices import gram
+from esteq.linalg.matrices import gram, or_one
 from esteq.results.cross_check.linear_checks import Checks, chunks, pairs
 from esteq.results.hypotheses.distributions import two_sided
 from esteq.results.hypotheses.test import Test
@@ -49,7 +49,7 @@ def information_checks(root: Root, *, dispersion: bool) -> Checks:
     """The tests of B = φA, where φ is estimated if there is a `dispersion` and is otherwise one."""
     n, k = root.nobs, root.k
     right = np.linalg.cholesky(inverse_information(root))
-    if (both := pairs(root.system.n, k)) is None:
+    if (both := pairs(root.system.data.n, k)) is None:
         raise CovarianceError("There are too many parameters for the information-matrix and RAV tests.")
     left = np.linalg.solve(right, root.inverse)
     meat = left @ root.meat @ left.T
@@ -65,7 +65,7 @@ def information_checks(root: Root, *, dispersion: bool) -> Checks:
     slope = np.array([gap(step * axis) - gap(-step * axis) for axis in right.T]) / (2 * step)
     diagonal = both[0] == both[1]
     axes = root.basis @ right
-    axes /= np.maximum(np.linalg.norm(axes, axis=1, keepdims=True), np.finfo(float).tiny)
+    axes /= or_one(np.linalg.norm(axes, axis=1, keepdims=True))
     quadratic = (axes[:, both[0]] * axes[:, both[1]] * np.where(diagonal, 1, 2)).T  # D to aᵀDa
     total = (meat / phi - np.eye(k))[both]
 
@@ -73,9 +73,8 @@ def information_checks(root: Root, *, dispersion: bool) -> Checks:
         scores, (effects, slopes, _) = block.scores @ left.T, block.factors
         counts, parts = np.ones(len(scores)) if block.freq is None else block.freq, []
         for c in chunks(len(scores), k * k):
-            jacobians = (effects[:, c] @ left.T).transpose(1, 2, 0) @ (slopes[:, c] @ right).transpose(
-                1, 0, 2
-            )
+            across, down = effects[:, c] @ left.T, slopes[:, c] @ right
+            jacobians = across.transpose(1, 2, 0) @ down.transpose(1, 0, 2)
             outer = scores[c, both[0]] * scores[c, both[1]] / phi
             rows = outer + jacobians[:, both[0], both[1]] + scores[c] @ slope - total / n
             if dispersion:

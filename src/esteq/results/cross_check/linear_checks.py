@@ -13,13 +13,17 @@ from esteq.influence.residuals import split
 from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
 from esteq.linalg.matrices import gram
+from esteq.linalg.tolerances import ROUNDING, SINGULAR
 from esteq.results.hypotheses.test import Test
 from esteq.solve.root import Root
 
-_DRAWS = 3_999
+_DRAWS = 3_999  # permutations, so that p-values are multiples of 1/4000
 _SHUFFLED = 250  # rows that get a drawn residual; the many small terms left are summed as a normal
-_MOST_PAIRS = 1_500
-_MOST_WORK = 2e11
+_MOST_PAIRS = 1_500  # products of columns in White's test, whose square is held in memory
+_MOST_WORK = 2e11  # multiplications for that square: some seconds
+_TIED = 1e-7  # relative to their spread, sums this close differ by rounding alone
+_SAME_SIZE = 1e-9  # relative; squared residuals this close are equal but for the solver's tolerance
+_SELF_FITTED = 1e-8  # a row whose leverage is this near to one has no residual to shuffle
 
 
 class Checks(NamedTuple):
@@ -45,7 +49,7 @@ def chunks(rows: int, width: int) -> list[slice]:
 
 def _gather(root: Root) -> list[Array]:
     """Z in the root's equations, r, the weights and the counts, for the rows that count."""
-    require_memory(root.system.n * root.k, "The RAV test")
+    require_memory(root.system.data.n * root.k, "The RAV test")
     require_unchanged(root)
     blocks, _ = split(root.system, root.params, lambda *parts: [parts])
     return [np.concatenate(part) for part in zip(*blocks, strict=True)]
@@ -93,9 +97,9 @@ def _rav_pvalues(loads: Array, squares: Array, counts: Array) -> Array:
     heavy = np.column_stack([column[_heaviest(abs(column), counts)] for column in loads.T])
     sums, left, done = _permuted(heavy, squares, counts)
     sums += left * rng.standard_normal((_DRAWS, 1)) * np.sqrt(np.maximum(spread - (done**2).sum(axis=0), 0))
-    tie = 1e-7 * sums.std(axis=0)
+    tie = _TIED * sums.std(axis=0)
     beyond = np.minimum((sums >= observed - tie).sum(axis=0), (sums <= observed + tie).sum(axis=0))
-    return np.where(spread > 1e-12 * size, np.minimum(2 * (beyond + 1) / (_DRAWS + 1), 1), np.nan)
+    return np.where(spread > ROUNDING * size, np.minimum(2 * (beyond + 1) / (_DRAWS + 1), 1), np.nan)
 
 
 def _white(Z: Array, squares: Array, counts: Array) -> Test | None:
@@ -114,7 +118,7 @@ def _white(Z: Array, squares: Array, counts: Array) -> Test | None:
         gram(np.column_stack([squares[c], products(c)]), counts[c]) for c in chunks(len(Z), len(means))
     )
     values, vectors = np.linalg.eigh(sums[1:, 1:])
-    used = values > 1e-13 * max(values[-1], n)
+    used = values > SINGULAR * max(values[-1], n)
     if not 0 < used.sum() < n - 1:
         return None
     axes = vectors[:, used] / np.sqrt(values[used])
@@ -125,7 +129,7 @@ def _white(Z: Array, squares: Array, counts: Array) -> Test | None:
     shares, turn = np.linalg.eigh(done.T @ done)
     rest = left * rng.standard_normal((_DRAWS, len(turn))) * np.sqrt(np.maximum(1 - shares, 0))
     drawn = ((drawn @ turn + rest) ** 2).sum(axis=1)
-    shuffled = (np.count_nonzero(drawn >= statistic * (1 - 1e-9)) + 1) / (_DRAWS + 1)
+    shuffled = (np.count_nonzero(drawn >= statistic * (1 - _TIED)) + 1) / (_DRAWS + 1)
     return Test("White's test", float(statistic), int(used.sum()), permutation_pvalue=float(shuffled))
 
 
@@ -133,13 +137,13 @@ def linear_checks(root: Root) -> Checks:
     """The tests, for a root to which 'homoskedastic' applies. Weights are read as precisions."""
     Z, r, weights, counts = _gather(root)
     squares, weighted = weights * r**2, Z * np.sqrt(weights)[:, None]
-    if np.ptp(squares) <= 1e-9 * squares.max():
+    if np.ptp(squares) <= _SAME_SIZE * squares.max():
         raise CovarianceError("All residuals have the same size, so there is nothing to test.")
     loads = root.influence(weighted) ** 2
     with np.errstate(invalid="ignore"):
         rav = (counts * squares) @ loads / (counts @ loads) / (counts @ squares) * counts.sum()
     # A fit shrinks the residuals of the very rows that weigh most, so they are put on one scale first.
     room = 1 - (_whitened(weighted, counts) ** 2).sum(axis=1)
-    told = room > 1e-8
+    told = room > _SELF_FITTED
     pvalues = _rav_pvalues(loads[told], squares[told] / room[told], counts[told])
     return Checks(rav, pvalues, _white(Z, squares, counts))

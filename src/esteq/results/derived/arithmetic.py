@@ -22,9 +22,13 @@ _SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.po
 
 
 def _operator(ufunc: np.ufunc) -> tuple[Callable[..., Estimate], Callable[..., Estimate]]:
-    return lambda self, other: _applied(ufunc, [self, other]), lambda self, other: _applied(
-        ufunc, [other, self]
-    )
+    def forward(self: Any, other: Any) -> Estimate:
+        return _applied(ufunc, [self, other])
+
+    def reflected(self: Any, other: Any) -> Estimate:
+        return _applied(ufunc, [other, self])
+
+    return forward, reflected
 
 
 class Arithmetic:

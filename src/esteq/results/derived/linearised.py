@@ -52,9 +52,8 @@ class Linearised(Frozen):
     _derived_from: Estimate | None = None
     _recipe: resampled.Recipe | None = None  # None if the working values are linear in the fit's
     _replicates: Array | None = None  # what that recipe makes of a bootstrap's, if they are known yet
-    _stored_notes: tuple[Any, Sequence[str]] | None = (
-        None  # a pickle's errors, and its note on their few units
-    )
+    # A pickle's errors, and its note on their few units.
+    _stored_notes: tuple[Any, Sequence[str]] | None = None
 
     @classmethod
     def _derived_type(cls) -> type[Estimate]:

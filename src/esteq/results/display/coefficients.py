@@ -103,9 +103,8 @@ def _scale_facts(estimate: Estimate) -> list[tuple[str, str]]:
         return []
     groups: dict[str, list[str]] = {}
     for name, scale, null in zip(estimate.names, estimate._scale.names(), estimate.null, strict=True):
-        groups.setdefault(
-            f"{scale}, for the limits and the test against {numbers.plain(null, 6)}", []
-        ).append(name)
+        words = f"{scale}, for the limits and the test against {numbers.plain(null, 6)}"
+        groups.setdefault(words, []).append(name)
     if len(groups) == 1:
         return [("Scale", next(iter(groups)))]
     return [("Scale", "\n".join(f"{text}: {listing(names)}" for text, names in groups.items()))]
@@ -122,9 +121,18 @@ def _table(estimate: Estimate, level: float) -> tuple[list[str], list[list[str]]
             rows.append([name, numbers.plain(value, 6), status(estimate, i)])
             continue
         text, se, lower, upper = numbers.with_limits(value, estimate.se[i], limits[i])
-        test = [numbers.statistic(estimate.statistic[i]), *[f"{estimate.df[i]:.1f}"] * varied]
-        rows.append([name, text, se, *test, numbers.probability(estimate.pvalues[i]), lower, upper])
+        test = [numbers.statistic(estimate.statistic[i]), numbers.probability(estimate.pvalues[i])]
+        if varied:
+            test.insert(1, f"{estimate.df[i]:.1f}")
+        rows.append([name, text, se, *test, lower, upper])
     ends = [f"{50 * (1 + side * level):.6g}%" for side in (-1, 1)]
-    header = ["", "Estimate", "Std. error", "z" if normal else "t", *["df"] * varied, "p", *ends]
+    header = [
+        "",
+        "Estimate",
+        "Std. error",
+        "z" if normal else "t",
+        *(["df", "p"] if varied else ["p"]),
+        *ends,
+    ]
     count = "each row's own" if varied else numbers.degrees(df[0])
     return header, rows, "normal" if normal else f"t with {count} degrees of freedom"

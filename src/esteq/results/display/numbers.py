@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 _FAR = 1e4  # no symmetric interval reaches this many standard errors
+_MOST_DIGITS = 12  # of an estimate, however small its error; a solver's result has no more
+_LEAST_PVALUE = 1e-4  # the last of its four decimals
+_LARGEST_STATISTIC = 1e6  # that is written out in full
 
 
 def _exponent(value: float) -> int:
@@ -26,9 +29,10 @@ def measured(estimate: float, se: float, *others: float, digits: int = 3, places
     values = (estimate, se, *others)
     if not 0 < se < math.inf or not math.isfinite(estimate):
         return [plain(value, digits + 3) for value in values]
-    top = _exponent(max(abs(estimate), se))
-    last = max(_exponent(se) + 1 - digits, top - 11)
-    if -5 < top < 9 and se < 1e7 and last > -10 and _exponent(se) >= last:
+    top = _exponent(max(abs(estimate), se))  # the powers of ten of the first digit and the last
+    last = max(_exponent(se) + 1 - digits, top + 1 - _MOST_DIGITS)
+    is_ordinary = -5 < top < 9 and last > -10 and last <= _exponent(se) < 7  # so decimals stay short
+    if is_ordinary:
         decimals = max(-last, places if se < 100 and top < 6 else 0)
         return [f"{value:z.{decimals}f}" if math.isfinite(value) else plain(value) for value in values]
 
@@ -60,11 +64,13 @@ def plain(value: float, digits: int = 4) -> str:
 
 
 def statistic(value: float) -> str:
-    return f"{value:z.2f}" if abs(value) < 1e6 else plain(value, 3)
+    return f"{value:z.2f}" if abs(value) < _LARGEST_STATISTIC else plain(value, 3)
 
 
 def probability(value: float) -> str:
-    return "" if math.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+    if value < _LEAST_PVALUE:
+        return f"<{_LEAST_PVALUE:.4f}"
+    return "" if math.isnan(value) else f"{value:.4f}"
 
 
 def aligned(cells: Sequence[str]) -> list[str]:

@@ -27,30 +27,33 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, RED, *_ = COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MOST_LABELS = 60
+_NULL_IN_SIGHT = (
+    2.5  # widths of the plot; a null further from its middle would squeeze the intervals to nothing
+)
 _DODGE = 0.15  # of the gap between levels, by which each further series on the same axes is moved aside
 
 
-def _axes(ax: Axes | None, height: float = 4.0) -> Axes:
+def axes_for(ax: Axes | None, height: float = 4.0) -> Axes:
     if ax is None:
         ax = require("matplotlib.pyplot", "plot").subplots(figsize=(6.8, height), layout="constrained")[1]
         ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def _literal(text: Any) -> str:
+def literal(text: Any) -> str:
     return shortened(str(text), 36).replace("$", r"\$")
 
 
-def _listed(ax: Axes | None, names: Sequence[str]) -> Axes:
+def axes_by_name(ax: Axes | None, names: Sequence[str]) -> Axes:
     """Axes with a row for each name, the first at the top."""
-    ax = _axes(ax, 1.4 + 0.3 * min(len(names), 20) + 0.14 * np.clip(len(names) - 20, 0, _MOST_LABELS))
+    ax = axes_for(ax, 1.4 + 0.3 * min(len(names), 20) + 0.14 * np.clip(len(names) - 20, 0, _MOST_LABELS))
     rows = range(0, len(names), -(-len(names) // _MOST_LABELS))
-    ax.set_yticks(rows, [_literal(names[row]) for row in rows])
+    ax.set_yticks(rows, [literal(names[row]) for row in rows])
     ax.set_ylim(len(names) - 0.5, -0.5)
     return ax
 
 
-def _legend(ax: Axes, **options: Any) -> Axes:
+def with_legend(ax: Axes, **options: Any) -> Axes:
     """A legend above the axes, where it hides nothing."""
     ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, borderaxespad=0.2, **options)
     return ax
@@ -58,14 +61,15 @@ def _legend(ax: Axes, **options: Any) -> Axes:
 
 def _intervals(estimate: Estimate, level: float, simultaneous: bool) -> list[tuple[str, Array]]:
     """The pointwise intervals and, for several estimates, the simultaneous ones."""
-    kinds = ["pointwise", *["simultaneous"] * (simultaneous and len(estimate.params) > 1)]
-    limits = [estimate.conf_int(level, simultaneous=kind == "simultaneous") for kind in kinds]
-    return [(f"{100 * level:g}% {kind}", pair) for kind, pair in zip(kinds, limits, strict=True)]
+    intervals = [(f"{100 * level:g}% pointwise", estimate.conf_int(level))]
+    if simultaneous and len(estimate.params) > 1:
+        intervals.append((f"{100 * level:g}% simultaneous", estimate.conf_int(level, simultaneous=True)))
+    return intervals
 
 
 def coefficients(estimate: Estimate, ax: Axes | None, level: float, simultaneous: bool) -> Axes:
     intervals, rows = _intervals(estimate, level, simultaneous), np.arange(len(estimate.params))
-    ax, thin = _listed(ax, estimate.names), min(1, (40 / len(rows)) ** 0.5)
+    ax, thin = axes_by_name(ax, estimate.names), min(1, (40 / len(rows)) ** 0.5)
     ax.plot(estimate.params, rows, "o", color=BLUE, markerfacecolor="white", markersize=6 * thin, zorder=3)
     for (label, limits), width in zip(intervals, (3.5, 1.2), strict=False):
         ax.hlines(rows, *limits.T, color=BLUE, linewidth=width * thin, label=label)
@@ -75,12 +79,10 @@ def coefficients(estimate: Estimate, ax: Axes | None, level: float, simultaneous
     low, high, *places = (np.log if ratios else np.array)([*ax.get_xlim(), *nulls])
     if len(nulls) > 1:
         ax.vlines(estimate.null, rows - 0.5, rows + 0.5, color="grey", linewidth=0.8, zorder=0)
-    elif abs(low + high - 2 * places[0]) < 5 * (
-        high - low
-    ):  # a far null would squeeze the intervals to nothing
+    elif abs((low + high) / 2 - places[0]) < _NULL_IN_SIGHT * (high - low):
         ax.axvline(nulls[0], color="grey", linewidth=0.8, zorder=0)
-    ax.set_xlabel(f"Estimate, with {_literal(estimate._variance.label)} intervals")
-    return _legend(ax)
+    ax.set_xlabel(f"Estimate, with {literal(estimate._variance.label)} intervals")
+    return with_legend(ax)
 
 
 def draw(
@@ -107,12 +109,12 @@ def _by_level(
     estimate: Estimate, levels: Array, ax: Axes | None, level: float, simultaneous: bool, name: str | None
 ) -> Axes:
     """The coefficients of one term against its numeric levels, as in an event study."""
-    intervals, ax = _intervals(estimate, level, simultaneous), _axes(ax)
+    intervals, ax = _intervals(estimate, level, simultaneous), axes_for(ax)
     earlier = sum(line.get_gid() == "estimates" for line in ax.lines)
     colour, steps = COLOURS[earlier % len(COLOURS)], np.diff(np.sort(levels))
     x = levels + _DODGE * earlier * steps.min(initial=1)
     points: dict[str, Any] = {"color": colour, "markerfacecolor": "white", "zorder": 3, "gid": "estimates"}
-    ax.plot(x, estimate.params, "o", label=name and _literal(name), **points)
+    ax.plot(x, estimate.params, "o", label=name and literal(name), **points)
     for (label, limits), width in zip(intervals, (3.5, 1.2), strict=False):
         ax.vlines(x, *limits.T, color=colour, linewidth=width, label="_again" if earlier else label)
     if not earlier:
@@ -121,9 +123,9 @@ def _by_level(
         ax.set_yscale("log")
     if (levels == np.round(levels)).all():
         ax.locator_params(axis="x", integer=True)
-    ax.set_xlabel(ax.get_xlabel() or _literal(term_of(estimate.names[0])))
-    ax.set_ylabel(ax.get_ylabel() or f"Estimate, with {_literal(estimate._variance.label)} intervals")
-    return _legend(ax)
+    ax.set_xlabel(ax.get_xlabel() or literal(term_of(estimate.names[0])))
+    ax.set_ylabel(ax.get_ylabel() or f"Estimate, with {literal(estimate._variance.label)} intervals")
+    return with_legend(ax)
 
 
 def _are_ratios(estimate: Estimate) -> bool:
@@ -137,31 +139,31 @@ def curve(
     values = as_vector(x, "x")
     if len(values) != len(estimate.params):
         raise InputError(f"x has {len(values)} values, but there are {len(estimate.params)} estimates.")
-    intervals, ax = _intervals(estimate, level, simultaneous), _axes(ax)
+    intervals, ax = _intervals(estimate, level, simultaneous), axes_for(ax)
     order = np.argsort(values, kind="stable") if values.dtype.kind in "iufmM" else np.arange(len(values))
     colour = COLOURS[len(ax.lines) % len(COLOURS)]
-    ax.plot(values[order], estimate.params[order], color=colour, label=name and _literal(name))
+    ax.plot(values[order], estimate.params[order], color=colour, label=name and literal(name))
     for (label, limits), alpha in zip(intervals, (0.3, 0.15), strict=False):
         label = label if len(ax.lines) == 1 else "_again"
         ax.fill_between(values[order], *limits[order].T, color=colour, alpha=alpha, linewidth=0, label=label)
-    ax.set_xlabel(ax.get_xlabel() or _literal(getattr(x, "name", None) or "x"))
+    ax.set_xlabel(ax.get_xlabel() or literal(getattr(x, "name", None) or "x"))
     ax.set_ylabel(ax.get_ylabel() or "Estimate")
-    return _legend(ax)
+    return with_legend(ax)
 
 
 def comparison(compared: Comparison, ax: Axes | None) -> Axes:
     first, *others = compared.labels
     if not others:
         raise InputError(f"There is only one column of errors, {first!r}. Give compare two or more.")
-    ax, rows = _listed(ax, compared.names), np.arange(len(compared.names))
+    ax, rows = axes_by_name(ax, compared.names), np.arange(len(compared.names))
     ax.axvline(1, color="grey", linewidth=0.8)
     ax.grid(axis="y", color="grey", alpha=0.2)
     marks = []
     for j, colour, marker in zip(range(len(others)), cycle(COLOURS), cycle("os^Dv"), strict=False):
         shift = (j - (len(others) - 1) / 2) * 0.4 / len(others)
         marks += ax.plot(compared.ratio[:, j + 1], rows + shift, marker, color=colour)
-    ax.set_xlabel(f"Standard error over the {_literal(first)} one")
-    return _legend(ax, handles=marks, labels=[_literal(label) for label in others])
+    ax.set_xlabel(f"Standard error over the {literal(first)} one")
+    return with_legend(ax, handles=marks, labels=[literal(label) for label in others])
 
 
 def _scatter(ax: Axes, x: Array, y: Array) -> None:
@@ -176,14 +178,14 @@ def _scatter(ax: Axes, x: Array, y: Array) -> None:
 
 
 def _counted(fit: Fit) -> Array:
-    system = fit._root.system
-    return np.arange(system.n) if system.kept is None else system.kept
+    data = fit._root.system.data
+    return np.arange(data.n) if data.kept is None else data.kept
 
 
 def residuals(fit: Any, ax: Axes | None) -> Axes:
     if not (hasattr(fit, "fitted") and hasattr(fit, "residuals")):
         raise InputError("Only a regression model has residuals. plot_influence works for any psi.")
-    rows, ax = _counted(fit), _axes(ax)
+    rows, ax = _counted(fit), axes_for(ax)
     _scatter(ax, np.asarray(fit.fitted)[rows], np.asarray(fit.residuals)[rows])
     ax.set(xlabel="Fitted value", ylabel="Residual")
     return ax
@@ -195,11 +197,11 @@ def influence(fit: Fit, name: Any, ax: Axes | None) -> Axes:
     if not places:
         raise InputError(f"{name!r} has no standard error, so no row has influence on it.")
     moves = fit.influence[rows[:, None], places] / (fit.nobs * fit.se[places])
-    ax, moves = _axes(ax), moves[:, 0] if len(places) == 1 else abs(moves).max(axis=1)
+    ax, moves = axes_for(ax), moves[:, 0] if len(places) == 1 else abs(moves).max(axis=1)
     _scatter(ax, rows, moves)
-    index = fit._root.system.rows.index
+    index = fit._root.system.data.rows.index
     for i in np.argsort(-abs(moves))[:3]:
-        label = rows[i] if index is None or len(index) != fit._root.system.n else index[rows[i]]
+        label = rows[i] if index is None or len(index) != fit._root.system.data.n else index[rows[i]]
         side = 1 if i < 0.7 * len(rows) else -1
         ax.plot(rows[i], moves[i], "o", color=RED, markersize=5)
         place: dict[str, Any] = {
@@ -207,9 +209,9 @@ def influence(fit: Fit, name: Any, ax: Axes | None) -> Axes:
             "textcoords": "offset points",
             "ha": "left" if side > 0 else "right",
         }
-        ax.annotate(_literal(label), (rows[i], moves[i]), va="center", fontsize="small", **place)
+        ax.annotate(literal(label), (rows[i], moves[i]), va="center", fontsize="small", **place)
     what = (
-        f"Effect on {_literal(fit.names[places[0]])}" if len(places) == 1 else "Largest effect on an estimate"
+        f"Effect on {literal(fit.names[places[0]])}" if len(places) == 1 else "Largest effect on an estimate"
     )
     ax.set(xlabel="Row", ylabel=f"{what}\n(standard errors)")
     return ax

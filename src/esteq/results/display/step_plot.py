@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from esteq._types import Array
-from esteq.results.display.plots import COLOURS, _axes, _legend, _literal
+from esteq.results.display.plots import COLOURS, axes_for, literal, with_legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,14 +24,14 @@ class Line(NamedTuple):
 
 
 def draw(lines: Sequence[Line], what: str, ax: Axes | None, level: float | None) -> Axes:
-    ax = _axes(ax)
+    ax = axes_for(ax)
     for label, times, heights, band in lines:
         turn, place = divmod(len(ax.lines), len(COLOURS))
         colour, style = COLOURS[place], _STYLES[turn % len(_STYLES)]
-        ax.step(times, heights, where="post", color=colour, linestyle=style, label=_literal(label))
+        ax.step(times, heights, where="post", color=colour, linestyle=style, label=literal(label))
         if band is not None:
             ax.fill_between(*band, step="post", color=colour, alpha=0.2, linewidth=0)
     bands = "" if level is None else f", with {100 * level:g}% pointwise bands"
     ax.set(xlabel=ax.get_xlabel() or "Time", ylabel=ax.get_ylabel() or what + bands)
     ax.set_ylim(bottom=0)
-    return _legend(ax) if ax.get_legend_handles_labels()[0] else ax
+    return with_legend(ax) if ax.get_legend_handles_labels()[0] else ax

@@ -15,10 +15,8 @@ Pieces = list[tuple[float, float]]
 
 # Where the test is tried on each side: closely where limits usually are, and then out to where it has settled.
 _GRID = (0.5, 1, 1.6, 2.3, 3.2, 4.5, 6.5, 10, 16, 30, 60, 150, 500, 3e3, 3e4, 1e6)
-_FAR, _CLEARLY = (
-    60,
-    1.1,
-)  # from so far on, a statistic whose limit is so many times the critical value has settled
+_FAR = 60  # from here on, a statistic is near enough to its limit for that to be extrapolated
+_CLEARLY = 1.1  # a limit that is so many times the critical value is a rejection that has settled
 _HALVINGS = 40  # of a step that fails, while the test has not rejected
 _HALVINGS_ONCE_REJECTED = 1
 _PROBES = (-7.3, 61.0)  # where a form that seems quadratic is checked
@@ -31,10 +29,10 @@ class Untestable(Exception):
 
 
 class Found(NamedTuple):
+    """A set, and the last value that could be tested on each side where that was not rejected."""
+
     pieces: Pieces
-    untested: tuple[
-        float, ...
-    ] = ()  # the last values that could be tested, on sides where they were not rejected
+    untested: tuple[float, ...] = ()
 
 
 def joined(pieces: Pieces) -> Pieces:
@@ -152,9 +150,10 @@ def searched_set(
         return float(np.sqrt(value) - np.sqrt(critical)) or -tolerance
 
     points = sorted(known)
-    ends = [-np.inf] * bool(excess(points[0]) < 0)
+    ends = [-np.inf] if excess(points[0]) < 0 else []
     for low, high in pairwise(points):
         if (excess(low) < 0) != (excess(high) < 0):
             ends.append(brentq(excess, low, high, xtol=tolerance * unit, rtol=tolerance, disp=False))
-    ends += [np.inf] * (len(ends) % 2)
+    if len(ends) % 2:
+        ends.append(np.inf)
     return Found(list(zip(ends[::2], ends[1::2], strict=True)), tuple(z for z in untested if z is not None))

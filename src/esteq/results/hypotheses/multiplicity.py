@@ -14,6 +14,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.options import one_of
 from esteq.limits import require_memory
+from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results.hypotheses.distributions import (
     TWO_SIDED,
@@ -42,15 +43,13 @@ class _Statistics:
         matrix, dfs = estimate._variance.matrix, estimate.df[places]
         # Where degrees of freedom differ, each statistic is taken to the normal that has the same p-value.
         self.df = dfs.max() if np.ptp(1 / dfs) == 0 else np.inf
-        size = np.sqrt(abs(np.diag(matrix)))
-        size[size == 0] = 1
-        values, vectors = np.linalg.eigh(matrix / size / size[:, None])
         contrast = estimate._contrast[places] * estimate._working.direction[places, None]
-        loadings = (contrast * size) @ (vectors * np.sqrt(np.maximum(values, 0)))
+        loadings = contrast @ square_root(matrix, 0).factor
         noise = None if estimate._noise is None else estimate._noise[places]
         se = np.sqrt((loadings**2).sum(axis=1) + (0 if noise is None else noise))
         # Principal axes depend on the correlations alone, so neither units nor the route move the draws.
         axes, lengths, _ = np.linalg.svd(loadings / se[:, None], full_matrices=False)
+        # Their signs are fixed by an arbitrary vector, to which no axis is likely to be orthogonal.
         axes *= np.where(np.sqrt(np.arange(2, len(se) + 2)) @ axes < 0, -1, 1)
         self._loadings = (axes * lengths)[:, lengths > NEGLIGIBLE_PART]
         self._own = None if noise is None else np.sqrt(noise) / se
@@ -73,10 +72,11 @@ class _Statistics:
         from scipy.special import chdtrc, fdtrc
 
         dimension, radii = self._dimension, (c / binned) ** 2
-        tails = (
-            chdtrc(dimension, radii) if np.isinf(self.df) else fdtrc(dimension, self.df, radii / dimension)
-        )
-        return float((np.where(binned > 0, tails, 0) if c > 0 else np.where(binned > 0, 1, 1 - tails)).mean())
+        is_normal = np.isinf(self.df)
+        longer = chdtrc(dimension, radii) if is_normal else fdtrc(dimension, self.df, radii / dimension)
+        # A positive c needs a long vector in a positive direction; a negative one is missed only by the opposite.
+        chances = np.where(binned > 0, longer, 0) if c > 0 else np.where(binned > 0, 1, 1 - longer)
+        return float(chances.mean())
 
     def quantile(self, pvalue: float, alternative: str) -> float:
         """The value of one statistic that has this p-value."""

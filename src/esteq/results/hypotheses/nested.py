@@ -14,6 +14,7 @@ from esteq.linalg.rank import pivots
 from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.equations import FitEquations
 from esteq.results.hypotheses.equations import score_df as score_df
+from esteq.results.hypotheses.nulls import null_of, under_null
 from esteq.results.hypotheses.restricted import apart, point_at
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import null_values, quadratic_form, referred
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # Two likelihoods, or two sums over the same outcomes, agree to this share when their rows are in another order.
 SAME_SUM = 1e-9
+_TITLE = "Generalised score test"
 
 
 def _freeing(fit: Fit, free: Array) -> System:
@@ -40,16 +42,15 @@ def _freeing(fit: Fit, free: Array) -> System:
 def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
     """The positions of the tested parameters, and the fit's parameters with their null values put in."""
     if isinstance(names, dict):
-        places = [fit._places(key) for key in names]
-        value = np.concatenate(
-            [null_values(v, len(at)) for v, at in zip(names.values(), places, strict=True)]
-        )
+        if value is not None:
+            raise InputError("A dict holds the null values already, so leave value= out.")
+        value = np.concatenate([null_values(given, len(fit._places(key))) for key, given in names.items()])
         names = list(names)
     if names is None and not fit._fixed.any():
         raise InputError("No parameter is fixed, so name those to test, as in score_test(['a', 'b']).")
     tested, beta = fit._places(fit._fixed if names is None else names), fit._point.copy()
     if names is not None or value is not None:
-        beta[tested] = null_values(0 if value is None else value, len(tested))
+        beta[tested] = null_values(0 if value is None else value, len(tested), [fit.names[i] for i in tested])
     return tested, beta
 
 
@@ -71,8 +72,18 @@ def _released(fit: Fit, tested: list[int], beta: Array) -> Root:
     return point_at(_freeing(fit, active), beta, root)
 
 
+def _score_test_of_function(fit: Fit, what: Any, value: Any, alternative: str) -> Test:
+    equations, function = under_null(fit, what)
+    df, (words, beta, rows) = equations.score_df(), null_of(equations, function, value, wald=False)
+    gaps, variance = equations.score(beta, rows)
+    facts = [("Null", words), ("Covariance", f"{fit._variance.label}, at the restricted estimates")]
+    return referred(_TITLE, float(gaps[0] ** 2 / variance[0, 0]), gaps, Joint("F", df), facts, alternative)
+
+
 def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     """One Newton step from the restricted estimates, measured by the covariance there."""
+    if callable(names) or (isinstance(names, str) and names not in fit):
+        return _score_test_of_function(fit, names, value, alternative)
     tested, beta = _null(fit, names, value)
     equations = FitEquations(fit := fit._under_null())
     df, beta = equations.score_df(), np.append(beta, fit._point[len(beta) :])
@@ -88,7 +99,7 @@ def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -
     if np.isinf(df):
         joint = Joint("chi-squared", np.inf)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
-    return referred("Generalised score test", statistic, gaps, joint, facts, alternative)
+    return referred(_TITLE, statistic, gaps, joint, facts, alternative)
 
 
 def _free_parameters(fit: Fit) -> int:
@@ -109,7 +120,7 @@ def require_likelihood(fit: Fit) -> None:
             "A log-likelihood that holds sums over rows is not that of independent rows, so its ratio need "
             "not be chi-squared. Use wald or score_test."
         )
-    if fit._dependent or fit._root.system.has_sampling_weights:
+    if fit._dependent or fit._root.system.data.has_sampling_weights:
         raise CovarianceError(
             "With sampling weights or dependent rows the likelihood ratio is not chi-squared. Use wald "
             "or score_test, which follow the covariance."

@@ -17,7 +17,7 @@ from esteq._types import Array
 from esteq.compiler.delta import differentiate
 from esteq.cov.variance import quadratic
 from esteq.data.params import Layout, flatten
-from esteq.errors import CovarianceError, EsteqError, InputError
+from esteq.errors import CovarianceError, EsteqError, IdentificationError, InputError
 from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
 from esteq.results.derived import delta
 from esteq.results.derived.resampled import values_at
@@ -26,6 +26,7 @@ from esteq.results.hypotheses.inversion import Pieces, Untestable, joined
 from esteq.results.hypotheses.restricted import Restriction
 from esteq.results.hypotheses.restrictions import Restrictions
 from esteq.results.hypotheses.stacked import StackEquations
+from esteq.results.hypotheses.wald import null_values
 from esteq.results.scales.scale import Scale
 from esteq.results.selection import one_array
 from esteq.solve.loop import SolverFailure
@@ -348,3 +349,39 @@ def nulls_of(equations: NullEquations, function: Function, *, wald: bool) -> Nul
     if (denominator := np.where(fit._fixed, 0, denominator)).any():
         return _Ratio(equations, scale, gradient, se, denominator)
     return Nulls(equations, scale, gradient, se)
+
+
+class Null(NamedTuple):
+    """One null hypothesis, and the estimates under it."""
+
+    words: str
+    beta: Array
+    rows: Array  # the restrictions' gradients there, signed so that a positive step is above the null value
+
+
+def null_of(equations: NullEquations, function: Function, value: Any, *, wald: bool) -> Null:
+    """The hypothesis that a function equals `value`, which by default is that of no effect."""
+    fit, named, words = equations.estimate, function.named, function.words
+    try:
+        if named is not None:
+            null = null_values(0 if value is None else value, len(named), [fit.names[i] for i in named])
+            rows = np.eye(len(fit._point))[named]
+            require_testable(fit, rows, words, wald=wald)
+            beta = equations.restriction(named).holding(named, null)
+        else:
+            nulls = nulls_of(equations, function, wald=wald)
+            no_effect = 0 if function.is_equation else nulls.scale.null
+            null = null_values(no_effect if value is None else value, 1)
+            if not np.isfinite(z := nulls.position(null[0])):
+                raise InputError(
+                    f"The null hypothesis asks for {null[0]:g}, a value that {words} cannot take."
+                )
+            beta, rows = nulls.reached(z)
+            rows = nulls.direction(z) * rows
+    except (SolverFailure, Untestable) as error:
+        raise IdentificationError(
+            f"No estimates were found at which {words} is {null[0]:g}, so the test does not apply. Use wald."
+        ) from error
+    if null.any() or not function.is_equation:
+        words += " = " + ", ".join(f"{number:g}" for number in (null if np.ptp(null) else null[:1]))
+    return Null(words, beta, rows)

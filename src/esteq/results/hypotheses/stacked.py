@@ -56,7 +56,7 @@ class StackEquations(Restriction):
         point = np.append(stack._point, np.zeros(k))
         self.estimate = stack._with(
             point, _contrast=np.vstack([stack._contrast, np.eye(k)]), _layout=one_array(point.shape),
-            _labels=None, _scale=None, _drift=None,
+            _labels=[*stack.names, *range(k)], _scale=None, _drift=None,
         )  # fmt: skip
         self._matrix = stack._variance.matrix
         self._metric, self._bread, linear = self._matrix.copy(), np.eye(k), []

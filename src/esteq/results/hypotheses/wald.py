@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -37,9 +38,16 @@ class Hypothesis(NamedTuple):
     jacobian: Array  # (q, m), of the functions themselves
     words: str
     equated: Any = False  # whether each is the gap between two sides, and so is zero under the null
+    names: Sequence[str] = ()  # those of the estimates, if each function is just one of them
 
 
-def null_values(value: Any, count: int) -> Array:
+def null_values(value: Any, count: int, names: Sequence[str] = ()) -> Array:
+    """One for each restriction. If those are `names`, a dict or a Series is matched to them."""
+    labels = value if isinstance(value, Mapping) else pandas_index(value)
+    if labels is not None and any(name in labels for name in names):
+        if missing := [name for name in names if name not in labels]:
+            raise InputError(f"value is labelled, but has nothing for {listing(missing)}.")
+        value = [value[name] for name in names]
     values = np.asarray(as_data(value))
     if values.dtype.kind not in NUMERIC or values.size not in (1, count) or not np.isfinite(values).all():
         raise InputError(
@@ -94,9 +102,14 @@ def _each_free(estimate: Estimate) -> Array:
     return _selecting(estimate, range(len(estimate.params))) * ~estimate._fixed
 
 
+def _named(estimate: Estimate, places: list[int], words: str) -> Hypothesis:
+    names = [estimate.names[place] for place in places]
+    return _linear(estimate, _selecting(estimate, places), words)._replace(names=names)
+
+
 def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
     if restrictions is None:
-        return _linear(estimate, _selecting(estimate, np.flatnonzero(~estimate._fixed)), "every estimate")
+        return _named(estimate, np.flatnonzero(~estimate._fixed).tolist(), "every estimate")
     if callable(restrictions):
         found = linearised(estimate, restrictions, None, _each_free(estimate))
         return Hypothesis(found.scale, found.derivative, "the function given")
@@ -105,7 +118,7 @@ def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
     if listed and len(texts := list(texts)) and all(isinstance(text, str) for text in texts):
         if all(text in estimate for text in texts):  # names alone, which need no derivative
             places = [place for text in texts for place in estimate._places(text)]
-            return _linear(estimate, _selecting(estimate, places), "; ".join(texts))
+            return _named(estimate, places, "; ".join(texts))
         gaps = Restrictions(texts, estimate._layout, estimate.names)
         found = linearised(estimate, gaps, estimate._flat, _each_free(estimate))
         return Hypothesis(found.scale, found.derivative, "; ".join(texts), gaps.equated())
@@ -193,11 +206,10 @@ def referred(
 def wald(estimate: Estimate, restrictions: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     hypothesis = _hypothesis(estimate, restrictions)
     scale, words = hypothesis.scale, hypothesis.words
-    null = (
-        np.where(hypothesis.equated, 0.0, scale.null)
-        if value is None
-        else null_values(value, len(scale.inner))
-    )
+    if value is None:
+        null = np.where(hypothesis.equated, 0.0, scale.null)
+    else:
+        null = null_values(value, len(scale.inner), hypothesis.names)
     gaps, jacobian = _gaps(estimate, hypothesis, null)
     tested = estimate._derived(gaps, jacobian)
     if tested._unknown.any():

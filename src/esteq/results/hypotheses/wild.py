@@ -22,7 +22,7 @@ from esteq.cov.wild import WEIGHTS, patterns, wild_weights
 from esteq.data.groups import Totals, compact
 from esteq.effects.profile import Profiled
 from esteq.effects.wild import steps_of_effects
-from esteq.errors import CovarianceError, IdentificationError, InputError
+from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
 from esteq.influence.root import RootInfluence
 from esteq.limits import require_memory
@@ -31,11 +31,9 @@ from esteq.linalg.matrices import scale_rows
 from esteq.linalg.tolerances import ROUNDING
 from esteq.results.hypotheses.distributions import TWO_SIDED, check_alternative, toward
 from esteq.results.hypotheses.equations import NullEquations, Source
-from esteq.results.hypotheses.inversion import Untestable
-from esteq.results.hypotheses.nulls import Function, nulls_of, require_testable, under_null
+from esteq.results.hypotheses.nulls import null_of, under_null
 from esteq.results.hypotheses.test import BootstrapTest, Test
-from esteq.results.hypotheses.wald import alternative_facts, null_values
-from esteq.solve.loop import SolverFailure
+from esteq.results.hypotheses.wald import alternative_facts
 from esteq.system.system import Block
 
 _TIED = 1e-10  # relative; statistics this close differ by rounding alone
@@ -213,58 +211,20 @@ class WildBootstrap:
         return facts
 
 
-def _restricted(
-    equations: NullEquations, function: Function, value: Any
-) -> tuple[Array, Array, Array, Array]:
-    """The null values, the restricted estimates, the restrictions' gradients there, and the sign of their scale."""
-    if (named := function.named) is not None:
-        rows, null = (
-            np.eye(function.layout.size)[named],
-            null_values(0 if value is None else value, len(named)),
-        )
-        require_testable(equations.estimate, rows, function.words, wald=True)
-        try:
-            return null, equations.restriction(named).holding(named, null), rows, np.ones(1)
-        except SolverFailure as error:
-            raise _not_found(function, null) from error
-    nulls = nulls_of(equations, function, wald=True)
-    if value is None:
-        value = 0 if function.is_equation else nulls.scale.null
-    null = null_values(value, 1)
-    if not np.isfinite(z := nulls.position(null[0])):
-        raise InputError(
-            f"The null hypothesis asks for {null[0]:g}, a value that {function.words} cannot take."
-        )
-    try:
-        beta, rows = nulls.reached(z)
-    except Untestable as error:
-        raise _not_found(function, null) from error
-    return null, beta, rows, nulls.direction(z)
-
-
-def _not_found(function: Function, null: Array) -> IdentificationError:
-    return IdentificationError(
-        f"No estimates were found at which {function.words} is {null[0]:g}, so the test does not apply. Use wald."
-    )
-
-
 def wild_test(
     result: Any, what: Any, value: Any, draws: int, seed: Any, weights: str, alternative: str
 ) -> Test:
     equations, function = under_null(result, what)
     bootstrap = WildBootstrap(equations, draws, seed, weights)
-    null, beta, rows, direction = _restricted(equations, function, value)
+    words, beta, rows = null_of(equations, function, value, wald=True)
     alternative, q = check_alternative(alternative, len(rows)), len(rows)
-    moments = bootstrap.moments(bootstrap.terms(beta, direction * rows))
+    moments = bootstrap.moments(bootstrap.terms(beta, rows))
     if q >= bootstrap.count or Bread(moments.variances[0]).is_singular:
         raise CovarianceError(
             f"{bootstrap.count} units are too few to test {function.words} together. Test fewer."
         )
     statistics = moments.statistics()
     observed = float(statistics[0]) / bootstrap.factor() ** (0.5 if q == 1 else 1)
-    words = function.words
-    if null.any() or not function.is_equation:
-        words += " = " + ", ".join(f"{number:g}" for number in (null if np.ptp(null) else null[:1]))
     facts = [("Null", words), *alternative_facts(alternative), *bootstrap.facts()]
     title = "Wild bootstrap-t test" if equations.is_linear else "Wild score bootstrap test"
     share = bootstrap.pvalue(statistics, alternative)

@@ -15,7 +15,8 @@ from esteq.data.arrays import NUMERIC, as_data
 from esteq.data.params import Layout, flatten
 from esteq.errors import ConvergenceError, CovarianceError, IdentificationError, InputError, listing, unknown
 from esteq.linalg.bread import Bread
-from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART, ROUNDING
+from esteq.linalg.rank import SVD, square_root
+from esteq.linalg.tolerances import EPS, ROUNDING
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.test import Test
@@ -23,6 +24,7 @@ from esteq.results.hypotheses.wald import quadratic_form, referred
 
 WEIGHTS = ("efficient", "diagonal", "identity")
 _FLAT = 1e-8  # of the largest singular value; finite differences cannot tell less from zero
+_EVALUATIONS = 500  # for each parameter; five times SciPy's default, since the tolerances are rounding
 _CONVERGED = 1e-5  # in standard errors: the most that one more Gauss–Newton step may move a minimum
 
 
@@ -67,10 +69,8 @@ def _whitening(estimate: Estimate, weight: Any) -> Array:
     m = len(estimate.params)
     if not isinstance(weight, str):
         matrix = np.asarray(as_data(weight))
-        bread = (
-            Bread(matrix.astype(float)) if matrix.shape == (m, m) and matrix.dtype.kind in NUMERIC else None
-        )
-        if bread is None or not (np.isfinite(matrix).all() and bread.is_symmetric and bread.is_definite):
+        is_matrix = matrix.shape == (m, m) and matrix.dtype.kind in NUMERIC and np.isfinite(matrix).all()
+        if not (is_matrix and (bread := Bread(matrix.astype(float))).is_symmetric and bread.is_definite):
             raise InputError(
                 f"weight must be one of {listing(WEIGHTS)}, or a positive definite {m} × {m} matrix."
             )
@@ -85,13 +85,13 @@ def _whitening(estimate: Estimate, weight: Any) -> Array:
         )
     if weight == "diagonal":
         return np.diag(1 / estimate.se)
-    values, vectors = np.linalg.eigh(estimate.cov / np.outer(estimate.se, estimate.se))
-    if values[0] <= ROUNDING * m:
+    root = square_root(estimate.cov, ROUNDING)
+    if root.rank < m:
         raise CovarianceError(
             "The covariance of these estimates is singular, as when one follows from the others or the clusters are "
             'few, so it has no inverse to weight by. Select fewer with [...], or pass weight="diagonal".'
         )
-    return (vectors / np.sqrt(values)).T / estimate.se
+    return root.whitening
 
 
 def _in_order(layout: Layout, estimate: Estimate) -> Array:
@@ -151,24 +151,22 @@ def minimum_distance(
         return whiten @ slopes
 
     theta = least_squares(
-        misfit, start, jacobian, x_scale="jac", ftol=EPS, xtol=EPS, gtol=EPS, max_nfev=500 * k
+        misfit, start, jacobian, x_scale="jac", ftol=EPS, xtol=EPS, gtol=EPS, max_nfev=_EVALUATIONS * k
     ).x
-    slopes, gaps = jacobian(theta), misfit(theta)
-    scale = np.linalg.norm(slopes, axis=0)
-    U, s, Vt = np.linalg.svd(slopes / np.where(scale > 0, scale, 1))
-    if (flat := s <= _FLAT * s[0]).any():
-        loose = np.array(names)[(abs(Vt[flat]) > NEGLIGIBLE_PART).any(axis=0)]
+    slopes, gaps = SVD.of_columns(jacobian(theta), _FLAT), misfit(theta)
+    if slopes.rank < k:
+        loose = np.array(names)[slopes.undetermined]
         raise IdentificationError(
             f"The estimates do not determine {listing(loose)}: the function's Jacobian is singular where the search "
             "ended. Remove parameters that it ignores or confounds, or try another init."
         )
-    solve = (Vt.T / s / scale[:, None]) @ U[:, :k].T
+    solve, rest = slopes.inverse, slopes.left_null_space
     result = estimate._derived(theta, solve @ whiten, names, title="Minimum distance")
     if (abs(solve @ gaps) > _CONVERGED * result.se + ROUNDING * abs(theta)).any():
         raise ConvergenceError(
             "The distance has no smooth minimum that was reached. Try another init.", [start, theta]
         )
-    unfitted = estimate._derived(-U[:, k:].T @ gaps, U[:, k:].T @ whiten) if k < len(order) else None
+    unfitted = estimate._derived(-rest @ gaps, rest @ whiten) if k < len(order) else None
     return MinimumDistance._of(**result._stored() | {"_layout": layout}, _unfitted=unfitted)
 
 

@@ -69,12 +69,6 @@ class WithSums(Fit):
         """The influence function, (rows, p). A row moves the estimates by about 1/n of its own."""
         return self._whole.influence[:, : len(self.params)]
 
-    @property
-    def replicates(self) -> Array | None:
-        """The estimates from each resample of a bootstrap or jackknife, NaN where one failed; else None."""
-        replicates = self._whole.replicates
-        return None if replicates is None else replicates[:, : len(self.params)]
-
     def _details(self) -> list[tuple[str, str]]:
         psi: Any = self._root.system.route.psi
         lines = "; ".join(dict.fromkeys(part.line for part in psi.sums if part.line))

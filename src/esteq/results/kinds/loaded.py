@@ -14,11 +14,8 @@ from esteq.results.estimate import Estimate
 from esteq.results.fit import KEPT_IN_PICKLES, Fit, Unavailable
 
 _STORED = (*KEPT_IN_PICKLES, "bread", "meat")
-_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates", "_residual_df"} - {
-    "with_cov",
-    "confidence_set",
-    "wild_test",
-}
+_NEED_EQUATIONS = {"with_cov", "confidence_set", "wild_test"}  # though any estimate answers to them
+_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates", "_residual_df"} - _NEED_EQUATIONS
 _KEPT = ("params", "_point", "_contrast", "_errors", "_drift")  # exactly as stored, even when revived
 
 # The revived fit may have the stored estimates back from one more step, and a bread from other differences.

@@ -233,6 +233,8 @@ def _rearranged(node: Node, forms: list[Form], values: list[Value]) -> Form:
     moved, positions = (node.args[:1], [values[1].here]) if node.kind == "take" else (node.args, [])
 
     def field(parts: tuple[Any, ...]) -> Any:
+        if len(parts) == 1 and not np.ndim(parts[0]):  # the same for every entry
+            return parts[0]
         return node.runner()(*map(np.broadcast_to, parts, (arg.shape for arg in moved)), *positions)
 
     return Form(*map(field, zip(*forms[: len(moved)], strict=True)))
