@@ -602,3 +602,23 @@ def test_a_mean_over_some_closed_over_rows_is_not_known(disguise):
 
     with pytest.raises(esteq.PsiError, match="other rows"):
         esteq.fit(disguise(psi), init=[0, 0])
+
+
+@both_routes
+@pytest.mark.parametrize("options", [{"freq": 1 + rows % 3}, {"weights": 1.0 * (x > 0)}])
+def test_the_number_of_stored_rows_does_not_pass_for_that_of_observations(options, disguise):
+    with pytest.raises(esteq.PsiError, match="rows that are stored"):
+        esteq.fit(disguise(lambda y, m: y - m - 30 * m / len(y)), level, init=0, **options)
+    fit = esteq.fit(disguise(lambda y, m: np.ones(len(y)) * (y - m) / len(y)), level, init=0, **options)
+    assert_allclose(fit.params, np.average(level, weights=next(iter(options.values()))))
+
+
+def test_a_psi_may_fill_one_buffer_again():
+    buffer = np.empty((n, 2))
+
+    def psi(y, t):
+        buffer[:, 0], buffer[:, 1] = y - float(t[0]), np.exp(y / 9) - np.exp(float(t[1]))
+        return buffer
+
+    fit = esteq.fit(psi, y, init=[0, 0], cov="HC3")
+    assert_allclose(fit.se, esteq.fit(lambda y, t: psi(y, t).copy(), y, init=[0, 0], cov="HC3").se)

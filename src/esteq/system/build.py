@@ -19,6 +19,7 @@ from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.unrecorded.by_autograd import uses_autograd
 from esteq.compiler.unrecorded.secants import mixture
+from esteq.data.arrays import is_sparse
 from esteq.data.base import Data
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
@@ -76,7 +77,7 @@ def _by_autograd(route: Numeric, beta: Array) -> Numeric:
     """The autograd route if ψ uses autograd and confirms its derivatives, and otherwise `route`."""
     if not uses_autograd(route.psi.function):
         return route
-    exact = Autograd(route.psi, route.arrangement, route.reason, route.closure)
+    exact = Autograd(route.psi, route.arrangement, route.reason, route.closure, route.refills)
     exact.varied = route.varied
     return exact if exact.is_confirmed(nudged(beta)) else route
 
@@ -99,16 +100,18 @@ def route_like(route: Any, data: Data, psi: Psi, beta: Array) -> Equations:
 
 
 def numeric_route(psi: Psi, beta: Array, reason: str) -> Numeric:
-    arrangement, first = psi.arranged(beta)
-    first = first.copy()  # ψ may hand out a buffer that it fills again
-    closure = None if psi.n_data is not None else closed_over(psi, beta, arrangement, first)
-    if closure is None and not agree(first, psi.matrix(beta, arrangement)):
+    arrangement, returned = psi.arranged(beta)
+    first = dense(returned).copy()
+    second = psi.matrix(beta, arrangement)
+    if not agree(first, second):
         raise PsiError(
             "psi gave different values when called twice with the same arguments. Draw any random numbers "
             "outside psi, and do not let it change the arrays or other state that it closes over."
         )
-    route = Numeric(_with_safe_integers(psi, beta, arrangement), arrangement, reason, closure)
-    route.note_variation(dense(first))
+    refills = is_sparse(returned) or np.may_share_memory(returned, second)
+    closure = None if psi.n_data is not None else closed_over(psi, beta, arrangement, first)
+    route = Numeric(_with_safe_integers(psi, beta, arrangement), arrangement, reason, closure, refills)
+    route.note_variation(first)
     if route.deterministic.any():  # a start of zeros can hide the data, as in x * b
         route.note_variation(route.at(nudged(beta)).scores(slice(None)))
     return route

@@ -38,6 +38,7 @@ class Numeric(Equations):
     arrangement: Arrangement
     reason: str | None = None
     closure: Closure | None = None
+    refills: bool = True  # whether ψ may hand out one buffer, and fill it again
     steps: dict[int, Array] = field(default_factory=dict)  # the last good ones, by their directions
 
     name = "numeric"
@@ -174,7 +175,12 @@ class NumericPoint:
             return np.full((arrangement.n, arrangement.q), np.nan)[rows]
 
     def scores(self, rows: Selection) -> Array:
-        return self._matrix(self._beta, rows).copy()  # ψ may hand out a buffer that it fills again
+        return self._kept(self._beta, rows)
+
+    def _kept(self, beta: Array, rows: Selection) -> Array:
+        """`_matrix`, in an array that outlasts the next call."""
+        scores = self._matrix(beta, rows)
+        return scores.copy() if self._route.refills else scores
 
     def _scale(self, scores: Array) -> Array:
         """The root mean square of each equation; NaN for one without data, which sets no scale."""
@@ -251,9 +257,7 @@ class NumericPoint:
         scores = self.scores(rows)
         (n, q), p = scores.shape, len(self._beta)
         require_memory(3 * n * q * p, "The Jacobian of every row, on the numeric route,")
-        left, _ = self._slopes(
-            lambda beta: self._matrix(beta, rows).copy(), scores, self._scale(scores), np.eye(p)
-        )
+        left, _ = self._slopes(lambda beta: self._kept(beta, rows), scores, self._scale(scores), np.eye(p))
         return self._by_parameter(left)
 
     def _by_parameter(self, left: Array) -> Factors:

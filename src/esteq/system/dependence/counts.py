@@ -11,8 +11,9 @@ from esteq._types import Array
 from esteq.compiler.plain.agreement import AGREEMENT, agree, departure, spread_rows
 from esteq.compiler.plain.arguments import held
 from esteq.compiler.plain.psi import Psi
+from esteq.data.base import Data
 from esteq.errors import PsiError
-from esteq.linalg.matrices import dense
+from esteq.linalg.matrices import dense, scale_rows
 from esteq.system.changes import Inputs, closed_over_shapes
 from esteq.system.dependence.probe import Probe
 from esteq.system.route import Equations
@@ -23,6 +24,7 @@ _FEWEST = 32  # rows, on which to see whether ψ reads their number
 _DROPPED = 0.05  # the share of rows that is left out, for the slope in their number
 _AT_THE_CUTS = 0.9  # the share of rows that lags may change when others are left out; len(y) changes them all
 _WRONG_ERROR = 1.1  # the factor by which a standard error must be wrong to be refused
+_WRONG_ESTIMATE = 0.01  # standard errors, by which twice as many rows must move an estimate
 _PROPORTIONAL = 0.9  # the squared correlation at which two sets of numbers differ by a factor alone
 
 _ONE_ROW = (
@@ -94,30 +96,56 @@ def _whole_clusters(units: Array, count: int) -> Array:
     return np.flatnonzero((starts <= np.partition(starts, count)[count]) & (starts < first.max()))
 
 
+def _on_first_rows(
+    route: Equations, beta: Array, count: int, units: Array | None
+) -> tuple[Any, Array] | None:
+    """About so many rows, and ψ on those alone; None unless that shows their number to matter."""
+    rows = _whole_clusters(units, count) if route.may_mix and units is not None else slice(0, count)
+    try:
+        alone = route.psi.on_rows(rows).rows_at(beta, route.arrangement.q)
+    except Exception:  # it closes over the number of rows, which makes that a known constant
+        return None
+    if agree(among_all := dense(route.at(beta).scores(rows)), alone):
+        return None
+    at_the_cuts = route.may_mix and np.mean(departure(among_all, alone) > AGREEMENT) < _AT_THE_CUTS
+    return None if at_the_cuts else (rows, alone)
+
+
+def _reads_size(route: Equations, beta: Array, units: Array | None) -> bool:
+    """Whether ψ uses the number of its rows, as a few of them show."""
+    n, q = route.arrangement.n, route.arrangement.q
+    cheapest = getattr(route, "values", None) or route  # a loss is cheaper than its ψ
+    return route.psi.n_data == n and bool(_on_first_rows(cheapest, beta, min(_FEWEST + q, n - 1), units))
+
+
+def require_stored_size(route: Equations, beta: Array, data: Data) -> None:
+    """Refuse `len(y)` that moves the estimates, where `freq` or zero weights make it no count of observations."""
+    n, q, counts = data.n, route.arrangement.q, data.counts
+    if counts is None or route.may_mix or (data.freq is None and counts.all()):
+        return
+    if not _reads_size(route, beta, None):
+        return
+    rows = data.counted
+    doubled = route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, q)[rows]
+    change = counts[rows] @ (doubled - dense(route.at(beta).scores(rows)))
+    weighted = scale_rows(doubled, None if data.weights is None else data.weights[rows])
+    spread = np.sqrt(scale_rows(weighted**2, None if data.freq is None else data.freq[rows]).sum(axis=0))
+    if data.nobs != n and (wrong := abs(change) > _WRONG_ESTIMATE * spread).any():
+        raise PsiError(
+            f"psi uses the number of rows, as in penalty / len(y), in {route.arrangement.equation(int(wrong.argmax()))}. "
+            f"That is the {n:,} rows that are stored, but with freq or weights of zero there are {data.nobs:,} "
+            "observations. Compute the number that you mean outside psi."
+        )
+
+
 def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None) -> None:
     """Refuse `len(y)` where clusters of unequal size make it a statistic whose error matters.
 
     The number of rows is a total over clusters. Stacking its equation would add (size - mean size) · Σ∂ψ/∂n to
     each cluster's score.
     """
-    psi, n, q = route.psi, route.arrangement.n, route.arrangement.q
-    if psi.n_data != n:
-        return
-
-    def on_first_rows(source: Equations, count: int) -> tuple[Any, Array] | None:
-        """About so many rows, and `source` on those alone; None if it does not show that their number matters."""
-        rows = _whole_clusters(units, count) if route.may_mix else slice(0, count)
-        try:
-            alone = source.psi.on_rows(rows).rows_at(beta, source.arrangement.q)
-        except Exception:  # it closes over the number of rows, which makes that a known constant
-            return None
-        if agree(among_all := dense(source.at(beta).scores(rows)), alone):
-            return None
-        at_the_cuts = route.may_mix and np.mean(departure(among_all, alone) > AGREEMENT) < _AT_THE_CUTS
-        return None if at_the_cuts else (rows, alone)
-
-    cheapest = getattr(route, "values", None) or route  # a loss is cheaper than its ψ
-    found = on_first_rows(cheapest, min(_FEWEST + q, n - 1)) and on_first_rows(route, int((1 - _DROPPED) * n))
+    n = route.arrangement.n
+    found = _reads_size(route, beta, units) and _on_first_rows(route, beta, int((1 - _DROPPED) * n), units)
     if not found:
         return
     (most, fewer), groups = found, np.unique(units, return_inverse=True)[1]
