@@ -109,7 +109,7 @@ def test_a_wide_design_that_the_workers_hold(client):
     X = da.random.default_rng(0).standard_normal((600_000, 20), chunks=(150_000, 20)).persist()
     y = (da.random.default_rng(1).random(600_000, chunks=150_000) < 1 / (1 + np.exp(X[:, 0]))).persist()
     ours = esteq.glm(y, X, family="binomial")
-    assert ours._root.system.data.pass_cost < 1
+    assert ours._root.system.data.cost(0) < X.size  # so it takes fewer Jacobians
     same(ours, esteq.glm(*dask.compute(y, X), family="binomial"))
 
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import esteq
+from esteq.api.problem import pose
 from esteq.cov import HAC, Bootstrap, Cluster, Conley, DriscollKraay, Jackknife, Survey
 from esteq.errors import CovarianceError, EsteqError, InputError, PsiError
 
@@ -287,3 +288,42 @@ def test_data_changed_since_the_fit(frame):
     for rows in (fit.scores, fit.influence):
         with pytest.raises(InputError, match="partition 0: The data have changed since the fit"):
             rows.compute()
+
+
+def test_the_number_of_rows_is_a_statistic_of_unequal_clusters():
+    groups = np.repeat(np.arange(15), 2 * np.arange(15) + 2)
+    y = da.from_array(5 + np.random.default_rng(0).normal(size=len(groups)), 100)
+    with pytest.raises(esteq.PsiError, match="number of rows"):
+        esteq.fit(lambda y, total: y - total / len(y), y, init=0, cluster=groups)
+    for psi, labels in (
+        (lambda y, t: y - t / len(y), np.arange(240) // 8),
+        (lambda y, b: y - b - b / len(y), groups),
+    ):
+        ours, memory = (esteq.fit(psi, values, init=0, cluster=labels) for values in (y, y.compute()))
+        assert_allclose(ours.se, memory.se)
+
+
+def test_a_pole_is_seen_in_a_row_outside_the_sample():
+    x = np.random.default_rng(0).uniform(5, 6, 50_000)
+    x[12_345] = 1.0
+    for data in x, da.from_array(x, 20_000):
+        system = pose(lambda x, b: 1 / (x - b) - 0.2, [data], 0.0).system
+        assert system.crosses_pole(np.zeros(1), np.full(1, 2.0))
+        assert not system.crosses_pole(np.zeros(1), np.full(1, 0.5))
+
+
+def test_a_row_that_fits_itself_is_treated_as_in_memory():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(300), rng.normal(size=300), np.arange(300) == 234])
+    y, weights = rng.normal(size=300), rng.uniform(0.2, 5, 300)
+    ours, memory = (esteq.ols(y, design, weights=weights) for design in (da.from_array(X, (100, 3)), X))
+    assert_allclose(ours.se, memory.se)
+    assert np.isnan(ours.se[2]) and "row 234" in " ".join(str(ours).split())
+
+
+def test_the_display_reads_no_rows_but_shows_what_is_known():
+    y, X = np.sin(np.arange(300)), np.column_stack([np.ones(300), np.arange(300)])
+    fit = esteq.ols(y, da.from_array(X, (100, 2)))
+    passes = fit.passes
+    assert "R²" not in str(fit) and fit.passes == passes
+    assert f"{fit.r2:.4f}" in str(fit)

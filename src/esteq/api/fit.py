@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from esteq.api.keywords import entry_point
-from esteq.api.problem import Bounds, Fixed, Keys, Problem, pose
+from esteq.api.options import Bounds, Fixed, Keys
+from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.errors import InputError

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api import effects as absorbing
-from esteq.api.sums import extended, with_sums
-from esteq.compiler.plain.psi import Psi
-from esteq.data.arrays import as_vector
-from esteq.data.base import Data
-from esteq.data.effects import Effects, effects_in
-from esteq.data.lazy import overridable
+from esteq.api.call import Call, system_of
+from esteq.api.options import Bounds, Fixed, Keys, held_by, limits_of, marked_by, require_same_order
+from esteq.api.sums import extended
+from esteq.data.effects import effects_in
 from esteq.data.params import Layout, flatten
-from esteq.data.rows import Rows, as_freq, as_weights
-from esteq.errors import EsteqError, InputError, PsiError, listing
+from esteq.errors import EsteqError, InputError, PsiError
 from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
 from esteq.solve.search import accept, solve
-from esteq.system.build import choose_route, fallback
+from esteq.system.build import fallback
 from esteq.system.nonfinite import check_rows
 from esteq.system.own_weights import require_own_weights
 from esteq.system.passes import keeping_cores
 from esteq.system.system import System
 
-Fixed = Mapping[Any, Any] | Sequence[Any] | str
-Keys = Sequence[Any] | str | int
-Bounds = Mapping[Any, tuple[Any, Any]] | Sequence[tuple[Any, Any]]
+__all__ = ["Bounds", "Fixed", "Keys", "Problem", "pose", "require_rows"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +40,7 @@ class Problem:
     names: tuple[str, ...]
     bounds: tuple[Array, Array] | None = None
     max_iter: int | None = None
-    nuisance: Array | None = (
-        None  # marks the parameters that may be undetermined; None if there is no such option
-    )
+    nuisance: Array | None = None  # marks those that may be undetermined; None without such an option
 
     @property
     def has_effects(self) -> bool:
@@ -58,7 +51,7 @@ class Problem:
         at = self.start if at is None else at
         if self.has_effects:
             absorbing.require_effects(self, at)
-        return accept(self.system, at, self.names, self.nuisance)
+        return replace(accept(self.system, at, self.names, self.nuisance), bounds=self.bounds)
 
     def search(self, **options: Any) -> Root:
         if (stored := recalled(self.names)) is not None:
@@ -104,48 +97,20 @@ def _with_own_weights(root: Root) -> Root:
     return replace(root, refit=why) if why else root
 
 
-class Call(NamedTuple):
-    """The arguments of `pose` from which a system is made. `start` and `layout` leave out the `effects`."""
-
-    function: Callable[..., Any]
-    data: Sequence[Any]
-    init: Any
-    effects: Mapping[Any, Effects]
-    start: Array
-    layout: Layout
-    weights: Any
-    freq: Any
-    equations: int | None
-    extra: bool
-    sums: bool
-    influence_rows: bool
-
-    def columns(self) -> Sequence[Any]:
-        """The data, and the labels of any effects."""
-        return [*self.data, *(column for one in self.effects.values() for column in one.columns)]
-
-
-@overridable("system_of", Call.columns)
-def _system_of(call: Call) -> System:
-    function, data, weights, freq = call.function, call.data, call.weights, call.freq
-    if call.effects:
-        system = absorbing.system_with_effects(function, data, call.init, call.effects, weights, freq)
-        return replace(system, influence_rows=call.influence_rows)
-    psi = Psi(function, data, call.layout, call.equations, extra=call.extra)
-    psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
-    route = choose_route(psi, call.start)
-    rows = Rows(route.arrangement.n, psi.index, keys=getattr(function, "row_keys", None))
-    weighted = Data(rows, as_weights(weights, rows), as_freq(freq, rows))
-    system = System(route, weighted, influence_rows=call.influence_rows)
-    return with_sums(system, call.start) if call.sums else system
-
-
 def _without_held_equations(call: Call, fixed: Fixed, names: Sequence[str] | None) -> System | None:
     """The system of a ψ that has equations for the free parameters alone, as in a sensitivity analysis."""
     with suppress(EsteqError):
-        held = _hold(fixed, call.start.copy(), call.layout, call.layout.names(names))
-        return _system_of(call._replace(equations=int((~held).sum()), sums=False))
+        held = held_by(fixed, call.start.copy(), call.layout, call.layout.names(names))
+        return system_of(call._replace(equations=int((~held).sum()), sums=False))
     return None
+
+
+def _equations_of(free: Array, system: System, start: Array, names: tuple[str, ...]) -> Array:
+    """Those that are left when the other parameters are held, as rows of the identity."""
+    if system.route.arrangement.q == free.sum():
+        return np.eye(free.sum())
+    pairing = absorbing.paired_equations if system.route.name == "profiled" else equations_for
+    return pairing(system, start, free, names)
 
 
 def pose(
@@ -183,7 +148,7 @@ def pose(
         function, data, init, effects, start, layout, weights, freq, equations, extra, sums, influence_rows
     )
     try:
-        system = _system_of(call)
+        system = system_of(call)
     except PsiError:
         if (
             fixed is None
@@ -196,16 +161,14 @@ def pose(
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)
-    _require_same_order(layout, columns)
-    limits = None if bounds is None else _limits(bounds, start, layout, labels)
-    free = None if fixed is None else ~_hold(fixed, start, layout, labels)
-    marked = None if nuisance is None else _marked(nuisance, layout, labels)
+    require_same_order(layout, columns)
+    limits = None if bounds is None else limits_of(bounds, start, layout, labels)
+    free = None if fixed is None else ~held_by(fixed, start, layout, labels)
+    marked = None if nuisance is None else marked_by(nuisance, layout, labels)
     if system.route.psi.stacks_sums:
         start, labels, limits, free, marked = extended(system, start, labels, limits, free, marked)
     if free is not None:
-        pairing = absorbing.paired_equations if effects else equations_for
-        is_paired = (q := system.route.arrangement.q) == free.sum()
-        kept = None if extra else np.eye(q) if is_paired else pairing(system, start, free, labels)
+        kept = None if extra else _equations_of(free, system, start, labels)
         system = system.restricted(kept, np.eye(len(start))[:, free])
         limits = limits and (np.where(free, limits[0], -np.inf), np.where(free, limits[1], np.inf))
     if limits is not None and (outside := (start < limits[0]) | (start > limits[1])).any():
@@ -216,65 +179,7 @@ def pose(
     return Problem(system, start, layout, labels, limits, max_iter, marked)
 
 
-def _marked(keys: Keys, layout: Layout, names: tuple[str, ...]) -> Array:
-    """Mark the parameters meant by names, keys of `init` or positions."""
-    marked = np.zeros(len(names), bool)
-    for key in [keys] if isinstance(keys, str | int | np.integer) else keys:
-        if isinstance(key, bool | np.bool_):
-            raise InputError("nuisance takes names, keys of init or positions, not True and False.")
-        marked[layout.locate(key, names)] = True
-    return marked
-
-
 def require_rows(system: System) -> None:
     """Whether there are enough rows for the parameters is for the bread, and then the covariance, to show."""
     if not system.nobs:
         raise InputError("Every row has a weight of zero, so no data are left.")
-
-
-def _require_same_order(layout: Layout, multiplied: Mapping[int, str]) -> None:
-    """Refuse a Series of parameters that is labelled by the columns it multiplies, but in another order."""
-    for part in layout.parts:
-        if part.labels:
-            columns = [multiplied.get(place) for place in range(part.span.start, part.span.stop)]
-            if set(columns) == set(part.labels) and tuple(columns) != part.labels:
-                raise InputError(
-                    f"The parameters are labelled {listing(part.labels)}, but the columns that they multiply come as "
-                    f"{listing(columns)}. Put them in the same order."
-                )
-
-
-def _hold(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) -> Array:
-    """Mark the parameters that are held, and write any values given for them into `start`."""
-    held = np.zeros(len(start), bool)
-    for key in [fixed] if isinstance(fixed, str | int) else fixed:
-        places = layout.locate(key, names)
-        held[places] = True
-        if isinstance(fixed, Mapping):
-            values = flatten(fixed[key], f"fixed[{key!r}]")[0]
-            if len(values) not in (1, len(places)):
-                raise InputError(f"fixed[{key!r}] has {len(values)} values for {len(places)} parameters.")
-            start[places] = values
-    if held.all():
-        raise InputError("Every parameter is fixed, so there is nothing to estimate.")
-    return held
-
-
-def _limits(bounds: Bounds, start: Array, layout: Layout, names: tuple[str, ...]) -> tuple[Array, Array]:
-    if not isinstance(bounds, Mapping) and len(bounds) != len(start):
-        raise InputError(
-            f"bounds needs a (low, high) pair for each of the {len(start)} parameters, or a dict by name."
-        )
-    lower, upper = np.full(len(start), -np.inf), np.full(len(start), np.inf)
-    for key, pair in bounds.items() if isinstance(bounds, Mapping) else enumerate(bounds):
-        places = layout.locate(key, names)
-        try:
-            low, high = pair
-            lower[places], upper[places] = -np.inf if low is None else low, np.inf if high is None else high
-        except (TypeError, ValueError):
-            lower[places] = np.nan
-        if not (lower[places] < upper[places]).all():
-            raise InputError(
-                f"bounds[{key!r}] must be (low, high) with low < high and None for no limit; got {pair!r}."
-            )
-    return lower, upper

@@ -15,9 +15,11 @@ import numpy as np
 import pandas as pd
 
 from esteq._types import Array
+from esteq.compiler.plain.agreement import agree
 from esteq.cov.columns import Column
 from esteq.dask.first_pass import Part
 from esteq.dask.pieces import take
+from esteq.dask.route import CHECKED_ROWS, Windowed
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross, sum_by
@@ -27,7 +29,10 @@ from esteq.influence.root import SystemScores
 from esteq.influence.scores import Scores
 from esteq.limits import require_memory
 from esteq.linalg.matrices import scale_rows
+from esteq.system.dependence.counts import require_harmless_size
 from esteq.system.system import System
+
+_ADDED_ROWS = 20  # one in so many, for the slope of ψ in the number of rows
 
 
 def _grouped(codes: Sequence[Array], n: int, present: Array | None = None) -> Groups:
@@ -202,6 +207,24 @@ def _with_cells(f: Callable[[System, Array], Any], labels: list[Array], count: i
     return f(part.system, place[own][part.groups.codes[part.rows]])
 
 
+@np.errstate(all="ignore")
+def _require_fixed_size(scores: _CellScores, route: Windowed, data: Any) -> None:
+    """`counts.require_fixed_size`. It takes passes only if the sample shows that ψ reads the number of rows."""
+    beta, added = scores.whole.beta, 1 + data.n // _ADDED_ROWS
+    longer, sample = route.with_length(data, data.n + added), data.drawn.value
+    some = slice(0, min(sample.n, CHECKED_ROWS))
+    if agree(*(sample.bind(one).at(beta).scores(some) for one in (route, longer))):
+        return
+    slope = (System(longer, data).total(beta) - System(route, data).total(beta)) / added
+    count = len(scores.cells.values)
+
+    def sums(system: System, cells: Array) -> tuple[Array, Array]:
+        totals = SystemScores(System(system.route, system.data), beta).totals(Groups(cells, count))[0]
+        return totals, np.bincount(cells, minlength=count)
+
+    require_harmless_size(route, *scores.add(sums), slope)
+
+
 def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Array]]:
     """`Data.collapse`, in one pass."""
     system, root = scores.system, scores.root
@@ -210,7 +233,10 @@ def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Arra
     cells: Cells = _add(scores, columns, partial(_collapse, scores.beta, scores.centre, width, by_row))
     if root is not None and root.sealed:
         root.require_same(scale_rows(cells.values, cells.copies).sum(axis=0))
-    return _CellScores(scores, cells, columns), {
+    collapsed = _CellScores(scores, cells, columns)
+    if root is not None and not by_row and isinstance(system.route, Windowed):
+        _require_fixed_size(collapsed, system.route, system.data)
+    return collapsed, {
         role: pd.Categorical(labels) if is_categorical(column) else labels  # which says that they are meant
         for (role, column), labels in zip(columns.items(), cells.labels, strict=True)
     }

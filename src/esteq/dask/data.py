@@ -66,12 +66,6 @@ class DaskData(Data):
             drawn=AtHome(sample),
         )
 
-    @property
-    def pass_cost(self) -> float:
-        return (
-            self.cost(0) / self.size / sum(np.prod(x.shape[1:]) for x in self.drawn.value.arguments.values())
-        )
-
     def cost(self, entries: float) -> float:
         """Reading is free only where the workers hold the design as it is, with no formula to evaluate."""
         sample = self.drawn.value
@@ -187,9 +181,3 @@ class DaskData(Data):
         rows = spread_rows(part.rows.n, min(size, part.rows.n))
         taken = {key: x.take(rows) if isinstance(x, Table) else x[rows] for key, x in part.arguments.items()}
         return taken, len(rows)
-
-    def equations(self, psi: Any, beta: Array) -> Any:
-        """Going: see `route.windowed`."""
-        import importlib
-
-        return importlib.import_module("esteq.dask.route").windowed(self, psi, beta)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,9 +16,7 @@ from esteq.compiler.plain.lines import line_of
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plans.plan import PlanPoint
 from esteq.compiler.trace.recording import unless_unrecordable
-from esteq.dask.data import DaskData
 from esteq.data.arrays import Table
-from esteq.data.base import Data
 from esteq.data.lazy import by_partition_refusal
 from esteq.data.rows import Rows
 from esteq.data.window import FrameWindow, Window, needs_all_rows
@@ -28,6 +26,9 @@ from esteq.system.build import choose_route, companion, fallback, route_like
 from esteq.system.recorded import Recorded
 from esteq.system.route import Factors, Partial, Point, Selection, Want
 from esteq.system.stacking import stacked_route, weights_refusal
+
+if TYPE_CHECKING:
+    from esteq.dask.data import DaskData
 
 # An argument of ψ is known by its position, and an item of a dict by its key too.
 Arguments = Mapping[tuple[Any, ...], Any]
@@ -180,6 +181,10 @@ class Windowed(_Replayed):
             return self._on_few.value.has_pole_in(None, beta0, beta1, equations)
         return bool(data.map_reduce(lambda part: part.bind(self).crosses_pole(beta0, beta1, part, equations)))
 
+    def with_length(self, data: DaskData, n: int) -> Windowed:
+        """The same equations, told that there are `n` rows."""
+        return Windowed(self.few, data.few(2)[0], n, self._whole.start)
+
     def on(self, arguments: Arguments, rows: Rows, start: int) -> Excerpt:
         """The equations on the `rows` that begin at `start`."""
         psi = self._whole.psi
@@ -208,8 +213,7 @@ class Excerpt(_Replayed):
         return _Shifted(PlanPoint(plan, beta), self._start)
 
     def crosses_pole(self, beta0: Array, beta1: Array, data: Any = None, equations: Any = None) -> bool:
-        rows = data.counted if isinstance(data, Data) else np.arange(self.arrangement.n)
-        return self._whole.has_pole_in(rows + self._start, beta0, beta1, equations)
+        return self._whole.has_pole_in(data.counted + self._start, beta0, beta1, equations)
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         rows = np.arange(self.arrangement.n) if rows is None else rows

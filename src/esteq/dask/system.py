@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from esteq._types import Array
-from esteq.api.problem import Call
+from esteq.api.call import Call
 from esteq.compiler.plain.psi import Psi, argument_names
 from esteq.dask.data import DaskData
 from esteq.dask.effects import Coder, PartitionedBordered, label_columns
@@ -17,9 +16,8 @@ from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import is_lazy_number, row_count, take
 from esteq.dask.route import filled, windowed, windowed_with_sums
 from esteq.data.arrays import as_data
-from esteq.data.effects import Effects
 from esteq.data.lazy import holds_lazy, is_lazy
-from esteq.data.params import Layout, flatten
+from esteq.data.params import flatten
 from esteq.data.rows import Rows, as_freq, as_weights, shared_index
 from esteq.effects.equations import psi_with_offsets
 from esteq.effects.profile import profiled_system
@@ -28,38 +26,18 @@ from esteq.system.system import System
 
 
 def system_of(call: Call) -> System:
-    """For `api.problem.pose`."""
+    """The system of a ψ some of whose arguments are Dask collections.
+
+    With effects, ψ has a parameter for each factor too, and the rows carry a `Coder`'s codes.
+    """
+    function, effects, start, layout = call.function, call.effects, call.start, call.layout
     if not holds_lazy(*call.data):
         raise InputError(
             "The labels of Effects are in Dask partitions, but the data are not. Call .compute() on them."
         )
-    start, layout = call.start, call.layout
-    if call.effects:
-        start, layout = flatten({key: 0.0 if key in call.effects else x for key, x in call.init.items()})
-    return partitioned_system(
-        call.function, call.data, layout, start, call.weights, call.freq, equations=call.equations,
-        extra=call.extra, sums=call.sums, effects=call.effects,
-    )  # fmt: skip
-
-
-def partitioned_system(
-    function: Callable[..., Any],
-    data: Sequence[Any],
-    layout: Layout,
-    start: Array,
-    weights: Any,
-    freq: Any,
-    *,
-    extra: bool,
-    equations: int | None = None,
-    sums: bool = False,
-    effects: Mapping[Any, Effects] | None = None,
-) -> System:
-    """The system of a ψ some of whose arguments are Dask collections.
-
-    With `effects`, `layout` and `start` have each factor's δ, and the rows carry a `Coder`'s codes.
-    """
-    data = [value.compute() if is_lazy_number(value) else value for value in data]
+    if effects:
+        start, layout = flatten({key: 0.0 if key in effects else x for key, x in call.init.items()})
+    data = [value.compute() if is_lazy_number(value) else value for value in call.data]
     given: dict[Any, Any] = {}
     names: dict[Any, str] = {}
     for place, (name, value) in enumerate(zip(argument_names(function, len(data)), data, strict=True)):
@@ -68,8 +46,10 @@ def partitioned_system(
         )
         given.update(items)
         names.update({key: name + "".join(f"[{item!r}]" for item in key[1:]) for key in items})
-    counts = {role: value for role, value in (("weights", weights), ("freq", freq)) if value is not None}
-    counts |= label_columns(effects or {})
+    counts = {
+        role: value for role, value in (("weights", call.weights), ("freq", call.freq)) if value is not None
+    }
+    counts |= label_columns(effects)
     names.update({role: role for role in counts})
     lazy = {key: value for key, value in given.items() if is_lazy(value)}
     partitions = Partitions({**lazy, **counts}, names)
@@ -78,8 +58,8 @@ def partitioned_system(
             partitions.include(key, value, names[key])
 
     coder = Coder(effects, partitions) if effects else None
-    places = [(len(data) + f,) for f in range(len(effects or ()))]
-    starts = [one.start for one in (effects or {}).values()]
+    places = [(len(data) + f,) for f in range(len(effects))]
+    starts = [one.start for one in effects.values()]
 
     def read(piece: Piece) -> Part:
         own = {key: value for key, value in piece.items() if isinstance(key, tuple)}
@@ -92,10 +72,10 @@ def partitioned_system(
 
     summary = summarise(partitions, read)
     head = {key: take(x, slice(0, 2)) for key, x in summary.sample.piece.items() if isinstance(key, tuple)}
-    psi = Psi(function, filled(tuple(data), head), layout, equations, extra=extra)
+    psi = Psi(function, filled(tuple(data), head), layout, call.equations, extra=call.extra)
     rows = DaskData.of(partitions, summary, read)
-    if effects and coder:
+    if coder:
         route = windowed(rows, psi_with_offsets(psi, effects, 2), start)
         bordered = PartitionedBordered.of(route, effects, coder.levels, layout.without(effects))
         return profiled_system(bordered, rows, start[bordered.others[1]])
-    return System((windowed_with_sums if sums else windowed)(rows, psi, start), rows)
+    return System((windowed_with_sums if call.sums else windowed)(rows, psi, start), rows)

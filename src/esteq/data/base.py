@@ -48,11 +48,6 @@ class Data:
     start = 0  # the position of a part's first row among all the rows
 
     @property
-    def pass_cost(self) -> float:
-        """Going: see `cost`."""
-        return 0.0
-
-    @property
     def n(self) -> int:
         """The number of stored rows, with those of weight zero."""
         return self.rows.n

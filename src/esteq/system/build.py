@@ -1,9 +1,9 @@
-"""Choose the route for a ψ, and check a record against the function that it was made from."""
+"""Choose the route for a ψ, and another if the first proves untrue to it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, singledispatch
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,12 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.graph.nodes import Unrecordable
 from esteq.compiler.graph.traced import Traced
-from esteq.compiler.passes import Want, blocks
 from esteq.compiler.plain.agreement import agree, nudged
 from esteq.compiler.plain.arguments import has_rows
 from esteq.compiler.plain.lines import line_of
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.unrecorded.by_autograd import uses_autograd
-from esteq.compiler.unrecorded.secants import mixture
 from esteq.data.arrays import is_sparse
 from esteq.data.base import Data
 from esteq.errors import EsteqError, PsiError
@@ -26,14 +24,10 @@ from esteq.limits import require_parameters
 from esteq.linalg.matrices import dense
 from esteq.system.autograd_route import Autograd
 from esteq.system.changes import Inputs, closed_over
+from esteq.system.faithful import is_faithful
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
-
-_CHECKED_ENTRIES = 2**18  # of ψ in a block that is checked, which then stays in cache
-_FEW_ENTRIES = 40_000  # of ψ; fewer are compared one by one as quickly
-_MOVED = 1e-5  # relative; a move whose effect on ψ is far above the tolerance of the comparison
-_SAME_SUM = 1e-11  # relative; a row that is off by a billionth of its size moves a block's sum by more
 
 
 def choose_route(psi: Psi, beta: Array) -> Equations:
@@ -129,64 +123,6 @@ def _with_safe_integers(psi: Psi, beta: Array, arrangement: Arrangement) -> Psi:
     return psi
 
 
-@cache
-def _irregular_weights(bits: int) -> Array:
-    return mixture(2**bits)
-
-
-def _matches_by_blocks(route: Recorded, beta: Array) -> bool:
-    """Compare every row, with ψ called on one block at a time, so that the (n, q) array is never built.
-
-    The rows are compared through a sum with irregular weights (Freivalds 1977), which the record gives cheaply.
-    False means only that this did not show it: a ψ that uses len(y) is another function on a block.
-    """
-    n, q = route.arrangement.n, route.arrangement.q
-    count = max(1, n // max(min(route.block_rows, _CHECKED_ENTRIES // q), 4 * q))
-    if route.psi.n_data != n or n * q < _FEW_ENTRIES or n < 8 * q or route.name != "factored":
-        return False
-    point, weights = route.at(beta), _irregular_weights((n // count).bit_length())
-    for rows in (slice(n * i // count, n * (i + 1) // count) for i in range(count)):
-        try:
-            plain = route.psi.on_rows(rows).arranged(beta)[1]
-        except Exception:  # ψ needs all the rows
-            return False
-        some = weights[: rows.stop - rows.start]
-        if plain.shape != (len(some), q):
-            return False
-        total = some @ plain
-        close = abs(point.sums(rows, some, Want()).total - total) <= _SAME_SUM * abs(total)
-        if not ((close & np.isfinite(total)).all() or agree(plain, point.scores(rows))):
-            return False
-    return True
-
-
-def _matches(route: Recorded, beta: Array) -> bool:
-    """Whether the record gives what the user's function gives, in every row."""
-    if _matches_by_blocks(route, beta):
-        return True
-    returned = [value for _, value in route.psi.blocks(beta)]
-    if tuple(value.shape for value in returned) != route.arrangement.shapes:
-        return False
-    plain, point = route.arrangement.matrix(returned), route.at(beta)
-    return all(
-        agree(plain[rows], point.scores(rows)) for rows in blocks(route.arrangement.n, route.block_rows)
-    )
-
-
-def _is_faithful(route: Recorded, beta: Array) -> bool:
-    """Whether the record matches at `beta`, or else beside it, since at a perfect fit or on a jump rounding decides.
-
-    A record that took a parameter for a constant still matches where it was made, so each must have moved.
-    """
-    moved = abs(beta - route.start) > _MOVED * abs(beta)
-    if not (moved.any() and _matches(route, beta)):
-        return _matches(route, nudged(beta))
-    try:
-        return bool(moved.all()) or _matches(route, nudged(beta))
-    except Exception:  # ψ allows no other value of a parameter that is held fixed
-        return True
-
-
 @np.errstate(all="ignore")
 def fallback(route: Equations, beta: Array) -> Numeric | None:
     """The numeric route, if `route` has exact derivatives of something that is not the plain ψ at `beta`."""
@@ -196,7 +132,7 @@ def fallback(route: Equations, beta: Array) -> Numeric | None:
         return numeric_route(route.psi, beta, "autograd's derivative does not agree with the values of psi")
     if not isinstance(route, Recorded):
         return None
-    if _is_faithful(route.values or route, beta):
+    if is_faithful(route.values or route, beta):
         return None
     if route.psi.stacks_sums:
         raise PsiError(

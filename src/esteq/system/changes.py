@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -216,6 +216,8 @@ def closed_over_values(function: Any, depth: int = _DEEPEST_CALL) -> Iterator[An
     else:
         named = [function]
     for value in named:
+        if value is None or isinstance(value, ModuleType | np.ufunc):
+            continue
         if isinstance(value, FunctionType | partial):
             yield from closed_over_values(value, depth - 1) if depth else ()
         elif isinstance(getattr(value, "shape", None), tuple):

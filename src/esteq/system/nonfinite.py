@@ -28,7 +28,7 @@ class _Suspects:
     def __init__(self, system: System, beta: Array, row: int) -> None:
         route = system.route
         self._psi, self._arrangement, self._beta, self._row = route.psi, route.arrangement, beta, row
-        aligned = route.psi.n_data == system.n and route.name != "general"
+        aligned = route.psi.n_data == system.data.n and route.name != "general"
         self._rows = slice(row, row + 1) if aligned else slice(0, None)
         self.columns = {
             name: column
@@ -99,11 +99,11 @@ def _require_finite(system: System, beta: Array) -> None:
         raise InputError(f"{suspects.describe(guilty)}, and it reaches psi ({equation}). {_MASK}")
     if operation:
         raise PsiError(
-            f"psi is not finite at the start ({equation}, {system.rows.label(row)}): {operation}. Choose an init "
+            f"psi is not finite at the start ({equation}, {system.data.rows.label(row)}): {operation}. Choose an init "
             "inside its domain, or estimate the logarithm of a parameter that must be positive."
         )
     raise PsiError(
-        f"psi is not finite (NaN or infinite) at the start, first in {equation}, {system.rows.label(row)}. "
+        f"psi is not finite (NaN or infinite) at the start, first in {equation}, {system.data.rows.label(row)}. "
         f"If init is outside its domain, choose another; if a value in that row is, such as an indicator that "
         f"is not 0 or 1, correct it. If its data have missing values: {_MASK}"
     )
@@ -111,7 +111,7 @@ def _require_finite(system: System, beta: Array) -> None:
 
 def require_no_hidden_nan(system: System, beta: Array) -> None:
     """Refuse a missing value that a comparison has turned into False."""
-    if (row := system.route.hidden_nan(beta, system.kept)) is None:
+    if (row := system.route.hidden_nan(beta, system.data.kept)) is None:
         return
     suspects = _Suspects(system, beta, row)
 
@@ -120,7 +120,7 @@ def require_no_hidden_nan(system: System, beta: Array) -> None:
 
     names = list(suspects.columns)
     guilty = names[0] if len(names) == 1 else next(filter(matters, names), None)
-    value = suspects.describe(guilty) if guilty else f"The data have a NaN in {system.rows.label(row)}"
+    value = suspects.describe(guilty) if guilty else f"The data have a NaN in {system.data.rows.label(row)}"
     raise InputError(
         f"{value}, and it affects psi: a comparison such as y > 0 quietly counts a missing value as False. {_MASK}"
     )

@@ -77,7 +77,7 @@ class Numeric(Equations):
         self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
         """Without a record, the only denominators that can be named are the parameters themselves."""
-        rows = data.kept if isinstance(data, Data) else data
+        rows = data and data.kept
         wanted = slice(None) if equations is None else equations
 
         def total(share: float) -> Array:

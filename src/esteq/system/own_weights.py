@@ -57,9 +57,7 @@ def require_own_weights(system: System, beta: Array) -> str | None:
         _DECLARED.reset(token)
     if not declared:
         return None
-    counts = np.prod(
-        [np.ones(system.n), *(c for c in (system.weights, system.freq) if c is not None)], axis=0
-    )
+    counts = np.ones(system.data.n) if system.data.counts is None else system.data.counts
     plain = dense(psi.matrix(beta, arrangement))
     counts, plain, disturbed = (values[counts > 0] for values in (counts, plain, disturbed))
     if not (

@@ -46,8 +46,6 @@ def span_sums(want: Want, part: Data, point: Point, span: Span) -> tuple[Any, ..
 @singledispatch
 def sums_of(route: Any, data: Data, beta: Array, want: Want) -> tuple[Any, ...]:
     """The `Sums` of ψ's own equations. A kind of equations that has a better pass registers it."""
-    if route.name == "profiled" and (sums := route.sums_of_all(data, beta, want)):
-        return sums
     return add_blocks(route, data, beta, partial(span_sums, want), route.block_rows)
 
 

@@ -97,7 +97,7 @@ class Recorded(Equations):
     def crosses_pole(
         self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
-        return self.has_pole_in(data.kept if isinstance(data, Data) else data, beta0, beta1, equations)
+        return self.has_pole_in(data and data.kept, beta0, beta1, equations)
 
     def has_pole_in(self, rows: Array | None, beta0: Array, beta1: Array, equations: Array | None) -> bool:
         plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)

@@ -12,91 +12,18 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.plain.agreement import nudged
 from esteq.data.base import Data, Span
-from esteq.data.rows import Rows, is_nested
-from esteq.linalg.matrices import dense, gram, scale_rows
-from esteq.linalg.tolerances import EPS
+from esteq.data.rows import Rows
+from esteq.linalg.tolerances import EPS, TINY
+from esteq.system.block import Block, projected
 from esteq.system.build import companion
-from esteq.system.dependence.check import require_independent
-from esteq.system.passes import Sums, add_blocks, span_sums, sums_of
-from esteq.system.route import Equations, Factors, Point, Want
+from esteq.system.passes import Sums, add_blocks, sums_of
+from esteq.system.route import Equations, Point, Want
 
 # Each thread holds a few arrays of a block's size. With fewer rows, the time would go to Python.
 _DENSE_ENTRIES, _DENSE_ROWS = 2**19, 2048
 
 
 __all__ = ["Block", "Sums", "System"]
-
-_nested = is_nested  # going
-
-
-def _combined(values: Any, by: Array | None) -> Any:
-    """`values @ by.T`. An entry that `by` leaves out may be NaN."""
-    if by is None:
-        return values
-    used = by.any(axis=0)
-    return values @ by.T if used.all() else values[..., used] @ by[:, used].T
-
-
-class Block:
-    """Some rows of a system at one value of the parameters, computed on request.
-
-    Scores and factors are those of one copy of each row: multiplied by `weights`, not by `freq`,
-    and in the system's own equations and directions. Rows of weight zero are never in a block.
-    """
-
-    def __init__(self, system: System, point: Point, span: Span, start: int = 0) -> None:
-        self._system, self._point, self._span, self._start = system, point, span, start
-        self._rows, self.weights, self.freq, _ = span
-
-    @property
-    def rows(self) -> Array:
-        """The positions of these rows among the system's stored rows."""
-        rows = np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
-        return rows + self._start if self._start else rows
-
-    @property
-    def scores(self) -> Array:
-        """(rows, equations). Not to be written to."""
-        if "_scores" not in self.__dict__:
-            self._scores = dense(self._weighted(self._point.scores(self._rows)))
-        return self._scores
-
-    @property
-    def factors(self) -> Factors:
-        if "_factors" not in self.__dict__:
-            self._factors = self._projected(self._point.factors(self._rows))
-        return self._factors
-
-    def _weighted(self, scores: Any) -> Any:
-        return scale_rows(_combined(scores, self._system.left), self.weights)
-
-    def _projected(self, factors: Factors) -> Factors:
-        system, (left, right, predictors) = self._system, factors
-        right = right if system.right is None else _combined(right, system.right.T)
-        return Factors(scale_rows(_combined(left, system.left), self.weights), right, predictors)
-
-    def _precise_sums(self, want: Want) -> tuple[Any, ...]:
-        """Project each row before summing, so that an ill-conditioned design is never squared."""
-        total = scale_rows(self.scores, self.freq).sum(axis=0)
-        meat = gram(self.scores, self.freq) if want.scores else None
-        if not want.jacobian:
-            return total, None, meat, None
-        if not (self._system.route.exact and self._system.route.has_factors):
-            _, jacobian, _, error = self._system._project(
-                *span_sums(want, self._system.data, self._point, self._span)
-            )
-            return total, jacobian, meat, error
-        raw = self._point.factors(self._rows)
-        left, right, _ = self._projected(raw)
-        left = scale_rows(left, self.freq)
-        raw_left = scale_rows(raw.left, self._span.counts)
-        left_size, right_size, raw_left_size, raw_right_size = (
-            np.sqrt(np.einsum("kij,kij->kj", part, part)) for part in (left, right, raw_left, raw.right)
-        )
-        assert self._system.left is not None and self._system.right is not None
-        error = _combined(raw_left_size, abs(self._system.left)).T @ right_size
-        error += left_size.T @ _combined(raw_right_size, abs(self._system.right.T))
-        return total, np.tensordot(left, right, ((0, 1), (0, 1))), meat, EPS * error
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +48,8 @@ class System:
         """Σψ and, on request, its Jacobian and Σψψᵀ, in one pass."""
         want = Want(jacobian, meat, rough, self.right)
         if self.precise:
-            return Sums(*self.reduce(beta, lambda block: block._precise_sums(want)))
-        return self._project(*sums_of(self.route, self.data, beta, want))
+            return Sums(*self.reduce(beta, lambda block: block.precise_sums(want)))
+        return projected(sums_of(self.route, self.data, beta, want), self.left)
 
     def total(self, beta: Array) -> Array:
         return self.sums(beta).total
@@ -213,12 +140,6 @@ class System:
         """The system of another function of the same rows, with the same weights."""
         return System(companion(self.route, self.data, function, beta, equations), self.data)
 
-    # Checks.
-
-    def require_independent(self, beta: Array, units: Callable[[], Array | None]) -> None:
-        """Going: see `dependence.check.require_independent`."""
-        require_independent(self, beta, units)
-
     # The rows, as `Data` has them.
 
     @property
@@ -257,7 +178,7 @@ class System:
 
     # The basis.
 
-    @property
+    @cached_property
     def k(self) -> int:
         """The number of directions in which the parameters are free."""
         return self.route.psi.layout.size if self.right is None else self.right.shape[1]
@@ -286,18 +207,9 @@ class System:
     @cached_property
     def _coordinates(self) -> Array:
         assert self.right is not None
-        scale = abs(self.right).max(axis=1, initial=np.finfo(float).tiny)
+        scale = abs(self.right).max(axis=1, initial=TINY)
         return abs(np.linalg.pinv(self.right / scale[:, None], rtol=0) / scale) * self.right.any(axis=1)
 
     def magnitude(self, beta: Array) -> Array:
         """The size of `beta` in each of the system's directions, to which its rounding is proportional."""
         return abs(beta) if self.right is None else self._coordinates @ abs(beta)
-
-    def _project(self, total: Array, jacobian: Any, meat: Any, error: Array | None) -> Sums:
-        if (left := self.left) is not None:
-            total, meat = (
-                _combined(total, left),
-                None if meat is None else _combined(_combined(meat, left).T, left),
-            )
-            jacobian, error = (None if x is None else _combined(x.T, left).T for x in (jacobian, error))
-        return Sums(total, jacobian, meat, None if error is None else abs(error))

@@ -7,5 +7,7 @@ cannot tell. One that cannot tell hands over to the next, and if none can, the f
 2. `subsets`: ψ gives the same rows when the rest of the data is taken away.
 3. `probe` and `lags`: some rows of the data are changed, and the response of the others is classified.
 
-`counts` refuses rows that misstate the size of the sample, and `samples` a second sample.
+Four more files refuse rows that are independent but would mislead the sandwich: `counts`, rows that misstate the
+size of the sample; `samples`, a second sample; `draws`, simulated draws that all rows share; and `order`, rows that
+are not in the order of their clusters or weights.
 """

@@ -118,21 +118,20 @@ def _reads_size(route: Equations, beta: Array, units: Array | None) -> bool:
     return route.psi.n_data == n and bool(_on_first_rows(cheapest, beta, min(_FEWEST + q, n - 1), units))
 
 
-def require_stored_size(route: Equations, beta: Array, data: Data) -> None:
+def require_stored_size(route: Equations, beta: Array, units: Array | None, data: Data) -> None:
     """Refuse `len(y)` that moves the estimates, where `freq` or zero weights make it no count of observations."""
     n, q, counts = data.n, route.arrangement.q, data.counts
-    if counts is None or route.may_mix or (data.freq is None and counts.all()):
-        return
-    if not _reads_size(route, beta, None):
+    if counts is None or data.nobs == n or not _reads_size(route, beta, units):
         return
     rows = data.counted
     doubled = route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, q)[rows]
     change = counts[rows] @ (doubled - dense(route.at(beta).scores(rows)))
     weighted = scale_rows(doubled, None if data.weights is None else data.weights[rows])
     spread = np.sqrt(scale_rows(weighted**2, None if data.freq is None else data.freq[rows]).sum(axis=0))
-    if data.nobs != n and (wrong := abs(change) > _WRONG_ESTIMATE * spread).any():
+    if (wrong := abs(change) > _WRONG_ESTIMATE * spread).any():
+        name = route.arrangement.equation(int(wrong.argmax()))
         raise PsiError(
-            f"psi uses the number of rows, as in penalty / len(y), in {route.arrangement.equation(int(wrong.argmax()))}. "
+            f"psi uses the number of rows, as in penalty / len(y), in {name}. "
             f"That is the {n:,} rows that are stored, but with freq or weights of zero there are {data.nobs:,} "
             "observations. Compute the number that you mean outside psi."
         )
@@ -152,7 +151,11 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
     weights, scores = np.ones(n) if counts is None else counts, dense(route.at(beta).scores(slice(0, n)))
     slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - len(fewer))
     totals = np.stack([np.bincount(groups, weights * np.nan_to_num(column)) for column in scores.T], axis=1)
-    sizes = np.bincount(groups)
+    require_harmless_size(route, totals, np.bincount(groups), slope)
+
+
+def require_harmless_size(route: Equations, totals: Array, sizes: Array, slope: Array) -> None:
+    """The verdict of `require_fixed_size`, from each cluster's total of ψ and number of rows, and Σ∂ψ/∂n."""
     ratio = np.sqrt((totals + np.outer(sizes - sizes.mean(), slope)).var(axis=0) / totals.var(axis=0))
     if (wrong := (np.maximum(ratio, 1 / ratio) > _WRONG_ERROR) & ~route.deterministic).any():
         name = route.arrangement.equation(int(wrong.argmax()))
