@@ -295,6 +295,8 @@ def test_the_number_of_rows_is_a_statistic_of_unequal_clusters():
     y = da.from_array(5 + np.random.default_rng(0).normal(size=len(groups)), 100)
     with pytest.raises(esteq.PsiError, match="number of rows"):
         esteq.fit(lambda y, total: y - total / len(y), y, init=0, cluster=groups)
+    with pytest.raises(esteq.PsiError, match="rows that are stored"):
+        esteq.fit(lambda y, m: y - m - 30 * m / len(y), y, init=0, freq=1 + groups % 3)
     for psi, labels in (
         (lambda y, t: y - t / len(y), np.arange(240) // 8),
         (lambda y, b: y - b - b / len(y), groups),

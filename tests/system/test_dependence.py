@@ -605,12 +605,12 @@ def test_a_mean_over_some_closed_over_rows_is_not_known(disguise):
 
 
 @both_routes
-@pytest.mark.parametrize("options", [{"freq": 1 + rows % 3}, {"weights": 1.0 * (x > 0)}])
-def test_the_number_of_stored_rows_does_not_pass_for_that_of_observations(options, disguise):
+def test_the_number_of_stored_rows_does_not_pass_for_that_of_observations(disguise):
+    options = {"freq": 1 + rows % 3}
     with pytest.raises(esteq.PsiError, match="rows that are stored"):
         esteq.fit(disguise(lambda y, m: y - m - 30 * m / len(y)), level, init=0, **options)
     fit = esteq.fit(disguise(lambda y, m: np.ones(len(y)) * (y - m) / len(y)), level, init=0, **options)
-    assert_allclose(fit.params, np.average(level, weights=next(iter(options.values()))))
+    assert_allclose(fit.params, np.average(level, weights=options["freq"]))
 
 
 def test_a_psi_may_fill_one_buffer_again():

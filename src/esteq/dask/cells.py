@@ -15,11 +15,10 @@ import numpy as np
 import pandas as pd
 
 from esteq._types import Array
-from esteq.compiler.plain.agreement import agree
 from esteq.cov.columns import Column
 from esteq.dask.first_pass import Part
 from esteq.dask.pieces import take
-from esteq.dask.route import CHECKED_ROWS, Windowed
+from esteq.dask.route import Windowed
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross, sum_by
@@ -211,9 +210,7 @@ def _with_cells(f: Callable[[System, Array], Any], labels: list[Array], count: i
 def _require_fixed_size(scores: _CellScores, route: Windowed, data: Any) -> None:
     """`counts.require_fixed_size`. It takes passes only if the sample shows that ψ reads the number of rows."""
     beta, added = scores.whole.beta, 1 + data.n // _ADDED_ROWS
-    longer, sample = route.with_length(data, data.n + added), data.drawn.value
-    some = slice(0, min(sample.n, CHECKED_ROWS))
-    if agree(*(sample.bind(one).at(beta).scores(some) for one in (route, longer))):
+    if (longer := route.lengthened(data, beta, added)) is None:
         return
     slope = (System(longer, data).total(beta) - System(route, data).total(beta)) / added
     count = len(scores.cells.values)

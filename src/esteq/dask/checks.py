@@ -11,6 +11,7 @@ from esteq._types import Array
 from esteq.dask.first_pass import Part
 from esteq.dask.route import Windowed, require_faithful
 from esteq.data.checksum import NEGLIGIBLE_CHANGE, Checksum
+from esteq.system.dependence.counts import require_harmless_repeats
 from esteq.system.dependence.samples import require_one_sample
 from esteq.system.nonfinite import check_rows, require_no_hidden_nan
 from esteq.system.passes import Sums, sums_of
@@ -85,3 +86,6 @@ def _check_rows(route: Windowed, data: Any, beta: Array) -> None:
     data.seal.require_same = route.checksums.value and route.checksums.value.require_same
     require_faithful(route.few, beta)
     require_one_sample(route.few, beta, route.few.arranged(beta)[0])
+    if data.nobs > data.size and (longer := route.lengthened(data, beta, data.n)) is not None:
+        total, _, meat, _ = System(route, data).sums(beta, meat=True)
+        require_harmless_repeats(route, data, System(longer, data).total(beta) - total, meat.diagonal())

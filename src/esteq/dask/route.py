@@ -12,6 +12,7 @@ import numpy as np
 from esteq._packing import AtHome
 from esteq._types import Array
 from esteq.compiler.graph.nodes import Unrecordable
+from esteq.compiler.plain.agreement import agree
 from esteq.compiler.plain.lines import line_of
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plans.plan import PlanPoint
@@ -181,9 +182,15 @@ class Windowed(_Replayed):
             return self._on_few.value.has_pole_in(None, beta0, beta1, equations)
         return bool(data.map_reduce(lambda part: part.bind(self).crosses_pole(beta0, beta1, part, equations)))
 
-    def with_length(self, data: DaskData, n: int) -> Windowed:
-        """The same equations, told that there are `n` rows."""
-        return Windowed(self.few, data.few(2)[0], n, self._whole.start)
+    def lengthened(self, data: DaskData, beta: Array, added: int) -> Windowed | None:
+        """The same equations, told of so many more rows; None if the sample shows that ψ does not count them."""
+        longer = Windowed(self.few, data.few(2)[0], data.n + added, self._whole.start)
+        sample = data.drawn.value
+        some = slice(0, min(sample.n, CHECKED_ROWS))
+        with np.errstate(all="ignore"):
+            return (
+                None if agree(*(sample.bind(one).at(beta).scores(some) for one in (self, longer))) else longer
+            )
 
     def on(self, arguments: Arguments, rows: Rows, start: int) -> Excerpt:
         """The equations on the `rows` that begin at `start`."""
@@ -202,6 +209,11 @@ class Excerpt(_Replayed):
         super().__init__(whole)
         self.psi, self._start = psi, start
         self.arrangement = replace(whole.arrangement, n=psi.n_data)
+
+    def on(self, arguments: Arguments, rows: Rows, start: int) -> Excerpt:
+        """A part is the only part of itself."""
+        assert (start, rows.n) == (self._start, self.arrangement.n)
+        return self
 
     def at(self, beta: Array) -> Point:
         try:

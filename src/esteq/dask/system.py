@@ -77,5 +77,5 @@ def system_of(call: Call) -> System:
     if coder:
         route = windowed(rows, psi_with_offsets(psi, effects, 2), start)
         bordered = PartitionedBordered.of(route, effects, coder.levels, layout.without(effects))
-        return profiled_system(bordered, rows, start[bordered.others[1]])
+        return profiled_system(bordered, rows, start[bordered.betas])
     return System((windowed_with_sums if call.sums else windowed)(rows, psi, start), rows)

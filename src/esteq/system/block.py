@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from esteq._once import once
 from esteq._types import Array
 from esteq.data.base import Span
 from esteq.linalg.matrices import dense, gram, scale_rows
@@ -49,9 +50,6 @@ class Block:
     def __init__(self, system: System, point: Point, span: Span, start: int = 0) -> None:
         self._system, self._point, self._span, self._start = system, point, span, start
         self._rows, self.weights, self.freq, _ = span
-        # Not cached_property, whose lock would let one thread work at a time.
-        self._scores: Array | None = None
-        self._factors: Factors | None = None
 
     @property
     def rows(self) -> Array:
@@ -59,18 +57,14 @@ class Block:
         rows = np.arange(self._rows.start, self._rows.stop) if isinstance(self._rows, slice) else self._rows
         return rows + self._start if self._start else rows
 
-    @property
+    @once
     def scores(self) -> Array:
         """(rows, equations). Not to be written to."""
-        if self._scores is None:
-            self._scores = dense(self._weighted(self._point.scores(self._rows)))
-        return self._scores
+        return dense(self._weighted(self._point.scores(self._rows)))
 
-    @property
+    @once
     def factors(self) -> Factors:
-        if self._factors is None:
-            self._factors = self._in_basis(self._point.factors(self._rows))
-        return self._factors
+        return self._in_basis(self._point.factors(self._rows))
 
     def _weighted(self, scores: Any) -> Any:
         return scale_rows(_combined(scores, self._system.left), self.weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -68,6 +69,10 @@ class Recorded(Equations):
     @property
     def may_jump(self) -> bool:
         return self.plan.may_jump
+
+    def may_jump_among(self, points: Sequence[Array]) -> bool:
+        plan = next((plan for plan in self._plans if plan.holds_at(points[0])), None)
+        return plan is None or plan.may_jump_among(points)
 
     @property
     def may_kink(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,6 +50,10 @@ class Equations(Protocol):
     @property
     def may_jump(self) -> bool:
         """False where ψ is known to be continuous in the parameters."""
+
+    def may_jump_among(self, points: Sequence[Array]) -> bool:
+        """False where ψ is known to be continuous in the convex hull of these points."""
+        return self.may_jump
 
     @property
     def may_kink(self) -> bool:

@@ -105,7 +105,7 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
             if counts is not None and not route.psi.stacks_sums and (stacked := stacked_route(route, beta)):
                 raise weights_refusal(stacked) from None
             raise
-        size_checks.require_stored_size(route, beta, groups, data)
+        size_checks.require_unrepeated_size(route, beta, groups, data)
         if groups is not None:
             size_checks.require_fixed_size(route, beta, groups, counts)
 

@@ -118,22 +118,25 @@ def _reads_size(route: Equations, beta: Array, units: Array | None) -> bool:
     return route.psi.n_data == n and bool(_on_first_rows(cheapest, beta, min(_FEWEST + q, n - 1), units))
 
 
-def require_stored_size(route: Equations, beta: Array, units: Array | None, data: Data) -> None:
-    """Refuse `len(y)` that moves the estimates, where `freq` or zero weights make it no count of observations."""
-    n, q, counts = data.n, route.arrangement.q, data.counts
-    if counts is None or data.nobs == n or not _reads_size(route, beta, units):
+def require_unrepeated_size(route: Equations, beta: Array, units: Array | None, data: Data) -> None:
+    """Refuse `len(y)` that moves the estimates, where `freq` says that there are more rows than it counts."""
+    if data.freq is None or data.nobs == data.size or not _reads_size(route, beta, units):
         return
-    rows = data.counted
-    doubled = route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, q)[rows]
-    change = counts[rows] @ (doubled - dense(route.at(beta).scores(rows)))
-    weighted = scale_rows(doubled, None if data.weights is None else data.weights[rows])
-    spread = np.sqrt(scale_rows(weighted**2, None if data.freq is None else data.freq[rows]).sum(axis=0))
-    if (wrong := abs(change) > _WRONG_ESTIMATE * spread).any():
+    rows, n = data.counted, data.n
+    weights = None if data.weights is None else data.weights[rows]
+    scores = scale_rows(dense(route.at(beta).scores(rows)), weights)
+    doubled = route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, route.arrangement.q)[rows]
+    change = data.freq[rows] @ (scale_rows(doubled, weights) - scores)
+    require_harmless_repeats(route, data, change, data.freq[rows] @ scores**2)
+
+
+def require_harmless_repeats(route: Equations, data: Data, change: Array, squares: Array) -> None:
+    """Its verdict, from Σψ² and the change in Σψ when ψ is told of twice as many rows."""
+    if (wrong := (abs(change) > _WRONG_ESTIMATE * np.sqrt(squares)) & ~route.deterministic).any():
         name = route.arrangement.equation(int(wrong.argmax()))
         raise PsiError(
-            f"psi uses the number of rows, as in penalty / len(y), in {name}. "
-            f"That is the {n:,} rows that are stored, but with freq or weights of zero there are {data.nobs:,} "
-            "observations. Compute the number that you mean outside psi."
+            f"psi uses the number of rows, as in penalty / len(y), in {name}. That is the {data.n:,} rows that are "
+            f"stored, but with freq there are {data.nobs:,} observations. Compute the number that you mean outside psi."
         )
 
 

@@ -29,11 +29,6 @@ if TYPE_CHECKING:
 _TRIED = 7  # rows of the data; another order may leave a few of them in place
 
 
-def may_reorder(route: Any) -> bool:
-    route = getattr(route, "underlying", route)
-    return isinstance(route, Recorded | Numeric) and route.may_mix
-
-
 def _turns_with_its_data(inputs: Inputs, route: Any, beta: Array) -> bool:
     """Whether rotating the rows of the data rotates those of ψ alike, which no sorting does. It takes two calls."""
     rows = np.roll(np.arange(inputs.rows), inputs.rows // 3)
@@ -47,9 +42,9 @@ def _turns_with_its_data(inputs: Inputs, route: Any, beta: Array) -> bool:
 @np.errstate(all="ignore")
 def _probe_of_displaced(route: Any, beta: Array) -> tuple[Probe, bool] | None:
     """If most rows of the data move other rows of ψ and not their own: a probe, and whether it must change labels."""
-    if not may_reorder(route):
-        return None
     route = getattr(route, "underlying", route)
+    if not (isinstance(route, Recorded | Numeric) and route.may_mix):
+        return None
     n = route.arrangement.n
     inputs = arguments_of(route.psi, n)
     if inputs is None or inputs.rows != n or _turns_with_its_data(inputs, route, beta):
@@ -66,14 +61,6 @@ def _probe_of_displaced(route: Any, beta: Array) -> tuple[Probe, bool] | None:
         if in_place := [reach.own in reach.rows for reach in reaches if len(reach.rows)]:
             return (probe, labels_too) if 2 * sum(in_place) < len(in_place) else None
     return None
-
-
-def displaced_rows(route: Any, beta: Array) -> list[Any]:
-    """Going: see `is_reordered` and `require_lined_up`."""
-    if (found := _probe_of_displaced(route, beta)) is None:
-        return []
-    reaches = (found[0].reach(row, labels_too=found[1]) for row in range(0, found[0].n, 1 + found[0].n // 7))
-    return [reach for reach in reaches if len(reach.rows) and reach.own not in reach.rows]
 
 
 def is_reordered(route: Any, beta: Array) -> bool:
