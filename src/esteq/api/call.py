@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from esteq._types import Array
@@ -45,8 +44,7 @@ class Call(NamedTuple):
 def system_of(call: Call) -> System:
     function, data, weights, freq = call.function, call.data, call.weights, call.freq
     if call.effects:
-        system = absorbing.system_with_effects(function, data, call.init, call.effects, weights, freq)
-        return replace(system, influence_rows=call.influence_rows)
+        return absorbing.system_of(call)
     psi = Psi(function, data, call.layout, call.equations, extra=call.extra)
     psi.repeats = None if freq is None else len(as_vector(freq, "freq"))
     route = choose_route(psi, call.start)

@@ -141,7 +141,7 @@ def pose(
         raise InputError(
             "Effects need one equation for each parameter, so they work in fit, mle and minimize."
         )
-    start, layout = flatten(absorbing.without_effects(init, effects) if effects else init)
+    start, layout = absorbing.other_parameters(init, effects) if effects else flatten(init)
     # Fixed parameters need no moments, and whether there are enough for the others shows in the Jacobian.
     equations = 1 if extra and fixed is not None else None
     call = Call(

@@ -90,7 +90,7 @@ class Layout:
         for part in self.parts:
             if part.path[0] not in keys:
                 parts.append(replace(part, start=parts[-1].span.stop if parts else 0))
-        return Layout(tuple(parts))
+        return Layout(tuple(parts) or (Part((), 0, (0,), None),))
 
     def unpack(self, vector: Any) -> Any:
         """The user's structure, filled from `vector`, which may be a recorded value."""
