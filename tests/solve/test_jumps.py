@@ -268,3 +268,12 @@ def test_a_threshold_that_several_parameters_set_is_found_in_a_loss(seed):
 
     with pytest.raises(esteq.PsiError, match="itself jumps"):
         esteq.minimize(loss, y + seed % 3, z, init=[0, 0, 0.5])
+
+
+def test_errors_that_settle_only_under_narrower_secants():
+    rng = np.random.default_rng(18)
+    X = np.c_[np.ones(60), rng.lognormal(size=(60, 2))]
+    y = X.sum(axis=1) + X[:, 1] * rng.standard_t(2, size=60)
+    at = esteq.quantile(y, X).params
+    fit = esteq.sandwich(lambda y, X, b: X * (0.5 - (y < X @ b))[:, None], y, X, at=at)
+    assert np.isfinite(fit.se).any()

@@ -161,3 +161,19 @@ def test_a_stack_that_jumps_only_in_earlier_parameters_has_its_exact_root():
 
     low = x < x.mean()
     assert_allclose(esteq.fit(psi, x, y, init=[50, 0, 0]).params, [x.mean(), y[low].mean(), y[~low].mean()])
+
+
+@both_routes
+@pytest.mark.parametrize("centre", [10, 30, 60, 100, 200, 400, 2000])
+def test_correlated_columns_do_not_hide_a_root(centre, disguise):
+    rng = np.random.default_rng(0)
+    t = rng.uniform(-3, 3, 400)
+    y = rng.poisson(np.exp(t / 4 - t**2 / 8))
+
+    def psi(y, X, b):
+        return X * (y - np.exp(X @ b))[:, None]
+
+    plain, shifted = (
+        esteq.fit(disguise(psi), y, np.vander(t + by, 3), init=np.zeros(3)) for by in (0, centre)
+    )
+    assert_allclose([shifted.params[0], shifted.se[0]], [plain.params[0], plain.se[0]], rtol=1e-5)

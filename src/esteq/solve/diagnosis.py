@@ -229,9 +229,10 @@ def _unidentified(system: System, start: Array, search: Search) -> EsteqError | 
             "in psi, or a column of zeros such as an empty category; if psi is flat there, as a redescending one "
             f"is far from the data, start closer.{_offer_nuisance(search, unused)}"
         )
-    if not pattern.any(axis=1).all():
+    # An equation that is zero in every row is that of an empty cell, and the fault is with what needs that cell.
+    if (constant := ~pattern.any(axis=1) & (system.sums(points[0], meat=True).meat.diagonal() != 0)).any():
         return IdentificationError(
-            f"No parameter appears in {_equations(system, ~np.any(pattern, axis=1))} of psi, so there are too few "
+            f"No parameter appears in {_equations(system, constant)} of psi, so there are too few "
             "equations to determine them all. Look for a wrong index or key in psi."
         )
     spaces = [null for point in points if (null := flat_directions(system, point))]
@@ -245,8 +246,8 @@ def _unidentified(system: System, start: Array, search: Search) -> EsteqError | 
         why = f"There are fewer rows ({system.nobs}) than parameters. Use more data or a smaller model."
     else:
         why = (
-            "Their columns are collinear, exactly or too nearly for double precision, or the equations repeat one "
-            "another. Drop one of them, or centre the columns."
+            "Their columns are collinear, exactly or too nearly for double precision, or a cell is empty, or the "
+            "equations repeat one another. Drop one of them, or centre the columns."
         )
     return IdentificationError(
         f"The bread is singular: {_parameters(search, marked)} cannot be told apart. {why}"

@@ -28,6 +28,7 @@ _HANDOVER = 1.0  # standard errors; from here Newton's method, with the observed
 _MAX_STEPS = 12  # a start that needs more is left to Levenberg and Marquardt's method
 _MIN_GAIN = 0.2  # of what the slope promises; a step that gains less may have left the valley of the start
 _RESOLVED = 1e-9  # a residual above this share of the outcome has seven digits, and so has its row of J
+_SAMPLE_ROWS = 1500  # for the first steps, which are too many to take even on a moderate number of rows
 
 
 class Squares(NamedTuple):
@@ -66,10 +67,12 @@ def squares(system: System, values: System, beta: Array, outcome: Array | None =
 def gauss_newton(system: System, values: System, start: Array, search: Search) -> Array:
     """A start for Newton's method, from a sample if there are many rows. Raises `SolverFailure` if there is none."""
     pilot = pilot_of(system)
-    pilot_values = pilot and values.pilot(pilot.size)
-    if pilot is not None and pilot_values is not None:
+    sample = pilot or system.pilot(_SAMPLE_ROWS, above=4 * _SAMPLE_ROWS)
+    if sample is not None and (sample_values := values.pilot(sample.size)) is not None:
         with suppress(SolverFailure):  # it may miss a rare category, which costs time alone
-            return _run(pilot, pilot_values, start, search)
+            start = _run(sample, sample_values, start, search)
+            if pilot is not None:  # from which Newton's method has its own cheap way to all the rows
+                return start
     return _run(system, values, start, search)
 
 

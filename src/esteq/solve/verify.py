@@ -28,6 +28,7 @@ from esteq.compiler.unrecorded.secants import across_steps
 from esteq.errors import CovarianceError, NotARootError
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import dense
+from esteq.linalg.rank import triangular_root
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.crossing import find_crossing
 from esteq.solve.jumps import find_jump, search_directions
@@ -189,7 +190,11 @@ def _require_isolated(solution: Solution) -> None:
         return
     unit = np.maximum(here.se, _LEAST_UNIT * here.magnitude)
     unit = np.where(unit > 0, unit, _PROBE)
-    probe = small_move(unit)
+    # Correlated parameters move together. Moved apart, they would go many times further than their errors say.
+    # The ridge reaches the directions without variance, which are those of equations that have rounded to zero.
+    ridge = unit**2 - here.se**2 + unit**2 / here.condition
+    covariance = here.bread.sandwich(here.sums.meat) + np.diag(ridge)
+    probe = triangular_root(covariance).dot(small_move(np.ones(len(unit))))
     # A small group may be flat and hardly show in the sums. It shows in the Jacobian, where that is affordable.
     thorough = len(sides) > 1 and here.system.route.exact and here.system.size <= _ROWS_PER_GROUP * len(unit)
     for side in sides:
