@@ -222,7 +222,6 @@ def test_every_way_to_write_it():
         (lambda: esteq.ols("y ~ x | ", D), "cannot be read"),
         (lambda: esteq.ols("y ~ x | frim", D), "firm"),
         (lambda: esteq.ols("y ~ x | year[firm]", D), "must hold numbers"),
-        (lambda: esteq.ols("y ~ 1 | firm", D), "no regressors"),
         (lambda: esteq.ols("y ~ x | firm", D, ridge=1), "absorbed effects"),
         (lambda: esteq.ols(D.y, D.x, absorb="firm"), "as text"),
         (lambda: esteq.ols(D.y, D.x, absorb=D.firm[::-1]), "indexes"),

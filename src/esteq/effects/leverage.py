@@ -53,7 +53,7 @@ def widened(influence: EffectsInfluence, covariance: Covariance) -> Widened | No
     why, instead = "the leverage of effects needs all their rows", "Use HC0, HC1, CR0, CR1 or CR1S."
     data.require_all_rows(repr(covariance), why, instead, CovarianceError)
     columns = covariance._role("cluster", data)
-    is_stratified = bool(columns) and not needs and "strata" in covariance.columns
+    is_stratified = bool(columns) and not needs and bool(covariance._named("strata"))
     if len(columns) > 1 or is_stratified or getattr(covariance, "kind", None) == "FG":
         return None
     table = influence.solution.state.bread.table

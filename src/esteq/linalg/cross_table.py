@@ -28,6 +28,7 @@ TOLERANCE = 1e-11  # relative; leaves ten digits in a partialled column
 _ZERO = 1e-10  # an eigenvalue of S beside a diagonal of one; a chain of 100,000 levels has 1e-9
 _NOISE_MARGIN = 100
 _DENSE = 3  # entries of a table for each cell, up to which it is an array
+_FEW_ENTRIES = 100_000  # and so many more, since the fixed cost of a sparse product is that of these
 _SPARE_PROBES = 3  # beyond the nullity, so that no null direction is missed by chance
 _SEEN = (
     1e-3  # a random vector has a part of about one along a null direction, and a solve's error is far less
@@ -102,7 +103,7 @@ class CrossTable:
     def _tabulate(self, f: int, g: int) -> Any:
         rows, columns, weight = self.factors[f], self.factors[g], self.weights.get((f, g), 0.0)
         shape = rows.size, columns.size
-        if rows.size * columns.size <= _DENSE * len(rows.codes):
+        if rows.size * columns.size <= _DENSE * len(rows.codes) + _FEW_ENTRIES:
             if rows is columns:
                 return np.diag(self._own(f, g))
             cells = rows.codes * columns.size
