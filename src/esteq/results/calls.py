@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import importlib
 import io
-import pickle
 import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -22,7 +21,7 @@ from esteq.cov.base import Covariance
 from esteq.data.arrays import Table, library
 from esteq.data.effects import Effects
 from esteq.results import bytecode
-from esteq.results.migrations import Format1Unpickler, format_1_keywords
+from esteq.results.migrations import format_1_keywords, loads
 
 
 class Call(NamedTuple):
@@ -63,10 +62,8 @@ class Call(NamedTuple):
     @classmethod
     def loads(cls, stored: bytes, version: int) -> Call:
         """A call that was stored in this version of the format."""
-        if version > 1:
-            return cls(*pickle.loads(stored))
-        call = cls(*Format1Unpickler(io.BytesIO(stored)).load())
-        return call._replace(keywords=format_1_keywords(call.name, call.keywords))
+        call = cls(*loads(stored))
+        return call if version > 1 else call._replace(keywords=format_1_keywords(call.name, call.keywords))
 
 
 def dumps(value: Any) -> bytes:

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from esteq.errors import InputError
+from esteq.results.migrations import upgraded
 
-FORMAT = 2  # raise it with a release in which a `_plain` or the meaning of a stored call has changed
+FORMAT = 3  # raise it with a release in which a `_plain` or the meaning of a stored call has changed
 
 _KINDS: dict[str, type[Stored]] = {}
 
@@ -49,7 +50,7 @@ def load(version: int, kind: str, plain: dict[str, Any]) -> Any:
             value.flags.writeable = False
     if "call" in plain:  # it stays as it was stored until it is revived, even if the fit is pickled again
         plain.setdefault("call format", version)
-    return _KINDS[kind]._from_plain(plain)
+    return _KINDS[kind]._from_plain(plain if version == FORMAT else upgraded(plain))
 
 
 class Frozen(Stored):

@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import cloudpickle
 import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import read_only
+from esteq.results.calls import dumps
 from esteq.results.display import numbers
 from esteq.results.display.sheet import MOST_ROWS, Displayed, Sheet, shown_rows
 from esteq.results.frozen import Frozen
+from esteq.results.migrations import loads
 from esteq.simulation.replicate import Experiment, Fault, Outcome, Result, drawn
 
 if TYPE_CHECKING:
@@ -106,12 +107,12 @@ class Simulation(Frozen, Displayed, kind="Simulation"):
 
     def data(self, replicate: int) -> tuple[Any, ...]:
         """The estimator's arguments in one replicate, generated again: for looking into a failure."""
-        generate = cloudpickle.loads(self._generate) if isinstance(self._generate, bytes) else self._generate
+        generate = loads(self._generate) if isinstance(self._generate, bytes) else self._generate
         return drawn(generate, self.seed, range(self.reps)[replicate])
 
     def _plain(self) -> dict[str, Any]:
         """`generate` stays packed until `data` needs it, so the figures load wherever its module is absent."""
-        generate = self._generate if isinstance(self._generate, bytes) else cloudpickle.dumps(self._generate)
+        generate = self._generate if isinstance(self._generate, bytes) else dumps(self._generate)
         return self._stored() | {"failures": tuple(map(tuple, self.failures)), "_generate": generate}
 
     @classmethod

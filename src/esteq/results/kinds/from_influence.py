@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ from esteq.influence.values import Refit, ValueInfluence
 from esteq.results.calls import dumps
 from esteq.results.estimate import Estimate
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, sampled_of, stored_covariance
+from esteq.results.migrations import loads
 from esteq.results.selection import one_array
 
 # Influence values have mean zero. Theirs may be this many standard errors from it, which chance never gives.
@@ -136,7 +136,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         values, (index, *columns), stored = plain["values"], plain["data"], plain["refit"]
 
         def refit(multipliers: Array) -> Array:  # opened only when needed, so that the numbers always load
-            return pickle.loads(stored)(multipliers)
+            return loads(stored)(multipliers)
 
         data = Data(Rows(len(values), index), *columns)
         influence = ValueInfluence(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +17,7 @@ from esteq.data.lazy import if_at_hand
 from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, unknown
 from esteq.results.calls import dumps
+from esteq.results.migrations import loads
 
 Inputs = tuple[tuple[Any, Any], ...]  # each of the user's data objects, and a snapshot of it
 
@@ -143,5 +143,5 @@ def loaded_covariance(stored: str | bytes | None) -> Covariance | None:
     if not isinstance(stored, bytes):
         return None if stored is None else NAMED[stored]
     covariance: Covariance
-    covariance, columns = pickle.loads(stored)
+    covariance, columns = loads(stored)
     return covariance._holding({role: Column(values, role, rows) for role, (values, rows) in columns.items()})
