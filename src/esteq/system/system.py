@@ -140,43 +140,16 @@ class System:
         """The system of another function of the same rows, with the same weights."""
         return System(companion(self.route, self.data, function, beta, equations), self.data)
 
-    # The rows, as `Data` has them.
-
-    @property
-    def n(self) -> int:
-        """The number of stored rows, with those of weight zero."""
-        return self.data.rows.n
-
-    @property
-    def rows(self) -> Rows:
-        """For naming a row, and for checking that a column lines up."""
-        return self.data.rows
-
-    @property
-    def weights(self) -> Array | None:
-        return self.data.weights
-
-    @property
-    def freq(self) -> Array | None:
-        return self.data.freq
-
-    @property
-    def kept(self) -> Array | None:
-        return self.data.kept
+    # The size of the problem, and the basis.
 
     @property
     def size(self) -> int:
+        """The number of stored rows that count."""
         return self.data.size
 
     @property
     def nobs(self) -> int:
         return self.data.nobs
-
-    @property
-    def has_sampling_weights(self) -> bool:
-        return self.data.has_sampling_weights
-
-    # The basis.
 
     @cached_property
     def k(self) -> int:
