@@ -329,3 +329,15 @@ def test_the_display_reads_no_rows_but_shows_what_is_known():
     passes = fit.passes
     assert "R²" not in str(fit) and fit.passes == passes
     assert f"{fit.r2:.4f}" in str(fit)
+
+
+def test_shared_draws_are_judged_by_all_the_rows():
+    rng = np.random.default_rng(0)
+    y, draws = da.from_array(1 + rng.normal(size=40_000), 20_000), rng.normal(size=4000)
+    with pytest.raises(PsiError, match="simulated draws"):
+        esteq.fit(lambda y, t: y - np.exp(t + 0.3 * draws).mean(), y, init=0)
+
+
+def test_sums_are_not_stacked_in_rows_that_are_declared_to_be_influence():
+    with pytest.raises(PsiError, match="one Dask partition at a time"):
+        esteq.fit(lambda y, t: y - y.mean() + 1 - t, da.arange(100.0, chunks=50), init=0, influence_rows=True)

@@ -134,7 +134,7 @@ class _CellScores(Scores):
             self.whole, self.columns, partial(_with_cells, f, self.cells.labels, len(self.cells.values))
         )
 
-    def counted(self, ways: Sequence[Groups]) -> int:
+    def counted(self, ways: Sequence[Groups], cells: Any = None) -> int:
         """The parameters that CR1S counts, which leaves out absorbed levels that are nested in the clusters."""
         return self.whole.counted(ways, self)
 
@@ -219,7 +219,8 @@ def _require_fixed_size(scores: _CellScores, route: Windowed, data: Any) -> None
         totals = SystemScores(System(system.route, system.data), beta).totals(Groups(cells, count))[0]
         return totals, np.bincount(cells, minlength=count)
 
-    require_harmless_size(route, *scores.add(sums), slope)
+    totals, sizes = scores.add(sums)
+    require_harmless_size(route, totals, sizes, slope)
 
 
 def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Array]]:

@@ -12,6 +12,7 @@ from esteq.dask.first_pass import Part
 from esteq.dask.route import Windowed, require_faithful
 from esteq.data.checksum import NEGLIGIBLE_CHANGE, Checksum
 from esteq.system.dependence.counts import require_harmless_repeats
+from esteq.system.dependence.draws import require_own_draws
 from esteq.system.dependence.samples import require_one_sample
 from esteq.system.nonfinite import check_rows, require_no_hidden_nan
 from esteq.system.passes import Sums, sums_of
@@ -84,8 +85,10 @@ def _check_rows(route: Windowed, data: Any, beta: Array) -> None:
     if last is None or not route.plan_at(last.beta).holds_at(beta):
         _checked_pass(route, data, beta, Want(scores=True), at_root=True)
     data.seal.require_same = route.checksums.value and route.checksums.value.require_same
-    require_faithful(route.few, beta)
-    require_one_sample(route.few, beta, route.few.arranged(beta)[0])
+    few = route.on_few
+    require_faithful(few.psi, beta)
+    require_one_sample(few.psi, beta, few.arrangement)
+    require_own_draws(few, beta, share=min(1.0, few.arrangement.n / data.nobs))
     if data.nobs > data.size and (longer := route.lengthened(data, beta, data.n)) is not None:
         total, _, meat, _ = System(route, data).sums(beta, meat=True)
         require_harmless_repeats(route, data, System(longer, data).total(beta) - total, meat.diagonal())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,10 +95,10 @@ def _record(whole: Psi, few: Psi, beta: Array) -> Recorded:
     )
 
 
-def require_faithful(few: Psi, beta: Array) -> None:
-    """Refuse a ψ whose record differs from the plain function on these rows."""
+def require_faithful(few: Psi, beta: Array) -> Recorded:
+    """The record of ψ on these rows, which is refused if it differs from the plain function."""
     try:
-        other = fallback(Recorded(few, beta), beta)
+        other = fallback(route := Recorded(few, beta), beta)
     except (ValueError, IndexError) as error:
         raise refusal(
             f"on some of the rows alone it raises {error!r}, at {line_of(error)}",
@@ -107,6 +106,7 @@ def require_faithful(few: Psi, beta: Array) -> None:
         ) from None
     if other is not None:
         raise refusal(str(other.reason))
+    return route
 
 
 class _Shifted:
@@ -159,17 +159,13 @@ class Windowed(_Replayed):
 
     def __init__(self, few: Psi, head: Arguments, n: int, beta: Array) -> None:
         super().__init__(_record(_windowed(few, head, n), few, beta))
-        self._few = AtHome(few)
-        require_faithful(few, beta)
+        self._on_few = AtHome(require_faithful(few, beta))
         self.checksums = AtHome()  # of the last pass that checked the rows
 
     @property
-    def few(self) -> Psi:
-        return self._few.value
-
-    @cached_property
-    def _on_few(self) -> AtHome:
-        return AtHome(Recorded(self.few, self._whole.start))
+    def on_few(self) -> Recorded:
+        """The same equations on the few rows, in memory."""
+        return self._on_few.value
 
     def at(self, beta: Array) -> Point:
         return _Elsewhere()
@@ -179,12 +175,12 @@ class Windowed(_Replayed):
         if not self._whole.may_have_poles:
             return False
         if data is None or not self._whole.may_have_poles_by_row:
-            return self._on_few.value.has_pole_in(None, beta0, beta1, equations)
+            return self.on_few.has_pole_in(None, beta0, beta1, equations)
         return bool(data.map_reduce(lambda part: part.bind(self).crosses_pole(beta0, beta1, part, equations)))
 
     def lengthened(self, data: DaskData, beta: Array, added: int) -> Windowed | None:
         """The same equations, told of so many more rows; None if the sample shows that ψ does not count them."""
-        longer = Windowed(self.few, data.few(2)[0], data.n + added, self._whole.start)
+        longer = Windowed(self.on_few.psi, data.few(2)[0], data.n + added, self._whole.start)
         sample = data.drawn.value
         some = slice(0, min(sample.n, CHECKED_ROWS))
         with np.errstate(all="ignore"):

@@ -78,4 +78,5 @@ def system_of(call: Call) -> System:
         route = windowed(rows, psi_with_offsets(psi, effects, 2), start)
         bordered = PartitionedBordered.of(route, effects, coder.levels, layout.without(effects))
         return profiled_system(bordered, rows, start[bordered.betas])
-    return System((windowed_with_sums if call.sums else windowed)(rows, psi, start), rows)
+    record = windowed_with_sums if call.sums and not call.influence_rows else windowed
+    return System(record(rows, psi, start), rows, influence_rows=call.influence_rows)

@@ -67,7 +67,7 @@ def is_faithful(route: Recorded, beta: Array) -> bool:
 
     A record that took a parameter for a constant still matches where it was made, so each must have moved.
     """
-    moved = abs(beta - route.start) > _MOVED * abs(beta)
+    moved = abs(beta - route.recorded_at(beta)) > _MOVED * abs(beta)
     if not (moved.any() and _matches(route, beta)):
         return _matches(route, nudged(beta))
     try:

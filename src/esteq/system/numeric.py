@@ -77,12 +77,12 @@ class Numeric(Equations):
         self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
         """Without a record, the only denominators that can be named are the parameters themselves."""
-        rows = data and data.kept
+        rows = slice(None) if data is None or data.kept is None else data.kept
         wanted = slice(None) if equations is None else equations
 
         def total(share: float) -> Array:
             point = self.at(beta0 + share * (beta1 - beta0))
-            return point.sums(slice(None) if rows is None else rows, None, Want()).total[wanted]
+            return point.sums(rows, None, Want()).total[wanted]
 
         changed = beta0 * beta1 < 0
         with np.errstate(all="ignore"):

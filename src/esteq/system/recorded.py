@@ -102,7 +102,7 @@ class Recorded(Equations):
     def crosses_pole(
         self, beta0: Array, beta1: Array, data: Data | None = None, equations: Array | None = None
     ) -> bool:
-        return self.has_pole_in(data and data.kept, beta0, beta1, equations)
+        return self.has_pole_in(None if data is None else data.kept, beta0, beta1, equations)
 
     def has_pole_in(self, rows: Array | None, beta0: Array, beta1: Array, equations: Array | None) -> bool:
         plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)
@@ -120,6 +120,11 @@ class Recorded(Equations):
         plan = self._record(beta)
         self._plans = [plan, *self._plans[: _PLANS_KEPT - 1]]
         return plan
+
+    def recorded_at(self, beta: Array) -> Array:
+        """The point at which the record that holds at `beta` was made."""
+        plan = next((plan for plan in self._plans if plan.holds_at(beta)), self.plan)
+        return self.start if plan is self.plan else plan.record.beta.known
 
     def at(self, beta: Array) -> Point:
         try:

@@ -93,9 +93,8 @@ class System:
 
     def crosses_pole(self, beta: Array, other: Array) -> bool:
         """Whether a step would pass through infinite values of ψ, to a root that does not belong to the start."""
-        return self.route.crosses_pole(
-            beta, other, self.data, None if self.left is None else self.left.any(axis=0)
-        )
+        equations: Any = None if self.left is None else self.left.any(axis=0)
+        return self.route.crosses_pole(beta, other, self.data, equations)
 
     # Other systems.
 

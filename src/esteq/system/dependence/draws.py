@@ -53,12 +53,13 @@ def _added_variance(route: Equations, beta: Array, draws: Array, axis: int) -> f
         return 0.0
     if not may_sum_with_the_parameters(inputs, beta, only_data=False):  # a statistic of them alone is known
         return 0.0
-    totals = np.array([scores(rng.integers(count, size=count)).sum(axis=0) for _ in range(_RESAMPLES)])
+    totals = np.array([scores(picked).sum(axis=0) for picked in rng.integers(count, size=(_RESAMPLES, count))])
     squares = (actual**2).sum(axis=0)
     return float(np.max(totals.var(axis=0, ddof=1) / squares, where=~route.deterministic, initial=0))
 
 
-def require_own_draws(route: Equations, beta: Array) -> None:
+def require_own_draws(route: Equations, beta: Array, share: float = 1.0) -> None:
+    """`route` may have only a `share` of the rows. The error of the draws does not shrink with more, as theirs does."""
     n = route.arrangement.n
     for draws in closed_over_values(route.psi.function):
         if type(draws) is not np.ndarray or draws.dtype.kind != "f" or not draws.size >= _FEWEST:
@@ -68,7 +69,7 @@ def require_own_draws(route: Equations, beta: Array) -> None:
             continue
         added = 0.0
         with suppress(Exception):  # ψ insists on their order, so they are no sample
-            added = _added_variance(route, beta, draws, int(np.argmax(draws.shape)))
+            added = _added_variance(route, beta, draws, int(np.argmax(draws.shape))) / share
         if added > _NEGLIGIBLE:
             raise PsiError(
                 f"psi closes over {max(draws.shape)} simulated draws that all its rows share. No row shows their "
