@@ -11,6 +11,7 @@ from esteq._types import Array
 from esteq.dask.first_pass import Part
 from esteq.dask.route import Windowed, require_faithful
 from esteq.data.checksum import NEGLIGIBLE_CHANGE, Checksum
+from esteq.system.changes import closed_over_values
 from esteq.system.dependence.counts import require_harmless_repeats
 from esteq.system.dependence.draws import require_own_draws
 from esteq.system.dependence.samples import require_one_sample
@@ -88,7 +89,7 @@ def _check_rows(route: Windowed, data: Any, beta: Array) -> None:
     few = route.on_few
     require_faithful(few.psi, beta)
     require_one_sample(few.psi, beta, few.arrangement)
-    require_own_draws(few, beta, share=min(1.0, few.arrangement.n / data.nobs))
+    require_own_draws(few, beta, closed_over_values(few.psi.function), few.arrangement.n / data.nobs)
     if data.nobs > data.size and (longer := route.lengthened(data, beta, data.n)) is not None:
         total, _, meat, _ = System(route, data).sums(beta, meat=True)
         require_harmless_repeats(route, data, System(longer, data).total(beta) - total, meat.diagonal())

@@ -23,7 +23,7 @@ Path = tuple[Any, ...]
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The values of a nested dict, each with the keys that lead to it."""
-    if isinstance(tree, Mapping):
+    if type(tree) is not np.ndarray and isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from leaves(branch, (*path, key))
     else:
@@ -57,11 +57,12 @@ class Part:
         if not self.shape:
             return [self.key or stem]
         key, names = self.key, []
-        for place, index in enumerate(itertools.product(*map(range, self.shape)), self.start):
-            label = self.labels[index[0]] if self.labels else columns.get(place)
-            inside = ", ".join(map(str, index if label is None else (label, *index[1:])))
-            bare = label is not None and not key and len(index) == 1
-            names.append(inside if bare else f"{key or stem}[{inside}]")
+        for place, (first, *rest) in enumerate(itertools.product(*map(range, self.shape)), self.start):
+            label = self.labels[first] if self.labels else columns.get(place)
+            inside = str(first if label is None else label)
+            for index in rest:
+                inside += f", {index}"
+            names.append(f"{key or stem}[{inside}]" if label is None or key or rest else inside)
         return names
 
 
@@ -144,7 +145,7 @@ def flatten(init: Any, what: str = "init") -> tuple[Array, Layout]:
                 f"Effects go directly under a key of {what}, beside the other parameters, as in "
                 "{'beta': np.zeros(3), 'firm': Effects(firm)}. They work in fit, mle, minimize and sandwich."
             )
-        array = np.asarray(as_data(value))
+        array = value if type(value) is np.ndarray and value.dtype == float else np.asarray(as_data(value))
         if array.dtype.kind not in NUMERIC or not np.isfinite(array).all():
             where = what + "".join(f"[{key!r}]" for key in path)
             raise InputError(f"{where} must be a finite number, or an array or dict of them; got {value!r}.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -24,6 +23,7 @@ from esteq.linalg.matrices import dense
 
 _DEEPEST_CALL = 2  # functions inside functions
 _SHORTEST_LIST = 8  # of data; a shorter one holds options or arrays
+_NO_DATA = ModuleType, np.ufunc, str, float, int
 _GLIMPSE = 2000  # rows
 _EVEN = 1e-6  # relative; gaps that differ by less are equal, even in single precision
 
@@ -38,7 +38,7 @@ def is_continuous(column: Array, axis: int | None = 0) -> Any:
     if column.dtype.kind != "f":
         return np.False_
     some = glimpse(column)
-    return (some > np.floor(some)).any(axis)
+    return np.logical_or.reduce(some > np.floor(some), axis)
 
 
 def is_grid(column: Array) -> bool:
@@ -200,33 +200,36 @@ def closed_over(psi: Psi, beta: Array, arrangement: Arrangement, expected: Any) 
     return Closure(rows, any(has_nan(column) for column in reached if len(column) == rows))
 
 
-def closed_over_values(function: Any, depth: int = _DEEPEST_CALL) -> Iterator[Any]:
-    """The arrays, frames and long lists that a function names in its closure, defaults and globals."""
-    function = getattr(function, "__wrapped__", function)
+def _named_by(function: Any) -> list[Any]:
     if isinstance(function, partial):
-        named = [function.func, *function.args, *function.keywords.values()]
-    elif isinstance(function, MethodType):
-        named = [function.__func__, function.__self__]
-    elif isinstance(function, FunctionType):
-        named = [function.__globals__.get(name) for name in function.__code__.co_names]
-        named += function.__defaults__ or ()
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # not assigned yet
-                named.append(cell.cell_contents)
-    else:
-        named = [function]
-    for value in named:
-        if value is None or isinstance(value, ModuleType | np.ufunc):
+        return [function.func, *function.args, *function.keywords.values()]
+    if isinstance(function, MethodType):
+        return [function.__func__, function.__self__]
+    if not isinstance(function, FunctionType):
+        return [function]
+    named = [*map(function.__globals__.get, function.__code__.co_names), *(function.__defaults__ or ())]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            named.append(cell.cell_contents)
+    return named
+
+
+def closed_over_values(function: Any, depth: int = _DEEPEST_CALL) -> list[Any]:
+    """The arrays, frames and long lists that a function names in its closure, defaults and globals."""
+    found = []
+    for value in _named_by(getattr(function, "__wrapped__", function)):
+        if value is None or isinstance(value, _NO_DATA):
             continue
-        if isinstance(value, FunctionType | partial):
-            yield from closed_over_values(value, depth - 1) if depth else ()
+        if isinstance(value, (FunctionType, partial)):
+            found += closed_over_values(value, depth - 1) if depth else []
         elif isinstance(getattr(value, "shape", None), tuple):
-            yield value
+            found.append(value)
         else:
-            if isinstance(value, list | tuple | dict) and len(value) >= _SHORTEST_LIST:
-                yield value
-            yield from held(value)
+            if isinstance(value, (list, tuple, dict)) and len(value) >= _SHORTEST_LIST:
+                found.append(value)
+            found += held(value)
+    return found
 
 
-def closed_over_shapes(function: Any) -> Iterator[Shape]:
-    return (x.shape if hasattr(x, "shape") else (len(x),) for x in closed_over_values(function))
+def shapes_of(values: list[Any]) -> list[Shape]:
+    return [x.shape if hasattr(x, "shape") else (len(x),) for x in values]

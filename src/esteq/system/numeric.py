@@ -68,8 +68,8 @@ class Numeric(Equations):
 
     @np.errstate(all="ignore")
     def note_variation(self, scores: Array) -> None:
+        self.varied[abs(scores[-1] - scores[0]) > _SAME * abs(scores[0])] = True  # two rows settle most
         if not self.varied.all():
-            self.varied[abs(scores[-1] - scores[0]) > _SAME * abs(scores[0])] = True
             same = scores[:, ~self.varied]
             self.varied[~self.varied] = (abs(same - same[0]) > _SAME * abs(same[0])).any(axis=0)
 
@@ -184,8 +184,10 @@ class NumericPoint:
 
     def _scale(self, scores: Array) -> Array:
         """The root mean square of each equation; NaN for one without data, which sets no scale."""
+        size = np.sqrt(np.vecdot(scores.T, scores.T) / len(scores))
+        if self._route.varied.all() and size.min() > 0:
+            return size
         self._route.note_variation(scores)
-        size = np.sqrt(np.einsum("ij,ij->j", scores, scores) / len(scores))
         telling = self._route.varied & (size > 0)
         return np.where(telling, size, np.nan) if telling.any() else np.where(size > 0, size, 1.0)
 

@@ -52,11 +52,12 @@ def require_own_weights(system: System, beta: Array) -> str | None:
     declared: list[OwnWeights] = []
     token = _DECLARED.set(declared)
     try:
-        disturbed = dense(psi.matrix(beta, arrangement)).copy()
+        disturbed = psi.matrix(beta, arrangement)
     finally:
         _DECLARED.reset(token)
     if not declared:
         return None
+    disturbed = dense(disturbed).copy()
     counts = np.ones(system.data.n) if system.data.counts is None else system.data.counts
     plain = dense(psi.matrix(beta, arrangement))
     counts, plain, disturbed = (values[counts > 0] for values in (counts, plain, disturbed))

@@ -34,9 +34,8 @@ class Recorded(Equations):
 
     def __init__(self, psi: Psi, beta: Array) -> None:
         self.psi, self.start = psi, beta
-        self.values: Recorded | None = (
-            None  # for a gradient, the record of its function, which vouches for it
-        )
+        # For a gradient, the record of its function, which vouches for it.
+        self.values: Recorded | None = None
         if type(psi.function) is Gradient and not psi.stacks_sums:
             self.values = Recorded(psi.with_function(psi.function.values, 1), beta)
         self.plan = self._record(beta)
@@ -71,7 +70,7 @@ class Recorded(Equations):
         return self.plan.may_jump
 
     def may_jump_among(self, points: Sequence[Array]) -> bool:
-        plan = next((plan for plan in self._plans if plan.holds_at(points[0])), None)
+        plan = self._known_plan(points[0])
         return plan is None or plan.may_jump_among(points)
 
     @property
@@ -105,7 +104,7 @@ class Recorded(Equations):
         return self.has_pole_in(None if data is None else data.kept, beta0, beta1, equations)
 
     def has_pole_in(self, rows: Array | None, beta0: Array, beta1: Array, equations: Array | None) -> bool:
-        plan = next((plan for plan in self._plans if plan.holds_at(beta0)), self.plan)
+        plan = self._known_plan(beta0) or self.plan
         if not plan.fact(Analysis.denominators_by_row):
             return False
         key = plan, None if equations is None else equations.tobytes()
@@ -113,17 +112,21 @@ class Recorded(Equations):
         with np.errstate(all="ignore"):
             return _Segment(plan, beta0, beta1, rows, equations).has_pole(cleared)
 
-    def plan_at(self, beta: Array) -> Plan:
+    def _known_plan(self, beta: Array) -> Plan | None:
         for plan in self._plans:
             if plan.holds_at(beta):
                 return plan
-        plan = self._record(beta)
-        self._plans = [plan, *self._plans[: _PLANS_KEPT - 1]]
+        return None
+
+    def plan_at(self, beta: Array) -> Plan:
+        if (plan := self._known_plan(beta)) is None:
+            plan = self._record(beta)
+            self._plans = [plan, *self._plans[: _PLANS_KEPT - 1]]
         return plan
 
     def recorded_at(self, beta: Array) -> Array:
         """The point at which the record that holds at `beta` was made."""
-        plan = next((plan for plan in self._plans if plan.holds_at(beta)), self.plan)
+        plan = self._known_plan(beta) or self.plan
         return self.start if plan is self.plan else plan.record.beta.known
 
     def at(self, beta: Array) -> Point:

@@ -21,7 +21,7 @@ from esteq.compiler.transforms.rowwise import Batched
 from esteq.data.rows import is_nested
 from esteq.errors import CovarianceError, PsiError
 from esteq.linalg.matrices import dense
-from esteq.system.changes import Inputs, arguments_of, is_continuous, is_grid
+from esteq.system.changes import Inputs, arguments_of, closed_over_values, is_continuous, is_grid
 from esteq.system.dependence import counts as size_checks
 from esteq.system.dependence.closures import may_mix_columns, may_sum_with_the_parameters
 from esteq.system.dependence.draws import require_own_draws
@@ -90,11 +90,12 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
                 size_checks.require_whole_influence(route, beta)
             return
         require_one_sample(route.psi, beta, route.arrangement)
-        require_own_draws(route, beta)
+        closed = closed_over_values(route.psi.function)
+        require_own_draws(route, beta, closed)
         if isinstance(route.psi.function, Batched):  # it sees one unit at a time
             return
         groups = units()
-        size_checks.require_no_extra_rows(route, beta, groups)
+        size_checks.require_no_extra_rows(route, beta, groups, closed)
         check = _check_recorded if isinstance(route, Recorded) else _check_numeric
         try:
             if route.may_mix:

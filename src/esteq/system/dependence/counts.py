@@ -14,7 +14,7 @@ from esteq.compiler.plain.psi import Psi
 from esteq.data.base import Data
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense, scale_rows
-from esteq.system.changes import Inputs, closed_over_shapes
+from esteq.system.changes import Inputs, closed_over_values, shapes_of
 from esteq.system.dependence.probe import Probe
 from esteq.system.route import Equations
 
@@ -33,13 +33,16 @@ _ONE_ROW = (
 )
 
 
-def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) -> None:
-    """ψ cannot have more independent rows than its data: the others are copies, pairs, totals or penalties."""
+def require_no_extra_rows(route: Equations, beta: Array, units: Array | None, closed: list[Any]) -> None:
+    """ψ cannot have more independent rows than its data: the others are copies, pairs, totals or penalties.
+
+    `closed` are its `closed_over_values`.
+    """
     psi, n = route.psi, route.arrangement.n
     if psi.n_data is not None and psi.n_data >= n:
         return
     given = [array.shape for value in psi.data for array in held(value)]
-    shapes = given or list(closed_over_shapes(psi.function))
+    shapes = given or shapes_of(closed)
     if any(max(shape, default=0) >= n or (units is not None and np.prod(shape) == n) for shape in shapes):
         return
     *shorter, longest = sorted([0, *(shape[0] for shape in shapes if shape)])
@@ -78,8 +81,7 @@ def require_no_extra_rows(route: Equations, beta: Array, units: Array | None) ->
             f"psi returned {n} rows from {longest} rows of data, and the others have no data. The sandwich would take "
             "them for observations. Share a penalty among the rows, as in y - b - penalty * b / len(y)."
         )
-    closed = (max(shape, default=0) for shape in closed_over_shapes(psi.function))
-    if given and units is None and max(closed, default=0) < _ROWS_TRIED:
+    if given and units is None and all(max(shape, default=0) < _ROWS_TRIED for shape in shapes_of(closed)):
         raise PsiError(
             f"psi returned {n} rows from {longest} rows of data, so rows depend on other rows. {_ONE_ROW}"
         )
@@ -198,5 +200,5 @@ def require_whole_influence(route: Equations, beta: Array) -> None:
 def shorter_inputs(psi: Psi) -> list[Inputs]:
     """The arrays among the arguments, or else in the closure, that are long enough to be samples, by length."""
     given = [array.shape for value in psi.data for array in held(value)]
-    lengths = {shape[0] for shape in given or closed_over_shapes(psi.function) if shape}
+    lengths = {shape[0] for shape in given or shapes_of(closed_over_values(psi.function)) if shape}
     return [Inputs(psi, rows, closure=not given) for rows in sorted(lengths) if rows >= _ROWS_TRIED]

@@ -8,13 +8,14 @@ distribution, as no real population and no quadrature rule does.
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.plain.agreement import agree
 from esteq.errors import PsiError
-from esteq.system.changes import Inputs, closed_over_values, glimpse
+from esteq.system.changes import Inputs, glimpse
 from esteq.system.dependence.closures import may_sum_with_the_parameters
 from esteq.system.route import Equations
 
@@ -53,15 +54,19 @@ def _added_variance(route: Equations, beta: Array, draws: Array, axis: int) -> f
         return 0.0
     if not may_sum_with_the_parameters(inputs, beta, only_data=False):  # a statistic of them alone is known
         return 0.0
-    totals = np.array([scores(picked).sum(axis=0) for picked in rng.integers(count, size=(_RESAMPLES, count))])
+    resamples = rng.integers(count, size=(_RESAMPLES, count))
+    totals = np.array([scores(picked).sum(axis=0) for picked in resamples])
     squares = (actual**2).sum(axis=0)
     return float(np.max(totals.var(axis=0, ddof=1) / squares, where=~route.deterministic, initial=0))
 
 
-def require_own_draws(route: Equations, beta: Array, share: float = 1.0) -> None:
-    """`route` may have only a `share` of the rows. The error of the draws does not shrink with more, as theirs does."""
+def require_own_draws(route: Equations, beta: Array, closed: list[Any], share: float = 1.0) -> None:
+    """Look among the values that ψ has `closed` over.
+
+    `route` may have only a `share` of the rows. Their error shrinks with more of them, and that of the draws does not.
+    """
     n = route.arrangement.n
-    for draws in closed_over_values(route.psi.function):
+    for draws in closed:
         if type(draws) is not np.ndarray or draws.dtype.kind != "f" or not draws.size >= _FEWEST:
             continue
         # An array with ψ's rows is data, or each row's own draws; but a vector beside data arguments may be shared.
