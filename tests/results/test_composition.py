@@ -247,3 +247,14 @@ def test_a_pooled_joint_test_does_not_depend_on_units():
         for unit in (1, 1e12)
     ]
     assert_allclose(tests[0].denominator, tests[1].denominator)
+
+
+def test_a_basis_that_each_data_set_learns_is_named():
+    rng = np.random.default_rng(0)
+    frames = [{name: rng.normal(size=60) for name in "xwy"} for _ in range(3)]
+    fits = [esteq.ols("y ~ cr(x, df=3) + w", frame) for frame in frames]
+    assert "own basis for 'cr(x, df=3)'" in str(esteq.pool(fits))
+    assert "own basis" not in str(esteq.pool(fit["w"] for fit in fits))
+    assert "own basis" not in str(
+        esteq.pool(esteq.ols("y ~ poly(x, 2, raw=True)", frame) for frame in frames)
+    )

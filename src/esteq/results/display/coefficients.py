@@ -11,6 +11,7 @@ from esteq.cov.few_units import few_units_note
 from esteq.errors import listing
 from esteq.results.display import numbers
 from esteq.results.display.sheet import MOST_ROWS, Sheet, shown_rows
+from esteq.results.scales.scale import CLOGLOG
 from esteq.results.selection import term_of
 
 if TYPE_CHECKING:
@@ -97,14 +98,19 @@ def status(estimate: Estimate, place: int) -> str:
     return "undetermined" if np.isnan(estimate.params[place]) else "withheld"
 
 
+def _shows_tests(estimate: Estimate) -> bool:
+    """Nobody asks whether a survival probability is 1/e, and beside two arms those p-values would mislead."""
+    return estimate._scale is None or not (estimate._scale.link[~estimate._fixed] == CLOGLOG).all()
+
+
 def _scale_facts(estimate: Estimate) -> list[tuple[str, str]]:
     """Each working scale and null value, and the estimates that have them."""
     if estimate._scale is None:
         return []
     groups: dict[str, list[str]] = {}
+    test = " and the test against" if _shows_tests(estimate) else "; .pvalues would test against"
     for name, scale, null in zip(estimate.names, estimate._scale.names(), estimate.null, strict=True):
-        words = f"{scale}, for the limits and the test against {numbers.plain(null, 6)}"
-        groups.setdefault(words, []).append(name)
+        groups.setdefault(f"{scale}, for the limits{test} {numbers.plain(null, 6)}", []).append(name)
     if len(groups) == 1:
         return [("Scale", next(iter(groups)))]
     return [("Scale", "\n".join(f"{text}: {listing(names)}" for text, names in groups.items()))]
@@ -112,27 +118,24 @@ def _scale_facts(estimate: Estimate) -> list[tuple[str, str]]:
 
 def _table(estimate: Estimate, level: float) -> tuple[list[str], list[list[str]], str]:
     """The header, the rows, and the reference distribution in words."""
-    limits, tested = estimate.conf_int(level), ~(estimate._fixed | estimate._unknown)
-    df = np.unique(estimate.df[tested] if tested.any() else estimate._variance.df)
-    varied, normal = len(df) > 1, np.isinf(df).all()
+    limits, has_error = estimate.conf_int(level), ~(estimate._fixed | estimate._unknown)
+    df = np.unique(estimate.df[has_error] if has_error.any() else estimate._variance.df)
+    is_normal = np.isinf(df).all()
+    tests = {"df": [f"{own:.1f}" for own in estimate.df]} if len(df) > 1 else {}
+    if _shows_tests(estimate):
+        tests = {
+            "z" if is_normal else "t": [*map(numbers.statistic, estimate.statistic)],
+            **tests,
+            "p": [*map(numbers.probability, estimate.pvalues)],
+        }
     rows = []
     for i, (name, value) in enumerate(zip(estimate.names, estimate.params, strict=True)):
-        if not tested[i]:
+        if has_error[i]:
+            text, se, *ends = numbers.with_limits(value, estimate.se[i], limits[i])
+            rows.append([name, text, se, *(column[i] for column in tests.values()), *ends])
+        else:
             rows.append([name, numbers.plain(value, 6), status(estimate, i)])
-            continue
-        text, se, lower, upper = numbers.with_limits(value, estimate.se[i], limits[i])
-        test = [numbers.statistic(estimate.statistic[i]), numbers.probability(estimate.pvalues[i])]
-        if varied:
-            test.insert(1, f"{estimate.df[i]:.1f}")
-        rows.append([name, text, se, *test, lower, upper])
-    ends = [f"{50 * (1 + side * level):.6g}%" for side in (-1, 1)]
-    header = [
-        "",
-        "Estimate",
-        "Std. error",
-        "z" if normal else "t",
-        *(["df", "p"] if varied else ["p"]),
-        *ends,
-    ]
-    count = "each row's own" if varied else numbers.degrees(df[0])
-    return header, rows, "normal" if normal else f"t with {count} degrees of freedom"
+    percentiles = (f"{50 * (1 + side * level):.6g}%" for side in (-1, 1))
+    count = "each row's own" if len(df) > 1 else numbers.degrees(df[0])
+    reference = "normal" if is_normal else f"t with {count} degrees of freedom"
+    return ["", "Estimate", "Std. error", *tests, *percentiles], rows, reference

@@ -28,7 +28,7 @@ Statistic = Callable[[float], float]  # χ² with one degree of freedom, for eac
 
 TESTS = ("score", "wild", "likelihood")
 TOLERANCE = 1e-9  # standard errors, to which a limit is found
-_WILD_TOLERANCE = 1e-5  # a bootstrap's p-value moves in steps that are wider
+_WILD_TOLERANCE = 1e-5  # far under the bootstrap's own error of simulation
 _SUBINTERVALS = 10  # of the quadrature; only where the likelihood has fallen by thousands would it want more
 
 
@@ -113,13 +113,11 @@ def _by_wild_bootstrap(nulls: Nulls, alpha: float, bootstrap: WildBootstrap) -> 
             return both.mixed(np.array([1, z]))
 
     def statistic(z: float) -> float:
-        """The χ² that has the bootstrap's p-value."""
-        return chi_squared(bootstrap.pvalue(moments(z).statistics()))
+        """Unlike the p-value, which moves in steps, this is continuous in z, so a limit takes few trials."""
+        return limit * bootstrap.excess(moments(z).statistics(), alpha) ** 2
 
-    # A p-value of exactly α rejects. Half a draw more keeps that from turning on rounding.
-    total = bootstrap.draws + (not bootstrap.is_enumerated)
-    threshold = (np.floor(alpha * total + TOLERANCE) + 0.5) / total
-    return _searched(statistic, nulls, chi_squared(threshold), _WILD_TOLERANCE)
+    limit = chi_squared(alpha)
+    return _searched(statistic, nulls, limit, _WILD_TOLERANCE)
 
 
 def _fall(equations: FitEquations) -> Callable[[Array], float]:

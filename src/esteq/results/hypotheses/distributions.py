@@ -44,7 +44,8 @@ def chi_squared(pvalue: float, df: float = np.inf) -> float:
 
 
 def check_alternative(alternative: str, restrictions: int = 1) -> str:
-    alternative = one_of(alternative, "alternative", ALTERNATIVES)
+    if alternative is not TWO_SIDED:
+        alternative = one_of(alternative, "alternative", ALTERNATIVES)
     if alternative != TWO_SIDED and restrictions > 1:
         raise InputError(
             f"A one-sided test takes one restriction, and there are {restrictions}. Test them one at a time, "

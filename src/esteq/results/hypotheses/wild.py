@@ -197,6 +197,14 @@ class WildBootstrap:
         as_extreme = ~(turned < turned[0] - _TIED * abs(turned[0]))
         return float(as_extreme[1:].mean() if self.is_enumerated else as_extreme.mean())
 
+    def excess(self, statistics: Array, alpha: float) -> float:
+        """The observed |t| over the draws' critical value: above one just where the p-value is alpha or less."""
+        sizes = np.where(np.isnan(statistics), np.inf, abs(statistics))
+        counted = sizes[1:] if self.is_enumerated else sizes
+        others = np.sort(counted[counted != sizes[0]])[::-1]  # the rest are the observed one and its mirror
+        room = int(alpha * len(counted) * (1 + ROUNDING)) - (len(counted) - len(others))
+        return float(abs(statistics[0]) * (1 - _TIED) / others[room]) if room >= 0 else 0.0
+
     def facts(self) -> list[tuple[str, str]]:
         draws = (
             f"all {self.draws:,} patterns"

@@ -21,7 +21,10 @@ def _matched(fits: Iterable[Estimate]) -> list[Estimate]:
     """The estimates of each imputation, in the order of the first."""
     given = list(fits) if np.iterable(fits) else []
     if len(given) < 2 or not all(isinstance(fit, Estimate) for fit in given):
-        raise InputError("pool takes a list of two or more esteq results, one for each imputed data set.")
+        raise InputError(
+            "pool takes a list of two or more fits or estimates, one for each imputed data set. Of survival "
+            "curves, pool .at(times) or .rmst(tau)."
+        )
     first = given[0]
     for number, fit in enumerate(given):
         if odd := set(fit.names) ^ set(first.names):
@@ -59,6 +62,24 @@ def _drift(fits: Sequence[Estimate], matrix: Array) -> Drift | None:
     cause = " ".join(dict.fromkeys(cause for fit in fits for cause in fit._why_undetermined))
     point = np.mean([fit._working.inner for fit in fits], axis=0)
     return Drift.of_axes(missing, cause, point, np.sqrt(matrix.diagonal()))
+
+
+def _notes_on_bases(fits: Sequence[Estimate]) -> list[str]:
+    """Name the terms of a formula, such as splines, whose columns mean something else in each data set."""
+    sources = [getattr(getattr(fit._origin, "_sample", None), "source", None) for fit in fits]
+    first, *others = (getattr(source, "state", {}) for source in sources)
+    differing = [
+        term
+        for term, learnt in first.items()
+        if any(f"{term}[" in name for name in fits[0].names)
+        and any(repr(state.get(term, learnt)) != repr(learnt) for state in others)
+    ]
+    if not differing:
+        return []
+    return [
+        f"Each data set has its own basis for {listing(differing)}, so those coefficients and the intercept describe "
+        "no one curve. Pool each fit's predictions, or fix the knots. Other coefficients are not affected."
+    ]
 
 
 @checks_keywords
@@ -113,5 +134,6 @@ def pool(fits: Iterable[Estimate], *, df: float | None = None) -> Estimate:
         _noise=None,
         _derived_from=None,
         _labels=first.names,
+        _notes=(*first._caveats(), *_notes_on_bases(fits)),
         _title=f"Pooled. {first._title}",
     )

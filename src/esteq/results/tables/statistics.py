@@ -34,9 +34,9 @@ def _first_stage(fit: Any) -> str:
 STATISTICS = {
     "nobs": Statistic("Observations", lambda fit: f"{fit.nobs:,}", True),
     "clusters": Statistic("Clusters", lambda fit: " × ".join(f"{g:,}" for g in fit._variance.clusters), True),
-    "r2": Statistic("R²", lambda fit: f"{fit.r2:.3f}"),
-    "r2_adj": Statistic("Adjusted R²", lambda fit: f"{fit.r2_adj:.3f}"),
-    "r2_within": Statistic("Within R²", lambda fit: f"{fit.r2_within:.3f}"),
+    "r2": Statistic("R²", lambda fit: f"{fit.r2:z.3f}"),
+    "r2_adj": Statistic("Adjusted R²", lambda fit: f"{fit.r2_adj:z.3f}"),
+    "r2_within": Statistic("Within R²", lambda fit: f"{fit.r2_within:z.3f}"),
     "loglik": Statistic("Log-likelihood", lambda fit: f"{fit.loglik:,.1f}"),
     "first_stage": Statistic("First-stage F", _first_stage, True),
     "j": Statistic("Hansen's J (p)", _j, True),
