@@ -31,8 +31,8 @@ def condition_number(matrix: Array, inverse: Array) -> Array:
     checked too: the gains sum to the trace of A⁻¹A, which then misses k by about one for each null direction.
     """
     gains = inverse * matrix.mT
-    missed = abs(gains.sum(axis=(-2, -1)) - matrix.shape[-1])
-    return np.maximum(abs(gains).sum(axis=-1).max(axis=-1), missed / EPS)
+    missed = abs(np.add.reduce(gains, axis=(-2, -1)) - matrix.shape[-1])
+    return np.maximum(np.maximum.reduce(np.add.reduce(abs(gains), axis=-1), axis=-1), missed / EPS)
 
 
 class Bread:
@@ -55,7 +55,7 @@ class Bread:
     def inverse(self) -> Array:
         if self._inverse is None:
             # Pivoting compares the rows, so they are scaled first. The columns' units do not affect it.
-            rows = (abs(self.matrix).max(axis=1, initial=0) + TINY**2) ** -0.5
+            rows = np.maximum.reduce(abs(self.matrix), axis=1, initial=TINY**2) ** -0.5
             try:
                 self._inverse = np.linalg.inv(self.matrix * rows[:, None]) * rows
             except np.linalg.LinAlgError:

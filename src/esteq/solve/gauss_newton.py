@@ -14,7 +14,6 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.base import Data, Span
-from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram, scale_rows
 from esteq.linalg.tolerances import ROUNDING, TINY
 from esteq.solve.linearization import moved
@@ -78,7 +77,7 @@ def gauss_newton(system: System, values: System, start: Array, search: Search) -
 
 def _run(system: System, values: System, start: Array, search: Search) -> Array:
     def propose(point: Squares) -> Step:
-        step = Bread(point.curvature).solve(point.gradient)
+        step = np.linalg.solve(point.curvature, point.gradient)
         slope = step.dot(point.gradient)
         length = np.sqrt(slope * system.nobs / (-2 * point.objective)) if slope else 0.0
         return Step(moved(system, step), length, slope)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -56,15 +57,15 @@ def generic_direction(size: int, turn: int = 0) -> Array:
     return vector / np.linalg.norm(vector)
 
 
-def search_directions(size: int, turn: int = 0) -> Iterator[Array]:
+@lru_cache(maxsize=64)
+def search_directions(size: int, turn: int = 0) -> tuple[Array, ...]:
     """The directions in which to look for a jump, in units of the axes of the estimates' covariance.
 
     Any one direction may all but miss the combination of parameters that sets a threshold. So the first is followed
     by others at right angles, whose length makes up for being shared among many axes.
     """
-    yield generic_direction(size, turn)
     several = [generic_direction(size, turn + more) for more in range(min(size, _DIRECTIONS))]
-    yield from (size / 2) ** 0.5 * np.linalg.qr(np.transpose(several))[0].T[1:]
+    return several[0], *(size / 2) ** 0.5 * np.linalg.qr(np.transpose(several))[0].T[1:]
 
 
 def _rows_at(system: System, beta: Array) -> Array:
@@ -92,6 +93,8 @@ def find_jump(
 
     `fine` steps show only beside a slope, so they cannot be looked for in a function at its optimum.
     """
+    if not system.route.may_jump_among([beta, beta - reach, beta + reach]):
+        return None
     marked = np.ones(1, bool) if among is None else among
 
     def first_in(local: System) -> list[Jump]:
@@ -167,7 +170,7 @@ def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump
         for at in {centre - half, centre, centre + half} - values.keys():
             values[at] = _rows_at(system, beta + at * reach)
         bend = abs(values[centre - half] - 2 * values[centre] + values[centre + half]) / scale
-        return np.where(np.isfinite(bend), bend, 0)
+        return bend if bend.max() < np.inf else np.where(np.isfinite(bend), bend, 0)
 
     fourth = values[-1.0] + values[1.0] - 4 * (values[-0.5] + values[0.5]) + 6 * values[0.0]
     if (abs(fourth) < smallest * scale).all():  # which a jump anywhere between would break

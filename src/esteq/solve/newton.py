@@ -121,7 +121,7 @@ class _Newton:
         self.passes_are_dear = system.data.cost(0) > system.size * system.k
         self.constant: Sums | None = None  # holds the Jacobian of linear equations
         self.pilot: System | None = None  # for the curvature, where that may save a dear pass
-        self.known: Sums | None = None  # the sums at the start
+        self.known: Sums | None = None  # the sums at the next point to be evaluated
         self.previous: Evaluation | None = None
         self.moves: list[Array] = []  # of Newton's steps so far
 
@@ -202,7 +202,8 @@ class _Newton:
             method = QuasiNewton(self.system, here.bread.inverse, here.unit, here.step)
             start = self.search.inside(beta + move)
             self.leap = method.run(start, self.search, self.rules.tolerance, self.steps_left - 1)
-            self.is_doubtful = self.leap is None
+            if self.leap is None:  # the step itself is judged, by the sums that are now known there
+                self.known = method.first
             whole = move if self.leap is None else self.leap.end - beta
         return Step(whole, max(here.distance, 2 * NEAR), shortened=lambda fraction: fraction * move)
 

@@ -49,6 +49,7 @@ class QuasiNewton:
         self.system, self.inverse, self.unit, self.step = system, inverse, unit, step
         self.length = np.inf if step is None else length(step, unit)
         self.is_exact = has_cheap_jacobian(system)
+        self.first: Sums | None = None  # at the start
         self.reached: list[Evaluation] = []  # the points at which a step has closed in
 
     def run(self, start: Array, search: Search, tolerance: float, max_steps: int) -> Leap | None:
@@ -67,7 +68,9 @@ class QuasiNewton:
         return Leap(end, [point.beta for point in self.reached], self.reached[-1] if self.reached else None)
 
     def evaluate(self, beta: Array) -> Evaluation:
-        return Evaluation(beta, self.system.sums(beta, jacobian=self.is_exact))
+        sums = self.system.sums(beta, jacobian=self.is_exact)
+        self.first = self.first or sums
+        return Evaluation(beta, sums)
 
     def propose(self, point: Evaluation) -> Step:
         """The next step, with the length that is expected of the one after it."""

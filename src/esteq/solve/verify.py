@@ -56,6 +56,8 @@ _FAR_OUT = 1e6  # times its range, by which a column is moved to leave any stret
 GIVEN_TOLERANCE = 0.1  # standard errors, within which a point from elsewhere counts as a root
 _OWN_TOLERANCE = 0.05  # of the secants' steps, within which Newton's root stands although ψ jumps
 _GIVEN_DIGITS = 1e-8  # the relative error of estimates from elsewhere, for those whose errors are zero
+_STEP_REACH = 3  # standard errors; a step in an equation without data that is further away has no effect
+_FEW_ROWS = 100  # enough for an equation without data, which is the same in every row
 _JUMP_MARGIN = 1e5  # how far a row of ψ must be above rounding for a jump to show in it
 
 
@@ -143,12 +145,14 @@ def _across_fine_steps(root: Root) -> Root:
         marked = ~np.any(system.left[:, ~marked], axis=1)
     if not marked.any():
         return root
-    sample = system.pilot(100, above=1000) or system  # every row is the same
-    share = 1.0
-    if sample is not system:
-        share = abs(root.bread[marked]).sum() / abs(sample.jacobian(root.params)[marked]).sum()
     # A parameter whose error is zero may be one whose derivative was lost, and needs a step all the same.
     lengths = np.where(se > 0, se, _PROBE * (system.magnitude(root.params) + _PROBE))
+    moves = _STEP_REACH * (root.basis * lengths).T
+    if not system.route.may_jump_among([root.params, *(root.params + moves), *(root.params - moves)]):
+        return root
+    sample, share = system.pilot(_FEW_ROWS, above=10 * _FEW_ROWS) or system, 1.0
+    if sample is not system:
+        share = abs(root.bread[marked]).sum() / abs(sample.jacobian(root.params)[marked]).sum()
     local = -root.bread[marked] * lengths
     try:
         slopes = across_steps(
