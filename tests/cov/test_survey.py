@@ -1,12 +1,13 @@
 """Survey designs beyond the stored cases."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 import esteq
 from esteq import CovarianceError, InputError
-from esteq.cov import Survey
+from esteq.cov import Bootstrap, Jackknife, Survey
 
 rng = np.random.default_rng(0)
 y, w = rng.normal(size=24), rng.uniform(1, 3, 24)
@@ -97,3 +98,28 @@ def test_a_total_is_in_the_units_of_its_own_weights():
     jackknife = esteq.cov.Replicates(w[:, None] * (1 - np.eye(24)) * 24 / 23, scale=23 / 24)
     expected = np.sqrt(24) * np.std(w * y, ddof=1)
     assert_allclose([esteq.total(y, weights=w / by, cov=jackknife).se[0] * by for by in (1, 2)], expected)
+
+
+i = np.arange(48)
+SAMPLE = pd.DataFrame({"y": 3 * np.sin(i) + i // 4 % 3, "h": i // 16, "psu": i // 4, "w": 1 + i % 5, "i": i})
+
+
+def test_resamples_keep_the_strata_and_the_psus_outside_a_domain():
+    """The answers are R's, from as.svrepdesign(type = "JKn") and from svydesign."""
+    whole = esteq.ols("y ~ 1", SAMPLE, weights="w", cov=Survey("h", "psu")).with_cov(Jackknife())
+    assert_allclose([whole.se[0], whole.df[0]], [0.427114350873, 9])
+    domain = esteq.ols(
+        "y ~ 1", SAMPLE, weights="w", cov=Survey("h", "psu"), subset=~SAMPLE.psu.isin([0, 1, 2, 5])
+    )
+    assert_allclose(domain.with_cov(Jackknife()).se, 0.5263639696)
+    assert_allclose(domain.with_cov(Bootstrap(2000, seed=1)).se, 0.527715990778, rtol=0.1)
+
+
+def test_a_certainty_psu_has_the_error_of_its_second_stage():
+    """The answers are those of R's svyby."""
+    frame = SAMPLE.assign(h=SAMPLE.psu > 0, N=np.where(SAMPLE.psu > 0, 40, 1), M=10)
+    design = Survey("h", ["psu", "i"], ["N", "M"])
+    assert_allclose(
+        esteq.ols("y ~ 0 + C(h)", frame, weights="w", cov=design).se, [0.555065959862, 0.419850028335]
+    )
+    assert_allclose(esteq.ols("y ~ 1", frame, weights="w", cov=design, subset="psu == 0").se, 0.555065959862)

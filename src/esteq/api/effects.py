@@ -222,16 +222,3 @@ def partialled_at_start(system: System) -> Array:
         except Unsolved:
             raise ConvergenceError(_UNSOLVED) from None
         return PartialledRows(Solution(state), state.data).partialled(slice(0, state.data.n)).scores.dense
-
-
-def without_effects(init: Any, effects: Any) -> Any:
-    """Going."""
-    return {key: value for key, value in init.items() if key not in effects}
-
-
-def system_with_effects(function: Any, data: Any, init: Any, effects: Any, weights: Any, freq: Any) -> System:
-    """Going."""
-    from types import SimpleNamespace
-
-    layout = other_parameters(init, effects)[1]
-    return system_of(SimpleNamespace(**locals(), sums=False, influence_rows=False))

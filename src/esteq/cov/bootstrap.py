@@ -25,7 +25,6 @@ from esteq.cov.periods import periods
 from esteq.cov.resampling import Population, Resampling, shifts_of
 from esteq.cov.self_fitted import HIDDEN
 from esteq.cov.studentise import replicate_sandwich
-from esteq.cov.survey import Survey
 from esteq.cov.variance import Variance
 from esteq.cov.wild import WEIGHTS, wild_weights
 from esteq.data.base import Data
@@ -154,11 +153,9 @@ class Bootstrap(Resampling):
             )
         return self
 
-    def _notes_on(self, survey: Survey) -> tuple[str, ...]:
-        if self.kind != "pairs":
-            return super()._notes_on(survey)
-        corrected = survey.fpc or survey._named("fpc")
-        return ("The survey's PSUs are resampled without regard to fpc.",) if corrected else ()
+    @property
+    def _keeps_strata(self) -> bool:  # type: ignore[override]
+        return self.kind == "pairs"
 
     def _population(self, data: Data) -> Population:
         """For blocks, the periods in order. Copies of a row share its period."""
@@ -179,23 +176,12 @@ class Bootstrap(Resampling):
             words = f"{units.count:,} periods in blocks of {self.block:,}"
             return partial(in_blocks, self.seed, units.count, self.block), words, np.inf
         words = f"{units.count:,} {self._noun}s"
-        if not (columns := self._role("strata", data)) or self.kind != "pairs":
+        if (strata := self._strata(data, units)) is None:
             df = units.count - 1 if self.is_clustered else np.inf
             return partial(simple, self.kind, self.seed, units.copies, units.count), words, df
-        # Numbered by first appearance, so that the draws do not depend on the labels.
-        labels = np.column_stack([column.groups(data).codes[units.first] for column in columns])
-        first, inverse = np.unique(labels, axis=0, return_index=True, return_inverse=True)[1:]
-        strata = np.argsort(np.argsort(first))[inverse.ravel()]
-        sizes = np.bincount(strata, units.copies)
-        if (lonely := sizes[strata] < 2).any():
-            name = ", ".join(column.label(int(units.first[lonely.argmax()])) for column in columns)
-            raise CovarianceError(
-                f"There is only one {self._noun} in stratum {name}, so "
-                "it cannot be resampled. Merge it with a similar one."
-            )
-        draw = in_strata(self.seed, strata, units.copies)
-        df = units.count - len(sizes) if self.is_clustered else np.inf
-        return draw, f"{words} in {len(sizes):,} strata", df
+        draw, count = in_strata(self.seed, *strata), len(strata.sizes)
+        df = max(units.count - count, 1) if self.is_clustered else np.inf
+        return lambda number: draw(number)[: units.groups.size], f"{words} in {count:,} strata", df
 
     def estimate(self, influence: Influence) -> Variance:
         require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")

@@ -10,8 +10,9 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.leverage import batches
 from esteq.cov.options import one_of
-from esteq.cov.resampling import Population, Resampling, shifts_of
+from esteq.cov.resampling import Population, Resampling, Strata, shifts_of
 from esteq.cov.variance import Variance
+from esteq.data.base import Data
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, Need
 from esteq.limits import require_memory
@@ -23,7 +24,7 @@ class Jackknife(Resampling):
     r"""The jackknife, which leaves out each of G rows or clusters in turn.
 
     The covariance is $\frac{G-1}{G} \sum_g (\beta_{-g} - \bar\beta)(\beta_{-g} - \bar\beta)^\top$.
-    A linear ψ needs no refits. Tests use t(G−1).
+    A linear ψ needs no refits. Tests use t(G−1). After a `Survey` with strata it is the stratified jackknife, JKn.
 
     Parameters
     ----------
@@ -54,33 +55,53 @@ class Jackknife(Resampling):
         require_memory(
             units.groups.size * len(influence.params), "Keeping the replicates", "Use 'HC3' or 'CR3'."
         )
-        if (shifts := _without_refits(influence, units)) is None:
-            estimates = self._leave_out(influence, units)
-            shifts = shifts_of(estimates, influence)
-        else:
+        strata = self._strata(influence.data, units)
+        if strata is None and (shifts := _without_refits(influence, units)) is not None:
             estimates = influence.params + shifts @ influence.basis.T
-        count = units.count
-        centre = units.copies @ shifts / count if self.center == "mean" else 0
-        matrix = (count - 1) / count * gram(shifts - centre, units.copies)
-        description = f"{count:,} {self._noun}s, about the {self.center}, factor (G−1)/G"
-        variance = Variance(matrix, "jackknife", description, count - 1, replicates=estimates)
+        else:
+            estimates = self._leave_out(influence, units, strata)
+            shifts = shifts_of(estimates, influence)
+        if strata is None:
+            copies, sizes, df = units.copies, units.count, units.count - 1
+            words = f"{self._noun}s, about the {self.center}, factor (G−1)/G"
+        else:
+            copies, sizes, df = (
+                strata.copies,
+                strata.sizes[strata.codes],
+                max(units.count - len(strata.sizes), 1),
+            )
+            words = f"{self._noun}s in {len(strata.sizes):,} strata, about the {self.center}, factor (m−1)/m"
+        centre = copies @ shifts / copies.sum() if self.center == "mean" else 0
+        matrix = gram(shifts - centre, copies * (sizes - 1) / sizes)
+        variance = Variance(matrix, "jackknife", f"{units.count:,} {words}", df, replicates=estimates)
         return self._finished(variance, influence, units, np.isnan(estimates.sum(axis=0)))
 
-    def _leave_out(self, influence: Influence, units: Population) -> Array:
+    def _leave_out(self, influence: Influence, units: Population, strata: Strata | None) -> Array:
         if units.count < 2:
             raise CovarianceError("The jackknife needs two rows or more.")
-        index = np.arange(units.groups.size)
-        estimates, failures = self._refit(
-            influence, units, lambda unit: 1 - (index == unit) / units.copies, len(index)
-        )
+        copies = units.copies if strata is None else strata.copies
+        index = np.arange(len(copies))
+
+        def without(unit: int) -> Array:
+            multipliers = 1 - (index == unit) / copies
+            if strata is not None:  # the rest of its stratum makes up for it
+                others = strata.codes == strata.codes[unit]
+                multipliers[others] *= copies[others].sum() / (copies[others].sum() - 1)
+            return multipliers[: units.groups.size]
+
+        estimates, failures = self._refit(influence, units, without, len(index))
         for unit, why in failures.items():
-            row, columns = int(units.first[unit]), self._role("cluster", influence.data)
-            name = f"cluster {columns[0].label(row)}" if columns else influence.data.rows.label(row)
             raise CovarianceError(
                 f"The jackknife needs every replicate, but {len(failures)} of {len(index)} failed. Use a "
-                f"sandwich, such as 'HC3' or 'CR3'. Without {name}: {why}"
+                f"sandwich, such as 'HC3' or 'CR3'. Without {self._name(influence.data, units, unit)}: {why}"
             )
         return estimates
+
+    def _name(self, data: Data, units: Population, unit: int) -> str:
+        if unit >= units.groups.size:
+            return "a PSU outside the domain"
+        row, columns = int(units.first[unit]), self._role("cluster", data)
+        return f"cluster {columns[0].label(row)}" if columns else data.rows.label(row)
 
 
 def _without_refits(influence: Influence, units: Population) -> Array | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from esteq.cov.cluster import Cluster, clusters
 from esteq.cov.columns import several
 from esteq.cov.estimability import Units, lost_parameters
 from esteq.cov.options import whole
-from esteq.cov.survey import Survey
+from esteq.cov.survey import Survey, stratum_sizes
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross
-from esteq.errors import InputError
+from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Influence, Need, to_directions
 from esteq.linalg.power import NEAR_ONE
 
@@ -42,10 +42,24 @@ class Population:
         return round(self.copies.sum())
 
 
+class Strata(NamedTuple):
+    """The units of a `Population`, followed by one for each stratum's PSUs that a survey's domain does not reach."""
+
+    codes: Array  # the stratum of each
+    copies: Array
+
+    @property
+    def sizes(self) -> Array:
+        return np.bincount(self.codes, self.copies)
+
+
 class Resampling(Covariance):
     _needs_all_rows = "it draws from all the rows, for each of many fits"
     _notes: tuple[str, ...] = ()
-    _labels_repeat = False  # between strata, as those of a survey's PSUs may
+    _keeps_strata = True
+    _of_survey = (
+        False  # then labels may repeat between strata, and rows outside the domain stay in the design
+    )
 
     def __init__(self, cluster: Any, workers: int | None) -> None:
         self.workers = None if workers is None else whole(workers, "workers", 1)
@@ -81,9 +95,9 @@ class Resampling(Covariance):
                 )
             psus = list(declared._named("psu").values())
             columns = declared._named("strata") | ({"cluster": psus[0]} if psus else {})
-            other._notes, other._labels_repeat = self._notes_on(declared), True
+            other._notes, other._of_survey = self._notes_on(declared), True
         elif isinstance(declared, Resampling) and (declared.draws_independently or declared._named("strata")):
-            other._labels_repeat = declared._labels_repeat
+            other._of_survey = declared._of_survey
         elif declared._named("replicate_weights"):
             raise InputError(
                 f"This fit has {declared!r}, whose design {self!r} would ignore. Keep the replicate weights, which "
@@ -104,7 +118,11 @@ class Resampling(Covariance):
         return other
 
     def _notes_on(self, survey: Survey) -> tuple[str, ...]:
-        return ("The survey's PSUs are resampled without regard to strata or fpc.",)
+        ignored = ["strata"] if survey._named("strata") and not self._keeps_strata else []
+        ignored += ["fpc"] if survey.fpc or survey._named("fpc") else []
+        return (
+            (f"The survey's PSUs are resampled without regard to {' or '.join(ignored)}.",) if ignored else ()
+        )
 
     def units(self, influence: Influence) -> Array | None:
         return None if self._noun == "row" else self._population(influence.data).groups.codes
@@ -127,7 +145,7 @@ class Resampling(Covariance):
         groups = clusters(columns[0], data) if columns else compact(np.arange(data.n), data.kept)
         for strata in self._role("strata", data):
             cells = cross(strata.groups(data), groups, data.kept)
-            if cells.size > groups.size and not self._labels_repeat:
+            if cells.size > groups.size and not self._of_survey:
                 raise InputError(
                     "Some clusters lie in more than one stratum, so they cannot be drawn within strata. If the "
                     "labels only repeat between strata, give each cluster its own."
@@ -136,6 +154,27 @@ class Resampling(Covariance):
         first, codes = np.unique(groups.first_rows(data.kept), return_inverse=True)
         copies = np.ones(groups.size) if columns or data.freq is None else data.freq[first]
         return Population(Groups(codes[groups.codes], groups.size), first, copies)
+
+    def _strata(self, data: Data, population: Population) -> Strata | None:
+        """Numbered by first appearance, so that draws do not depend on the labels."""
+        if not (self._keeps_strata and (columns := self._role("strata", data))):
+            return None
+        labels = np.column_stack([column.groups(data).codes[population.first] for column in columns])
+        first, inverse = np.unique(labels, axis=0, return_index=True, return_inverse=True)[1:]
+        strata = Strata(np.argsort(np.argsort(first))[inverse.ravel()], population.copies)
+        rows = population.first[np.sort(first)]  # one of each stratum
+        if self._of_survey:
+            design = {role.replace("cluster", "psu"): column for role, column in self._columns.items()}
+            absent = stratum_sizes(design, data)[rows] - strata.sizes
+            short = np.flatnonzero(absent)
+            strata = Strata(np.append(strata.codes, short), np.append(strata.copies, absent[short]))
+        if (lonely := strata.sizes < 2).any():
+            name = ", ".join(column.label(int(rows[lonely.argmax()])) for column in columns)
+            raise CovarianceError(
+                f"There is only one {self._noun} in stratum {name}, so it cannot be resampled. Merge it with a "
+                "similar one."
+            )
+        return strata
 
     def _units(self, influence: Influence, population: Population, gap: float) -> Units:
         if self._noun == "row":

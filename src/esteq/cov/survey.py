@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from numbers import Real
@@ -115,14 +115,14 @@ class Survey(Sandwich):
             + ("factor (1−f)·m/(m−1)" if corrected else "factor m/(m−1)")
             + " for the m units of a stratum"
         )
-        # A unit that was taken with certainty owes its variance to the next stage.
-        drawn = next((depth for depth, stage in enumerate(stages) if stage.factors.any()), 0)
         rank = rank if len(stages) == 1 and not count else np.inf
         variance = Variance(meat, "survey", description, df, notes, rank)
         if not self._role("psu", data):
             return Meat(variance)
         variance = replace(variance, clusters=(stages[0].units.size,))
-        return Meat(variance, [("PSU", stages[drawn].units, totals[drawn])])
+        drawn = _first_drawn(stages, data)
+        sums = totals[0] if drawn is stages[0].units else scores.totals(drawn)[0]
+        return Meat(variance, [("PSU", drawn, sums)])
 
     def _of_lonely(self, stage: Stage, totals: Array, data: Data) -> Array | float:
         """What the strata with one PSU add to the meat."""
@@ -198,6 +198,25 @@ def _design_rows(columns: list[Column], data: Data) -> tuple[Array, Array]:
     for column in columns:
         counts[column.codes < 0] = 0
     return rows, counts
+
+
+def _first_drawn(stages: list[Stage], data: Data) -> Groups:
+    """Each row's unit at the first stage that left it to chance. A certainty PSU owes its variance to the next."""
+    first = stages[0]
+    if len(stages) == 1 or first.factors.all():
+        return first.units
+    codes, start = np.zeros_like(first.units.codes), 0
+    for stage in reversed(stages):
+        is_drawn = stage.factors[stage.strata[stage.units.codes]] > 0
+        codes = np.where(is_drawn | (stage is stages[-1]), start + stage.units.codes, codes)
+        start += stage.units.size
+    return compact(codes, data.kept)
+
+
+def stratum_sizes(columns: Mapping[str, Column], data: Data) -> Array:
+    """For each row, the PSUs of its stratum in the whole design, whether or not a domain reaches them."""
+    stage = next(Survey(lonely="remove")._holding(columns)._stages(data))
+    return stage.sizes[stage.strata[stage.units.codes]]
 
 
 def _place(labels: list[Column], position: int) -> str:

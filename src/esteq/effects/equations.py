@@ -108,11 +108,6 @@ class Bordered:
     def beta_equations(self) -> list[int]:
         return [place for place in range(self.route.arrangement.q) if place not in self.level_equations]
 
-    @property
-    def others(self) -> tuple[list[int], list[int]]:
-        """Going."""
-        return self.beta_equations, self.betas
-
     def theta(self, beta: Array, delta: Array | float = 0.0) -> Array:
         theta = np.empty(len(beta) + len(self.factors))
         theta[self.betas], theta[self.deltas] = beta, delta

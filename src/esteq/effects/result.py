@@ -113,9 +113,6 @@ class Absorbed:
         self.n_separated = given.size - self.state.data.size
         self.n_singletons = self.state.data.size - self.data.size
 
-    def release(self) -> None:
-        """Going."""
-
     # Counts.
 
     @cached_property
