@@ -35,9 +35,11 @@ def instrument_products(system: System, beta: Array) -> Array | None:
     def sums(block: Block, Z: Array) -> tuple[Array, Array]:
         Z, scores = Z.astype(float, copy=False), block.scores
         rows = slice(None, None, 1 + len(Z) // INSTRUMENT_ROWS)
-        crossed = scores[rows] * np.roll(Z[rows], 1, axis=1), np.roll(scores[rows], 1, axis=1) * Z[rows]
+        # A row of ψ is a multiple of its row of Z if the cross-products of neighbouring columns agree.
+        before = np.arange(Z.shape[1]) - 1
+        one, other = scores[rows] * Z[rows, before], scores[rows, before] * Z[rows]
         counts = [column for column in (block.weights, block.freq) if column is not None]
-        verdict = [not np.allclose(*crossed, rtol=ROUNDING, atol=0), crossed[0].any()]
+        verdict = [not (abs(one - other) <= ROUNDING * abs(other)).all(), one.any()]
         return gram(Z, np.prod(counts, axis=0) if counts else None), np.array(verdict, int)
 
     def matrix(place: int, rows: System) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from esteq.errors import CovarianceError, listing
 from esteq.gmm.moments import selected
 from esteq.influence.root import scores_at
 from esteq.linalg.bread import Bread
+from esteq.linalg.matrices import inverse_root
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.system.system import System
 
@@ -26,22 +28,23 @@ NO_VARIANCE = (
 
 def whitener(meat: Array, places: Array) -> Array:
     """L with LᵀL the inverse of the covariance of the equations in these `places`."""
-    size = np.sqrt(abs(np.diag(meat)))
+    with suppress(np.linalg.LinAlgError):
+        root = inverse_root(meat)
+        if not Bread(meat, root.dot(root.T)).is_singular:
+            return root.T
+    size = np.sqrt(abs(meat.diagonal()))
     if (bad := ~(np.isfinite(size) & (size > 0))).any():
         raise CovarianceError(
             f"Equation {listing(places[bad].tolist())} of psi (counting from 0) is zero in every row "
             f"or not finite, so it cannot be weighted. Remove it, or start elsewhere. {NO_VARIANCE}"
         )
-    correlation = Bread(meat / size / size[:, None])
-    if correlation.is_singular or not correlation.is_definite:
-        weakest = np.linalg.eigh(correlation.matrix)[1][:, 0]
-        involved = places[weakest**2 > NEGLIGIBLE_PART].tolist()
-        raise CovarianceError(
-            f"The covariance of the {len(size)} moments is singular, in equations {listing(involved)} "
-            "(counting from 0), so it gives no weight matrix. Remove collinear instruments or redundant "
-            f"equations; there must also be more rows, or clusters, than moments. {NO_VARIANCE}"
-        )
-    return np.linalg.inv(np.linalg.cholesky(correlation.matrix)) / size
+    weakest = np.linalg.eigh(meat / size / size[:, None])[1][:, 0]
+    involved = places[weakest**2 > NEGLIGIBLE_PART].tolist()
+    raise CovarianceError(
+        f"The covariance of the {len(size)} moments is singular, in equations {listing(involved)} "
+        "(counting from 0), so it gives no weight matrix. Remove collinear instruments or redundant "
+        f"equations; there must also be more rows, or clusters, than moments. {NO_VARIANCE}"
+    )
 
 
 @dataclass(frozen=True, eq=False)

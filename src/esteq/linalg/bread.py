@@ -47,9 +47,8 @@ class Bread:
 
     __slots__ = ("_inverse", "matrix")
 
-    def __init__(self, matrix: Array) -> None:
-        self.matrix = matrix
-        self._inverse: Array | None = None
+    def __init__(self, matrix: Array, inverse: Array | None = None) -> None:
+        self.matrix, self._inverse = matrix, inverse
 
     @property
     def inverse(self) -> Array:

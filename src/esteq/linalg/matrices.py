@@ -83,11 +83,11 @@ def gram(X: Any, weights: Array | None = None) -> Array:
 
 def inverse_root(matrix: Array) -> Array:
     """An upper triangular T with TTᵀ the inverse of a definite matrix. Raises LinAlgError for any other."""
-    diagonal = np.diag(matrix)
+    diagonal = matrix.diagonal()
     if not (diagonal.min() > 0 and diagonal.max() < np.inf):
         raise np.linalg.LinAlgError
     size = np.sqrt(diagonal)
-    return (np.linalg.inv(np.linalg.cholesky(matrix / np.outer(size, size))) / size).T
+    return (np.linalg.inv(np.linalg.cholesky(matrix / (size * size[:, None]))) / size).T
 
 
 def unit_rows(matrix: Array) -> Array:

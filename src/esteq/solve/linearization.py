@@ -159,7 +159,7 @@ class Linearization:
 
         The sums matter because a bread that is nearly singular makes any step short in standard errors.
         """
-        if (abs(self.step) > errors * self.se + slack).any():
+        if np.count_nonzero(abs(self.step) > errors * self.se + slack):
             return False
         total, allowed = abs(self.sums.total), _SUM_MARGIN * errors * self.spread
         if (total <= allowed).all():

@@ -23,6 +23,7 @@ from esteq.system.system import Sums, System
 
 # In standard deviations of one observation. The bread at the last point is then right to about nine digits.
 _TOLERANCE = 1e-9
+_TOLERANCE_OF_MANY_ROWS = 1e-8  # where each digit costs a long pass; the estimates still gain the last step
 _LAST_DIGITS = 8 * EPS  # relative; no step can change a parameter by much less
 
 # A step that cancels all but this share of a parameter goes to zero exactly. A root at zero with an error of
@@ -72,7 +73,8 @@ def newton(
     if search.max_iter is None and (pilot := pilot_of(system)) is not None:
         with suppress(SolverFailure):  # a pilot may lack a rare category, which costs time alone
             near, rough = _pilot_fit(pilot, start, Search(bounds=search.bounds), rules)
-            return _Newton(system, search, rules).run_from_pilot(near, rough)
+            coarser = rules._replace(tolerance=_TOLERANCE_OF_MANY_ROWS * system.nobs**0.5)
+            return _Newton(system, search, coarser).run_from_pilot(near, rough)
     return _Newton(system, search, rules).run(start)
 
 
