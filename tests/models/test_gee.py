@@ -197,3 +197,22 @@ def test_a_redundant_level_and_a_cluster_that_takes_its_level_with_it():
 def test_a_stored_fit_is_revived_at_its_own_estimates():
     fit = esteq.gee("y ~ x", panel(), cluster="id", correlation="exchangeable", alpha=0.95)
     assert_allclose(pickle.loads(pickle.dumps(fit)).with_cov("CR0").se, fit.with_cov("CR0").se)
+
+
+def test_binomial_counts_match_geeglm():
+    """The answers are geepack's with corstr="fixed" at 0.3."""
+    i = np.arange(1, 25)
+    frame = pd.DataFrame({"id": (i - 1) // 3, "x": i * 7 % 5, "n": 3 + i * 5 % 11})
+    frame["y"] = i * 13 % 17 % (frame.n + 1)
+    options = {"cluster": "id", "family": "binomial", "correlation": "exchangeable", "cov": "CR0"}
+    fit = esteq.gee("cbind(y, n - y) ~ x", frame, alpha=0.3, **options)
+    assert_allclose(fit.params, [-0.80559280243, 0.14854501519], 1e-7)
+    assert_allclose(fit.se, [0.32128807135, 0.15558615876], 1e-7)
+    assert_allclose(fit.residuals, frame.y / frame.n - fit.fitted)
+
+    fit = esteq.gee("y ~ x", frame, trials="n", **options)
+    pearson = (fit.residuals * np.sqrt(frame.n / (fit.fitted * (1 - fit.fitted)))).to_numpy().reshape(8, 3)
+    assert_allclose(fit.scale, np.mean(pearson**2))
+    assert_allclose(fit.alpha, np.mean(pearson * np.roll(pearson, 1, axis=1)) / fit.scale)
+    no_trials = pd.concat([frame, frame[:1].assign(y=0, n=0)])
+    assert_same(esteq.gee("y ~ x", no_trials, trials="n", **options), fit)

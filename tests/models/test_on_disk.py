@@ -46,9 +46,9 @@ def same(fit, expected):
 
 
 @pytest.fixture(autouse=True)
-def two_threads():
+def one_thread():
     """Each thread holds a block of its own."""
-    with threadpool_limits(2):
+    with threadpool_limits(1):
         yield
 
 

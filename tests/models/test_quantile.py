@@ -148,3 +148,11 @@ def test_counts_about_a_line_get_no_errors():
         with pytest.raises(esteq.CovarianceError, match="jump together"):
             _ = fit.se
     assert not fit.params.any()
+
+
+def test_many_groups_whose_medians_are_not_unique():
+    rng, n = np.random.default_rng(0), 4000
+    groups = sparse.csr_array((np.ones(n), (np.arange(n), rng.integers(150, size=n))))
+    X, y = sparse.hstack([np.ones((n, 1)), groups[:, 1:], rng.normal(size=(n, 2))], "csr"), rng.normal(size=n)
+    least = -linprog(-y, A_eq=X.T, b_eq=np.zeros(X.shape[1]), bounds=(-0.5, 0.5)).fun
+    assert_allclose(check_loss(y - X @ minimise(y, X, 0.5), 0.5).sum(), least, 1e-10)

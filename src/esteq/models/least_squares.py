@@ -44,6 +44,8 @@ def orthonormal(X: Array) -> tuple[Array, Array, Array]:
 
     Steps in Rβ are free of units, and lose no digits to collinearity.
     """
+    if not X.shape[1]:
+        return X, np.eye(0), np.eye(0)
     if (root := stable_inverse_root(gram(X) / len(X))) is not None:
         return X @ root, np.linalg.inv(root), root
     upper = np.linalg.qr(X, "r") / np.sqrt(len(X))

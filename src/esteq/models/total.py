@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.cov.survey import Survey
 from esteq.data.arrays import NUMERIC, Table, as_data
+from esteq.data.labels import is_categorical
 from esteq.data.lazy import require_in_memory
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 from esteq.limits import require_memory
 from esteq.models.inputs.arguments import read
-from esteq.models.inputs.grouping import Grouping, indicators
+from esteq.models.inputs.grouping import Grouping, indicators, levels_of
 from esteq.models.inputs.keyword_columns import roles_for
 from esteq.models.inputs.sample import Form
 from esteq.results.estimate import Estimate
@@ -45,7 +47,8 @@ def total(
     Parameters
     ----------
     values : column, frame, matrix or dict of columns
-        Numbers or flags. Each column has its own total. With `data`, a name or a list of names.
+        Numbers or flags. Each column has its own total. With `data`, a name or a list of names, where text or
+        categories give the count of each; or 1, to count the population.
     data : frame, optional
         With it, any column here or in `cov` may be a name, and `subset` may be text such as ``"age >= 18"``.
     weights : column or number
@@ -107,11 +110,20 @@ def total(
 def _named_columns(names: Any, data: Any) -> dict[str, Any]:
     from esteq.data.formula.frame import Frame
 
-    listed = [names] if isinstance(names, str) else names
+    frame, listed = Frame(data), [names] if isinstance(names, str) else names
+    if isinstance(names, Real):
+        return {"total": np.full(frame.rows.n, names)}
     if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
         raise InputError("Beside a frame, total takes the name of a column or a list of names.")
-    frame = Frame(data)
-    return {name: frame[name] for name in listed}
+    columns = {}
+    for name in listed:
+        if not is_categorical(column := frame.labels(name)):
+            columns[name] = column
+            continue
+        codes, levels = levels_of(column, name)
+        for code, level in enumerate(levels):
+            columns[f"{name} = {level}"] = np.where(codes < 0, np.nan, codes == code)
+    return columns
 
 
 def _matrix(values: Any) -> tuple[Array, Sequence[str], Any]:
@@ -125,7 +137,7 @@ def _matrix(values: Any) -> tuple[Array, Sequence[str], Any]:
     if matrix.dtype.kind not in NUMERIC or matrix.ndim not in (1, 2) or len(matrix) < 2 or not matrix.size:
         raise InputError(
             "total takes a column or a frame of numbers, with two rows or more; or their names and a frame. To count "
-            "the members of categories, total a column of ones with by=."
+            "the members of categories, name their column in a frame."
         )
     if matrix.ndim == 1:
         labels: Sequence[str] = [str(getattr(values, "name", None) or "total")]

@@ -179,9 +179,8 @@ def _require_form(sample: Sample, form: Form) -> None:
         raise InputError(
             f"The outcome {sample.outcome!r} has {y.shape[1]} columns; this model takes {form.outcomes}."
         )
-    if not (sample.X.shape[1] or sample.absorbed):
-        instead = ", beside the effects" if sample.absorbed else ", or an intercept" if form.intercept else ""
-        raise InputError(f"The model has no regressors. Give at least one{instead}.")
+    if form.intercept and not (sample.X.shape[1] or sample.absorbed):
+        raise InputError("The model has no regressors. Give at least one, or an intercept.")
     for column in y.reshape(len(y), -1).T if source is None else ():  # a formula has checked its own
         valid = ~np.isinf(column) if form.may_lack_outcome else np.isfinite(column)
         sample.require(valid, column, sample.outcome, "must be finite", USE_A_FORMULA)

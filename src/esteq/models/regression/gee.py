@@ -30,6 +30,7 @@ from esteq.models.inputs.sample import Form, Sample
 from esteq.models.prediction.result import Regression
 from esteq.models.regression.gee_panel import Panel, Solution
 from esteq.models.regression.glm_start import starting_values
+from esteq.models.regression.outcome import as_proportions, checked_outcome
 from esteq.solve.refits import Staged
 from esteq.solve.root import Root
 from esteq.solve.search import solve
@@ -87,6 +88,10 @@ class GeeFit(Regression):
         self.alpha, self.scale = solution.alpha, solution.scale
         self._correlation = solution.working.describe(solution.alpha)
 
+    @property
+    def _outcome(self) -> Array:
+        return as_proportions(self._sample).y
+
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         """The kinds "CR0" to "CR3", and resampling that names no clusters, use the model's clusters."""
         if cluster is None and _takes_clusters(cov):
@@ -121,6 +126,7 @@ def gee(
     power: float | None = None,
     theta: float | None = None,
     offset: Any = None,
+    trials: Any = None,
     weights: Any = None,
     freq: Any = None,
     cov: Any = None,
@@ -142,7 +148,7 @@ def gee(
         For "ar1", when each row was observed. Gaps may be uneven.
     alpha : float, optional
         A known working correlation. By default it is estimated as in R's geepack without weights.
-    family, link, power, theta, offset, subset, nuisance, withhold
+    family, link, power, theta, offset, trials, subset, nuisance, withhold
         As in `glm`, but a negative binomial's `theta` must be given.
     weights, freq : column, optional
         Weights must be constant within a cluster, unless the correlation is "independence". `freq`
@@ -165,26 +171,29 @@ def gee(
     sample = read(
         y,
         X,
-        Form(binary=kind.name == "binomial", takes_offset=True),
+        Form(outcomes=2, binary=kind.name == "binomial", takes_offset=True),
         why_not_dask=_WHOLE_CLUSTERS,
         weights=weights,
         freq=freq,
         cluster=cluster if _takes_clusters(cov) else None,
         cov=cov,
         offset=offset,
-        columns={"cluster": cluster, "time": time},
+        columns={"cluster": cluster, "time": time, "trials": trials},
         **shared,
     )
-    sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
+    sample = checked_outcome(sample, kind)
     sample.require_finite()
-    y, X, clusters = sample.y, dense_design(sample.X), _cluster_codes(sample)
-    offset = np.zeros(len(y)) if sample.offset is None else sample.offset
+    shares, X, clusters = as_proportions(sample), dense_design(sample.X), _cluster_codes(sample)
+    y, offset = shares.y, np.zeros(len(X)) if sample.offset is None else sample.offset
 
-    def under_independence(y: Array, X: Array, offset: Array, beta: Array) -> Array:
-        return X * kind.score(y, X @ beta + offset)[:, None]
+    def under_independence(y: Array, X: Array, offset: Array, trials: Array, beta: Array) -> Array:
+        return X * (trials * kind.score(y, X @ beta + offset))[:, None]
 
-    first = sample.pose(under_independence, (y, X, offset), starting_values(sample, kind), sample.names)
-    panel = Panel(sample, X, offset, clusters, _times(sample), kind, correlation, alpha)
+    trials = sample.columns.get("trials", np.ones(len(y)))
+    first = sample.pose(
+        under_independence, (y, X, offset, trials), starting_values(shares, kind), sample.names
+    )
+    panel = Panel(sample, y, X, offset, clusters, _times(sample), kind, correlation, alpha)
     # The root under independence is the start, and shows what the data leave undetermined.
     independent = solve(first.system, first.start, first.names, nuisance=first.nuisance)
     solution = panel.solve(independent, known=recalled(sample.names))
@@ -215,8 +224,9 @@ def _check_options(
         raise InputError("gee needs cluster=, the label of each row's cluster. Without clusters, use glm.")
     if len(several("cluster", cluster)) > 1 and (formula or not are_names(cluster)):
         raise InputError(
-            "A working correlation takes one column of clusters. For errors clustered in more dimensions, "
-            "add cov=Cluster(first, second)."
+            "A working correlation takes one column of clusters. If a cluster is a combination of several, number "
+            "those, as in cluster=frame.groupby(['centre', 'id']).ngroup(). For errors that are clustered in "
+            "more dimensions, add cov=Cluster(first, second)."
         )
     if correlation == "ar1" and time is None:
         raise InputError(

@@ -65,6 +65,7 @@ class _Scoring:
     y: Array
     X: Array
     offset: Array
+    trials: Array | float
     weights: Array
     mass: Array
     family: Family
@@ -79,7 +80,7 @@ class _Scoring:
         link, working, mass = self.family.link, self.working, self.mass
         eta = self.X @ beta + self.offset
         mu = link.inverse(eta)
-        root_precision = np.broadcast_to(np.sqrt(self.family.precision(mu)), len(mu))
+        root_precision = np.broadcast_to(np.sqrt(self.trials * self.family.precision(mu)), len(mu))
         residuals = (self.y - mu) * root_precision
         scale, wanted = float(mass @ residuals**2 / mass.sum()), self.alpha
         if wanted is None:
@@ -111,6 +112,7 @@ class Panel:
     """Clustered data, and the model to fit to them."""
 
     sample: Sample
+    y: Array  # any counts of successes are proportions here
     X: Array
     offset: Array
     clusters: Array
@@ -156,14 +158,15 @@ class Panel:
             if part.infinite:  # these rows are fitted exactly in the limit, and say nothing of the rest
                 weights = np.where(part.affects(self.X), 0, weights)
         kept = positive(weights * freq)
-        y, X, offset, weights, freq = take(kept, self.sample.y, self.X, self.offset, weights, freq)
+        y, X, offset, weights, freq = take(kept, self.y, self.X, self.offset, weights, freq)
+        (trials,) = take(kept, self.sample.columns.get("trials", 1.0))
         working = self._working(kept, weights, freq)
         if self.alpha is not None and not working.lowest < self.alpha < 1:
             raise InputError(f"With these clusters, alpha must lie between {working.lowest:.3g} and 1.")
         Z, upper, back = orthonormal(X)
         known = None if independent.undetermined else known  # which then has NaN in it
         start = independent.params if known is None else known
-        scoring = _Scoring(y, Z, offset, weights, weights * freq, self.family, working, self.alpha)
+        scoring = _Scoring(y, Z, offset, trials, weights, weights * freq, self.family, working, self.alpha)
         search, origin = Search(), upper @ start
         try:
             with np.errstate(all="ignore"):

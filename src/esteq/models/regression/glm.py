@@ -16,7 +16,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.model import Information, ModelBased
 from esteq.data.formula.bars import with_effects
 from esteq.data.lazy import if_at_hand
-from esteq.errors import ConvergenceError, InputError
+from esteq.errors import ConvergenceError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import times
 from esteq.models.inputs.arguments import Shared, model_entry, read
@@ -26,6 +26,7 @@ from esteq.models.prediction.result import Regression
 from esteq.models.regression.absorbed import estimated, fitted_effect, pose_with_effects
 from esteq.models.regression.absorbed_fit import AbsorbedFit
 from esteq.models.regression.glm_start import starting_level, starting_theta, starting_values, typical_offset
+from esteq.models.regression.outcome import as_proportions, checked_outcome
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class GLMFit(Regression):
 
     @property
     def _outcome(self) -> Array:
-        return _proportions(self._sample).y
+        return as_proportions(self._sample).y
 
     @cached_property
     @summed
@@ -60,7 +61,7 @@ class GLMFit(Regression):
         """The residual deviance, weighted, and not divided by the dispersion."""
         with np.errstate(all="ignore"):
             rows = self._family.deviance(self._outcome, self.fitted)
-        return _proportions(self._sample).total(rows)
+        return as_proportions(self._sample).total(rows)
 
     @cached_property
     def dispersion(self) -> float:
@@ -101,7 +102,7 @@ class AbsorbedGLMFit(AbsorbedFit, GLMFit):
 
 def _predictor(family: Family, root: Root, sample: Sample) -> Array:
     """η at the estimates."""
-    outcome = _proportions(sample).y
+    outcome = as_proportions(sample).y
     effects = fitted_effect(root, sample, lambda rows: family.link.link(outcome[rows]))
     return times(sample.X, root.params[: sample.X.shape[1]]) + (sample.shift + effects)
 
@@ -109,7 +110,7 @@ def _predictor(family: Family, root: Root, sample: Sample) -> Array:
 def _pearson(family: Family, root: Root, sample: Sample, *_: Any) -> float:
     """Pearson's χ²."""
     require_unchanged(root)
-    eta, sample = _predictor(family, root, sample), _proportions(sample)
+    eta, sample = _predictor(family, root, sample), as_proportions(sample)
     with np.errstate(all="ignore"):
         mu = family.link.inverse(eta)
         return sample.total(np.where(sample.y == mu, 0, (sample.y - mu) ** 2 / family.variance(mu)))
@@ -122,42 +123,6 @@ def _dispersion(root: Root, sample: Sample, family: Family) -> float:
     return sample.sum_at(root, partial(_pearson, family)) / spare if spare > 0 else np.nan
 
 
-def _proportions(sample: Sample) -> Sample:
-    """Any counts of successes as proportions, weighted by their trials."""
-    if (trials := sample.columns.get("trials")) is None:
-        return sample
-    weights = trials if sample.weights is None else trials * sample.weights
-    return replace(sample.with_design(y=sample.y / np.where(trials > 0, trials, np.nan)), weights=weights)
-
-
-def _checked(sample: Sample, family: Family) -> Sample:
-    """The sample with one valid outcome, and any trials among its columns."""
-    y, trials, name = sample.y, sample.numbers("trials"), sample.outcome
-    if (trials is not None or y.ndim == 2) and family.name != "binomial":
-        raise InputError(
-            f"Trials, or an outcome of two columns, need family='binomial', not {family.name!r}."
-        )
-    if y.ndim == 2:
-        if trials is not None:
-            raise InputError("Give the trials as trials=, or through cbind(successes, failures); not both.")
-        sample, trials = sample.with_design(y=y[:, 0].copy()), y.sum(axis=1)
-    if trials is None:
-        remedy = (
-            "For counts of successes, pass trials=." if family.name == "binomial" else "Use another family."
-        )
-        sample.require(family.allows(y), y, name, f"{family.rule} in a {family.name} model", remedy)
-        return sample
-    y = sample.y
-    sample.require((y >= 0) & (y <= trials), y, name, "must count successes, from 0 to the row's trials")
-    if (y != np.round(y)).any() and y.max() <= 1 < trials.max():
-        raise InputError(
-            f"With trials, {name!r} must count successes, but it holds proportions. Multiply them."
-        )
-    if not trials.all():  # such a row is no observation
-        sample = replace(sample, freq=(trials > 0) * (1.0 if sample.freq is None else sample.freq))
-    return replace(sample, columns={**sample.columns, "trials": trials})
-
-
 def _extras(sample: Sample) -> dict[str, Array]:
     """The columns that ψ takes by keyword."""
     columns = {"offset": sample.offset, "trials": sample.columns.get("trials")}
@@ -165,7 +130,7 @@ def _extras(sample: Sample) -> dict[str, Array]:
 
 
 def _arguments(family: Family, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
-    sample = _checked(sample, family)
+    sample = checked_outcome(sample, family)
     return sample, (sample.y, sample.X, *_extras(sample).values())
 
 
@@ -208,10 +173,10 @@ def _pose(
     names = sample.names_with("theta") if family.lacks_theta else sample.names
     options: dict[str, Any] = {"made": data, "recount": "trials" in sample.columns}
     if not sample.absorbed:
-        start = starting_values(_proportions(sample), family) if start is None else start
+        start = starting_values(as_proportions(sample), family) if start is None else start
         return sample.pose_by_part(psi, arguments, start, names, **options), psi, data
     plain = replace(family, theta=np.inf) if family.lacks_theta else family  # type: ignore[call-arg]
-    level = starting_level(_proportions(sample), plain) - typical_offset(sample, plain)
+    level = starting_level(as_proportions(sample), plain) - typical_offset(sample, plain)
     start = np.zeros(len(names)) if start is None else start
     return pose_with_effects(sample, psi.with_effects, arguments, start, names, level=level, **options)
 

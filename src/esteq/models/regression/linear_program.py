@@ -6,6 +6,7 @@ linear-programming solver, each step costs one weighted least-squares fit.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +23,9 @@ from esteq.models.least_squares import regress
 _GAP, _ROUGH_GAP = 1e-10, 1e-3  # for the answer, and for a subsample that only screens the rows
 _ROUNDED_GAP = 1e-22  # where most residuals are zero, so that a typical one is no measure
 _STALLED_GAP = 1e-9  # accepted if rounding stops the steps sooner
-_RIDGE = 1e-14  # relative; the normal equations are singular at a minimum that is not unique
+# The normal equations are singular at a minimum that is not unique. The first of these relative ridges that
+# outweighs their rounding is added.
+_RIDGES = 1e-14, 1e-13, 1e-12, 1e-11
 _CANCELLED = 1e-12  # of a step, what is left of a coefficient that it takes to zero
 _SAME_LOSS = 1e-14  # relative; the rounding in a sum of residuals
 _TO_BOUNDARY = 0.995  # the share of the way to the boundary that a step may go
@@ -80,6 +83,17 @@ def _reach(*pairs: tuple[Array, Array]) -> float:
     return 1 / max(1, *(-(change / value).min() / _TO_BOUNDARY for value, change in pairs))
 
 
+def _normal_equations(squares: Array) -> Callable[[Array], Array] | None:
+    """What solves them, unless they cannot be factored."""
+    from scipy.linalg.lapack import dpotrf, dpotrs
+
+    for ridge in _RIDGES:
+        factor, failed = dpotrf(squares + np.diag(ridge * squares.diagonal()))
+        if not failed:
+            return lambda right: dpotrs(factor, right)[0]
+    return None
+
+
 def _solve(y: Array, X: Any, tau: float, tolerance: float = _GAP) -> Array:
     """Mehrotra's predictor and corrector on: maximise yᵀa, where Xᵀa = (1 − τ)Xᵀ1 and 0 ≤ a ≤ 1.
 
@@ -99,16 +113,12 @@ def _solve(y: Array, X: Any, tau: float, tolerance: float = _GAP) -> Array:
         if gap <= max(tolerance * typical, _ROUNDED_GAP * n * margin):
             break
         q = 1 / (u / s + v / a)
-        squares = gram(X, q)
-        squares[np.diag_indices(len(beta))] *= 1 + _RIDGE
-        try:
-            root = inverse_root(squares)
-        except np.linalg.LinAlgError:
+        if (solve := _normal_equations(gram(X, q))) is None:
             break
         excess, want_v, want_u = X.T @ a - target, -v, -u
         for corrected in False, True:
             pull = want_v - want_u
-            step = root @ (root.T @ (X.T @ (q * pull) + excess))
+            step = solve(X.T @ (q * pull) + excess)
             da = q * (pull - X @ step)
             dv, du = want_v - v * da / a, want_u + u * da / s
             primal, dual = _reach((a, da), (s, -da)), _reach((v, dv), (u, du))

@@ -18,7 +18,6 @@ from esteq.cov.model import Information
 from esteq.cov.options import one_of
 from esteq.data.arrays import NUMERIC, read_only
 from esteq.data.base import Data
-from esteq.data.params import flatten
 from esteq.errors import InputError
 from esteq.models.base import ModelFit
 from esteq.models.columns import dense_design, take
@@ -35,6 +34,7 @@ from esteq.models.survival.follow_up import read_follow_up
 from esteq.models.survival.risk_sets import PartialLikelihood
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.test import Test
+from esteq.results.selection import one_array
 from esteq.system.system import System
 
 if TYPE_CHECKING:
@@ -258,7 +258,8 @@ def cox(
         sample = replace(
             sample, covariance=Cluster(np.array(groups.names)[groups.codes] if others else first)
         )
-    data, (start, layout) = (cohort.time, cohort.event, cohort.X), flatten(np.zeros(cohort.X.shape[1]))
+    data, start = (cohort.time, cohort.event, cohort.X), np.zeros(cohort.X.shape[1])
+    layout = one_array(start.shape)
     psi = Psi(cohort.psi, data, layout)
     psi.index = sample.rows.index
     equations = CoxEquations(cohort, psi)

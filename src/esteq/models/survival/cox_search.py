@@ -25,6 +25,10 @@ MAX_CANCELLATION = 1e-4
 def cox_root(problem: Problem) -> Root:
     """The verified maximum, for a problem whose equations are `CoxEquations`."""
     equations = cast(CoxEquations, problem.system.route)
+    if not problem.names:  # the baseline alone, which other fits are tested against
+        return Root(
+            problem.system, problem.start, (), problem.start, *np.zeros((3, 0, 0)), refit=_no_estimates
+        )
     with np.errstate(all="ignore"):
         _require_varying(equations, problem)
         try:
@@ -33,6 +37,10 @@ def cox_root(problem: Problem) -> Root:
             raise _explained(problem, error) from None
         _require_accurate(equations, root)
     return replace(root, refit=partial(_refit, problem, root))
+
+
+def _no_estimates(multipliers: Array) -> Array:
+    return np.zeros(0)
 
 
 def _explained(problem: Problem, error: ConvergenceError) -> ConvergenceError:

@@ -186,7 +186,8 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
         require_memory(count * max(rows, count), f"The errors of {count:,} estimates", "Ask for fewer times.")
         parts, names = [], []
         for group, (members, curve) in zip(self._follow_up.groups, self._curves, strict=True):
-            require_followed(times, curve.times[-1], group)
+            has_ended = curve.steps.curves[SURVIVAL, -1] == 0  # and so it stays, at any finite time
+            require_followed(times[np.isinf(times)] if has_ended else times, curve.times[-1], group)
             own = coefficients(curve)
             parts += [Part(members, curve, state, own) for state in states]
             names += [named(group, state, time) for state in states.values() for time in time_names(times)]
@@ -202,7 +203,7 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
         Parameters
         ----------
         times : number or list
-            None may be past a group's last follow-up.
+            None may be past a group's last follow-up, unless its curve has reached zero.
         cause : label or list, optional
             Give the cumulative incidence of these causes. For a sole cause, that is one less the survival.
 
