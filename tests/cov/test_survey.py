@@ -115,6 +115,12 @@ def test_resamples_keep_the_strata_and_the_psus_outside_a_domain():
     assert_allclose(domain.with_cov(Bootstrap(2000, seed=1)).se, 0.527715990778, rtol=0.1)
 
 
+def test_a_stratified_bootstrap_lets_the_size_of_a_domain_vary():
+    frame = SAMPLE.assign(y=SAMPLE.y + 20 * SAMPLE.h, w=(i % 3 == 0) * 1.0)
+    fit = esteq.ols("y ~ 1", frame, weights="w", cov=Bootstrap(2000, strata="h", seed=1))
+    assert_allclose(fit.se, fit.with_cov(Survey("h")).se, rtol=0.1)
+
+
 def test_a_certainty_psu_has_the_error_of_its_second_stage():
     """The answers are those of R's svyby."""
     frame = SAMPLE.assign(h=SAMPLE.psu > 0, N=np.where(SAMPLE.psu > 0, 40, 1), M=10)

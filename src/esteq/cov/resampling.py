@@ -43,7 +43,10 @@ class Population:
 
 
 class Strata(NamedTuple):
-    """The units of a `Population`, followed by one for each stratum's PSUs that a survey's domain does not reach."""
+    """The units of a `Population`, followed by one for those of each stratum in which no row counts.
+
+    They stay in the design, since how much of a stratum falls in a domain is a matter of chance.
+    """
 
     codes: Array  # the stratum of each
     copies: Array
@@ -57,9 +60,7 @@ class Resampling(Covariance):
     _needs_all_rows = "it draws from all the rows, for each of many fits"
     _notes: tuple[str, ...] = ()
     _keeps_strata = True
-    _of_survey = (
-        False  # then labels may repeat between strata, and rows outside the domain stay in the design
-    )
+    _labels_repeat = False  # between strata, as those of a survey's PSUs may
 
     def __init__(self, cluster: Any, workers: int | None) -> None:
         self.workers = None if workers is None else whole(workers, "workers", 1)
@@ -95,9 +96,9 @@ class Resampling(Covariance):
                 )
             psus = list(declared._named("psu").values())
             columns = declared._named("strata") | ({"cluster": psus[0]} if psus else {})
-            other._notes, other._of_survey = self._notes_on(declared), True
+            other._notes, other._labels_repeat = self._notes_on(declared), True
         elif isinstance(declared, Resampling) and (declared.draws_independently or declared._named("strata")):
-            other._of_survey = declared._of_survey
+            other._labels_repeat = declared._labels_repeat
         elif declared._named("replicate_weights"):
             raise InputError(
                 f"This fit has {declared!r}, whose design {self!r} would ignore. Keep the replicate weights, which "
@@ -145,7 +146,7 @@ class Resampling(Covariance):
         groups = clusters(columns[0], data) if columns else compact(np.arange(data.n), data.kept)
         for strata in self._role("strata", data):
             cells = cross(strata.groups(data), groups, data.kept)
-            if cells.size > groups.size and not self._of_survey:
+            if cells.size > groups.size and not self._labels_repeat:
                 raise InputError(
                     "Some clusters lie in more than one stratum, so they cannot be drawn within strata. If the "
                     "labels only repeat between strata, give each cluster its own."
@@ -163,11 +164,10 @@ class Resampling(Covariance):
         first, inverse = np.unique(labels, axis=0, return_index=True, return_inverse=True)[1:]
         strata = Strata(np.argsort(np.argsort(first))[inverse.ravel()], population.copies)
         rows = population.first[np.sort(first)]  # one of each stratum
-        if self._of_survey:
-            design = {role.replace("cluster", "psu"): column for role, column in self._columns.items()}
-            absent = stratum_sizes(design, data)[rows] - strata.sizes
-            short = np.flatnonzero(absent)
-            strata = Strata(np.append(strata.codes, short), np.append(strata.copies, absent[short]))
+        design = {role.replace("cluster", "psu"): column for role, column in self._columns.items()}
+        absent = stratum_sizes(design, data)[rows] - strata.sizes
+        short = np.flatnonzero(absent)
+        strata = Strata(np.append(strata.codes, short), np.append(strata.copies, absent[short]))
         if (lonely := strata.sizes < 2).any():
             name = ", ".join(column.label(int(rows[lonely.argmax()])) for column in columns)
             raise CovarianceError(
