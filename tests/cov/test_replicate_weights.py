@@ -164,3 +164,10 @@ def test_copies_of_a_series_are_independent_units(options):
         options = {"bandwidth": float(str(three).split("bandwidth ")[1].split()[0])}
     one = esteq.fit(lambda y, m: y - m, series, init=0, cov=HAC(**options))
     assert_allclose(three.se * np.sqrt(3), one.se, rtol=1e-3)
+
+
+def test_a_jackknife_s_columns_give_a_quantile_the_error_of_its_design():
+    y = np.random.default_rng(0).normal(size=60)
+    jackknife = Replicates((1 - np.eye(60)) * 60 / 59, scale=59 / 60)
+    fit = esteq.quantile(y, np.ones((60, 1)), cov=jackknife)
+    assert_allclose(fit.se, fit.with_cov(Survey()).se)

@@ -137,7 +137,9 @@ class Replicates(Covariance):
 
     def estimate(self, influence: Influence) -> Variance:
         data, multipliers = influence.data, self._multipliers(influence.data)
-        count, linearised = len(multipliers), Need.REFITS in influence.lacks
+        # The columns may be a jackknife's, whose refits are inconsistent where ψ jumps. For a quantile, to
+        # linearise is Woodruff's (1952) method.
+        count, linearised = len(multipliers), bool({Need.REFITS, Need.DERIVATIVES} & set(influence.lacks))
         if linearised:
             shifts = self._changes_of_sum(influence.scores, multipliers) @ influence.inverse.T
             estimates = influence.params + shifts @ influence.basis.T
