@@ -5,7 +5,6 @@ esteq has then never seen the ψ, and has no analysis of it to reuse.
 Usage: python benchmarks/first_fit.py
 """
 
-import gc
 import sys
 import time
 import warnings
@@ -14,24 +13,29 @@ from pathlib import Path
 import numpy as np
 
 import esteq
+from esteq.compiler.plans import plan
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from catalogue import cases
 
 ROWS, COLUMNS = 400, 3
+REPEATS = 7
 
 
 def seconds(run):
-    gc.collect()
-    begin = time.perf_counter()
-    run()
-    return time.perf_counter() - begin
+    """The least processor time of a few runs, before each of which esteq forgets what it has compiled."""
+    times = []
+    while len(times) < REPEATS and sum(times) < 1:
+        plan._facts_of.cache_clear()
+        begin = time.process_time()
+        run()
+        times.append(time.process_time() - begin)
+    return min(times)
 
 
 def main():
     warnings.simplefilter("ignore")
     ratios = {}
-    esteq.fit(lambda b: np.arange(9.0) ** 2 - np.exp(b) * 3, init=0)  # so that imports are not counted
     for name, case in cases(ROWS, COLUMNS).items():
         start = np.ravel(case.init if case.peer_init is None else case.peer_init)
         try:

@@ -140,3 +140,17 @@ def test_a_record_needs_no_private_name_of_scipy():
     slope = special.polygamma(4, fit.params[0])
     assert fit.route == "factored"
     assert_allclose(fit.se, np.std(y / 9) / np.sqrt(len(y)) / abs(slope))
+
+
+def test_a_likelihood_that_does_not_mention_autograd_is_not_given_to_it():
+    def loglik(y, b):
+        return -((y - float(b)) ** 2)
+
+    def looped(y, b):
+        return np.array([-((value - b) ** 2) for value in y])
+
+    y = np.random.default_rng(0).normal(size=400)
+    for function in (loglik, looped):
+        fit = esteq.mle(function, y, init=1.0)
+        assert fit.route == "numeric"
+        assert_allclose([fit.params[0], fit.se[0]], [y.mean(), y.std() / 20], rtol=1e-6)

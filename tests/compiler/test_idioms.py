@@ -334,7 +334,7 @@ CLOSED_OVER = {
 def check(psi, data, route):
     system = pose(psi, data, AT).system
     assert (system.route.name, fallback(system.route, AT)) == (route, None), system.route.reason
-    weights = np.linspace(0.5, 2, system.n)
+    weights = np.linspace(0.5, 2, system.data.n)
 
     def rows(beta):
         scores = system.route.psi.matrix(beta, system.route.arrangement)
@@ -397,3 +397,11 @@ def test_gammaln_of_many_counts(shift):
     x = np.arange(4000) % 17 + 1.0
     x[-1] += shift
     assert_allclose(quickest(sp.gammaln)(x), sp.gammaln(x), rtol=0)
+
+
+@pytest.mark.parametrize("function", [sp.xlogy, sp.xlog1py])
+@pytest.mark.parametrize("last", [0.5, 0.0, -1.0, np.nan])
+def test_a_product_with_many_logarithms(function, last):
+    x, y = np.arange(4000.0)[::-1], np.linspace(0.1, 3, 4000)
+    y[-1] = last
+    assert_allclose(quickest(function)(x, y), function(x, y), rtol=1e-14)

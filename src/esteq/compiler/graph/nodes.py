@@ -45,8 +45,8 @@ class Node:
     """One operation. `kind` names its primitive, and `static` holds its fixed options."""
 
     __slots__ = (
-        *("args", "deps", "dtype", "function", "kind", "known"),
-        *("line", "moves", "serial", "shape", "sparse", "static"),
+        *("args", "deps", "dtype", "function", "kind", "known", "line"),
+        *("moves", "ndim", "serial", "shape", "size", "sparse", "static"),
     )
 
     def __init__(
@@ -66,24 +66,16 @@ class Node:
         self.args = args
         self.static = static
         self.shape = shape
+        self.ndim = len(shape)
+        self.size = math.prod(shape)
         self.dtype = dtype
-        self.deps: int = deps
-        self.moves: int = (
-            moves if dtype is FLOAT or dtype == FLOAT else 0
-        )  # the variables that it has slopes in
+        self.deps: int = deps  # all that it depends on
+        self.moves: int = moves if dtype is FLOAT or dtype == FLOAT else 0  # those in which it has a slope
         self.function = static if kind == "each" else None  # what an elementwise node applies
         self.serial = next(_serial)
         self.known: Any = None  # the value at the parameters of the recording, once computed
         self.line: tuple[str, int] | None = None
         self.sparse = False
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def name(self) -> str:

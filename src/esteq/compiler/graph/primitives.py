@@ -98,7 +98,21 @@ def _gammaln(gammaln: Kernel, x: Array) -> Array:
     return gammaln(np.arange(top + 1.0)).take(counts)
 
 
-_QUICKER = {"expit": _expit, "gammaln": _gammaln}  # by name, so that SciPy need not be imported
+def _times_log(log: Kernel, exact: Kernel, x: Array, y: Array) -> Array:
+    """x·log(y) with NumPy's logarithm, which is quicker too. SciPy's is needed for 0·log(0)."""
+    if np.size(x) >= _MANY or np.size(y) >= _MANY:
+        with np.errstate(all="ignore"):
+            if math.isfinite((values := x * log(y)).sum()):
+                return values
+    return exact(x, y)
+
+
+_QUICKER: dict[str, Kernel] = {  # by name, so that SciPy need not be imported
+    "expit": _expit,
+    "gammaln": _gammaln,
+    "xlogy": partial(_times_log, np.log),
+    "xlog1py": partial(_times_log, np.log1p),
+}
 
 
 def quickest(function: Kernel) -> Kernel:

@@ -11,7 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.graph import ops
-from esteq.compiler.graph.elementwise import as_dense
+from esteq.compiler.graph.elementwise import as_dense, shift
 from esteq.compiler.graph.nodes import (
     BETA,
     BLOCK,
@@ -139,7 +139,8 @@ class Analysis:
         return continuity.may_jump(self.nodes, by_row=self.mixes())
 
     def may_kink(self) -> bool:
-        return continuity.may_kink(self.nodes)
+        # The maximum behind a `shift` cancels.
+        return continuity.may_kink(ancestors([self.scores], lambda x: x.deps < BETA or x.function is shift))
 
     @functools.cached_property
     def denominators(self) -> list[Node]:

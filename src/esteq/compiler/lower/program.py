@@ -170,6 +170,10 @@ class Program:
 
         return outputs
 
+    def once(self, beta: Array) -> list[Any]:
+        """The outputs, where none belongs to a block of rows."""
+        return self.at(beta)(slice(0, 0), None)
+
     def _recall(self, kept: Reuse, rows: Selection, slots: list[Any]) -> None:
         """Fill in what depends on the data alone, computing it the first time."""
         values = kept.get(self._identity, rows)

@@ -11,6 +11,7 @@ from esteq.data.rows import spread_rows as spread_rows
 from esteq.linalg.matrices import dense
 
 AGREEMENT = 1e-9  # relative; another order of operations, or another formula for a density, differs by less
+NUDGE = 1e-3  # relative; far above `AGREEMENT`, and seldom enough to leave the domain of a parameter
 _HUGE = 1e150  # stands for infinity, and can still be squared
 _FEW = 10_000  # entries, up to which a test for equal bytes is worth trying first
 
@@ -48,6 +49,6 @@ def agree(actual: Any, other: Any) -> bool:
     return bool((close.all() and np.isfinite(gap.sum())) or departure(actual, other).max() <= AGREEMENT)
 
 
-def nudged(beta: Array, by: float = 1e-3) -> Array:
+def nudged(beta: Array, by: float = NUDGE) -> Array:
     """A point near `beta` with no special structure."""
     return beta + by * np.where(beta == 0, 1, beta) * (1.5 + np.cos(np.arange(1.0, len(beta) + 1) ** 2)) / 2

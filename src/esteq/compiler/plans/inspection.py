@@ -134,10 +134,14 @@ def hidden_nan(plan: Plan, beta: Array, rows: Array | None) -> int | None:
         node: _flipped_at_nan(node.static) if node.dtype == BOOL else _zero_at_nan(node.static)
         for node in comparisons
     }
+    operands = [arg for node in comparisons for arg in node.args if arg.dtype == FLOAT]
     rows = np.arange(plan.arrangement.n) if rows is None else rows
     with np.errstate(all="ignore"):
+        compared = Program(operands).at(beta)
         runs = [Program([plan.analysis.scores], replace).at(beta) for replace in (None, flips)]
         for block in np.array_split(rows, 1 + len(rows) // plan.block_rows):
+            if not any(np.isnan(dense(values)).any() for values in compared(block, None)):
+                continue
             actual, other = (dense(run(block, None)[0]) for run in runs)
             if (differs := (actual != other).any(axis=1)).any():
                 return int(block[differs.argmax()])

@@ -113,7 +113,7 @@ class Plan:
         if self._guards is None:
             return True
         with np.errstate(all="ignore"):
-            outcomes = self._guards.at(beta)(slice(0, 0), None)
+            outcomes = self._guards.once(beta)
         return all(bool(now) == then for now, (_, then) in zip(outcomes, self.tape.guards, strict=True))
 
     def may_jump_among(self, points: Iterable[Array]) -> bool:

@@ -104,9 +104,12 @@ def _lookup(function: Callable[..., Any], x: Any, table: Any) -> Node:
 FUNCTIONS[np.isin] = lambda x, table, invert=False: _lookup(partial(np.isin, invert=invert), x, table)
 FUNCTIONS[np.digitize] = lambda x, bins, right=False: _lookup(partial(np.digitize, right=right), x, bins)
 FUNCTIONS[np.searchsorted] = lambda a, v, side="left": _lookup(lambda v, a: np.searchsorted(a, v, side), v, a)
-FUNCTIONS[np.sinc] = lambda x: (
-    np.sin(np.pi * np.where(x == 0, 1e-20, x)) / (np.pi * np.where(x == 0, 1e-20, x))
-)
+
+
+@stands_for(np.sinc)
+def _sinc(x: Any) -> Any:
+    angle = np.pi * np.where(x == 0, 1.0, x)
+    return np.where(x == 0, 1.0, np.sin(angle) / angle)
 
 
 @stands_for(np.interp)

@@ -10,7 +10,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.compiler.graph import ops
 from esteq.compiler.graph.nodes import Node, Record, refuse
-from esteq.compiler.plain.agreement import agree
+from esteq.compiler.lower.program import Program
+from esteq.compiler.plain.agreement import AGREEMENT, NUDGE, agree, nudged
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement, Blocks
 from esteq.compiler.trace.recording import record_as_written
@@ -117,9 +118,8 @@ class StackedPsi(Psi):
         plain, record = super().blocks(beta), record_as_written(self, beta, self.summed_rows)
         replayed = _rewriting(record, self, self._n, Total.solution).outputs
         stacked = [(key, node.value().astype(float)) for key, node in self.completed(record).blocks]
-        n = self.summed_rows
         is_faithful = len(plain) == len(replayed) and all(
-            _agree(dense(block), dense(node.value()), n)
+            _agree(dense(block), node, self.summed_rows, beta)
             for (_, block), node in zip(plain, replayed, strict=True)
         )
         return stacked if is_faithful else [(key, block * np.nan) for key, block in stacked]
@@ -128,9 +128,14 @@ class StackedPsi(Psi):
         return arrangement.matrix([block for _, block in self.blocks(beta)])
 
 
-def _agree(plain: Array, replayed: Array, n: int) -> bool:
-    if plain.shape != replayed.shape:
+def _agree(plain: Array, node: Node, n: int, beta: Array) -> bool:
+    """Whether a block of the user's ψ is the value of a node that was recorded at `beta`."""
+    if plain.shape != node.shape:
         return False
-    if n not in plain.shape:  # an equation without rows is near zero at a root, and has no size of its own
-        return bool(np.allclose(plain, replayed, equal_nan=True))
-    return agree(*(np.moveaxis(x, x.shape.index(n), 0).reshape(n, -1) for x in (plain, replayed)))
+    replayed = dense(node.value())
+    if n in plain.shape:
+        return agree(*(np.moveaxis(x, x.shape.index(n), 0).reshape(n, -1) for x in (plain, replayed)))
+    # An equation without rows is near zero at a root. The size of its terms shows when the parameters move.
+    with np.errstate(all="ignore"):
+        size = np.nan_to_num(abs(Program([node]).once(nudged(beta))[0] - replayed) / NUDGE)
+    return bool(np.isclose(plain, replayed, AGREEMENT, AGREEMENT * size, equal_nan=True).all())

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.plain.copying import Copier
+from esteq.compiler.plain.copying import Copier, module_of
 from esteq.compiler.plain.lines import is_installed
 from esteq.compiler.plain.returns import Arrangement
 from esteq.data.params import Layout, leaves
@@ -42,7 +42,8 @@ def _referents(value: Any, names: set[str]) -> Iterator[Any]:
     """What calling `value` may use. `names` gathers those that the code mentions, as globals or attributes."""
     if isinstance(value, FunctionType):
         names.update(mentioned := [*_names(value.__code__)])
-        if not is_installed(value.__code__.co_filename) or "autograd" in value.__code__.co_filename:
+        package = module_of(value).partition(".")[0]  # such as autograd_gamma, which is made of primitives
+        if "autograd" in package or not (package == "esteq" or is_installed(value.__code__.co_filename)):
             yield from map(value.__globals__.get, mentioned)
         yield from value.__defaults__ or ()
         for cell in value.__closure__ or ():
