@@ -245,3 +245,43 @@ def test_the_score_test_of_an_equation_is_that_of_a_recoded_parameter(alternativ
     expected = esteq.ols("y ~ x + I(x + w)", frame).score_test("x", alternative=alternative).pvalue
     for what in "x = w", lambda b: np.exp(b[1] - b[2]):
         assert_allclose(fit.score_test(what, alternative=alternative).pvalue, expected)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_several_equations_are_tested_as_the_parameters_of_a_recoded_model(family):
+    frame = small_fit()[1].assign(y=lambda d: d.y > 0, v=np.sin(np.arange(80)))
+    fit = esteq.glm("y ~ x + w + v", frame, family=family)
+    recoded = esteq.glm("y ~ x + I(x + w) + v", frame, family=family)
+    for what in ["x = w", "v = 0.1"], "exp(x - w) = 1, v = 0.1":
+        assert_allclose(fit.score_test(what).pvalue, recoded.score_test(["x", "v"], [0, 0.1]).pvalue)
+        expected = recoded.wild_test(["x", "v"], [0, 0.1], draws=199, seed=1).pvalue
+        assert fit.wild_test(what, draws=199, seed=1).pvalue == expected
+    with pytest.raises(esteq.InputError, match="repeat or contradict"):
+        fit.score_test(["x = w", "w = x + 1"])
+
+
+def test_a_call_that_would_test_something_else_is_refused():
+    fit, _ = small_fit()
+    for call, words in [
+        (lambda: fit.wild_test({"x": 0.5}), "not a dict"),
+        (lambda: fit.wald({"x": 0.5}), "holds weights"),
+        (lambda: fit.wald("x = 0.5", 0.5), "leave value= out"),
+        (lambda: fit.wild_test("x = 0.5", 0.5), "leave value= out"),
+        (lambda: fit.conf_int(0.05), "give 0.95"),
+    ]:
+        with pytest.raises(esteq.InputError, match=words):
+            call()
+
+
+def test_sums_and_labelled_operands():
+    fit = small_fit()[0][["x", "w"]]
+    weights = pd.Series({"w": 3, "x": 1})
+    for found, row in [
+        (np.mean(fit), [0.5, 0.5]),
+        (np.sum(weights * fit), [1, 3]),
+        (fit @ weights, [1, 3]),
+        (np.array([2, 1]) @ fit, [2, 1]),
+    ]:
+        assert_allclose([*found.params, *found.se**2], [row @ fit.params, row @ fit.cov @ row])
+    with pytest.raises(TypeError, match="transform"):
+        np.median(fit)

@@ -240,8 +240,8 @@ class Fit(Estimate, kind="Fit"):
         Parameters
         ----------
         names
-            A name, key of `init` or term, a list of those, or a dict of null values by name; or one equation,
-            or a function with one value. By default, the parameters that this fit holds fixed.
+            A name, key of `init` or term, a list of those, or a dict of null values by name; or equations
+            or a function, as for `wald`. By default, the parameters that this fit holds fixed.
         value : float or array, optional
         alternative : {"two-sided", "less", "greater"}
             For one parameter, the side of `value` on which it may lie.
@@ -273,8 +273,8 @@ class Fit(Estimate, kind="Fit"):
         Parameters
         ----------
         name
-            A parameter; several, or a term, to test together; an equation such as `"a = 2 * b"`; or a function
-            of the parameters that has one value.
+            A parameter; several, or a term, to test together; equations such as `"a = 2 * b"`; or a function
+            of the parameters.
         value : float or array, optional
             By default 0, or 1 for a function that cannot be 0, such as an odds ratio.
         draws : int

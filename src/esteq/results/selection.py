@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from esteq._types import Shape
 from esteq.data.params import Layout, Part
-from esteq.errors import InputError, unknown
+from esteq.data.rows import pandas_index
+from esteq.errors import InputError, listing, unknown
 
 _LEVEL = re.compile(r"\[.*?\](?=:|$)")  # that of one factor in a product
 _CATEGORICAL = re.compile(r"^(?:C|i)\(([^,()]+)(?:,.*)?\)$")
@@ -104,6 +105,16 @@ def places(key: Any, layout: Layout, names: Sequence[str]) -> list[int]:
     if not found:
         raise InputError(f"{key!r} selects no estimates.")
     return found
+
+
+def in_order(values: Any, names: Sequence[str], what: str) -> Any:
+    """The values of a dict or Series for these names, if it is labelled by any of them. Others stay as they are."""
+    labels = values if isinstance(values, Mapping) else pandas_index(values)
+    if labels is None or not any(name in labels for name in names):
+        return values
+    if missing := [name for name in names if name not in labels]:
+        raise InputError(f"{what} is labelled, but has nothing for {listing(missing)}.")
+    return [values[name] for name in names]
 
 
 def sublayout(key: Any, layout: Layout, size: int) -> Layout:

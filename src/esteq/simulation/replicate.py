@@ -12,10 +12,10 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.data.params import Layout
-from esteq.data.rows import pandas_index
 from esteq.errors import EsteqError, InputError
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.distributions import critical
+from esteq.results.selection import in_order
 
 FAILURES = (EsteqError, np.linalg.LinAlgError)  # what a bad draw can cause; anything else is a bug to show
 
@@ -98,16 +98,9 @@ class Experiment:
         """The names in `truth`, if it has any."""
         return [key for part in self.truth.parts for key in ([part.key] if part.path else part.labels or ())]
 
-    def _by_name(self, values: Any) -> Any:
-        """Of a Series that has the names in `truth`, those values in that order."""
-        index = pandas_index(values)
-        is_named = index is not None and self._keys and all(key in index for key in self._keys)
-        return values.loc[self._keys] if is_named else values
-
     def _places(self, result: Estimate) -> list[int]:
-        places = [place for key in self._keys for place in result._places(key)] or list(
-            range(len(result.params))
-        )
+        named = [place for key in self._keys for place in result._places(key)]
+        places = named or list(range(len(result.params)))
         if len(places) != self.truth.size:
             raise InputError(
                 f"truth has {self.truth.size} values, for {len(places)} estimates. Give one for each, or a "
@@ -117,8 +110,12 @@ class Experiment:
 
     def _plain(self, value: Any, rows: Array) -> Result:
         paired = isinstance(value, tuple)
+        given = [
+            in_order(part, self._keys, "What the estimator returns")
+            for part in (value if paired else [value])
+        ]
         try:
-            parts = np.array([self._by_name(part) for part in (value if paired else [value])], float)
+            parts = np.array(given, float)
         except (TypeError, ValueError):
             parts = np.empty(0)
         if len(parts) != 1 + paired or parts[0].size != self.truth.size or value is None:

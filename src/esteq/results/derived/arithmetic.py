@@ -1,4 +1,4 @@
-"""Arithmetic on estimates, and NumPy's elementwise functions of them, are `transform`."""
+"""Arithmetic on estimates, and NumPy's elementwise functions, sums and means of them, are `transform`."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from esteq.data.arrays import NUMERIC, as_data
 from esteq.errors import InputError
 from esteq.results.derived.resampled import Recipe, with_recipe
 from esteq.results.scales.scale import Scale
-from esteq.results.selection import one_array
+from esteq.results.selection import in_order, one_array
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
 _SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.power: "**"}
+_REDUCTIONS = (np.sum, np.mean, np.dot, np.matmul)  # each makes one value of several
 
 
 def _operator(ufunc: np.ufunc) -> tuple[Callable[..., Estimate], Callable[..., Estimate]]:
@@ -42,15 +43,25 @@ class Arithmetic:
     __mul__, __rmul__ = _operator(np.multiply)
     __truediv__, __rtruediv__ = _operator(np.divide)
     __pow__, __rpow__ = _operator(np.power)
+    __matmul__, __rmatmul__ = _operator(np.matmul)
 
     def __neg__(self) -> Estimate:
         return _applied(np.negative, [self])
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         elementwise = method == "__call__" and not options and not ufunc.signature and ufunc.nout == 1
-        if not (elementwise and any(types.endswith("->d") for types in ufunc.types)):  # no test, as isnan is
-            return NotImplemented
-        return _applied(ufunc, operands)
+        if elementwise and any(types.endswith("->d") for types in ufunc.types):  # no test, as isnan is
+            return _applied(ufunc, operands)
+        return self.__array_function__(ufunc, (), operands, options)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Estimate:
+        """Left to itself, NumPy would take the estimates for one object, and their mean for that object."""
+        if function not in _REDUCTIONS or options or len(operands) != 1 + (function in (np.dot, np.matmul)):
+            raise TypeError(
+                f"numpy.{function.__name__} does not apply to an estimate in this way. Apply it to .params, or "
+                "inside .transform(lambda b: ...) for a result with an error."
+            )
+        return _applied(function, operands)
 
 
 def _joined(estimates: Sequence[Any]) -> Estimate:
@@ -80,8 +91,8 @@ def _joined(estimates: Sequence[Any]) -> Estimate:
     )
 
 
-def _numbers(operand: Any) -> Any:
-    numbers = np.asarray(as_data(operand))
+def _numbers(operand: Any, names: Sequence[str]) -> Any:
+    numbers = np.asarray(as_data(in_order(operand, names, "The other operand")))
     if numbers.dtype.kind not in NUMERIC or numbers.ndim > 1:
         raise InputError(
             f"An estimate combines with a number, a vector or another estimate; got {operand!r}."
@@ -89,8 +100,10 @@ def _numbers(operand: Any) -> Any:
     return numbers.astype(float)
 
 
-def _names(ufunc: np.ufunc, operands: Sequence[Any], size: int) -> list[str] | None:
+def _names(ufunc: Any, operands: Sequence[Any], size: int) -> list[str] | None:
     """The calculation in words, for each value, unless two would have the same name."""
+    if ufunc in _REDUCTIONS:
+        return ["mean" if ufunc is np.mean else "sum"]
     words = [
         [f"{number:g}" for number in operand.flat] if isinstance(operand, np.ndarray) else operand.names
         for operand in operands
@@ -103,12 +116,12 @@ def _names(ufunc: np.ufunc, operands: Sequence[Any], size: int) -> list[str] | N
     return names if len(set(names)) == size else None
 
 
-def _applied(ufunc: np.ufunc, given: Sequence[Any]) -> Estimate:
-    operands: list[Any] = [x if isinstance(x, Arithmetic) else _numbers(x) for x in given]
+def _applied(ufunc: Any, given: Sequence[Any]) -> Estimate:
+    estimates: list[Any] = list(dict.fromkeys(x for x in given if isinstance(x, Arithmetic)))
+    operands: list[Any] = [x if isinstance(x, Arithmetic) else _numbers(x, estimates[0].names) for x in given]
     sizes = [len(x.params) if isinstance(x, Arithmetic) else x.size for x in operands]
     if len({*sizes} - {1}) > 1 or not min(sizes):
         raise InputError(f"{min(sizes)} values cannot be combined with {max(sizes)}. Select some with [...].")
-    estimates: list[Any] = list(dict.fromkeys(x for x in operands if isinstance(x, Arithmetic)))
     ends = accumulate(len(estimate.params) for estimate in estimates)
     spans = {id(e): slice(end - len(e.params), end) for e, end in zip(estimates, ends, strict=True)}
 

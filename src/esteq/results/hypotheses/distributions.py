@@ -13,11 +13,16 @@ from esteq.results.scales.scale import Scale
 
 TWO_SIDED = "two-sided"
 ALTERNATIVES = (TWO_SIDED, "less", "greater")  # SciPy's words
+_LARGEST_ALPHA = 0.1  # a level this low is a habit from statsmodels, whose conf_int takes α
 
 
 def check_level(level: float) -> float:
     if not (isinstance(level, Real) and 0 < level < 1):
         raise InputError(f"level must lie between 0 and 1, as in 0.95 for a 95% interval; got {level!r}.")
+    if level <= _LARGEST_ALPHA:
+        raise InputError(
+            f"level is the share that is covered, and not α. For α = {level:g}, give {1 - level:g}."
+        )
     return float(level)
 
 

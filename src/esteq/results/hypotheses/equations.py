@@ -40,10 +40,14 @@ class Source(NamedTuple):
 class NullEquations(Protocol):
     """Each `beta` is a value of all the parameters of `estimate`, and each row a contrast of them."""
 
-    estimate: Estimate
-    sources: Sequence[Source]
     is_linear: bool
     jumps: bool
+
+    @property
+    def estimate(self) -> Estimate: ...
+
+    @property
+    def sources(self) -> Sequence[Source]: ...
 
     def restriction(self, named: list[int] | None) -> Restriction:
         """What finds the estimates under restrictions. `named` are the parameters, if each is on one."""
@@ -87,8 +91,11 @@ class FitEquations:
     def contrasts(self, rows: Array) -> Array:
         return rows @ self._root.basis
 
+    def at(self, beta: Array) -> Root:
+        return point_at(self._root.system, beta, self._root)
+
     def score(self, beta: Array, rows: Array) -> tuple[Array, Array]:
-        gaps, contrasts, variance = self.score_at(point_at(self._root.system, beta, self._root), rows, False)
+        gaps, contrasts, variance = self.score_at(self.at(beta), rows, withhold=False)
         return gaps, contrasts @ variance.matrix @ contrasts.T
 
     def score_at(self, point: Root, rows: Array, withhold: bool) -> tuple[Array, Array, Variance]:
@@ -110,7 +117,7 @@ class FitEquations:
         root = self._root
         if self.is_linear:  # so its bread is the same everywhere
             return [influence_of(replace(root, system=apart(root.system), params=beta, sealed=False))]
-        return [influence_of(point_at(root.system, beta, root))]
+        return [influence_of(self.at(beta))]
 
     @cached_property
     def objective(self) -> Callable[[Array], float] | None:

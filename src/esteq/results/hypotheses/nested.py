@@ -14,7 +14,7 @@ from esteq.linalg.rank import pivots
 from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.equations import FitEquations
 from esteq.results.hypotheses.equations import score_df as score_df
-from esteq.results.hypotheses.nulls import null_of, under_null
+from esteq.results.hypotheses.nulls import Function, equations_in, null_of
 from esteq.results.hypotheses.restricted import apart, point_at
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import null_values, quadratic_form, referred
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 # Two likelihoods, or two sums over the same outcomes, agree to this share when their rows are in another order.
 SAME_SUM = 1e-9
-_TITLE = "Generalised score test"
 
 
 def _freeing(fit: Fit, free: Array) -> System:
@@ -72,34 +71,35 @@ def _released(fit: Fit, tested: list[int], beta: Array) -> Root:
     return point_at(_freeing(fit, active), beta, root)
 
 
-def _score_test_of_function(fit: Fit, what: Any, value: Any, alternative: str) -> Test:
-    equations, function = under_null(fit, what)
-    df, (words, beta, rows) = equations.score_df(), null_of(equations, function, value, wald=False)
-    gaps, variance = equations.score(beta, rows)
-    facts = [("Null", words), ("Covariance", f"{fit._variance.label}, at the restricted estimates")]
-    return referred(_TITLE, float(gaps[0] ** 2 / variance[0, 0]), gaps, Joint("F", df), facts, alternative)
-
-
-def score_test(fit: Fit, names: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
-    """One Newton step from the restricted estimates, measured by the covariance there."""
-    if callable(names) or (isinstance(names, str) and names not in fit):
-        return _score_test_of_function(fit, names, value, alternative)
-    tested, beta = _null(fit, names, value)
-    equations = FitEquations(fit := fit._under_null())
-    df, beta = equations.score_df(), np.append(beta, fit._point[len(beta) :])
-    null = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
+def _named_null(fit: Fit, equations: FitEquations, names: Any, value: Any) -> tuple[str, Root, Array]:
+    """The hypothesis about some parameters in words, the point under it, and a row for each of them."""
+    (tested, beta), whole = _null(fit, names, value), equations.estimate
+    beta = np.append(beta, whole._point[len(beta) :])
+    words = "; ".join(f"{fit.names[place]} = {beta[place]:g}" for place in tested)
     if (fit._fixed | np.isnan(fit.params))[tested].any():
-        point = _released(fit, tested, beta)
+        point = _released(whole, tested, beta)
     else:
-        beta = equations.restriction(tested).holding(tested, beta[tested])
-        point = point_at(fit._root.system, beta, fit._root)
+        point = equations.at(equations.restriction(tested).holding(tested, beta[tested]))
+    return words, point, np.eye(len(beta))[tested]
+
+
+def score_test(fit: Fit, what: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
+    """One Newton step from the restricted estimates, measured by the covariance there."""
+    equations = FitEquations(whole := fit._under_null())
+    df = equations.score_df()
+    if callable(what) or equations_in(fit, what):
+        function = Function.of(fit, what).of_first(len(whole._point))
+        null, beta, rows = null_of(equations, function, value, wald=False)
+        point = equations.at(beta)
+    else:
+        null, point, rows = _named_null(fit, equations, what, value)
     equations.require_possible(point.params)
-    gaps, contrasts, variance = equations.score_at(point, np.eye(len(beta))[tested], fit._variance.withhold)
+    gaps, contrasts, variance = equations.score_at(point, rows, whole._variance.withhold)
     statistic, joint = quadratic_form(gaps, contrasts, variance)
     if np.isinf(df):
         joint = Joint("chi-squared", np.inf)
     facts = [("Null", null), ("Covariance", f"{variance.label}, at the restricted estimates")]
-    return referred(_TITLE, statistic, gaps, joint, facts, alternative)
+    return referred("Generalised score test", statistic, gaps, joint, facts, alternative)
 
 
 def _free_parameters(fit: Fit) -> int:

@@ -6,7 +6,7 @@ ratio of linear functions, each null hypothesis is a hyperplane. Any other is so
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,7 @@ from esteq.compiler.delta import differentiate
 from esteq.cov.variance import quadratic
 from esteq.data.params import Layout, flatten
 from esteq.errors import CovarianceError, EsteqError, IdentificationError, InputError
+from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
 from esteq.results.derived import delta
 from esteq.results.derived.resampled import values_at
@@ -26,7 +27,7 @@ from esteq.results.hypotheses.inversion import Pieces, Untestable, joined
 from esteq.results.hypotheses.restricted import Restriction
 from esteq.results.hypotheses.restrictions import Restrictions
 from esteq.results.hypotheses.stacked import StackEquations
-from esteq.results.hypotheses.wald import null_values
+from esteq.results.hypotheses.wald import null_in_words, null_values
 from esteq.results.scales.scale import Scale
 from esteq.results.selection import one_array
 from esteq.solve.loop import SolverFailure
@@ -44,6 +45,13 @@ _JUST_PAST = 1e-3  # standard errors beyond the last value that was solved, wher
 _SINGULAR_SLOPE = 100  # a gradient that has grown or shrunk so many times marks the end of a function's range
 
 
+def equations_in(fit: Estimate, what: Any) -> list[str]:
+    """The texts given, unless they are all names."""
+    texts = list(what) if isinstance(what, list | tuple) else [what]
+    are_equations = all(isinstance(text, str) for text in texts) and not all(text in fit for text in texts)
+    return texts if are_equations else []
+
+
 class Function(NamedTuple):
     """What a user's key, text or function means. `named` are its positions, if it is just some parameters."""
 
@@ -51,16 +59,18 @@ class Function(NamedTuple):
     f: Callable[[Any], Any]
     layout: Layout
     named: list[int] | None = None
-    is_equation: bool = False  # so that its value is the gap between two sides
+    equated: Any = False  # whether each of its values is the gap between two sides
     scale: Scale | None = None  # its working scale, if that cannot be found from `f`
 
     @classmethod
     def of(cls, fit: Estimate, what: Any) -> Function:
         if callable(what):
             return cls("the function given", what, delta.argument_of(fit))
-        if isinstance(what, str) and what not in fit:
-            gaps = Restrictions([what], fit._layout, fit.names)
-            return cls(what, gaps, fit._flat, is_equation=any(gaps.equated()))
+        if isinstance(what, Mapping):
+            raise InputError("Give a name and value=, or an equation such as 'a = 2 * b', and not a dict.")
+        if texts := equations_in(fit, what):
+            gaps = Restrictions(texts, fit._layout, fit.names)
+            return cls("; ".join(texts), gaps, fit._flat, equated=np.array(gaps.equated()))
         places = fit._places(what)
         return cls(
             ", ".join(fit.names[i] for i in places), lambda beta: beta[np.array(places)], fit._flat, places
@@ -189,9 +199,8 @@ class Nulls:
 
     def _start(self, z: float) -> Array:
         """The line through the two nearest solutions."""
-        if (
-            self.equations.is_linear or self.equations.jumps
-        ):  # where ψ jumps, the root depends a little on the start
+        # Where ψ jumps, the root depends a little on the start.
+        if self.equations.is_linear or self.equations.jumps:
             return self._estimates
         near, *others = sorted(self._solved, key=lambda other: abs(other - z))
         if not others:
@@ -293,11 +302,8 @@ class _Curved(Nulls):
 
 def _denominator(fit: Estimate, function: Function, scale: Scale, gradient: Array) -> Array | None:
     """The b for which a move d changes the function's working value by Gd / (1 + bd), if there is one."""
-    rng, centre, errors = (
-        np.random.default_rng(0),
-        scale.inner[0],
-        np.sqrt(abs(fit._variance.matrix.diagonal())),
-    )
+    rng, centre = np.random.default_rng(0), scale.inner[0]
+    errors = np.sqrt(abs(fit._variance.matrix.diagonal()))
     moves = [fit._contrast @ (size * errors * rng.standard_normal(len(errors))) for size in _PROBES]
 
     def change(move: Array) -> float:
@@ -359,29 +365,46 @@ class Null(NamedTuple):
     rows: Array  # the restrictions' gradients there, signed so that a positive step is above the null value
 
 
+def _jointly(equations: NullEquations, function: Function, null: Array) -> tuple[Array, Array]:
+    """The estimates at which a function with several values equals `null`, by its tangent planes in turn."""
+    fit, restricted = equations.estimate, equations.restriction(None)
+    beta, errors, last = fit._point, np.nan_to_num(fit.se), np.zeros(1)
+    for _ in range(_TANGENT_PLANES):
+        found = differentiate(function.f, function.layout, beta, errors)
+        rows, gaps = np.where(fit._fixed, 0, found.derivative), null - found.value
+        if Bread(rows @ restricted.moves(rows)).is_singular:
+            raise InputError(f"The restrictions {function.words} repeat or contradict one another.")
+        if (abs(gaps) + abs(rows - last) @ errors <= _SAME_VALUE * abs(rows) @ errors).all():
+            return beta, rows
+        beta, last = restricted.from_nearby(rows, restricted.predicted(rows, gaps, beta)), rows
+    raise SolverFailure("no progress", beta)
+
+
 def null_of(equations: NullEquations, function: Function, value: Any, *, wald: bool) -> Null:
     """The hypothesis that a function equals `value`, which by default is that of no effect."""
-    fit, named, words = equations.estimate, function.named, function.words
+    fit, named, identity = equations.estimate, function.named, np.eye(len(equations.estimate._point))
+    if named is None:
+        found = delta.linearised(fit, function.f, function.layout, identity)
+        rows, no_effect = found.derivative, (function.scale or found.scale).null
+    else:
+        rows, no_effect = identity[named], np.zeros(len(named))
+    value = np.where(function.equated, 0, no_effect) if value is None else value
+    null = null_values(value, len(rows), [fit.names[place] for place in named or ()])
+    words = null_in_words(function.words, null, function.equated)
+    require_testable(fit, rows, function.words, wald=wald)
     try:
         if named is not None:
-            null = null_values(0 if value is None else value, len(named), [fit.names[i] for i in named])
-            rows = np.eye(len(fit._point))[named]
-            require_testable(fit, rows, words, wald=wald)
-            beta = equations.restriction(named).holding(named, null)
-        else:
-            nulls = nulls_of(equations, function, wald=wald)
-            no_effect = 0 if function.is_equation else nulls.scale.null
-            null = null_values(no_effect if value is None else value, 1)
-            if not np.isfinite(z := nulls.position(null[0])):
-                raise InputError(
-                    f"The null hypothesis asks for {null[0]:g}, a value that {words} cannot take."
-                )
-            beta, rows = nulls.reached(z)
-            rows = nulls.direction(z) * rows
+            return Null(words, equations.restriction(named).holding(named, null), rows)
+        if len(null) > 1:
+            return Null(words, *_jointly(equations, function, null))
+        nulls = nulls_of(equations, function, wald=wald)
+        if not np.isfinite(z := nulls.position(null[0])):
+            raise InputError(
+                f"The null hypothesis asks for {null[0]:g}, a value that {function.words} cannot take."
+            )
+        beta, rows = nulls.reached(z)
+        return Null(words, beta, nulls.direction(z) * rows)
     except (SolverFailure, Untestable) as error:
         raise IdentificationError(
-            f"No estimates were found at which {words} is {null[0]:g}, so the test does not apply. Use wald."
+            f"No estimates were found at which {words}, so the test does not apply. Use wald."
         ) from error
-    if null.any() or not function.is_equation:
-        words += " = " + ", ".join(f"{number:g}" for number in (null if np.ptp(null) else null[:1]))
-    return Null(words, beta, rows)

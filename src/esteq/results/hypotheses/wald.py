@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from esteq._types import Array
 from esteq.cov.variance import Joint, Variance
 from esteq.data.arrays import NUMERIC, Table, as_data
 from esteq.data.rows import pandas_index
-from esteq.errors import CovarianceError, InputError, listing
+from esteq.errors import CovarianceError, InputError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import or_one
 from esteq.linalg.rank import equilibrate
@@ -21,6 +21,7 @@ from esteq.results.hypotheses.distributions import TWO_SIDED, check_alternative
 from esteq.results.hypotheses.restrictions import Restrictions
 from esteq.results.hypotheses.test import Test
 from esteq.results.scales.scale import Scale
+from esteq.results.selection import in_order
 
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
@@ -43,18 +44,22 @@ class Hypothesis(NamedTuple):
 
 def null_values(value: Any, count: int, names: Sequence[str] = ()) -> Array:
     """One for each restriction. If those are `names`, a dict or a Series is matched to them."""
-    labels = value if isinstance(value, Mapping) else pandas_index(value)
-    if labels is not None and any(name in labels for name in names):
-        if missing := [name for name in names if name not in labels]:
-            raise InputError(f"value is labelled, but has nothing for {listing(missing)}.")
-        value = [value[name] for name in names]
-    values = np.asarray(as_data(value))
+    values = np.asarray(as_data(in_order(value, names, "value")))
     if values.dtype.kind not in NUMERIC or values.size not in (1, count) or not np.isfinite(values).all():
         raise InputError(
             f"value must be one number, or one for each of the {count} restrictions; got {value!r}. "
             "Give several restrictions in one list."
         )
     return np.broadcast_to(values.astype(float).ravel(), count)
+
+
+def null_in_words(words: str, null: Array, equated: Any) -> str:
+    """The hypothesis that some functions equal `null`. Those that are `equated` are the gaps in equations."""
+    if (null * equated).any():
+        raise InputError(f"{words!r} has its null value in it already, so leave value= out.")
+    if np.any(equated) and not null.any():
+        return words
+    return f"{words} = " + ", ".join(f"{number:g}" for number in (null if np.ptp(null) else null[:1]))
 
 
 def _matrix(given: Any, estimate: Estimate) -> Array:
@@ -122,7 +127,10 @@ def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
         gaps = Restrictions(texts, estimate._layout, estimate.names)
         found = linearised(estimate, gaps, estimate._flat, _each_free(estimate))
         return Hypothesis(found.scale, found.derivative, "; ".join(texts), gaps.equated())
-    return _linear(estimate, _matrix(restrictions, estimate), "R @ params")
+    matrix, words = _matrix(restrictions, estimate), "R @ params"
+    if isinstance(restrictions, dict):  # spelled out, lest the weights be taken for null values
+        words = " + ".join(f"{weight:g} * {name}" for name, weight in restrictions.items())
+    return _linear(estimate, matrix, words)
 
 
 def _gaps(estimate: Estimate, hypothesis: Hypothesis, null: Array) -> tuple[Array, Array]:
@@ -205,7 +213,11 @@ def referred(
 
 def wald(estimate: Estimate, restrictions: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     hypothesis = _hypothesis(estimate, restrictions)
-    scale, words = hypothesis.scale, hypothesis.words
+    if value is None and isinstance(restrictions, dict) and len(restrictions) == 1:
+        ((name, weight),) = restrictions.items()
+        if abs(weight) != 1:  # as a weight it would change nothing, so it was meant as a value
+            raise InputError(f"A dict holds weights. To test a value, write wald({name!r}, {weight:g}).")
+    scale = hypothesis.scale
     if value is None:
         null = np.where(hypothesis.equated, 0.0, scale.null)
     else:
@@ -216,9 +228,7 @@ def wald(estimate: Estimate, restrictions: Any, value: Any, alternative: str = T
         raise CovarianceError(f"These restrictions cannot be tested. {tested._why_unknown}")
     kept = _independent(gaps, jacobian, tested.se)
     statistic, joint = quadratic_form(gaps[kept], tested._contrast[kept], tested._variance)
-    if null.any() or not np.any(hypothesis.equated):
-        words += f" = {null[0]:g}" if np.ptp(null) == 0 else f" = {listing(null.tolist())}"
-    facts = [("Null", words), estimate._covariance_fact()]
+    facts = [("Null", null_in_words(hypothesis.words, null, hypothesis.equated)), estimate._covariance_fact()]
     if check_alternative(alternative) != TWO_SIDED:  # even a repeated restriction may point the other way
         check_alternative(alternative, len(gaps))
     return referred("Wald test", statistic, (scale.direction * gaps)[kept], joint, facts, alternative)
