@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from esteq._once import once
 from esteq._types import Array
 from esteq.data.labelled import Labelled, is_label, position, with_labels
 from esteq.data.lazy import refuse_stray
@@ -93,9 +93,12 @@ def _from_series(series: Any) -> Array:
 
 
 def _holds_plain_numbers(value: Any) -> bool:
-    """Whether this is a pandas Series over a NumPy array of numbers, which narwhals need not look at."""
-    dtype = value.dtype if library(value) == "pandas" and type(value).__name__ == "Series" else None
-    return isinstance(dtype, np.dtype) and dtype.kind in NUMERIC
+    """Whether this is a Series of numbers just as NumPy stores them, which narwhals need not look at."""
+    if type(value).__name__ != "Series":
+        return False
+    if library(value) == "polars":
+        return type(value.dtype).__name__ in ("Float64", "Int64") and not value.has_nulls()
+    return library(value) == "pandas" and isinstance(value.dtype, np.dtype) and value.dtype.kind in NUMERIC
 
 
 def _with_gaps(values: Array, missing: Array) -> Array:
@@ -108,7 +111,7 @@ def _with_gaps(values: Array, missing: Array) -> Array:
 
 def _numbers_from_objects(values: Array) -> Array:
     """Objects that are all numbers or missing become numbers; any others stay as they are."""
-    if values.dtype != object:
+    if values.dtype != object or (values.size and isinstance(values.flat[0], str)):
         return values
     kinds = set(map(type, values.flat))
     gaps = {kind for kind in kinds if kind.__name__ in ("NoneType", "NAType")}
@@ -120,105 +123,175 @@ def _numbers_from_objects(values: Array) -> Array:
     return (numbers.astype(float) if numbers.dtype == object else numbers).reshape(values.shape)
 
 
+class _Frame:
+    """The user's frame. Asking it for anything is slow, so each column and each matrix is read once."""
+
+    def __init__(self, native: Any, labels: Sequence[Any]) -> None:
+        self.columns = tuple(map(str, labels))  # pandas' labels need not be text
+        _require_distinct(self.columns)
+        self.is_pandas = hasattr(type(native), "iloc")
+        self.native = native.copy(deep=False) if self.is_pandas else native  # the user may add a column later
+        self._own_names = dict(zip(self.columns, labels, strict=True))
+        self._series: dict[str, Any] = {}
+        self._arrays: dict[str | tuple[str, ...], Array] = {}
+        self._labels: dict[tuple[str, ...], Any] = {}
+
+    def series(self, name: str) -> Any:
+        if name not in self._series:
+            self._series[name] = self.native[self._own_names[name]]
+        return self._series[name]
+
+    @once
+    def _dtypes(self) -> dict[str, Any]:
+        if self.is_pandas:
+            return dict(zip(self.columns, self.native.dtypes.tolist(), strict=True))
+        return dict(from_library(self.native).schema)
+
+    def column(self, name: str) -> Array:
+        if name not in self._arrays:
+            series = self.series(name)
+            values = series.to_numpy() if _holds_plain_numbers(series) else _from_series(from_library(series))
+            self._arrays[name] = read_only(values)
+        return self._arrays[name]
+
+    def holds_numbers(self, name: str) -> bool:
+        """The common types tell, which saves converting a column that may never be used."""
+        dtype = self._dtypes[name]
+        if isinstance(dtype, np.dtype) and dtype.kind in NUMERIC:
+            return True
+        return type(dtype).__name__ not in ("StringDtype", "String") and _are_numbers(self.column(name))
+
+    def matrix(self, names: tuple[str, ...]) -> Array:
+        if names not in self._arrays:
+            is_whole = self.is_pandas and names == self.columns
+            if is_whole and all(dtype == np.float64 for dtype in self._dtypes.values()):
+                self._arrays[names] = read_only(self.native.to_numpy())  # as a rule, without a copy
+            else:
+                self._arrays[names] = _side_by_side([self.column(name) for name in names])
+        return self._arrays[names]
+
+    def labels(self, names: tuple[str, ...]) -> Any:
+        if names not in self._labels:
+            places = position(self.columns, list(names))
+            self._labels[names] = self.native.columns.take(places) if self.is_pandas else list(names)
+        return self._labels[names]
+
+    def part(self, rows: Array | slice | None, names: tuple[str, ...]) -> Any:
+        """Some rows and columns, as a frame of the user's kind."""
+        if rows is None and names == self.columns:
+            return self.native
+        rows = slice(None) if rows is None else rows
+        if self.is_pandas:
+            return self.native.iloc[rows, position(self.columns, list(names))]
+        return from_library(self.native)[:, list(names)][rows].to_native()
+
+
+def _are_numbers(column: Array) -> bool:
+    return column.dtype.kind in NUMERIC and column.ndim == 1
+
+
+def _side_by_side(columns: list[Array]) -> Array:
+    return read_only(np.array(columns, dtype=float).T)
+
+
 class Table(NDArrayOperatorsMixin):
-    """A frame, converted one column at a time: a matrix that also answers `table["name"]`."""
+    """Some rows and columns of a frame, converted on demand: a matrix that also answers `table["name"]`."""
 
     ndim = 2
     read_categories = False  # whether one of pandas' categorical columns has been asked for
 
-    def __init__(self, frame: Any, labels: Any = None) -> None:
-        self._frame, self._labels = frame, labels  # pandas' labels of the columns, if they are not text
-        self._converted: dict[str, Array] = {}
-        self._replaced: dict[str, Array] = {}
-        self._natives: dict[str, Any] = {}
+    def __init__(
+        self,
+        frame: _Frame,
+        columns: tuple[str, ...],
+        rows: Array | slice | None = None,
+        replaced: Mapping[str, Array] | None = None,
+    ) -> None:
+        self._frame, self.columns, self._rows = frame, columns, rows
+        self._replaced = {name: values for name, values in (replaced or {}).items() if name in columns}
+        self._converted = dict(self._replaced)
         self._selections: dict[tuple[str, ...], Table] = {}
-        self.columns: tuple[str, ...] = tuple(frame.columns)
-        self.shape: tuple[int, int] = frame.shape
+        count = frame.native.shape[0]
+        if rows is not None:
+            count = len(range(count)[rows] if isinstance(rows, slice) else rows)
+        self.shape = count, len(columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_data, (self.native,)
+        return (Table.replacing, (self._unchanged(), self._replaced)) if self._replaced else (as_data, (self.native,))
 
-    @property
-    def native(self) -> Any:
-        """The frame as the user gave it."""
-        native = self._frame.to_native()
-        return native if self._labels is None else native.set_axis(self._labels, axis=1)
-
-    def series(self, name: str) -> Any:
-        """One column as the user gave it."""
-        series = self._series(name)
-        self.read_categories |= getattr(getattr(series, "dtype", None), "name", None) == "category"
-        return series
-
-    def _series(self, name: str) -> Any:
-        if name not in self._natives:
-            position(self.columns, name)
-            self._natives[name] = self._frame.to_native()[name]
-        return self._natives[name]
+    def _unchanged(self) -> Table:
+        return Table(self._frame, self.columns, self._rows)
 
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def native(self) -> Any:
+        """These rows and columns as the user gave them."""
+        return self._frame.part(self._rows, self.columns)
+
+    @property
+    def native_type(self) -> type:
+        return type(self._frame.native)
+
+    @property
+    def native_labels(self) -> Any:
+        """Those of the columns, in the form that the user's frame has."""
+        return self._frame.labels(self.columns)
+
+    def series(self, name: str) -> Any:
+        """One column as the user gave it, with all the rows of the frame."""
+        position(self.columns, name)
+        series = self._frame.series(name)
+        self.read_categories |= type(getattr(series, "dtype", None)).__name__ == "CategoricalDtype"
+        return series
+
+    def _on_rows(self, values: Array) -> Array:
+        return values if self._rows is None else read_only(values[self._rows])
+
     def column(self, name: str) -> Array:
         if name not in self._converted:
-            plain = _holds_plain_numbers(series := self._series(name))
-            values = series.to_numpy() if plain else _from_series(self._frame.get_column(name))
-            self._converted[name] = read_only(values)
+            position(self.columns, name)
+            self._converted[name] = self._on_rows(self._frame.column(name))
         return self._converted[name]
 
     def select(self, names: Sequence[str]) -> Table:
         if (key := tuple(names)) not in self._selections:
-            self._selections[key] = self._selected(names)
+            position(self.columns, list(key))
+            self._selections[key] = Table(self._frame, key, self._rows, self._replaced)
         return self._selections[key]
 
-    def _selected(self, names: Sequence[str]) -> Table:
-        places = position(self.columns, list(names))
-        table = Table(self._frame[:, list(names)], None if self._labels is None else self._labels[places])
-        return table._with({name: self._replaced[name] for name in names if name in self._replaced})
-
     def take(self, rows: Array | slice) -> Table:
-        return Table(self._frame[rows], self._labels)._with({k: x[rows] for k, x in self._replaced.items()})
+        replaced = {name: values[rows] for name, values in self._replaced.items()}
+        if self._rows is not None:
+            rows = np.arange(self._frame.native.shape[0])[self._rows][rows]
+        return Table(self._frame, self.columns, rows, replaced)
 
     def replacing(self, columns: Mapping[str, Array]) -> Table:
         """A copy with other values in some columns."""
-        table = Table(self._frame, self._labels)
-        table._converted, table._natives = self._converted.copy(), self._natives
-        return table._with({**self._replaced, **columns})
+        return Table(self._frame, self.columns, self._rows, {**self._replaced, **columns})
 
-    def _with(self, replaced: dict[str, Array]) -> Table:
-        self._replaced = replaced
-        self._converted.update(replaced)
-        return self
-
-    @cached_property
-    def _block(self) -> Array | None:
-        """The values, where pandas can hand them over as one array of numbers."""
-        native = self._frame.to_native()
-        if self._replaced or library(native) != "pandas":
-            return None
-        return native.to_numpy() if all(dtype == np.float64 for dtype in set(native.dtypes)) else None
-
-    @property
+    @once
     def is_single_precision(self) -> bool:
-        return self._block is None and all(self.column(name).dtype == np.float32 for name in self.columns)
+        return all(self.column(name).dtype == np.float32 for name in self.columns)
 
-    @cached_property
+    @once
     def text_columns(self) -> list[str]:
-        if self._block is not None:
-            return []
-        columns = zip(self.columns, map(self.column, self.columns), strict=True)
-        return [name for name, values in columns if values.dtype.kind not in NUMERIC or values.ndim > 1]
+        def holds_numbers(name: str) -> bool:
+            return _are_numbers(self._replaced[name]) if name in self._replaced else self._frame.holds_numbers(name)
 
-    @cached_property
+        return [name for name in self.columns if not holds_numbers(name)]
+
+    @once
     def matrix(self) -> Array:
         if self.text_columns:
             raise InputError(
                 f"The frame is used as a matrix, but column {listing(self.text_columns)} does not hold "
                 "numbers. Convert it, encode it with a formula, or select the numeric columns."
             )
-        if self._block is not None:
-            return read_only(self._block)
-        return read_only(np.array([self.column(name) for name in self.columns], dtype=float).T)
+        if self._replaced:
+            return _side_by_side([self.column(name) for name in self.columns])
+        return self._on_rows(self._frame.matrix(self.columns))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.matrix, dtype=dtype, copy=copy)
@@ -262,13 +335,19 @@ def as_data(value: Any) -> Any:
         return _from_sequence(value)
     if is_sparse(value):
         return sys.modules["scipy.sparse"].csr_array(value)
+    if library(value) == "pandas" and type(value).__name__ == "DataFrame":  # narwhals need not look at it
+        return _table(value, value.columns.tolist())
     wrapped = from_library(value)
     if wrapped is None:
         return value
     if len(wrapped.shape) == 1:
         return as_data(_from_series(wrapped))
-    renamed = library(value) == "pandas" and wrapped.to_native() is not value
-    return Table(wrapped, value.columns if renamed else None)
+    return _table(wrapped.to_native(), wrapped.columns)
+
+
+def _table(native: Any, labels: Sequence[Any]) -> Table:
+    frame = _Frame(native, labels)
+    return Table(frame, frame.columns)
 
 
 def _from_sequence(items: Sequence[Any]) -> Any:

@@ -11,7 +11,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial, partialmethod
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,17 +91,23 @@ def origin_of(value: Any) -> Any:
         return Origin(source, (index, value.columns))
     if not hasattr(value, "dtype"):
         return None
-    if source == "pandas":
-        special = value.dtype.kind in "mM" or value.dtype.name == "category"
-    else:
-        special = not value.dtype.is_numeric() or value.has_nulls()
-    return Origin(source, (index,), getattr(value, "name", None), dtype=value.dtype if special else None)
+    return Origin(source, (index,), getattr(value, "name", None), dtype=_special_dtype(value))
 
 
 def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | None:
     """The origin of one column of a frame."""
-    origin = frame and origin_of(table.series(name))
-    return origin and origin._replace(axes=frame.axes[:1], is_data=frame.is_data)  # type: ignore[union-attr]
+    if frame is None:
+        return None
+    series = table.series(name)
+    return Origin(frame.library, frame.axes[:1], name, frame.is_data, _special_dtype(series))
+
+
+def _special_dtype(series: Any) -> Any:
+    """The type of a pandas or polars column, if it holds categories, dates or polars' nulls."""
+    dtype = series.dtype
+    if hasattr(dtype, "kind"):
+        return dtype if dtype.kind in "mM" or type(dtype).__name__ == "CategoricalDtype" else None
+    return dtype if not dtype.is_numeric() or series.has_nulls() else None
 
 
 def _rebuilt(values: Array, origin: Origin) -> Any:
@@ -139,16 +144,16 @@ def own(value: Any) -> Any:
         return _rebuilt(_array(value) if value.narrow is None else value.narrow, origin)
     columns = {name: own(_column(table, name, origin.with_rows(None))) for name in table.columns}
     if origin.library == "polars":
-        return type(table.native)(columns)
-    frame = type(table.native)(columns).set_axis(origin.axes[1], axis=1)
+        return table.native_type(columns)
+    frame = table.native_type(columns).set_axis(origin.axes[1], axis=1)
     return frame if origin.axes[0] is None else frame.set_axis(origin.axes[0])
 
 
 def _array(value: Any) -> Any:
     """NumPy's own array for a stand-in, also inside a list."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_array, value))
-    return value.view(np.ndarray) if isinstance(value, StandIn) else value
+    if isinstance(value, StandIn):
+        return value.view(np.ndarray)
+    return type(value)(map(_array, value)) if type(value) in (list, tuple) else value
 
 
 def _adopted(result: Any) -> Any:
@@ -172,15 +177,19 @@ def _own_attribute(value: Any, name: str) -> Any:
 
 def _labels_conflict(operands: tuple[Any, ...]) -> bool:
     """Whether two operands have the same pandas labels in another order, so that pandas would realign them."""
-    origins = (x.origin if isinstance(x, StandIn) else origin_of(x) for x in operands if hasattr(x, "ndim"))
-    labelled = [origin for origin in origins if origin is not None and origin.library == "pandas"]
-    return any(
-        a is not None and b is not None and len(a) == len(b) and not a.equals(b) and a.isin(b).all()
-        for first, second in combinations(labelled, 2)
-        for a in first.axes
-        for b in second.axes
-        if a is not b
-    )
+    earlier: list[Any] = []
+    for operand in operands:
+        origin = operand.origin if isinstance(operand, StandIn) else hasattr(operand, "ndim") and origin_of(operand)
+        if origin and origin.library == "pandas":
+            axes = [labels for labels in origin.axes if labels is not None]
+            if earlier and any(_is_reordered(a, b) for a in earlier for b in axes):
+                return True
+            earlier += axes
+    return False
+
+
+def _is_reordered(first: Any, second: Any) -> bool:
+    return first is not second and len(first) == len(second) and not first.equals(second) and first.isin(second).all()
 
 
 def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:
@@ -188,6 +197,14 @@ def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:
     if origin is None or origin.dtype is None:
         return False
     return ufunc in ORDERINGS if origin.is_categorical else values.dtype.kind in "mM"
+
+
+def _in_both_precisions(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The result, and the same in single precision if the user's own objects would give that."""
+    narrow = [x.narrow if isinstance(x, StandIn) and x.narrow is not None else x for x in inputs]
+    result = ufunc(*_array(narrow if ufunc in COMPARISONS else inputs))
+    stays_single = all(type(x) in (int, float) or _is_single(x) for x in narrow)
+    return result, ufunc(*narrow) if stays_single and np.result_type(result).kind == "f" else None
 
 
 class StandIn(Labelled):
@@ -229,12 +246,11 @@ class StandIn(Labelled):
             except Exception:
                 if any(x.dtype == object for x in standing):  # alphabetical order is no substitute
                     raise
-        narrow = [x.narrow if isinstance(x, StandIn) and x.narrow is not None else x for x in inputs]
-        single = any(x.narrow is not None for x in standing)
-        result = ufunc(*_array(narrow if single and ufunc in COMPARISONS else inputs))
-        stays_single = single and all(type(x) in (int, float) or _is_single(x) for x in narrow)
-        kept = ufunc(*narrow) if stays_single and np.result_type(result).kind == "f" else None
-        return self._derived(result, self._origin_of(ufunc, inputs, np.shape(result)), kept)
+        if any(x.narrow is not None for x in standing):
+            result, narrow = _in_both_precisions(ufunc, inputs)
+        else:
+            result, narrow = ufunc(*map(_array, inputs)), None
+        return self._derived(result, self._origin_of(ufunc, inputs, getattr(result, "shape", ())), narrow)
 
     def _origin_of(self, ufunc: np.ufunc, inputs: tuple[Any, ...], shape: tuple[int, ...]) -> Origin | None:
         if self.origin is None or len(shape) not in (1, 2):
@@ -242,8 +258,10 @@ class StandIn(Labelled):
         if ufunc is np.matmul:
             rows = self.origin.axes[0] if self is inputs[0] and self.ndim == 2 else None
             return Origin(self.origin.library, (rows, None)[: len(shape)], is_data=self.origin.is_data)
-        alike = (x.origin for x in inputs if isinstance(x, StandIn) and x.origin and x.shape == shape)
-        return next((origin._replace(dtype=None) for origin in alike), None)
+        for x in inputs:
+            if isinstance(x, StandIn) and x.origin and x.shape == shape:
+                return x.origin if x.origin.dtype is None else x.origin._replace(dtype=None)
+        return None
 
     def _reflected(self, ufunc: np.ufunc, other: Any) -> Any:
         """`other * self`, which pandas would go on to compute as if this had no labels."""
@@ -314,7 +332,22 @@ class StandIn(Labelled):
         self.table = self.narrow = None
 
     def __getattr__(self, name: str) -> Any:
-        return self[name] if name in self.columns else _own_attribute(self, name)
+        if name in self.columns:
+            return self[name]
+        if name == "values" and self._is_plain and self.origin.library == "pandas":  # type: ignore[union-attr]
+            return _array(self).copy("K")
+        return self._to_numpy if name == "to_numpy" and self._is_plain else _own_attribute(self, name)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the user's own object would hold this very array, and so need not be built to give it."""
+        if self.origin is None or self.origin.dtype is not None or self.narrow is not None:
+            return False
+        columns = [self] if self.table is None else map(self.table.column, self.columns)
+        return all(column.dtype == float for column in columns)
+
+    def _to_numpy(self, *args: Any, **options: Any) -> Any:
+        return _own_attribute(self, "to_numpy")(*args, **options) if args or options else _array(self).copy("K")
 
     def _shared_method(self, name: str, /, *args: Any, **options: Any) -> Any:
         if self.origin is not None:
@@ -417,7 +450,8 @@ def _column(table: Table, name: str, frame: Origin | None) -> Any:
 def _columns(table: Table, name: str | list[str], frame: Origin | None) -> Any:
     if isinstance(name, str):
         return _column(table, name, frame)
-    return stand_in(table.select(name), selected(frame, table.columns, name))
+    part = table.select(name)
+    return stand_in(part, frame and frame._replace(axes=(frame.axes[0], part.native_labels)))
 
 
 def _is_single(value: Any) -> bool:
