@@ -1,8 +1,7 @@
 """Columns from each library keep their values and their gaps."""
 
-from decimal import Decimal
-
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -75,7 +74,9 @@ def test_refusals(value, words):
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
 def test_a_part_of_a_table_has_its_own_rows_and_columns(make):
     table = as_data(make({"a": [1.0, 2, 3, 4], "b": [5, 6, 7, 8], "text": list("wxyz")}))
-    part = table.replacing({"b": np.arange(4.0)}).take(slice(1, None)).take(np.array([2, 0])).select(["b", "a"])
+    part = (
+        table.replacing({"b": np.arange(4.0)}).take(slice(1, None)).take(np.array([2, 0])).select(["b", "a"])
+    )
     assert table.text_columns == ["text"] and part.shape == (2, 2)
     for one in (part, pickle.loads(pickle.dumps(part))):
         assert_array_equal(one.matrix, [[3, 4], [1, 2]])

@@ -217,7 +217,11 @@ class Table(NDArrayOperatorsMixin):
         self.shape = count, len(columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (Table.replacing, (self._unchanged(), self._replaced)) if self._replaced else (as_data, (self.native,))
+        return (
+            (Table.replacing, (self._unchanged(), self._replaced))
+            if self._replaced
+            else (as_data, (self.native,))
+        )
 
     def _unchanged(self) -> Table:
         return Table(self._frame, self.columns, self._rows)
@@ -278,7 +282,11 @@ class Table(NDArrayOperatorsMixin):
     @once
     def text_columns(self) -> list[str]:
         def holds_numbers(name: str) -> bool:
-            return _are_numbers(self._replaced[name]) if name in self._replaced else self._frame.holds_numbers(name)
+            return (
+                _are_numbers(self._replaced[name])
+                if name in self._replaced
+                else self._frame.holds_numbers(name)
+            )
 
         return [name for name in self.columns if not holds_numbers(name)]
 

@@ -179,7 +179,11 @@ def _labels_conflict(operands: tuple[Any, ...]) -> bool:
     """Whether two operands have the same pandas labels in another order, so that pandas would realign them."""
     earlier: list[Any] = []
     for operand in operands:
-        origin = operand.origin if isinstance(operand, StandIn) else hasattr(operand, "ndim") and origin_of(operand)
+        origin = (
+            operand.origin
+            if isinstance(operand, StandIn)
+            else hasattr(operand, "ndim") and origin_of(operand)
+        )
         if origin and origin.library == "pandas":
             axes = [labels for labels in origin.axes if labels is not None]
             if earlier and any(_is_reordered(a, b) for a in earlier for b in axes):
@@ -189,7 +193,12 @@ def _labels_conflict(operands: tuple[Any, ...]) -> bool:
 
 
 def _is_reordered(first: Any, second: Any) -> bool:
-    return first is not second and len(first) == len(second) and not first.equals(second) and first.isin(second).all()
+    return (
+        first is not second
+        and len(first) == len(second)
+        and not first.equals(second)
+        and first.isin(second).all()
+    )
 
 
 def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:
@@ -347,7 +356,9 @@ class StandIn(Labelled):
         return all(column.dtype == float for column in columns)
 
     def _to_numpy(self, *args: Any, **options: Any) -> Any:
-        return _own_attribute(self, "to_numpy")(*args, **options) if args or options else _array(self).copy("K")
+        return (
+            _own_attribute(self, "to_numpy")(*args, **options) if args or options else _array(self).copy("K")
+        )
 
     def _shared_method(self, name: str, /, *args: Any, **options: Any) -> Any:
         if self.origin is not None:
