@@ -8,6 +8,7 @@ from checks import assert_is_sandwich, unrecordable
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.optimize import curve_fit
 from scipy.special import digamma, expit
 
 import esteq
@@ -224,3 +225,14 @@ def test_a_zero_of_rounding_error_is_not_a_root(seed):
     y = rng.poisson(np.exp(0.5 + 0.2 * x) * rng.gamma(30, 1 / 30, len(x)))
     near, far = (esteq.fit(negative_binomial, y, x, init=[0.5, 0.2, start]) for start in (3, 10))
     assert_allclose(far.params, near.params, rtol=1e-6)
+
+
+def test_a_curve_with_many_rows_that_has_no_slope_at_zero():
+    def hill(x, b):
+        return b[0] + (b[1] - b[0]) / (1 + (x / b[2]) ** b[3])
+
+    rng = np.random.default_rng(0)
+    x = 10 ** rng.uniform(-1, 3, 30_000)
+    y = hill(x, [5, 100, 20, 1.3]) + 5 * rng.normal(size=len(x))
+    expected = curve_fit(lambda x, *b: hill(x, b), x, y, [5, 100, 20, 1.3])[0]
+    assert_allclose(hill(x, esteq.nls(hill, y, x, init=np.ones(4)).params), hill(x, expected), rtol=1e-6)

@@ -8,6 +8,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.linalg.blocks import BlockTriangular
+from esteq.linalg.bread import is_symmetric
 from esteq.linalg.matrices import or_one
 from esteq.linalg.tolerances import TINY
 from esteq.solve.linearization import moved
@@ -79,6 +80,18 @@ class PseudoTransient:
             return False
         self.damping = max(self.damping / (5 if surprise < allowed / 2 else 1.5), _LEAST_DAMPING)
         return True
+
+
+def likely_signs(jacobian: Array) -> list[Array]:
+    """The signs with which the equations may push their parameters toward a root, the most likely first.
+
+    Each usually opposes its own slope. But a symmetric Jacobian is that of a gradient, whose signs are all alike.
+    """
+    own = np.where(jacobian.diagonal() > 0, -1.0, 1.0)
+    alike = np.full(len(own), -1.0 if own.sum() < 0 else 1.0)
+    if (own == alike).all():
+        return [alike, -alike]
+    return [alike, own, -alike] if is_symmetric(jacobian) else [own, alike, -alike]
 
 
 def sign_changes(system: System, beta: Array, search: Search) -> list[Array]:

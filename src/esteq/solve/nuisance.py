@@ -33,7 +33,7 @@ class Nuisances:
         """The root beside a singular bread. What is regular with the nuisances at zero may have faded since."""
         system, origin = self.system, np.where(self.search.nuisance, 0.0, beta)  # type: ignore[arg-type]
         flat = flat_directions(system, beta)
-        if flat is None or system.route.linear or not np.isfinite(system.total(origin)).all():
+        if flat is None or system.route.linear or not _is_finite(system, origin):
             return self.root_without(flat)
         if (always := flat_directions(system, origin)) is None:
             return self.root_without(faded_directions(flat, origin) or flat)
@@ -75,6 +75,11 @@ class Nuisances:
         """The root of the complement of a null space, as one of the whole system."""
         undetermined = (explained(null, self.search), *root.undetermined)
         return replace(root, undetermined=undetermined, unrestricted=self.system)
+
+
+def _is_finite(system: System, beta: Array) -> bool:
+    _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
+    return bool(np.isfinite(jacobian).all() and np.isfinite(meat).all())
 
 
 def _partialled_out(root: Root, null: NullSpace) -> Root:

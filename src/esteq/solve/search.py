@@ -16,7 +16,7 @@ from esteq.compiler.lower.reuse import Reuse
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.linalg.rank import triangular_root
 from esteq.solve import diagnosis
-from esteq.solve.fallbacks import PseudoTransient, sign_changes, triangular_blocks
+from esteq.solve.fallbacks import PseudoTransient, likely_signs, sign_changes, triangular_blocks
 from esteq.solve.gauss_newton import gauss_newton
 from esteq.solve.linearization import Linearization, is_maximum
 from esteq.solve.loop import MAX_STEPS, Search, SolverFailure
@@ -174,9 +174,8 @@ class _Solver:
         if system.k == 1:
             yield "a scan for changes of sign", partial(self._by_scan, start)
         else:
-            own = np.where(system.jacobian(start).diagonal() > 0, -1.0, 1.0)
-            for signs in dict.fromkeys([tuple(own), (1.0,) * system.k, (-1.0,) * system.k]):
-                yield "pseudo-transient continuation", partial(self._by_continuation, start, np.array(signs))
+            for signs in likely_signs(system.jacobian(start)):
+                yield "pseudo-transient continuation", partial(self._by_continuation, start, signs)
         if first.reason == "out of steps":
             yield "Newton, for longer", partial(self._newton, first.at)
         if is_bad_start or first.reason == "singular":  # ψ may have rounded to its limit at the start

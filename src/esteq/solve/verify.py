@@ -49,7 +49,7 @@ _WELL_CONDITIONED = 1e4  # below this, one direction speaks for all
 _ALL_BUT_ZERO = 1e-4  # of a parameter's error, or of its size before the last step
 _CANCELLED = 1e-3  # the least share of its terms that a standard error is taken to have
 _ROWS_PER_GROUP = 200  # with more rows for each parameter, a small group is unlikely and dear to seek
-_MAX_CHANGE = 2.0  # the factor by which the bread may change over the last step
+_MAX_CHANGE = 1.5  # the factor by which the bread may change over the last step; at a double root it is 2
 _MAX_KINK = 1e3  # the factor by which the slope may change at a kink that passes through the root
 _FAR_OUT = 1e6  # times its range, by which a column is moved to leave any stretch where ψ ignores it
 
@@ -65,8 +65,6 @@ def verify(solution: Solution, search: Search, *, seek_jumps: bool = True) -> Ro
     """The root where Newton's method stopped. Raises `SolverFailure` if it is none."""
     last = solution.last
     if not last.system.route.linear:
-        if last.distance > NEAR and not _keeps_its_bread(last):
-            raise SolverFailure("singular", last.beta)
         _require_isolated(solution)
         _require_data(last)
         if seek_jumps and _jumps_near(last):
@@ -190,10 +188,14 @@ def _require_isolated(solution: Solution) -> None:
     here = solution.last
     # At a kink ψ may be flat on one side alone, as Huber's is where a step has just pushed a residual out.
     sides = (1, -1) if here.system.route.may_kink else (1,)
-    if len(sides) == 1 and _last_step_responded(solution):
+    if len(sides) == 1 and here.distance <= NEAR and _last_step_responded(solution):
         return
     unit = np.maximum(here.se, _LEAST_UNIT * here.magnitude)
     unit = np.where(unit > 0, unit, _PROBE)
+    # A probe cannot tell where rounding could explain any response, or where the last step is not short.
+    is_blurred = here.distance > NEAR or (ROUNDING_MARGIN * here.rounding[1] > _PROBE * unit).any()
+    if is_blurred and not _keeps_its_bread(here):
+        raise SolverFailure("singular", here.beta)
     # Correlated parameters move together. Moved apart, they would go many times further than their errors say.
     # The ridge reaches the directions without variance, which are those of equations that have rounded to zero.
     ridge = unit**2 - here.se**2 + unit**2 / here.condition
@@ -207,10 +209,7 @@ def _require_isolated(solution: Solution) -> None:
 
 
 def _keeps_its_bread(here: Linearization) -> bool:
-    """Kantorovich's condition itself, for a last step that is not short, and passed only as possible rounding.
-
-    No probe can tell there, since rounding could explain any response. A perfect fit is rounding throughout.
-    """
+    """Kantorovich's condition itself, which costs a Jacobian. A perfect fit is rounding throughout, and passes."""
     if here.is_rounding.all():
         return True
     jacobian = here.system.jacobian(here.beta + moved(here.system, here.step))
