@@ -93,3 +93,20 @@ def test_average_predictions_are_weighted_means_over_the_rows_used(frame):
 def test_what_has_no_answer_is_refused(frame, formula, ask, words):
     with pytest.raises(esteq.InputError, match=words):
         ask(esteq.ols(formula, frame))
+
+
+def test_columns_that_a_formula_made_keep_their_meaning():
+    rng = np.random.default_rng(0)
+    frame = {
+        "b": rng.integers(2, size=90),
+        "x": rng.normal(size=90),
+        "z": rng.normal(size=90),
+        "g": [*"abc"] * 30,
+    }
+    expected = esteq.glm("b ~ x * z + g", frame, family="binomial")
+    fit = esteq.glm(*esteq.design("b ~ x * z + g", frame), family="binomial")
+    assert_allclose(fit.marginal_effects(["g[T.b]", "g[T.c]"]).params, expected.marginal_effects("g").params)
+    with pytest.raises(esteq.InputError, match="'x:z' changes with 'x'"):
+        fit.average_prediction({"x": [0, 1]})
+    both = fit.average_prediction({"x": 0, "x:z": 0})
+    assert_allclose(both.params, expected.average_prediction({"x": 0}).params)

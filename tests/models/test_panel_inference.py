@@ -81,5 +81,5 @@ def test_the_time_of_a_lag_is_no_regressor_and_must_name_one_row(panel):
     np.testing.assert_allclose(fit.marginal_effects().params, fit.params[1:], rtol=1e-6)
     with pytest.raises(esteq.InputError, match="ambiguous"):
         esteq.ols("y ~ lag(d, time=year)", panel)
-    with pytest.raises(esteq.InputError, match="whole numbers"):
-        esteq.ols("y ~ lag(d, by=firm, time=year / 4)", panel)
+    with pytest.raises(esteq.InputError, match="regular grid"):
+        esteq.ols("y ~ lag(d, by=firm, time=np.log(year % 100 + 1))", panel)

@@ -82,3 +82,50 @@ def test_a_skipped_period_is_ambiguous_in_a_panel():
 def test_autocorrelated_errors_need_the_rows_in_order():
     with pytest.raises(InputError, match=r"ar1 takes .* order of 'day'"):
         esteq.ols("y ~ x", shuffled(SERIES.assign(day=DAYS)), ar1="estimate")
+
+
+QUARTERS = pd.period_range("1990Q1", periods=120, freq="Q")
+CLOCKS = {
+    "19901": 10 * QUARTERS.year + QUARTERS.quarter,
+    "199001": 100 * (1990 + np.arange(120) // 12) + np.arange(120) % 12 + 1,
+    "1990.25": 1990 + np.arange(120) / 4,
+    "dates": QUARTERS.to_timestamp(),
+    "zoned": QUARTERS.to_timestamp().tz_localize("Europe/Paris"),
+    "text": QUARTERS.to_timestamp().astype(str),
+    "periods": QUARTERS,
+    "business days": DAYS,
+}
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_a_lag_reads_time_as_the_covariances_do(clock):
+    frame = SERIES.assign(t=CLOCKS[clock], before=SERIES.x.shift())
+    fit, expected = esteq.ols("y ~ lag(x, time=t)", shuffled(frame)), esteq.ols("y ~ before", frame)
+    assert_allclose(fit.params, expected.params)
+    # Rows four periods apart do not make that the step.
+    assert_allclose(fit.predict(frame.iloc[[3, 4, 8, 12]]).params, expected.predict(frame[4:5]).params)
+    panel = PANEL.assign(year=np.tile(np.asarray(CLOCKS[clock][9:15]), 20))
+    if clock != "19901":  # six such numbers could be counts
+        assert esteq.ols(BY_FIRM, panel).nobs == 100
+
+
+@pytest.mark.parametrize("frame", [PANEL, PANEL.sort_values("year")])
+def test_effects_and_repeated_times_show_that_there_are_units(frame):
+    with pytest.raises(InputError, match="from one level of the effects into another"):
+        esteq.ols("y ~ I(x.diff()) | firm + year", frame)
+    with pytest.raises(InputError, match="times repeat"):
+        esteq.ols("y ~ I(x.diff())", frame, cov=esteq.cov.DriscollKraay("year"))
+    assert esteq.ols("y ~ lag(x) | month", SERIES.assign(month=np.arange(120) % 12)).nobs == 119
+
+
+@pytest.mark.parametrize("rho", [0.8, -0.5])
+def test_autocorrelated_errors_start_again_in_each_cluster(rho):
+    frame = PANEL.assign(x=PANEL.x.mask(PANEL.index % 17 == 0))
+    within = rho ** abs(np.arange(6)[:, None] - np.arange(6))
+    expected = esteq.ols("y ~ x", frame, sigma=np.kron(np.eye(20), within), cluster="firm")
+    fit = esteq.ols("y ~ x", frame, ar1=rho, cluster="firm")
+    assert_allclose([fit.params, fit.se], [expected.params, expected.se])
+    with pytest.raises(InputError, match="sort the rows"):
+        esteq.ols("y ~ x", frame.sort_values("year"), ar1=rho, cluster="firm")
+    with pytest.raises(esteq.CovarianceError, match="one series"):
+        esteq.ols("y ~ x", frame, ar1=rho).with_cov(cluster="firm")

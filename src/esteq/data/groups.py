@@ -51,6 +51,11 @@ def cross(first: Groups, second: Groups, kept: Array | None = None) -> Groups:
     return compact(first.codes * second.size + second.codes, kept)
 
 
+def in_runs(groups: Groups) -> bool:
+    """Whether the rows of each group lie together."""
+    return np.count_nonzero(np.diff(groups.codes)) < groups.size
+
+
 def joined(parts: Sequence[Array]) -> Array:
     """The arrays end to end, with no copy of a single one."""
     return parts[0] if len(parts) == 1 else np.concatenate(parts)

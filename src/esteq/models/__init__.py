@@ -17,6 +17,4 @@ Each model takes three steps, which `regression/ols.py` shows at their plainest:
 
 Beside them, `design` gives a formula's matrices to a user's own ψ, and `columns` and `least_squares` serve the
 models that compute outside ψ.
-
-A pickle of a stacked `fit.psi` names its module, so one that moves needs a line in `results/migrations.py`.
 """

@@ -28,7 +28,7 @@ from pandas.api.typing import Rolling, SeriesGroupBy
 from esteq._types import Array
 from esteq.data.formula import functions as known
 from esteq.data.formula.frame import Frame, missing, take
-from esteq.data.formula.lags import Reach, unit_codes
+from esteq.data.formula.lags import Reach, periods_of, unit_codes
 from esteq.errors import InputError, unknown
 
 QUOTED = re.compile(r"`([^`]*)`")
@@ -352,6 +352,8 @@ class Evaluation:
         options |= options.pop("**", {})
         if name in known.LEARNERS and isinstance(node.func, ast.Name):
             return _joined(self._learn(node, function, values, options), operands)
+        if function is known.lag and options.get("time") is not None:
+            options["time"] = periods_of(options["time"], self.state.setdefault(written(node), {}))
         result = _joined(function(*values, **options), operands)
         if not result.per_row or name == "groupby":
             return result

@@ -130,8 +130,25 @@ def as_categorical(value: Any) -> Column:
     return _READERS[library(series)](series)[0]
 
 
+def _parts(name: str) -> list[str]:
+    return [part.strip() for part in name.split("^")]
+
+
+def _combinations(columns: list[Column]) -> pd.Categorical:
+    """A level for each combination of labels that occurs, and none where one of them is missing."""
+    cells = pd.MultiIndex.from_arrays(columns)
+    places = pd.Series(0, cells).groupby(level=list(range(len(columns))), observed=True).ngroup()
+    codes = places.fillna(-1).to_numpy(np.intp)
+    found, first = np.unique(codes, return_index=True)
+    labels = pd.Index(cells[first[found >= 0]].tolist(), tupleize_cols=False)
+    return pd.Categorical.from_codes(codes, labels)
+
+
 class Frame:
-    """Named columns, each read when first used: numbers and dates as arrays, the rest as categoricals."""
+    """Named columns, each read when first used: numbers and dates as arrays, the rest as categoricals.
+
+    As in fixest, the name "a^b" stands for the combinations of two columns.
+    """
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, Mapping) or getattr(getattr(data, "dtype", None), "names", None):
@@ -160,6 +177,9 @@ class Frame:
                 column = self._native[name]
             elif name in self._levels:
                 column = pd.Series(self.rows.index.get_level_values(name), copy=False)
+            elif "^" in name:
+                self._read[name] = _combinations([self.labels(part) for part in _parts(name)]), False
+                return self._read[name]
             elif self._from_pickle:
                 raise InputError(
                     f"This fit was loaded from a pickle, which holds only the columns that it used: "
@@ -179,6 +199,7 @@ class Frame:
 
     def as_read(self, wanted: Collection[str]) -> Any:
         """The `wanted` columns alone, each as it was when first used."""
+        wanted = {*wanted, *(part for name in wanted for part in _parts(name))}
         names = [name for name in self.names if name in wanted]
         if library(self._native) != "pandas":
             return self._native.select(names)

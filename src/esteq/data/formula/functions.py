@@ -60,6 +60,7 @@ FUNCTIONS: dict[str, Any] = {
 ELSEWHERE = {  # what users of R write
     "factor": "Write C(...).",
     "relevel": "Write C(g, Treatment('b')).",
+    "i": "Write C(year, Treatment(2005)), or treated:C(year, Treatment(2005)).",
     "ifelse": "Write np.where(condition, yes, no).",
     "pmax": "Write np.maximum(a, b).",
     "pmin": "Write np.minimum(a, b).",

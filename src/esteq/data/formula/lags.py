@@ -13,18 +13,23 @@ import pandas as pd
 from esteq._types import Array
 from esteq.data.formula.frame import Column, Frame, plain
 from esteq.data.rows import Rows
+from esteq.data.times import comparable, count_steps
 from esteq.errors import InputError
 
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
 _FEWEST_STEPS = 8  # between times; fewer may be even by chance
-_SAME_STEP = 0.1  # relative; twelfths of a year may have been rounded
+_MOSTLY = 1 / 2  # a column counts periods if more than this share of its steps are of one period
 _SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
+WITHIN_UNITS = (
+    "To stay within units, write lag(x, by=unit) or I(x.groupby(unit).diff()) and the like. If the rows are one "
+    "series, write lag(x, by=None), or compute the term beforehand."
+)
 
 
 def lag(values: Any, /, k: int = 1, *, by: Any = None, time: Any = None, offset: int | None = None) -> Any:
     """The value k rows before, or at `time` − k, among the rows that agree in the columns `by`.
 
-    formulaic calls k `offset`.
+    `time` has been through `periods_of`. formulaic calls k `offset`.
     """
     if not isinstance(k, Integral):
         raise InputError("lag takes a whole number of rows, and its units by keyword: lag(x, 2, by=firm).")
@@ -33,7 +38,7 @@ def lag(values: Any, /, k: int = 1, *, by: Any = None, time: Any = None, offset:
     values = pd.DataFrame(values) if np.ndim(values) == 2 else pd.Series(values)
     k = k if offset is None else offset
     if time is not None:
-        return values.reindex(_earlier_rows(pd.Series(time), k, by)).set_axis(values.index)
+        return values.reindex(_earlier_rows(time, k, by)).set_axis(values.index)
     if by is not None:
         values = values.groupby(by, sort=False, observed=True)
     return values.shift(k)
@@ -46,24 +51,38 @@ def unit_codes(by: Any, n: int) -> Array:
     return pd.Series(0, range(n)).groupby(by, observed=True).ngroup().to_numpy(float)
 
 
-def _earlier_rows(time: pd.Series, k: int, by: Any) -> Array:
-    """The position of each row's unit k periods before, or -1 if it has no row then."""
-    periods = np.asarray(time)
-    if periods.dtype.kind not in "iuf" or (periods % 1 > 0).any():
+def periods_of(time: Any, learnt: dict[str, Any]) -> Array:
+    """Each time as a count of periods, or NaN. A period is as long as it was at the fit, which `learnt` keeps."""
+    what, time = "The time of a lag", pd.Series(time)
+    codes, distinct = pd.factorize(time.dt.tz_convert(None) if hasattr(time.dtype, "tz") else time)
+    if not len(distinct):
+        return np.full(len(codes), np.nan)
+    times = comparable(np.asarray(distinct), what)
+    fitted = learnt.setdefault("times", times)
+    if (fitted.dtype.kind in "mM") != (times.dtype.kind in "mM"):
+        raise InputError(f"{what} must be of the type that it had in the fit: dates, or numbers.")
+    clock, places = np.unique(np.append(times, fitted), return_inverse=True)
+    steps, unit = count_steps(clock, what)
+    if steps.dtype.kind == "f" or unit != learnt.setdefault("unit", unit):
         raise InputError(
-            "The time of a lag must be whole numbers that count the periods, such as the year, or "
-            "12 * date.dt.year + date.dt.month."
+            f"{what} must be dates or whole numbers, or lie on a regular grid as 2001.25 does. In new data it "
+            "must lie on the grid of the fit."
         )
-    units = unit_codes(by, len(time))
+    return np.where(codes < 0, np.nan, steps[places][codes])
+
+
+def _earlier_rows(periods: Array, k: int, by: Any) -> Array:
+    """The position of each row's unit k periods before, or -1 if it has no row then."""
+    units = unit_codes(by, len(periods))
     known = np.flatnonzero(~np.isnan(periods + units))
-    units, periods = units[known], periods[known].astype(float)
+    rows, units, periods = np.full(len(periods), -1), units[known], periods[known]
     cells = pd.MultiIndex.from_arrays([units, periods])
     if not cells.is_unique:
         raise InputError(
-            f"Two rows of one unit have the time {periods[cells.duplicated()][0]:.0f}, so a lag is ambiguous. "
+            f"The row at position {known[cells.duplicated()][0]} repeats a time of its unit, so a lag is ambiguous. "
             "Name the units, as in lag(x, by=firm, time=year), or drop the repeated rows."
         )
-    found, rows = cells.get_indexer(pd.MultiIndex.from_arrays([units, periods - k])), np.full(len(time), -1)
+    found = cells.get_indexer(pd.MultiIndex.from_arrays([units, periods - k]))
     rows[known] = np.where(found < 0, -1, known[found])
     return rows
 
@@ -74,7 +93,7 @@ class Reach(NamedTuple):
     step: str
     others: Array
 
-    def require_within(self, clusters: Array, used: Array, rows: Rows) -> None:
+    def require_within(self, clusters: Array, used: Array, rows: Rows, what: str) -> None:
         """Refuse a `used` row whose value comes from another cluster. A row in none has NaN in `clusters`."""
         labels, others = pd.Series(clusters), self.others[used]
         before, after = labels.ffill().bfill().to_numpy(), labels.bfill().ffill().to_numpy()
@@ -82,10 +101,8 @@ class Reach(NamedTuple):
         theirs = np.where(others < used, before[others], after[others])
         if (crosses := (others >= 0) & (theirs != before[used])).any():
             raise InputError(
-                f"{self.step} runs from one cluster into another, first in "
-                f"{rows.label(int(used[crosses.argmax()]))}. To stay within units, write "
-                "lag(x, by=unit) or I(x.groupby(unit).diff()) and the like. If the rows are one series, "
-                "write lag(x, by=None), or compute the term beforehand."
+                f"{self.step} runs from one {what} into another, first in "
+                f"{rows.label(int(used[crosses.argmax()]))}. {WITHIN_UNITS}"
             )
 
     def require_time_order(self, frame: Frame, units: Array, remedy: str) -> None:
@@ -97,21 +114,24 @@ class Reach(NamedTuple):
         """
         order = np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
         is_panel, first = units[order].any(), order[:_FIRST_LOOK]
-        against, skipping, is_sorted = [], [], False
+        followed, others, skipping = [], [], []
         for name, column in _could_be_times(frame, first, units[first]):
-            times = _as_times(column)
-            advances, evenness = self._advances(times), _evenness(column, times[order], units[order])
-            is_time = len(advances) > 0 and evenness > 1 / 2
-            if not (len(advances) and (advances > 0).all()):
-                against += [name] if is_time else []
-            elif not is_time or np.isin(times - np.arange(len(times)), (0, 1)).all():  # it numbers the rows
-                is_sorted = True
-            elif is_panel and evenness < 1:
+            if len(advances := self._advances(times := _as_times(column))):
+                (followed if (advances > 0).all() else others).append((name, times, column.dtype.kind == "M"))
+        for name, times, are_dates in followed:
+            evenness = _evenness(times[order], units[order], are_dates)
+            numbers_the_rows = np.isin(times - np.arange(len(times)), (0, 1)).all()
+            if evenness > _MOSTLY and not numbers_the_rows:
+                if evenness == 1 or not is_panel:
+                    return
                 skipping.append(name)
-            else:
-                return
+        against = [
+            name
+            for name, times, are_dates in others
+            if _evenness(times[order], units[order], are_dates) > _MOSTLY
+        ]
         index = frame.rows.index
-        if not (against or skipping or is_sorted) and index is not None and index.dtype.kind in "iu":
+        if not (against or followed) and index is not None and index.dtype.kind in "iu":
             against += ["the index"] if (self._advances(index.to_numpy(float)) < 0).any() else []
         if skipping:
             raise InputError(
@@ -163,9 +183,15 @@ def _steps(times: Array, units: Array) -> Array:
     return np.diff(times[known])[np.diff(units[known]) == 0]
 
 
-def _evenness(column: Column, times: Array, units: Array) -> float:
+def _evenness(times: Array, units: Array, are_dates: bool) -> float:
     """The share of a unit's sorted times that are one step apart; 1 for dates, and 0 if a time is repeated."""
-    steps = _steps(times[np.lexsort([times, units])], units)
+    clock, places = np.unique(times, return_inverse=True)
+    known = np.isfinite(clock)
+    if not are_dates and known.any():
+        clock[known] = count_steps(clock[known], "A time")[0]
+        if (clock[known] % 1).any():  # they lie on no grid
+            return 0.0
+    steps = _steps(clock[places][np.lexsort([places, units])], units)
     if len(steps) < _FEWEST_STEPS or not steps.all():
         return 0.0
-    return 1.0 if column.dtype.kind == "M" else float(np.isclose(steps, steps.min(), _SAME_STEP, 0).mean())
+    return 1.0 if are_dates else float((steps == steps.min()).mean())

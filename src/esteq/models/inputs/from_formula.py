@@ -18,10 +18,11 @@ from esteq.data.formula.absorbed import EffectTerm, effect_terms
 from esteq.data.formula.encoding import Evaluated, factors_of
 from esteq.data.formula.frame import Frame, plain, take
 from esteq.data.formula.terms import Factor, Formula, parse
+from esteq.data.groups import in_runs
 from esteq.errors import InputError
 from esteq.models.inputs.absorb_keyword import ABSORB
 from esteq.models.inputs.keyword_columns import clusters_of, holds_labels, repeated
-from esteq.models.inputs.nuisance import nuisance_columns
+from esteq.models.inputs.nuisance import main_effects, nuisance_columns, with_absorbed_margins
 from esteq.models.inputs.sample import Absorbed, Design, Form, Learnt
 from esteq.models.inputs.selection import Selection
 from esteq.models.inputs.source import Source
@@ -176,14 +177,18 @@ def from_formula(
         columns |= _groups(evaluated, parsed["X"])
         parsed["X"] = replace(parsed["X"], parts=(((),),))
 
+    absorbed = _absorbed(terms, evaluated)
+    factors = [] if learnt else [x.effects.groups for x in absorbed.values() if x.slope is None]
     designs = {}
     for role, formula in parsed.items():
         known = learnt.designs.get(role) if learnt else None
         y, levels = _outcome(evaluated, formula.outcomes, form, known)
         has_intercept = (form.intercept or role != "X") and not absorbs_intercept
-        encoding = known.encoding if known else evaluated.encoding(formula.parts[0], counted, has_intercept)
+        own = with_absorbed_margins(formula.parts[0], evaluated, factors, counted)
+        encoding = known.encoding if known else evaluated.encoding(own, counted, has_intercept)
         X, name = encoding.matrix(evaluated, counted), ", ".join(f.text for f in formula.outcomes)
         nuisance = () if known else nuisance_columns(encoding.coding, evaluated, X, counted)
+        nuisance += main_effects(encoding.coding) if absorbs_intercept else ()
         designs[role] = Design(X, encoding.coding.names, y, name, encoding, levels, nuisance)
 
     if offsets := parsed["X"].offsets:
@@ -212,4 +217,7 @@ def from_formula(
     )
     if "cluster" in given:
         source.require_lags_within(frame.column(given["cluster"], "cluster"))
-    return source, designs, columns, _absorbed(terms, evaluated)
+    for levels in factors if lags else ():
+        if in_runs(levels):  # as the units of a panel are, and the months of one series are not
+            source.require_lags_within(levels.codes, "level of the effects")
+    return source, designs, columns, absorbed

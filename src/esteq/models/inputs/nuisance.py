@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -11,7 +12,8 @@ import pandas as pd
 from esteq._types import Array
 from esteq.data.formula.coding import Coding
 from esteq.data.formula.encoding import Evaluated
-from esteq.data.formula.terms import Term
+from esteq.data.formula.frame import take
+from esteq.data.formula.terms import Factor, Term
 from esteq.data.groups import Groups, compact, cross
 from esteq.linalg.matrices import dense
 
@@ -47,6 +49,45 @@ def nuisance_columns(coding: Coding, evaluated: Evaluated, X: Any, counted: Arra
                 places = places[_constant_within(cells, dense(X[np.ix_(some, places)]))]
         chosen.update(coding.names[place] for place in places)
     return tuple(name for name in coding.names if name in chosen)
+
+
+def main_effects(coding: Coding) -> tuple[str, ...]:
+    """The columns of the terms that are part of an interaction. Absorbed effects often take their place."""
+    return tuple(
+        name
+        for term, names in coding.columns.items()
+        if any(set(term) < set(other) for other in coding.terms)
+        for name in names
+    )
+
+
+def with_absorbed_margins(
+    terms: tuple[Term, ...], evaluated: Evaluated, effects: Sequence[Groups], counted: Array | None
+) -> tuple[Term, ...]:
+    """The terms, and any margin of an interaction with a category that some absorbed `effects` span.
+
+    That is `treated` in `treated:C(year) | firm`. It adds nothing to the span, but it gives the years a reference
+    level, without which none of their coefficients would be unique.
+    """
+
+    def column(factor: Factor) -> Any:
+        return evaluated.values[factor.text].column
+
+    def is_absorbed(margin: Term) -> bool:
+        columns = np.column_stack([take(getattr(column(f), "codes", column(f)), counted) for f in margin])
+        return any(
+            _constant_within(compact(take(levels.codes, counted)), columns).all() for levels in effects
+        )
+
+    found: list[Term] = []
+    for term in terms:
+        for factor in term if effects and len(term) > 1 else ():
+            margin = tuple(other for other in term if other != factor)
+            is_new = set(margin) not in map(set, (*terms, *found))
+            if isinstance(column(factor), pd.Categorical) and is_new and is_absorbed(margin):
+                found.append(margin)
+        found.append(term)
+    return tuple(found)
 
 
 def _constant_within(cells: Groups, columns: Array) -> Array:

@@ -14,10 +14,11 @@ from esteq.api.problem import Problem, pose
 from esteq.cov.base import Covariance
 from esteq.data.arrays import as_numbers
 from esteq.data.effects import Effects
+from esteq.data.labels import encode
 from esteq.data.rows import Rows
 from esteq.errors import InputError
 from esteq.linalg.matrices import dense
-from esteq.models.inputs.keyword_columns import column_names
+from esteq.models.inputs.keyword_columns import clusters_of, column_names
 from esteq.models.inputs.over_rows import RowAccess
 from esteq.models.inputs.selection import Selection
 from esteq.results.calls import Call
@@ -220,6 +221,11 @@ class Sample(RowAccess):
         """The columns that `by=` or `strata=` gave, each under its heading."""
         start = keyword + " "
         return {role.removeprefix(start): x for role, x in self.columns.items() if role.startswith(start)}
+
+    def cluster_codes(self, covariance: Covariance | None) -> list[Array]:
+        """For each dimension of a covariance's clusters, the code of each row."""
+        codes = [encode(labels, "cluster") for labels in clusters_of(covariance)]
+        return [column if len(column) == self.rows.n else column[self.kept] for column in codes]
 
     def numbers(self, name: str) -> Array | None:
         """One of `columns` as finite floats, or None if it was not given."""

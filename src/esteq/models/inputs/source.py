@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from esteq._revival import is_reviving
 from esteq._types import Array
@@ -14,7 +15,7 @@ from esteq.cov.base import Covariance
 from esteq.data.formula.encoding import Evaluated, NoRows
 from esteq.data.formula.expression import State
 from esteq.data.formula.frame import Frame, take
-from esteq.data.formula.lags import Reach
+from esteq.data.formula.lags import WITHIN_UNITS, Reach
 from esteq.data.formula.terms import Factor
 from esteq.data.labels import encode
 from esteq.errors import InputError, listing
@@ -45,23 +46,32 @@ class Source(Selection):
         covariance = super().resolve(covariance)
         for labels in clusters_of(covariance):
             self.require_lags_within(labels)
+        if self.lags and (time := covariance.columns.get("time")) is not None and not is_reviving():
+            codes = encode(time, "time")
+            if np.bincount(codes[codes >= 0]).max() > 1:
+                raise InputError(
+                    f"{self.lags[0].step} takes the rows for one series, but the covariance's times repeat. "
+                    + WITHIN_UNITS
+                )
         return covariance
 
-    def require_lags_within(self, clusters: Any) -> None:
+    def require_lags_within(self, clusters: Any, what: str = "cluster") -> None:
         """Refuse a lag that does not say what it stays within, and takes a row's value from another cluster."""
         if not self.lags or is_reviving():
             return
         codes, labels = encode(clusters, "cluster"), np.full(self.given.n, np.nan)
         labels[slice(None) if len(codes) == len(labels) else self.kept] = np.where(codes < 0, np.nan, codes)
         for reach in self.lags:
-            reach.require_within(labels, take(self.positions, self.counted), self.given)
+            reach.require_within(labels, take(self.positions, self.counted), self.given, what)
 
-    def require_time_order(self, what: str, remedy: str) -> None:
-        """Refuse to take the kept rows for one series, if they are seen to be out of order."""
-        others = np.full(self.given.n, -1)
-        others[self.positions[1:]] = self.positions[:-1]
+    def require_time_order(self, what: str, series: Array, remedy: str) -> None:
+        """Refuse to take each run of kept rows in one of the `series` to be in order, if it is seen not to be."""
+        others, units = np.full(self.given.n, -1), np.full(self.given.n, np.nan)
+        others[self.positions[1:]] = np.where(np.diff(series) == 0, self.positions[:-1], -1)
+        units[self.positions] = series
+        units = pd.Series(units).ffill().bfill().to_numpy()  # a dropped row still shows its period
         if not is_reviving():
-            Reach(what, others).require_time_order(self.frame, np.zeros(self.given.n), remedy)
+            Reach(what, others).require_time_order(self.frame, units, remedy)
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -96,10 +97,32 @@ def setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
         if not values.keys().isdisjoint(sample.source.offset_variables):
             offset = offset + (scenario.offset() - sample.source.changed({}).offset())
         return scenario.matrix(sample.designs["X"]), offset
+    values = _with_related_columns(sample.designs["X"].labels or (), values)
     X = sample.X.tolil() if is_sparse(sample.X) else sample.X.astype(float)
     for name, value in values.items():
         X[:, [known.index(name)]] = as_numbers(np.broadcast_to(value, sample.rows.n), name)[:, None]
     return X.tocsr() if is_sparse(X) else X, sample.offset
+
+
+def _with_related_columns(labels: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values for the columns of a matrix, which a formula may have made, as the names of its columns show.
+
+    A dummy stands for its level, so the others of its factor become zero. Any other relation is refused.
+    """
+    related = {}
+    for name, other in product(values, (label for label in labels if label not in values)):
+        stem, bracket, level = name.partition("[")
+        is_sibling = bool(bracket) and other.startswith(stem + "[") and ":" not in other
+        if is_sibling and level.startswith("T."):
+            related[other] = 0
+        elif (is_sibling and (stem.endswith(")") or not level[0].isdigit())) or (
+            re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", other) and re.search(r"[:*^]|\w\(", other)
+        ):
+            raise InputError(
+                f"{other!r} changes with {name!r}, and a design that is given as columns cannot follow that. "
+                "Fit the model with a formula, or set both in average_prediction."
+            )
+    return {**related, **values}
 
 
 def grid(at: Mapping[str, Any] | None) -> list[tuple[str, dict[str, Any]]]:

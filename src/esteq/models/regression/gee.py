@@ -224,8 +224,8 @@ def _check_options(
         raise InputError("gee needs cluster=, the label of each row's cluster. Without clusters, use glm.")
     if len(several("cluster", cluster)) > 1 and (formula or not are_names(cluster)):
         raise InputError(
-            "A working correlation takes one column of clusters. If a cluster is a combination of several, number "
-            "those, as in cluster=frame.groupby(['centre', 'id']).ngroup(). For errors that are clustered in "
+            "A working correlation takes one column of clusters. For the combinations of several, write "
+            "cluster='centre^id'. For errors that are clustered in "
             "more dimensions, add cov=Cluster(first, second)."
         )
     if correlation == "ar1" and time is None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.arrays import as_data, is_sparse
+from esteq.data.arrays import as_data
+from esteq.data.groups import compact, in_runs
 from esteq.errors import ConvergenceError, InputError
 from esteq.linalg.bread import is_symmetric
 from esteq.linalg.matrices import dense, scale_rows
@@ -50,31 +51,47 @@ def known(sample: Sample, sigma: Any) -> Whiten:
     return lambda X: solve_triangular(factor, dense(X), lower=True)
 
 
-def autoregressive(sample: Sample, rho: Any) -> Whiten:
+def series_of(sample: Sample) -> Array:
+    """The series that each row is in: its cluster, since clusters are independent, or else one for all."""
+    clusters = sample.cluster_codes(sample.covariance)
+    series = compact(np.maximum(clusters[0], 0) if clusters else np.zeros(sample.rows.n, np.intp))
+    if len(clusters) > 1 or not in_runs(series):
+        raise InputError(
+            "With ar1, each cluster is a series of its own. Give one column of clusters, and sort the rows by it "
+            "and by time; or use esteq.gee with correlation='ar1'."
+        )
+    if sample.source is not None:
+        sample.source.require_time_order(
+            "ar1", series.codes, "if they are in order, leave that out of the frame."
+        )
+    return series.codes
+
+
+def _distances(sample: Sample, series: Array) -> Array:
+    """How many periods each row comes after the one before; infinite for the first of a series."""
+    return np.append(np.inf, np.where(np.diff(series) == 0, np.diff(sample.selection.positions), np.inf))
+
+
+def autoregressive(sample: Sample, series: Array, rho: Any) -> Whiten:
     """The whitening for errors with correlation `rho` to the power of the distance between rows."""
     if not (isinstance(rho, Real) and -1 < float(rho) < 1):
         raise InputError(f"ar1 must be a correlation between -1 and 1, or 'estimate'; got {rho!r}.")
-    carried = np.append(0.0, float(rho) ** np.diff(sample.selection.positions))
-    scale, previous = 1 / np.sqrt(1 - carried**2), np.maximum(np.arange(sample.rows.n) - 1, 0)
-
-    def whiten(X: Any) -> Any:
-        lagged = X[previous] if is_sparse(X) else np.roll(X, 1, axis=0)
-        return scale_rows(X - scale_rows(lagged, carried), scale)
-
-    return whiten
+    carried = float(rho) ** _distances(sample, series)
+    scale, previous = 1 / np.sqrt(1 - carried**2), np.arange(sample.rows.n) - 1
+    return lambda X: scale_rows(X - scale_rows(X[previous], carried), scale)
 
 
 class _Point(NamedTuple):
     beta: Array  # the autocorrelation alone
 
 
-def autocorrelation(sample: Sample) -> float:
+def autocorrelation(sample: Sample, series: Array) -> float:
     """The iterated Prais–Winsten estimate: the slope of each residual on the one before."""
     X, y = conditioned(sample).X, sample.y - sample.shift
-    pairs = 1 + np.flatnonzero(np.diff(sample.selection.positions) == 1)
+    pairs = np.flatnonzero(_distances(sample, series) == 1)
 
     def propose(point: _Point) -> Step:
-        whiten = autoregressive(sample, point.beta[0])
+        whiten = autoregressive(sample, series, point.beta[0])
         residuals = y - X @ regress(whiten(y[:, None])[:, 0], whiten(X))
         before = residuals[pairs - 1]
         rho = residuals[pairs] @ before / (before @ before)

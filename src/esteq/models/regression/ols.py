@@ -62,13 +62,13 @@ def _whitening(sample: Sample, sigma: Any, ar1: Any) -> tuple[gls.Whiten, float 
     sample.require_finite()
     if sigma is not None:
         return gls.known(sample, sigma), None, "The rows were whitened by the given error covariance."
-    if sample.source is not None:
-        sample.source.require_time_order("ar1", "if they are in order, leave that out of the frame.")
+    series = gls.series_of(sample)
     estimated = isinstance(ar1, str) and ar1 == "estimate"
-    rho = gls.autocorrelation(sample) if estimated else ar1
-    whiten = gls.autoregressive(sample, rho)
+    rho = gls.autocorrelation(sample, series) if estimated else ar1
+    whiten = gls.autoregressive(sample, series, rho)
     how = "estimated by iteration and then taken as known" if estimated else "as given"
-    return whiten, float(rho), f"The rows were whitened for AR(1) errors with correlation {rho:.4g}, {how}."
+    rows = "The rows of each cluster" if series.any() else "The rows"
+    return whiten, float(rho), f"{rows} were whitened for AR(1) errors with correlation {rho:.4g}, {how}."
 
 
 def _absorbing(sample: Sample, is_ordinary: bool) -> OLSFit:
@@ -114,7 +114,8 @@ def ols(
     sigma : array, optional
         The errors' covariance up to a factor, (n, n) or its diagonal: generalised least squares.
     ar1 : float or "estimate", optional
-        The correlation between the errors of successive rows, which must be one series in time order.
+        The correlation between the errors of successive rows, which must be in time order. Each cluster is a
+        series of its own.
     ridge : float or array, optional
         λ in RSS + λ|β|². One number spares the intercept; an array has a value for each coefficient.
 

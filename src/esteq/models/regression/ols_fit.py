@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._keywords import checks_keywords
+from esteq._revival import is_reviving
 from esteq._types import Array
+from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
 from esteq.data.lazy import if_at_hand
-from esteq.errors import InputError
+from esteq.errors import CovarianceError, InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import across, dense, times
+from esteq.models.inputs.keyword_columns import clusters_of
 from esteq.models.inputs.over_rows import by_row, predicts, summed
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
@@ -49,6 +52,12 @@ class OLSFit(Regression):
     ) -> None:
         super().__init__(*arguments, **options)
         self.rho, self._ones, self._ridge = rho, ones, ridge
+
+    def _chosen(self, cov: Any, cluster: Any) -> Covariance:
+        covariance, sample = super()._chosen(cov, cluster), self._sample
+        if self.rho and clusters_of(covariance) and not (clusters_of(sample.covariance) or is_reviving()):
+            raise CovarianceError("ar1 took all the rows for one series. Call ols again with cluster=.")
+        return covariance
 
     @property
     def rss(self) -> float:
@@ -206,7 +215,7 @@ class OLSFit(Regression):
     def _goodness_of_fit(self) -> list[tuple[str, str]]:
         kind = "" if self._squares.centred else ", about zero"
         spread = f"{np.sqrt(self.sigma2):.4g}" + ("" if self._sample.weights is None else " at weight 1")
-        return [("R²", f"{self.r2:.4f}{kind}; residual standard deviation {spread}")]
+        return [("R²", f"{self.r2:z.4f}{kind}; residual standard deviation {spread}")]
 
 
 class AbsorbedOLSFit(AbsorbedFit, OLSFit):  # type: ignore[misc]
@@ -237,7 +246,7 @@ class AbsorbedOLSFit(AbsorbedFit, OLSFit):  # type: ignore[misc]
 
     def _statistics(self) -> list[tuple[str, str]]:
         lines = super()._statistics()
-        return lines and [*lines, ("Within R²", f"{self.r2_within:.4f}")]
+        return lines and [*lines, ("Within R²", f"{self.r2_within:z.4f}")]
 
 
 def residual_squares(root: Root, sample: Sample, y: Array, X: Any) -> float:

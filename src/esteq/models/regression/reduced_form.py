@@ -28,9 +28,9 @@ from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import regression_on
 from esteq.models.regression.absorbed import estimated, pose_linear, within
 from esteq.results.fit import Fit
-from esteq.results.hypotheses.confidence_sets import TOLERANCE, score_at
+from esteq.results.hypotheses.confidence_sets import TOLERANCE
+from esteq.results.hypotheses.equations import FitEquations, score_df
 from esteq.results.hypotheses.inversion import quadratic_set, searched_set
-from esteq.results.hypotheses.nested import score_df
 from esteq.results.hypotheses.nulls import require_testable
 from esteq.results.hypotheses.restricted import Restricted
 from esteq.solve.root import Root
@@ -107,11 +107,8 @@ class ReducedForm(Fit):
         """The same, with the covariance that they have if they are zero. The classical test does without that."""
         if self._covariance.model_based:
             return self.coefficients()
-        return score_at(
-            self,
-            Restricted(self, None).predicted(self.rows, -self.rows @ self._point, self._point),
-            self.rows,
-        )
+        null = Restricted(self, None).predicted(self.rows, -self.rows @ self._point, self._point)
+        return FitEquations(self).score(null, self.rows)
 
     def require_testable(self, variance: Array) -> None:
         if len(self.rows) > self._variance.rank or Bread(variance).is_singular:

@@ -14,7 +14,7 @@ from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.compiler.plain.psi import Psi
 from esteq.cov.cluster import Cluster
-from esteq.cov.model import Information
+from esteq.cov.model import Information, ModelBased
 from esteq.cov.options import one_of
 from esteq.data.arrays import NUMERIC, read_only
 from esteq.data.base import Data
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 _TIES = ("efron", "breslow")
 _MODEL = Information("model", "inverse information of the partial likelihood")
+_NOTHING = ModelBased(lambda root: np.eye(0), "there are no coefficients")
 _SMALL_STRATUM = 20  # rows on average. HC0 loses about one part in m of the variance in strata of m rows
 _MANY_STRATA = 10  # enough to serve as clusters
 
@@ -275,7 +276,7 @@ def cox(
         sample,
         cohort.psi,
         data,
-        model=_MODEL,
+        model=_MODEL if sample.names else _NOTHING,
         title="Cox regression",
         problem=problem,
         strata=groups,

@@ -19,7 +19,7 @@ from esteq.linalg.bread import Bread
 from esteq.models.columns import take
 from esteq.models.survival.cox_system import Cohort
 from esteq.models.survival.product_limit import SURVIVAL, ProductLimit
-from esteq.results.hypotheses.nested import score_df
+from esteq.results.hypotheses.equations import score_df
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import TWO_SIDED, quadratic_form, referred
 from esteq.results.kinds.from_influence import InfluenceEstimate

@@ -14,22 +14,12 @@ import numpy as np
 
 from esteq._extras import require
 from esteq._types import Array
-from esteq.cov.base import Covariance
-from esteq.data.labels import encode
 from esteq.errors import InputError
 from esteq.models.columns import dense_design
 from esteq.models.inputs.grouping import Grouping, indicators
-from esteq.models.inputs.keyword_columns import clusters_of
-from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import constant_column
 from esteq.models.treatment.study import Study
 from esteq.models.treatment.working import counterfactual_designs
-
-
-def cluster_codes(sample: Sample, covariance: Covariance | None) -> list[Array]:
-    """For each dimension of a covariance's clusters, the code of each of the sample's rows."""
-    codes = [encode(labels, "cluster") for labels in clusters_of(covariance)]
-    return [column if len(column) == sample.rows.n else column[sample.kept] for column in codes]
 
 
 def splits(folds: Array, clusters: Array) -> bool:
@@ -41,7 +31,7 @@ def splits(folds: Array, clusters: Array) -> bool:
 def folds_of(study: Study, folds: Any, seed: int) -> Array:
     """Each row's fold: those given, or whole clusters dealt out at random, evenly among the arms."""
     sample, counted = study.sample, study.sample.mass > 0
-    clusters = cluster_codes(sample, sample.covariance)
+    clusters = sample.cluster_codes(sample.covariance)
     if "folds" in sample.columns:
         codes = Grouping.of(sample, {"folds": sample.columns["folds"]}).codes
     elif not (isinstance(folds, Integral) and int(folds) >= 2):

@@ -15,7 +15,7 @@ from esteq.data.params import Layout
 from esteq.errors import CovarianceError, EsteqError
 from esteq.models.base import ModelFit
 from esteq.models.columns import dense_design
-from esteq.models.treatment.learners import cluster_codes, splits
+from esteq.models.treatment.learners import splits
 from esteq.models.treatment.study import Arms, Study
 from esteq.models.treatment.working import Working, add_propensity, labels_of
 from esteq.solve.root import Root
@@ -133,7 +133,7 @@ class AteFit(ModelFit):
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         covariance = super()._chosen(cov, cluster)
         if self._folds is not None and any(
-            splits(self._folds, c) for c in cluster_codes(self._sample, covariance)
+            splits(self._folds, c) for c in self._sample.cluster_codes(covariance)
         ):
             raise CovarianceError(
                 "The learners were cross-fitted on folds that split these clusters. Call ate again with cluster=."
