@@ -24,12 +24,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.carried import carried
-from esteq.cov.self_fitted import SelfFitted, self_fitted_groups, self_fitted_rows
+from esteq.cov.self_fitted import self_fitted_groups, self_fitted_rows
 from esteq.cov.unseen import seen_and_unseen
 from esteq.cov.variance import NEGLIGIBLE, TOLERATED, NotEstimable, Variance
 from esteq.data.groups import Groups, compact
 from esteq.errors import CovarianceError
-from esteq.influence.base import Component, Influence, Need, to_directions
+from esteq.influence.base import Component, Influence, Need, SelfFitted, to_directions
 from esteq.influence.scores import Scores
 from esteq.linalg.matrices import gram
 from esteq.linalg.tolerances import EPS

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.data.groups import Groups
 from esteq.data.lazy import if_at_hand
-from esteq.influence.base import Influence, Need
+from esteq.influence.base import Influence, Need, SelfFitted
 from esteq.influence.scores import Block, Scores
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram, inverse_root, scale_rows
@@ -34,19 +34,10 @@ _COINCIDENCE = 1e-6  # a chance so small that an eigenvalue matches a weight by 
 _SAME_WEIGHT = 1e-6  # the error of an eigenvalue, where the Jacobian comes from finite differences
 
 
-class SelfFitted(NamedTuple):
-    """The directions that single units determine."""
-
-    right: Array  # (k, d): the directions v
-    left: Array  # (k, d): the contrasts c with cᵀH_g = cᵀ, which rest on g alone
-    units: Array  # their codes, or the positions of rows
-    design: Any = None  # the matrix whose leverage this is, if not ψ's; it may have more than k columns
-
-
 def self_fitted_rows(influence: Influence, gap: float) -> SelfFitted | None:
     """The directions in which a row's leverage is within `gap` of one, if there are any."""
-    if hasattr(influence, "self_fitted"):  # with absorbed effects, partialled leverage does not show it
-        return influence.self_fitted(None, gap)
+    if influence.find_self_fitted:
+        return influence.find_self_fitted(None, gap, influence.scores)
     data, scores, X = influence.data, influence.scores, influence.design()
     n = data.n
     if X is not None:
@@ -69,8 +60,8 @@ def self_fitted_groups(
     influence: Influence, scores: Scores, groups: Groups, totals: Array, gap: float
 ) -> SelfFitted | None:
     """The same for groups of the rows of `scores`, in which ψ has these totals."""
-    if hasattr(influence, "self_fitted"):
-        return influence.self_fitted(groups, gap, scores)
+    if influence.find_self_fitted:
+        return influence.find_self_fitted(groups, gap, scores)
     if (X := influence.design()) is not None:
         return _in_design(X, influence, groups)
     if Need.LEVERAGE in influence.lacks or _exceeds(gram(totals), _SMALL_MEAT * influence.meat, influence):

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.cov.self_fitted import SelfFitted
 from esteq.data.base import product
 from esteq.data.groups import Groups
-from esteq.influence.base import Influence
+from esteq.influence.base import Influence, SelfFitted
 from esteq.influence.scores import Scores
 from esteq.linalg.blocks import BlockTriangular
 from esteq.linalg.bread import Bread

@@ -3,50 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.self_fitted import SelfFitted
 from esteq.data.groups import Groups
-from esteq.data.lazy import if_at_hand
 from esteq.effects.leverage import Widened, widened
 from esteq.effects.partialled import Partialled
 from esteq.effects.result import Absorbed
+from esteq.effects.self_fitted import SelfFittedSearch
 from esteq.effects.solution import Solution
 from esteq.influence.base import Need
 from esteq.influence.residuals import residual_sums
 from esteq.influence.root import RootInfluence, SystemScores, require_unchanged
 from esteq.influence.scores import Scores
 from esteq.linalg.matrices import scale_rows
-from esteq.linalg.rank import SVD
-from esteq.linalg.tolerances import NEGLIGIBLE_PART, TINY
+from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.solve.root import Root
 from esteq.system.dependence.check import require_independent
 from esteq.system.system import Block, System
 
-# A unit that alone determines a contrast has most of its partialled leverage, unless it is most of the data.
-_SUSPECT = 1 / 3
-_SAMPLE_ROWS = 4000  # or 200 for each parameter
-_SAME_DIRECTION = 1e-3  # the angle under which two computed eigenvectors are one
-_SAMPLE_SHARE = 0.7  # a sample that misses such a unit has less than this share of the bread in its direction
 _NO_LEVERAGE = "the absorbed effects have leverage too. Use 'HC1', 'CR1' or a Jackknife."
-
-
-def _traces(beta: Array, inverse: Array, all_copies: bool, system: System) -> Array:
-    """The trace of each stored row's partialled leverage."""
-    traces = np.zeros(system.data.n)
-
-    def fill(block: Block) -> None:
-        left, right, _ = block.factors
-        own = np.einsum("rij,rij->i", left, right @ -inverse)
-        traces[block.rows] = own * block.freq if all_copies and block.freq is not None else own
-
-    system.reduce(beta, fill)
-    return traces
 
 
 class PartialledScores(SystemScores):
@@ -151,75 +131,9 @@ class EffectsInfluence(RootInfluence):
         own = System(route, state.data, influence_rows=self.system.influence_rows)
         require_independent(own, state.equations.theta(state.beta), units)
 
-    # Units that fit themselves.
-
-    def self_fitted(self, groups: Groups | None, gap: float, scores: Any = None) -> SelfFitted | None:
-        """A direction that no other unit can tell from the effects, as for one treated cluster.
-
-        Partialling spreads such a unit's leverage over the others, so each suspect is deleted in turn.
-        """
-        if if_at_hand(partial(self._sample_is_spread, groups)):
-            return None
-        found = []
-        for unit, rows in self._suspects(groups, scores or self.scores):
-            values, vectors = np.linalg.eig(self.inverse @ self._bread_without(rows))
-            lost = abs(values) <= max(gap, NEGLIGIBLE_PART)
-            found += [(vector.real + vector.imag, unit) for vector in vectors.T[lost]]
-        if not found:
-            return None
-        right, units = map(np.array, zip(*found, strict=True))
-        # Two clusters can each be the only control of the other, and then have one direction between them.
-        scale = np.sqrt(abs(self.inverse.diagonal())) + TINY
-        scaled = right / scale / np.linalg.norm(right / scale, axis=1, keepdims=True)
-        ranks = [SVD(scaled[: i + 1], tolerance=0, floor=_SAME_DIRECTION).rank for i in range(len(right))]
-        new = np.diff([0, *ranks]) > 0
-        return SelfFitted(right[new].T, self.bread.T @ right[new].T, units[new])
-
-    def _suspects(self, groups: Groups | None, cells: Any) -> list[tuple[int, Array]]:
-        """The units with much of the partialled leverage, each with the positions of its rows."""
-        traces = partial(_traces, self.source.params, self.inverse, groups is not None)
-        if groups is None:
-
-            def high(system: Any) -> list[int]:
-                return (np.flatnonzero(traces(system) > _SUSPECT) + system.data.start).tolist()
-
-            return [(row, np.array([row])) for row in self.system.map_reduce(high)]
-
-        def add(f: Callable[[Any, Array], Any]) -> Any:
-            return cells.add(lambda system, own: f(system, groups.codes[own]))
-
-        def rows_of(unit: int, system: Any, codes: Array) -> list[Array]:
-            return [np.flatnonzero(codes == unit) + system.data.start]
-
-        totals = add(lambda system, codes: np.bincount(codes, traces(system), groups.size))
-        return [
-            (unit, np.concatenate(add(partial(rows_of, unit))))
-            for unit in np.flatnonzero(totals > _SUSPECT).tolist()
-        ]
-
-    def _sample_is_spread(self, groups: Groups | None) -> bool:
-        """Whether a sample of rows has its share of the bread in every direction, from many units."""
-        size = max(_SAMPLE_ROWS, 200 * self.k)
-        if (rows := self.data.sample(size, above=10 * size)) is None:
-            return False
-        sample, factor = self.system.only(rows.counted), self.data.nobs / rows.nobs
-        shares = np.linalg.eigvals(-factor * self.inverse @ sample.jacobian(self.source.params))
-        traces = _traces(self.source.params, self.inverse, groups is not None, sample)[rows.counted]
-        traces = traces if groups is None else np.bincount(groups.codes[rows.counted], traces)
-        return bool(shares.real.min() > _SAMPLE_SHARE and factor * traces.max() < _SUSPECT / 2)
-
-    def _bread_without(self, rows: Array) -> Array:
-        """S, with the effects partialled out of the other rows alone."""
-        state, left = self.solution.state, self.system.left
-        rest = state.on(state.data.without(rows))
-        if rest.data.size <= 0:
-            return np.zeros_like(self.bread)
-        with np.errstate(all="ignore"):
-            rest.bread.solve(
-                [np.zeros(len(alpha)) for alpha in rest.alphas], state.bread.tolerance, 0.0, None
-            )
-            bread = -Solution(rest).sums.jacobian @ self.basis
-        return bread if left is None else left @ bread
+    @cached_property
+    def find_self_fitted(self) -> SelfFittedSearch:  # type: ignore[override]
+        return SelfFittedSearch(self.source, self.solution)
 
     def widened(self, covariance: Covariance) -> Widened | None:
         return widened(self, covariance)

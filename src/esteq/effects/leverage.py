@@ -15,13 +15,12 @@ from esteq.cov.base import Covariance
 from esteq.cov.bootstrap import Bootstrap
 from esteq.cov.cluster import clusters
 from esteq.cov.jackknife import Jackknife
-from esteq.cov.self_fitted import SelfFitted
 from esteq.cov.small_sample import SmallSample
 from esteq.cov.variance import NotEstimable, Variance
 from esteq.data.groups import Groups
 from esteq.effects.solution import PartialledRows
 from esteq.errors import CovarianceError
-from esteq.influence.base import Influence, Need
+from esteq.influence.base import Influence, Need, SelfFitted
 from esteq.influence.scores import Scores
 from esteq.limits import MAX_BYTES
 from esteq.linalg.cross_table import ByLevel
@@ -215,8 +214,8 @@ class Widened(Influence):
     def require_independent(self, units: Callable[[], Array | None]) -> None:
         self.narrow.require_independent(units)
 
-    def self_fitted(self, groups: Groups | None, gap: float, scores: Any = None) -> SelfFitted | None:
-        if (found := self.narrow.self_fitted(groups, gap)) is None:
+    def find_self_fitted(self, groups: Groups | None, gap: float, scores: Scores) -> SelfFitted | None:
+        if (found := self.narrow.find_self_fitted(groups, gap, self.narrow.scores)) is None:
             return None
         right, left = (np.pad(x, ((0, self._extra), (0, 0))) for x in (found.right, found.left))
         return found._replace(right=right, left=left)

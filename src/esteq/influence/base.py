@@ -45,6 +45,15 @@ class Domain(NamedTuple):
     reason: str  # why the errors are withheld, if the rows turn out to be one unit
 
 
+class SelfFitted(NamedTuple):
+    """The directions that single units determine, as `cov.self_fitted` defines them."""
+
+    right: Array  # (k, d): the directions v
+    left: Array  # (k, d): the contrasts c with cᵀH_g = cᵀ, which rest on g alone
+    units: Array  # their codes, or the positions of rows
+    design: Any = None  # the matrix whose leverage this is, if not ψ's; it may have more than k columns
+
+
 class Component(NamedTuple):
     """Another influence, whose error is part of this one's. A contrast c is `c @ loading` of the other."""
 
@@ -74,6 +83,8 @@ class Influence:
     components: Sequence[Component] = ()
     source: Any = None  # what the model's own covariance is computed from
     leverage_is_cheap = False  # whether the blocks' factors cost no more than a few Jacobians
+    # Where leverage does not show them, as with absorbed effects: a search by groups, gap and grouped scores.
+    find_self_fitted: Callable[[Groups | None, float, Scores], SelfFitted | None] | None = None
 
     def __init__(
         self, scores: Scores, params: Array, basis: Array, bread: Array, inverse: Array, total: Array

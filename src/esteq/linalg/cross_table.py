@@ -19,20 +19,19 @@ from esteq._types import Array
 from esteq.data.groups import Groups
 from esteq.linalg.graph_solver import SMALL, GraphSolver, Learnt
 from esteq.linalg.matrices import dense
-from esteq.linalg.tolerances import EPS, ROUNDING
+from esteq.linalg.tolerances import EPS, ROUNDING, TINY
 
 Weight = Array | float
 ByLevel = list[Array]  # for each factor, an array with a row for each level
 
 TOLERANCE = 1e-11  # relative; leaves ten digits in a partialled column
 _ZERO = 1e-10  # an eigenvalue of S beside a diagonal of one; a chain of 100,000 levels has 1e-9
-_NOISE_MARGIN = 100
+_NOISE_MARGIN = 100  # times the error of S, since a product with it sums many entries
 _DENSE = 3  # entries of a table for each cell, up to which it is an array
 _FEW_ENTRIES = 100_000  # and so many more, since the fixed cost of a sparse product is that of these
 _SPARE_PROBES = 3  # beyond the nullity, so that no null direction is missed by chance
-_SEEN = (
-    1e-3  # a random vector has a part of about one along a null direction, and a solve's error is far less
-)
+# A random vector has a part of about one along a null direction, and a solve's error is far less than this.
+_SEEN = 1e-3
 
 
 def level_sums(groups: Groups, weight: Weight) -> Array:
@@ -233,7 +232,7 @@ class CrossTable:
             return solved
         own = np.concatenate([b[g] for g in self.rest]) * self._signed_scale
         reduced = own - self._from_first(solved) * self._signed_scale
-        rounding = _NOISE_MARGIN * self.error * np.linalg.norm(own, axis=0) + 1e-150
+        rounding = _NOISE_MARGIN * self.error * np.linalg.norm(own, axis=0) + TINY
         allowed = tolerance * np.linalg.norm(reduced, axis=0) + rounding + floor
         start = None
         if guess is not None:
@@ -247,7 +246,7 @@ class CrossTable:
     def _null_parts(self, vectors: Array) -> Array:
         """What is left of some scaled vectors once their part that S sees is taken out."""
         image = self._solver.times(vectors)
-        allowed = (TOLERANCE + _NOISE_MARGIN * self.error) * np.linalg.norm(vectors, axis=0) + 1e-150
+        allowed = (TOLERANCE + _NOISE_MARGIN * self.error) * np.linalg.norm(vectors, axis=0) + TINY
         return vectors - self._solver.solve(image, allowed)
 
     @cached_property
