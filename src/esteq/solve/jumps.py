@@ -91,20 +91,24 @@ def find_jump(
 ) -> Jump | None:
     """A jump in any row between `beta - reach` and `beta + reach`, in the equations marked `among`.
 
+    `reach` may have several rows, which are searched in one pass.
     `fine` steps show only beside a slope, so they cannot be looked for in a function at its optimum.
     """
-    if not system.route.may_jump_among([beta, beta - reach, beta + reach]):
+    reaches = [r for r in np.atleast_2d(reach) if system.route.may_jump_among([beta, beta - r, beta + r])]
+    if not reaches:
         return None
     marked = np.ones(1, bool) if among is None else among
 
     def first_in(local: System) -> list[Jump]:
-        jumps = (_by_halving(chunk, beta, reach, marked) for chunk in _chunks(local))
+        jumps = (_by_halving(chunk, beta, reaches, marked) for chunk in _chunks(local))
         return next(([jump] for jump in jumps if jump), [])
 
     pilot = system.pilot(_PILOT_ROWS, above=4 * _PILOT_ROWS)
     if found := (pilot and first_in(pilot)) or system.map_reduce(first_in):
         return found[0]
-    return _by_slope(system, beta, reach, marked) if fine and system.route.exact else None
+    if not (fine and system.route.exact):
+        return None
+    return next(filter(None, (_by_slope(system, beta, one, marked) for one in reaches)), None)
 
 
 def is_tied(system: System, jump: Jump) -> bool:
@@ -159,27 +163,58 @@ def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump |
     return Jump(among, beta, beta)
 
 
-def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
-    """The search that the module describes. Places on the line are multiples of `reach`, from −1 to 1."""
+def _by_halving(system: System, beta: Array, reaches: list[Array], among: Array) -> Jump | None:
+    """The search that the module describes, along each of some lines through `beta`."""
     smallest = _SMALLEST if system.route.exact else _SMALLEST_WITH_DIFFERENCES
-    reach = reach if system.route.exact else reach / 2
-    values = {at: _rows_at(system, beta + at * reach) for at in (-1.0, -0.5, 0.0, 0.5, 1.0)}
-    scale = np.where(among, _scales(values[0.0], values[1.0]), np.inf)
+    at_root, scale = _rows_at(system, beta), None
+    for reach in reaches:
+        line = _Line(system, beta, reach if system.route.exact else reach / 2, {0.0: at_root})
+        if scale is None:
+            scale = np.where(among, _scales(at_root, line.rows(1.0)), np.inf)
+        if not line.is_smooth(0.0, 1.0, smallest * scale) and (jump := _halve(line, scale, smallest)):
+            return jump
+    return None
 
-    def second_differences(centre: float, half: float) -> Array:
-        for at in {centre - half, centre, centre + half} - values.keys():
-            values[at] = _rows_at(system, beta + at * reach)
-        bend = abs(values[centre - half] - 2 * values[centre] + values[centre + half]) / scale
+
+class _Line(NamedTuple):
+    """The rows of ψ at places on a line, which are multiples of `reach` from −1 to 1. Each is computed once."""
+
+    system: System
+    beta: Array
+    reach: Array
+    known: dict[float, Array]
+
+    def point(self, place: float) -> Array:
+        return self.beta + place * self.reach
+
+    def rows(self, place: float) -> Array:
+        if place not in self.known:
+            self.known[place] = _rows_at(self.system, self.point(place))
+        return self.known[place]
+
+    def is_smooth(self, centre: float, half: float, least: Array) -> bool:
+        """Whether all fourth differences over an interval are below `least`, as a jump in it would not be."""
+        ends, inner = (self.rows(centre - by) + self.rows(centre + by) for by in (half, half / 2))
+        inner *= 4
+        ends -= inner
+        ends += np.multiply(self.rows(centre), 6, out=inner)
+        return bool((np.abs(ends, out=ends) < least).all())
+
+    def bends(self, centre: float, half: float, scale: Array) -> Array:
+        """The second differences over an interval, in units of `scale`; zero where they are not finite."""
+        bend = abs(self.rows(centre - half) - 2 * self.rows(centre) + self.rows(centre + half)) / scale
         return bend if bend.max() < np.inf else np.where(np.isfinite(bend), bend, 0)
 
-    fourth = values[-1.0] + values[1.0] - 4 * (values[-0.5] + values[0.5]) + 6 * values[0.0]
-    if (abs(fourth) < smallest * scale).all():  # which a jump anywhere between would break
-        return None
-    first = second_differences(0.0, 1.0).max(axis=1)
+
+def _halve(line: _Line, scale: Array, smallest: float) -> Jump | None:
+    first = line.bends(0.0, 1.0, scale).max(axis=1)
     if len(first) > _TRACKED:
         tracked = np.sort(np.argpartition(first, -_TRACKED)[-_TRACKED:])
-        if (fewer := _on_rows(system, system.data.counted[tracked])) is not system:
-            system, values = fewer, {}
+        if (fewer := _on_rows(line.system, line.system.data.counted[tracked])) is not line.system:
+            line = line._replace(system=fewer, known={})
+    # A smooth row's fourth difference falls sixteenfold in each half, and the search needs those points anyway.
+    if all(line.is_smooth(centre, 0.5, smallest * scale) for centre in (-0.5, 0.5)):
+        return None
     queue = [(-first.max(), 0, 0.0)]
     for _ in range(_SPLITS):
         priority, depth, centre = heapq.heappop(queue)
@@ -187,12 +222,15 @@ def _by_halving(system: System, beta: Array, reach: Array, among: Array) -> Jump
         if bend < smallest or (depth >= _DEPTH and bend > _POLE * first.max()):
             return None
         if depth >= _DEPTH:
-            largest = second_differences(centre, half).max(axis=0)
-            beside = [second_differences(centre + side * 3 * half, half / 16).max(axis=0) for side in (-1, 1)]
+            largest = line.bends(centre, half, scale).max(axis=0)
+            beside = [line.bends(centre + side * 3 * half, half / 16, scale).max(axis=0) for side in (-1, 1)]
             equations = (largest > _TAKES_PART * bend) & (_ALONE * np.minimum(*beside) < largest)
-            ends = beta + (centre - half) * reach, beta + (centre + half) * reach
-            return Jump(equations, *ends) if equations.any() else None
+            return (
+                Jump(equations, line.point(centre - half), line.point(centre + half))
+                if equations.any()
+                else None
+            )
         for inner in (centre - half / 2, centre + half / 2):
-            bend = second_differences(inner, half / 2).max() * _DEPTH_PREFERENCE ** (depth + 1)
+            bend = line.bends(inner, half / 2, scale).max() * _DEPTH_PREFERENCE ** (depth + 1)
             heapq.heappush(queue, (-bend, depth + 1, inner))
     return None
