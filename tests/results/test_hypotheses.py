@@ -285,3 +285,7 @@ def test_sums_and_labelled_operands():
         assert_allclose([*found.params, *found.se**2], [row @ fit.params, row @ fit.cov @ row])
     with pytest.raises(TypeError, match="transform"):
         np.median(fit)
+
+
+def test_a_labelled_mask_selects_by_name():
+    assert small_fit()[0][pd.Series({"w": True, "x": False, "Intercept": False})].names == ("w",)

@@ -137,8 +137,16 @@ def test_the_set_ends_where_the_test_rejects(data, model):
     fit = getattr(esteq, model)("y ~ w" if model == "quantile" else "y ~ x + w", data, cluster="g", **options)
     found = fit.confidence_set("w", 0.9, "wild")
     for limit, outward in ((found[0, 0], -1), (found[-1, 1], 1)):
-        step = outward * fit["w"].se[0] * (0.2 if model == "quantile" else 1e-3)  # its p-value is jagged
-        assert fit.wild_test("w", limit + step).pvalue <= 0.1 < fit.wild_test("w", limit - step).pvalue
+        # A quantile's p-value is jagged, as one residual is zero and may have either sign, so it is averaged.
+        steps = (
+            outward
+            * fit["w"].se[0]
+            * (np.linspace(0.05, 0.4, 8) if model == "quantile" else np.array([1e-3]))
+        )
+        beyond, within = (
+            [fit.wild_test("w", limit + step).pvalue for step in side] for side in (steps, -steps)
+        )
+        assert np.mean(beyond) <= 0.1 < np.mean(within)
 
 
 def test_declared_clusters_are_kept_and_other_dependence_is_refused(data):

@@ -171,3 +171,19 @@ def test_a_series_of_estimates_is_matched_to_the_truth_by_name():
     result = esteq.simulate(lambda rng: rng.normal(size=100), estimator, {"sd": 1, "mean": 0}, reps=30)
     assert abs(result.bias).max() < 0.1
     assert np.allclose(result.se, [[0.07, 0.1]])
+
+
+def test_estimates_that_change_places_need_a_truth_by_name():
+    def generate(rng):
+        return {name: rng.normal(size=30) for name in "xzy"}
+
+    def methods(data):
+        return {"first": esteq.ols("y ~ x + z", data), "second": esteq.ols("y ~ z + x", data)}
+
+    def either(data):
+        return methods(data)["first" if data["x"][0] > 0 else "second"]
+
+    for estimator in methods, either:
+        with pytest.raises(esteq.InputError, match="not always in the same place"):
+            esteq.simulate(generate, estimator, [0, 0, 0], reps=10)
+        assert esteq.simulate(generate, estimator, {"x": 0, "z": 0}, reps=10).names == ("x", "z")

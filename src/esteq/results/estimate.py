@@ -206,9 +206,10 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
             return opened(resampled.limits(self, method, alpha, simultaneous), alternative, self._scale)
         if simultaneous:
             alpha = pointwise_alpha(self, level, alternative)
-        reach = np.where(self._fixed, 0, critical(alpha, self.df) * self._working_se)
+        reach = critical(alpha, self.df) * self._working_se
+        reach[self._fixed] = 0
         if self._scale is None:
-            return opened(np.column_stack([self.params - reach, self.params + reach]), alternative, None)
+            return opened(np.array([self.params - reach, self.params + reach]).T, alternative, None)
         return opened(self._scale.limits(reach), alternative, self._scale)
 
     @checks_keywords

@@ -97,7 +97,7 @@ def places(key: Any, layout: Layout, names: Sequence[str]) -> list[int]:
     elif isinstance(key, str) or not np.iterable(key):
         found = layout.locate(key, names)
     elif (items := list(key)) and all(isinstance(item, bool | np.bool_) for item in items):
-        if len(items) != layout.size:
+        if len(items := in_order(key, names, "The mask")) != layout.size:
             raise InputError(f"The mask has {len(items)} entries, for {layout.size} estimates.")
         found = np.flatnonzero(items).tolist()
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,7 @@ def simulate(
     outcomes = run_all(experiment, reps, workers, "Simulation")
     if all(isinstance(outcome, Fault) for outcome in outcomes):
         raise EsteqError(f"The estimator failed in every replicate. The first: {outcomes[0].message}")
+    _require_one_order(outcomes)
     return Simulation(experiment, values, outcomes)
 
 
@@ -101,12 +103,27 @@ def _rehearse(experiment: Experiment, trials: int) -> None:
             break
     else:
         raise InputError(f"Each of the first {trials} replicates was refused: {refusals[0].message}")
+    _require_one_order([outcome])
     first, again = _estimates(outcome), _estimates(experiment(replicate))
     if first.shape != again.shape or not np.allclose(first, again, rtol=_REPEATED, atol=0, equal_nan=True):
         raise InputError(
             "The same replicate gave different estimates when it was run twice. Draw every random number "
             "from the rng that generate receives, and pass that on to an estimator that needs one."
         )
+
+
+def _require_one_order(outcomes: Sequence[Outcome]) -> None:
+    """Refuse estimates that meet different true values in different replicates, or under different methods."""
+    results = (pair for outcome in outcomes if isinstance(outcome, dict) for pair in outcome.items())
+    places: dict[Any, int] = {}
+    for method, names in dict.fromkeys((method, result.names) for method, result in results):
+        # Two methods may mean different things by one name, unless all their names are the same.
+        for group, (place, name) in product([method, frozenset(names)], enumerate(names)):
+            if places.setdefault((group, name), place) != place:
+                raise InputError(
+                    f"{name!r} is not always in the same place among the estimates, so it would be compared with "
+                    "different true values. Give truth as a dict, with a value for each name."
+                )
 
 
 def _estimates(outcome: Outcome) -> Any:

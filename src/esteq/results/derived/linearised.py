@@ -95,7 +95,9 @@ class Linearised(Frozen):
 
     @cached_property
     def _fixed(self) -> Array:
-        moves = self._contrast.any(axis=1) | self._undetermined.any(axis=1)
+        moves = self._contrast.any(axis=1)
+        if self._drift is not None:
+            moves |= self._undetermined.any(axis=1)
         return np.asarray(~moves if self._noise is None else ~moves & (self._noise == 0))
 
     @cached_property

@@ -15,7 +15,7 @@ from esteq.data.arrays import as_vector
 from esteq.errors import InputError
 from esteq.results.display.sheet import shortened
 from esteq.results.scales.scale import LOG
-from esteq.results.selection import level_of, term_of
+from esteq.results.selection import in_order, level_of, term_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -136,7 +136,7 @@ def _are_ratios(estimate: Estimate) -> bool:
 def curve(
     estimate: Estimate, x: Any, ax: Axes | None, level: float, simultaneous: bool, name: str | None
 ) -> Axes:
-    values = as_vector(x, "x")
+    values = as_vector(in_order(x, estimate.names, "x"), "x")
     if len(values) != len(estimate.params):
         raise InputError(f"x has {len(values)} values, but there are {len(estimate.params)} estimates.")
     intervals, ax = _intervals(estimate, level, simultaneous), axes_for(ax)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import lru_cache
 from numbers import Real
 
 import numpy as np
@@ -33,19 +35,23 @@ def two_sided(statistic: Array, df: Array) -> Array:
     return 2 * np.where(np.isinf(df), ndtr(-abs(statistic)), stdtr(df, -abs(statistic)))
 
 
-def critical(alpha: float, df: Array) -> Array:
-    """The c at which P(|T| > c) = alpha."""
+@lru_cache(maxsize=256)
+def _critical(alpha: float, df: float) -> float:
     from scipy.special import ndtri, stdtrit
 
-    if np.isinf(df).all():
-        return np.full(df.shape, -ndtri(alpha / 2))
-    distinct, place = np.unique(df, return_inverse=True)
-    return -np.where(np.isinf(distinct), ndtri(alpha / 2), stdtrit(distinct, alpha / 2))[place]
+    return -float(ndtri(alpha / 2) if math.isinf(df) else stdtrit(df, alpha / 2))
+
+
+def critical(alpha: float, df: Array) -> Array:
+    """The c at which P(|T| > c) = alpha."""
+    if len(df) and (df == df[0]).all():
+        return np.full(len(df), _critical(alpha, df[0]))
+    return np.array([_critical(alpha, own) for own in df])
 
 
 def chi_squared(pvalue: float, df: float = np.inf) -> float:
     """The square of the z or t that has this two-sided p-value."""
-    return float(critical(pvalue, np.array([df]))[0] ** 2)
+    return _critical(pvalue, df) ** 2
 
 
 def check_alternative(alternative: str, restrictions: int = 1) -> str:
