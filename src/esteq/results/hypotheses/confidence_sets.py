@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +20,6 @@ from esteq.results.hypotheses.nested import require_likelihood
 from esteq.results.hypotheses.nulls import Nulls, nulls_of, under_null
 from esteq.results.hypotheses.restricted import apart
 from esteq.results.hypotheses.wild import Terms, WildBootstrap
-
-if TYPE_CHECKING:
-    from esteq.results.fit import Fit
 
 Statistic = Callable[[float], float]  # χ² with one degree of freedom, for each null hypothesis z
 
@@ -72,11 +69,6 @@ def _settling(statistic: Statistic, nulls: Nulls, limit: float) -> Statistic:
         return value
 
     return held
-
-
-def score_at(fit: Fit, beta: Array, rows: Array) -> tuple[Array, Array]:
-    """The Newton step of `rows @ beta` from restricted estimates, and its variance there."""
-    return FitEquations(fit).score(beta, rows)
 
 
 def _searched(statistic: Statistic, nulls: Nulls, limit: float, tolerance: float = TOLERANCE) -> Found:

@@ -13,7 +13,6 @@ from esteq.errors import CovarianceError, InputError, listing
 from esteq.linalg.rank import pivots
 from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.equations import FitEquations
-from esteq.results.hypotheses.equations import score_df as score_df
 from esteq.results.hypotheses.nulls import Function, equations_in, null_of
 from esteq.results.hypotheses.restricted import apart, point_at
 from esteq.results.hypotheses.test import Test
