@@ -173,9 +173,16 @@ CONTINUOUS = {
     "weibull_min": (1.5,),
     "fisk": (2,),
     "lognorm": (0.7,),
+    "genpareto": (0.3,),
+    "genextreme": (0.3,),
+    "pareto": (2,),
+    "lomax": (2,),
+    "truncexpon": (3,),
+    "johnsonsu": (-1, 2),
 }
 CONTINUOUS |= dict.fromkeys(["norm", "logistic", "cauchy", "laplace", "gumbel_r", "gumbel_l", "expon"], ())
 DENSITIES = {"beta": (2, 3), "invgauss": (0.7,), "invgamma": (2,), "skewnorm": (-2,)}
+DENSITIES |= {"truncnorm": (0.2, 3), "vonmises": (2,), "f": (3, 5)}
 COUNTS = {"poisson": (2.5,), "bernoulli": (0.3,), "binom": (5, 0.3), "nbinom": (2.5, 0.3), "geom": (0.3,)}
 COUNTS |= {"betabinom": (5, 2, 3)}
 

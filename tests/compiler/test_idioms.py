@@ -383,6 +383,11 @@ def test_second_derivatives(name):
         lambda y, X, g, b: scipy.linalg.solve_triangular(scipy.linalg.cholesky(M + np.diag(b)), X.T)[0] * y,
         lambda y, X, g, b: stats.poisson.logpmf(g, np.exp(X @ b)) + stats.binom.logpmf(g, 4, expit(X @ b)),
         lambda y, X, g, b: g * np.log(expit(X @ b)) + y * np.log(1 - expit(X @ b)) + np.log(np.exp(b[0] * y)),
+        lambda y, X, g, b: stats.genextreme.logpdf(y, b[2], X @ b, 3 + b[0]),
+        lambda y, X, g, b: stats.genpareto.logsf(y, b[0] - AT[0], scale=np.exp(X @ b)),
+        lambda y, X, g, b: stats.truncnorm.logpdf(y, -(X @ b) / (2 + b[0]), np.inf, X @ b, 2 + b[0]),
+        lambda y, X, g, b: stats.vonmises.logpdf(y, b[1], X @ b) + stats.lomax.logsf(y, b[0], scale=b[1]),
+        lambda y, X, g, b: stats.gamma.cdf(np.where(g, y, np.inf), 2, scale=np.exp(X @ b)),
         lambda y, X, g, b: np.nanmax([X @ b, b[0] * y], axis=0) * np.average([y, y * b[1]], axis=0),
     ],
 )

@@ -83,7 +83,7 @@ def _special() -> Rules:
         return np.exp(-0.5 * x**2 - _LOG_ROOT_2PI)
 
     def gamma_density(a: Any, x: Any) -> Any:
-        return np.exp(sp.xlogy(a - 1.0, x) - x - sp.gammaln(a))
+        return _apply(elementwise.gamma_density, a, x)
 
     def t_density(df: Any, x: Any) -> Any:
         return np.exp(-sp.betaln(0.5, df / 2) - 0.5 * np.log(df) - (df + 1) / 2 * np.log1p(x**2 / df))
@@ -139,6 +139,10 @@ def _special() -> Rules:
         sp.kl_div: (lambda ans, x, y: np.log(x / y), lambda ans, x, y: 1 - x / y),
         sp.gammainc: (_missing, lambda ans, a, x: gamma_density(a, x)),
         sp.gammaincc: (_missing, lambda ans, a, x: -gamma_density(a, x)),
+        elementwise.gamma_density: (
+            lambda ans, a, x: _chain(ans, np.log(x) - sp.digamma(a)),
+            lambda ans, a, x: _chain(ans, (a - 1.0) / x - 1),
+        ),
         sp.betainc: (_missing, _missing, lambda ans, a, b, x: beta_density(a, b, x)),
         sp.stdtr: (_missing, lambda ans, df, x: t_density(df, x)),
         sp.log1p: (lambda ans, x: 1 / (1.0 + x),),

@@ -30,6 +30,13 @@ def inverse_mills(x: Array) -> Array:
     return np.sqrt(2 / np.pi) / erfcx(x * -np.sqrt(0.5))
 
 
+def gamma_density(a: Array, x: Array) -> Array:
+    """The density of the gamma distribution, which is zero at the open end of an interval too."""
+    from scipy.special import gammaln, xlogy
+
+    return np.where(x == np.inf, 0.0, np.exp(xlogy(a - 1.0, x) - x - gammaln(a)))
+
+
 def logistic(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 

@@ -1,4 +1,8 @@
-"""The distributions of `scipy.stats`, which bypass NumPy's dispatch, as formulas that do not."""
+"""The distributions of `scipy.stats`, which bypass NumPy's dispatch, as formulas that do not.
+
+The common ones are written here, so that they keep their digits and make no comparison. For any other continuous
+one, the record follows the methods by which SciPy's subclasses of `rv_continuous` define it, such as `_logpdf`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from scipy import special as sp
+from scipy.stats import rv_continuous
 
 from esteq.compiler.graph import elementwise, ops
 from esteq.compiler.graph.nodes import ancestors, is_at_hand, may_move
@@ -20,6 +25,9 @@ Formulas = dict[str, Callable[..., Any]]
 _LOG_2PI = np.log(2 * np.pi)
 _BEYOND = {"pdf": (0.0, 0.0), "pmf": (0.0, 0.0), "cdf": (0.0, 1.0), "sf": (1.0, 0.0)}  # below, above
 _OPEN_AT_ZERO = "lognorm", "invgauss", "invgamma"
+_SERIES = (
+    0.05  # nearer zero log(1 + z) / z loses its slope, and twelve terms of its series are exact to rounding
+)
 
 
 def _from_hazard(hazard: Callable[..., Any], logpdf: Callable[..., Any]) -> Formulas:
@@ -51,6 +59,23 @@ def _gamma(x: Any, a: Any) -> Any:
 
 def _choose(n: Any, k: Any) -> Any:
     return sp.gammaln(n + 1.0) - sp.gammaln(k + 1.0) - sp.gammaln(n - k + 1.0)
+
+
+def _pareto_hazard(x: Any, c: Any) -> Any:
+    """log(1 + cx) / c, which is x where c is zero, and infinite beyond the end of the support."""
+    z = c * x
+    is_near = abs(z) < _SERIES
+    series = x * algebra.polyval(1 / np.arange(12.0, 0, -1), -z)
+    return np.where(is_near, series, np.log1p(np.maximum(z, -1.0)) / np.where(is_near, 1.0, c))
+
+
+def _pareto(x: Any, c: Any) -> Any:
+    return np.where(c * x < -1, -np.inf, -(1 + c) * _pareto_hazard(x, c))
+
+
+def _normal_mass(a: Any, b: Any) -> Any:
+    """The probability of an interval, from the tail in which it keeps its digits."""
+    return np.where(a > 0, sp.ndtr(-a) - sp.ndtr(-b), sp.ndtr(b) - sp.ndtr(a))
 
 
 # Each is standardised, with location zero and scale one, and holds inside the support.
@@ -88,6 +113,14 @@ _DISTRIBUTIONS: dict[str, Formulas] = {
         lambda x, s: -sp.log_ndtr(-np.log(x) / s),
         lambda x, s: -0.5 * (np.log(x) / s) ** 2 - np.log(s * x) - _LOG_2PI / 2,
     ),
+    "genpareto": _from_hazard(_pareto_hazard, _pareto),
+    "genextreme": {
+        "logpdf": lambda x, c: _pareto(x, -c) - np.exp(-_pareto_hazard(x, -c)),
+        "logcdf": lambda x, c: -np.exp(-_pareto_hazard(x, -c)),
+        "sf": lambda x, c: -np.expm1(-np.exp(-_pareto_hazard(x, -c))),
+    },
+    "truncnorm": {"logpdf": lambda x, a, b: -0.5 * x**2 - _LOG_2PI / 2 - np.log(_normal_mass(a, b))},
+    "vonmises": {"logpdf": lambda x, kappa: kappa * (np.cos(x) - 1) - np.log(sp.i0e(kappa)) - _LOG_2PI},
     "gamma": {"logpdf": _gamma, "cdf": lambda x, a: sp.gammainc(a, x), "sf": lambda x, a: sp.gammaincc(a, x)},
     "chi2": {
         "logpdf": lambda x, df: _gamma(x / 2, df / 2) - np.log(2),
@@ -125,6 +158,19 @@ def _standard(formulas: Formulas, method: str) -> Callable[..., Any] | None:
     return plain and (lambda *args: np.log(plain(*args)))
 
 
+def _overrides(real: Any, name: str) -> bool:
+    """Whether a continuous distribution has a method of its own by this name."""
+    return isinstance(real, rv_continuous) and getattr(type(real), name) is not getattr(rv_continuous, name)
+
+
+def _formulas(real: Any) -> Formulas:
+    if (name := getattr(real, "name", "")) in _DISTRIBUTIONS:
+        return _DISTRIBUTIONS[name]
+    methods = "pdf", "cdf", "sf", "logpdf", "logcdf", "logsf"
+    found = {method: getattr(real, f"_{method}") for method in methods if _overrides(real, f"_{method}")}
+    return {"sf": real._sf} | found if "cdf" in found else found  # that is 1 − cdf
+
+
 def _multivariate_normal(x: Any, mean: Any = 0.0, cov: Any = 1.0) -> Any:
     x, mean, cov = map(as_traced, (x, mean, cov))
     if cov.ndim != 2:
@@ -142,24 +188,34 @@ def _otherwise(is_outside: Any, constant: float, value: Any) -> Any:
     return np.where(is_outside, constant, value)
 
 
-def _inside(real: Any, method: str, x: Any, scale: Any, top: Any, value: Any) -> Any:
+def _support(real: Any, shapes: list[Any]) -> tuple[Any, Any]:
+    """The limits of the standardised distribution, but for those that its formula has within it."""
+    if real.name in ("genpareto", "genextreme", "vonmises"):
+        return 0.0 if real.name == "genpareto" else -np.inf, np.inf
+    return real._get_support(*shapes)
+
+
+def _inside(real: Any, method: str, x: Any, scale: Any, shapes: list[Any], value: Any) -> Any:
     """`value`, but for SciPy's own constants outside the support. `x` is not yet divided by its scale."""
     below, above = _BEYOND[method.removeprefix("log")]
     if method.startswith("log"):
         below, above = (0.0 if limit else -np.inf for limit in (below, above))
-    if real.a > -np.inf:
-        value = _otherwise(x <= 0 if real.name in _OPEN_AT_ZERO else x < real.a, below, value)
-    if top is not None:
-        value = _otherwise(x > top * scale, above, value)
+    low, high = _support(real, shapes)
+    if isinstance(low, Traced) or low not in (0, -np.inf):
+        value = _otherwise(x < low * scale, below, value)
+    elif low == 0:  # whatever the scale, so that the comparison does not depend on the parameters
+        value = _otherwise(x <= 0 if real.name in _OPEN_AT_ZERO else x < 0, below, value)
+    if isinstance(high, Traced) or high < np.inf:
+        value = _otherwise(x > high * scale, above, value)
     return _otherwise(x > np.floor(x), below, value) if method.endswith("pmf") else value
 
 
-def _possible(real: Any, given: dict[str, Any]) -> Any:
-    """One, or NaN where a parameter is outside its domain. It makes no comparison, which would count as a jump."""
-    free = ("x", "loc", "a") if real.name == "skewnorm" else ("x", "loc")
-    roots = []
+def _possible(real: Any, given: dict[str, Any], shapes: list[Any]) -> Any:
+    """One, or NaN where a parameter is outside its domain. A root makes no comparison, which counts as a jump."""
+    has_own_domain = _overrides(real, "_argcheck")
+    roots = [np.where(real._argcheck(*shapes), 0.0, np.nan)] if has_own_domain else []
     for name, x in given.items():
-        if name not in free:
+        if name == "scale" or not (has_own_domain or name in ("x", "loc")):
             low, high = bounds(x.node)
             if low < 0 or (name == "p" and high > 1):
                 roots.append(np.sqrt(x * (1 - x) if name == "p" else x))
@@ -173,13 +229,12 @@ def _evaluate(real: Any, method: str, formula: Callable[..., Any], *args: Any, *
     x, loc, scale = given["x"], given.get("loc", 0.0), given.get("scale", 1.0)
     shapes = [given[name] for name in names]
     if method == "ppf":
-        return (loc + scale * formula(x, *shapes)) * _possible(real, given)
-    top = given["n"] if real.name in ("binom", "betabinom") else real.b if real.b < np.inf else None
+        return (loc + scale * formula(x, *shapes)) * _possible(real, given, shapes)
     x = x - loc
-    value = _inside(real, method, x, scale, top, formula(x / scale if "scale" in given else x, *shapes))
+    value = _inside(real, method, x, scale, shapes, formula(x / scale if "scale" in given else x, *shapes))
     if "scale" in given and method.endswith("pdf"):
         value = value / scale if method == "pdf" else value - np.log(scale)
-    return value * _possible(real, given)
+    return value * _possible(real, given, shapes)
 
 
 class Distribution:
@@ -205,7 +260,7 @@ class Distribution:
     def _recorded(self, method: str) -> Callable[..., Any] | None:
         if type(self._real).__name__ == "multivariate_normal_gen":
             return _standard({"logpdf": _multivariate_normal}, method)
-        formula = _standard(_DISTRIBUTIONS.get(getattr(self._real, "name", ""), {}), method)
+        formula = _standard(_formulas(self._real), method)
         if formula is None:
             return None
         return partial(_evaluate, self._real, method, formula)

@@ -129,10 +129,11 @@ def _either(recorded: Callable[..., Any], real: Callable[..., Any]) -> Callable[
 
 
 def _from_scipy(value: Any, module: str) -> Any:
-    from esteq.compiler.trace.distributions import Distribution
     from esteq.compiler.trace.special import BY_NAME
 
     if module.startswith("scipy.stats") and not isinstance(value, (FunctionType, type)):
+        from esteq.compiler.trace.distributions import Distribution
+
         if isinstance(value, MethodType):
             return getattr(_from_scipy(value.__self__, module), value.__name__)
         if hasattr(value, "dist") and hasattr(value, "kwds"):

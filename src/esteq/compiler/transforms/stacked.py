@@ -137,5 +137,5 @@ def _agree(plain: Array, node: Node, n: int, beta: Array) -> bool:
         return agree(*(np.moveaxis(x, x.shape.index(n), 0).reshape(n, -1) for x in (plain, replayed)))
     # An equation without rows is near zero at a root. The size of its terms shows when the parameters move.
     with np.errstate(all="ignore"):
-        size = np.nan_to_num(abs(Program([node]).once(nudged(beta))[0] - replayed) / NUDGE)
+        size = np.nan_to_num(abs(Program([node]).once(nudged(beta))[0] - replayed) / NUDGE, posinf=0)
     return bool(np.isclose(plain, replayed, AGREEMENT, AGREEMENT * size, equal_nan=True).all())
