@@ -622,3 +622,39 @@ def test_a_psi_may_fill_one_buffer_again():
 
     fit = esteq.fit(psi, y, init=[0, 0], cov="HC3")
     assert_allclose(fit.se, esteq.fit(lambda y, t: psi(y, t).copy(), y, init=[0, 0], cov="HC3").se)
+
+
+PANEL = pd.DataFrame({"y": y, "x": x, "unit": np.arange(n) // 8, "time": np.arange(n) % 8})
+BY_GROUP = {
+    "groupby": lambda d, b: (d.y - b).groupby(d.unit).sum(),
+    "loop": lambda d, b: np.array([(part.y - b).sum() for _, part in d.groupby("unit")]),
+    "pivot": lambda d, b: d.pivot(index="unit", columns="time", values="y").mean(axis=1) - b,
+}
+
+
+@pytest.mark.parametrize("name", BY_GROUP)
+def test_a_frame_may_be_added_up_by_group(name):
+    means = y.reshape(-1, 8).mean(axis=1)
+    assert_allclose(esteq.fit(BY_GROUP[name], PANEL, init=0).se, means.std() / np.sqrt(len(means)), rtol=1e-6)
+
+
+@both_routes
+@pytest.mark.parametrize("size", [40, 1000])
+def test_the_only_argument_may_still_be_a_second_sample(size, disguise):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(
+            disguise(lambda v, b: np.tanh(y[:, None] - v).mean(axis=1) - b),
+            np.random.default_rng(1).normal(size=size),
+            init=0,
+        )
+
+
+def test_totals_by_group_may_not_hold_a_statistic_of_all_rows():
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda d, b: (d.y / d.x.std()).groupby(d.unit).mean() - b, PANEL, init=0)
+
+
+@pytest.mark.parametrize("arms", [np.arange(n) < n // 2, np.abs(np.arange(n) - n / 2 + 0.5) < n / 4])
+def test_arms_of_equal_size_are_not_pairs(arms):
+    with pytest.raises(esteq.PsiError, match="side by side"):
+        esteq.fit(lambda y, a, t: (y[a] - t[0], y[~a] - t[1]), np.sort(y), arms, init=[0, 0])

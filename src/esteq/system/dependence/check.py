@@ -27,7 +27,7 @@ from esteq.system.dependence.closures import may_mix_columns, may_sum_with_the_p
 from esteq.system.dependence.draws import require_own_draws
 from esteq.system.dependence.lags import classify
 from esteq.system.dependence.probe import Probe
-from esteq.system.dependence.record import may_sum_a_subset, proves_valid
+from esteq.system.dependence.record import may_sum_a_subset, pairs_by_masks, proves_valid
 from esteq.system.dependence.samples import require_one_sample
 from esteq.system.dependence.subsets import ends_stand_alone, rows_stand_alone, units_stand_alone
 from esteq.system.numeric import Numeric
@@ -67,6 +67,11 @@ _CANNOT_TELL = f"""\
 esteq cannot tell whether rows of psi depend on other rows, which would make the errors wrong: {{why}}. Pass the \
 data as arguments, check them before the fit and not inside psi, and stack the equation of any statistic such as \
 x.mean(). {_DECLARE}"""
+
+_PAIRED = """\
+psi picks parts of the data with masks, and puts their rows side by side. The sandwich would take the first row of \
+each part for one unit, and so on. If they are pairs, pass each part as an argument of its own. If they are arms, \
+keep every unit's row, as in a * (y - t[1]) and (1 - a) * (y - t[0])."""
 
 _SPLIT_UNITS = """\
 The rows of this fit are dependent within its clusters, which this covariance would treat as independent. Use \
@@ -123,6 +128,8 @@ def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> None:
             listed = any(is_by_unit(value, n) for value in psi.data)
             _require_valid(route, beta, units, inputs, _calls(inputs, route, beta), optional=not listed)
     elif inputs is not None and not proves_valid(plan, data := data_of(plan), inputs.rows, units):
+        if pairs_by_masks(plan, inputs.rows):
+            raise PsiError(_PAIRED)
         # The record is replayed on changed data, which no check inside ψ can prevent.
         replay = Constants(plan, inputs.rows, [node for node in data if node.shape[0] == inputs.rows])
         sparse = any(node.sparse for node in data)

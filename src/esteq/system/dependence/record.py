@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.graph.nodes import BETA, ROWS, Node
+from esteq.compiler.graph.nodes import BETA, DATA, ROWS, Node
 from esteq.compiler.lower.analysis import Analysis
 from esteq.compiler.plans.plan import Plan
 from esteq.compiler.plans.provenance import span
@@ -54,6 +54,14 @@ def _slides(first: Array, last: Array, from_the_middle: Callable[[], tuple[Array
     if not (wide := last > first.astype(int) + width).any():
         return True
     return (ends := from_the_middle()) is not None and bool((ends[1][wide] - ends[0][wide] <= width).all())
+
+
+def pairs_by_masks(plan: Plan, rows: int) -> bool:
+    """Whether masks split the data into parts that each have ψ's rows, as two arms of equal size do."""
+    n = plan.arrangement.n
+    masks = [node for node in plan.tape.nodes.values() if node.kind == "nonzero" and node.deps == DATA]
+    parts = {x.tobytes(): x for x in (node.value() for node in masks if node.shape == (n,))}
+    return len(parts) > 1 and np.array_equal(np.sort(np.concatenate([*parts.values()])), np.arange(rows))
 
 
 def may_sum_a_subset(analysis: Analysis) -> bool:

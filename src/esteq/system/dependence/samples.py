@@ -41,7 +41,7 @@ def _is_sample(inputs: Inputs, columns: list[Array], beta: Array, arrangement: A
 
     def on(rows: Array) -> Array | None:
         try:
-            return dense(inputs.changed(lambda column: column[rows]).matrix(beta, arrangement)).copy()
+            return dense(inputs.only(rows).matrix(beta, arrangement)).copy()
         except Exception:  # ψ insists on their order or their number
             return None
 
@@ -60,10 +60,12 @@ def _is_sample(inputs: Inputs, columns: list[Array], beta: Array, arrangement: A
 
 
 def require_one_sample(psi: Psi, beta: Array, arrangement: Arrangement) -> None:
+    """The first sample has ψ's rows, or else is the longest argument, from which ψ makes a row for each group."""
+    first = arrangement.n, max(arrangement.n, psi.n_data or 0)
     others: dict[int, dict[str, Any]] = defaultdict(dict)
     for name, value in zip(psi.arguments, psi.data, strict=True):
         for item in held(value, arrangement.n):
-            if (rows := item.shape[0]) != arrangement.n and rows >= _FEWEST:
+            if (rows := item.shape[0]) not in first and rows >= _FEWEST:
                 others[rows].setdefault(name, []).append(item)
     for rows, arguments in others.items():
         columns = [column for items in arguments.values() for item in items for column in _columns(item)]
