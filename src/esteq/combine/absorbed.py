@@ -12,8 +12,7 @@ from esteq._types import Array
 from esteq.combine.steps import Step, transfer_of
 from esteq.cov.base import Covariance
 from esteq.cov.choose import estimate
-from esteq.cov.satterthwaite import Satterthwaite
-from esteq.cov.variance import NotEstimable, Variance
+from esteq.cov.variance import Variance
 from esteq.influence.base import Need
 from esteq.influence.joint import JointInfluence, Part
 
@@ -61,23 +60,4 @@ def estimate_with_effects(
     shown = np.concatenate(
         [span.start + np.arange(step.k) for step, span in zip(steps, wide.spans, strict=True)]
     )
-    variance, block = estimate(covariance, wide, withhold), np.ix_(shown, shown)
-    return replace(
-        variance,
-        matrix=variance.matrix[block],
-        not_estimable=tuple(
-            NotEstimable(seen[block], floor[block], why) for seen, floor, why in variance.not_estimable
-        ),
-        satterthwaite=variance.satterthwaite and _reordered(variance.satterthwaite, shown),
-    )
-
-
-def _reordered(law: Satterthwaite, first: Array) -> Satterthwaite:
-    """With these directions first, since a contrast is taken to be zero in those that it does not reach."""
-    order = np.r_[first, np.setdiff1d(np.arange(len(law.scale)), first)]
-    batches = [
-        (left[..., order], right[..., order], excess, *(factor[..., order] for factor in scatter))
-        for left, right, excess, *scatter in law.batches
-    ]
-    information = None if law.information is None else law.information[np.ix_(order, order)]
-    return Satterthwaite(batches, law.scale[order], information)
+    return estimate(covariance, wide, withhold).narrowed(shown)

@@ -31,7 +31,8 @@ from esteq.cov.base import Covariance
 from esteq.errors import InputError
 from esteq.system.dependence.order import is_reordered
 
-# Two samples never agree so closely, in relative terms, in every estimate and in the spread of every score.
+# Relative. A revived fit agrees with its original to the solver's tolerance, which is finer. Two samples never
+# agree so closely in every estimate and in the spread of every score.
 _SAME_FIT = 1e-7
 
 
@@ -146,7 +147,7 @@ def _require_rows(steps: Sequence[Step]) -> None:
     if len(sampled) > 1 and (lost := [step.name for step in sampled if step.known is not None]):
         raise InputError(
             f"{lost[0]!r} has no influence values, so its covariance with the others is unknown. If it was pooled or "
-            "pickled, join the fits first. If it is an average over absorbed effects, fit those as C(name) instead. "
+            "pickled, join the fits first. "
             'If it comes from other data, pass units="independent", or remake it with Estimate.from_cov.'
         )
     fitted = [step for step in steps if step.known is None]

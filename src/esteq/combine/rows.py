@@ -21,6 +21,7 @@ from esteq.influence.joint import Feed, JointInfluence, Part
 from esteq.influence.root import SystemScores
 from esteq.solve.root import Root
 
+_SAME_WEIGHT = 1e-5  # relative; one fit may have read the weights in single precision, or rounded
 _JUMPS = (
     "psi jumps as the given estimates move. Use a plain sandwich, such as 'HC0' or 'CR1', or a Bootstrap."
 )
@@ -133,7 +134,7 @@ class JointRows:
             data = step.influence.data
             own = np.ones(data.n) if data.weights is None else data.weights
             own = own if rows is None else np.where(rows < 0, 0, own[rows])
-            same = np.isclose(own, joint, atol=0)
+            same = np.isclose(own, joint, rtol=_SAME_WEIGHT, atol=0)
             if same.all():
                 return True
             agree.append(same[own > 0].all())

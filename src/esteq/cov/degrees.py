@@ -68,10 +68,9 @@ class Degrees:
     def plain(self) -> tuple[Any, ...]:
         return self.effects, self.copies, self.roots, self.owners
 
-    def narrowed(self, k: int) -> Degrees:
-        """For the first k directions alone."""
-        roots = None if self.roots is None else self.roots[:, :k].copy()
-        return Degrees(self.effects[:, :k].copy(), self.copies, roots, self.owners)
+    def narrowed(self, directions: Array) -> Degrees:
+        roots = None if self.roots is None else self.roots[:, directions]
+        return Degrees(self.effects[:, directions], self.copies, roots, self.owners)
 
     @cached_property
     def _whitened(self) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.estimability import Units, lost_parameters
 from esteq.cov.options import flag, positive, whole
 from esteq.cov.resampling import shifts_of
-from esteq.cov.variance import Replication, Variance
+from esteq.cov.variance import Variance
 from esteq.data.arrays import as_numbers, from_library
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact
@@ -122,8 +122,9 @@ class Replicates(Covariance):
         is_rescaled = abs(sizes.mean() - 1) > _CALIBRATION + _CHANCE * sizes.std() / np.sqrt(len(sizes))
         return multipliers / sizes.mean() if is_rescaled else multipliers
 
-    def _replication(self, shifts: Array) -> Replication:
-        return Replication(shifts, self.scale * self.rscales, about_mean=not self.mse)
+    def _squares(self, deviations: Array) -> Array:
+        centre = 0 if self.mse else deviations[self.rscales > 0].mean(axis=0)
+        return self.scale * gram(deviations - centre, self.rscales)
 
     def _changes_of_sum(self, scores: Scores, multipliers: Array) -> Array:
         """How each replicate changes Σψ."""
@@ -132,8 +133,7 @@ class Replicates(Covariance):
 
     def variance_of_sum(self, scores: Scores) -> Array:
         self.require_rows(scores.data.require_all_rows)
-        changes = self._changes_of_sum(scores, self._multipliers(scores.data))
-        return gram(self._replication(changes).root(changes))
+        return self._squares(self._changes_of_sum(scores, self._multipliers(scores.data)))
 
     def estimate(self, influence: Influence) -> Variance:
         data, multipliers = influence.data, self._multipliers(influence.data)
@@ -152,8 +152,7 @@ class Replicates(Covariance):
                     f"have none. Use a simpler model, or Survey if the design is known. Column {number + 1}: {why}"
                 )
             shifts = shifts_of(estimates, influence)
-        replication = self._replication(shifts)
-        matrix, lost = gram(replication.root(shifts)), np.isnan(estimates).any(axis=0)
+        matrix, lost = self._squares(shifts), np.isnan(estimates).any(axis=0)
         rank = max(SVD(scale_rows(multipliers.T, data.weights), tolerance=_RANK_TOLERANCE).rank - 1, 1)
         centre, psus = "estimate" if self.mse else "mean", _treated_alike(multipliers, data)
         return Variance(
@@ -164,7 +163,6 @@ class Replicates(Covariance):
             rank=min(count - (not self.mse), rank + 1),
             not_estimable=lost_parameters(influence, matrix, lost, "PSU", "Merge rare categories."),
             replicates=estimates,
-            replication=replication,
             units=(Units.of(influence, self.gap, "PSU", psus),) if 1 < psus.size < data.size else (),
         )
 

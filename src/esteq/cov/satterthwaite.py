@@ -31,6 +31,16 @@ class Satterthwaite:
     scale: Array  # of the batches' directions
     information: Array | None  # A⁻¹ of the gradient that ψ is, or may be once its equations are recombined
 
+    def narrowed(self, directions: Array) -> Satterthwaite:
+        """The others still bear on the leverage, so they are put last, where `df` takes a contrast to be zero."""
+        order = np.r_[directions, np.setdiff1d(np.arange(len(self.scale)), directions)]
+        batches = [
+            (left[..., order], right[..., order], excess, *(factor[..., order] for factor in scatter))
+            for left, right, excess, *scatter in self.batches
+        ]
+        information = None if self.information is None else self.information[np.ix_(order, order)]
+        return Satterthwaite(batches, self.scale[order], information)
+
     @cached_property
     def _working(self) -> tuple[list[LowRank], Array]:
         """Each Ωg, and their sum."""

@@ -78,19 +78,6 @@ class NotEstimable(NamedTuple):
         return NotEstimable(seen + np.diag(elsewhere), floor, self.reason)
 
 
-class Replication(NamedTuple):
-    """A survey's replicates, and its rule for the covariance of any function of them."""
-
-    shifts: Array  # of each replicate from the estimates, in the working directions
-    factors: Array  # of each replicate's square
-    about_mean: bool  # or else about the estimates
-
-    def root(self, changes: Array) -> Array:
-        """D, where DᵀD is the covariance of some values that the replicates change by these rows."""
-        centre = changes[self.factors > 0].mean(axis=0) if self.about_mean else 0
-        return np.sqrt(self.factors)[:, None] * (changes - centre)
-
-
 @dataclass(frozen=True, eq=False)
 class Variance:
     """A covariance of the estimates, and what is needed to use and report it."""
@@ -108,7 +95,6 @@ class Variance:
     withhold: bool = True  # or give the formula's number for what is not estimable
     degrees: Degrees | None = None
     shifts: Array | None = None  # of each bootstrap replicate, in the working directions; NaN if it failed
-    replication: Replication | None = None
     units: tuple[Units, ...] = ()  # the groups that it takes together, until `estimability` has judged them
 
     def plain(self) -> dict[str, Any]:
@@ -117,7 +103,6 @@ class Variance:
         plain: dict[str, Any] = vars(self) | {
             "satterthwaite": law and (law.batches, law.scale, law.information),
             "degrees": self.degrees and self.degrees.plain(),
-            "replication": self.replication and tuple(self.replication),
         }
         del plain["units"]
         plain["blind"] = [tuple(part) for part in plain.pop("not_estimable")]
@@ -128,12 +113,24 @@ class Variance:
         fields, law = dict(plain), plain["satterthwaite"]
         fields["not_estimable"] = tuple(NotEstimable(*part) for part in fields.pop("blind"))
         fields["degrees"] = (effects := plain.get("degrees")) and Degrees(*effects)
-        fields["replication"] = (rule := plain.get("replication")) and Replication(*rule)
         return replace(cls(**fields), satterthwaite=law and Satterthwaite(*law))
 
     def without(self, *parts: NotEstimable) -> Variance:
         """The same, with more contrasts that are not estimable."""
         return replace(self, not_estimable=(*self.not_estimable, *parts)) if parts else self
+
+    def narrowed(self, directions: Array) -> Variance:
+        """For some of its directions alone. The others are those of absorbed effects."""
+        block = np.ix_(directions, directions)
+        parts = (NotEstimable(seen[block], floor[block], why) for seen, floor, why in self.not_estimable)
+        return replace(
+            self,
+            matrix=self.matrix[block],
+            not_estimable=tuple(parts),
+            shifts=None if self.shifts is None else self.shifts[:, directions],
+            degrees=self.degrees and self.degrees.narrowed(directions),
+            satterthwaite=self.satterthwaite and self.satterthwaite.narrowed(directions),
+        )
 
     def doubtful(self, contrasts: Array) -> Array:
         """For each contrast, whether it has no valid error."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -102,13 +103,16 @@ def absorbed_error(
         return None
     corner, directions = solution.state.bread.corner, solution.absorption.directions
     seen = abs(corner @ directions) > NEGLIGIBLE_PART * abs(corner) @ abs(directions)
-    moved = directions[:, seen.any(axis=0)].any(axis=1) & free  # the rest are collinear without any effects
+    moved = directions[:, seen.any(axis=0)] != 0  # the rest are collinear without any effects
+    moved = moved[:, moved[free].any(axis=0)].any(axis=1)
     if not moved.any():
         return None
-    which = [name for name, marked in zip(names, moved, strict=True) if marked]
-    what = listing(which) if len(which) <= directions.shape[1] else f"a combination of {listing(which)}"
+    which, others = (list(compress(names, moved & marked)) for marked in (free, ~free))
+    is_alone = len(which) <= directions.shape[1] and not others
+    what = listing(which) if is_alone else f"a combination of {listing(which + others)}"
     remedy = f", or pass nuisance={which!r}" if offer and len(which) < min(9, free.sum()) else ""
+    remedy = f"Drop {'one of them' if not is_alone else 'them' if len(which) > 1 else 'it'}{remedy}"
     return IdentificationError(
         f"The effects of {listing(solution.state.equations.effects)} absorb {what}: nothing is left of it once they "
-        f"are taken out, as for an intercept or a regressor that is constant within each level. Drop it{remedy}."
+        f"are taken out, as for an intercept or a regressor that is constant within each level. {remedy}."
     )

@@ -16,7 +16,7 @@ from esteq.cov.bootstrap import Bootstrap
 from esteq.cov.cluster import clusters
 from esteq.cov.jackknife import Jackknife
 from esteq.cov.small_sample import SmallSample
-from esteq.cov.variance import NotEstimable, Variance
+from esteq.cov.variance import Variance
 from esteq.data.groups import Groups
 from esteq.effects.solution import PartialledRows
 from esteq.errors import CovarianceError
@@ -190,23 +190,9 @@ class Widened(Influence):
 
     def narrowed(self, variance: Variance) -> Variance:
         """A variance in β's directions alone."""
-        k, p, replicates, shifts = (
-            self.narrow.k,
-            len(self.narrow.params),
-            variance.replicates,
-            variance.shifts,
-        )
-        parts = [
-            NotEstimable(seen[:k, :k], floor[:k, :k], why) for seen, floor, why in variance.not_estimable
-        ]
-        return replace(
-            variance,
-            matrix=variance.matrix[:k, :k],
-            not_estimable=tuple(parts),
-            replicates=None if replicates is None else replicates[:, :p],
-            shifts=None if shifts is None else shifts[:, :k],
-            degrees=variance.degrees and variance.degrees.narrowed(k),
-        )
+        if variance.replicates is not None:
+            variance = replace(variance, replicates=variance.replicates[:, : len(self.narrow.params)])
+        return variance.narrowed(np.arange(self.narrow.k))
 
     def magnitude(self) -> Array:
         return np.append(self.narrow.magnitude(), np.zeros(self._extra))
