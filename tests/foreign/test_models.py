@@ -223,3 +223,27 @@ def test_declared_dependence_is_not_dropped(kind, options):
     with pytest.raises(esteq.InputError, match="allows for dependent rows"):
         esteq.sandwich(theirs)
     assert_allclose(esteq.sandwich(theirs, cov="HC0").se, theirs.HC0_se)
+
+
+def test_generalised_least_squares_predicts_no_whitened_rows():
+    y, X = FULL.y, sm.add_constant(FULL.x)
+    theirs = sm.GLS(y, X, sigma=FULL.positive).fit()
+    fit = esteq.sandwich(theirs)
+    assert_allclose(fit.fitted, theirs.fittedvalues)
+    assert_allclose(fit.se, theirs.HC0_se)
+    theirs = sm.GLS(y, X, sigma=0.5 ** abs(np.arange(n) - np.arange(n)[:, None])).fit()
+    fit = pickle.loads(pickle.dumps(esteq.sandwich(theirs)))
+    assert_allclose([fit.with_cov("HC3").se, fit.with_cov("model").se], [theirs.HC3_se, theirs.bse])
+    assert not hasattr(fit, "average_prediction")
+
+
+def test_a_first_stage_is_that_of_the_real_instruments():
+    formula = "y ~ 1 + x + [d ~ z + v]"
+    theirs = IVLIML.from_formula(formula, FULL).fit(cov_type="unadjusted", debiased=True)
+    (name, test), *others = esteq.sandwich(theirs, cov="model").first_stage.items()
+    assert (name, test.df, others) == ("d", 2, [])
+    assert_allclose(test.statistic, smf.ols("d ~ x + z + v", FULL).fit().f_test("z = v = 0").fvalue)
+    for model in IVGMM.from_formula(formula, FULL), IVLIML.from_formula(formula, FULL, fuller=1):
+        fit = esteq.sandwich(theirs := model.fit())
+        assert_allclose(fit.params, theirs.params)
+        assert not hasattr(fit, "first_stage")

@@ -14,7 +14,7 @@ from esteq._revival import recalling
 from esteq.api.fit import sandwich as at_estimates
 from esteq.api.problem import Keys
 from esteq.cov.base import Covariance
-from esteq.cov.choose import choose
+from esteq.cov.choose import NAMED, choose
 from esteq.cov.model import Information
 from esteq.data.arrays import is_sparse, library
 from esteq.data.rows import pandas_index
@@ -34,6 +34,7 @@ _READERS = {
     "pyfixest": of_pyfixest.read,
 }
 _MODELS: dict[str, Callable[..., Fit]] = {"ols": ols, "glm": glm, "iv": iv}
+_MODEL_BASED = {"penalised": None, "linear": NAMED["homoskedastic"]}  # the other equations are likelihoods
 
 
 def sandwich(psi: Any, *data: Any, **keywords: Any) -> Fit:
@@ -134,12 +135,10 @@ def _verified(model: ForeignModel, covariance: Covariance | str, shared: dict[st
         X = model.X if is_sparse(model.X) else pd.DataFrame(model.X, y.index, list(model.names), copy=False)
         with recalling(as_matrix(X, "X").names, model.params):
             return _MODELS[model.method](y, X, cov=covariance, **options, **shared)
-    weights, offset = options.pop("weights", None), options.pop("offset", np.zeros(len(y)))
-    information = (
-        None if model.method == "penalised" else Information("model", "inverse observed information")
-    )
+    weights, third = options.pop("weights", None), options.pop("Z", options.pop("offset", np.zeros(len(y))))
+    by_model = _MODEL_BASED.get(model.method, Information("model", "inverse observed information"))
     fit = at_estimates(
-        partial(SCORES[model.method], **options), y, model.X, offset, at=model.params, names=model.names,
-        weights=weights, cov=choose(covariance, None, information), **shared,
+        partial(SCORES[model.method], **options), y, model.X, third, at=model.params, names=model.names,
+        weights=weights, cov=choose(covariance, None, by_model), **shared,
     )  # fmt: skip
-    return fit._replace(_model=information)
+    return fit._replace(_model=by_model)

@@ -22,19 +22,17 @@ def read(result: Any) -> ForeignModel:
         raise unsupported(f"a {kind} of linearmodels")
     exogenous, weights = model.exog.ndarray, model.weights.ndarray
     X, Z = (np.hstack([exogenous, part.ndarray]) for part in (model.endog, model.instruments))
-    options: dict[str, Any] = weighting(weights)
-    if Z.shape[1] > exogenous.shape[1]:
-        options["Z"] = _instruments(result, X, Z, weights)
+    method, options = _method(result, X, Z, weights) if Z.shape[1] > exogenous.shape[1] else ("ols", {})
     return ForeignModel(
         library="linearmodels",
         title=kind.lstrip("_"),
-        method="iv" if "Z" in options else "ols",
+        method=method,
         y=model.dependent.ndarray[:, 0],
         X=X,
         names=tuple(result.params.index),
         params=result.params.to_numpy(),
         se=result.std_errors.to_numpy(),
-        options=options,
+        options=options | weighting(weights),
         labels=model.dependent.pandas.index,
         used=np.asarray(model.notnull) if model.isnull.any() else None,
         dependence=result.cov_type if result.cov_type in ("clustered", "kernel") else None,
@@ -76,11 +74,15 @@ def _panel(result: Any) -> ForeignModel:
     )
 
 
-def _instruments(result: Any, X: Array, Z: Array, weights: Array) -> Array:
-    """Those with which two-stage least squares is this estimator."""
+def _method(result: Any, X: Array, Z: Array, weights: Array) -> tuple[str, dict[str, Any]]:
+    """`iv`, or else the equations of the instruments with which this estimator is just identified."""
     if hasattr(result, "weight_matrix"):  # GMM
-        return Z @ np.asarray(result.weight_matrix) @ (Z.T @ (weights * X))
+        if Z.shape == X.shape:
+            return "iv", {"Z": Z}
+        return "linear", {"Z": Z @ np.asarray(result.weight_matrix) @ (Z.T @ (weights * X))}
     if result.kappa == 1:
-        return Z
-    root = np.sqrt(weights)  # a k-class estimator, such as LIML
-    return X - result.kappa * (X - Z @ np.linalg.lstsq(root * Z, root * X)[0])
+        return "iv", {"Z": Z}
+    if result.kappa == getattr(result, "_liml_kappa", None):
+        return "iv", {"Z": Z, "method": "liml"}
+    root = np.sqrt(weights)  # another k-class estimator, such as Fuller's
+    return "linear", {"Z": X - result.kappa * (X - Z @ np.linalg.lstsq(root * Z, root * X)[0])}

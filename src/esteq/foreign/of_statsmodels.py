@@ -36,7 +36,7 @@ def read(result: Any) -> ForeignModel:
     y, X, names = model.endog, model.exog, list(model.exog_names)
     if np.ndim(y) > 1:
         raise unsupported(f"a {kind} of several outcomes")
-    if kind == "GLS":
+    if method == "linear":
         y, X = model.wendog, model.wexog
     levels = _level_columns(model)
     if kind == "MNLogit":
@@ -110,7 +110,11 @@ def _terms(data: Any) -> list[tuple[frozenset[Any], bool, slice]]:
 
 def _method(model: Any, kind: str) -> tuple[str, dict[str, Any]]:
     """By the exact class, as a subclass such as GEE solves other equations."""
-    if kind in ("OLS", "WLS", "GLS"):
+    if kind == "GLS" and np.ndim(model.sigma) == 2:  # its rows are whitened
+        return "linear", {"Z": model.wexog}
+    if kind == "GLS":
+        return "ols", weighting(None if model.sigma is None else 1 / model.sigma)
+    if kind in ("OLS", "WLS"):
         return "ols", weighting(getattr(model, "weights", None)) | _offset(model)
     if kind == "GLM":
         return "glm", _family(model.family) | _glm_weights(model) | _offset(model)

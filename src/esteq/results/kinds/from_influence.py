@@ -48,11 +48,9 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         covariance: Covariance | None = None,
         withhold: bool | None = None,
         refit: Refit | None = None,
-        smooth: bool = True,
         count: int | None = None,
         layout: Layout | None = None,
         title: str = "Estimates",
-        notes: Sequence[str] = (),
     ) -> Self:
         """Estimates whose error is about Σ weightᵢ·freqᵢ·valuesᵢ. The rest is as for `ValueInfluence`.
 
@@ -73,10 +71,10 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             assert data is not None
             sampled = Sampled(data.rows)
         point = read_only(np.array(params, float, ndmin=1))
-        influence = ValueInfluence(point, read_only(values), data, refit, smooth, count)
+        influence = ValueInfluence(point, read_only(values), data, refit, count=count)
         result = cls._of(
             params=point, _point=point, _contrast=influence.basis, _layout=layout or one_array(point.shape),
-            _labels=names, _title=title, _notes=tuple(notes), _influence=influence, _sampled=sampled,
+            _labels=names, _title=title, _influence=influence, _sampled=sampled,
             _declared=declared,
         )  # fmt: skip
         return result._under(covariance or choose(None), withhold is None or withhold)
@@ -124,7 +122,6 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             "values": influence.values,
             "data": (data.rows.index, data.weights, data.freq, data.units, data.chosen),
             "refit": influence.refit and dumps(influence.refit),
-            "smooth": influence.smooth,
             "count": influence.scores.k,
             "sampled": self._sampled.plain(),
             "covariance": stored_covariance(self._covariance),
@@ -139,9 +136,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             return loads(stored)(multipliers)
 
         data = Data(Rows(len(values), index), *columns)
-        influence = ValueInfluence(
-            plain["point"], values, data, stored and refit, plain["smooth"], plain["count"]
-        )
+        influence = ValueInfluence(plain["point"], values, data, stored and refit, count=plain["count"])
         return (
             super()
             ._from_plain(plain)
