@@ -46,10 +46,10 @@ def test_means_medians_and_steps_match_survfit():
 
 
 def test_large_samples_thin_the_band_and_search_for_the_median(monkeypatch):
-    whole = survival(BY_SEX, lung()).to_frame()
+    whole = survival(BY_SEX, lung(), cov="HC1").to_frame()
     for name, value in {"BAND_VALUES": 1, "FEWEST_BAND_TIMES": 20, "BATCH_VALUES": 1}.items():
         monkeypatch.setattr(survival_curves, name, value)
-    curves = survival(BY_SEX, lung())
+    curves = survival(BY_SEX, lung(), cov="HC1")
     thinned = curves.to_frame().dropna()
     assert len(thinned) == 40
     pd.testing.assert_frame_equal(thinned, whole.loc[thinned.index])
@@ -254,3 +254,18 @@ def test_a_curve_that_has_reached_zero_stays_there():
     assert_allclose(curves.rmst(700).params, [123.92816666, 131.26688466])
     assert_allclose(curves.rmst(700).se, [14.843518044, 21.379898571])
     assert curves.at(600).params[0] == 0
+
+
+@pytest.mark.parametrize("n", [6, 25, 300])
+@pytest.mark.parametrize("outcome", ["t, why > 0", "t, why", "start, t, why > 0", "start, t, why"])
+def test_the_errors_of_whole_curves_are_those_of_the_influence_values(outcome, n):
+    rng = np.random.default_rng(n)
+    t = rng.integers(1, 40, n)
+    frame = {"t": t, "start": np.floor(t * rng.random(n) ** 3), "why": np.arange(n) % 3}
+    options = {"weights": rng.lognormal(size=n), "freq": rng.integers(1, 3, n)} if n > 6 else {}
+    curves = survival(f"Surv({outcome}) ~ 1", frame, **options)
+    for cause in None, 1:
+        steps = curves.to_frame(0.9, cause=cause)
+        expected = curves.at(steps.time.unique(), cause=cause)
+        assert_allclose(steps.se, expected.se, 1e-7, 1e-12)
+        assert_allclose(steps[["lower", "upper"]], expected.conf_int(0.9), 1e-7, 1e-12)

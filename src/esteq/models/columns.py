@@ -29,3 +29,11 @@ def positive(counts: Array) -> Array | None:
     if not counts.any():
         raise InputError("Every row has a weight of zero, so no data are left.")
     return None if counts.all() else np.flatnonzero(counts)
+
+
+def side_by_side(left: Any, right: Any) -> Any:
+    if not is_sparse(left):
+        return np.hstack([left, right])
+    from scipy.sparse import csr_array, hstack
+
+    return hstack([left, csr_array(right)], format="csr")

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.arrays import as_data
+from esteq.data.arrays import as_data, is_sparse
 from esteq.data.groups import compact, in_runs
 from esteq.errors import ConvergenceError, InputError
-from esteq.linalg.bread import is_symmetric
-from esteq.linalg.matrices import dense, scale_rows
+from esteq.linalg.bread import Bread, is_symmetric
+from esteq.linalg.matrices import dense, gram, scale_rows
+from esteq.models.columns import side_by_side
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import conditioned, regress
 from esteq.solve.loop import SolverFailure, Step, iterate
@@ -76,9 +77,14 @@ def autoregressive(sample: Sample, series: Array, rho: Any) -> Whiten:
     """The whitening for errors with correlation `rho` to the power of the distance between rows."""
     if not (isinstance(rho, Real) and -1 < float(rho) < 1):
         raise InputError(f"ar1 must be a correlation between -1 and 1, or 'estimate'; got {rho!r}.")
-    carried = float(rho) ** _distances(sample, series)
-    scale, previous = 1 / np.sqrt(1 - carried**2), np.arange(sample.rows.n) - 1
-    return lambda X: scale_rows(X - scale_rows(X[previous], carried), scale)
+    distances = _distances(sample, series)
+    carried = np.power(float(rho), distances, out=np.full(len(distances), float(rho)), where=distances > 1)
+    scale = 1 / np.sqrt(1 - carried**2)
+    return lambda X: scale_rows(X - scale_rows(_previous(X), carried), scale)
+
+
+def _previous(X: Any) -> Any:
+    return X[np.arange(X.shape[0]) - 1] if is_sparse(X) else np.roll(X, 1, axis=0)
 
 
 class _Point(NamedTuple):
@@ -86,15 +92,27 @@ class _Point(NamedTuple):
 
 
 def autocorrelation(sample: Sample, series: Array) -> float:
-    """The iterated Prais–Winsten estimate: the slope of each residual on the one before."""
-    X, y = conditioned(sample).X, sample.y - sample.shift
-    pairs = np.flatnonzero(_distances(sample, series) == 1)
+    """The iterated Prais–Winsten estimate: the slope of each residual on the one before.
+
+    With Z = [X, y], a whitened row is a multiple of ΔZ + (1 − ρᵈ)Z₋₁, where d is its distance from the row before.
+    So the cross-products of [ΔZ, Z₋₁] at each distance are all that the iteration needs.
+    """
+    X, y, distances = conditioned(sample).X, sample.y - sample.shift, _distances(sample, series)
+    Z = side_by_side(X, (y - X @ regress(y, X))[:, None])  # residuals lose no digits to a close fit
+    before, identity = _previous(Z), np.eye(Z.shape[1])
+    both = side_by_side(Z - before, before)
+    products = {d: gram(both[distances == d]) for d in np.unique(distances[distances > 1])}
+    products[1] = gram(both, 1.0 * (distances == 1))
+
+    def whitened(distance: float, rho: float) -> Array:
+        mix = np.vstack([identity, (1 - rho**distance) * identity])
+        return mix.T @ products[distance] @ mix / (1 - rho ** (2 * distance))
 
     def propose(point: _Point) -> Step:
-        whiten = autoregressive(sample, series, point.beta[0])
-        residuals = y - X @ regress(whiten(y[:, None])[:, 0], whiten(X))
-        before = residuals[pairs - 1]
-        rho = residuals[pairs] @ before / (before @ before)
+        squares: Any = sum(whitened(distance, point.beta[0]) for distance in products)
+        residual = np.append(-Bread(squares[:-1, :-1]).solve(squares[:-1, -1]), 1)
+        change, level = (products[1][:, len(identity) :] @ residual).reshape(2, -1) @ residual
+        rho = 1 + change / level
         if not abs(rho) < 1:
             raise SolverFailure("no progress", np.array([rho]))
         return Step(rho - point.beta, abs(rho - point.beta[0]))

@@ -11,6 +11,7 @@ import numpy as np
 from esteq._revival import recalling
 from esteq._types import Array
 from esteq.cov.options import one_of
+from esteq.data.arrays import is_sparse
 from esteq.data.formula.bars import with_instruments
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
@@ -42,6 +43,9 @@ def _alike(sample: Sample) -> Array:
 def _differ(pairs: Array, sample: Sample) -> Array:
     """For each of the pairs, 1 if its columns differ."""
     X, Z = take(sample.counted, sample.X, sample.designs["Z"].X)
+    if is_sparse(X) and is_sparse(Z):  # of which each column alone would take a pass over all
+        X, Z = X[:, pairs[:, 0]], Z[:, pairs[:, 1]]
+        return ((abs(X - Z) > _SAME_VALUE * abs(Z)).sum(axis=0) > 0).astype(int)
     columns = ((dense(X[:, i : i + 1]), dense(Z[:, j : j + 1])) for i, j in pairs.tolist())
     return np.array([not ((x == z).all() or np.allclose(x, z, _SAME_VALUE, 0)) for x, z in columns], int)
 

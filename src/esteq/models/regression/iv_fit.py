@@ -19,6 +19,7 @@ from esteq.errors import EsteqError, InputError
 from esteq.influence.root import require_unchanged
 from esteq.linalg.matrices import dense, gram
 from esteq.linalg.rank import SVD, pivots, square_root
+from esteq.models.columns import side_by_side
 from esteq.models.inputs.sample import Sample
 from esteq.models.prediction.result import Regression
 from esteq.models.regression import reduced_form
@@ -63,7 +64,7 @@ class FirstStage(NamedTuple):
         if is_sparse(X):
             order = np.arange(X.shape[1])
             order[self.endogenous] = X.shape[1] + np.arange(len(self.endogenous))
-            projected = _side_by_side(X, fitted)[:, order]
+            projected = side_by_side(X, fitted)[:, order]
         else:
             projected = X.copy(order="K")
             projected[:, self.endogenous] = fitted
@@ -166,7 +167,7 @@ class IVFit(Regression):
         if not errors.shape[1]:
             raise InputError("The instruments predict the regressors exactly, so there is nothing to test.")
         tested = list(range(X.shape[1], X.shape[1] + errors.shape[1]))
-        data, names = (y, _side_by_side(X, errors)), [*self.names, *(f"residual {place}" for place in tested)]
+        data, names = (y, side_by_side(X, errors)), [*self.names, *(f"residual {place}" for place in tested)]
         problem = pose_linear(self._sample, lambda sample: (sample, data), names)[0]
         fit = Fit(problem.solve(), problem.layout, reduced_form.auxiliary(self._covariance))
         return _f_test("Wu–Hausman test of exogeneity", fit, np.eye(len(names))[tested], len(tested))
@@ -224,11 +225,3 @@ def _independent(errors: Array, regressors: Array, counts: Array) -> Array:
     errors, regressors = (M[used] * np.sqrt(counts[used])[:, None] for M in (errors, regressors))
     span = SVD(errors, None, np.linalg.norm(regressors, axis=0), tolerance=0, floor=_ROUNDED_RESIDUAL)
     return pivots(span.V.T) if span.rank else np.arange(0)
-
-
-def _side_by_side(left: Any, right: Any) -> Any:
-    if not is_sparse(left):
-        return np.hstack([left, right])
-    from scipy.sparse import csr_array, hstack
-
-    return hstack([left, csr_array(right)], format="csr")

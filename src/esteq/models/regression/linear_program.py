@@ -62,7 +62,8 @@ def _by_screening(y: Array, X: Array, tau: float, size: int) -> Array | None:
     n = len(y)
     rows = np.random.default_rng(0).integers(n, size=size)
     distance = y - X @ _solve(y[rows], X[rows], tau, tolerance=_ROUGH_GAP)
-    distance /= np.linalg.norm(X @ inverse_root(gram(X)), axis=1) + TINY
+    whitened = X @ inverse_root(gram(X))
+    distance /= np.sqrt(np.einsum("ij,ij->i", whitened, whitened)) + TINY
     low, high = np.quantile(distance, np.clip([tau - size / n / 2, tau + size / n / 2], 0, 1))
     sides = np.array([distance < low, distance > high])
     for _ in range(_MAX_CORRECTIONS):

@@ -11,6 +11,7 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.cov.independent import HC0
 from esteq.errors import CovarianceError, InputError, unknown
 from esteq.limits import require_memory
 from esteq.models.columns import take
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-# The limits at one time take a pass over the rows. A band has them at as many times as this many influence
-# values allow, which is every step up to about 3,000 rows, but at no fewer than a plot needs to look exact.
+# Except under HC0, the limits at one time take a pass over the rows. A band has them at as many times as this many
+# influence values allow, which is every step up to about 3,000 rows, but at no fewer than a plot needs to look exact.
 BAND_VALUES, FEWEST_BAND_TIMES = 10**7, 100
 # Limits are found for several times at once: few enough for their influence values and covariance to be small.
 BATCH_VALUES, FEWEST_IN_BATCH, MOST_IN_BATCH = 2**19, 8, 256
@@ -242,13 +243,32 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
     # Whole curves.
 
     @property
+    def _is_greenwood(self) -> bool:
+        """Whether the covariance is HC0, under which one pass gives the error at every step."""
+        return isinstance(self._origin._covariance, HC0)
+
+    @property
     def _batch(self) -> int:
-        return int(
-            np.clip(BATCH_VALUES // self._origin._influence.data.rows.n, FEWEST_IN_BATCH, MOST_IN_BATCH)
-        )
+        n = self._origin._influence.data.rows.n
+        return n if self._is_greenwood else int(np.clip(BATCH_VALUES // n, FEWEST_IN_BATCH, MOST_IN_BATCH))
+
+    def _greenwood_limits(self, group: int, state: int, places: Array, level: float) -> Array:
+        from scipy.special import ndtri
+
+        (rows, curve), weights = self._curves[group], self._origin._influence.data.weights
+        squares = curve.mass if weights is None else curve.mass * weights[rows]
+        heights, se = curve.steps.curves[state, places], np.sqrt(curve.variances(state, squares)[places - 1])
+        with np.errstate(all="ignore"):  # at 0 and 1, where there is no error
+            logs = np.log(heights) if state == SURVIVAL else np.log1p(-heights)
+            margin = ndtri((1 + level) / 2) * se / (np.exp(logs) * logs)
+            ends = logs * np.exp([-margin, margin])
+            limits = np.exp(ends) if state == SURVIVAL else -np.expm1(ends[::-1])
+        return np.column_stack([se, *np.where(se > 0, limits, heights)])
 
     def _limits(self, group: int, state: int, places: Array, level: float) -> Array:
         """The error and the two limits at some steps of a curve, as (places, 3)."""
+        if self._is_greenwood:
+            return self._greenwood_limits(group, state, places, level)
         (rows, curve), found = self._curves[group], np.full((len(places), 3), np.nan)
         for start in range(0, len(places), self._batch):
             batch = slice(start, start + self._batch)
@@ -262,7 +282,7 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
 
     def _band(self, group: int, state: int, level: float) -> tuple[Array, Array]:
         """Some steps of a curve, or all if that is cheap, and their `_limits`."""
-        most = max(BAND_VALUES // self._origin._influence.data.rows.n, FEWEST_BAND_TIMES)
+        most = max(BAND_VALUES // self._origin._influence.data.rows.n, FEWEST_BAND_TIMES, self._batch)
         places = _spaced(1, len(self._curves[group][1].times), most)
         return places, self._limits(group, state, places, check_level(level))
 
@@ -270,8 +290,8 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
     def to_frame(self, level: float = 0.95, *, cause: Any = None) -> pd.DataFrame:
         """Every step of every curve: group, cause, time, at_risk, events, estimate, se, lower and upper.
 
-        `at_risk` and `events` are weighted. With over about 3,000 rows, the last three columns are filled
-        at 100 or more evenly spaced steps of each curve, and are NaN between them; `at` has them at any time.
+        `at_risk` and `events` are weighted. With over about 3,000 rows and a covariance other than HC0, the last
+        three columns are filled at 100 or more evenly spaced steps of each curve, and are NaN between them.
         """
         import pandas as pd
 

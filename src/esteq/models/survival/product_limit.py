@@ -10,7 +10,8 @@ a curve takes one running sum over the times and one over the rows.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,8 @@ class ProductLimit:
         start, stop = spans_at_risk(time, marked, entry, None)
         self.times = np.empty(stop[marked[-1]])
         self.times[stop[marked] - 1] = time[marked]
-        self._start, self._shape = start if start.any() else None, (causes + 1, len(self.times) + 1)
+        self._start, self._enters_late = start, start.any()
+        self._shape = causes + 1, len(self.times) + 1
         self._exit = cause * self._shape[1] + stop  # how and when each row leaves, as a place in that shape
         # Survivors are added up, as those at risk less those who fail could be mere rounding.
         self._survivors = span_totals(start, stop - failed, len(self.times))
@@ -87,25 +89,62 @@ class ProductLimit:
         """The (ends, steps) coefficients that give the area under a curve, from time zero."""
         return np.diff(np.minimum(np.concatenate([[0], self.times, [np.inf]]), ends[:, None]))
 
+    def _terms(self, state: int, weight: Array | float, later: Array | float) -> tuple[Array, Array]:
+        """The influence on a weighted sum of a curve: its terms in dN by cause and time, and those in Yh cumulated.
+
+        At each time, `weight` is the sum of the weights from there on, and `later` that of them times the curve.
+        """
+        at_risk, failures, surviving, curves = self.steps
+        jumps, expected = np.zeros(self._shape), np.zeros(self._shape[1])
+        if state != SURVIVAL:
+            later = later - weight * curves[state, 1:]
+            jumps[state, 1:] = own = weight * curves[SURVIVAL, :-1] / at_risk
+            expected[1:] = own * failures[state - 1] / at_risk
+        every = later * self._per_survivor
+        jumps[1:, 1:] -= every
+        expected[1:] -= every * (1 - surviving)
+        return jumps, expected.cumsum()
+
+    @cached_property
+    def _per_survivor(self) -> Array:
+        """Zero where all at risk fail, as no change of mass then moves the total hazard."""
+        return _ratio(1 / self.steps.at_risk, self.steps.surviving)
+
+    def _of_rows(self, jumps: Array, expected: Array) -> Array:
+        values = (jumps - expected).take(self._exit)
+        return values + expected.take(self._start) if self._enters_late else values
+
     def influence(self, coefficients: Array, state: int) -> Iterator[Array | float]:
         """For each row of `coefficients @ curves[state]`, its derivative in the mass of each row of the data."""
-        at_risk, failures, surviving, curves = self.steps
-        curve, share = curves[state, 1:], 1 / at_risk
-        # Where all at risk fail, no change of mass moves the total hazard.
-        per_survivor = _ratio(share, surviving)
+        curve = self.steps.curves[state, 1:]
         for weights in coefficients[:, 1:]:
-            if not weights[(curve > 0) & (curve < 1)].any():
+            if weights[(curve > 0) & (curve < 1)].any():
+                weight = 0.0 if state == SURVIVAL else _from_here_on(weights)
+                yield self._of_rows(*self._terms(state, weight, _from_here_on(weights * curve)))
+            else:
                 yield 0.0
-                continue
-            later = _from_here_on(weights * curve)
-            jumps, expected = np.zeros(self._shape), np.zeros(self._shape[1])  # the terms in dN, and in Yh
-            if state != SURVIVAL:
-                weight = _from_here_on(weights)
-                later = later - weight * curve
-                jumps[state, 1:] = own = weight * curves[SURVIVAL, :-1] * share
-                expected[1:] = own * failures[state - 1] * share
-            jumps[1:, 1:] -= (every := later * per_survivor)
-            expected[1:] -= every * (1 - surviving)
-            expected = expected.cumsum()
-            values = (jumps - expected).take(self._exit)
-            yield values if self._start is None else values + expected.take(self._start)
+
+    def variances(self, state: int, squares: Array) -> Array:
+        """At every step of a curve, Σ squares × influence²: Greenwood's formula, for any weights, entry and cause.
+
+        A row's influence on the height H is a + bH. Both parts are settled once the row has left; while it is at
+        risk, they are what is expected since it entered.
+        """
+        curve, steps = self.steps.curves[state, 1:], len(self.times)
+        stop, terms = self._exit % self._shape[1], [self._terms(state, 1, 0), self._terms(state, 0, 1)]
+        staying = span_totals(self._start, np.maximum(stop - 1, self._start), steps)
+        settled, at_entry = [self._of_rows(*x) for x in terms], [x[1].take(self._start) for x in terms]
+
+        def left(values: Array) -> Array:
+            return np.bincount(stop, squares * values, steps + 1)[1:].cumsum()
+
+        def total_square(total: Callable[[Array], Array], a: Array, b: Array) -> Array:
+            return total(a * a) + curve * (2 * total(a * b) + curve * total(b * b))
+
+        expected = terms[0][1][1:] + curve * terms[1][1][1:]
+        variances = total_square(left, *settled) + expected**2 * staying(squares)
+        if self._enters_late:
+            a, b = at_entry
+            variances += total_square(lambda values: staying(squares * values), a, b)
+            variances -= 2 * expected * (staying(squares * a) + curve * staying(squares * b))
+        return np.where((curve > 0) & (curve < 1), np.maximum(variances, 0), 0)

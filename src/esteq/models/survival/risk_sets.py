@@ -19,6 +19,8 @@ SAME_TIME = 1e-11
 ONE_SCALE = 200.0
 # Keys that span more than this for each one are searched, and others are looked up in a table.
 _SCATTERED = 20
+# With fewer rows than this in a stratum, a loop over the strata is slower than a tree.
+_LONG_RUN = 30
 
 
 def resolution(times: Array) -> Array:
@@ -37,22 +39,27 @@ def _grouping(groups: Array, rows: Array, shape: tuple[int, int]) -> Any:
 class _RunningRisks:
     """The matrix R[t, i] = exp(ηᵢ − shift[t]) if row i is at risk at event time t, and otherwise zero.
 
-    Here row i is at risk at each of the first `stop[i]` times, so products with R are running sums.
+    Here the times fall in `runs`, as those of strata do. Row i is at risk from the start of one run until just
+    before `stop[i]`, or never if that is 0, so products with R are running sums.
     """
 
-    def __init__(self, stop: Array, leaving: Any, eta: Array) -> None:
+    def __init__(self, stop: Array, leaving: Any, runs: list[slice], eta: Array) -> None:
         self.shift = np.full(leaving.shape[0] - 1, eta.max())
-        self._stop, self._risk = stop, np.exp(eta - self.shift[0])
+        self._stop, self._runs, self._risk = stop, runs, np.exp(eta - self.shift[0])
         self._leaving = _with_entries(leaving, self._risk)
 
     def over_rows(self, values: Array) -> Array:
         """R @ values, for a matrix of values."""
-        return np.cumsum((self._leaving @ values)[:0:-1], axis=0)[::-1]
+        sums = (self._leaving @ values)[1:]
+        for run in self._runs:
+            np.cumsum(backwards := sums[run][::-1], axis=0, out=backwards)
+        return sums
 
     def over_times(self, values: Array) -> Array:
         """Rᵀ @ values."""
         running = np.zeros((len(values) + 1, values.shape[1]))
-        np.cumsum(values, axis=0, out=running[1:])
+        for run in self._runs:
+            np.cumsum(values[run], axis=0, out=running[1:][run])
         rows = running.take(self._stop, axis=0)
         rows *= self._risk[:, None]
         return rows
@@ -219,11 +226,19 @@ class RiskSets:
         return _grouping(places, self.tied_rows, (len(self.tied), len(self._stop)))
 
     @cached_property
-    def _leaving(self) -> Any:
-        """Adds up the rows by their last time at risk; None unless all are at risk from the first."""
-        if self._start.any():
+    def _running(self) -> tuple[Array, Any, list[slice]] | None:
+        """The arguments of `_RunningRisks`, unless some rows enter late or the strata are too small for it."""
+        times, at_risk = len(self.failures), self._start < self._stop
+        firsts = np.flatnonzero(np.bincount(self._start[at_risk]))
+        ends, stop = np.append(firsts[1:], times), self._stop * at_risk
+        limit = ends.repeat(ends - firsts).take(self._start, mode="clip")  # the end of each row's run
+        if len(firsts) > 1 + len(stop) / _LONG_RUN or (stop > limit).any():
             return None
-        return _grouping(self._stop, np.arange(len(self._stop)), (len(self.failures) + 1, len(self._stop)))
+        return (
+            stop,
+            _grouping(stop, np.arange(len(stop)), (times + 1, len(stop))),
+            list(map(slice, firsts, ends)),
+        )
 
     @cached_property
     def _cover(self) -> Any:
@@ -231,8 +246,8 @@ class RiskSets:
 
     def risks(self, eta: Array) -> _RunningRisks | _TreeRisks:
         """The relative risks of the rows in each risk set."""
-        if self._leaving is not None and np.ptp(eta) <= ONE_SCALE:
-            return _RunningRisks(self._stop, self._leaving, eta)
+        if self._running is not None and np.ptp(eta) <= ONE_SCALE:
+            return _RunningRisks(*self._running, eta)
         return _TreeRisks(self._cover, len(self.failures), eta)
 
     def tied_risks(self, eta: Array, shift: Array) -> Any:

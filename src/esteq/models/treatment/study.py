@@ -17,7 +17,7 @@ from esteq.models.inputs.grouping import Grouping, Levels, indicators
 from esteq.models.inputs.sample import Sample
 
 MOST_ARMS = 20  # a treatment with more values is a dose, and needs a model of its own
-_MANY_GROUPS = 12  # from here on, sparse arithmetic is the faster for their working models
+_MANY_GROUPS, _MANY_CELLS = 12, 10**5  # past both, sparse arithmetic is the faster for their working models
 
 
 class Arms(NamedTuple):
@@ -25,6 +25,16 @@ class Arms(NamedTuple):
 
     treated: Any
     control: Any
+
+
+def by_group(X: Any, groups: Grouping) -> Any:
+    """Each column of X times each group's indicator."""
+    from scipy.sparse import csr_array
+
+    X, count = csr_array(X), groups.size
+    columns = X.indices * count + groups.codes.repeat(np.diff(X.indptr))
+    X = csr_array((X.data, columns, X.indptr), (X.shape[0], X.shape[1] * count))
+    return X if count >= _MANY_GROUPS and X.shape[0] * X.shape[1] > _MANY_CELLS else dense_design(X)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,15 +67,7 @@ class Study:
         return bool(self.groups.levels)
 
     def in_each_group(self, X: Any) -> Any:
-        """Each column of X times each group's indicator."""
-        if not self.is_grouped:
-            return X
-        from scipy.sparse import csr_array
-
-        X, count = csr_array(X), self.groups.size
-        columns = X.indices * count + self.groups.codes.repeat(np.diff(X.indptr))
-        X = csr_array((X.data, columns, X.indptr), (X.shape[0], X.shape[1] * count))
-        return X if count >= _MANY_GROUPS else dense_design(X)
+        return by_group(X, self.groups) if self.is_grouped else X
 
     @property
     def arm_names(self) -> Sequence[str]:

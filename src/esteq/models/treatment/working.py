@@ -13,11 +13,11 @@ from esteq._types import Array
 from esteq.errors import InputError, listing
 from esteq.linalg.matrices import dense, or_one
 from esteq.models.columns import dense_design, take
-from esteq.models.inputs.grouping import Grouping, indicators
+from esteq.models.inputs.grouping import Grouping
 from esteq.models.inputs.sample import Design, Sample
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
 from esteq.models.regression.glm_start import starting_values
-from esteq.models.treatment.study import Study
+from esteq.models.treatment.study import Study, by_group
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -72,7 +72,7 @@ def add_propensity(working: Working, study: Study) -> None:
     if columns := study.sample.labels("strata"):
         strata = Grouping.of(study.sample, columns)
         names = next(iter(strata.labels.values())) if len(columns) == 1 else strata.names
-        W, labels = indicators(strata.codes, strata.size), [f"stratum {name}" for name in names]
+        W, labels = by_group(np.ones((len(strata.codes), 1)), strata), [f"stratum {name}" for name in names]
     if len(others) == 1:
         working.add(study, "propensity", {"W": W}, np.zeros(len(labels)), labels)
     else:
