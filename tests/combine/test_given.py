@@ -267,3 +267,15 @@ def test_a_given_estimate_that_psi_never_reads():
         esteq.fit(lambda y, t: (y - first.params[0]) ** 2 - t["v"], y, init={"v": 1}, given={"m": first})
     orthogonal = esteq.fit(lambda y, t: (y - t["m"]) ** 2 - t["v"], y, init={"v": 1}, given={"m": first})
     assert_allclose(orthogonal.se, np.std((y - 4) ** 2) / 2)
+
+
+def test_a_resample_may_lose_a_level_that_the_second_step_does_not_read():
+    rng, level = np.random.default_rng(0), np.minimum(np.arange(60) // 2, 4)
+    frame = pd.DataFrame({"level": level, "x": rng.normal(size=60), "y": rng.normal(size=60)})
+
+    def errors(formula):
+        first = {"b": esteq.ols(formula, frame)}
+        second = esteq.fit(lambda y, t: y - t["b"]["x"] - t["m"], frame.y, init={"m": 0}, given=first)
+        return second.with_cov(esteq.cov.Bootstrap(50, seed=1)).se
+
+    assert_allclose(errors("y ~ x + C(level)"), errors("y ~ x | level"), 1e-6)

@@ -329,6 +329,13 @@ def test_stack():
     assert_allclose(ours.cov, theirs.cov, 1e-6)
 
 
+def test_a_stack_keeps_the_leverage_of_effects_in_a_wild_bootstrap():
+    absorbed, dummies = both("ols", cluster="firm", cov="CR1")
+    wild = Bootstrap(99, kind="wild", seed=1)
+    joined = esteq.stack({"a": absorbed, "b": esteq.ols("y ~ x", D)}, cov=wild)
+    assert_allclose(joined["a.x"].se, dummies.with_cov(wild)["x"].se, 1e-6)
+
+
 def test_table():
     data = load(castle)
     fits = [esteq.ols(f"l_homicide ~ post | {effects}", data) for effects in ("sid", "sid + region^year")]

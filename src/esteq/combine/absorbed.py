@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from esteq.combine.steps import Step, transfer_of
 from esteq.cov.base import Covariance
 from esteq.cov.choose import estimate
 from esteq.cov.variance import Variance
-from esteq.influence.base import Need
-from esteq.influence.joint import JointInfluence, Part
+from esteq.influence.base import Influence, Need
+from esteq.influence.joint import JointInfluence, Part, spans_of
 
 
 def absorbs(step: Step) -> bool:
@@ -42,22 +42,31 @@ def counting_effects(steps: Sequence[Step], variance: Variance, influence: Any) 
 def estimate_with_effects(
     covariance: Covariance, influence: JointInfluence, steps: Sequence[Step], withhold: bool
 ) -> Variance:
-    """`estimate`. Where that needs leverage, a step's effects get further directions, which are then dropped."""
-    if Need.LEVERAGE not in covariance.needs or not any(map(absorbs, steps)):
+    """`estimate`, with the further directions that a step's effects need for their leverage."""
+    wider = [
+        part.influence.widened(step.sampled.resolve(step.covariance))
+        if Need.LEVERAGE in part.influence.lacks and not part.feed
+        else None
+        for step, part in zip(steps, influence.parts, strict=True)
+    ]
+    if not any(wider):
         return estimate(covariance, influence, withhold)
     parts: list[Part] = []
-    for step, part in zip(steps, influence.parts, strict=True):
-        own: Any = part.influence
+    for part, own in zip(influence.parts, wider, strict=True):
         if feed := part.feed:
             extra = {i: parts[i].influence.k - x.shape[1] for i, x in feed.tangents.items()}
             feed = feed._replace(
                 tangents={i: np.pad(x, ((0, 0), (0, extra[i]))) for i, x in feed.tangents.items()}
             )
-        elif absorbs(step):
-            own = own.widened(step.sampled.resolve(step.covariance)) or own
-        parts.append(replace(part, influence=own, feed=feed))
+        parts.append(replace(part, influence=own or part.influence, feed=feed))
     wide = JointInfluence(parts, influence.data)
-    shown = np.concatenate(
-        [span.start + np.arange(step.k) for step, span in zip(steps, wide.spans, strict=True)]
+
+    def narrow(size: Callable[[Influence], int]) -> Array:
+        """The positions that the steps had before, among the directions or the parameters."""
+        spans = spans_of([size(part.influence) for part in parts])
+        pairs = zip(spans, steps, strict=True)
+        return np.concatenate([span.start + np.arange(size(step.influence)) for span, step in pairs])
+
+    return estimate(covariance, wide, withhold).narrowed(
+        narrow(lambda x: x.k), narrow(lambda x: len(x.params))
     )
-    return estimate(covariance, wide, withhold).narrowed(shown)

@@ -221,16 +221,24 @@ def _feed(step: Step, given: Given, places: Mapping[Any, int]) -> Feed | None:
         (given.places[value], places[s[0]], s[1]) for value, s in zip(moving, sources, strict=True) if s
     ]
     wide = SystemScores(widened(root, given.places), root.params) if given.smooth else None
-    return Feed(given.slopes, tangents, wide, partial(_refit, root, copies), lacks)
+    read = given.places[given.slopes.any(axis=0)]
+    return Feed(given.slopes, tangents, wide, partial(_refit, root, copies, read), lacks)
 
 
 def _refit(
-    root: Root, copies: Sequence[tuple[int, int, int]], multipliers: Array, earlier: Mapping[int, Array]
+    root: Root,
+    copies: Sequence[tuple[int, int, int]],
+    read: Array,
+    multipliers: Array,
+    earlier: Mapping[int, Array],
 ) -> Array:
-    """Each of `copies` is the place of a given value, and the earlier part and parameter that it is."""
+    """Each of `copies` is the place of a given value, and the earlier part and parameter that it is.
+
+    ψ depends on the places that are `read`. Any other may be undetermined, as a rare level's dummy often is.
+    """
     start = root.params.copy()
     for place, part, source in copies:
         start[place] = earlier[part][source]
-    if np.isnan(start).any():
+    if np.isnan(start[read]).any():
         raise ConvergenceError("An estimate that it is given is undetermined in this replicate.")
-    return solved_again(root, start, multipliers)
+    return solved_again(root, np.where(np.isnan(start), root.params, start), multipliers)

@@ -119,14 +119,15 @@ class Variance:
         """The same, with more contrasts that are not estimable."""
         return replace(self, not_estimable=(*self.not_estimable, *parts)) if parts else self
 
-    def narrowed(self, directions: Array) -> Variance:
-        """For some of its directions alone. The others are those of absorbed effects."""
+    def narrowed(self, directions: Array, parameters: Array) -> Variance:
+        """For some of its directions and parameters alone. The others are those of absorbed effects."""
         block = np.ix_(directions, directions)
         parts = (NotEstimable(seen[block], floor[block], why) for seen, floor, why in self.not_estimable)
         return replace(
             self,
             matrix=self.matrix[block],
             not_estimable=tuple(parts),
+            replicates=None if self.replicates is None else self.replicates[:, parameters],
             shifts=None if self.shifts is None else self.shifts[:, directions],
             degrees=self.degrees and self.degrees.narrowed(directions),
             satterthwaite=self.satterthwaite and self.satterthwaite.narrowed(directions),

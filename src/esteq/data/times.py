@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ _YEAR_FRACTION_SLACK = 0.09  # months written as years to two decimals, 2001.08 
 _GRID_SLACK = 0.02  # other rounded fractions
 _MONTH_SLACK = 0.2  # months differ in length, and a date may be the last working day
 _DAY_SLACK = 0.05  # clocks change by an hour
+_DIGIT_SLACK = 0.02  # 1999.04 in single precision
+_FIRST_YEAR, _LAST_YEAR = 1800, 2200  # of numbers that spell dates
 _MOST_STEPS = 1000  # in one gap; any fractions lie on a grid that is fine enough
 
 
@@ -45,20 +48,44 @@ def comparable(values: Array, what: str) -> Array:
 
 
 def _spelt_dates(times: Array) -> Array | None:
-    """The dates, if these numbers read as 19994, 199912 or 19991231 do, and cross the end of a year or month."""
-    if times[0] > 18_000 and times[-1] < 22_000 and len(times) >= 8 and set(times % 10) == {1, 2, 3, 4}:
-        times = times.astype(np.int64) // 10 * 100 + 3 * (times % 10)
-    if not 180_000 < times[0] <= times[-1] < 22_000_000:
+    """The dates, if these numbers are a year and then a part of it, as 19994, 1999.04 and 19991231 are.
+
+    That matters only if they cross the end of a year or month, where the numbers jump.
+    """
+    if times.dtype.kind == "f" and not np.isfinite(times).all():
         return None
-    daily = times[0] > 1e7
-    months, days = np.divmod(times, 100) if daily else (times, 1)
-    if months[0] < 180_000 or months[-1] > 220_000 or times[0] // 100 == times[-1] // 100:
+    # Each spelling: what makes the numbers whole, and what then divides them into the year and the rest.
+    for shift, width in (1, 10), (1, 100), (10, 10), (100, 100), (1, 10_000):
+        if not _FIRST_YEAR < times[0] / width * shift <= times[-1] / width * shift < _LAST_YEAR:
+            continue
+        if _are_whole(times * shift, _DIGIT_SLACK):
+            years, parts = np.divmod(np.round(times * shift).astype(np.int64), width)
+            if width == 10_000:
+                return _calendar(years, *np.divmod(parts, 100))
+            dates = _parts_of_years(years, parts, may_be_any_months=(shift, width) == (1, 100))
+            if dates is not None:
+                return dates
+    return None
+
+
+def _parts_of_years(years: Array, parts: Array, may_be_any_months: bool) -> Array | None:
+    """Halves, quarters, months or weeks, by how many there are in a year."""
+    count, most = len(np.unique(parts)), parts.max()
+    if years[0] == years[-1] or parts.min() < 1:
         return None
-    years, months = np.divmod(months, 100)
-    if (times % 1).any() or not ((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all():
+    if count == most and (most == 12 or (most in (2, 4) and len(parts) > most + 1)):
+        return _calendar(years, parts * (12 // most), 1)
+    if most in (52, 53) and count > 12:
+        long_years = np.searchsorted(years[parts == 53], years)  # before each
+        return (7 * (52 * years + long_years + parts)).astype("timedelta64[D]")
+    return _calendar(years, parts, 1) if may_be_any_months else None
+
+
+def _calendar(years: Array, months: Array, days: Any) -> Array | None:
+    if not ((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)).all():
         return None
-    first = (12 * (years - 1970) + months - 1).astype(np.int64).astype("datetime64[M]")
-    return first.astype("datetime64[D]") + (np.asarray(days, np.int64) - 1).astype("timedelta64[D]")
+    first = (12 * (years - 1970) + months - 1).astype("datetime64[M]")
+    return None if first[0] == first[-1] else first + np.asarray(days - 1).astype("timedelta64[D]")
 
 
 def _from_numbers(times: Array, what: str) -> tuple[Array, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -190,9 +189,7 @@ class Widened(Influence):
 
     def narrowed(self, variance: Variance) -> Variance:
         """A variance in β's directions alone."""
-        if variance.replicates is not None:
-            variance = replace(variance, replicates=variance.replicates[:, : len(self.narrow.params)])
-        return variance.narrowed(np.arange(self.narrow.k))
+        return variance.narrowed(np.arange(self.narrow.k), np.arange(len(self.narrow.params)))
 
     def magnitude(self) -> Array:
         return np.append(self.narrow.magnitude(), np.zeros(self._extra))
