@@ -658,3 +658,28 @@ def test_totals_by_group_may_not_hold_a_statistic_of_all_rows():
 def test_arms_of_equal_size_are_not_pairs(arms):
     with pytest.raises(esteq.PsiError, match="side by side"):
         esteq.fit(lambda y, a, t: (y[a] - t[0], y[~a] - t[1]), np.sort(y), arms, init=[0, 0])
+
+
+@both_routes
+@pytest.mark.parametrize("columns", [(x, y), np.tile([x, y], (4, 1))], ids=["tuple", "matrix"])
+def test_an_argument_with_its_rows_on_the_second_axis_is_data(columns, disguise):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(lambda y, X, b: y - X[0].mean() - b), y, columns, init=0)
+    fit = esteq.fit(disguise(lambda X, b: X.mean(axis=0) - b), columns, init=0)
+    assert_allclose(fit.se, np.std((x + y) / 2) / np.sqrt(n), rtol=1e-6)
+
+
+def test_sums_are_stacked_beside_a_transposed_argument():
+    fit = esteq.fit(lambda y, X, b: X[0] + y - y.mean() - b, y, (x, y), init=0)
+    assert_allclose(fit.se, x.std() / np.sqrt(n))
+
+
+def test_frames_in_a_list_stay_frames():
+    def totals(parts, b):
+        return np.array([(part["y"].values - b).sum() for part in parts])
+
+    frame = PANEL.assign(text="a")
+    fit = esteq.fit(totals, [part for _, part in frame.groupby("unit")], init=0)
+    assert_allclose(fit.se, y.reshape(-1, 8).mean(axis=1).std() / np.sqrt(n / 8))
+    with pytest.raises(esteq.PsiError, match="second sample"):
+        esteq.fit(lambda two, b: two[0].y.values - two[1].x.mean() - b, [frame, frame[:50]], init=0)

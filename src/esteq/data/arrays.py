@@ -359,7 +359,9 @@ def _table(native: Any, labels: Sequence[Any]) -> Table:
 
 
 def _from_sequence(items: Sequence[Any]) -> Any:
-    """An array, or a list where the items differ in shape."""
+    """An array, or a list where the items differ in shape. Frames, such as one for each cluster, stay as they are."""
+    if len(items) and hasattr(type(items[0]), "columns") and library(items[0]) != "esteq":
+        return items
     try:
         values = np.array(items)
     except ValueError:

@@ -70,7 +70,7 @@ class _Changer(Copier):
 
     def copy(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return self._change(value) if self._has_rows(value) else _across(value, self._n, self._rows)
+            return self._change(value) if self._has_rows(value) else _across(value, self._n, self._change)
         if hasattr(type(value), "iloc"):
             return self._pandas(value) if self._has_rows(value) else value
         if library(value) == "polars" and hasattr(value, "shape"):
@@ -106,10 +106,17 @@ class _Changer(Copier):
         )
 
 
-def _across(value: Any, n: int, rows: Array | None) -> Any:
-    """An array whose `n` units lie along a later axis, with these `rows` of them."""
-    picks = rows is not None and isinstance(value, np.ndarray) and n in value.shape
-    return value.take(rows, value.shape.index(n)) if picks else value
+def is_transposed(value: Any, n: int) -> bool:
+    """Whether an array has its `n` units along a later axis, as X.T and a tuple of columns do."""
+    return isinstance(value, np.ndarray) and n in value.shape and len(value) != n
+
+
+def _across(value: Any, n: int, change: Change) -> Any:
+    """`change` for such an array. Any other value stays as it is."""
+    if not is_transposed(value, n):
+        return value
+    by_row = np.moveaxis(value, axis := value.shape.index(n), 0)
+    return value if (changed := change(by_row)) is by_row else np.moveaxis(changed, 0, axis)
 
 
 def _sparse(matrix: Any, change: Change, rows: Array | None) -> Any:
@@ -141,7 +148,7 @@ class Inputs(NamedTuple):
             if length(value) is None:
                 return _Changer(change, self.rows, rows)(value) if any(map(len, held(value))) else value
             if length(value) != self.rows:
-                return _across(value, self.rows, rows)
+                return _across(value, self.rows, change)
             if isinstance(value, Table) and rows is not None and len(rows) != self.rows:
                 return value.take(rows)
             if isinstance(value, Table):

@@ -13,7 +13,7 @@ from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.compiler.passes import Change
 from esteq.compiler.plain.agreement import nudged
-from esteq.compiler.plain.arguments import is_by_unit
+from esteq.compiler.plain.arguments import held, is_by_unit
 from esteq.compiler.plans.inspection import Constants, constants
 from esteq.compiler.plans.provenance import data_of
 from esteq.compiler.transforms.gradient import Gradient
@@ -21,7 +21,14 @@ from esteq.compiler.transforms.rowwise import Batched
 from esteq.data.rows import is_nested
 from esteq.errors import CovarianceError, PsiError
 from esteq.linalg.matrices import dense
-from esteq.system.changes import Inputs, arguments_of, closed_over_values, is_continuous, is_grid
+from esteq.system.changes import (
+    Inputs,
+    arguments_of,
+    closed_over_values,
+    is_continuous,
+    is_grid,
+    is_transposed,
+)
 from esteq.system.dependence import counts as size_checks
 from esteq.system.dependence.closures import may_mix_columns, may_sum_with_the_parameters
 from esteq.system.dependence.draws import require_own_draws
@@ -107,6 +114,7 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
                 check(route, beta, groups)  # type: ignore[arg-type]
             if isinstance(route, Recorded):
                 _check_subsets_of_closure(route, beta, groups)
+            _check_transposed(route, beta, groups)
         except PsiError:
             if counts is not None and not route.psi.stacks_sums and (stacked := stacked_route(route, beta)):
                 raise weights_refusal(stacked) from None
@@ -148,6 +156,15 @@ def _check_subsets_of_closure(route: Recorded, beta: Array, units: Array | None)
     closure = Inputs(route.psi, route.arrangement.n, closure=True)
     if may_sum_with_the_parameters(closure, beta, only_data=False):
         _require_valid(route, beta, units, closure, _calls(closure, route, beta), optional=True)
+
+
+def _check_transposed(route: Equations, beta: Array, units: Array | None) -> None:
+    """To the other checks, an argument with ψ's rows along a later axis may be a known constant."""
+    psi, n = route.psi, route.arrangement.n
+    if any(is_transposed(array, n) for value in psi.data for array in held(value, n)):
+        inputs = Inputs(psi, n)
+        if not _stands_alone(inputs, route, beta):
+            _require_valid(route, beta, units, inputs, _calls(inputs, route, beta))
 
 
 def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:

@@ -18,7 +18,7 @@ from esteq.compiler.plain.agreement import agree, departure, nudged
 from esteq.compiler.plain.arguments import held
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import TWO_SAMPLES, Arrangement
-from esteq.data.arrays import NUMERIC, Table
+from esteq.data.arrays import NUMERIC, Table, as_data
 from esteq.errors import PsiError, listing
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Inputs, is_continuous, is_grid
@@ -28,6 +28,7 @@ _MOVED = 1e-9  # of an equation's typical size, which is far above rounding
 
 
 def _columns(value: Any) -> Iterator[Array]:
+    value = as_data(value)  # a frame inside a list or an object is still the user's own
     arrays = map(value.column, value.columns) if isinstance(value, Table) else [np.asarray(value)]
     for array in arrays:
         if array.dtype.kind in NUMERIC:
@@ -65,7 +66,7 @@ def require_one_sample(psi: Psi, beta: Array, arrangement: Arrangement) -> None:
     others: dict[int, dict[str, Any]] = defaultdict(dict)
     for name, value in zip(psi.arguments, psi.data, strict=True):
         for item in held(value, arrangement.n):
-            if (rows := item.shape[0]) not in first and rows >= _FEWEST:
+            if (rows := item.shape[0]) not in first and rows >= _FEWEST and arrangement.n not in item.shape:
                 others[rows].setdefault(name, []).append(item)
     for rows, arguments in others.items():
         columns = [column for items in arguments.values() for item in items for column in _columns(item)]
