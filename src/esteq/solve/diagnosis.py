@@ -288,10 +288,19 @@ def _no_root(system: System, search: Search, last: Array) -> EsteqError:
     total, jacobian, meat, _ = system.sums(last, jacobian=True, meat=True)
     rounding = np.nan_to_num(ROUNDING * abs(jacobian) @ system.magnitude(last), posinf=0)
     unmet = ~(abs(total) <= _NEARLY_ZERO * np.sqrt(meat.diagonal()) + rounding)
+    point = np.array2string(last, precision=4, threshold=8)
+    if unmet.any() and isinstance(system.route.psi.function, Gradient):
+        marked = abs(system.directions) @ unmet > 0
+        return ConvergenceError(
+            f"No optimum was found: at the last point reached, {point}, the gradient in "
+            f"{_parameters(search, marked)} is not zero. If an estimate there is extreme, the data may favour a "
+            "limit, such as a variance of zero or a correlation of one: fit that. Otherwise try another init.",
+            history,
+        )
     if unmet.any():
         return ConvergenceError(
             f"No root was found for {_equations(system, unmet)}: at the last point reached, "
-            f"{np.array2string(last, precision=4, threshold=8)}, the sum is still far from zero. The equations may "
+            f"{point}, the sum is still far from zero. The equations may "
             "have no solution for these data. Check psi and its domain, or try another init.",
             history,
         )

@@ -59,7 +59,7 @@ class Objective:
 
     def on_pilot(self, size: int) -> Objective | None:
         values = self.values.pilot(size) if isinstance(self.values, System) else None
-        return values and Objective(values, self.sign, self.is_least_squares)
+        return None if values is None else Objective(values, self.sign, self.is_least_squares)
 
     def highest(self) -> Array | None:
         """The best of the points at which it has been evaluated."""

@@ -75,7 +75,7 @@ def _by_symmetry(jacobian: Array, free: Array) -> Array | None:
     order = BlockTriangular.of(jacobian).equations
     size = abs(jacobian[order])
     mirrored = (abs(size - size.T) < ASYMMETRY * size) & ~np.eye(len(size), dtype=bool)
-    is_score = mirrored.any(axis=1)
+    is_score = np.any(mirrored, axis=1)
     return order if is_score[free].all() or is_score[~free].all() else None
 
 

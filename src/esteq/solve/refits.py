@@ -181,7 +181,7 @@ class _Problem:
 
     def is_inside(self, beta: Array) -> Array | bool:
         bounds = self.root.bounds
-        return bounds is None or ((bounds[0] < beta) & (beta < bounds[1])).all(axis=1)
+        return bounds is None or np.all((bounds[0] < beta) & (beta < bounds[1]), axis=1)
 
     def lengths(self, steps: Array) -> Array:
         return np.linalg.norm(steps / self.unit, axis=1)

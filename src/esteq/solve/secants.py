@@ -247,10 +247,8 @@ class Secants:
         return found
 
     def _next_jump(self, far: float, turn: int, among: Array) -> Jump | None:
-        reaches = (far * self.basis @ self.steps @ way for way in search_directions(len(self.steps), turn))
-        return next(
-            filter(None, (find_jump(self.system, self.beta, reach, among) for reach in reaches)), None
-        )
+        reaches = far * np.array(search_directions(len(self.steps), turn)) @ (self.basis @ self.steps).T
+        return find_jump(self.system, self.beta, reaches, among)
 
     def root(self, jumps: list[Jump], smoothing: Callable[..., Smoothing] = Smoothing) -> Root:
         """The root at the present point, with a smoothed bread for the equations that jump."""

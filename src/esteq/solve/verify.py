@@ -170,9 +170,9 @@ def _jumps_near(here: Linearization) -> bool:
     if not system.route.may_jump:
         return False
     steps = secant_steps(here)
-    reaches = (moved(system, steps @ direction) for direction in search_directions(system.k))
+    reaches = np.array([moved(system, steps @ direction) for direction in search_directions(system.k)])
     above_rounding = here.spread * system.nobs**0.5 > _JUMP_MARGIN * here.rounding[0]
-    return any(find_jump(system, here.beta, reach, above_rounding) for reach in reaches)
+    return find_jump(system, here.beta, reaches, above_rounding) is not None
 
 
 # Is the root isolated?
