@@ -15,8 +15,6 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from esteq._pickling import Portable
-
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _registry = threading.Lock()  # cloudpickle's list of modules to send by value is global
 
@@ -30,10 +28,6 @@ class AtHome(StaysHome):
     """Any value, so marked."""
 
     value: Any = None
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _is_users(module: Any) -> bool:
@@ -52,8 +46,6 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, StaysHome) or (self.stays and self.stays(value)):
             return type(None), ()
-        if isinstance(value, Portable):
-            return _same, (value.function,)
         special = sys.modules.get("scipy.special")
         if isinstance(value, np.ufunc) and getattr(special, name := value.__name__, None) is value:
             return getattr, (special, name)  # or pickle takes it from any module that imported it

@@ -19,7 +19,7 @@ from scipy.stats import norm
 
 import esteq
 from esteq.api.problem import pose
-from esteq.compiler.graph.primitives import quickest
+from esteq.compiler.graph.primitives import elementwise_kernel
 from esteq.system.build import fallback
 
 N = 40
@@ -401,7 +401,7 @@ def test_likelihoods(loglik):
 def test_gammaln_of_many_counts(shift):
     x = np.arange(4000) % 17 + 1.0
     x[-1] += shift
-    assert_allclose(quickest(sp.gammaln)(x), sp.gammaln(x), rtol=0)
+    assert_allclose(elementwise_kernel(sp.gammaln, ())(x), sp.gammaln(x), rtol=0)
 
 
 @pytest.mark.parametrize("function", [sp.xlogy, sp.xlog1py])
@@ -409,4 +409,4 @@ def test_gammaln_of_many_counts(shift):
 def test_a_product_with_many_logarithms(function, last):
     x, y = np.arange(4000.0)[::-1], np.linspace(0.1, 3, 4000)
     y[-1] = last
-    assert_allclose(quickest(function)(x, y), function(x, y), rtol=1e-14)
+    assert_allclose(elementwise_kernel(function, ())(x, y), function(x, y), rtol=1e-14)

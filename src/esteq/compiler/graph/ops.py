@@ -11,7 +11,20 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.compiler.graph.elementwise import as_dense, as_float, chain, scale_sparse, without_overflow
-from esteq.compiler.graph.nodes import BOOL, DATA, FLOAT, INT, ONE, ZERO, Node, current, leaf, make, scalar
+from esteq.compiler.graph.nodes import (
+    BOOL,
+    DATA,
+    FLOAT,
+    INT,
+    ONE,
+    ZERO,
+    Node,
+    ancestors,
+    current,
+    leaf,
+    make,
+    scalar,
+)
 
 ALL = slice(None)
 SUMS = (np.add, np.subtract, np.negative)
@@ -22,7 +35,7 @@ UNGUARDED = {guarded: ufunc for ufunc, guarded in _GROWING.items()}
 _NEUTRAL: dict[Any, int] = {np.add: 0, np.subtract: 0, np.multiply: 1, chain: 1, np.divide: 1, np.power: 1}
 _COMMUTING = (np.add, np.multiply, chain)
 _FEW_DIRECTIONS = 64  # up to which an identity matrix is kept for good
-_PICKED = 10_007  # more than any number of parameters
+_PICKED = 10_007  # added to a length to mark it; more than any number of parameters
 
 
 @lru_cache(maxsize=1024)
@@ -302,8 +315,19 @@ def rebuilt(node: Node, args: Sequence[Node], shape: Shape, static: Any = ...) -
     if node.kind == "broadcast":
         return broadcast(args[0], shape)
     static = node.static if static is ... else static
-    twin = make(
-        node.kind, tuple(args), static, shape, node.dtype, repr(static) if node.kind == "slice" else None
-    )
+    key = repr(static) if node.kind == "slice" else None
+    twin = make(node.kind, tuple(args), static, shape, node.dtype, key)
     twin.sparse = node.sparse
     return twin
+
+
+def rewritten(output: Node, rule: Callable[[Node], Node | None], stop: Callable[[Node], bool]) -> Node:
+    """`output`, with each node replaced by what `rule` gives for it, if anything, not looking behind a `stop`."""
+    twins: dict[Node, Node] = {}
+    for node in ancestors([output], stop):
+        twin = node
+        if not twins.keys().isdisjoint(node.args) and not stop(node):
+            twin = rebuilt(node, [twins.get(arg, arg) for arg in node.args], node.shape)
+        if (twin := rule(twin) or twin) is not node:
+            twins[node] = twin
+    return twins.get(output, output)

@@ -34,6 +34,7 @@ _MANY = 1500  # entries, from which several quick NumPy calls beat one slow one
 
 
 def _place(spans: tuple[tuple[Any, bool], ...], shape: Shape, *pieces: Array) -> Array:
+    """Add each piece into its columns. Its span has those, and whether an earlier piece has any of them."""
     placed = np.zeros(shape)
     for (columns, overlaps), piece in zip(spans, pieces, strict=True):
         placed[..., columns] = placed[..., columns] + piece if overlaps else piece
@@ -115,16 +116,12 @@ _QUICKER: dict[str, Kernel] = {  # by name, so that SciPy need not be imported
 }
 
 
-def quickest(function: Kernel) -> Kernel:
+@lru_cache(maxsize=1024)
+def elementwise_kernel(function: Kernel, shape: Shape) -> Kernel:
     """An elementwise function, or a quicker way to the same values."""
     if isinstance(function, np.ufunc) and function.__name__ in _QUICKER:
         return partial(_QUICKER[function.__name__], function)
-    return function
-
-
-@lru_cache(maxsize=1024)
-def _each(function: Kernel, shape: Shape) -> Kernel:
-    plain = np.multiply if function is chain else quickest(function)
+    plain = np.multiply if function is chain else function
     fast = partial(plain, order="F") if _is_narrow(shape) and isinstance(plain, np.ufunc) else plain
     return with_careful(careful_chain)(partial(fast)) if function is chain else fast
 
@@ -180,7 +177,7 @@ def _always(function: Kernel) -> Callable[[Any, Shape], Kernel]:
 PRIMITIVES = {
     # What a record is made of.
     "variable": Primitive(_always(_identity)),  # the parameters, or (x) marked for differentiation
-    "each": Primitive(_each),  # any operands, broadcast together; an elementwise function
+    "each": Primitive(elementwise_kernel),  # any operands, broadcast together; an elementwise function
     "slice": Primitive(lambda key, shape: itemgetter(key), rearranges=True),  # x; ints and slices
     "take": Primitive(  # x, positions; the axis
         lambda axis, shape: lambda x, places: x.take(places, axis), rearranges=True
@@ -206,9 +203,7 @@ PRIMITIVES = {
     "hstack": Primitive(_always(side_by_side)),  # matrices, some of them sparse
     "contract": Primitive(_always(contract)),  # right, and perhaps left: Σᵢ outer(leftᵢ, rightᵢ)
     "gram": Primitive(gram_kernel),  # slope, and perhaps left and design; see `gram_kernel`
-    "place": Primitive(
-        lambda spans, shape: partial(_place, spans, shape)
-    ),  # the pieces; for each its columns, and whether an earlier one has any of them
+    "place": Primitive(lambda spans, shape: partial(_place, spans, shape)),  # the pieces; their spans
     "call": Primitive(lambda function, shape: function),  # any; a function that `vectorise` made
 }
 REARRANGING = frozenset(kind for kind, primitive in PRIMITIVES.items() if primitive.rearranges)

@@ -63,9 +63,8 @@ def _careful_contract(right: Array, left: Any = None) -> Array:
 def contract(right: Array, left: Any = None) -> Array:
     """Σᵢ outer(leftᵢ, rightᵢ), where no `left` means ones."""
     if left is None:
-        return (np.add.reduce(right) if right.ndim == 1 else product(np.ones(len(right)), right)).reshape(
-            1, -1
-        )
+        total = np.add.reduce(right) if right.ndim == 1 else product(np.ones(len(right)), right)
+        return total.reshape(1, -1)
     return product(left.T, right).reshape(left.shape[1], -1)
 
 
@@ -86,10 +85,12 @@ def _cross(left: Any, slope: Array, design: Any, careful: bool) -> Array:
 
 
 def _single_gram(careful: bool, slope: Array, left: Any, design: Any) -> Array:
+    """With both matrices, and one slope in each row."""
     return _cross(left, slope.ravel() if slope.ndim > 1 else slope, design, careful)[:, None]
 
 
 def _double_gram(columns: int, directions: int, careful: bool, slope: Array, left: Any, design: Any) -> Array:
+    """With both matrices, and several slopes in each row."""
     slope = slope.reshape(-1, columns, directions)
     rows, k, m = len(slope), left.shape[1], design.shape[1]
     is_dense = type(left) is type(design) is np.ndarray
@@ -106,6 +107,7 @@ def _double_gram(columns: int, directions: int, careful: bool, slope: Array, lef
 def _half_gram(
     columns: int, directions: int, has_design: bool, careful: bool, slope: Array, *matrix: Any
 ) -> Array:
+    """With one of the two matrices, or neither."""
     flat = slope if slope.ndim == 1 else slope.reshape(len(slope), -1)
     sums = (_careful_contract if careful else contract)(flat, *matrix).reshape(-1, columns, directions)
     return sums.transpose(1, 0, 2).reshape(1, columns, -1) if has_design else sums

@@ -114,6 +114,7 @@ def outside(function: Callable[..., Any], args: Sequence[Any], options: dict[str
 
 
 def call(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Call a function's recorded form, or else the function itself on plain values."""
     if function in FUNCTIONS:
         try:
             return wrap(FUNCTIONS[function](*args, **options))
@@ -238,11 +239,8 @@ class Traced:
         if by_label := is_label(key):
             key = (..., position(self.columns, key))
         part = Traced(FUNCTIONS[operator.getitem](as_node(self), key))
-        if (
-            self.from_frame
-            and part.ndim
-            and (by_label or (part.ndim == self.ndim and type(key) is not tuple))
-        ):
+        picks_rows = part.ndim == self.ndim and type(key) is not tuple
+        if self.from_frame and part.ndim and (by_label or picks_rows):
             part.from_frame = self.from_frame
         return part if part.node.kind == "take" and self.node.kind != "take" else self.viewed(part)
 
@@ -325,6 +323,9 @@ class Traced:
         return self.viewed(result) if function in _VIEWING or options.get("copy") is False else result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "outer":
+            first = as_traced(inputs[0])
+            return ufunc(first.reshape(first.shape + (1,) * np.ndim(inputs[1])), inputs[1], **options)
         elementwise = method == "__call__" and ufunc.nout == 1 and not ufunc.signature
         if elementwise and not options:
             return _inheriting(Traced(ops.each(ufunc, *map(as_node, inputs))), inputs)

@@ -56,7 +56,7 @@ def _without_dense_copies(scores: Node) -> Node:
 
 
 class Analysis:
-    """Raises whatever stops ψ from being differentiated."""
+    """A record on one block of rows, with its sums and traits. Raises whatever stops it from being differentiated."""
 
     def __init__(self, record: Record, arrangement: Arrangement) -> None:
         self._tape, self._beta, self._arrangement = record.tape, record.beta, arrangement

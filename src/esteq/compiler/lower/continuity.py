@@ -158,9 +158,8 @@ def _random_numbers(seed: int) -> Array:
 def _sizes(nodes: list[Node]) -> Array:
     """A size for each draw: one, or a larger number that the record has, since a piece may begin there."""
     numbers = [abs(float(x.known)) for x in nodes if is_number(x)]
-    return np.resize([1.0, *{number for number in numbers if _LARGE < number < np.inf}], _DRAWS // 2).repeat(
-        2
-    )
+    sizes = [1.0, *{number for number in numbers if _LARGE < number < np.inf}]
+    return np.resize(sizes, _DRAWS // 2).repeat(2)
 
 
 class _Inputs:

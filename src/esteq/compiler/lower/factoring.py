@@ -24,6 +24,11 @@ def _in_block(node: Node) -> bool:
     return bool(node.deps & BLOCK)
 
 
+def _is_input(node: Node) -> bool:
+    """Whether a node is one of the sums in a function of sums, or a value that needs no rows."""
+    return node.kind == "contract" or not _in_block(node)
+
+
 def _column_sum(x: Node) -> Node:
     """The sum of a column, with signs and shared factors taken out, and a last product left to BLAS."""
     x = x.args[0] if x.kind == "reshape" else x
@@ -45,15 +50,12 @@ class Factoring:
     def __init__(self, rows: Lowering) -> None:
         self.rows, self.variable, self.p = rows, rows.variable, rows.size
         self._sums: dict[tuple[Node, Node], Node] = {}
-        self._contractions: dict[Node, None] = {}
 
     def _contract(self, right: Node, left: Node | None = None) -> Node:
         right = ops.floats(ops.broadcast(right, (ROWS,)) if not right.shape else right)
         args = (right,) if left is None else (right, ops.floats(as_matrix(left)))
         shape = (1 if left is None else left.size // ROWS, right.size // ROWS)
-        node = make("contract", args, None, shape, FLOAT)
-        self._contractions[node] = None
-        return node
+        return make("contract", args, None, shape, FLOAT)
 
     def sum(self, x: Node, weight: Node = ONE) -> Node:
         """Σᵢ weightᵢ xᵢ, with an axis of length one in place of the rows."""
@@ -114,8 +116,7 @@ class Factoring:
 
     def jacobian(self, total: Node) -> Node:
         """The derivative of a function of sums."""
-        used = set(ancestors([total], lambda node: node in self._contractions))
-        sums = [node for node in self._contractions if node in used]
+        sums = [node for node in ancestors([total], _is_input) if node.kind == "contract"]
         pieces: dict[Node, list[tuple[Array, Node]]] = {node: [] for node in sums}
         order = reached([node.args[0] for node in sums])
         for source in self.rows.sources.values():
@@ -132,13 +133,12 @@ class Factoring:
 
     def fused(self, total: Node) -> Node:
         """A function of sums, with its columns summed the quick way."""
-        twins: dict[Node, Node] = {}
-        for node in ancestors([total], lambda node: node in self._contractions or not _in_block(node)):
-            if node in self._contractions and [arg.shape for arg in node.args] == [(ROWS,)]:
-                twins[node] = ops.reshape(_column_sum(node.args[0]), node.shape)
-            elif not twins.keys().isdisjoint(node.args):
-                twins[node] = ops.rebuilt(node, [twins.get(arg, arg) for arg in node.args], node.shape)
-        return twins.get(total, total)
+
+        def quicker(node: Node) -> Node | None:
+            is_of_column = node.kind == "contract" and [arg.shape for arg in node.args] == [(ROWS,)]
+            return ops.reshape(_column_sum(node.args[0]), node.shape) if is_of_column else None
+
+        return ops.rewritten(total, quicker, _is_input)
 
     def _gram(self, contraction: Node, slope: Node, source: LinearPredictor) -> Node:
         """The derivative of a contraction in a source's coefficients, which is a number if both are."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import Node, ancestors
+from esteq.compiler.graph.nodes import Node
 
 
 def _complement_of(x: Node) -> Node | None:
@@ -33,11 +33,10 @@ def _log(x: Node) -> Node | None:
 
 
 def _cancelled(node: Node) -> Node | None:
-    x = node.args[-1]
     if node.name in ("log", "xlogy"):
-        logarithm = _log(x)
-    elif node.name in ("log1p", "xlog1py") and x.function is np.negative:
-        logarithm = _log_of_complement(x.args[0])
+        logarithm = _log(node.args[-1])
+    elif node.name in ("log1p", "xlog1py") and node.args[-1].function is np.negative:
+        logarithm = _log_of_complement(node.args[-1].args[0])
     else:
         return None
     if logarithm is None or len(node.args) == 1:
@@ -46,13 +45,4 @@ def _cancelled(node: Node) -> Node | None:
 
 
 def without_logs_of_exponentials(output: Node) -> Node:
-    twins: dict[Node, Node] = {}
-    for node in ancestors([output], lambda node: not node.moves or node.kind == "variable"):
-        if not node.moves or node.kind == "variable":
-            continue
-        twin = node
-        if not twins.keys().isdisjoint(node.args):
-            twin = ops.rebuilt(node, [twins.get(arg, arg) for arg in node.args], node.shape)
-        if (twin := _cancelled(twin) or twin) is not node:
-            twins[node] = twin
-    return twins.get(output, output)
+    return ops.rewritten(output, _cancelled, lambda node: not node.moves or node.kind == "variable")

@@ -82,6 +82,7 @@ def is_plain_index(node: Node, p: int) -> bool:
 
 
 def _positions(node: Node, variable: Node) -> Array | None:
+    """Replay the operations that lead to `node` on the variable's positions, if all of them only rearrange."""
     p = variable.size
 
     def rearranges(part: Node) -> bool:
@@ -186,12 +187,13 @@ class Lowering:
         return False
 
     def watched(self, node: Node) -> Node:
+        """A value that all rows use, noted as mixing them if it is computed from them."""
         if self.spans_rows(node, grid=node.shape):  # every row gets the whole of such an axis
             self.mixing.append(node)
         return node
 
     def shared(self, node: Node) -> Node:
-        """A value that all rows use."""
+        """A value that all rows use, marked as a source if it moves."""
         if not self.moves(self.watched(node)):
             return node
         marker = make("source", (node,), None, node.shape, FLOAT)
@@ -292,11 +294,9 @@ def _slice(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
     x = node.args[0]
     key = [*node.static, *[ALL] * (x.ndim - len(node.static))]
     source = [place for place, part in enumerate(key) if isinstance(part, slice)][axis]
-    return (
-        ops.cut(rows.lower(x, source), [ALL, *key[:source], *key[source + 1 :]])
-        if key[source] is ALL
-        else None
-    )
+    if key[source] is not ALL:
+        return None
+    return ops.cut(rows.lower(x, source), [ALL, *key[:source], *key[source + 1 :]])
 
 
 def _indicators(places: Node, size: int) -> Node:
@@ -340,11 +340,9 @@ def _reduce(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node:
 
 
 def _cumsum(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
-    return (
-        None
-        if node.static == axis
-        else ops.cumsum(rows.lower(node.args[0], axis), _shifted(node.static, axis))
-    )
+    if node.static == axis:
+        return None
+    return ops.cumsum(rows.lower(node.args[0], axis), _shifted(node.static, axis))
 
 
 def _dot(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None:
@@ -368,6 +366,7 @@ def _stacked(rows: Lowering, node: Node, axis: int, shape: Shape) -> Node | None
     return ops.rebuilt(node, [rows.lower(arg, axis) for arg in node.args], shape)
 
 
+# Each takes a node, the axis of its rows and its lowered shape. None means that it cannot be computed by row.
 _RULES: dict[str, Callable[[Lowering, Node, int, Shape], Node | None]] = {
     "each": _each,
     "broadcast": _each,

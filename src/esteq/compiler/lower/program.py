@@ -116,8 +116,9 @@ class Program:
                 self._start[slot] = replace[node] if node in replace else node.value()
         # Sums come first, and a NaN in the rows shows in them.
         self._telling = self._outputs[: sum(ROWS not in node.shape for node in outputs) or None]
+        # Whether some step has a careful twin, with which to try again if those are not finite.
         self._masks = any(hasattr(step[0], "careful") for step in self._moving + self._shared + self._fixed)
-        self._identity = object()
+        self._identity = object()  # under which a `Reuse` keeps its values
 
     def _twin(self) -> Program:
         twin = object.__new__(Program)

@@ -19,7 +19,7 @@ from esteq.compiler.lower.logarithms import without_logs_of_exponentials
 from esteq.compiler.lower.lowering import LinearPredictor, Lowering, as_matrix, flat, raised, reached
 
 
-class Term(NamedTuple):
+class LowRank(NamedTuple):
     """Part of the rows' Jacobians, in the layout of `Factors`, with a leading axis for its rank."""
 
     left: Node
@@ -81,7 +81,7 @@ def _gathered(terms: list[tuple[Array | Node, Node]], p: int) -> Node:
     return ops.total(products)
 
 
-def factors(rows: Lowering, scores: Node) -> list[Term]:
+def factors(rows: Lowering, scores: Node) -> list[LowRank]:
     """Each row's Jacobian in low rank, through the fewest linear predictors."""
     affine = affine_in_sources(reached([scores]), rows)
 
@@ -94,14 +94,16 @@ def factors(rows: Lowering, scores: Node) -> list[Term]:
     for node in held:
         if slope := forward.propagate(order, held | {node: ONE}, ()).get(scores):
             parts = forward.spread(slope, scores, ()), _gradient(rows, node), flat(node)
-            terms.append(Term(*(ops.reshape(part, (1, *part.shape)) for part in parts)))
+            terms.append(LowRank(*(ops.reshape(part, (1, *part.shape)) for part in parts)))
     for source in rows.sources.values():
         if slope := forward.propagate(order, source.seeds | held, source.batch).get(scores):
             terms.append(_term(source, forward.spread(slope, scores, source.batch), rows.variable))
-    return terms or [Term(*(ops.zeros((1, *shape)) for shape in (scores.shape, (ROWS, rows.size), (ROWS,))))]
+    return terms or [
+        LowRank(*(ops.zeros((1, *shape)) for shape in (scores.shape, (ROWS, rows.size), (ROWS,))))
+    ]
 
 
-def _term(source: LinearPredictor, slope: Node, variable: Node) -> Term:
+def _term(source: LinearPredictor, slope: Node, variable: Node) -> LowRank:
     """The term of a source that is in no predictor, with a rank for each of its directions."""
     rank, design, p = math.prod(source.batch), source.design, variable.size
     slopes = forward.jacobian(source.coefficient, variable)
@@ -112,4 +114,4 @@ def _term(source: LinearPredictor, slope: Node, variable: Node) -> Term:
         right = forward.dot_right(design, ops.reshape(slopes, (design.shape[1], rank, p)), (p,))
         values = ops.dot(design, ops.reshape(source.coefficient, (design.shape[1], rank)))
     left = ops.reshape(slope, (*slope.shape[:2], rank))
-    return Term(ops.move(left, 2, 0), ops.move(right, 1, 0), ops.move(values, 1, 0))
+    return LowRank(ops.move(left, 2, 0), ops.move(right, 1, 0), ops.move(values, 1, 0))

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array, Shape
-from esteq.compiler.graph.elementwise import chain
 from esteq.compiler.graph.nodes import BLOCK, FLOAT, ROWS, Node, Unrecordable, ancestors
-from esteq.compiler.graph.primitives import quickest
-from esteq.compiler.graph.products import Kernel, careful_chain, with_careful
+from esteq.compiler.graph.primitives import elementwise_kernel
+from esteq.compiler.graph.products import Kernel
 from esteq.compiler.lower.program import WEIGHTS
 
 
@@ -78,12 +77,8 @@ def _unchanged(copies: _Copies, node: Node) -> Node:
 
 
 def _each(copies: _Copies, node: Node) -> Node:
-    function = (
-        with_careful(careful_chain)(partial(np.multiply)) if node.static is chain else quickest(node.static)
-    )
-    return _call(
-        node, function, *(copies.lifted(x) if x.shape else copies.twins.get(x, x) for x in node.args)
-    )
+    operands = (copies.lifted(x) if x.shape else copies.twins.get(x, x) for x in node.args)
+    return _call(node, elementwise_kernel(node.function, ()), *operands)
 
 
 def _reshape(copies: _Copies, node: Node) -> Node:

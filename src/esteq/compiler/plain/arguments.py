@@ -46,19 +46,17 @@ def has_rows(value: Any, n: int | None) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _is_users(kind: type) -> bool:
-    """Whether objects of a class may hold the user's data as attributes."""
-    module = kind.__module__
-    is_installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
-    return not (
-        is_installed or module.startswith("esteq") or issubclass(kind, (FunctionType, ModuleType, type))
-    )
+def _may_hold_data(kind: Any) -> bool:
+    """Whether objects of a class are the user's own, and may have data among their attributes."""
+    if issubclass(kind, (FunctionType, ModuleType, type)) or kind.__module__.startswith("esteq"):
+        return False
+    return "-packages" not in (getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
 
 
 def _contents(value: Any) -> Iterable[Any]:
     if isinstance(value, (list, tuple, dict)):
         return value.values() if isinstance(value, dict) else value
-    if not _is_users(type(value)):
+    if not _may_hold_data(value.__class__):
         return ()
     names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
     return [getattr(value, name, None) for name in names]

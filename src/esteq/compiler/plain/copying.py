@@ -18,6 +18,7 @@ import numpy as np
 _LIBRARIES = frozenset(
     [*sys.stdlib_module_names, "numpy", "scipy", "autograd", "pandas", "polars", "pyarrow"]
 )
+_ENGINE = "esteq.compiler", "esteq.system", "esteq.dask"
 _ATOMS = frozenset([int, float, str, bool, type(None), np.ufunc, np.float64])
 _LONGEST = 200  # items in a container that is looked into
 
@@ -33,12 +34,11 @@ def module_of(value: Any) -> str:
     return module if isinstance(module, str) else type(owner).__module__
 
 
-def _is_users(value: Any) -> bool:
+def _is_copied(value: Any) -> bool:
+    """Whether a function or an object may be part of ψ, as the user's own and delicatessen's are."""
     module = module_of(value)
-    ours = module.partition(".")[0] in _LIBRARIES or module.startswith(
-        ("esteq.compiler", "esteq.system", "esteq.dask")
-    )
-    return not ours or type(value) is SimpleNamespace
+    is_tool = module.partition(".")[0] in _LIBRARIES or module.startswith(_ENGINE)
+    return not is_tool or type(value) is SimpleNamespace
 
 
 class _Namespace(dict[str, Any]):
@@ -65,9 +65,8 @@ class Proxy:
         return self._replace(getattr(self._real, name))
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        return (self._real if isinstance(self._real, type) else self.__getattr__("__call__"))(
-            *args, **options
-        )
+        function = self._real if isinstance(self._real, type) else self.__getattr__("__call__")
+        return function(*args, **options)
 
     def __getitem__(self, key: Any) -> Any:
         return self._replace(self.__getattr__("__getitem__")(key))
@@ -105,12 +104,12 @@ class Copier:
 
     def copy(self, value: Any) -> Any:
         if type(value) is FunctionType:
-            return self._function(value) if _is_users(value) else value
+            return self._function(value) if _is_copied(value) else value
         if isinstance(value, functools.partial):
             return functools.partial(self(value.func), *map(self, value.args), **self._items(value.keywords))
         if isinstance(value, (list, tuple)) or type(value) is dict:
             return self._container(value)
-        if not _is_users(value):
+        if not _is_copied(value):
             return value
         if isinstance(value, MethodType):
             return MethodType(self(value.__func__), self(value.__self__))

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from esteq._pickling import Portable
-from esteq._types import Array
+from esteq._types import Array, Shape
 from esteq.compiler.plain.agreement import agree
 from esteq.compiler.plain.arguments import length, mapped
 from esteq.compiler.plain.lines import line_of
@@ -95,7 +94,7 @@ class Psi:
             raise InputError("The data have no rows.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plain": None, "raised": [], "function": Portable(self.function)}
+        return {**self.__dict__, "_plain": None, "raised": []}
 
     def _twin(self) -> Psi:
         twin = object.__new__(type(self))
@@ -162,7 +161,7 @@ class Psi:
         return [*map(own, standing)] if self._wants_own else standing
 
     def _call(self, beta: Array) -> Any:
-        return self.call(self.layout.unpack(beta.copy()))
+        return self.call(self.layout.unpack(beta.copy()))  # ψ may write to its parameters
 
     def call(self, params: Any) -> Any:
         """What ψ returns, as it is, for parameters in the user's structure."""
@@ -244,10 +243,7 @@ class Psi:
             raise _wrong_order(argument_names(self.function, len(self.data) + 1)) from None
 
     def arrange(self, blocks: Blocks) -> Arrangement:
-        keys, shapes = (
-            zip(*[(key, value.shape) for key, value in blocks], strict=True) if blocks else ((), ())
-        )
-        found = arrange(keys, shapes, self.equations, self.n_data, self.extra, self.repeats)
+        found = arrange(*_outline(blocks), self.equations, self.n_data, self.extra, self.repeats)
         return found if self.row_axes is None else replace(found, axes=self.row_axes)
 
     def find_row_axes(self, beta: Array, arrangement: Arrangement) -> bool:
@@ -270,8 +266,7 @@ class Psi:
     def rows_at(self, beta: Array, equations: int) -> Array:
         """ψ as a dense array of so many equations, however few rows it has."""
         blocks = self.blocks(beta)
-        keys, shapes = zip(*[(key, value.shape) for key, value in blocks], strict=True)
-        found = (reading for reading in readings(keys, shapes, self.n_data) if reading.q == equations)
+        found = (reading for reading in readings(*_outline(blocks), self.n_data) if reading.q == equations)
         return dense(next(found).matrix([value for _, value in blocks])).copy()
 
     def matrix(self, beta: Array, arrangement: Arrangement) -> Any:
@@ -288,6 +283,10 @@ class Psi:
                 "those that do not contribute to zero."
             )
         return arrangement.matrix(values)
+
+
+def _outline(blocks: Blocks) -> tuple[tuple[str, ...], tuple[Shape, ...]]:
+    return tuple([key for key, _ in blocks]), tuple([value.shape for _, value in blocks])
 
 
 def _has_categories(value: Any, origin: Any) -> bool:

@@ -35,6 +35,7 @@ _GLANCE = 16  # entries
 
 @lru_cache(maxsize=64)
 def _facts_of(form: Hashable) -> dict[Any, Any]:
+    """The one dict in which all records of a form keep what is learnt of it."""
     return {}
 
 
@@ -61,7 +62,7 @@ def _is_uniform(values: Any) -> bool:
 
 
 class Plan:
-    """Raises whatever stops ψ from being recorded or differentiated."""
+    """A record of ψ at `beta`, with its traits and programs. Raises whatever stops ψ from being recorded."""
 
     def __init__(self, psi: Psi, beta: Array) -> None:
         self.record = record(psi, beta)

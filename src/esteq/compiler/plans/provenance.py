@@ -45,7 +45,9 @@ def _positions(node: Node) -> Array:
     return node.value()
 
 
-class _Tracer:
+class _Marker:
+    """Carries marks through single nodes, unless they would grow too many."""
+
     def __init__(self, rows: int) -> None:
         self._most = max(_WIDEST * rows, _FEW)
 
@@ -111,10 +113,10 @@ class _Tracer:
 
 def _least_reached(plan: Plan, inputs: Mapping[Node, Array]) -> Array:
     outputs, arrangement = [node for _, node in plan.record.blocks], plan.arrangement
-    tracer, marks = _Tracer(max(arrangement.n, *(mark.size for mark in inputs.values()), 0)), dict(inputs)
+    marker, marks = _Marker(max(arrangement.n, *(mark.size for mark in inputs.values()), 0)), dict(inputs)
     for node in ancestors(outputs, lambda node: not node.deps):
         if node.deps and node.size and any(arg in marks for arg in node.args):
-            marks[node] = tracer.mark(node, [marks.get(arg) for arg in node.args])
+            marks[node] = marker.mark(node, [marks.get(arg) for arg in node.args])
     found = [marks.get(node, np.full([1] * node.ndim, _NONE)) for node in outputs]
     if arrangement.listed_rows:
         return np.array([mark.min() for mark in found])

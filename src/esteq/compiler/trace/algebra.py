@@ -54,10 +54,9 @@ FUNCTIONS[np.vdot] = lambda a, b: np.ravel(a) @ np.ravel(b)
 def _kron(a: Any, b: Any) -> Any:
     ndim = max(np.ndim(a), np.ndim(b))
     left, right = ((1,) * (ndim - np.ndim(x)) + np.shape(x) for x in (a, b))
-    product = as_traced(a).reshape(*(k for i in left for k in (i, 1))) * as_traced(b).reshape(
-        *(k for j in right for k in (1, j))
-    )
-    return product.reshape(*(i * j for i, j in zip(left, right, strict=True)))
+    a = as_traced(a).reshape(*(k for i in left for k in (i, 1)))
+    b = as_traced(b).reshape(*(k for j in right for k in (1, j)))
+    return (a * b).reshape(*(i * j for i, j in zip(left, right, strict=True)))
 
 
 def _letters(subscripts: str, nodes: list[Node]) -> tuple[list[str], str]:
@@ -121,7 +120,7 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Node:
 
 @stands_for(np.linalg.inv)
 def inverse(a: Any) -> Any:
-    return Traced(ops.solve(as_node(a), ops.identity(np.shape(a)[-1])))
+    return Traced(ops.solve(as_node(a), as_node(np.eye(np.shape(a)[-1]))))
 
 
 @stands_for(np.linalg.solve)

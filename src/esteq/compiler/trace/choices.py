@@ -121,10 +121,11 @@ def _interp(x: Any, xp: Any, fp: Any) -> Any:
     return fp[low] + (x - start) / width * (fp[low + 1] - fp[low])
 
 
-for _function in (np.argsort, np.argmax, np.argmin):
-    FUNCTIONS[_function] = lambda x, *args, f=_function, **o: ops.discrete(
-        lambda v: f(v, *args, **o), as_node(x)
-    )
+def _positions(function: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Node:
+    return ops.discrete(lambda values: function(values, *args, **options), as_node(x))
+
+
+FUNCTIONS.update({f: partial(_positions, f) for f in (np.argsort, np.argmax, np.argmin)})
 
 
 @stands_for(np.sort)

@@ -50,11 +50,9 @@ def _converter(real: Callable[..., Any], copies: bool) -> Callable[..., Any]:
             return real(x, dtype, **options, **({"ndmin": ndmin} if ndmin else {}))
         node = as_node(x) if dtype is None else shapes.cast(x, dtype)
         same = isinstance(x, Traced) and x.node is node and not options.get("copy", copies)
-        result = (
-            (x if type(x) is Traced and not x.from_frame else x.viewed(Traced(node)))
-            if same
-            else Traced(node)
-        )
+        result = Traced(node)
+        if same:
+            result = x if type(x) is Traced and not x.from_frame else x.viewed(result)
         return result.reshape((1,) * (ndmin - node.ndim) + node.shape) if ndmin > node.ndim else result
 
     return convert
@@ -101,15 +99,14 @@ def _nesting(real: Callable[..., Any]) -> Callable[..., Any]:
 
 _NUMPY = {
     "array": _converter(np.array, copies=True),
-    **{
-        name: _converter(getattr(np, name), copies=False)
-        for name in ("asarray", "asanyarray", "ascontiguousarray")
-    },
-    **{
-        name: _filler(getattr(np, name), fill)
-        for name, fill in (("zeros", 0.0), ("empty", 0.0), ("ones", 1.0))
-    },
-    **{name: _recorded_result(getattr(np, name)) for name in ("eye", "identity")},
+    "asarray": _converter(np.asarray, copies=False),
+    "asanyarray": _converter(np.asanyarray, copies=False),
+    "ascontiguousarray": _converter(np.ascontiguousarray, copies=False),
+    "zeros": _filler(np.zeros, 0.0),
+    "empty": _filler(np.empty, 0.0),
+    "ones": _filler(np.ones, 1.0),
+    "eye": _recorded_result(np.eye),
+    "identity": _recorded_result(np.identity),
     "full": lambda *args, **options: Traced(shapes.full(*args, **options)),
     "c_": _Joiner(np.c_, np.column_stack),
     "r_": _Joiner(np.r_, _row_wise),

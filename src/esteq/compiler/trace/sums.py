@@ -61,21 +61,6 @@ for _ufunc, _functions in _REDUCTIONS.items():
     FUNCTIONS.update(dict.fromkeys(_functions, partial(_reduce, _ufunc)))
     FUNCTIONS[_ufunc.reduce] = lambda x, axis=0, ufunc=_ufunc, **options: _reduce(ufunc, x, axis, **options)
 
-for _ufunc in (
-    np.add,
-    np.subtract,
-    np.multiply,
-    np.divide,
-    np.less,
-    np.less_equal,
-    np.greater,
-    np.greater_equal,
-    np.equal,
-):
-    FUNCTIONS[_ufunc.outer] = lambda a, b, ufunc=_ufunc: ufunc(
-        as_traced(a).reshape(np.shape(a) + (1,) * np.ndim(b)), b
-    )
-
 
 @stands_for(np.mean)
 def _mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
@@ -84,9 +69,8 @@ def _mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 
 @stands_for(np.var)
 def _var(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return np.sum((x - _mean(x, axis, keepdims=True)) ** 2, axis, keepdims=keepdims) / (
-        _count(x, axis) - ddof
-    )
+    squares = (x - _mean(x, axis, keepdims=True)) ** 2
+    return np.sum(squares, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
 
 
 @stands_for(np.nanvar)
