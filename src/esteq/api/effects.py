@@ -40,9 +40,8 @@ from esteq.system.system import System
 
 _SCALES = 1.0, 1e3, 1e6  # of the moves in which a jump is looked for, before the effects' own scale is known
 _REACH = 3  # standard errors around a root, within which ψ must not jump
-_OFF_ZERO = (
-    1e-3  # a δ other than the one at which ψ was recorded, so that one comparison shows a lost derivative
-)
+# A δ other than the one at which ψ was recorded, so that one comparison shows a lost derivative.
+_OFF_ZERO = 1e-3
 _UNSOLVED = "The linear equations of the effects did not converge."
 
 

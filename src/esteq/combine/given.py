@@ -20,15 +20,7 @@ from esteq.combine.joined import joined_drift
 from esteq.combine.labels import check_units, labelled_steps
 from esteq.combine.pairing import paired
 from esteq.combine.second_step import fit_second_step, own_dependence
-from esteq.combine.steps import (
-    Given,
-    Member,
-    Step,
-    distinct,
-    members_of,
-    spans_by_token,
-    step_of,
-)
+from esteq.combine.steps import Given, Member, Step, distinct, members_of, spans_by_token, step_of
 from esteq.combine.two_step_fit import TwoStepFit
 from esteq.data.params import Layout
 from esteq.errors import InputError, listing

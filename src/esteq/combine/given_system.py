@@ -81,7 +81,7 @@ def _secant(system: System, beta: Array, move: Array, spread: Array) -> Array:
     def across(width: float) -> Array:
         return (system.total(beta + width * move) - system.total(beta - width * move)) / (2 * width)
 
-    first, wanted = across(_REACH), system.nobs**_BANDWIDTH_RATE / 2
+    first, wanted = across(_REACH), system.data.nobs**_BANDWIDTH_RATE / 2
     effect = np.max(abs(first) / spread, where=spread > 0, initial=1.0)
     wider = across(wanted / effect) if wanted / effect > _REACH else first
     return wider if np.isfinite(wider).all() else first

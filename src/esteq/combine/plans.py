@@ -260,10 +260,7 @@ class Request:
             )
         if fitting:
             return {step.token: own for step, own in fitting.items()}
-        if (
-            hasattr(values, "__len__")
-            and (rows := JointRows(steps)).size == len(values)
-            and rows.is_in_order()
-        ):
+        rows = JointRows(steps) if hasattr(values, "__len__") else None
+        if rows and rows.size == len(values) and rows.is_in_order():
             return {step.token: rows.for_step(step, values) for step in steps}
         raise InputError(f"{role} does not line up with the rows of any of the fits. {RESTATE}")

@@ -9,10 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.combine.steps import (
-    Member,
-    parts_under,
-)
+from esteq.combine.steps import Member, parts_under
 from esteq.compiler.plain.arguments import length
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.cov.by_name import with_named_columns

@@ -9,9 +9,7 @@ import numpy as np
 
 from esteq.combine.given_system import derivative
 from esteq.combine.joined import Joined
-from esteq.combine.steps import (
-    Step,
-)
+from esteq.combine.steps import Step
 from esteq.cov.weighting import plain_meat
 from esteq.errors import CovarianceError
 from esteq.results.fit import Fit, Unavailable

@@ -23,10 +23,8 @@ PAIRS_AT_ONCE = 2_000_000  # roughly
 MAX_PAIRS = 1e10  # several minutes' work
 MOST_OF_THE_MAP = 0.5  # as the mean weight of a pair of places
 _PREVIEW = 1000  # places, whose pairs give that mean within about 0.01
-_PATCH, _EVERY = (
-    4096,
-    16,
-)  # places that are searched together at most, and how sparsely their pairs are previewed
+_PATCH = 4096  # places that are searched together, at most
+_EVERY = 16  # one in so many of those has its pairs counted first, to split a patch that has too many
 CANCELLED = "The spatial variance is zero or negative, as it can be with a wide cutoff."
 
 

@@ -165,10 +165,8 @@ def vanishing(influence: Influence, matrix: Array, reason: str) -> tuple[NotEsti
     """Marks the contrasts whose variance is negative, or no more than rounding and an inexact root explain."""
     plain = influence.plain
     rounding = EPS * abs(influence.inverse) @ (abs(influence.bread) @ influence.magnitude())
-    if (
-        plain.diagonal() <= (_MARGIN * rounding) ** 2
-    ).all():  # the fit is exact, so its errors are rightly zero
-        return ()
+    if (plain.diagonal() <= (_MARGIN * rounding) ** 2).all():
+        return ()  # the fit is exact, so its errors are rightly zero
     inexact = _MARGIN * ((influence.inverse @ influence.total) ** 2 + rounding**2)
     floor = NEGLIGIBLE * plain + np.diag(np.minimum(inexact, _MOST_INEXACT * abs(plain.diagonal())))
     return (NotEstimable(matrix, floor, reason),)

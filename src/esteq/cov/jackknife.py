@@ -61,6 +61,7 @@ class Jackknife(Resampling):
         else:
             estimates = self._leave_out(influence, units, strata)
             shifts = shifts_of(estimates, influence)
+        sizes: Array | int
         if strata is None:
             copies, sizes, df = units.copies, units.count, units.count - 1
             words = f"{self._noun}s, about the {self.center}, factor (G−1)/G"

@@ -149,10 +149,9 @@ class Survey(Sandwich):
         strata, units, populations = (self._role(role, data) for role in ("strata", "psu", "fpc"))
         rows, counts = _design_rows(strata + units + populations, data)
         present = np.flatnonzero(counts)
-        ways = [compact(column.codes, present) for column in strata] or [
-            Groups(np.zeros(len(counts), np.intp), 1)
-        ]
-        parents = reduce(partial(cross, kept=present), ways)
+        whole = Groups(np.zeros(len(counts), np.intp), 1)
+        ways = [compact(column.codes, present) for column in strata]
+        parents = reduce(partial(cross, kept=present), ways or [whole])
         reached = np.ones(parents.size)  # the chance that each parent was drawn
         for depth in range(max(len(units), 1)):
             own = compact(units[depth].codes if units else np.arange(len(counts)), present)
@@ -167,9 +166,8 @@ class Survey(Sandwich):
                 given = populations[depth].numbers if populations else np.full(len(counts), self.fpc)
                 varies = present[given[present] != given[example][parents.codes[present]]]
                 if len(varies):
-                    raise InputError(
-                        f"fpc must be constant in {_place(labels, varies[0])}, but it varies there."
-                    )
+                    place = _place(labels, varies[0])
+                    raise InputError(f"fpc must be constant in {place}, but it varies there.")
                 fractions = _fractions(given[example], sizes, labels, example)
             shares = reached * (1 - fractions)
             if (lonely := (sizes == 1) & (shares > _CERTAIN)).any() and self.lonely == "fail":

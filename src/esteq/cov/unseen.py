@@ -91,12 +91,9 @@ def _unseen_in_stack(influence: Influence, working: Array, inside: Array, by_row
         own = working[np.ix_(equations, directions)] * signs[:, None]
         shown = meat[np.ix_(equations, equations)] * np.outer(signs, signs)
         # A row that fits itself shows nothing, while the rows of such a group still differ.
-        dispersions = np.sort(abs(np.linalg.eigvals(np.linalg.lstsq(own, shown)[0])))[
-            count if by_rows else 0 :
-        ]
-        dispersion = (
-            dispersions.mean() if dispersions.any() else _without_yardstick(influence, own, directions)
-        )
+        ratios = np.sort(abs(np.linalg.eigvals(np.linalg.lstsq(own, shown)[0])))
+        ratios = ratios[count:] if by_rows else ratios
+        dispersion = ratios.mean() if ratios.any() else _without_yardstick(influence, own, directions)
         size = np.sqrt(abs(own.diagonal()))
         values, vectors = np.linalg.eigh((own + own.T) / (2 * np.outer(size, size)))
         root = vectors * np.sqrt(dispersion * abs(values)) * (size * signs)[:, None]

@@ -81,9 +81,7 @@ class Effects:
         assert groups is not None
         one_of_each = np.empty(groups.size, np.intp)
         one_of_each[groups.codes] = np.arange(len(groups.codes))
-        self._labels = [
-            _take(column, one_of_each) for column in self.columns
-        ]  # now, in case the user changes them
+        self._labels = [_take(column, one_of_each) for column in self.columns]  # before they can change
         return groups
 
     @cached_property

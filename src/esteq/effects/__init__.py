@@ -17,5 +17,5 @@ system in β, with partialled scores and the bread S, which the ordinary solver 
     checks       what is refused
     result       what a fit shows of its effects
     averages     the influence of averages over the rows, effects included
-    influence    what covariances need beyond the partialled scores, with `leverage` and `wild`
+    influence    what covariances need beyond the partialled scores, with `leverage`, `self_fitted` and `wild`
 """

@@ -83,7 +83,7 @@ class Evaluation:
         self._plan = equations.plan_at(self._alphas)
 
     def read(self, rows: Selection, terms: bool) -> list[Scaled] | None:
-        return self._plan and read_pieces(self._plan, self._theta, rows, terms)
+        return None if self._plan is None else read_pieces(self._plan, self._theta, rows, terms)
 
     @cached_property
     def point(self) -> Point:
@@ -208,6 +208,7 @@ class Chunk:
         start, codes, size = self._run(f)
         values = times(self.weighted(values), None if rows is None else rows.weight)
         values = np.full(len(codes), values) if isinstance(values, float) else values
+        sums: Array
         if rows is None:
             sums = np.bincount(codes, values, size)
         elif len(codes) < _FEW_ROWS or not rows.matrix.flags.c_contiguous or rows.matrix.shape[1] == 1:

@@ -25,9 +25,8 @@ from esteq.linalg.cross_table import CrossTable, level_sums, unit_scale
 
 # The determinant of a level's block, beside a diagonal of one. Above this, squaring loses under four digits.
 _WELL_CONDITIONED = 1e-4
-_WORST_ERROR = (
-    0.01  # of a basis, by a worst-case bound; the error of differences is about a thousandth of theirs
-)
+# Of a basis, by a worst-case bound. The error of finite differences is about a thousandth of their bound.
+_WORST_ERROR = 0.01
 
 
 def _families(table: CrossTable) -> Iterator[list[int]]:
@@ -52,19 +51,14 @@ def _is_ill_conditioned(table: CrossTable, family: list[int]) -> bool:
     ).T
     scale = unit_scale(blocks.diagonal(axis1=1, axis2=2))
     blocks = blocks * scale[:, :, None] * scale[:, None, :]
-    blocks += (scale == 0)[:, :, None] * np.eye(
-        len(family)
-    )  # a factor without weight in a level takes no part
+    blocks += (scale == 0)[:, :, None] * np.eye(len(family))  # a factor without weight takes no part
     return bool((abs(np.linalg.det(blocks)) < _WELL_CONDITIONED).any())
 
 
 def _level_sums(basis: Basis, family: list[int], chunk: Chunk) -> tuple[Any, ...]:
     """In the basis: each entry of the levels' blocks; and for each factor, the sums that show its rounding."""
-    codes, slopes, bounds = (
-        chunk.codes,
-        dict.fromkeys(product(family, repeat=2), 0.0),
-        dict.fromkeys(family, 0.0),
-    )
+    codes, bounds = chunk.codes, dict.fromkeys(family, 0.0)
+    slopes = dict.fromkeys(product(family, repeat=2), 0.0)
     for term in chunk.terms:
         lefts, left_sizes = (make(basis.left, term.lefts, codes) for make in (combined, magnitudes))
         rights, right_sizes = (make(basis.right, term.rights, codes) for make in (combined, magnitudes))

@@ -37,9 +37,7 @@ class Partialled:
         for f, weight in enumerate(weights):
             if not is_zero(weight):
                 sharing.setdefault(identity(weight), []).append(f)
-        if list(sharing) == [
-            identity(rows.weight)
-        ]:  # as in a regression, whose X is then partialled only once
+        if list(sharing) == [identity(rows.weight)]:  # as in a regression, whose X is partialled once
             (factors,) = sharing.values()
             if (key := (id(rows.matrix), id(by_level), *factors)) not in self._known:
                 fitted = self._gather(by_level, factors)

@@ -49,7 +49,8 @@ def _arrangement(bordered: Bordered) -> Arrangement:
     kept = [place for place, key in enumerate(whole.keys) if key not in keys]
     if not kept or len(kept) + len(keys) != len(whole.keys):
         return Arrangement(whole.n, ((whole.n, len(bordered.betas)),), (0,), ("",))
-    return Arrangement(whole.n, *(tuple(x[i] for i in kept) for x in (whole.shapes, whole.axes, whole.keys)))
+    parts: list[Any] = [tuple(x[i] for i in kept) for x in (whole.shapes, whole.axes, whole.keys)]
+    return Arrangement(whole.n, *parts)
 
 
 class Profiled(Equations):

@@ -149,9 +149,7 @@ class Absorbed:
         found, state = [], self.state
         for f, columns in enumerate(self._written):
             used = level_sums(self._table.factors[f], 1.0) > 0
-            if (
-                not self.equations.route.may_kink
-            ):  # a kink can leave a level that has its root without a slope
+            if not self.equations.route.may_kink:  # with a kink, a level at its root may have no slope
                 used &= (self._table.diagonals[f] != 0) | state.basis.redundant.get(f, False)
             signs = state.signs.get(f, 0)
             found.append(

@@ -95,7 +95,8 @@ def without_fading_rows(state: State) -> State | None:
     length = state.equations.chunk_rows
 
     def in_part(part: Data) -> list[tuple[Array, ...]]:
-        sources, found = [evaluate(part) for evaluate in evaluators], []
+        sources = [evaluate(part) for evaluate in evaluators]
+        found: list[tuple[Array, ...]] = []
         for span in part.spans(length):
             chunks = [Chunk(source, span) for source in sources]
             here, stepped, far = (chunk.whole_scores for chunk in chunks)

@@ -34,7 +34,8 @@ from esteq.system.system import System
 
 _LEAST_UNIT = 1e-4  # of an effect's size, in place of a smaller spread, as at a perfect fit
 _SAME_SLOPE = 10  # times the error of the Jacobian, within which two derivatives are one
-# A basis bounds its error by the worst case. To allow for more than this would take real directions for noise.
+# A basis bounds its error by the worst case. The cross-table takes eigenvalues under 100 times its noise for zero,
+# so to allow for more than this would lose the real ones of a chain of a thousand levels.
 _MOST_NOISE = 1e-7
 
 
@@ -53,9 +54,7 @@ class State:
     beta: Array
     alphas: ByLevel  # in the `basis`
     basis: Basis = field(default_factory=Basis)
-    signs: Mapping[int, Array] = field(
-        default_factory=dict
-    )  # for some factors, ±1 where an effect is infinite
+    signs: Mapping[int, Array] = field(default_factory=dict)  # by factor, ±1 where an effect is infinite
     holds: bool = False  # whether rows of such levels are still in the data, for the sake of other equations
     known: BorderedBread | None = None  # the bread at a point nearby, on the same rows
 
@@ -143,9 +142,9 @@ class State:
 
         totals, corner, down, across, sizes, cells = self.reduce(sums)
         self.__dict__["totals"] = Totals(*totals)
-        codes, weights = map(list, zip(*cells, strict=True))
+        codes, each = map(list, zip(*cells, strict=True))
         learnt = None if known is None or known.table is None else known.table.learnt  # a worker has no table
-        weights = joined_weights(weights, [len(own[0]) for own in codes])
+        weights = joined_weights(each, [len(own[0]) for own in codes])
         table = Table(equations.cells(self.data, codes), weights, noise, learnt)
         bread = BorderedBread(table, corner, down, across, np.sqrt(sizes) if known is None else known.sizes)
         if not (bread.is_finite and np.isfinite(self.totals.squares.sum() + self.totals.sizes.sum())):

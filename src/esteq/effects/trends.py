@@ -58,18 +58,19 @@ class Basis:
     right: Multiples = field(default_factory=dict)
     # For some factors, the levels in which nothing but rounding is left, as of a trend in a single row.
     redundant: Mapping[int, Array] = field(default_factory=dict)
-    parents: Mapping[tuple[int, int], Array] = field(
-        default_factory=dict
-    )  # of f, for each level of a nested g
+    # For a factor f and a g that is nested in it: the level of f that each level of g lies in.
+    parents: Mapping[tuple[int, int], Array] = field(default_factory=dict)
     error: float = 0.0  # a bound on the relative error that the subtractions leave in the bread
 
     def __or__(self, other: Basis) -> Basis:
         """Both, where they change different factors."""
-        parts = (
-            {**getattr(self, name), **getattr(other, name)}
-            for name in ("left", "right", "redundant", "parents")
+        return Basis(
+            {**self.left, **other.left},
+            {**self.right, **other.right},
+            {**self.redundant, **other.redundant},
+            {**self.parents, **other.parents},
+            max(self.error, other.error),
         )
-        return Basis(*parts, error=max(self.error, other.error))  # type: ignore[misc]
 
     def equations(self, columns: Sequence[Any], codes: Sequence[Array]) -> list[Any]:
         """A column for each factor's equation, in this basis. A redundant level has none."""

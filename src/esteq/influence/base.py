@@ -111,8 +111,7 @@ class Influence:
 
     def sandwich(self, meat: Array) -> Array:
         """A⁻¹MA⁻ᵀ."""
-        product = self.inverse.dot(meat).dot(self.inverse.T)
-        return (product + product.T) / 2
+        return Bread(self.bread, self.inverse).sandwich(meat)
 
     def magnitude(self) -> Array:
         """The size of the estimates in each direction, to which their rounding is proportional."""

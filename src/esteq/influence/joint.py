@@ -38,9 +38,7 @@ class Feed(NamedTuple):
     """How a part depends on m values that it was given."""
 
     slopes: Array  # (k, m): the derivative of its directions in those values
-    tangents: Mapping[
-        int, Array
-    ]  # their (m, k) derivative in the directions of each earlier part, by position
+    tangents: Mapping[int, Array]  # their (m, k) derivative in each earlier part's directions, by position
     wide: SystemScores | None  # its equations, differentiated along its own directions and then the m values
     refit: Callable[[Array, Mapping[int, Array]], Array] | None  # from multipliers and the earlier estimates
     lacks: Mapping[Need, str]

@@ -57,7 +57,7 @@ def _unweighted(values: Array, block: Block) -> Array:
 def _require_linear(system: System, beta: Array) -> None:
     """Check that the Jacobian still predicts Σψ after steps that move each row by more than its size."""
     total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
-    size = np.sqrt(np.diag(meat) * system.nobs)
+    size = np.sqrt(np.diag(meat) * system.data.nobs)
     with np.errstate(all="ignore"):
         reach = np.nanmin(np.where(size[:, None] > 0, size[:, None] / abs(jacobian), np.inf), axis=0)
         step = (abs(beta) + np.where(np.isfinite(reach), reach, 1)) * (

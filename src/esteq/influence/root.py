@@ -125,7 +125,7 @@ class RootInfluence(Influence):
         system, route, k = self.system, self.system.route, self.source.k
         if route.name != "factored" or k > _CHEAP_FACTORS:
             return False
-        if not isinstance(route, Recorded) or system.size * k**2 <= _FEW_ENTRIES:
+        if not isinstance(route, Recorded) or system.data.size * k**2 <= _FEW_ENTRIES:
             return True
         with np.errstate(all="ignore"):
             return len(route.at(self.source.params).factors(slice(0, 2)).left) <= _CHEAP_RANK
@@ -144,10 +144,10 @@ class RootInfluence(Influence):
         size = max(_SAMPLE_ROWS, 40 * self.k)
         if (pilot := self.system.pilot(size, above=10 * size)) is None:
             return if_at_hand(self._halves, tuple) if self.system.route.name == "factored" else ()
-        if pilot.size < 2:
+        if pilot.data.size < 2:
             return ()
         halves = (_every_other_row(pilot, first) for first in (0, 1))
-        return tuple(self._sample(half, self.data.nobs / half.nobs) for half in halves)
+        return tuple(self._sample(half, self.data.nobs / half.data.nobs) for half in halves)
 
     def _halves(self) -> tuple[Sample, ...]:
         """Those of all the rows. The second is what the first leaves."""

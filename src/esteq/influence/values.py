@@ -19,7 +19,6 @@ from esteq.system.pool import map_sum
 Refit = Callable[[Array], Array]
 
 _NO_LEVERAGE = "only influence values are known. Use a plain sandwich, such as 'HC0' or 'CR1'"
-_JUMPS = "this estimator jumps, as a quantile does. Use a plain sandwich or a Bootstrap."
 
 
 class SpanBlock:
@@ -43,7 +42,7 @@ class ValueInfluence(Influence):
     """Estimates whose error is about Σ weightᵢ·freqᵢ·valuesᵢ, with a row of `values` for each stored row.
 
     An estimate whose values are all zero is fixed. `refit` gives the estimates when the stored rows count so
-    many times more, and `smooth` says that a jackknife of it is valid. `count` is the k of HC1 and CR1S.
+    many times more. `count` is the k of HC1 and CR1S.
     """
 
     def __init__(
@@ -52,10 +51,9 @@ class ValueInfluence(Influence):
         values: Array,
         data: Data,
         refit: Refit | None = None,
-        smooth: bool = True,
         count: int | None = None,
     ) -> None:
-        self.values, self.refit, self.smooth = values, refit, smooth
+        self.values, self.refit = values, refit
         moves = np.asarray((values if data.kept is None else values[data.kept]).any(axis=0))
         moves[0] |= not moves.any()  # a covariance needs one direction
         moving, k = values if moves.all() else values[:, moves], int(moves.sum())
@@ -72,7 +70,6 @@ class ValueInfluence(Influence):
             self.lacks = dict.fromkeys(Need, f"{_NO_LEVERAGE}, or Bootstrap(kind='wild').")
         else:
             self.lacks = dict.fromkeys((Need.LEVERAGE, Need.MODEL), f"{_NO_LEVERAGE}, or a Bootstrap.")
-            self.lacks |= {} if smooth else {Need.DERIVATIVES: _JUMPS}
 
     def refits(
         self, multipliers: Callable[[int], Array], count: int, workers: int | None, label: str

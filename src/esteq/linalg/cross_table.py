@@ -118,9 +118,7 @@ class CrossTable:
             if weight not in self._constants:
                 self._constants[weight] = np.full(len(rows.codes), weight)
             weight = self._constants[weight]
-        return coo_array(
-            (weight, (rows.codes, columns.codes)), shape
-        )  # unsorted, since a sort costs six products
+        return coo_array((weight, (rows.codes, columns.codes)), shape)  # a sort would cost six products
 
     def _own(self, f: int, g: int) -> Array:
         """The diagonal block of two factors with the same labels."""
