@@ -139,3 +139,12 @@ def test_many_levels_stay_sparse_and_give_the_dense_result(monkeypatch):
     monkeypatch.setattr("esteq.data.formula.encoding.Encoding.is_sparse", lambda self, n: False)
     dense = esteq.ate("y ~ a + C(g)", frame, treatment="a")
     assert_allclose([fit.params[:3], fit.se[:3]], [dense.params[:3], dense.se[:3]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_level_that_one_arm_lacks_is_named_as_a_lack_of_overlap(method):
+    rng = np.random.default_rng(0)
+    site = np.repeat(list("abc"), [50, 47, 3])
+    frame = {"y": rng.integers(2, size=100), "a": rng.integers(2, size=100) * (site != "c"), "site": site}
+    with pytest.raises(esteq.IdentificationError, match="rules out an arm in 3 rows, first row 97"):
+        esteq.ate("y ~ site", frame, treatment="a", method=method)

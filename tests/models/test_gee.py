@@ -216,3 +216,16 @@ def test_binomial_counts_match_geeglm():
     assert_allclose(fit.alpha, np.mean(pearson * np.roll(pearson, 1, axis=1)) / fit.scale)
     no_trials = pd.concat([frame, frame[:1].assign(y=0, n=0)])
     assert_same(esteq.gee("y ~ x", no_trials, trials="n", **options), fit)
+
+
+def test_a_correlation_that_is_too_negative_gives_way_to_independence():
+    sizes = [4, 4, 4, 4, 4, 4, 30]
+    frame = pd.DataFrame({"id": np.repeat(range(7), sizes), "x": np.sin(np.arange(54))})
+    frame["y"] = np.tile([1, -1], 27) * np.where(frame.id < 6, 3, 1) + frame.x
+    fit = esteq.gee("y ~ x", frame, cluster="id", correlation="exchangeable")
+    expected = sm.OLS(frame.y, sm.add_constant(frame.x)).fit(
+        cov_type="cluster", cov_kwds={"groups": frame.id, "use_correction": False}
+    )
+    assert "not possible" in " ".join(str(fit).split())
+    for found in fit, pickle.loads(pickle.dumps(fit)):
+        assert_allclose([found.params, found.with_cov("CR0").se], [expected.params, expected.bse])

@@ -81,8 +81,10 @@ def total(
     labels = list(labels if names is None else [names] if isinstance(names, str) else names)
     if len(labels) != matrix.shape[1]:
         raise InputError(f"There are {len(labels)} names for {matrix.shape[1]} totals.")
+    y, X = _constant(len(matrix), index) if data is None else ("~ 1", data)
     sample = read(
-        *(_constant(len(matrix), index) if data is None else ("~ 1", data)),
+        y,
+        X,
         Form(outcomes=None),
         weights=weights,
         cov=Survey() if cov is None and cluster is None else as_design(choose(cov, cluster)),

@@ -82,6 +82,11 @@ class Grouping:
         parts = [[f"{name} = {value}" for value in values] for name, values in self.labels.items()]
         return [", ".join(group) for group in zip(*parts, strict=True)] or [""]
 
+    @property
+    def short_names(self) -> list[Any]:
+        """The values themselves if there is one column, and otherwise `names`."""
+        return next(iter(self.labels.values())) if len(self.labels) == 1 else self.names
+
     def members(self) -> list[Array]:
         """The positions of each group's rows."""
         ends = np.bincount(self.codes, minlength=self.size).cumsum()

@@ -140,7 +140,7 @@ class AbsorbedFit(Regression):
                 evaluated.require_finite()
                 labels = term.labels_in(evaluated)
                 if term.slope is not None:
-                    slopes[key] = term.slope_in(evaluated)
+                    slopes[key] = evaluated.numbers(term.slope)
             codes.append(self._levels.codes(key, *labels))
         return codes, slopes
 

@@ -87,6 +87,10 @@ class GeeFit(Regression):
         super().__init__(*args, **options)
         self.alpha, self.scale = solution.alpha, solution.scale
         self._correlation = solution.working.describe(solution.alpha)
+        if solution.rejected is not None:
+            self._correlation += (
+                f", as its estimate, {solution.rejected:.3g}, is not possible for these clusters"
+            )
 
     @property
     def _outcome(self) -> Array:

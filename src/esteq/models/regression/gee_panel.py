@@ -43,6 +43,7 @@ class Solution(NamedTuple):
     alpha: float
     scale: float
     working: Independent
+    rejected: float | None = None  # an estimate of α that was too negative to use, so that α is 0
 
 
 class _Point(NamedTuple):
@@ -164,7 +165,8 @@ class Panel:
         if self.alpha is not None and not working.lowest < self.alpha < 1:
             raise InputError(f"With these clusters, alpha must lie between {working.lowest:.3g} and 1.")
         Z, upper, back = orthonormal(X)
-        known = None if independent.undetermined else known  # which then has NaN in it
+        if known is not None and (independent.undetermined or np.allclose(known, independent.params, atol=0)):
+            known = None  # it has NaN in it, or may be the outcome of a rejected α
         start = independent.params if known is None else known
         scoring = _Scoring(y, Z, offset, trials, weights, weights * freq, self.family, working, self.alpha)
         search, origin = Search(), upper @ start
@@ -180,6 +182,12 @@ class Panel:
                 "correlation='independence'.",
                 [start + back @ (gamma - origin) for gamma in search.history],
             ) from None
+        if point.estimated_alpha <= working.lowest:  # as is common with large clusters and little correlation
+            return (
+                replace(self, alpha=0.0)
+                .solve(independent, multipliers)
+                ._replace(rejected=point.estimated_alpha)
+            )
         if point.alpha != point.estimated_alpha:
             raise ConvergenceError(
                 f"The working correlation is estimated as {point.estimated_alpha:.3g}, which is not possible "

@@ -126,9 +126,7 @@ def baseline_hazard(fit: CoxFit, times: Any) -> Estimate | pd.DataFrame:
         )
     import pandas as pd
 
-    labels = list(fit._strata.labels.values())
-    labels = labels[0] if len(labels) == 1 else fit._strata.names
-    columns = {} if cohort.strata is None else {"stratum": pd.Index(labels)[baseline.strata]}
+    columns = {} if cohort.strata is None else {"stratum": pd.Index(fit._strata.short_names)[baseline.strata]}
     with np.errstate(over="ignore"):
         hazard = np.exp(baseline.log_cumulative - baseline.centre @ baseline.beta)
     if fit._drift is not None:

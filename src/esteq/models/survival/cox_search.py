@@ -26,8 +26,9 @@ def cox_root(problem: Problem) -> Root:
     """The verified maximum, for a problem whose equations are `CoxEquations`."""
     equations = cast(CoxEquations, problem.system.route)
     if not problem.names:  # the baseline alone, which other fits are tested against
+        empty = np.eye(0)
         return Root(
-            problem.system, problem.start, (), problem.start, *np.zeros((3, 0, 0)), refit=_no_estimates
+            problem.system, problem.start, (), problem.start, empty, empty, empty, refit=_no_estimates
         )
     with np.errstate(all="ignore"):
         _require_varying(equations, problem)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from esteq.models.base import ModelFit
 from esteq.models.columns import dense_design
 from esteq.models.treatment.learners import splits
 from esteq.models.treatment.study import Arms, Study
-from esteq.models.treatment.working import Working, add_propensity, labels_of
+from esteq.models.treatment.working import labels_of, propensity_alone
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -53,14 +53,11 @@ class AteFit(ModelFit):
     @cached_property
     def _weighting(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         """The arrays and parameters that give the weights. The g-formula fits a propensity only on request."""
-        data, theta = dict(zip(self.psi.roles, self._data, strict=True)), self._layout.unpack(self._point)
+        data = dict(zip(self.psi.roles, self._data, strict=True))
         if "W" in data or "e" in data:
-            return data, theta
-        working = Working()
-        add_propensity(working, self._study)
-        columns = data["assigned"], working.data["W"]
-        problem = self._sample.pose(partial(_propensity_score, self.psi), columns, working.init)
-        return data | working.data, problem.layout.unpack(problem.solve().params)
+            return data, self._layout.unpack(self._point)
+        own, theta = propensity_alone(self._study, self.psi)
+        return data | own, theta
 
     @cached_property
     def _propensities(self) -> Array:
@@ -171,10 +168,6 @@ class AteFit(ModelFit):
 
 def _is_model(path: tuple[Any, ...]) -> bool:
     return path[0] in ("propensity", "censoring", "outcome")
-
-
-def _propensity_score(effect: Effect, assigned: Array, W: Any, theta: Mapping[str, Any]) -> dict[str, Any]:
-    return effect.working_models({"assigned": assigned, "W": W}, theta)
 
 
 def _differences(

@@ -14,7 +14,7 @@ from esteq.errors import ConvergenceError, IdentificationError, InputError, list
 from esteq.influence.base import Domain, to_directions
 from esteq.models.inputs.sample import Sample
 from esteq.models.treatment.study import Study
-from esteq.models.treatment.working import Working
+from esteq.models.treatment.working import Working, propensity_alone
 from esteq.solve.root import Root
 
 if TYPE_CHECKING:
@@ -49,6 +49,10 @@ def solved(study: Study, psi: Effect, data: dict[str, Any], models: Working) -> 
     try:
         root = problem.solve()
     except (ConvergenceError, IdentificationError):
+        if "e" not in data:  # the usual cause is a level that one arm lacks
+            _require_overlap(
+                psi, *propensity_alone(study, psi, nuisance=["propensity"]), sample, learnt=False
+            )
         if psi.contrast != "difference":
             _require_means_in_range(study, psi, data, models)
         raise
@@ -124,10 +128,11 @@ def _require_overlap(psi: Effect, data: dict[str, Any], theta: Any, sample: Samp
             "other row can stand for it. Drop such rows, merge their levels, or use method='gformula'."
         )
     if (rows := (targeted & (e.min(axis=0) < _NO_CHANCE)) if targeted.any() else sample.mass > 0).any():
-        remedy = "clip=(0.01, 0.99) or a smoother learner" if learnt else "merged levels or method='gformula'"
+        remedy = "merge their levels, or extrapolate by method='gformula' with the treatment in the formula"
+        remedy = "or use clip=(0.01, 0.99) or a smoother learner" if learnt else remedy
         first = sample.rows.label(int(rows.argmax()))
         raise IdentificationError(
             f"The propensity model rules out an arm in {rows.sum():,} rows, first {first}"
             f"{'' if learnt else ', by separation'}. The arms do not overlap there, so no weighting can compare "
-            f"them. Drop those rows, or use estimand='overlap', {remedy}."
-        )
+            f"them. Drop those rows, use estimand='overlap', {remedy}."
+        ) from None

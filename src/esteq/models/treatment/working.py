@@ -21,6 +21,7 @@ from esteq.models.treatment.study import Study, by_group
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
+    from esteq.models.treatment.equations import Effect
 
 _SUMS_TO_ONE = 0.005  # probabilities may have been rounded, as in 0.333 for each of three arms
 
@@ -71,13 +72,27 @@ def add_propensity(working: Working, study: Study) -> None:
     W, labels = design.X, labels_of(design)
     if columns := study.sample.labels("strata"):
         strata = Grouping.of(study.sample, columns)
-        names = next(iter(strata.labels.values())) if len(columns) == 1 else strata.names
-        W, labels = by_group(np.ones((len(strata.codes), 1)), strata), [f"stratum {name}" for name in names]
+        W, labels = (
+            by_group(np.ones((len(strata.codes), 1)), strata),
+            [f"stratum {name}" for name in strata.short_names],
+        )
     if len(others) == 1:
         working.add(study, "propensity", {"W": W}, np.zeros(len(labels)), labels)
     else:
         start = np.zeros((len(others), len(labels)))
         working.add(study, "propensity", {"W": W}, start, [f"{arm}: {x}" for arm in others for x in labels])
+
+
+def propensity_alone(study: Study, psi: Effect, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays and the estimates of the propensity model, fitted apart from the rest."""
+    working = Working({"assigned": study.assigned})
+    add_propensity(working, study)
+
+    def score(assigned: Array, W: Any, theta: Mapping[str, Any]) -> dict[str, Any]:
+        return psi.working_models({"assigned": assigned, "W": W}, theta)
+
+    problem = study.sample.pose(score, list(working.data.values()), working.init, **options)
+    return working.data, problem.layout.unpack(problem.solve().params)
 
 
 def known_propensities(study: Study, given: Any) -> Array:
