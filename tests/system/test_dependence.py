@@ -683,3 +683,19 @@ def test_frames_in_a_list_stay_frames():
     assert_allclose(fit.se, y.reshape(-1, 8).mean(axis=1).std() / np.sqrt(n / 8))
     with pytest.raises(esteq.PsiError, match="second sample"):
         esteq.fit(lambda two, b: two[0].y.values - two[1].x.mean() - b, [frame, frame[:50]], init=0)
+
+
+SECOND = np.random.default_rng(2).normal(size=80)
+SECOND_SAMPLES = {
+    "text": (np.where(SECOND > 0, "yes", "no"), lambda v: (v == "yes").mean()),
+    "with a gap": (np.r_[SECOND, np.nan], np.nanmean),
+    "beside a time": (pd.DataFrame({"time": np.arange(80) / 12, "v": SECOND}), lambda d: d["v"].mean()),
+    "a tuple of columns": ((SECOND, SECOND**2), lambda v: v[0].mean()),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_SAMPLES)
+def test_a_second_sample_is_known_in_any_form(name):
+    sample, statistic = SECOND_SAMPLES[name]
+    with pytest.raises(esteq.PsiError, match="second sample"):
+        esteq.fit(lambda y, v, b: y - statistic(v) - b, y, sample, init=0)

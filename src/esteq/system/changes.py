@@ -146,7 +146,11 @@ class Inputs(NamedTuple):
 
         def apply(value: Any) -> Any:
             if length(value) is None:
-                return _Changer(change, self.rows, rows)(value) if any(map(len, held(value))) else value
+                return (
+                    _Changer(change, self.rows, rows)(value)
+                    if any(x.shape[0] for x in held(value))
+                    else value
+                )
             if length(value) != self.rows:
                 return _across(value, self.rows, change)
             if isinstance(value, Table) and rows is not None and len(rows) != self.rows:
@@ -232,9 +236,11 @@ def closed_over_values(function: Any, depth: int = _DEEPEST_CALL) -> list[Any]:
         elif isinstance(getattr(value, "shape", None), tuple):
             found.append(value)
         else:
-            if isinstance(value, (list, tuple, dict)) and len(value) >= _SHORTEST_LIST:
+            is_long = isinstance(value, (list, tuple, dict)) and len(value) >= _SHORTEST_LIST
+            if is_long:
                 found.append(value)
-            found += held(value)
+            if not (is_long and type(value) is list and isinstance(value[0], (float, int))):
+                found += held(value)
     return found
 
 
