@@ -211,7 +211,7 @@ class Chunk:
         sums: Array
         if rows is None:
             sums = np.bincount(codes, values, size)
-        elif len(codes) < _FEW_ROWS or not rows.matrix.flags.c_contiguous or rows.matrix.shape[1] == 1:
+        elif len(codes) < _FEW_ROWS or rows.matrix.shape[1] == 1:
             sums = np.empty((size, rows.matrix.shape[1]))
             for place, column in enumerate(rows.matrix.T):
                 sums[:, place] = np.bincount(codes, column * values, size)
@@ -219,5 +219,5 @@ class Chunk:
             from scipy.sparse import csc_array
 
             entries = np.ascontiguousarray(values), codes, np.arange(len(codes) + 1)
-            sums = csc_array(entries, (size, len(codes))) @ rows.matrix
+            sums = csc_array(entries, (size, len(codes))) @ rows.by_rows
         return LevelSums(self._equations.factors[f].size, [(start, sums)])

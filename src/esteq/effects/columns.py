@@ -75,22 +75,27 @@ class Scaled:
         weight = self.weight
         return times(self.matrix, weight if isinstance(weight, float) else weight[:, None])
 
+    @once
+    def by_rows(self) -> Array:
+        """The matrix with each row contiguous, as a sparse product needs it."""
+        return np.ascontiguousarray(self.matrix)
+
     def _column(self, counts: Array | None) -> Array:
         weight = times(self.weight, counts)
         return np.full(len(self.matrix), weight) if isinstance(weight, float) else weight
 
     def total(self, counts: Array | None) -> Array:
-        return self._column(counts).dot(self.matrix)
+        return self._column(counts) @ self.matrix
 
     def squares(self, counts: Array | None) -> Array:
-        return np.square(self._column(counts)).dot(np.square(self.matrix))
+        return np.square(self._column(counts)) @ np.square(self.matrix)
 
     def cross(self, other: Scaled, counts: Array | None) -> Array:
         """The sum of the outer products of the rows."""
         weight = times(times(self.weight, other.weight), counts)
         if isinstance(weight, float):
-            return weight * self.matrix.T.dot(other.matrix)
-        return (self.matrix * weight[:, None]).T.dot(other.matrix)
+            return weight * (self.matrix.T @ other.matrix)
+        return (self.matrix * weight[:, None]).T @ other.matrix
 
 
 def split(pieces: Iterator[Scaled], wanted: list[int], own: list[int]) -> tuple[Scaled, list[Array]]:
