@@ -10,6 +10,7 @@ from esteq.compiler.differentiate import forward
 from esteq.compiler.differentiate import rules as slopes
 from esteq.compiler.graph import ops
 from esteq.compiler.graph.nodes import BETA, Tape, Unrecordable, leaf
+from esteq.compiler.unrecorded import differences
 
 UFUNCS = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
 NUMPY = {f for f in UFUNCS if "d" * f.nin + "->d" in f.types}
@@ -53,3 +54,18 @@ def test_the_slope_of_log_ndtr_in_the_tails(x):
     far = x < -40  # where the asymptotic series of Mills's ratio is exact to rounding
     expected = -x / (1 - x**-2 + 3 * x**-4 - 15 * x**-6 + 105 * x**-8) if far else norm.pdf(x) / norm.cdf(x)
     assert_allclose(derivative(special.log_ndtr, np.array([x]), 0), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("log_variance", [0, -5, -9, -10, -11, -14, -20, -27.5])
+def test_differences_do_not_reach_an_asymptote(log_variance):
+    v, tau = np.linspace(0.5, 2, 30), np.exp(log_variance)
+    found = differences.jacobian(lambda b: np.log(v + np.exp(b[0])), np.array([log_variance], float))
+    assert_allclose(found[:, 0], tau / (v + tau), rtol=1e-4, atol=1e-13)
+
+
+@pytest.mark.parametrize("log_variance", [-44.17, -53.37, -150.0])
+def test_a_parameter_without_effect_has_next_to_no_slope(log_variance):
+    v = np.linspace(0.5, 2, 30)
+    assert (
+        abs(differences.jacobian(lambda b: np.log(v + np.exp(b[0])), np.array([log_variance]))).max() < 1e-4
+    )

@@ -22,6 +22,7 @@ _RESCALING = 1e-4, 1e6  # the limits on the factor by which one trial divides th
 _TRIALS = 12  # enough, within those limits, to span any scale
 _DECADES = 6  # by which extrapolation may move its step
 _RICHARDSON = 100  # extrapolation cancels the leading error, so its best step is longer by this factor
+_BEND = 0.1  # the share of the change over such a step that curvature may explain
 _RATIO = 1.9  # not 2, at which both steps could round alike and hide the error
 
 
@@ -52,6 +53,7 @@ def find_step(
 
     `first` is the value at the first `step`, if that is known.
     """
+    short, long = 0.0, np.inf  # the best steps so far on either side, which bracket the search
     for turn in range(_TRIALS):
         value = along(step) if turn or first is None else first
         if not np.isfinite(value).all() and (np.isfinite(centre) & ~np.isfinite(value)).any():
@@ -62,7 +64,10 @@ def find_step(
             return step, value
         if not change and ((value != centre).any() or step > _LONGEST_STEP):
             return step, value
+        short, long = (step, long) if change < 1 else (short, step)
         step = max(least, step / float(np.clip(change, *_RESCALING)))
+        if short and long < np.inf and not _LEEWAY * short < step < long / _LEEWAY:
+            step = float(np.sqrt(short * long))  # the change is far from proportional to the step
     return step, along(step)
 
 
@@ -93,6 +98,20 @@ def extrapolate(along: Along, step: float, scale: Array) -> Slope:
     return best
 
 
+def slope_near(along: Along, step: float, change: Array, scale: Array, stretch: float) -> Slope:
+    """The slope at zero, given the `change` over a `step` from `find_step`, which is far above rounding.
+
+    A step `stretch` times as long keeps more digits. But where a parameter has little effect, as log σ has near
+    σ = 0, it may reach an asymptote, whose slope has a small error too. So that slope must explain the change.
+    """
+    for start, allowed in (stretch * step, _BEND), (step, _LEEWAY):
+        found = extrapolate(along, start, scale)
+        if _relative(found.value * step - change, scale) <= allowed * _relative(change, scale):
+            return found
+    central = (along(step) - along(-step)) / (2 * step)  # it is flat here, and steep further on
+    return Slope(central, central, step)
+
+
 def jacobian(function: Callable[[Array], Array], at: Array, steps: Array | None = None) -> Array:
     """The derivative of each entry of `function`, with the parameters along a new last axis."""
     with np.errstate(all="ignore"):
@@ -106,9 +125,8 @@ def jacobian(function: Callable[[Array], Array], at: Array, steps: Array | None 
 
             if steps is None or not steps[place]:
                 size = abs(float(at[place]))
-                step, _ = find_step(along, centre, scale, _FIRST_STEP * (size or 1), LEAST_STEP * size)
-                step *= _RICHARDSON
+                step, ahead = find_step(along, centre, scale, _FIRST_STEP * (size or 1), LEAST_STEP * size)
+                slopes.append(slope_near(along, step, ahead - centre, scale, _RICHARDSON).value)
             else:
-                step = steps[place]
-            slopes.append(extrapolate(along, step, scale).value)
+                slopes.append(extrapolate(along, steps[place], scale).value)
     return np.stack(slopes, axis=-1)
