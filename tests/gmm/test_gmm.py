@@ -8,6 +8,7 @@ from linearmodels.iv import IV2SLS, IVGMM, IVLIML
 from numpy.testing import assert_allclose
 from oracles import design, reference
 from scipy.optimize import least_squares, minimize
+from scipy.special import expit
 
 import esteq
 
@@ -317,3 +318,18 @@ def test_no_step_crosses_a_pole(init):
     assert_allclose(
         esteq.gmm(score, t, init=init).params, esteq.fit(score, t, init=[0.004, 1.2]).params, rtol=1e-6
     )
+
+
+def test_iterated_steps_that_overshoot_still_settle():
+    rng = np.random.default_rng(3)
+    X = np.c_[np.ones(1000), rng.normal(size=(1000, 3))]
+    a = rng.random(1000) < expit(X @ [0, -1, 0.5, -0.25])
+
+    def balance(b):
+        p = expit(X @ b)
+        return np.c_[X * (a - p)[:, None], X * ((a - p) / p / (1 - p))[:, None]]
+
+    found = esteq.gmm(balance, init=np.zeros(4), steps="iterated").params
+    whiten = np.linalg.inv(np.linalg.cholesky(balance(found).T @ balance(found)))
+    again = least_squares(lambda b: whiten @ balance(b).sum(axis=0), found + 0.01, xtol=1e-14, ftol=1e-14)
+    assert_allclose(found, again.x, atol=1e-5)

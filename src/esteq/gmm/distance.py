@@ -104,6 +104,7 @@ class Distance:
     def _descend(self, whiten: Array, beta: Array) -> Minimum:
         system, search = self.system, self.search()
         scale = np.zeros(system.k)  # the largest so far, so that a column that fades does not run away
+        lengths: list[float] = []  # of the steps so far
 
         def evaluate(beta: Array) -> _Point:
             sums = system.sums(beta, jacobian=True, meat=True)
@@ -119,11 +120,15 @@ class Distance:
             spread = np.sqrt(abs(np.vecdot(equations @ point.sums.meat, equations)))
             rounding = abs(equations) @ abs(point.sums.jacobian) @ system.magnitude(point.beta)
             unmet = parts.U.T @ misfit
-            length = np.linalg.norm(unmet / (spread + ROUNDING / TOLERANCE * rounding + TINY))
+            length = float(np.linalg.norm(unmet / (spread + ROUNDING / TOLERANCE * rounding + TINY)))
+            lengths.append(length)
             whole = -move @ parts.axes @ unmet
-            return Step(whole, float(length), unmet @ unmet, lambda f: move @ _damped_step(parts, misfit, f))
+            return Step(whole, length, unmet @ unmet, lambda f: move @ _damped_step(parts, misfit, f))
 
         def accept(point: _Point, step: Step, trial: _Point, fraction: float) -> bool:
+            # Steps that overshoot may lose less than rounding can show, and do so for ever.
+            if step.length > min(lengths) and not trial.objective > point.objective:
+                return False
             return armijo(point, step, trial, fraction) and not system.crosses_pole(point.beta, trial.beta)
 
         try:

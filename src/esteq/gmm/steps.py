@@ -17,7 +17,7 @@ from esteq.gmm.moments import deterministic_weights, instrument_products, redund
 from esteq.gmm.weighting import NO_VARIANCE, Weighting
 from esteq.linalg.tolerances import ROUNDING
 from esteq.solve.diagnosis import on_bound
-from esteq.solve.loop import TOLERANCE, SolverFailure, Step, iterate
+from esteq.solve.loop import NEAR, TOLERANCE, SolverFailure, Step, iterate
 from esteq.system.system import System
 
 MAX_REWEIGHTINGS = 500
@@ -126,8 +126,11 @@ class Steps(Distance):
             unit = se + ROUNDING / TOLERANCE * abs(point.beta)
             return Step(move, float(np.max(abs(move) / unit, where=unit > 0, initial=0)))
 
+        def accept(point: _Reweighted, step: Step, trial: _Reweighted, fraction: float) -> bool:
+            return step.length > NEAR or propose(trial).length < step.length  # or else rounding is what moves
+
         try:
-            point, _ = iterate(evaluate, propose, None, beta, search, max_steps=MAX_REWEIGHTINGS)
+            point, _ = iterate(evaluate, propose, accept, beta, search, max_steps=MAX_REWEIGHTINGS)
         except SolverFailure:
             raise ConvergenceError(
                 f"The GMM weights did not settle in {len(search.history)} steps, which suggests wrong moments or "

@@ -56,12 +56,11 @@ def across(X: Any, values: Array) -> Array:
 
 def product(a: Any, b: Any) -> Any:
     """`a @ b`. Where the result is small, `matmul` keeps Python's lock, and `dot` lets other threads run."""
-    if type(a) is type(b) is np.ndarray and a.ndim <= 2 and b.ndim <= 2 and a.flags.forc and b.flags.forc:
-        return a.dot(b)
-    if (
-        type(a) is np.ndarray and a.ndim == 2 and a.shape[1:] == b.shape == (1,)
-    ):  # a strided column, slow in matmul
-        return a[:, 0] * b[0]
+    if type(a) is type(b) is np.ndarray:
+        if a.ndim == 2 and a.shape[1:] == b.shape == (1,):  # BLAS is slow on a single column
+            return a[:, 0] * b[0]
+        if a.ndim <= 2 and b.ndim <= 2 and a.flags.forc and b.flags.forc:
+            return a.dot(b)
     return a @ b
 
 

@@ -161,6 +161,9 @@ def approach(*method: Any, **options: Any) -> Array:
 
 
 def armijo(point: Any, step: Step, trial: Any, fraction: float) -> bool:
-    """The test of a step for points that have an `objective` to be maximised (Armijo, 1966)."""
-    promised = _ARMIJO * fraction * step.slope - ROUNDING * abs(point.objective)
-    return bool(promised <= trial.objective - point.objective < np.inf)
+    """The test of a step for points that have an `objective` to be maximised (Armijo, 1966).
+
+    A whole step may gain less than rounding can show. A shortened one may not, or any would pass in the end.
+    """
+    rounding = ROUNDING * abs(point.objective) if fraction == 1 else 0.0
+    return bool(_ARMIJO * fraction * step.slope - rounding <= trial.objective - point.objective < np.inf)
