@@ -26,6 +26,10 @@ class Groups(NamedTuple):
         np.minimum.at(first, self.codes[rows], rows)
         return first
 
+    def differs_within(self, values: Array) -> Array:
+        """Which of the values, in one column or several, differ from those of their group's first row."""
+        return values != values[self.first_rows()[self.codes]]
+
 
 def compact(codes: Array, kept: Array | None = None) -> Groups:
     """Renumber codes of zero or more, in order, so that each is used by one of the `kept` rows."""

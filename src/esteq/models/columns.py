@@ -19,7 +19,7 @@ def dense_design(X: Any) -> Array:
     return dense(X)
 
 
-def take(rows: Array | None, *columns: Any) -> list[Any]:
+def take_each(rows: Array | None, *columns: Any) -> list[Any]:
     """These rows of each column that is an array."""
     return [column[rows] if rows is not None and np.ndim(column) else column for column in columns]
 

@@ -14,13 +14,11 @@ from esteq.data.arrays import is_sparse
 from esteq.linalg.matrices import across, dense, gram, inverse_root, scale_rows
 from esteq.linalg.rank import SVD, pivots
 from esteq.linalg.subspace import Undetermined
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.inputs.sample import Sample
 
 MISSES_CONSTANT = 1e-7  # relative; regressors that fit a constant no better than this do not span it
-_COLLINEAR = (
-    1e-10  # a column this close to the span of the others differs from it by little more than rounding
-)
+_COLLINEAR = 1e-10  # a column this close to the span of the others differs by little more than rounding
 _MAX_INFLATION = 1e5  # the variance inflation factor at which normal equations have lost five digits
 
 
@@ -55,12 +53,10 @@ def orthonormal(X: Array) -> tuple[Array, Array, Array]:
 
 
 def constant_column(X: Any) -> tuple[int, float] | None:
-    """The place and value of the first column that is constant and not zero."""
+    """The place and value of the first column that is constant and not zero. Rows that do not count may be NaN."""
     first, last = dense(X[:1])[0].tolist(), dense(X[-1:])[0].tolist()
     for place, value in enumerate(first):
-        if value and (
-            last[place] == value or math.isnan(last[place])
-        ):  # a row that does not count may be NaN
+        if value and (last[place] == value or math.isnan(last[place])):
             column = dense(X[:, [place]]) if is_sparse(X) else X[:, place]
             if (same := column == value).all() or (same | np.isnan(column)).all():
                 return place, float(value)
@@ -90,7 +86,7 @@ def conditioned(sample: Sample, role: str = "X") -> Conditioned:
     """Prepare a design for `regress`, refusing gaps, and redundant columns that are not nuisances."""
     sample.require_finite()
     kept = sample.counted
-    X, counts = take(kept, sample.designs[role].X, sample.counts)
+    X, counts = take_each(kept, sample.designs[role].X, sample.counts)
     if stable_inverse_root(gram(X, counts)) is not None and X.shape[0] > X.shape[1]:
         return Conditioned(X, np.eye(X.shape[1]), counts, kept)
     back, undetermined = _determined(sample, role)

@@ -166,9 +166,7 @@ class Reads:
     bases: list[str] = field(default_factory=list)  # learnt, and not as moments that partitions can pool
     mixing: list[str] = field(default_factory=list)
     lags: list[Reach] = field(default_factory=list)  # the steps along the rows that do not name their units
-    untimed: list[tuple[Reach, Array]] = field(
-        default_factory=list
-    )  # the lags that name no time, and their units
+    untimed: list[tuple[Reach, Array]] = field(default_factory=list)  # lags without time=, and their units
 
 
 class Operand(NamedTuple):

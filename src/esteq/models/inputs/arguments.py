@@ -21,10 +21,9 @@ from esteq.data.lazy import overridable, require_in_memory
 from esteq.data.rows import as_freq, as_weights
 from esteq.errors import InputError
 from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
-from esteq.models.inputs.from_arrays import as_matrix, from_arrays
+from esteq.models.inputs.from_arrays import from_arrays
 from esteq.models.inputs.sample import USE_A_FORMULA, Absorbed, Design, Form, Learnt, Sample
-
-__all__ = ["Shared", "as_matrix", "model_entry", "read"]
+from esteq.models.inputs.selection import Selection
 
 
 class Shared(TypedDict, total=False):
@@ -140,26 +139,27 @@ def _read_rows(
     on_disk: bool,
     learnt: Learnt | None,
 ) -> Sample:
-    source, chosen, absorbed = None, None, dict[str, Absorbed]()
+    selection: Selection
+    absorbed: dict[str, Absorbed] = {}
     if isinstance(y, str):
         from esteq.models.inputs.from_formula import from_formula
 
         source, found, columns, absorbed = from_formula(
             {"X": y, **designs}, X, given, covariance, form, subset=subset, learnt=learnt, effects=effects
         )
-        source = source if written is y else replace(source, formula=written)
-        rows = source.rows
+        selection = source = source if written is y else replace(source, formula=written)
     else:
+        source = None
         selection, found, columns = from_arrays(y, {"X": X, **designs}, given, subset, on_disk)
-        rows, chosen = selection.rows, None if subset is None else selection
     for role in [role for role in columns if role.startswith(ABSORB)]:
         labels = columns.pop(role)
         if (key := role.removeprefix(ABSORB)) in absorbed:
             raise InputError(f"The effects of {key!r} are given twice. Leave one out, or name it otherwise.")
         absorbed[key] = Absorbed((labels,), Effects(labels))
-    rows = rows if learnt is None else replace(rows, partial=True)
+    rows = selection.rows if learnt is None else replace(selection.rows, partial=True)
     weights, freq = as_weights(columns.pop("weights", None), rows), as_freq(columns.pop("freq", None), rows)
     offset = as_numbers(columns.pop("offset"), "offset") if "offset" in columns else None
+    chosen = None if subset is None else selection
     sample = Sample(
         found, rows, weights, freq, offset, columns, covariance, source, chosen, absorbed=absorbed
     )

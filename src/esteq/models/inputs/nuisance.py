@@ -46,7 +46,7 @@ def nuisance_columns(coding: Coding, evaluated: Evaluated, X: Any, counted: Arra
         for some in [rows[:FIRST_LOOK], rows] if len(rows) > FIRST_LOOK else [rows]:
             if len(places):
                 cells = reduce(cross, [compact(values[f.text].codes[some].astype(np.intp)) for f in term])
-                places = places[_constant_within(cells, dense(X[np.ix_(some, places)]))]
+                places = places[~cells.differs_within(dense(X[np.ix_(some, places)])).any(axis=0)]
         chosen.update(coding.names[place] for place in places)
     return tuple(name for name in coding.names if name in chosen)
 
@@ -75,9 +75,7 @@ def with_absorbed_margins(
 
     def is_absorbed(margin: Term) -> bool:
         columns = np.column_stack([take(getattr(column(f), "codes", column(f)), counted) for f in margin])
-        return any(
-            _constant_within(compact(take(levels.codes, counted)), columns).all() for levels in effects
-        )
+        return not all(compact(take(x.codes, counted)).differs_within(columns).any() for x in effects)
 
     found: list[Term] = []
     for term in terms:
@@ -88,7 +86,3 @@ def with_absorbed_margins(
                 found.append(margin)
         found.append(term)
     return tuple(found)
-
-
-def _constant_within(cells: Groups, columns: Array) -> Array:
-    return (columns == columns[cells.first_rows()[cells.codes]]).all(axis=0)

@@ -85,10 +85,6 @@ class RowAccess:
         """The sum of `f(fit)` over the parts, where each `fit` has the estimates of all and the rows of one."""
         return f(fit)
 
-    def mean_of(self, fit: Any, f: Callable[[Any], Array]) -> Array:
-        """The same for an `f` that is a weighted mean over rows."""
-        return f(fit)
-
     def rows_of(self, fit: Any, f: Callable[[Any], Array]) -> Any:
         """The same for an `f` that has a number for each row: these end to end."""
         return f(fit)
@@ -109,7 +105,7 @@ def _through(name: str) -> Callable[[F], F]:
     return decorate
 
 
-summed, averaged, by_row = _through("sum_of"), _through("mean_of"), _through("rows_of")
+summed, by_row = _through("sum_of"), _through("rows_of")
 
 
 def predicts(method: F) -> F:

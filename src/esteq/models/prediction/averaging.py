@@ -15,7 +15,7 @@ from esteq.cov.choose import choose
 from esteq.errors import CovarianceError, InputError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import across, dense
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.inputs.grouping import Grouping, indicators
 from esteq.models.inputs.keyword_columns import headed
 from esteq.models.inputs.sample import Sample
@@ -52,7 +52,7 @@ class Averaging:
 
     def totals_times(self, values: Array, X: Any) -> Array:
         """(groups, columns): the same for the values times each column of X."""
-        values, X, codes = take(self.sample.counted, self.weighted(values), X, self.groups.codes)
+        values, X, codes = take_each(self.sample.counted, self.weighted(values), X, self.groups.codes)
         if self.groups.size == 1:
             return across(X, values)[None]
         from scipy.sparse import csc_array

@@ -61,6 +61,12 @@ def slopes_of(sample: Sample) -> dict[str, Array]:
     return {key: factor.slope for key, factor in sample.absorbed.items() if factor.slope is not None}
 
 
+def _equations(sample: Sample, own: Callable[..., Any], start: Array) -> tuple[WithEffects, dict[str, Any]]:
+    """ψ with the sample's effects, and its `init`."""
+    psi = WithEffects(own, tuple(sample.absorbed), tuple(slopes_of(sample)))
+    return psi, {psi.own: start} | {key: factor.effects for key, factor in sample.absorbed.items()}
+
+
 def _with_slopes(arguments: Arguments, sample: Sample) -> tuple[Sample, tuple[Any, ...]]:
     sample, data = arguments(sample)
     return sample, (*data, *slopes_of(sample).values())
@@ -78,8 +84,7 @@ def pose_with_effects(
     recount: bool = False,
 ) -> tuple[Problem, WithEffects, tuple[Any, ...]]:
     """`pose_by_part` with the sample's effects, which add up to `level` at the start; and its ψ and data."""
-    psi = WithEffects(equations, tuple(sample.absorbed), tuple(slopes_of(sample)))
-    init: dict[str, Any] = {psi.own: start} | {key: factor.effects for key, factor in sample.absorbed.items()}
+    psi, init = _equations(sample, equations, start)
     if intercepts := [key for key in psi.keys if key not in psi.sloped]:
         if level:
             init[intercepts[0]] = first = copy.copy(init[intercepts[0]])
@@ -112,15 +117,9 @@ def within(sample: Sample, columns: Array) -> Array:
     if not sample.absorbed:
         return columns
     matrix = np.asarray(columns, float).reshape(len(columns), -1)
-    psi = WithEffects(linear, tuple(sample.absorbed), tuple(slopes_of(sample)))
-    init = {psi.own: np.zeros(matrix.shape[1])} | {
-        key: factor.effects for key, factor in sample.absorbed.items()
-    }
-    data = (
-        np.ones(len(matrix)),
-        matrix,
-        *slopes_of(sample).values(),
-    )  # with a residual of one, the scores are X
+    psi, init = _equations(sample, linear, np.zeros(matrix.shape[1]))
+    # With a residual of one, the scores are X.
+    data = np.ones(len(matrix)), matrix, *slopes_of(sample).values()
     return partialled_at_start(pose(psi, data, init, weights=sample.counts).system).reshape(columns.shape)
 
 

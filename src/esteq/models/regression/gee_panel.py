@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.groups import compact
 from esteq.errors import ConvergenceError, InputError
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import ROUNDING, TINY
-from esteq.models.columns import positive, take
+from esteq.models.columns import positive, take_each
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import orthonormal
 from esteq.models.regression.working_correlation import Autoregressive, Exchangeable, Independent
@@ -28,13 +29,6 @@ MAX_STEPS = 500  # α moves with the estimates, so convergence is only linear
 SETTLED = TOLERANCE / 10  # in standard errors; the steps that are not taken add up to several times the last
 OVERSHOOT = 0.7  # a step that reverses more than this share of the score would oscillate, and is halved
 INSIDE = 0.99  # of its limit, where α is held while its estimate is out of range
-
-
-def _splits(units: Array, clusters: Array) -> Array:
-    """Which rows differ in `units` from another row of their cluster."""
-    last = np.empty(clusters.max() + 1, units.dtype)
-    last[clusters] = units
-    return units != last[clusters]
 
 
 class Solution(NamedTuple):
@@ -125,7 +119,7 @@ class Panel:
     def _working(self, kept: Array | None, weights: Array, freq: Array) -> Independent:
         if self.correlation == "independence":
             return Independent()
-        clusters, time = take(kept, self.clusters, self.time)
+        clusters, time = take_each(kept, self.clusters, self.time)
 
         def refuse(rows: Array, fault: str) -> None:
             if len(rows):
@@ -133,7 +127,7 @@ class Panel:
                 raise InputError(f"With correlation={self.correlation!r}, {fault.format(row)}")
 
         refuse(
-            np.flatnonzero(_splits(weights, clusters)),
+            np.flatnonzero(compact(clusters).differs_within(weights)),
             "weights must be constant within a cluster, but that of {} differs from its cluster's. Weights "
             "that vary would bias the estimates; use correlation='independence' for them.",
         )
@@ -159,8 +153,8 @@ class Panel:
             if part.infinite:  # these rows are fitted exactly in the limit, and say nothing of the rest
                 weights = np.where(part.affects(self.X), 0, weights)
         kept = positive(weights * freq)
-        y, X, offset, weights, freq = take(kept, self.y, self.X, self.offset, weights, freq)
-        (trials,) = take(kept, self.sample.columns.get("trials", 1.0))
+        y, X, offset, weights, freq = take_each(kept, self.y, self.X, self.offset, weights, freq)
+        (trials,) = take_each(kept, self.sample.columns.get("trials", 1.0))
         working = self._working(kept, weights, freq)
         if self.alpha is not None and not working.lowest < self.alpha < 1:
             raise InputError(f"With these clusters, alpha must lie between {working.lowest:.3g} and 1.")

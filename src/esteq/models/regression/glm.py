@@ -166,10 +166,8 @@ def _pose(
     sample: Sample, family: Family, data: tuple[Any, ...], start: Array | None = None
 ) -> tuple[Problem, Any, tuple[Any, ...]]:
     """The problem, with its ψ and data. The negative binomial's θ needs a `start` for all the parameters."""
-    psi, arguments = (
-        _Equations(replace(family, vetted=True), tuple(_extras(sample))),
-        partial(_arguments, family),
-    )
+    psi = _Equations(replace(family, vetted=True), tuple(_extras(sample)))
+    arguments = partial(_arguments, family)
     names = sample.names_with("theta") if family.lacks_theta else sample.names
     options: dict[str, Any] = {"made": data, "recount": "trials" in sample.columns}
     if not sample.absorbed:

@@ -15,7 +15,7 @@ from esteq.data.arrays import is_sparse
 from esteq.data.formula.bars import with_instruments
 from esteq.errors import IdentificationError, InputError, listing
 from esteq.linalg.matrices import dense, gram, inverse_root, scale_rows
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import conditioned, regress, stable_inverse_root
@@ -34,7 +34,7 @@ class AbsorbedIVFit(AbsorbedFit, IVFit):
 
 def _alike(sample: Sample) -> Array:
     """The pairs of a column of X and one of Z that may be equal, as they are in a weighted sum of the rows."""
-    X, Z = take(sample.counted, sample.X, sample.designs["Z"].X)
+    X, Z = take_each(sample.counted, sample.X, sample.designs["Z"].X)
     probe = np.sqrt(np.arange(1.0, X.shape[0] + 1))
     of_X, of_Z = probe @ X, probe @ Z
     return np.argwhere(abs(of_X[:, None] - of_Z) <= _SAME_SUM * abs(of_Z))
@@ -42,7 +42,7 @@ def _alike(sample: Sample) -> Array:
 
 def _differ(pairs: Array, sample: Sample) -> Array:
     """For each of the pairs, 1 if its columns differ."""
-    X, Z = take(sample.counted, sample.X, sample.designs["Z"].X)
+    X, Z = take_each(sample.counted, sample.X, sample.designs["Z"].X)
     if is_sparse(X) and is_sparse(Z):  # of which each column alone would take a pass over all
         X, Z = X[:, pairs[:, 0]], Z[:, pairs[:, 1]]
         return ((abs(X - Z) > _SAME_VALUE * abs(Z)).sum(axis=0) > 0).astype(int)
@@ -53,7 +53,7 @@ def _differ(pairs: Array, sample: Sample) -> Array:
 def _products(back: Array | None, pairs: Array, sample: Sample) -> tuple[Array, Array, Array]:
     """ZᵀWZ and ZᵀWX with Z in the columns `back`, and which of the `pairs` differ."""
     sample.require_finite()
-    X, Z, counts = take(sample.counted, sample.X, sample.designs["Z"].X, sample.counts)
+    X, Z, counts = take_each(sample.counted, sample.X, sample.designs["Z"].X, sample.counts)
     Z = Z if back is None else Z @ back
     return gram(Z, counts), dense(scale_rows(Z, counts).T @ X), _differ(pairs, sample)
 

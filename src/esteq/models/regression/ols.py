@@ -71,18 +71,6 @@ def _whitening(sample: Sample, sigma: Any, ar1: Any) -> tuple[gls.Whiten, float 
     return whiten, float(rho), f"{rows} were whitened for AR(1) errors with correlation {rho:.4g}, {how}."
 
 
-def _absorbing(sample: Sample, is_ordinary: bool) -> OLSFit:
-    if not is_ordinary:
-        raise InputError(
-            "sigma, ar1 and ridge cannot be combined with absorbed effects. Write C(name) among the regressors."
-        )
-    problem, psi, data = pose_linear(sample, _arguments, sample.names)
-    return AbsorbedOLSFit(
-        problem.solve(), problem.layout, sample, psi, data, Homoskedastic(),
-        title="Least squares", ones=None, rho=None, ridge=False,
-    )  # fmt: skip
-
-
 @model_entry
 def ols(
     y: Any,
@@ -133,15 +121,23 @@ def ols(
         absorb=absorb, bars=with_effects, on_disk=row_wise,
         why_not_dask=None if row_wise else "sigma and ar1 mix each row with others", **shared,
     )  # fmt: skip
+    penalised = ridge is not None and bool(np.any(ridge))
     if sample.absorbed:
-        return _absorbing(sample, row_wise and (ridge is None or not np.any(ridge)))
+        if penalised or not row_wise:
+            raise InputError(
+                "sigma, ar1 and ridge cannot be combined with absorbed effects. Write C(name) among the regressors."
+            )
+        problem, psi, data = pose_linear(sample, _arguments, sample.names)
+        return AbsorbedOLSFit(
+            problem.solve(), problem.layout, sample, psi, data, Homoskedastic(), title="Least squares"
+        )
     _, (y, X) = _arguments(sample)
     psi, title, notes, ones, rho = linear.ols, "Least squares", [], None, None
     if not row_wise:
         whiten, rho, note = _whitening(sample, sigma, ar1)
         (y, ones), X = whiten(np.column_stack([y, np.ones(len(y))])).T.copy(), whiten(X)
         title, notes = "Generalised least squares", [note]
-    if penalised := ridge is not None and bool(np.any(ridge)):
+    if penalised:
         psi, title = _ridge(sample, ridge), "Ridge regression"
         notes.append("The intervals cover the penalised coefficients, which are shrunk towards zero.")
     problem = sample.pose_by_part(psi, _arguments, np.zeros(X.shape[1]), sample.names, made=(y, X))

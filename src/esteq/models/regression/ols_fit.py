@@ -48,8 +48,14 @@ class OLSFit(Regression):
     """
 
     def __init__(
-        self, *arguments: Any, ones: Array | None, rho: float | None, ridge: bool, **options: Any
+        self,
+        *arguments: Any,
+        ones: Array | None = None,
+        rho: float | None = None,
+        ridge: bool = False,
+        **options: Any,
     ) -> None:
+        """`ones` is what whitening made of a column of ones."""
         super().__init__(*arguments, **options)
         self.rho, self._ones, self._ridge = rho, ones, ridge
 

@@ -16,7 +16,7 @@ from esteq.cov.model import ModelBased
 from esteq.errors import InputError
 from esteq.linalg.matrices import gram
 from esteq.linalg.tolerances import TINY
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import Conditioned, conditioned
@@ -112,7 +112,7 @@ def _outer(system: System, X: Any, weights: Array | None) -> Array:
 
 def _root(problem: Problem, sample: Sample, tau: float) -> Root:
     """The root at the linear program's solution, with a bread that starts from one density for all rows."""
-    beta, (y, X, counts) = problem.start, take(sample.counted, sample.y, sample.X, sample.counts)
+    beta, (y, X, counts) = problem.start, take_each(sample.counted, sample.y, sample.X, sample.counts)
     with np.errstate(all="ignore"), suppress(SolverFailure, np.linalg.LinAlgError):
         secants = Secants(problem.system, beta, Search(problem.names))
         secants.count_rows()

@@ -60,9 +60,7 @@ def _downweight(u: Array, loss: str, k: float) -> Array:
 def _median(values: Array, counts: Array | None) -> float:
     if counts is None:
         half = len(values) // 2
-        values = np.partition(
-            values, half
-        )  # at one place, which is several times faster than np.median's two
+        values = np.partition(values, half)  # several times faster than np.median
         return float(values[half] if len(values) % 2 else (values[:half].max() + values[half]) / 2)
     order = np.argsort(values)
     below = np.cumsum(counts[order])

@@ -20,7 +20,7 @@ from esteq.data.arrays import NUMERIC, read_only
 from esteq.data.base import Data
 from esteq.errors import InputError
 from esteq.models.base import ModelFit
-from esteq.models.columns import dense_design, take
+from esteq.models.columns import dense_design, take_each
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.grouping import Grouping
 from esteq.models.inputs.keyword_columns import roles_for
@@ -69,7 +69,7 @@ class CoxFit(ModelFit):
     @cached_property
     def _baseline(self) -> Baseline:
         cohort = self._cohort
-        X, mass = take(cohort.kept, cohort.X, cohort.weights * cohort.freq)
+        X, mass = take_each(cohort.kept, cohort.X, cohort.weights * cohort.freq)
         return Baseline(cohort, self._root.params, mass @ X / mass.sum())
 
     @property
@@ -253,12 +253,10 @@ def cox(
     groups = Grouping.of(sample, sample.labels("strata"))
     cohort = _cohort(sample, None if strata is None else groups.codes, ties == "efron")
     if cov is None and cluster is None and _has_matched_sets(cohort):
-        first, *others = sample.labels(
-            "strata"
-        ).values()  # labels, so that a stack can match them to another fit's
-        sample = replace(
-            sample, covariance=Cluster(np.array(groups.names)[groups.codes] if others else first)
-        )
+        # By their labels, so that a stack can match them to another fit's.
+        first, *others = sample.labels("strata").values()
+        sets = np.array(groups.names)[groups.codes] if others else first
+        sample = replace(sample, covariance=Cluster(sets))
     data, start = (cohort.time, cohort.event, cohort.X), np.zeros(cohort.X.shape[1])
     layout = one_array(start.shape)
     psi = Psi(cohort.psi, data, layout)
@@ -270,16 +268,9 @@ def cox(
         nuisance[layout.locate(key, sample.names)] = True
     problem = Problem(system, start, layout, sample.names, nuisance=nuisance)
     root = cox_root(problem)
+    model = _MODEL if sample.names else _NOTHING
     return CoxFit(
-        root,
-        layout,
-        sample,
-        cohort.psi,
-        data,
-        model=_MODEL if sample.names else _NOTHING,
-        title="Cox regression",
-        problem=problem,
-        strata=groups,
+        root, layout, sample, cohort.psi, data, model, title="Cox regression", problem=problem, strata=groups
     )
 
 

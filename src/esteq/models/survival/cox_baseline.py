@@ -16,14 +16,12 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.api.problem import Problem
-from esteq.cov.base import Covariance
 from esteq.cov.choose import NAMED
-from esteq.data.base import Data
 from esteq.influence.base import Component, Domain
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import gram
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.survival.cox_search import resampled
 from esteq.models.survival.cox_system import Cohort, CoxEquations
 from esteq.models.survival.follow_up import with_slack
@@ -46,7 +44,7 @@ class Baseline:
 
     def __init__(self, cohort: Cohort, beta: Array, centre: Array) -> None:
         self.cohort, self.beta, self.centre = cohort, beta, centre
-        X, offset, time, strata = take(cohort.kept, cohort.X, cohort.offset, cohort.time, cohort.stratum)
+        X, offset, time, strata = take_each(cohort.kept, cohort.X, cohort.offset, cohort.time, cohort.stratum)
         X, examples = X - centre, cohort.sets.examples
         self.likelihood = PartialLikelihood(cohort.sets, X, X @ beta + offset)
         self.times, self.strata = time[examples], strata[examples]
@@ -89,12 +87,6 @@ def _refit(problem: Problem, fitted: Root, centre: Array, estimator: Estimator, 
     return np.where(missing, np.nan, found.values)
 
 
-def cluster_codes(covariance: Covariance, data: Data) -> list[Array]:
-    """For each way in which a covariance puts rows in clusters, the code of each row that counts."""
-    columns = [*covariance._role("cluster", data), *covariance._role("psu", data)[:1]]
-    return take(data.kept, *(column.groups(data).codes for column in columns))
-
-
 class CoxEstimate(InfluenceEstimate):
     """Estimates that withhold an error where the Cox fit behind them would, under whatever covariance."""
 
@@ -126,7 +118,7 @@ class CoxEstimate(InfluenceEstimate):
         first, last = (np.where(uses, baseline.strata[:, None], end) for end in (len(cohort.time), -1))
         first, last = first.min(axis=0), last.max(axis=0)
         stratum = np.where(first == last, last, -1)  # of each estimate, if it rests on one alone
-        (strata,), places = take(cohort.kept, cohort.stratum), varies.argmax(axis=1)
+        (strata,), places = take_each(cohort.kept, cohort.stratum), varies.argmax(axis=1)
         rows = np.arange(len(strata)) if influence.data.kept is None else influence.data.kept
         influence.domains = [
             Domain(rows[strata == one], places[stratum == one], _ONE_CLUSTER)

@@ -14,10 +14,10 @@ from esteq.data.arrays import as_vector
 from esteq.data.groups import sum_by
 from esteq.errors import InputError
 from esteq.limits import require_memory
-from esteq.models.columns import dense_design, take
+from esteq.models.columns import dense_design, take_each
 from esteq.models.inputs.selection import Selection
 from esteq.models.prediction import scenarios
-from esteq.models.survival.cox_baseline import Baseline, CoxEstimate, Derivatives, cluster_codes
+from esteq.models.survival.cox_baseline import Baseline, CoxEstimate, Derivatives
 from esteq.models.survival.follow_up import (
     as_probabilities,
     as_times,
@@ -61,7 +61,7 @@ def _require_followed(fit: CoxFit, times: Array, strata: Array) -> None:
     """Refuse a time past the last follow-up of any of these strata."""
     cohort, used = fit._cohort, np.unique(strata)
     last = np.full(cohort.stratum.max() + 1, -np.inf)
-    np.maximum.at(last, *take(cohort.kept, cohort.stratum, cohort.time))
+    np.maximum.at(last, *take_each(cohort.kept, cohort.stratum, cohort.time))
     shortest = used[last[used].argmin()]
     if last[shortest] == -np.inf:
         raise InputError(
@@ -119,7 +119,7 @@ def _cumulative_hazards(
 def baseline_hazard(fit: CoxFit, times: Any) -> Estimate | pd.DataFrame:
     cohort, baseline = fit._cohort, fit._baseline
     if times is not None:
-        strata, names = np.unique(take(cohort.kept, cohort.stratum)[0]), fit._strata.names
+        strata, names = np.unique(take_each(cohort.kept, cohort.stratum)[0]), fit._strata.names
         rows = Setting(np.zeros((len(strata), cohort.X.shape[1])), 0.0, strata)
         return _cumulative_hazards(
             fit, rows, [names[code] for code in strata], as_times(times), surviving=False
@@ -201,10 +201,10 @@ def _may_be_split(fit: CoxFit) -> bool:
     cohort = fit._cohort
     if cohort.entry is None:
         return False
-    entry, time = take(cohort.kept, cohort.entry, cohort.time)
+    entry, time = take_each(cohort.kept, cohort.entry, cohort.time)
     entry = with_slack(entry, time)
     # A subject lies inside one cluster, and a later row of theirs starts no sooner than an earlier one ends.
-    for units in cluster_codes(fit._declared or fit._covariance, fit._influence.data):
+    for units in take_each(cohort.kept, *fit._sample.cluster_codes(fit._declared or fit._covariance)):
         first_end = np.full(units.max() + 1, np.inf)
         np.minimum.at(first_end, units, time)
         if (entry < first_end[units]).all():
@@ -236,13 +236,11 @@ def _setting(fit: CoxFit, point: Mapping[str, Any], rows: Array) -> Setting:
         labels = [
             [point.get(name, own[code]) for code in present] for name, own in fit._strata.labels.items()
         ]
-        strata, regressors = (
-            fit._strata.find(labels, "stratum")[place],
-            sample.designs["X"].encoding.variables,
-        )
+        strata = fit._strata.find(labels, "stratum")[place]
+        regressors = sample.designs["X"].encoding.variables
         point = {key: value for key, value in point.items() if key in regressors or key not in columns}
     X, offset = scenarios.setting(sample, point)
-    X, offset = take(rows, dense_design(X), 0.0 if offset is None else offset)
+    X, offset = take_each(rows, dense_design(X), 0.0 if offset is None else offset)
     return Setting(X, offset, strata)
 
 

@@ -16,7 +16,7 @@ from esteq.cov.options import one_of
 from esteq.cov.variance import NEGLIGIBLE, Joint, Variance
 from esteq.errors import CovarianceError, InputError, listing
 from esteq.linalg.bread import Bread
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.survival.cox_system import Cohort
 from esteq.models.survival.product_limit import SURVIVAL, ProductLimit
 from esteq.results.hypotheses.equations import score_df
@@ -38,7 +38,7 @@ TRANSFORMS = {
 
 def _trend(cohort: Cohort, transform: str) -> Array:
     """g at each time of an event, from 0 to 1. As in R, it takes no notice of strata or sampling weights."""
-    time, event, entry, freq = take(cohort.kept, cohort.time, cohort.event, cohort.entry, cohort.freq)
+    time, event, entry, freq = take_each(cohort.kept, cohort.time, cohort.event, cohort.entry, cohort.freq)
     trend = times = time[cohort.sets.examples]
     if transform == "km":
         curve = ProductLimit(time, event.astype(np.intp), entry, freq, 1)

@@ -14,7 +14,7 @@ from esteq.compiler.plain.returns import Arrangement
 from esteq.data.groups import sum_by
 from esteq.errors import CovarianceError, InputError
 from esteq.linalg.tolerances import EPS
-from esteq.models.columns import positive, take
+from esteq.models.columns import positive, take_each
 from esteq.models.least_squares import orthonormal
 from esteq.models.survival.risk_sets import PartialLikelihood, RiskSets
 from esteq.system.own_weights import OwnWeights
@@ -58,7 +58,9 @@ class Cohort:
 
     @cached_property
     def sets(self) -> RiskSets:
-        columns = take(self.kept, self.time, self.event, self.entry, self.strata, self.weights, self.freq)
+        columns = take_each(
+            self.kept, self.time, self.event, self.entry, self.strata, self.weights, self.freq
+        )
         if not columns[1].any():
             raise InputError("There are no events: every time is censored. Check that 1 marks an event.")
         return RiskSets(*columns, efron=self.efron)  # type: ignore[misc]
@@ -69,7 +71,7 @@ class Cohort:
 
         That changes no risk ratio, and leaves zero of whatever the baseline hazards make redundant.
         """
-        (X,), groups = take(self.kept, self.X), self.sets.components()
+        (X,), groups = take_each(self.kept, self.X), self.sets.components()
         if not groups.all():
             X = np.where(groups[:, None] > 0, X, 0.0)
         sizes = np.maximum(np.bincount(groups), 1)
@@ -87,7 +89,7 @@ class Cohort:
         groups = self.sets.components()
         if groups.min() == groups.max():
             return np.ones((len(groups), 1))
-        (X,), sizes = take(self.kept, self.X), np.bincount(groups)
+        (X,), sizes = take_each(self.kept, self.X), np.bincount(groups)
         used = np.bincount(groups, informative) > 0
         means = sum_by(groups, X, len(sizes))[used] / sizes[used, None]
         spanning = np.linalg.qr(np.column_stack([np.ones(len(means)), means]))[0]
@@ -97,7 +99,7 @@ class Cohort:
 
     def at(self, beta: Array) -> PartialLikelihood:
         """The partial likelihood, with derivatives in Rβ."""
-        (Z, upper, _), (offset,) = self.basis, take(self.kept, self.offset)
+        (Z, upper, _), (offset,) = self.basis, take_each(self.kept, self.offset)
         return PartialLikelihood(self.sets, Z, Z @ (upper @ beta) + offset)
 
     def spread(self, values: Array) -> Array:

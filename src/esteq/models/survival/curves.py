@@ -14,7 +14,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.independent import HC0
 from esteq.errors import CovarianceError, InputError, unknown
 from esteq.limits import require_memory
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.inputs.sample import Sample
 from esteq.models.survival.follow_up import (
     as_probabilities,
@@ -140,11 +140,11 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
     def _curves(self) -> list[tuple[Array, ProductLimit]]:
         """For each group, its positions among the stored rows, and its curves."""
         data, (time, cause, entry, group, causes, groups) = self._origin._influence.data, self._follow_up
-        (mass,) = take(data.kept, np.ones(data.rows.n) if data.counts is None else data.counts)
+        (mass,) = take_each(data.kept, np.ones(data.rows.n) if data.counts is None else data.counts)
         curves = []
         for code in range(len(groups)):
             rows = np.flatnonzero(group == code)
-            curve = ProductLimit(time[rows], cause[rows], take(rows, entry)[0], mass[rows], len(causes))
+            curve = ProductLimit(time[rows], cause[rows], take_each(rows, entry)[0], mass[rows], len(causes))
             curves.append((rows if data.kept is None else data.kept[rows], curve))
         return curves
 
@@ -381,7 +381,7 @@ class SurvivalCurves(Frozen, Displayed, kind="SurvivalCurves"):
     @cached_property
     def _display(self) -> Sheet:
         data, follow_up, compete = self._origin._influence.data, self._follow_up, len(self.causes) > 1
-        states, (freq,) = len(self.causes) + 1, take(data.kept, data.freq)
+        states, (freq,) = len(self.causes) + 1, take_each(data.kept, data.freq)
         counts = np.bincount(follow_up.group * states + follow_up.cause, freq, len(self.groups) * states)
         rows = []
         for group in shown_rows(len(self.groups), MOST_ROWS):

@@ -11,7 +11,7 @@ from esteq.api.keywords import entry_point
 from esteq.cov.base import Covariance
 from esteq.data.formula.bars import split
 from esteq.errors import CovarianceError, InputError, listing, unknown
-from esteq.models.columns import take
+from esteq.models.columns import take_each
 from esteq.models.inputs.arguments import read
 from esteq.models.inputs.grouping import Grouping, levels_of
 from esteq.models.inputs.sample import Form, Sample
@@ -85,7 +85,7 @@ def survival(
     time, events, entry = read_follow_up(sample)
     sample.require(time >= 0, time, "time", "must be zero or more")
     groups = _groups(sample, whole_frame=subset is None)
-    time, events, entry, group = take(sample.counted, time, events, entry, groups.codes)
+    time, events, entry, group = take_each(sample.counted, time, events, entry, groups.codes)
     cause, causes = _causes(events, censored)
     follow_up = FollowUp(time, cause, entry, group, causes, tuple(groups.names))
     return SurvivalCurves._of_sample(follow_up, sample, formula)

@@ -14,6 +14,7 @@ import numpy as np
 
 from esteq._extras import require
 from esteq._types import Array
+from esteq.data.groups import compact
 from esteq.errors import InputError
 from esteq.models.columns import dense_design
 from esteq.models.inputs.grouping import Grouping, indicators
@@ -24,8 +25,8 @@ from esteq.models.treatment.working import counterfactual_designs
 
 def splits(folds: Array, clusters: Array) -> bool:
     """Whether some cluster lies in more than one fold. A row that does not count has the fold -1."""
-    pairs = np.unique(np.column_stack([clusters, folds])[folds >= 0], axis=0)
-    return len(pairs) > len(np.unique(pairs[:, 0]))
+    counted = folds >= 0
+    return bool(compact(clusters[counted]).differs_within(folds[counted]).any())
 
 
 def folds_of(study: Study, folds: Any, seed: int) -> Array:

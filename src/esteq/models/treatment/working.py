@@ -12,7 +12,7 @@ import numpy as np
 from esteq._types import Array
 from esteq.errors import InputError, listing
 from esteq.linalg.matrices import dense, or_one
-from esteq.models.columns import dense_design, take
+from esteq.models.columns import dense_design, take_each
 from esteq.models.inputs.grouping import Grouping
 from esteq.models.inputs.sample import Design, Sample
 from esteq.models.least_squares import MISSES_CONSTANT, constant_column
@@ -53,7 +53,7 @@ def with_intercept(design: Design, sample: Sample) -> Design:
     if constant_column(design.X):
         return design
     X = dense_design(design.X)
-    (rows,) = take(sample.counted, X)
+    (rows,) = take_each(sample.counted, X)
     rows = rows / or_one(abs(rows).max(axis=0))
     if abs(1 - rows @ np.linalg.lstsq(rows, np.ones(len(rows)))[0]).max() < MISSES_CONSTANT:
         return design
@@ -140,11 +140,8 @@ def add_outcome(working: Working, study: Study, family: Family) -> None:
     seen = sample = study.sample
     if study.observed is not None:
         seen = replace(sample, weights=sample.mass * study.observed, freq=None)
-    labels, start, worlds = (
-        labels_of(sample.designs["X"]),
-        starting_values(seen, family),
-        counterfactual_designs(study),
-    )
+    labels, start = labels_of(sample.designs["X"]), starting_values(seen, family)
+    worlds = counterfactual_designs(study)
     if worlds is None:
         labels = [f"{arm}: {label}" for arm in study.arm_names for label in labels]
         start = np.tile(start, len(study.arm_names))
