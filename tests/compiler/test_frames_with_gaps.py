@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from checks import slopes
 from numpy.testing import assert_allclose
 
 import esteq
@@ -41,3 +42,26 @@ def test_filling_with_the_mean_carries_its_error():
     fit = esteq.fit(lambda y, b: y.fillna(y.mean()) - b, FRAME["b"], init=1)
     seen = FRAME["b"].dropna()
     assert_allclose([*fit.params, *fit.se], [seen.mean(), seen.std(ddof=0) / len(seen) ** 0.5])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda X, r: X.mul(r, axis=0),
+        lambda X, r: X.multiply(r.clip(lower=-1, upper=1), axis="index"),
+        lambda X, r: X.div(r.pow(2).add(9), axis=0).mul(r, axis=0),
+        lambda X, r: X.sub([0, 1]).mul(r.where(X["u"] > 0, r / 2), axis=0),
+    ],
+)
+def test_the_arithmetic_of_frames_is_recorded(rows):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"one": 1.0, "u": rng.normal(size=60), "y": rng.normal(size=60)})
+
+    def psi(d, names, b):
+        return rows(d[names], d["y"] - d[names] @ b)
+
+    fit = esteq.fit(psi, frame, ["one", "u"], init=[0, 0])
+    assert fit.route == "factored", fit.route_reason
+    scores = psi(frame, ["one", "u"], fit.params).to_numpy()
+    inverse = np.linalg.inv(slopes(lambda b: psi(frame, ["one", "u"], b).to_numpy().sum(0), fit.params, 1e-6))
+    assert_allclose(fit.cov, inverse @ scores.T @ scores @ inverse.T, rtol=1e-6)

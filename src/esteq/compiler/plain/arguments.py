@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from esteq.data.arrays import Table, is_sparse
+from esteq.data.arrays import Table, is_sparse, library
 from esteq.data.native import origin_of, stand_in
 from esteq.data.window import FrameWindow, Window
 
 _WITH_ROWS = np.ndarray, Table, Window, FrameWindow
+_NUMBERS = float, int, np.float64, np.int64
+_SHORTEST_LIST = 8  # of data; a shorter one holds options
 _DEEPEST = 3  # objects inside objects
 
 
@@ -30,11 +32,20 @@ def is_by_unit(value: Any, n: int | None) -> bool:
     return isinstance(value, (list, tuple, dict)) and len(value) == n != length(value)
 
 
+def _is_frame_or_sparse(value: Any) -> bool:
+    kind = type(value)
+    return (
+        hasattr(kind, "iloc") or (library(value) == "polars" and hasattr(kind, "shape")) or is_sparse(value)
+    )
+
+
 def held(value: Any, n: int | None = None, depth: int = _DEEPEST) -> Iterator[Any]:
     """The arrays and frames in a list or an object of the user's, but for those that belong to one of `n` rows."""
-    if isinstance(value, _WITH_ROWS) or hasattr(type(value), "iloc"):
+    if isinstance(value, _WITH_ROWS) or _is_frame_or_sparse(value):
         if value.shape:
             yield value
+    elif type(value) is list and len(value) >= _SHORTEST_LIST and all(type(x) in _NUMBERS for x in value):
+        yield np.array(value)
     elif depth and not is_by_unit(value, n):
         for item in _contents(value):
             yield from held(item, n, depth - 1)

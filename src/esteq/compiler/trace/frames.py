@@ -10,7 +10,7 @@ import numpy as np
 
 from esteq._types import Shape
 from esteq.compiler.graph.nodes import current, leaf, refuse
-from esteq.compiler.graph.traced import Traced, widened
+from esteq.compiler.graph.traced import Traced, concrete, widened
 from esteq.data import native
 from esteq.data.arrays import Table, as_data, is_sparse, library
 from esteq.data.labelled import is_label, position
@@ -84,6 +84,8 @@ class TracedTable(Traced):
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, Traced) and key.dtype == bool and key.ndim == 1:
             return _MaskedTable(self, key)
+        if isinstance(key, Traced) and key.dtype.kind in "UO":  # names that ψ was given as an argument
+            key = concrete(key, "the name of a column").tolist()
         name = native.column_name(self._origin, self.columns, key)
         if name is None or self._written:
             return super().__getitem__(key if name is None else name)

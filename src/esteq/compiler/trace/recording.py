@@ -93,7 +93,7 @@ def record_as_written(psi: Psi, beta: Array, summed_rows: int | None = None) -> 
         def given(value: Any, origin: Any) -> Any:
             if length(value):
                 return traced(value, DATA if has_rows(value, psi.n_data) else 0, origin)
-            tape.escaped |= any(map(len, held(value)))
+            tape.escaped |= any(array.shape[0] for array in held(value))
             return stand_in(value)
 
         variable = leaf(beta.copy(), BETA, kind="variable")

@@ -23,8 +23,8 @@ from esteq.compiler.trace import (
     algebra,
     assignment,  # noqa: F401  (they fill the tracer's tables)
     choices,  # noqa: F401  (they fill the tracer's tables)
+    frame_methods,  # noqa: F401  (they fill the tracer's tables)
     shapes,
-    sums,  # noqa: F401  (they fill the tracer's tables)
 )
 from esteq.compiler.trace.frames import traced
 from esteq.data.arrays import is_sparse
