@@ -143,9 +143,8 @@ def _steep_sides(estimate: Estimate, f: Function, layout: Layout, found: Lineari
         return slopes
     k, axes = estimate._contrast.shape[1], square_root(estimate._errors.matrix).factor
     tangents, se = estimate._tangents, _errors(estimate)
-    far = (
-        BEND_REACH * np.sqrt(axes.shape[1]) * axes.T
-    )  # one of these passes any straight bend within that reach
+    # One of these moves passes any straight bend within that reach.
+    far = BEND_REACH * np.sqrt(axes.shape[1]) * axes.T
     for shift in (*far, *-far):
         at = estimate._point + tangents[:, :k] @ shift
         with suppress(Exception), np.errstate(all="ignore"):  # the function need be defined only nearby

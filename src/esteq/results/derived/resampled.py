@@ -102,8 +102,7 @@ def with_recipe(estimate: Estimate, recipe: Recipe | None) -> Estimate:
     if recipe is None:
         return estimate
     estimate = estimate._replace(_recipe=recipe)
-    shifts = None if isinstance(estimate._errors, str) else estimate._errors.shifts
-    if shifts is None:
+    if isinstance(estimate._errors, str) or (shifts := estimate._errors.shifts) is None:
         return estimate
     is_large = len(shifts) * max(len(e.params) for e in (estimate, *recipe.parts)) > _AT_ONCE
     if is_large and all(part._replicates is None for part in recipe.parts):

@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, RED, *_ = COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MOST_LABELS = 60
-_NULL_IN_SIGHT = (
-    2.5  # widths of the plot; a null further from its middle would squeeze the intervals to nothing
-)
+_NULL_IN_SIGHT = 2.5  # widths from the middle of the plot; a null further off would squeeze the intervals
 _DODGE = 0.15  # of the gap between levels, by which each further series on the same axes is moved aside
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from esteq.cov.base import Covariance, Variance
 from esteq.cov.choose import estimate
 from esteq.cov.model import Information
 from esteq.cov.survey import Survey
-from esteq.errors import CovarianceError, InputError
+from esteq.errors import CovarianceError
 from esteq.influence.base import Influence
 from esteq.influence.root import influence_of, require_unchanged
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
@@ -37,38 +38,41 @@ class Source(NamedTuple):
     declared: Covariance | None  # the last covariance that declared dependence among the rows
 
 
-class NullEquations(Protocol):
+class NullEquations(ABC):
     """Each `beta` is a value of all the parameters of `estimate`, and each row a contrast of them."""
 
+    estimate: Estimate
+    sources: Sequence[Source]
     is_linear: bool
-    jumps: bool
+    jumps = False
 
-    @property
-    def estimate(self) -> Estimate: ...
-
-    @property
-    def sources(self) -> Sequence[Source]: ...
-
+    @abstractmethod
     def restriction(self, named: list[int] | None) -> Restriction:
         """What finds the estimates under restrictions. `named` are the parameters, if each is on one."""
 
+    @abstractmethod
     def contrasts(self, rows: Array) -> Array:
         """The same rows, in the directions that the sources have."""
 
+    @abstractmethod
     def score(self, beta: Array, rows: Array) -> tuple[Array, Array]:
         """The Newton step of `rows @ beta` from restricted estimates, and its variance there."""
 
+    @abstractmethod
     def score_df(self) -> float:
         """The degrees of freedom of the score test's reference distribution."""
 
+    @abstractmethod
     def influences(self, beta: Array) -> Sequence[Influence | None]:
         """That of each source at `beta`; None for one without equations."""
 
     def is_possible(self, beta: Array) -> bool:
         """Whether these parameters are inside the domain of any likelihood or loss."""
+        return True
 
     def bounds(self, place: int) -> tuple[float, float]:
         """The user's, for one parameter."""
+        return -np.inf, np.inf
 
 
 def score_df(fit: Fit) -> float:
@@ -76,8 +80,10 @@ def score_df(fit: Fit) -> float:
     return fit._variance.df if isinstance(fit._covariance, Survey) else np.inf
 
 
-class FitEquations:
+class FitEquations(NullEquations):
     """Those of one fit."""
+
+    estimate: Fit
 
     def __init__(self, fit: Fit) -> None:
         require_unchanged(root := fit._root)
@@ -131,12 +137,6 @@ class FitEquations:
     @np.errstate(all="ignore")
     def is_possible(self, beta: Array) -> bool:
         return self.objective is None or bool(np.isfinite(self.objective(beta)))
-
-    def require_possible(self, beta: Array) -> None:
-        if not self.is_possible(beta):
-            raise InputError(
-                "The likelihood or loss is not finite under this null hypothesis, so it cannot hold."
-            )
 
     def bounds(self, place: int) -> tuple[float, float]:
         fit = self.estimate

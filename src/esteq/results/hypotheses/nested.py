@@ -92,7 +92,10 @@ def score_test(fit: Fit, what: Any, value: Any, alternative: str = TWO_SIDED) ->
         point = equations.at(beta)
     else:
         null, point, rows = _named_null(fit, equations, what, value)
-    equations.require_possible(point.params)
+    if not equations.is_possible(point.params):
+        raise InputError(
+            "The likelihood or loss is not finite under this null hypothesis, so it cannot hold."
+        )
     gaps, contrasts, variance = equations.score_at(point, rows, whole._variance.withhold)
     statistic, joint = quadratic_form(gaps, contrasts, variance)
     if np.isinf(df):

@@ -20,7 +20,7 @@ from esteq.influence.joint import JointInfluence, block_diagonal
 from esteq.linalg.bread import Bread
 from esteq.linalg.matrices import or_one
 from esteq.linalg.rank import square_root
-from esteq.results.hypotheses.equations import Source
+from esteq.results.hypotheses.equations import NullEquations, Source
 from esteq.results.hypotheses.restricted import STEPS_FROM_NEARBY, Restriction
 from esteq.results.selection import one_array
 from esteq.solve.loop import Step, iterate
@@ -40,10 +40,8 @@ def _metric(influence: Influence) -> Array:
     return information * np.vdot(square_root(information).inverse, influence.plain) / influence.k
 
 
-class StackEquations(Restriction):
+class StackEquations(NullEquations, Restriction):
     """Under restrictions C, Σψ has the slack A·M·Cᵀ, for the `_metric` M: for a likelihood, Lagrange's condition."""
-
-    jumps = False
 
     def __init__(self, stack: Any) -> None:
         if stack._noise is not None or stack._recipe_is_lost:
@@ -108,12 +106,6 @@ class StackEquations(Restriction):
         is_survey = any(isinstance(source.covariance, Survey) for source in self.sources)
         return self.estimate._variance.df if is_survey else np.inf
 
-    def is_possible(self, beta: Array) -> bool:
-        return True
-
-    def bounds(self, place: int) -> tuple[float, float]:
-        return -np.inf, np.inf
-
     def moves(self, rows: Array) -> Array:
         return self.estimate._contrast @ self._metric @ self.contrasts(rows).T
 
@@ -132,6 +124,5 @@ class StackEquations(Restriction):
             return trial.step.length < step.length
 
         with np.errstate(all="ignore"):
-            return iterate(evaluate, lambda point: point.step, is_nearer, start, max_steps=STEPS_FROM_NEARBY)[
-                0
-            ].beta
+            found = iterate(evaluate, lambda point: point.step, is_nearer, start, max_steps=STEPS_FROM_NEARBY)
+        return found[0].beta

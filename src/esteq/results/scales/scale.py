@@ -53,9 +53,7 @@ class Scale:
     inner: Array  # u
     low: Array  # the estimate where h is 0
     high: Array  # and where h is 1
-    origin: (
-        Array  # the u of no effect, which is zero unless the user's function shifts what is inside its link
-    )
+    origin: Array  # the u of no effect: zero, unless a function shifts what is inside its link
 
     @classmethod
     def of(cls, link: str, inner: Array, low: Any = 0.0, high: Any = 1.0) -> Scale:
