@@ -97,12 +97,16 @@ def _with_own_weights(root: Root) -> Root:
     return replace(root, refit=why) if why else root
 
 
-def _without_held_equations(call: Call, fixed: Fixed, names: Sequence[str] | None) -> System | None:
-    """The system of a ψ that has equations for the free parameters alone, as in a sensitivity analysis."""
-    with suppress(EsteqError):
-        held = held_by(fixed, call.start.copy(), call.layout, call.layout.names(names))
-        return system_of(call._replace(equations=int((~held).sum()), sums=False))
-    return None
+def _system(call: Call, fixed: Fixed | None, names: Sequence[str] | None) -> System:
+    """With `fixed`, ψ may have equations for the free parameters alone, as in a sensitivity analysis."""
+    try:
+        return system_of(call)
+    except PsiError:
+        if fixed is not None and not (call.extra or call.effects):
+            with suppress(EsteqError):
+                held = held_by(fixed, call.start.copy(), call.layout, call.layout.names(names))
+                return system_of(call._replace(equations=int((~held).sum()), sums=False))
+        raise
 
 
 def _equations_of(free: Array, system: System, start: Array, names: tuple[str, ...]) -> Array:
@@ -147,17 +151,7 @@ def pose(
     call = Call(
         function, data, init, effects, start, layout, weights, freq, equations, extra, sums, influence_rows
     )
-    try:
-        system = system_of(call)
-    except PsiError:
-        if (
-            fixed is None
-            or extra
-            or effects
-            or (found := _without_held_equations(call, fixed, names)) is None
-        ):
-            raise
-        system = found
+    system = _system(call, fixed, names)
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def _combined(values: Any, by: Array | None) -> Any:
     """`values @ by.T`. An entry that `by` leaves out may be NaN."""
-    if by is None or values is None:
+    if by is None:
         return values
     used = by.any(axis=0)
     return values @ by.T if used.all() else values[..., used] @ by[:, used].T
@@ -30,8 +30,10 @@ def projected(sums: tuple[Any, ...], left: Array | None) -> Sums:
     """The sums of the equations `left @ ψ`, from those of ψ."""
     total, jacobian, meat, error = sums
     if left is not None:
-        total, meat = _combined(total, left), _combined(meat, left)
-        jacobian, meat, error = (x if x is None else _combined(x.T, left).T for x in (jacobian, meat, error))
+        used = left.any(axis=0).nonzero()[0]  # the others may be NaN
+        left = left.take(used, axis=1)
+        total, jacobian, meat, error = (x if x is None else left @ x.take(used, axis=0) for x in sums)
+        meat = None if meat is None else meat.take(used, axis=1) @ left.T
     return Sums(total, jacobian, meat, None if error is None else abs(error))
 
 

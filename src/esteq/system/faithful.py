@@ -67,10 +67,11 @@ def is_faithful(route: Recorded, beta: Array) -> bool:
 
     A record that took a parameter for a constant still matches where it was made, so each must have moved.
     """
-    moved = np.count_nonzero(abs(beta - route.recorded_at(beta)) > _MOVED * abs(beta))
+    shown = len(beta) - route.psi.hidden  # the user's code never sees the parameters of stacked sums
+    moved = np.count_nonzero((abs(beta - route.recorded_at(beta)) > _MOVED * abs(beta))[:shown])
     if not (moved and _matches(route, beta)):
         return _matches(route, nudged(beta))
     try:
-        return moved == len(beta) or _matches(route, nudged(beta))
+        return moved == shown or _matches(route, nudged(beta))
     except Exception:  # ψ allows no other value of a parameter that is held fixed
         return True

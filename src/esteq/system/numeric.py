@@ -149,15 +149,17 @@ class Numeric(Equations):
         return int(compared[0]) if len(compared) else None
 
     def subsample(self, rows: Array) -> tuple[Numeric, None] | None:
-        if self.psi.n_data != self.arrangement.n:
+        n, closure = self.arrangement.n, self.closure
+        if (self.psi.n_data if closure is None else closure.rows) != n:
             return None
-        psi = self.psi.on_rows(rows)
         try:
+            psi = self.psi.on_rows(rows) if closure is None else Inputs(self.psi, n, closure=True).only(rows)
             arrangement = psi.arrange(psi.blocks(np.zeros(psi.layout.size)))
         except Exception:  # ψ needs all the rows, which costs time alone
             return None
         same = (arrangement.n, arrangement.q) == (len(rows), self.arrangement.q)
-        return (replace(self, psi=psi, arrangement=arrangement), None) if same else None
+        closure = closure and closure._replace(rows=len(rows))
+        return (replace(self, psi=psi, arrangement=arrangement, closure=closure), None) if same else None
 
 
 class NumericPoint:

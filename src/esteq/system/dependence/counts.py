@@ -93,9 +93,11 @@ def _flattened(column: Array, end: int) -> Array:
 
 def _whole_clusters(units: Array, count: int) -> Array:
     """About `count` rows, which make up the first clusters and leave one out at least."""
-    _, first, groups = np.unique(units, return_index=True, return_inverse=True)
+    groups, n = units - units.min(), len(units)
+    first = np.full(groups.max() + 1, n)
+    np.minimum.at(first, groups, np.arange(n))
     starts = first[groups]
-    return np.flatnonzero((starts <= np.partition(starts, count)[count]) & (starts < first.max()))
+    return np.flatnonzero((starts <= np.partition(starts, count)[count]) & (starts < starts.max()))
 
 
 def _on_first_rows(
