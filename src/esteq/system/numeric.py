@@ -14,7 +14,7 @@ from esteq.compiler.lower.poles import is_pole
 from esteq.compiler.plain.agreement import AGREEMENT
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
-from esteq.compiler.unrecorded.differences import LEAST_STEP, are_slight, extrapolate, find_step
+from esteq.compiler.unrecorded.differences import LEAST_STEP, are_slight, find_step, slope_near
 from esteq.data.arrays import Table
 from esteq.data.base import Data
 from esteq.data.gaps import Gaps
@@ -27,6 +27,7 @@ from esteq.system.route import Equations, Factors, Partial, Selection, Want
 _SAME = 1e-12  # relative; BLAS may round the same sum differently in different rows
 _FIRST_STEP = 1e-5  # relative; about the cube root of the rounding error, which suits a central difference
 _LONGEST_STEP = 1e-2, 1e-3  # relative and absolute; a step kept from an earlier point is cut to the larger
+_EXTRAPOLATED = 10  # times the plain step, from which extrapolation starts
 _CONSISTENT = 3e-9  # relative; differences that add up as well as this need no extrapolation
 
 
@@ -239,8 +240,8 @@ class NumericPoint:
         if (abs(gap) <= _CONSISTENT * abs(changes).sum(axis=0)).all():
             return changes / lengths, gap / lengths / len(steps)
         slopes = [
-            extrapolate(self._along(function, direction), 10 * step, scale)
-            for direction, step in zip(directions, steps, strict=True)
+            slope_near(self._along(function, direction), step, change, scale, _EXTRAPOLATED)
+            for direction, step, change in zip(directions, steps, changes, strict=True)
         ]
         return np.array([slope.value for slope in slopes]), np.array([slope.error for slope in slopes])
 

@@ -167,10 +167,6 @@ class DaskSample(Sample, StaysHome):
         view = _viewer(fit)
         return self.sum_at(fit._root, lambda _, sample, *data: f(view(sample, data)))
 
-    def mean_of(self, fit: Any, f: Callable[[Any], Array]) -> Array:
-        mass, total = self.sum_of(fit, lambda part: (mass := part._sample.total_mass, mass * f(part)))
-        return total / mass
-
     def rows_of(self, fit: Any, f: Callable[[Any], Array], shape: tuple[int, ...] = ()) -> Any:
         view = _viewer(fit)
 

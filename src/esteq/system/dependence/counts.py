@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.plain.agreement import AGREEMENT, agree, departure, spread_rows
+from esteq.compiler.plain.agreement import AGREEMENT, agree, departure
 from esteq.compiler.plain.arguments import held
 from esteq.compiler.plain.psi import Psi
 from esteq.data.base import Data
+from esteq.data.rows import spread_rows
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense, scale_rows
 from esteq.system.changes import Inputs, closed_over_values, shapes_of

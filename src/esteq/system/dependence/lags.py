@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.compiler.plain.agreement import spread_rows
+from esteq.data.rows import spread_rows
 from esteq.system.dependence.probe import Probe, Reach
 from esteq.system.dependence.record import LONGEST_LAG
 
