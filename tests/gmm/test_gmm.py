@@ -320,7 +320,7 @@ def test_no_step_crosses_a_pole(init):
     )
 
 
-def test_iterated_steps_that_overshoot_still_settle():
+def test_steps_that_overshoot_a_minimum_still_end_there():
     rng = np.random.default_rng(3)
     X = np.c_[np.ones(1000), rng.normal(size=(1000, 3))]
     a = rng.random(1000) < expit(X @ [0, -1, 0.5, -0.25])
@@ -329,7 +329,9 @@ def test_iterated_steps_that_overshoot_still_settle():
         p = expit(X @ b)
         return np.c_[X * (a - p)[:, None], X * ((a - p) / p / (1 - p))[:, None]]
 
-    found = esteq.gmm(balance, init=np.zeros(4), steps="iterated").params
-    whiten = np.linalg.inv(np.linalg.cholesky(balance(found).T @ balance(found)))
-    again = least_squares(lambda b: whiten @ balance(b).sum(axis=0), found + 0.01, xtol=1e-14, ftol=1e-14)
-    assert_allclose(found, again.x, atol=1e-5)
+    start = np.array([0.058, -0.2, 0.06, 0.045])
+    weight = np.linalg.inv(balance(start).T @ balance(start))
+    found = esteq.gmm(balance, init=start, steps=1, first_weight=weight).params
+    whiten = np.linalg.cholesky(weight).T
+    expected = least_squares(lambda b: whiten @ balance(b).sum(axis=0), start, xtol=1e-14, ftol=1e-14)
+    assert_allclose(found, expected.x, atol=1e-5)

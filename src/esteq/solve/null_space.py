@@ -114,7 +114,7 @@ def flat_directions(system: System, beta: Array) -> NullSpace | None:
     # Preconditioned row by row, a design that is only nearly collinear keeps its smallest singular values.
     left, right = preconditioners(jacobian, _FLOOR)
     _, matrix, _, error = system.restricted(left, right, precise=True).sums(beta, jacobian=True)
-    if error is None:  # these equations have no rows of their own
+    if error is None or not np.isfinite(matrix + error).all():  # no rows of their own, or some overflow
         return _null_space(system, beta, SVD.equilibrated(jacobian, _NULL_IF_EXACT), slack)
     U, values, V = np.linalg.svd(matrix)
     noise = np.vecdot(abs(U.T) @ error, abs(V)) / MAX_BREAD_ERROR
