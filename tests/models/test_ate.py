@@ -148,3 +148,14 @@ def test_a_level_that_one_arm_lacks_is_named_as_a_lack_of_overlap(method):
     frame = {"y": rng.integers(2, size=100), "a": rng.integers(2, size=100) * (site != "c"), "site": site}
     with pytest.raises(esteq.IdentificationError, match="rules out an arm in 3 rows, first row 97"):
         esteq.ate("y ~ site", frame, treatment="a", method=method)
+
+
+@pytest.mark.parametrize("arm", [0, 1])
+@pytest.mark.parametrize("outcomes", [2, 9])
+def test_the_overlap_population_leaves_out_a_level_that_one_arm_lacks(outcomes, arm):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"y": rng.integers(outcomes, size=100), "site": np.repeat(list("abc"), [50, 45, 5])})
+    frame["a"] = np.where(frame.site == "c", arm, rng.integers(2, size=100))
+    fit, expected = (esteq.ate("y ~ site", x, treatment="a", estimand="overlap") for x in (frame, frame[:95]))
+    for found in fit, pickle.loads(pickle.dumps(fit)).with_cov("HC0"):
+        assert_allclose([found.params[:3], found.se[:3]], [expected.params[:3], expected.se[:3]], 1e-6)

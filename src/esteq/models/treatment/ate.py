@@ -172,7 +172,7 @@ def ate(
     data = {"y": study.sample.y, **study.indicators(), **models.data}
     is_learnt = learns and "W" not in data and known_propensity is None
     psi = Effect(tuple(data), method, estimand, key, kind, normalize, clip, cross_fitted=is_learnt)
-    root, layout = solved(study, psi, data, models)
+    root, layout, psi, data = solved(study, psi, data, models)
     title = f"Average treatment effect{_ESTIMANDS[estimand]} by {_METHODS[method]}{', cross-fitted' if learns else ''}"
     return AteFit(root, layout, study, psi, list(data.values()), title=title, folds=fold_of)
 

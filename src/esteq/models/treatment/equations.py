@@ -32,10 +32,10 @@ CONTRASTS = {
 class Effect:
     """ψ, as a function of the arrays that `roles` names and then of the parameters.
 
-    The roles are "y"; "assigned", "groups" and "observed", which are indicators; the designs "W", "C" and "X" of
-    the propensity, of censoring and of the outcome; and, in place of those models, their known or cross-fitted
-    values "e", "seen" and "m". "X 0", "X 1", ... are the outcome's design had everyone been in each arm. Without
-    them, each arm has an outcome model of its own.
+    The roles are "y"; "assigned", "groups", "observed" and "overlapping", which are indicators; the designs "W",
+    "C" and "X" of the propensity, of censoring and of the outcome; and, in place of those models, their known or
+    cross-fitted values "e", "seen" and "m". "X 0", "X 1", ... are the outcome's design had everyone been in each
+    arm. Without them, each arm has an outcome model of its own.
     """
 
     roles: tuple[str, ...]
@@ -92,6 +92,8 @@ class Effect:
         if "seen" in data or "C" in data:
             seen = data["seen"] if "seen" in data else expit(data["C"] @ theta["censoring"])
             weight = weight * data["observed"] / seen
+        if "overlapping" in data:
+            return weight * data["overlapping"], tilt * data["overlapping"]
         return weight, tilt
 
     def tilt(self, e: Any) -> Any:

@@ -25,7 +25,10 @@ _LONE_ARM = "One row or cluster alone has an arm's outcomes, so the scores canno
 _NO_CHANCE = 1e-6  # a separated model's probability, or a learner's, that is below this is zero
 
 
-def solved(study: Study, psi: Effect, data: dict[str, Any], models: Working) -> tuple[Root, Layout]:
+def solved(
+    study: Study, psi: Effect, data: dict[str, Any], models: Working
+) -> tuple[Root, Layout, Effect, dict[str, Any]]:
+    """The root and its layout, with the ψ and the data that it solves."""
     sample, (*others, control) = study.sample, study.arm_names
     middle = np.average(sample.y[sample.mass > 0], weights=sample.mass[sample.mass > 0]) or 0.5
     if len(others) == 1:
@@ -49,10 +52,16 @@ def solved(study: Study, psi: Effect, data: dict[str, Any], models: Working) -> 
     try:
         root = problem.solve()
     except (ConvergenceError, IdentificationError):
-        if "e" not in data:  # the usual cause is a level that one arm lacks
-            _require_overlap(
-                psi, *propensity_alone(study, psi, nuisance=["propensity"]), sample, learnt=False
-            )
+        if data.keys().isdisjoint(("e", "overlapping")):  # the usual cause is a level that one arm lacks
+            own, theta = propensity_alone(study, psi, nuisance=["propensity"])
+            _require_overlap(psi, own, theta, sample, learnt=False)
+            if (
+                psi.estimand == "overlap"
+                and (outside := psi.tilt(psi.propensities(own, theta)) <= _NO_CHANCE).any()
+            ):
+                # Their weight is zero in the limit. Once it is exactly so, their outcomes need no prediction.
+                data = data | {"overlapping": 1.0 - outside}
+                return solved(study, replace(psi, roles=tuple(data)), data, models)
         if psi.contrast != "difference":
             _require_means_in_range(study, psi, data, models)
         raise
@@ -60,7 +69,7 @@ def solved(study: Study, psi: Effect, data: dict[str, Any], models: Working) -> 
         _require_overlap(psi, data, problem.layout.unpack(root.params), sample, learnt=False)
     if not psi.normalize:
         root = replace(root, domains=_arms(study))
-    return _without_certainties(root, len(labels) - len(models.names), sample), problem.layout
+    return _without_certainties(root, len(labels) - len(models.names), sample), problem.layout, psi, data
 
 
 def _arms(study: Study) -> tuple[Domain, ...]:
@@ -94,7 +103,7 @@ def _without_certainties(root: Root, count: int, sample: Sample) -> Root:
 
 def _require_means_in_range(study: Study, psi: Effect, data: dict[str, Any], models: Working) -> None:
     """Explain why a ratio has no logarithm, if its means do."""
-    root, layout = solved(study, replace(psi, contrast="difference"), data, models)
+    root, layout, *_ = solved(study, replace(psi, contrast="difference"), data, models)
     theta = layout.unpack(root.params)
     means = np.hstack([theta[key] for key in ("treated", "control", "mean") if key in theta])
     positive = (
