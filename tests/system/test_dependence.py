@@ -699,3 +699,13 @@ def test_a_second_sample_is_known_in_any_form(name):
     sample, statistic = SECOND_SAMPLES[name]
     with pytest.raises(esteq.PsiError, match="second sample"):
         esteq.fit(lambda y, v, b: y - statistic(v) - b, y, sample, init=0)
+
+
+@both_routes
+@pytest.mark.parametrize("column", [x.tolist(), pl.Series(x), sparse.csr_array(x[:, None])], ids=type)
+def test_a_statistic_of_any_column_in_an_object_is_seen(column, disguise):
+    def psi(y, held, b):
+        return y - (np.mean(held.x) if isinstance(held.x, list) else held.x.mean()) - b
+
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(disguise(psi), y, SimpleNamespace(x=column), init=0)

@@ -59,3 +59,15 @@ def test_weights_that_are_labelled_by_group_must_be_in_the_order_of_the_groups()
     assert_allclose(esteq.fit(psi, y, init=0, weights=weights).params, np.average(y, weights=weights[groups]))
     with pytest.raises(esteq.InputError, match="sort_index"):
         esteq.fit(psi, y, init=0, weights=weights[::-1])
+
+
+def test_differences_take_over_where_an_exact_slope_is_not_finite():
+    rng = np.random.default_rng(0)
+    x, y = np.maximum(rng.normal(size=200), 0), rng.normal(size=200)
+
+    def psi(y, x, b):
+        diagonal = np.stack([np.column_stack([b * x, 0 * x]), np.column_stack([0 * x, x > 0])], 1)
+        return x * (y - np.linalg.det(diagonal))
+
+    fit, slope = esteq.fit(psi, y, x, init=1), x @ y / (x @ x)
+    assert_allclose([*fit.params, *fit.se], [slope, np.linalg.norm(x * (y - slope * x)) / (x @ x)], rtol=1e-6)

@@ -21,10 +21,11 @@ from esteq.errors import EsteqError, InputError, PsiError
 from esteq.solve.pairing import equations_for
 from esteq.solve.root import Root
 from esteq.solve.search import accept, solve
-from esteq.system.build import fallback
+from esteq.system.build import fallback, fallback_for_slopes
 from esteq.system.nonfinite import check_rows
 from esteq.system.own_weights import require_own_weights
 from esteq.system.passes import keeping_cores
+from esteq.system.route import Equations
 from esteq.system.system import System
 
 __all__ = ["Bounds", "Fixed", "Keys", "Problem", "pose", "require_rows"]
@@ -73,19 +74,23 @@ class Problem:
         try:
             root = search(self)
         except EsteqError as error:
-            failure, last = error, getattr(error, "last", None)
-            route = fallback(self.system.route, self.start)
-            if route is None and last is not None:
-                with suppress(ValueError, ArithmeticError):  # it may be outside the domain of the plain ψ
-                    route = fallback(self.system.route, last)
+            failure, route = error, self._route_after(error)
         else:
-            route = fallback(self.system.route, root.params)
-            if route is None:
+            if (route := fallback(self.system.route, root.params)) is None:
                 check_rows(self.system.route, self.system.data, root.params)
                 return _with_own_weights(root)
         if route is None:
-            raise next(iter(self.system.route.psi.raised), failure)
+            raise next(iter(self.system.route.psi.raised), failure)  # an error of ψ's own says more
         return replace(self, system=replace(self.system, route=route)).solve(search)
+
+    def _route_after(self, error: EsteqError) -> Equations | None:
+        """Another route, if the search may have failed through a fault of this one."""
+        route = fallback(self.system.route, self.start)
+        with suppress(ValueError, ArithmeticError):  # these points may be outside the domain of the plain ψ
+            if route is None and (last := getattr(error, "last", None)) is not None:
+                route = fallback(self.system.route, last)
+            route = route or fallback_for_slopes(self.system.route, self.system.data, self.start)
+        return route
 
 
 def _with_own_weights(root: Root) -> Root:

@@ -26,8 +26,9 @@ from esteq.system.autograd_route import Autograd
 from esteq.system.changes import Inputs, closed_over
 from esteq.system.faithful import is_faithful
 from esteq.system.numeric import Numeric
+from esteq.system.passes import sums_of
 from esteq.system.recorded import Recorded
-from esteq.system.route import Equations
+from esteq.system.route import Equations, Want
 
 
 def choose_route(psi: Psi, beta: Array) -> Equations:
@@ -145,3 +146,18 @@ def fallback(route: Equations, beta: Array) -> Numeric | None:
         "as it may with isinstance, a cache or a write through a view"
     )
     return _by_autograd(numeric_route(route.psi, beta, reason), beta)
+
+
+def fallback_for_slopes(route: Equations, data: Data, start: Array) -> Numeric | None:
+    """The numeric route, if near the start the function is finite and its exact derivative is not.
+
+    A derivative's formula may fail where the function does not, as a determinant's does at a singular matrix.
+    """
+    if not isinstance(route, Recorded) or route.psi.stacks_sums:
+        return None
+    near = nudged(start)
+    total, jacobian, *_ = sums_of(route, data, near, Want(jacobian=True))
+    values = total if route.values is None else sums_of(route.values, data, near, Want())[0]
+    if np.isfinite(jacobian).all() or not np.isfinite(values).all():
+        return None
+    return numeric_route(route.psi, start, "its exact derivative is not finite")
