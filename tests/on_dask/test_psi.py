@@ -341,3 +341,9 @@ def test_shared_draws_are_judged_by_all_the_rows():
 def test_sums_are_not_stacked_in_rows_that_are_declared_to_be_influence():
     with pytest.raises(PsiError, match="one Dask partition at a time"):
         esteq.fit(lambda y, t: y - y.mean() + 1 - t, da.arange(100.0, chunks=50), init=0, influence_rows=True)
+
+
+def test_rows_that_cannot_be_cut_with_the_partitions_are_refused():
+    x = np.random.default_rng(0).normal(size=100)
+    with pytest.raises(PsiError, match="all the rows"):
+        esteq.fit(lambda y, X, b: y - X[0].mean() - b, da.from_array(x**2, 50), (x, x), init=0)

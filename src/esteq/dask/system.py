@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from esteq.api.call import Call
+from esteq.compiler.plain.arguments import held
 from esteq.compiler.plain.psi import Psi, argument_names
 from esteq.dask.data import DaskData
 from esteq.dask.effects import Coder, PartitionedBordered, label_columns
 from esteq.dask.first_pass import Part, summarise
 from esteq.dask.partitions import Partitions, Piece
 from esteq.dask.pieces import is_lazy_number, row_count, take
-from esteq.dask.route import filled, windowed, windowed_with_sums
+from esteq.dask.route import filled, refusal, windowed, windowed_with_sums
 from esteq.data.arrays import as_data
 from esteq.data.lazy import holds_lazy, is_lazy
 from esteq.data.params import flatten
@@ -71,6 +72,12 @@ def system_of(call: Call) -> System:
         return Part(rows, weights, freq, arguments=arguments, codes=coder.codes(piece) if coder else ())
 
     summary = summarise(partitions, read)
+    for key in given.keys() - summary.sample.piece.keys():
+        if any(summary.n in array.shape for array in held(given[key])):
+            raise refusal(
+                f"{names[key]} holds an array with all the rows",
+                "Pass it as an argument, with its rows first.",
+            )
     head = {key: take(x, slice(0, 2)) for key, x in summary.sample.piece.items() if isinstance(key, tuple)}
     psi = Psi(function, filled(tuple(data), head), layout, call.equations, extra=call.extra)
     rows = DaskData.of(partitions, summary, read)
