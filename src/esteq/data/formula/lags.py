@@ -185,13 +185,14 @@ def _steps(times: Array, units: Array) -> Array:
 
 def _evenness(times: Array, units: Array, are_dates: bool) -> float:
     """The share of a unit's sorted times that are one step apart; 1 for dates, and 0 if a time is repeated."""
-    clock, places = np.unique(times, return_inverse=True)
-    known = np.isfinite(clock)
-    if not are_dates and known.any():
-        clock[known] = count_steps(clock[known], "A time")[0]
-        if (clock[known] % 1).any():  # they lie on no grid
+    known = np.isfinite(times)
+    times, units = times[known], units[known]
+    if len(times) and not are_dates:
+        counts = count_steps(clock := np.unique(times), "A time")[0]
+        if counts.dtype.kind == "f":  # they lie on no grid
             return 0.0
-    steps = _steps(clock[places][np.lexsort([places, units])], units)
+        times = counts[clock.searchsorted(times)]
+    steps = _steps(times[np.lexsort([times, units])], units)
     if len(steps) < _FEWEST_STEPS or not steps.all():
         return 0.0
     return 1.0 if are_dates else float((steps == steps.min()).mean())

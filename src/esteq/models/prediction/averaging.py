@@ -96,9 +96,12 @@ class Averaging:
         )
 
 
-def _means_in_groups(values: Array, members: Array, means: Array) -> Array:
-    rows = members[:, None, :] * (values[:, :, None] - means.reshape(values.shape[1], -1))
-    return rows.reshape(len(values), -1)
+def _means_in_groups(values: Array, members: Array, means: Array) -> tuple[Array, ...]:
+    belongs = np.sign(members)
+    return tuple(
+        members * (values[:, place] - belongs @ own)[:, None]
+        for place, own in enumerate(means.reshape(values.shape[1], -1))
+    )
 
 
 def _column(sample: Sample, column: Any) -> Any:
