@@ -30,6 +30,6 @@ def penalised(y: Any, X: Any, offset: Any, params: Any, *, shares: Array, **fami
     return linear.glm(y, X, params, **family) - shares * params
 
 
-SCORES = {score.__name__: score for score in (negative_binomial, multinomial, penalised)}
+SCORES: dict[str, Any] = {score.__name__: score for score in (negative_binomial, multinomial, penalised)}
 # Linear equations in made-up rows or instruments, of which a prediction or a first stage would mean nothing.
 SCORES["linear"] = linear.iv
