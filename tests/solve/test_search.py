@@ -8,6 +8,7 @@ from checks import assert_is_sandwich, unrecordable
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.optimize import curve_fit
 from scipy.special import digamma, expit
 
@@ -236,3 +237,19 @@ def test_a_curve_with_many_rows_that_has_no_slope_at_zero():
     y = hill(x, [5, 100, 20, 1.3]) + 5 * rng.normal(size=len(x))
     expected = curve_fit(lambda x, *b: hill(x, b), x, y, [5, 100, 20, 1.3])[0]
     assert_allclose(hill(x, esteq.nls(hill, y, x, init=np.ones(4)).params), hill(x, expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("start", "unit"), [(1, 1), (0, 1e30)])
+def test_a_start_far_out_in_a_tail(start, unit):
+    raw, cost = X * [1, 15, 15] + [0, 50, 130], np.exp(X[:, 1] / 3) * (1 + y)
+    fit = esteq.fit(
+        lambda y, X, b: X * (y * np.exp(-X @ b) - 1)[:, None], unit * cost, raw, init=np.full(3, start)
+    )
+    expected = sm.GLM(cost, raw, sm.families.Gamma(sm.families.links.Log())).fit(tol=1e-12)
+    assert_allclose(fit.params[1:], expected.params[1:], rtol=1e-5)
+
+
+def test_a_start_with_a_symmetry_that_every_step_would_keep():
+    u = 3 * X[:, 1]
+    fit = esteq.mle(lambda y, t: stats.norm.logpdf(y, t[0], np.sqrt(1 + t[1] ** 2)), u, init=[0, 0])
+    assert_allclose([fit.params[0], 1 + fit.params[1] ** 2], [u.mean(), u.var()])

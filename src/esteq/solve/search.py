@@ -176,9 +176,10 @@ class _Solver:
         else:
             for signs in likely_signs(system.jacobian(start)):
                 yield "pseudo-transient continuation", partial(self._by_continuation, start, signs)
-        if first.reason == "out of steps":
-            yield "Newton, for longer", partial(self._newton, first.at)
-        if is_bad_start or first.reason == "singular":  # ψ may have rounded to its limit at the start
+        if is_bad_start or first.reason in (
+            "singular",
+            "out of steps",
+        ):  # the start may be far out in a tail of ψ
             origin = search.inside(np.where(system.directions.any(axis=1), 0.0, start))
             if self.start[origin != start].any():
                 yield "Newton from zero", partial(self._newton, origin, _FIRST_STEPS)
