@@ -195,3 +195,20 @@ def test_the_inflection_of_a_skew_normal_likelihood_is_no_maximum(seed):
     for skewness in (-1, 0, 1):
         with suppress(esteq.ConvergenceError, esteq.IdentificationError):
             assert abs(esteq.mle(loglik, init=[0, 0, 1, skewness]).params[3]) > 0.01
+
+
+def test_estimates_from_elsewhere_at_a_double_root_are_refused():
+    y = np.random.default_rng(0).normal(size=50)
+
+    def loglik(b):
+        z = (y - b[0]) / b[1]
+        return -(z**2) / 2 - np.log(b[1]) + log_ndtr(z * b[2])
+
+    for skewness in (1e-2, 1e-3, 1e-4):
+        at = [
+            y.mean() - skewness * y.std() * (2 / np.pi) ** 0.5,
+            y.std() * (1 + skewness**2 / np.pi),
+            skewness,
+        ]
+        with pytest.raises(esteq.EsteqError):
+            esteq.sandwich(esteq.score(loglik), at=at)

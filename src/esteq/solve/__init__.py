@@ -8,7 +8,7 @@ fails raises `SolverFailure`, which the user never sees: the next is tried. Read
     linearization   Newton's step and the standard errors at a point
     newton          the first method, which nearly always suffices
     quasi_newton    its cheaper steps, once they close in
-    verify          the checks that a root must pass
+    verify          the checks that a root must pass, of which `isolation` and `degeneracy` hold two
     search          the entry points, and the methods in the order in which they are tried
 
 Ways to a better start for Newton's method:
@@ -45,5 +45,6 @@ Words used throughout:
                     user's full vector; `linearization.moved` takes the one to the other.
     precise         said of a system that is preconditioned row by row, before the rows are summed
     pilot           the same equations on a sample of the rows
+    leap            several of `quasi_newton`'s steps, which Newton's method judges as one
     pass            one evaluation on all the rows
 """

@@ -10,6 +10,9 @@ import numpy as np
 from esteq._types import Array
 
 _NEAR_ENOUGH = 0.05  # the share of a sum that a rough search may leave, since later sweeps undo finer work
+_WIDENINGS = 64  # each fourfold, which spans any scale that a first step may have missed
+_ROUGH_HALVINGS, _EXACT_HALVINGS = 40, 200  # the latter reach adjacent numbers from the widest bracket
+_CUTS = 36  # for each squared parameter; they shrink an ellipsoid's axes by e⁻¹⁸, or about eight digits
 
 Along = Callable[[Array], float]  # a sum of ψ, as a function of the parameters
 
@@ -19,7 +22,7 @@ def _bracket(value: Along, beta: Array, step: Array, slack: float) -> tuple[Arra
     ends: dict[bool, Array] = {}
     if abs(first := value(beta)) > slack:
         ends[first > 0] = beta
-    for power in range(64):
+    for power in range(_WIDENINGS):
         for point in (beta + 4.0**power * step, beta - 4.0**power * step):
             if abs(found := value(point)) > slack:
                 ends.setdefault(found > 0, point)
@@ -34,7 +37,7 @@ def near_crossing(value: Along, beta: Array, step: Array) -> Array | None:
     if (ends := _bracket(value, beta, step, enough)) is None:
         return None
     above, below = ends
-    for _ in range(40):
+    for _ in range(_ROUGH_HALVINGS):
         middle = (above + below) / 2
         if abs(found := value(middle)) <= enough:
             break
@@ -46,7 +49,7 @@ def exact_crossing(value: Along, beta: Array, step: Array, slack: float) -> Arra
     """The very point where `value` changes sign; the middle, if it is zero on an interval."""
 
     def edge(above: Array, below: Array, level: float) -> tuple[Array, Array]:
-        for _ in range(200):
+        for _ in range(_EXACT_HALVINGS):
             middle = (above + below) / 2
             if (middle == above).all() or (middle == below).all():
                 break
@@ -68,7 +71,7 @@ def ellipsoid_method(slope: Callable[[Array], Array], axes: Array) -> Array:
     It starts from zero with these half-axes. `slope` is minus the gradient.
     """
     k, centre = len(axes), np.zeros(len(axes))
-    for _ in range(36 * k * k):
+    for _ in range(_CUTS * k * k):
         towards = slope(centre) @ axes
         if not (length := np.linalg.norm(towards)) > 0:
             break

@@ -19,6 +19,7 @@ from esteq.system.system import System
 _HANDOVER = 1e-6  # standard errors of the sums, from where Newton's method takes over
 _MAX_SURPRISE = 0.8  # the share of Σψ by which a time step may miss its linear prediction
 _FIRST_DAMPING = 1e-2  # of the bread's diagonal, so that the first step is nearly Newton's
+_FAST_EASING, _SLOW_EASING = 5, 1.5  # what divides it after a step that was well predicted, or just enough
 _LEAST_DAMPING = 1e-14  # above zero, so that a refused step can still raise it
 _MANY_STEPS, _FEW_STEPS, _FEW_ROWS = 300, 60, 5000  # with more rows, a pilot sample takes the many
 
@@ -26,6 +27,7 @@ _NEAREST, _FURTHEST = 1e-10, 1e15  # the distances that a scan covers, since the
 _FINE_SCAN, _COARSE_SCAN, _ROWS_FOR_FINE_SCAN = 600, 60, 50_000  # points on each side; each takes a pass
 _MAX_CROSSINGS = 10  # each costs a run of Newton's method
 
+GENERIC = 0.05  # a relative move to a point where nothing is zero by accident
 # Relative moves: an ordinary one that is no round number, and huge ones that leave any flat stretch.
 _SPARSITY_MOVES = (0.37, 1e12, -1e12)
 
@@ -78,7 +80,9 @@ class PseudoTransient:
             return False
         if self.system.crosses_pole(point.beta, trial.beta):
             return False
-        self.damping = max(self.damping / (5 if surprise < allowed / 2 else 1.5), _LEAST_DAMPING)
+        self.damping = max(
+            self.damping / (_FAST_EASING if surprise < allowed / 2 else _SLOW_EASING), _LEAST_DAMPING
+        )
         return True
 
 
@@ -119,7 +123,7 @@ def sign_changes(system: System, beta: Array, search: Search) -> list[Array]:
 
 def sparsity(system: System, beta: Array) -> Array:
     """Which equations (rows) change with which parameters (columns), by small moves and by huge ones."""
-    directions, base = system.directions, system.nudged(beta, 0.05)
+    directions, base = system.directions, system.nudged(beta, GENERIC)
     centre = system.total(base)
     changes = np.zeros((len(centre), directions.shape[1]), bool)
     for place, direction in enumerate(directions.T):

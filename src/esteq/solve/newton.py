@@ -2,8 +2,9 @@
 
 A step s = A⁻¹Σψ(β) is accepted if the step that the same A gives from the new point is shorter than s.
 
-Each step starts from a full `Linearization`. Once a step closes in, `quasi_newton` carries it on more cheaply, so
-most fits are linearized twice: at the start and at the root. With many rows, the first is on a pilot sample.
+Each step starts from a full `Linearization`. If it closes in, `quasi_newton` carries it on more cheaply, and the
+test is put to the whole `Leap`. So most fits are linearized twice: at the start and at the root. With many rows,
+the first is on a pilot sample.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from esteq.system.system import Sums, System
 
 # In standard deviations of one observation. The bread at the last point is then right to about nine digits.
 _TOLERANCE = 1e-9
-_TOLERANCE_OF_MANY_ROWS = 1e-8  # where each digit costs a long pass; the estimates still gain the last step
+_TOLERANCE_AFTER_PILOT = 1e-8  # where each digit costs a long pass; the estimates still gain the last step
 _LAST_DIGITS = 8 * EPS  # relative; no step can change a parameter by much less
 
 # A step that cancels all but this share of a parameter goes to zero exactly. A root at zero with an error of
@@ -32,7 +33,14 @@ _CANCELLATION = 1e-8
 
 _SAME_MOVE = 0.3  # the share by which successive steps along a tail of ψ may differ
 
-_PILOT_ENTRIES = 40_000  # rows × parameters, below which a pilot's calls cost more than its arithmetic saves
+# The rows of a pilot, in all and for each parameter: the fewest that will do, and ample ones.
+_FEWEST_ROWS, _FEWEST_ROWS_EACH = 1000, 25
+_AMPLE_ROWS, _AMPLE_ROWS_EACH = 4000, 600
+_CHEAP_FRACTION = 8  # with under an eighth of the rows, all its steps cost about one pass
+_GROWTH = 0.7  # the power of the rows as which it grows in huge data
+_LEAST_SAVING = 4  # all the rows must be so many times as many
+# Below so many rows × parameters its calls cost more than its arithmetic saves, but never above so many rows.
+_PILOT_ENTRIES, _PILOT_ALWAYS = 40_000, 16_000
 _PILOT_TOLERANCE = 0.1  # of the pilot's standard errors; its root is further than that from the true one
 _PILOT_EVIDENCE = 5.0  # standard errors; a pilot's step that is shorter may be its own sampling error
 
@@ -73,8 +81,7 @@ def newton(
     if search.max_iter is None and (pilot := pilot_of(system)) is not None:
         with suppress(SolverFailure):  # a pilot may lack a rare category, which costs time alone
             near, rough = _pilot_fit(pilot, start, Search(bounds=search.bounds), rules)
-            coarser = rules._replace(tolerance=_TOLERANCE_OF_MANY_ROWS * system.nobs**0.5)
-            return _Newton(system, search, coarser).run_from_pilot(near, rough)
+            return _Newton(system, search, rules).run_from_pilot(near, rough)
     return _Newton(system, search, rules).run(start)
 
 
@@ -83,8 +90,10 @@ def pilot_of(system: System) -> System | None:
     n, k = system.size, system.k
     if system.route.linear:
         return None
-    size = max(1000, 25 * k, min(max(4000, 600 * k), n // 8), int(n**0.7))
-    return system.pilot(size, above=max(4 * size, int(_PILOT_ENTRIES / max(k, 2.5))))
+    # Its bread must be accurate, since that sets how fast the steps on all the rows close in.
+    accurate = max(_AMPLE_ROWS, _AMPLE_ROWS_EACH * k)
+    size = max(_FEWEST_ROWS, _FEWEST_ROWS_EACH * k, min(accurate, n // _CHEAP_FRACTION), int(n**_GROWTH))
+    return system.pilot(size, above=max(_LEAST_SAVING * size, min(_PILOT_ENTRIES // k, _PILOT_ALWAYS)))
 
 
 def _pilot_fit(pilot: System, start: Array, search: Search, rules: _Rules) -> tuple[Array, Linearization]:
@@ -147,6 +156,7 @@ class _Newton:
     def run_from_pilot(self, start: Array, pilot: Linearization) -> Solution:
         """Take the first steps with a pilot's bread, scaled up to all the rows."""
         if not (pilot.system.precise or self.passes_are_dear):  # a precise pilot has a basis of its own
+            self.rules = self.rules._replace(tolerance=_TOLERANCE_AFTER_PILOT * self.system.nobs**0.5)
             share = pilot.system.size / self.system.size
             method = QuasiNewton(self.system, share * pilot.bread.inverse, share**0.5 * pilot.unit)
             leap = method.run(start, self.search, self.rules.tolerance, self.steps_left)
@@ -205,6 +215,7 @@ class _Newton:
         """The natural monotonicity test."""
         here, leap, self.leap, self.is_doubtful = self.here, self.leap, None, True
         remainder = here.length(here.bread.solve(trial.sums.total))
+        # A step must remove a quarter of what it promises to.
         if not remainder <= (CLOSING_IN if self.is_near else 1 - fraction / 4) * here.distance:
             return False
         if self.system.crosses_pole(point.beta, trial.beta):

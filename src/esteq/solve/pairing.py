@@ -15,7 +15,7 @@ from esteq.errors import InputError, listing
 from esteq.linalg.blocks import BlockTriangular
 from esteq.linalg.matrices import or_one
 from esteq.linalg.tolerances import ASYMMETRY
-from esteq.solve.fallbacks import sparsity
+from esteq.solve.fallbacks import GENERIC, sparsity
 from esteq.solve.jumps import generic_direction
 from esteq.system.system import Block, System
 
@@ -36,7 +36,7 @@ def equations_for(system: System, beta: Array, free: Array, names: tuple[str, ..
     ):
         return identity[free]
     with np.errstate(all="ignore"):
-        jacobian = np.nan_to_num(system.jacobian(system.nudged(beta, 0.05)), posinf=0, neginf=0)
+        jacobian = np.nan_to_num(system.jacobian(system.nudged(beta, GENERIC)), posinf=0, neginf=0)
         has_slopes = jacobian.any(axis=0).all() and not system.route.may_jump
         pattern = jacobian != 0 if has_slopes else sparsity(system, beta)
         kept: list[tuple[int, int]] = []

@@ -29,12 +29,12 @@ from esteq.data.base import product
 from esteq.errors import EsteqError
 from esteq.linalg.bread import condition_number
 from esteq.linalg.tolerances import TINY, is_deterministic
+from esteq.solve.isolation import small_move
 from esteq.solve.linearization import ILL_CONDITIONED
 from esteq.solve.loop import NEAR, Step, approach
 from esteq.solve.newton import to_zero_exactly
 from esteq.solve.root import Root
 from esteq.solve.search import resolve
-from esteq.solve.verify import small_move
 from esteq.system.pool import map_sum, single_threaded_blas
 from esteq.system.recorded import Recorded
 

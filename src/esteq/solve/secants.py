@@ -47,6 +47,7 @@ _SHORTEST_SECANT = 1e-10  # of the parameters' size; rounding would swamp a shor
 _LEAST_FACTOR, _MAX_FACTOR = 1e-30, 1e30  # which end the scaling where ψ never responds
 _MAX_RESCALING = 100  # at one try, since the response of a staircase says little of the next
 _CLOSE_BRACKET, _LOOSE_BRACKET = 1.0001, 1.5  # the ratio of its ends at which the scaling stops
+_JUMP_REACHES = 1, 5  # in secants; the longer is for a root that lies in a gap between rows
 
 # Moves that cross only the jumps which pass through a point, as shares of the parameters' size.
 _LAST_DIGITS = 3e-14  # to leave a corner
@@ -57,7 +58,8 @@ _CROSSED = 1e-4  # of their spread; sums that change by more in the last digits 
 def half_width(system: System, rows: Any = np.inf) -> Any:
     """How far a secant reaches on each side, in standard errors, if so many `rows` bear on its direction.
 
-    The power makes the bandwidth fall as n^(−1/5), the best rate for estimating a density.
+    The power of n makes the bandwidth fall as n^(−1/5), the best rate for estimating a density. That of k allows
+    for the noise that each further secant adds.
     """
     return np.maximum(np.minimum(system.nobs, rows) ** 0.3 / 2, 1.0) * system.k**0.15
 
@@ -238,7 +240,7 @@ class Secants:
         """One jump in each equation that has any nearby."""
         found: list[Jump] = []
         left = np.ones(len(self.total), bool)
-        for far in (1, 5):
+        for far in _JUMP_REACHES:
             while left.any() and (jump := self._next_jump(far, len(found), left)):
                 found.append(jump)
                 left &= ~jump.equations

@@ -26,7 +26,8 @@ _MAX_ROUNDS = 8
 _NARROWINGS = 1, 2, 4  # of the secants, tried in turn until the errors settle
 
 _ENOUGH_ROWS = 40  # effective rows behind an equation, with which a score test rejects on both sides
-_ENDLESS = 1e6  # standard errors: past every row
+# Where a score test is tried, in standard errors: where an interval usually ends, well beyond, and past every row.
+_NEAR, _FAR, _ENDLESS = (3, 6), 12, 1e6
 _STRONG_TREND = 1.5  # by which a score that rises only far out must pass the critical value
 
 _REMEDY = "Merge small groups, rein in extreme regressors, or use more data or a less extreme quantile."
@@ -138,10 +139,10 @@ class Smoothing:
                 return side * equation @ self._total(-side * far * axis)
 
             needed = max(_CRITICAL, side * here + 1)
-            if score(3) >= needed or score(6) >= needed or (self.root.k == 1 and score(_ENDLESS) >= needed):
+            if any(score(far) >= needed for far in ((*_NEAR, _ENDLESS) if self.root.k == 1 else _NEAR)):
                 return True
             # Further out, rows that the axis barely moves add a trend, which counts only if it is strong.
-            near, far = score(12), score(24)
+            near, far = score(_FAR), score(2 * _FAR)
             return min(near, 2 * near - far) >= needed or far >= needed + _STRONG_TREND
 
         return not (is_bounded(-1) and is_bounded(1))
