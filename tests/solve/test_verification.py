@@ -212,3 +212,15 @@ def test_estimates_from_elsewhere_at_a_double_root_are_refused():
         ]
         with pytest.raises(esteq.EsteqError):
             esteq.sandwich(esteq.score(loglik), at=at)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_maximum_beyond_an_inflection(side):
+    y = stats.skewnorm.rvs(3 * side, size=300, random_state=0)
+
+    def loglik(b):
+        z = (y - b[0]) / b[1]
+        return -(z**2) / 2 - np.log(b[1]) + log_ndtr(z * b[2])
+
+    fit = esteq.mle(loglik, init=[y.mean(), y.std(), 0])
+    assert_allclose(fit.params[[2, 0, 1]], stats.skewnorm.fit(y), atol=1e-3)

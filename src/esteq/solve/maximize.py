@@ -26,6 +26,7 @@ _LEAST_DAMPING = 1e-18  # above zero, so that a refused step can still raise it
 _LEAST_SIZE = 1e-3  # of a parameter's start, added to its size so that relative steps can cross zero
 _MANY_STEPS, _FEW_ROWS = 5000, 500  # where steps are cheap, enough to follow a long curved valley
 _MAX_ELLIPSOID_PARAMETERS = 15  # the method takes 36k² passes over the rows
+_ESCAPES = np.geomspace(1e-3, 1e2, 11)  # distances from a saddle, in units of each parameter's own curvature
 _UNBOUNDED = 1e12  # an objective that has grown so many times over, and still curves upward, has no maximum
 
 
@@ -52,6 +53,11 @@ class Objective:
             self._known[key] = self.sign * float(value)
         return self._known[key]
 
+    def level(self, beta: Array) -> float:
+        """The value, for ranking points: minus infinity where it is not finite."""
+        value = self.at(beta)
+        return value if np.isfinite(value) else -np.inf
+
     def rose(self, start: Array, end: Array) -> bool:
         """Whether `end` is no lower than `start`, but for rounding."""
         top = self.at(end)
@@ -77,6 +83,19 @@ def top_of_kink(system: System, objective: Objective, near: Array, search: Searc
     axes = triangular_root(bread.sandwich(system.sums(near, meat=True).meat))
     step = ellipsoid_method(lambda step: system.total(near + moved(system, step)), axes)
     return max(near, search.inside(near + moved(system, step)), key=objective.at)
+
+
+def past_stationary_point(system: System, objective: Objective, search: Search) -> Array | None:
+    """A point above the highest so far, if that is a saddle or an inflection: along its least downward curve."""
+    top = objective.highest()
+    if top is None or not np.isfinite(jacobian := system.jacobian(top)).all():
+        return None
+    unit = or_one(abs(jacobian.diagonal())) ** -0.5
+    axis = moved(system, unit * np.linalg.eigh(unit * (jacobian + jacobian.T) * unit[:, None])[1][:, -1])
+    best = max(
+        (search.inside(top + side * far * axis) for far in _ESCAPES for side in (1, -1)), key=objective.level
+    )
+    return None if objective.rose(best, top) else best
 
 
 class _Value(NamedTuple):

@@ -20,7 +20,7 @@ from esteq.solve.fallbacks import PseudoTransient, likely_signs, sign_changes, t
 from esteq.solve.gauss_newton import gauss_newton
 from esteq.solve.linearization import Linearization, is_maximum
 from esteq.solve.loop import MAX_STEPS, Search, SolverFailure
-from esteq.solve.maximize import LevenbergMarquardt, Objective, top_of_kink
+from esteq.solve.maximize import LevenbergMarquardt, Objective, past_stationary_point, top_of_kink
 from esteq.solve.newton import newton, pilot_of
 from esteq.solve.nuisance import Nuisances
 from esteq.solve.rays import Ray, candidates, diverging_ray, diverging_rays
@@ -193,8 +193,9 @@ class _Solver:
             yield "secants", partial(self._by_secants, start)
         yield "Levenberg–Marquardt", partial(self._by_ascent, objective, start, relative=True)
         yield "Levenberg–Marquardt", partial(self._by_ascent, objective, start, relative=False)
-        # From a start with a symmetry, such as equal components or a spread of zero, every step keeps it.
-        nearby = self._nudged(start, _OFF_SYMMETRY)
+        # Steps keep any symmetry of the start, such as equal components or a spread of zero, and end at a saddle.
+        nearby = past_stationary_point(self.system, objective, self.search)
+        nearby = self._nudged(start, _OFF_SYMMETRY) if nearby is None else nearby
         yield "Levenberg–Marquardt from nearby", partial(self._by_ascent, objective, nearby, relative=False)
 
     @property
