@@ -709,3 +709,15 @@ def test_a_statistic_of_any_column_in_an_object_is_seen(column, disguise):
 
     with pytest.raises(esteq.PsiError, match="other rows"):
         esteq.fit(disguise(psi), y, SimpleNamespace(x=column), init=0)
+
+
+@both_routes
+def test_a_statistic_is_seen_from_fewer_rows_than_the_data_have(disguise):
+    years, units, treated = np.round(10 * x), np.arange(n) // 4, np.arange(n) % 2
+    for psi in (
+        lambda y, years, a, b: np.bincount(units, y - np.median(years) - b),
+        lambda y, years, a, b: years[a == 1] - np.median(years[a == 0]) - b,
+        lambda y, years, a, b: y[a == 1] / float(a.mean()) - b,  # the same share in each half of the data
+    ):
+        with pytest.raises(esteq.PsiError, match="other rows"):
+            esteq.fit(disguise(psi), y, years, treated, init=0)

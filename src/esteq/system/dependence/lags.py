@@ -143,11 +143,16 @@ def _is_steady(offsets: dict[int, Array]) -> bool:
 def _run_stays_near(probe: Probe, low: int, high: int) -> bool:
     """Whether lags from `low` to `high` explain all that a run of rows reaches, as a mean's effect is not."""
     n = probe.n
-    for start in (probe.inputs * 3 // 8, probe.inputs * 5 // 8):
-        run = start + np.arange(int(_RUN * n) + 1)
-        sizes = probe.moved(run[run < probe.inputs])
+    # Where ψ has fewer rows than the data, a short run leaves more of them far away, and a long one moves a median.
+    lengths = {int(_RUN * n) + 1, int(min(_RUN * probe.inputs, n / 2)) + 1}
+    sites = (probe.inputs * 3 // 8, True), (probe.inputs * 5 // 8, False)
+    for length, (start, upward) in itertools.product(lengths, sites):
+        run = start + np.arange(length)
+        sizes = probe.moved(run[run < probe.inputs], upward=upward)
         if not probe.aligned:
-            return int(np.sum(sizes > _TRACE / n)) <= len(run) + 2 * (high - low + 1)
+            if np.count_nonzero(sizes > _TRACE / n) > length + 2 * (high - low + 1):
+                return False
+            continue
         sizes[np.isin(probe.units, probe.units[run[run < n]])] = 0
         reached = np.flatnonzero(sizes > _TRACE * sizes.max())
         beyond = _signed(reached[reached >= high] - start, n)

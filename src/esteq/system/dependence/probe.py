@@ -152,8 +152,9 @@ class Probe:
 
     def spill(self) -> Array:
         """Some rows that change when only other units do, if any row does."""
-        for turn, chosen in enumerate(halves(self.units)):
-            sizes = self.moved(np.flatnonzero(chosen), upward=turn % 2 == 0)
+        # Only a move down shows a maximum, and only a move up a minimum.
+        for chosen, upward in itertools.product(halves(self.units), (True, False)):
+            sizes = self.moved(np.flatnonzero(chosen), upward=upward)
             if len(spilt := np.flatnonzero((sizes > HARMLESS) & ~chosen)):
                 return spilt
         return np.empty(0, int)

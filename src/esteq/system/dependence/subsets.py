@@ -88,9 +88,15 @@ def units_stand_alone(inputs: Inputs, beta: Array, actual: Array, units: Array |
 
 
 def ends_stand_alone(inputs: Inputs, beta: Array, actual: Array) -> bool | None:
-    """Whether the first and the second half of the data give the rows of ψ, but for those near the cut."""
-    if (found := _in_two_parts(inputs, beta, np.arange(inputs.rows) < inputs.rows // 2, actual)) is None:
-        return None
-    whole, parts = found
-    lost = parts.searchsorted(whole - _SAME_ROW) == parts.searchsorted(whole + _SAME_ROW)
-    return bool(lost.sum() <= _NEAR_THE_CUT * np.count_nonzero(whole))
+    """Whether the data before a cut and those after it give the rows of ψ, but for those near the cut."""
+    for cut in (
+        inputs.rows // 2,
+        inputs.rows // 2 + 1,
+    ):  # two parts may have the same share of ones by chance
+        if (found := _in_two_parts(inputs, beta, np.arange(inputs.rows) < cut, actual)) is None:
+            return None
+        whole, parts = found
+        lost = parts.searchsorted(whole - _SAME_ROW) == parts.searchsorted(whole + _SAME_ROW)
+        if lost.sum() > _NEAR_THE_CUT * np.count_nonzero(whole):
+            return False
+    return True
