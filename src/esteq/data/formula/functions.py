@@ -61,6 +61,7 @@ ELSEWHERE = {  # what users of R write
     "factor": "Write C(...).",
     "relevel": "Write C(g, Treatment('b')).",
     "i": "Write C(year, Treatment(2005)), or treated:C(year, Treatment(2005)).",
+    "diff": "Write I(x - lag(x)); in a panel, I(x - lag(x, by=firm, time=year)).",
     "ifelse": "Write np.where(condition, yes, no).",
     "pmax": "Write np.maximum(a, b).",
     "pmin": "Write np.minimum(a, b).",

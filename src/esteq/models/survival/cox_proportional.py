@@ -79,6 +79,8 @@ def _scores(fit: CoxFit, trend: Array) -> tuple[Array, Array, Variance, Array]:
 
 def proportional_hazards_test(fit: CoxFit, names: Any, transform: str) -> Test:
     transform = one_of(transform, "transform of time", tuple(TRANSFORMS))
+    if not fit.names:
+        raise InputError("The model has no coefficients to test.")
     if fit._variance.replicates is not None:
         raise CovarianceError("A score test needs a sandwich or a model-based covariance, not resampling.")
     score, contrasts, variance, testable = _scores(fit, _trend(fit._cohort, transform))
