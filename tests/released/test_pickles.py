@@ -191,3 +191,8 @@ def test_the_frames_in_a_models_data_open():
     stored = stored.replace(b"esteq.data.arrays\n", b"esteq.inputs.arrays\n")
     assert b"esteq.inputs.arrays" in stored
     assert_allclose(np.asarray(pickle.loads(stored)), X)
+
+
+def test_a_fit_without_parameters_revives():
+    fit = esteq.cox("Surv(y, event) ~ 1", DATA | {"event": site > 0})
+    assert again(fit).loglik == fit.loglik

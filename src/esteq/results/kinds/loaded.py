@@ -85,7 +85,10 @@ def _agree(fit: Fit, plain: dict[str, Any]) -> bool:
     """Whether the estimates are those stored, and any exact bread too: another ψ may have the same root."""
     root, params = fit._root, plain["params"]
     bread = None if root.smoothed else plain.get("bread")
-    if bread is not None and (abs(fit.bread - bread).max(axis=1) > SAME_BREAD * abs(bread).max(axis=1)).any():
+    if (
+        bread is not None
+        and (SAME_BREAD * abs(bread).max(axis=1, initial=0) < abs(fit.bread - bread).T).any()
+    ):
         return False
     se = np.nan_to_num(np.sqrt(abs(root.variances(root.sandwich(root.meat)))))[: len(params)]
     close = abs(fit.params - params) <= SAME_ESTIMATE * se + SAME_DIGITS * abs(params)
