@@ -168,7 +168,9 @@ class _ByMask:
         rows, *columns = key if isinstance(key, tuple) else (key,)
         is_mask = isinstance(rows, Traced) and rows.dtype == bool
         if not (is_mask and all(map(is_label, columns))):
-            raise refuse("it looks rows up by their labels")
+            if self._values.original is None or holds_traced(key):
+                raise refuse("it looks rows up by their labels")
+            return self._values.own_attribute("loc")[key]
         return (self._values[columns[0]] if columns else self._values)[rows]
 
 
@@ -181,13 +183,14 @@ class Traced:
     columns: tuple[str, ...] = ()
     shares_memory = False
     from_frame = ""  # "pandas" or "polars", if it stands for a column or a frame of theirs
+    original: Callable[[], Any] | None = None  # makes that object, if this is an argument and is unchanged
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.tape: Any = current.get()
 
     def assign(self, node: Node) -> None:
-        self.node, self.tape = node, current.get()
+        self.node, self.tape, self.original = node, current.get(), None
         if self.shares_memory and self.tape is not None:  # the other handles do not see this write
             self.tape.doubtful = True
 
@@ -262,9 +265,19 @@ class Traced:
             return partial(FRAME_METHODS[name], self)
         if self.from_frame and name == "loc":
             return _ByMask(self)
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name.startswith("_"):
             raise AttributeError(name)
+        if not hasattr(np.ndarray, name):
+            return self.own_attribute(name)
         return getattr(concrete(self, f"asked for .{name}, which cannot be recorded"), name)
+
+    def own_attribute(self, name: str) -> Any:
+        """An attribute of the user's own column or frame. Whatever comes of it is a constant to the record."""
+        if self.original is None or not self.live:
+            raise AttributeError(name)
+        found = getattr(self.original(), name)
+        self.tape.escaped = True
+        return found
 
     def _method(self, name: str, /, *args: Any, **options: Any) -> Any:
         try:

@@ -151,6 +151,8 @@ def traced(value: Any, deps: int, origin: Any = None, label: str | None = None) 
     result = _traced(value, deps, origin, label)
     if origin is not None and origin.library in native.WITH_METHODS:
         result.from_frame = origin.library
+        if isinstance(value, (Table, np.ndarray)):  # not a window on one partition
+            result.original = lambda: native.own(native.stand_in(value, origin))
     return result
 
 

@@ -1,4 +1,4 @@
-"""pandas skips missing values in its reductions, also where NumPy's functions hand a frame to them."""
+"""The methods of frames in a record. pandas skips missing values, also where NumPy hands a frame to it."""
 
 import numpy as np
 import pandas as pd
@@ -65,3 +65,27 @@ def test_the_arithmetic_of_frames_is_recorded(rows):
     scores = psi(frame, ["one", "u"], fit.params).to_numpy()
     inverse = np.linalg.inv(slopes(lambda b: psi(frame, ["one", "u"], b).to_numpy().sum(0), fit.params, 1e-6))
     assert_allclose(fit.cov, inverse @ scores.T @ scores @ inverse.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda d: d.g.isin([1, 2]),
+        lambda d: d.s.map({"low": 1.0, "high": 3.0}),
+        lambda d: d.s.str.len(),
+        lambda d: d.iloc[:, 0] ** 2,
+        lambda d: d.loc[:, "g"],
+    ],
+)
+def test_any_method_of_the_data_alone_is_recorded(weight):
+    d = FRAME[["a"]].assign(g=np.arange(60) % 4, s=["low", "high"] * 30)
+    fit = esteq.fit(lambda d, mean: weight(d) * (d.a - mean), d, init=0)
+    w, mean = weight(d), np.average(d.a, weights=weight(d))
+    assert fit.route == "factored", fit.route_reason
+    assert_allclose([fit.params[0], fit.se[0]], [mean, np.linalg.norm(w * (d.a - mean)) / w.sum()])
+
+
+@pytest.mark.parametrize("centre", [lambda d: d.a.median(), lambda d: d.groupby("g").a.transform("mean")])
+def test_such_a_method_may_not_mix_rows(centre):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda d, b: (d.a - centre(d)) ** 3 - b, FRAME.assign(g=np.arange(60) % 4), init=0)
