@@ -71,3 +71,61 @@ def test_differences_take_over_where_an_exact_slope_is_not_finite():
 
     fit, slope = esteq.fit(psi, y, x, init=1), x @ y / (x @ x)
     assert_allclose([*fit.params, *fit.se], [slope, np.linalg.norm(x * (y - slope * x)) / (x @ x)], rtol=1e-6)
+
+
+def means(y, t):
+    """The mean of each column, under whatever keys `t` has."""
+    return {key: y[:, place] - t[key] for place, key in enumerate(t)}
+
+
+COLUMNS = np.random.default_rng(0).normal(size=(50, 3))
+
+
+def test_fixed_goes_by_label_and_by_key_before_position():
+    free = COLUMNS.mean(axis=0)
+    fit = esteq.fit(means, COLUMNS, init={2: 0, 1: 0, 0: 0}, fixed={0: 5})
+    assert_allclose(fit.params, [*free[:2], 5])
+    fit = esteq.fit(means, COLUMNS, init=dict.fromkeys("abc", 0), fixed=pd.Series({"c": 1}))
+    assert_allclose(fit.params, [*free[:2], 1])
+    fit = esteq.fit(
+        lambda y, t: {"pair": y[:, :2] - t["pair"], "last": y[:, 2] - t["last"]},
+        COLUMNS,
+        init={"pair": pd.Series(0.0, ["a", "b"]), "last": 0},
+        fixed={"pair": pd.Series({"b": 2, "a": 1})},
+    )
+    assert_allclose(fit.params, [1, 2, free[2]])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fixed": [False, True, False]}, "not True and False"),
+        ({"fixed": [0], "names": ["2", "1", "0"]}, "a position or a name"),
+        ({"weights": np.full(50, 1e-200)}, "too extreme"),
+    ],
+)
+def test_options_that_could_be_misread_are_refused(options, message):
+    with pytest.raises(esteq.InputError, match=message):
+        esteq.fit(lambda y, b: y - b, COLUMNS, init=np.zeros(3), **options)
+
+
+def test_a_series_must_have_the_order_of_the_rows_of_psi():
+    frame = pd.DataFrame({"y": COLUMNS[:, 0], "g": np.arange(50) // 5, "w": 1 + COLUMNS[:, 1] ** 2})
+    turned = frame[::-1]
+    for psi, data, options in (
+        (lambda b: turned["y"].to_numpy() - b, (), {"cluster": frame["g"]}),
+        (lambda y, b: y - b, (COLUMNS[:, 0],), {"weights": frame["w"], "cluster": turned["g"]}),
+        (lambda d, b: (d.y - b).groupby(d.g).sum(), (frame,), {"weights": frame.groupby("g").w.sum()[::-1]}),
+    ):
+        with pytest.raises(esteq.InputError, match="in another order"):
+            esteq.fit(psi, *data, init=0, **options)
+    fit = esteq.fit(lambda b: frame.y.values + np.mean(frame.y.values - b) - b, init=0, cluster=frame["g"])
+    assert_allclose(fit.params, frame.y.mean())
+
+
+def test_gaps_are_seen_in_a_count_and_in_a_band():
+    frame = pd.DataFrame({"y": COLUMNS[:, 0], "m": np.where(COLUMNS[:, 1] > 0.5, np.nan, COLUMNS[:, 2])})
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda d, b: d.m.fillna(0) * len(d) / float(d.m.count()) - float(b), frame, init=0)
+    with pytest.raises(esteq.InputError, match="quietly counts"):
+        esteq.fit(lambda d, b: d.m.between(-0.5, 0.5) * d.y - b, frame, init=0)

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.params import Layout, flatten
+from esteq.data.params import Layout, flatten, leaves
+from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
 Keys = Sequence[Any] | str | int
 Bounds = Mapping[Any, tuple[Any, Any]] | Sequence[tuple[Any, Any]]
 
+_KEEP = object()  # in place of a value for a parameter that is held at its start
+
+
+def _places(key: Any, option: str, layout: Layout, names: tuple[str, ...]) -> list[int]:
+    """The positions that a key means. A whole number is a position, unless it is a key of `init` or a label."""
+    if isinstance(key, bool | np.bool_):
+        raise InputError(f"{option} takes names, keys of init or positions, not True and False.")
+    if not isinstance(key, int | np.integer):
+        return layout.locate(key, names)
+    if any(part.path[:1] == (key,) for part in layout.parts):
+        return layout.locate(str(key), ())
+    if str(key) not in names:
+        return layout.locate(key, names)
+    if 0 <= key < len(names) and names[key] != str(key):
+        raise InputError(f"In {option}, {key} may be a position or a name. Write '{key}' or {names[key]!r}.")
+    return [names.index(str(key))]
+
+
+def _keys(keys: Any) -> Any:
+    return [keys] if isinstance(keys, str | int | np.integer) else keys
+
 
 def marked_by(keys: Keys, layout: Layout, names: tuple[str, ...]) -> Array:
     """Mark the parameters meant by names, keys of `init` or positions."""
     marked = np.zeros(len(names), bool)
-    for key in [keys] if isinstance(keys, str | int | np.integer) else keys:
-        if isinstance(key, bool | np.bool_):
-            raise InputError("nuisance takes names, keys of init or positions, not True and False.")
-        marked[layout.locate(key, names)] = True
+    for key in _keys(keys):
+        marked[_places(key, "nuisance", layout, names)] = True
     return marked
 
 
@@ -38,30 +58,41 @@ def require_same_order(layout: Layout, multiplied: Mapping[int, str]) -> None:
                 )
 
 
+def _values_for(value: Any, what: str, names: list[str]) -> Array:
+    """One value for each of these parameters, or one for all. A Series goes by its labels if they are theirs."""
+    values, layout = flatten(value, what)
+    if len(values) not in (1, len(names)):
+        raise InputError(f"{what} has {len(values)} values for {len(names)} parameters.")
+    given, own = layout.parts[0].labels, [name.partition("[")[2][:-1] or name for name in names]
+    return values[[given.index(label) for label in own]] if given and sorted(given) == sorted(own) else values
+
+
 def held_by(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) -> Array:
     """Mark the parameters that are held, and write any values given for them into `start`."""
     held = np.zeros(len(start), bool)
-    for key in [fixed] if isinstance(fixed, str | int) else fixed:
-        places = layout.locate(key, names)
+    if (index := pandas_index(fixed)) is not None and all(isinstance(label, str) for label in index):
+        fixed = dict(zip(index, fixed, strict=True))
+    for path, value in (
+        leaves(fixed) if isinstance(fixed, Mapping) else (((key,), _KEEP) for key in _keys(fixed))
+    ):
+        key = path[0] if len(path) == 1 else ".".join(map(str, path))
+        places = _places(key, "fixed", layout, names)
         held[places] = True
-        if isinstance(fixed, Mapping):
-            values = flatten(fixed[key], f"fixed[{key!r}]")[0]
-            if len(values) not in (1, len(places)):
-                raise InputError(f"fixed[{key!r}] has {len(values)} values for {len(places)} parameters.")
-            start[places] = values
+        if value is not _KEEP:
+            start[places] = _values_for(value, f"fixed[{key!r}]", [names[place] for place in places])
     if held.all():
         raise InputError("Every parameter is fixed, so there is nothing to estimate.")
     return held
 
 
 def limits_of(bounds: Bounds, start: Array, layout: Layout, names: tuple[str, ...]) -> tuple[Array, Array]:
-    if not isinstance(bounds, Mapping) and len(bounds) != len(start):
+    if not isinstance(bounds, Mapping) and not (isinstance(bounds, Sized) and len(bounds) == len(start)):
         raise InputError(
             f"bounds needs a (low, high) pair for each of the {len(start)} parameters, or a dict by name."
         )
     lower, upper = np.full(len(start), -np.inf), np.full(len(start), np.inf)
     for key, pair in bounds.items() if isinstance(bounds, Mapping) else enumerate(bounds):
-        places = layout.locate(key, names)
+        places = _places(key, "bounds", layout, names) if isinstance(bounds, Mapping) else [key]
         try:
             low, high = pair
             lower[places], upper[places] = -np.inf if low is None else low, np.inf if high is None else high

@@ -22,7 +22,7 @@ from esteq.data.rows import Rows
 from esteq.data.window import FrameWindow, Window, needs_all_rows
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
-from esteq.system.build import choose_route, companion, fallback, route_like
+from esteq.system.build import choose_route, companion, fallback, reason_of, route_like
 from esteq.system.recorded import Recorded
 from esteq.system.route import Factors, Partial, Point, Selection, Want
 from esteq.system.stacking import stacked_route, weights_refusal
@@ -88,11 +88,7 @@ def _record(whole: Psi, few: Psi, beta: Array) -> Recorded:
         raise refusal(f"{failure}, at {line_of(failure)}")
     if (reason := choose_route(few, beta).reason) is not None:
         raise refusal(reason)
-    raise (
-        failure
-        if isinstance(failure, EsteqError)
-        else refusal(f"recording raised {failure!r}, at {line_of(failure)}")
-    )
+    raise failure if isinstance(failure, EsteqError) else refusal(reason_of(failure))
 
 
 def require_faithful(few: Psi, beta: Array) -> Recorded:

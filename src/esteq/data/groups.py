@@ -57,7 +57,7 @@ def cross(first: Groups, second: Groups, kept: Array | None = None) -> Groups:
 
 def in_runs(groups: Groups) -> bool:
     """Whether the rows of each group lie together."""
-    return np.count_nonzero(np.diff(groups.codes)) < groups.size
+    return int(np.count_nonzero(np.diff(groups.codes))) < groups.size
 
 
 def joined(parts: Sequence[Array]) -> Array:

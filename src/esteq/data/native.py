@@ -19,6 +19,7 @@ from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
 from esteq.data.gaps import GAP_METHODS, watching
 from esteq.data.labelled import Labelled, position
+from esteq.data.rows import is_reordering
 from esteq.errors import InputError
 
 WITH_METHODS = "pandas", "polars"
@@ -186,19 +187,10 @@ def _labels_conflict(operands: tuple[Any, ...]) -> bool:
         )
         if origin and origin.library == "pandas":
             axes = [labels for labels in origin.axes if labels is not None]
-            if earlier and any(_is_reordered(a, b) for a in earlier for b in axes):
+            if earlier and any(is_reordering(a, b) for a in earlier for b in axes):
                 return True
             earlier += axes
     return False
-
-
-def _is_reordered(first: Any, second: Any) -> bool:
-    return (
-        first is not second
-        and len(first) == len(second)
-        and not first.equals(second)
-        and first.isin(second).all()
-    )
 
 
 def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:

@@ -12,6 +12,7 @@ from esteq._types import Array
 from esteq.data.arrays import as_numbers, library
 from esteq.errors import InputError
 
+_EXTREME = 1e100  # a weight beyond this, or its inverse, leaves ψ little room before its square is lost
 _GOLDEN = 0.6180339887  # the golden ratio, whose multiples repeat least
 
 
@@ -25,6 +26,16 @@ def is_nested(inner: Array, outer: Array) -> bool:
     outer_of = np.empty(inner.max() + 1, outer.dtype)
     outer_of[inner] = outer
     return bool((outer == outer_of[inner]).all())
+
+
+def is_reordering(first: Any, second: Any) -> bool:
+    """Whether two pandas indexes have the same labels in different orders."""
+    return (
+        first is not second
+        and len(first) == len(second)
+        and not first.equals(second)
+        and first.isin(second).all()
+    )
 
 
 def pandas_index(value: Any) -> Any:
@@ -99,6 +110,10 @@ def as_weights(value: Any, rows: Rows, what: str = "weights") -> Array | None:
         )
     if not (rows.partial or weights.any()):
         raise InputError(f"{what} is zero in every row, so no data are left.")
+    if (largest := weights.max(initial=0)) > _EXTREME or (largest < 1 / _EXTREME and not rows.partial):
+        raise InputError(
+            f"The largest of {what} is {largest:g}, too extreme to be squared. Divide them all by it."
+        )
     return weights
 
 

@@ -20,7 +20,7 @@ from esteq.solve.diagnosis import on_bound
 from esteq.solve.loop import NEAR, TOLERANCE, SolverFailure, Step, iterate
 from esteq.system.system import System
 
-MAX_REWEIGHTINGS = 500
+MAX_REWEIGHTINGS = 500  # enough for steps that shrink by only 4% each
 
 # For continuous updating, in standard errors: the step of central differences, the gradient that they can
 # tell from zero, and the distance from the two-step estimates at which the search has run away.

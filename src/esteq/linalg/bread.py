@@ -8,10 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from esteq._types import Array
-from esteq.linalg.rank import equilibrate
 from esteq.linalg.tolerances import ASYMMETRY, EPS, SINGULAR_CONDITION, TINY
-
-__all__ = ["Bread", "condition_number", "equilibrate", "is_symmetric"]
 
 
 def is_symmetric(matrix: Array) -> bool:

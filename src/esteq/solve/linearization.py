@@ -17,7 +17,7 @@ from esteq.system.system import Sums, System
 # Past these condition numbers the bread loses too many digits, and the system is preconditioned.
 ILL_CONDITIONED = 1e7
 _ILL_CONDITIONED_FOR_DIFFERENCES = 1e4
-_MAX_PRECONDITIONINGS = 3
+_MAX_PRECONDITIONINGS = 3  # each gains up to sixteen digits, so more would only chase rounding
 
 # Preconditioning cannot rescue a bread worse than this: that of a design with five reliable digits.
 MAX_CONDITION = 1e23

@@ -72,7 +72,7 @@ def refits(
     """The estimates when the stored rows count `multipliers(number)` times, and why any copy has none."""
     staged = root.refit if isinstance(root.refit, Staged) else None
     batched = _in_batches(staged.first if staged else root, multipliers, count, workers, label)
-    is_solved = ~np.isnan(batched).any(axis=1)
+    is_solved = np.all(~np.isnan(batched), axis=1)
     estimates, failures = np.full((count, len(root.params)), np.nan), {}
     if not staged:
         estimates = np.where(np.isnan(root.estimates), np.nan, batched)

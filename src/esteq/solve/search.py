@@ -1,4 +1,14 @@
-"""The methods, in the order in which they are tried: the quickest first, and every root verified alike."""
+"""The methods, in the order in which they are tried: the quickest first, and every root verified alike.
+
+    1. Newton's method; for least squares, after Gauss and Newton's steps.
+    2. With many rows, all that follows is first tried on a pilot sample.
+    3. With an objective (`_ascents`): Levenberg and Marquardt's steps uphill, under two scalings, and then from
+       beyond a saddle.
+       Without one (`_fallbacks`): a stack block by block; secants, if ψ may jump; a start nearby; a scan for one
+       parameter, or continuation for several; a start at zero.
+
+After each failure, `_without_undetermined` asks whether infinite or redundant nuisances were the cause.
+"""
 
 from __future__ import annotations
 
@@ -143,18 +153,25 @@ class _Solver:
     # The list of methods. Each is chosen only when the one before has failed, so the choice can read `failures`.
 
     def _methods(self) -> Iterator[Method]:
-        system, start, objective = self.system, self.start, self.objective
         yield "Newton", self._first_newton
-        if (pilot := pilot_of(system)) and pilot.size < system.size / 2:
-            pilot_objective = objective and objective.on_pilot(pilot.size)
-            if pilot_objective or not objective:
-                # A sample may lack a rare category, or its events, so any parameter may be undetermined there.
-                search = Search(self.search.names, self.search.bounds, nuisance=np.ones(len(start), bool))
-                on_pilot = _Solver(pilot, start, search, pilot_objective)
-                yield "every method on a pilot sample", partial(self._from_pilot, on_pilot)
-                if self.ray and on_pilot.ray:  # on all the rows, the others would take long to follow it
-                    return
-        yield from self._fallbacks() if objective is None else self._ascents(objective)
+        if (on_pilot := self._on_pilot()) is not None:
+            yield "every method on a pilot sample", partial(self._from_pilot, on_pilot)
+            # Both diverge, and on all the rows the other methods would be slow to say so.
+            if self.ray and on_pilot.ray:
+                return
+        yield from self._fallbacks() if self.objective is None else self._ascents(self.objective)
+
+    def _on_pilot(self) -> _Solver | None:
+        """A solver for a sample of the rows, if there are enough for that to save time."""
+        pilot = pilot_of(self.system)
+        if pilot is None or pilot.size >= self.system.size / 2:
+            return None
+        objective = self.objective and self.objective.on_pilot(pilot.size)
+        if self.objective and not objective:
+            return None
+        # A sample may lack a rare category, or its events, so any parameter may be undetermined there.
+        search = Search(self.search.names, self.search.bounds, nuisance=np.ones(len(self.start), bool))
+        return _Solver(pilot, self.start, search, objective)
 
     def _fallbacks(self) -> Iterator[Method]:
         """The methods after Newton's, where there is no objective."""
@@ -200,9 +217,8 @@ class _Solver:
 
     @property
     def _may_jump(self) -> bool:
-        return (
-            self.system.route.may_jump and not self.ray
-        )  # where ψ has faded, its rounding would pass for jumps
+        """Not once ψ has been seen to fade, since its rounding there would pass for jumps."""
+        return self.system.route.may_jump and not self.ray
 
     def _nudged(self, beta: Array, by: float) -> Array:
         return self.search.inside(self.system.nudged(beta, by))
@@ -216,9 +232,17 @@ class _Solver:
             with suppress(SolverFailure):
                 near = gauss_newton(system, objective.squares, self.start, Search(bounds=search.bounds))
                 return self._newton(near, _FIRST_STEPS, definite=True)
-        # Following a nuisance out to infinity takes many steps, with a bread that grows ever harder to invert.
-        start, uphill = self.start, objective is not None
-        for _ in range(_MAX_RAYS if search.has_nuisances else 0):
+        if search.has_nuisances:
+            return self._newton_with_nuisances()
+        return self._newton(self.start, _FIRST_STEPS, definite=objective is not None)
+
+    def _newton_with_nuisances(self) -> Root:
+        """Newton's method, paused whenever its steps drift outward, to see whether a nuisance is infinite.
+
+        To follow one all the way takes many steps, with a bread that grows ever harder to invert.
+        """
+        start, uphill = self.start, self.objective is not None
+        for _ in range(_MAX_RAYS):
             try:
                 return self._newton(start, _FIRST_STEPS, definite=uphill, stop_drift=True)
             except SolverFailure as failure:
@@ -330,9 +354,8 @@ class _Solver:
     def _without_undetermined(self, failure: SolverFailure, points: list[Array]) -> Root | None:
         """The root of the rest, if nuisances that are not unique, or infinite beyond these points, were at fault."""
         rays = diverging_rays(self.system, points, self.search)
-        if (
-            self.objective is not None
-        ):  # downhill, ψ may fade too, as it does for the upper limit of a uniform
+        # Downhill, ψ may fade too, as it does for the upper limit of a uniform.
+        if self.objective is not None:
             rays = filter(partial(_leads_uphill, self.objective), rays)
         if not self.search.has_nuisances:
             self.ray = self.ray or next(rays, None)
@@ -342,9 +365,8 @@ class _Solver:
             self.ray = self.ray or ray
             if root := nuisances.root_without(ray.limit()):
                 return root
-        return (
-            nuisances.root_where_singular(failure.at) if failure.reason in ("singular", "inexact") else None
-        )
+        is_singular = failure.reason in ("singular", "inexact")
+        return nuisances.root_where_singular(failure.at) if is_singular else None
 
     def _solve_rest(self, rest: System, start: Array, thorough: bool) -> Root | None:
         """A root of a part of the system, by Newton's method alone unless `thorough`."""

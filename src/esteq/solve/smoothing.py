@@ -22,7 +22,7 @@ _CRITICAL = 1.96  # of a two-sided test at 5%
 _STEADY, _STEADY_LATER = 0.02, 0.08
 _SETTLED = 0.15  # an error that still changes by more is not reported
 
-_MAX_ROUNDS = 8
+_MAX_ROUNDS = 8  # most errors are steady after three, and those that wander this long go on doing so
 _NARROWINGS = 1, 2, 4  # of the secants, tried in turn until the errors settle
 
 _ENOUGH_ROWS = 40  # effective rows behind an equation, with which a score test rejects on both sides

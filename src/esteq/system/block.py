@@ -30,7 +30,7 @@ def projected(sums: tuple[Any, ...], left: Array | None) -> Sums:
     """The sums of the equations `left @ ψ`, from those of ψ."""
     total, jacobian, meat, error = sums
     if left is not None:
-        used = left.any(axis=0).nonzero()[0]  # the others may be NaN
+        used = np.flatnonzero(left.any(axis=0))  # the others may be NaN
         left = left.take(used, axis=1)
         total, jacobian, meat, error = (x if x is None else left @ x.take(used, axis=0) for x in sums)
         meat = None if meat is None else meat.take(used, axis=1) @ left.T

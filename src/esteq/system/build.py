@@ -41,7 +41,8 @@ def choose_route(psi: Psi, beta: Array) -> Equations:
         raise
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
+    """Why ψ has no record, from the error that recording raised."""
     why = str(error) if isinstance(error, Unrecordable) else f"recording raised {error!r}"
     if isinstance(error, AttributeError) and isinstance(error.obj, Traced):
         why = f"it asks for .{error.name}, which an array does not have"
@@ -55,7 +56,7 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
     except (EsteqError, ImportError):
         raise
     except Exception as error:
-        reason = _reason(error)
+        reason = reason_of(error)
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = _by_autograd(numeric_route(psi, beta, reason), beta)
     n = route.arrangement.n

@@ -28,7 +28,15 @@ _SAME = 1e-12  # relative; BLAS may round the same sum differently in different 
 _FIRST_STEP = 1e-5  # relative; about the cube root of the rounding error, which suits a central difference
 _LONGEST_STEP = 1e-2, 1e-3  # relative and absolute; a step kept from an earlier point is cut to the larger
 _EXTRAPOLATED = 10  # times the plain step, from which extrapolation starts
+_INSIDE = 0.25, 0.5, 0.75  # quantiles, one of which is likely to be in a band such as x.between(a, b)
 _CONSISTENT = 3e-9  # relative; differences that add up as well as this need no extrapolation
+
+
+def _filled(column: Array, quantile: float, past: float) -> Array:
+    """With a quantile of its numbers, plus `past`, for each NaN. A column without any number stays as it is."""
+    gaps = np.isnan(column)
+    place = (quantile * (np.sum(~gaps, axis=0, keepdims=True) - 1)).astype(int)
+    return np.where(gaps, np.take_along_axis(np.sort(column, axis=0), place, 0) + past, column)
 
 
 @dataclass(eq=False)
@@ -121,7 +129,8 @@ class Numeric(Equations):
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         """A NaN is being compared if the numbers at and past one end of the range give its ψ, and not the other end.
 
-        A NaN that is filled with 0 in a column of counts matches the end alone.
+        So it is if both ends give its ψ, and a number between them does not. A NaN that is filled with 0 in a column
+        of counts matches the end alone.
         """
         gappy = self.closure.has_nan if self.closure else any(has_nan(x) for _, x in self.psi.columns())
         if not gappy or (inputs := self.inputs()) is None or inputs.rows != self.arrangement.n:
@@ -134,17 +143,17 @@ class Numeric(Equations):
 
         actual = scores(self.psi).copy()
 
-        def is_same_with(edge: np.ufunc, past: float = 0.0) -> Array:
-            psi = inputs.changed(
-                lambda x: np.where(np.isnan(x), edge.reduce(x) + past, x) if has_nan(x) else x
-            )
+        def is_same_with(quantile: float, past: float = 0.0) -> Array:
+            psi = inputs.changed(lambda x: _filled(x, quantile, past) if has_nan(x) else x)
             return (scores(psi) == actual).all(axis=1)
 
-        low, high = is_same_with(np.fmin), is_same_with(np.fmax)
+        low, high = is_same_with(0), is_same_with(1)
         suspects = (low != high) & actual.any(axis=1)
-        if suspects.any():
-            with suppress(Exception), np.errstate(all="ignore"):  # ψ may refuse such numbers
-                suspects &= np.where(low, is_same_with(np.fmin, -1.0), is_same_with(np.fmax, 1.0))
+        with suppress(Exception), np.errstate(all="ignore"):  # ψ may refuse such numbers
+            if suspects.any():
+                suspects &= np.where(low, is_same_with(0, -1.0), is_same_with(1, 1.0))
+            for quantile in _INSIDE if (low & high).any() else ():
+                suspects |= low & high & ~is_same_with(quantile) & actual.any(axis=1)
         compared = np.flatnonzero(suspects)
         compared = compared if rows is None else np.intersect1d(compared, rows)
         return int(compared[0]) if len(compared) else None

@@ -140,7 +140,11 @@ class Recorded(Equations):
         return self.plan.fact(labels)
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
-        return hidden_nan(self.plan_at(beta), beta, rows)
+        plan = self.plan_at(beta)
+        found = hidden_nan(plan, beta, rows)
+        if found is None and plan.tape.escaped:  # a comparison may be missing from the record
+            found = Numeric(self.psi, self.arrangement).hidden_nan(beta, rows)
+        return found
 
     def subsample(self, rows: Array) -> tuple[Recorded, Array] | None:
         return None if self.plan.mixes else (self, rows)

@@ -114,7 +114,9 @@ class Reach(NamedTuple):
         """
         order = np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
         is_panel, first = units[order].any(), order[:_FIRST_LOOK]
-        followed, others, skipping = [], [], []
+        followed: list[tuple[str, Array, bool]] = []
+        others: list[tuple[str, Array, bool]] = []
+        skipping = []
         for name, column in _could_be_times(frame, first, units[first]):
             if len(advances := self._advances(times := _as_times(column))):
                 (followed if (advances > 0).all() else others).append((name, times, column.dtype.kind == "M"))

@@ -14,14 +14,17 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.compiler.plain.agreement import agree
+from esteq.compiler.plain.returns import blocks_of
 from esteq.data.arrays import as_vector
-from esteq.data.rows import pandas_index
+from esteq.data.native import own
+from esteq.data.rows import is_reordering, pandas_index
 from esteq.errors import InputError
 from esteq.linalg.matrices import dense
-from esteq.system.changes import Inputs, arguments_of
+from esteq.system.changes import Inputs, arguments_of, closed_over_values
 from esteq.system.dependence.probe import HARMLESS, Probe
 from esteq.system.numeric import Numeric
 from esteq.system.recorded import Recorded
+from esteq.system.route import Equations
 
 if TYPE_CHECKING:
     from esteq.system.system import System
@@ -89,9 +92,40 @@ def _is_reordered_column(probe: Probe, values: Array) -> bool:
     return bool(alike) and not any(np.array_equal(column, text) for column in alike)
 
 
+def _indexes_of_psi(route: Equations, beta: Array) -> list[Any]:
+    """The pandas indexes of what ψ returns, or else closes over, where its arguments do not have its rows."""
+    psi, n = route.psi, route.arrangement.n
+    if psi.n_data == n:
+        return []
+    closed = closed_over_values(psi.function)
+    if not (any(psi.origins) or any(pandas_index(value) is not None for value in closed)):
+        return []
+    returned = [value for _, value in blocks_of(psi.call(psi.layout.unpack(beta.copy())), psi.layout)]
+    for values in (map(own, returned), closed):
+        if indexes := [index for index in map(pandas_index, values) if index is not None and len(index) == n]:
+            return indexes
+    return []
+
+
+def _require_same_labels(system: System, beta: Array, columns: Mapping[str, Any]) -> None:
+    """Refuse a Series whose labels are those of ψ's rows in another order. `Rows.check` knows the arguments' alone."""
+    indexes = {role: index for role, column in columns.items() if (index := pandas_index(column)) is not None}
+    known, what = _indexes_of_psi(system.route, beta) if indexes else [], "the rows of psi"
+    for role, index in indexes.items():
+        if known and all(is_reordering(index, other) for other in known):
+            raise InputError(
+                f"The pandas index of {role} has the labels of {what} in another order. Align them first "
+                "(.loc or .reindex), or pass .to_numpy() to pair them by position."
+            )
+        if not known:
+            known, what = [index], role
+
+
 def require_lined_up(system: System, beta: Array, columns: Mapping[str, Any]) -> None:
     """Refuse any of these columns, by role, that may be in the data's order where ψ's rows are in another."""
     given = {role: column for role, column in columns.items() if not isinstance(column, str | None)}
+    if given and isinstance(system.route, Recorded | Numeric):
+        _require_same_labels(system, beta, given)
     if not given or (found := _probe_of_displaced(system.route, beta)) is None:
         return
     probe, labels_too = found

@@ -107,13 +107,17 @@ class Probe:
 
     def _changed(self, place: int, column: Array, rows: Array, upward: bool, labels_too: bool) -> Array:
         continuous = is_continuous(column)
+        fills_gaps = labels_too  # whether a value is missing is a label too
         labels_too = labels_too and not continuous.all()
         changed = self._relabelled(place, column, rows, upward) if labels_too else column.copy()
         if continuous.any():
             some = glimpse(column)
             low, high = (f.reduce(np.where(np.isfinite(some), some, np.nan)) for f in (np.fmin, np.fmax))
             edge = np.where(upward if len(rows) > 1 else 2 * column[rows] < low + high, high, low)
-            changed[rows] = np.where(continuous, column[rows] + _MOVE * (edge - column[rows]), changed[rows])
+            values = column[rows] + _MOVE * (edge - column[rows])
+            if fills_gaps:
+                values = np.where(np.isnan(values), edge, values)
+            changed[rows] = np.where(continuous, values, changed[rows])
         return changed
 
     def response(self, change: Change) -> Array | None:

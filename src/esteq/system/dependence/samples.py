@@ -44,7 +44,7 @@ def _columns(value: Any, axis: int) -> Iterator[Array]:
 
 def _is_rough(column: Array) -> bool:
     """Whether distinct values go up and down as measurements do, two times in three, and no weights of nodes do."""
-    turns = np.count_nonzero(np.diff(np.diff(column.astype(float)) > 0))
+    turns = int(np.count_nonzero(np.diff(np.diff(column.astype(float)) > 0)))
     return 2 * min(turns, len(np.unique(column))) > len(column)
 
 
