@@ -30,9 +30,10 @@ RECORDED = {
     "a changed copy": lambda d: d[["x", "y"]].assign(x=1)["x"],
     "ordered categories": lambda d: d["level"] >= "medium",
     "a date": lambda d: d["date"] > "2021-01-02",
+    "a clip": lambda d: d["x"].clip(lower=0),
 }
 OTHERS = {
-    "a method of pandas": lambda d: d["x"].clip(lower=0),
+    "a method of pandas": lambda d: d["x"].between(0, 1),
     "an accessor": lambda d: d["level"].cat.codes,
 }
 

@@ -119,7 +119,7 @@ def test_a_series_must_have_the_order_of_the_rows_of_psi():
     ):
         with pytest.raises(esteq.InputError, match="in another order"):
             esteq.fit(psi, *data, init=0, **options)
-    fit = esteq.fit(lambda b: frame.y.values + np.mean(frame.y.values - b) - b, init=0, cluster=frame["g"])
+    fit = esteq.fit(lambda b: frame.y.values - b, init=0, cluster=frame["g"])
     assert_allclose(fit.params, frame.y.mean())
 
 

@@ -131,6 +131,7 @@ class _Newton:
         # Where reaching the rows costs more than a Jacobian, each pass computes all that may be needed.
         self.passes_are_dear = system.data.cost(0) > system.size * system.k
         self.constant: Sums | None = None  # holds the Jacobian of linear equations
+        self.pilot: System | None = None  # for the curvature, where that may save a dear pass
         self.known: Sums | None = None  # the sums at the next point to be evaluated
         self.previous: Evaluation | None = None
         self.moves: list[Array] = []  # of Newton's steps so far
@@ -155,7 +156,11 @@ class _Newton:
 
     def run_from_pilot(self, start: Array, pilot: Linearization) -> Solution:
         """Take the first steps with a pilot's bread, scaled up to all the rows."""
-        if not (pilot.system.precise or self.passes_are_dear):  # a precise pilot has a basis of its own
+        if pilot.system.precise:  # its basis is its own
+            return self.run(start)
+        if self.passes_are_dear:
+            self.pilot = pilot.system
+        else:
             self.rules = self.rules._replace(tolerance=_TOLERANCE_AFTER_PILOT * self.system.nobs**0.5)
             share = pilot.system.size / self.system.size
             method = QuasiNewton(self.system, share * pilot.bread.inverse, share**0.5 * pilot.unit)
@@ -202,14 +207,25 @@ class _Newton:
         self.leap, self.is_doubtful = None, False
         if self.is_near:  # with this length, the loop stops if the step gains nothing
             return Step(move, NEAR)
-        if not (self.passes_are_dear or self.system.route.linear) and self.steps_left > 1:
+        whole = move
+        if self.pilot is not None and not self.system.precise:
+            whole = moved(self.system, self._curved(self.pilot))
+        elif not (self.passes_are_dear or self.system.route.linear) and self.steps_left > 1:
             method = QuasiNewton(self.system, here.bread.inverse, here.unit, here.step)
             start = self.search.inside(beta + move)
             self.leap = method.run(start, self.search, self.rules.tolerance, self.steps_left - 1)
             if self.leap is None:  # the step itself is judged, by the sums that are now known there
                 self.known = method.first
-        whole = move if self.leap is None else self.leap.end - beta
+            whole = move if self.leap is None else self.leap.end - beta
         return Step(whole, max(here.distance, 2 * NEAR), shortened=lambda fraction: fraction * move)
+
+    def _curved(self, pilot: System) -> Array:
+        """Chebyshev's second-order step, with the curvature that a pilot shows. It saves about one pass."""
+        here, beta = self.here, self.here.beta
+        total, jacobian, *_ = pilot.sums(beta, jacobian=True)
+        remainder = pilot.total(beta + moved(pilot, here.step)) - total - jacobian @ here.step
+        correction = here.bread.solve(remainder) * (self.system.size / pilot.size)
+        return here.step + correction if here.length(correction) < CLOSING_IN * here.distance else here.step
 
     def accept(self, point: Evaluation, step: Step, trial: Evaluation, fraction: float) -> bool:
         """The natural monotonicity test."""
