@@ -279,3 +279,12 @@ def test_a_resample_may_lose_a_level_that_the_second_step_does_not_read():
         return second.with_cov(esteq.cov.Bootstrap(50, seed=1)).se
 
     assert_allclose(errors("y ~ x + C(level)"), errors("y ~ x | level"), 1e-6)
+
+
+def test_a_fixed_parameter_needs_no_equation():
+    def psi(d, t):
+        return hajek(d, t | {"mean": t["mean"] + t["shift"]})
+
+    fit = esteq.fit(psi, df, init={"mean": 0, "shift": 2}, fixed=["shift"], given={"p": model})
+    expected = by_hand(hajek, {"mean": 0})
+    assert_allclose([fit.params[0] + 2, fit.se[0]], [*expected.params, *expected.se])

@@ -153,7 +153,7 @@ def test_invalid_covariances_are_refused(options, message):
         (FORMULA, {"strata": "z"}, "'z' is constant"),
         (FORMULA + " + I(x - z)", {}, "combination"),
         ("Surv(time, event * z) ~ x + z", {}, "'z' runs off"),
-        ("Surv(exp(x), event) ~ x", {}, "'x' runs off"),
+        ("Surv(exp(x) + 0 * time, event) ~ x", {}, "'x' runs off"),
     ],
 )
 def test_faults_are_named(formula, options, message):

@@ -7,6 +7,7 @@ import pytest
 from checks import assert_is_sandwich, unrecordable
 from numpy.testing import assert_allclose
 from oracles import reference, regressors
+from scipy.optimize import linprog
 from scipy.stats import norm
 from statsmodels.api import QuantReg
 
@@ -277,3 +278,15 @@ def test_errors_that_settle_only_under_narrower_secants():
     at = esteq.quantile(y, X).params
     fit = esteq.sandwich(lambda y, X, b: X * (0.5 - (y < X @ b))[:, None], y, X, at=at)
     assert np.isfinite(fit.se).any()
+
+
+@pytest.mark.parametrize("order", [(1, 2, 3, 0), (3, 2, 1, 0)])
+@pytest.mark.parametrize("seed", range(3))
+def test_median_regression_with_its_equations_in_any_order(order, seed):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(300), rng.normal(size=(300, 3))])
+    y = X.sum(axis=1) + rng.standard_t(3, 300)
+    exact = -linprog(-y, A_eq=X.T, b_eq=np.zeros(4), bounds=(-0.5, 0.5)).eqlin.marginals
+    fit = esteq.fit(lambda y, X, b: X[:, order] * (0.5 - (y <= X @ b))[:, None], y, X, init=np.zeros(4))
+    assert (abs(fit.params - exact) < 0.5 * fit.se).all()
+    assert_allclose(fit.scores, X[:, order] * (0.5 - (y <= X @ fit.params))[:, None])

@@ -9,7 +9,7 @@ from scipy.special import expit, ndtr
 
 import esteq
 from esteq.api.problem import pose
-from esteq.solve.search import resolve
+from esteq.solve.reweighted import reweighted_root
 
 both_routes = pytest.mark.parametrize("disguise", [lambda psi: psi, unrecordable], ids=["exact", "numeric"])
 n, rng = 120, np.random.default_rng(0)
@@ -96,10 +96,16 @@ def test_a_flat_level_gives_the_same_slope_however_it_is_coded(seed):
 
 def test_a_deleted_cluster_takes_only_its_own_dummy():
     root = pose(logistic, (y, X), np.zeros(5)).solve()
-    estimates = resolve(root, 1.0 * (site != 2))
+    estimates = reweighted_root(root, 1.0 * (site != 2)).estimates
     assert np.isnan(estimates).tolist() == [False, False, False, True, False]
     assert_allclose(estimates[1], without([2]).params[-1], rtol=1e-6)
-    assert np.isnan(resolve(root, 1.0 * (site != 0))).tolist() == [True, False, True, True, True]
+    assert np.isnan(reweighted_root(root, 1.0 * (site != 0)).estimates).tolist() == [
+        True,
+        False,
+        True,
+        True,
+        True,
+    ]
 
 
 def test_estimates_from_elsewhere_where_zero_is_outside_the_domain():

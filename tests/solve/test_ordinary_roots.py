@@ -94,3 +94,19 @@ def test_secants_do_not_cross_the_pole_of_a_weibull_shape(seed, shape):
     expected, _, scale = stats.weibull_min.fit(times, floc=0)
     fit = esteq.fit(psi, times, init=[3, shape, 1])
     assert_allclose(fit.params[:2], [np.log(scale), expected], atol=0.02)
+
+
+@pytest.mark.parametrize("n", [400, 20_000])
+@pytest.mark.parametrize("spread", [10, 1, 0.1, 0.01])
+def test_the_variance_of_times_in_seconds(n, spread):
+    y = 1.7e9 + spread * np.random.default_rng(0).normal(size=n)
+    fit = esteq.fit(lambda y, b: (y - b[0], (y - b[0]) ** 2 - b[1]), y, init=[0, 1])
+    squares = (y - 1.7e9 - (y - 1.7e9).mean()) ** 2
+    assert_allclose(fit.params[1], squares.mean(), rtol=1e-6)
+    assert_allclose(fit.se, np.sqrt([squares.mean() / n, squares.var() / n]), rtol=1e-4)
+
+
+def test_a_large_estimate_may_lie_close_to_its_bound():
+    y = 1.7e9 + 0.8 + np.random.default_rng(0).normal(size=400)
+    fit = esteq.fit(lambda y, mean: y - mean, y, init=1.8e9, bounds=[(1.7e9, None)])
+    assert_allclose(fit.se, y.std() / 20, rtol=1e-6)

@@ -105,7 +105,7 @@ def searches(monkeypatch):
 
 def one_by_one(root, multipliers):
     return refits(
-        replace(root, refit=lambda m: module.resolve(root, m)),
+        replace(root, refit=lambda m: module.reweighted_root(root, m).estimates),
         multipliers.__getitem__,
         len(multipliers),
         1,
@@ -196,3 +196,28 @@ def test_refits_keep_to_the_bounds():
     assert failures and sorted(failures) == np.flatnonzero(excess < 0).tolist()
     assert all("on its bound" in why for why in failures.values())
     assert_allclose(estimates[excess > 0, 1], excess[excess > 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("as_likelihood", [True, False])
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_resample_keeps_to_the_maximum_among_several_roots(as_likelihood, recorded):
+    y = np.random.default_rng(4).standard_cauchy(30)
+    counts = np.random.default_rng(0).multinomial(30, np.ones(30) / 30, 999).astype(float)
+    plain = (lambda centre: centre) if recorded else float
+
+    def loglik(y, centre):
+        return -np.log1p((y - centre) ** 2)
+
+    def score(y, centre):
+        return (y - plain(centre)) / (1 + (y - plain(centre)) ** 2)
+
+    if as_likelihood:
+        fit = esteq.mle(lambda y, centre: loglik(y, plain(centre)), y, init=np.median(y))
+    else:
+        fit = esteq.fit(score, y, init=np.median(y))
+    grid = np.arange(-10, 10, 0.002)
+    best = grid[(counts @ loglik(y[:, None], grid)).argmax(axis=1)]
+    found = refits(fit._root, counts.__getitem__, len(counts), 1, "")[0][:, 0]
+    # A few resamples have two maxima close together, and either will do.
+    assert np.mean(abs(found - best) < 0.01) > 0.98
+    assert_allclose(np.nanstd(found), best.std(), rtol=0.03)

@@ -182,11 +182,12 @@ def _explained(problem: Any, error: Exception) -> Exception:
         checks.refuse_jumps(state, scale)
     with suppress(FloatingPointError, Unsolved):
         checks.require_sound(orthogonalised(state))
-    if route.anchor is not None and not isinstance(error, InputError):
+    # Where the estimates have run off, psi may be flat in any direction, which says nothing of the effects.
+    if route.anchor is not None and not isinstance(error, InputError | ConvergenceError):
         free = problem.system.directions.any(axis=1)
         free &= True if problem.nuisance is None else ~problem.nuisance
         if absorbed := checks.absorbed_error(route.anchor, problem.names, free, problem.nuisance is not None):
-            return error if "diverge" in str(error) else absorbed
+            return absorbed
     if isinstance(error, Unsolved):
         return ConvergenceError(_UNSOLVED)
     return error

@@ -11,8 +11,8 @@ from esteq._types import Array
 from esteq.errors import CovarianceError
 from esteq.linalg.rank import SVD
 from esteq.solve.jumps import find_jump, is_tied, search_directions
+from esteq.solve.reweighted import reweighted_root
 from esteq.solve.root import Root
-from esteq.solve.search import resolve
 from esteq.system.system import System
 
 _REACH = 2  # standard errors of the given estimates, within which ψ is searched for jumps, and secants start
@@ -30,7 +30,7 @@ def solved_again(root: Root, start: Array, multipliers: Array) -> Array:
     refit: Any = root.refit
     if callable(refit):
         return refit(multipliers, start=start)
-    return resolve(replace(root, params=start, unrestricted=None), multipliers)
+    return reweighted_root(replace(root, params=start, unrestricted=None), multipliers).estimates
 
 
 def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple[Array, bool]:

@@ -124,4 +124,6 @@ def fit_second_step(
         if posed is not function:  # the same fault, in a message that counts the user's equations alone
             constants = flatten(trees)[1].unpack(values)
             entry(lambda *given: function(*given[:-1], {**given[-1], **constants}), *data, **keywords)
+            if keywords.get("fixed") is not None:  # no fault: psi has equations for its free parameters alone
+                return entry(function, *data, **options)
         raise

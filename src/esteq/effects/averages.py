@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.groups import Groups, sum_by
+from esteq.data.groups import Groups, cross, sum_by
 from esteq.effects.chunks import Chunk
 from esteq.effects.state import State
 from esteq.influence.base import Component, Influence, Need
@@ -47,7 +47,7 @@ def through_effects(state: State, derivatives: Array, slopes: Mapping[Any, Array
 class AverageInfluence(ValueInfluence):
     """Of the errors in the directions of a `fit`, followed by the effects' `own` part of some averages' errors."""
 
-    def __init__(self, fit: Influence, own: Array) -> None:
+    def __init__(self, fit: Influence, own: Array, factors: Sequence[Groups]) -> None:
         values = fit.scores.gather() @ fit.inverse.T
         if (weights := fit.data.weights) is not None:
             values /= or_one(weights)[:, None]
@@ -58,12 +58,29 @@ class AverageInfluence(ValueInfluence):
             dict.fromkeys(Need, _VALUES_ALONE),
             [Component(fit, self.basis[: fit.k].T)],
         )
-        self._fit, self._is_own = fit, self.basis[fit.k :].any(axis=0)
+        self._fit, self._own, self._factors = fit, own, factors
 
     def require_independent(self, units: Callable[[], Array | None]) -> None:
         self._fit.require_independent(units)
 
     def unseen(self, groups: Groups, totals: Array) -> list[tuple[Array, Array, str]]:
         """The effects' scores sum to zero in each level, so groups of whole levels hide that part of the variance."""
-        seen = gram(totals)
-        return [(seen, (self.meat - seen) * np.outer(self._is_own, self._is_own), _NESTED)]
+        data, k = self.data, self._fit.k
+        copies = np.ones(data.n) if data.freq is None else data.freq
+        weights = np.ones(data.n) if data.weights is None else data.weights
+        shares = [_nested_share(levels, groups, copies * (weights > 0)) for levels in self._factors]
+        hidden = np.zeros((self.k, self.k))
+        hidden[k:, k:] = gram(self._own, copies * weights**2 * np.max(shares, axis=0))
+        return [(gram(totals), hidden, _NESTED)]
+
+
+def _nested_share(levels: Groups, groups: Groups, copies: Array) -> Array:
+    """For each row, the share of its level's pairs of rows that lie in one group, beyond that of random groups.
+
+    That is 1 for a level that is nested in a group, and about 0 where levels and groups are crossed.
+    """
+    cells = cross(levels, groups)
+    in_cell, in_level = np.bincount(cells.codes, copies), np.bincount(levels.codes, copies)
+    together = np.bincount(levels.codes, copies * (in_cell[cells.codes] - 1))
+    share, by_chance = together / or_one(in_level * (in_level - 1)), 1 / groups.size
+    return np.maximum((share - by_chance) / (1 - by_chance), 0)[levels.codes]

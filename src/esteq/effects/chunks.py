@@ -170,7 +170,7 @@ class Chunk:
             right.weight, *own_rights = distinct([right.weight, *rights], noise)
             own_lefts = self._unless_held(source.basis.equations(own_lefts, self.codes))
             own_rights = self._unless_held(source.basis.columns(own_rights, self.codes, noise))
-            terms.append(Term(left, right, own_lefts, own_rights, next(pieces).matrix))
+            terms.append(Term(left, right, own_lefts, own_rights, next(pieces).matrix.ravel()))
         return terms
 
     def slope(self, f: int, g: int) -> Weight:

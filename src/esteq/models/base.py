@@ -88,6 +88,9 @@ class ModelFit(Fit):
         columns = sample.y.reshape(sample.rows.n, -1).T
         return np.array([sample.total(y**power) for y in columns for power in (1, 2)])
 
+    def _caveats(self) -> tuple[str, ...]:
+        return tuple(self._sample.notes)
+
     def _details(self) -> list[tuple[str, str]]:
         return [*self._sample.left_out(), *super()._details()]
 

@@ -35,7 +35,8 @@ Where ψ jumps, as for a quantile:
 Before and after a search:
 
     pairing         which equation goes when a parameter is held fixed
-    refits          the roots of many reweighted copies, in batches
+    reweighted      the root of one reweighted copy, as for a bootstrap
+    refits          those of many such copies, in batches
 
 Words used throughout:
 

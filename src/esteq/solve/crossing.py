@@ -18,12 +18,14 @@ from itertools import count
 import numpy as np
 
 from esteq._types import Array
+from esteq.linalg.blocks import BlockTriangular
 from esteq.linalg.rank import triangular_root
 from esteq.solve.brackets import ellipsoid_method, exact_crossing, near_crossing
 from esteq.solve.jumps import generic_direction
 from esteq.solve.loop import Search, SolverFailure, Step, iterate
 from esteq.solve.newton import newton
 from esteq.solve.secants import Secants
+from esteq.system.system import System
 
 _SOLVED = 0.1  # the share of the secants' steps within which every equation must change sign
 _NEWTON_UNTIL, _AVERAGE_UNTIL = 0.5, 0.01  # the size of the sums, in units of their spread
@@ -61,6 +63,22 @@ def find_crossing(secants: Secants) -> None:
         if not system.crosses_pole(start, secants.beta):
             return _polish(secants)
     raise SolverFailure("no progress", start)  # what lies beyond a pole does not belong to the start
+
+
+def paired_by_secants(system: System, beta: Array, search: Search) -> System | None:
+    """The system with its equations in the order of the parameters that move them most, if that is another.
+
+    The sweeps and the ellipsoids take equation j to respond mainly to parameter j, but ψ may list them anyhow.
+    """
+    identity = np.eye(system.k)
+    try:
+        secants = Secants(system, beta, search, identity)
+        secants.is_scaled = False
+        secants.measure()
+    except (SolverFailure, np.linalg.LinAlgError):
+        return None
+    order = BlockTriangular.of(secants.bread).equations
+    return None if (order == np.arange(system.k)).all() else system.restricted(identity[order], None)
 
 
 def _bisect(secants: Secants) -> None:
@@ -104,7 +122,7 @@ def _take_steps(secants: Secants, propose: Callable[[Secants], Step], max_steps:
 
 
 def _sweep(here: Secants) -> Step:
-    """Zero each orthogonalised equation in turn, along its own direction."""
+    """Zero each orthogonalised equation in turn, by moving the same combination of the parameters."""
     whitening, beta = np.linalg.inv(triangular_root(here.meat)), here.beta
     if not (size := abs(whitening @ here.total).max()) > here.width / 4:
         return Step(0 * beta, 0.0)

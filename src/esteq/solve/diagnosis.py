@@ -103,7 +103,10 @@ def on_bound(search: Search, beta: Array, scale: Array | float = 0.0) -> EsteqEr
     """
     if search.bounds is None:
         return None
-    pressed = np.isclose(beta, np.array(search.bounds), _ON_BOUND, _ON_BOUND * scale).any(axis=0)
+    of_size = np.where(
+        np.asarray(scale) > 0, ROUNDING, _ON_BOUND
+    )  # a parameter may be known to more digits than that
+    pressed = np.isclose(beta, np.array(search.bounds), of_size, _ON_BOUND * scale).any(axis=0)
     if not pressed.any():
         return None
     name, value = search.names[pressed.argmax()], beta[pressed.argmax()]

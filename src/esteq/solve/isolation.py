@@ -99,8 +99,10 @@ def _last_step_responded(solution: Solution) -> bool:
 
 
 def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) -> bool:
-    """Whether a move changes Σψ as the bread says, or as a comparable bread beyond a kink does."""
+    """Whether a move changes Σψ as the bread says, or as a comparable bread at its end does."""
     system, beta = here.system, here.beta + moved(here.system, move)
+    if system.right is None:
+        move = beta - here.beta  # as it was rounded
     total, jacobian, *_ = system.sums(beta, jacobian=thorough)
     response, expected = here.sums.total - total, here.bread.matrix.dot(move)
     rounding = ROUNDING_MARGIN * here.rounding[0]
@@ -115,5 +117,9 @@ def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) 
     if system.precise or (as_expected and not thorough):
         return as_expected
     ratio = -here.bread.solve(jacobian if thorough else system.jacobian(beta))
-    is_kink = not as_expected and bool((abs(change - ratio @ move) <= allowed).all())
-    return (as_expected or is_kink) and _is_within_factor(ratio, _MAX_KINK)
+    if as_expected or (abs(change - ratio @ move) <= allowed).all():  # the latter is a kink
+        return _is_within_factor(ratio, _MAX_KINK)
+    # A parameter that is known to many digits must be moved far, so that the others feel its curvature, as a
+    # variance does a mean's. Then the two breads explain the change between them, by the trapezoidal rule.
+    is_curvature = (abs(change - (move + ratio @ move) / 2) <= allowed).all()
+    return bool(is_curvature) and _is_within_factor(ratio, _MAX_CHANGE)

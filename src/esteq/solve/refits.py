@@ -5,7 +5,8 @@ known. A copy does not go through `verify`. Its root is kept only if it passes t
 
 1. every step was much shorter than the one before and crossed no pole or bound, and the last is negligible;
 2. the bread is well conditioned, and the last step barely changed it, so the root is isolated (Kantorovich);
-3. no equation has come to vanish in every row.
+3. no equation has come to vanish in every row;
+4. it continues the known root, by the signs in `reweighted`.
 
 Any other copy leaves the batch for the ordinary search. No copy's steps depend on those of another.
 """
@@ -33,8 +34,8 @@ from esteq.solve.isolation import small_move
 from esteq.solve.linearization import ILL_CONDITIONED
 from esteq.solve.loop import NEAR, Step, approach
 from esteq.solve.newton import to_zero_exactly
+from esteq.solve.reweighted import has_strayed, has_turned, reweighted_root
 from esteq.solve.root import Root
-from esteq.solve.search import resolve
 from esteq.system.pool import map_sum, single_threaded_blas
 from esteq.system.recorded import Recorded
 
@@ -94,7 +95,9 @@ def _alone(root: Root, multipliers: Array, first_stage: Array | None = None) -> 
     try:
         if isinstance(root.refit, Staged):
             return root.refit.finish(multipliers, first_stage)
-        return root.refit(multipliers) if callable(root.refit) else resolve(root, multipliers)
+        return (
+            root.refit(multipliers) if callable(root.refit) else reweighted_root(root, multipliers).estimates
+        )
     except (EsteqError, np.linalg.LinAlgError) as error:
         return str(error)
 
@@ -148,6 +151,7 @@ class _Problem:
         self.batch = Batch(route.plan, root.params, system.data.kept, probe, copies)
         se, spread = root.direction_errors(), np.sqrt(root.meat.diagonal())
         self.unit = se + _LEAST_UNIT * system.magnitude(root.params) + TINY
+        self.errors = root.errors()
         self.row_scale = abs(root.bread).max(axis=1) ** -0.5  # for pivoting
         # An equation that is zero in every row of the known root has been verified as such.
         self.least_probe = np.where(is_deterministic(spread, root.bread, self.unit), 0.0, _VANISHING * spread)
@@ -210,6 +214,7 @@ class _Newton:
         self.bread: Array  # at the point before, as are `inverse` and `length`
         self.inverse: Array
         self.length: Array
+        self.predicted: Array  # each copy's move to first order, whether or not it is still in the batch
 
     def run(self) -> Array:
         start = np.broadcast_to(self.problem.root.params, self.roots.shape)
@@ -233,14 +238,20 @@ class _Newton:
         step = np.vecdot(inverse, total[:, None])
         length, move = problem.lengths(step), to_zero_exactly(beta, problem.moved(step))
         stays = np.isfinite(length) & ~crossed & problem.is_inside(beta + move)
-        if self.passes > 1:
+        if self.passes == 1:
+            self.predicted = problem.moved(total @ problem.root.inverse.T)
+        else:
             remainder = problem.lengths(np.vecdot(self.inverse, total[:, None]))
             stays &= remainder <= np.maximum(_MAX_RATE * self.length, NEAR)
             is_root = arrived = stays & (length <= NEAR) & (self.linear or probe is not None)
             if not self.linear and arrived.any():
                 arrived &= problem.change(inverse, self.bread) <= _MAX_CHANGE
                 has_data = (abs(probe) >= problem.least_probe).all(axis=1)
-                is_root = self._without_flat_sides(arrived & has_data, beta + move, inverse)
+                root, predicted = problem.root, self.predicted[self.live]
+                in_doubt = has_turned(root, bread) | has_strayed(
+                    beta - root.params, predicted, problem.errors
+                )
+                is_root = self._without_flat_sides(arrived & has_data & ~in_doubt, beta + move, inverse)
             self.roots[self.live[is_root]] = (beta + move)[is_root]
             stays &= ~arrived
         if not stays.all():

@@ -50,6 +50,7 @@ class Root:
     undetermined: tuple[Undetermined, ...] = ()
     unrestricted: System | None = None
     bounds: tuple[Array, Array] | None = None  # of the search, which hold for refits too
+    is_optimum: bool = False  # it was shown to be the maximum of an objective, as its refits must be
 
     @property
     def estimates(self) -> Array:

@@ -26,6 +26,7 @@ from esteq.compiler.lower.reuse import Reuse
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.linalg.rank import triangular_root
 from esteq.solve import diagnosis
+from esteq.solve.crossing import paired_by_secants
 from esteq.solve.fallbacks import PseudoTransient, likely_signs, sign_changes, triangular_blocks
 from esteq.solve.gauss_newton import gauss_newton
 from esteq.solve.linearization import Linearization, is_maximum
@@ -73,22 +74,6 @@ def solve(
         if error := diagnosis.on_bound(search, root.params, np.nan_to_num(root.errors(), posinf=0)):
             raise error
         return replace(root, bounds=bounds)
-
-
-def resolve(root: Root, multipliers: Array) -> Array:
-    """The estimates when each row counts so many times, with NaN for those that are then undetermined."""
-    return resolved(root, multipliers).estimates
-
-
-def resolved(root: Root, multipliers: Array) -> Root:
-    """The root, solved for again from `root` and inside its bounds, when each row counts so many times."""
-    # Other weights may settle what was not unique. What was infinite stays so, since no row speaks against it.
-    keeps_limit = any(subspace.infinite for subspace in root.undetermined)
-    system = (root.system if keeps_limit else root.unrestricted or root.system).reweighted(multipliers)
-    again = solve(
-        system, root.params, root.names, bounds=root.bounds, nuisance=np.ones(len(root.names), bool)
-    )
-    return replace(again, undetermined=root.undetermined + again.undetermined)
 
 
 def accept(system: System, at: Array, names: tuple[str, ...], nuisance: Array | None = None) -> Root:
@@ -185,6 +170,8 @@ class _Solver:
             raise error
         if self._may_jump:
             yield "secants", partial(self._by_secants, start)
+            if (paired := paired_by_secants(system, start, search)) is not None:
+                yield "secants, in another order", partial(self._by_secants, start, system=paired)
         if is_bad_start := first.at is start or first.reason == "degenerate":
             yield "Newton from nearby", partial(self._newton, self._nudged(start, 1.0))
             start = self._nudged(start, _OFF_SYMMETRY)
@@ -193,10 +180,8 @@ class _Solver:
         else:
             for signs in likely_signs(system.jacobian(start)):
                 yield "pseudo-transient continuation", partial(self._by_continuation, start, signs)
-        if is_bad_start or first.reason in (
-            "singular",
-            "out of steps",
-        ):  # the start may be far out in a tail of ψ
+        # The start may be far out in a tail of ψ.
+        if is_bad_start or first.reason in ("singular", "out of steps"):
             origin = search.inside(np.where(system.directions.any(axis=1), 0.0, start))
             if self.start[origin != start].any():
                 yield "Newton from zero", partial(self._newton, origin, _FIRST_STEPS)
@@ -265,7 +250,7 @@ class _Solver:
             return root
         if not (is_maximum(root.system, root.bread) and self.objective.rose(self.start, root.params)):
             raise SolverFailure("not a maximum", root.params)
-        return root
+        return replace(root, is_optimum=True)
 
     def _by_continuation(self, start: Array, signs: Array) -> Root:
         end = PseudoTransient(self.system, signs).run(start, self.search)
@@ -302,7 +287,7 @@ class _Solver:
                 elif failure.reason != "degenerate":  # the sum is zero there, but ψ is flat or has a gap
                     failure = SolverFailure("singular", crossing)
         place = int(abs(self.system.directions[:, 0]).argmax())
-        # A scale keeps its sign.
+        # Prefer roots with the start's sign, as for a scale, whose negative may solve the equation too.
         roots = [root for root in roots if root.params[place] * start[place] > 0] or roots
         if len(roots) > 1:
             raise diagnosis.several_roots(self.search, place, [root.params for root in roots])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,6 +51,12 @@ def _wrong_order(names: list[str]) -> PsiError:
     return PsiError(
         f"psi takes the parameters first, but esteq passes them last: write it as psi({example})."
     )
+
+
+def _is_from_pandas(error: Exception) -> bool:
+    """Whether it arose beneath pandas' own code, which takes a stand-in for a bare array."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("pandas.") for module in modules)
 
 
 class Psi:
@@ -175,6 +182,9 @@ class Psi:
         try:
             returned = self._call(beta)
         except LabelsOrPositions as doubt:
+            if _is_from_pandas(doubt) and (returned := self._on_own_objects(beta)) is not None:
+                self._wants_own = self._ran = True
+                return returned
             if doubt.length in self._by_position or (
                 doubt.ambiguous and self._on_own_objects(beta) is not None
             ):

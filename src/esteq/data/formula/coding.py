@@ -69,7 +69,9 @@ def evaluate(factor: Factor, frame: Frame, state: State, rows: Array | None = No
     result = _result(evaluation, factor)
     values = _values(result.value, factor.text)
     if values.column.shape[:1] != (evaluation.n,):
-        raise InputError(f"The term {factor.text} does not give one value for each row.")
+        raise InputError(
+            f"The term {factor.text} does not give one value for each row. Put a constant in a column."
+        )
     from_text = "astype" not in factor.calls and all(
         map(frame.is_text, set(factor.variables) - factor.grouping)
     )

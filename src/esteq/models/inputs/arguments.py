@@ -186,7 +186,10 @@ def _require_form(sample: Sample, form: Form) -> None:
         sample.require(valid, column, sample.outcome, "must be finite", USE_A_FORMULA)
     if sample.offset is not None:
         if not form.takes_offset:
-            raise InputError("offset(...) has no use here. For a linear model, write I(y - offset) ~ x.")
+            raise InputError(
+                "offset(...) has no use here. For a linear model, write I(y - offset) ~ x. For rates, fit glm "
+                "with the offset and take its average_prediction."
+            )
         sample.require(np.isfinite(sample.offset), sample.offset, "offset", "must be finite")
 
 

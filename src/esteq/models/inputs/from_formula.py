@@ -150,6 +150,17 @@ def _groups(evaluated: Evaluated, formula: Formula) -> dict[str, Any]:
     return columns
 
 
+def _require_time_apart(outcomes: Sequence[Factor], regressors: Sequence[str]) -> None:
+    """Refuse a regressor made from the time at which follow-up ends, which is not known while a row is at risk."""
+    time = outcomes[0].variables if 0 < len(outcomes) < 3 else ()
+    if len(time) == 1 and time[0] in regressors:
+        raise InputError(
+            f"{time[0]!r} is both the time of the outcome and part of a regressor, which then predicts the outcome "
+            "from itself. For an effect that changes with time, split each subject's follow-up into rows, and write "
+            "Surv(start, stop, event) ~ x + x:log(stop). To test for one, use ph_test()."
+        )
+
+
 def from_formula(
     formulas: Mapping[str, Any],
     data: Any,
@@ -186,6 +197,8 @@ def from_formula(
         has_intercept = (form.intercept or role != "X") and not absorbs_intercept
         own = with_absorbed_margins(formula.parts[0], evaluated, factors, counted)
         encoding = known.encoding if known else evaluated.encoding(own, counted, has_intercept)
+        if form.follow_up and "entry" not in given and not is_reviving():
+            _require_time_apart(formula.outcomes, encoding.regressors)
         X, name = encoding.matrix(evaluated, counted), ", ".join(f.text for f in formula.outcomes)
         nuisance = () if known else nuisance_columns(encoding.coding, evaluated, X, counted)
         nuisance += main_effects(encoding.coding) if absorbs_intercept else ()

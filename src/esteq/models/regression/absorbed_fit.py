@@ -217,7 +217,8 @@ class AbsorbedFit(Regression):
 
     def _with_own_error(self, averages: Estimate, own: Array) -> Estimate:
         """Averages whose errors are so far those of β alone, with the effects' `own` influence of each row."""
-        influence, drift = AverageInfluence(self._influence, own), averages._drift
+        influence = AverageInfluence(self._influence, own, self._levels.state.equations.factors)
+        drift = averages._drift
         zeros = influence.params
         drift = drift and replace(drift, spread=np.sqrt(influence.plain.diagonal()))
         origin = InfluenceEstimate._of(

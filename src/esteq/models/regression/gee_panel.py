@@ -18,8 +18,8 @@ from esteq.models.inputs.sample import Sample
 from esteq.models.least_squares import orthonormal
 from esteq.models.regression.working_correlation import Autoregressive, Exchangeable, Independent
 from esteq.solve.loop import TOLERANCE, Search, SolverFailure, Step, iterate
+from esteq.solve.reweighted import reweighted_root
 from esteq.solve.root import Root
-from esteq.solve.search import resolved
 
 if TYPE_CHECKING:
     from esteq.equations.families import Family
@@ -195,5 +195,7 @@ class Panel:
 
     def refit(self, independent: Root, multipliers: Array, near: Array | None) -> Array:
         """The estimates on a resample, whose root under independence is `near` if that is known."""
-        first = resolved(independent, multipliers) if near is None else replace(independent, params=near)
+        first = (
+            reweighted_root(independent, multipliers) if near is None else replace(independent, params=near)
+        )
         return np.where(np.isnan(first.estimates), np.nan, self.solve(first, multipliers).beta)

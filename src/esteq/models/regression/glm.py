@@ -85,6 +85,10 @@ class GLMFit(Regression):
     def _total(self, rows: Array) -> float:
         return self._sample.total(rows)
 
+    def _explains(self) -> Any:
+        """Poisson's is a limit of the negative binomial likelihood, but the binomial is nested in neither."""
+        return np.append(super()._explains(), self._family.name == "binomial")
+
     def _statistics(self) -> list[tuple[str, str]]:
         return if_at_hand(self._goodness_of_fit, list)
 

@@ -13,7 +13,8 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.api.problem import Problem
 from esteq.compiler.plain.psi import Psi
-from esteq.cov.cluster import Cluster
+from esteq.cov.choose import choose
+from esteq.cov.cluster import KINDS, Cluster
 from esteq.cov.model import Information, ModelBased
 from esteq.cov.options import one_of
 from esteq.data.arrays import NUMERIC, read_only
@@ -45,6 +46,7 @@ _MODEL = Information("model", "inverse information of the partial likelihood")
 _NOTHING = ModelBased(lambda root: np.eye(0), "there are no coefficients")
 _SMALL_STRATUM = 20  # rows on average. HC0 loses about one part in m of the variance in strata of m rows
 _MANY_STRATA = 10  # enough to serve as clusters
+_SETS_IGNORED = "this covariance takes their rows to be independent, so its errors are too small; use 'CR1'"
 
 
 class CoxFit(ModelFit):
@@ -56,9 +58,11 @@ class CoxFit(ModelFit):
         The maximised log partial likelihood.
     """
 
-    def __init__(self, *args: Any, problem: Problem, strata: Grouping, **options: Any) -> None:
+    def __init__(
+        self, *args: Any, problem: Problem, strata: Grouping, sets: Cluster | None, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
-        self._strata = strata
+        self._strata, self._has_sets, self._declared = strata, sets is not None, self._declared or sets
         self._problem, self._equations_used = problem, cast(CoxEquations, problem.system.route)
         self._cohort, self.partial_loglik = self._equations_used.cohort, self._likelihood.loglik
 
@@ -185,11 +189,18 @@ class CoxFit(ModelFit):
         """
         return proportional_hazards_test(self, names, transform)
 
+    def _explains(self) -> Any:
+        """The likelihood without regressors tells apart other strata, and another rule for ties that matter."""
+        sets, design = self._cohort.sets, self._cohort.basis[0]
+        return np.append(super()._explains(), PartialLikelihood(sets, design, np.zeros(len(design))).loglik)
+
     def _details(self) -> list[tuple[str, str]]:
         strata = self._cohort.strata
         events = f"{self.events:,}" + ("" if strata is None else f" in {strata.max() + 1:,} strata")
+        ignores_sets = self._has_sets and not (self._dependent or self._covariance.model_based)
         return [
             *super()._details(),
+            *([("Matched sets", _SETS_IGNORED)] if ignores_sets else []),
             ("Events", f"{events}; ties by {'Efron' if self._cohort.efron else 'Breslow'}'s method"),
             ("Log partial likelihood", f"{self.partial_loglik:,.3f}"),
         ]
@@ -215,7 +226,7 @@ def cox(
 
     Each row of ψ is a score residual, $\int (x_i - \bar x(t))\,dM_i(t)$, so the default covariance
     is Lin and Wei's. `"model"` is the inverse information. Corrections for leverage are refused.
-    Many small strata, such as matched sets, are also the clusters, unless `cov` or `cluster` is given.
+    Many small strata, such as matched sets, are also the clusters, unless `cluster` is given.
 
     Parameters
     ----------
@@ -244,19 +255,19 @@ def cox(
         "entry": entry,
         **roles_for("strata", strata, "stratum", formula=isinstance(y, str)),
     }
+    needs_sets = cluster is None and isinstance(cov, str) and cov in KINDS
     sample = read(
         y, X, Form(outcomes=3, follow_up=True, intercept=False, takes_offset=True),
-        weights=weights, freq=freq, cluster=cluster, cov=cov, offset=offset, columns=columns,
+        weights=weights, freq=freq, cluster=cluster, cov=None if needs_sets else cov, offset=offset, columns=columns,
         why_not_dask="each event is compared with all the rows still at risk", **shared,
     )  # fmt: skip
     sample.require_finite()
     groups = Grouping.of(sample, sample.labels("strata"))
     cohort = _cohort(sample, None if strata is None else groups.codes, ties == "efron")
-    if cov is None and cluster is None and _has_matched_sets(cohort):
-        # By their labels, so that a stack can match them to another fit's.
-        first, *others = sample.labels("strata").values()
-        sets = np.array(groups.names)[groups.codes] if others else first
-        sample = replace(sample, covariance=Cluster(sets))
+    sets = _matched_sets(sample, cohort, groups) if cluster is None else None
+    if needs_sets or (sets is not None and not (sample.covariance and sample.covariance.columns)):
+        covariance = sets if cov is None else choose(cov, None, _MODEL, sets)
+        sample = replace(sample, covariance=covariance and sample.resolve(covariance))
     data, start = (cohort.time, cohort.event, cohort.X), np.zeros(cohort.X.shape[1])
     layout = one_array(start.shape)
     psi = Psi(cohort.psi, data, layout)
@@ -270,18 +281,23 @@ def cox(
     root = cox_root(problem)
     model = _MODEL if sample.names else _NOTHING
     return CoxFit(
-        root, layout, sample, cohort.psi, data, model, title="Cox regression", problem=problem, strata=groups
-    )
+        root, layout, sample, cohort.psi, data, model, title="Cox regression", problem=problem, strata=groups,
+        sets=sets,
+    )  # fmt: skip
 
 
-def _has_matched_sets(cohort: Cohort) -> bool:
-    """Whether there are many small strata, which are then the clusters by default.
+def _matched_sets(sample: Sample, cohort: Cohort, groups: Grouping) -> Cluster | None:
+    """The strata as clusters, if they are many and small.
 
     The score residuals of a small stratum are correlated: in matched pairs, HC0 is half of the true variance.
     """
     sizes = np.bincount(cohort.stratum, cohort.freq * (cohort.weights > 0))
     sizes = sizes[np.bincount(cohort.stratum, cohort.event * cohort.freq * cohort.weights) > 0]
-    return len(sizes) >= _MANY_STRATA and sizes.mean() < _SMALL_STRATUM
+    if len(sizes) < _MANY_STRATA or sizes.mean() >= _SMALL_STRATUM:
+        return None
+    # By their labels, so that a stack can match them to another fit's.
+    first, *others = sample.labels("strata").values()
+    return Cluster(np.array(groups.names)[groups.codes] if others else first)
 
 
 def _cohort(sample: Sample, strata: Array | None, efron: bool) -> Cohort:

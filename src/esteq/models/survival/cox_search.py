@@ -13,7 +13,7 @@ from esteq.api.problem import Problem
 from esteq.errors import ConvergenceError, IdentificationError, listing
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
-from esteq.models.survival.cox_system import CoxEquations
+from esteq.models.survival.cox_system import Cohort, CoxEquations
 from esteq.solve.loop import Search
 from esteq.solve.rays import diverging_ray
 from esteq.solve.root import Root
@@ -86,8 +86,19 @@ def _refit(problem: Problem, root: Root, multipliers: Array) -> Array:
     return resampled(problem, root, multipliers).estimates
 
 
+def _in_whole_strata(cohort: Cohort, multipliers: Array) -> Array:
+    """Marks the rows of the strata in which all that count have the same multiplier."""
+    counts, stratum = cohort.weights * cohort.freq > 0, cohort.stratum
+    most = np.zeros(stratum.max() + 1)
+    np.maximum.at(most, stratum, multipliers * counts)
+    return (np.bincount(stratum, counts & (multipliers != most[stratum])) == 0)[stratum]
+
+
 def resampled(problem: Problem, root: Root, multipliers: Array) -> Root:
-    """The root of a resample. Whole multipliers are copies of rows, whose events are tied."""
+    """The root of a resample. Whole multipliers are copies of rows, whose events are tied.
+
+    But the copies of a whole stratum, such as a matched set, are strata of their own, which is to weight it.
+    """
     system, equations = problem.system, cast(CoxEquations, problem.system.route)
     start = problem.start
     if not root.undetermined:  # the influence values give the first step for nothing
@@ -95,10 +106,13 @@ def resampled(problem: Problem, root: Root, multipliers: Array) -> Root:
         total = gained @ equations.at(root.params).scores(slice(None))
         start = root.params + root.influence(total if root.system.left is None else root.system.left @ total)
     if (multipliers == np.round(multipliers)).all():
-        cohort = replace(equations.cohort, freq=equations.cohort.freq * multipliers)
+        is_whole = _in_whole_strata(equations.cohort, multipliers) & (multipliers > 1)
+        cohort = replace(equations.cohort, freq=equations.cohort.freq * np.where(is_whole, 1, multipliers))
         system = replace(
             system, route=CoxEquations(cohort, equations.psi), data=replace(system.data, freq=cohort.freq)
         )
+        if is_whole.any():
+            system = system.reweighted(np.where(is_whole, multipliers, 1.0))
     else:
         system = system.reweighted(multipliers)
     return cox_root(replace(problem, system=system, start=start, nuisance=np.ones(len(start), bool)))

@@ -142,7 +142,10 @@ def likelihood_ratio(first: Fit, second: Fit) -> Test:
     if not (
         ours is None or theirs is None or (ours.shape == theirs.shape and np.allclose(ours, theirs, SAME_SUM))
     ):
-        raise InputError("The fits have different outcomes or rows, so their likelihoods cannot be compared.")
+        raise InputError(
+            "The fits have different outcomes or rows, so their likelihoods cannot be compared. Both need the same "
+            "kind of family too, or in Cox's model the same strata and rule for ties."
+        )
     count, gain = _free_parameters(large) - _free_parameters(small), large.loglik - small.loglik
     if not count or gain < -SAME_SUM * (1 + abs(large.loglik)):
         why = "the larger has the lower likelihood" if count else "they have equally many free parameters"

@@ -50,8 +50,8 @@ _DECLARE = "If each row already is all that its unit adds to the sum of psi, say
 _EVERY_ROW = f"""\
 Each row of psi depends on the other rows{{where}}, as it does with np.median(x), x.max() or a risk set. The \
 sandwich would ignore that, and its errors would be wrong. esteq allows for sums and means by itself only where \
-it can record psi, init has no Effects, and rows mix in no other way; float(x.mean()) and \
-np.linalg.lstsq cannot be recorded.
+it can record psi, no array is closed over beside its arguments, and rows mix in no other way; \
+float(x.mean()) and np.linalg.lstsq cannot be recorded.
 If the statistic is an estimate, stack its equation:
     def psi(x, y, t):
         return {{{{"mean": x - t["mean"], "ratio": y / t["mean"] - t["ratio"]}}}}
