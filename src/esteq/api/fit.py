@@ -64,7 +64,7 @@ def fit(
         `(low, high)` by name, with None for no limit. The search stays inside, and a solution on a bound
         is refused.
     max_iter
-        The most steps that the solver may take.
+        The most steps that each of the solver's methods may take. It also turns off their shortcuts.
     nuisance
         Names, keys of `init` or positions of parameters that may be redundant, not unique or infinite. Such a
         parameter is NaN, with its cause, and whatever does not depend on it is reported as in the limit.
@@ -86,6 +86,7 @@ def fit(
     >>> result.params, result.se.round(4)
     (array([3.5 , 5.25]), array([1.1456, 2.2913]))
     """
+    # `entry_point` has dealt with `given` and `units`.
     covariance = choose(cov, cluster)
     problem = pose(
         psi, data, init, names=names, weights=weights, freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter,
@@ -127,6 +128,7 @@ def sandwich(
     >>> esteq.sandwich(lambda y, mean: y - mean, np.array([1, 2, 4, 7]), at=3.5).se.round(4)
     array([1.1456])
     """
+    # `entry_point` has dealt with `given` and `units`.
     covariance = choose(cov, cluster)
     problem = pose(
         psi,

@@ -111,7 +111,10 @@ class RootInfluence(Influence):
         )
         self.source, self.system = root, root.system
         self.withheld, self.undetermined = root.withheld, root.undetermined
-        self.not_estimable, self.domains = () if root.thin is None else (root.thin,), root.domains
+        self.not_estimable, self.domains = (
+            () if root.not_estimable is None else (root.not_estimable,),
+            root.domains,
+        )
         self.meat = root.meat
         lacks = dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS) if root.smoothed else {}
         if not getattr(self.system.route, "has_factors", True):

@@ -21,7 +21,8 @@ _MAX_SURPRISE = 0.8  # the share of Σψ by which a time step may miss its linea
 _FIRST_DAMPING = 1e-2  # of the bread's diagonal, so that the first step is nearly Newton's
 _FAST_EASING, _SLOW_EASING = 5, 1.5  # what divides it after a step that was well predicted, or just enough
 _LEAST_DAMPING = 1e-14  # above zero, so that a refused step can still raise it
-_MANY_STEPS, _FEW_STEPS, _FEW_ROWS = 300, 60, 5000  # with more rows, a pilot sample takes the many
+_MANY_STEPS, _FEW_STEPS = 300, 60
+_ROWS_FOR_MANY_STEPS = 5000  # with more rows, a pilot sample takes the many
 
 _NEAREST, _FURTHEST = 1e-10, 1e15  # the distances that a scan covers, since the parameter's scale is unknown
 _FINE_SCAN, _COARSE_SCAN, _ROWS_FOR_FINE_SCAN = 600, 60, 50_000  # points on each side; each takes a pass
@@ -45,7 +46,7 @@ class PseudoTransient:
         self.damping, self.diagonal = _FIRST_DAMPING, np.zeros(system.k)
 
     def run(self, start: Array, search: Search) -> Array:
-        steps = _MANY_STEPS if self.system.size < _FEW_ROWS else _FEW_STEPS
+        steps = _MANY_STEPS if self.system.size < _ROWS_FOR_MANY_STEPS else _FEW_STEPS
         return approach(
             self.evaluate, self.propose, self.accept, start, search, tolerance=_HANDOVER, max_steps=steps
         )

@@ -43,6 +43,7 @@ def require_isolated(solution: Solution) -> None:
     unit = np.where(unit > 0, unit, _PROBE)
     # A probe cannot tell where rounding could explain any response, or where the last step is not short.
     is_blurred = here.distance > NEAR or (ROUNDING_MARGIN * here.rounding[1] > _PROBE * unit).any()
+    # A root that is not isolated fails as "singular": its bread is so, or would be at the exact root.
     if is_blurred and not _keeps_its_bread(here):
         raise SolverFailure("singular", here.beta)
     # Correlated parameters move together. Moved apart, they would go many times further than their errors say.

@@ -7,6 +7,8 @@
         halve it until accept(point, step, trial, fraction), where trial = evaluate(beta + fraction * step)
         point = trial
 
+Bisection and the ellipsoid method, which keep a bracket and take no steps, are in `brackets`.
+
 The loop proves nothing: `verify` decides whether the point where it stops is a root.
 """
 
@@ -129,7 +131,7 @@ def iterate(
     point = evaluate(start)
     search.visit(start)
     while True:
-        try:
+        try:  # as `singular_as_failure` does, without its cost at every step
             step = propose(point)
         except np.linalg.LinAlgError:
             raise SolverFailure("singular", point.beta) from None

@@ -24,7 +24,8 @@ _GOOD_GAIN = 0.7  # the share above which the next step is damped less
 _FIRST_DAMPING = 1e-3  # of the scaled curvature, so that the first step is nearly Newton's
 _LEAST_DAMPING = 1e-18  # above zero, so that a refused step can still raise it
 _LEAST_SIZE = 1e-3  # of a parameter's start, added to its size so that relative steps can cross zero
-_MANY_STEPS, _FEW_ROWS = 5000, 500  # where steps are cheap, enough to follow a long curved valley
+_MANY_STEPS = 5000  # enough to follow a long curved valley
+_ROWS_FOR_MANY_STEPS = 500  # with fewer, steps are cheap
 _MAX_ELLIPSOID_PARAMETERS = 15  # the method takes 36k² passes over the rows
 _ESCAPES = np.geomspace(1e-3, 1e2, 11)  # distances from a saddle, in units of each parameter's own curvature
 _UNBOUNDED = 1e12  # an objective that has grown so many times over, and still curves upward, has no maximum
@@ -118,7 +119,7 @@ class LevenbergMarquardt:
         level, size = self.objective.at(start), self.system.magnitude(start)
         self.ceiling = level + _UNBOUNDED * abs(level or np.inf)
         self.least_size = _LEAST_SIZE * or_one(size)
-        steps = _MANY_STEPS if self.system.size < _FEW_ROWS else MAX_STEPS
+        steps = _MANY_STEPS if self.system.size < _ROWS_FOR_MANY_STEPS else MAX_STEPS
         return approach(
             self.evaluate, self.propose, self.accept, start, self.search, tolerance=NEAR, max_steps=steps
         )

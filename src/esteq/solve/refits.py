@@ -151,7 +151,7 @@ class _Problem:
         self.batch = Batch(route.plan, root.params, system.data.kept, probe, copies)
         se, spread = root.direction_errors(), np.sqrt(root.meat.diagonal())
         self.unit = se + _LEAST_UNIT * system.magnitude(root.params) + TINY
-        self.errors = root.errors()
+        self.errors = root.standard_errors()
         self.row_scale = abs(root.bread).max(axis=1) ** -0.5  # for pivoting
         # An equation that is zero in every row of the known root has been verified as such.
         self.least_probe = np.where(is_deterministic(spread, root.bread, self.unit), 0.0, _VANISHING * spread)

@@ -60,7 +60,7 @@ def _on_same_branch(root: Root, system: System, again: Root) -> Root:
         bread = other.bread if other.system is system else -system.jacobian(other.params)
         return bool(has_turned(root, bread))
 
-    move, errors, turned = again.params - root.params, root.errors(), is_other_kind(again)
+    move, errors, turned = again.params - root.params, root.standard_errors(), is_other_kind(again)
     is_far = (abs(move) > _FAR * errors).any()  # only then is the prediction worth a pass
     if not turned and not (
         is_far and has_strayed(move, moved(system, root.inverse @ system.total(root.params)), errors)

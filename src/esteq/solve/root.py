@@ -37,7 +37,7 @@ class Root:
     smoothed: bool = False  # ψ jumps, so the bread is a secant and rows have no Jacobians
     withheld: str | None = None  # why the estimate has no valid errors
     # The directions in which too few rows lie beside a jump for an error, as in `Influence.not_estimable`.
-    thin: tuple[Array, Array, str] | None = None
+    not_estimable: tuple[Array, Array, str] | None = None
     # Rows on which alone some parameters rest, as an arm's mean does: `influence.base.Domain`s.
     domains: tuple[Any, ...] = ()
     sealed: bool = False  # the user has had a chance to change the data since the fit
@@ -82,7 +82,7 @@ class Root:
         """The plain sandwich's standard error in each of the system's directions."""
         return np.sqrt(abs(self.sandwich(self.meat).diagonal()))
 
-    def errors(self) -> Array:
+    def standard_errors(self) -> Array:
         """The plain sandwich's standard error of each of the user's parameters."""
         return np.sqrt(abs(self.variances(self.sandwich(self.meat))))
 

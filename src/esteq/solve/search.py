@@ -71,7 +71,7 @@ def solve(
         root = _Solver(system, start, search, objective).solve()
         if bounds is None:
             return root
-        if error := diagnosis.on_bound(search, root.params, np.nan_to_num(root.errors(), posinf=0)):
+        if error := diagnosis.on_bound(search, root.params, np.nan_to_num(root.standard_errors(), posinf=0)):
             raise error
         return replace(root, bounds=bounds)
 
@@ -172,7 +172,8 @@ class _Solver:
             yield "secants", partial(self._by_secants, start)
             if (paired := paired_by_secants(system, start, search)) is not None:
                 yield "secants, in another order", partial(self._by_secants, start, system=paired)
-        if is_bad_start := first.at is start or first.reason == "degenerate":
+        took_no_step = first.at is start
+        if is_bad_start := took_no_step or first.reason == "degenerate":
             yield "Newton from nearby", partial(self._newton, self._nudged(start, 1.0))
             start = self._nudged(start, _OFF_SYMMETRY)
         if system.k == 1:

@@ -51,14 +51,14 @@ class Smoothing:
     """
 
     root: Root
-    spread: Array  # L, a triangular square root of the meat
+    root_meat: Array  # L, a triangular square root of the meat
     jumping: Array  # marks equations
     varies: Array  # marks the equations that have data
     rows: Array  # the effective number of rows that carry each orthogonalised equation
 
     @cached_property
     def _whitening(self) -> Array:
-        return np.linalg.inv(self.spread)
+        return np.linalg.inv(self.root_meat)
 
     def _total(self, step: Array) -> Array:
         return self.root.system.total(self.root.params + self.root.basis @ step)
@@ -71,14 +71,14 @@ class Smoothing:
                 root, settled, thin = self._iterate(narrowing, apart)
             except np.linalg.LinAlgError:
                 continue
-            axes, apart = root.inverse @ self.spread, apart | thin
+            axes, apart = root.inverse @ self.root_meat, apart | thin
             # A contrast is withheld if over a third of its variance lies along thin axes.
             seen, floor = gram(axes.T[~thin]), 2 * gram(axes.T[thin])
             shown = root.variances(seen) > root.variances(floor)
             if not shown.any():
                 reason = f"The estimate stands, but it has no standard error. {_THIN}"
             elif settled[shown].all():
-                return replace(root, thin=(seen, floor, _THIN) if thin.any() else None)
+                return replace(root, not_estimable=(seen, floor, _THIN) if thin.any() else None)
         return replace(self.root, withheld=reason)
 
     def _iterate(self, narrowing: float, apart: Array) -> tuple[Root, Array, Array]:
@@ -89,10 +89,10 @@ class Smoothing:
         """
         root, inverse, breads = self.root, self.root.inverse, []
         centre, se = np.zeros(root.k), np.full(len(root.params), np.inf)
-        # Turning leaves a small group about 1/√k of its own axis, and its window must not close.
+        # Each round rotates the secants, which shortens one by about 1/√k along any axis. The term k makes up for it.
         widths = np.sqrt(np.minimum(root.nobs, 4 * self.rows) ** 0.6 / 4 + root.k + 1) / narrowing
         for turn in range(_MAX_ROUNDS):
-            bread, total = self._smoothed(centre, inverse @ self.spread * widths, turn, apart)
+            bread, total = self._smoothed(centre, inverse @ self.root_meat * widths, turn, apart)
             if not np.isfinite(bread).all():
                 raise np.linalg.LinAlgError
             breads.append(bread)
@@ -123,7 +123,7 @@ class Smoothing:
 
     def _thin(self, inverse: Array) -> Array:
         """Marks the axes that are thin: too few rows lie on one side of the estimate to bound it."""
-        return np.array([self._is_thin(*axis) for axis in enumerate((inverse @ self.spread).T)])
+        return np.array([self._is_thin(*axis) for axis in enumerate((inverse @ self.root_meat).T)])
 
     def _is_thin(self, place: int, axis: Array) -> bool:
         """Whether a score test accepts points however far along an axis, so that no interval has an end."""

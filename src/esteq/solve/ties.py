@@ -18,7 +18,7 @@ _MAX_PARAMETERS = 30  # for which a meeting point is sought; the ellipsoid metho
 _SAMPLE_ROWS = 2000  # on which it is sought
 
 # Sums level off if a move a hundred times as long changes them by under a tenth more, and move again if an
-# endless one adds a fiftieth to that.
+# endless one adds a fiftieth to that. These margins are tuned, not derived: they allow for rows far out in a tail.
 _REACHES = 1, 100, 1e14
 _LEVELS_OFF, _MOVES_AGAIN = 1.1, 1.02
 

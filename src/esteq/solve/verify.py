@@ -36,7 +36,7 @@ _OWN_TOLERANCE = 0.05  # of the secants' steps, within which Newton's root stand
 _GIVEN_DIGITS = 1e-8  # the relative error of estimates from elsewhere, for those whose errors are zero
 _STEP_REACH = 3  # standard errors; a step in an equation without data that is further away has no effect
 _STAND_IN = 1e-5  # of a parameter's size, in place of an error of zero
-_FEW_ROWS = 100  # enough for an equation without data, which is the same in every row
+_ROWS_WITHOUT_DATA = 100  # enough for an equation without data, which is the same in every row
 _JUMP_MARGIN = 1e5  # how far a row of ψ must be above rounding for a jump to show in it
 
 
@@ -94,7 +94,7 @@ def verify_given(system: System, at: Array, search: Search) -> Root:
 
 def require_near(root: Root, other: Array, rounding: Array | float = 0.0) -> None:
     """Refuse estimates that are further from `other` than a small part of their standard errors."""
-    shift, se = other - root.params, root.errors()
+    shift, se = other - root.params, root.standard_errors()
     allowed = GIVEN_TOLERANCE * se + _GIVEN_DIGITS * abs(root.params) + rounding
     if (abs(shift) <= allowed).all():
         return
@@ -127,7 +127,7 @@ def _across_fine_steps(root: Root) -> Root:
     moves = _STEP_REACH * (root.basis * lengths).T
     if not system.route.may_jump_among([root.params, *(root.params + moves), *(root.params - moves)]):
         return root
-    sample, share = system.pilot(_FEW_ROWS, above=10 * _FEW_ROWS) or system, 1.0
+    sample, share = system.pilot(_ROWS_WITHOUT_DATA, above=10 * _ROWS_WITHOUT_DATA) or system, 1.0
     if sample is not system:
         share = abs(root.bread[marked]).sum() / abs(sample.jacobian(root.params)[marked]).sum()
     local = -root.bread[marked] * lengths

@@ -98,7 +98,7 @@ def _without_certainties(root: Root, count: int, sample: Sample) -> Root:
         return root
     floor = _NO_ERROR * to_directions(root.basis)[:, :count]
     reason = "In an arm whose outcomes are all 0 or all 1, the scores cannot tell the error of the risk."
-    return replace(root, thin=(root.inverse @ root.meat @ root.inverse.T, floor @ floor.T, reason))
+    return replace(root, not_estimable=(root.inverse @ root.meat @ root.inverse.T, floor @ floor.T, reason))
 
 
 def _require_means_in_range(study: Study, psi: Effect, data: dict[str, Any], models: Working) -> None:
