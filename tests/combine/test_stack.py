@@ -435,3 +435,14 @@ def test_one_column_is_not_taken_for_two_samples_of_its_length():
     for column in first.id % 7, first.id.to_numpy() % 7:
         with pytest.raises(InputError, match="could belong to any"):
             stack(fits, units="id", cluster=column)
+
+
+@pytest.mark.parametrize("units", ["independent", "id", "rows"])
+def test_a_column_of_the_whole_frame_is_not_dealt_out_to_its_parts(units):
+    frame = df.set_axis([f"person {i}" for i in range(N)])
+    parts = {key: esteq.ols("y ~ x", frame[frame.a == a]) for a, key in enumerate(["control", "treated"])}
+    both = stack(parts, units=units, cluster="g", cov="CR0")
+    assert_allclose(both["treated"].se, esteq.ols("y ~ x", frame[frame.a == 1], cluster="g", cov="CR0").se)
+    for column in [frame.g.to_numpy()] if units == "rows" else [frame.g, frame.g.to_numpy()]:
+        with pytest.raises(InputError, match="does not line up"):
+            stack(parts, units=units, cluster=column)

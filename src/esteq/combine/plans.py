@@ -12,7 +12,6 @@ import numpy as np
 
 from esteq.combine.absorbed import absorbs
 from esteq.combine.columns import RESTATE, Supplied, by_key, by_name, coded, lined_up, on_given
-from esteq.combine.rows import JointRows
 from esteq.combine.steps import Step, Token, connected, grouped
 from esteq.cov.base import Covariance
 from esteq.cov.choose import FOR_CLUSTERS, NAMED, choose
@@ -258,9 +257,6 @@ class Request:
             raise InputError(
                 f"{role} could belong to any of {listing(step.name for step in fitting)}. {RESTATE}"
             )
-        if fitting:
-            return {step.token: own for step, own in fitting.items()}
-        rows = JointRows(steps) if hasattr(values, "__len__") else None
-        if rows and rows.size == len(values) and rows.is_in_order():
-            return {step.token: rows.for_step(step, values) for step in steps}
-        raise InputError(f"{role} does not line up with the rows of any of the fits. {RESTATE}")
+        if not fitting:  # a column for all their rows together would not say in what order it has them
+            raise InputError(f"{role} does not line up with the rows of any of the fits. {RESTATE}")
+        return {step.token: own for step, own in fitting.items()}
