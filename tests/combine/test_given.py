@@ -288,3 +288,25 @@ def test_a_fixed_parameter_needs_no_equation():
     fit = esteq.fit(psi, df, init={"mean": 0, "shift": 2}, fixed=["shift"], given={"p": model})
     expected = by_hand(hajek, {"mean": 0})
     assert_allclose([fit.params[0] + 2, fit.se[0]], [*expected.params, *expected.se])
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ((1, 2), {}),
+        ((1, 2), {"bounds": [(0, None), (None, 0)]}),
+        ((-1, 0), {"fixed": {-1: 3.0}}),
+        (("u", "v"), {"names": ["1", "2"]}),
+        (("u", "v"), {"fixed": pd.Series({"v": 0})}),
+        (("u", "v"), {"nuisance": None}),
+    ],
+)
+def test_keywords_mean_the_same_parameters_as_without_given(keys, options):
+    def psi(d, t, centre):
+        return {keys[0]: d["y"] - centre - t[keys[0]], keys[1]: d["z"] - 1 - centre - t[keys[1]]}
+
+    first, init = esteq.fit(lambda d, m: d["x"] - m, df, init=0), dict(zip(keys, (5, -5), strict=True))
+    known = esteq.fit(lambda d, t: psi(d, t, first.params[0]), df, init=init, **options)
+    second = esteq.fit(lambda d, t: psi(d, t, t["m"]), df, init=init, given={"m": first}, **options)
+    assert_allclose(second.params, known.params)
+    assert_allclose(pickle.loads(pickle.dumps(second)).with_cov("HC0").se, second.se)

@@ -1,1 +1,1 @@
-"""The entry points, which only join the other rooms."""
+"""The entry points, which only join the other packages."""

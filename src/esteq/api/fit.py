@@ -128,19 +128,10 @@ def sandwich(
     >>> esteq.sandwich(lambda y, mean: y - mean, np.array([1, 2, 4, 7]), at=3.5).se.round(4)
     array([1.1456])
     """
-    # `entry_point` has dealt with `given` and `units`.
     covariance = choose(cov, cluster)
     problem = pose(
-        psi,
-        data,
-        at,
-        names=names,
-        weights=weights,
-        freq=freq,
-        fixed=fixed,
-        nuisance=nuisance,
-        influence_rows=influence_rows,
-        sums=True,
-    )
+        psi, data, at, names=names, weights=weights, freq=freq, fixed=fixed, nuisance=nuisance,
+        influence_rows=influence_rows, sums=True,
+    )  # fmt: skip
     root = problem.solve(Problem.accept)
     return Fit(root, problem.layout, covariance, withhold=withhold)

@@ -23,7 +23,7 @@ def _refuse_early(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> None
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
-    """Check a public function's keywords before it runs."""
+    """Check a public function's keywords, hand a call with `given=` to `two_step`, and have a fit keep its call."""
 
     @checks_keywords
     @functools.wraps(function)

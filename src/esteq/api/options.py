@@ -9,8 +9,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.params import Layout, flatten, leaves
-from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
+from esteq.results.selection import in_order, series_as_dict
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
 Keys = Sequence[Any] | str | int
@@ -23,6 +23,8 @@ def _places(key: Any, option: str, layout: Layout, names: tuple[str, ...]) -> li
     """The positions that a key means. A whole number is a position, unless it is a key of `init` or a label."""
     if isinstance(key, bool | np.bool_):
         raise InputError(f"{option} takes names, keys of init or positions, not True and False.")
+    if isinstance(key, range):  # as `given=` holds its parameters: no name or key can be mistaken for it
+        return list(key)
     if not isinstance(key, int | np.integer):
         return layout.locate(key, names)
     if any(part.path[:1] == (key,) for part in layout.parts):
@@ -70,8 +72,7 @@ def _values_for(value: Any, what: str, names: list[str]) -> Array:
 def held_by(fixed: Fixed, start: Array, layout: Layout, names: tuple[str, ...]) -> Array:
     """Mark the parameters that are held, and write any values given for them into `start`."""
     held = np.zeros(len(start), bool)
-    if (index := pandas_index(fixed)) is not None and all(isinstance(label, str) for label in index):
-        fixed = dict(zip(index, fixed, strict=True))
+    fixed = series_as_dict(fixed)
     for path, value in (
         leaves(fixed) if isinstance(fixed, Mapping) else (((key,), _KEEP) for key in _keys(fixed))
     ):
@@ -94,7 +95,7 @@ def limits_of(bounds: Bounds, start: Array, layout: Layout, names: tuple[str, ..
     for key, pair in bounds.items() if isinstance(bounds, Mapping) else enumerate(bounds):
         places = _places(key, "bounds", layout, names) if isinstance(bounds, Mapping) else [key]
         try:
-            low, high = pair
+            low, high = (in_order(end, [names[place] for place in places], "bounds") for end in pair)
             lower[places], upper[places] = -np.inf if low is None else low, np.inf if high is None else high
         except (TypeError, ValueError):
             lower[places] = np.nan

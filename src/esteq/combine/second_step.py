@@ -24,6 +24,7 @@ from esteq.data.params import Layout, flatten, leaves
 from esteq.errors import InputError, PsiError
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit
+from esteq.results.selection import series_as_dict
 
 
 def _tree(key: str, estimate: Estimate) -> Any:
@@ -52,28 +53,33 @@ def _with_their_equations(psi: Callable[..., Any], keys: Sequence[str]) -> Calla
 
 def _shifted(keywords: Mapping[str, Any], own: Layout, values: Array) -> dict[str, Any]:
     """The keywords that refer to parameters, with the given ones after the user's, and fixed."""
+    names = own.names(keywords.get("names"))
+    named = {*names, *(str(part.path[0]) for part in own.parts)}
 
     def key(one: Any) -> Any:
         """A position may count from the end, where the given parameters now are."""
-        is_position = isinstance(one, int | np.integer) and not isinstance(one, bool)
+        is_position = (
+            isinstance(one, int | np.integer) and not isinstance(one, bool) and str(one) not in named
+        )
         return own.locate(one, ())[0] if is_position else one
 
     def keys(some: Any) -> list[Any]:
-        return [key(one) for one in ([some] if isinstance(some, str | int | np.integer) else some)]
+        some = [some] if isinstance(some, str | int | np.integer) else some
+        return [] if some is None else [key(one) for one in some]
 
-    held, fixed, bounds = dict(enumerate(values, own.size)), keywords.get("fixed"), keywords.get("bounds")
-    changed: dict[str, Any] = {"nuisance": keys(keywords.get("nuisance", ()))}
+    held = {range(own.size, own.size + len(values)): values}
+    fixed, bounds = series_as_dict(keywords.get("fixed")), keywords.get("bounds")
+    changed: dict[str, Any] = {"nuisance": keys(keywords.get("nuisance"))}
     if isinstance(fixed, Mapping):
         changed["fixed"] = {key(one): value for one, value in fixed.items()} | held
     else:
-        changed["fixed"] = [*keys(() if fixed is None else fixed), *held]
+        changed["fixed"] = [*keys(fixed), *held]
     if isinstance(bounds, Mapping):
         changed["bounds"] = {key(one): pair for one, pair in bounds.items()}
     elif bounds is not None and len(bounds) == own.size:
-        changed["bounds"] = dict(enumerate(bounds))
+        changed["bounds"] = [*bounds, *[(None, None)] * len(values)]
     if keywords.get("names") is not None:
-        given = [f"given[{place}]" for place in range(len(values))]
-        changed["names"] = [*own.names(keywords["names"]), *given]
+        changed["names"] = [*names, *(f"given[{place}]" for place in range(len(values)))]
     return changed
 
 

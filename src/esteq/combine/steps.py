@@ -46,9 +46,7 @@ class Step:
     known: Variance | None = None
     covariance: Any = None  # whose columns have a value for each of its rows, as given or as kept
     declared: Covariance | None = None  # the last one that declared dependence
-    labels: object = (
-        None  # the same in the steps for which that was stated at once, whose labels mean the same
-    )
+    labels: object = None  # shared by steps whose clusters were stated in one call, so their labels agree
     rivals: tuple[Step, ...] = ()  # other copies of it, which declare dependence too
     given: Given | None = None
     # Steps of one group share a numbering of rows, and of units if some have several rows.

@@ -121,8 +121,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _public_name(function: Callable[..., Any]) -> str | None:
-    package, *rooms = str(function.__module__).split(".")
-    prefix = "equations." if rooms[:1] == ["equations"] else ""
+    package, *inner = str(function.__module__).split(".")
+    prefix = "equations." if inner[:1] == ["equations"] else ""
     if package == "esteq" and function.__name__ in public(f"{prefix}__all__"):
         return name if public(name := prefix + function.__name__) is function else None
     return None

@@ -353,8 +353,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         ----------
         restrictions
             A name, a key of `init` or a formula's term; an equation such as `"a = 2 * b"`; a list of
-            those; a matrix with a column for each parameter; a dict of weights by name; or a function,
-            as for `transform`. By default, every free parameter.
+            those; a mask; a matrix with a column for each parameter; a dict of weights by name; or a
+            function, as for `transform`. By default, every free parameter.
         value : float or array, optional
             What the restrictions equal under the null hypothesis. By default 0, or 1 for a ratio: `null`.
         alternative : {"two-sided", "less", "greater"}

@@ -428,7 +428,8 @@ class Fit(Estimate, kind="Fit"):
 
     def _plain(self) -> dict[str, Any]:
         known = {name: getattr(self, name) for name in KEPT_IN_PICKLES}
-        at_hand = not (isinstance(self._errors, str) or self._drift)  # or they are lacking, or need a pass
+        # Without errors there is no meat, and with undetermined parameters the bread would take a pass.
+        at_hand = not (isinstance(self._errors, str) or self._drift)
         matrices = {"bread": self.bread, "meat": self.meat} if at_hand else {}
         call = None
         if self._call is not None:

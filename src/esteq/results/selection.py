@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -107,11 +107,38 @@ def places(key: Any, layout: Layout, names: Sequence[str]) -> list[int]:
     return found
 
 
+def label_order(labels: Iterable[Any], names: Sequence[str]) -> list[int] | None:
+    """Where each name is among some labels, if those are just these names, in full or as "x" for "b[x]" or "a.x".
+
+    >>> label_order(["z", "x"], ["b[x]", "b[z]"])
+    [1, 0]
+    """
+    places = {str(label): place for place, label in enumerate(labels)}
+    if len(places) != len(names) or places.keys() == {*map(str, range(len(names)))}:  # mere row numbers
+        return None
+    in_brackets = [name.partition("[")[2][:-1] or name for name in names]
+    for own in names, in_brackets, [name.partition(".")[2] for name in names]:
+        if places.keys() == set(own):
+            return [places[name] for name in own]
+    return None
+
+
+def series_as_dict(values: Any) -> Any:
+    """A Series that is labelled by text, as a dict. Anything else stays as it is."""
+    index = pandas_index(values)
+    is_named = index is not None and all(isinstance(label, str) for label in index)
+    return dict(values.items()) if is_named else values
+
+
 def in_order(values: Any, names: Sequence[str], what: str) -> Any:
     """The values of a dict or Series for these names, if it is labelled by any of them. Others stay as they are."""
     labels = values if isinstance(values, Mapping) else pandas_index(values)
-    if labels is None or not any(name in labels for name in names):
+    if labels is None:
         return values
+    if not any(name in labels for name in names):
+        keys = list(labels)
+        order = label_order(keys, names) if len(keys) == len(names) else None
+        return values if order is None else [values[keys[place]] for place in order]
     if missing := [name for name in names if name not in labels]:
         raise InputError(f"{what} is labelled, but has nothing for {listing(missing)}.")
     return [values[name] for name in names]

@@ -13,6 +13,7 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
 from esteq.results.estimate import Estimate
+from esteq.results.selection import label_order
 
 # Where statsmodels, linearmodels, lifelines, esteq and pyfixest, and delicatessen keep them.
 _ERRORS = ("bse", "std_errors", "standard_errors_", "se", "variance")
@@ -32,6 +33,8 @@ def _first(source: Any, attributes: tuple[str, ...]) -> Any:
 
 def _order(theirs: Sequence[Any], ours: Sequence[str]) -> list[int]:
     """Their position for each of our names, or -1. Where both have equally many, the unmatched go in order."""
+    if order := label_order(theirs, ours):
+        return order
     places = {str(name): place for place, name in enumerate(theirs)}
     if intercept := next((name for name in _INTERCEPTS if name in places and name not in ours), None):
         places = dict.fromkeys(_INTERCEPTS, places[intercept]) | places

@@ -143,7 +143,7 @@ def _steep_sides(estimate: Estimate, f: Function, layout: Layout, found: Lineari
         return slopes
     k, axes = estimate._contrast.shape[1], square_root(estimate._errors.matrix).factor
     tangents, se = estimate._tangents, _errors(estimate)
-    # One of these moves passes any straight bend within that reach.
+    # These go √k times the reach along each of k axes, so one of them crosses any hyperplane within that reach.
     far = BEND_REACH * np.sqrt(axes.shape[1]) * axes.T
     for shift in (*far, *-far):
         at = estimate._point + tangents[:, :k] @ shift

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -139,13 +139,8 @@ class FitEquations(NullEquations):
         return self.objective is None or bool(np.isfinite(self.objective(beta)))
 
     def bounds(self, place: int) -> tuple[float, float]:
-        fit = self.estimate
-        if fit._call is None or (given := fit._call.keywords.get("bounds")) is None:
-            return -np.inf, np.inf
-        for key, (low, high) in given.items() if isinstance(given, Mapping) else enumerate(given):
-            if place in fit._places(key):
-                return -np.inf if low is None else low, np.inf if high is None else high
-        return -np.inf, np.inf
+        limits = self._root.bounds
+        return super().bounds(place) if limits is None else (limits[0][place], limits[1][place])
 
 
 def _require_information(point: Root, influence: Influence, contrasts: Array) -> None:

@@ -42,7 +42,8 @@ def _null(fit: Fit, names: Any, value: Any) -> tuple[list[int], Array]:
     if isinstance(names, dict):
         if value is not None:
             raise InputError("A dict holds the null values already, so leave value= out.")
-        value = np.concatenate([null_values(given, len(fit._places(key))) for key, given in names.items()])
+        each = [(given, fit[key].names) for key, given in names.items()]
+        value = np.concatenate([null_values(given, len(own), own) for given, own in each])
         names = list(names)
     if names is None and not fit._fixed.any():
         raise InputError("No parameter is fixed, so name those to test, as in score_test(['a', 'b']).")

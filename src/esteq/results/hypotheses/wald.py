@@ -120,7 +120,11 @@ def _hypothesis(estimate: Estimate, restrictions: Any) -> Hypothesis:
         return Hypothesis(found.scale, found.derivative, "the function given")
     texts = [restrictions] if isinstance(restrictions, str) else restrictions
     listed = np.iterable(texts) and not isinstance(texts, dict) and not hasattr(texts, "columns")
-    if listed and len(texts := list(texts)) and all(isinstance(text, str) for text in texts):
+    texts = list(texts) if listed else []
+    if texts and all(isinstance(item, bool | np.bool_) for item in texts):  # a mask, as in `[...]`
+        places = estimate._places(restrictions)
+        return _named(estimate, places, "; ".join(estimate.names[place] for place in places))
+    if texts and all(isinstance(text, str) for text in texts):
         if all(text in estimate for text in texts):  # names alone, which need no derivative
             places = [place for text in texts for place in estimate._places(text)]
             return _named(estimate, places, "; ".join(texts))

@@ -21,6 +21,7 @@ from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.distributions import TWO_SIDED
 from esteq.results.hypotheses.test import Test
 from esteq.results.hypotheses.wald import quadratic_form, referred
+from esteq.results.selection import label_order
 
 WEIGHTS = ("efficient", "diagonal", "identity")
 _FLAT = 1e-8  # of the largest singular value; finite differences cannot tell less from zero
@@ -74,7 +75,8 @@ def _whitening(estimate: Estimate, weight: Any) -> Array:
             raise InputError(
                 f"weight must be one of {listing(WEIGHTS)}, or a positive definite {m} × {m} matrix."
             )
-        return np.linalg.cholesky(bread.matrix).T
+        order = label_order(getattr(weight, "columns", ()), estimate.names) or slice(None)
+        return np.linalg.cholesky(bread.matrix).T[:, order]
     if weight not in WEIGHTS:
         raise unknown("weight", weight, WEIGHTS)
     if weight == "identity":
@@ -106,6 +108,8 @@ def _in_order(layout: Layout, estimate: Estimate) -> Array:
     names, keys = layout.names(), [part.path for part in layout.parts]
     if set(names) == set(estimate.names):
         return np.array([names.index(name) for name in estimate.names])
+    if order := label_order(names, estimate.names):
+        return np.array(order)
     spans = {part.path: np.arange(m)[part.span] for part in layout.parts}
     own = estimate._layout.parts
     if len(keys) != len(own) or any(len(spans.get(part.path, ())) != np.prod(part.shape) for part in own):

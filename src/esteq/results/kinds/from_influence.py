@@ -21,7 +21,7 @@ from esteq.results.calls import dumps
 from esteq.results.estimate import Estimate
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, sampled_of, stored_covariance
 from esteq.results.migrations import loads
-from esteq.results.selection import one_array
+from esteq.results.selection import label_order, one_array
 
 # Influence values have mean zero. Theirs may be this many standard errors from it, which chance never gives.
 OFF_CENTRE = 6
@@ -161,6 +161,8 @@ def _matrix(influence: Any, names: Sequence[str] | None, size: int) -> tuple[Arr
             names = values.columns if values.shape[1] == size else None
         elif set(names) <= set(values.columns):
             values = values.select(names)
+        elif order := label_order(values.columns, names):
+            values = values.select([values.columns[place] for place in order])
         elif set(names) & set(values.columns):
             raise InputError(f"influence has the columns {listing(values.columns)}, for {listing(names)}.")
     matrix = np.asarray(values)

@@ -18,6 +18,7 @@ from esteq.results.display.sheet import Sheet
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.distributions import check_level
 from esteq.results.scales.scale import IDENTITY, LOG
+from esteq.results.selection import in_order
 from esteq.results.tables import statistics
 from esteq.results.tables.formats import Table
 
@@ -111,7 +112,7 @@ def table(
         body += [
             ["", *line] for kind, line in zip(style.lines, lines, strict=True) if any(line) or kind == "se"
         ]
-    below = _own_rows(rows or {}, len(results)) + _statistics(results, _several(statistics), labels)
+    below = _own_rows(rows or {}, list(columns)) + _statistics(results, _several(statistics), labels)
     key = style.key(has_intervals=any(cell.startswith("[") for _, *row in body for cell in row))
     remarks = ["Exponentials of the estimates." if exp else "", *key, *map(str, _several(notes))]
     return Table(
@@ -251,10 +252,13 @@ def _statistics(results: list[Estimate], asked: list[str], labels: Mapping[str, 
     return rows
 
 
-def _own_rows(rows: Mapping[str, Sequence[Any]], count: int) -> list[list[str]]:
+def _own_rows(rows: Mapping[str, Sequence[Any]], columns: list[str]) -> list[list[str]]:
+    found = []
     for heading, values in rows.items():
-        if len(_several(values)) != count:
+        cells = in_order(values, columns, f"The row {heading!r}")
+        if isinstance(cells, Mapping) or len(cells := _several(cells)) != len(columns):
             raise InputError(
-                f"The row {heading!r} needs a value for each of the {count} columns; got {values!r}."
+                f"The row {heading!r} needs a value for each of the {len(columns)} columns; got {values!r}."
             )
-    return [[str(heading), *map(str, _several(values))] for heading, values in rows.items()]
+        found.append([str(heading), *map(str, cells)])
+    return found
