@@ -245,3 +245,17 @@ def test_labels_that_change_after_the_fit():
     result = esteq.fit(psi, y, x, init={"slope": 0, "unit": Effects(labels)})
     labels[:] = labels[::-1]
     assert result.effects["unit"].to_dict() == pytest.approx({3: 7 / 3 - 1.5, 5: 28 / 3 - 1.5})
+
+
+def test_blocks_without_keys_must_come_in_the_order_of_init():
+    rng, X, eta, labels = panel()
+    y, unit = eta + rng.normal(size=len(eta)), Effects(labels["unit"])
+
+    def psi(y, X, t):
+        r = y - X @ t["beta"] - t["unit"]
+        return X * r[:, None], r
+
+    in_order = esteq.fit(psi, y, X, init={"beta": np.zeros(2), "unit": unit})
+    assert_allclose(in_order.params, fit(y, X, {"unit": labels["unit"]}).params)
+    with pytest.raises(esteq.PsiError, match="another order"):
+        esteq.fit(psi, y, X, init={"unit": unit, "beta": np.zeros(2)})
