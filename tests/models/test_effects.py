@@ -67,6 +67,31 @@ def test_a_spline_has_a_slope_up_to_its_ends(frame):
     assert_allclose(spline.marginal_effects().params, cubic.marginal_effects().params, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("term", "slope", "values"),
+    [
+        ("v", lambda v: 1 + 0 * v, lambda d: expit(12 * d.x)),
+        ("I(v + v**2)", lambda v: 1 + 2 * v, lambda d: expit(12 * d.x)),
+        ("log(v)", lambda v: 1 / v, lambda d: expit(12 * d.x)),
+        ("np.log1p(v)", lambda v: 1 / (1 + v), lambda d: d.a * d["size"] / 10),
+        ("np.log1p(v)", lambda v: 1 / (1 + v), lambda d: d.a * d["size"] * 1e6),
+        ("np.arcsinh(v)", lambda v: 1 / np.hypot(1, v), lambda d: d.a * d.x * 1e6),
+        ("log(v)", lambda v: 1 / v, lambda d: 2000 + d.x),
+        ("log(1 + v)", lambda v: 1 / (1 + v), lambda d: 1e-6 * (5 + d.x)),
+    ],
+)
+def test_a_slope_is_found_at_any_scale(frame, term, slope, values):
+    frame = frame.assign(v=values(frame))
+    fit = esteq.ols(f"y ~ {term}", frame)
+    effect, factor = fit.marginal_effects(), slope(frame.v).mean()
+    assert_allclose([*effect.params, *effect.se], [factor * fit.params[1], factor * fit.se[1]], 2e-5)
+
+
+def test_a_positive_variable_has_a_slope_at_zero(frame):
+    fit = esteq.ols("y ~ v + I(v**2)", frame.assign(v=frame.x + 5))
+    assert_allclose(fit.marginal_effects(at={"v": 0}).params, fit["v"].params, 1e-5)
+
+
 def test_average_predictions_are_weighted_means_over_the_rows_used(frame):
     frame = frame.assign(x=frame.x.mask(frame.index < 9), w=frame.k)
     fit = esteq.glm("y ~ x + a * g", frame, family="binomial", weights="w")
@@ -84,6 +109,8 @@ def test_average_predictions_are_weighted_means_over_the_rows_used(frame):
     [
         ("y ~ I(k > 1)", lambda fit: fit.marginal_effects(), "jumps as 'k'"),
         ("y ~ I(x > 1)", lambda fit: fit.marginal_effects(), "jumps as 'x'"),
+        ("y ~ I(k * (k > 1))", lambda fit: fit.marginal_effects(), "jumps as 'k'"),
+        ("y ~ sqrt(k)", lambda fit: fit.marginal_effects(), "jumps as 'k'"),
         ("y ~ x", lambda fit: fit.marginal_effects("xx"), "Did you mean 'x'"),
         ("y ~ x", lambda fit: fit.average_prediction({"a": 1}), "Unknown variable"),
         ("y ~ g", lambda fit: fit.average_prediction({"g": "z"}), "level 'z'"),
@@ -110,3 +137,10 @@ def test_columns_that_a_formula_made_keep_their_meaning():
         fit.average_prediction({"x": [0, 1]})
     both = fit.average_prediction({"x": 0, "x:z": 0})
     assert_allclose(both.params, expected.average_prediction({"x": 0}).params)
+
+
+def test_new_rows_of_a_matrix_are_matched_by_name(frame):
+    fit = esteq.ols(frame.y, frame[["x", "a"]])
+    assert_allclose(fit.predict(frame[:2]).params, fit.fitted[:2])
+    for row in frame[["a", "x"]].iloc[1], frame[["x", "a"]].iloc[1].reset_index(drop=True):
+        assert_allclose(fit.predict(row).params, fit.fitted[1])

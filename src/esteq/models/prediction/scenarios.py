@@ -5,23 +5,29 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.arrays import as_numbers, is_sparse
+from esteq.data.arrays import Table, as_data, as_numbers, is_sparse
 from esteq.data.labelled import position
 from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, listing, unknown
 from esteq.linalg.matrices import dense
+from esteq.linalg.tolerances import EPS
 from esteq.models.inputs.from_arrays import as_matrix
 from esteq.models.inputs.sample import Sample
 from esteq.models.inputs.selection import Selection
 
+if TYPE_CHECKING:
+    from esteq.data.formula.terms import Factor
+
 Setting = tuple[Any, Any]  # a design matrix and its offset
 STEP = 1e-5  # of a central difference, in standard deviations
-_JUMP = 1e-3  # a term that moves by more than this share of its range in such a step has jumped
+_LEAST_SCALE = 1e-3  # in standard deviations; a step in proportion to a smaller value is lost in rounding
+_ROUNDING = 100 * EPS  # relative; in the value of a term
+_FINER, _MAX_REFINEMENTS = 100, 30  # enough to find the slope of a logarithm at 1e-60
 
 
 class NewRows(NamedTuple):
@@ -68,10 +74,15 @@ def to_predict(sample: Sample, new: Any, offset: Any) -> NewRows:
 
 
 def _new_matrix(sample: Sample, new: Any) -> Any:
-    design, labels, width = as_matrix(new, "The new data"), sample.designs["X"].labels, sample.X.shape[1]
-    X = design.X.T if np.ndim(new) == 1 and width > 1 else design.X
-    if labels and design.labels and np.ndim(new) == 2:
-        X = X[:, position(design.labels, list(labels))]
+    """Rows of X. Where its columns have names, those of a frame or of one row are matched with them."""
+    labels, width = sample.designs["X"].labels, sample.X.shape[1]
+    if labels and isinstance(table := as_data(new), Table):
+        new = table.select(labels)
+    X = as_matrix(new, "The new data").X
+    if np.ndim(new) == 1 and width > 1:
+        X, index = X.T, pandas_index(new)
+        if labels and index is not None and set(labels) & set(names := tuple(map(str, index))):
+            X = X[:, position(names, list(labels))]
     if X.shape[1] != width:
         raise InputError(f"The new data have {X.shape[1]} columns, but X has {width}. Give the same columns.")
     if not np.isfinite(X.data if is_sparse(X) else X).all():
@@ -150,8 +161,9 @@ def contrasts(
             raise unknown("variable of the model", name, known)
         values, levels = _values(sample, name)
         if levels is None:
-            _require_slope(sample, name, values)
-            high, low = _neighbours(sample, name, values, at.get(name))
+            high, low = _neighbours(sample, name, values)  # which refuses a term that only jumps
+            if name in at:
+                high, low = _neighbours(sample, name, values, at[name])
             span = high - low if sample.source is None else sample.source.take(high - low)
             pair = [setting(sample, {**at, name: value}) for value in (high, low)]
             yield name, pair[0], pair[1], span
@@ -183,46 +195,76 @@ def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
     return values, np.array([0, 1], used.dtype).tolist() if np.isin(used, (0, 1)).all() else None
 
 
-def _require_slope(sample: Sample, name: str, values: Array) -> None:
-    """Refuse a term such as I(x > 3), which moves only in steps as x does."""
-    source, encoding = sample.source, sample.designs["X"].encoding
-    factors = [
-        f for f in (encoding.factors if encoding else ()) if f.calls is not None and name in f.variables
-    ]
-    if source is None or not factors:
-        return
-    share = np.random.default_rng(0).uniform(0.5, 1, len(values))  # or x.diff() would not move at all
-    ends = [
-        source.changed({name: values + share * (end - values)}).evaluated(factors).values
-        for end in _neighbours(sample, name, values)
-    ]
-    for factor in factors:
-        above, below = (end[factor.text].column for end in ends)
-        if isinstance(above, np.ndarray):
-            above = above.astype(float)
-            if 0 < np.nanmax(abs(above - below)) < _JUMP * (np.nanmax(above) - np.nanmin(above)):
-                continue
-        raise InputError(
-            f"The term {factor.text} jumps as {name!r} changes, so there is no derivative. "
-            "Compare values of it with average_prediction, or name the other variables."
-        )
-
-
 def _neighbours(sample: Sample, name: str, values: Array, at: float | None = None) -> tuple[Array, Array]:
-    """Points just above and below each value: never across zero, nor outside the range of a spline."""
-    encoding = sample.designs["X"].encoding
-    factors = [f for f in (encoding.factors if encoding else ()) if name in f.variables]
+    """Points just above and below each value, or `at`, between which every term is as good as straight."""
+    source, encoding = sample.source, sample.designs["X"].encoding
+    factors = [] if source is None else [*encoding.factors, *source.offsets]
+    factors = [f for f in factors if f.calls is not None and name in f.variables]
     lagged = any(factor.looks_along_rows for factor in factors)
-    used = (values if sample.source is None or lagged else sample.source.take(values)).astype(float)
-    least, most = np.nanmin(used), np.nanmax(used)
+    used = (values if source is None or lagged else source.take(values)).astype(float)
+    least, most, spread = np.nanmin(used), np.nanmax(used), np.nanstd(used)
     centre = values.astype(float) if at is None else np.full(len(values), float(at))
-    step = STEP * (np.minimum(np.nanstd(used), abs(centre)) if least > 0 else np.nanstd(used))
+    if source is None or not factors:
+        return centre + STEP * spread, centre - STEP * spread
+
+    feet, tops = [0.0] if least >= 0 else [], []
+    if any(factor.learns for factor in factors):
+        bounds = [learnt for learnt in encoding.state.values() if lagged and "upper_bound" in learnt]
+        feet += [least, *(learnt["lower_bound"] for learnt in bounds)]
+        tops += [most, *(learnt["upper_bound"] for learnt in bounds)]
+
+    def ends(step: Array) -> tuple[Array, Array]:
+        """A difference that would cross zero, or leave the range of a spline, lies all on one side."""
+        at_foot = np.any([(foot <= centre) & (centre - step < foot) for foot in feet], axis=0)
+        at_top = np.any([(centre <= top) & (top < centre + step) for top in tops], axis=0)
+        inwards = 1.0 * at_foot - at_top
+        return centre + step * (1 + inwards), centre - step * (1 - inwards)
+
+    def term(factor: Factor, points: Array) -> Array:
+        column = source.changed({name: points}).evaluated([factor]).values[factor.text].column
+        if not isinstance(column, np.ndarray):
+            raise _jumps(factor, name)
+        return column.astype(float).reshape(sample.rows.n, -1)
+
+    # Were all rows to move alike, x.diff() would not move at all.
+    share = np.random.default_rng(0).uniform(0.5, 1, len(values)) if lagged else 1.0
+
+    def slopes(factor: Factor, step: Array) -> Array:
+        above, below = (term(factor, centre + share * (end - centre)) for end in ends(step))
+        return (above - below) / source.take(2 * step)[:, None]
+
+    def refined(factor: Factor, step: Array) -> Array:
+        """Each row's step, shrunk until a finer one gives the same slope. At a jump, it never does."""
+        own, slope = np.ma.masked_invalid(term(factor, values)), slopes(factor, step)
+        if at is None and not (abs(slope) > 0).any():
+            raise _jumps(factor, name)
+        typical = own.std(axis=0).filled(0) / spread
+        # Rounding comes from the term, from the variable, and from any one inside, as in log(1 + x).
+        size = abs(own).max(axis=0).filled(0) + abs(source.take(centre)[:, None] * slope) + 1
+        rounding = _ROUNDING * size / source.take(step / _FINER)[:, None]
+        for _ in range(_MAX_REFINEMENTS):
+            gaps = (abs(slopes(factor, step / _FINER) - slope) - rounding) / (abs(slope) + typical)
+            settled = not (gaps > STEP).any()  # the finer step is then kept wherever it gains digits
+            bent = source.positions[(gaps > (STEP**2 if settled else STEP)).any(axis=1)]
+            step[slice(None) if lagged and len(bent) else bent] /= _FINER
+            if settled:
+                return step
+            if (step[bent] < _FINER * _ROUNDING * abs(centre[bent])).any():
+                break
+            slope = slopes(factor, step)
+        raise _jumps(factor, name)
+
+    step = STEP * np.clip(abs(centre), _LEAST_SCALE * spread if least > 0 else spread, spread)
     if lagged:  # a row's prediction moves with other rows, so all must take one step
-        step = np.nanmin(step)
-    if least != 0 and not any(factor.learns for factor in factors):
-        return centre + step, centre - step
-    bounds = [learnt for learnt in encoding.state.values() if "upper_bound" in learnt] if lagged else []
-    at_top = np.isin(centre, [most, *(learnt["upper_bound"] for learnt in bounds)])
-    at_foot = np.isin(centre, [least, *(learnt["lower_bound"] for learnt in bounds)])
-    inwards = 1.0 * at_foot - at_top  # at an end, a difference of the same width lies all on one side
-    return centre + step * (1 + inwards), centre - step * (1 - inwards)
+        step[:] = np.nanmin(step)
+    with np.errstate(all="ignore"):  # a row that does not count may have any value
+        for factor in factors:
+            step = refined(factor, step)
+    return ends(step)
+
+
+def _jumps(factor: Factor, name: str) -> InputError:
+    return InputError(
+        f"The term {factor.text} jumps as {name!r} changes, so there is no derivative. "
+        "Compare values of it with average_prediction, or name the other variables."
+    )
