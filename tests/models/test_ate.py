@@ -122,6 +122,7 @@ def test_gformula_says_when_the_arms_do_not_overlap():
         ("y ~ a | x", {"method": "gformula"}, "confounders"),
         ("y ~ a + x", {"treatment": study().a}, "is the treatment"),
         ("I(y - 3.5) ~ x", {"contrast": "ratio"}, "no logarithm"),
+        ("y ~ x", {"family": "negative_binomial"}, "Use family='poisson'"),
         ("y ~ x", {"cov": "model"}, "no 'model'"),
     ],
 )
@@ -159,3 +160,12 @@ def test_the_overlap_population_leaves_out_a_level_that_one_arm_lacks(outcomes, 
     fit, expected = (esteq.ate("y ~ site", x, treatment="a", estimand="overlap") for x in (frame, frame[:95]))
     for found in fit, pickle.loads(pickle.dumps(fit)).with_cov("HC0"):
         assert_allclose([found.params[:3], found.se[:3]], [expected.params[:3], expected.se[:3]], 1e-6)
+
+
+@pytest.mark.parametrize("role", ["propensity", "censoring"])
+def test_a_dot_in_a_working_model_leaves_out_the_outcome(role):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=200), "a": rng.integers(2, size=200)})
+    frame["y"] = frame.x + frame.a + rng.normal(size=200)
+    frame["y"] = frame.y.mask((rng.random(200) < 0.2) & (role == "censoring"))
+    assert_same(*(esteq.ate("y ~ x", frame, treatment="a", **{role: text}) for text in ("~ .", "~ x")))

@@ -32,6 +32,7 @@ def _split(formulas: Mapping[str, Any], columns: tuple[str, ...]) -> dict[str, F
     """A formula of one part for each role. Roles without one take the model's further parts in turn."""
     own = parse(formulas["X"], columns)
     spare, found = list(own.parts[1:]), {"X": own}
+    columns = tuple(name for name in columns if all(name not in f.variables for f in own.outcomes))
     for role, text in list(formulas.items())[1:]:
         if isinstance(text, str):
             found[role] = parse(text, columns)

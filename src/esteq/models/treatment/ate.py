@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from esteq.cov.options import one_of
+from esteq.cov.options import folded, one_of
 from esteq.errors import InputError, listing
 from esteq.models.inputs.arguments import Shared, model_entry, read
 from esteq.models.inputs.grouping import Grouping
@@ -253,6 +253,10 @@ def _family(study: Study, family: str | None, link: str | None, alone: bool) -> 
     if alone and not (sample.X.shape[1] > 1 and adjusts) and len(sample.designs["propensity"].names) > 1:
         raise InputError(
             "The g-formula adjusts only for what is in the outcome model. Put the confounders there."
+        )
+    if isinstance(family, str) and folded(family) in ("negativebinomial", "tweedie"):
+        raise InputError(
+            f"ate has no {family} family. Use family='poisson', whose errors hold at any dispersion."
         )
     kind = family_of(family or ("binomial" if _is_binary(sample) else "gaussian"), link)
     sample.require(kind.allows(sample.y), sample.y, sample.outcome, f"{kind.rule} in the {kind.name} family")
