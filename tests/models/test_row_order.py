@@ -129,3 +129,13 @@ def test_autocorrelated_errors_start_again_in_each_cluster(rho):
         esteq.ols("y ~ x", frame.sort_values("year"), ar1=rho, cluster="firm")
     with pytest.raises(esteq.CovarianceError, match="one series"):
         esteq.ols("y ~ x", frame, ar1=rho).with_cov(cluster="firm")
+
+
+def test_variances_and_new_strata_in_another_order_are_refused():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"y": rng.random(40), "x": rng.normal(size=40), "g": [1, 2] * 20, "event": 1})
+    with pytest.raises(esteq.InputError, match="indexes"):
+        esteq.ols("y ~ x", frame, sigma=frame.g[::-1])
+    fit = esteq.cox("Surv(y, event) ~ x", frame, strata=frame.g)
+    with pytest.raises(esteq.InputError, match="indexes"):
+        fit.predict(frame, times=0.5, strata=frame.g[::-1])

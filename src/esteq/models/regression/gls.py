@@ -29,11 +29,13 @@ def known(sample: Sample, sigma: Any) -> Whiten:
     """The whitening for errors whose covariance is a multiple of `sigma`: a matrix, or its diagonal."""
     from scipy.linalg import solve_triangular
 
-    sigma, kept, n = np.asarray(dense(as_data(sigma))), sample.kept, sample.given.n
+    given, sigma, kept, n = sigma, np.asarray(dense(as_data(sigma))), sample.kept, sample.given.n
     if sigma.shape not in ((n,), (n, n)) or sigma.dtype.kind not in "iuf":
         raise InputError(
             f"sigma must be an ({n}, {n}) matrix of numbers, or its diagonal; got {sigma.shape}."
         )
+    if sigma.ndim == 1:
+        sample.given.check(given, n, "sigma")
     sigma = sigma if kept is None else sigma[np.ix_(*[kept] * sigma.ndim)]
     variances = sigma if sigma.ndim == 1 else np.diag(sigma)
     sample.require(

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.arrays import as_vector
 from esteq.data.groups import sum_by
 from esteq.errors import InputError
 from esteq.limits import require_memory
@@ -153,7 +152,7 @@ def _new_strata(fit: CoxFit, rows: Selection, strata: Any) -> Array:
         raise InputError(
             f"The model has strata. Pass strata=, with one label, or one for each of the {n} rows."
         )
-    return fit._strata.find([as_vector(strata, "strata") if np.ndim(strata) else [strata] * n], "stratum")
+    return fit._strata.find([rows.align(strata, "strata") if np.ndim(strata) else [strata] * n], "stratum")
 
 
 def predict(fit: CoxFit, new: Any, times: Any, offset: Any, strata: Any, linear: bool) -> Estimate:
