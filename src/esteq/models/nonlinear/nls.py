@@ -187,17 +187,15 @@ def nls(
     array([10.  ,  2.01])
     """
     _require_curve(f)
-    choose(
-        None if isinstance(cov, str) and cov == "model" else cov, cluster
-    )  # refuse bad options before the fit
+    # Refuse bad options before the fit.
+    choose(None if isinstance(cov, str) and cov == "model" else cov, cluster)
     psi = Gradient(partial(_loglik, f))
     problem = pose(
         psi, (y if np.ndim(y) == 1 else as_numbers(y, "y"), x), init, names=names, weights=weights,
         freq=freq, fixed=fixed, bounds=bounds, max_iter=max_iter, nuisance=nuisance,
     )  # fmt: skip
-    if (
-        problem.system.route.name == "numeric"
-    ):  # only y is random, so a curve may mix the rows of x, as an ODE's does
+    # Only y is random, so a curve may mix the rows of x, as an ODE's does.
+    if problem.system.route.name == "numeric":
         problem = replace(problem, system=replace(problem.system, influence_rows=True))
     root, level = maximise(problem, psi.values, 1, is_least_squares=True)
     return CurveFit(root, problem.layout, f, -2 * level, cov, cluster, withhold)

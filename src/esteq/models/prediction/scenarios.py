@@ -239,7 +239,7 @@ def _neighbours(sample: Sample, name: str, values: Array, at: float | None = Non
         if at is None and not (abs(slope) > 0).any():
             raise _jumps(factor, name)
         typical = own.std(axis=0).filled(0) / spread
-        # Rounding comes from the term, from the variable, and from any one inside, as in log(1 + x).
+        # Rounding comes from the term, from the variable, and from any constant inside it, as in log(1 + x).
         size = abs(own).max(axis=0).filled(0) + abs(source.take(centre)[:, None] * slope) + 1
         rounding = _ROUNDING * size / source.take(step / _FINER)[:, None]
         for _ in range(_MAX_REFINEMENTS):

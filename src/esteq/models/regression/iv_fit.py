@@ -42,7 +42,7 @@ class FirstStage(NamedTuple):
     excluded: list[int]  # the columns of Z that are not in X
     slopes: Array  # of the endogenous columns
     squares: Array | None  # X̂ᵀWX̂; None with absorbed effects, which must first be partialled out
-    kappa: float | None = None  # LIML's, which takes the fitted values so many times as far from X
+    kappa: float | None = None  # LIML's, with which X̂ becomes (1 − κ)X + κX̂
 
     def for_liml(self, sample: Sample) -> FirstStage:
         return self._replace(kappa=reduced_form.liml_kappa(sample, self.endogenous, self.excluded))

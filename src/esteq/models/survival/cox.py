@@ -190,7 +190,7 @@ class CoxFit(ModelFit):
         return proportional_hazards_test(self, names, transform)
 
     def _explains(self) -> Any:
-        """The likelihood without regressors tells apart other strata, and another rule for ties that matter."""
+        """Adds the likelihood without regressors, so that fits with other strata or rules for ties are not compared."""
         sets, design = self._cohort.sets, self._cohort.basis[0]
         return np.append(super()._explains(), PartialLikelihood(sets, design, np.zeros(len(design))).loglik)
 

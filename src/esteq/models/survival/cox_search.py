@@ -35,26 +35,21 @@ def cox_root(problem: Problem) -> Root:
         try:
             root = problem.search()
         except ConvergenceError as error:
-            raise _explained(problem, error) from None
+            if not (ray := diverging_ray(problem.system, list(error.history), Search())):
+                raise
+            raise ConvergenceError(
+                f"The estimate for {listing(np.array(problem.names)[ray.moves])} runs off to infinity: the partial "
+                "likelihood has no maximum, as when a group has no events, or a regressor orders the events "
+                "perfectly (separation). Merge such groups or leave the regressor out; to estimate only the others, "
+                "name it in nuisance=.",
+                error.history,
+            ) from None
         _require_accurate(equations, root)
     return replace(root, refit=partial(_refit, problem, root))
 
 
 def _no_estimates(multipliers: Array) -> Array:
     return np.zeros(0)
-
-
-def _explained(problem: Problem, error: ConvergenceError) -> ConvergenceError:
-    """The solver's error in the terms of survival analysis, where its cause can be shown."""
-    system, names = problem.system, np.array(problem.names)
-    if ray := diverging_ray(system, list(error.history), Search()):
-        return ConvergenceError(
-            f"The estimate for {listing(names[ray.moves])} runs off to infinity: the partial likelihood has no "
-            "maximum, as when a group has no events, or a regressor orders the events perfectly (separation). "
-            "Merge such groups or leave the regressor out; to estimate only the others, name it in nuisance=.",
-            error.history,
-        )
-    return error
 
 
 def _require_varying(equations: CoxEquations, problem: Problem) -> None:

@@ -185,7 +185,6 @@ class RiskSets:
         efron: bool,
     ) -> None:
         self.mass, self.failed = weights * freq, np.flatnonzero(event)
-        self.mean_weight = float(self.mass.sum() / freq.sum())
         self.weighted = bool((self.mass != 1).any())
         self._start, self._stop = _, stop = spans_at_risk(time, self.failed, entry, strata)
         self.slot = stop[self.failed] - 1

@@ -43,7 +43,8 @@ def solved(
     for key, labels in names.items():
         start = 0.0 if key == psi.contrast else middle
         init[key] = start if labels == [key] else np.full(len(labels), start)
-    declared = tuple(key for key in sample.declared_nuisance if key not in sample.names)  # those are covered
+    # Every coefficient of a working model is a nuisance already.
+    declared = tuple(key for key in sample.declared_nuisance if key not in sample.names)
     pose = partial(replace(sample, declared_nuisance=declared).pose, nuisance=list(models.init))
     labels = [*(label for own in names.values() for label in own), *models.names]
     if psi.cross_fitted:
