@@ -68,6 +68,7 @@ OTHERS = [
     ("e.assign(z=e['a'] ** 2)['z']", MIXED),
     ("e['gappy'].fill_null(7)", POLARS),
     ("e['edu'].to_physical()", POLARS),
+    ("(e['a'] > 1) + (e['b'] > 2)", POLARS),
     ("e['date'].dt.day()", POLARS),
     ("e.with_columns(a=pl.lit(1.0))['a'] + e['b']", POLARS),
 ]
@@ -86,6 +87,43 @@ def test_an_expression_means_what_it_does_outside_psi(source, data):
         assert_allclose([fit.params[0], fit.se[0]], [expected.mean(), expected.std() / n**0.5], rtol=1e-7)
         if function is psi and any(source == case[0] for case in RECORDED):
             assert fit.route == "factored"
+
+
+CHANGES = [
+    "e.loc[e['a'] > 1, 'b'] = 1",
+    "e.loc[:, 'b'] = e['c'].sort_values()",
+    "e.iloc[:, 1] = 1",
+    "e.b = 1",
+    "e.update(e[['b']] * 2)",
+    "e['b'] = e['c'].sort_values()",
+    "b = e['b'].copy(); b.loc[b > 2] = 2; e['b'] = b",
+    "b = e['b'].copy(); b.clip(upper=2, inplace=True); e['b'] = b",
+]
+RESHAPINGS = ["e.insert(0, 'z', 1.0)", "e.pop('a')"]
+
+
+@pytest.mark.parametrize("data", [NUMBERS, MIXED[["a", "b", "c", "date"]]], ids=["numbers", "mixed"])
+@pytest.mark.parametrize("source", CHANGES + RESHAPINGS)
+def test_a_change_in_place_is_kept(source, data):
+    def value(e):
+        e = e.copy()
+        exec(source, {"e": e})
+        return e.sum(axis=1, numeric_only=True)
+
+    def psi(e, mean):
+        return (value(e) - mean)[:, None] if source in CHANGES else value(e) - mean
+
+    assert_allclose(esteq.fit(psi, data, init=0).params, value(data).mean())
+
+
+@pytest.mark.parametrize("text", [{}, {"text": "a"}], ids=["numbers", "mixed"])
+@pytest.mark.parametrize("name", ["origin", "table", "device", "base", "item", "series", "native"])
+def test_a_column_is_found_whatever_its_name(name, text):
+    def psi(e, mean):
+        return (e["a"] * (getattr(e, name) == 1) * (name in e) - mean)[:, None]
+
+    data = NUMBERS.assign(**{name: MIXED["g"]}, **text)
+    assert_allclose(esteq.fit(psi, data, init=0).params, (data["a"] * (data[name] == 1)).mean())
 
 
 def test_both_dialects_in_one_psi():

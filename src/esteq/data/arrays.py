@@ -324,8 +324,8 @@ def as_data(value: Any) -> Any:
     """One argument of ψ: an array, a `Table`, a sparse array, a dict of those, or else as it came."""
     if type(value) is np.ndarray and value.dtype.kind in NUMERIC:
         return read_only(value)
-    if isinstance(value, Labelled) and value.table is not None:
-        return value.table
+    if isinstance(value, Labelled) and value._table is not None:
+        return value._table
     if _holds_plain_numbers(value):
         return read_only(value.to_numpy())
     if isinstance(value, np.ndarray):

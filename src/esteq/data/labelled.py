@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import singledispatch
-from typing import Any
+from functools import partial, singledispatch
+from typing import Any, TypeVar
 
 import numpy as np
 
 from esteq._types import Array
 from esteq.errors import unknown
+
+T = TypeVar("T", bound=type)
 
 
 def is_label(key: Any) -> bool:
@@ -26,12 +28,27 @@ def position(labels: Sequence[str], key: Any) -> Any:
     return labels.index(key)
 
 
+def columns_first(*names: str) -> Callable[[T], T]:
+    """Let a column hide these inherited attributes, which a frame of the user's does not have."""
+
+    def decorate(cls: Any) -> Any:
+        def get(name: str, self: Any) -> Any:
+            return self[name] if name in self.columns else getattr(super(cls, self), name)
+
+        for name in names:
+            setattr(cls, name, property(partial(get, name)))
+        return cls
+
+    return decorate
+
+
+@columns_first("base", "choose", "data", "device", "fill", "item", "partition", "repeat", "sort", "trace")
 class Labelled(np.ndarray):
     """An array that answers `array["name"]`. Whatever is computed from it is a plain array."""
 
     columns: tuple[str, ...] = ()
     lookup: Callable[[Any], Any] | None = None
-    table: Any = None  # the frame that it was made from, until it is written to
+    _table: Any = None  # the frame that it was made from, until it is written to
 
     def __getitem__(self, key: Any) -> Any:
         if not is_label(key):
@@ -39,6 +56,9 @@ class Labelled(np.ndarray):
         if self.lookup is not None:
             return self.lookup(key)
         return self.view(np.ndarray)[..., position(self.columns, key)][()]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in (self.columns if isinstance(key, str) and self.columns else self.view(np.ndarray))
 
     def __getattr__(self, name: str) -> Any:
         if name in self.columns:

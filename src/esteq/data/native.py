@@ -18,8 +18,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
 from esteq.data.gaps import GAP_METHODS, watching
-from esteq.data.labelled import Labelled, position
-from esteq.data.rows import is_reordering
+from esteq.data.labelled import Labelled, columns_first, position
+from esteq.data.rows import is_reordering, pandas_index
 from esteq.errors import InputError
 
 WITH_METHODS = "pandas", "polars"
@@ -41,6 +41,9 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 # The methods that both an array and a Series have, with other defaults or another treatment of gaps.
 _BY_AXIS = "sum", "prod", "mean", "var", "std", "min", "max", "all", "any", "cumsum", "cumprod"
 _SHARED_METHODS = (*_BY_AXIS, "argmin", "argmax", "argsort", "clip", "round", "searchsorted")
+_INDEXERS = "loc", "iloc", "at", "iat"
+# The methods of pandas and polars that change their object without being asked to by a keyword.
+_IN_PLACE = "insert", "pop", "update", "scatter", "insert_column", "replace_column", "drop_in_place"
 # NumPy hands these to a pandas object's own methods, which skip missing values, with these defaults.
 _DELEGATED: dict[Any, dict[str, int]] = {
     **{function: {} for function in (np.sum, np.prod, np.mean, np.min, np.max)},
@@ -138,11 +141,11 @@ def own(value: Any) -> Any:
         return {key: own(item) for key, item in value.items()}
     if not isinstance(value, StandIn | MixedFrame):
         return value
-    origin, table = value.origin, value.table
+    origin, table = value._origin, value._table
     if origin is None:
         return _array(value)
     if table is None:
-        return _rebuilt(_array(value) if value.narrow is None else value.narrow, origin)
+        return _rebuilt(_array(value) if value._narrow is None else value._narrow, origin)
     columns = {name: own(_column(table, name, origin.with_rows(None))) for name in table.columns}
     if origin.library == "polars":
         return table.native_type(columns)
@@ -168,12 +171,36 @@ def _call_own(function: Callable[..., Any], /, *args: Any, **options: Any) -> An
 
 
 def _own_attribute(value: Any, name: str) -> Any:
-    if name.startswith("_") or value.origin is None:
+    if name.startswith("_") or value._origin is None:
         raise AttributeError(f"This array has no attribute or column {name!r}.")
-    if name in GAP_METHODS and value.origin.library == "pandas" and (gaps := watching.get()):
-        return partial(_call_own, gaps.call, name, value)
-    found = getattr(own(value), name)
-    return partial(_call_own, found) if hasattr(found, "__func__") else _adopted(found)
+    if name in GAP_METHODS and value._origin.library == "pandas" and (gaps := watching.get()):
+        return partial(_call_method, value, mine := own(value), name, partial(gaps.call, name, mine))
+    found = getattr(mine := own(value), name)
+    if name in _INDEXERS:
+        return _Indexer(value, mine, found)
+    return partial(_call_method, value, mine, name, found) if hasattr(found, "__func__") else _adopted(found)
+
+
+def _call_method(value: Any, mine: Any, name: str, method: Any, /, *args: Any, **options: Any) -> Any:
+    """Call a method of `mine`, which is `own(value)`. If that changes in place, so does the stand-in."""
+    result = _call_own(method, *args, **options)
+    if name in _IN_PLACE or options.get("inplace") or options.get("in_place"):
+        value._become(mine)
+    return result
+
+
+class _Indexer:
+    """pandas' `.loc` and its like on `mine`, which is `own(value)`. A write reaches the stand-in too."""
+
+    def __init__(self, value: Any, mine: Any, indexer: Any) -> None:
+        self._value, self._mine, self._indexer = value, mine, indexer
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._indexer[key]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self._indexer[_array(key)] = own(values)
+        self._value._become(self._mine)
 
 
 def _labels_conflict(operands: tuple[Any, ...]) -> bool:
@@ -181,8 +208,8 @@ def _labels_conflict(operands: tuple[Any, ...]) -> bool:
     earlier: list[Any] = []
     for operand in operands:
         origin = (
-            operand.origin
-            if isinstance(operand, StandIn)
+            operand._origin
+            if isinstance(operand, StandIn | MixedFrame)
             else hasattr(operand, "ndim") and origin_of(operand)
         )
         if origin and origin.library == "pandas":
@@ -200,9 +227,14 @@ def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:
     return ufunc in ORDERINGS if origin.is_categorical else values.dtype.kind in "mM"
 
 
+def _are_polars_flags(value: Any) -> bool:
+    origin = getattr(value, "_origin", None)
+    return origin is not None and origin.library == "polars" and value.dtype == bool
+
+
 def _in_both_precisions(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, Any]:
     """The result, and the same in single precision if the user's own objects would give that."""
-    narrow = [x.narrow if isinstance(x, StandIn) and x.narrow is not None else x for x in inputs]
+    narrow = [x._narrow if isinstance(x, StandIn) and x._narrow is not None else x for x in inputs]
     result = ufunc(*_array(narrow if ufunc in COMPARISONS else inputs))
     stays_single = all(type(x) in (int, float) or _is_single(x) for x in narrow)
     return result, ufunc(*narrow) if stays_single and np.result_type(result).kind == "f" else None
@@ -211,8 +243,8 @@ def _in_both_precisions(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> tuple[Any, 
 class StandIn(Labelled):
     """A column, or a frame of numbers. A view that NumPy makes of it has no origin, and is a plain array."""
 
-    origin: Origin | None = None
-    narrow: Array | None = None  # the values in single precision, in which the user's object compares them
+    _origin: Origin | None = None
+    _narrow: Array | None = None  # the values in single precision, in which the user's object compares them
 
     __pandas_priority__ = 5000  # so that `series * stand_in` is decided here too
 
@@ -220,14 +252,14 @@ class StandIn(Labelled):
         if type(values) is not np.ndarray or (origin is None and narrow is None):
             return values
         derived = values.view(StandIn)
-        derived.origin, derived.narrow = origin, narrow
+        derived._origin, derived._narrow = origin, narrow
         if origin is not None and values.ndim == 2 and origin.axes[1] is self._column_labels:
             derived.columns = self.columns
         return derived
 
     @property
     def _column_labels(self) -> Any:
-        return self.origin.axes[-1] if self.origin else None
+        return self._origin.axes[-1] if self._origin else None
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         standing = [x for x in inputs if isinstance(x, StandIn)]
@@ -238,30 +270,34 @@ class StandIn(Labelled):
             plain = {key: _array(value) for key, value in options.items()}
             result = getattr(ufunc, method)(*_array(inputs), **plain)
             if len(out) == 1 and isinstance(out[0], StandIn):
-                out[0].table = out[0].narrow = None
+                out[0]._table = out[0]._narrow = None
             return out[0] if len(out) == 1 else result
-        if _labels_conflict(inputs) or any(needs_own_type(ufunc, x, x.origin) for x in standing):
+        if _labels_conflict(inputs) or any(needs_own_type(ufunc, x, x._origin) for x in standing):
             try:
                 result = _call_own(_OPERATORS.get(ufunc, ufunc), *inputs)
                 return result == 1 if ufunc in COMPARISONS and result.dtype != bool else result
             except Exception:
                 if any(x.dtype == object for x in standing):  # alphabetical order is no substitute
                     raise
-        if any(x.narrow is not None for x in standing):
+        if ufunc is np.add and all(
+            map(_are_polars_flags, inputs)
+        ):  # polars counts them, and NumPy takes "or"
+            inputs = inputs[0].astype(int), inputs[1]
+        if any(x._narrow is not None for x in standing):
             result, narrow = _in_both_precisions(ufunc, inputs)
         else:
             result, narrow = ufunc(*map(_array, inputs)), None
         return self._derived(result, self._origin_of(ufunc, inputs, getattr(result, "shape", ())), narrow)
 
     def _origin_of(self, ufunc: np.ufunc, inputs: tuple[Any, ...], shape: tuple[int, ...]) -> Origin | None:
-        if self.origin is None or len(shape) not in (1, 2):
+        if self._origin is None or len(shape) not in (1, 2):
             return None
         if ufunc is np.matmul:
-            rows = self.origin.axes[0] if self is inputs[0] and self.ndim == 2 else None
-            return Origin(self.origin.library, (rows, None)[: len(shape)], is_data=self.origin.is_data)
+            rows = self._origin.axes[0] if self is inputs[0] and self.ndim == 2 else None
+            return Origin(self._origin.library, (rows, None)[: len(shape)], is_data=self._origin.is_data)
         for x in inputs:
-            if isinstance(x, StandIn) and x.origin and x.shape == shape:
-                return x.origin if x.origin.dtype is None else x.origin._replace(dtype=None)
+            if isinstance(x, StandIn) and x._origin and x.shape == shape:
+                return x._origin if x._origin.dtype is None else x._origin._replace(dtype=None)
         return None
 
     def _reflected(self, ufunc: np.ufunc, other: Any) -> Any:
@@ -274,7 +310,7 @@ class StandIn(Labelled):
 
     @property
     def _may_skip_gaps(self) -> bool:
-        is_pandas = self.origin is not None and self.origin.library == "pandas" and self.dtype.kind == "f"
+        is_pandas = self._origin is not None and self._origin.library == "pandas" and self.dtype.kind == "f"
         return is_pandas and bool(watching.get() or np.isnan(_array(self)).any())
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Mapping[str, Any]) -> Any:
@@ -287,7 +323,7 @@ class StandIn(Labelled):
         return iter(_array(self))
 
     def __getitem__(self, key: Any) -> Any:
-        origin = self.origin
+        origin = self._origin
         if self.columns and (name := column_name(origin, self.columns, key)) is not None:
             return self._named(name)
         index = origin.axes[0] if origin and self.ndim == 1 else None
@@ -295,17 +331,17 @@ class StandIn(Labelled):
             return found
         picked = _array(self)[_array(key)]
         same_axes = origin is not None and np.ndim(picked) == self.ndim and not isinstance(key, tuple)
-        narrow = None if self.narrow is None else self.narrow[_array(key)]
+        narrow = None if self._narrow is None else self._narrow[_array(key)]
         return self._derived(picked, origin.with_rows(None) if origin and same_axes else None, narrow)
 
     def _named(self, name: str | list[str]) -> Any:
-        if self.table is not None:
-            return _columns(self.table, name, self.origin)
-        origin, part = self.origin, _array(self)[:, position(self.columns, name)].view(StandIn)
+        if self._table is not None:
+            return _columns(self._table, name, self._origin)
+        origin, part = self._origin, _array(self)[:, position(self.columns, name)].view(StandIn)
         if isinstance(name, str):
-            part.origin = origin and origin._replace(axes=origin.axes[:1], name=name)
+            part._origin = origin and origin._replace(axes=origin.axes[:1], name=name)
         else:
-            part.origin, part.columns = selected(origin, self.columns, name), tuple(name)
+            part._origin, part.columns = selected(origin, self.columns, name), tuple(name)
         return part
 
     def _looked_up(self, key: Any, index: Any) -> Any:
@@ -316,7 +352,7 @@ class StandIn(Labelled):
         if keys.dtype.kind == "b" or keys.ndim > 1 or _counts_rows(index):
             return None
         are_numbers = keys.dtype.kind in "iu"
-        if are_numbers and self.origin is not None and self.origin.is_data:
+        if are_numbers and self._origin is not None and self._origin.is_data:
             raise LabelsOrPositions(len(self), ambiguous=True)
         try:
             found = own(self)[keys[()]]
@@ -327,24 +363,45 @@ class StandIn(Labelled):
         return _adopted(found.reset_index(drop=True)) if hasattr(found, "iloc") else found
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if self.columns and (name := column_name(self.origin, self.columns, key)) is not None:
+        if self.columns and (name := column_name(self._origin, self.columns, key)) is not None:
+            if _labels_conflict((self, value)):
+                value = own(value).reindex(own(self).index)
             key = slice(None), position(self.columns, name)
         _array(self)[_array(key)] = _array(value)
-        self.table = self.narrow = None
+        self._table = self._narrow = None
+
+    def _become(self, changed: Any) -> None:
+        """Take the values of the user's kind of object. If no array can, the error has ψ run on those objects."""
+        new, index = _adopted(changed), pandas_index(changed)
+        is_alike = isinstance(new, StandIn) and (new.shape, new.dtype) == (self.shape, self.dtype)
+        if not (
+            is_alike and new.columns == self.columns and (index is None or index.equals(own(self).index))
+        ):
+            raise InputError(
+                "psi changes the labels or the type of a column or frame in place. Use the form that returns a "
+                "new one, as in X = X.drop(...) or X = X.assign(...)."
+            )
+        self[...] = new
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.columns and name != "columns":
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name in self.columns:
             return self[name]
-        if name == "values" and self._is_plain and self.origin.library == "pandas":  # type: ignore[union-attr]
+        if name == "values" and self._is_plain and self._origin.library == "pandas":  # type: ignore[union-attr]
             return _array(self).copy("K")
         return self._to_numpy if name == "to_numpy" and self._is_plain else _own_attribute(self, name)
 
     @property
     def _is_plain(self) -> bool:
         """Whether the user's own object would hold this very array, and so need not be built to give it."""
-        if self.origin is None or self.origin.dtype is not None or self.narrow is not None:
+        if self._origin is None or self._origin.dtype is not None or self._narrow is not None:
             return False
-        columns = [self] if self.table is None else map(self.table.column, self.columns)
+        columns = [self] if self._table is None else map(self._table.column, self.columns)
         return all(column.dtype == float for column in columns)
 
     def _to_numpy(self, *args: Any, **options: Any) -> Any:
@@ -353,7 +410,7 @@ class StandIn(Labelled):
         )
 
     def _shared_method(self, name: str, /, *args: Any, **options: Any) -> Any:
-        if self.origin is not None:
+        if self._origin is not None:
             by_axis = {"axis": args[0]} if name in _BY_AXIS and len(args) == 1 else {}
             try:
                 return _own_attribute(self, name)(*args[len(by_axis) :], **by_axis, **options)
@@ -364,13 +421,13 @@ class StandIn(Labelled):
 
     def copy(self, order: Any = "C") -> Any:
         copy = _array(self).copy(order).view(StandIn)
-        copy.origin, copy.columns, copy.narrow = self.origin, self.columns, self.narrow
+        copy._origin, copy.columns, copy._narrow = self._origin, self.columns, self._narrow
         return copy
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
-        if self.origin is not None and (self.dtype.kind not in NUMERIC or str(dtype) == "category"):
+        if self._origin is not None and (self.dtype.kind not in NUMERIC or str(dtype) == "category"):
             return self._shared_method("astype", dtype, *args, **options)
-        origin = self.origin and self.origin._replace(dtype=None)
+        origin = self._origin and self._origin._replace(dtype=None)
         return self._derived(_array(self).astype(dtype, *args, **options), origin)
 
     def dot(self, other: Any, out: Any = None) -> Any:
@@ -380,8 +437,8 @@ class StandIn(Labelled):
     def T(self) -> Any:
         if self.ndim < 2:
             return self
-        origin = self.origin and self.origin._replace(axes=self.origin.axes[::-1])
-        return self._derived(_array(self).T, origin, None if self.narrow is None else self.narrow.T)
+        origin = self._origin and self._origin._replace(axes=self._origin.axes[::-1])
+        return self._derived(_array(self).T, origin, None if self._narrow is None else self._narrow.T)
 
 
 for _name in _SHARED_METHODS:
@@ -390,26 +447,39 @@ for _ufunc in (np.add, np.subtract, np.multiply, np.divide):
     setattr(StandIn, f"__r{_OPERATORS[_ufunc].__name__}__", partialmethod(StandIn._reflected, _ufunc))
 
 
+@columns_first("column", "matrix", "native", "series")
 class MixedFrame(Table):
     """A frame with text or dates in it, which no array can stand for."""
 
     def __init__(self, table: Table, origin: Origin | None, writable: bool) -> None:
-        self.__dict__.update(table.__dict__, table=table, origin=origin, _writable=writable)
+        self.__dict__.update(table.__dict__, _table=table, _origin=origin, _writable=writable)
 
     def __getitem__(self, key: Any) -> Any:
-        if (name := column_name(self.origin, self.columns, key)) is not None:
-            return _columns(self.table, name, self.origin)
-        if self.origin is None or isinstance(key, tuple):
-            return self.matrix[key]
+        if (name := column_name(self._origin, self.columns, key)) is not None:
+            return _columns(self._table, name, self._origin)
+        if self._origin is None or isinstance(key, tuple):
+            return self._table.matrix[key]
         return _adopted(own(self)[_array(key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        frame = own(self)
+        frame[key] = own(value) if _labels_conflict((self, value)) else _array(value)
+        self._become(frame)
+
+    def _become(self, changed: Any) -> None:
         if not self._writable:
             raise ValueError("The frame is read-only.")
-        frame = own(self)
-        frame[key] = _array(value)
         self.__dict__.clear()
-        MixedFrame.__init__(self, as_data(frame), origin_of(frame), writable=True)
+        MixedFrame.__init__(self, as_data(changed), origin_of(changed), writable=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.columns:
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __contains__(self, key: Any) -> bool:
+        return str(key) in self.columns
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -495,7 +565,7 @@ def stand_in(value: Any, origin: Any = None, *, writable: bool = False) -> Any:
     if origin is None and not _is_single(value):
         return wide
     column = wide.view(StandIn)
-    column.origin, column.narrow = origin, value if _is_single(value) else None
+    column._origin, column._narrow = origin, value if _is_single(value) else None
     return column
 
 
@@ -505,7 +575,7 @@ def _frame_stand_in(table: Table, origin: Origin | None, writable: bool) -> Any:
     if table.text_columns:
         return MixedFrame(table, origin, writable)
     frame = (table.matrix.copy() if writable else table.matrix).view(StandIn)
-    frame.origin, frame.columns, frame.table = origin, table.columns, table
+    frame._origin, frame.columns, frame._table = origin, table.columns, table
     if table.is_single_precision:
-        frame.narrow = table.matrix.astype(np.float32)
+        frame._narrow = table.matrix.astype(np.float32)
     return frame
