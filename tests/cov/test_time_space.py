@@ -75,6 +75,13 @@ def test_numbers_that_spell_months_and_quarters(spell):
     assert_allclose(mean(y, cov=HAC(3, time=spell(steps))).se, mean(y, cov=HAC(3, time=steps)).se)
 
 
+def test_trading_days_stand_for_their_weeks_and_months():
+    y, fridays = series(40), pd.date_range("2021-01-01", periods=40, freq="7D")
+    holidays = fridays - pd.to_timedelta(1 * (np.arange(40) % 13 == 0), "D")
+    for time in holidays, pd.date_range("2000-01-01", periods=40, freq="WOM-3FRI"):
+        assert_allclose(mean(y, cov=HAC(8, time=time)).se, mean(y, cov=HAC(8)).se)
+
+
 def test_a_weight_of_zero_keeps_its_slot():
     fit = mean([1, 2, 0, np.nan, 4, 7], weights=[1, 1, 0, 0, 1, 1], cov=HAC(lags=1))
     assert fit.se == pytest.approx(1.2870, abs=1e-4)

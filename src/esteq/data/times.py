@@ -14,9 +14,10 @@ DAYS_IN_MONTH = 30.436875
 # How far a time may lie from a whole number of steps, in steps, and still count as one.
 _YEAR_FRACTION_SLACK = 0.09  # months written as years to two decimals, 2001.08 and 2001.17
 _GRID_SLACK = 0.02  # other rounded fractions
-_MONTH_SLACK = 0.2  # months differ in length, and a date may be the last working day
+_MONTH_SLACK = 0.3  # months differ in length, and a date may be the last working day or the third Friday
 _DAY_SLACK = 0.05  # clocks change by an hour
 _DIGIT_SLACK = 0.02  # 1999.04 in single precision
+_ON_THE_WEEKDAY = 0.75  # the least share of weekly dates on their usual day; holidays move the others
 _FIRST_YEAR, _LAST_YEAR = 1800, 2200  # of numbers that spell dates
 _MOST_STEPS = 1000  # in one gap; any fractions lie on a grid that is fine enough
 
@@ -120,7 +121,10 @@ def _from_dates(times: Array) -> tuple[Array, str]:
         return _in_common_steps(np.round(months), "month")
     if closest > 1 - _DAY_SLACK and _are_whole(days, _DAY_SLACK):
         whole = np.round(days).astype(np.int64)
-        weekdays = np.unique(whole % 7)
+        weekdays, counts = np.unique(whole % 7, return_counts=True)
+        weeks = np.round((whole - weekdays[counts.argmax()]) / 7).astype(np.int64)
+        if counts.max() > _ON_THE_WEEKDAY * len(whole) and np.diff(weeks).all():
+            return _in_common_steps(7 * (weeks - weeks[0]), "day")
         if len(weekdays) == 5 and len(whole) >= 10 and closest < 1.5:
             return whole // 7 * 5 + np.searchsorted(weekdays, whole % 7), "1 business day"
         return _in_common_steps(whole, "day")
