@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
+import esteq
 from esteq.data.arrays import as_data
 from esteq.errors import InputError
 
@@ -68,3 +69,20 @@ def test_names_are_not_patterns():
 def test_refusals(value, words):
     with pytest.raises(InputError, match=words):
         np.asarray(as_data(value))
+
+
+def test_a_label_as_a_number_and_as_text_is_refused():
+    with pytest.raises(InputError, match="labels '7' and 7"):
+        esteq.fit(lambda y, mean: y - mean, [1, 2, 4, 7], init=0, cluster=[7, "a", "7", 8])
+
+
+def test_effects_from_a_frame_of_one_column():
+    def psi(y, x, t):
+        r = y - t["slope"] * x - t["g"]
+        return {"slope": x * r, "g": r}
+
+    init = {"slope": 0, "g": esteq.Effects(pl.DataFrame({"g": list("aaabbb")}))}
+    assert list(esteq.fit(psi, [1, 3, 4, 7, 8, 12], [0, 1, 2] * 2, init=init).effects["g"].index) == [
+        "a",
+        "b",
+    ]

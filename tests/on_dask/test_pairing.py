@@ -37,6 +37,15 @@ def test_columns_of_a_shuffled_frame(frame, how, call):
     same(call(shuffled), call(frame))
 
 
+def test_columns_in_memory_that_have_no_index(frame):
+    def call(d):
+        return esteq.ols(
+            d["wage"], d[COLUMNS], weights=frame["w"].array, cluster=pd.Categorical(frame["firm"])
+        )
+
+    same(call(cut(frame, EDGES)), call(frame))
+
+
 def test_a_shuffled_frame_is_not_paired_by_position(frame):
     shuffled = cut(frame, EDGES).shuffle("year")
     with pytest.raises(InputError, match="'y' and 'X' cannot be paired"):

@@ -39,7 +39,7 @@ def take(value: Any, rows: Any) -> Any:
     """Some rows of an array or a pandas object, by position."""
     if is_sparse(value):
         return value.tocsr()[rows]
-    return value.iloc[rows] if library(value) == "pandas" else value[rows]
+    return value.iloc[rows] if hasattr(type(value), "iloc") else value[rows]
 
 
 def row_count(value: Any) -> int | None:
@@ -55,7 +55,7 @@ def join(*values: Any) -> Any:
     values = tuple(value for value in values if value.shape[0]) or values[:1]
     if len(values) == 1:
         return values[0]
-    if library(values[0]) == "pandas":
+    if hasattr(type(values[0]), "iloc"):
         from dask.dataframe.dispatch import concat
 
         joined = concat(list(values), uniform=True, ignore_order=True)

@@ -100,7 +100,7 @@ def _take(column: Any, rows: Array) -> Any:
     if source == "pandas":
         return column.squeeze(axis=1).take(rows) if column.ndim == 2 else column.take(rows)
     if source == "polars":
-        return column[rows]
+        return (column.to_series() if len(column.shape) == 2 else column)[rows]
     if source == "pyarrow":
         return column.take(rows)
     return [column[row] for row in rows] if isinstance(column, list) else np.ravel(column)[rows]

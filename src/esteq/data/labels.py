@@ -6,6 +6,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,14 @@ _SPACE_IN_NUMBER = re.compile(r" (?<=\d )(?=\d)")  # which counts: "1 23" is not
 
 
 def require_distinct(labels: Sequence[Any], what: str) -> None:
-    """Refuse distinct labels that differ only in spaces, a final stop, letter case or Unicode form."""
-    spellings = [label for label in labels if isinstance(label, str)]
+    """Refuse distinct labels that differ only in spaces, a final stop, letter case or Unicode form.
+
+    So are 7 and "7", which `read_csv` gives for a long column with some text in it.
+    """
+    given: list[Any] = [label for label in labels if isinstance(label, str)]
+    if 0 < len(given) < len(labels):
+        given += [label for label in labels if isinstance(label, Integral)]
+    spellings = [*map(str, given)]
     text = _BETWEEN.join([*spellings, ""])
     if text.count(_BETWEEN) > len(spellings):
         text = _BETWEEN.join([*(label.replace(_BETWEEN, r"\0") for label in spellings), ""])
@@ -37,8 +44,8 @@ def require_distinct(labels: Sequence[Any], what: str) -> None:
         return
     places: dict[str, int] = {}
     later = next(place for place, key in enumerate(folded) if places.setdefault(key, place) != place)
-    pair = str(spellings[places[folded[later]]]), str(spellings[later])
-    look_alike = len({unicodedata.normalize("NFC", label) for label in pair}) == 1
+    pair = [str(x) if isinstance(x, str) else int(x) for x in (given[places[folded[later]]], given[later])]
+    look_alike = len({unicodedata.normalize("NFC", str(label)) for label in pair}) == 1
     first, second = map(ascii if look_alike else repr, pair)
     raise InputError(
         f"{what} has the labels {first} and {second}, which may be two spellings of one. Make them the same; "
