@@ -1,4 +1,4 @@
-"""Type aliases shared by every room."""
+"""Type aliases shared by every package."""
 
 from typing import Any
 

@@ -66,11 +66,8 @@ class Jackknife(Resampling):
             copies, sizes, df = units.copies, units.count, units.count - 1
             words = f"{self._noun}s, about the {self.center}, factor (G−1)/G"
         else:
-            copies, sizes, df = (
-                strata.copies,
-                strata.sizes[strata.codes],
-                max(units.count - len(strata.sizes), 1),
-            )
+            copies, sizes = strata.copies, strata.sizes[strata.codes]
+            df = max(units.count - len(strata.sizes), 1)
             words = f"{self._noun}s in {len(strata.sizes):,} strata, about the {self.center}, factor (m−1)/m"
         centre = copies @ shifts / copies.sum() if self.center == "mean" else 0
         matrix = gram(shifts - centre, copies * (sizes - 1) / sizes)

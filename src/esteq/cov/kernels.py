@@ -16,9 +16,9 @@ _SMALL_ANGLE = 1e-2  # below this, the quadratic-spectral kernel loses digits, a
 # Gaps are filled with zeros, unless that makes the series both many times longer and no longer short.
 _SPARSE, _SHORT = 8, 1000
 # Of the three ways to sum over lags, each is at least twice as quick as the others somewhere.
-_CALL = 1500  # the entries that one product could go through in the time that it takes to call
+_CALL = 1500  # the overhead of calling one matrix product, counted in entries
 _LITTLE_WORK = 50_000  # entries, up to which a product for each lag is quickest
-_MANY_LAGS = 256  # past which Fourier transforms are
+_MANY_LAGS = 256  # past which Fourier transforms are quickest
 _SLAB = 4096  # rows, which stay in the processor's cache
 
 

@@ -219,9 +219,8 @@ def _eigen(matrix: Array) -> tuple[Array, Array, Array]:
 
 def _in_design(X: Any, influence: Influence, groups: Groups) -> SelfFitted | None:
     """Where rows have no Jacobians, as with quantiles and risk sets, those of least squares stand in."""
-    kept, bread = influence.data.kept, gram(X)
+    codes, bread = groups.codes[influence.data.counted], gram(X)
     if Bread(bread).is_singular:
         return None
-    codes = groups.codes if kept is None else groups.codes[kept]
     found = _by_random_weights(bread, lambda weights: gram(X, weights[codes]), groups.size, None, NEAR_ONE)
     return found and found._replace(design=X)

@@ -242,7 +242,6 @@ def _between(stage: Stage, totals: Array) -> Array:
 
 def _df(stage: Stage, data: Data) -> tuple[float, float]:
     """Units minus strata: all those in the strata that the domain reaches, and those that it reaches itself."""
-    codes = stage.units.codes if data.kept is None else stage.units.codes[data.kept]
-    reached = np.bincount(codes, minlength=stage.units.size) > 0
+    reached = np.bincount(stage.units.codes[data.counted], minlength=stage.units.size) > 0
     strata = np.unique(stage.strata[reached])
     return float((stage.sizes - 1)[strata].sum()), max(float(stage.copies[reached].sum() - len(strata)), 1.0)

@@ -32,5 +32,5 @@ def split_columns(value: Any) -> list[Any]:
 
 
 def row_counts(arguments: Sequence[Any]) -> set[int]:
-    """None is known without a pass."""
+    """Empty, since counting the rows would take a pass."""
     return set()

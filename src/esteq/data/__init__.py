@@ -1,1 +1,1 @@
-"""Arrays, frames, formulas, weights and named parameters become checked, aligned arrays."""
+"""Arrays, frames, labels, times, weights and named parameters become checked, aligned arrays."""

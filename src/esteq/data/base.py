@@ -139,7 +139,7 @@ class Data:
         return replace(self, chosen=rows)
 
     def without(self, rows: Array, nobs: int | None = None) -> Data:
-        """With these rows left out too, which count and stand for `nobs` observations."""
+        """With these rows left out too. On Dask, `nobs` must say how many observations they are."""
         counts = np.zeros(self.rows.n, bool)
         counts[slice(None) if self.kept is None else self.kept] = True
         counts[rows] = False

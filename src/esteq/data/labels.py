@@ -18,7 +18,7 @@ from esteq.errors import InputError
 
 _CLOSE = 4  # whole numbers that span no more than this for each row are codes already
 _EXACT_DIFFERENCES = 2**52  # floats hold every whole number up to twice this
-_BETWEEN = "\0"  # parts the labels, so that all are folded in a few calls
+_BETWEEN = "\0"  # separates the labels in one string, so that all are normalised at once
 _INVISIBLE = "\u00ad\u200b\u2060\ufeff"  # a soft hyphen and the spaces of no width
 _SPACE_IN_NUMBER = re.compile(r" (?<=\d )(?=\d)")  # which counts: "1 23" is not "12 3"
 

@@ -23,14 +23,13 @@ from esteq.data.groups import Groups, Totals
 from esteq.data.rows import is_nested
 from esteq.errors import CovarianceError, InputError
 from esteq.influence.base import Component, Influence, Need, Sample
-from esteq.influence.root import SystemScores
+from esteq.influence.root import CHEAP_FACTORS, SystemScores
 from esteq.influence.scores import BLOCK_NUMBERS, Reader, Scores
 from esteq.influence.values import SpanBlock, each_refit
 from esteq.limits import require_memory
 from esteq.linalg.matrices import scale_rows
 from esteq.system.pool import map_sum
 
-_CHEAP_FACTORS = 100  # directions in all, as for one fit
 _NO_MODEL = "no one model describes several fits. Use a sandwich, such as 'HC0'."
 
 
@@ -251,7 +250,7 @@ class JointInfluence(Influence):
                 lacks.setdefault(need, f"in {part.name!r}, {why}")
         params, total = np.concatenate([x.params for x in each]), np.concatenate([x.total for x in each])
         super().__init__(scores, params, block_diagonal([x.basis for x in each]), bread, inverse, total)
-        self.leverage_is_cheap = self.k <= _CHEAP_FACTORS and all(x.leverage_is_cheap for x in each)
+        self.leverage_is_cheap = self.k <= CHEAP_FACTORS and all(x.leverage_is_cheap for x in each)
         self._is_fed = any(part.feed for part in parts)
         self.components = [self._component(*pair) for pair in zip(parts, self.spans, strict=True)]
 

@@ -26,7 +26,7 @@ from esteq.system.system import Block as SystemBlock
 from esteq.system.system import System
 
 _SAMPLE_ROWS = 1000  # in the two samples together, unless there are many parameters
-_CHEAP_FACTORS = 100  # parameters; with more, a design is often sparse, and its factors are not
+CHEAP_FACTORS = 100  # parameters; with more, a design is often sparse, and its factors are not
 _CHEAP_RANK = 8  # linear predictors; the factors cost as much as a Jacobian for each
 _FEW_ENTRIES = 2_000_000  # in all the rows' Jacobians, which then cost little whatever their rank
 _JUMPS = "psi jumps, as it does for a quantile. Use a plain sandwich, such as 'HC0' or 'CR1', or a Bootstrap."
@@ -111,11 +111,8 @@ class RootInfluence(Influence):
         )
         self.source, self.system = root, root.system
         self.withheld, self.undetermined = root.withheld, root.undetermined
-        self.not_estimable, self.domains = (
-            () if root.not_estimable is None else (root.not_estimable,),
-            root.domains,
-        )
-        self.meat = root.meat
+        self.not_estimable = () if root.not_estimable is None else (root.not_estimable,)
+        self.domains, self.meat = root.domains, root.meat
         lacks = dict.fromkeys((Need.DERIVATIVES, Need.LEVERAGE), _JUMPS) if root.smoothed else {}
         if not getattr(self.system.route, "has_factors", True):
             lacks[Need.LEVERAGE] = f"{_NO_FACTORS} {self.system.route.reason}"
@@ -126,7 +123,7 @@ class RootInfluence(Influence):
     @cached_property
     def leverage_is_cheap(self) -> bool:  # type: ignore[override]
         system, route, k = self.system, self.system.route, self.source.k
-        if route.name != "factored" or k > _CHEAP_FACTORS:
+        if route.name != "factored" or k > CHEAP_FACTORS:
             return False
         if not isinstance(route, Recorded) or system.data.size * k**2 <= _FEW_ENTRIES:
             return True
