@@ -446,3 +446,9 @@ def test_a_column_of_the_whole_frame_is_not_dealt_out_to_its_parts(units):
     for column in [frame.g.to_numpy()] if units == "rows" else [frame.g, frame.g.to_numpy()]:
         with pytest.raises(InputError, match="does not line up"):
             stack(parts, units=units, cluster=column)
+
+
+def test_a_key_may_be_the_start_of_another():
+    data = {"y": [1, 2, 4, 7], "z": [3, 1, 5, 2]}
+    both = esteq.stack({"1": esteq.ols("y ~ 1", data), "1.5": esteq.ols("z ~ 1", data)})
+    assert_allclose([both["1"].params, both["1.5"].params], [[3.5], [2.75]])

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import esteq
@@ -129,3 +130,13 @@ def test_a_certainty_psu_has_the_error_of_its_second_stage():
         esteq.ols("y ~ 0 + C(h)", frame, weights="w", cov=design).se, [0.555065959862, 0.419850028335]
     )
     assert_allclose(esteq.ols("y ~ 1", frame, weights="w", cov=design, subset="psu == 0").se, 0.555065959862)
+
+
+def test_incomplete_rows_stay_in_a_design_without_columns():
+    frame = pd.DataFrame({"y": np.where(psu < 3, np.nan, y), "w": 30 / 24})
+    seen = frame["y"].notna().to_numpy()
+    influence = seen * (y - y[seen].mean()) / seen.sum()
+    expected = np.sqrt((1 - 24 / 30) * 24 * influence.var(ddof=1))
+    assert_allclose(esteq.ols("y ~ 1", frame, weights="w", cov=Survey(fpc=30)).se, expected)
+    theirs = smf.ols("y ~ 1", frame).fit()
+    assert_allclose(esteq.sandwich(theirs, cov=Survey(fpc=30)).se, expected)

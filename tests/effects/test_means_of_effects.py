@@ -38,3 +38,11 @@ def test_an_average_is_withheld_for_nested_levels_alone(seed):
 
     assert_allclose(average("y ~ x | f", "g").se, average("y ~ x + C(f)", "g").se, rtol=1e-6)
     assert np.isnan(average("y ~ x | f", "f").se).all()
+
+
+def test_pooling_counts_the_levels_in_its_degrees_of_freedom():
+    absorbed, dummies = (
+        esteq.pool(esteq.ols(formula, drawn(seed), cov="HC0") for seed in range(3))["x"]
+        for formula in ("y ~ x | f", "y ~ x + C(f)")
+    )
+    assert_allclose(absorbed.df, dummies.df)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -88,6 +88,10 @@ class Survey(Sandwich):
     @property
     def declares_dependence(self) -> bool:
         return True
+
+    def of_rows(self, count: int) -> Self:
+        """With one stratum of so many rows if it has no columns, so that rows which a fit drops stay in the design."""
+        return self if self.columns else self.with_columns({"strata": np.zeros(count, np.intp)})
 
     def units(self, influence: Influence) -> Array:
         return next(self._stages(influence.data)).units.codes

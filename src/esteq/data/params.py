@@ -43,6 +43,10 @@ class Part:
     def key(self) -> str:
         return ".".join(map(str, self.path))
 
+    def lies_under(self, key: str) -> bool:
+        """Whether `key` spells its path, or the first steps of it. A step may have a dot of its own, as 1.5 does."""
+        return any(".".join(map(str, self.path[:steps])) == key for steps in range(len(self.path) + 1))
+
     @property
     def span(self) -> slice:
         return slice(self.start, self.start + math.prod(self.shape))
@@ -130,7 +134,7 @@ class Layout:
             return [int(key) % self.size]
         if key in names:
             return [names.index(key)]
-        parts = [part for part in self.parts if f"{part.key}.".startswith(f"{key}.")]
+        parts = [part for part in self.parts if part.lies_under(str(key))]
         if not parts:
             raise unknown("parameter", key, [*names, *(part.key for part in self.parts if part.key)])
         return [place for part in parts for place in range(part.span.start, part.span.stop)]

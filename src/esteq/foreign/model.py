@@ -60,6 +60,8 @@ class ForeignModel(Stored, kind="ForeignModel"):
 
     def resolve(self, covariance: Covariance) -> Covariance:
         """The covariance with its columns lined up. Dropped rows stay in them, and so in a survey's design."""
+        if isinstance(covariance, Survey) and self.used is not None:
+            covariance = covariance.of_rows(len(self.used))
         if not covariance.columns:
             return covariance
         whole = {role: self.whole_column(x) for role, x in covariance.columns.items()}

@@ -134,7 +134,7 @@ class Fit(Estimate, kind="Fit"):
     @property
     def _residual_df(self) -> int:
         """What `pool` takes for the degrees of freedom of complete data, where the reference is normal."""
-        return self.nobs - self._contrast.shape[1]
+        return self.nobs - (self._influence.scores.k if effects_of(self._root) else self._contrast.shape[1])
 
     @property
     def route(self) -> str:

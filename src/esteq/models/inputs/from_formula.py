@@ -157,8 +157,8 @@ def _require_time_apart(outcomes: Sequence[Factor], regressors: Sequence[str]) -
     if len(time) == 1 and time[0] in regressors:
         raise InputError(
             f"{time[0]!r} is both the time of the outcome and part of a regressor, which then predicts the outcome "
-            "from itself. For an effect that changes with time, split each subject's follow-up into rows, and write "
-            "Surv(start, stop, event) ~ x + x:log(stop). To test for one, use ph_test()."
+            "from itself. For an effect that changes with time, split each subject's follow-up at the time of "
+            "every event, and write Surv(start, stop, event) ~ x + x:log(stop). To test for one, use ph_test()."
         )
 
 

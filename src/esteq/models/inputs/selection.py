@@ -83,9 +83,8 @@ class Selection:
 
     def resolve(self, covariance: Covariance) -> Covariance:
         """A covariance whose columns, which may be names or as long as the data given, line up with the rows."""
-        if isinstance(covariance, Survey) and not covariance.columns and self.selected():
-            # One stratum of all the rows given, so that those outside the subset stay in the design.
-            covariance = covariance.with_columns({"strata": np.zeros(self.given.n, np.intp)})
+        if isinstance(covariance, Survey) and self.kept is not None:
+            covariance = covariance.of_rows(self.given.n)
         columns = covariance.columns
         if (self.frame is None and self.kept is None) or all(
             not isinstance(value, str) and len(value) == self.rows.n for value in columns.values()
