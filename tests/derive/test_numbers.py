@@ -153,3 +153,15 @@ def test_sympy_loads_on_first_use_and_its_absence_names_the_extra():
     code = "import sys, esteq; assert 'sympy' not in sys.modules; sys.modules['sympy'] = None; esteq.derive"
     assert "[derive]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert esteq.derive(y - mu, y, mu).A == 1
+
+
+def test_boolean_data_add_up_as_numbers():
+    first, second = np.random.default_rng(0).random((2, 50)) < 0.5
+    fit = esteq.fit(derive(a + z - mu, [a, z], mu).psi, first, second, init=0.0)
+    assert_allclose(fit.params, first.mean() + second.mean())
+
+
+def test_an_identity_inside_an_expectation_adds_to_the_diagonal():
+    design = np.random.default_rng(0).normal(size=(50, 2))
+    value = derive(X - m, X, m).evaluate(E(X @ X.T + 3 * sp.Identity(X.rows)), {X: design})
+    assert_allclose(value, design.T @ design / 50 + 3 * np.eye(2))

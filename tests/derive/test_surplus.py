@@ -75,3 +75,12 @@ def test_a_stack_of_a_vector_and_a_scalar():
 def test_bad_weights(psi, weight, words):
     with pytest.raises(esteq.EsteqError, match=words):
         _ = derive(psi, [y, x], mu, weight=weight).V
+
+
+def test_one_vector_of_equations_for_several_parameters():
+    ours = derive(Z * (y - mu * x - X.T @ beta), [y, x, X, Z], [mu, beta])
+    design = np.column_stack([instruments[:, 0] ** 3, regressors])
+    values = VALUES | {x: design[:, 0], mu: 0.0, beta: np.ones(2)}
+    A, rows = instruments.T @ design / 200, instruments * (outcome - regressors.sum(axis=1))[:, None]
+    assert_allclose(ours.evaluate(ours.A, values), A)
+    assert_allclose(ours.evaluate(ours.V, values), hansen(A, rows))

@@ -16,7 +16,7 @@ Blocks = list[list[sp.Expr]]
 
 def assembled(blocks: Blocks) -> sp.Expr:
     """One block as itself, scalars as a `Matrix`, and others as a `BlockMatrix`."""
-    if len(blocks) == 1:
+    if len(blocks) == len(blocks[0]) == 1:
         return blocks[0][0]
     if _scalars(blocks):
         return sp.ImmutableMatrix(blocks)

@@ -98,6 +98,7 @@ def numeric_psi(
         *columns, theta = arguments
         if len(columns) != len(data_names):
             raise InputError(f"This psi takes the data {listing(data_names)}, in that order.")
+        columns = [1.0 * x if x.dtype == bool else x for x in columns]  # NumPy's True + True is True
         values = [*columns, *_unpacked(theta, names, ranks[len(columns) :]), *fixed]
         for name, value, rank in zip(data_names, columns, ranks, strict=False):
             if value.ndim != rank + 1:

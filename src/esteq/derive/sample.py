@@ -106,5 +106,7 @@ class _Sample:
                     left = left * self.values[factor]
                 else:
                     right = right * self.values[factor.T]
-            means.append((left * weights[:, None]).T @ right)
+            mean = (left * weights[:, None]).T @ right
+            is_identity = integrand.is_Matrix and not word
+            means.append(mean * np.eye(self._length(integrand.rows)) if is_identity else mean)
         return sum(means) if integrand.is_Matrix else float(np.sum(means))
