@@ -187,3 +187,20 @@ def test_estimates_that_change_places_need_a_truth_by_name():
         with pytest.raises(esteq.InputError, match="not always in the same place"):
             esteq.simulate(generate, estimator, [0, 0, 0], reps=10)
         assert esteq.simulate(generate, estimator, {"x": 0, "z": 0}, reps=10).names == ("x", "z")
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_series_under_a_key_of_the_truth_is_matched_by_label(stacked):
+    import pandas as pd
+
+    def generate(rng):
+        return pd.DataFrame(rng.normal([1, 5], size=(100, 2)), columns=["u", "v"])
+
+    def estimator(frame):
+        start = pd.Series(0.0, frame.columns)
+        if stacked:
+            return esteq.stack({"m": esteq.fit(lambda frame, m: frame - m, frame, init=start)})
+        return esteq.fit(lambda frame, t: frame - t["m"], frame, init={"m": start})
+
+    result = esteq.simulate(generate, estimator, {"m": pd.Series({"v": 5, "u": 1})}, reps=5, workers=1)
+    assert abs(result.bias).max() < 0.5

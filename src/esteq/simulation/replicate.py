@@ -11,7 +11,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.data.params import Layout
+from esteq.data.params import Layout, Part
 from esteq.errors import EsteqError, InputError
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.distributions import critical
@@ -43,6 +43,17 @@ def drawn(generate: Callable[[np.random.Generator], Any], seed: int, replicate: 
     """The estimator's arguments in one replicate, from a random stream of its own."""
     data = generate(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,))))
     return data if isinstance(data, tuple) else (data,)
+
+
+def _keys_in(result: Estimate, part: Part) -> Sequence[str]:
+    """What selects the estimates for one part of `truth`. A Series under a key goes by label, if they have labels."""
+    if not part.path:
+        return part.labels or ()
+    for form in ("{}[{}]", "{}.{}"):  # the second is a stack's
+        names = [form.format(part.key, label) for label in part.labels or ()]
+        if not set(names).isdisjoint(result.names):
+            return names
+    return [part.key]
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,8 @@ class Experiment:
         return [key for part in self.truth.parts for key in ([part.key] if part.path else part.labels or ())]
 
     def _places(self, result: Estimate) -> list[int]:
-        named = [place for key in self._keys for place in result._places(key)]
+        keys = [key for part in self.truth.parts for key in _keys_in(result, part)]
+        named = [place for key in keys for place in result._places(key)]
         places = named or list(range(len(result.params)))
         if len(places) != self.truth.size:
             raise InputError(
