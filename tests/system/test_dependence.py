@@ -721,3 +721,25 @@ def test_a_statistic_is_seen_from_fewer_rows_than_the_data_have(disguise):
     ):
         with pytest.raises(esteq.PsiError, match="other rows"):
             esteq.fit(disguise(psi), y, years, treated, init=0)
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda x: np.size(x[x > 0]),
+        lambda x: len([value for value in x if abs(value) > 1]),
+        lambda x: float(f"{x.std():.4f}"),
+    ],
+    ids=["size of a subset", "count in a loop", "text"],
+)
+def test_a_statistic_that_becomes_a_plain_number_is_no_constant(statistic):
+    with pytest.raises(esteq.PsiError, match="other rows"):
+        esteq.fit(lambda y, x, b: y / statistic(x) - b, y, x, init=0.0)
+
+
+def test_printing_a_mean_does_not_keep_it_from_being_stacked():
+    def psi(y, x, b):
+        print(f"{x.mean():.2f}")
+        return y - (x - x.mean()) - b
+
+    assert_allclose(esteq.fit(psi, y, x, init=0.0).se, y.std() / n**0.5)

@@ -129,3 +129,9 @@ def test_gaps_are_seen_in_a_count_and_in_a_band():
         esteq.fit(lambda d, b: d.m.fillna(0) * len(d) / float(d.m.count()) - float(b), frame, init=0)
     with pytest.raises(esteq.InputError, match="quietly counts"):
         esteq.fit(lambda d, b: d.m.between(-0.5, 0.5) * d.y - b, frame, init=0)
+
+
+def test_an_equation_is_named_by_its_place_among_all_the_blocks_of_its_key():
+    y, x = np.arange(9.0), np.r_[np.nan, np.ones(8)]
+    with pytest.raises(esteq.InputError, match=r"equation 'b\[1\]'"):
+        esteq.fit(lambda y, x, t: {"b": [y - t["b"][0], x - t["b"][1]]}, y, x, init={"b": np.zeros(2)})

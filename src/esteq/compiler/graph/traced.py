@@ -12,7 +12,18 @@ import numpy as np
 
 from esteq._types import Array, Shape
 from esteq.compiler.graph import elementwise, ops
-from esteq.compiler.graph.nodes import BETA, DATA, FLOAT, Node, current, leaf, refuse, require_at_hand, scalar
+from esteq.compiler.graph.nodes import (
+    BETA,
+    DATA,
+    FLOAT,
+    Node,
+    ancestors,
+    current,
+    leaf,
+    refuse,
+    require_at_hand,
+    scalar,
+)
 from esteq.data.arrays import Table, as_data, is_sparse, wide_dtype
 from esteq.data.labelled import is_label, position, with_labels
 
@@ -156,6 +167,13 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
 
 def _unary(ufunc: np.ufunc) -> Callable[[Traced], Traced]:
     return lambda self: _inheriting(Traced(ops.each(ufunc, as_node(self))), (self,))
+
+
+def _is_of_some_rows(condition: Node) -> bool:
+    """Whether a condition is on a slice, or is computed in any number of steps from a single row."""
+    if any(node.kind == "slice" for node in (condition, *condition.args)):
+        return True
+    return any(node.kind == "slice" and type(node.static[0]) is int for node in ancestors([condition]))
 
 
 class _ByMask:
@@ -310,13 +328,15 @@ class Traced:
             self.tape.guards.append((self.node, outcome))
             if len(self.tape.guards) > _MOST_BRANCHES:
                 raise refuse("it branches on the parameters row by row")
-        elif self.live and any(node.kind == "slice" for node in (self.node, *self.node.args)):
+        elif self.live and not self.tape.escaped and _is_of_some_rows(self.node):
             self.tape.escaped = True  # Python code may be counting or comparing rows
         return outcome
 
     def _printed(self) -> Any:
         if self.live and self.node.deps >= BETA:
             self.tape.printed = True
+        elif self.live and self.node.deps & DATA:  # ψ may read a statistic back from the text
+            self.tape.escaped = True
         return self.node.value()
 
     def __repr__(self) -> str:

@@ -77,11 +77,10 @@ class Arrangement:
 
     def equation(self, place: int) -> str:
         """An equation as the user knows it."""
-        for key, width in zip(self.keys, self.widths, strict=True):
-            start = sum(self.widths[: self.keys.index(key)])
-            if key and start <= place < start + width:
-                return f"equation {key!r}" if width == 1 else f"equation '{key}[{place - start}]'"
-        return f"equation {place}"
+        keys = [key for key, width in zip(self.keys, self.widths, strict=True) for _ in range(width)]
+        if place >= len(keys) or not (key := keys[place]):
+            return f"equation {place}"
+        return f"equation {key!r}" if keys.count(key) == 1 else f"equation '{key}[{keys[:place].count(key)}]'"
 
     def matrix(self, values: Sequence[Any]) -> Any:
         """The (n, q) array, from the blocks' values."""

@@ -41,7 +41,7 @@ FUNCTIONS.update(
 )
 FUNCTIONS.update({f: _reordering(f) for f in (np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose)})
 FUNCTIONS.update({np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim})
-FUNCTIONS[np.size] = lambda x, axis=None: np.size(_outline(x), axis)
+FUNCTIONS[np.size] = lambda x, axis=None: np.size(np.broadcast_to(False, x.shape), axis)
 FUNCTIONS[np.iscomplexobj] = lambda x: False
 FUNCTIONS[np.result_type] = lambda *xs: np.result_type(*(x.dtype if isinstance(x, Traced) else x for x in xs))
 FUNCTIONS[np.broadcast_to] = lambda x, shape: ops.broadcast(as_node(x), _shape(shape))
