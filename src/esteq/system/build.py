@@ -60,7 +60,7 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = _by_autograd(numeric_route(psi, beta, reason), beta)
     n = route.arrangement.n
-    if psi.n_data not in (None, n) and any(has_rows(x, n) for x in psi.data):  # the longest is not the rows
+    if psi.n_data not in (None, n) and any(has_rows(x, n) for x in psi.data):  # the longest may be a grid
         psi.n_data = n
         return _best_route(psi, beta)
     is_square = (n, n) in route.arrangement.shapes and psi.n_data == n and psi.row_axes is None
@@ -80,7 +80,7 @@ def _by_autograd(route: Numeric, beta: Array) -> Numeric:
 
 @singledispatch
 def companion(route: Any, data: Data, function: Callable[..., Any], beta: Array, equations: int) -> Equations:
-    """A route for a function of the same data whose record is vouched for by `route`, as a loss is by its ψ."""
+    """A route for a function of the same data that needs no check beyond `route`'s, such as its loss."""
     if isinstance(route, Recorded) and route.values and route.values.psi.function is function:
         return route.values
     psi = route.psi.with_function(function, equations)

@@ -13,7 +13,7 @@ import numpy as np
 from esteq._types import Array, Shape
 from esteq.compiler.passes import Change
 from esteq.compiler.plain.agreement import agree
-from esteq.compiler.plain.arguments import held, is_by_unit, length, mapped
+from esteq.compiler.plain.arguments import SHORTEST_LIST, held, is_by_unit, length, mapped
 from esteq.compiler.plain.copying import Copier
 from esteq.compiler.plain.psi import Psi
 from esteq.compiler.plain.returns import Arrangement
@@ -22,7 +22,6 @@ from esteq.data.native import origin_of, own, stand_in
 from esteq.linalg.matrices import dense
 
 _DEEPEST_CALL = 2  # functions inside functions
-_SHORTEST_LIST = 8  # of data; a shorter one holds options or arrays
 _NO_DATA = ModuleType, np.ufunc, str, float, int
 _GLIMPSE = 2000  # rows
 _EVEN = 1e-6  # relative; gaps that differ by less are equal, even in single precision
@@ -236,7 +235,7 @@ def closed_over_values(function: Any, depth: int = _DEEPEST_CALL) -> list[Any]:
         elif isinstance(getattr(value, "shape", None), tuple):
             found.append(value)
         else:
-            is_long = isinstance(value, (list, tuple, dict)) and len(value) >= _SHORTEST_LIST
+            is_long = isinstance(value, (list, tuple, dict)) and len(value) >= SHORTEST_LIST
             if is_long:
                 found.append(value)
             if not (is_long and type(value) is list and isinstance(value[0], (float, int))):

@@ -34,7 +34,7 @@ class Recorded(Equations):
 
     def __init__(self, psi: Psi, beta: Array) -> None:
         self.psi, self.start = psi, beta
-        # For a gradient, the record of its function, which vouches for it.
+        # For a gradient, the record of the loss itself, which is what is compared with the user's function.
         self.values: Recorded | None = None
         if type(psi.function) is Gradient and not psi.stacks_sums:
             self.values = Recorded(psi.with_function(psi.function.values, 1), beta)

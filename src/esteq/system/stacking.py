@@ -17,9 +17,7 @@ from esteq.linalg.matrices import dense
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations
 
-MAX_HIDDEN = (
-    1000  # parameters; the meat takes their square in each row, and X.T @ X has this many at 44 columns
-)
+MAX_HIDDEN = 1000  # parameters; the meat costs their square in each row. X.T @ X has so many at 44 columns
 _FEW_GROUPS = 10  # with more columns, indicators are taken to mark clusters rather than the arms of a study
 
 # Why a ψ may have had no record until its sums were taken out.

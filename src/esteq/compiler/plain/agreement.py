@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.rows import spread_rows as spread_rows
 from esteq.linalg.matrices import dense
 
 AGREEMENT = 1e-9  # relative; another order of operations, or another formula for a density, differs by less

@@ -16,7 +16,7 @@ from esteq.data.window import FrameWindow, Window
 
 _WITH_ROWS = np.ndarray, Table, Window, FrameWindow
 _NUMBERS = float, int, np.float64, np.int64
-_SHORTEST_LIST = 8  # of data; a shorter one holds options
+SHORTEST_LIST = 8  # of data; a shorter one holds options
 _DEEPEST = 3  # objects inside objects
 
 
@@ -44,7 +44,7 @@ def held(value: Any, n: int | None = None, depth: int = _DEEPEST) -> Iterator[An
     if isinstance(value, _WITH_ROWS) or _is_frame_or_sparse(value):
         if value.shape:
             yield value
-    elif type(value) is list and len(value) >= _SHORTEST_LIST and all(type(x) in _NUMBERS for x in value):
+    elif type(value) is list and len(value) >= SHORTEST_LIST and all(type(x) in _NUMBERS for x in value):
         yield np.array(value)
     elif depth and not is_by_unit(value, n):
         for item in _contents(value):

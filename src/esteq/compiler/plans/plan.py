@@ -142,7 +142,7 @@ class Plan:
         return self._programs[key]
 
     def custom(self, find: Callable[[Analysis], tuple[list[Node], T] | None]) -> tuple[Program, T] | None:
-        """The program for the nodes that `find` gives, and whatever it gives beside them, which is a fact."""
+        """The program for the nodes that `find` gives, and its second result, which is kept like a `fact`."""
         with self.lock:
             if find not in self._facts:
                 found = find(self.analysis)

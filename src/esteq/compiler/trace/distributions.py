@@ -25,9 +25,7 @@ Formulas = dict[str, Callable[..., Any]]
 _LOG_2PI = np.log(2 * np.pi)
 _BEYOND = {"pdf": (0.0, 0.0), "pmf": (0.0, 0.0), "cdf": (0.0, 1.0), "sf": (1.0, 0.0)}  # below, above
 _OPEN_AT_ZERO = "lognorm", "invgauss", "invgamma"
-_SERIES = (
-    0.05  # nearer zero log(1 + z) / z loses its slope, and twelve terms of its series are exact to rounding
-)
+_SERIES = 0.05  # nearer zero, the derivative of log(1 + z) / z cancels; twelve terms of its series are exact
 
 
 def _from_hazard(hazard: Callable[..., Any], logpdf: Callable[..., Any]) -> Formulas:

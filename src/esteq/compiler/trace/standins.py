@@ -19,13 +19,7 @@ from esteq.compiler.graph.nodes import current, refuse
 from esteq.compiler.graph.traced import FUNCTIONS, Traced, as_node, holds_traced, wrap
 from esteq.compiler.lower.continuity import switches
 from esteq.compiler.plain.copying import Copier, Proxy, module_of
-from esteq.compiler.trace import (
-    algebra,
-    assignment,  # noqa: F401  (they fill the tracer's tables)
-    choices,  # noqa: F401  (they fill the tracer's tables)
-    frame_methods,  # noqa: F401  (they fill the tracer's tables)
-    shapes,
-)
+from esteq.compiler.trace import algebra, assignment, choices, frame_methods, shapes  # noqa: F401
 from esteq.compiler.trace.frames import traced
 from esteq.data.arrays import is_sparse
 
@@ -112,7 +106,7 @@ _NUMPY = {
     "r_": _Joiner(np.r_, _row_wise),
 }
 _TAKE_LISTS = (np.block, np.select, np.choose, np.piecewise, np.polyval, np.linalg.multi_dot)
-_BY_IDENTITY = {
+_BY_IDENTITY = {  # FUNCTIONS was filled by importing the modules of `trace` above
     **{id(f): _nesting(f) for f in FUNCTIONS if type(f) is type(np.sum) and f not in _TAKE_LISTS},
     **{id(getattr(np, name)): stand_in for name, stand_in in _NUMPY.items()},
 }

@@ -28,7 +28,7 @@ def _axes(x: Any, axis: Any) -> list[int]:
 
 
 def _count(x: Any, axis: Any) -> Any:
-    """The number of entries along some axes. Where sums are stacked, that of the rows in a mask is one."""
+    """The number of entries along some axes. Where sums are stacked, a mask's rows are counted by its sum."""
     picks = getattr(current.get(), "picks", {})
     counts = {chosen.size: np.sum(Traced(chosen.args[0])) for chosen in picks.values()}
     return math.prod(counts.get(x.shape[place], x.shape[place]) for place in _axes(x, axis))

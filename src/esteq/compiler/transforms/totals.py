@@ -134,14 +134,10 @@ def _rebuilt(node: Node, args: list[Node]) -> Node:
     if node.dtype != INT or node.kind in ("discrete", "nonzero") or FLOAT not in (arg.dtype for arg in args):
         return ops.rebuilt(node, args, node.shape)
     if node.kind == "each":
-        return (
-            args[0] if node.static is elementwise.as_int and node.args[0].dtype == INT else _each(node, args)
-        )
+        if node.static is elementwise.as_int and node.args[0].dtype == INT:
+            return args[0]
+        return ops.each(ops.UNGUARDED.get(node.static, node.static), *args)
     return make(node.kind, tuple(args), node.static, node.shape, FLOAT, key=repr(node.static))
-
-
-def _each(node: Node, args: list[Node]) -> Node:
-    return ops.each(ops.UNGUARDED.get(node.static, node.static), *args)
 
 
 class Rewriting:

@@ -168,7 +168,7 @@ def _check_transposed(route: Equations, beta: Array, units: Array | None) -> Non
 
 
 def _check_numeric(route: Numeric, beta: Array, units: Array | None) -> None:
-    """The same, without a record."""
+    """Raise unless the rows of a ψ without a record are valid."""
     if isinstance(route.psi.function, Gradient):
         # If the function's own rows are valid, so are their differences, which are dear and noisy to probe.
         psi = route.psi.with_function(route.psi.function.values, 1)
@@ -260,7 +260,7 @@ def _require_valid(
         )
     if probe.columns and not probe.unseen:
         return
-    # Rows that are no lags must stand alone, and they were not seen to.
+    # The probes could not change every column, so the rows must be shown to be valid on parts of the data.
     ends = ends_stand_alone(inputs, near, actual) if finding.lags or not probe.aligned else apart
     if not ends:
         raise PsiError(

@@ -63,9 +63,8 @@ def require_no_extra_rows(route: Equations, beta: Array, units: Array | None, cl
 
     singles = [(reached(single), single) for single in probe.by_column()]
     for count, alone in singles:
-        if count <= longest or (
-            inputs.closure and alone.columns[0].size == n
-        ):  # the latter is only flattened
+        is_flattened = inputs.closure and alone.columns[0].size == n  # ψ has a row for each of its entries
+        if count <= longest or is_flattened:
             continue
         for row in spread_rows(longest, _ROWS_TRIED):
             rows = np.flatnonzero(alone.moved(np.array([row])) * used)
@@ -136,7 +135,7 @@ def require_unrepeated_size(route: Equations, beta: Array, units: Array | None, 
 
 
 def require_harmless_repeats(route: Equations, data: Data, change: Array, squares: Array) -> None:
-    """Its verdict, from Σψ² and the change in Σψ when ψ is told of twice as many rows."""
+    """The verdict of `require_unrepeated_size`, from Σψ² and the change in Σψ when ψ is told of twice as many rows."""
     if (wrong := (abs(change) > _WRONG_ESTIMATE * np.sqrt(squares)) & ~route.deterministic).any():
         name = route.arrangement.equation(int(wrong.argmax()))
         raise PsiError(

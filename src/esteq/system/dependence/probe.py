@@ -99,10 +99,8 @@ class Probe:
         if self.aligned:  # a label of groups inside the units must stay in its own
             heads = column[self._heads]
             changed[rows] = np.where((heads == column).all(axis=0), changed[rows], heads[rows])
-        if _ROWS_PER_CATEGORY * len(levels) <= len(
-            column
-        ):  # were one to vanish, the rest might be renumbered
-            changed[levels] = column[levels]
+        if _ROWS_PER_CATEGORY * len(levels) <= len(column):
+            changed[levels] = column[levels]  # keep every category, or ψ might number the others afresh
         return changed
 
     def _changed(self, place: int, column: Array, rows: Array, upward: bool, labels_too: bool) -> Array:

@@ -89,10 +89,8 @@ def units_stand_alone(inputs: Inputs, beta: Array, actual: Array, units: Array |
 
 def ends_stand_alone(inputs: Inputs, beta: Array, actual: Array) -> bool | None:
     """Whether the data before a cut and those after it give the rows of ψ, but for those near the cut."""
-    for cut in (
-        inputs.rows // 2,
-        inputs.rows // 2 + 1,
-    ):  # two parts may have the same share of ones by chance
+    middle = inputs.rows // 2
+    for cut in (middle, middle + 1):  # at one cut, both parts may have the same share of ones by chance
         if (found := _in_two_parts(inputs, beta, np.arange(inputs.rows) < cut, actual)) is None:
             return None
         whole, parts = found
