@@ -79,15 +79,17 @@ def not_finite(system: System, beta: Array) -> EsteqError | None:
 
 
 def _require_finite(system: System, beta: Array) -> None:
-    def first_bad(block: Block) -> list[tuple[int, int]]:
-        return [(int(block.rows[i]), int(j)) for i, j in np.argwhere(~np.isfinite(block.scores))[:1]]
-
     arrangement = system.route.arrangement
     wanted = np.arange(arrangement.q) if system.left is None else np.flatnonzero(system.left.any(axis=0))
-    picked = replace(system, left=np.eye(arrangement.q)[wanted], right=None, precise=False)
-    if not (found := picked.reduce(beta, first_bad)):
+
+    def first_bad(block: Block) -> list[tuple[int, int]]:
+        bad = np.argwhere(~np.isfinite(block.scores)[:, wanted])
+        return [(int(block.rows[i]), int(wanted[j])) for i, j in bad[:1]]
+
+    # In ψ's own equations, since a change of basis would spread a NaN to all of them.
+    if not (found := replace(system, left=None, right=None, precise=False).reduce(beta, first_bad)):
         return
-    row, place = found[0][0], int(wanted[found[0][1]])
+    row, place = found[0]
     equation, suspects = arrangement.equation(place), _Suspects(system, beta, row)
 
     def is_cured_by(names: Iterable[str]) -> bool:
