@@ -63,7 +63,7 @@ def test_row_order_and_reference_distribution():
         (IDS * 100 - 200).astype(np.int8),
         IDS.astype(np.uint64) + np.uint64(2**63),
         IDS.astype("datetime64[D]"),
-        [1, "1", 2.5] * 2,
+        [1, "one", 2.5] * 2,
         [(1, 11), (11, 1), (1, 1)] * 2,
         pd.Series(TEXT),
         pd.Index(TEXT),

@@ -154,6 +154,10 @@ def msm(
     pi = expit(W @ theta["propensity"])
     treated, control = inverse_weights(a, pi, clip)
     family = family_of(family, link)
+    if family.lacks_theta:
+        raise InputError(
+            "A marginal structural model does not estimate theta. For counts, use family='poisson'."
+        )
     score = family.score(family.checked(y), V @ theta["effect"])
     return {"effect": V * ((treated + control) * score)[:, None], "propensity": W * (a - pi)[:, None]}
 
