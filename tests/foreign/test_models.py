@@ -126,6 +126,17 @@ def test_pyfixest(call):
 
 
 @pytest.mark.parametrize(
+    "frame", [D, KEPT, D.sample(frac=1, random_state=0)], ids=["gaps", "whole", "shuffled"]
+)
+def test_a_column_that_was_sorted_after_pyfixest_fitted(frame):
+    theirs = pf.feols("y ~ x", frame, vcov={"CRV1": "g"}, ssc=pf.ssc(k_adj=False))
+    assert_allclose(esteq.sandwich(theirs, cluster=frame.g).se, theirs.se(), 1e-5)
+    assert_allclose(esteq.sandwich(theirs, cluster=frame.g + 1).se, theirs.se(), 1e-5)
+    with pytest.raises(esteq.InputError, match="'g' is in another order"):
+        esteq.sandwich(theirs, cluster=frame.sort_values("z").g)
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {},

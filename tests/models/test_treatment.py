@@ -212,6 +212,7 @@ def test_learners_with_the_other_options_revive_from_a_pickle(options):
         ({"strata": "sex", "method": "gformula"}, "no use for strata"),
         ({"censoring": "~ z"}, "there are none"),
         ({"censoring": "ill ~ z"}, "no left side"),
+        ({"propensity": "a ~ x + y"}, "uses the outcome, y"),
         ({"contrast": "odds_ratio"}, "odds ratio has no logarithm"),
     ],
 )

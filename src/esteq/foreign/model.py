@@ -83,7 +83,27 @@ class ForeignModel(Stored, kind="ForeignModel"):
 
     def whole_column(self, values: Any) -> Any:
         """A column with any dropped rows, from its name or its values."""
-        return self._by_name(values) if isinstance(values, str) else values
+        if isinstance(values, str):
+            return self._by_name(values)
+        if self.labels is None and library(values) == "pandas" and self._is_reordered(values):
+            raise InputError(
+                f"The column {values.name!r} is in another order than when this model was fitted, and "
+                f"{self.library} kept no index to match its rows by. Pass the column's name."
+            )
+        return values
+
+    def _is_reordered(self, values: Any) -> bool:
+        """Whether a pandas column holds the values of its namesake in the model's frame, but in other rows."""
+        if values.ndim != 1 or values.name not in getattr(self.frame, "columns", ()):
+            return False
+        own = self.frame[values.name]
+        used = values[self.used] if self.used is not None and len(values) == len(self.used) else values
+        if len(used) != len(own) or used.astype(object).reset_index(drop=True).equals(
+            own.astype(object).reset_index(drop=True)
+        ):
+            return False
+        needed, held = (column.astype(object).value_counts() for column in (own, values))
+        return bool((needed <= held.reindex(needed.index, fill_value=0)).all())
 
     def column(self, values: Any) -> Any:
         """A column on the rows used, from its name, or from its values on those rows or on all."""

@@ -209,6 +209,11 @@ def _study(
             sample = reader(designs=designs | {"propensity": _confounders(sample)})
         else:
             sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
+    elif isinstance(propensity, str) and sample.outcome in sample.designs["propensity"].encoding.variables:
+        raise InputError(
+            f"propensity= uses the outcome, {sample.outcome}, which would adjust the effect away. "
+            "Give it only what was known before the treatment."
+        )
     sample.require_finite()
     if sample.source is None:
         sample = replace(
