@@ -361,3 +361,29 @@ def test_a_subset_of_a_survey_is_a_domain(frame, design):
 def test_a_subset_that_is_none_is_refused(frame, subset, words):
     with pytest.raises(InputError, match=words):
         esteq.ols("y ~ x", frame, subset=subset)
+
+
+@pytest.mark.parametrize(
+    ("term", "by_hand"),
+    [
+        ("lag(np.where(x > 0, 1, 0))", lambda x, sign: sign.shift()),
+        ("lag(np.select([x > 0], [1], 0))", lambda x, sign: sign.shift()),
+        ("lag(np.digitize(x, [0]))", lambda x, sign: sign.shift()),
+        ("lag(np.where(x > 0, 'b', 'a'))", lambda x, sign: sign.shift()),
+        ("lag(np.column_stack([x > 0]))", lambda x, sign: sign.shift()),
+        ("lag((x > 0).cumsum())", lambda x, sign: sign.cumsum().shift()),
+        ("I((lag(x) > 0).rank())", lambda x, sign: sign.shift().rank()),
+        ("lag(scale(x > 0))", lambda x, sign: (sign / sign.std()).shift()),
+        ("lag(x.fillna(0))", lambda x, sign: x.fillna(0).shift()),
+        ("lag(np.where(np.isnan(x), 0, x))", lambda x, sign: x.fillna(0).shift()),
+        ("I(lag(x > 0).fillna(1))", lambda x, sign: sign.shift().fillna(1)),
+    ],
+)
+def test_a_lag_carries_a_gap_unless_the_term_fills_it(term, by_hand):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"y": rng.normal(size=80), "x": rng.normal(size=80)})
+    frame.loc[::7, "x"] = np.nan
+    column = by_hand(frame.x, (1.0 * (frame.x > 0)).where(frame.x.notna()))
+    fit, seen = esteq.ols(f"y ~ {term}", frame), column.notna()
+    assert fit.nobs == seen.sum()
+    assert_allclose(fit.params[1], np.polyfit(column[seen], frame.y[seen], 1)[0])

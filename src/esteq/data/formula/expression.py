@@ -63,6 +63,7 @@ class Syntax(NamedTuple):
     columns: dict[ast.AST, str]  # the nodes that name a column
     grouping: frozenset[str]  # the columns that only say which rows belong together
     calls: frozenset[str]
+    filled: frozenset[str]  # the columns of which it says what becomes of their missing values
 
 
 def _called(node: ast.Call) -> str:
@@ -155,7 +156,10 @@ def syntax(text: str) -> Syntax:
             case ast.Constant(value=str(name)) if node in groupers:
                 columns[node] = name
     grouping = set(columns.values()) - {name for node, name in columns.items() if node not in groupers}
-    return Syntax(tree, columns, frozenset(grouping), frozenset(map(_called, calls)))
+    fills = [call for call in calls if _called(call) in known.FILL_GAPS]
+    subjects = [node for call in fills for node in (getattr(call.func, "value", call), *call.args[:1])]
+    filled = frozenset(columns[node] for node in subjects if node in columns)
+    return Syntax(tree, columns, frozenset(grouping), frozenset(map(_called, calls)), filled)
 
 
 @dataclass
@@ -247,7 +251,7 @@ class Evaluation:
     def _column(self, name: str, widen: bool) -> Operand:
         """A column in the type that it had at the fit, and in which arithmetic cannot wrap around."""
         column = take(self.frame.like(name, self.state.setdefault(f"column {name}", {})), self.rows)
-        gaps = self.tracks_gaps and missing(column)
+        gaps = self.tracks_gaps and name not in self.syntax.filled and missing(column)
         if isinstance(column, pd.Categorical) and "dtype" not in self.state[f"column {name}"]:
             column = np.asarray(column, object)
         elif column.dtype.kind in "iu":
@@ -336,7 +340,7 @@ class Evaluation:
         widen = name in known.LEARNERS or (widen and name not in known.DISCRETE)
         if isinstance(node.func, ast.Attribute):
             owner = self._operand(node.func.value, widen)
-            owner = _blanked(owner) if name in known.NEIGHBOURS or name == "groupby" else owner
+            owner = owner if _sees_one_row(name) else _blanked(owner)
             function, operands = getattr(owner.value, name), [owner] if owner.per_row else []
         else:
             function, operands = self._operand(node.func, widen).value, []
@@ -353,6 +357,8 @@ class Evaluation:
         if function is known.lag and options.get("time") is not None:
             options["time"] = periods_of(options["time"], self.state.setdefault(written(node), {}))
         result = _joined(function(*values, **options), operands)
+        if name in known.FILL_GAPS:
+            result = result._replace(gaps=self.tracks_gaps and result.per_row and _absent(result.value))
         if not result.per_row or name == "groupby":
             return result
 
@@ -384,7 +390,9 @@ class Evaluation:
         if name in known.LOOKUPS and not is_subject:
             return self._remembered(node, widen, whatever_its_shape=True)
         operand = self._labels(node) if name == "C" else self._operand(node, widen)
-        return _blanked(operand) if name == "lag" else operand
+        if name == "lag" and isinstance(operand.value, known.Marked):
+            raise InputError("C(...) must be outermost. Write C(lag(x)), not lag(C(x)).")
+        return operand if _sees_one_row(name) else _blanked(operand)
 
     def _learn(self, node: ast.Call, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
         """Call one of formulaic's stateful transforms, on the rows in which its argument is not missing."""
@@ -458,11 +466,21 @@ def _is_row_wise(call: ast.Call, function: Any, operands: list[Operand], options
     return axis in (1, -1) and np.ndim(subject) == 2
 
 
+def _sees_one_row(name: str) -> bool:
+    """Whether a function of this name leaves a gap in its own row. Any other may carry it to the rest."""
+    is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
+    return is_ufunc or name in known.ELEMENTWISE | (known.LOOKUPS - known.LEARNERS)
+
+
 def _blanked(operand: Operand) -> Operand:
-    """With NaN in its gaps, where a comparison will have left False."""
-    if isinstance(operand.value, pd.Series) and np.any(operand.gaps):
-        return operand._replace(value=_as_count(operand.value).mask(operand.gaps))
-    return operand
+    """With NaN in its gaps, where a comparison or a choice such as `np.where` will have left a value."""
+    value = operand.value
+    is_column = isinstance(value, np.ndarray | pd.Series | pd.DataFrame | pd.Categorical)
+    if not (is_column and np.any(operand.gaps) and value.shape[:1] == np.shape(operand.gaps)):
+        return operand
+    if value.ndim == 2:
+        return operand._replace(value=pd.DataFrame(value).apply(lambda x: _as_count(x).mask(operand.gaps)))
+    return operand._replace(value=_as_count(pd.Series(value)).mask(operand.gaps))
 
 
 def _absent(value: Any) -> Array:
