@@ -229,3 +229,17 @@ def test_a_correlation_that_is_too_negative_gives_way_to_independence():
     assert "not possible" in " ".join(str(fit).split())
     for found in fit, pickle.loads(pickle.dumps(fit)):
         assert_allclose([found.params, found.with_cov("CR0").se], [expected.params, expected.bse])
+
+
+@pytest.mark.parametrize(
+    "times", [[201911, 201912, 202001, 202002], pd.period_range("2019-11", periods=4, freq="M")]
+)
+def test_months_across_the_new_year_are_one_lag_apart(times):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"id": np.repeat(np.arange(40), 4), "visit": np.tile(np.arange(4), 40)})
+    frame = frame.assign(x=rng.normal(size=160), y=rng.normal(size=(40, 4)).cumsum(axis=1).ravel())
+    frame = frame.assign(month=pd.Index(times)[frame.visit]).sample(frac=1, random_state=0)
+    spelt, counted = (
+        esteq.gee("y ~ x", frame, cluster="id", correlation="ar1", time=time) for time in ("month", "visit")
+    )
+    assert_allclose([spelt.alpha, *spelt.params, *spelt.se], [counted.alpha, *counted.params, *counted.se])

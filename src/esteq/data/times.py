@@ -24,7 +24,7 @@ _MOST_STEPS = 1000  # in one gap; any fractions lie on a grid that is fine enoug
 
 def count_steps(times: Array, what: str) -> tuple[Array, str]:
     """For distinct `comparable` times in order, the steps from the first; and one step in words, unless it is 1."""
-    dates = times if times.dtype.kind in "mM" else _spelt_dates(times)
+    dates = times if times.dtype.kind in "mM" else spelt_dates(times)
     return _from_numbers(times, what) if dates is None else _from_dates(dates)
 
 
@@ -48,7 +48,7 @@ def comparable(values: Array, what: str) -> Array:
         ) from None
 
 
-def _spelt_dates(times: Array) -> Array | None:
+def spelt_dates(times: Array) -> Array | None:
     """The dates, if these numbers are a year and then a part of it, as 19994, 1999.04 and 19991231 are.
 
     That matters only if they cross the end of a year or month, where the numbers jump.

@@ -22,6 +22,7 @@ from esteq.cov.resampling import Resampling
 from esteq.data.arrays import as_numbers
 from esteq.data.groups import compact
 from esteq.data.labels import encode
+from esteq.data.times import comparable, count_steps, spelt_dates
 from esteq.errors import InputError
 from esteq.influence.base import Influence, Need
 from esteq.models.columns import dense_design
@@ -251,10 +252,29 @@ def _cluster_codes(sample: Sample) -> Array:
 
 
 def _times(sample: Sample) -> Array | None:
-    """The times as numbers; dates are in days."""
+    """The times as numbers. Dates are in days; periods, and numbers that spell dates, count their steps."""
     time = sample.columns.get("time")
-    if time is None or time.dtype.kind not in "mM":
-        return sample.numbers("time")
+    if time is None:
+        return None
+    if time.dtype.kind not in "mM":
+        return _in_steps(sample, time)
     days = as_numbers((time - time[np.argmin(np.isnat(time))]) / np.timedelta64(1, "D"), "time")
     sample.require(np.isfinite(days), days, "time", "must be known")
     return days
+
+
+def _in_steps(sample: Sample, time: Any) -> Array:
+    import pandas as pd
+
+    codes, distinct = pd.factorize(np.asarray(time), sort=True)
+    if len(distinct) and isinstance(distinct[0], pd.Period):
+        steps = comparable(distinct, "time")
+    else:
+        numbers = sample.numbers("time")
+        assert numbers is not None
+        if (dates := spelt_dates(distinct.astype(float))) is None:
+            return numbers
+        steps = count_steps(dates, "time")[0]
+    numbers = np.where(codes < 0, np.nan, steps[codes])
+    sample.require(codes >= 0, numbers, "time", "must be known")
+    return numbers
