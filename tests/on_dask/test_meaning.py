@@ -27,6 +27,7 @@ RECORDED = {
     "a variance along the row": lambda d: d[["x", "y"]].std(axis=1),
     "a column's variance": lambda d: d["x"].var(),
     "a mean in a mask": lambda d: d.loc[d["level"] == "low", "x"].mean(),
+    "NumPy beside a method": lambda d: (d["x"] - d["x"].mean()) / np.std(d["x"]),
     "a changed copy": lambda d: d[["x", "y"]].assign(x=1)["x"],
     "ordered categories": lambda d: d["level"] >= "medium",
     "a date": lambda d: d["date"] > "2021-01-02",
