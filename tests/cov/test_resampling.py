@@ -113,3 +113,11 @@ def test_cluster_false_asks_for_rows_under_any_covariance():
         rows = clustered.with_cov(cov, cluster=False)
         assert_array_equal(rows.se, mean(cov=cov).se)
         assert_array_equal(pickle.loads(pickle.dumps(rows)).with_cov(withhold=False).se, rows.se)
+
+
+def test_fits_that_were_made_in_a_loop_are_jackknifed_as_they_were_fitted():
+    rng = np.random.default_rng(0)
+    x, jackknife = rng.normal(1, 1, 200), Jackknife(groups := rng.integers(8, size=200))
+    first, _ = (esteq.fit(lambda x, t: x**k - t, x, init=0) for k in (1, 2))  # noqa: B023
+    means = [x[groups != group].mean() for group in range(8)]
+    assert_allclose(first.with_cov(jackknife).se, np.sqrt(7 * np.var(means)))

@@ -153,3 +153,20 @@ def test_groups_keep_the_order_of_their_categories():
     assert esteq.survival("Surv(t, y) ~ g", frame).groups == names
     assert esteq.ate("y ~ x", frame, treatment="a", by="g").names[0] == "difference[g = w]"
     assert esteq.ate("y ~ x", frame, treatment="g").names[:2] == ("difference[u vs w]", "difference[v vs w]")
+
+
+def test_a_design_must_come_before_the_average():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"psu": np.arange(120) % 12, "x": rng.normal(size=120), "e": rng.normal(size=120)})
+    fit, design = esteq.ols("y ~ x", frame.assign(y=3 * frame.x + frame.e)), Survey(psu="psu")
+    average = fit.average_prediction()
+    for late in lambda: average.with_cov(design), lambda: esteq.stack({"mean": average}, cov=design):
+        with pytest.raises(esteq.CovarianceError, match="before averaging"):
+            late()
+    surveyed = fit.with_cov(design)
+    held = fit.average_prediction(unconditional=False).with_cov(design)
+    assert_allclose(held.se, surveyed.average_prediction(unconditional=False).se)
+    # The mean of the fitted values is that of y, whose jackknife is its linearisation in PSUs of one size.
+    totals = (3 * frame.x + frame.e).groupby(frame.psu).mean()
+    assert_allclose(surveyed.average_prediction().se, totals.sem())
+    assert_allclose(surveyed.with_cov(esteq.cov.Jackknife()).average_prediction().se, totals.sem(), 0.02)

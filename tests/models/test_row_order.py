@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import esteq
+from esteq.cov import HAC, Bootstrap
 from esteq.errors import InputError
 
 rng = np.random.default_rng(0)
@@ -139,3 +140,18 @@ def test_variances_and_new_strata_in_another_order_are_refused():
     fit = esteq.cox("Surv(y, event) ~ x", frame, strata=frame.g)
     with pytest.raises(esteq.InputError, match="indexes"):
         fit.predict(frame, times=0.5, strata=frame.g[::-1])
+
+
+@pytest.mark.parametrize("cov", [HAC(lags=3), Bootstrap(9, block=5, seed=1)], ids=repr)
+def test_a_covariance_in_time_refuses_rows_that_are_seen_to_be_out_of_order(cov):
+    with pytest.raises(InputError, match=r"not in the order of 'day'.*time="):
+        esteq.ols("y ~ x", shuffled(SERIES.assign(day=DAYS)).reset_index(drop=True), cov=cov)
+    with pytest.raises(InputError, match="not in the order of the index"):
+        esteq.fit(lambda y, mean: y - mean, shuffled(SERIES.y.set_axis(DAYS)), init=0, cov=cov)
+
+
+@pytest.mark.parametrize("frame", [SERIES, SERIES.assign(day=DAYS), SERIES.set_axis(DAYS)])
+def test_hac_takes_the_latest_row_first(frame):
+    expected = esteq.ols("y ~ x", shuffled(SERIES.assign(day=DAYS)), cov=HAC(lags=3, time="day")).se
+    for rows in frame, frame[::-1]:
+        assert_allclose(esteq.ols("y ~ x", rows, cov=HAC(lags=3)).se, expected)

@@ -85,3 +85,24 @@ def test_a_second_step_is_refused():
     for result in spread, esteq.stack({"spread": spread}):
         with pytest.raises(esteq.CovarianceError, match="given earlier estimates"):
             result.confidence_set(0)
+
+
+def test_a_function_that_has_changed_is_not_tested():
+    fit = esteq.fit(lambda y, mean: y - mean, np.random.default_rng(0).normal(1, 1, 50), init=0)
+    both = esteq.stack({f"times {k}": fit.transform(lambda mean: k * mean**3) for k in (1, 2)})  # noqa: B023
+    for method in both.confidence_set, both.wild_test:
+        with pytest.raises(esteq.InputError, match="Bind loop variables"):
+            method("times 1")
+
+
+@pytest.mark.parametrize("units", ["rows", "independent"])
+def test_a_member_keeps_its_bounds(units):
+    x, y = np.random.default_rng(0).normal(size=(2, 100))
+    y += 0.1 - y.mean()
+    free = esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})
+    bounded = esteq.fit(lambda y, t: y - t["m"], y, init={"m": 1}, bounds={"m": (0, None)})
+    both, limit = esteq.stack({"a": free, "b": bounded}, units=units), stats.chi2.ppf(0.95, 1)
+    assert_allclose(
+        both.confidence_set("b.m"), [[0, 0.1 + np.sqrt(limit * y.var() / (100 - limit))]], atol=1e-9
+    )
+    assert both.confidence_set("a.m")[0, 0] < 0

@@ -53,6 +53,7 @@ class Joined(Estimate, kind="Joined"):
 
     def _estimated(self, cov: Any, cluster: Any, withhold: bool, keep: bool) -> Self:
         """With `keep`, and neither keyword, each step keeps its covariance."""
+        self._require_no_later_design(cov)
         withhold, fitted = flag(withhold, "withhold"), [step for step in self._steps if step.known is None]
         request = Request(fitted, cov, cluster, self._members, self._own)
         plans = kept_plans(fitted) if keep and cov is None and cluster is None else request.plans()

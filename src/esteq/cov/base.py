@@ -65,6 +65,16 @@ class Covariance(ABC):
         """Whether this covariance says that the rows are not a simple random sample."""
         return bool(self._columns)
 
+    @property
+    def is_design(self) -> bool:
+        """Whether this covariance describes a survey, whose averages are those of its population."""
+        return False
+
+    @property
+    def takes_rows_for_periods(self) -> bool:
+        """Whether it takes the rows, in their order, for consecutive periods."""
+        return False
+
     def variance_of_sum(self, scores: Scores) -> Array:
         """The variance of Σψ at any parameters, however many equations there are."""
         raise CovarianceError(

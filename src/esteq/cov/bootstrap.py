@@ -21,7 +21,7 @@ from esteq.cov.deletion import Deletion
 from esteq.cov.draws import in_blocks, in_strata, simple
 from esteq.cov.hac import HAC
 from esteq.cov.options import one_of, whole
-from esteq.cov.periods import periods
+from esteq.cov.periods import periods, require_dates_in_order
 from esteq.cov.resampling import Population, Resampling, shifts_of
 from esteq.cov.self_fitted import HIDDEN
 from esteq.cov.studentise import replicate_sandwich
@@ -157,11 +157,16 @@ class Bootstrap(Resampling):
     def _keeps_strata(self) -> bool:  # type: ignore[override]
         return self.kind == "pairs"
 
+    @property
+    def takes_rows_for_periods(self) -> bool:
+        return bool(self.block) and "time" not in self._columns
+
     def _population(self, data: Data) -> Population:
         """For blocks, the periods in order. Copies of a row share its period."""
         if not self.block:
             return super()._population(data)
-        time = self._columns.get("time")
+        if (time := self._columns.get("time")) is None:
+            require_dates_in_order(data, repr(self))
         groups = periods(time, data).groups if time else compact(np.arange(data.n), data.kept)
         if 2 * self.block > groups.size:
             raise CovarianceError(

@@ -1,6 +1,7 @@
 """How often each unit counts in a bootstrap replicate.
 
 Each replicate has a generator of its own, so that its draw depends on neither the batches nor the workers.
+Numbers of copies are integers, and weights are floats.
 Published results are reproduced from their seeds, so these streams must not change.
 """
 
@@ -25,7 +26,7 @@ def simple(kind: str, seed: int, copies: Array, count: int, number: int) -> Arra
         weights = rng.standard_gamma(copies)
         return weights * (count / weights.sum()) / copies
     if count == len(copies):
-        return np.bincount(rng.integers(count, size=count), minlength=count).astype(float)
+        return np.bincount(rng.integers(count, size=count), minlength=count)
     return rng.multinomial(count, copies / count) / copies
 
 
@@ -33,7 +34,7 @@ def in_blocks(seed: int, count: int, length: int, number: int) -> Array:
     """How often each period is drawn. The last block is cut short, so that there are as many as before."""
     starts = generator(seed, number).integers(count, size=-(-count // length))
     drawn = (starts[:, None] + np.arange(length)).ravel()[:count] % count
-    return np.bincount(drawn, minlength=count).astype(float)
+    return np.bincount(drawn, minlength=count)
 
 
 def in_strata(seed: int, strata: Array, copies: Array) -> Callable[[int], Array]:

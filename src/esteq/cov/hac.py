@@ -14,7 +14,7 @@ from esteq.cov.bandwidth import RULES, prewhiten
 from esteq.cov.base import Meat, Sandwich, residual_df
 from esteq.cov.kernels import KERNELS, Kernel, Series, long_run
 from esteq.cov.options import flag, one_of, positive, whole
-from esteq.cov.periods import Periods, periods
+from esteq.cov.periods import Periods, periods, require_dates_in_order
 from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
 from esteq.data.base import Data
 from esteq.data.groups import Groups, cross
@@ -99,6 +99,10 @@ class HAC(Sandwich):
     def declares_dependence(self) -> bool:
         return True
 
+    @property
+    def takes_rows_for_periods(self) -> bool:
+        return not self._columns
+
     def units(self, influence: Influence) -> Array | None:
         return self._periods(influence.data).groups.codes if self._columns else None
 
@@ -118,6 +122,7 @@ class HAC(Sandwich):
         if self._columns:
             groups, steps, unit = self._periods(scores.data)
             return Series(scores.totals(groups)[0], steps), groups, unit
+        require_dates_in_order(scores.data, repr(self))
         values, n = scale_rows(scores.gather(), scores.data.freq), scores.data.n
         return Series(values, np.arange(n)), Groups(np.arange(n), n), ""  # copies of a row share its time
 

@@ -24,7 +24,8 @@ class Jackknife(Resampling):
     r"""The jackknife, which leaves out each of G rows or clusters in turn.
 
     The covariance is $\frac{G-1}{G} \sum_g (\beta_{-g} - \bar\beta)(\beta_{-g} - \bar\beta)^\top$.
-    A linear ψ needs no refits. Tests use t(G−1). After a `Survey` with strata it is the stratified jackknife, JKn.
+    A linear ψ needs no refits. Tests use t(G−1). After a `Survey` with strata it is the stratified jackknife, JKn,
+    without any finite-population correction.
 
     Parameters
     ----------

@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.columns import Column
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact
 from esteq.data.times import comparable, count_steps
+from esteq.errors import InputError
+
+GIVE_TIME = "give it the time of each row, as time=."
 
 
 class Periods(NamedTuple):
@@ -33,3 +37,15 @@ def periods(column: Column, data: Data) -> Periods:
     steps, unit = count_steps(known, column.what)
     steps, codes = np.unique(steps[np.searchsorted(known, times)], return_inverse=True)
     return Periods(Groups(codes[groups.codes], len(steps)), steps - steps[0], unit)
+
+
+def require_dates_in_order(data: Data, what: str) -> None:
+    """Refuse to take the rows for consecutive periods if they are indexed by dates that say otherwise."""
+    index = data.rows.index
+    if getattr(index, "inferred_type", "") not in ("datetime64", "period") or is_reviving():
+        return
+    if index.is_unique and not (index.is_monotonic_increasing or index.is_monotonic_decreasing):
+        raise InputError(
+            f"{what} takes the rows to be in order of time, but they are not in the order of the index. "
+            f"Sort them, or {GIVE_TIME}"
+        )

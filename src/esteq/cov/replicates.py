@@ -97,6 +97,10 @@ class Replicates(Covariance):
         self.workers = None if workers is None else whole(workers, "workers", 1)
         self._hold({f"{_ROLE} {number + 1}": column for number, column in enumerate(columns)})
 
+    @property
+    def is_design(self) -> bool:
+        return True
+
     def _multipliers(self, data: Data) -> Array:
         """(R, rows): what each replicate multiplies the fit's weights by. Rows that do not count get zero."""
         require_memory(len(self._columns) * data.n, "The replicate weights")

@@ -82,6 +82,10 @@ class Resampling(Covariance):
         return not self._named("strata")
 
     @property
+    def is_design(self) -> bool:
+        return self._labels_repeat
+
+    @property
     def inherits(self) -> bool:
         """Whether an earlier covariance of the fit says what it resamples."""
         return self.takes_clusters
@@ -189,7 +193,7 @@ class Resampling(Covariance):
         label = type(self).__name__.lower()
         if least.any() or not np.array_equal(codes, np.arange(len(least))):
             return influence.refits(
-                lambda i: np.maximum(multipliers(i), least)[codes], count, self.workers, label
+                lambda i: _at_least(multipliers(i), least)[codes], count, self.workers, label
             )
         return influence.refits(multipliers, count, self.workers, label)
 
@@ -214,6 +218,11 @@ class Resampling(Covariance):
             clusters=(population.count,) if self.is_clustered else (),
             units=() if self._noun == "row" else (self._units(influence, population, self.gap),),
         )
+
+
+def _at_least(multipliers: Array, least: Array) -> Array:
+    """Numbers of copies stay integers, unless one has to be raised."""
+    return multipliers if (multipliers >= least).all() else np.maximum(multipliers, least)
 
 
 def shifts_of(estimates: Array, influence: Influence) -> Array:

@@ -89,6 +89,10 @@ class Survey(Sandwich):
     def declares_dependence(self) -> bool:
         return True
 
+    @property
+    def is_design(self) -> bool:
+        return True
+
     def of_rows(self, count: int) -> Self:
         """With one stratum of so many rows if it has no columns, so that rows which a fit drops stay in the design."""
         return self if self.columns else self.with_columns({"strata": np.zeros(count, np.intp)})

@@ -125,7 +125,7 @@ class Data:
     # The same rows, counted otherwise.
 
     def reweighted(self, weights: Array) -> Data:
-        return replace(self, weights=product(self.weights, weights))
+        return replace(self, weights=product(self.weights, np.asarray(weights, float)))
 
     def with_root_weights(self) -> Data:
         """With √w for each weight w, so that the meat of ψ is Σwψψᵀ."""

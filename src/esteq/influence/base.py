@@ -162,10 +162,15 @@ class Influence:
     ) -> tuple[Array, dict[int, str]]:
         """The (count, p) estimates when the stored rows count `multipliers(replicate)` times.
 
+        Multipliers of an integer type are numbers of copies, and floats are weights. Cox's ties tell them apart.
         A parameter that a replicate leaves undetermined is NaN. So is every parameter of a replicate that
         has no root, and the dict then says why.
         """
         raise NotImplementedError
+
+    def bounds(self) -> Array:
+        """(2, p): the user's lower and upper bounds on the parameters."""
+        return np.outer([-np.inf, np.inf], np.ones(len(self.params)))
 
     # Need.MODEL
 

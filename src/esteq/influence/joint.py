@@ -310,6 +310,9 @@ class JointInfluence(Influence):
         estimates[list(failures)] = np.nan
         return estimates, dict(sorted(failures.items()))
 
+    def bounds(self) -> Array:
+        return np.hstack([part.influence.bounds() for part in self.parts])
+
     def information(self) -> Array | str:
         each: list[Any] = [part.influence.information() for part in self.parts]
         if self._is_fed or any(isinstance(one, str) for one in each):

@@ -188,6 +188,9 @@ class RootInfluence(Influence):
         root = replace(self.source, unrestricted=None)  # what the data do not determine, no resample does
         return refits(root, multipliers, count, workers, label)
 
+    def bounds(self) -> Array:
+        return super().bounds() if self.source.bounds is None else np.array(self.source.bounds)
+
     def information(self) -> Array | str:
         try:
             return inverse_information(self.source)

@@ -339,6 +339,7 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
                 "This estimate is known only by its covariance, as is a pooled or unpickled one, so it can have no "
                 "other. Call with_cov on the fit, and derive it from that."
             )
+        self._require_no_later_design(cov)
         return self._following(self._origin.with_cov(cov, cluster=cluster, withhold=withhold))
 
     @checks_keywords

@@ -105,12 +105,15 @@ class Reach(NamedTuple):
                 f"{rows.label(int(used[crosses.argmax()]))}. {WITHIN_UNITS}"
             )
 
-    def require_time_order(self, frame: Frame, units: Array, remedy: str) -> None:
+    def require_time_order(
+        self, frame: Frame, units: Array, remedy: str, *, or_reverse: bool = False
+    ) -> None:
         """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
 
         It does so if it has columns that could be the time, and the rows follow none of them. Without such a
         column, the rows must follow the index, or any column by which they may have been sorted. In a panel, a
-        period that a unit skips is refused too, as the row before it may be meant or may not.
+        period that a unit skips is refused too, as the row before it may be meant or may not. With `or_reverse`,
+        the latest row may come first.
         """
         order = np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
         is_panel, first = units[order].any(), order[:_FIRST_LOOK]
@@ -119,7 +122,8 @@ class Reach(NamedTuple):
         skipping = []
         for name, column in _could_be_times(frame, first, units[first]):
             if len(advances := self._advances(times := _as_times(column))):
-                (followed if (advances > 0).all() else others).append((name, times, column.dtype.kind == "M"))
+                is_followed = (advances > 0).all() or (or_reverse and (advances < 0).all())
+                (followed if is_followed else others).append((name, times, column.dtype.kind == "M"))
         for name, times, are_dates in followed:
             evenness = _evenness(times[order], units[order], are_dates)
             numbers_the_rows = np.isin(times - np.arange(len(times)), (0, 1)).all()
@@ -134,7 +138,8 @@ class Reach(NamedTuple):
         ]
         index = frame.rows.index
         if not (against or followed) and index is not None and index.dtype.kind in "iu":
-            against += ["the index"] if (self._advances(index.to_numpy(float)) < 0).any() else []
+            falls = self._advances(index.to_numpy(float)) < 0
+            against += ["the index"] if falls.any() and not (or_reverse and falls.all()) else []
         if skipping:
             raise InputError(
                 f"{self.step} takes a unit's row before for its period before, but {skipping[-1]} skips some. "

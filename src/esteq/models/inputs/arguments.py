@@ -164,7 +164,7 @@ def _read_rows(
         found, rows, weights, freq, offset, columns, covariance, source, chosen, absorbed=absorbed
     )
     _require_form(sample, form)
-    if covariance is not None and (sample.kept is not None or (source is not None and covariance.columns)):
+    if covariance is not None and (sample.kept is not None or source is not None):
         sample = replace(sample, covariance=sample.resolve(covariance))
     return sample
 

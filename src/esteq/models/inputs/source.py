@@ -12,6 +12,7 @@ import pandas as pd
 from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
+from esteq.cov.periods import GIVE_TIME
 from esteq.data.formula.encoding import Evaluated, NoRows
 from esteq.data.formula.expression import State
 from esteq.data.formula.frame import Frame, take
@@ -46,6 +47,9 @@ class Source(Selection):
         covariance = super().resolve(covariance)
         for labels in clusters_of(covariance):
             self.require_lags_within(labels)
+        if covariance.takes_rows_for_periods:
+            one_series = np.zeros(len(self.positions))
+            self.require_time_order(repr(covariance), one_series, GIVE_TIME, or_reverse=True)
         if self.lags and (time := covariance.columns.get("time")) is not None and not is_reviving():
             codes = encode(time, "time")
             if np.bincount(codes[codes >= 0]).max() > 1:
@@ -64,14 +68,14 @@ class Source(Selection):
         for reach in self.lags:
             reach.require_within(labels, take(self.positions, self.counted), self.given, what)
 
-    def require_time_order(self, what: str, series: Array, remedy: str) -> None:
+    def require_time_order(self, what: str, series: Array, remedy: str, *, or_reverse: bool = False) -> None:
         """Refuse to take each run of kept rows in one of the `series` to be in order, if it is seen not to be."""
         others, units = np.full(self.given.n, -1), np.full(self.given.n, np.nan)
         others[self.positions[1:]] = np.where(np.diff(series) == 0, self.positions[:-1], -1)
         units[self.positions] = series
         units = pd.Series(units).ffill().bfill().to_numpy()  # a dropped row still shows its period
         if not is_reviving():
-            Reach(what, others).require_time_order(self.frame, units, remedy)
+            Reach(what, others).require_time_order(self.frame, units, remedy, or_reverse=or_reverse)
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""

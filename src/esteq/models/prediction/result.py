@@ -13,8 +13,6 @@ import numpy as np
 from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.options import flag
-from esteq.cov.replicates import Replicates
-from esteq.cov.survey import Survey
 from esteq.data.arrays import read_only
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged
@@ -25,6 +23,7 @@ from esteq.models.base import ModelFit
 from esteq.models.inputs.over_rows import by_row, predicts, summed
 from esteq.models.prediction import scenarios
 from esteq.models.prediction.averaging import Averaging
+from esteq.results.derived.linearised import HELD_BY_DEFAULT, HELD_REGRESSORS
 from esteq.results.estimate import Estimate
 from esteq.results.scales.scale import Scale
 
@@ -34,10 +33,6 @@ if TYPE_CHECKING:
 Term = tuple[Any, Any, Any]  # a design, its offset, and the span by which their predictions are divided
 Sum = tuple[str, list[Term]]  # a name, and the terms to add
 
-_FIXED = (
-    "The errors are the delta method's, with the regressors held at the values in the data. "
-    "unconditional=True allows for their sampling too."
-)
 _SAMPLED = "The errors are unconditional: they allow for the sampling of the regressors too."
 
 _BY_ROW = "average_prediction with by= or unconditional=True, which is the default for a survey,"
@@ -118,9 +113,11 @@ class Regression(ModelFit):
         array([1.5, 5.5])
         """
         points, title = scenarios.grid(at), "Average predictions"
-        if not (unconditional := self._is_unconditional(unconditional)) and by is None:
+        if not self._is_unconditional(unconditional) and by is None:
             table, size = self._totals_at([point for _, point in points])
-            means = self._averages([name or "average" for name, _ in points], table / size, title)
+            means = self._averages(
+                [name or "average" for name, _ in points], table / size, title, unconditional
+            )
         else:
             self._sample.require_all_rows(_BY_ROW)
             sums = ((name, [(*scenarios.setting(self._sample, point), 1.0)]) for name, point in points)
@@ -134,7 +131,7 @@ class Regression(ModelFit):
     def _is_unconditional(self, unconditional: bool | None) -> bool:
         """A survey estimates its population's average, as R's `svypredmeans` does."""
         if unconditional is None:
-            return isinstance(self._covariance, Survey | Replicates)
+            return self._covariance.is_design
         return flag(unconditional, "unconditional")
 
     @summed
@@ -184,20 +181,18 @@ class Regression(ModelFit):
             for where, point in points
             for name, high, low, span in scenarios.contrasts(self._sample, variables, point)
         )
-        return self._by_group(
-            differences, by, self._is_unconditional(unconditional), "Average marginal effects"
-        )
+        return self._by_group(differences, by, unconditional, "Average marginal effects")
 
-    def _by_group(self, sums: Iterable[Sum], by: Any, unconditional: bool, title: str) -> Estimate:
+    def _by_group(self, sums: Iterable[Sum], by: Any, asked: bool | None, title: str) -> Estimate:
         """The mean of each sum of predictions, in each group."""
-        over = Averaging.of(self._sample, by)
+        over, unconditional = Averaging.of(self._sample, by), self._is_unconditional(asked)
         names, tables, by_row = [], [], []
         for name, terms in sums:
             names += [", ".join(filter(None, [name, group])) or "average" for group in over.groups.names]
             table, values = self._totals(terms, over)
             tables.append(table / over.totals(1.0))
             by_row += [values] if unconditional else []
-        means = self._averages(names, np.vstack(tables), title)
+        means = self._averages(names, np.vstack(tables), title, unconditional or asked)
         if not unconditional:
             return means
         means = over.with_sampling_error(self, means, by_row)
@@ -250,8 +245,12 @@ class Regression(ModelFit):
         """That of each group's total, from each row's derivative in its η."""
         return over.totals_times(slopes, X)
 
-    def _averages(self, names: Sequence[str], table: Array, title: str) -> Estimate:
-        return self._derived(table[:, 0], self._padded(table[:, 1:]), names, title=title, notes=[_FIXED])
+    def _averages(
+        self, names: Sequence[str], table: Array, title: str, unconditional: bool | None
+    ) -> Estimate:
+        """With the error of the coefficients alone."""
+        note = HELD_BY_DEFAULT if unconditional is None else HELD_REGRESSORS
+        return self._derived(table[:, 0], self._padded(table[:, 1:]), names, title=title, notes=[note])
 
     def _statistics(self) -> list[tuple[str, str]]:
         """The model's lines in the display."""

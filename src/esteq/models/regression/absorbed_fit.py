@@ -204,14 +204,16 @@ class AbsorbedFit(Regression):
         """That in β, followed by the derivative in each row's effect."""
         return np.hstack([super()._gradient(X, slopes, over), over.by_row(slopes)])
 
-    def _averages(self, names: Sequence[str], table: Array, title: str) -> Estimate:
+    def _averages(
+        self, names: Sequence[str], table: Array, title: str, unconditional: bool | None
+    ) -> Estimate:
         """The delta method, in which the effects move with the coefficients and have errors of their own."""
         table, by_row = np.hsplit(table, [1 + self._sample.X.shape[1]])
         if not by_row.any():
-            return super()._averages(names, table, title)
+            return super()._averages(names, table, title, unconditional)
         gradients, own = through_effects(self._levels.state, by_row.T, slopes_of(self._sample))
         averages = super()._averages(
-            names, np.hstack([table[:, :1], self._padded(table[:, 1:]) + gradients]), title
+            names, np.hstack([table[:, :1], self._padded(table[:, 1:]) + gradients]), title, unconditional
         )
         return averages if isinstance(self._errors, str) else self._with_own_error(averages, own)
 

@@ -90,7 +90,7 @@ def _in_whole_strata(cohort: Cohort, multipliers: Array) -> Array:
 
 
 def resampled(problem: Problem, root: Root, multipliers: Array) -> Root:
-    """The root of a resample. Whole multipliers are copies of rows, whose events are tied.
+    """The root of a resample. Multipliers of an integer type are copies of rows, whose events are tied.
 
     But the copies of a whole stratum, such as a matched set, are strata of their own, which is to weight it.
     """
@@ -100,7 +100,7 @@ def resampled(problem: Problem, root: Root, multipliers: Array) -> Root:
         gained = (multipliers - 1) * equations.cohort.weights * equations.cohort.freq
         total = gained @ equations.at(root.params).scores(slice(None))
         start = root.params + root.influence(total if root.system.left is None else root.system.left @ total)
-    if (multipliers == np.round(multipliers)).all():
+    if multipliers.dtype.kind == "i":
         is_whole = _in_whole_strata(equations.cohort, multipliers) & (multipliers > 1)
         cohort = replace(equations.cohort, freq=equations.cohort.freq * np.where(is_whole, 1, multipliers))
         system = replace(

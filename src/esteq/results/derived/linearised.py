@@ -32,6 +32,9 @@ from esteq.results.variances import variance_from_plain
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
+HELD_REGRESSORS = "The errors are the delta method's, with the regressors held at the values in the data."
+HELD_BY_DEFAULT = f"{HELD_REGRESSORS} unconditional=True allows for their sampling too."
+
 
 class Linearised(Frozen):
     """The state of an `Estimate`."""
@@ -118,6 +121,14 @@ class Linearised(Frozen):
     def _caveats(self) -> tuple[str, ...]:
         """The notes that also hold for whatever is derived from these estimates."""
         return self._notes
+
+    def _require_no_later_design(self, cov: Any) -> None:
+        """Refuse a survey's design for an average that, given it first, would have been the population's."""
+        if HELD_BY_DEFAULT in self._notes and getattr(cov, "is_design", False):
+            raise CovarianceError(
+                "These averages hold the regressors fixed, but a survey's allow for their sampling. Give the design "
+                "to the fit before averaging, or say which you mean with unconditional=True or False."
+            )
 
     def _reported(self) -> Array:
         """The point, with NaN for each estimate that has no one value."""

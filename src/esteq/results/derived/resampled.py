@@ -75,11 +75,11 @@ def values_at(estimate: Estimate, shifts: Array) -> Array:
     return working if estimate._scale is None else estimate._scale.natural(working)
 
 
-def _require_unchanged(estimate: Estimate) -> None:
+def require_same_function(estimate: Estimate) -> None:
     again = values_at(estimate, np.zeros((1, estimate._contrast.shape[1])))[0]
     if (abs(again - estimate._point) > _SAME * (abs(estimate._point) + np.nan_to_num(estimate.se))).any():
         raise InputError(
-            "The function given to transform has changed since, so it cannot be applied to the replicates. Bind "
+            "The function given to transform has changed since, so it cannot be applied to other estimates. Bind "
             "loop variables, as in lambda b, k=k: ..., or call transform again."
         )
 
@@ -91,7 +91,7 @@ def replicates(estimate: Estimate) -> Array | None:
     if estimate._replicates is not None:
         return estimate._replicates
     require_memory(4 * len(shifts) * len(estimate.params), "The replicates", "Select some with [...].")
-    _require_unchanged(estimate)
+    require_same_function(estimate)
     values = values_at(estimate, shifts)
     values[:, estimate._undetermined.any(axis=1)] = np.nan
     return values
@@ -176,7 +176,7 @@ def _errors(estimate: Estimate) -> Iterator[Array]:
         and (basis != origin._contrast).any()
     ):
         turn = origin._coordinates(basis)
-    _require_unchanged(estimate)
+    require_same_function(estimate)
     shifts = np.vstack([np.zeros(contrast.shape[1]), variance.shifts])
     for shift, matrix in zip(shifts, origin._covariance.sandwiches(influence, variance), strict=True):
         if turn is not None and variance.degrees is None:

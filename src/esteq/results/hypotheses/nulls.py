@@ -21,7 +21,7 @@ from esteq.errors import CovarianceError, EsteqError, IdentificationError, Input
 from esteq.linalg.bread import Bread
 from esteq.linalg.tolerances import NEGLIGIBLE_PART, ROUNDING
 from esteq.results.derived import delta
-from esteq.results.derived.resampled import values_at
+from esteq.results.derived.resampled import require_same_function, values_at
 from esteq.results.hypotheses.equations import FitEquations, NullEquations
 from esteq.results.hypotheses.inversion import Pieces, Untestable, joined
 from esteq.results.hypotheses.restricted import Restriction
@@ -94,6 +94,7 @@ def under_null(result: Any, what: Any) -> tuple[NullEquations, Function]:
     equations, own = StackEquations(whole), len(whole._point)
     if whole._scale is None and whole._recipe is None:
         return equations, function.of_first(len(equations.estimate._point))
+    require_same_function(whole)
 
     def of_shift(beta: Array) -> Any:
         return function.f(function.layout.unpack(values_at(whole, beta[None, own:])[0]))

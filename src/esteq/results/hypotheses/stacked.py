@@ -77,6 +77,15 @@ class StackEquations(NullEquations, Restriction):
     def contrasts(self, rows: Array) -> Array:
         return rows @ self.estimate._contrast
 
+    def bounds(self, place: int) -> tuple[float, float]:
+        """Those of the member's parameter that this estimate is: it has its value, and moves as it does."""
+        value, moves = self.estimate._point[place], self.estimate._contrast[place]
+        for places, own, _, _ in self.sources:
+            if own is not None and not np.delete(moves, places).any():
+                for same in np.flatnonzero((own.params == value) & (own.basis == moves[places]).all(axis=1)):
+                    return tuple(own.bounds()[:, same])
+        return super().bounds(place)
+
     def influences(self, beta: Array) -> list[Influence | None]:
         shift = beta[-self._k :]
         return [own and own.at(own.params + own.basis @ shift[places]) for places, own, _, _ in self.sources]
