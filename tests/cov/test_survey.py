@@ -140,3 +140,18 @@ def test_incomplete_rows_stay_in_a_design_without_columns():
     assert_allclose(esteq.ols("y ~ 1", frame, weights="w", cov=Survey(fpc=30)).se, expected)
     theirs = smf.ols("y ~ 1", frame).fit()
     assert_allclose(esteq.sandwich(theirs, cov=Survey(fpc=30)).se, expected)
+
+
+def test_each_domain_averages_over_its_own_strata_when_they_are_estimated_together():
+    import pickle
+
+    i = np.arange(60)
+    data = {"y": np.sin(i), "z": np.cos(i), "w": 1 + i % 3, "late": i >= 30}
+    design = Survey(np.where(i < 40, i // 10, i // 5), np.where(i < 40, i // 3, 99), lonely="average")
+    domains = [{"weights": "w", "subset": subset, "cov": design} for subset in ("not late", "late")]
+    apart = np.transpose([esteq.total(["y", "z"], data, **domain).se for domain in domains]).ravel()
+    together = esteq.total(["y", "z"], data, weights="w", by="late", cov=design)
+    assert_allclose(together.se, apart)
+    assert_allclose(pickle.loads(pickle.dumps(together)).with_cov(design).se, apart)
+    means = {domain["subset"]: esteq.ols("y ~ 1", data, **domain) for domain in domains}
+    assert_allclose(esteq.stack(means).se, [mean.se[0] for mean in means.values()])

@@ -107,7 +107,7 @@ class Survey(Sandwich):
         meat = np.sum([_between(stage, sums) for stage, sums in zip(stages, totals, strict=True)], axis=0)
         notes: tuple[str, ...] = ()
         if count := sum(int(stage.lonely.sum()) for stage in stages):
-            meat = meat + self._of_lonely(stages[0], totals[0], data)
+            meat = meat + self._of_lonely(stages[0], totals[0], scores)
             notes = (
                 f"There is only one unit in {count:,} of the strata, treated as lonely={self.lonely!r}.",
             )
@@ -132,7 +132,7 @@ class Survey(Sandwich):
         sums = totals[0] if drawn is stages[0].units else scores.totals(drawn)[0]
         return Meat(variance, [("PSU", drawn, sums)])
 
-    def _of_lonely(self, stage: Stage, totals: Array, data: Data) -> Array | float:
+    def _of_lonely(self, stage: Stage, totals: Array, scores: Scores) -> Array | float:
         """What the strata with one PSU add to the meat."""
         if self.lonely == "adjust":
             alone = stage.lonely[stage.strata]
@@ -142,14 +142,17 @@ class Survey(Sandwich):
                 "Every stratum has one PSU, so there is no variance within strata. Merge them in pairs, or use "
                 "lonely='adjust'."
             )
-        if self.lonely == "average":  # as in R, over the strata that the domain reaches
-            lonely = stage.lonely[np.unique(stage.strata[stage.units.codes[data.counted]])]
-            if lonely.all():
+        if self.lonely == "average":  # as in R, over the strata that each equation's domain reaches
+            members, strata = scores.domains(totals.shape[1]), stage.strata[stage.units.codes]
+            reached = sum_by(strata, members.astype(float), len(stage.lonely)) > 0
+            others = reached[~stage.lonely].sum(axis=0)
+            if not others.all():
                 raise CovarianceError(
                     "Every stratum that has a row of the domain has one PSU, so there is no variance to average. "
                     "Merge them in pairs, or use lonely='adjust'."
                 )
-            return _between(stage, totals) * lonely.sum() / (~lonely).sum()
+            inflation = np.sqrt(reached.sum(axis=0) / others)
+            return _between(stage, totals) * (np.outer(inflation, inflation) - 1)
         return 0.0
 
     def _stages(self, data: Data) -> Iterator[Stage]:

@@ -136,6 +136,13 @@ class JointScores(Scores):
         super().__init__(data, self._reduce, count)
         self._meat: Array | None = None
 
+    def domains(self, count: int) -> Array:
+        def of_part(part: Part) -> Array:
+            own = part.influence.scores.domains(part.influence.k)
+            return own if part.rows is None else own[part.rows] & (part.rows >= 0)[:, None]
+
+        return np.hstack([*map(of_part, self.parts)])
+
     def chained(self, place: int, slopes: Array) -> Array:
         """Derivatives in the directions of all the parts, from those of one part's `differentiated` scores."""
         part, joint = self.parts[place], np.zeros((*slopes.shape[:-1], self.spans[-1].stop))

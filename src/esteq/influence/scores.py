@@ -51,6 +51,8 @@ class Scores:
     entry for each stored row. `k` is the number of parameters that small-sample factors count.
     """
 
+    members: Array | None = None  # (stored rows, equations), where each equation is about one group's rows
+
     def __init__(self, data: Data, reduce: Callable[..., Any], k: int, centre: Array | None = None) -> None:
         self.data, self.reduce, self.k, self.centre = data, reduce, k, centre
 
@@ -108,6 +110,12 @@ class Scores:
         require_memory(rows * self.k, "Holding the scores that this covariance combines")
 
     # What only some scores know.
+
+    def domains(self, count: int) -> Array:
+        """(stored rows, equations): marks the rows that each of the `count` equations is about."""
+        counted = np.zeros(self.data.n, bool)
+        counted[self.data.counted] = True
+        return counted[:, None] & (np.ones(count, bool) if self.members is None else self.members)
 
     def counted(self, ways: Sequence[Groups], cells: Any = None) -> int:
         """`k`, less any absorbed parameters nested in these clusters, which may be groups of `cells` of rows."""

@@ -42,7 +42,7 @@ class ValueInfluence(Influence):
     """Estimates whose error is about Σ weightᵢ·freqᵢ·valuesᵢ, with a row of `values` for each stored row.
 
     An estimate whose values are all zero is fixed. `refit` gives the estimates when the stored rows count so
-    many times more. `count` is the k of HC1 and CR1S.
+    many times more. `count` is the k of HC1 and CR1S. `members` marks the rows of each estimate's group.
     """
 
     def __init__(
@@ -52,8 +52,9 @@ class ValueInfluence(Influence):
         data: Data,
         refit: Refit | None = None,
         count: int | None = None,
+        members: Array | None = None,
     ) -> None:
-        self.values, self.refit = values, refit
+        self.values, self.refit, self.members = values, refit, members
         moves = np.asarray((values if data.kept is None else values[data.kept]).any(axis=0))
         moves[0] |= not moves.any()  # a covariance needs one direction
         moving, k = values if moves.all() else values[:, moves], int(moves.sum())
@@ -65,6 +66,7 @@ class ValueInfluence(Influence):
             return map_sum(task, data.spans(max(BLOCK_NUMBERS // k, 4 * k)))
 
         scores = Scores(data, reduce, k if count is None else count)
+        scores.members = None if members is None else members[:, moves]
         super().__init__(scores, params, np.eye(len(params))[:, moves], np.eye(k), np.eye(k), np.zeros(k))
         if refit is None:
             self.lacks = dict.fromkeys(Need, f"{_NO_LEVERAGE}, or Bootstrap(kind='wild').")

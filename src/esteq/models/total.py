@@ -98,12 +98,13 @@ def total(
         if not (finite := np.isfinite(column)).all():
             row = sample.rows.label(int(finite.argmin()))
             raise InputError(f"{label!r} is missing or infinite in {row}. {_LEAVE_OUT}")
+    members = None
     if by is not None:
-        matrix, labels = _by_group(matrix, labels, Grouping.of(sample, sample.labels("by")))
+        matrix, labels, members = _by_group(matrix, labels, Grouping.of(sample, sample.labels("by")))
     weighted = sample.mass[:, None] * matrix
     result = Total.of(
         weighted.sum(axis=0), matrix, labels,
-        sample=sample, refit=partial(np.dot, weighted.T), title="Population totals",
+        sample=sample, refit=partial(np.dot, weighted.T), members=members, title="Population totals",
     )  # fmt: skip
     given = values if data is None else data
     return result._replace(_inputs=((given, given),))
@@ -156,10 +157,9 @@ def _constant(n: int, index: Any) -> tuple[Any, Array]:
     return ones if index is None else pd.Series(ones, index), ones
 
 
-def _by_group(matrix: Array, labels: Sequence[str], groups: Grouping) -> tuple[Array, list[str]]:
-    """Each column once for each group, with zeros in the other groups' rows."""
+def _by_group(matrix: Array, labels: Sequence[str], groups: Grouping) -> tuple[Array, list[str], Array]:
+    """Each column once for each group, with zeros in the other groups' rows; its name; and its own rows."""
     require_memory(3 * matrix.size * groups.size, f"The totals of {groups.size:,} groups")
-    spread = (matrix[:, :, None] * indicators(groups.codes, groups.size)[:, None]).reshape(len(matrix), -1)
-    if len(labels) == 1:
-        return spread, groups.names
-    return spread, [f"{label}, {group}" for label in labels for group in groups.names]
+    members = np.tile(indicators(groups.codes, groups.size) > 0, len(labels))
+    names = [f"{label}, {group}" for label in labels for group in groups.names]
+    return matrix.repeat(groups.size, axis=1) * members, groups.names if len(labels) == 1 else names, members

@@ -49,6 +49,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         withhold: bool | None = None,
         refit: Refit | None = None,
         count: int | None = None,
+        members: Array | None = None,
         layout: Layout | None = None,
         title: str = "Estimates",
     ) -> Self:
@@ -71,7 +72,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             assert data is not None
             sampled = Sampled(data.rows)
         point = read_only(np.array(params, float, ndmin=1))
-        influence = ValueInfluence(point, read_only(values), data, refit, count=count)
+        influence = ValueInfluence(point, read_only(values), data, refit, count, members)
         result = cls._of(
             params=point, _point=point, _contrast=influence.basis, _layout=layout or one_array(point.shape),
             _labels=names, _title=title, _influence=influence, _sampled=sampled,
@@ -123,6 +124,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             "data": (data.rows.index, data.weights, data.freq, data.units, data.chosen),
             "refit": influence.refit and dumps(influence.refit),
             "count": influence.scores.k,
+            "members": influence.members,
             "sampled": self._sampled.plain(),
             "covariance": stored_covariance(self._covariance),
             "declared": stored_covariance(self._declared),
@@ -136,7 +138,9 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
             return loads(stored)(multipliers)
 
         data = Data(Rows(len(values), index), *columns)
-        influence = ValueInfluence(plain["point"], values, data, stored and refit, count=plain["count"])
+        influence = ValueInfluence(
+            plain["point"], values, data, stored and refit, plain["count"], plain.get("members")
+        )
         return (
             super()
             ._from_plain(plain)
