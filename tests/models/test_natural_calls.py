@@ -152,3 +152,35 @@ def test_surv_takes_rs_keywords():
         "Surv(event=status == 2, time=time)",
     )
     assert_allclose([esteq.cox(f"{outcome} ~ age", lung).params[0] for outcome in outcomes], 0.01872018)
+
+
+def _wages():
+    rng = np.random.default_rng(0)
+    x, z, e, other = rng.normal(size=(4, 100))
+    return pd.DataFrame({"x": x, "z": z, "d": z + e, "y": x + z + 2 * e + other, "other": other})
+
+
+@pytest.mark.parametrize("instruments", [". - d + z", "z + . - d"])
+def test_a_dot_among_the_instruments_is_the_regressors(instruments):
+    frame = _wages()
+    X, Z = (np.column_stack([np.ones(100), frame.x, frame.x**2, last]) for last in (frame.d, frame.z))
+    fit = esteq.iv(f"y ~ x + I(x**2) + d | {instruments}", frame)
+    assert_allclose(fit.params, np.linalg.solve(Z.T @ X, Z.T @ frame.y))
+
+
+def test_nesting_as_in_r_is_refused():
+    with pytest.raises(esteq.InputError, match="a:b for R's"):
+        esteq.ols("y ~ x %in% z", _wages())
+
+
+def test_a_term_may_be_spelt_as_it_was_typed():
+    fit = esteq.ols("y ~ x + I(x**2)", _wages())
+    assert_allclose(fit.wald("x=0, I(x**2)=0").statistic, fit[1:].wald().statistic)
+    assert_allclose(fit.transform(lambda b: 2 * b["I(x**2)"]).params, 2 * fit.params[2])
+    assert "Square" in str(esteq.table([fit], labels={"I(x**2)": "Square"}))
+
+
+def test_exp_renames_a_parameter_that_is_no_coefficient():
+    frame = _wages().assign(visits=np.random.default_rng(1).negative_binomial(1, 0.2, 100))
+    fit = esteq.glm("visits ~ x", frame, family="negative_binomial")
+    assert fit.exp().names == ("Intercept", "x", "exp(theta)")

@@ -23,9 +23,16 @@ def position(labels: Sequence[str], key: Any) -> Any:
     """The place of a name, or the places of a list of names."""
     if isinstance(key, list):
         return [position(labels, name) for name in key]
-    if key not in labels:
+    if (key := respaced(key, labels)) not in labels:
         raise unknown("name", key, labels)
     return labels.index(key)
+
+
+def respaced(key: Any, names: Sequence[str]) -> Any:
+    """The name that a formula gives a term such as `I(x**2)`, into which it puts spaces; or else the key itself."""
+    if key in names or not (isinstance(key, str) and "(" in key):
+        return key
+    return next((name for name in names if name.replace(" ", "") == key.replace(" ", "")), key)
 
 
 def columns_first(*names: str) -> Callable[[T], T]:

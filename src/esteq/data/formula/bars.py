@@ -8,6 +8,7 @@ from typing import NamedTuple
 from esteq.errors import InputError
 
 _QUOTED = re.compile(r"""`[^`]*`|'[^']*'|"[^"]*\"""")
+WILDCARD = re.compile(r"(?<![\w.)\]`'\"])\.(?![\w.])")  # a dot that stands for terms
 _BRACKETS = re.compile(
     r"(?P<y>[^~]+)~(?P<before>[^~]*)\[(?P<endogenous>[^~\[]+)~(?P<excluded>[^\]]+)\](?P<after>.*)", re.DOTALL
 )
@@ -51,6 +52,14 @@ def with_effects(formula: str) -> Parts:
     return Parts(formula, own, rest[0]) if rest else Parts(formula, formula)
 
 
+def _with_regressors_for_dot(own: str, instruments: str) -> str:
+    """In `y ~ x + d | . - d + z` the dot is the regressors, as in R's ivreg, unless those have a dot too."""
+    regressors = own.partition("~")[2].strip()
+    if not WILDCARD.search(regressors):
+        instruments = WILDCARD.sub(lambda dot: f"({regressors})" if dot.start() else regressors, instruments)
+    return f"{own} | {instruments}"
+
+
 def with_instruments(formula: str) -> Parts:
     """Read `y ~ x + d | x + z`, `y ~ x + [d ~ z] | effects` or fixest's `y ~ x | effects | d ~ z`."""
     own, *rest = split(formula, "|")
@@ -70,6 +79,6 @@ def with_instruments(formula: str) -> Parts:
         (y, _, exogenous), (endogenous, _, excluded) = own.partition("~"), stage.partition("~")
         before, after = f"{exogenous} + ", ""
     else:
-        return Parts(formula, formula)
+        return Parts(formula, _with_regressors_for_dot(own, *others) if others else formula)
     regression = f"{y}~{before}{endogenous.strip()}{after} |{before}{excluded.strip()}{after}"
     return Parts(formula if others or stages else regression, regression, *others)

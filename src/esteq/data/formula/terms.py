@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,11 +14,10 @@ import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
+from esteq.data.formula.bars import WILDCARD
 from esteq.data.formula.expression import QUOTED, syntax, written
 from esteq.data.formula.functions import FILL_GAPS, LEARNERS, NEIGHBOURS
 from esteq.errors import InputError
-
-_WILDCARD = re.compile(r"(?<![\w.)\]`'\"])\.(?![\w.])")
 
 
 @dataclass(frozen=True)
@@ -97,12 +95,14 @@ def _terms(side: Any) -> Iterator[Term]:
 
 
 def _refuse_arithmetic(text: str) -> None:
-    """Refuse `y - z ~` and `x**2`, which formulaic reads as plain y and x."""
+    """Refuse `y - z ~` and `x**2`, which formulaic reads as plain y and x, and `%in%`."""
     on_left = "~" in QUOTED.sub("y", text).lstrip()[1:]
     for before, token in pairwise(tokenize(text)):
         if token.kind.value != "operator":
             continue
         on_left = on_left and "~" not in token.token
+        if token.token == "in":  # to which formulaic adds a main effect, and R does not
+            raise InputError(f"In {text!r}, write a:b for R's a %in% b, or b/a to have the effect of b too.")
         power = token.token in ("**", "^") and before.kind.value in ("name", "python")
         if power or (on_left and token.token == "-"):
             raise InputError(
@@ -143,7 +143,7 @@ def _parse(text: str, others: tuple[str, ...]) -> Formula:
 
 def parse(text: str, columns: tuple[str, ...]) -> Formula:
     """Read a formula, in which `.` stands for those of `columns` that are not outcomes."""
-    return _parse(text, columns if _WILDCARD.search(text) else ())
+    return _parse(text, columns if WILDCARD.search(text) else ())
 
 
 @lru_cache(256)

@@ -51,6 +51,12 @@ class Regression(ModelFit):
     def _beta(self) -> Array:
         return self._point[: self._sample.X.shape[1]]
 
+    def exp(self) -> Estimate:
+        """As for any estimate. A parameter that is no coefficient has no ratio, so its name says what it now is."""
+        count = self._sample.X.shape[1]
+        names = (*self.names[:count], *(f"exp({name})" for name in self.names[count:]))
+        return super().exp()._replace(_labels=names)
+
     def _paired(self) -> Array:
         return np.eye(len(self.params))
 

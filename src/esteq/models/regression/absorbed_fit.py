@@ -151,7 +151,8 @@ class AbsorbedFit(Regression):
         if (unknown := np.isnan(total) | ~(np.isinf(total) | found.is_determined(codes, slopes))).any():
             raise InputError(
                 f"The data do not determine the sum of the effects in {unknown.sum():,} of the new rows, first "
-                f"at position {unknown.argmax()}: no chain of rows in the fit links its levels. Leave such rows out."
+                f"at position {unknown.argmax()}: no chain of rows in the fit links its levels, or their effects "
+                "are infinite with opposite signs. Leave such rows out."
             )
         if self._drift is None:
             return total

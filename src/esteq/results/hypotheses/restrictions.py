@@ -48,10 +48,13 @@ class Restrictions:
 
     def _parse(self, text: str) -> list[list[ast.expr]]:
         # Names need not be identifiers, so the longest that fits is replaced by a symbol first.
+        squeezed = text.replace(" ", "")
         present = (
-            name for name in self._known if name.strip() and name in text and not re.fullmatch(_NUMBER, name)
+            name
+            for name in self._known
+            if name.strip() and name.replace(" ", "") in squeezed and not re.fullmatch(_NUMBER, name)
         )
-        names = "|".join(map(re.escape, sorted(present, key=len, reverse=True))) or "(?!)"
+        names = "|".join(map(_pattern, sorted(present, key=len, reverse=True))) or "(?!)"
         token = (
             rf"`([^`]+)`|(?<![\w.])({names})(?!\w)|{_NUMBER}|(?:exp|log|sqrt)\s*\(|(\w[\w.:]*(?:\[[^]]*\])?)"
         )
@@ -112,6 +115,11 @@ class Restrictions:
         """Whether each value is the gap between two sides."""
         with np.errstate(all="ignore"):
             return [is_gap for gap, is_gap in self._gaps(np.ones(self._layout.size)) for _ in range(gap.size)]
+
+
+def _pattern(name: str) -> str:
+    """A formula puts spaces of its own into a term such as `I(x**2)`."""
+    return re.escape(name).replace(r"\ ", " ?") if "(" in name else re.escape(name)
 
 
 def _matched(values: list[Any], text: str) -> list[Any]:

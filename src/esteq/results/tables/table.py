@@ -11,6 +11,7 @@ import numpy as np
 
 from esteq._keywords import checks_keywords
 from esteq.cov.options import one_of
+from esteq.data.labelled import respaced
 from esteq.errors import InputError, listing, unknown
 from esteq.results.display import numbers
 from esteq.results.display.coefficients import status
@@ -104,6 +105,8 @@ def table(
         )
     results = [fit.exp() if exp else fit for fit in columns.values()]
     style = _Style.of("ci" if exp and show is None else show, level, stars, digits, decimals)
+    every = [name for fit in results for name in fit.names]
+    labels = {respaced(name, every): label for name, label in labels.items()}
     names = _names(results, keep, drop, labels)
     cells, body = [style.cells(fit, names) for fit in results], []
     for name in names:
