@@ -453,3 +453,17 @@ def test_a_key_may_be_the_start_of_another():
     data = {"y": [1, 2, 4, 7], "z": [3, 1, 5, 2]}
     both = esteq.stack({"1": esteq.ols("y ~ 1", data), "1.5": esteq.ols("z ~ 1", data)})
     assert_allclose([both["1"].params, both["1.5"].params], [[3.5], [2.75]])
+
+
+@pytest.mark.parametrize("rows", [(slice(1, None), slice(-1)), (np.arange(60) < 40, np.arange(60) >= 20)])
+def test_rows_that_each_psi_picks_are_paired_only_if_they_are_the_same(rows):
+    x, y = np.random.default_rng(0).normal(size=(2, 60))
+    ours, theirs = rows
+
+    def mean(values, picked):
+        return esteq.fit(lambda values, mean: values[picked] - mean, values, init=0)
+
+    same = esteq.stack({"x": mean(x, ours), "y": mean(y, ours)}, units="rows")
+    assert_allclose(same.cov, np.cov(x[ours], y[ours], ddof=0) / len(x[ours]))
+    with pytest.raises(InputError, match="pick different rows"):
+        esteq.stack({"x": mean(x, ours), "y": mean(y, theirs)}, units="rows")

@@ -187,7 +187,8 @@ def test_the_frame_is_not_changed_and_may_be_changed_afterwards(frame):
     pd.testing.assert_frame_equal(frame, before)
     frame.loc[0, "y"] = 99
     frame["site"] = np.arange(N) // 6
-    assert_same(fit.with_cov(cluster="site"), esteq.ols("y ~ center(x) + g", before, cluster="site"))
+    with pytest.warns(RuntimeWarning, match="'site' has changed"):
+        assert_same(fit.with_cov(cluster="site"), esteq.ols("y ~ center(x) + g", before, cluster="site"))
 
 
 def test_terms_and_missing_values(frame):

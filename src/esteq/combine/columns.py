@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.combine.steps import Step, Token
-from esteq.data.arrays import as_vector, library
+from esteq.data.edits import as_series
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError, listing, unknown
 
@@ -73,23 +73,6 @@ def by_key(columns: Mapping[Any, Any], members: Mapping[str, Sequence[Step]], wh
             )
         found |= fitting
     return found
-
-
-def as_series(values: Any, what: str) -> Any:
-    """Any library's column in pandas, with its type, numbered from 0."""
-    import pandas as pd
-
-    if library(values) in ("polars", "pyarrow"):
-        from esteq.data.formula.frame import Frame
-
-        values = Frame({"x": values})["x"]
-    elif isinstance(values, pd.MultiIndex):
-        values = values.to_flat_index()
-    elif isinstance(values, np.ndarray):
-        values = as_vector(values, what)
-    if np.ndim(values) != 1 and not isinstance(values, list | tuple):
-        raise InputError(f"{what} must be one column, with a label for each row.")
-    return pd.Series(values, copy=False).reset_index(drop=True)
 
 
 def coded(columns: Collection[Any], what: str, *, sort: bool = False) -> tuple[list[Array], Any]:

@@ -22,6 +22,7 @@ from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, to_directions
 from esteq.influence.joint import block_diagonal
 from esteq.results.derived.drift import Drift
+from esteq.results.edited import up_to_date
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, stored_covariance
@@ -55,6 +56,7 @@ class Joined(Estimate, kind="Joined"):
         """With `keep`, and neither keyword, each step keeps its covariance."""
         self._require_no_later_design(cov)
         withhold, fitted = flag(withhold, "withhold"), [step for step in self._steps if step.known is None]
+        cov, cluster = up_to_date([pair for step in fitted for pair in step.sampled.inputs], cov, cluster)
         request = Request(fitted, cov, cluster, self._members, self._own)
         plans = kept_plans(fitted) if keep and cov is None and cluster is None else request.plans()
         sources = [source_of(plan, withhold) for plan in plans]

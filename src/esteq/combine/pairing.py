@@ -29,7 +29,7 @@ from esteq.combine.same_data import rows_in_same_data
 from esteq.combine.steps import Member, Step, Token, connected, distinct, grouped
 from esteq.cov.base import Covariance
 from esteq.errors import InputError
-from esteq.system.dependence.order import is_reordered
+from esteq.system.dependence.order import is_reordered, select_other_rows
 
 # Relative. A revived fit agrees with its original to the solver's tolerance, which is finer. Two samples never
 # agree so closely in every estimate and in the spread of every score.
@@ -73,6 +73,8 @@ def paired(
         has_own_labels = isinstance(units, Mapping) and step.token in supplied
         if not has_own_labels and any(step.token in link for link in links):
             _require_in_order(step)
+    for first, second in combinations(fitted, 2) if units == "rows" else ():
+        _require_same_selection(first, second)
     for group in (group for member in each for group in grouped(member.steps)):
         if len(group) > 1:
             links.append({step.token: step.rows for step in group})
@@ -179,13 +181,24 @@ def _require_in_order(step: Step) -> None:
         )
 
 
+def _require_same_selection(first: Step, second: Step) -> None:
+    """Refuse to pair by position the rows that each ψ picks out of its data, as `y[mask]` and `y[1:]` do."""
+    roots = [step.influence.source for step in (first, second)]
+    if None not in roots and select_other_rows(*((root.system.route, root.params) for root in roots)):
+        raise InputError(
+            f"The psi of {first.name!r} and that of {second.name!r} pick different rows of their data, so their rows "
+            "cannot be paired by position. Select the rows before the fit, or give the others weight zero; or pass "
+            "units= a dict of labels, in the order of each psi's rows."
+        )
+
+
 def _require_known(groups: Sequence[Sequence[Step]], members: Collection[Member]) -> None:
     """Refuse groups of which nothing says whether they share units."""
     for first, second in combinations(groups, 2):
         if not any(_have_met(one, other, members) for one in first for other in second):
             raise InputError(
-                f"{first[0].name!r} and {second[0].name!r} were not fitted to the same data object, and two samples "
-                f"numbered from 0 need not be the same people. {CHOICES}"
+                f"{first[0].name!r} and {second[0].name!r} were not fitted to the same data object, or psi picks "
+                f"rows of its own, and two samples numbered from 0 need not be the same people. {CHOICES}"
             )
 
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
-from esteq.combine.columns import RESTATE, Supplied, as_series, coded, decoded, on_given
+from esteq.combine.columns import RESTATE, Supplied, coded, decoded, on_given
 from esteq.combine.given_system import solved_again, widened
 from esteq.combine.steps import Given, Step, grouped
 from esteq.data.base import Data
+from esteq.data.edits import as_series
 from esteq.data.rows import Rows
 from esteq.errors import ConvergenceError, InputError
 from esteq.influence.base import Need

@@ -25,6 +25,7 @@ from esteq.results.calls import Call
 from esteq.results.cross_check.compare import Comparison, compare
 from esteq.results.derived.drift import Drift
 from esteq.results.display import plots
+from esteq.results.edited import up_to_date
 from esteq.results.estimate import Estimate
 from esteq.results.hypotheses.confidence_sets import confidence_set
 from esteq.results.hypotheses.distributions import TWO_SIDED
@@ -102,7 +103,7 @@ class Fit(Estimate, kind="Fit"):
             _point=read_only(root.params),
             _errors=_errors_of(covariance, influence_of(root), withhold),
             _contrast=root.basis,
-            _root=replace(root, sealed=True),
+            _root=root if root.sealed else root.seal(),
             _layout=layout,
             _labels=root.names,
             _covariance=covariance,
@@ -185,6 +186,7 @@ class Fit(Estimate, kind="Fit"):
             False gives the textbook number even where an error is not valid, as for a parameter that rests
             on one cluster, and marks it in the display. Given alone, it keeps this fit's covariance.
         """
+        cov, cluster = up_to_date(self._inputs, cov, cluster)
         if self._call is not None:
             cov, cluster = with_named_columns(self._call.arguments, {"cov": cov, "cluster": cluster}).values()
         if cov is None and cluster is None and not withhold:
@@ -432,7 +434,7 @@ class Fit(Estimate, kind="Fit"):
         at_hand = not (isinstance(self._errors, str) or self._drift)
         matrices = {"bread": self.bread, "meat": self.meat} if at_hand else {}
         call = None
-        if self._call is not None:
+        if self._call is not None and not self._root.is_reordered:
             call = self._as_read(self._call).without_unused(self._layout.unpack(self._point.copy())).dumps()
         twin = self._of(**vars(self))  # so that pickling leaves no trace
         shown = {"facts": twin._facts(), "statistics": statistics.to_store(twin)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.checksum import NEGLIGIBLE_CHANGE, Checksum
+from esteq.data.edits import Glimpse
+from esteq.errors import InputError
 from esteq.linalg.subspace import Undetermined
 from esteq.linalg.tolerances import EPS
 from esteq.system.system import Block, System
@@ -41,6 +43,7 @@ class Root:
     # Rows on which alone some parameters rest, as an arm's mean does: `influence.base.Domain`s.
     domains: tuple[Any, ...] = ()
     sealed: bool = False  # the user has had a chance to change the data since the fit
+    glimpses: tuple[Glimpse, ...] = ()  # of ψ's arrays, as they were until then
     # The estimates when each stored row counts so many times, for an estimator that is more than the
     # root of its system (GMM, an exact quantile, risk sets). It must be picklable.
     # A string says why there can be no refit.
@@ -95,6 +98,16 @@ class Root:
         influence = scores @ self.inverse.T
         return influence if self.system.right is None else influence @ self.basis.T
 
+    def seal(self) -> Root:
+        """This root, as it is handed to the user."""
+        arrays = [x for x in self.system.route.psi.data if type(x) is np.ndarray and x.ndim and x.size]
+        return replace(self, sealed=True, glimpses=tuple(map(Glimpse.of, arrays)))
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether the rows of one of ψ's arrays have moved since the fit."""
+        return any(glimpse.is_reordered() for glimpse in self.glimpses)
+
     def reduce(self, f: Callable[..., Any], *aligned: Any) -> Any:
         """`System.reduce` at the root, refusing data that have changed since the fit."""
         if not self.sealed:
@@ -112,6 +125,11 @@ class Root:
     def require_same(self, total: Array, squares: Array | None = None) -> None:
         """Refuse data whose Σψ, or Σψ², is no longer that of the fit."""
         Checksum(self.total, self.meat.diagonal()).require_same(total, squares, self._rounding())
+        if self.is_reordered:
+            raise InputError(
+                "The data have changed since the fit: an array has been reordered in place. Fit again, and pass a "
+                "copy of any array that you mean to change."
+            )
 
     def _rounding(self) -> Array:
         """How far rounding in the parameters, and the last step to them, can move each equation's sum."""

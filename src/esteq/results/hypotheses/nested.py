@@ -130,6 +130,15 @@ def require_likelihood(fit: Fit) -> None:
         )
 
 
+def _is_on_other_data(small: Fit, large: Fit) -> bool:
+    """Whether two fits of one log-likelihood function give it different values at the smaller one's estimates."""
+    functions = [getattr(fit._root.system.route.psi.function, "__wrapped__", None) for fit in (small, large)]
+    if functions[0] is None or functions[0] is not functions[1] or small.names != large.names:
+        return False
+    objective = FitEquations(large).objective
+    return objective is not None and not np.isclose(objective(small._point), small.loglik, SAME_SUM)
+
+
 def likelihood_ratio(first: Fit, second: Fit) -> Test:
     require_likelihood(first)
     require_likelihood(second)
@@ -140,7 +149,7 @@ def likelihood_ratio(first: Fit, second: Fit) -> Test:
             "those that absorbed effects fit perfectly are not counted."
         )
     ours, theirs = small._explains(), large._explains()
-    if not (
+    if _is_on_other_data(small, large) or not (
         ours is None or theirs is None or (ours.shape == theirs.shape and np.allclose(ours, theirs, SAME_SUM))
     ):
         raise InputError(

@@ -18,6 +18,7 @@ from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, listing
 from esteq.influence.values import Refit, ValueInfluence
 from esteq.results.calls import dumps
+from esteq.results.edited import up_to_date
 from esteq.results.estimate import Estimate
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, sampled_of, stored_covariance
 from esteq.results.migrations import loads
@@ -96,7 +97,7 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         """The same estimates with another covariance. See `Fit.with_cov`."""
         if cov is None and cluster is None and not withhold:
             return self._under(self._covariance, withhold)
-        return self._under(self._chosen(cov, cluster), withhold)
+        return self._under(self._chosen(*up_to_date(self._inputs, cov, cluster)), withhold)
 
     def _chosen(self, cov: Any, cluster: Any) -> Covariance:
         return self._sampled.resolve(choose(cov, cluster, None, self._declared))

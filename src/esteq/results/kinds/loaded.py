@@ -65,7 +65,7 @@ def _revive(loaded: Loaded, plain: dict[str, Any], wanted: str) -> None:
 
 def _fitted_again(loaded: Loaded, plain: dict[str, Any]) -> Fit:
     if plain["call"] is None:
-        raise ValueError("no public function made it.")
+        raise ValueError("no public function made it, or its data were reordered or changed since the fit.")
     call = Call.loads(plain["call"], plain["call format"])
     try:
         with recalling(loaded.names, loaded._point):

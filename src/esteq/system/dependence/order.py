@@ -71,6 +71,32 @@ def is_reordered(route: Any, beta: Array) -> bool:
     return _probe_of_displaced(route, beta) is not None
 
 
+@np.errstate(all="ignore")
+def select_other_rows(first: tuple[Any, Array], second: tuple[Any, Array]) -> bool:
+    """Whether two ψ with fewer rows than their data, each as its route and estimates, take them from other places.
+
+    So they do where a row of the data moves some rows of each, and none that are in the same position.
+    """
+    probes = []
+    for route, beta in first, second:
+        route = getattr(route, "underlying", route)
+        inputs = (
+            arguments_of(route.psi, route.arrangement.n) if isinstance(route, Recorded | Numeric) else None
+        )
+        if inputs is None or inputs.rows <= route.arrangement.n:
+            return False
+        with suppress(
+            Exception
+        ):  # a copy of ψ does not run; `check` has decided whether such a one is accepted
+            probes.append(Probe.of(inputs, route.arrangement, beta))
+    if len(probes) < 2 or probes[0].inputs != probes[1].inputs:
+        return False
+    rows = np.arange(probes[0].inputs)
+    tried = rows[np.linspace(0, len(rows) - 1, 2 * _TRIED).astype(int)]
+    reaches = ([probe.reach(row, labels_too=True).rows for probe in probes] for row in tried)
+    return any(len(ours) and len(theirs) and not np.isin(ours, theirs).any() for ours, theirs in reaches)
+
+
 def _stays_with_its_rows(probe: Probe, labels_too: bool, values: Array) -> bool:
     """Whether each row of ψ comes from data with its own value, as when ψ sorts inside clusters.
 

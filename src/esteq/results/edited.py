@@ -1,0 +1,87 @@
+"""The columns of a later covariance, where the user has edited the fit's frame in the meantime."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from esteq.cov.base import Covariance
+from esteq.cov.columns import are_names
+from esteq.data.edits import is_frame, is_same_column, share_a_column, was_moved
+from esteq.data.rows import pandas_index
+from esteq.errors import InputError
+
+Frames = Sequence[tuple[Any, Any]]  # each as it is now, and as it was at the fit
+
+
+def up_to_date(inputs: Frames, cov: Any, cluster: Any) -> tuple[Any, Any]:
+    """The keywords of `with_cov`, with the values of any column that was added to the frame after the fit."""
+    frames = [
+        (now, then) for now, then in inputs if now is not then and (is_frame(now) or isinstance(now, Mapping))
+    ]
+    if not frames:
+        return cov, cluster
+    column = partial(_column, frames)
+    if isinstance(cov, Covariance):
+        changed = {role: new for role, old in cov.columns.items() if (new := column(old)) is not old}
+        cov = cov.with_columns(changed) if changed else cov
+    if not are_names(cluster):
+        return cov, column(cluster)
+    columns = [*map(column, cluster)]
+    if all(isinstance(one, str) for one in columns):
+        return cov, cluster
+    return cov, [_as_fitted(frames, one) if isinstance(one, str) else one for one in columns]
+
+
+def _names(frame: Any) -> Any:
+    return frame if isinstance(frame, Mapping) else frame.columns
+
+
+def _is_still_its_column(frame: Any, column: Any) -> bool:
+    return any(frame[name] is column or share_a_column(frame[name], column) for name in _names(frame))
+
+
+def _is_moved(then: Any, now: Any) -> bool:
+    """Whether all the rows have moved, and not just the values of one column."""
+    shared = (name for name in _names(then) if name in _names(now))
+    has_stayed = any(then[name] is now[name] or share_a_column(then[name], now[name]) for name in shared)
+    return not has_stayed and was_moved(then, now)
+
+
+def _as_fitted(frames: Frames, name: str) -> Any:
+    return next((then[name] for _, then in frames if name in _names(then)), name)
+
+
+def _column(frames: Frames, given: Any) -> Any:
+    if not isinstance(given, str):
+        if hasattr(given, "__len__"):
+            _require_unmoved(frames, given)
+        return given
+    holding = [(now, then) for now, then in frames if given in _names(now) and not _is_moved(then, now)]
+    if any(given in _names(then) for _, then in frames):
+        if any(
+            given in _names(then) and not is_same_column(then[given], now[given]) for now, then in holding
+        ):
+            warnings.warn(
+                f"The column {given!r} has changed since the fit, and its name means the values that it had then. "
+                f"For the new ones, pass the column itself, as in df[{given!r}].",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return given
+    is_in_one = len({id(now) for now, _ in holding}) == 1
+    return holding[0][0][given] if is_in_one else given
+
+
+def _require_unmoved(frames: Frames, column: Any) -> None:
+    """Refuse values that may be in the order of a frame that was sorted in place, unless their index would tell."""
+    for now, then in frames:
+        index = pandas_index(then)
+        index_tells = pandas_index(column) is not None and index is not None and not index.equals(now.index)
+        if not index_tells and _is_moved(then, now) and not _is_still_its_column(then, column):
+            raise InputError(
+                "The frame's rows have been reordered or dropped since the fit, so these values could go with the "
+                "wrong rows. Pass the column's name, or fit again."
+            )
