@@ -376,6 +376,9 @@ def test_a_subset_that_is_none_is_refused(frame, subset, words):
         ("lag(scale(x > 0))", lambda x, sign: (sign / sign.std()).shift()),
         ("lag(x.fillna(0))", lambda x, sign: x.fillna(0).shift()),
         ("lag(np.where(np.isnan(x), 0, x))", lambda x, sign: x.fillna(0).shift()),
+        ("I(lag(x > 0) * x.fillna(0))", lambda x, sign: sign.shift() * x.fillna(0)),
+        ("I(lag(x).to_numpy().ravel())", lambda x, sign: x.shift()),
+        ("np.take([1, 5], np.where(lag(x) > 0, 1, 0))", lambda x, sign: 1 + 4 * sign.shift()),
         ("I(lag(x > 0).fillna(1))", lambda x, sign: sign.shift().fillna(1)),
     ],
 )

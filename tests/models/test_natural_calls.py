@@ -184,3 +184,25 @@ def test_exp_renames_a_parameter_that_is_no_coefficient():
     frame = _wages().assign(visits=np.random.default_rng(1).negative_binomial(1, 0.2, 100))
     fit = esteq.glm("visits ~ x", frame, family="negative_binomial")
     assert fit.exp().names == ("Intercept", "x", "exp(theta)")
+
+
+@pytest.mark.parametrize(
+    ("terms", "advice"),
+    [
+        ("I(arm == 1 & after)", "each in parentheses"),
+        ("I(after | arm == 1)", "each in parentheses"),
+        ("x - offset(z)", r"offset\(-x\)"),
+        ("log(x**2, z)", "too many arguments"),
+    ],
+)
+def test_habits_from_r_that_python_reads_otherwise_are_refused(terms, advice):
+    frame = _wages().assign(arm=np.arange(100) % 2, after=np.arange(100) > 50)
+    with pytest.raises(esteq.InputError, match=advice):
+        esteq.ols(f"y ~ {terms}", frame)
+
+
+def test_predictions_go_back_into_their_frame():
+    frame = _wages().sample(frac=1, random_state=0)
+    predicted = esteq.ols("y ~ x", frame).predict(frame[10:]).to_frame()
+    line = np.polyval(np.polyfit(frame.x, frame.y, 1), frame.x)
+    assert_allclose(frame.assign(fitted=predicted.estimate).fitted[10:], line[10:])

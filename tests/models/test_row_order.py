@@ -150,8 +150,24 @@ def test_a_covariance_in_time_refuses_rows_that_are_seen_to_be_out_of_order(cov)
         esteq.fit(lambda y, mean: y - mean, shuffled(SERIES.y.set_axis(DAYS)), init=0, cov=cov)
 
 
-@pytest.mark.parametrize("frame", [SERIES, SERIES.assign(day=DAYS), SERIES.set_axis(DAYS)])
-def test_hac_takes_the_latest_row_first(frame):
+@pytest.mark.parametrize("years", [1900 + np.arange(120), 2000 + np.arange(120) / 12, DAYS.astype(str)])
+def test_hac_sees_years_out_of_order(years):
+    with pytest.raises(InputError, match="not in the order of 'when'"):
+        esteq.ols("y ~ x", shuffled(SERIES.assign(when=years)), cov=HAC(lags=3))
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        SERIES,
+        SERIES.assign(day=DAYS),
+        SERIES.set_axis(DAYS),
+        SERIES.set_axis(np.arange(120) % 50),
+        SERIES.assign(rank=SERIES.x.rank(), price=2000 + SERIES.x, wave=SERIES.x * 1j),
+        pl.from_pandas(SERIES).with_columns(both=pl.struct("x", "y")),
+    ],
+)
+def test_hac_takes_rows_that_no_date_contradicts_in_either_direction(frame):
     expected = esteq.ols("y ~ x", shuffled(SERIES.assign(day=DAYS)), cov=HAC(lags=3, time="day")).se
     for rows in frame, frame[::-1]:
         assert_allclose(esteq.ols("y ~ x", rows, cov=HAC(lags=3)).se, expected)

@@ -65,9 +65,10 @@ def test_a_frame_that_was_sorted_in_place(mean, frame):
 
 
 @each_mean
-def test_a_placebo_in_another_column_changes_nothing(mean, frame):
-    fit = mean(frame)
-    frame["h"] = frame.h.to_numpy()[::-1]
+@pytest.mark.parametrize("nullable", [False, True])
+def test_a_placebo_in_another_column_changes_nothing(mean, nullable, frame):
+    fit = mean(frame := frame.convert_dtypes() if nullable else frame)
+    frame["h"] = frame.h.array[::-1]
     assert_allclose(fit.with_cov(cluster=frame.g + 1).se, clustered_error(frame.y, frame.g))
 
 

@@ -14,8 +14,6 @@ from esteq.data.groups import Groups, compact
 from esteq.data.times import comparable, count_steps
 from esteq.errors import InputError
 
-GIVE_TIME = "give it the time of each row, as time=."
-
 
 class Periods(NamedTuple):
     """Rows grouped by time, in order."""
@@ -45,7 +43,11 @@ def require_dates_in_order(data: Data, what: str) -> None:
     if getattr(index, "inferred_type", "") not in ("datetime64", "period") or is_reviving():
         return
     if index.is_unique and not (index.is_monotonic_increasing or index.is_monotonic_decreasing):
-        raise InputError(
-            f"{what} takes the rows to be in order of time, but they are not in the order of the index. "
-            f"Sort them, or {GIVE_TIME}"
-        )
+        raise out_of_order(what, "the index")
+
+
+def out_of_order(what: str, dates: str) -> InputError:
+    return InputError(
+        f"{what} takes the rows to be in order of time, but they are not in the order of {dates}. Sort them, or give "
+        "it the time of each row, as time=."
+    )

@@ -13,6 +13,7 @@ from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 
 _GLIMPSED = 256  # rows; a shuffle leaves so many as they were only in a column that is nearly constant
+_SAME_VALUE = 1e-9  # relative; what scaling a column and scaling it back may leave
 
 
 class Glimpse(NamedTuple):
@@ -28,7 +29,9 @@ class Glimpse(NamedTuple):
     def is_reordered(self) -> bool:
         """Whether every column that varies has changed. Any other edit that matters changes Σψ."""
         before, after = (rows.reshape(len(rows), -1) for rows in (self.rows, self.of(self.array).rows))
-        differs = ((before != after) & ((before == before) | (after == after))).any(axis=0)  # NaN is itself
+        if before.tobytes() == after.tobytes():
+            return False
+        differs = np.asarray(~np.isclose(before, after, _SAME_VALUE, 0, equal_nan=True).all(axis=0))
         return bool(differs.any() and differs[(before != before[0]).any(axis=0)].all())
 
 
@@ -113,4 +116,19 @@ def _was_reordered(before: Any, after: Any) -> bool:
 def is_same_column(before: Any, after: Any) -> bool:
     if before is after or share_a_column(before, after):
         return True
-    return bool(as_series(before, "a column").equals(as_series(after, "a column")))
+    old, new = as_series(before, "a column"), as_series(after, "a column")
+    return bool(old.equals(new) or (old.dtype != new.dtype and old.astype(object).equals(new.astype(object))))
+
+
+def column_names(frame: Any) -> Any:
+    return frame if isinstance(frame, Mapping) else frame.columns
+
+
+def were_all_moved(before: Any, after: Any) -> bool:
+    """`was_moved` for a frame or a dict, where to shuffle one column among several does not count."""
+    names = [name for name in column_names(before) if name in column_names(after)]
+    if any(before[name] is after[name] or share_a_column(before[name], after[name]) for name in names):
+        return False
+    if (index := pandas_index(before)) is not None and not index.equals(after.index):
+        return True
+    return sum(_was_reordered(before[name], after[name]) for name in names) >= min(2, len(names) or 1)

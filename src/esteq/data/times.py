@@ -48,6 +48,13 @@ def comparable(values: Array, what: str) -> Array:
         ) from None
 
 
+def are_years(times: Array) -> bool:
+    """Whether distinct numbers in order could be successive years, or equal parts of them."""
+    steps = np.diff(times)
+    is_regular = steps.max() <= 1 and _are_whole(steps / np.median(steps), _MONTH_SLACK)
+    return bool(times[0] > _FIRST_YEAR and times[-1] < _LAST_YEAR and is_regular)
+
+
 def spelt_dates(times: Array) -> Array | None:
     """The dates, if these numbers are a year and then a part of it, as 19994, 1999.04 and 19991231 are.
 

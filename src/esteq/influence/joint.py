@@ -69,7 +69,8 @@ class Part:
         if self.rows is None or freq is None or own is None:
             return self.own(joint, 1)
         has = self.rows >= 0
-        return np.bincount(self.rows[has], (joint * freq)[has], len(own)) / np.maximum(own, 1)
+        means = np.bincount(self.rows[has], (joint * freq)[has], len(own)) / np.maximum(own, 1)
+        return means.astype(joint.dtype) if (means % 1 == 0).all() else means  # copies stay copies
 
 
 def block_diagonal(matrices: Sequence[Array]) -> Array:

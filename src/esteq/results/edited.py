@@ -9,7 +9,7 @@ from typing import Any
 
 from esteq.cov.base import Covariance
 from esteq.cov.columns import are_names
-from esteq.data.edits import is_frame, is_same_column, share_a_column, was_moved
+from esteq.data.edits import column_names, is_frame, is_same_column, share_a_column, were_all_moved
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError
 
@@ -35,23 +35,12 @@ def up_to_date(inputs: Frames, cov: Any, cluster: Any) -> tuple[Any, Any]:
     return cov, [_as_fitted(frames, one) if isinstance(one, str) else one for one in columns]
 
 
-def _names(frame: Any) -> Any:
-    return frame if isinstance(frame, Mapping) else frame.columns
-
-
 def _is_still_its_column(frame: Any, column: Any) -> bool:
-    return any(frame[name] is column or share_a_column(frame[name], column) for name in _names(frame))
-
-
-def _is_moved(then: Any, now: Any) -> bool:
-    """Whether all the rows have moved, and not just the values of one column."""
-    shared = (name for name in _names(then) if name in _names(now))
-    has_stayed = any(then[name] is now[name] or share_a_column(then[name], now[name]) for name in shared)
-    return not has_stayed and was_moved(then, now)
+    return any(frame[name] is column or share_a_column(frame[name], column) for name in column_names(frame))
 
 
 def _as_fitted(frames: Frames, name: str) -> Any:
-    return next((then[name] for _, then in frames if name in _names(then)), name)
+    return next((then[name] for _, then in frames if name in column_names(then)), name)
 
 
 def _column(frames: Frames, given: Any) -> Any:
@@ -59,10 +48,13 @@ def _column(frames: Frames, given: Any) -> Any:
         if hasattr(given, "__len__"):
             _require_unmoved(frames, given)
         return given
-    holding = [(now, then) for now, then in frames if given in _names(now) and not _is_moved(then, now)]
-    if any(given in _names(then) for _, then in frames):
+    holding = [
+        (now, then) for now, then in frames if given in column_names(now) and not were_all_moved(then, now)
+    ]
+    if any(given in column_names(then) for _, then in frames):
         if any(
-            given in _names(then) and not is_same_column(then[given], now[given]) for now, then in holding
+            given in column_names(then) and not is_same_column(then[given], now[given])
+            for now, then in holding
         ):
             warnings.warn(
                 f"The column {given!r} has changed since the fit, and its name means the values that it had then. "
@@ -80,7 +72,7 @@ def _require_unmoved(frames: Frames, column: Any) -> None:
     for now, then in frames:
         index = pandas_index(then)
         index_tells = pandas_index(column) is not None and index is not None and not index.equals(now.index)
-        if not index_tells and _is_moved(then, now) and not _is_still_its_column(then, column):
+        if not index_tells and were_all_moved(then, now) and not _is_still_its_column(then, column):
             raise InputError(
                 "The frame's rows have been reordered or dropped since the fit, so these values could go with the "
                 "wrong rows. Pass the column's name, or fit again."

@@ -421,7 +421,8 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         columns |= {"pvalue": self.pvalues, "lower": lower, "upper": upper}
         if self.null.any():
             columns["null"] = self.null
-        return pd.DataFrame(columns, list(self.names))
+        # Predictions have the labels of their rows, by which they can be put back into a frame.
+        return pd.DataFrame(columns, self._labels if isinstance(self._labels, pd.Index) else list(self.names))
 
     @checks_keywords
     def summary(self, level: float = 0.95) -> Sheet:

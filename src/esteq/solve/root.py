@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.data.arrays import NUMERIC
 from esteq.data.checksum import NEGLIGIBLE_CHANGE, Checksum
 from esteq.data.edits import Glimpse
 from esteq.errors import InputError
@@ -101,6 +102,7 @@ class Root:
     def seal(self) -> Root:
         """This root, as it is handed to the user."""
         arrays = [x for x in self.system.route.psi.data if type(x) is np.ndarray and x.ndim and x.size]
+        arrays = [array for array in arrays if array.dtype.kind in NUMERIC]
         return replace(self, sealed=True, glimpses=tuple(map(Glimpse.of, arrays)))
 
     @property

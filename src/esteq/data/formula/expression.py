@@ -63,7 +63,6 @@ class Syntax(NamedTuple):
     columns: dict[ast.AST, str]  # the nodes that name a column
     grouping: frozenset[str]  # the columns that only say which rows belong together
     calls: frozenset[str]
-    filled: frozenset[str]  # the columns of which it says what becomes of their missing values
 
 
 def _called(node: ast.Call) -> str:
@@ -156,10 +155,7 @@ def syntax(text: str) -> Syntax:
             case ast.Constant(value=str(name)) if node in groupers:
                 columns[node] = name
     grouping = set(columns.values()) - {name for node, name in columns.items() if node not in groupers}
-    fills = [call for call in calls if _called(call) in known.FILL_GAPS]
-    subjects = [node for call in fills for node in (getattr(call.func, "value", call), *call.args[:1])]
-    filled = frozenset(columns[node] for node in subjects if node in columns)
-    return Syntax(tree, columns, frozenset(grouping), frozenset(map(_called, calls)), filled)
+    return Syntax(tree, columns, frozenset(grouping), frozenset(map(_called, calls)))
 
 
 @dataclass
@@ -251,7 +247,7 @@ class Evaluation:
     def _column(self, name: str, widen: bool) -> Operand:
         """A column in the type that it had at the fit, and in which arithmetic cannot wrap around."""
         column = take(self.frame.like(name, self.state.setdefault(f"column {name}", {})), self.rows)
-        gaps = self.tracks_gaps and name not in self.syntax.filled and missing(column)
+        gaps = self.tracks_gaps and missing(column)
         if isinstance(column, pd.Categorical) and "dtype" not in self.state[f"column {name}"]:
             column = np.asarray(column, object)
         elif column.dtype.kind in "iu":
@@ -282,6 +278,7 @@ class Evaluation:
             case ast.UnaryOp(op=op, operand=only) if type(op) in _OPERATORS:
                 return self._operation(node, type(op), [only], widen)
             case ast.Compare(ops=[op], left=left, comparators=[right]) if type(op) in _OPERATORS:
+                _refuse_unbracketed(node, left, right)
                 return self._operation(node, type(op), [left, right], widen=False)
             case ast.Attribute():
                 return self._attribute(node, widen)
@@ -352,13 +349,17 @@ class Evaluation:
         values = [_as_count(x.value) if name in known.COUNTING else x.value for x in operands[first:]]
         values, options = values[: len(node.args)], dict(zip(keywords, values[len(node.args) :], strict=True))
         options |= options.pop("**", {})
+        if isinstance(function, np.ufunc) and len(values) > function.nin:  # NumPy would write into the last
+            raise InputError(
+                f"{written(node)} has too many arguments. For a logarithm to base b, write I(log(x) / log(b))."
+            )
         if name in known.LEARNERS and isinstance(node.func, ast.Name):
             return _joined(self._learn(node, function, values, options), operands)
         if function is known.lag and options.get("time") is not None:
             options["time"] = periods_of(options["time"], self.state.setdefault(written(node), {}))
         result = _joined(function(*values, **options), operands)
-        if name in known.FILL_GAPS:
-            result = result._replace(gaps=self.tracks_gaps and result.per_row and _absent(result.value))
+        if self.tracks_gaps and result.per_row and _fills_gaps(node):
+            result = result._replace(gaps=_absent(result.value))
         if not result.per_row or name == "groupby":
             return result
 
@@ -436,6 +437,17 @@ def _function(name: str) -> Any:
     return getattr(builtins, name)
 
 
+def _refuse_unbracketed(comparison: ast.Compare, left: ast.expr, right: ast.expr) -> None:
+    """R reads `a == 1 & b` as two conditions, and Python as `a == (1 & b)`."""
+    for side, inner in (left, "right"), (right, "left"):
+        is_joined = isinstance(side, ast.BinOp) and isinstance(side.op, ast.BitAnd | ast.BitOr)
+        if is_joined and not isinstance(getattr(side, inner), ast.Compare):
+            raise InputError(
+                f"In {written(comparison)}, Python would join {written(side)} before it compares. Join conditions as "
+                "in (a > 0) & (b < 1), with each in parentheses."
+            )
+
+
 def _accessor(node: ast.AST) -> str | None:
     return node.attr if isinstance(node, ast.Attribute) and node.attr in _ACCESSORS else None
 
@@ -466,21 +478,34 @@ def _is_row_wise(call: ast.Call, function: Any, operands: list[Operand], options
     return axis in (1, -1) and np.ndim(subject) == 2
 
 
+def _fills_gaps(call: ast.Call) -> bool:
+    """Whether a call says what becomes of missing values: by itself, or as a choice by whether they are missing."""
+    if _called(call) in known.CHOICES and call.args:
+        return any(
+            _called(node) in known.FILL_GAPS for node in ast.walk(call.args[0]) if isinstance(node, ast.Call)
+        )
+    return _called(call) in known.FILL_GAPS
+
+
 def _sees_one_row(name: str) -> bool:
     """Whether a function of this name leaves a gap in its own row. Any other may carry it to the rest."""
     is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
-    return is_ufunc or name in known.ELEMENTWISE | (known.LOOKUPS - known.LEARNERS)
+    return is_ufunc or name in known.ELEMENTWISE | known.TABLE_FIRST | (known.LOOKUPS - known.LEARNERS)
 
 
 def _blanked(operand: Operand) -> Operand:
     """With NaN in its gaps, where a comparison or a choice such as `np.where` will have left a value."""
     value = operand.value
     is_column = isinstance(value, np.ndarray | pd.Series | pd.DataFrame | pd.Categorical)
-    if not (is_column and np.any(operand.gaps) and value.shape[:1] == np.shape(operand.gaps)):
+    if not (
+        is_column and np.any(operand.gaps) and value.shape[:1] == np.shape(operand.gaps) and value.ndim < 3
+    ):
         return operand
     if value.ndim == 2:
-        return operand._replace(value=pd.DataFrame(value).apply(lambda x: _as_count(x).mask(operand.gaps)))
-    return operand._replace(value=_as_count(pd.Series(value)).mask(operand.gaps))
+        blanked = pd.DataFrame(value).apply(lambda column: _as_count(column).mask(operand.gaps))
+    else:
+        blanked = _as_count(pd.Series(value)).mask(operand.gaps)
+    return operand._replace(value=blanked.to_numpy() if isinstance(value, np.ndarray) else blanked)
 
 
 def _absent(value: Any) -> Array:

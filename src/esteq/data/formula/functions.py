@@ -63,6 +63,8 @@ ELSEWHERE = {  # what users of R write
     "i": "Write C(year, Treatment(2005)), or treated:C(year, Treatment(2005)).",
     "diff": "Write I(x - lag(x)); in a panel, I(x - lag(x, by=firm, time=year)).",
     "ifelse": "Write np.where(condition, yes, no).",
+    "mean": "Write x.mean(), or center(x).",
+    "asinh": "Write np.arcsinh(x).",
     "pmax": "Write np.maximum(a, b).",
     "pmin": "Write np.minimum(a, b).",
     "cut": "Write C(np.digitize(x, [low, high])), or add pandas' cut to the frame.",
@@ -76,6 +78,9 @@ ELSEWHERE = {  # what users of R write
 
 # They say what becomes of missing values.
 FILL_GAPS = _words("fillna isna isnull notna notnull isnan isfinite nan_to_num combine_first")
+
+# They choose between values by their first argument.
+CHOICES = _words("where mask select")
 
 # They give few values, so a float32 must not be widened on its way in: 0.3 would no longer equal it.
 DISCRETE = _words("""

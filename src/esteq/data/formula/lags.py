@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import pandas as pd
 from esteq._types import Array
 from esteq.data.formula.frame import Column, Frame, plain
 from esteq.data.rows import Rows
-from esteq.data.times import comparable, count_steps
+from esteq.data.times import are_years, comparable, count_steps, spelt_dates
 from esteq.errors import InputError
 
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
@@ -105,15 +105,12 @@ class Reach(NamedTuple):
                 f"{rows.label(int(used[crosses.argmax()]))}. {WITHIN_UNITS}"
             )
 
-    def require_time_order(
-        self, frame: Frame, units: Array, remedy: str, *, or_reverse: bool = False
-    ) -> None:
+    def require_time_order(self, frame: Frame, units: Array, remedy: str) -> None:
         """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
 
         It does so if it has columns that could be the time, and the rows follow none of them. Without such a
         column, the rows must follow the index, or any column by which they may have been sorted. In a panel, a
-        period that a unit skips is refused too, as the row before it may be meant or may not. With `or_reverse`,
-        the latest row may come first.
+        period that a unit skips is refused too, as the row before it may be meant or may not.
         """
         order = np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
         is_panel, first = units[order].any(), order[:_FIRST_LOOK]
@@ -122,8 +119,7 @@ class Reach(NamedTuple):
         skipping = []
         for name, column in _could_be_times(frame, first, units[first]):
             if len(advances := self._advances(times := _as_times(column))):
-                is_followed = (advances > 0).all() or (or_reverse and (advances < 0).all())
-                (followed if is_followed else others).append((name, times, column.dtype.kind == "M"))
+                (followed if (advances > 0).all() else others).append((name, times, column.dtype.kind == "M"))
         for name, times, are_dates in followed:
             evenness = _evenness(times[order], units[order], are_dates)
             numbers_the_rows = np.isin(times - np.arange(len(times)), (0, 1)).all()
@@ -138,8 +134,7 @@ class Reach(NamedTuple):
         ]
         index = frame.rows.index
         if not (against or followed) and index is not None and index.dtype.kind in "iu":
-            falls = self._advances(index.to_numpy(float)) < 0
-            against += ["the index"] if falls.any() and not (or_reverse and falls.all()) else []
+            against += ["the index"] if (self._advances(index.to_numpy(float)) < 0).any() else []
         if skipping:
             raise InputError(
                 f"{self.step} takes a unit's row before for its period before, but {skipping[-1]} skips some. "
@@ -158,17 +153,46 @@ class Reach(NamedTuple):
         return advances[~np.isnan(advances)]
 
 
-def _could_be_times(frame: Frame, first: Array, units: Array) -> Iterator[tuple[str, Column]]:
+def dates_out_of_order(frame: Frame, rows: Array) -> str | None:
+    """The name of a column of dates or years, if the frame has any, and these rows follow none in either direction."""
+    unfollowed = None
+    for name, column in _could_be_times(
+        frame, first := rows[:_FIRST_LOOK], np.zeros(len(first)), _is_calendar
+    ):
+        times = _as_times(column)[rows]
+        steps = np.diff(times[~np.isnan(times)])
+        if (steps >= 0).all() or (steps <= 0).all():
+            return None
+        unfollowed = name
+    return unfollowed
+
+
+def _is_calendar(column: Any) -> bool:
+    """Whether a column holds dates, periods, or numbers that spell them."""
+    if isinstance(column, pd.Categorical):
+        return all(_SPELT_PERIOD.fullmatch(str(level)) for level in column.categories)
+    if column.dtype.kind not in "iuf":
+        return column.dtype.kind == "M"
+    times = np.unique(column[np.isfinite(column)])
+    return len(times) > _FEWEST_STEPS and (spelt_dates(times) is not None or are_years(times))
+
+
+def _could_be_times(
+    frame: Frame, first: Array, units: Array, wanted: Callable[[Any], bool] = lambda column: True
+) -> Iterator[tuple[str, Column]]:
     """The columns, and the index unless it just numbers the rows, with no repeat in the `first` rows of a unit."""
     index = frame.rows.index
     if index is not None and (any(index.names) or index.dtype.kind not in "iu"):
         for level in range(index.nlevels):
-            yield "the index", Frame({"level": index.get_level_values(level)})["level"]
+            if wanted(column := Frame({"level": index.get_level_values(level)})["level"]):
+                yield "the index", column
     head, whole = frame.only(first), frame.only(None)
     for name in frame.names:
         try:
+            if not wanted(head[name]):
+                continue
             times = _as_times(head[name])
-        except TypeError:  # it holds lists or the like
+        except (TypeError, ValueError):  # it holds lists, records or the like
             continue
         if _steps(times[np.lexsort([times, units])], units).all() and not np.isnan(times).all():
             yield repr(name), whole[name]

@@ -95,9 +95,11 @@ def _terms(side: Any) -> Iterator[Term]:
 
 
 def _refuse_arithmetic(text: str) -> None:
-    """Refuse `y - z ~` and `x**2`, which formulaic reads as plain y and x, and `%in%`."""
+    """Refuse what formulaic reads otherwise than it is meant, such as `y - z ~` and `x**2` as plain y and x."""
     on_left = "~" in QUOTED.sub("y", text).lstrip()[1:]
     for before, token in pairwise(tokenize(text)):
+        if before.token.endswith("-") and token.token.startswith("offset("):
+            raise InputError(f"In {text!r}, '-' would drop the offset. To subtract x, write + offset(-x).")
         if token.kind.value != "operator":
             continue
         on_left = on_left and "~" not in token.token
@@ -124,7 +126,7 @@ def _parse(text: str, others: tuple[str, ...]) -> Formula:
         remedy = (
             "Put a chain of calls inside I(...), as in I(x.rolling(3).mean())."
             if ")." in text
-            else "Put a name with spaces or signs between backticks, as in `body mass`."
+            else "Put arithmetic inside I(...), and a name with spaces or signs between backticks, as in `body mass`."
         )
         raise InputError(
             f"The formula {text!r} cannot be read: {str(error).splitlines()[0]} {remedy}"

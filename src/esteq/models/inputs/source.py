@@ -12,11 +12,11 @@ import pandas as pd
 from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
-from esteq.cov.periods import GIVE_TIME
+from esteq.cov.periods import out_of_order
 from esteq.data.formula.encoding import Evaluated, NoRows
 from esteq.data.formula.expression import State
 from esteq.data.formula.frame import Frame, take
-from esteq.data.formula.lags import WITHIN_UNITS, Reach
+from esteq.data.formula.lags import WITHIN_UNITS, Reach, dates_out_of_order
 from esteq.data.formula.terms import Factor
 from esteq.data.labels import encode
 from esteq.errors import InputError, listing
@@ -47,9 +47,9 @@ class Source(Selection):
         covariance = super().resolve(covariance)
         for labels in clusters_of(covariance):
             self.require_lags_within(labels)
-        if covariance.takes_rows_for_periods:
-            one_series = np.zeros(len(self.positions))
-            self.require_time_order(repr(covariance), one_series, GIVE_TIME, or_reverse=True)
+        is_checked = covariance.takes_rows_for_periods and not is_reviving()
+        if is_checked and (name := dates_out_of_order(self.frame, self.positions)):
+            raise out_of_order(repr(covariance), name)
         if self.lags and (time := covariance.columns.get("time")) is not None and not is_reviving():
             codes = encode(time, "time")
             if np.bincount(codes[codes >= 0]).max() > 1:
@@ -68,14 +68,14 @@ class Source(Selection):
         for reach in self.lags:
             reach.require_within(labels, take(self.positions, self.counted), self.given, what)
 
-    def require_time_order(self, what: str, series: Array, remedy: str, *, or_reverse: bool = False) -> None:
+    def require_time_order(self, what: str, series: Array, remedy: str) -> None:
         """Refuse to take each run of kept rows in one of the `series` to be in order, if it is seen not to be."""
         others, units = np.full(self.given.n, -1), np.full(self.given.n, np.nan)
         others[self.positions[1:]] = np.where(np.diff(series) == 0, self.positions[:-1], -1)
         units[self.positions] = series
         units = pd.Series(units).ffill().bfill().to_numpy()  # a dropped row still shows its period
         if not is_reviving():
-            Reach(what, others).require_time_order(self.frame, units, remedy, or_reverse=or_reverse)
+            Reach(what, others).require_time_order(self.frame, units, remedy)
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""

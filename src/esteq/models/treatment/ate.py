@@ -209,7 +209,10 @@ def _study(
             sample = reader(designs=designs | {"propensity": _confounders(sample)})
         else:
             sample = replace(sample, designs={**sample.designs, "propensity": sample.designs["X"]})
-    elif isinstance(propensity, str) and sample.outcome in sample.designs["propensity"].encoding.variables:
+    elif isinstance(propensity, str) and any(
+        sample.outcome in factor.variables and not factor.looks_along_rows
+        for factor in sample.designs["propensity"].encoding.factors
+    ):
         raise InputError(
             f"propensity= uses the outcome, {sample.outcome}, which would adjust the effect away. "
             "Give it only what was known before the treatment."
