@@ -206,3 +206,20 @@ def test_predictions_go_back_into_their_frame():
     predicted = esteq.ols("y ~ x", frame).predict(frame[10:]).to_frame()
     line = np.polyval(np.polyfit(frame.x, frame.y, 1), frame.x)
     assert_allclose(frame.assign(fitted=predicted.estimate).fitted[10:], line[10:])
+
+
+@pytest.mark.parametrize("order", ["levels=['normal', 'low']", "Treatment('normal')"])
+def test_an_outcome_and_groups_take_the_order_that_is_stated(order):
+    frame = _wages().assign(weight=lambda d: np.where(d.y > 1, "low", "normal"), arm=np.arange(100) % 2)
+    odds = frame.groupby("arm").y.agg(lambda y: (y > 1).sum() / (y <= 1).sum())
+    fit = esteq.glm(f"C(weight, {order}) ~ arm", frame, family="binomial")
+    assert_allclose(fit.exp().params, [odds[0], odds[1] / odds[0]])
+    curves = esteq.survival(f"Surv(np.exp(z), arm >= 0) ~ C(weight, {order})", frame)
+    assert_allclose(curves.at(1).params, (frame.z > 0).groupby(frame.weight).mean()[["normal", "low"]])
+
+
+def test_a_matrix_of_contrasts_times_a_fit():
+    fit, L = esteq.ols("y ~ x + z", _wages()), np.array([[0, 1, -1], [1, 2, 0]])
+    for contrasts in L @ fit, fit @ L.T:
+        assert_allclose(contrasts.params, L @ fit.params)
+        assert_allclose(contrasts.cov, L @ fit.cov @ L.T)

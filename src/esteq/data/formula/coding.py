@@ -47,6 +47,21 @@ class Values:
     def take(self, rows: Array | None) -> Values:
         return self if rows is None else replace(self, column=take(self.column, rows))
 
+    def in_stated_order(self) -> Values:
+        """With the categories in the order that `C(...)` gives them: by its `levels`, and any reference first."""
+        column: Any = self.column
+        if self.marked is None:
+            return self
+        stated = [] if self.marked.levels is None else list(self.marked.levels)
+        if stated and (others := [level for level in column.unique().dropna() if level not in stated]):
+            raise InputError(
+                f"levels={stated} leaves out {listing(others)}. Add it, or leave those rows out."
+            )
+        base = [self.marked.contrasts.base] if isinstance(self.marked.contrasts, TreatmentContrasts) else []
+        own = column.categories.tolist()
+        order = dict.fromkeys(own.index(level) for level in (*base, *stated, *own) if level in own)
+        return replace(self, column=column.reorder_categories(column.categories[list(order)]))
+
     def levels(self, name: str, counted: Array | None = None) -> list[Any]:
         """The categories that occur in the rows that count. Text must have one spelling for each."""
         column: Any = self.column

@@ -57,7 +57,7 @@ def _levels(evaluated: Evaluated, factors: Sequence[Factor], form: Form) -> list
     values = evaluated.values[factors[-1].text]
     if not (is_allowed and isinstance(values.column, pd.Categorical)):
         return None
-    levels = values.levels(factors[-1].text)
+    levels = values.in_stated_order().levels(factors[-1].text)
     return levels if form.follow_up or len(levels) == 2 else None
 
 
@@ -141,7 +141,7 @@ def _groups(evaluated: Evaluated, formula: Formula) -> dict[str, Any]:
     """The factors on the right as columns of labels, in the role that `by=` would give them."""
     columns = {}
     for factor in factors_of(formula.parts[0]):
-        values = evaluated.values[factor.text]
+        values = evaluated.values[factor.text].in_stated_order()
         if values.column.ndim > 1:
             raise InputError(f"The term {factor.text} has several columns, so it does not name a group.")
         name = factor.variables[0] if [f"C({x})" for x in factor.variables] == [factor.text] else factor.text

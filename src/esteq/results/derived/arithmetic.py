@@ -116,7 +116,21 @@ def _names(ufunc: Any, operands: Sequence[Any], size: int) -> list[str] | None:
     return names if len(set(names)) == size else None
 
 
+def _contrasts(left: Any, right: Any) -> Estimate:
+    """`L @ estimate`, or `estimate @ L.T`."""
+    matrix, estimate = (left, right) if isinstance(right, Arithmetic) else (right.T, left)
+    if matrix.shape[1] != len(estimate.params):
+        raise InputError(
+            f"The matrix combines {matrix.shape[1]} values, but there are {len(estimate.params)}."
+        )
+    matrix = matrix.astype(float)  # a copy, which a later test can rely on
+    flat = with_recipe(_joined([estimate]), Recipe.of_places(slice(None), estimate))
+    return flat.transform(lambda values: matrix @ values)
+
+
 def _applied(ufunc: Any, given: Sequence[Any]) -> Estimate:
+    if ufunc in (np.dot, np.matmul) and any(type(x) is np.ndarray and x.ndim == 2 for x in given):
+        return _contrasts(*given)
     estimates: list[Any] = list(dict.fromkeys(x for x in given if isinstance(x, Arithmetic)))
     operands: list[Any] = [x if isinstance(x, Arithmetic) else _numbers(x, estimates[0].names) for x in given]
     sizes = [len(x.params) if isinstance(x, Arithmetic) else x.size for x in operands]
