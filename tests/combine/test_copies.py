@@ -46,3 +46,17 @@ def test_both_steps_are_resampled_within_strata():
     first = esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})
     by_hand = esteq.fit(lambda d, gap: d - gap, y - x, init=0, cov=drawn)
     assert_allclose(less(first, units="rows", cov=drawn).se, by_hand.se)
+
+
+def test_copies_of_an_external_first_step_beside_rows_that_are_paired():
+    calibration, x, y = np.random.default_rng(0).normal(size=(3, 50))
+    first = esteq.fit(lambda u, mean: u - mean, calibration, init=0)
+    options = {"init": {"mean": 0}, "given": {"bias": first}, "units": "independent"}
+    both = {
+        name: esteq.fit(lambda v, t: v - t["bias"] - t["mean"], v, **options)
+        for name, v in [("x", x), ("y", y)]
+    }
+    stacked = esteq.stack(both, units="rows")
+    assert_allclose((stacked[0] - stacked[1]).se, (x - y).std() / 50**0.5)
+    with pytest.raises(esteq.InputError, match="copies of one fit"):
+        esteq.stack({name: pickle.loads(pickle.dumps(fit)) for name, fit in both.items()}, units="rows")

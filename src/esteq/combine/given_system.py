@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.effects.profile import Profiled
 from esteq.errors import CovarianceError
 from esteq.linalg.rank import SVD
 from esteq.solve.jumps import find_jump, is_tied, search_directions
@@ -42,13 +43,10 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
     system, moves = replace(system, right=selection, precise=False), selection @ axes
     with np.errstate(all="ignore"):
         _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
-        jump = None
-        if system.route.may_jump and axes.any():
-            reaches = (_REACH * moves @ way for way in search_directions(axes.shape[1]))
-            jumps = (find_jump(system, beta, reach, np.ones(len(jacobian), bool)) for reach in reaches)
-            jump = next(filter(None, jumps), None)
-        if jump is not None:
-            if (jump.before != jump.after).any() and is_tied(system, jump):
+        reaches = [_REACH * moves @ way for way in search_directions(axes.shape[1])] if axes.any() else []
+        jumps, ties = _count_jumps(system, beta, reaches)
+        if jumps:
+            if ties:
                 raise CovarianceError(
                     "psi jumps in many rows at once as the given estimates move, as at a quantile of discrete data, so "
                     "their error cannot be carried through. Smooth the step, or take them as known constants."
@@ -63,7 +61,22 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
         raise CovarianceError(
             "psi has no finite derivative in the given estimates, so their error cannot be carried through."
         )
-    return jacobian, jump is None
+    return jacobian, not jumps
+
+
+def _count_jumps(system: System, beta: Array, reaches: list[Array]) -> Array:
+    """Two numbers that are zero unless ψ jumps within these reaches, and unless many rows jump together."""
+    if isinstance(route := system.route, Profiled) and route.underlying.may_jump:
+        # The profiled equations count as continuous, which was shown only in the parameters that are solved for.
+        solution = route.solution(beta)
+        assert solution is not None
+        own = [route.bordered.theta(reach) for reach in reaches]
+        return solution.state.over_systems(lambda local, theta: _count_jumps(local, theta, own))
+    if route.may_jump:
+        for reach in reaches:
+            if jump := find_jump(system, beta, reach):
+                return np.array([1, (jump.before != jump.after).any() and is_tied(system, jump)])
+    return np.zeros(2, int)
 
 
 def is_unread(root: Root, places: Array, axes: Array) -> bool:

@@ -7,9 +7,9 @@ components of all the links.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ def paired(
     fitted = [step for step in steps if step.known is None]
     supplied: Supplied = {}
     if units == "independent":
-        _require_no_copies(fitted, each)
+        _require_no_copies(combinations(fitted, 2), fitted, each)
         apart = {step.token for step in fitted} if own is None else {own}
     else:
         _require_rows(steps)
@@ -81,6 +81,10 @@ def paired(
         unit_links.append({step.token: step.units for step in group if step.units is not None})
 
     groups = connected(fitted, links)
+    if units != "independent":
+        _require_no_copies(
+            [pair for ours, theirs in combinations(groups, 2) for pair in product(ours, theirs)], fitted, each
+        )
     if units is None:
         _require_known(groups, each)
     numbered = {s.token: s for group in groups for s in _numbered(group, links, unit_links, units == "rows")}
@@ -157,10 +161,12 @@ def _require_rows(steps: Sequence[Step]) -> None:
         step.require_rows()
 
 
-def _require_no_copies(steps: Sequence[Step], members: Collection[Member]) -> None:
+def _require_no_copies(
+    apart: Iterable[tuple[Step, Step]], steps: Sequence[Step], members: Collection[Member]
+) -> None:
     """Refuse to take a first step for independent of its own copy, as from a pickle, which the user may not see."""
     given = {token for step in steps if step.given for token in step.given.tangents}
-    for first, second in combinations(steps, 2):
+    for first, second in apart:
         if given.isdisjoint((first.token, second.token)) or _have_met(first, second, members):
             continue
         one, other = (np.r_[x.params, x.meat.diagonal()] for x in (first.influence, second.influence))

@@ -20,14 +20,15 @@ _UNEXPLAINED = 0.01  # the share of a probe's response that rows at a kink may l
 
 
 def refuse_jumps(state: State, effects: Array | float, beta: Array | float = 0.0) -> None:
-    """Refuse a ψ that jumps as the effects, and perhaps β, move so far."""
+    """Refuse a ψ that jumps as the effects, and at a root β too, move so far."""
     equations = state.equations
     if not equations.route.may_jump:
         return
     reach = equations.theta(
         beta * generic_direction(len(state.beta)), effects * (1 + generic_direction(len(state.alphas)) / 2)
     )
-    if state.over_systems(lambda system, theta: int(find_jump(system, theta, reach, fine=False) is not None)):
+    fine = bool(np.any(beta))  # far from a root, the reach is too long to compare a secant with a slope
+    if state.over_systems(lambda system, theta: int(find_jump(system, theta, reach, fine=fine) is not None)):
         raise PsiError(
             "psi jumps in the parameters, as it does for a quantile, and effects need a continuous psi: a level has "
             "too few rows to show the density at a jump. Smooth it, as in expit((fitted - y) / width), or use dummies."

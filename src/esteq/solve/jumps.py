@@ -17,7 +17,8 @@ import numpy as np
 from esteq._types import Array
 from esteq.data.base import Data
 from esteq.data.rows import Rows
-from esteq.system.system import System
+from esteq.linalg.tolerances import EPS
+from esteq.system.system import Sums, System
 
 _PILOT_ROWS = 5000  # looked at first, since most jumps show in any few rows
 _CHUNK_ENTRIES = 2**19  # of ψ, held at one time
@@ -38,6 +39,10 @@ _SOLVED = 1e-3  # of its change over the reach; a constant equation that is smal
 
 # Short secants on both sides, as shares of the reach. Fine steps must show in all of them.
 _SHORT_SECANTS = (1e-2, -1e-2, 1e-3, -1e-3)
+_LONGER_SECANT = 0.2  # on each side
+_PIECES = 8  # of that secant, at whose ends the derivative is taken; so many that two kinks seldom share one
+# A slope that is off by so many times what the others are, and by a third of its size, is at no kink.
+_LOST = 3
 
 # Rows that jump by at least this share of the largest jump take part in it.
 _TAKES_PART = 0.01
@@ -87,12 +92,19 @@ def _scales(at_root: Array, away: Array) -> Array:
 
 
 def find_jump(
-    system: System, beta: Array, reach: Array, among: Array | None = None, *, fine: bool = True
+    system: System,
+    beta: Array,
+    reach: Array,
+    among: Array | None = None,
+    *,
+    fine: bool = True,
+    sums: Sums | None = None,
 ) -> Jump | None:
     """A jump in any row between `beta - reach` and `beta + reach`, in the equations marked `among`.
 
     `reach` may have several rows, which are searched in one pass.
     `fine` steps show only beside a slope, so they cannot be looked for in a function at its optimum.
+    `sums` are those at `beta`, with the Jacobian and the meat, if the caller has them.
     """
     reaches = [r for r in np.atleast_2d(reach) if system.route.may_jump_among([beta, beta - r, beta + r])]
     if not reaches:
@@ -106,9 +118,10 @@ def find_jump(
     pilot = system.pilot(_PILOT_ROWS, above=4 * _PILOT_ROWS)
     if found := (pilot and first_in(pilot)) or system.map_reduce(first_in):
         return found[0]
-    if not (fine and system.route.exact):
+    if not fine:
         return None
-    return next(filter(None, (_by_slope(system, beta, one, marked) for one in reaches)), None)
+    sums = sums or system.sums(beta, jacobian=True, meat=True)
+    return next(filter(None, (_by_slope(system, beta, one, marked, sums) for one in reaches)), None)
 
 
 def is_tied(system: System, jump: Jump) -> bool:
@@ -147,20 +160,37 @@ def _on_rows(system: System, rows: Array) -> System:
     return replace(system, route=cheaper[0], data=data)
 
 
-def _by_slope(system: System, beta: Array, reach: Array, among: Array) -> Jump | None:
-    """Steps too fine to be found one by one, as from np.round, still add up to a slope that the derivative lacks.
+def _by_slope(system: System, beta: Array, reach: Array, among: Array, sums: Sums) -> Jump | None:
+    """Steps too fine or too many to be found one by one add up to a slope that the derivative lacks."""
+    total, jacobian, meat, _ = sums
+    step, spread = np.linalg.lstsq(system.directions, reach)[0], np.sqrt(meat.diagonal())
+    rounding = _ROUNDING_OF_PSI * (spread + abs(jacobian) @ system.magnitude(beta)) + EPS * spread.max()
+    slope, size = jacobian @ step, abs(jacobian) @ abs(step)
+    allowed = _UNEXPLAINED * size + rounding
 
-    A kink near `beta` would spoil the secants on one side only.
-    """
-    total, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
-    step = np.linalg.lstsq(system.directions, reach)[0]
-    rounding = _ROUNDING_OF_PSI * (np.sqrt(meat.diagonal()) + abs(jacobian) @ system.magnitude(beta))
-    allowed = _UNEXPLAINED * abs(jacobian) @ abs(step) + rounding
+    # The finest steps show in every short secant, and a kink near `beta` on one side only. Differences see them too.
+    stepped = among & system.route.exact
     for share in _SHORT_SECANTS:
-        secant = (system.total(beta + share * reach) - total) / share
-        if not (among := among & (abs(secant - jacobian @ step) > allowed)).any():
-            return None
-    return Jump(among, beta, beta)
+        if stepped.any():
+            stepped = stepped & (abs((system.total(beta + share * reach) - total) / share - slope) > allowed)
+    if stepped.any():
+        return Jump(stepped, beta, beta)
+
+    # Others need a longer secant. For a continuous ψ that is the mean of the derivative along it.
+    move = _LONGER_SECANT * reach
+    secant = (system.total(beta + move) - system.total(beta - move)) / (2 * _LONGER_SECANT)
+    if not (stepped := among & (abs(secant - slope) > allowed)).any():
+        return None
+    along, places = system.restricted(None, step[:, None]), np.linspace(-1, 1, _PIECES + 1)
+    slopes = np.array([along.jacobian(beta + place * move)[:, 0] if place else slope for place in places])
+    # The trapezoid rule errs by at most half a piece of the derivative's total variation.
+    mean, variation = np.trapezoid(slopes, axis=0) / _PIECES, abs(np.diff(slopes, axis=0)).sum(axis=0)
+    is_missed = abs(secant - mean) > allowed + variation / (2 * _PIECES)
+    # Differences whose step is longer elsewhere may see the steps everywhere but at `beta`.
+    elsewhere = np.median(abs(slopes[places != 0] - secant), axis=0)
+    is_lost_here = abs(slope - secant) > _LOST * elsewhere + (size + abs(secant)) / _LOST
+    stepped &= is_missed | is_lost_here
+    return Jump(stepped, beta, beta) if stepped.any() else None
 
 
 def _by_halving(system: System, beta: Array, reaches: list[Array], among: Array) -> Jump | None:

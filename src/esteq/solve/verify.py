@@ -151,4 +151,4 @@ def _jumps_near(here: Linearization) -> bool:
     steps = secant_steps(here)
     reaches = np.array([moved(system, steps @ direction) for direction in search_directions(system.k)])
     above_rounding = here.spread * system.nobs**0.5 > _JUMP_MARGIN * here.rounding[0]
-    return find_jump(system, here.beta, reaches, above_rounding) is not None
+    return find_jump(system, here.beta, reaches, above_rounding, sums=here.sums) is not None

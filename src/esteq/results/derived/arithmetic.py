@@ -118,6 +118,7 @@ def _names(ufunc: Any, operands: Sequence[Any], size: int) -> list[str] | None:
 
 def _contrasts(left: Any, right: Any) -> Estimate:
     """`L @ estimate`, or `estimate @ L.T`."""
+    estimate: Any
     matrix, estimate = (left, right) if isinstance(right, Arithmetic) else (right.T, left)
     if matrix.shape[1] != len(estimate.params):
         raise InputError(
