@@ -83,6 +83,16 @@ def test_an_array_that_was_shuffled_in_place(size):
             one.with_cov("CR0")
 
 
+def test_gmm_tests_nothing_on_an_array_that_was_shuffled_in_place():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=200)
+    fit = esteq.gmm(lambda y, m: (y - m, (y - m) ** 3), y, init=0, cluster=np.arange(200) // 20, steps=1)
+    rng.shuffle(y)
+    for test in fit.j_test, lambda: fit.score_test(0), lambda: fit.wild_test(0):
+        with pytest.raises(InputError, match="reordered"):
+            test()
+
+
 def test_likelihoods_of_an_outcome_that_has_changed_are_not_compared(frame):
     def loglik(d, t):
         return stats.norm.logpdf(d.y, t["a"] + t["b"] * d.x, np.exp(t["s"]))

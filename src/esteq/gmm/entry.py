@@ -221,7 +221,7 @@ def gmm(
         # With as many moments as parameters, the weights have no effect to correct for.
         is_corrected &= bool(np.count_nonzero(run.weighting.used) > root.k)
         outcome = Outcome(
-            root, run, minima[-1], steps != 1, is_corrected, words if isinstance(steps, int) else None
+            root.seal(), run, minima[-1], steps != 1, is_corrected, words if isinstance(steps, int) else None
         )
         if is_corrected:
             root = corrected(root, run, minima, iterated=steps == "iterated")

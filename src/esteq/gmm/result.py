@@ -31,7 +31,7 @@ from esteq.system.system import System
 class Outcome:
     """What the steps of GMM came to."""
 
-    root: Root  # of the equations GᵀWψ, with W taken as known
+    root: Root  # of the equations GᵀWψ, with W taken as known; it is sealed
     run: Steps
     minimum: Minimum
     efficient: bool  # whether W is S⁻¹, as after any step but the first
@@ -41,7 +41,7 @@ class Outcome:
     @property
     def system(self) -> System:
         """All the moments, on data that are checked to be those of the fit."""
-        require_unchanged(replace(self.root, sealed=True))
+        require_unchanged(self.root)
         return self.run.system
 
     def efficient_variance(self, root: Root) -> Array:
@@ -97,7 +97,7 @@ class GMMFit(Fit):
 
     def _under_null(self) -> Fit:
         """The equations GᵀWψ, with G and W held as they are in this fit."""
-        return self._replace(_root=replace(self._outcome.root, sealed=True))
+        return self._replace(_root=self._outcome.root)
 
     @property
     def _overidentifying(self) -> int:
