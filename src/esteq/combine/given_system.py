@@ -14,7 +14,7 @@ from esteq.linalg.rank import SVD
 from esteq.solve.jumps import find_jump, is_tied, search_directions
 from esteq.solve.reweighted import reweighted_root
 from esteq.solve.root import Root
-from esteq.system.system import System
+from esteq.system.system import Sums, System
 
 _REACH = 2  # standard errors of the given estimates, within which ψ is searched for jumps, and secants start
 _BANDWIDTH_RATE = 0.3  # a secant spans n to this power of errors, as it does for a fit's own bread
@@ -42,9 +42,9 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
     selection = np.eye(len(beta))[:, places]
     system, moves = replace(system, right=selection, precise=False), selection @ axes
     with np.errstate(all="ignore"):
-        _, jacobian, meat, _ = system.sums(beta, jacobian=True, meat=True)
+        _, jacobian, meat, _ = sums = system.sums(beta, jacobian=True, meat=True)
         reaches = [_REACH * moves @ way for way in search_directions(axes.shape[1])] if axes.any() else []
-        jumps, ties = _count_jumps(system, beta, reaches)
+        jumps, ties = _count_jumps(system, beta, reaches, sums)
         if jumps:
             if ties:
                 raise CovarianceError(
@@ -64,7 +64,7 @@ def derivative(system: System, beta: Array, places: Array, axes: Array) -> tuple
     return jacobian, not jumps
 
 
-def _count_jumps(system: System, beta: Array, reaches: list[Array]) -> Array:
+def _count_jumps(system: System, beta: Array, reaches: list[Array], sums: Sums | None = None) -> Array:
     """Two numbers that are zero unless ψ jumps within these reaches, and unless many rows jump together."""
     if isinstance(route := system.route, Profiled) and route.underlying.may_jump:
         # The profiled equations count as continuous, which was shown only in the parameters that are solved for.
@@ -74,7 +74,7 @@ def _count_jumps(system: System, beta: Array, reaches: list[Array]) -> Array:
         return solution.state.over_systems(lambda local, theta: _count_jumps(local, theta, own))
     if route.may_jump:
         for reach in reaches:
-            if jump := find_jump(system, beta, reach):
+            if jump := find_jump(system, beta, reach, sums=sums):
                 return np.array([1, (jump.before != jump.after).any() and is_tied(system, jump)])
     return np.zeros(2, int)
 

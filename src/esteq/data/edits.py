@@ -99,8 +99,7 @@ def was_moved(before: Any, after: Any) -> bool:
     if (index := pandas_index(before)) is not None and not index.equals(after.index):
         return True
     if isinstance(before, Mapping) or is_frame(before):
-        ours, theirs = (getattr(data, "columns", data) for data in (before, after))
-        return any(_was_reordered(before[name], after[name]) for name in ours if name in theirs)
+        return any(_was_reordered(before[name], after[name]) for name in _shared_names(before, after))
     return _was_reordered(before, after)
 
 
@@ -124,9 +123,14 @@ def column_names(frame: Any) -> Any:
     return frame if isinstance(frame, Mapping) else frame.columns
 
 
+def _shared_names(before: Any, after: Any) -> list[Any]:
+    theirs = column_names(after)
+    return [name for name in column_names(before) if name in theirs]
+
+
 def were_all_moved(before: Any, after: Any) -> bool:
     """`was_moved` for a frame or a dict, where to shuffle one column among several does not count."""
-    names = [name for name in column_names(before) if name in column_names(after)]
+    names = _shared_names(before, after)
     if any(before[name] is after[name] or share_a_column(before[name], after[name]) for name in names):
         return False
     if (index := pandas_index(before)) is not None and not index.equals(after.index):

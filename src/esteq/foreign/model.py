@@ -12,6 +12,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.survey import Survey
 from esteq.data.arrays import as_vector, library
+from esteq.data.edits import is_same_column
 from esteq.data.rows import pandas_index
 from esteq.errors import InputError, unknown
 from esteq.results.frozen import Stored
@@ -98,9 +99,7 @@ class ForeignModel(Stored, kind="ForeignModel"):
             return False
         own = self.frame[values.name]
         used = values[self.used] if self.used is not None and len(values) == len(self.used) else values
-        if len(used) != len(own) or used.astype(object).reset_index(drop=True).equals(
-            own.astype(object).reset_index(drop=True)
-        ):
+        if len(used) != len(own) or is_same_column(own, used):
             return False
         needed, held = (column.astype(object).value_counts() for column in (own, values))
         return bool((needed <= held.reindex(needed.index, fill_value=0)).all())

@@ -48,23 +48,25 @@ def _column(frames: Frames, given: Any) -> Any:
         if hasattr(given, "__len__"):
             _require_unmoved(frames, given)
         return given
-    holding = [
-        (now, then) for now, then in frames if given in column_names(now) and not were_all_moved(then, now)
-    ]
+    holding = [(now, then) for now, then in frames if given in column_names(now)]
     if any(given in column_names(then) for _, then in frames):
-        if any(
-            given in column_names(then) and not is_same_column(then[given], now[given])
-            for now, then in holding
-        ):
+        _warn_if_edited(holding, given)
+        return given
+    added_to = {id(now): now for now, then in holding if not were_all_moved(then, now)}
+    return added_to.popitem()[1][given] if len(added_to) == 1 else given
+
+
+def _warn_if_edited(frames: Frames, name: str) -> None:
+    for now, then in frames:
+        has_changed = name in column_names(then) and not is_same_column(then[name], now[name])
+        if has_changed and not were_all_moved(then, now):
             warnings.warn(
-                f"The column {given!r} has changed since the fit, and its name means the values that it had then. "
-                f"For the new ones, pass the column itself, as in df[{given!r}].",
+                f"The column {name!r} has changed since the fit, and its name means the values that it had then. "
+                f"For the new ones, pass the column itself, as in df[{name!r}].",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return given
-    is_in_one = len({id(now) for now, _ in holding}) == 1
-    return holding[0][0][given] if is_in_one else given
+            return
 
 
 def _require_unmoved(frames: Frames, column: Any) -> None:

@@ -41,10 +41,8 @@ def _delegating(name: str, on_arrays: Callable[..., Any]) -> Callable[..., Any]:
         is_pandas = isinstance(x, Traced) and x.from_frame == "pandas"
         if not is_pandas or args or options.keys() - {"ddof"}:
             return on_arrays(x, axis, *args, **options)
-        if (
-            x.ndim == 1 and axis is None
-        ):  # so that np.std(x) has the record of x.std(ddof=0), whatever the data
-            axis = 0
+        if x.ndim == 1 and axis is None:
+            axis = 0  # so that np.std(x) has the record of x.std(ddof=0), whatever the data
         elif not _may_have_gaps(as_node(x)):
             return on_arrays(x, axis, **options)
         return _as_in_frames(name, x, axis, **({"ddof": 0} | options if name in ("var", "std") else options))

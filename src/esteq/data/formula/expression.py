@@ -490,7 +490,7 @@ def _fills_gaps(call: ast.Call) -> bool:
 def _sees_one_row(name: str) -> bool:
     """Whether a function of this name leaves a gap in its own row. Any other may carry it to the rest."""
     is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
-    return is_ufunc or name in known.ELEMENTWISE | known.TABLE_FIRST | (known.LOOKUPS - known.LEARNERS)
+    return is_ufunc or name in known.ONE_ROW
 
 
 def _blanked(operand: Operand) -> Operand:

@@ -104,6 +104,9 @@ LOOKUPS = LEARNERS | _words("C isin map apply replace digitize interp")
 # The same, with the table first.
 TABLE_FIRST = _words("polyval searchsorted take")
 
+# All of those that learn nothing from the other rows.
+ONE_ROW = ELEMENTWISE | TABLE_FIRST | (LOOKUPS - LEARNERS)
+
 # A row's result comes from the rows near it, and is missing where there are none.
 SHIFTS = _words("lag shift diff pct_change")
 FILLS = _words("ffill bfill interpolate")

@@ -139,8 +139,7 @@ class FitEquations(NullEquations):
         return self.objective is None or bool(np.isfinite(self.objective(beta)))
 
     def bounds(self, place: int) -> tuple[float, float]:
-        limits = self._root.bounds
-        return super().bounds(place) if limits is None else (limits[0][place], limits[1][place])
+        return tuple(self.estimate._influence.bounds()[:, place])
 
 
 def _require_information(point: Root, influence: Influence, contrasts: Array) -> None:

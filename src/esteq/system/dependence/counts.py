@@ -112,9 +112,8 @@ def _on_first_rows(
     if agree(among_all := dense(route.at(beta).scores(rows)), alone):
         return None
     if agree(route.psi.rows_at(beta, route.arrangement.q)[rows], alone):
-        return (
-            None  # it differs from its record because a value that it closes over has changed since the fit
-        )
+        # It differs from its record because a value that it closes over has changed since the fit.
+        return None
     at_the_cuts = route.may_mix and np.mean(departure(among_all, alone) > AGREEMENT) < _AT_THE_CUTS
     return None if at_the_cuts else (rows, alone)
 

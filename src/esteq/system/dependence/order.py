@@ -85,9 +85,8 @@ def select_other_rows(first: tuple[Any, Array], second: tuple[Any, Array]) -> bo
         )
         if inputs is None or inputs.rows <= route.arrangement.n:
             return False
-        with suppress(
-            Exception
-        ):  # a copy of ψ does not run; `check` has decided whether such a one is accepted
+        # If a copy of ψ does not run, `check` has decided whether such a one is accepted.
+        with suppress(Exception):
             probes.append(Probe.of(inputs, route.arrangement, beta))
     if len(probes) < 2 or probes[0].inputs != probes[1].inputs:
         return False
