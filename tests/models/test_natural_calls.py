@@ -223,3 +223,37 @@ def test_a_matrix_of_contrasts_times_a_fit():
     for contrasts in L @ fit, fit @ L.T:
         assert_allclose(contrasts.params, L @ fit.params)
         assert_allclose(contrasts.cov, L @ fit.cov @ L.T)
+
+
+def _counts():
+    rng = np.random.default_rng(3)
+    d = pd.DataFrame({"x": rng.normal(size=120), "a": rng.integers(9, size=120), "set": np.arange(120) // 3})
+    return d.assign(y=rng.poisson(rng.gamma(2, size=120)), case=np.arange(120) % 3 == 0, one=1, trials=20)
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_a_quasi_family_scales_the_models_errors(family):
+    import statsmodels.api as sm
+
+    d = _counts()
+    X, is_binomial = sm.add_constant(d.x), family == "binomial"
+    kind = sm.families.Binomial() if is_binomial else sm.families.Poisson()
+    oracle = sm.GLM(d.y / 20 if is_binomial else d.y, X, kind).fit(scale="X2", tol=1e-12)
+    trials = {"trials": "trials"} if is_binomial else {}
+    fit = esteq.glm("y ~ x", d, family=f"quasi{family}", cov="model", **trials)
+    assert_allclose(fit.se, oracle.bse, 1e-6)
+    assert_allclose(fit.with_cov("HC0").se, esteq.glm("y ~ x", d, family=family, **trials).se)
+    assert not hasattr(fit, "loglik")
+
+
+def test_clusters_may_be_a_name_beside_a_column():
+    d = _counts()
+    expected = esteq.ols("y ~ x", d, cluster=["a", "set"]).se
+    for cluster in ["a", d["set"]], (d["a"].to_numpy(), "set"):
+        assert_allclose(esteq.ols("y ~ x", d, cluster=cluster).se, expected)
+
+
+def test_matched_sets_may_have_a_number_for_their_time():
+    d = _counts()
+    fits = [esteq.cox(f"Surv({time}, case) ~ x", d, strata="set") for time in ("1", "one")]
+    assert_allclose(fits[0].params, fits[1].params)

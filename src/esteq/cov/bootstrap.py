@@ -186,7 +186,7 @@ class Bootstrap(Resampling):
             return partial(simple, self.kind, self.seed, units.copies, units.count), words, df
         draw, count = in_strata(self.seed, *strata), len(strata.sizes)
         df = max(units.count - count, 1) if self.is_clustered else np.inf
-        return lambda number: draw(number)[: units.groups.size], f"{words} in {count:,} strata", df
+        return lambda number: draw(number)[: units.groups.size], f"{words} {strata.in_words}", df
 
     def estimate(self, influence: Influence) -> Variance:
         require_memory(self.replicates * len(influence.params), "Keeping the replicates", "Ask for fewer.")

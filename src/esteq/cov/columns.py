@@ -113,6 +113,9 @@ def _possible_columns(value: Any) -> Any:
 def _split(value: Any) -> list[Any]:
     """The columns in a frame, a matrix or a list of columns; anything else is one column."""
     if isinstance(value, list | tuple):
+        is_mixed = len(value) <= MAX_COLUMNS and any(isinstance(item, str) for item in value)
+        if is_mixed and any(getattr(item, "shape", ()) for item in value):  # names beside columns
+            return list(value)
         if not value or not hasattr(value[0], "__len__") or isinstance(value[0], str | bytes):
             return [value]
         if len(value) <= len(value[0]):

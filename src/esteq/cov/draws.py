@@ -37,15 +37,19 @@ def in_blocks(seed: int, count: int, length: int, number: int) -> Array:
     return np.bincount(drawn, minlength=count)
 
 
-def in_strata(seed: int, strata: Array, copies: Array) -> Callable[[int], Array]:
-    """Multipliers from m − 1 draws among the m units of each stratum, scaled up to m."""
+def in_strata(seed: int, strata: Array, copies: Array, shares: Array) -> Callable[[int], Array]:
+    """Multipliers from m − 1 draws among the m units of each stratum, scaled up to m.
+
+    They are drawn towards 1 so as to keep these `shares` of the variance (Rao, Wu and Yue, 1992).
+    """
     order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata, copies).astype(int)
     starts, widths = (np.repeat(column, sizes - 1) for column in (np.cumsum(sizes) - sizes, sizes))
-    ends, factors = np.cumsum(copies[order]), (sizes / (sizes - 1))[strata] / copies
+    ends, kept = np.cumsum(copies[order]), np.sqrt(shares)[strata]
+    factors = kept * (sizes / np.maximum(sizes - 1, 1))[strata] / copies
 
     def draw(number: int) -> Array:
         places = starts + generator(seed, number).integers(widths)
         drawn = places if ends[-1] == len(copies) else np.searchsorted(ends, places, side="right")
-        return np.bincount(order[drawn], minlength=len(copies)) * factors
+        return np.bincount(order[drawn], minlength=len(copies)) * factors + (1 - kept)
 
     return draw

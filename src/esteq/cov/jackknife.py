@@ -11,6 +11,7 @@ from esteq._types import Array
 from esteq.cov.leverage import batches
 from esteq.cov.options import one_of
 from esteq.cov.resampling import Population, Resampling, Strata, shifts_of
+from esteq.cov.survey import CERTAIN
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
 from esteq.errors import CovarianceError
@@ -25,7 +26,7 @@ class Jackknife(Resampling):
 
     The covariance is $\frac{G-1}{G} \sum_g (\beta_{-g} - \bar\beta)(\beta_{-g} - \bar\beta)^\top$.
     A linear ψ needs no refits. Tests use t(G−1). After a `Survey` with strata it is the stratified jackknife, JKn,
-    without any finite-population correction.
+    with the finite-population correction of a design that has one stage.
 
     Parameters
     ----------
@@ -62,16 +63,16 @@ class Jackknife(Resampling):
         else:
             estimates = self._leave_out(influence, units, strata)
             shifts = shifts_of(estimates, influence)
-        sizes: Array | int
+        factors: Array | float
         if strata is None:
-            copies, sizes, df = units.copies, units.count, units.count - 1
+            copies, factors, df = units.copies, 1 - 1 / units.count, units.count - 1
             words = f"{self._noun}s, about the {self.center}, factor (G−1)/G"
         else:
-            copies, sizes = strata.copies, strata.sizes[strata.codes]
+            copies, factors = strata.copies, (strata.shares * (1 - 1 / strata.sizes))[strata.codes]
             df = max(units.count - len(strata.sizes), 1)
-            words = f"{self._noun}s in {len(strata.sizes):,} strata, about the {self.center}, factor (m−1)/m"
+            words = f"{self._noun}s {strata.in_words}, about the {self.center}, factor (m−1)/m"
         centre = copies @ shifts / copies.sum() if self.center == "mean" else 0
-        matrix = gram(shifts - centre, copies * (sizes - 1) / sizes)
+        matrix = gram(shifts - centre, copies * factors)
         variance = Variance(matrix, "jackknife", f"{units.count:,} {words}", df, replicates=estimates)
         return self._finished(variance, influence, units, np.isnan(estimates.sum(axis=0)))
 
@@ -84,6 +85,8 @@ class Jackknife(Resampling):
         def without(unit: int) -> Array:
             multipliers = 1 - (index == unit) / copies
             if strata is not None:  # the rest of its stratum makes up for it
+                if strata.shares[strata.codes[unit]] <= CERTAIN:  # it is in every sample
+                    return np.ones(units.groups.size)
                 others = strata.codes == strata.codes[unit]
                 multipliers[others] *= copies[others].sum() / (copies[others].sum() - 1)
             return multipliers[: units.groups.size]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,7 @@ from esteq.cov.cluster import Cluster, clusters
 from esteq.cov.columns import several
 from esteq.cov.estimability import Units, lost_parameters
 from esteq.cov.options import whole
-from esteq.cov.survey import Survey, stratum_sizes
+from esteq.cov.survey import CERTAIN, Survey, first_stage
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
 from esteq.data.groups import Groups, compact, cross
@@ -50,16 +50,24 @@ class Strata(NamedTuple):
 
     codes: Array  # the stratum of each
     copies: Array
+    shares: Array  # for each stratum, 1 less its sampling fraction
 
     @property
     def sizes(self) -> Array:
         return np.bincount(self.codes, self.copies)
+
+    @property
+    def in_words(self) -> str:
+        count = len(self.shares)
+        corrected = " with fpc" if (self.shares < 1).any() else ""
+        return f"in {count:,} {'strata' if count > 1 else 'stratum'}{corrected}"
 
 
 class Resampling(Covariance):
     _needs_all_rows = "it draws from all the rows, for each of many fits"
     _notes: tuple[str, ...] = ()
     _keeps_strata = True
+    _fpc: float | None = None  # a survey's, if it is one number and so not among the columns
     _labels_repeat = False  # between strata, as those of a survey's PSUs may
 
     def __init__(self, cluster: Any, workers: int | None) -> None:
@@ -79,7 +87,7 @@ class Resampling(Covariance):
     @property
     def draws_independently(self) -> bool:
         """Whether the rows or clusters are taken to be a simple random sample."""
-        return not self._named("strata")
+        return not (self._named("strata") or self._named("fpc") or self._fpc)
 
     @property
     def is_design(self) -> bool:
@@ -100,9 +108,12 @@ class Resampling(Covariance):
                 )
             psus = list(declared._named("psu").values())
             columns = declared._named("strata") | ({"cluster": psus[0]} if psus else {})
-            other._notes, other._labels_repeat = self._notes_on(declared), True
-        elif isinstance(declared, Resampling) and (declared.draws_independently or declared._named("strata")):
-            other._labels_repeat = declared._labels_repeat
+            # Resampled PSUs carry the variance of later stages only in full if they get no correction.
+            if self._keeps_strata and len(psus) <= 1 and not self._named("strata"):
+                columns, other._fpc = columns | declared._named("fpc"), declared.fpc
+            other._notes, other._labels_repeat = self._notes_on(declared, columns, other._fpc), True
+        elif isinstance(declared, Resampling) and not getattr(declared, "block", None):
+            other._labels_repeat, other._fpc = declared._labels_repeat, declared._fpc
         elif declared._named("replicate_weights"):
             raise InputError(
                 f"This fit has {declared!r}, whose design {self!r} would ignore. Keep the replicate weights, which "
@@ -116,15 +127,14 @@ class Resampling(Covariance):
                 f"ask for rows with {name}(cluster=False)."
             )
         if self._named("strata"):  # they take the place of any earlier ones
-            columns = {
-                role: column for role, column in columns.items() if role not in declared._named("strata")
-            }
+            earlier, other._fpc = {"fpc", *declared._named("strata")}, None
+            columns = {role: column for role, column in columns.items() if role not in earlier}
         other._columns = {**columns, **self._columns}
         return other
 
-    def _notes_on(self, survey: Survey) -> tuple[str, ...]:
+    def _notes_on(self, survey: Survey, kept: Mapping[str, Any], fpc: float | None) -> tuple[str, ...]:
         ignored = ["strata"] if survey._named("strata") and not self._keeps_strata else []
-        ignored += ["fpc"] if survey.fpc or survey._named("fpc") else []
+        ignored += ["fpc"] if (survey.fpc or survey._named("fpc")) and not (fpc or "fpc" in kept) else []
         return (
             (f"The survey's PSUs are resampled without regard to {' or '.join(ignored)}.",) if ignored else ()
         )
@@ -162,18 +172,21 @@ class Resampling(Covariance):
 
     def _strata(self, data: Data, population: Population) -> Strata | None:
         """Numbered by first appearance, so that draws do not depend on the labels."""
-        if not (self._keeps_strata and (columns := self._role("strata", data))):
+        if not self._keeps_strata or self.draws_independently:
             return None
-        labels = np.column_stack([column.groups(data).codes[population.first] for column in columns])
-        first, inverse = np.unique(labels, axis=0, return_index=True, return_inverse=True)[1:]
-        strata = Strata(np.argsort(np.argsort(first))[inverse.ravel()], population.copies)
-        rows = population.first[np.sort(first)]  # one of each stratum
         design = {role.replace("cluster", "psu"): column for role, column in self._columns.items()}
-        absent = stratum_sizes(design, data)[rows] - strata.sizes
+        stage = first_stage(design, self._fpc, data)
+        labels = stage.strata[stage.units.codes[population.first]]
+        first, inverse = np.unique(labels, return_index=True, return_inverse=True)[1:]
+        codes, first = np.argsort(np.argsort(first))[inverse], np.sort(first)
+        absent = stage.sizes[labels[first]] - np.bincount(codes, population.copies)
         short = np.flatnonzero(absent)
-        strata = Strata(np.append(strata.codes, short), np.append(strata.copies, absent[short]))
-        if (lonely := strata.sizes < 2).any():
-            name = ", ".join(column.label(int(rows[lonely.argmax()])) for column in columns)
+        strata = Strata(
+            np.append(codes, short), np.append(population.copies, absent[short]), stage.shares[labels[first]]
+        )
+        if (lonely := (strata.sizes < 2) & (strata.shares > CERTAIN)).any():
+            row = int(population.first[first[lonely.argmax()]])
+            name = ", ".join(column.label(row) for column in self._role("strata", data))
             raise CovarianceError(
                 f"There is only one {self._noun} in stratum {name}, so it cannot be resampled. Merge it with a "
                 "similar one."

@@ -24,7 +24,7 @@ from esteq.influence.scores import Scores
 from esteq.linalg.matrices import gram, scale_rows
 
 LONELY = ("fail", "remove", "certainty", "adjust", "average")
-_CERTAIN = 1e-7  # a sampling fraction this near one is one, as in R's survey package
+CERTAIN = 1e-7  # a sampling fraction this near one is one, as in R's survey package
 
 
 class Stage(NamedTuple):
@@ -35,6 +35,7 @@ class Stage(NamedTuple):
     copies: Array  # how many units each one stands for
     factors: Array  # of each stratum's sum of squares
     lonely: Array  # whether each stratum has one unit, and that one was not taken with certainty
+    shares: Array  # of each stratum's variance with replacement: the finite-population correction
 
     @property
     def sizes(self) -> Array:
@@ -181,7 +182,7 @@ class Survey(Sandwich):
                     raise InputError(f"fpc must be constant in {place}, but it varies there.")
                 fractions = _fractions(given[example], sizes, labels, example)
             shares = reached * (1 - fractions)
-            if (lonely := (sizes == 1) & (shares > _CERTAIN)).any() and self.lonely == "fail":
+            if (lonely := (sizes == 1) & (shares > CERTAIN)).any() and self.lonely == "fail":
                 others = f" (as have {lonely.sum() - 1} more)" if lonely.sum() > 1 else ""
                 place = _place(labels, example[lonely.argmax()])
                 raise CovarianceError(
@@ -190,7 +191,7 @@ class Survey(Sandwich):
                     "if the unit was taken with certainty, say so in fpc."
                 )
             factors = shares * sizes / np.maximum(sizes - 1, 1)
-            yield Stage(Groups(groups.codes[rows], groups.size), within, copies, factors, lonely)
+            yield Stage(Groups(groups.codes[rows], groups.size), within, copies, factors, lonely, shares)
             parents, reached = groups, (reached * fractions)[within]
             if not reached.any():
                 return
@@ -222,10 +223,9 @@ def _first_drawn(stages: list[Stage], data: Data) -> Groups:
     return compact(codes, data.kept)
 
 
-def stratum_sizes(columns: Mapping[str, Column], data: Data) -> Array:
-    """For each row, the PSUs of its stratum in the whole design, whether or not a domain reaches them."""
-    stage = next(Survey(lonely="remove")._holding(columns)._stages(data))
-    return stage.sizes[stage.strata[stage.units.codes]]
+def first_stage(columns: Mapping[str, Column], fpc: float | None, data: Data) -> Stage:
+    """That of the whole design, with the PSUs that a domain does not reach."""
+    return next(Survey(fpc=fpc, lonely="remove")._holding(columns)._stages(data))
 
 
 def _place(labels: list[Column], position: int) -> str:
@@ -236,7 +236,7 @@ def _place(labels: list[Column], position: int) -> str:
 def _fractions(given: Array, sizes: Array, labels: list[Column], example: Array) -> Array:
     if given.min() >= 0 and given.max() <= 1:
         return given
-    if (short := given < sizes * (1 - _CERTAIN)).any():
+    if (short := given < sizes * (1 - CERTAIN)).any():
         at = short.argmax()
         raise InputError(
             f"fpc is {given[at]:g} in {_place(labels, example[at])}, from which {sizes[at]:g} units were "

@@ -25,12 +25,13 @@ class Family:
     name: str
     link: Link
     power: float = 0.0
+    quasi: bool = field(default=False, kw_only=True)  # it has a dispersion, although its likelihood has none
     vetted: bool = field(default=False, kw_only=True)  # a model has checked the outcome, so ψ need not
 
     @property
     def has_dispersion(self) -> bool:
         """Whether the variance is known only up to a factor."""
-        return self.name not in ("binomial", "poisson", "negative_binomial")
+        return self.quasi or self.name not in ("binomial", "poisson", "negative_binomial")
 
     @property
     def lacks_theta(self) -> bool:
@@ -178,6 +179,7 @@ _FAMILIES: dict[str, tuple[float, tuple[str, ...]]] = {
     "tweedie": (np.nan, _POSITIVE_LINKS),
     "negative_binomial": (1, _POSITIVE_LINKS),
 }
+_QUASI = {"quasibinomial": "binomial", "quasipoisson": "poisson"}
 
 
 def family_of(
@@ -192,7 +194,8 @@ def family_of(
         return family
     if isinstance(family, str) and family in _BINARY_LINKS:
         raise InputError(f"{family!r} is a link, not a family. Write family='binomial', link={family!r}.")
-    name = one_of(family, "family", _FAMILIES)
+    name = one_of(family, "family", (*_FAMILIES, *_QUASI))
+    name, quasi = _QUASI.get(name, name), name in _QUASI
     exponent, links = _FAMILIES[name]
     link = links[0] if link is None else one_of(link, "link", LINKS)
     if link not in links:
@@ -208,4 +211,4 @@ def family_of(
         if theta is not None and not (isinstance(theta, Real) and 0 < theta < np.inf):
             raise InputError(f"theta must be a positive number, or None to estimate it; got {theta!r}.")
         return NegativeBinomial(name, LINKS[link], theta=theta)
-    return (Binomial if name == "binomial" else Family)(name, LINKS[link], exponent)
+    return (Binomial if name == "binomial" else Family)(name, LINKS[link], exponent, quasi=quasi)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import product
 from math import prod
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +83,8 @@ def evaluate(factor: Factor, frame: Frame, state: State, rows: Array | None = No
         )
     evaluation = Evaluation(factor.text, frame, state, rows)
     result = _result(evaluation, factor)
-    values = _values(result.value, factor.text)
+    is_number = not factor.variables and isinstance(result.value, Real)  # as in Surv(1, case)
+    values = _values(np.full(evaluation.n, result.value) if is_number else result.value, factor.text)
     if values.column.shape[:1] != (evaluation.n,):
         raise InputError(
             f"The term {factor.text} does not give one value for each row. Put a constant in a column."
@@ -113,7 +115,9 @@ def _result(evaluation: Evaluation, factor: Factor) -> Operand:
                 " Join conditions as in (a > 0) & (b < 1), and write x.isin([...]) or x.between(low, high)."
             )
         cause = "it needs one truth value, and has one for each row" if "truth value" in str(error) else error
-        raise InputError(f"The term {factor.text} could not be computed: {cause}.{hint}") from error
+        raise InputError(
+            f"The term {factor.text} could not be computed: {str(cause).rstrip('.')}.{hint}"
+        ) from error
 
 
 def _values(value: Any, text: str) -> Values:

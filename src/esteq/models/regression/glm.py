@@ -237,6 +237,7 @@ def glm(
         A formula and a frame; or the outcome and a design matrix, which is used as given.
     family : str
         "gaussian", "binomial", "poisson", "gamma", "inverse_gaussian", "tweedie" or "negative_binomial".
+        "quasibinomial" and "quasipoisson" have a dispersion, which matters to `cov="model"` alone.
     link : str, optional
         "identity", "log", "logit", "probit", "cloglog", "cauchit", "sqrt", "inverse" or "inverse_squared".
         By default the canonical link, and the logarithm for Tweedie and negative binomial models.
@@ -294,9 +295,11 @@ def glm(
         problem, psi, data = _pose(sample, kind, made, np.append(root.params, starting_theta(sample, means)))
         root = problem.solve()
         kind = families.family_of(family, link, theta=float(root.params[-1]))
-    title = f"GLM, {kind.name.replace('_', ' ')} with the {kind.link.name} link"
+    title = (
+        f"GLM, {'quasi-' if kind.quasi else ''}{kind.name.replace('_', ' ')} with the {kind.link.name} link"
+    )
     model = _model(sample, kind, root)
     if cov is None and cluster is None and _is_small_table(sample, kind, root):
-        sample = replace(sample, covariance=Information("model", _SMALL_TABLE))
+        sample = replace(sample, covariance=model if kind.quasi else Information("model", _SMALL_TABLE))
     result = AbsorbedGLMFit if sample.absorbed else GLMFit
     return result(root, problem.layout, sample, psi, data, model, title=title, family=kind)
