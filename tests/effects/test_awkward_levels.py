@@ -259,3 +259,17 @@ def test_blocks_without_keys_must_come_in_the_order_of_init():
     assert_allclose(in_order.params, fit(y, X, {"unit": labels["unit"]}).params)
     with pytest.raises(esteq.PsiError, match="another order"):
         esteq.fit(psi, y, X, init={"unit": unit, "beta": np.zeros(2)})
+
+
+def test_single_equations_without_keys_are_not_taken_for_one_another():
+    rng, X, eta, labels = panel()
+    y, x, unit = eta + rng.normal(size=len(eta)), X[:, 0], Effects(labels["unit"])
+
+    def psi(y, x, t):
+        r = y - x * t["beta"] - t["unit"]
+        return r, x * r
+
+    in_order = esteq.fit(psi, y, x, init={"unit": unit, "beta": 0})
+    assert_allclose(in_order.params, fit(y, X[:, :1], {"unit": labels["unit"]}).params)
+    with pytest.raises(esteq.PsiError, match="another order"):
+        esteq.fit(psi, y, x, init={"beta": 0, "unit": unit})

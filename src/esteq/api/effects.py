@@ -12,7 +12,6 @@ import numpy as np
 from esteq._types import Array
 from esteq.api.sums import with_sums
 from esteq.compiler.plain.psi import Psi
-from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.arrays import as_vector
 from esteq.data.base import Data
@@ -81,28 +80,12 @@ def system_of(call: Any) -> System:
         raise PsiError(
             f"psi returned {route.arrangement.n} rows, but its Effects have {n} labels. They must agree."
         )
-    _require_same_order(route.arrangement, whole, effects)
     data = Data(rows, as_weights(call.weights, rows), as_freq(call.freq, rows))
     if call.sums and type(psi.function) is not Gradient:
         route = with_sums(System(route, data, influence_rows=call.influence_rows), theta).route
         theta = getattr(route, "start", theta)  # with the values of any sums
     bordered = Bordered(route, effects, factors, call.layout)
     return replace(profiled_system(bordered, data, theta[bordered.betas]), influence_rows=call.influence_rows)
-
-
-def _require_same_order(blocks: Arrangement, layout: Layout, effects: Mapping[Any, Effects]) -> None:
-    """Without keys, a factor's equation is the one in its place in `init`. Refuse blocks whose widths say otherwise."""
-    sizes = [part.span.stop - part.start for part in layout.parts]
-    if set(blocks.keys) >= {*map(str, effects)} or sorted(blocks.widths) != sorted(sizes):
-        return
-    alone = {
-        end - 1 for end, width in zip(np.cumsum(blocks.widths), blocks.widths, strict=True) if width == 1
-    }
-    if any(part.start not in alone for part in layout.parts if part.path[0] in effects):
-        raise PsiError(
-            f"psi returns its blocks in another order than init has, so the equations of the Effects "
-            f"({listing(effects)}) cannot be told. Return a dict with the keys of init."
-        )
 
 
 def paired_equations(system: System, beta: Array, free: Array, names: tuple[str, ...]) -> Array:
@@ -130,6 +113,7 @@ def solve_with_effects(problem: Any, search: Callable[[Any], Root]) -> Root:
     route: Profiled = problem.system.route
     bordered, state, failure = route.bordered, route.initial, None
     with single_threaded_blas(), np.errstate(all="ignore"):
+        checks.require_same_order(state)
         try:
             if route.exact:
                 checks.refuse_jumps(state, 1.0)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import compress
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.compiler.transforms.gradient import Gradient
 from esteq.effects.chunks import Chunk
 from esteq.effects.solution import Solution
 from esteq.effects.state import State
 from esteq.errors import IdentificationError, PsiError, listing
+from esteq.linalg.bread import is_symmetric
 from esteq.linalg.tolerances import NEGLIGIBLE_PART, TINY
 from esteq.solve.jumps import find_jump, generic_direction
 
@@ -33,6 +35,36 @@ def refuse_jumps(state: State, effects: Array | float, beta: Array | float = 0.0
             "psi jumps in the parameters, as it does for a quantile, and effects need a continuous psi: a level has "
             "too few rows to show the density at a jump. Smooth it, as in expit((fitted - y) / width), or use dummies."
         )
+
+
+def require_same_order(state: State) -> None:
+    """Without keys, a factor's equation is the one in its place in `init`. Refuse blocks that say otherwise."""
+    equations = state.equations
+    blocks, psi = equations.route.arrangement, equations.route.psi
+    if set(blocks.keys) >= {*map(str, equations.effects)} or type(psi.function) is Gradient:
+        return
+    ends = zip(np.cumsum(blocks.widths).tolist(), blocks.widths, strict=True)
+    alone = [end - 1 for end, width in ends if width == 1]
+    sizes = [part.span.stop - part.start for part in psi.layout.parts]
+    widths_differ = sorted(blocks.widths) == sorted(sizes) and not set(equations.deltas) <= set(alone)
+    if widths_differ or _is_gradient_if_exchanged(state, alone):
+        raise PsiError(
+            f"psi returns its blocks in another order than init has, so the equations of the Effects "
+            f"({listing(equations.effects)}) cannot be told. Return a dict with the keys of init."
+        )
+
+
+def _is_gradient_if_exchanged(state: State, others: list[int]) -> bool:
+    """Whether the Jacobian becomes symmetric only once a factor's equation changes places with one of `others`."""
+    jacobian = state.over_systems(lambda system, theta: system.jacobian(theta))
+    if is_symmetric(jacobian):
+        return False
+    for pair in product(state.equations.level_equations, others):
+        exchanged = jacobian.copy()
+        exchanged[list(pair)] = jacobian[list(pair[::-1])]
+        if is_symmetric(exchanged) and exchanged.diagonal().all():
+            return True
+    return False
 
 
 def require_sound(state: State) -> None:
