@@ -310,3 +310,11 @@ def test_keywords_mean_the_same_parameters_as_without_given(keys, options):
     second = esteq.fit(lambda d, t: psi(d, t, t["m"]), df, init=init, given={"m": first}, **options)
     assert_allclose(second.params, known.params)
     assert_allclose(pickle.loads(pickle.dumps(second)).with_cov("HC0").se, second.se)
+
+
+def test_a_threshold_on_a_column_of_the_clusters_is_no_tie():
+    g = np.repeat(np.arange(1000), 10)
+    u = np.random.default_rng(0).normal(size=1000)[g]
+    mean = esteq.fit(lambda u, m: u - m, u, init=0, cluster=g)
+    below = esteq.fit(lambda u, t: (u <= t["m"]) - t["p"], u, init={"p": 0.5}, given={"m": mean})
+    assert_allclose(below.se, np.sqrt((1 / 4 - 1 / (2 * np.pi)) / 1000), rtol=0.15)

@@ -270,3 +270,24 @@ def test_pickles_and_stacks():
     assert str(loaded) == str(ours)
     assert_same(loaded.with_cov(cluster=labels["unit"]), explicit.with_cov(cluster=labels["unit"]))
     assert_allclose(loaded.effects["time"], ours.effects["time"], atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["least squares", "other signs", "instruments", "two stages"])
+def test_the_degrees_of_freedom_of_cr2_are_those_with_dummies(kind):
+    rng, g = np.random.default_rng(2), np.repeat(np.arange(12), 15)
+    z, v, e = rng.normal(size=(3, 180))
+    x, ones, d = z + v, np.ones(180), 1.0 * (z > 0.5)
+    y = x + v + e
+    columns = {"least squares": (x, x, ones), "other signs": (x, -x, ones), "instruments": (x, z, ones)}
+    x, own, of_level = columns.get(kind, (d, d, 1 - d))
+
+    def absorbed(t):
+        r = y - t["b"] * x - t["f"]
+        return {"b": own * r, "f": of_level * r}
+
+    def dummies(b):
+        r = y - b[0] * x - np.eye(12)[g] @ b[1:]
+        return own * r, np.eye(12)[g] * (of_level * r)[:, None]
+
+    fit = esteq.fit(absorbed, init={"b": 0, "f": esteq.Effects(g)}, cov="CR2", cluster=g)
+    assert_allclose(fit.df, esteq.fit(dummies, init=np.zeros(13), cov="CR2", cluster=g).df[0], 1e-6)

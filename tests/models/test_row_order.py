@@ -112,6 +112,7 @@ def test_a_lag_reads_time_as_the_covariances_do(clock):
 
 @pytest.mark.parametrize("frame", [PANEL, PANEL.sort_values("year")])
 def test_effects_and_repeated_times_show_that_there_are_units(frame):
+    frame = frame.assign(year=frame.year - 2000)
     with pytest.raises(InputError, match="from one level of the effects into another"):
         esteq.ols("y ~ I(x.diff()) | firm + year", frame)
     with pytest.raises(InputError, match="times repeat"):
@@ -129,7 +130,7 @@ def test_autocorrelated_errors_start_again_in_each_cluster(rho):
     with pytest.raises(InputError, match="sort the rows"):
         esteq.ols("y ~ x", frame.sort_values("year"), ar1=rho, cluster="firm")
     with pytest.raises(esteq.CovarianceError, match="one series"):
-        esteq.ols("y ~ x", frame, ar1=rho).with_cov(cluster="firm")
+        esteq.ols("y ~ x", frame.drop(columns="year"), ar1=rho).with_cov(cluster="firm")
 
 
 def test_variances_and_new_strata_in_another_order_are_refused():
@@ -171,3 +172,31 @@ def test_hac_takes_rows_that_no_date_contradicts_in_either_direction(frame):
     expected = esteq.ols("y ~ x", shuffled(SERIES.assign(day=DAYS)), cov=HAC(lags=3, time="day")).se
     for rows in frame, frame[::-1]:
         assert_allclose(esteq.ols("y ~ x", rows, cov=HAC(lags=3)).se, expected)
+
+
+@pytest.mark.parametrize(
+    "frame", [PANEL, PANEL.set_index(["firm", "year"]), pl.DataFrame(PANEL.to_dict("list"))]
+)
+@pytest.mark.parametrize("formula", [BARE, "y ~ C(firm) + lag(x, 3)", "y.diff() ~ x.diff()"])
+def test_years_that_begin_again_show_a_panel(frame, formula):
+    with pytest.raises(InputError, match="begins again"):
+        esteq.ols(formula, frame)
+
+
+def test_a_panel_is_one_series_only_if_the_user_says_so():
+    with pytest.raises(InputError, match="begins again"):
+        esteq.ols("y ~ x", PANEL, ar1=0.5)
+    assert esteq.ols("y ~ lag(x, by=None, time=None)", PANEL).nobs == 119
+    months = SERIES.assign(year=2000 + np.arange(120) // 12, month=np.arange(120) % 12 + 1)
+    assert esteq.ols(BARE, months).nobs == 119
+
+
+@pytest.mark.parametrize(
+    "times", [np.arange(1900, 2020), pd.date_range("2000-01-01", periods=120, freq="QS")]
+)
+def test_one_series_may_not_skip_a_year_or_a_quarter(times):
+    whole = SERIES.assign(time=times)
+    assert esteq.ols(BARE, whole).nobs == 119
+    with pytest.raises(InputError, match="skips"):
+        esteq.ols(BARE, whole.drop(index=50))
+    assert esteq.ols(BARE, SERIES.assign(time=DAYS).drop(index=50)).nobs == 118  # a holiday

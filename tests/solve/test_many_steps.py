@@ -71,3 +71,18 @@ def test_a_jump_in_what_was_given_counts_beside_effects():
     fit = esteq.fit(absorbed, u, x, init={"slope": 0, "site": esteq.Effects(site)}, **options)
     other = esteq.fit(explicit, u, x, dummies, init={"slope": 0, "site": np.zeros(10)}, **options)
     assert_allclose(fit.se[0], other.se[0], 0.05)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rank_regression_without_a_record_has_its_asymptotic_error(seed):
+    from scipy.stats import rankdata
+
+    rng, n = np.random.default_rng(seed), 400
+    x = rng.normal(size=n)
+    y = x + rng.normal(size=n)
+
+    def wilcoxon(x, y, b):
+        return (x - x.mean()) * (rankdata(y - b * x) / (n + 1) - 0.5)
+
+    fit = esteq.fit(wilcoxon, x, y, init=0, influence_rows=True)
+    assert_allclose(fit.se, np.sqrt(np.pi / 3 / n), rtol=0.3)

@@ -743,3 +743,21 @@ def test_printing_a_mean_does_not_keep_it_from_being_stacked():
         return y - (x - x.mean()) - b
 
     assert_allclose(esteq.fit(psi, y, x, init=0.0).se, y.std() / n**0.5)
+
+
+def test_sums_inside_clusters_must_know_of_freq():
+    rng = np.random.default_rng(0)
+    g, counts = np.arange(120) // 4, rng.integers(1, 6, size=120)
+    x = rng.normal(size=120)
+    y = x + rng.normal(size=120) + rng.normal(size=30)[g]
+
+    def within(y, x, g, n, b):
+        x, y = (u - (np.bincount(g, n * u) / np.bincount(g, n))[g] for u in (x, y))
+        return x * (y - b * x)
+
+    with pytest.raises(esteq.PsiError, match="count each row once"):
+        esteq.fit(within, y, x, g, np.ones(120), init=0, cluster=g, freq=counts)
+    fit = esteq.fit(within, y, x, g, counts, init=0, cluster=g, freq=counts)
+    y, x, g = (np.repeat(column, counts) for column in (y, x, g))
+    oracle = esteq.ols(y, x, absorb=[g], cluster=g)
+    np.testing.assert_allclose([fit.params, fit.se], [oracle.params, oracle.se])

@@ -11,13 +11,14 @@ from esteq._types import Array
 from esteq.effects.profile import Profiled
 from esteq.errors import CovarianceError
 from esteq.linalg.rank import SVD
-from esteq.solve.jumps import find_jump, is_tied, search_directions
+from esteq.solve.jumps import Jump, find_jump, is_tied, search_directions
 from esteq.solve.reweighted import reweighted_root
 from esteq.solve.root import Root
 from esteq.system.system import Sums, System
 
 _REACH = 2  # standard errors of the given estimates, within which ψ is searched for jumps, and secants start
 _BANDWIDTH_RATE = 0.3  # a secant spans n to this power of errors, as it does for a fit's own bread
+_LARGE_JUMP = 0.3  # of the change within reach; with three steps there or fewer, no slope describes them
 
 
 def widened(root: Root, places: Array) -> System:
@@ -75,8 +76,18 @@ def _count_jumps(system: System, beta: Array, reaches: list[Array], sums: Sums |
     if route.may_jump:
         for reach in reaches:
             if jump := find_jump(system, beta, reach, sums=sums):
-                return np.array([1, (jump.before != jump.after).any() and is_tied(system, jump)])
+                is_single = (jump.before != jump.after).any()
+                return np.array(
+                    [1, is_single and is_tied(system, jump) and _is_large(system, jump, beta, reach)]
+                )
     return np.zeros(2, int)
+
+
+def _is_large(system: System, jump: Jump, beta: Array, reach: Array) -> bool:
+    """Whether one jump is much of all the change within reach. That of one cluster among many is not."""
+    gap = abs(system.total(jump.after) - system.total(jump.before))
+    change = abs(system.total(beta + reach) - system.total(beta - reach))
+    return bool((gap > _LARGE_JUMP * change)[jump.equations].any())
 
 
 def is_unread(root: Root, places: Array, axes: Array) -> bool:

@@ -20,6 +20,8 @@ def working_covariance(influence: Influence) -> Array | None:
     """A⁻¹MA⁻ᵀ, if there may be such an M. The caller confirms it cluster by cluster."""
     if not isinstance(information := influence.information(), str):
         return information
+    if not influence.may_be_gradient():
+        return None
     scores, k = influence.scores, influence.k
     there = scores.own_equations(k)
     live, back = ~scores.deterministic(there), np.linalg.inv(there)

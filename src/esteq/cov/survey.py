@@ -116,6 +116,11 @@ class Survey(Sandwich):
             notes += (
                 "Each copy under freq= counts as a unit that was drawn. Sampling weights go in weights=.",
             )
+        if data.weights is None and np.ptp(stages[0].shares) > CERTAIN:
+            notes += (
+                "The strata were sampled at different rates, but the fit has no weights=, so it does not estimate "
+                "the population's value. Weights are not derived from fpc.",
+            )
         rank, df = next((pair for stage in stages if (pair := _df(stage, data))[0]), (np.inf, np.inf))
         sizes, corrected = stages[0].sizes, self.fpc or self._role("fpc", data)
         description = (

@@ -48,6 +48,11 @@ def comparable(values: Array, what: str) -> Array:
         ) from None
 
 
+def are_calendar(times: Array) -> bool:
+    """Whether distinct numbers in order could be years, however far apart, or spell dates."""
+    return bool(times[0] > _FIRST_YEAR and times[-1] < _LAST_YEAR) or spelt_dates(times) is not None
+
+
 def are_years(times: Array) -> bool:
     """Whether distinct numbers in order could be successive years, or equal parts of them."""
     steps = np.diff(times)

@@ -18,7 +18,8 @@ from esteq._types import Array
 from esteq.effects.chunks import Chunk, LevelSums, Term
 from esteq.effects.columns import distinct, identity, is_zero
 from esteq.linalg.cross_table import ByLevel, CrossTable, Weight
-from esteq.linalg.tolerances import ROUNDING
+from esteq.linalg.matrices import or_one
+from esteq.linalg.tolerances import ASYMMETRY, ROUNDING
 
 Weights = dict[tuple[int, int], Weight]  # of the cells of D, for each pair of factors
 
@@ -77,6 +78,19 @@ class BorderedBread:
     @property
     def symmetric(self) -> bool:
         return self.across is self.down and self.table.symmetric
+
+    @property
+    def may_be_gradient(self) -> bool:
+        """Whether recombining β's equations, or adding a factor's to them, could make the two borders alike."""
+        if self.symmetric or not self.table.symmetric:
+            return self.symmetric
+        for down, across, diagonal in zip(self.down, self.across, self.table.diagonals, strict=True):
+            span = np.column_stack([down, diagonal])
+            span = span / or_one(np.linalg.norm(span, axis=0))
+            missed = across - span @ np.linalg.lstsq(span, across)[0]
+            if (np.linalg.norm(missed, axis=0) > ASYMMETRY * np.linalg.norm(across, axis=0)).any():
+                return False
+        return True
 
     def solve(self, totals: ByLevel, tolerance: float, floor: float, near: BorderedBread | None) -> ByLevel:
         """D⁻¹ of the levels' totals. U comes in the same solve, and then V, unless they are within the tolerance.

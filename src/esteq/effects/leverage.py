@@ -203,6 +203,9 @@ class Widened(Influence):
         right, left = (np.pad(x, ((0, self._extra), (0, 0))) for x in (found.right, found.left))
         return found._replace(right=right, left=left)
 
+    def may_be_gradient(self) -> bool:
+        return self.narrow.solution.state.bread.may_be_gradient
+
     def information(self) -> Array | str:
         information = self.narrow.information()
         if not self.narrow.solution.state.bread.symmetric and not isinstance(information, str):

@@ -19,7 +19,10 @@ _LATENT = {
 def _category(y: Array, count: int) -> Array:
     """One, and NaN where y is not among 0, 1, ..., count − 1."""
     if y.dtype.kind not in "biuf":
-        raise InputError("The categories must be coded 0, 1, 2, ...; use np.unique(y, return_inverse=True).")
+        raise InputError(
+            "The categories must be coded 0, 1, 2, ... in their order. Pass y.cat.codes for a categorical, or "
+            "pd.Categorical(y, ['low', 'middle', 'high']).codes for text."
+        )
     return np.where((y >= 0) & (y < count) & (y == np.floor(y)), 1.0, np.nan)
 
 

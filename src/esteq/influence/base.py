@@ -132,6 +132,10 @@ class Influence:
         """The same with further directions, if this covariance needs the leverage of absorbed parameters."""
         return None
 
+    def may_be_gradient(self) -> bool:
+        """False if equations that have been partialled out of these show that ψ is none, however it is recombined."""
+        return True
+
     def design(self) -> Any:
         """Where rows have no Jacobians, a matrix whose leverage stands in for theirs, if there is one.
 

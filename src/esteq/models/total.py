@@ -117,7 +117,7 @@ def _named_columns(names: Any, data: Any) -> dict[str, Any]:
     if isinstance(names, Real):
         return {"total": np.full(frame.rows.n, names)}
     if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
-        raise InputError("Beside a frame, total takes the name of a column or a list of names.")
+        return {str(getattr(names, "name", None) or "total"): frame.column(names, "values")}
     columns = {}
     for name in listed:
         if not is_categorical(column := frame.labels(name)):

@@ -39,6 +39,10 @@ _SOLVED = 1e-3  # of its change over the reach; a constant equation that is smal
 
 # Short secants on both sides, as shares of the reach. Fine steps must show in all of them.
 _SHORT_SECANTS = (1e-2, -1e-2, 1e-3, -1e-3)
+_UNEVEN = (
+    1e-4  # the relative error of differences that cross a few steps, as of ranks; a smooth ψ leaves far less
+)
+_BELOW_DIFFERENCES = 1e-4  # takes those secants inside one such step
 _LONGER_SECANT = 0.2  # on each side
 _PIECES = 8  # of that secant, at whose ends the derivative is taken; so many that two kinks seldom share one
 # A slope that is off by so many times what the others are, and by a third of its size, is at no kink.
@@ -162,15 +166,18 @@ def _on_rows(system: System, rows: Array) -> System:
 
 def _by_slope(system: System, beta: Array, reach: Array, among: Array, sums: Sums) -> Jump | None:
     """Steps too fine or too many to be found one by one add up to a slope that the derivative lacks."""
-    total, jacobian, meat, _ = sums
+    total, jacobian, meat, error = sums
     step, spread = np.linalg.lstsq(system.directions, reach)[0], np.sqrt(meat.diagonal())
     rounding = _ROUNDING_OF_PSI * (spread + abs(jacobian) @ system.magnitude(beta)) + EPS * spread.max()
     slope, size = jacobian @ step, abs(jacobian) @ abs(step)
     allowed = _UNEXPLAINED * size + rounding
 
-    # The finest steps show in every short secant, and a kink near `beta` on one side only. Differences see them too.
-    stepped = among & system.route.exact
-    for share in _SHORT_SECANTS:
+    # The finest steps show in every short secant, and a kink near `beta` on one side only. Differences see them
+    # too, and are then accurate, or else uneven. Secants that are shorter still tell why.
+    stepped, shorter = among & system.route.exact, 1.0
+    if not system.route.exact and error is not None:
+        stepped, shorter = among & (abs(error) @ abs(step) > _UNEVEN * size), _BELOW_DIFFERENCES
+    for share in shorter * np.array(_SHORT_SECANTS):
         if stepped.any():
             stepped = stepped & (abs((system.total(beta + share * reach) - total) / share - slope) > allowed)
     if stepped.any():

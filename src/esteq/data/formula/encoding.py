@@ -105,11 +105,13 @@ class Evaluated:
                 )
 
     def require_time_order(self) -> None:
-        """Refuse a lag without `time=`, if the rows are seen to be out of order."""
+        """Refuse a lag without `time=`, if the rows are seen to be out of order, or to be several series."""
         remedy = (
             "name the time, as in lag(x, by=firm, time=year). If the row before is meant, write time=None."
         )
         for values in () if is_reviving() else self.values.values():
+            for reach in values.reads.lags:
+                reach.require_one_series(self.frame)
             for reach, units in values.reads.untimed:
                 reach.require_time_order(self.frame, units, remedy)
 
@@ -170,8 +172,9 @@ class Evaluated:
         """A factor that is used as it stands, such as an outcome or an offset."""
         column = self.values[factor.text].column
         if isinstance(column, pd.Categorical) or column.dtype == object:
+            kind = "categories" if isinstance(column, pd.Categorical) else "values"
             raise InputError(
-                f"{factor.text!r} must hold numbers, not values such as {column[0]!r}. Convert it first."
+                f"{factor.text!r} must hold numbers, not {kind} such as {str(column[0])!r}. Convert it first."
             )
         return column.astype(float, copy=False)
 

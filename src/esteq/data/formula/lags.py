@@ -13,7 +13,7 @@ import pandas as pd
 from esteq._types import Array
 from esteq.data.formula.frame import Column, Frame, plain
 from esteq.data.rows import Rows
-from esteq.data.times import are_years, comparable, count_steps, spelt_dates
+from esteq.data.times import are_calendar, are_years, comparable, count_steps, spelt_dates
 from esteq.errors import InputError
 
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
@@ -105,39 +105,47 @@ class Reach(NamedTuple):
                 f"{rows.label(int(used[crosses.argmax()]))}. {WITHIN_UNITS}"
             )
 
+    def require_one_series(self, frame: Frame, remedy: str = WITHIN_UNITS) -> None:
+        """Refuse to read across a place where dates or years begin again, as they do for each unit of a panel."""
+        for name, column in _columns(frame, np.arange(min(frame.rows.n, _FIRST_LOOK)), _begins_again):
+            if (self._advances(_as_times(column)) < 0).any():
+                raise InputError(
+                    f"{self.step} takes the rows for one series, but {name} begins again, as in a panel. {remedy}"
+                )
+
     def require_time_order(self, frame: Frame, units: Array, remedy: str) -> None:
         """Refuse to take the order of each unit's rows for that of time, where the frame says otherwise.
 
         It does so if it has columns that could be the time, and the rows follow none of them. Without such a
-        column, the rows must follow the index, or any column by which they may have been sorted. In a panel, a
-        period that a unit skips is refused too, as the row before it may be meant or may not.
+        column, the rows must follow the index, or any column by which they may have been sorted. A period that is
+        skipped is refused too, as the row before it may be meant or may not; but one series may skip days.
         """
         order = np.argsort(units, kind="stable")[: np.sum(~np.isnan(units))]
         is_panel, first = units[order].any(), order[:_FIRST_LOOK]
-        followed: list[tuple[str, Array, bool]] = []
-        others: list[tuple[str, Array, bool]] = []
+        followed: list[tuple[str, Array, Any]] = []
+        others: list[tuple[str, Array, Any]] = []
         skipping = []
         for name, column in _could_be_times(frame, first, units[first]):
             if len(advances := self._advances(times := _as_times(column))):
-                (followed if (advances > 0).all() else others).append((name, times, column.dtype.kind == "M"))
-        for name, times, are_dates in followed:
-            evenness = _evenness(times[order], units[order], are_dates)
+                (followed if (advances > 0).all() else others).append((name, times, column.dtype))
+        for name, times, dtype in followed:
+            evenness = _evenness(times[order], units[order], dtype.kind == "M")
             numbers_the_rows = np.isin(times - np.arange(len(times)), (0, 1)).all()
             if evenness > _MOSTLY and not numbers_the_rows:
-                if evenness == 1 or not is_panel:
+                if not (_skips_months(times[order], units[order], dtype) or (is_panel and evenness < 1)):
                     return
                 skipping.append(name)
         against = [
             name
-            for name, times, are_dates in others
-            if _evenness(times[order], units[order], are_dates) > _MOSTLY
+            for name, times, dtype in others
+            if _evenness(times[order], units[order], dtype.kind == "M") > _MOSTLY
         ]
         index = frame.rows.index
         if not (against or followed) and index is not None and index.dtype.kind in "iu":
             against += ["the index"] if (self._advances(index.to_numpy(float)) < 0).any() else []
         if skipping:
             raise InputError(
-                f"{self.step} takes a unit's row before for its period before, but {skipping[-1]} skips some. "
+                f"{self.step} takes the row before for the period before, but {skipping[-1]} skips some. "
                 f"Add the missing rows, or {remedy}"
             )
         if against:
@@ -177,25 +185,58 @@ def _is_calendar(column: Any) -> bool:
     return len(times) > _FEWEST_STEPS and (spelt_dates(times) is not None or are_years(times))
 
 
-def _could_be_times(
-    frame: Frame, first: Array, units: Array, wanted: Callable[[Any], bool] = lambda column: True
-) -> Iterator[tuple[str, Column]]:
-    """The columns, and the index unless it just numbers the rows, with no repeat in the `first` rows of a unit."""
+def _begins_again(column: Any) -> bool:
+    """Whether a column holds dates or years that mostly go on to the next of them, and sometimes go back."""
+    times = _as_times(column)
+    clock, places = np.unique(times[np.isfinite(times)], return_inverse=True)
+    steps = np.diff(places)
+    if len(steps) < _FEWEST_STEPS or (steps == 1).mean() < _MOSTLY or steps.min() >= 0:
+        return False
+    return are_calendar(clock) if column.dtype.kind in "iuf" else _is_calendar(column)
+
+
+def _skips_months(times: Array, units: Array, dtype: Any) -> bool:
+    """Whether these are years, quarters or months, of which a unit lacks one between two others."""
+    clock = np.unique(times[known := np.isfinite(times)])
+    if dtype.kind != "M" and not are_calendar(clock):
+        return False
+    counts, step = count_steps(
+        clock.astype(np.int64).view("M8[us]") if dtype.kind == "M" else clock, "A time"
+    )
+    if "month" not in step and (step or dtype.kind == "M"):
+        return False
+    steps = _steps(counts[clock.searchsorted(times[known])], units[known])
+    return bool((steps > steps.min()).any())
+
+
+def _columns(frame: Frame, first: Array, wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Column]]:
+    """The columns and the levels of the index that are `wanted`, as their `first` rows show."""
     index = frame.rows.index
     if index is not None and (any(index.names) or index.dtype.kind not in "iu"):
         for level in range(index.nlevels):
-            if wanted(column := Frame({"level": index.get_level_values(level)})["level"]):
+            if wanted((column := Frame({"level": index.get_level_values(level)})["level"])[first]):
                 yield "the index", column
     head, whole = frame.only(first), frame.only(None)
     for name in frame.names:
         try:
-            if not wanted(head[name]):
-                continue
-            times = _as_times(head[name])
+            is_wanted = wanted(head[name])
         except (TypeError, ValueError):  # it holds lists, records or the like
             continue
-        if _steps(times[np.lexsort([times, units])], units).all() and not np.isnan(times).all():
+        if is_wanted:
             yield repr(name), whole[name]
+
+
+def _could_be_times(
+    frame: Frame, first: Array, units: Array, wanted: Callable[[Any], bool] = lambda column: True
+) -> Iterator[tuple[str, Column]]:
+    """Those with no repeat in the `first` rows of a unit."""
+
+    def could_be(column: Any) -> bool:
+        if not wanted(column) or np.isnan(times := _as_times(column)).all():
+            return False
+        return bool(_steps(times[np.lexsort([times, units])], units).all())
+
+    return _columns(frame, first, could_be)
 
 
 def _as_times(column: Any) -> Array:
@@ -205,6 +246,7 @@ def _as_times(column: Any) -> Array:
         are_periods = column.ordered or all(_SPELT_PERIOD.fullmatch(str(level)) for level in levels)
         return np.where(are_periods & (column.codes >= 0), column.codes, np.nan)
     values = plain(column)
+    values = values.astype("M8[us]") if values.dtype.kind == "M" else values
     return np.where(pd.isna(values), np.nan, values.astype(float))
 
 

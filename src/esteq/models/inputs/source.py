@@ -75,7 +75,9 @@ class Source(Selection):
         units[self.positions] = series
         units = pd.Series(units).ffill().bfill().to_numpy()  # a dropped row still shows its period
         if not is_reviving():
-            Reach(what, others).require_time_order(self.frame, units, remedy)
+            reach = Reach(what, others)
+            reach.require_one_series(self.frame, "Name the units as cluster=.")
+            reach.require_time_order(self.frame, units, remedy)
 
     def changed(self, values: Mapping[str, Any]) -> Scenario:
         """The kept rows, had some columns held these values: one for all, or one for each of the frame's."""

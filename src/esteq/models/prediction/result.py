@@ -21,6 +21,7 @@ from esteq.linalg.matrices import dense, times
 from esteq.linalg.tolerances import EPS, NEGLIGIBLE_PART
 from esteq.models.base import ModelFit
 from esteq.models.inputs.over_rows import by_row, predicts, summed
+from esteq.models.inputs.sample import Sample
 from esteq.models.prediction import scenarios
 from esteq.models.prediction.averaging import Averaging
 from esteq.results.derived.linearised import HELD_BY_DEFAULT, HELD_REGRESSORS
@@ -64,6 +65,11 @@ class Regression(ModelFit):
     def _outcome(self) -> Array:
         return self._sample.y
 
+    @property
+    def _counting(self) -> Sample:
+        """The sample in which only the rows of `nobs` count."""
+        return self._sample
+
     @cached_property
     @by_row
     def fitted(self) -> Array:
@@ -105,6 +111,7 @@ class Regression(ModelFit):
         ----------
         at : dict, optional
             A list of values gives an estimate for each; several lists, one for each combination.
+            A Series with the rows of the data gives each row its own value.
         by : column, or names of columns, optional
             Average within each of these groups of rows.
         unconditional : bool, optional
@@ -118,7 +125,7 @@ class Regression(ModelFit):
         >>> fit.average_prediction({"g": ["a", "b"]}).params
         array([1.5, 5.5])
         """
-        points, title = scenarios.grid(at), "Average predictions"
+        points, title = scenarios.grid(self._sample, at), "Average predictions"
         if not self._is_unconditional(unconditional) and by is None:
             table, size = self._totals_at([point for _, point in points])
             means = self._averages(
@@ -181,7 +188,7 @@ class Regression(ModelFit):
         array([2.7])
         """
         self._sample.require_all_rows("marginal_effects")
-        points = scenarios.grid(at)
+        points = scenarios.grid(self._sample, at)
         differences = (
             (f"{name}, {where}" if len(points) > 1 else name, [(*high, span), (*low, -span)])
             for where, point in points

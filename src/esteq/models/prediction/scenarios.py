@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from esteq._types import Array
-from esteq.data.arrays import Table, as_data, as_numbers, is_sparse
+from esteq.data.arrays import Table, as_data, as_numbers, is_sparse, library
 from esteq.data.labelled import position
+from esteq.data.lazy import if_at_hand
 from esteq.data.rows import Rows, pandas_index
 from esteq.errors import InputError, listing, unknown
 from esteq.linalg.matrices import dense
@@ -77,6 +78,11 @@ def _new_matrix(sample: Sample, new: Any) -> Any:
     """Rows of X. Where its columns have names, those of a frame or of one row are matched with them."""
     labels, width = sample.designs["X"].labels, sample.X.shape[1]
     if labels and isinstance(table := as_data(new), Table):
+        if absent := [label for label in labels if label not in table.columns]:
+            raise InputError(
+                f"The new data lack {listing(absent)}. This model was given a design matrix and no formula, so "
+                "give new rows with the columns of that matrix."
+            )
         new = table.select(labels)
     X = as_matrix(new, "The new data").X
     if np.ndim(new) == 1 and width > 1:
@@ -111,7 +117,8 @@ def setting(sample: Sample, values: Mapping[str, Any]) -> Setting:
     values = _with_related_columns(sample.designs["X"].labels or (), values)
     X = sample.X.tolil() if is_sparse(sample.X) else sample.X.astype(float)
     for name, value in values.items():
-        X[:, [known.index(name)]] = as_numbers(np.broadcast_to(value, sample.rows.n), name)[:, None]
+        column = sample.selection.align(value, name) if np.ndim(value) else np.full(sample.rows.n, value)
+        X[:, [known.index(name)]] = as_numbers(column, name)[:, None]
     return X.tocsr() if is_sparse(X) else X, sample.offset
 
 
@@ -136,16 +143,29 @@ def _with_related_columns(labels: Sequence[str], values: Mapping[str, Any]) -> d
     return {**related, **values}
 
 
-def grid(at: Mapping[str, Any] | None) -> list[tuple[str, dict[str, Any]]]:
-    """Each combination of the values in `at`, under its name."""
-    at = {} if at is None else at
+def grid(sample: Sample, at: Any) -> list[tuple[str, dict[str, Any]]]:
+    """Each combination of the values in `at`, under its name. A Series with the data's rows is one choice."""
+    at = {} if at is None else at if pandas_index(at) is None or np.ndim(at) > 1 else dict(at)
     if not isinstance(at, Mapping):
-        raise InputError(f"at must be a dict of columns and values, such as {{'dose': [0, 1]}}; got {at!r}.")
-    choices = (list(value) if np.ndim(value) else [value] for value in at.values())
+        raise InputError(
+            f"at must be a dict of columns and values, such as {{'dose': [0, 1]}}, or a Series such as "
+            f"frame[columns].mean(); got {at!r}."
+        )
+    rows = if_at_hand(lambda: sample.given.n)
+    by_row = {name for name, x in at.items() if library(x) and np.shape(x) == (rows,)}
+    if functions := [name for name, value in at.items() if callable(value)]:
+        raise InputError(f"at has a function for {listing(functions)}. Give a Series with each row's value.")
+    choices = (list(x) if np.ndim(x) and name not in by_row else [x] for name, x in at.items())
     points = [dict(zip(at, values, strict=True)) for values in product(*choices)]
     if not points:
         raise InputError("at has an empty list of values.")
-    return [(", ".join(f"{name} = {value}" for name, value in point.items()), point) for point in points]
+
+    def words(point: Mapping[str, Any]) -> str:
+        return ", ".join(
+            f"{name} as given" if name in by_row else f"{name} = {x}" for name, x in point.items()
+        )
+
+    return [(words(point), point) for point in points]
 
 
 def contrasts(
@@ -195,7 +215,7 @@ def _values(sample: Sample, name: str) -> tuple[Any, list[Any] | None]:
     return values, np.array([0, 1], used.dtype).tolist() if np.isin(used, (0, 1)).all() else None
 
 
-def _neighbours(sample: Sample, name: str, values: Array, at: float | None = None) -> tuple[Array, Array]:
+def _neighbours(sample: Sample, name: str, values: Array, at: Any = None) -> tuple[Array, Array]:
     """Points just above and below each value, or `at`, between which every term is as good as straight."""
     source, encoding = sample.source, sample.designs["X"].encoding
     factors = [] if source is None else [*encoding.factors, *source.offsets]
@@ -203,7 +223,7 @@ def _neighbours(sample: Sample, name: str, values: Array, at: float | None = Non
     lagged = any(factor.looks_along_rows for factor in factors)
     used = (values if source is None or lagged else source.take(values)).astype(float)
     least, most, spread = np.nanmin(used), np.nanmax(used), np.nanstd(used)
-    centre = values.astype(float) if at is None else np.full(len(values), float(at))
+    centre = values.astype(float) if at is None else np.full(len(values), at, float)
     if source is None or not factors:
         return centre + STEP * spread, centre - STEP * spread
 

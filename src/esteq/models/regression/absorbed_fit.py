@@ -21,7 +21,7 @@ from esteq.models.inputs.absorb_keyword import ABSORB, to_absorb
 from esteq.models.inputs.sample import Sample
 from esteq.models.prediction.averaging import Averaging
 from esteq.models.prediction.result import Regression
-from esteq.models.prediction.scenarios import NewRows, to_predict
+from esteq.models.prediction.scenarios import NewRows, grid, to_predict
 from esteq.models.regression.absorbed import fitted_effect, slopes_of
 from esteq.results.estimate import Estimate
 from esteq.results.kinds.from_influence import InfluenceEstimate
@@ -182,7 +182,7 @@ class AbsorbedFit(Regression):
     ) -> Estimate:
         """As without effects. Each row keeps its own, and singletons and separated rows count."""
         self._sample.require_all_rows("average_prediction with absorbed effects")
-        self._require_apart(at if isinstance(at, Mapping) else ())
+        self._require_apart(grid(self._sample, at)[0][1])
         return super().average_prediction(at, by=by, unconditional=unconditional)
 
     @checks_keywords
@@ -198,8 +198,23 @@ class AbsorbedFit(Regression):
         encoding = self._sample.designs["X"].encoding
         if variables is None and encoding is not None:
             variables = [name for name in encoding.regressors if name not in self._in_effects]
-        self._require_apart([*([variables] if isinstance(variables, str) else variables or ()), *(at or ())])
-        return super().marginal_effects(variables, at=at, by=by, unconditional=unconditional)
+        names = [variables] if isinstance(variables, str) else list(variables or ())
+        self._require_apart([*names, *grid(self._sample, at)[0][1]])
+        effects = super().marginal_effects(variables, at=at, by=by, unconditional=unconditional)
+        if encoding is None or not (fixed := [name for name in names if self._is_absorbed(name)]):
+            return effects
+        note = (
+            f"The effects absorb the main effect of {listing(fixed)}, which the data then cannot tell. What is "
+            "shown is only the part that acts through interactions."
+        )
+        return effects._replace(_notes=(*effects._notes, note))
+
+    def _is_absorbed(self, name: str) -> bool:
+        """Whether a variable of the formula is constant within the levels of some factor."""
+        column: Any = self._sample.selection.align(name, name)
+        values = np.asarray(getattr(column, "codes", column))[:, None]
+        factors = (factor.effects.groups for factor in self._sample.absorbed.values() if factor.slope is None)
+        return not all(groups.differs_within(values).any() for groups in factors)
 
     def _gradient(self, X: Any, slopes: Array, over: Averaging) -> Array:
         """That in β, followed by the derivative in each row's effect."""

@@ -85,6 +85,14 @@ class IVFit(Regression):
         return squares / (self.nobs - estimated(self._root))
 
     @cached_property
+    def r2(self) -> float:
+        """1 − RSS/TSS, with TSS about the mean. It can be negative, since the estimates do not minimise RSS."""
+        sample = self._counting
+        sample.require_all_rows("The R² of iv")
+        total = sample.total((sample.y - sample.total(sample.y) / sample.total_mass) ** 2)
+        return 1 - sample.total(self.residuals**2) / total if total else np.nan
+
+    @cached_property
     def first_stage(self) -> dict[str, Test]:
         """For each endogenous regressor, the F test of the excluded instruments.
 

@@ -198,7 +198,8 @@ def _least(gaps: Array, variances: Array, z: float) -> float:
     gaps, variances = gaps @ mixes, np.einsum("ia,jb,ijkl->abkl", mixes, mixes, variances)
     # With errors of constant variance the least is LIML's eigenvalue, whose vector is the start.
     typical = Bread(np.einsum("iikl", variances / np.einsum("iikk->i", variances)[:, None, None, None]))
-    axes = eigh(gaps.T @ typical.solve(gaps), np.einsum("lk,ijkl", typical.inverse, variances))[1]
+    explained, unexplained = gaps.T @ typical.solve(gaps), np.einsum("lk,ijkl", typical.inverse, variances)
+    axes = eigh(explained, explained + unexplained)[1]  # which exist even if some mix is fitted exactly
 
     def statistic(moves: Array) -> float:
         mix = axes @ np.append(1, moves)

@@ -231,6 +231,10 @@ def _setting(fit: CoxFit, point: Mapping[str, Any], rows: Array) -> Setting:
     """Some of the fit's rows, with other values in some columns. Those of the strata may be among them."""
     columns, sample, strata = _strata_columns(fit), fit._sample, fit._strata.codes[rows]
     if not point.keys().isdisjoint(columns):
+        if any(np.ndim(point.get(name, 0)) for name in columns):
+            raise InputError(
+                "at can set the strata to one value for all rows, or to each of a list of values."
+            )
         present, place = np.unique(strata, return_inverse=True)
         labels = [
             [point.get(name, own[code]) for code in present] for name, own in fit._strata.labels.items()
@@ -245,7 +249,7 @@ def _setting(fit: CoxFit, point: Mapping[str, Any], rows: Array) -> Setting:
 
 def standardised_survival(fit: CoxFit, times: Any, at: Mapping[str, Any] | None, over: Any) -> Estimate:
     times, rows = as_times(times), _population(fit, over)
-    settings = {name: _setting(fit, point, rows) for name, point in scenarios.grid(at)}
+    settings = {name: _setting(fit, point, rows) for name, point in scenarios.grid(fit._sample, at)}
     _require_followed(fit, times, np.concatenate([setting.strata for setting in settings.values()]))
     names = [named(name, time) for name, time in product(settings, time_names(times))]
     _require_room(fit, len(names))

@@ -20,10 +20,12 @@ from esteq.results.variances import Pooled
 def _matched(fits: Iterable[Estimate]) -> list[Estimate]:
     """The estimates of each imputation, in the order of the first."""
     given = list(fits) if np.iterable(fits) else []
-    if len(given) < 2 or not all(isinstance(fit, Estimate) for fit in given):
+    if len(given) < 2:
+        raise InputError("pool takes a list of two or more fits or estimates, one for each imputed data set.")
+    if others := [type(fit).__name__ for fit in given if not isinstance(fit, Estimate)]:
         raise InputError(
-            "pool takes a list of two or more fits or estimates, one for each imputed data set. Of survival "
-            "curves, pool .at(times) or .rmst(tau)."
+            f"pool takes esteq's fits or estimates, and got a {others[0]}. Select an estimate as fit[name]; pass "
+            "another library's model through esteq.sandwich; of survival curves, pool .at(times) or .rmst(tau)."
         )
     first = given[0]
     for number, fit in enumerate(given):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from esteq.compiler.plans.inspection import Constants, constants
 from esteq.compiler.plans.provenance import data_of
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.compiler.transforms.rowwise import Batched
+from esteq.data.arrays import is_sparse
+from esteq.data.base import Data
 from esteq.data.rows import is_nested
 from esteq.errors import CovarianceError, PsiError
 from esteq.linalg.matrices import dense
@@ -80,6 +82,14 @@ psi picks parts of the data with masks, and puts their rows side by side. The sa
 each part for one unit, and so on. If they are pairs, pass each part as an argument of its own. If they are arms, \
 keep every unit's row, as in a * (y - t[1]) and (1 - a) * (y - t[0])."""
 
+_COPIES_IN_GROUPS = """\
+psi combines rows inside clusters, and freq= says that each row stands for several. The sums in psi would count \
+each row once. Pass the counts to psi as data too, and weight those sums by them; or repeat the rows."""
+
+_ZERO_WEIGHTS = """\
+A row of weight zero is in no cluster, although psi still sees it. If psi combines rows inside clusters, drop such \
+rows from the data."""
+
 _SPLIT_UNITS = """\
 The rows of this fit are dependent within its clusters, which this covariance would treat as independent. Use \
 'model', 'CR0' to 'CR3', or a covariance that is given these clusters or larger ones."""
@@ -115,13 +125,29 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
             if isinstance(route, Recorded):
                 _check_subsets_of_closure(route, beta, groups)
             _check_transposed(route, beta, groups)
-        except PsiError:
+        except PsiError as error:
             if counts is not None and not route.psi.stacks_sums and (stacked := stacked_route(route, beta)):
                 raise weights_refusal(stacked) from None
+            if groups is not None and data.kept is not None:
+                error.add_note(_ZERO_WEIGHTS)
             raise
+        if route.may_mix and groups is not None and _hides_copies(route, data, closed):
+            try:
+                check(route, beta, None)  # type: ignore[arg-type]
+            except PsiError:
+                raise PsiError(_COPIES_IN_GROUPS) from None
         size_checks.require_unrepeated_size(route, beta, groups, data)
         if groups is not None:
             size_checks.require_fixed_size(route, beta, groups, counts)
+
+
+def _hides_copies(route: Equations, data: Data, closed: list[Any]) -> bool:
+    """Whether `freq` repeats rows, and ψ has no column by which it could know that."""
+    if data.freq is None or data.freq.max() <= 1:
+        return False
+    arrays = [array for value in (*route.psi.data, *closed) for array in held(value)]
+    tables = (np.asarray(x) for x in arrays if x.shape[0] == data.n and not is_sparse(x))
+    return not any((x.reshape(data.n, -1) == data.freq[:, None]).all(axis=0).any() for x in tables)
 
 
 def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> None:
