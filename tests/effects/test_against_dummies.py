@@ -272,13 +272,14 @@ def test_pickles_and_stacks():
     assert_allclose(loaded.effects["time"], ours.effects["time"], atol=1e-8)
 
 
-@pytest.mark.parametrize("kind", ["least squares", "other signs", "instruments", "two stages"])
+@pytest.mark.parametrize("kind", ["least squares", "other signs", "demeaned", "instruments", "two stages"])
 def test_the_degrees_of_freedom_of_cr2_are_those_with_dummies(kind):
     rng, g = np.random.default_rng(2), np.repeat(np.arange(12), 15)
     z, v, e = rng.normal(size=(3, 180))
     x, ones, d = z + v, np.ones(180), 1.0 * (z > 0.5)
     y = x + v + e
     columns = {"least squares": (x, x, ones), "other signs": (x, -x, ones), "instruments": (x, z, ones)}
+    columns["demeaned"] = x, x - (np.bincount(g, x) / 15)[g], ones
     x, own, of_level = columns.get(kind, (d, d, 1 - d))
 
     def absorbed(t):

@@ -266,6 +266,25 @@ def test_a_series_in_at_gives_each_row_its_own_value():
     assert_allclose(halved.params, fit.predict(frame.assign(x=frame.x / 2).dropna()).params.mean())
     with pytest.raises(esteq.InputError, match="index"):
         fit.average_prediction({"x": frame.x.sort_values()})
+    for other in frame.x.sort_values(), frame.x.dropna():
+        with pytest.raises(esteq.InputError, match="index"):
+            fit.marginal_effects("x", at={"x": other})
+
+
+@pytest.mark.parametrize(
+    ("term", "dropped"),
+    [
+        ("np.where(x.isna(), z > 0, x > 0)", range(10, 20)),
+        ("np.where(x.isna(), z, x)", range(10, 20)),
+        ("x.fillna(z)", range(10, 20)),
+        ("x.fillna(0) + (z > 0)", range(10, 30)),
+        ("x.isna() | (x > 0)", []),
+        ("np.where(x.notna(), z > 0, u > 0)", range(20, 30)),
+    ],
+)
+def test_a_term_that_fills_some_gaps_keeps_the_others(term, dropped):
+    frame = FRAME.assign(x=FRAME.x.mask(FRAME.index < 20), z=FRAME.z.mask(FRAME.index.isin(range(10, 30))))
+    assert set(range(120)) - set(esteq.ols(f"y ~ I({term})", frame).rows.tolist()) == set(dropped)
 
 
 def test_effects_at_the_means():

@@ -200,3 +200,15 @@ def test_one_series_may_not_skip_a_year_or_a_quarter(times):
     with pytest.raises(InputError, match="skips"):
         esteq.ols(BARE, whole.drop(index=50))
     assert esteq.ols(BARE, SERIES.assign(time=DAYS).drop(index=50)).nobs == 118  # a holiday
+
+
+def test_other_columns_of_one_series_do_not_make_it_a_panel():
+    level = np.linspace(1900, 2095, 120) - 9 * (np.arange(120) == 50)
+    clock = pd.to_datetime([f"{hour % 24}:00" for hour in range(120)], format="%H:%M")
+    assert esteq.ols(BARE, SERIES.assign(level=level, clock=clock)).nobs == 119
+
+
+def test_hac_refuses_a_shuffled_frame_unless_a_column_shows_it_sorted():
+    with pytest.raises(InputError, match="the index"):
+        esteq.ols("y ~ x", shuffled(SERIES.assign(t=range(120))), cov=HAC(3))
+    assert esteq.ols("y ~ x", shuffled(SERIES).assign(t=range(120)), cov=HAC(3)).nobs == 120

@@ -55,6 +55,10 @@ class ModelBased(Covariance):
         return "'model'"
 
     def estimate(self, influence: Influence) -> Variance:
+        if self.df <= 0:
+            raise CovarianceError(
+                "The model is saturated, so no rows are left to estimate its dispersion from."
+            )
         found = np.asarray(self.matrix(influence.source))
         matrix = found if found.ndim else found * _information(influence)
         return Variance(matrix, "model", self.description, self.df, self.notes)

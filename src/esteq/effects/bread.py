@@ -62,11 +62,14 @@ class BorderedBread:
         self.V: ByLevel = []
         self.tolerance = np.inf
 
+    def _noise(self, diagonal: Array) -> Array:
+        """The error in each column of a factor's border. The diagonals bound the squares of a symmetric one."""
+        return max(ROUNDING, self.table.noise) * np.sqrt(abs(self.corner.diagonal()) * abs(diagonal).max())
+
     def _is_mirrored(self, across: ByLevel) -> bool:
-        """Whether A_βαᵀ is A_αβ within its error. The squares of a symmetric border are bounded by the diagonals."""
-        allowed = max(ROUNDING, self.table.noise) ** 2 * abs(self.corner.diagonal())
+        """Whether A_βαᵀ is A_αβ within its error."""
         return all(
-            own is other or (np.square(own - other).sum(axis=0) <= allowed * abs(diagonal).max()).all()
+            own is other or (np.linalg.norm(own - other, axis=0) <= self._noise(diagonal)).all()
             for own, other, diagonal in zip(self.down, across, self.table.diagonals, strict=True)
         )
 
@@ -88,7 +91,8 @@ class BorderedBread:
             span = np.column_stack([down, diagonal])
             span = span / or_one(np.linalg.norm(span, axis=0))
             missed = across - span @ np.linalg.lstsq(span, across)[0]
-            if (np.linalg.norm(missed, axis=0) > ASYMMETRY * np.linalg.norm(across, axis=0)).any():
+            allowed = ASYMMETRY * np.linalg.norm(across, axis=0) + self._noise(diagonal)
+            if (np.linalg.norm(missed, axis=0) > allowed).any():
                 return False
         return True
 

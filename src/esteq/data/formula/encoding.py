@@ -65,6 +65,9 @@ class Evaluated:
         for factor in factors:
             if factor.fills_gaps:
                 absent[factor.text] = missing(whole[factor].column)
+                absent[factor.text] = absent[factor.text] | (
+                    not factor.looks_along_rows and whole[factor].gaps
+                )
             elif factor.looks_along_rows:
                 absent[factor.text] = np.broadcast_to(whole[factor].gaps, frame.rows.n)
             else:

@@ -63,6 +63,7 @@ class Syntax(NamedTuple):
     columns: dict[ast.AST, str]  # the nodes that name a column
     grouping: frozenset[str]  # the columns that only say which rows belong together
     calls: frozenset[str]
+    filled: frozenset[str]  # the columns in a call that says what becomes of missing values
 
 
 def _called(node: ast.Call) -> str:
@@ -155,7 +156,9 @@ def syntax(text: str) -> Syntax:
             case ast.Constant(value=str(name)) if node in groupers:
                 columns[node] = name
     grouping = set(columns.values()) - {name for node, name in columns.items() if node not in groupers}
-    return Syntax(tree, columns, frozenset(grouping), frozenset(map(_called, calls)))
+    fills = (call for call in calls if _called(call) in known.FILL_GAPS)
+    filled = {columns[node] for call in fills for node in ast.walk(call) if node in columns}
+    return Syntax(tree, columns, frozenset(grouping), frozenset(map(_called, calls)), frozenset(filled))
 
 
 @dataclass
@@ -204,7 +207,10 @@ class Evaluation:
     def __init__(self, text: str, frame: Frame, state: State, rows: Array | None) -> None:
         self.text, self.frame, self.state, self.rows = text, frame, state, rows
         self.syntax, self.reads = syntax(text), Reads()
-        self.tracks_gaps = not self.syntax.calls.isdisjoint(known.NEIGHBOURS)
+        has_lags = not self.syntax.calls.isdisjoint(known.NEIGHBOURS)
+        # A term that says what becomes of some columns' gaps may still have those of its other columns.
+        self.filled = frozenset[str]() if has_lags else self.syntax.filled
+        self.tracks_gaps = has_lags or bool(self.filled)
         self.n = frame.rows.n if rows is None else len(rows)
 
     def result(self) -> Operand:
@@ -247,7 +253,7 @@ class Evaluation:
     def _column(self, name: str, widen: bool) -> Operand:
         """A column in the type that it had at the fit, and in which arithmetic cannot wrap around."""
         column = take(self.frame.like(name, self.state.setdefault(f"column {name}", {})), self.rows)
-        gaps = self.tracks_gaps and missing(column)
+        gaps = self.tracks_gaps and name not in self.filled and missing(column)
         if isinstance(column, pd.Categorical) and "dtype" not in self.state[f"column {name}"]:
             column = np.asarray(column, object)
         elif column.dtype.kind in "iu":
@@ -360,6 +366,9 @@ class Evaluation:
         result = _joined(function(*values, **options), operands)
         if self.tracks_gaps and result.per_row and _fills_gaps(node):
             result = result._replace(gaps=_absent(result.value))
+        if self.filled and result.per_row and name in known.CHOICES:
+            chosen = _gaps_of_choice(*operands) if function is np.where else False
+            result = result._replace(gaps=_absent(result.value) | chosen)
         if not result.per_row or name == "groupby":
             return result
 
@@ -485,6 +494,11 @@ def _fills_gaps(call: ast.Call) -> bool:
             _called(node) in known.FILL_GAPS for node in ast.walk(call.args[0]) if isinstance(node, ast.Call)
         )
     return _called(call) in known.FILL_GAPS
+
+
+def _gaps_of_choice(condition: Operand, yes: Operand, no: Operand) -> Array:
+    """Those of `np.where`: a gap matters only in the branch that is taken."""
+    return condition.gaps | np.where(condition.value, yes.gaps, no.gaps)
 
 
 def _sees_one_row(name: str) -> bool:

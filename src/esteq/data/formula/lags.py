@@ -19,6 +19,7 @@ from esteq.errors import InputError
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
 _FEWEST_STEPS = 8  # between times; fewer may be even by chance
 _MOSTLY = 1 / 2  # a column counts periods if more than this share of its steps are of one period
+_MICROSECONDS_IN_DAY = 86_400e6
 _SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
 WITHIN_UNITS = (
     "To stay within units, write lag(x, by=unit) or I(x.groupby(unit).diff()) and the like. If the rows are one "
@@ -162,17 +163,29 @@ class Reach(NamedTuple):
 
 
 def dates_out_of_order(frame: Frame, rows: Array) -> str | None:
-    """The name of a column of dates or years, if the frame has any, and these rows follow none in either direction."""
+    """The name of a column of dates or years, if the frame has any, and these rows follow none in either direction.
+
+    Without any, it is the index if that has been shuffled, and no column shows that the rows were sorted.
+    """
     unfollowed = None
     for name, column in _could_be_times(
         frame, first := rows[:_FIRST_LOOK], np.zeros(len(first)), _is_calendar
     ):
-        times = _as_times(column)[rows]
-        steps = np.diff(times[~np.isnan(times)])
-        if (steps >= 0).all() or (steps <= 0).all():
+        if _is_sorted(column[rows]):
             return None
         unfollowed = name
-    return unfollowed
+    index = frame.rows.index
+    if unfollowed or index is None or index.dtype.kind not in "iu" or _is_sorted(index.to_numpy()[rows]):
+        return unfollowed
+    sorted_by = _columns(frame, first, lambda column: _is_sorted(column) and len(set(column)) > 1)
+    return None if not index.is_unique or any(sorted_by) else "the index"
+
+
+def _is_sorted(column: Any) -> bool:
+    """In either direction, and but for gaps."""
+    times = column.codes if isinstance(column, pd.Categorical) else _as_times(column)
+    steps = np.diff(times[~np.isnan(times)])
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _is_calendar(column: Any) -> bool:
@@ -186,12 +199,14 @@ def _is_calendar(column: Any) -> bool:
 
 
 def _begins_again(column: Any) -> bool:
-    """Whether a column holds dates or years that mostly go on to the next of them, and sometimes go back."""
+    """Whether a column holds dates or years that mostly go on to the next of them, and come round again."""
     times = _as_times(column)
     clock, places = np.unique(times[np.isfinite(times)], return_inverse=True)
     steps = np.diff(places)
-    if len(steps) < _FEWEST_STEPS or (steps == 1).mean() < _MOSTLY or steps.min() >= 0:
+    if len(steps) < _FEWEST_STEPS or (steps == 1).mean() < _MOSTLY or len(clock) > _MOSTLY * len(places):
         return False
+    if column.dtype.kind == "M":  # times of day come round in one series too
+        return bool(np.ptp(clock) >= _MICROSECONDS_IN_DAY)
     return are_calendar(clock) if column.dtype.kind in "iuf" else _is_calendar(column)
 
 

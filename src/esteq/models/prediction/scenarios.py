@@ -151,8 +151,16 @@ def grid(sample: Sample, at: Any) -> list[tuple[str, dict[str, Any]]]:
             f"at must be a dict of columns and values, such as {{'dose': [0, 1]}}, or a Series such as "
             f"frame[columns].mean(); got {at!r}."
         )
-    rows = if_at_hand(lambda: sample.given.n)
-    by_row = {name for name, x in at.items() if library(x) and np.shape(x) == (rows,)}
+    shapes = if_at_hand(lambda: [(sample.given.n,), (sample.rows.n,)], list)
+    by_row = {name for name, x in at.items() if library(x) and np.shape(x) in shapes}
+    for name in by_row:
+        try:
+            sample.given.check(at[name], len(at[name]), name)
+        except InputError:
+            raise InputError(
+                f"at[{name!r}] gives each row a value, so it needs the index of the data, with all "
+                f"{sample.given.n:,} rows in their order. Use .reindex; or, for a list of choices, .tolist()."
+            ) from None
     if functions := [name for name, value in at.items() if callable(value)]:
         raise InputError(f"at has a function for {listing(functions)}. Give a Series with each row's value.")
     choices = (list(x) if np.ndim(x) and name not in by_row else [x] for name, x in at.items())

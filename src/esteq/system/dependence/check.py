@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from esteq.compiler.plans.inspection import Constants, constants
 from esteq.compiler.plans.provenance import data_of
 from esteq.compiler.transforms.gradient import Gradient
 from esteq.compiler.transforms.rowwise import Batched
-from esteq.data.arrays import is_sparse
-from esteq.data.base import Data
 from esteq.data.rows import is_nested
 from esteq.errors import CovarianceError, PsiError
 from esteq.linalg.matrices import dense
@@ -131,7 +129,11 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
             if groups is not None and data.kept is not None:
                 error.add_note(_ZERO_WEIGHTS)
             raise
-        if route.may_mix and groups is not None and _hides_copies(route, data, closed):
+        if (
+            route.may_mix
+            and groups is not None
+            and size_checks.may_miss_copies(route, beta, groups, data, closed)
+        ):
             try:
                 check(route, beta, None)  # type: ignore[arg-type]
             except PsiError:
@@ -139,15 +141,6 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
         size_checks.require_unrepeated_size(route, beta, groups, data)
         if groups is not None:
             size_checks.require_fixed_size(route, beta, groups, counts)
-
-
-def _hides_copies(route: Equations, data: Data, closed: list[Any]) -> bool:
-    """Whether `freq` repeats rows, and ψ has no column by which it could know that."""
-    if data.freq is None or data.freq.max() <= 1:
-        return False
-    arrays = [array for value in (*route.psi.data, *closed) for array in held(value)]
-    tables = (np.asarray(x) for x in arrays if x.shape[0] == data.n and not is_sparse(x))
-    return not any((x.reshape(data.n, -1) == data.freq[:, None]).all(axis=0).any() for x in tables)
 
 
 def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> None:

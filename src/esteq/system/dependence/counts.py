@@ -11,7 +11,9 @@ from esteq._types import Array
 from esteq.compiler.plain.agreement import AGREEMENT, agree, departure
 from esteq.compiler.plain.arguments import held
 from esteq.compiler.plain.psi import Psi
+from esteq.data.arrays import Table, as_data
 from esteq.data.base import Data
+from esteq.data.groups import Groups
 from esteq.data.rows import spread_rows
 from esteq.errors import PsiError
 from esteq.linalg.matrices import dense, scale_rows
@@ -135,6 +137,38 @@ def require_unrepeated_size(route: Equations, beta: Array, units: Array | None, 
     doubled = route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, route.arrangement.q)[rows]
     change = data.freq[rows] @ (scale_rows(doubled, weights) - scores)
     require_harmless_repeats(route, data, change, data.freq[rows] @ scores**2)
+
+
+def may_miss_copies(route: Equations, beta: Array, units: Array, data: Data, closed: list[Any]) -> bool:
+    """Whether sums inside clusters, if ψ has any, would be wrong for counting each row once despite `freq`."""
+    if (freq := data.freq) is None or freq.max() <= 1:
+        return False
+    arrays = [array for value in (*route.psi.data, *closed) for array in held(value)]
+    columns = (column for array in arrays if array.shape[0] == data.n for column in _numeric_columns(array))
+    if any(_is_multiple(column, freq) for column in columns):  # so ψ can weight them
+        return False
+    if Groups(units, units.max() + 1).differs_within(freq[:, None]).any() or route.psi.n_data != data.n:
+        return True
+    try:  # a mean over a cluster is the same however often all its rows are repeated
+        doubled = route.psi.on_rows(np.tile(np.arange(data.n), 2)).rows_at(beta, route.arrangement.q)
+    except Exception:
+        return True
+    return not agree(doubled[: data.n], dense(route.at(beta).scores(slice(0, data.n))))
+
+
+def _numeric_columns(array: Any) -> list[Array]:
+    table = as_data(array)
+    if isinstance(table, Table):
+        columns = [table.column(name) for name in table.columns]
+    else:
+        columns = list(table.reshape(len(table), -1).T) if isinstance(table, np.ndarray) else []
+    return [column for column in columns if column.dtype.kind in "iuf"]
+
+
+def _is_multiple(column: Array, freq: Array) -> bool:
+    """Whether a column holds the counts, or shares in proportion to counts that vary."""
+    factor = column.max() / freq.max() if np.ptp(freq) else 1.0
+    return bool(factor > 0 and np.allclose(column, factor * freq, rtol=AGREEMENT, atol=0))
 
 
 def require_harmless_repeats(route: Equations, data: Data, change: Array, squares: Array) -> None:
