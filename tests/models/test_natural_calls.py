@@ -315,3 +315,10 @@ def test_cards_model_has_its_sets_although_experience_follows_from_age(seed):
     (low, high), (wald_low, wald_high) = fit.confidence_set("expersq")[0], fit["expersq"].conf_int()[0]
     assert low < fit["expersq"].params[0] < high
     assert_allclose(high - low, wald_high - wald_low, rtol=0.3)
+
+
+def test_columns_named_for_functions_of_one_variable_have_no_effects_of_their_own():
+    y, X = esteq.design("y ~ I(x - 1) + I((x - 1)**2) + np.tanh(z)", FRAME)
+    with pytest.raises(esteq.InputError, match="changes with"):
+        esteq.ols(y, X).marginal_effects()
+    assert_allclose(esteq.ols(y, X).marginal_effects("np.tanh(z)").params, esteq.ols(y, X).params[-1])

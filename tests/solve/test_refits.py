@@ -221,3 +221,20 @@ def test_a_resample_keeps_to_the_maximum_among_several_roots(as_likelihood, reco
     # A few resamples have two maxima close together, and either will do.
     assert np.mean(abs(found - best) < 0.01) > 0.98
     assert_allclose(np.nanstd(found), best.std(), rtol=0.03)
+
+
+def test_a_negative_binomials_refits_find_a_finite_theta_wherever_a_fit_does():
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=150)
+    data = {"x": x, "y": rng.poisson(np.exp(0.4 + 0.2 * x) * rng.gamma(4, 1 / 4, 150))}
+    counts = rng.multinomial(150, np.full(150, 1 / 150), 60)
+    design = esteq.cov.Replicates(counts.T, scale=1 / 60)
+    fit = esteq.glm("y ~ x", data, family="negative_binomial", cov=design)
+    for times, replicate in zip(counts, fit.replicates, strict=True):
+        try:
+            expected = esteq.glm("y ~ x", data, family="negative_binomial", freq=times).params
+        except esteq.IdentificationError:
+            assert np.isnan(replicate[-1])
+            assert np.isnan(fit.se[-1])
+        else:
+            assert_allclose(replicate, expected, rtol=1e-4)

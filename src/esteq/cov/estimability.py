@@ -182,4 +182,4 @@ def lost_parameters(
     reason = (
         f"Some parameters rest on so few {noun}s that resamples leave them undetermined or infinite. {remedy}"
     )
-    return (NotEstimable(matrix, part @ influence.plain @ part.T / TOLERATED, reason),)
+    return (NotEstimable(matrix, part @ (influence.plain + matrix) @ part.T / TOLERATED, reason),)

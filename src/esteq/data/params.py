@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -99,14 +99,18 @@ class Layout:
 
     def unpack(self, vector: Any) -> Any:
         """The user's structure, filled from `vector`, which may be a recorded value."""
+        return self.filled(lambda part: part.cut(vector))
+
+    def filled(self, value_of: Callable[[Part], Any]) -> Any:
+        """The user's structure, with a value for each part."""
         if not self.parts[0].path:
-            return self.parts[0].cut(vector)
+            return value_of(self.parts[0])
         tree: dict[Any, Any] = {}
         for part in self.parts:
             branch = tree
             for key in part.path[:-1]:
                 branch = branch.setdefault(key, {})
-            branch[part.path[-1]] = part.cut(vector)
+            branch[part.path[-1]] = value_of(part)
         return tree
 
     def names(

@@ -67,8 +67,10 @@ class SystemScores(Scores):
         return -self.system.reweighted(multipliers).jacobian(self.beta)
 
     def moved(self, params: Array, multipliers: Array) -> Scores | None:
+        if self.root is None or self.root.smoothed:
+            return None
         # An estimator with a refit of its own has steps, such as a first stage, that ψ alone does not repeat.
-        if self.root is None or self.root.smoothed or self.root.refit is not None:
+        if self.root.refit is not None and (multipliers != 1).any():
             return None
         return SystemScores(self.system.reweighted(multipliers), params)
 

@@ -4,6 +4,7 @@ Equations such as a Cauchy score have many roots. Where a resample leaves the br
 step is long, and may end at any of them, a minimum of the likelihood included. Such a root shows itself in one of
 two ways: the determinant of its bread has changed sign, or it lies far from where the influence values put it. It
 is then sought again by following dβ/dt = A⁻¹Σψ, with the first root's A, which for a score climbs the likelihood.
+So is a root that Newton's steps miss, or pass on their way to infinity, as they do for a negative binomial's θ.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from esteq._types import Array
-from esteq.errors import ConvergenceError, EsteqError
+from esteq.errors import ConvergenceError, EsteqError, IdentificationError
 from esteq.solve.fallbacks import PseudoTransient
 from esteq.solve.linearization import moved
 from esteq.solve.loop import Search
@@ -40,10 +41,9 @@ def reweighted_root(root: Root, multipliers: Array) -> Root:
     # Other weights may settle what was not unique. What was infinite stays so, since no row speaks against it.
     keeps_limit = any(subspace.infinite for subspace in root.undetermined)
     system = (root.system if keeps_limit else root.unrestricted or root.system).reweighted(multipliers)
-    again = _solve_from(root.params, system, root)
-    if not (
-        system.route.linear or root.smoothed or again.smoothed or root.undetermined or again.undetermined
-    ):
+    is_curved = not (system.route.linear or root.smoothed or (root.undetermined and not keeps_limit))
+    again = _finite_if_possible(root, system) if is_curved else _solve_from(root.params, system, root)
+    if is_curved and not (again.smoothed or root.undetermined or again.undetermined):
         with np.errstate(all="ignore"):
             again = _on_same_branch(root, system, again)
     return replace(again, undetermined=root.undetermined + again.undetermined)
@@ -53,24 +53,46 @@ def _solve_from(start: Array, system: System, root: Root) -> Root:
     return solve(system, start, root.names, bounds=root.bounds, nuisance=np.ones(len(root.names), bool))
 
 
+def _finite_if_possible(root: Root, system: System) -> Root:
+    try:
+        again = _solve_from(root.params, system, root)
+    except (ConvergenceError, IdentificationError):
+        if continued := _continued(root, system):
+            return continued
+        raise
+    is_infinite = any(subspace.infinite for subspace in again.undetermined)
+    return (is_infinite and _continued(root, system)) or again
+
+
+def _is_other_kind(root: Root, system: System, other: Root) -> bool:
+    return bool(has_turned(root, other.bread if other.system is system else -system.jacobian(other.params)))
+
+
+@np.errstate(all="ignore")
+def _continued(root: Root, system: System) -> Root | None:
+    """A finite root of the first one's kind, if the flow leads to one."""
+    flow = PseudoTransient(system.restricted(root.inverse, None), np.ones(root.k))
+    with suppress(EsteqError):
+        other = _solve_from(flow.run(root.params, Search(bounds=root.bounds)), system, root)
+        if not (other.undetermined or _is_other_kind(root, system, other)):
+            return other
+    return None
+
+
 def _on_same_branch(root: Root, system: System, again: Root) -> Root:
     """`again`, unless it is in doubt and continuation finds a root of the first one's kind."""
-
-    def is_other_kind(other: Root) -> bool:
-        bread = other.bread if other.system is system else -system.jacobian(other.params)
-        return bool(has_turned(root, bread))
-
-    move, errors, turned = again.params - root.params, root.standard_errors(), is_other_kind(again)
+    move, errors, turned = (
+        again.params - root.params,
+        root.standard_errors(),
+        _is_other_kind(root, system, again),
+    )
     is_far = (abs(move) > _FAR * errors).any()  # only then is the prediction worth a pass
     if not turned and not (
         is_far and has_strayed(move, moved(system, root.inverse @ system.total(root.params)), errors)
     ):
         return again
-    flow = PseudoTransient(system.restricted(root.inverse, None), np.ones(root.k))
-    with suppress(EsteqError):
-        other = _solve_from(flow.run(root.params, Search(bounds=root.bounds)), system, root)
-        if not (other.undetermined or is_other_kind(other)):
-            return other
+    if other := _continued(root, system):
+        return other
     if turned and root.is_optimum:
         raise ConvergenceError("No optimum was found, but only a saddle or an optimum of the opposite kind.")
     return again  # the bread of a weak instrument may well change sign

@@ -28,6 +28,7 @@ Setting = tuple[Any, Any]  # a design matrix and its offset
 STEP = 1e-5  # of a central difference, in standard deviations
 _LEAST_SCALE = 1e-3  # in standard deviations; a step in proportion to a smaller value is lost in rounding
 _ROUNDING = 100 * EPS  # relative; in the value of a term
+_VARIABLE = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?![\w.(])")  # a name that is not called, nor NumPy's
 _FINER, _MAX_REFINEMENTS = 100, 30  # enough to find the slope of a logarithm at 1e-60
 
 
@@ -133,14 +134,27 @@ def _with_related_columns(labels: Sequence[str], values: Mapping[str, Any]) -> d
         is_sibling = bool(bracket) and other.startswith(stem + "[") and ":" not in other
         if is_sibling and level.startswith("T."):
             related[other] = 0
-        elif (is_sibling and (stem.endswith(")") or not level[0].isdigit())) or (
-            re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", other) and re.search(r"[:*^]|\w\(", other)
+        elif (
+            (is_sibling and (stem.endswith(")") or not level[0].isdigit()))
+            or _share_a_variable(name, other)
+            or (
+                re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", other) and re.search(r"[:*^]|\w\(", other)
+            )
         ):
             raise InputError(
                 f"{other!r} changes with {name!r}, and a design that is given as columns cannot follow that. "
-                "Fit the model with a formula, or set both in average_prediction."
+                "Fit the model with esteq and a formula, or set both in average_prediction."
             )
     return {**related, **values}
+
+
+def _share_a_variable(first: str, second: str) -> bool:
+    """Whether two columns are named for functions of one variable, as `I(x - 10)` and `log(x)` are."""
+    inside = [set(_VARIABLE.findall(name.partition("(")[2].rpartition(")")[0])) for name in (first, second)]
+    are_calls = all(
+        re.match(r"(np\.\w+|I|log|sqrt|exp|center|scale|standardize)\(", x) for x in (first, second)
+    )
+    return are_calls and not inside[0].isdisjoint(inside[1])
 
 
 def grid(sample: Sample, at: Any) -> list[tuple[str, dict[str, Any]]]:

@@ -129,9 +129,19 @@ def _contrasts(left: Any, right: Any) -> Estimate:
     return flat.transform(lambda values: matrix @ values)
 
 
+def _by_name(first: Any, second: Any) -> Any:
+    """The second in the order of the first, if they have the same names and are not the very same estimates."""
+    if first.names == second.names or sorted(first.names) != sorted(second.names):
+        return second
+    matched = second[[second.names.index(name) for name in first.names]]
+    return second if np.array_equal(matched._contrast, first._contrast) else matched
+
+
 def _applied(ufunc: Any, given: Sequence[Any]) -> Estimate:
     if ufunc in (np.dot, np.matmul) and any(type(x) is np.ndarray and x.ndim == 2 for x in given):
         return _contrasts(*given)
+    if len(given) == 2 and all(isinstance(x, Arithmetic) for x in given):
+        given = [given[0], _by_name(*given)]
     estimates: list[Any] = list(dict.fromkeys(x for x in given if isinstance(x, Arithmetic)))
     operands: list[Any] = [x if isinstance(x, Arithmetic) else _numbers(x, estimates[0].names) for x in given]
     sizes = [len(x.params) if isinstance(x, Arithmetic) else x.size for x in operands]

@@ -16,6 +16,7 @@ from esteq.errors import CovarianceError, InputError, listing, unknown
 from esteq.limits import require_memory
 from esteq.linalg.rank import square_root
 from esteq.linalg.tolerances import NEGLIGIBLE_PART
+from esteq.results.derived.by_label import require_labels_in_order
 from esteq.results.derived.resampled import Recipe, with_recipe
 from esteq.results.scales.fitted import fitted_scale
 from esteq.results.scales.recorded import has_link, recorded_scale
@@ -71,6 +72,7 @@ def linearised(estimate: Estimate, f: Function, layout: Layout | None, direction
         raise InputError(f"Give a function of the parameters, such as lambda b: b[0] / b[1]; got {f!r}.")
     argument = layout or argument_of(estimate)
     delta = differentiate(f, argument, estimate._point.copy(), _errors(estimate), directions)
+    require_labels_in_order(f, argument, estimate._point, delta.value)
     if not (smooth := np.isfinite(delta.derivative).all(axis=1)).all():
         where = listing(np.array(delta.layout.names(stem="value"))[~smooth])
         raise CovarianceError(

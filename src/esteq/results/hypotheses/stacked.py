@@ -6,11 +6,15 @@ Estimates without equations, such as published ones, keep their covariance: thei
 
 from __future__ import annotations
 
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from esteq._types import Array
+from esteq.cov.base import Covariance
 from esteq.cov.choose import estimate
 from esteq.cov.resampling import Resampling
 from esteq.cov.survey import Survey
@@ -38,6 +42,26 @@ def _metric(influence: Influence) -> Array:
     if isinstance(information := influence.information(), str):
         return influence.plain
     return information * np.vdot(square_root(information).inverse, influence.plain) / influence.k
+
+
+def _in_part(own: Influence, shift: Array) -> Influence | None:
+    """Joined fits at other parameters, where those without smooth equations keep their scores and are linear."""
+    if not isinstance(own, JointInfluence):
+        return None
+    parts, any_moved = [], False
+    for part, span in zip(own.parts, own.spans, strict=True):
+        influence = part.influence
+        if moved := influence.at(influence.params + influence.basis @ shift[span]):
+            any_moved = True
+        else:
+            moved = copy(influence)
+            moved.total = -influence.bread @ shift[span]
+        parts.append(replace(part, influence=moved))
+    return JointInfluence(parts, own.data) if any_moved else None
+
+
+def _follows_scores(covariance: Covariance) -> bool:
+    return not (covariance.model_based or isinstance(covariance, Resampling))
 
 
 class StackEquations(NullEquations, Restriction):
@@ -90,6 +114,21 @@ class StackEquations(NullEquations, Restriction):
         shift = beta[-self._k :]
         return [own and own.at(own.params + own.basis @ shift[places]) for places, own, _, _ in self.sources]
 
+    def _moved(self, beta: Array) -> list[Influence | None]:
+        """`influences`, with as much of each source as can be moved."""
+        shift, pairs = beta[-self._k :], zip(self.sources, self.influences(beta), strict=True)
+        return [moved or (own and _in_part(own, shift[places])) for (places, own, _, _), moved in pairs]
+
+    @cached_property
+    def _factors(self) -> Array:
+        """By which the stack's errors exceed those of its covariance alone, as where a member counts its effects."""
+        factors = np.ones(self._k)
+        for places, own, covariance, declared in self.sources:
+            if own is not None and _follows_scores(covariance):
+                alone = estimate(covariance, own, False, declared).matrix.diagonal()
+                factors[places] = np.sqrt(or_one(abs(self._matrix.diagonal()[places])) / or_one(abs(alone)))
+        return factors
+
     def _linearised(self, beta: Array, influences: list[Influence | None]) -> tuple[Array, Array]:
         """Σψ and the inverse of the bread. A source without equations is linear."""
         total, inverse = -self._bread @ beta[-self._k :], np.eye(self._k)
@@ -101,19 +140,27 @@ class StackEquations(NullEquations, Restriction):
         return total, inverse
 
     def score(self, beta: Array, rows: Array) -> tuple[Array, Array]:
-        influences, matrix = self.influences(beta), self._matrix.copy()
+        influences, matrix = self._moved(beta), self._matrix.copy()
         total, inverse = self._linearised(beta, influences)
         for (places, own, covariance, declared), moved in zip(self.sources, influences, strict=True):
-            if moved is not None and not (covariance.model_based or isinstance(covariance, Resampling)):
-                matrix[np.ix_(places, places)] = estimate(covariance, moved, False, declared).matrix
+            if moved is not None and _follows_scores(covariance):
+                factors = np.outer(self._factors[places], self._factors[places])
+                matrix[np.ix_(places, places)] = factors * estimate(covariance, moved, False, declared).matrix
             elif own is not None:  # its variance is that at the estimates, and so must its bread be
                 inverse[np.ix_(places, places)] = own.inverse
         contrasts = self.contrasts(rows)
         return contrasts @ inverse @ total, contrasts @ matrix @ contrasts.T
 
     def score_df(self) -> float:
-        is_survey = any(isinstance(source.covariance, Survey) for source in self.sources)
-        return self.estimate._variance.df if is_survey else np.inf
+        """A variance that is kept at every null value does not bound the statistic, so it needs Student's t."""
+        for source, moved in zip(self.sources, self.influences(self.estimate._point), strict=True):
+            if (
+                moved is None
+                or isinstance(source.covariance, Survey)
+                or not _follows_scores(source.covariance)
+            ):
+                return self.estimate._variance.df
+        return np.inf
 
     def moves(self, rows: Array) -> Array:
         return self.estimate._contrast @ self._metric @ self.contrasts(rows).T
@@ -124,7 +171,7 @@ class StackEquations(NullEquations, Restriction):
 
         def evaluate(beta: Array) -> _Point:
             """Newton's step for Σψ = slack · λ that leaves the contrasts as they are."""
-            total, inverse = self._linearised(beta, self.influences(beta))
+            total, inverse = self._linearised(beta, self._moved(beta))
             free, taken = inverse @ total, inverse @ slack
             shift = free - taken @ Bread(contrasts @ taken).solve(contrasts @ free)
             return _Point(beta, Step(self.estimate._contrast @ shift, abs(shift / errors).max()))
