@@ -75,7 +75,8 @@ def ordered(y: Array, X: Array, theta: Array, *, link: str = "logit") -> tuple[A
     above = sum((y == k) * cut for k, cut in enumerate(cuts)) - eta
     below = sum((y == k + 1) * cut for k, cut in enumerate(cuts)) - eta
     inner = np.where(y == last, cdf(-below), cdf(above) - cdf(below))
-    probability = np.where(y == 0, cdf(above), np.where(inner > 0, inner, np.nan)) * known
+    # The logarithm makes it NaN where the cut points are out of order.
+    probability = np.exp(np.log(np.where(y == 0, cdf(above), inner))) * known
     up, down = (y < last) * density(above) / probability, (y > 0) * density(below) / probability
     return X * (down - up)[:, None], *((y == k) * up - (y == k + 1) * down for k in range(last))
 

@@ -18,6 +18,8 @@ from esteq.system.allocator import raise_thresholds
 
 T = TypeVar("T")
 
+_CORES = os.cpu_count() or 1
+
 raise_thresholds()
 
 
@@ -40,7 +42,7 @@ class _Blas:
             return
         try:
             counts = filter(None, (library.num_threads for library in _controller().lib_controllers))
-            self._allowed = min(counts, default=os.cpu_count() or 1)  # Apple's BLAS does not say
+            self._allowed = min(counts, default=_CORES)  # Apple's BLAS does not say
             with _controller().limit(limits=1):
                 yield self._allowed
         finally:
