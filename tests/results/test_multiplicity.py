@@ -94,3 +94,11 @@ def test_a_side_is_that_of_the_estimate_and_ends_with_its_range():
     assert "z = 1.41, one-sided p" in repr(test)
     with pytest.raises(esteq.InputError, match="one restriction"):
         estimate.wald(alternative="less")
+
+
+def test_false_discovery_rates_are_those_of_statsmodels():
+    from statsmodels.stats.multitest import multipletests
+
+    estimate = esteq.Estimate.from_cov([2.9, -0.4, 2.1, 2.2, 1.2], np.eye(5))
+    expected = multipletests(estimate.pvalues, method="fdr_bh")[1]
+    assert_allclose(estimate.adjusted_pvalues("benjamini-hochberg"), expected)

@@ -24,8 +24,7 @@ from esteq.system.system import Sums, System
 
 # In standard deviations of one observation. The bread at the last point is then right to about nine digits.
 _TOLERANCE = 1e-9
-_TOLERANCE_AFTER_PILOT = 5e-8  # where each digit costs a long pass; the estimates still gain the last step
-_AIM = 0.2  # of that, for Broyden's steps, whose forecast of their error is rough; a miss costs a second Jacobian
+_TOLERANCE_AFTER_PILOT = 1e-8  # where each digit costs a long pass; the estimates still gain the last step
 _LAST_DIGITS = 8 * EPS  # relative; no step can change a parameter by much less
 
 # A step that cancels all but this share of a parameter goes to zero exactly. A root at zero with an error of
@@ -165,7 +164,8 @@ class _Newton:
             self.rules = self.rules._replace(tolerance=_TOLERANCE_AFTER_PILOT * self.system.nobs**0.5)
             share = pilot.system.size / self.system.size
             method = QuasiNewton(self.system, share * pilot.bread.inverse, share**0.5 * pilot.unit)
-            leap = method.run(start, self.search, _AIM * self.rules.tolerance, self.steps_left)
+            # With very many rows the tolerance is over `NEAR`, and `verify` would then need a second Jacobian.
+            leap = method.run(start, self.search, min(self.rules.tolerance, NEAR / 2), self.steps_left)
             if leap is not None and not self.system.crosses_pole(start, leap.end):
                 self._record(leap)
                 start = leap.end

@@ -28,7 +28,7 @@ from esteq.results.hypotheses.distributions import (
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
-ADJUSTMENTS = ("romano-wolf", "holm")
+ADJUSTMENTS = ("romano-wolf", "holm", "benjamini-hochberg")
 _DRAWS = 100_000
 _LEAST_DRAWS = 4_000
 _WORK = 2 * 10**9  # multiplications, past which fewer draws are made
@@ -125,12 +125,17 @@ def _of_the_largest(estimate: Estimate, order: Array, pvalues: Array, alternativ
 
 
 def adjusted_pvalues(estimate: Estimate, method: str, alternative: str) -> Array:
-    """The step-down p-values of Holm (1979) or of Romano and Wolf (2005), in the estimates' order."""
+    """The step-down p-values of Holm (1979) or Romano and Wolf (2005), or Benjamini and Hochberg's (1995) step-up."""
     method, alternative = one_of(method, "adjustment", ADJUSTMENTS), check_alternative(alternative)
     adjusted = tail(estimate.statistic, estimate.df, alternative)
     tested = np.flatnonzero(~np.isnan(adjusted) & (estimate._working_se > 0))
     order = tested[np.argsort(adjusted[tested], kind="stable")]
     own = adjusted[order]
+    if method == "benjamini-hochberg":
+        from scipy.stats import false_discovery_control
+
+        adjusted[order] = false_discovery_control(own)
+        return adjusted
     steps = np.minimum(own * np.arange(len(order), 0, -1), 1)
     if method == "romano-wolf" and len(order) > 1:  # its error of simulation is kept within the exact bounds
         steps = np.clip(_of_the_largest(estimate, order, own, alternative), own, steps)
