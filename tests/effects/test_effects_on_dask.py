@@ -59,3 +59,12 @@ def test_mle_with_crossed_labels():
         for df in frames()
     )
     assert_allclose([*found.se, found.loglik], [*expected.se, expected.loglik], rtol=1e-8)
+
+
+def test_the_surplus_instruments_are_tested_beside_effects():
+    import dask.dataframe as dd
+
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 4)), columns=["y", "e", "z", "v"])
+    frame["h"] = np.arange(200) % 7
+    ours, memory = (esteq.iv("y ~ [e ~ z + v] | h", data) for data in (dd.from_pandas(frame, 2), frame))
+    np.testing.assert_allclose(ours.j_test().statistic, memory.j_test().statistic)

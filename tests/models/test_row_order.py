@@ -209,6 +209,14 @@ def test_other_columns_of_one_series_do_not_make_it_a_panel():
 
 
 def test_hac_refuses_a_shuffled_frame_unless_a_column_shows_it_sorted():
-    with pytest.raises(InputError, match="the index"):
+    with pytest.raises(InputError, match="order of 't'"):
         esteq.ols("y ~ x", shuffled(SERIES.assign(t=range(120))), cov=HAC(3))
     assert esteq.ols("y ~ x", shuffled(SERIES).assign(t=range(120)), cov=HAC(3)).nobs == 120
+    assert esteq.ols("y ~ x", shuffled(SERIES), cov=HAC(3)).nobs == 120  # its dates may have been left out
+
+
+def test_a_long_panel_begins_again_too():
+    months = np.tile(pd.date_range("1950-01-01", periods=600, freq="MS"), 3)
+    frame = pd.DataFrame(rng.normal(size=(1800, 2)), columns=["y", "x"]).assign(month=months)
+    with pytest.raises(InputError, match="begins again"):
+        esteq.ols("y ~ I(x.diff())", frame)

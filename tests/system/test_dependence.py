@@ -760,6 +760,8 @@ def test_sums_inside_clusters_must_know_of_freq():
     alike = esteq.fit(within, y, x, g, np.ones(120), init=0, cluster=g, freq=1 + g % 3)
     np.testing.assert_allclose(alike.params, esteq.ols(y, x, absorb=[g], weights=1 + g % 3).params)
     frame = pd.DataFrame({"y": y, "x": x, "g": g, "share": counts / counts.sum(), "name": "a"})
+    with pytest.raises(esteq.PsiError, match="count each row once"):
+        esteq.fit(lambda d, b: within(d.y, d.x, d.g, np.ones(120), b), frame, init=0, cluster=g, freq=counts)
     fit = esteq.fit(lambda d, b: within(d.y, d.x, d.g, d.share, b), frame, init=0, cluster=g, freq=counts)
     y, x, g = (np.repeat(column, counts) for column in (y, x, g))
     oracle = esteq.ols(y, x, absorb=[g], cluster=g)

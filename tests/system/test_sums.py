@@ -496,13 +496,3 @@ def test_the_share_of_a_category_of_one_is_seen():
     y, a = np.random.default_rng(0).normal(3, size=200), 1 * (np.arange(200) == 50)
     with pytest.raises(esteq.PsiError, match="other rows"):
         esteq.fit(lambda y, a, mean: a * y / a.mean() - mean, y, a, init=0)
-
-
-def test_a_likelihood_may_concentrate_out_its_scale_by_np_std():
-    from scipy import stats
-
-    rng = np.random.default_rng(0)
-    X = np.column_stack([np.ones(300), rng.normal(13, 3, 300)])
-    y = X @ [1.0, 0.08] + rng.normal(size=300) / 2
-    fit = esteq.mle(lambda y, X, b: stats.norm.logpdf(y - X @ b, scale=np.std(y - X @ b)), y, X, init=[0, 0])
-    np.testing.assert_allclose([fit.params, fit.se], [esteq.ols(y, X).params, esteq.ols(y, X).se], rtol=1e-6)

@@ -25,6 +25,7 @@ from esteq.results.derived.drift import Drift
 from esteq.results.edited import up_to_date
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
+from esteq.results.influence_values import scaled_for
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, stored_covariance
 from esteq.results.tables.statistics import to_store
 from esteq.results.variances import variance_from_plain
@@ -51,6 +52,12 @@ class Joined(Estimate, kind="Joined"):
     @property
     def _origin(self) -> Self:
         return self
+
+    @property
+    def _residual_df(self) -> int:
+        """The least of the fits' own."""
+        each = (step.origin._residual_df for step in self._steps if step.known is None)
+        return min(filter(None, each), default=self._stored_df)
 
     def _estimated(self, cov: Any, cluster: Any, withhold: bool, keep: bool) -> Self:
         """With `keep`, and neither keyword, each step keeps its covariance."""
@@ -144,7 +151,7 @@ class Joined(Estimate, kind="Joined"):
         influence = current._influence
         matrix = influence.data.nobs * current._tangents[:, : influence.k] @ influence.inverse
         matrix[np.isnan(self.params)] = np.nan
-        return read_only(influence.scores.gather() @ matrix.T)
+        return scaled_for(read_only(influence.scores.gather() @ matrix.T), influence.data)
 
     def _counts(self) -> list[tuple[str, str]]:
         fitted = [step for step in self._steps if step.known is None]

@@ -69,8 +69,8 @@ class AverageInfluence(ValueInfluence):
         copies = np.ones(data.n) if data.freq is None else data.freq
         weights = np.ones(data.n) if data.weights is None else data.weights
         shares = [_nested_share(levels, groups, copies * (weights > 0)) for levels in self._factors]
-        hidden = np.zeros((self.k, self.k))
-        hidden[k:, k:] = gram(self._own, copies * weights**2 * np.max(shares, axis=0))
+        directions = self.basis[k:]  # an average without an error of its own has none
+        hidden = directions.T @ gram(self._own, copies * weights**2 * np.max(shares, axis=0)) @ directions
         return [(gram(totals), hidden, _NESTED)]
 
 

@@ -219,8 +219,9 @@ class Estimate(Linearised, Arithmetic, Displayed, kind="Estimate"):
         Parameters
         ----------
         method : {"romano-wolf", "holm", "benjamini-hochberg"}
-            The last bounds the share of rejections that are false instead. The others step down from the smallest p-value. Romano and Wolf's uses the estimates' correlations, so it
-            is never larger; it is simulated from a fixed seed. An estimate without a test is NaN, and not counted.
+            The last bounds the share of rejections that are false instead. Romano and Wolf's uses the estimates'
+            correlations, so it is never larger than Holm's; it is simulated from a fixed seed. An estimate without
+            a test is NaN, and not counted.
         alternative : {"two-sided", "less", "greater"}
 
         Examples

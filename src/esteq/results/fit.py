@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-KEPT_IN_PICKLES = ("nobs", "route", "route_reason", "_residual_df")
+KEPT_IN_PICKLES = ("nobs", "route", "route_reason")
 _SMOOTHED = "psi jumps in the parameters, so the bread was smoothed: it is a secant, not a derivative."
 
 
@@ -134,7 +134,6 @@ class Fit(Estimate, kind="Fit"):
 
     @property
     def _residual_df(self) -> int:
-        """What `pool` takes for the degrees of freedom of complete data, where the reference is normal."""
         return self.nobs - (self._influence.scores.k if effects_of(self._root) else self._contrast.shape[1])
 
     @property

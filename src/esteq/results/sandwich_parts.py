@@ -16,6 +16,7 @@ from esteq.data.arrays import read_only
 from esteq.influence.root import require_unchanged
 from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
+from esteq.results.influence_values import scaled_for
 from esteq.solve.root import Root
 from esteq.system.system import Block, System
 
@@ -98,4 +99,4 @@ def influence(fit: Fit) -> Any:
     root = fit._root
     matrix = root.nobs * root.basis @ root.inverse
     matrix[np.isnan(root.estimates)] = np.nan
-    return _rows(root, root.system, matrix, "The influence function")
+    return scaled_for(_rows(root, root.system, matrix, "The influence function"), root.system.data)

@@ -114,8 +114,6 @@ def _responds(here: Linearization, move: Array, unit: Array, *, thorough: bool) 
     # Where the terms of an error cancel, curvature is judged against the terms.
     scale = np.maximum(unit, _CANCELLED * abs(here.bread.inverse).dot(here.spread))
     allowed = _MAX_SURPRISE * abs(move / unit).max() * scale + ROUNDING_MARGIN * here.rounding[1]
-    # A stacked sum follows from the user's parameters, which alone can lie on a ridge. It may be mere rounding.
-    allowed[~system.directions[: len(beta) - system.route.psi.hidden].any(axis=0)] = np.inf
     as_expected = bool((abs(change - move) <= allowed).all())
     if system.precise or (as_expected and not thorough):
         return as_expected

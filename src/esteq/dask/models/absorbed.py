@@ -21,7 +21,7 @@ from esteq.data.effects import Effects, effects_in
 from esteq.data.formula.absorbed import effect_terms
 from esteq.data.formula.encoding import Evaluated
 from esteq.data.labels import require_distinct
-from esteq.data.lazy import by_partition_refusal
+from esteq.data.lazy import by_partition_refusal, if_at_hand
 from esteq.effects.profile import profiled_system
 from esteq.errors import InputError
 from esteq.models.inputs.sample import Arguments, Sample
@@ -76,9 +76,18 @@ class AbsorbingSample(DaskSample):
         source = self.source
         for factor, index in zip(self.absorbed.values(), levels, strict=True):
             for place, name in enumerate(factor.term.labels if factor.term else ()):
-                if source is not None and name.calls is None and source.frame.is_text(name.text):
+                # A result has let go of the frame, and its labels were checked at the fit.
+                if (
+                    source is not None
+                    and name.calls is None
+                    and if_at_hand(partial(_is_text, source, name.text))
+                ):
                     require_distinct(index.get_level_values(place).unique().tolist(), f"Column {name.text!r}")
         return levels
+
+
+def _is_text(source: Any, name: str) -> bool:
+    return bool(source.frame.is_text(name))
 
 
 def _coded(

@@ -366,8 +366,14 @@ class Evaluation:
         result = _joined(function(*values, **options), operands)
         if self.tracks_gaps and result.per_row and _fills_gaps(node):
             result = result._replace(gaps=_absent(result.value))
-        if self.filled and result.per_row and name in known.CHOICES:
+        if (
+            self.filled
+            and result.per_row
+            and (name in known.CHOICES | known.SKIP_GAPS or "fill_value" in options)
+        ):
             chosen = _gaps_of_choice(*operands) if function is np.where else False
+            if first and name in ("where", "mask") and node.args:  # those of the condition
+                chosen = operands[1].gaps
             result = result._replace(gaps=_absent(result.value) | chosen)
         if not result.per_row or name == "groupby":
             return result

@@ -79,6 +79,9 @@ ELSEWHERE = {  # what users of R write
 # They say what becomes of missing values.
 FILL_GAPS = _words("fillna isna isnull notna notnull isnan isfinite nan_to_num combine_first")
 
+# They give a value where some of their arguments have none.
+SKIP_GAPS = _words("fmax fmin replace nansum nanmean nanmax nanmin nanmedian")
+
 # They choose between values by their first argument.
 CHOICES = _words("where mask select")
 

@@ -19,6 +19,9 @@ from esteq.errors import InputError
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
 _FEWEST_STEPS = 8  # between times; fewer may be even by chance
 _MOSTLY = 1 / 2  # a column counts periods if more than this share of its steps are of one period
+_REPEATED = (
+    0.1  # the share of repeated times that shows a panel; a level that passes through 2000 repeats a few
+)
 _MICROSECONDS_IN_DAY = 86_400e6
 _SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
 WITHIN_UNITS = (
@@ -108,8 +111,9 @@ class Reach(NamedTuple):
 
     def require_one_series(self, frame: Frame, remedy: str = WITHIN_UNITS) -> None:
         """Refuse to read across a place where dates or years begin again, as they do for each unit of a panel."""
-        for name, column in _columns(frame, np.arange(min(frame.rows.n, _FIRST_LOOK)), _begins_again):
-            if (self._advances(_as_times(column)) < 0).any():
+        for name, column in _columns(frame, np.arange(min(frame.rows.n, _FIRST_LOOK)), _counts_dates):
+            times = _as_times(column)
+            if (self._advances(times) < 0).any() and _comes_round(times[~np.isnan(times)], column.dtype):
                 raise InputError(
                     f"{self.step} takes the rows for one series, but {name} begins again, as in a panel. {remedy}"
                 )
@@ -165,7 +169,7 @@ class Reach(NamedTuple):
 def dates_out_of_order(frame: Frame, rows: Array) -> str | None:
     """The name of a column of dates or years, if the frame has any, and these rows follow none in either direction.
 
-    Without any, it is the index if that has been shuffled, and no column shows that the rows were sorted.
+    Without any, it is a column that counts along with a shuffled index, if no other shows that the rows were sorted.
     """
     unfollowed = None
     for name, column in _could_be_times(
@@ -178,7 +182,11 @@ def dates_out_of_order(frame: Frame, rows: Array) -> str | None:
     if unfollowed or index is None or index.dtype.kind not in "iu" or _is_sorted(index.to_numpy()[rows]):
         return unfollowed
     sorted_by = _columns(frame, first, lambda column: _is_sorted(column) and len(set(column)) > 1)
-    return None if not index.is_unique or any(sorted_by) else "the index"
+    if not index.is_unique or any(sorted_by):
+        return None
+    order = np.argsort(index.to_numpy()[first])
+    counters = _could_be_times(frame, first, np.zeros(len(first)), lambda column: _is_sorted(column[order]))
+    return next((name for name, _ in counters), None)
 
 
 def _is_sorted(column: Any) -> bool:
@@ -198,16 +206,20 @@ def _is_calendar(column: Any) -> bool:
     return len(times) > _FEWEST_STEPS and (spelt_dates(times) is not None or are_years(times))
 
 
-def _begins_again(column: Any) -> bool:
-    """Whether a column holds dates or years that mostly go on to the next of them, and come round again."""
+def _counts_dates(column: Any) -> bool:
+    """Whether a column holds dates or years that mostly go on to the next of them."""
     times = _as_times(column)
     clock, places = np.unique(times[np.isfinite(times)], return_inverse=True)
     steps = np.diff(places)
-    if len(steps) < _FEWEST_STEPS or (steps == 1).mean() < _MOSTLY or len(clock) > _MOSTLY * len(places):
+    if len(steps) < _FEWEST_STEPS or (steps == 1).mean() < _MOSTLY:
         return False
-    if column.dtype.kind == "M":  # times of day come round in one series too
-        return bool(np.ptp(clock) >= _MICROSECONDS_IN_DAY)
     return are_calendar(clock) if column.dtype.kind in "iuf" else _is_calendar(column)
+
+
+def _comes_round(times: Array, dtype: Any) -> bool:
+    """Whether many times are repeated. Those of one day come round in a single series too."""
+    is_clock = dtype.kind == "M" and np.ptp(times) < _MICROSECONDS_IN_DAY
+    return not is_clock and len(np.unique(times)) < (1 - _REPEATED) * len(times)
 
 
 def _skips_months(times: Array, units: Array, dtype: Any) -> bool:

@@ -28,7 +28,7 @@ Setting = tuple[Any, Any]  # a design matrix and its offset
 STEP = 1e-5  # of a central difference, in standard deviations
 _LEAST_SCALE = 1e-3  # in standard deviations; a step in proportion to a smaller value is lost in rounding
 _ROUNDING = 100 * EPS  # relative; in the value of a term
-_VARIABLE = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?![\w.(])")  # a name that is not called, nor NumPy's
+_VARIABLE = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?![\w.(]|=[^=])")  # no function, module or keyword
 _FINER, _MAX_REFINEMENTS = 100, 30  # enough to find the slope of a logarithm at 1e-60
 
 

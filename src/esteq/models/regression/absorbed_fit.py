@@ -243,6 +243,7 @@ class AbsorbedFit(Regression):
             params=zeros, _point=zeros, _contrast=influence.basis, _layout=one_array(zeros.shape), _labels=None,
             _drift=drift and drift.following(np.zeros((len(zeros), len(drift.causes)))), _influence=influence,
             _sampled=sampled_of(self), _covariance=self._covariance, _declared=self._declared,
+            _stored_df=self._residual_df,
         )  # fmt: skip
         try:
             origin = origin._under(self._covariance, self._variance.withhold)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from esteq.results.selection import in_order, one_array
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
+_BY_POSITION = re.compile(r"\[\d+(, \d+)*\]$")  # as in value[0], which names nothing
 _SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.power: "**"}
 _REDUCTIONS = (np.sum, np.mean, np.dot, np.matmul)  # each makes one value of several
 
@@ -132,6 +134,8 @@ def _contrasts(left: Any, right: Any) -> Estimate:
 def _by_name(first: Any, second: Any) -> Any:
     """The second in the order of the first, if they have the same names and are not the very same estimates."""
     if first.names == second.names or sorted(first.names) != sorted(second.names):
+        return second
+    if all(_BY_POSITION.search(name) for name in first.names):
         return second
     matched = second[[second.names.index(name) for name in first.names]]
     return second if np.array_equal(matched._contrast, first._contrast) else matched

@@ -55,6 +55,7 @@ class Linearised(Frozen):
     _derived_from: Estimate | None = None
     _recipe: resampled.Recipe | None = None  # None if the working values are linear in the fit's
     _replicates: Array | None = None  # what that recipe makes of a bootstrap's, if they are known yet
+    _stored_df: int = 0  # the `_residual_df` of a fit that is no longer at hand
     # A pickle's errors, and its note on their few units.
     _stored_notes: tuple[Any, Sequence[str]] | None = None
 
@@ -66,6 +67,12 @@ class Linearised(Frozen):
     def _origin(self) -> Estimate | None:
         """The result that has the influence values and the covariance behind these estimates, if any has."""
         return self._derived_from
+
+    @property
+    def _residual_df(self) -> int:
+        """What `pool` takes for the degrees of freedom of complete data, under a normal reference; 0 if unknown."""
+        origin = self._origin
+        return self._stored_df if origin is None or origin is self else origin._residual_df
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -140,7 +147,7 @@ class Linearised(Frozen):
     def _with(self, point: Array, **changes: Any) -> Estimate:
         """Other estimates from the same fit, which are like these but for the changes."""
         kept = ("_contrast", "_errors", "_layout", "_labels", "_title", "_scale", "_drift", "_noise")
-        state = {name: getattr(self, name) for name in kept if name not in changes}
+        state = {name: getattr(self, name) for name in (*kept, "_stored_df") if name not in changes}
         state |= {"_notes": self._caveats(), "_derived_from": self._origin} | changes
         result = self._derived_type()._of(_point=read_only(point), **state)
         result.params = result._reported()
@@ -259,6 +266,7 @@ class Linearised(Frozen):
             "title": self._title,
             "notes": self._notes,
             "nuisance": self._nuisance,
+            "residual df": self._residual_df,
             "replicates": resampled.to_store(cast("Estimate", self)),
         }
 
@@ -281,6 +289,7 @@ class Linearised(Frozen):
             _title=plain["title"],
             _notes=plain["notes"],
             _nuisance=plain.get("nuisance", ()),
+            _stored_df=plain.get("residual df", 0),
             _replicates=plain.get("replicates"),
             _stored_notes=(errors, plain.get("few units", ())),
         )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from esteq.cov.few_units import few_units_note
-from esteq.errors import listing
+from esteq.errors import CovarianceError, listing
 from esteq.results.display import numbers
 from esteq.results.display.sheet import MOST_ROWS, Sheet, shown_rows
 from esteq.results.scales.scale import CLOGLOG
@@ -81,14 +82,27 @@ def notes_on_few_units(estimate: Estimate) -> list[str]:
     errors = estimate._errors
     if estimate._stored_notes is not None and estimate._stored_notes[0] is errors:
         return list(estimate._stored_notes[1])
-    if isinstance(errors, str) or origin is None or "_covariance" not in vars(origin):
+    if (
+        isinstance(errors, str)
+        or origin is None
+        or vars(origin).keys().isdisjoint(("_covariance", "_sources"))
+    ):
         return []
     unfolded, told = _folded(estimate)[0], ~(estimate._fixed | estimate._unknown)
     shown = [unfolded[row] for row in shown_rows(len(unfolded), MOST_ROWS) if row is not None]
     if not (places := [place for place in shown if told[place]]) or estimate._noise is not None:
         return []
-    names = [estimate.names[place] for place in places]
-    return few_units_note(origin._covariance, origin._influence, estimate._contrast[places], names)
+    names, contrasts = np.array(estimate.names, object)[places], estimate._contrast[places]
+    if "_sources" not in vars(origin):
+        return few_units_note(origin._covariance, origin._influence, contrasts, names.tolist())
+    notes = []
+    with suppress(CovarianceError):  # a step was given estimates from other units
+        for own, influence, covariance, _ in origin._independent():
+            if influence is not None and (alone := ~np.delete(contrasts, own, axis=1).any(axis=1)).any():
+                notes += few_units_note(
+                    covariance, influence, contrasts[np.ix_(alone, own)], names[alone].tolist()
+                )
+    return notes
 
 
 def status(estimate: Estimate, place: int) -> str:

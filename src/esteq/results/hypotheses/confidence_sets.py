@@ -77,7 +77,7 @@ def _searched(statistic: Statistic, nulls: Nulls, limit: float, tolerance: float
 
 def _by_score(nulls: Nulls, alpha: float) -> Found:
     equations = nulls.equations
-    limit = chi_squared(alpha, equations.score_df())
+    limit = chi_squared(alpha, equations.score_df(nulls.gradient))
 
     def score(z: float) -> tuple[Array, Array]:
         return equations.score(*nulls.at(z))

@@ -59,8 +59,8 @@ class NullEquations(ABC):
         """The Newton step of `rows @ beta` from restricted estimates, and its variance there."""
 
     @abstractmethod
-    def score_df(self) -> float:
-        """The degrees of freedom of the score test's reference distribution."""
+    def score_df(self, rows: Array) -> float:
+        """The degrees of freedom of the reference distribution for a score test of these rows."""
 
     @abstractmethod
     def influences(self, beta: Array) -> Sequence[Influence | None]:
@@ -112,7 +112,7 @@ class FitEquations(NullEquations):
         variance = estimate(fit._covariance, influence, withhold, fit._declared)
         return contrasts @ point.inverse @ point.total, contrasts, variance
 
-    def score_df(self) -> float:
+    def score_df(self, rows: Array) -> float:
         if self.estimate._variance.replicates is not None:
             raise CovarianceError(
                 "A score test needs a sandwich or a model-based covariance, not resampling. Change it by with_cov."

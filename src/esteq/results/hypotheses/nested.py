@@ -86,7 +86,7 @@ def _named_null(fit: Fit, equations: FitEquations, names: Any, value: Any) -> tu
 def score_test(fit: Fit, what: Any, value: Any, alternative: str = TWO_SIDED) -> Test:
     """One Newton step from the restricted estimates, measured by the covariance there."""
     equations = FitEquations(whole := fit._under_null())
-    df = equations.score_df()
+    df = equations.score_df(np.eye(len(equations.estimate.params)))
     if callable(what) or equations_in(fit, what):
         function = Function.of(fit, what).of_first(len(whole._point))
         null, beta, rows = null_of(equations, function, value, wald=False)

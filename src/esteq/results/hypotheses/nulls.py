@@ -137,6 +137,11 @@ class Nulls:
         self._solved = {0.0: self._estimates}
         self._gradients: dict[float, Array] = {}
 
+    @property
+    def gradient(self) -> Array:
+        """(1, p), at the estimates."""
+        return self._row[None]
+
     @cached_property
     def _restricted(self) -> Restriction:
         return self.equations.restriction(self._named)

@@ -60,6 +60,12 @@ def _in_part(own: Influence, shift: Array) -> Influence | None:
     return JointInfluence(parts, own.data) if any_moved else None
 
 
+def _can_move(own: Influence) -> Array:
+    """Marks the directions of the fits that have smooth equations."""
+    each = [part.influence for part in own.parts] if isinstance(own, JointInfluence) else [own]
+    return np.repeat([one.at(one.params) is not None for one in each], [one.k for one in each])
+
+
 def _follows_scores(covariance: Covariance) -> bool:
     return not (covariance.model_based or isinstance(covariance, Resampling))
 
@@ -123,9 +129,11 @@ class StackEquations(NullEquations, Restriction):
     def _factors(self) -> Array:
         """By which the stack's errors exceed those of its covariance alone, as where a member counts its effects."""
         factors = np.ones(self._k)
-        for places, own, covariance, declared in self.sources:
-            if own is not None and _follows_scores(covariance):
-                alone = estimate(covariance, own, False, declared).matrix.diagonal()
+        for (places, _, covariance, declared), moved in zip(
+            self.sources, self._moved(self.estimate._point), strict=True
+        ):
+            if moved is not None and _follows_scores(covariance):
+                alone = estimate(covariance, moved, False, declared).matrix.diagonal()
                 factors[places] = np.sqrt(or_one(abs(self._matrix.diagonal()[places])) / or_one(abs(alone)))
         return factors
 
@@ -151,16 +159,13 @@ class StackEquations(NullEquations, Restriction):
         contrasts = self.contrasts(rows)
         return contrasts @ inverse @ total, contrasts @ matrix @ contrasts.T
 
-    def score_df(self) -> float:
+    def score_df(self, rows: Array) -> float:
         """A variance that is kept at every null value does not bound the statistic, so it needs Student's t."""
-        for source, moved in zip(self.sources, self.influences(self.estimate._point), strict=True):
-            if (
-                moved is None
-                or isinstance(source.covariance, Survey)
-                or not _follows_scores(source.covariance)
-            ):
-                return self.estimate._variance.df
-        return np.inf
+        contrasts = self.contrasts(rows).copy()
+        for places, own, covariance, _ in self.sources:
+            if own is not None and _follows_scores(covariance) and not isinstance(covariance, Survey):
+                contrasts[:, places[_can_move(own)]] = 0
+        return float(self.estimate._variance.dfs(contrasts).min()) if contrasts.any() else np.inf
 
     def moves(self, rows: Array) -> Array:
         return self.estimate._contrast @ self._metric @ self.contrasts(rows).T

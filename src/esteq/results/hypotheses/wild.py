@@ -39,8 +39,8 @@ from esteq.system.system import Block
 _TIED = 1e-10  # relative; statistics this close differ by rounding alone
 _FEW_PATTERNS = 2**7  # with no more, p-values are too coarse for a test at 5%
 _NO_EQUATIONS = (
-    "The wild bootstrap of a stack needs smooth equations for each member, and one has only its covariance, its "
-    "influence values or steps of its own, as a quantile or GMM has. Use confidence_set, or with_cov('small-sample')."
+    "The wild bootstrap of a stack needs smooth equations for each member, and one has only its covariance or its "
+    "influence values, or jumps as a quantile does. Use confidence_set, or with_cov('small-sample')."
 )
 
 

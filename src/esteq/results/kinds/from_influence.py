@@ -20,6 +20,7 @@ from esteq.influence.values import Refit, ValueInfluence
 from esteq.results.calls import dumps
 from esteq.results.edited import up_to_date
 from esteq.results.estimate import Estimate
+from esteq.results.influence_values import observations_of, scaled_for
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, sampled_of, stored_covariance
 from esteq.results.migrations import loads
 from esteq.results.selection import label_order, one_array
@@ -113,7 +114,9 @@ class InfluenceEstimate(Estimate, kind="InfluenceEstimate"):
         data, values = self._influence.data, self._influence.values
         weights = np.ones(len(values)) if data.weights is None else data.weights
         counted = weights != 0 if data.freq is None else weights * data.freq != 0
-        return read_only(np.where(counted[:, None], self.nobs * weights[:, None] * values, 0))
+        return scaled_for(
+            read_only(np.where(counted[:, None], self.nobs * weights[:, None] * values, 0)), data
+        )
 
     def _facts(self) -> list[tuple[str, str]]:
         return [("Observations", f"{self.nobs:,}"), *super()._facts()]
@@ -203,7 +206,7 @@ def from_influence(
         influence, layout.names(names) if labelled or names is not None else None, len(point)
     )
     rows, names = Rows(len(matrix), pandas_index(influence)), layout.names(names)
-    values = matrix / rows.n
+    values = matrix / observations_of(influence, rows.n)
     _require_centred(values, rows, names)
     result = InfluenceEstimate.of(
         point, values, names, data=Data(rows), covariance=choose(cov, cluster), withhold=withhold,

@@ -15,7 +15,7 @@ from esteq.results.fit import KEPT_IN_PICKLES, Fit, Unavailable
 
 _STORED = (*KEPT_IN_PICKLES, "bread", "meat")
 _NEED_EQUATIONS = {"with_cov", "confidence_set", "wild_test"}  # though any estimate answers to them
-_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates", "_residual_df"} - _NEED_EQUATIONS
+_AT_HAND = {*dir(Estimate), *Linearised.__annotations__, "replicates"} - _NEED_EQUATIONS
 _KEPT = ("params", "_point", "_contrast", "_errors", "_drift")  # exactly as stored, even when revived
 
 # The revived fit may have the stored estimates back from one more step, and a bread from other differences.
@@ -42,6 +42,11 @@ class Loaded(Fit, kind="Fit"):
         if plain and name not in _AT_HAND and (name in _OF_A_FIT or not name.startswith("_")):
             _revive(self, plain, name)
         return object.__getattribute__(self, name)
+
+    @property
+    def _residual_df(self) -> int:
+        """Format 1 does not hold it."""
+        return self._stored_df or self.nobs - self._contrast.shape[1]
 
     def _facts(self) -> list[tuple[str, str]]:
         return list(self._pickled["facts"])

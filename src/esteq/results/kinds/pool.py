@@ -12,7 +12,6 @@ from esteq._types import Array
 from esteq.errors import InputError, listing
 from esteq.results.derived.drift import Drift
 from esteq.results.estimate import Estimate
-from esteq.results.fit import Fit
 from esteq.results.kinds.published import check_df
 from esteq.results.variances import Pooled
 
@@ -51,8 +50,7 @@ def _within(fit: Estimate) -> Array:
 
 def _complete_df(fit: Estimate) -> Array:
     """Its own, or where the reference is normal the residual degrees of freedom, as in R's mice."""
-    origin = fit._origin
-    residual = origin._residual_df if isinstance(origin, Fit) else 0
+    residual = fit._residual_df
     return np.where(np.isinf(fit.df) & (residual > 0), residual, fit.df)
 
 

@@ -129,11 +129,7 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
             if groups is not None and data.kept is not None:
                 error.add_note(_ZERO_WEIGHTS)
             raise
-        if (
-            route.may_mix
-            and groups is not None
-            and size_checks.may_miss_copies(route, beta, groups, data, closed)
-        ):
+        if route.may_mix and groups is not None and size_checks.may_miss_copies(route, beta, groups, data):
             try:
                 check(route, beta, None)  # type: ignore[arg-type]
             except PsiError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,6 @@ from esteq._types import Array
 from esteq.compiler.plain.agreement import AGREEMENT, agree, departure
 from esteq.compiler.plain.arguments import held
 from esteq.compiler.plain.psi import Psi
-from esteq.data.arrays import Table, as_data
 from esteq.data.base import Data
 from esteq.data.groups import Groups
 from esteq.data.rows import spread_rows
@@ -139,13 +139,11 @@ def require_unrepeated_size(route: Equations, beta: Array, units: Array | None, 
     require_harmless_repeats(route, data, change, data.freq[rows] @ scores**2)
 
 
-def may_miss_copies(route: Equations, beta: Array, units: Array, data: Data, closed: list[Any]) -> bool:
+def may_miss_copies(route: Equations, beta: Array, units: Array, data: Data) -> bool:
     """Whether sums inside clusters, if ψ has any, would be wrong for counting each row once despite `freq`."""
     if (freq := data.freq) is None or freq.max() <= 1:
         return False
-    arrays = [array for value in (*route.psi.data, *closed) for array in held(value)]
-    columns = (column for array in arrays if array.shape[0] == data.n for column in _numeric_columns(array))
-    if any(_is_multiple(column, freq) for column in columns):  # so ψ can weight them
+    if _reads_counts(route, beta, freq):
         return False
     if Groups(units, units.max() + 1).differs_within(freq[:, None]).any() or route.psi.n_data != data.n:
         return True
@@ -156,13 +154,24 @@ def may_miss_copies(route: Equations, beta: Array, units: Array, data: Data, clo
     return not agree(doubled[: data.n], dense(route.at(beta).scores(slice(0, data.n))))
 
 
-def _numeric_columns(array: Any) -> list[Array]:
-    table = as_data(array)
-    if isinstance(table, Table):
-        columns = [table.column(name) for name in table.columns]
-    else:
-        columns = list(table.reshape(len(table), -1).T) if isinstance(table, np.ndarray) else []
-    return [column for column in columns if column.dtype.kind in "iuf"]
+def _reads_counts(route: Equations, beta: Array, freq: Array) -> bool:
+    """Whether ψ changes with some column of its data that holds the counts."""
+
+    def changed(array: Array) -> Array:
+        if array.dtype.kind not in "iuf":
+            return array
+        marked = [_is_multiple(column, freq) for column in array.reshape(len(freq), -1).T]
+        factors = 1 + np.outer(np.arange(len(freq)) % 2, marked).reshape(array.shape)
+        return (array * factors).astype(array.dtype)
+
+    actual = dense(route.at(beta).scores(slice(0, len(freq))))
+    for closure in (False, True):
+        with suppress(Exception):  # a copy of ψ does not run
+            if not agree(
+                Inputs(route.psi, len(freq), closure).scores(route.arrangement, beta, changed), actual
+            ):
+                return True
+    return False
 
 
 def _is_multiple(column: Array, freq: Array) -> bool:
