@@ -252,3 +252,10 @@ def test_ratio_metrics(econ):
     # svycontrast(svytotal(~d1 + v1 + d0 + v0, svydesign(~zper, weights = ~1)), quote((d1/v1) / (d0/v0))),
     # where d1 and v1 are dollars and visits under free care, and d0 and v0 are those of the others
     assert_allclose([*econ.lift.params, *econ.lift.se], [0.9726660378318, 0.02373429172565], rtol=1e-8)
+
+
+def test_the_gini_coefficient(econ):
+    pay = econ.pay.to_numpy()
+    gaps = abs(pay[:, None] - pay)
+    estimate, moves = influence(lambda w: w @ gaps @ w / (2 * w.sum() * (w @ pay)), len(pay))
+    assert_allclose([econ.gini.params[0], econ.gini.se[0]], [estimate, np.linalg.norm(moves)], rtol=1e-6)

@@ -318,3 +318,18 @@ def test_a_threshold_on_a_column_of_the_clusters_is_no_tie():
     mean = esteq.fit(lambda u, m: u - m, u, init=0, cluster=g)
     below = esteq.fit(lambda u, t: (u <= t["m"]) - t["p"], u, init={"p": 0.5}, given={"m": mean})
     assert_allclose(below.se, np.sqrt((1 / 4 - 1 / (2 * np.pi)) / 1000), rtol=0.15)
+
+
+def test_a_models_own_data_are_paired_with_it_whichever_rows_it_kept():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["y", "x", "z"])
+    model = esteq.ols("y ~ x", frame, subset="z > 0")
+
+    def smearing(y, X, t):
+        return np.exp(y - X @ t["b"]) - t["factor"]
+
+    def both(y, X, t):
+        return model.psi(y, X, t["b"]), smearing(y, X, t)
+
+    second = esteq.fit(smearing, *model.data, init={"factor": 1}, given={"b": model})
+    stacked = esteq.fit(both, *model.data, init={"b": model.params, "factor": 1})
+    assert_allclose(second.se, stacked["factor"].se)

@@ -28,9 +28,9 @@ class _Object(NamedTuple):
 _BUILT: dict[int, tuple[Any, _Object, int]] = {}
 
 
-def note_built(matrices: Iterable[Any], frame: Any, n: int, kept: Array | None) -> None:
+def note_built(matrices: Iterable[Any], frame: Any, snapshot: Any, n: int, kept: Array | None) -> None:
     """Remember that these hold the rows `kept` of a frame of n rows, so that fits to them pair with fits to it."""
-    source = _Object(frame, snapshot_of(frame), kept)
+    source = _Object(frame, snapshot, kept)
     for matrix in matrices:
         _BUILT[id(matrix)] = snapshot_of(matrix) if library(matrix) == "pandas" else None, source, n
         weakref.finalize(matrix, _BUILT.pop, id(matrix), None)

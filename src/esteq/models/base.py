@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from esteq._types import Array
+from esteq.combine.same_data import note_built
 from esteq.cov.base import Covariance
 from esteq.cov.choose import choose
 from esteq.data.arrays import as_data, as_vector, read_only
@@ -54,7 +55,11 @@ class ModelFit(Fit):
     def data(self) -> tuple[Any, ...]:
         """The arguments of `psi` that come before the parameters. Design matrices keep their labels."""
         labels = {id(design.X): design.labels for design in self._sample.designs.values()}
-        return tuple(_labelled(value, labels.get(id(value))) for value in self._data)
+        data = tuple(_labelled(value, labels.get(id(value))) for value in self._data)
+        frames = [given for given in self._inputs if not isinstance(given[0], str)]
+        if frames and self._sample.source is not None and isinstance(data[0], np.ndarray):
+            note_built(data, *frames[0], self._sample.given.n, self._sample.kept)
+        return data
 
     @property
     def weights(self) -> Array | None:

@@ -12,6 +12,7 @@ from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
 from esteq.models.inputs.arguments import read
 from esteq.models.inputs.sample import Form
+from esteq.results.calls import snapshot_of
 
 
 @entry_point
@@ -90,5 +91,5 @@ def design(
             )
             found.append(pd.Series(values, index, name=name))
     if at is None or isinstance(at, Mapping):
-        note_built(found, frame, sample.given.n, sample.kept)
+        note_built(found, frame, snapshot_of(frame), sample.given.n, sample.kept)
     return found[0] if len(found) == 1 else tuple(found)
