@@ -279,6 +279,9 @@ def test_a_series_in_at_gives_each_row_its_own_value():
         ("x.fillna(z)", range(10, 20)),
         ("x.fillna(0) + (z > 0)", range(10, 30)),
         ("x.isna() | (x > 0)", []),
+        ("np.fmax(x.fillna(0), z)", []),
+        ("x.fillna(0) * (z > 0).astype(int).replace(0, -1)", range(10, 30)),
+        ("x.fillna(0).where(z > 0, 0)", range(10, 30)),
         ("np.where(x.notna(), z > 0, u > 0)", range(20, 30)),
     ],
 )

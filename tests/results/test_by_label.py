@@ -53,3 +53,12 @@ def test_members_whose_terms_come_in_another_order():
 
 def test_the_same_estimates_in_another_order_are_contrasts():
     assert_allclose((FIT - FIT[[1, 2, 0]]).params, FIT.params - np.roll(FIT.params, -1))
+
+
+def test_numbered_levels_are_names_and_numbered_values_are_not():
+    frame = FRAME.assign(k=np.arange(80) % 3)
+    fits = {key: esteq.ols("y ~ 0 + C(k, levels=[0, 1, 2])", frame) for key in "ab"}
+    both = esteq.stack(fits)
+    assert_allclose((both["a"] - both["b"][::-1]).params, 0, atol=1e-12)
+    first, second = FIT.transform(lambda b: b[:2] + 1), FIT.transform(lambda b: b[1:] * 2)
+    assert_allclose((first - second[::-1]).params, first.params - second.params[::-1])

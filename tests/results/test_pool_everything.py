@@ -23,7 +23,7 @@ def alone(d):
 
 
 def stacked(d):
-    return esteq.stack({"m": alone(d), "other": esteq.ols("y ~ 1", d)})
+    return esteq.stack({"m": alone(d), "other": esteq.ols("y ~ 1", d, subset=d.index < 6)})
 
 
 def second_step(d):

@@ -54,10 +54,14 @@ class Joined(Estimate, kind="Joined"):
         return self
 
     @property
-    def _residual_df(self) -> int:
-        """The least of the fits' own."""
-        each = (step.origin._residual_df for step in self._steps if step.known is None)
-        return min(filter(None, each), default=self._stored_df)
+    def _residual_df(self) -> Any:
+        """Each step has its own, or that of a step that it was given if that is less."""
+        each: dict[Token, int] = {}
+        for step in self._steps:
+            own = 0 if step.known is not None else np.min(step.origin._residual_df)
+            earlier = [each.get(token, 0) for token in (step.given.tangents if step.given else ())]
+            each[step.token] = min(filter(None, [own, *earlier]), default=0)
+        return np.repeat(list(each.values()), [step.k for step in self._steps]) if each else self._stored_df
 
     def _estimated(self, cov: Any, cluster: Any, withhold: bool, keep: bool) -> Self:
         """With `keep`, and neither keyword, each step keeps its covariance."""

@@ -12,16 +12,25 @@ from esteq.errors import InputError
 
 
 class _Scaled(np.ndarray):
-    """Its parts remember too. Whatever is computed from it is a plain array."""
+    """A selection from it remembers too. Whatever is computed from it does not."""
 
     nobs: int | None = None
     has_copies = False
 
-    def __array_finalize__(self, source: Any) -> None:
-        self.nobs, self.has_copies = getattr(source, "nobs", None), getattr(source, "has_copies", False)
+    def __getitem__(self, key: Any) -> Any:
+        part = self.view(np.ndarray)[key]
+        if self.nobs is None or not np.ndim(part) or (self.has_copies and len(part) != len(self)):
+            return part
+        return _marked(part, self.nobs, self.has_copies)
 
     def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
         return array.view(np.ndarray)[()] if return_scalar else array.view(np.ndarray)
+
+
+def _marked(values: Array, nobs: int, has_copies: bool) -> _Scaled:
+    marked = values.view(_Scaled)
+    marked.nobs, marked.has_copies, marked.flags.writeable = nobs, has_copies, False
+    return marked
 
 
 def scaled_for(values: Any, data: Data) -> Any:
@@ -31,9 +40,7 @@ def scaled_for(values: Any, data: Data) -> Any:
     has_copies = data.nobs != data.size
     if not has_copies and data.nobs == len(values):
         return values
-    marked = values.view(_Scaled)
-    marked.nobs, marked.has_copies = data.nobs, has_copies
-    return marked
+    return _marked(values, data.nobs, has_copies)
 
 
 def observations_of(values: Any, rows: int) -> int:
@@ -42,7 +49,7 @@ def observations_of(values: Any, rows: int) -> int:
         return rows
     if values.has_copies:
         raise InputError(
-            "These influence values come from a fit with freq=, so each row stands for several. Repeat the rows of "
-            "np.asarray(values) by np.repeat; or combine the fit itself, by esteq.stack or given=."
+            "These influence values come from a fit with freq=, so each row stands for several. Repeat their rows by "
+            "np.repeat; or combine the fit itself, by esteq.stack or given=."
         )
     return values.nobs or rows

@@ -39,9 +39,8 @@ _SOLVED = 1e-3  # of its change over the reach; a constant equation that is smal
 
 # Short secants on both sides, as shares of the reach. Fine steps must show in all of them.
 _SHORT_SECANTS = (1e-2, -1e-2, 1e-3, -1e-3)
-_UNEVEN = (
-    1e-4  # the relative error of differences that cross a few steps, as of ranks; a smooth ψ leaves far less
-)
+# The relative error of differences that cross a few steps, as those of ranks do. A smooth ψ leaves far less.
+_UNEVEN = 1e-4
 _BELOW_DIFFERENCES = 1e-4  # takes those secants inside one such step
 _LONGER_SECANT = 0.2  # on each side
 _PIECES = 8  # of that secant, at whose ends the derivative is taken; so many that two kinks seldom share one

@@ -371,10 +371,8 @@ class Evaluation:
             and result.per_row
             and (name in known.CHOICES | known.SKIP_GAPS or "fill_value" in options)
         ):
-            chosen = _gaps_of_choice(*operands) if function is np.where else False
-            if first and name in ("where", "mask") and node.args:  # those of the condition
-                chosen = operands[1].gaps
-            result = result._replace(gaps=_absent(result.value) | chosen)
+            hidden = _gaps_of_choice(*operands) if function is np.where else _hidden_gaps(operands)
+            result = result._replace(gaps=_absent(result.value) | hidden)
         if not result.per_row or name == "groupby":
             return result
 
@@ -500,6 +498,12 @@ def _fills_gaps(call: ast.Call) -> bool:
             _called(node) in known.FILL_GAPS for node in ast.walk(call.args[0]) if isinstance(node, ast.Call)
         )
     return _called(call) in known.FILL_GAPS
+
+
+def _hidden_gaps(operands: Iterable[Operand]) -> Any:
+    """Those that show as no missing value, because a comparison has made them false. No call can allow for them."""
+    columns = (x for x in operands if np.ndim(x.gaps) and getattr(x.value, "ndim", 0))
+    return reduce(operator.or_, (x.gaps & ~_absent(x.value) for x in columns), False)
 
 
 def _gaps_of_choice(condition: Operand, yes: Operand, no: Operand) -> Array:

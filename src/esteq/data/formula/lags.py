@@ -19,9 +19,8 @@ from esteq.errors import InputError
 _FIRST_LOOK = 500  # rows; nearly every column is seen to be no time in these, which spares reading the rest
 _FEWEST_STEPS = 8  # between times; fewer may be even by chance
 _MOSTLY = 1 / 2  # a column counts periods if more than this share of its steps are of one period
-_REPEATED = (
-    0.1  # the share of repeated times that shows a panel; a level that passes through 2000 repeats a few
-)
+# The share of the times that a panel goes back over. A level that wanders about 2000 does less.
+_REPEATED = 0.1
 _MICROSECONDS_IN_DAY = 86_400e6
 _SPELT_PERIOD = re.compile(r"\d{4}([-/]\d\d([-/]\d\d.*)?|[- ]?[Qq][1-4])")  # which sort in order of time
 WITHIN_UNITS = (
@@ -169,7 +168,7 @@ class Reach(NamedTuple):
 def dates_out_of_order(frame: Frame, rows: Array) -> str | None:
     """The name of a column of dates or years, if the frame has any, and these rows follow none in either direction.
 
-    Without any, it is a column that counts along with a shuffled index, if no other shows that the rows were sorted.
+    Without any, it is a column that was in order before the index was shuffled, if no other is in order now.
     """
     unfollowed = None
     for name, column in _could_be_times(
@@ -181,12 +180,15 @@ def dates_out_of_order(frame: Frame, rows: Array) -> str | None:
     index = frame.rows.index
     if unfollowed or index is None or index.dtype.kind not in "iu" or _is_sorted(index.to_numpy()[rows]):
         return unfollowed
-    sorted_by = _columns(frame, first, lambda column: _is_sorted(column) and len(set(column)) > 1)
-    if not index.is_unique or any(sorted_by):
+    if not index.is_unique or any(_columns(frame, first, _sorts)):
         return None
     order = np.argsort(index.to_numpy()[first])
-    counters = _could_be_times(frame, first, np.zeros(len(first)), lambda column: _is_sorted(column[order]))
-    return next((name for name, _ in counters), None)
+    return next((name for name, _ in _columns(frame, first, lambda column: _sorts(column[order]))), None)
+
+
+def _sorts(column: Any) -> bool:
+    """Whether a column is in order, and not merely because it is constant."""
+    return _is_sorted(column) and len(set(column[~pd.isna(column)])) > 1
 
 
 def _is_sorted(column: Any) -> bool:
@@ -217,9 +219,13 @@ def _counts_dates(column: Any) -> bool:
 
 
 def _comes_round(times: Array, dtype: Any) -> bool:
-    """Whether many times are repeated. Those of one day come round in a single series too."""
-    is_clock = dtype.kind == "M" and np.ptp(times) < _MICROSECONDS_IN_DAY
-    return not is_clock and len(np.unique(times)) < (1 - _REPEATED) * len(times)
+    """Whether times go far back, and many are repeated. Those of one day come round in a single series too."""
+    clock, places = np.unique(times, return_inverse=True)
+    steps = np.diff(places)
+    if (dtype.kind == "M" and np.ptp(clock) < _MICROSECONDS_IN_DAY) or steps.min() >= 0:
+        return False
+    is_far = -np.median(steps[steps < 0]) >= _REPEATED * len(clock)
+    return bool(is_far and len(clock) < (1 - _REPEATED) * len(times))
 
 
 def _skips_months(times: Array, units: Array, dtype: Any) -> bool:

@@ -19,7 +19,7 @@ from esteq.results.selection import in_order, one_array
 if TYPE_CHECKING:
     from esteq.results.estimate import Estimate
 
-_BY_POSITION = re.compile(r"\[\d+(, \d+)*\]$")  # as in value[0], which names nothing
+_BY_POSITION = re.compile(r"^(value|beta)\[\d")  # esteq's own stand-ins, which name nothing
 _SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.power: "**"}
 _REDUCTIONS = (np.sum, np.mean, np.dot, np.matmul)  # each makes one value of several
 

@@ -55,7 +55,7 @@ class Linearised(Frozen):
     _derived_from: Estimate | None = None
     _recipe: resampled.Recipe | None = None  # None if the working values are linear in the fit's
     _replicates: Array | None = None  # what that recipe makes of a bootstrap's, if they are known yet
-    _stored_df: int = 0  # the `_residual_df` of a fit that is no longer at hand
+    _stored_df: Any = 0  # the `_residual_df` of a fit that is no longer at hand
     # A pickle's errors, and its note on their few units.
     _stored_notes: tuple[Any, Sequence[str]] | None = None
 
@@ -69,8 +69,11 @@ class Linearised(Frozen):
         return self._derived_from
 
     @property
-    def _residual_df(self) -> int:
-        """What `pool` takes for the degrees of freedom of complete data, under a normal reference; 0 if unknown."""
+    def _residual_df(self) -> Any:
+        """What `pool` takes for the degrees of freedom of complete data, under a normal reference; 0 if unknown.
+
+        It is one number, or one for each direction.
+        """
         origin = self._origin
         return self._stored_df if origin is None or origin is self else origin._residual_df
 

@@ -50,8 +50,11 @@ def _within(fit: Estimate) -> Array:
 
 def _complete_df(fit: Estimate) -> Array:
     """Its own, or where the reference is normal the residual degrees of freedom, as in R's mice."""
-    residual = fit._residual_df
-    return np.where(np.isinf(fit.df) & (residual > 0), residual, fit.df)
+    each, used = fit._residual_df, fit._contrast != 0
+    if np.shape(each) != used.shape[1:]:
+        each = np.min(each)
+    residual = np.where(used & (each > 0), each, np.inf).min(axis=1, initial=np.inf)
+    return np.where(np.isinf(fit.df), residual, fit.df)
 
 
 def _drift(fits: Sequence[Estimate], matrix: Array) -> Drift | None:

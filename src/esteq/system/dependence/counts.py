@@ -161,7 +161,9 @@ def _reads_counts(route: Equations, beta: Array, freq: Array) -> bool:
         if array.dtype.kind not in "iuf":
             return array
         marked = [_is_multiple(column, freq) for column in array.reshape(len(freq), -1).T]
-        factors = 1 + np.outer(np.arange(len(freq)) % 2, marked).reshape(array.shape)
+        factors = 1 + np.outer(np.random.default_rng(0).integers(2, size=len(freq)), marked).reshape(
+            array.shape
+        )
         return (array * factors).astype(array.dtype)
 
     actual = dense(route.at(beta).scores(slice(0, len(freq))))
