@@ -27,13 +27,14 @@ MEMBERS = {
 def test_a_member_keeps_its_set(frame, name, other):
     member = MEMBERS[name](frame)
     both = esteq.stack({"m": member, "o": other("e ~ z", frame)})
-    assert_allclose(both.confidence_set("m.x"), member.confidence_set("x"), rtol=1e-5)
+    for way in "m.x", lambda t: t["m"]["x"]:
+        assert_allclose(both.confidence_set(way), member.confidence_set("x"), rtol=1e-5)
 
 
 def test_a_member_without_smooth_equations_has_its_t_interval(frame):
     fits = {"q": esteq.quantile("y ~ x", frame, cluster="g"), "o": esteq.ols("e ~ z", frame, cluster="g")}
     both = esteq.stack(fits)
-    assert_allclose(both.confidence_set("q.x"), both["q.x"].conf_int(), rtol=1e-6)
+    assert_allclose(both.confidence_set(lambda t: t["q"][1]), both["q.x"].conf_int(), rtol=1e-6)
 
 
 @pytest.mark.parametrize("cluster", [None, "g"])
@@ -44,7 +45,7 @@ def test_a_published_estimate_and_a_member_leave_each_others_sets_alone(frame, n
         esteq.Estimate.from_cov([1], [[0.01]], names=["p"]),
     )
     both = esteq.stack({"m": member, "known": published})
-    assert_allclose(both.confidence_set("m.x"), member.confidence_set("x"), rtol=1e-5)
+    assert_allclose(both.confidence_set(lambda t: t["m"]["x"]), member.confidence_set("x"), rtol=1e-5)
     assert_allclose(both.confidence_set("known.p"), published.conf_int(), rtol=1e-6)
 
 
@@ -62,3 +63,27 @@ def test_a_stack_says_which_member_rests_on_few_clusters(frame):
     assert "effective clusters carry the error of 'part.Intercept'," in " ".join(
         str(esteq.stack({"whole": whole, "part": part})).split()
     )
+
+
+def test_surplus_instruments_and_corrections_for_leverage_keep_a_members_set(frame):
+    wide = frame.assign(v=frame.z**2)
+    for member in esteq.iv("y ~ [x ~ z + v]", wide), esteq.ols("y ~ x | g", wide):
+        for cov in "HC3", "small-sample":
+            both = esteq.stack({"m": member, "o": esteq.ols("e ~ z", wide)}).with_cov(cov)
+            assert_allclose(both.confidence_set("m.x"), member.with_cov(cov).confidence_set("x"), rtol=1e-5)
+
+
+def test_a_function_of_a_small_sample_stack_is_tested_under_the_null(frame):
+    ratio = esteq.fit(lambda d, r: d.time - r * d.z, frame, init=1, cov="small-sample")
+    both = esteq.stack({"r": ratio, "o": esteq.ols("e ~ x", frame)}).with_cov("small-sample")
+    assert_allclose(both.confidence_set(lambda t: t["r"]), ratio.confidence_set(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("cluster", [None, "g"])
+def test_each_member_keeps_its_own_leverage_beside_one_that_jumps(frame, cluster):
+    fits = {
+        "q": esteq.quantile("y ~ time", frame, cluster=cluster),
+        "o": esteq.ols("z ~ time", frame, cluster=cluster),
+    }
+    own = np.concatenate([fit.with_cov("small-sample").se for fit in fits.values()])
+    assert_allclose(esteq.stack(fits).with_cov("small-sample").se, own, rtol=1e-6)

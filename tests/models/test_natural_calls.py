@@ -325,3 +325,33 @@ def test_columns_named_for_functions_of_one_variable_have_no_effects_of_their_ow
     with pytest.raises(esteq.InputError, match="changes with"):
         esteq.ols(y, X).marginal_effects()
     assert_allclose(esteq.ols(y, X).marginal_effects("np.tanh(z)").params, esteq.ols(y, X).params[-1])
+
+
+def test_a_flag_is_true_or_false_and_not_a_list_of_those():
+    with pytest.raises(esteq.InputError, match="exp must be True or False"):
+        esteq.table([FIT, FIT], exp=[True, False])
+
+
+@pytest.mark.parametrize(("term", "remedy"), [("(1|g)", "mixed models"), ("I(max(x - 1, 0))", "np.maximum")])
+def test_other_habits_get_their_remedy(term, remedy):
+    with pytest.raises(esteq.InputError, match=remedy):
+        esteq.ols(f"y ~ z + {term}", FRAME)
+
+
+def test_gee_counts_monthly_dates_in_months():
+    frame = FRAME.assign(month=pd.date_range("2021-01-01", periods=10, freq="MS")[FRAME.t])
+    fits = [esteq.gee("y ~ x", frame, cluster="g", correlation="ar1", time=time) for time in ("month", "t")]
+    assert_allclose(fits[0].params, fits[1].params)
+
+
+def test_a_derivation_is_evaluated_by_label():
+    import sympy as sp
+
+    from esteq.derive import vector
+
+    y, (X, b) = sp.Symbol("y"), vector("X beta")
+    derived, (outcome, design) = esteq.derive(X * (y - X.T @ b), [y, X], b), esteq.design("y ~ x", FRAME)
+    values = {y: outcome, X: design, b: pd.Series(FIT.params, FIT.names)[::-1]}
+    assert_allclose(derived.evaluate(derived.V, values), esteq.ols(outcome, design).cov)
+    with pytest.raises(esteq.InputError, match="indexes"):
+        derived.evaluate(derived.V, values | {y: outcome.sort_values()})

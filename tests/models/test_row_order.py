@@ -199,6 +199,8 @@ def test_one_series_may_not_skip_a_year_or_a_quarter(times):
     assert esteq.ols(BARE, whole).nobs == 119
     with pytest.raises(InputError, match="skips"):
         esteq.ols(BARE, whole.drop(index=50))
+    with pytest.raises(InputError, match="skips"):
+        esteq.ols(BARE, whole.assign(trend=range(120)).drop(index=50))
     assert esteq.ols(BARE, SERIES.assign(time=DAYS).drop(index=50)).nobs == 118  # a holiday
 
 

@@ -16,7 +16,6 @@ from esteq.combine.plans import Request, kept_plans
 from esteq.combine.sources import Source, source_of, variance_of
 from esteq.combine.steps import Given, Step, Token, known_step, places_of, step_of
 from esteq.cov.base import Covariance
-from esteq.cov.options import flag
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence, to_directions
@@ -25,6 +24,7 @@ from esteq.results.derived.drift import Drift
 from esteq.results.edited import up_to_date
 from esteq.results.estimate import Estimate
 from esteq.results.fit import Fit, Unavailable
+from esteq.results.hypotheses.confidence_sets import confidence_set
 from esteq.results.influence_values import scaled_for
 from esteq.results.kinds.sampled import Sampled, loaded_covariance, stored_covariance
 from esteq.results.tables.statistics import to_store
@@ -66,7 +66,7 @@ class Joined(Estimate, kind="Joined"):
     def _estimated(self, cov: Any, cluster: Any, withhold: bool, keep: bool) -> Self:
         """With `keep`, and neither keyword, each step keeps its covariance."""
         self._require_no_later_design(cov)
-        withhold, fitted = flag(withhold, "withhold"), [step for step in self._steps if step.known is None]
+        fitted = [step for step in self._steps if step.known is None]
         cov, cluster = up_to_date([pair for step in fitted for pair in step.sampled.inputs], cov, cluster)
         request = Request(fitted, cov, cluster, self._members, self._own)
         plans = kept_plans(fitted) if keep and cov is None and cluster is None else request.plans()
@@ -108,9 +108,42 @@ class Joined(Estimate, kind="Joined"):
             )
         return source
 
-    confidence_set, wild_test = Fit.confidence_set, Fit.wild_test
+    wild_test = Fit.wild_test
 
-    def _under_null(self) -> Estimate:
+    @checks_keywords
+    def confidence_set(
+        self,
+        name: Any,
+        level: float = 0.95,
+        test: str = "score",
+        *,
+        draws: int = 9999,
+        seed: Any = 0,
+        weights: str = "rademacher",
+    ) -> Array:
+        """`Fit.confidence_set`. A member's own parameter, by name, has that fit's set under the stack's covariance."""
+        if test == "score" and (found := self._under_null()._own_parameter(name)):
+            return found[0].confidence_set(found[1], level, test)
+        return confidence_set(self, name, level, test, draws, seed, weights)
+
+    def _own_parameter(self, name: Any) -> tuple[Fit, int] | None:
+        """The fit and the position of the parameter that a name stands for, unless that fit rests on others."""
+        if not (isinstance(name, str) and name in self.names) or self._variance.replicates is not None:
+            return None
+        place = self.names.index(name)
+        for step in self._steps:
+            own, fit = places_of([step], self._steps), step.origin
+            is_alone = step.given is None and not np.delete(self._contrast[place], own).any()
+            if not (is_alone and isinstance(fit, Fit) and self._working.is_identity[place]):
+                continue
+            is_same = (fit._point == self._point[place]) & (fit._contrast == self._contrast[place, own]).all(
+                axis=1
+            )
+            if is_same.any() and (fit := fit.with_cov(step.covariance))._variance.replicates is None:
+                return fit, int(is_same.argmax())
+        return None
+
+    def _under_null(self) -> Self:
         return self._revived()
 
     def _independent(self) -> list[tuple[Array, Influence | None, Covariance | None, Covariance | None]]:

@@ -14,7 +14,7 @@ from esteq.cov.estimability import Units, judged
 from esteq.cov.homoskedastic import Homoskedastic
 from esteq.cov.independent import HC0, HC1, POWERS, Leveraged
 from esteq.cov.model import Information
-from esteq.cov.options import flag, folded
+from esteq.cov.options import folded
 from esteq.cov.resampling import Resampling
 from esteq.cov.small_sample import NAME as SMALL_SAMPLE
 from esteq.cov.small_sample import SmallSample
@@ -139,7 +139,7 @@ def estimate(
         raise CovarianceError(
             f"The {variance.label} covariance overflows. Rescale the data or the parameters."
         )
-    if withhold is not True and not flag(withhold, "withhold"):
+    if not withhold:
         variance = replace(variance, withhold=False, description=f"{variance.description}; withhold=False")
     if covariance.model_based:
         return variance.without(*(NotEstimable(*part) for part in influence.not_estimable))

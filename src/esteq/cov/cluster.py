@@ -17,7 +17,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance, Meat, Sandwich, residual_df
 from esteq.cov.columns import Column, several
 from esteq.cov.corrections import fay_graubard, leverage_corrected
-from esteq.cov.options import flag, one_of
+from esteq.cov.options import one_of
 from esteq.cov.self_fitted import HIDDEN
 from esteq.cov.variance import Variance
 from esteq.data.base import Data
@@ -62,7 +62,7 @@ class Cluster(Sandwich):
 
     @checks_keywords
     def __init__(self, *ids: Any, kind: str = "CR1", clip: bool = True) -> None:
-        self.kind, self.clip = one_of(kind, "kind of cluster covariance", KINDS), flag(clip, "clip")
+        self.kind, self.clip = one_of(kind, "kind of cluster covariance", KINDS), bool(clip)
         if misplaced := [value for value in ids if isinstance(value, str) and value in KINDS]:
             raise InputError(f"The kind of a cluster covariance is a keyword: pass kind={misplaced[0]!r}.")
         self._hold(several("cluster", *ids))

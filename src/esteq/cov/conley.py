@@ -11,7 +11,7 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Meat, Sandwich
 from esteq.cov.kernels import bartlett
-from esteq.cov.options import flag, one_of, positive
+from esteq.cov.options import one_of, positive
 from esteq.cov.variance import Variance
 from esteq.data.groups import cross
 from esteq.errors import CovarianceError, InputError
@@ -69,7 +69,7 @@ class Conley(Sandwich):
     ) -> None:
         if lat is None or lon is None:
             raise InputError("Conley needs two coordinates for each row.")
-        self.cutoff, self.clip = positive(cutoff, "cutoff"), flag(clip, "clip")
+        self.cutoff, self.clip = positive(cutoff, "cutoff"), bool(clip)
         self.kernel = one_of(kernel, "kernel", ("bartlett", "uniform"))
         self.distance = one_of(distance, "distance", ("great-circle", "euclidean"))
         self._hold({"lat": lat, "lon": lon})

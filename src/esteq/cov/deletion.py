@@ -15,8 +15,9 @@ import numpy as np
 from esteq._types import Array
 from esteq.cov.degrees import Degrees
 from esteq.cov.leverage import batches, by_size, row_hats, row_scores
-from esteq.data.groups import Groups
+from esteq.data.groups import Groups, compact
 from esteq.influence.base import Influence, Need
+from esteq.influence.joint import JointInfluence
 from esteq.influence.scores import Block
 from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
@@ -57,7 +58,9 @@ class Deletion:
         if not has_leverage(influence) and _design(influence) is None:  # the leverage of a mean
             rest = 1 - shares_of(influence, groups, copies)[:, None]
             self.effects, self._deleted_roots = self._plain / rest, self._roots / rest[self._owners]
-        if self._by_rows:  # such a leverage leaves out any absorbed parameters, so count them as HC1 does
+        if not has_leverage(influence) and isinstance(influence, JointInfluence):
+            self.effects = _fit_by_fit(influence, groups, copies)
+        elif self._by_rows:  # such a leverage leaves out any absorbed parameters, so count them as HC1 does
             factor = (data.nobs - influence.k) / max(data.nobs - influence.scores.k, 1)
             self.effects *= np.sqrt(max(factor, 1))
 
@@ -79,6 +82,17 @@ def _of_rows(influence: Influence, groups: Groups) -> Array:
     effects = np.empty((groups.size, influence.k))
     for codes, scores in influence.scores.reduce(of_block, groups.codes):
         effects[codes] = scores @ influence.inverse.T
+    return effects
+
+
+def _fit_by_fit(influence: JointInfluence, groups: Groups, copies: Array) -> Array:
+    """The effects of joined fits, each by whatever leverage it has, where some has none in its Jacobian."""
+    effects = np.zeros((groups.size, influence.k))
+    for part, component in zip(influence.parts, influence.components, strict=True):
+        codes, data = part.own(groups.codes), part.influence.data
+        members = np.unique(codes[data.counted])
+        own = Deletion(part.influence, compact(codes, data.kept), copies[members]).effects
+        effects[members] += own @ component.loading.T
     return effects
 
 

@@ -13,7 +13,7 @@ from esteq._types import Array
 from esteq.cov.bandwidth import RULES, prewhiten
 from esteq.cov.base import Meat, Sandwich, residual_df
 from esteq.cov.kernels import KERNELS, Kernel, Series, long_run
-from esteq.cov.options import flag, one_of, positive, whole
+from esteq.cov.options import one_of, positive, whole
 from esteq.cov.periods import Periods, periods, require_dates_in_order
 from esteq.cov.variance import NEGLIGIBLE, Variance, quadratic
 from esteq.data.base import Data
@@ -89,7 +89,7 @@ class HAC(Sandwich):
         if importance is not None and not isinstance(self.bandwidth, str):
             raise InputError("importance= guides an automatic bandwidth, so it cannot go with a fixed one.")
         self.kernel = one_of("quadratic-spectral" if kernel in ("qs", "QS") else kernel, "kernel", KERNELS)
-        self.prewhite, self.adjust = flag(prewhite, "prewhite"), flag(adjust, "adjust")
+        self.prewhite, self.adjust = bool(prewhite), bool(adjust)
         self.importance = None if importance is None else np.array(importance, float)
         if unit is not None and time is None:
             raise InputError("unit= needs time=, to order the rows of each unit and show any gaps.")

@@ -8,8 +8,6 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from esteq.errors import InputError, unknown
 
 
@@ -39,9 +37,3 @@ def positive(value: Any, what: str) -> float:
     if not (_is_number(value) and value > 0):
         raise InputError(f"{what} must be a number above zero; got {value!r:.60}.")
     return float(value)
-
-
-def flag(value: Any, what: str) -> bool:
-    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-        raise InputError(f"{what} must be True or False; got {value!r:.60}.")
-    return bool(value)

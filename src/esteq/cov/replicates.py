@@ -10,7 +10,7 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.estimability import Units, lost_parameters
-from esteq.cov.options import flag, positive, whole
+from esteq.cov.options import positive, whole
 from esteq.cov.resampling import shifts_of
 from esteq.cov.variance import Variance
 from esteq.data.arrays import as_numbers, from_library
@@ -92,7 +92,7 @@ class Replicates(Covariance):
                 f"rscales must be a factor of zero or more for each of {len(columns)} replicates."
             )
         self.rscales = given * np.ones(len(columns))
-        self.mse, self.combined = flag(mse, "mse"), flag(combined, "combined")
+        self.mse, self.combined = bool(mse), bool(combined)
         self.df = None if df is None else positive(df, "df")
         self.workers = None if workers is None else whole(workers, "workers", 1)
         self._hold({f"{_ROLE} {number + 1}": column for number, column in enumerate(columns)})

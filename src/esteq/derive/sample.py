@@ -10,6 +10,7 @@ import numpy as np
 import sympy as sp
 
 from esteq._types import Array
+from esteq.data.rows import pandas_index, shared_index
 from esteq.derive.expectations import Covariance, Expectation
 from esteq.derive.numeric import compiled
 from esteq.derive.vectors import Inner, symbols_of, terms
@@ -26,6 +27,7 @@ def evaluated(
     """`formula` at `values`, which are keyed by symbols or their names. `n` stands for the number of rows."""
     given = {str(key): value for key, value in values.items() if value is not None}
     symbols = symbols_of(formula) | {s for s in (*random, *params) if str(s) in given}
+    given = _lined_up(given, [str(symbol) for symbol in random if str(symbol) in given])
     arrays = {symbol: np.array(given[str(symbol)], float) for symbol in symbols if str(symbol) in given}
     data = {symbol: array for symbol, array in arrays.items() if symbol in random}
     lengths = {array.shape[:1] for array in data.values()}
@@ -39,6 +41,17 @@ def evaluated(
     if formula.has(Covariance) or any(mean.given for mean in formula.atoms(Expectation)):
         raise InputError("Only an unconditional E(...) has a sample mean to stand for it.")
     return _Sample(arrays, random, rows).value(formula)
+
+
+def _lined_up(given: dict[str, Any], data: Sequence[str]) -> dict[str, Any]:
+    """The `data` must have one index, and a Series that is labelled by a frame's columns is put in their order."""
+    shared_index({name: given[name] for name in data})
+    columns = [list(given[name].columns) for name in data if hasattr(given[name], "columns")]
+    ordered = dict(given)
+    for name, value in given.items():
+        if name not in data and (labels := pandas_index(value)) is not None:
+            ordered[name] = next((value.loc[own] for own in columns if set(own) == set(labels)), value)
+    return ordered
 
 
 class _Sample:

@@ -110,6 +110,8 @@ def _result(evaluation: Evaluation, factor: Factor) -> Operand:
         hint = f" Column {text[0]!r} holds text; convert it if it is meant as numbers." if text else ""
         if "^" in factor.text:
             hint += " A power is written **, not ^."
+        elif re.search(r"(?<![\w.])(max|min)\(", factor.text):
+            hint = " For the larger or the smaller in each row, write np.maximum(a, b) or np.minimum(a, b)."
         elif _JOINS_CONDITIONS.search(factor.text):
             hint = (
                 " Join conditions as in (a > 0) & (b < 1), and write x.isin([...]) or x.between(low, high)."

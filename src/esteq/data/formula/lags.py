@@ -128,7 +128,7 @@ class Reach(NamedTuple):
         is_panel, first = units[order].any(), order[:_FIRST_LOOK]
         followed: list[tuple[str, Array, Any]] = []
         others: list[tuple[str, Array, Any]] = []
-        skipping = []
+        skipping, has_clock = [], False
         for name, column in _could_be_times(frame, first, units[first]):
             if len(advances := self._advances(times := _as_times(column))):
                 (followed if (advances > 0).all() else others).append((name, times, column.dtype))
@@ -136,9 +136,13 @@ class Reach(NamedTuple):
             evenness = _evenness(times[order], units[order], dtype.kind == "M")
             numbers_the_rows = np.isin(times - np.arange(len(times)), (0, 1)).all()
             if evenness > _MOSTLY and not numbers_the_rows:
-                if not (_skips_months(times[order], units[order], dtype) or (is_panel and evenness < 1)):
+                if _skips_months(times[order], units[order], dtype) or (is_panel and evenness < 1):
+                    skipping.append(name)
+                elif evenness == 1:
                     return
-                skipping.append(name)
+                has_clock = True
+        if has_clock and not skipping:
+            return
         against = [
             name
             for name, times, dtype in others

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -115,6 +116,11 @@ def _refuse_arithmetic(text: str) -> None:
 
 @lru_cache(256)
 def _parse(text: str, others: tuple[str, ...]) -> Formula:
+    if re.search(r"[~+]\s*\(\s*[01]\s*(\+[^()|]*)?\|", text):
+        raise InputError(
+            f"{text!r} has a random effect, and esteq fits no mixed models. Pass the groups as cluster=, to a "
+            "regression or to esteq.gee; or absorb their effects, as in 'y ~ x | subject'."
+        )
     try:
         _refuse_arithmetic(text)
         parsed = formulaic.Formula(text, _context={"__formulaic_variables_available__": others})

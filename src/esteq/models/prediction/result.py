@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from esteq._keywords import checks_keywords
+from esteq._keywords import checks_keywords, flag
 from esteq._types import Array
-from esteq.cov.options import flag
 from esteq.data.arrays import read_only
 from esteq.errors import InputError
 from esteq.influence.root import require_unchanged

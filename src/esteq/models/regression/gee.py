@@ -252,7 +252,7 @@ def _cluster_codes(sample: Sample) -> Array:
 
 
 def _times(sample: Sample) -> Array | None:
-    """The times as numbers. Dates are in days; periods, and numbers that spell dates, count their steps."""
+    """The times as numbers. Periods, whole months and numbers that spell dates count their steps; other dates, days."""
     time = sample.columns.get("time")
     if time is None:
         return None
@@ -260,7 +260,9 @@ def _times(sample: Sample) -> Array | None:
         return _in_steps(sample, time)
     days = as_numbers((time - time[np.argmin(np.isnat(time))]) / np.timedelta64(1, "D"), "time")
     sample.require(np.isfinite(days), days, "time", "must be known")
-    return days
+    clock, places = np.unique(time, return_inverse=True)
+    steps, step = count_steps(clock, "time")
+    return steps[places].astype(float) if "month" in step else days
 
 
 def _in_steps(sample: Sample, time: Any) -> Array:

@@ -17,6 +17,7 @@ from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.choose import estimate
 from esteq.cov.resampling import Resampling
+from esteq.cov.small_sample import SmallSample
 from esteq.cov.survey import Survey
 from esteq.errors import CovarianceError
 from esteq.influence.base import Influence
@@ -67,7 +68,8 @@ def _can_move(own: Influence) -> Array:
 
 
 def _follows_scores(covariance: Covariance) -> bool:
-    return not (covariance.model_based or isinstance(covariance, Resampling))
+    is_resampled = isinstance(covariance, Resampling) and not isinstance(covariance, SmallSample)
+    return not (covariance.model_based or is_resampled)
 
 
 class StackEquations(NullEquations, Restriction):
