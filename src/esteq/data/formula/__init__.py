@@ -6,5 +6,6 @@
    and which rows it reads, so that the factor means the same on other data, or is refused there.
 4. `encoding` finds the complete rows, and `coding` writes their matrix.
 
-`conditions` reads the text of `subset=`, and `absorbed` that of the effects.
+`conditions` reads the text of `subset=`, and `absorbed` that of the effects. `clocks` finds the columns that
+tell the time, by which a lag or a covariance can see that the rows are out of order.
 """

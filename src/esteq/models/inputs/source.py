@@ -13,10 +13,11 @@ from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Covariance
 from esteq.cov.periods import out_of_order
+from esteq.data.formula.clocks import dates_out_of_order
 from esteq.data.formula.encoding import Evaluated, NoRows
 from esteq.data.formula.expression import State
 from esteq.data.formula.frame import Frame, take
-from esteq.data.formula.lags import WITHIN_UNITS, Reach, dates_out_of_order
+from esteq.data.formula.lags import WITHIN_UNITS, Reach
 from esteq.data.formula.terms import Factor
 from esteq.data.labels import encode
 from esteq.errors import InputError, listing
