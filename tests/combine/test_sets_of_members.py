@@ -53,6 +53,7 @@ def test_influence_values_keep_their_scale_where_rows_do_not_count(frame):
     fit = esteq.ols("y ~ x", frame, weights=1.0 * (frame.z > 0))
     assert_allclose(esteq.Estimate.from_influence(fit.params, fit.influence).se, fit.se)
     assert_allclose(esteq.Estimate.from_influence(fit.params[1], fit.influence[:, 1]).se, fit.se[1])
+    assert_allclose(esteq.Estimate.from_influence(fit.params[1], fit.influence.T[1]).se, fit.se[1])
     repeated = esteq.ols("y ~ x", frame, freq=1 + frame.g)
     with pytest.raises(esteq.InputError, match="freq="):
         esteq.Estimate.from_influence(repeated.params, repeated.influence)
@@ -87,3 +88,21 @@ def test_each_member_keeps_its_own_leverage_beside_one_that_jumps(frame, cluster
     }
     own = np.concatenate([fit.with_cov("small-sample").se for fit in fits.values()])
     assert_allclose(esteq.stack(fits).with_cov("small-sample").se, own, rtol=1e-6)
+
+
+def test_members_with_other_counts_keep_their_own_leverage(frame):
+    fits = {
+        "o": esteq.ols("z ~ time", frame, freq=1 + frame.pair % 3),
+        "q": esteq.quantile("y ~ time", frame),
+    }
+    found = esteq.stack(fits).with_cov("small-sample").se
+    assert_allclose(
+        found, np.concatenate([fit.with_cov("small-sample").se for fit in fits.values()]), rtol=2e-3
+    )
+
+
+def test_a_member_of_a_survey_keeps_the_psus_that_it_lacks(frame):
+    design = esteq.cov.Survey(psu="g")
+    whole, part = (esteq.ols("time ~ 1", d, cov=design) for d in (frame, frame[frame.g < 5]))
+    both = esteq.stack({"whole": whole, "part": part}, units="rows")
+    assert_allclose(both.confidence_set("part.Intercept"), both.confidence_set(lambda t: t["part"][0]))

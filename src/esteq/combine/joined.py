@@ -131,7 +131,7 @@ class Joined(Estimate, kind="Joined"):
         if not (isinstance(name, str) and name in self.names) or self._variance.replicates is not None:
             return None
         place = self.names.index(name)
-        for step in self._steps:
+        for step in (step for source in self._sources for step in source.steps if source.spares(step)):
             own, fit = places_of([step], self._steps), step.origin
             is_alone = step.given is None and not np.delete(self._contrast[place], own).any()
             if not (is_alone and isinstance(fit, Fit) and self._working.is_identity[place]):

@@ -20,6 +20,7 @@ from esteq.cov.base import Covariance
 from esteq.cov.choose import estimate
 from esteq.cov.cluster import Cluster
 from esteq.cov.replicates import Replicates
+from esteq.cov.small_sample import SmallSample
 from esteq.cov.survey import Survey
 from esteq.cov.variance import Variance
 from esteq.errors import CovarianceError, InputError, listing
@@ -36,6 +37,16 @@ class Source(NamedTuple):
     variance: Variance
     influence: Influence | None = None
     covariance: Covariance | None = None  # on the rows of `influence`
+
+    def spares(self, step: Step) -> bool:
+        """Whether a step has this covariance by itself too. Other steps' rows may add PSUs, or gaps in time."""
+        if self.influence is None or self.covariance is None:
+            return False
+        data, own = self.influence.data, step.influence.data
+        is_by_unit = not self.covariance.declares_dependence or isinstance(
+            self.covariance, Cluster | SmallSample
+        )
+        return is_by_unit or (own.n, own.nobs) == (data.n, data.nobs)
 
 
 def source_of(plan: Plan, withhold: bool) -> Source:

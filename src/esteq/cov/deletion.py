@@ -59,7 +59,7 @@ class Deletion:
             rest = 1 - shares_of(influence, groups, copies)[:, None]
             self.effects, self._deleted_roots = self._plain / rest, self._roots / rest[self._owners]
         if not has_leverage(influence) and isinstance(influence, JointInfluence):
-            self.effects = _fit_by_fit(influence, groups, copies)
+            self.effects = _fit_by_fit(influence, groups, self._by_rows)
         elif self._by_rows:  # such a leverage leaves out any absorbed parameters, so count them as HC1 does
             factor = (data.nobs - influence.k) / max(data.nobs - influence.scores.k, 1)
             self.effects *= np.sqrt(max(factor, 1))
@@ -85,14 +85,19 @@ def _of_rows(influence: Influence, groups: Groups) -> Array:
     return effects
 
 
-def _fit_by_fit(influence: JointInfluence, groups: Groups, copies: Array) -> Array:
+def _fit_by_fit(influence: JointInfluence, groups: Groups, by_rows: bool) -> Array:
     """The effects of joined fits, each by whatever leverage it has, where some has none in its Jacobian."""
-    effects = np.zeros((groups.size, influence.k))
+    effects, counted = np.zeros((groups.size, influence.k)), influence.data.counted
     for part, component in zip(influence.parts, influence.components, strict=True):
-        codes, data = part.own(groups.codes), part.influence.data
-        members = np.unique(codes[data.counted])
-        own = Deletion(part.influence, compact(codes, data.kept), copies[members]).effects
-        effects[members] += own @ component.loading.T
+        data = part.influence.data
+        own = compact(np.arange(data.n) if by_rows else part.own(groups.codes), data.kept)
+        copies = data.freq[data.counted] if by_rows and data.freq is not None else np.ones(own.size)
+        moves = Deletion(part.influence, own, copies).effects @ component.loading.T
+        # The copies of one of its rows may lie in several joint rows.
+        rows = counted if part.rows is None else part.rows[counted]
+        has = np.isin(rows, data.counted)
+        units, first = np.unique(groups.codes[counted[has]], return_index=True)
+        effects[units] += moves[own.codes[rows[has][first]]]
     return effects
 
 

@@ -49,7 +49,7 @@ def _lined_up(given: dict[str, Any], data: Sequence[str]) -> dict[str, Any]:
     columns = [list(given[name].columns) for name in data if hasattr(given[name], "columns")]
     ordered = dict(given)
     for name, value in given.items():
-        if name not in data and (labels := pandas_index(value)) is not None:
+        if name not in data and (labels := pandas_index(value)) is not None and labels.is_unique:
             ordered[name] = next((value.loc[own] for own in columns if set(own) == set(labels)), value)
     return ordered
 

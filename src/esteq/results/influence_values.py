@@ -17,9 +17,13 @@ class _Scaled(np.ndarray):
     nobs: int | None = None
     has_copies = False
 
+    def __array_finalize__(self, source: Any) -> None:
+        if isinstance(source, _Scaled) and np.may_share_memory(self, source):  # as its transpose does
+            self.nobs, self.has_copies = source.nobs, source.has_copies
+
     def __getitem__(self, key: Any) -> Any:
         part = self.view(np.ndarray)[key]
-        if self.nobs is None or not np.ndim(part) or (self.has_copies and len(part) != len(self)):
+        if self.nobs is None or not np.ndim(part) or (self.has_copies and len(part) > max(self.shape)):
             return part
         return _marked(part, self.nobs, self.has_copies)
 

@@ -258,6 +258,8 @@ def _times(sample: Sample) -> Array | None:
         return None
     if time.dtype.kind not in "mM":
         return _in_steps(sample, time)
+    if np.datetime_data(time.dtype)[0] in "YM":
+        time = time.astype(f"{time.dtype.kind}8[D]")
     days = as_numbers((time - time[np.argmin(np.isnat(time))]) / np.timedelta64(1, "D"), "time")
     sample.require(np.isfinite(days), days, "time", "must be known")
     clock, places = np.unique(time, return_inverse=True)
