@@ -56,3 +56,15 @@ def test_several_stages_are_resampled_with_replacement(frame):
     plain = staged.with_cov(Survey("stratum", "psu"))
     assert_allclose(staged.with_cov(Jackknife()).se, plain.with_cov(Jackknife()).se)
     assert "without regard to fpc" in str(staged.with_cov(Jackknife()))
+
+
+def test_the_copies_of_dropped_rows_are_not_taken_for_one_each():
+    import dask.dataframe as dd
+
+    table = pd.DataFrame({"y": [0, 1, np.nan, np.nan], "f": [30, 20, 500, 250], "N": 1000})
+    design = Survey(fpc="N")
+    for data in table, dd.from_pandas(table, 2):
+        with pytest.raises(esteq.CovarianceError, match="weight zero"):
+            esteq.ols("y ~ 1", data, freq="f", cov=design)
+    fit = esteq.ols("y ~ 1", table.fillna(0), freq="f", weights=table.y.notna(), cov=design)
+    assert_allclose(fit.se, esteq.ols("y ~ 1", table.loc[table.index.repeat(table.f)], cov=design).se)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from esteq._keywords import checks_keywords
+from esteq._revival import is_reviving
 from esteq._types import Array
 from esteq.cov.base import Meat, Sandwich
 from esteq.cov.columns import Column, several
@@ -165,6 +166,8 @@ class Survey(Sandwich):
         """The stages that add variance. The design includes the rows that a formula dropped."""
         strata, units, populations = (self._role(role, data) for role in ("strata", "psu", "fpc"))
         rows, counts = _design_rows(strata + units + populations, data)
+        if not units and data.freq is not None and not (len(counts) == data.n == len(np.unique(rows))):
+            refuse_unknown_copies()
         present = np.flatnonzero(counts)
         whole = Groups(np.zeros(len(counts), np.intp), 1)
         ways = [compact(column.codes, present) for column in strata]
@@ -200,6 +203,16 @@ class Survey(Sandwich):
             parents, reached = groups, (reached * fractions)[within]
             if not reached.any():
                 return
+
+
+def refuse_unknown_copies() -> None:
+    """Without PSUs each copy is a unit of the design, and a fit knows the `freq` of its own rows alone."""
+    if not is_reviving():
+        raise CovarianceError(
+            "Without psu=, each copy under freq= is a unit of the design, but some rows were dropped, or have another "
+            "freq in another fit, so the design's size is not known. Give rows weight zero in place of dropping "
+            "them, or repeat the rows."
+        )
 
 
 def _design_rows(columns: list[Column], data: Data) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ import pandas as pd
 
 from esteq._types import Array
 from esteq.cov.columns import Column
+from esteq.cov.survey import refuse_unknown_copies
 from esteq.dask.first_pass import Part
 from esteq.dask.pieces import take
 from esteq.dask.route import Windowed
@@ -227,6 +228,9 @@ def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Arra
     """`Data.collapse`, in one pass."""
     system, root = scores.system, scores.root
     by_row = not any(role.startswith(("cluster", "psu")) for role in columns)  # each row is a sampling unit
+    data: Any = system.data
+    if by_row and data.nobs != data.size and data.summary.n < data.summary.stored:
+        refuse_unknown_copies()
     width = system.route.arrangement.q if system.left is None else len(system.left)
     cells: Cells = _add(scores, columns, partial(_collapse, scores.beta, scores.centre, width, by_row))
     if root is not None and root.sealed:
