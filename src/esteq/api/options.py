@@ -9,7 +9,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.params import Layout, flatten, leaves
-from esteq.errors import InputError, listing
+from esteq.errors import InputError
 from esteq.results.selection import in_order, series_as_dict
 
 Fixed = Mapping[Any, Any] | Sequence[Any] | str
@@ -46,18 +46,6 @@ def marked_by(keys: Keys, layout: Layout, names: tuple[str, ...]) -> Array:
     for key in _keys(keys):
         marked[_places(key, "nuisance", layout, names)] = True
     return marked
-
-
-def require_same_order(layout: Layout, multiplied: Mapping[int, str]) -> None:
-    """Refuse a Series of parameters that is labelled by the columns it multiplies, but in another order."""
-    for part in layout.parts:
-        if part.labels:
-            columns = [multiplied.get(place) for place in range(part.span.start, part.span.stop)]
-            if set(columns) == set(part.labels) and tuple(columns) != part.labels:
-                raise InputError(
-                    f"The parameters are labelled {listing(part.labels)}, but the columns that they multiply come as "
-                    f"{listing(columns)}. Put them in the same order."
-                )
 
 
 def _values_for(value: Any, what: str, names: list[str]) -> Array:

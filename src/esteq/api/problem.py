@@ -13,9 +13,10 @@ from esteq._revival import recalled
 from esteq._types import Array
 from esteq.api import effects as absorbing
 from esteq.api.call import Call, system_of
-from esteq.api.options import Bounds, Fixed, Keys, held_by, limits_of, marked_by, require_same_order
+from esteq.api.options import Bounds, Fixed, Keys, held_by, limits_of, marked_by
 from esteq.api.sums import extended
 from esteq.data.effects import effects_in
+from esteq.data.labelled import require_same_order
 from esteq.data.params import Layout, flatten
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.solve.pairing import equations_for
@@ -160,7 +161,9 @@ def pose(
     labelled = any(part.labels for part in layout.parts)
     columns = system.route.labels() if names is None or labelled else {}
     labels = layout.names(names, columns)
-    require_same_order(layout, columns)
+    for part in layout.parts:
+        if part.labels:
+            require_same_order(part.labels, [*map(columns.get, range(part.span.start, part.span.stop))])
     limits = None if bounds is None else limits_of(bounds, start, layout, labels)
     free = None if fixed is None else ~held_by(fixed, start, layout, labels)
     marked = None if nuisance is None else marked_by(nuisance, layout, labels)

@@ -259,6 +259,11 @@ class Table(NDArrayOperatorsMixin):
             self._converted[name] = self._on_rows(self._frame.column(name))
         return self._converted[name]
 
+    @property
+    def columns_read(self) -> list[str]:
+        """Those that have been converted one by one, through any part of the frame."""
+        return [name for name in self.columns if name in self._frame._arrays]
+
     def select(self, names: Sequence[str]) -> Table:
         if (key := tuple(names)) not in self._selections:
             position(self.columns, list(key))

@@ -9,9 +9,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from esteq._types import Array
-from esteq.errors import unknown
+from esteq.errors import InputError, listing, unknown
 
 T = TypeVar("T", bound=type)
+
+
+class OtherOrder(InputError):
+    """Parameters meet columns that have their names in another order. NumPy would pair them by position."""
+
+
+def require_same_order(labels: Sequence[str], columns: Sequence[Any]) -> None:
+    """Refuse parameters that are labelled by the columns they multiply, but in another order."""
+    if tuple(columns) != tuple(labels) and set(columns) == set(labels):
+        raise OtherOrder(
+            f"The parameters are labelled {listing(labels)}, but the columns that they multiply come as "
+            f"{listing(columns)}. Put them in the same order."
+        )
 
 
 def is_label(key: Any) -> bool:

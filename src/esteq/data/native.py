@@ -9,7 +9,7 @@ other operation is put to the user's own kind of object, and goes to NumPy only 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, partialmethod
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
-from esteq.data.gaps import GAP_METHODS, watching
-from esteq.data.labelled import Labelled, columns_first, position
+from esteq.data.gaps import COMPARING_METHODS, GAP_METHODS, Gaps, answered, watching
+from esteq.data.labelled import Labelled, columns_first, position, require_same_order
 from esteq.data.rows import is_reordering, pandas_index
 from esteq.errors import InputError
 
@@ -173,12 +173,33 @@ def _call_own(function: Callable[..., Any], /, *args: Any, **options: Any) -> An
 def _own_attribute(value: Any, name: str) -> Any:
     if name.startswith("_") or value._origin is None:
         raise AttributeError(f"This array has no attribute or column {name!r}.")
-    if name in GAP_METHODS and value._origin.library == "pandas" and (gaps := watching.get()):
-        return partial(_call_method, value, mine := own(value), name, partial(gaps.call, name, mine))
+    if (gaps := watching.get()) and (watched := _watched_method(value, name, gaps)):
+        return watched
     found = getattr(mine := own(value), name)
     if name in _INDEXERS:
         return _Indexer(value, mine, found)
     return partial(_call_method, value, mine, name, found) if hasattr(found, "__func__") else _adopted(found)
+
+
+def _watched_method(value: Any, name: str, gaps: Gaps) -> Callable[..., Any] | None:
+    """A method that fills, skips or compares gaps, as it is while they are being looked for."""
+    is_column = isinstance(value, StandIn)
+
+    def plain(receiver: Any, *args: Any, **options: Any) -> Any:
+        return _call_method(value, mine := own(receiver), name, getattr(mine, name), *args, **options)
+
+    def fill_answers(*args: Any, **options: Any) -> Any:
+        fill = args[0] if args else options.get("value")
+        answers = gaps.filled(_array(value), bool(fill)) if isinstance(fill, int) else _array(value)
+        return plain(value._derived(answers, value._origin), *args, **options)
+
+    if is_column and name in ("fillna", "fill_null") and value.dtype == bool:
+        return fill_answers
+    if is_column and name in COMPARING_METHODS:
+        return lambda *args, **options: answered(plain(value, *args, **options), [value])
+    if name in GAP_METHODS and value._origin.library == "pandas":
+        return partial(_call_method, value, mine := own(value), name, partial(gaps.call, name, mine))
+    return None
 
 
 def _call_method(value: Any, mine: Any, name: str, method: Any, /, *args: Any, **options: Any) -> Any:
@@ -218,6 +239,13 @@ def _labels_conflict(operands: tuple[Any, ...]) -> bool:
                 return True
             earlier += axes
     return False
+
+
+def _require_parameters_in_order(operands: Sequence[Any]) -> None:
+    """For a frame, however ψ came by it, that meets parameters with the names of its columns."""
+    if len(operands) == 2 and Labelled in map(type, operands):
+        frame, parameters = operands[::-1] if type(operands[0]) is Labelled else operands
+        require_same_order(parameters.columns, getattr(frame, "columns", ()))
 
 
 def needs_own_type(ufunc: np.ufunc, values: Any, origin: Origin | None) -> bool:
@@ -262,6 +290,11 @@ class StandIn(Labelled):
         return self._origin.axes[-1] if self._origin else None
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        _require_parameters_in_order(inputs)
+        result = self._applied(ufunc, method, inputs, options)
+        return answered(result, inputs) if ufunc in COMPARISONS else result
+
+    def _applied(self, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         standing = [x for x in inputs if isinstance(x, StandIn)]
         if method != "__call__" or options:
             if "out" in options and _labels_conflict(inputs):
@@ -317,7 +350,9 @@ class StandIn(Labelled):
         if function in _DELEGATED and 0 < len(args) <= 2 and args[0] is self and self._may_skip_gaps:
             defaults = {"axis": args[1] if len(args) == 2 else None} | _DELEGATED[function]
             return self._shared_method(function.__name__, **defaults | dict(options))
-        return function(*_array(args), **{key: _array(value) for key, value in options.items()})
+        _require_parameters_in_order(args)
+        result = function(*_array(args), **{key: _array(value) for key, value in options.items()})
+        return answered(result, args[:1]) if function is np.isin else result
 
     def __iter__(self) -> Iterator[Any]:
         return iter(_array(self))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.unrecorded.differences import LEAST_STEP, are_slight, find_step, slope_near
 from esteq.data.arrays import Table
 from esteq.data.base import Data
-from esteq.data.gaps import Gaps
+from esteq.data.gaps import Gaps, gaps_in
 from esteq.errors import EsteqError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
@@ -37,6 +38,13 @@ def _filled(column: Array, quantile: float, past: float) -> Array:
     gaps = np.isnan(column)
     place = (quantile * (np.sum(~gaps, axis=0, keepdims=True) - 1)).astype(int)
     return np.where(gaps, np.take_along_axis(np.sort(column, axis=0), place, 0) + past, column)
+
+
+def _first(suspects: Array, rows: Array | None) -> int | None:
+    """The first row that is marked, among the `rows` that count."""
+    marked = np.flatnonzero(suspects)
+    marked = marked if rows is None else np.intersect1d(marked, rows)
+    return int(marked[0]) if len(marked) else None
 
 
 @dataclass(eq=False)
@@ -127,6 +135,27 @@ class Numeric(Equations):
         return inputs
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
+        found = self._compared_nan(beta, rows)
+        return self.compared_text(beta, rows) if found is None else found
+
+    def compared_text(self, beta: Array, rows: Array | None) -> int | None:
+        """A row whose ψ changes when each comparison with a missing text or date is given the other answer."""
+        columns = (column for _, column in self.psi.columns(read=True) if column.ndim == 1)
+        gappy: Any = reduce(np.logical_or, map(gaps_in, columns), np.False_)
+        if not gappy.any() or len(gappy) != self.arrangement.n:
+            return None
+        gaps = Gaps()
+        with gaps.run():
+            actual = dense(self.psi.matrix(beta, self.arrangement)).copy()
+        try:
+            with gaps.run(flips=True):
+                other = dense(self.psi.matrix(beta, self.arrangement))
+        except Exception:  # they pick a group's rows, such as one sample of two, and a gap is in neither
+            return None
+        same = np.isclose(actual, other, rtol=AGREEMENT, atol=0, equal_nan=True).all(axis=1)
+        return _first(gappy & ~same & actual.any(axis=1), rows)  # a row of zeros has left itself out
+
+    def _compared_nan(self, beta: Array, rows: Array | None) -> int | None:
         """A NaN is being compared if the numbers at and past one end of the range give its ψ, and not the other end.
 
         So it is if both ends give its ψ, and a number between them does not. A NaN that is filled with 0 in a column
@@ -154,9 +183,7 @@ class Numeric(Equations):
                 suspects &= np.where(low, is_same_with(0, -1.0), is_same_with(1, 1.0))
             for quantile in _INSIDE if (low & high).any() else ():
                 suspects |= low & high & ~is_same_with(quantile) & actual.any(axis=1)
-        compared = np.flatnonzero(suspects)
-        compared = compared if rows is None else np.intersect1d(compared, rows)
-        return int(compared[0]) if len(compared) else None
+        return _first(suspects, rows)
 
     def subsample(self, rows: Array) -> tuple[Numeric, None] | None:
         n, closure = self.arrangement.n, self.closure

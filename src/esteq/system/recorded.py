@@ -141,10 +141,12 @@ class Recorded(Equations):
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         plan = self.plan_at(beta)
-        found = hidden_nan(plan, beta, rows)
-        if found is None and plan.tape.escaped:  # a comparison may be missing from the record
-            found = Numeric(self.psi, self.arrangement).hidden_nan(beta, rows)
-        return found
+        if (found := hidden_nan(plan, beta, rows)) is not None:
+            return found
+        plain = Numeric(self.psi, self.arrangement)
+        if plan.tape.escaped:  # a comparison may be missing from the record
+            return plain.hidden_nan(beta, rows)
+        return plain.compared_text(beta, rows)
 
     def subsample(self, rows: Array) -> tuple[Recorded, Array] | None:
         return None if self.plan.mixes else (self, rows)

@@ -26,6 +26,7 @@ from esteq.compiler.plain.returns import (
     readings,
 )
 from esteq.data.arrays import Table, as_data
+from esteq.data.labelled import OtherOrder
 from esteq.data.native import LabelsOrPositions, Origin, origin_of, own, stand_in
 from esteq.data.params import Layout
 from esteq.data.rows import shared_index
@@ -116,13 +117,17 @@ class Psi:
             else:
                 yield name, value
 
-    def columns(self) -> Iterator[tuple[str, Array]]:
-        """Each array or frame column that has the data's rows, under the name that ψ knows it by."""
+    def columns(self, *, read: bool = False) -> Iterator[tuple[str, Array]]:
+        """Each array or frame column that has the data's rows, under the name that ψ knows it by.
+
+        With `read`, a frame's columns that nothing has asked for yet are left out.
+        """
         for name, value in self.named():
             if length(value) != self.n_data:
                 continue
             if isinstance(value, Table):
-                yield from ((f"{name}[{column!r}]", value.column(column)) for column in value.columns)
+                columns = value.columns_read if read else value.columns
+                yield from ((f"{name}[{column!r}]", value.column(column)) for column in columns)
             elif isinstance(value, np.ndarray):
                 yield name, value
 
@@ -194,6 +199,8 @@ class Psi:
                 ) from None
             self._by_position, self._plain = (*self._by_position, doubt.length), None
             return self._returned(beta)
+        except OtherOrder:
+            raise
         except Exception as error:
             if "read-only" in str(error) and not self._writes:
                 self._writes = True
