@@ -75,3 +75,37 @@ def test_a_row_that_is_in_neither_group_leaves_itself_out():
         init=[0, 0],
     )
     assert fit.params == pytest.approx(frame.groupby("bp").y.mean()[["low", "high"]].to_numpy())
+
+
+@pytest.mark.parametrize("fill", [False, True])
+def test_nullable_text_has_answers_to_fill(fill):
+    expected = pytest.approx(np.where(SEEN, HIGH, fill).mean())
+    assert share(lambda s: (s != "low").fillna(fill).astype(float), FRAMES["string"]) == expected
+    assert share(lambda s: (s != "low").fill_null(fill), FRAMES["polars"]) == expected
+    assert share(lambda s: (s == "high").astype(float).fillna(float(fill)), FRAMES["string"]) == expected
+
+
+@pytest.mark.parametrize("flag", [lambda s: ~s.isin([None]), lambda s: s.eq(s)])
+def test_asking_for_gaps_is_no_comparison(flag):
+    assert share(flag, FRAMES["object"]) == pytest.approx(SEEN.mean())
+
+
+def test_a_gap_in_another_column_is_not_blamed():
+    frame = pd.DataFrame({"bp": np.where(HIGH, "high", "low"), "note": [None] + ["x"] * 29}, dtype=object)
+    assert share(lambda s: s == "high", frame) == pytest.approx(HIGH.mean())
+
+
+def test_a_contrast_without_data_puts_no_row_in_a_group():
+    frame = FRAMES["object"].assign(y=np.arange(30.0))
+
+    def psi(df, m):
+        return (df.bp == "low") * (df.y - m[0]), (df.bp == "high") * (df.y - m[1]), m[0] / m[1] - m[2]
+
+    means = frame.groupby("bp").y.mean()
+    assert esteq.fit(psi, frame, init=[1, 1, 1]).params[2] == pytest.approx(means["low"] / means["high"])
+
+
+def test_a_compared_gap_is_refused_on_dask():
+    dd = pytest.importorskip("dask.dataframe")
+    with pytest.raises(esteq.InputError, match="is missing in row"):
+        share(lambda s: s == "high", dd.from_pandas(FRAMES["object"], 2))

@@ -23,6 +23,7 @@ from esteq.data.window import FrameWindow, Window, needs_all_rows
 from esteq.errors import EsteqError, PsiError
 from esteq.limits import require_parameters
 from esteq.system.build import choose_route, companion, fallback, reason_of, route_like
+from esteq.system.compared_text import require_no_compared_text
 from esteq.system.recorded import Recorded
 from esteq.system.route import Factors, Partial, Point, Selection, Want
 from esteq.system.stacking import stacked_route, weights_refusal
@@ -221,6 +222,7 @@ class Excerpt(_Replayed):
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         rows = np.arange(self.arrangement.n) if rows is None else rows
+        require_no_compared_text(self.psi, lambda: self.psi.rows_at(beta, self.arrangement.q), rows)
         found = self._whole.hidden_nan(beta, rows + self._start)
         return None if found is None else found - self._start
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,17 +27,26 @@ def gaps_in(values: Array) -> Any:
     return np.isnat(values) if values.dtype.kind in "mM" else np.False_
 
 
+def _is_same(first: Array, second: Array) -> bool:
+    if first.dtype != second.dtype or not np.array_equal(gaps := gaps_in(first), gaps_in(second)):
+        return False
+    return np.array_equal(first[~gaps], second[~gaps])
+
+
 class Gaps:
     """The gaps that each call of such a method met in the first run of ψ, in the order of the calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, are_filled: bool = False) -> None:
+        self.are_filled = are_filled  # whether ψ is known to fill the answers that its library leaves missing
         self._masks: list[Array] = []
-        self._calls, self._runs, self.flips = 0, 0, False
+        self._calls, self._runs = 0, 0
+        self._compared: list[Array] = []
+        self._flipped: Array | None = None
 
     @contextmanager
-    def run(self, *, flips: bool = False) -> Iterator[None]:
-        """Encloses one call of ψ. The first must be on the data as they are. With `flips`, see `answered`."""
-        self._calls, self._runs, self.flips = 0, self._runs + 1, flips
+    def run(self, *, flipped: Array | None = None) -> Iterator[None]:
+        """Encloses one call of ψ. The first must be on the data as they are, with no column `flipped`."""
+        self._calls, self._runs, self._flipped = 0, self._runs + 1, flipped
         token = watching.set(self)
         try:
             yield
@@ -53,6 +61,17 @@ class Gaps:
         """A comparison has no gaps here. In (y > 0).fillna(False), the answers that are False are as ψ wants them."""
         return np.where(self._as_at_first(answers == fill), fill, answers)
 
+    def turned(self, operands: list[Array]) -> Any:
+        """The rows in which a comparison of these columns gets the other answer. One with itself gets none."""
+        if self._runs == 1:
+            self._compared += operands
+        if self._flipped is None or sum(_is_same(x, self._flipped) for x in operands) != 1:
+            return np.False_
+        return gaps_in(self._flipped)
+
+    def was_compared(self, column: Array) -> bool:
+        return any(_is_same(x, column) for x in self._compared)
+
     def _as_at_first(self, mask: Array) -> Array:
         """The mask that this call had in the first run."""
         if self._runs == 1:
@@ -66,15 +85,15 @@ class Gaps:
 watching: ContextVar[Gaps | None] = ContextVar("gaps", default=None)
 
 
-def answered(answers: Any, operands: Sequence[Any]) -> Any:
-    """The answers of a comparison; in a run that flips, the opposite ones where text or a date is missing."""
-    if (
-        (gaps := watching.get()) is None
-        or not gaps.flips
-        or getattr(answers, "dtype", None) != np.dtype(bool)
-    ):
+def answered(answers: Any, operands: Sequence[Any], *, is_membership: bool = False) -> Any:
+    """The answers of a comparison, which a trial may turn round where text or a date is missing."""
+    if (gaps := watching.get()) is None or getattr(answers, "dtype", None) != np.dtype(bool):
         return answers
-    if any(x is None for x in operands) or (len(operands) == 2 and operands[0] is operands[1]):
-        return answers  # it asks whether the value is missing
-    columns = [x.view(np.ndarray) for x in operands if isinstance(x, np.ndarray) and x.shape == answers.shape]
-    return answers ^ reduce(np.logical_or, map(gaps_in, columns), np.False_)
+    asks_for_gaps = any(x is None for x in operands)
+    if asks_for_gaps or (gaps.are_filled and not is_membership):
+        return answers
+    arrays = [x.view(np.ndarray) for x in operands if isinstance(x, np.ndarray) and x.shape == answers.shape]
+    turned = gaps.turned([x for x in arrays if gaps_in(x).any()])
+    return (
+        answers | turned if is_membership else answers ^ turned
+    )  # a gap that is found in a list was asked for

@@ -107,8 +107,10 @@ def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | Non
 
 
 def _special_dtype(series: Any) -> Any:
-    """The type of a pandas or polars column, if it holds categories, dates or polars' nulls."""
+    """The type of a pandas or polars column, if it holds categories, dates, missing strings or polars' nulls."""
     dtype = series.dtype
+    if getattr(dtype, "name", None) == "string":
+        return dtype if series.hasnans else None
     if hasattr(dtype, "kind"):
         return dtype if dtype.kind in "mM" or type(dtype).__name__ == "CategoricalDtype" else None
     return dtype if not dtype.is_numeric() or series.has_nulls() else None
@@ -190,13 +192,20 @@ def _watched_method(value: Any, name: str, gaps: Gaps) -> Callable[..., Any] | N
 
     def fill_answers(*args: Any, **options: Any) -> Any:
         fill = args[0] if args else options.get("value")
-        answers = gaps.filled(_array(value), bool(fill)) if isinstance(fill, int) else _array(value)
+        answers = (
+            gaps.filled(_array(value), bool(fill))
+            if isinstance(fill, int | float | np.bool_)
+            else _array(value)
+        )
         return plain(value._derived(answers, value._origin), *args, **options)
+
+    def compare(*args: Any, **options: Any) -> Any:
+        return answered(plain(value, *args, **options), [value, *args], is_membership=name == "isin")
 
     if is_column and name in ("fillna", "fill_null") and value.dtype == bool:
         return fill_answers
     if is_column and name in COMPARING_METHODS:
-        return lambda *args, **options: answered(plain(value, *args, **options), [value])
+        return compare
     if name in GAP_METHODS and value._origin.library == "pandas":
         return partial(_call_method, value, mine := own(value), name, partial(gaps.call, name, mine))
     return None
@@ -204,6 +213,7 @@ def _watched_method(value: Any, name: str, gaps: Gaps) -> Callable[..., Any] | N
 
 def _call_method(value: Any, mine: Any, name: str, method: Any, /, *args: Any, **options: Any) -> Any:
     """Call a method of `mine`, which is `own(value)`. If that changes in place, so does the stand-in."""
+    _require_parameters_in_order((value, *args))
     result = _call_own(method, *args, **options)
     if name in _IN_PLACE or options.get("inplace") or options.get("in_place"):
         value._become(mine)
@@ -352,7 +362,7 @@ class StandIn(Labelled):
             return self._shared_method(function.__name__, **defaults | dict(options))
         _require_parameters_in_order(args)
         result = function(*_array(args), **{key: _array(value) for key, value in options.items()})
-        return answered(result, args[:1]) if function is np.isin else result
+        return answered(result, args[:1], is_membership=True) if function is np.isin else result
 
     def __iter__(self) -> Iterator[Any]:
         return iter(_array(self))

@@ -13,7 +13,6 @@ from esteq._types import Array
 from esteq.compiler.plain.lines import line_of
 from esteq.compiler.plain.psi import Psi
 from esteq.data.base import Data
-from esteq.data.gaps import gaps_in
 from esteq.data.rows import Rows
 from esteq.errors import EsteqError, InputError, PsiError
 from esteq.linalg.matrices import dense
@@ -31,7 +30,6 @@ class _Suspects:
         self._psi, self._arrangement, self._beta, self._row = route.psi, route.arrangement, beta, row
         aligned = route.psi.n_data == system.data.n and route.name != "general"
         self._rows = slice(row, row + 1) if aligned else slice(0, None)
-        self.texts = [name for name, x in route.psi.columns(read=True) if gaps_in(x[self._rows]).any()]
         self.columns = {
             name: column
             for name, column in route.psi.columns()
@@ -123,14 +121,8 @@ def require_no_hidden_nan(system: System, beta: Array) -> None:
         return not np.array_equal(suspects.filled([name], 0), suspects.filled([name], 1), equal_nan=True)
 
     names = list(suspects.columns)
-    texts, label = suspects.texts, system.data.rows.label(row)
-    guilty = names[0] if len(names) == 1 and not texts else next(filter(matters, names), None)
-    if texts and not guilty:
-        raise InputError(
-            f"{' or '.join(texts)} is missing in {label}, and it affects psi: a comparison quietly counts a missing "
-            "value as unlike every other. Drop those rows first, or say what they are, with .fillna(...)."
-        )
-    value = suspects.describe(guilty) if guilty else f"The data have a NaN in {label}"
+    guilty = names[0] if len(names) == 1 else next(filter(matters, names), None)
+    value = suspects.describe(guilty) if guilty else f"The data have a NaN in {system.data.rows.label(row)}"
     raise InputError(
         f"{value}, and it affects psi: a comparison such as y > 0 quietly counts a missing value as False. {_MASK}"
     )

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
@@ -18,11 +17,12 @@ from esteq.compiler.plain.returns import Arrangement
 from esteq.compiler.unrecorded.differences import LEAST_STEP, are_slight, find_step, slope_near
 from esteq.data.arrays import Table
 from esteq.data.base import Data
-from esteq.data.gaps import Gaps, gaps_in
+from esteq.data.gaps import Gaps
 from esteq.errors import EsteqError
 from esteq.limits import require_memory
 from esteq.linalg.matrices import dense
 from esteq.system.changes import Closure, Inputs, arguments_of, has_nan
+from esteq.system.compared_text import require_no_compared_text, take_part
 from esteq.system.route import Equations, Factors, Partial, Selection, Want
 
 _SAME = 1e-12  # relative; BLAS may round the same sum differently in different rows
@@ -38,13 +38,6 @@ def _filled(column: Array, quantile: float, past: float) -> Array:
     gaps = np.isnan(column)
     place = (quantile * (np.sum(~gaps, axis=0, keepdims=True) - 1)).astype(int)
     return np.where(gaps, np.take_along_axis(np.sort(column, axis=0), place, 0) + past, column)
-
-
-def _first(suspects: Array, rows: Array | None) -> int | None:
-    """The first row that is marked, among the `rows` that count."""
-    marked = np.flatnonzero(suspects)
-    marked = marked if rows is None else np.intersect1d(marked, rows)
-    return int(marked[0]) if len(marked) else None
 
 
 @dataclass(eq=False)
@@ -135,32 +128,12 @@ class Numeric(Equations):
         return inputs
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
-        found = self._compared_nan(beta, rows)
-        return self.compared_text(beta, rows) if found is None else found
-
-    def compared_text(self, beta: Array, rows: Array | None) -> int | None:
-        """A row whose ψ changes when each comparison with a missing text or date is given the other answer."""
-        columns = (column for _, column in self.psi.columns(read=True) if column.ndim == 1)
-        gappy: Any = reduce(np.logical_or, map(gaps_in, columns), np.False_)
-        if not gappy.any() or len(gappy) != self.arrangement.n:
-            return None
-        gaps = Gaps()
-        with gaps.run():
-            actual = dense(self.psi.matrix(beta, self.arrangement)).copy()
-        try:
-            with gaps.run(flips=True):
-                other = dense(self.psi.matrix(beta, self.arrangement))
-        except Exception:  # they pick a group's rows, such as one sample of two, and a gap is in neither
-            return None
-        same = np.isclose(actual, other, rtol=AGREEMENT, atol=0, equal_nan=True).all(axis=1)
-        return _first(gappy & ~same & actual.any(axis=1), rows)  # a row of zeros has left itself out
-
-    def _compared_nan(self, beta: Array, rows: Array | None) -> int | None:
         """A NaN is being compared if the numbers at and past one end of the range give its ψ, and not the other end.
 
         So it is if both ends give its ψ, and a number between them does not. A NaN that is filled with 0 in a column
         of counts matches the end alone.
         """
+        require_no_compared_text(self.psi, lambda: self.psi.matrix(beta, self.arrangement), rows)
         gappy = self.closure.has_nan if self.closure else any(has_nan(x) for _, x in self.psi.columns())
         if not gappy or (inputs := self.inputs()) is None or inputs.rows != self.arrangement.n:
             return None
@@ -177,13 +150,15 @@ class Numeric(Equations):
             return (scores(psi) == actual).all(axis=1)
 
         low, high = is_same_with(0), is_same_with(1)
-        suspects = (low != high) & actual.any(axis=1)
+        suspects = (low != high) & take_part(actual)
         with suppress(Exception), np.errstate(all="ignore"):  # ψ may refuse such numbers
             if suspects.any():
                 suspects &= np.where(low, is_same_with(0, -1.0), is_same_with(1, 1.0))
             for quantile in _INSIDE if (low & high).any() else ():
-                suspects |= low & high & ~is_same_with(quantile) & actual.any(axis=1)
-        return _first(suspects, rows)
+                suspects |= low & high & ~is_same_with(quantile) & take_part(actual)
+        compared = np.flatnonzero(suspects)
+        compared = compared if rows is None else np.intersect1d(compared, rows)
+        return int(compared[0]) if len(compared) else None
 
     def subsample(self, rows: Array) -> tuple[Numeric, None] | None:
         n, closure = self.arrangement.n, self.closure

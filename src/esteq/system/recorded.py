@@ -20,6 +20,7 @@ from esteq.compiler.transforms.gradient import Gradient
 from esteq.data.base import Data
 from esteq.linalg.matrices import dense
 from esteq.linalg.tolerances import ROUNDING, TINY
+from esteq.system.compared_text import require_no_compared_text
 from esteq.system.numeric import Numeric
 from esteq.system.route import Equations, Point, Selection, Want
 
@@ -141,12 +142,11 @@ class Recorded(Equations):
 
     def hidden_nan(self, beta: Array, rows: Array | None) -> int | None:
         plan = self.plan_at(beta)
-        if (found := hidden_nan(plan, beta, rows)) is not None:
-            return found
-        plain = Numeric(self.psi, self.arrangement)
-        if plan.tape.escaped:  # a comparison may be missing from the record
-            return plain.hidden_nan(beta, rows)
-        return plain.compared_text(beta, rows)
+        found = hidden_nan(plan, beta, rows)
+        if found is None and plan.tape.escaped:  # a comparison may be missing from the record
+            return Numeric(self.psi, self.arrangement).hidden_nan(beta, rows)
+        require_no_compared_text(self.psi, lambda: self.psi.matrix(beta, self.arrangement), rows)
+        return found
 
     def subsample(self, rows: Array) -> tuple[Recorded, Array] | None:
         return None if self.plan.mixes else (self, rows)

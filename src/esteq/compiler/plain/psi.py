@@ -26,6 +26,7 @@ from esteq.compiler.plain.returns import (
     readings,
 )
 from esteq.data.arrays import Table, as_data
+from esteq.data.gaps import gaps_in
 from esteq.data.labelled import OtherOrder
 from esteq.data.native import LabelsOrPositions, Origin, origin_of, own, stand_in
 from esteq.data.params import Layout
@@ -67,6 +68,7 @@ class Psi:
     """
 
     stacks_sums = False  # see `StackedPsi`
+    fills_gaps = False  # whether ψ is finite even where its library answers a comparison with a gap
     hidden = 0  # the parameters and equations of those sums, which come last
 
     def __init__(
@@ -210,16 +212,25 @@ class Psi:
                 raise
             self._wants_own = True
         else:
-            # pandas' functions, such as get_dummies, see a stand-in as an array, without its categories.
-            if (
-                not self._ran
-                and any(map(_has_categories, self.data, self.origins))
-                and (theirs := self._on_own_objects(beta)) is not None
-            ):
-                self._wants_own = _contradicts(self._blocks(theirs), self._blocks(returned))
-                returned = theirs if self._wants_own else returned
+            returned = returned if self._ran else self._as_its_library_means(beta, returned)
         self._ran = True
         return returned
+
+    def _as_its_library_means(self, beta: Array, returned: Any) -> Any:
+        """What ψ returns on the user's own objects, where they know what an array does not.
+
+        pandas' functions, such as get_dummies, see a stand-in without its categories. And where a nullable column
+        has no text, a comparison has no answer, which ψ may go on to fill.
+        """
+        nullable = any(map(_has_null_text, self.data))
+        if not (nullable or any(map(_has_categories, self.data, self.origins))):
+            return returned
+        if (theirs := self._on_own_objects(beta)) is None:
+            return returned
+        blocks = self._blocks(theirs)
+        self.fills_gaps = nullable and all(np.isfinite(dense(block)).all() for _, block in blocks)
+        self._wants_own = _contradicts(blocks, self._blocks(returned))
+        return theirs if self._wants_own else returned
 
     def _on_own_objects(self, beta: Array) -> Any:
         """What ψ returns on real columns and frames, the first time that it is called; None if it fails."""
@@ -312,6 +323,17 @@ def _has_categories(value: Any, origin: Any) -> bool:
     if origin is None or origin.library != "pandas":
         return False
     return value.read_categories if isinstance(value, Table) else origin.is_categorical
+
+
+def _has_null_text(value: Any) -> bool:
+    """Whether ψ has read a frame's text whose type, unlike an object column, hands its gaps on to a comparison."""
+    if not isinstance(value, Table):
+        return False
+    texts = (name for name in value.columns_read if value.column(name).dtype == object)
+    return any(
+        str(value.series(name).dtype).lower() == "string" and gaps_in(value.column(name)).any()
+        for name in texts
+    )
 
 
 def _contradicts(theirs: Blocks, ours: Blocks) -> bool:
