@@ -60,3 +60,39 @@ def test_copies_of_an_external_first_step_beside_rows_that_are_paired():
     assert_allclose((stacked[0] - stacked[1]).se, (x - y).std() / 50**0.5)
     with pytest.raises(esteq.InputError, match="copies of one fit"):
         esteq.stack({name: pickle.loads(pickle.dumps(fit)) for name, fit in both.items()}, units="rows")
+
+
+def shifted(seed, first):
+    return less(first, np.random.default_rng(seed).normal(size=40))
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda seed, first: esteq.pool([shifted(seed + k, first) for k in range(3)]),
+        lambda seed, first: loaded(shifted(seed, first)[:]),
+    ],
+)
+def test_a_shared_first_step_is_not_forgotten_in_a_pool_or_a_pickled_selection(hidden):
+    first, unrelated = (Estimate.from_cov({"m": 1.0}, [[0.25]]) for _ in range(2))
+    one = hidden(0, first)
+    for other in hidden(10, first), shifted(10, first), first:
+        with pytest.raises(InputError, match="rest on one earlier estimate"):
+            stack({"one": one, "other": other}, units="independent")
+    other = hidden(10, unrelated)
+    apart = stack({"one": one, "other": other}, units="independent")
+    assert_allclose(apart.cov, np.diag(np.r_[one.se, other.se] ** 2))
+
+
+def test_a_loaded_first_step_is_not_independent_of_its_copy():
+    first = loaded(esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})[:])
+    a, b = (loaded(less(first, values, units="independent")) for values in (y, z))
+    with pytest.raises(InputError, match="rest on one earlier estimate"):
+        stack({"a": a, "b": b}, units="independent")
+
+
+def test_second_steps_on_dask_share_a_first_step():
+    da = pytest.importorskip("dask.array")
+    first = esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})
+    a, b = (less(first, da.from_array(values, 30), units="independent") for values in (y, z))
+    assert_allclose(stack({"a": a, "b": b}, units="independent").cov[0, 1], first.cov[0, 0])

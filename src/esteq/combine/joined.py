@@ -14,7 +14,7 @@ from esteq._keywords import checks_keywords
 from esteq._types import Array
 from esteq.combine.plans import Request, kept_plans
 from esteq.combine.sources import Source, source_of, variance_of
-from esteq.combine.steps import Given, Step, Token, known_step, places_of, step_of
+from esteq.combine.steps import Given, Step, Token, earlier_marks, known_step, places_of, step_of
 from esteq.cov.base import Covariance
 from esteq.data.arrays import read_only
 from esteq.errors import CovarianceError
@@ -74,7 +74,7 @@ class Joined(Estimate, kind="Joined"):
         sources += [Source([step], step.known) for step in self._steps if step.known is not None]
         after = {step.token: step for source in sources for step in source.steps}
         steps = tuple(after[step.token] for step in self._steps)
-        errors = variance_of(steps, sources, withhold)
+        errors = replace(variance_of(steps, sources, withhold), rests_on=earlier_marks(steps))
         errors = replace(errors, shifts=None) if self._recipe_is_lost else errors
         drift = self._drift and replace(self._drift, spread=np.sqrt(abs(errors.matrix.diagonal())))
         result = self._replace(_steps=steps, _sources=sources, _errors=errors, _drift=drift, _replicates=None)

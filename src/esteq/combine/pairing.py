@@ -26,7 +26,7 @@ from esteq.combine.labels import (
     links_from_labels,
 )
 from esteq.combine.same_data import rows_in_same_data
-from esteq.combine.steps import Member, Step, Token, connected, distinct, grouped
+from esteq.combine.steps import Member, Step, Token, connected, distinct, given_tokens, grouped
 from esteq.cov.base import Covariance
 from esteq.errors import InputError
 from esteq.system.dependence.order import is_reordered, select_other_rows
@@ -46,6 +46,7 @@ def paired(
     check_units(units)
     steps, each = distinct(members.values()), members.values()
     fitted = [step for step in steps if step.known is None]
+    _require_nothing_hidden(steps, each)
     supplied: Supplied = {}
     if units == "independent":
         _require_no_copies(combinations(fitted, 2), fitted, each)
@@ -161,16 +162,35 @@ def _require_rows(steps: Sequence[Step]) -> None:
         step.require_rows()
 
 
+def _are_same(one: Array, other: Array) -> bool:
+    return one.shape == other.shape and np.allclose(one, other, _SAME_FIT, 0, equal_nan=True)
+
+
+def _require_nothing_hidden(steps: Sequence[Step], members: Collection[Member]) -> None:
+    """Refuse to take an estimate that is known only by its covariance for independent of what it rests on."""
+    given = given_tokens(steps)
+    for first, second in combinations(steps, 2):
+        if (first.known is None and second.known is None) or _have_met(first, second, members):
+            continue
+        if not (first.rests_on or second.rests_on or given & {first.token, second.token}):
+            continue
+        if (first.rests_on | {first.mark}) & (second.rests_on | {second.mark}):
+            raise InputError(
+                f"{first.name!r} and {second.name!r} rest on one earlier estimate, so they are not independent, but "
+                "a pool or a pickle has lost their covariance. Stack the fits first, and pool or pickle the stacks."
+            )
+
+
 def _require_no_copies(
     apart: Iterable[tuple[Step, Step]], steps: Sequence[Step], members: Collection[Member]
 ) -> None:
     """Refuse to take a first step for independent of its own copy, as from a pickle, which the user may not see."""
-    given = {token for step in steps if step.given for token in step.given.tangents}
+    given = given_tokens(steps)
     for first, second in apart:
         if given.isdisjoint((first.token, second.token)) or _have_met(first, second, members):
             continue
-        one, other = (np.r_[x.params, x.meat.diagonal()] for x in (first.influence, second.influence))
-        if one.shape == other.shape and np.allclose(one, other, _SAME_FIT, 0, equal_nan=True):
+        one, other = first.influence, second.influence
+        if _are_same(one.params, other.params) and _are_same(one.meat.diagonal(), other.meat.diagonal()):
             raise InputError(
                 f"{first.name!r} and {second.name!r} are copies of one fit, so they are not independent. Give one "
                 "object to every later step, and pickle the stack rather than its members."
@@ -216,7 +236,9 @@ def _require_apart(key: str, member: Member, numbered: Mapping[Token, Step]) -> 
         return sum(int(np.count_nonzero(np.bincount(rows))) for rows in numbers)
 
     after = [numbered[step.token] for step in member.fitted]
-    may_merge = any(step.rows is not None for step in after) or len(grouped(member.steps)) > 1
+    may_merge = any(step.rows is not None for step in after) or len(grouped(member.steps)) > len(
+        grouped(after)
+    )
     if may_merge and count(after) < count(member.fitted):
         raise InputError(
             f"This pairing takes rows for the same unit that are different units in {key!r}. Give labels that tell "

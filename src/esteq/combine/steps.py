@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -67,6 +68,21 @@ class Step:
     def numbers(self) -> Array:
         return np.arange(self.sampled.given.n) if self.rows is None else self.rows
 
+    @property
+    def mark(self) -> bytes:
+        """What tells it from other steps after its token is lost, as in a pool or a pickle."""
+        if isinstance(self.known, Published):
+            return self.known.identity
+        numbers = (
+            np.r_[self.influence.params, self.sampled.given.n] if self.known is None else self.known.matrix
+        )
+        return hashlib.sha256(numbers.tobytes()).digest()
+
+    @property
+    def rests_on(self) -> set[bytes]:
+        """The marks of the steps that are hidden in its known covariance."""
+        return set() if self.known is None else set(self.known.rests_on)
+
     def under(self, covariance: Covariance, labels: object = None) -> Step:
         step = replace(self, covariance=covariance, rivals=())
         return replace(step, declared=covariance, labels=labels) if covariance.declares_dependence else step
@@ -127,6 +143,18 @@ class Member(NamedTuple):
             for place, pair in enumerate(zip(step.influence.params, basis, strict=True)):
                 found[key(*pair)] = step.token, place
         return [found.get(key(*pair)) for pair in zip(self.estimate._point, self.tangents, strict=True)]
+
+
+def given_tokens(steps: Iterable[Step]) -> set[Token]:
+    """Those of the steps that a later one was given."""
+    return {token for step in steps if step.given for token in step.given.tangents}
+
+
+def earlier_marks(steps: Sequence[Step]) -> tuple[bytes, ...]:
+    """The marks of every estimate that one of these steps was given, however long ago."""
+    given = given_tokens(steps)
+    marks = {step.mark for step in steps if step.token in given}
+    return tuple(sorted(marks.union(*(step.rests_on for step in steps))))
 
 
 def spans_by_token(steps: Sequence[Step], size: str = "k") -> dict[Token, slice]:

@@ -96,6 +96,7 @@ class Variance:
     degrees: Degrees | None = None
     shifts: Array | None = None  # of each bootstrap replicate, in the working directions; NaN if it failed
     units: tuple[Units, ...] = ()  # the groups that it takes together, until `estimability` has judged them
+    rests_on: tuple[bytes, ...] = ()  # the marks of earlier estimates whose error is part of it
 
     def plain(self) -> dict[str, Any]:
         """The fields in built-in types and arrays, as pickles hold them."""

@@ -30,7 +30,7 @@ class Pooled(Variance):
     reason: str
 
     def plain(self) -> dict[str, Any]:
-        names = "matrix label description imputations between complete_df lacking reason"
+        names = "matrix label description imputations between complete_df lacking reason rests_on"
         return {name: getattr(self, name) for name in names.split()}
 
     def doubtful(self, contrasts: Array) -> Array:

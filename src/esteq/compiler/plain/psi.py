@@ -329,11 +329,8 @@ def _has_null_text(value: Any) -> bool:
     """Whether ψ has read a frame's text whose type, unlike an object column, hands its gaps on to a comparison."""
     if not isinstance(value, Table):
         return False
-    texts = (name for name in value.columns_read if value.column(name).dtype == object)
-    return any(
-        str(value.series(name).dtype).lower() == "string" and gaps_in(value.column(name)).any()
-        for name in texts
-    )
+    gappy = (name for name in value.columns_read if gaps_in(value.column(name)).any())
+    return any(str(getattr(value.series(name), "dtype", None)).lower() == "string" for name in gappy)
 
 
 def _contradicts(theirs: Blocks, ours: Blocks) -> bool:

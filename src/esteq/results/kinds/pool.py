@@ -120,6 +120,7 @@ def pool(fits: Iterable[Estimate], *, df: float | None = None) -> Estimate:
         within + between,
         f"{labels}, pooled",
         f"{labels}, pooled over {count} imputations by Rubin's rules",
+        rests_on=tuple(sorted({mark for fit in fits for mark in fit._variance.rests_on})),
         imputations=count,
         between=between,
         complete_df=own_df if df is None else np.full(len(within), check_df(df)),
