@@ -96,3 +96,12 @@ def test_second_steps_on_dask_share_a_first_step():
     first = esteq.fit(lambda x, t: x - t["m"], x, init={"m": 0})
     a, b = (less(first, da.from_array(values, 30), units="independent") for values in (y, z))
     assert_allclose(stack({"a": a, "b": b}, units="independent").cov[0, 1], first.cov[0, 0])
+
+
+def test_two_samples_with_one_proportion_are_independent():
+    def site(seed):
+        cases = np.random.default_rng(seed).permutation(np.arange(40) < 10) * 1.0
+        first = esteq.fit(lambda x, t: x - t["m"], cases, init={"m": 0})
+        return esteq.pool([less(first, values + seed, units="independent") for values in (x, y, z)])
+
+    assert stack({"a": site(0), "b": site(1)}, units="independent").cov[0, 1] == 0

@@ -109,3 +109,20 @@ def test_a_compared_gap_is_refused_on_dask():
     dd = pytest.importorskip("dask.dataframe")
     with pytest.raises(esteq.InputError, match="is missing in row"):
         share(lambda s: s == "high", dd.from_pandas(FRAMES["object"], 2))
+
+
+def test_filling_one_column_does_not_excuse_another():
+    frame = FRAMES["object"].assign(other=FRAMES["string"].bp.shift())
+    with pytest.raises(esteq.InputError, match=r"df\['bp'\] is missing"):
+        esteq.fit(lambda df, p: 1.0 * (df.bp == "high") + df.other.isna() - p, frame, init=0.5)
+
+
+def test_a_nullable_series_has_answers_to_fill():
+    fit = esteq.fit(lambda s, p: (s == "high").fill_null(True) - p, FRAMES["polars"]["bp"], init=0.5)
+    assert fit.params == pytest.approx((HIGH | ~SEEN).mean())
+
+
+def test_cells_may_hold_arrays():
+    frame = pd.DataFrame({"y": [np.arange(1.0 + k % 4) for k in range(12)]})
+    fit = esteq.fit(lambda df, m: np.array([y.mean() for y in df["y"]]) - m, frame, init=0.0)
+    assert fit.params == pytest.approx(0.75)

@@ -73,10 +73,12 @@ class Step:
         """What tells it from other steps after its token is lost, as in a pool or a pickle."""
         if isinstance(self.known, Published):
             return self.known.identity
-        numbers = (
-            np.r_[self.influence.params, self.sampled.given.n] if self.known is None else self.known.matrix
-        )
-        return hashlib.sha256(numbers.tobytes()).digest()
+        if self.known is not None:
+            return hashlib.sha256(self.known.matrix.tobytes()).digest()
+        # Two samples of counts may have one estimate, but not in the same rows.
+        fitted = np.r_[self.influence.params, self.sampled.given.n]
+        rows = [glimpse.rows for glimpse in getattr(self.influence.source, "glimpses", ())]
+        return hashlib.sha256(b"".join(x.tobytes() for x in [fitted, *rows])).digest()
 
     @property
     def rests_on(self) -> set[bytes]:
@@ -153,7 +155,8 @@ def given_tokens(steps: Iterable[Step]) -> set[Token]:
 def earlier_marks(steps: Sequence[Step]) -> tuple[bytes, ...]:
     """The marks of every estimate that one of these steps was given, however long ago."""
     given = given_tokens(steps)
-    marks = {step.mark for step in steps if step.token in given}
+    with_errors = (step for step in steps if step.known is None or step.known.matrix.any())
+    marks = {step.mark for step in with_errors if step.token in given}
     return tuple(sorted(marks.union(*(step.rests_on for step in steps))))
 
 

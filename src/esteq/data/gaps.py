@@ -7,6 +7,7 @@ Text and dates have no range to fill from, so there each comparison with a gap i
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,7 +24,7 @@ COMPARING_METHODS = frozenset({"isin", "eq", "ne", "lt", "le", "gt", "ge", "betw
 def gaps_in(values: Array) -> Any:
     """Where a column of text or dates has no value. False for any other column."""
     if values.dtype == object:
-        return np.equal(values, np.array(None))
+        return np.asarray(np.frompyfunc(operator.is_, 2, 1)(values, np.array(None)), bool)
     return np.isnat(values) if values.dtype.kind in "mM" else np.False_
 
 
@@ -36,8 +37,10 @@ def _is_same(first: Array, second: Array) -> bool:
 class Gaps:
     """The gaps that each call of such a method met in the first run of ψ, in the order of the calls."""
 
-    def __init__(self, *, are_filled: bool = False) -> None:
-        self.are_filled = are_filled  # whether ψ is known to fill the answers that its library leaves missing
+    def __init__(self) -> None:
+        self.are_filled = (
+            False  # whether ψ fills the answers that the flipped column's library leaves missing
+        )
         self._masks: list[Array] = []
         self._calls, self._runs = 0, 0
         self._compared: list[Array] = []

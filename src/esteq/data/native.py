@@ -110,7 +110,7 @@ def _special_dtype(series: Any) -> Any:
     """The type of a pandas or polars column, if it holds categories, dates, missing strings or polars' nulls."""
     dtype = series.dtype
     if getattr(dtype, "name", None) == "string":
-        return dtype if series.hasnans else None
+        return dtype if series.isna().any() else None
     if hasattr(dtype, "kind"):
         return dtype if dtype.kind in "mM" or type(dtype).__name__ == "CategoricalDtype" else None
     return dtype if not dtype.is_numeric() or series.has_nulls() else None

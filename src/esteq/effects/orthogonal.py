@@ -57,7 +57,7 @@ def _is_ill_conditioned(table: CrossTable, family: list[int]) -> bool:
 
 def _level_sums(basis: Basis, family: list[int], chunk: Chunk) -> tuple[Any, ...]:
     """In the basis: each entry of the levels' blocks; and for each factor, the sums that show its rounding."""
-    codes, bounds = chunk.codes, dict.fromkeys(family, 0.0)
+    codes, bounds, extents = chunk.codes, dict.fromkeys(family, 0.0), dict.fromkeys(family, 0.0)
     slopes = dict.fromkeys(product(family, repeat=2), 0.0)
     for term in chunk.terms:
         lefts, left_sizes = (make(basis.left, term.lefts, codes) for make in (combined, magnitudes))
@@ -66,10 +66,12 @@ def _level_sums(basis: Basis, family: list[int], chunk: Chunk) -> tuple[Any, ...
             slopes[f, g] += lefts[f] * rights[g]
         for f in family:
             bounds[f] += left_sizes[f] * abs(rights[f]) + abs(lefts[f]) * right_sizes[f]
+            extents[f] += left_sizes[f] * right_sizes[f]  # zero only if it has no column in the level
     scores, score_sizes = (make(basis.left, chunk.level_scores, codes) for make in (combined, magnitudes))
     columns = (
         slopes.values(),
         bounds.values(),
+        extents.values(),
         [abs(scores[f]) for f in family],
         [score_sizes[f] for f in family],
     )
@@ -82,10 +84,11 @@ def _basis_of(state: State, family: list[int], table: CrossTable) -> Basis:
 
     def measured(basis: Basis) -> tuple[Array, Array, Array]:
         """The blocks, the error bounds of their diagonals, and where a factor is redundant; levels come last."""
-        blocks, bounds, scores, score_sizes = map(np.array, state.reduce(partial(_level_sums, basis, family)))
+        sums = state.reduce(partial(_level_sums, basis, family))
+        blocks, bounds, extents, scores, score_sizes = map(np.array, sums)
         is_lost = abs(blocks[:: size + 1]) <= MARGIN * noise * bounds
         # ψ must cancel too, for a slope may vanish in rows that still bear on the root, as Huber's does.
-        is_redundant = is_lost & (scores <= MARGIN * noise * score_sizes) & (bounds + score_sizes > 0)
+        is_redundant = is_lost & (scores <= MARGIN * noise * score_sizes) & (extents + score_sizes > 0)
         blocks[:: size + 1][is_lost] = 0
         return blocks.reshape(size, size, -1), noise * bounds, is_redundant
 

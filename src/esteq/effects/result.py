@@ -45,13 +45,23 @@ def _level_sizes(state: State, data: Data) -> ByLevel:
     return list(data.map_reduce(in_part))
 
 
+def _effects_in_each_level(state: State) -> ByLevel:
+    """For each factor, how many effects a level has to fit its rows with. A redundant slope is none."""
+    factors, diagonals = state.equations.factors, state.bread.table.diagonals
+    are_free = [(diagonals[f] != 0) & ~state.basis.redundant.get(f, np.False_) for f in range(len(factors))]
+    return [
+        np.maximum(sum(free for free, other in zip(are_free, factors, strict=True) if other is groups), 1)
+        for groups in factors
+    ]
+
+
 def _without_singletons(solution: Solution) -> tuple[Data, ByLevel]:
     """The data without the rows that add nothing to any sum once their own effects have fitted them, and the sizes
     of the levels then. Such rows are looked for in the levels that have no more rows than effects, again and again.
     """
     state, U, V = solution.state, solution.state.bread.U, solution.V
-    factors, data = state.equations.factors, state.data
-    effects_each = [sum(other is groups for other in factors) for groups in factors]
+    data = state.data
+    effects_each = _effects_in_each_level(state)
     small = NEGLIGIBLE_PART + 100 * state.bread.table.error
     usual_score = np.sqrt(solution.sums.meat.diagonal() / data.nobs)
     usual_residual = state.units * [abs(x).sum() / data.nobs for x in state.bread.table.diagonals]

@@ -30,6 +30,11 @@ from esteq.system.passes import sums_of
 from esteq.system.recorded import Recorded
 from esteq.system.route import Equations, Want
 
+_UNFAITHFUL = (
+    "psi computes something else when it is recorded, "
+    "as it may with isinstance, a cache, a numbered column or a write through a view"
+)
+
 
 def choose_route(psi: Psi, beta: Array) -> Equations:
     """An exact route if ψ can be recorded, and otherwise the numeric one."""
@@ -57,6 +62,8 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
         raise
     except Exception as error:
         reason = reason_of(error)
+    if not reason and _has_other_rows(route, beta):
+        reason = _UNFAITHFUL
     if reason:  # outside the handler, so that an error in ψ has a traceback of its own
         route = _by_autograd(numeric_route(psi, beta, reason), beta)
     n = route.arrangement.n
@@ -67,6 +74,16 @@ def _best_route(psi: Psi, beta: Array) -> Equations:
     if is_square and psi.find_row_axes(beta, route.arrangement) and psi.row_axes != route.arrangement.axes:
         return _best_route(psi, beta)
     return route
+
+
+def _has_other_rows(route: Equations, beta: Array) -> bool:
+    """Whether a record that has not the data's rows has not the plain ψ's either. Rows are counted once, from it."""
+    if route.psi.n_data in (None, route.arrangement.n) or route.psi.stacks_sums:
+        return False
+    try:
+        return tuple(block.shape for _, block in route.psi.blocks(beta)) != route.arrangement.shapes
+    except Exception:  # the start is outside its domain, so `fallback` will tell
+        return False
 
 
 def _by_autograd(route: Numeric, beta: Array) -> Numeric:
@@ -142,11 +159,13 @@ def fallback(route: Equations, beta: Array) -> Numeric | None:
             "something else when it is recorded, as it does with the length of what a mask picks. Write "
             "mask.sum() for len(y[mask]), stack the equation yourself, or compute a known constant outside psi."
         )
-    reason = (
-        "psi computes something else when it is recorded, "
-        "as it may with isinstance, a cache or a write through a view"
-    )
-    return _by_autograd(numeric_route(route.psi, beta, reason), beta)
+    plain = numeric_route(route.psi, beta, _UNFAITHFUL)
+    if plain.arrangement.n != route.arrangement.n:
+        raise PsiError(
+            f"psi returns {plain.arrangement.n} rows, but {route.arrangement.n} when it is recorded. Pass plain "
+            "arrays, and do not let their type decide what psi computes."
+        )
+    return _by_autograd(plain, beta)
 
 
 def fallback_for_slopes(route: Equations, data: Data, start: Array) -> Numeric | None:

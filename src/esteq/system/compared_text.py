@@ -27,18 +27,20 @@ def require_no_compared_text(psi: Psi, scores: Callable[[], Any], rows: Array | 
     gappy = {name: x for name, x in psi.columns(read=True) if x.ndim == 1 and gaps_in(x).any()}
     if not gappy:
         return
-    gaps = Gaps(are_filled=psi.fills_gaps)
+    gaps = Gaps()
     with gaps.run():
         actual = dense(scores()).copy()
     for name, column in gappy.items():
         if len(column) != len(actual) or not gaps.was_compared(column):
             continue
+        gaps.are_filled = name in psi.filled_texts
         try:
             with gaps.run(flipped=column):
                 other = dense(scores())
         except Exception:  # the answers pick the rows of a group, and a gap is in none
             continue
-        same = np.isclose(actual, other, rtol=AGREEMENT, atol=0, equal_nan=True).all(axis=1)
+        # With a NaN, the comparison was what kept the gap out of ψ.
+        same = (np.isclose(actual, other, rtol=AGREEMENT, atol=0) | np.isnan(other)).all(axis=1)
         found = np.flatnonzero(gaps_in(column) & ~same & take_part(actual))
         if len(found := found if rows is None else np.intersect1d(found, rows)):
             raise InputError(

@@ -258,6 +258,8 @@ class Traced:
 
     def __getitem__(self, key: Any) -> Any:
         if by_label := is_label(key):
+            if self.from_frame and not self.columns:
+                raise refuse("it picks by name from a frame or a column that it has computed")
             key = (..., position(self.columns, key))
         part = Traced(FUNCTIONS[operator.getitem](as_node(self), key))
         picks_rows = part.ndim == self.ndim and type(key) is not tuple

@@ -28,7 +28,7 @@ from esteq.compiler.plain.returns import (
 from esteq.data.arrays import Table, as_data
 from esteq.data.gaps import gaps_in
 from esteq.data.labelled import OtherOrder
-from esteq.data.native import LabelsOrPositions, Origin, origin_of, own, stand_in
+from esteq.data.native import LabelsOrPositions, Origin, column_origin, origin_of, own, stand_in
 from esteq.data.params import Layout
 from esteq.data.rows import shared_index
 from esteq.errors import EsteqError, InputError, PsiError
@@ -68,7 +68,7 @@ class Psi:
     """
 
     stacks_sums = False  # see `StackedPsi`
-    fills_gaps = False  # whether ψ is finite even where its library answers a comparison with a gap
+    filled_texts: tuple[str, ...] = ()  # the columns of `_null_texts`, if ψ is finite in spite of them
     hidden = 0  # the parameters and equations of those sums, which come last
 
     def __init__(
@@ -222,15 +222,27 @@ class Psi:
         pandas' functions, such as get_dummies, see a stand-in without its categories. And where a nullable column
         has no text, a comparison has no answer, which ψ may go on to fill.
         """
-        nullable = any(map(_has_null_text, self.data))
+        nullable = tuple(self._null_texts())
         if not (nullable or any(map(_has_categories, self.data, self.origins))):
             return returned
         if (theirs := self._on_own_objects(beta)) is None:
             return returned
         blocks = self._blocks(theirs)
-        self.fills_gaps = nullable and all(np.isfinite(dense(block)).all() for _, block in blocks)
+        if nullable and all(np.isfinite(dense(block)).all() for _, block in blocks):
+            self.filled_texts = nullable
         self._wants_own = _contradicts(blocks, self._blocks(returned))
         return theirs if self._wants_own else returned
+
+    def _null_texts(self) -> Iterator[str]:
+        """The columns of text that ψ has read and whose type, unlike object, hands gaps on to a comparison."""
+        if not any(self.origins):
+            return
+        for (name, value), (_, origin) in zip(self.named(), self.named(self.origins), strict=False):
+            if isinstance(value, Table):
+                gappy = (column for column in value.columns_read if gaps_in(value.column(column)).any())
+                yield from (f"{name}[{x!r}]" for x in gappy if _is_null_text(column_origin(value, x, origin)))
+            elif _is_null_text(origin) and gaps_in(value).any():
+                yield name
 
     def _on_own_objects(self, beta: Array) -> Any:
         """What ψ returns on real columns and frames, the first time that it is called; None if it fails."""
@@ -325,12 +337,8 @@ def _has_categories(value: Any, origin: Any) -> bool:
     return value.read_categories if isinstance(value, Table) else origin.is_categorical
 
 
-def _has_null_text(value: Any) -> bool:
-    """Whether ψ has read a frame's text whose type, unlike an object column, hands its gaps on to a comparison."""
-    if not isinstance(value, Table):
-        return False
-    gappy = (name for name in value.columns_read if gaps_in(value.column(name)).any())
-    return any(str(getattr(value.series(name), "dtype", None)).lower() == "string" for name in gappy)
+def _is_null_text(origin: Origin | None) -> bool:
+    return origin is not None and str(origin.dtype).lower() == "string"
 
 
 def _contradicts(theirs: Blocks, ours: Blocks) -> bool:
