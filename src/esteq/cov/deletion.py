@@ -17,7 +17,6 @@ from esteq.cov.degrees import Degrees
 from esteq.cov.leverage import batches, by_size, row_hats, row_scores
 from esteq.data.groups import Groups, compact
 from esteq.influence.base import Influence, Need
-from esteq.influence.joint import JointInfluence
 from esteq.influence.scores import Block
 from esteq.limits import require_memory
 from esteq.linalg.bread import Bread
@@ -58,7 +57,7 @@ class Deletion:
         if not has_leverage(influence) and _design(influence) is None:  # the leverage of a mean
             rest = 1 - shares_of(influence, groups, copies)[:, None]
             self.effects, self._deleted_roots = self._plain / rest, self._roots / rest[self._owners]
-        if not has_leverage(influence) and isinstance(influence, JointInfluence):
+        if not has_leverage(influence) and influence.parts:
             self.effects = _fit_by_fit(influence, groups, self._by_rows)
         elif self._by_rows:  # such a leverage leaves out any absorbed parameters, so count them as HC1 does
             factor = (data.nobs - influence.k) / max(data.nobs - influence.scores.k, 1)
@@ -85,7 +84,7 @@ def _of_rows(influence: Influence, groups: Groups) -> Array:
     return effects
 
 
-def _fit_by_fit(influence: JointInfluence, groups: Groups, by_rows: bool) -> Array:
+def _fit_by_fit(influence: Influence, groups: Groups, by_rows: bool) -> Array:
     """The effects of joined fits, each by whatever leverage it has, where some has none in its Jacobian."""
     effects, counted = np.zeros((groups.size, influence.k)), influence.data.counted
     for part, component in zip(influence.parts, influence.components, strict=True):

@@ -9,6 +9,7 @@ other operation is put to the user's own kind of object, and goes to NumPy only 
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, partialmethod
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
-from esteq.data.gaps import COMPARING_METHODS, GAP_METHODS, Gaps, answered, watching
+from esteq.data.gaps import COMPARING_METHODS, GAP_METHODS, Gaps, answered, gaps_in, watching
 from esteq.data.labelled import Labelled, columns_first, position, require_same_order
 from esteq.data.rows import is_reordering, pandas_index
 from esteq.errors import InputError
@@ -106,11 +107,26 @@ def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | Non
     return Origin(frame.library, frame.axes[:1], name, frame.is_data, _special_dtype(series))
 
 
+def _takes_na(dtype: Any) -> bool:
+    """Whether it is one of pandas' nullable types."""
+    return type(getattr(dtype, "na_value", None)).__name__ == "NAType"
+
+
+def has_nulls(values: Array, origin: Origin | None) -> bool:
+    """Whether a column has gaps that, unlike NaN and None, its library hands on through a comparison."""
+    if origin is None or origin.dtype is None or not (origin.library == "polars" or _takes_na(origin.dtype)):
+        return False
+    return bool((np.isnan(values) if values.dtype.kind == "f" else gaps_in(values)).any())
+
+
 def _special_dtype(series: Any) -> Any:
-    """The type of a pandas or polars column, if it holds categories, dates, missing strings or polars' nulls."""
+    """The type of a pandas or polars column, if it holds categories, dates or nulls."""
     dtype = series.dtype
-    if getattr(dtype, "name", None) == "string":
-        return dtype if series.isna().any() else None
+    if _takes_na(dtype) and dtype.kind not in "mM":
+        if not series.isna().any():
+            return None
+        # Floats, since a trial of ψ may put fractions in the column.
+        return sys.modules["pandas"].Float64Dtype() if dtype.kind in "iuf" else dtype
     if hasattr(dtype, "kind"):
         return dtype if dtype.kind in "mM" or type(dtype).__name__ == "CategoricalDtype" else None
     return dtype if not dtype.is_numeric() or series.has_nulls() else None

@@ -81,6 +81,7 @@ class Influence:
     not_estimable: tuple[tuple[Array, Array, str], ...] = ()  # any known so far, as in `cov.variance`
     domains: Sequence[Domain] = ()
     components: Sequence[Component] = ()
+    parts: Sequence[Any] = ()  # if it joins fits, the `joint.Part` of each component
     source: Any = None  # what the model's own covariance is computed from
     leverage_is_cheap = False  # whether the blocks' factors cost no more than a few Jacobians
     # Where leverage does not show them, as with absorbed effects: a search by groups, gap and grouped scores.

@@ -33,7 +33,7 @@ def require_no_compared_text(psi: Psi, scores: Callable[[], Any], rows: Array | 
     for name, column in gappy.items():
         if len(column) != len(actual) or not gaps.was_compared(column):
             continue
-        gaps.are_filled = name in psi.filled_texts
+        gaps.are_filled = name in psi.filled_nulls
         try:
             with gaps.run(flipped=column):
                 other = dense(scores())

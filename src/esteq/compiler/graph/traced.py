@@ -258,7 +258,7 @@ class Traced:
 
     def __getitem__(self, key: Any) -> Any:
         if by_label := is_label(key):
-            if self.from_frame and not self.columns:
+            if not self.columns and (self.from_frame or self.ndim == 2):
                 raise refuse("it picks by name from a frame or a column that it has computed")
             key = (..., position(self.columns, key))
         part = Traced(FUNCTIONS[operator.getitem](as_node(self), key))

@@ -26,9 +26,8 @@ from esteq.compiler.plain.returns import (
     readings,
 )
 from esteq.data.arrays import Table, as_data
-from esteq.data.gaps import gaps_in
 from esteq.data.labelled import OtherOrder
-from esteq.data.native import LabelsOrPositions, Origin, column_origin, origin_of, own, stand_in
+from esteq.data.native import LabelsOrPositions, Origin, column_origin, has_nulls, origin_of, own, stand_in
 from esteq.data.params import Layout
 from esteq.data.rows import shared_index
 from esteq.errors import EsteqError, InputError, PsiError
@@ -68,7 +67,7 @@ class Psi:
     """
 
     stacks_sums = False  # see `StackedPsi`
-    filled_texts: tuple[str, ...] = ()  # the columns of `_null_texts`, if ψ is finite in spite of them
+    filled_nulls: tuple[str, ...] = ()  # the columns of `_with_nulls`, if ψ is finite in spite of them
     hidden = 0  # the parameters and equations of those sums, which come last
 
     def __init__(
@@ -220,28 +219,32 @@ class Psi:
         """What ψ returns on the user's own objects, where they know what an array does not.
 
         pandas' functions, such as get_dummies, see a stand-in without its categories. And where a nullable column
-        has no text, a comparison has no answer, which ψ may go on to fill.
+        has no value, nor has what is computed from it, which ψ may go on to test or fill.
         """
-        nullable = tuple(self._null_texts())
+        nullable = tuple(self._with_nulls())
         if not (nullable or any(map(_has_categories, self.data, self.origins))):
             return returned
         if (theirs := self._on_own_objects(beta)) is None:
             return returned
         blocks = self._blocks(theirs)
         if nullable and all(np.isfinite(dense(block)).all() for _, block in blocks):
-            self.filled_texts = nullable
+            self.filled_nulls = nullable
         self._wants_own = _contradicts(blocks, self._blocks(returned))
         return theirs if self._wants_own else returned
 
-    def _null_texts(self) -> Iterator[str]:
-        """The columns of text that ψ has read and whose type, unlike object, hands gaps on to a comparison."""
+    def _with_nulls(self) -> Iterator[str]:
+        """The columns that ψ has read and that have nulls."""
         if not any(self.origins):
             return
         for (name, value), (_, origin) in zip(self.named(), self.named(self.origins), strict=False):
             if isinstance(value, Table):
-                gappy = (column for column in value.columns_read if gaps_in(value.column(column)).any())
-                yield from (f"{name}[{x!r}]" for x in gappy if _is_null_text(column_origin(value, x, origin)))
-            elif _is_null_text(origin) and gaps_in(value).any():
+                aside = (
+                    value._unchanged()
+                )  # so that looking at a categorical column is not taken for ψ's doing
+                for column in value.columns_read:
+                    if has_nulls(value.column(column), column_origin(aside, column, origin)):
+                        yield f"{name}[{column!r}]"
+            elif isinstance(value, np.ndarray) and has_nulls(value, origin):
                 yield name
 
     def _on_own_objects(self, beta: Array) -> Any:
@@ -335,10 +338,6 @@ def _has_categories(value: Any, origin: Any) -> bool:
     if origin is None or origin.library != "pandas":
         return False
     return value.read_categories if isinstance(value, Table) else origin.is_categorical
-
-
-def _is_null_text(origin: Origin | None) -> bool:
-    return origin is not None and str(origin.dtype).lower() == "string"
 
 
 def _contradicts(theirs: Blocks, ours: Blocks) -> bool:
