@@ -496,3 +496,16 @@ def test_the_share_of_a_category_of_one_is_seen():
     y, a = np.random.default_rng(0).normal(3, size=200), 1 * (np.arange(200) == 50)
     with pytest.raises(esteq.PsiError, match="other rows"):
         esteq.fit(lambda y, a, mean: a * y / a.mean() - mean, y, a, init=0)
+
+
+@pytest.mark.parametrize("total", [lambda y, mean: y.sum(), lambda y, mean: len(y) * mean])
+def test_a_total_in_an_equation_without_data_needs_clusters_of_one_size(total):
+    y = np.random.default_rng(0).normal(5, size=210)
+
+    def fit(cluster):
+        return esteq.fit(lambda y, b: (y - b[0], total(y, b[0]) - b[1]), y, init=[0, 0], cluster=cluster)
+
+    with pytest.raises(esteq.PsiError, match="number of rows"):
+        fit(np.repeat(np.arange(20), np.arange(1, 21)))
+    totals = y.reshape(21, 10).sum(axis=1)
+    assert fit(np.arange(210) // 10).se[1] == pytest.approx(np.sqrt(21 * totals.var(ddof=1)))

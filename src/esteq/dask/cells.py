@@ -221,7 +221,7 @@ def _require_fixed_size(scores: _CellScores, route: Windowed, data: Any) -> None
         return totals, np.bincount(cells, minlength=count)
 
     totals, sizes = scores.add(sums)
-    require_harmless_size(route, totals, sizes, slope)
+    require_harmless_size(System(route, data), beta, totals, sizes, slope)
 
 
 def collapse(scores: SystemScores, columns: Any) -> tuple[Scores, dict[str, Array]]:

@@ -20,6 +20,7 @@ from esteq.linalg.matrices import dense, scale_rows
 from esteq.system.changes import Inputs, closed_over_values, shapes_of
 from esteq.system.dependence.probe import Probe
 from esteq.system.route import Equations
+from esteq.system.system import System
 
 _ROWS_TRIED = 8
 _SHARED = 1 / 4  # an array of which one row reaches more of ψ's rows than this is a constant, and no sample
@@ -27,6 +28,7 @@ _FEWEST = 32  # rows, on which to see whether ψ reads their number
 _DROPPED = 0.05  # the share of rows that is left out, for the slope in their number
 _AT_THE_CUTS = 0.9  # the share of rows that lags may change when others are left out; len(y) changes them all
 _WRONG_ERROR = 1.1  # the factor by which a standard error must be wrong to be refused
+_WRONG_BY_SIZE = 1.02  # the same for the number of rows, whose effect is computed and not sampled
 _WRONG_ESTIMATE = 0.01  # standard errors, by which twice as many rows must move an estimate
 _PROPORTIONAL = 0.9  # the squared correlation at which two sets of numbers differ by a factor alone
 
@@ -192,7 +194,7 @@ def require_harmless_repeats(route: Equations, data: Data, change: Array, square
         )
 
 
-def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None) -> None:
+def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None, data: Data) -> None:
     """Refuse `len(y)` where clusters of unequal size make it a statistic whose error matters.
 
     The number of rows is a total over clusters. Stacking its equation would add (size - mean size) · Σ∂ψ/∂n to
@@ -206,16 +208,26 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
     weights, scores = np.ones(n) if counts is None else counts, dense(route.at(beta).scores(slice(0, n)))
     slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - len(fewer))
     totals = np.stack([np.bincount(groups, weights * np.nan_to_num(column)) for column in scores.T], axis=1)
-    require_harmless_size(route, totals, np.bincount(groups), slope)
+    require_harmless_size(System(route, data), beta, totals, np.bincount(groups), slope)
 
 
-def require_harmless_size(route: Equations, totals: Array, sizes: Array, slope: Array) -> None:
+def require_harmless_size(system: System, beta: Array, totals: Array, sizes: Array, slope: Array) -> None:
     """The verdict of `require_fixed_size`, from each cluster's total of ψ and number of rows, and Σ∂ψ/∂n."""
-    ratio = np.sqrt((totals + np.outer(sizes - sizes.mean(), slope)).var(axis=0) / totals.var(axis=0))
-    if (wrong := (np.maximum(ratio, 1 / ratio) > _WRONG_ERROR) & ~route.deterministic).any():
+    route, added = system.route, np.outer(sizes - sizes.mean(), slope)
+
+    def is_wrong(totals: Array, added: Array) -> Array:
+        ratio = np.sqrt((totals + added).var(axis=0) / totals.var(axis=0))
+        return np.asarray(np.maximum(ratio, 1 / ratio) > _WRONG_BY_SIZE)
+
+    wrong = is_wrong(totals, added) & ~route.deterministic
+    # An equation without data, such as u.sum() - total, has no spread to compare with. The estimates have.
+    if not wrong.any() and (unjudged := route.deterministic & (slope != 0)).any():
+        inverse = np.linalg.pinv(system.sums(beta, jacobian=True).jacobian).T
+        wrong = unjudged & is_wrong(totals @ inverse, added @ inverse).any()
+    if wrong.any():
         name = route.arrangement.equation(int(wrong.argmax()))
         raise PsiError(
-            f"psi uses the number of rows, as in T / len(y), in {name}. With "
+            f"psi uses the number of rows, as in T / len(y) or in a sum over rows, in {name}. With "
             "clusters of unequal size that number is itself a statistic, and the sandwich would ignore its error. "
             "Share such a term equally among the G clusters: T / (G * size), where size is a column with the number "
             "of rows in each row's cluster. For a plain total, use esteq.total(y, cov=...)."
