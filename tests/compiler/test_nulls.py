@@ -29,3 +29,11 @@ def test_a_comparison_of_a_nullable_column_has_its_nulls(dtype):
 
     fit = esteq.fit(psi, pd.DataFrame({"a": A}).astype(dtype), init=0.5)
     assert fit.params == pytest.approx((A[~np.isnan(A)] > 4).mean())
+
+
+def test_a_psi_written_for_nan_still_sees_nan():
+    fit = esteq.fit(lambda a, p: np.where(a != a, 1.0, 0) - p, POLARS["a"], init=0.5)
+    assert fit.params == pytest.approx(np.isnan(A).mean())
+    frame = pd.DataFrame({"a": A, "b": B}).astype("Int64")
+    fit = esteq.fit(lambda d, m: np.nan_to_num(d.to_numpy() - m), frame, init=[0, 0])
+    assert fit.params == pytest.approx(np.nanmean([A, B], axis=1))

@@ -18,6 +18,20 @@ import numpy as np
 from esteq._types import Array
 
 GAP_METHODS = frozenset({"fillna", "max", "min", "mean", "median", "sum", "prod", "std", "var", "count"})
+NULL_METHODS = frozenset(
+    {
+        "isna",
+        "isnull",
+        "notna",
+        "notnull",
+        "fillna",
+        "dropna",
+        "is_null",
+        "is_not_null",
+        "fill_null",
+        "drop_nulls",
+    }
+)
 COMPARING_METHODS = frozenset({"isin", "eq", "ne", "lt", "le", "gt", "ge", "between"})
 
 
@@ -38,6 +52,7 @@ class Gaps:
     """The gaps that each call of such a method met in the first run of ψ, in the order of the calls."""
 
     def __init__(self) -> None:
+        self.were_asked_for = False  # whether ψ called one of the `NULL_METHODS`
         self.are_filled = (
             False  # whether ψ fills the answers that the flipped column's library leaves missing
         )

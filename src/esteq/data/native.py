@@ -9,7 +9,6 @@ other operation is put to the user's own kind of object, and goes to NumPy only 
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial, partialmethod
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 
 from esteq._types import Array
 from esteq.data.arrays import NUMERIC, Table, as_data, is_sparse, library, wide_dtype
-from esteq.data.gaps import COMPARING_METHODS, GAP_METHODS, Gaps, answered, gaps_in, watching
+from esteq.data.gaps import COMPARING_METHODS, GAP_METHODS, NULL_METHODS, Gaps, answered, gaps_in, watching
 from esteq.data.labelled import Labelled, columns_first, position, require_same_order
 from esteq.data.rows import is_reordering, pandas_index
 from esteq.errors import InputError
@@ -70,6 +69,7 @@ class Origin(NamedTuple):
     name: Any = None
     is_data: bool = False  # it has ψ's rows, and is no table to look values up in
     dtype: Any = None  # a column's own type, if it holds categories, dates, or polars' nulls
+    nullable: bool = False  # it holds numbers in one of pandas' nullable types
 
     @property
     def is_categorical(self) -> bool:
@@ -96,7 +96,7 @@ def origin_of(value: Any) -> Any:
         return Origin(source, (index, value.columns))
     if not hasattr(value, "dtype"):
         return None
-    return Origin(source, (index,), getattr(value, "name", None), dtype=_special_dtype(value))
+    return Origin(source, (index,), getattr(value, "name", None), False, *_types(value))
 
 
 def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | None:
@@ -104,7 +104,7 @@ def column_origin(table: Table, name: str, frame: Origin | None) -> Origin | Non
     if frame is None:
         return None
     series = table.series(name)
-    return Origin(frame.library, frame.axes[:1], name, frame.is_data, _special_dtype(series))
+    return Origin(frame.library, frame.axes[:1], name, frame.is_data, *_types(series))
 
 
 def _takes_na(dtype: Any) -> bool:
@@ -114,19 +114,23 @@ def _takes_na(dtype: Any) -> bool:
 
 def has_nulls(values: Array, origin: Origin | None) -> bool:
     """Whether a column has gaps that, unlike NaN and None, its library hands on through a comparison."""
-    if origin is None or origin.dtype is None or not (origin.library == "polars" or _takes_na(origin.dtype)):
+    if origin is None:
+        return False
+    if not (origin.nullable or _takes_na(origin.dtype) or (origin.library == "polars" and origin.dtype)):
         return False
     return bool((np.isnan(values) if values.dtype.kind == "f" else gaps_in(values)).any())
+
+
+def _types(series: Any) -> tuple[Any, bool]:
+    """The `dtype` and `nullable` of a column's origin."""
+    return _special_dtype(series), _takes_na(series.dtype) and series.dtype.kind in NUMERIC
 
 
 def _special_dtype(series: Any) -> Any:
     """The type of a pandas or polars column, if it holds categories, dates or nulls."""
     dtype = series.dtype
-    if _takes_na(dtype) and dtype.kind not in "mM":
-        if not series.isna().any():
-            return None
-        # Floats, since a trial of ψ may put fractions in the column.
-        return sys.modules["pandas"].Float64Dtype() if dtype.kind in "iuf" else dtype
+    if getattr(dtype, "name", None) == "string":
+        return dtype if series.isna().any() else None
     if hasattr(dtype, "kind"):
         return dtype if dtype.kind in "mM" or type(dtype).__name__ == "CategoricalDtype" else None
     return dtype if not dtype.is_numeric() or series.has_nulls() else None
@@ -153,18 +157,22 @@ def _rebuilt(values: Array, origin: Origin) -> Any:
     return series if dtype is None else series.astype(dtype)
 
 
-def own(value: Any) -> Any:
-    """The user's own kind of object for a stand-in. Anything else stays as it is."""
+def own(value: Any, *, nulls: bool = False) -> Any:
+    """The user's own kind of object for a stand-in. Anything else stays as it is.
+
+    pandas' nullable numbers come back as NumPy's, with NaN, unless their `nulls` are asked for.
+    """
     if isinstance(value, dict):
-        return {key: own(item) for key, item in value.items()}
+        return {key: own(item, nulls=nulls) for key, item in value.items()}
     if not isinstance(value, StandIn | MixedFrame):
         return value
     origin, table = value._origin, value._table
     if origin is None:
         return _array(value)
     if table is None:
-        return _rebuilt(_array(value) if value._narrow is None else value._narrow, origin)
-    columns = {name: own(_column(table, name, origin.with_rows(None))) for name in table.columns}
+        column = _rebuilt(_array(value) if value._narrow is None else value._narrow, origin)
+        return column.astype("Float64") if nulls and origin.nullable and column.hasnans else column
+    columns = {name: own(_column(table, name, origin.with_rows(None)), nulls=nulls) for name in table.columns}
     if origin.library == "polars":
         return table.native_type(columns)
     frame = table.native_type(columns).set_axis(origin.axes[1], axis=1)
@@ -202,6 +210,7 @@ def _own_attribute(value: Any, name: str) -> Any:
 def _watched_method(value: Any, name: str, gaps: Gaps) -> Callable[..., Any] | None:
     """A method that fills, skips or compares gaps, as it is while they are being looked for."""
     is_column = isinstance(value, StandIn)
+    gaps.were_asked_for |= name in NULL_METHODS
 
     def plain(receiver: Any, *args: Any, **options: Any) -> Any:
         return _call_method(value, mine := own(receiver), name, getattr(mine, name), *args, **options)

@@ -26,6 +26,7 @@ from esteq.compiler.plain.returns import (
     readings,
 )
 from esteq.data.arrays import Table, as_data
+from esteq.data.gaps import Gaps
 from esteq.data.labelled import OtherOrder
 from esteq.data.native import LabelsOrPositions, Origin, column_origin, has_nulls, origin_of, own, stand_in
 from esteq.data.params import Layout
@@ -91,7 +92,7 @@ class Psi:
         self.index = shared_index(dict(self.named(data), **getattr(function, "aligned", {})))
         self.origins = [*map(origin_of, data)]
         self.data = tuple(map(as_data, data))
-        self._writes = self._wants_own = self._ran = False
+        self._writes = self._wants_own = self._wants_nulls = self._ran = False
         self._by_position: tuple[int, ...] = ()  # the lengths of the Series that ψ indexes as arrays
         self.repeats: int | None = None  # the length of freq, whose rows need not outnumber the equations
         self.row_axes: tuple[int | None, ...] | None = None  # of the blocks, where their shapes do not tell
@@ -171,7 +172,7 @@ class Psi:
 
         pairs = zip(self.data, [mapped(placed, origin) for origin in self.origins], strict=True)
         standing = [stand_in(value, origin, writable=writable) for value, origin in pairs]
-        return [*map(own, standing)] if self._wants_own else standing
+        return [own(x, nulls=self._wants_nulls) for x in standing] if self._wants_own else standing
 
     def _call(self, beta: Array) -> Any:
         return self.call(self.layout.unpack(beta.copy()))  # ψ may write to its parameters
@@ -221,15 +222,21 @@ class Psi:
         pandas' functions, such as get_dummies, see a stand-in without its categories. And where a nullable column
         has no value, nor has what is computed from it, which ψ may go on to test or fill.
         """
-        nullable = tuple(self._with_nulls())
+        if nullable := tuple(self._with_nulls()):
+            with (gaps := Gaps()).run():
+                returned = self._call(beta)
+            nullable = (
+                nullable if gaps.were_asked_for else ()
+            )  # otherwise it is written for NaN, as y != y is
         if not (nullable or any(map(_has_categories, self.data, self.origins))):
             return returned
-        if (theirs := self._on_own_objects(beta)) is None:
+        if (theirs := self._on_own_objects(beta, nulls=bool(nullable))) is None:
             return returned
         blocks = self._blocks(theirs)
         if nullable and all(np.isfinite(dense(block)).all() for _, block in blocks):
             self.filled_nulls = nullable
         self._wants_own = _contradicts(blocks, self._blocks(returned))
+        self._wants_nulls = self._wants_own and bool(nullable)
         return theirs if self._wants_own else returned
 
     def _with_nulls(self) -> Iterator[str]:
@@ -247,12 +254,12 @@ class Psi:
             elif isinstance(value, np.ndarray) and has_nulls(value, origin):
                 yield name
 
-    def _on_own_objects(self, beta: Array) -> Any:
+    def _on_own_objects(self, beta: Array, *, nulls: bool = False) -> Any:
         """What ψ returns on real columns and frames, the first time that it is called; None if it fails."""
         if self._ran or self._wants_own or not any(self.origins):
             return None
         twin = self._twin()
-        twin._wants_own = True
+        twin._wants_own, twin._wants_nulls = True, nulls
         try:
             return twin._call(beta)
         except Exception:

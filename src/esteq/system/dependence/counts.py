@@ -28,7 +28,7 @@ _FEWEST = 32  # rows, on which to see whether ψ reads their number
 _DROPPED = 0.05  # the share of rows that is left out, for the slope in their number
 _AT_THE_CUTS = 0.9  # the share of rows that lags may change when others are left out; len(y) changes them all
 _WRONG_ERROR = 1.1  # the factor by which a standard error must be wrong to be refused
-_WRONG_BY_SIZE = 1.02  # the same for the number of rows, whose effect is computed and not sampled
+_WRONG_BY_SIZE = 1.05  # the same for the number of rows; an ordinary ridge penalty stays under it
 _WRONG_ESTIMATE = 0.01  # standard errors, by which twice as many rows must move an estimate
 _PROPORTIONAL = 0.9  # the squared correlation at which two sets of numbers differ by a factor alone
 
