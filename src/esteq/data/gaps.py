@@ -53,9 +53,7 @@ class Gaps:
 
     def __init__(self) -> None:
         self.were_asked_for = False  # whether ψ called one of the `NULL_METHODS`
-        self.are_filled = (
-            False  # whether ψ fills the answers that the flipped column's library leaves missing
-        )
+        self.are_filled = False  # whether ψ fills the null answers of the flipped column
         self._masks: list[Array] = []
         self._calls, self._runs = 0, 0
         self._compared: list[Array] = []
@@ -112,6 +110,5 @@ def answered(answers: Any, operands: Sequence[Any], *, is_membership: bool = Fal
         return answers
     arrays = [x.view(np.ndarray) for x in operands if isinstance(x, np.ndarray) and x.shape == answers.shape]
     turned = gaps.turned([x for x in arrays if gaps_in(x).any()])
-    return (
-        answers | turned if is_membership else answers ^ turned
-    )  # a gap that is found in a list was asked for
+    # A gap that is found in a list was asked for.
+    return answers | turned if is_membership else answers ^ turned

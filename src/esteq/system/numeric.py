@@ -149,13 +149,13 @@ class Numeric(Equations):
             psi = inputs.changed(lambda x: _filled(x, quantile, past) if has_nan(x) else x)
             return (scores(psi) == actual).all(axis=1)
 
-        low, high = is_same_with(0), is_same_with(1)
-        suspects = (low != high) & take_part(actual)
+        low, high, taking_part = is_same_with(0), is_same_with(1), take_part(actual)
+        suspects = (low != high) & taking_part
         with suppress(Exception), np.errstate(all="ignore"):  # ψ may refuse such numbers
             if suspects.any():
                 suspects &= np.where(low, is_same_with(0, -1.0), is_same_with(1, 1.0))
             for quantile in _INSIDE if (low & high).any() else ():
-                suspects |= low & high & ~is_same_with(quantile) & take_part(actual)
+                suspects |= low & high & ~is_same_with(quantile) & taking_part
         compared = np.flatnonzero(suspects)
         compared = compared if rows is None else np.intersect1d(compared, rows)
         return int(compared[0]) if len(compared) else None

@@ -225,18 +225,15 @@ class Psi:
         if nullable := tuple(self._with_nulls()):
             with (gaps := Gaps()).run():
                 returned = self._call(beta)
-            nullable = (
-                nullable if gaps.were_asked_for else ()
-            )  # otherwise it is written for NaN, as y != y is
-        if not (nullable or any(map(_has_categories, self.data, self.origins))):
+            self._wants_nulls = gaps.were_asked_for  # otherwise it is written for NaN, as y != y is
+        if not (self._wants_nulls or any(map(_has_categories, self.data, self.origins))):
             return returned
-        if (theirs := self._on_own_objects(beta, nulls=bool(nullable))) is None:
+        if (theirs := self._on_own_objects(beta)) is None:
             return returned
         blocks = self._blocks(theirs)
-        if nullable and all(np.isfinite(dense(block)).all() for _, block in blocks):
+        if self._wants_nulls and all(np.isfinite(dense(block)).all() for _, block in blocks):
             self.filled_nulls = nullable
         self._wants_own = _contradicts(blocks, self._blocks(returned))
-        self._wants_nulls = self._wants_own and bool(nullable)
         return theirs if self._wants_own else returned
 
     def _with_nulls(self) -> Iterator[str]:
@@ -245,21 +242,20 @@ class Psi:
             return
         for (name, value), (_, origin) in zip(self.named(), self.named(self.origins), strict=False):
             if isinstance(value, Table):
-                aside = (
-                    value._unchanged()
-                )  # so that looking at a categorical column is not taken for ψ's doing
+                # A copy, so that looking at a categorical column is not taken for ψ's doing.
+                aside = value._unchanged()
                 for column in value.columns_read:
                     if has_nulls(value.column(column), column_origin(aside, column, origin)):
                         yield f"{name}[{column!r}]"
             elif isinstance(value, np.ndarray) and has_nulls(value, origin):
                 yield name
 
-    def _on_own_objects(self, beta: Array, *, nulls: bool = False) -> Any:
+    def _on_own_objects(self, beta: Array) -> Any:
         """What ψ returns on real columns and frames, the first time that it is called; None if it fails."""
         if self._ran or self._wants_own or not any(self.origins):
             return None
         twin = self._twin()
-        twin._wants_own, twin._wants_nulls = True, nulls
+        twin._wants_own = True
         try:
             return twin._call(beta)
         except Exception:

@@ -138,8 +138,7 @@ def could_be_times(
 def as_times(column: Any) -> Array:
     """Numbers in the order of the values; NaN for categories that are no periods."""
     if isinstance(column, pd.Categorical):
-        levels = column.categories
-        are_periods = column.ordered or all(_SPELT_PERIOD.fullmatch(str(level)) for level in levels)
+        are_periods = column.ordered or _is_calendar(column)
         return np.where(are_periods & (column.codes >= 0), column.codes, np.nan)
     values = plain(column)
     values = values.astype("M8[us]") if values.dtype.kind == "M" else values

@@ -136,7 +136,7 @@ def require_independent(system: System, beta: Array, units: Callable[[], Array |
                 raise PsiError(_COPIES_IN_GROUPS) from None
         size_checks.require_unrepeated_size(route, beta, groups, data)
         if groups is not None:
-            size_checks.require_fixed_size(route, beta, groups, counts, data)
+            size_checks.require_fixed_size(route, beta, groups, data)
 
 
 def _check_recorded(route: Recorded, beta: Array, units: Array | None) -> None:

@@ -129,14 +129,19 @@ def _reads_size(route: Equations, beta: Array, units: Array | None) -> bool:
     return route.psi.n_data == n and bool(_on_first_rows(cheapest, beta, min(_FEWEST + q, n - 1), units))
 
 
+def _on_doubled_rows(route: Equations, beta: Array, n: int) -> Array:
+    """The `n` rows of ψ, when it is given each of them twice."""
+    return route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, route.arrangement.q)[:n]
+
+
 def require_unrepeated_size(route: Equations, beta: Array, units: Array | None, data: Data) -> None:
     """Refuse `len(y)` that moves the estimates, where `freq` says that there are more rows than it counts."""
     if data.freq is None or data.nobs == data.size or not _reads_size(route, beta, units):
         return
-    rows, n = data.counted, data.n
+    rows = data.counted
     weights = None if data.weights is None else data.weights[rows]
     scores = scale_rows(dense(route.at(beta).scores(rows)), weights)
-    doubled = route.psi.on_rows(np.tile(np.arange(n), 2)).rows_at(beta, route.arrangement.q)[rows]
+    doubled = _on_doubled_rows(route, beta, data.n)[rows]
     change = data.freq[rows] @ (scale_rows(doubled, weights) - scores)
     require_harmless_repeats(route, data, change, data.freq[rows] @ scores**2)
 
@@ -150,10 +155,10 @@ def may_miss_copies(route: Equations, beta: Array, units: Array, data: Data) -> 
     if Groups(units, units.max() + 1).differs_within(freq[:, None]).any() or route.psi.n_data != data.n:
         return True
     try:  # a mean over a cluster is the same however often all its rows are repeated
-        doubled = route.psi.on_rows(np.tile(np.arange(data.n), 2)).rows_at(beta, route.arrangement.q)
+        doubled = _on_doubled_rows(route, beta, data.n)
     except Exception:
         return True
-    return not agree(doubled[: data.n], dense(route.at(beta).scores(slice(0, data.n))))
+    return not agree(doubled, dense(route.at(beta).scores(slice(0, data.n))))
 
 
 def _reads_counts(route: Equations, beta: Array, freq: Array) -> bool:
@@ -194,7 +199,7 @@ def require_harmless_repeats(route: Equations, data: Data, change: Array, square
         )
 
 
-def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Array | None, data: Data) -> None:
+def require_fixed_size(route: Equations, beta: Array, units: Array, data: Data) -> None:
     """Refuse `len(y)` where clusters of unequal size make it a statistic whose error matters.
 
     The number of rows is a total over clusters. Stacking its equation would add (size - mean size) · Σ∂ψ/∂n to
@@ -205,7 +210,8 @@ def require_fixed_size(route: Equations, beta: Array, units: Array, counts: Arra
     if not found:
         return
     (most, fewer), groups = found, np.unique(units, return_inverse=True)[1]
-    weights, scores = np.ones(n) if counts is None else counts, dense(route.at(beta).scores(slice(0, n)))
+    weights = np.ones(n) if data.counts is None else data.counts
+    scores = dense(route.at(beta).scores(slice(0, n)))
     slope = weights[most] @ np.nan_to_num(scores[most] - fewer) / (n - len(fewer))
     totals = np.stack([np.bincount(groups, weights * np.nan_to_num(column)) for column in scores.T], axis=1)
     require_harmless_size(System(route, data), beta, totals, np.bincount(groups), slope)
